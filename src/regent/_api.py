@@ -1,0 +1,27 @@
+"""The public names. This is the only list of them."""
+
+import regent.random as random
+from regent._base.errors import (
+    RankMismatchError,
+    RegentError,
+    RemoteError,
+    StallWarning,
+    WorkerLostError,
+)
+from regent._base.future import Future, stream
+from regent._base.limits import set_timeouts
+from regent._launch.start import local_proc_mesh, proc_mesh
+from regent._rules.types import R, V
+from regent._tensor.communication import reduce, reduce_, slice_mesh, to_mesh
+from regent._tensor.fetching import (
+    call_on_shard_and_fetch,
+    fetch_shard,
+    fetch_shards,
+    inspect,
+    show,
+)
+from regent._tensor.mesh import Mesh, get_active_mesh, no_mesh
+from regent._tensor.methods import type_of
+from regent._tensor.remote import remote
+from regent._tensor.remote_autograd import remote_autograd_function
+from regent._tensor.tensor import RemoteTensor

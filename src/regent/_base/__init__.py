@@ -1,0 +1,1 @@
+"""Mesh geometry, futures, errors and limits: what every other layer may import."""

@@ -1,0 +1,66 @@
+"""The exceptions and warnings that Regent raises."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+class RegentError(Exception):
+    """Base class of every error that Regent defines."""
+
+    __module__ = "regent"
+
+
+class RemoteError(RegentError, RuntimeError):
+    """A worker raised while computing something that this value depends on.
+
+    The mesh stays usable: recompute the value from healthy inputs, or overwrite it.
+
+    Attributes:
+        original: The worker's exception, or None if it could not be unpickled here.
+        coords: The failing rank's coordinates.
+        controller_traceback: Where the script made the failing call.
+        worker_traceback: Where the worker was when it raised.
+    """
+
+    __module__ = "regent"
+
+    def __init__(
+        self,
+        message: str,
+        original: BaseException | None = None,
+        coords: Mapping[str, int] | None = None,
+        controller_traceback: str = "",
+        worker_traceback: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.original = original
+        self.coords = dict(coords or {})
+        self.controller_traceback = controller_traceback
+        self.worker_traceback = worker_traceback
+
+
+class WorkerLostError(RegentError, RuntimeError):
+    """A worker died, stopped responding or never started.
+
+    Attributes:
+        coords: The worker's coordinates in the mesh that started it.
+    """
+
+    __module__ = "regent"
+
+    def __init__(self, message: str, coords: Mapping[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.coords = dict(coords or {})
+
+
+class RankMismatchError(RegentError, RuntimeError):
+    """The script needs one value or shape, and the ranks hold different ones."""
+
+    __module__ = "regent"
+
+
+class StallWarning(RuntimeWarning):
+    """Workers have made no progress for a long time."""
+
+    __module__ = "regent"

@@ -1,0 +1,68 @@
+"""The engine's fixed limits and its adjustable timeouts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MAX_RANKS_PER_HOST = 128
+#: The most that one upload, one remote function's arguments or one rank's reply may hold.
+MAX_MESSAGE_BYTES = 2 << 30
+#: Commands are handed to the sending thread when this many are queued.
+BATCH_COMMANDS = 512
+#: The controller waits while a mesh has more than this sent and unacknowledged.
+MAX_BACKLOG_COMMANDS = 16_384
+MAX_BACKLOG_BYTES = 256 << 20
+#: Plans kept per mesh. Beyond this the older half is forgotten.
+MAX_PLANS = 16_384
+#: A plain tensor larger than this draws a warning when an operator copies it to the workers.
+LARGE_CONSTANT_BYTES = 1 << 20
+
+START_SECONDS = 300.0
+HEARTBEAT_SECONDS = 0.25
+
+
+def check_message_size(nbytes: int, what: str, remedy: str) -> None:
+    if nbytes > MAX_MESSAGE_BYTES:
+        raise ValueError(
+            f"{what} takes {nbytes:,} bytes, and one message holds at most "
+            f"{MAX_MESSAGE_BYTES:,}. {remedy}"
+        )
+
+
+@dataclass
+class Timeouts:
+    stall_warning: float = 60.0
+    stall_error: float = float("inf")
+    heartbeat: float = 300.0
+
+
+timeouts = Timeouts()
+
+
+def set_timeouts(
+    *,
+    stall_warning: float | None = None,
+    stall_error: float | None = None,
+    heartbeat: float | None = None,
+) -> dict[str, float]:
+    """Set how long every mesh may go without progress, in seconds. ``math.inf`` means never.
+
+    Args:
+        stall_warning: Issue a `StallWarning` that names the lagging ranks. Default 60.
+        stall_error: Give the lagging ranks up as lost. Default never.
+        heartbeat: Give up a worker that shows no sign of life, busy or idle. Default 300.
+
+    Returns:
+        The previous settings, which can be passed back to restore them.
+    """
+    given = {"stall_warning": stall_warning, "stall_error": stall_error, "heartbeat": heartbeat}
+    changes = {name: seconds for name, seconds in given.items() if seconds is not None}
+    for name, seconds in changes.items():
+        if not isinstance(seconds, int | float) or not seconds >= 4 * HEARTBEAT_SECONDS:
+            raise ValueError(
+                f"{name} must be a number of seconds, at least {4 * HEARTBEAT_SECONDS:g}; "
+                f"got {seconds!r}"
+            )
+    previous = dict(vars(timeouts))
+    vars(timeouts).update(changes)
+    return previous

@@ -1,0 +1,95 @@
+"""Remember where the script made a call, cheaply enough to do it for every operator.
+
+A site is a linked list of code objects and bytecode offsets, outermost frame first.
+It holds no frame, so it keeps no tensor alive, and becomes text only when something fails.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import TypeAlias
+
+Site: TypeAlias = "tuple[CodeType, int, Site] | None"
+
+_REGENT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = f"{os.sep}torch{os.sep}"
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+class _UserFiles(dict[str, bool]):
+    """Whether a file is the user's own, as opposed to an installed library."""
+
+    def __missing__(self, path: str) -> bool:
+        installed = path.startswith((_REGENT, _STDLIB, "<frozen")) or "-packages" + os.sep in path
+        self[path] = not installed
+        return not installed
+
+
+_is_users = _UserFiles()
+
+
+def call_site(skip: int = 2) -> Site:
+    """The frames from the user's nearest line inward, less the innermost `skip`."""
+    frame: FrameType | None = sys._getframe(skip)
+    site: Site = None
+    while frame is not None:
+        code = frame.f_code
+        site = (code, frame.f_lasti, site)
+        if _is_users[code.co_filename]:
+            break
+        frame = frame.f_back
+    return site
+
+
+def full_site() -> Site:
+    """The whole stack, for calls that are not on the hot path."""
+    frame: FrameType | None = sys._getframe(1)
+    site: Site = None
+    while frame is not None:
+        site = (frame.f_code, frame.f_lasti, site)
+        frame = frame.f_back
+    return site
+
+
+def steps(site: Site) -> Iterator[tuple[CodeType, int]]:
+    while site is not None:
+        code, offset, site = site
+        yield code, offset
+
+
+def _frames(site: Site) -> list[traceback.FrameSummary]:
+    frames = []
+    for code, offset in steps(site):
+        if not code.co_filename.startswith(_REGENT):
+            lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+            line = next(lines, None) or code.co_firstlineno
+            frames.append(traceback.FrameSummary(code.co_filename, line, code.co_name))
+    first = next((i for i, frame in enumerate(frames) if _is_users[frame.filename]), 0)
+    return frames[first:]
+
+
+def user_frame(site: Site) -> traceback.FrameSummary:
+    """The innermost frame in the user's files or, failing that, outside PyTorch."""
+    frames = _frames(site)[::-1]
+    candidates = [frame for frame in frames if _is_users[frame.filename]]
+    candidates += [frame for frame in frames if _TORCH not in frame.filename]
+    return next(iter(candidates + frames), traceback.FrameSummary("<unknown>", 0, ""))
+
+
+def user_line(site: Site) -> str:
+    """Text such as ``train.py:41  h = x @ w``."""
+    frame = user_frame(site)
+    return f"{frame.filename}:{frame.lineno}  {frame.line or ''}".rstrip()
+
+
+def format_site(site: Site) -> str:
+    return "".join(traceback.format_list(_frames(site)))
+
+
+def is_internal(path: str) -> bool:
+    return path.startswith(_REGENT)

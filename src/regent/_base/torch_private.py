@@ -1,0 +1,283 @@
+"""Every use of a private PyTorch API, so that a new release has one file to break."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload
+from torch.distributed import distributed_c10d as c10d
+from torch.utils import _python_dispatch, _pytree
+
+_C: Any = torch._C
+_KEY = _C.DispatchKey
+
+Op = OpOverload
+
+# Pytrees
+
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+
+
+def tensor_paths(tree: Any) -> tuple[str, ...]:
+    """Where in `tree` its tensors are, as in ``[0]['loss']``."""
+    leaves, _ = _pytree.tree_flatten_with_path(tree)
+    return tuple(_pytree.keystr(path) for path, leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+# Wrapper tensors
+
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+copy_metadata: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
+set_conj = _C._set_conj
+set_neg = _C._set_neg
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_parameter_flagged(tensor: torch.Tensor) -> bool:
+    return bool(getattr(tensor, "_is_param", False))
+
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def on_data_assignment(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Let `allow` veto ``a.data = b`` where either is a dispatching subclass."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
+        return allow(target, source) and bool(decompose(op, (target, source), {}))
+
+    _library.impl("_has_compatible_shallow_copy_type", kernel, "PythonTLSSnapshot")
+
+
+def enable_foreach(cls: type[torch.Tensor]) -> None:
+    """Have optimizers and clipping treat `cls` as they do plain tensors on the same device."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
+
+
+# Dispatch
+
+#: A context in which dispatch modes and subclasses are ignored.
+no_dispatch = _C._DisableTorchDispatch
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+function_mode_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
+suspend_modes = _python_dispatch._disable_current_modes
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The wrapper that True asks for costs more than a plain operator.
+
+
+def mode_stack() -> list[Any]:
+    """This thread's dispatch modes, outermost first."""
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def set_mode_stack(modes: Sequence[Any]) -> None:
+    for _ in range(dispatch_mode_count()):
+        _python_dispatch._pop_mode()
+    for mode in modes:
+        _python_dispatch._push_mode(mode)
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def outside_dispatcher() -> Iterator[None]:
+    """Inside ``__torch_dispatch__``, give new plain tensors their usual conjugate handling."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(_KEY.Conjugate, False),
+        _C._SetExcludeDispatchKeyGuard(_KEY.Negative, False),
+    ):
+        yield
+
+
+# Operators
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def fast_callable(op: Op) -> Callable[..., Any]:
+    return op._op
+
+
+def is_composite(op: Op) -> bool:
+    """Whether `op` is only a formula over other operators, which autograd normally expands."""
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(
+        _C._dispatch_has_kernel(op.name())
+        and has(op.name(), _KEY.CompositeImplicitAutograd)
+        and not has(op.name(), _KEY.CPU)
+        and not has(op.name(), _KEY.CompositeExplicitAutograd)
+    )
+
+
+def decompose(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def custom_op_body(op: Op, device_type: str) -> Callable[..., Any] | None:
+    """The Python function behind a `torch.library.custom_op`, if `op` is one."""
+    from torch._library.custom_ops import OPDEFS
+
+    definition = OPDEFS.get(op.name())
+    if definition is None or device_type in definition._backend_fns:
+        return None
+    return definition._init_fn  # type: ignore[no-any-return]
+
+
+# Dataless tensors
+
+_fake_lock = threading.RLock()
+_fake_mode: Any = None
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Make factories and operators work on metadata alone. The first use takes seconds."""
+    global _fake_mode
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    with _fake_lock, suspend_modes():
+        if _fake_mode is None:
+            _fake_mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+            _fake_mode.cache_enabled = False  # It is unbounded, and plans are the cache.
+        was_disabled, log.disabled = log.disabled, True  # It logs each error that it raises.
+        try:
+            with _fake_mode:
+                yield
+        finally:
+            log.disabled = was_disabled
+
+
+def needs_real_data(error: BaseException) -> bool:
+    """Whether a dataless run failed for lack of values or of a shape function."""
+    from torch._subclasses import fake_tensor as fake
+
+    return isinstance(
+        error,
+        fake.DynamicOutputShapeException
+        | fake.DataDependentOutputException
+        | fake.UnsupportedOperatorException,
+    )
+
+
+# torch.distributed
+
+
+def gloo_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timeout
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    return gloo(store, rank, size, options)
+
+
+def nccl_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined, unused-ignore]
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)
+
+
+def all_gather_flat(backend: Any, output: torch.Tensor, piece: torch.Tensor) -> Any:
+    return backend._allgather_base(output, piece)
+
+
+def reduce_scatter_flat(backend: Any, output: torch.Tensor, whole: torch.Tensor) -> Any:
+    return backend._reduce_scatter_base(output, whole)
+
+
+def stand_in_backend(rank: int, size: int) -> Any:
+    return _C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def process_group(rank: int, size: int, backends: dict[str, Any]) -> dist.ProcessGroup:
+    """A group over `backends`, keyed by device type, that no global table knows of."""
+    group: Any = dist.ProcessGroup(dist.HashStore(), rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
+    for device_type, backend in backends.items():
+        kind = getattr(group.BackendType, backend.name().upper(), group.BackendType.CUSTOM)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(device_type), kind, backend)
+    group._set_group_name(f"regent-{id(group)}")
+    return group  # type: ignore[no-any-return]
+
+
+class _PerThreadWorld(threading.local):
+    """Stands in for c10d's table of groups, and lets a thread shadow its entries."""
+
+    def __init__(self, shared: Any) -> None:
+        vars(self).update(_shared=shared)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shared, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._shared, name, value)
+
+
+_world_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def registered(
+    groups: Sequence[tuple[dist.ProcessGroup, Sequence[int]]], rank: int, world_size: int
+) -> Iterator[None]:
+    """Make `groups`, each with its members' global ranks, known to this thread's c10d calls.
+
+    `dist.get_rank`, ``src=`` and ``dst=`` need a default group. Ours has no backend, so that
+    a collective which forgets ``group=`` raises instead of doing nothing.
+    """
+    with _world_lock:
+        if not isinstance(c10d._world, _PerThreadWorld):
+            c10d._world = _PerThreadWorld(c10d._world)  # type: ignore[assignment]
+    default = process_group(rank, world_size, {})
+    members = dict([*groups, (default, range(world_size))])
+    configs = {
+        group: ",".join(f"{d.type}:{group._get_backend(d).name()}" for d in group._device_types)
+        for group in members
+    }
+    shadows = {
+        "default_pg": default,
+        "pg_group_ranks": {g: {r: k for k, r in enumerate(ranks)} for g, ranks in members.items()},
+        "pg_map": {g: (config.rpartition(":")[2], None) for g, config in configs.items()},
+        "pg_names": {group: f"regent-{id(group)}" for group in members},
+        "pg_backend_config": configs,
+    }
+    vars(c10d._world).update(shadows)
+    try:
+        yield
+    finally:
+        for name in shadows:
+            del vars(c10d._world)[name]

@@ -1,0 +1,1 @@
+"""Starting and stopping workers, and wiring them to a controller."""

@@ -1,0 +1,226 @@
+"""The agent: one per host. It starts workers, relays to them, and reports their deaths.
+
+It never imports torch and never blocks on a worker. It lives exactly as long as its
+lifeline, a socket whose other end only the controller holds, so not even ``kill -9`` of the
+controller leaves anything behind.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import pickle
+import resource
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import zmq
+
+from regent._base.grid import workers_in
+from regent._base.limits import HEARTBEAT_SECONDS
+from regent._launch.spawn import last_words, spawn
+from regent._protocol import messages
+from regent._protocol.tally import Tally
+from regent._transport.sockets import Inbox, Outbox
+
+
+@dataclass(eq=False)
+class _Server:
+    process: subprocess.Popen[bytes]
+    connection: Connection
+    log: str
+
+
+class _Output:
+    """A named pipe that a worker's stdout or stderr writes to."""
+
+    def __init__(self, path: str, worker: int, stream: str) -> None:
+        os.mkfifo(path, 0o600)
+        self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self._label = (worker, stream)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self) -> messages.Printed | None:
+        try:
+            data = os.read(self.descriptor, 1 << 20)
+        except BlockingIOError:
+            return None
+        return messages.Printed(*self._label, self._decoder.decode(data))
+
+
+@dataclass
+class _Worker:
+    server: _Server
+    outputs: list[_Output]
+    commands: Outbox | None = None
+    signals: Outbox | None = None
+
+
+class Agent:
+    def __init__(self, directory: str, lifeline: int) -> None:
+        self._directory = directory
+        self._context = zmq.Context()
+        self._inbox = Inbox(self._context, directory, "agent")
+        self._controller = Outbox(self._context, directory, "controller")
+        self._tally = Tally()
+        self._servers: dict[frozenset[tuple[str, str]], _Server] = {}
+        self._workers: dict[int, _Worker] = {}
+        self._beats: dict[int, messages.Beat] = {}
+        self._lifeline = lifeline
+        self._poller = zmq.Poller()
+        self._readers: dict[Any, Callable[[], None]] = {}
+        self._poller.register(lifeline, zmq.POLLIN)
+        self._watch(self._inbox.socket, self._receive)
+
+    def run(self) -> None:
+        pulse_due = 0.0
+        while True:
+            for source, _ in self._poller.poll(int(HEARTBEAT_SECONDS * 500)):
+                if source == self._lifeline:
+                    return
+                if reader := self._readers.get(source):
+                    reader()
+            if time.monotonic() >= pulse_due:
+                self._controller.send(messages.Pulse(list(self._beats.values())))
+                self._beats.clear()
+                pulse_due = time.monotonic() + HEARTBEAT_SECONDS / 2
+
+    def shut_down(self) -> None:
+        for server in self._servers.values():
+            server.connection.close()
+            if not any(w.server is server and w.commands for w in self._workers.values()):
+                server.process.kill()  # It may still be importing, and deaf until it has.
+        for server in self._servers.values():
+            try:
+                server.process.wait(timeout=5)
+            except subprocess.TimeoutExpired:
+                server.process.kill()
+                server.process.wait()
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _watch(self, source: Any, reader: Callable[[], None]) -> None:
+        self._readers[source] = reader
+        self._poller.register(source, zmq.POLLIN)
+
+    def _unwatch(self, source: Any) -> None:
+        del self._readers[source]
+        self._poller.unregister(source)
+
+    def _tell(self, *news: Any) -> None:
+        for message in news:
+            if message is not None:
+                self._controller.send(message)
+
+    def _receive(self) -> None:
+        frame = self._inbox.socket.recv()
+        match message := pickle.loads(frame):
+            case messages.Batch():
+                for worker in workers_in(message.workers & self._tally.alive):
+                    self._workers[worker].commands.socket.send(frame)  # type: ignore[union-attr]
+                self._tell(*self._tally.sent(message.seq, message.workers))
+            case messages.Done():
+                # What a worker printed must reach the controller before its acknowledgement.
+                if sender := self._workers.get(message.workers.bit_length() - 1):
+                    self._tell(*(output.read() for output in sender.outputs))
+                self._tell(*self._tally.done(message))
+            case messages.Beat():
+                self._beats[message.worker] = message
+            case messages.Signal():
+                self._signal(message)
+                if isinstance(message.token, messages.GroupBroken):
+                    self._tell(message)
+            case messages.Launch():
+                self._launch(message)
+            case messages.Started() if message.worker in self._workers:
+                self._connect(message)
+            case messages.Stop():
+                for server in self._servers.values():
+                    with contextlib.suppress(OSError):
+                        server.connection.send(message)
+
+    def _signal(self, message: messages.Signal) -> None:
+        for worker in workers_in(message.workers & self._tally.alive):
+            self._workers[worker].signals.send(message.token)  # type: ignore[union-attr]
+
+    def _launch(self, launch: messages.Launch) -> None:
+        key = frozenset(launch.env.items())
+        server = self._servers.get(key) or self._servers.setdefault(key, self._start_server(launch))
+        for worker in launch.grid.workers:
+            paths = {name: f"{self._directory}/{worker}.{name}" for name in ("stdout", "stderr")}
+            outputs = [_Output(path, worker, name) for name, path in paths.items()]
+            for output in outputs:
+                self._watch(output.descriptor, lambda o=output: self._tell(o.read()))  # type: ignore[misc]
+            self._workers[worker] = _Worker(server, outputs)
+        with contextlib.suppress(OSError):  # Its death is reported when its end is read.
+            server.connection.send(launch)
+
+    def _start_server(self, launch: messages.Launch) -> _Server:
+        ours, theirs = socket.socketpair()
+        log = f"{self._directory}/fork-server-{launch.grid.workers[0]}.log"
+        with theirs:
+            process = spawn(
+                "regent._launch.fork_server",
+                *(self._directory, theirs.fileno()),
+                log=log,
+                env=launch.environ | launch.env,
+                pass_fds=[theirs.fileno()],
+            )
+        server = _Server(process, Connection(ours.detach()), log)
+        self._watch(server.connection.fileno(), lambda: self._hear_from(server))
+        return server
+
+    def _connect(self, started: messages.Started) -> None:
+        worker = self._workers[started.worker]
+        worker.commands = Outbox(self._context, self._directory, f"{started.worker}")
+        worker.signals = Outbox(self._context, self._directory, f"{started.worker}.signals")
+        self._tally.started(started.worker)
+        self._tell(started)
+
+    def _hear_from(self, server: _Server) -> None:
+        try:
+            self._exited(server.connection.recv())
+        except (EOFError, ConnectionError):
+            self._unwatch(server.connection.fileno())
+            server.connection.close()
+            self._servers = {key: s for key, s in self._servers.items() if s is not server}
+            reason = f"lost its fork server, which ended with status {server.process.wait()}"
+            for id_, worker in list(self._workers.items()):
+                if worker.server is server:
+                    self._exited(messages.Exited(id_, reason + last_words(server.log)))
+
+    def _exited(self, exited: messages.Exited) -> None:
+        worker = self._workers.pop(exited.worker)
+        for output in worker.outputs:
+            self._tell(output.read())
+            self._unwatch(output.descriptor)
+            os.close(output.descriptor)
+        for outbox in filter(None, (worker.commands, worker.signals)):
+            outbox.socket.close()
+        for suffix in ("", ".signals", ".stdout", ".stderr"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._directory}/{exited.worker}{suffix}")
+        self._tell(exited, *self._tally.exited(exited.worker))
+        self._signal(messages.Signal(self._tally.alive, messages.Died(exited.worker)))
+
+
+def main(directory: str, lifeline: str) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # It holds about eight descriptors per worker.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+    agent = Agent(directory, int(lifeline))
+    try:
+        agent.run()
+    except BaseException:
+        import traceback
+
+        with contextlib.suppress(OSError):
+            os.write(int(lifeline), traceback.format_exc().encode())
+    agent.shut_down()
+    os._exit(0)

@@ -1,0 +1,108 @@
+"""Import torch once, then fork workers from that image in milliseconds.
+
+This process never computes and never opens a ZeroMQ socket: a child would inherit a dead
+thread pool from the one and shared descriptors from the other. It reaps its children and
+tells the agent how each ended. When the agent goes, it takes them with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import shutil
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection, wait
+from typing import NoReturn
+
+from regent._base.grid import workers_in
+from regent._protocol.messages import Exited, Launch, Stop
+from regent._worker.process import serve
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    with contextlib.suppress(ValueError):
+        return f"was killed by signal {-code} ({signal.Signals(-code).name})"
+    return f"was killed by signal {-code}"
+
+
+class ForkServer:
+    def __init__(self, agent: Connection, directory: str) -> None:
+        self._agent = agent
+        self._directory = directory
+        self._workers: dict[int, int] = {}  # By process id.
+        self._child_ended, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+
+    def run(self) -> NoReturn:
+        gc.freeze()  # Collections in the children would otherwise copy every shared page.
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                ready = wait([self._agent, self._child_ended])
+                if self._child_ended in ready:
+                    os.read(self._child_ended, 4096)
+                    self._reap()
+                if self._agent in ready:
+                    self._obey(self._agent.recv())
+        for pid in self._workers:
+            _kill(pid)
+        for pid in self._workers:
+            os.waitpid(pid, 0)
+        shutil.rmtree(self._directory, ignore_errors=True)
+        os._exit(0)
+
+    def _obey(self, message: Launch | Stop) -> None:
+        if isinstance(message, Launch):
+            for worker in message.grid.workers:
+                try:
+                    self._workers[self._fork(worker, message)] = worker
+                except OSError as error:
+                    self._agent.send(Exited(worker, f"could not be forked: {error}"))
+        else:
+            doomed = set(workers_in(message.workers))
+            for pid, worker in self._workers.items():
+                if worker in doomed:
+                    _kill(pid)
+
+    def _fork(self, worker: int, launch: Launch) -> int:
+        parent = os.getpid()
+        if pid := os.fork():
+            return pid
+        try:
+            os.setpgid(0, 0)  # So that what a remote function starts is stopped with it.
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._agent.close()
+            os.close(self._child_ended)
+            os.close(self._wake)
+            serve(worker, launch, self._directory, parent)
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        for pid in list(self._workers):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)
+                reason = describe_exit(os.waitstatus_to_exitcode(status))
+                self._agent.send(Exited(self._workers.pop(pid), reason))
+
+
+def _kill(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def main(directory: str, descriptor: str) -> NoReturn:
+    ForkServer(Connection(int(descriptor)), directory).run()

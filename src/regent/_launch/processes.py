@@ -1,0 +1,83 @@
+"""The controller's link to worker processes on this host, through an agent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import time
+from typing import Any
+
+import zmq
+
+from regent._base.limits import timeouts
+from regent._launch.spawn import last_words, spawn
+from regent._transport.sockets import Inbox, Outbox, private_directory
+
+
+class AgentLink:
+    #: The idle agent and fork server stay this long, so a mesh that follows need not import torch.
+    linger = 2.0
+
+    def __init__(self) -> None:
+        self._directory = private_directory()
+        self._log = os.path.join(self._directory, "agent.log")
+        self._lifeline, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches the controller alone.
+            self._agent = spawn(
+                "regent._launch.agent",
+                *(self._directory, theirs.fileno()),
+                log=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._bell, self._clapper = socket.socketpair()
+        self._clapper.setblocking(False)
+        self._context = zmq.Context()
+        self._inbox = Inbox(self._context, self._directory, "controller")
+        self._outbox = Outbox(self._context, self._directory, "agent")
+        self._poller = zmq.Poller()
+        for source in (self._inbox.socket, self._bell.fileno(), self._lifeline.fileno()):
+            self._poller.register(source, zmq.POLLIN)
+        self._silence = 0.0
+
+    def send(self, message: Any) -> None:
+        self._outbox.send(message)
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._clapper.send(b"\0")
+
+    def receive(self, seconds: float) -> list[Any]:
+        started, received = time.monotonic(), []
+        for source, _ in self._poller.poll(int(seconds * 1000)):
+            if source is self._inbox.socket:
+                received.append(pickle.loads(source.recv()))
+            elif source == self._bell.fileno():
+                self._bell.recv(4096)
+            elif not received:
+                report = self._lifeline.recv(1 << 16).decode(errors="replace")
+                raise ConnectionError(f"lost its agent{last_words(self._log)} {report}".strip())
+        self._silence = 0 if received else self._silence + min(time.monotonic() - started, seconds)
+        if self._silence > timeouts.heartbeat + 5:
+            self._agent.kill()
+            raise ConnectionError(f"lost its agent, which was silent for {self._silence:.0f} s")
+        return received
+
+    def close(self) -> None:
+        self.disown()
+        try:
+            self._agent.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            self._agent.kill()
+            self._agent.wait()
+        self._context.destroy(linger=0)
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def disown(self) -> None:
+        for end in (self._lifeline, self._bell, self._clapper):
+            end.close()

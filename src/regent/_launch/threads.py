@@ -1,0 +1,105 @@
+"""The controller's link to workers on threads of its own process. It plays the agent too."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from regent._base.grid import workers_in
+from regent._base.limits import HEARTBEAT_SECONDS
+from regent._protocol import messages
+from regent._protocol.tally import Tally
+from regent._transport.groups import Groups, Stores, memory_stores
+from regent._transport.interrupts import SHUTDOWN, Interrupts
+from regent._worker.executor import Executor
+
+
+class _Worker(threading.Thread):
+    def __init__(self, worker: int, stores: Stores, report: Callable[[Any], None]) -> None:
+        super().__init__(name=f"regent-worker-{worker}", daemon=True)
+        groups = Groups(worker, "cpu", stores, Interrupts(), report)
+        self.executor = Executor(groups, owns_process=False)
+        self.batches: queue.SimpleQueue[messages.Batch | None] = queue.SimpleQueue()
+        self._report = report
+
+    def run(self) -> None:
+        executor, reason = self.executor, "was stopped"
+        try:
+            while (batch := self.batches.get()) and not executor.groups.interrupts.is_raised(()):
+                self._report(executor.run(batch))
+        except BaseException as error:
+            reason = f"crashed with {error!r}"
+        executor.close()
+        self._report(messages.Exited(executor.worker, reason))
+
+
+class ThreadLink:
+    linger = 0.0
+
+    def __init__(self) -> None:
+        self._stores = memory_stores()
+        self._tally = Tally()
+        self._workers: dict[int, _Worker] = {}
+        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._pulse_due = 0.0
+
+    def _alive(self, mask: int) -> list[_Worker]:
+        return [self._workers[worker] for worker in workers_in(mask & self._tally.alive)]
+
+    def send(self, message: Any) -> None:
+        match message:
+            case messages.Batch():
+                for worker in self._alive(message.workers):
+                    worker.batches.put(message)
+                self._tally.sent(message.seq, message.workers)
+            case messages.Signal():
+                for worker in self._alive(message.workers):
+                    worker.executor.groups.signal(message.token)
+            case messages.Launch():
+                for id_ in message.grid.workers:
+                    self._workers[id_] = _Worker(id_, self._stores, self._news.put)
+                    self._workers[id_].start()
+                    self._tally.started(id_)
+                    self._news.put(messages.Started(id_, os.getpid()))
+            case messages.Stop():
+                for worker in self._alive(message.workers):
+                    worker.executor.groups.signal(SHUTDOWN)
+                    worker.batches.put(None)
+                for worker in self._alive(message.workers):
+                    # A thread cannot be killed. One that is deep in user code is left to end.
+                    worker.join(timeout=0.5)
+                    self._news.put(messages.Exited(worker.executor.worker, "was stopped"))
+
+    def wake(self) -> None:
+        self._news.put(None)
+
+    def receive(self, seconds: float) -> list[Any]:
+        if time.monotonic() >= self._pulse_due:
+            self._pulse_due = time.monotonic() + HEARTBEAT_SECONDS
+            return [messages.Pulse([worker.executor.beat() for worker in self._workers.values()])]
+        try:
+            message = self._news.get(timeout=seconds)
+        except queue.Empty:
+            return []
+        match message:
+            case messages.Done():
+                return list(self._tally.done(message))
+            case messages.Signal():
+                self.send(message)
+            case messages.Exited():
+                if self._workers.pop(message.worker, None) is None:
+                    return []
+                news = [message, *self._tally.exited(message.worker)]
+                self.send(messages.Signal(self._tally.alive, messages.Died(message.worker)))
+                return news
+        return [] if message is None else [message]
+
+    def close(self) -> None:
+        self.send(messages.Stop(self._tally.alive))
+
+    def disown(self) -> None:
+        pass

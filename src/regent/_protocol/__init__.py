@@ -1,0 +1,1 @@
+"""Messages, and the state machines that order them. No I/O, no threads, no torch."""

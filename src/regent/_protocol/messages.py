@@ -1,0 +1,208 @@
+"""Everything that controller, agents and workers say to each other.
+
+Tensors and user code travel as opaque bytes, so an agent relays them without importing
+torch, and a payload that will not load fails one command instead of a batch.
+
+Sets of workers are bit masks. Tensors and templates share one space of ids, never reused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from regent._base.grid import Grid
+
+# Commands, which a worker runs in order. The two commonest are not classes:
+#
+#   id                                                      free a tensor or template
+#   (template id, output id or ids, *tensor ids, *scalars)  run a template
+
+
+class Define(NamedTuple):
+    """Bind a template, so that running it later takes only ids and scalars."""
+
+    id: int
+    template: bytes
+
+
+class Put(NamedTuple):
+    """Create a tensor from the controller's data."""
+
+    id: int
+    payload: Any
+
+
+class Drop(NamedTuple):
+    """Free a tensor and all that share its storage."""
+
+    id: int
+
+
+class Grow(NamedTuple):
+    """Enlarge a tensor's storage."""
+
+    id: int
+    nbytes: int
+
+
+class Fetch(NamedTuple):
+    """Reply with the data of these tensors."""
+
+    ids: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    """Run a Python function."""
+
+    id: int
+    #: The function and its arguments, with tensors, meshes and groups left as references.
+    payload: bytes
+    operands: tuple[int, ...]
+    grid: Grid
+    settings: Any
+    #: What the controller predicted, or None to hold the results under `id` and describe them.
+    expected: Any
+    outputs: tuple[int, ...] = ()
+    #: Reply with the result itself, once the controller has sent a `Verdict` on the operands.
+    reply: bool = False
+    #: The id, grid and axes of each process group among the arguments.
+    groups: tuple[tuple[int, Grid, tuple[int, ...]], ...] = ()
+
+
+class Adopt(NamedTuple):
+    """Give ids to the results held under `call`."""
+
+    call: int
+    operands: tuple[int, ...]
+    expected: Any
+    outputs: tuple[int, ...]
+
+
+# Controller to agent.
+
+
+class Launch(NamedTuple):
+    """What the workers of one `proc_mesh` call need to know to start."""
+
+    grid: Grid
+    device: str
+    threads: int
+    #: Applied before torch is imported.
+    env: dict[str, str]
+    #: The controller's own environment, import path and directory.
+    environ: dict[str, str]
+    path: list[str]
+    cwd: str
+
+
+class Batch(NamedTuple):
+    seq: int
+    workers: int
+    #: Collectives use groups of this generation. It advances when one of them breaks.
+    epoch: int
+    #: A pickled list of commands.
+    commands: bytes
+
+
+class Signal(NamedTuple):
+    """Overtakes the command stream, to end a wait. A worker may send one to its peers too."""
+
+    workers: int
+    token: Hashable
+
+
+class Stop(NamedTuple):
+    workers: int
+
+
+# The tokens of signals. Each has a tag, because tuples compare without regard to class.
+
+
+class Died(NamedTuple):
+    worker: int
+    tag: str = "died"
+
+
+class GroupBroken(NamedTuple):
+    members: tuple[int, ...]
+    epoch: int
+    tag: str = "group"
+
+
+class CallFailed(NamedTuple):
+    call: int
+    tag: str = "call"
+
+
+class Verdict(NamedTuple):
+    call: int
+    clean: bool
+    tag: str = "verdict"
+
+
+# Worker to agent, and on to the controller.
+
+
+class Started(NamedTuple):
+    worker: int
+    pid: int
+
+
+class Failure(NamedTuple):
+    """A command raised."""
+
+    worker: int
+    position: int
+    summary: str
+    #: ``(file, line, function)`` of each frame, to be given source text by the controller.
+    frames: list[tuple[str, int, str]]
+    #: The tracebacks of the exceptions that led to this one.
+    context: str
+    exception: bytes | None
+    #: Orders the ranks that failed one command: the lowest is the cause, the rest are echoes.
+    blame: float
+    #: Operands that it wrote although the controller did not expect it to.
+    spoiled: tuple[int, ...] = ()
+
+
+class Reply(NamedTuple):
+    worker: int
+    position: int
+    value: Any
+
+
+class Done(NamedTuple):
+    """These workers have finished a batch."""
+
+    seq: int
+    workers: int
+    failures: list[Failure]
+    replies: list[Reply]
+
+
+class Beat(NamedTuple):
+    worker: int
+    #: The last batch it finished, and how many commands of the next.
+    progress: tuple[int, int]
+    waits_for_peers: bool
+
+
+# Agent to controller.
+
+
+class Pulse(NamedTuple):
+    """The beats heard since the last pulse."""
+
+    beats: list[Beat]
+
+
+class Printed(NamedTuple):
+    worker: int
+    stream: str
+    text: str
+
+
+class Exited(NamedTuple):
+    worker: int
+    reason: str

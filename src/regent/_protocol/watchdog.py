@@ -1,0 +1,101 @@
+"""Decide, from heartbeats, which workers are holding the others up. Time is a parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from regent._base.grid import workers_in
+from regent._base.limits import HEARTBEAT_SECONDS, Timeouts
+from regent._base.source import Site
+from regent._protocol.ledger import Record
+from regent._protocol.messages import Beat
+
+
+class Stall(NamedTuple):
+    seconds: float
+    #: The workers to blame, and whether each still sends heartbeats.
+    lagging: dict[int, bool]
+    site: Site
+    fatal: bool
+
+
+class Silent(NamedTuple):
+    worker: int
+    seconds: float
+
+
+@dataclass
+class _Watch:
+    beat: Beat
+    heard: float
+    #: When it last moved on to another command, or had none to run.
+    moved: float
+    warned: bool = False
+
+
+class Watchdog:
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        self._watches: dict[int, _Watch] = {}
+        self._checked: float | None = None
+
+    def started(self, worker: int, now: float) -> None:
+        self._watches[worker] = _Watch(Beat(worker, (0, 0), False), now, now)
+
+    def exited(self, worker: int) -> None:
+        self._watches.pop(worker, None)
+
+    def heard(self, beat: Beat, now: float) -> None:
+        if watch := self._watches.get(beat.worker):
+            if beat.progress != watch.beat.progress:
+                watch.moved, watch.warned = now, False
+            watch.beat, watch.heard = beat, now
+
+    def check(self, log: Iterable[Record], now: float) -> list[Stall | Silent]:
+        self._forgive_our_own_absence(now)
+        owed: dict[int, Record] = {}
+        for record in log:
+            for worker in workers_in(record.waiting):
+                watch = self._watches.get(worker)
+                if watch and watch.beat.progress[0] < record.seq:
+                    owed.setdefault(worker, record)
+        events: list[Stall | Silent] = []
+        for worker, watch in self._watches.items():
+            if worker not in owed:
+                watch.moved, watch.warned = now, False
+            if now - watch.heard > self._timeouts.heartbeat:
+                events.append(Silent(worker, now - watch.heard))
+        for seconds, fatal in (
+            (self._timeouts.stall_warning, False),
+            (self._timeouts.stall_error, True),
+        ):
+            if stall := self._stall(owed, now, seconds, fatal):
+                events.append(stall)
+        return events
+
+    def _forgive_our_own_absence(self, now: float) -> None:
+        """A controller that was suspended heard nothing, through no fault of the workers."""
+        gap = 0.0 if self._checked is None else now - self._checked
+        self._checked = now
+        if gap > 8 * HEARTBEAT_SECONDS:
+            for watch in self._watches.values():
+                watch.heard, watch.moved = min(watch.heard + gap, now), min(watch.moved + gap, now)
+
+    def _stall(self, owed: dict[int, Record], now: float, limit: float, fatal: bool) -> Stall | None:
+        watches = {worker: self._watches[worker] for worker in owed}
+        stuck = {w: watch for w, watch in watches.items() if now - watch.moved > limit}
+        alive = {w: now - watch.heard < 3 * HEARTBEAT_SECONDS for w, watch in watches.items()}
+        working = {w for w, watch in watches.items() if not (alive[w] and watch.beat.waits_for_peers)}
+        # A rank that waits for a peer is to blame only if no peer is doing anything else.
+        waits_on_others = {w for w in stuck if any(owed[w].workers >> v & 1 for v in working - {w})}
+        lagging = sorted(w for w in stuck if w in working or w not in waits_on_others)
+        if not lagging or (not fatal and all(stuck[worker].warned for worker in lagging)):
+            return None
+        for worker in lagging:
+            stuck[worker].warned = True
+        first = stuck[lagging[0]]
+        entries = owed[lagging[0]].entries[first.beat.progress[1] :]
+        site = next((entry[4] for entry in entries if entry[4] is not None), None)
+        return Stall(now - first.moved, {w: alive[w] for w in lagging}, site, fatal)

@@ -1,0 +1,1 @@
+"""Pure functions of tensor metadata. Nothing here knows that workers exist."""

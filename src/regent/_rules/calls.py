@@ -1,0 +1,80 @@
+"""What the controller and a worker must agree on about a remote function's call."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._base.grid import Grid
+from regent._rules.outputs import Output
+from regent._rules.templates import Seeding
+
+
+class Signature(NamedTuple):
+    """What a call returns and writes: predicted by the controller, or seen by a worker."""
+
+    outputs: tuple[Output, ...]
+    writes: tuple[int, ...]
+    #: The pickled result less its tensors, if it has to match exactly.
+    skeleton: bytes | None = None
+    #: Failing that, where in the result its tensors are. If neither, the result is ignored.
+    paths: tuple[str, ...] | None = None
+
+
+class Settings(NamedTuple):
+    """The controller's ambient state at the call, which the function runs under."""
+
+    seed: int
+    seeding: Seeding
+    default_dtype: torch.dtype
+    #: The dtype of each device type that has autocast on.
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    path: tuple[str, ...]
+    #: The id of the worker whose process number is 0.
+    first_worker: int
+
+
+class Dim(NamedTuple):
+    """One mesh dimension as a rank sees it. `members` are process numbers."""
+
+    name: str
+    rank: int
+    size: int
+    members: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LocalMesh:
+    """What a mesh argument becomes inside a remote function."""
+
+    dims: dict[str, Dim]
+
+    @staticmethod
+    def of(grid: Grid, worker: int, first_worker: int) -> LocalMesh:
+        dims = {}
+        for axis, (name, rank) in enumerate(grid.coords(worker).items()):
+            members = tuple(peer - first_worker for peer in grid.group(worker, (axis,)))
+            dims[name] = Dim(name, rank, len(members), members)
+        return LocalMesh(dims)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: dim.size for name, dim in self.dims.items()}
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {name: dim.rank for name, dim in self.dims.items()}
+
+    def rank(self, dim: str) -> int:
+        return self.dims[dim].rank
+
+    def size(self, dim: str) -> int:
+        return self.dims[dim].size
+
+
+def resolve_function(function: Any) -> Callable[..., Any]:
+    return pkgutil.resolve_name(function) if isinstance(function, str) else function  # type: ignore[no-any-return]

@@ -1,0 +1,123 @@
+"""Predict an operator's outputs from metadata. This runs only when no plan is cached."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._base import torch_private
+from regent._base.torch_private import tree_flatten, tree_map_only, tree_unflatten
+from regent._rules.outputs import Output, describe
+from regent._rules.schemas import Schema
+from regent._rules.specs import CPU, Spec
+
+#: Operators whose dataless form disagrees with the real kernel about a shape, or that
+#: read their operand's storage outside its own elements.
+_UNPREDICTABLE = {
+    *("as_strided_copy", "as_strided_scatter"),
+    *("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
+}
+
+#: The largest operands for which a failed prediction is retried on real zeros.
+_TRIAL_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands in a result for one of the call's outputs, or for an operand returned as is."""
+
+    position: int
+    is_operand: bool = False
+
+
+class Prediction(NamedTuple):
+    outputs: tuple[Output, ...]
+    #: The result, with a `Slot` wherever a tensor goes.
+    result: Any
+    #: New specs of the ``out=`` operands that the operator would resize.
+    resized: dict[int, Spec]
+
+
+def predict(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[int]
+) -> Prediction | None:
+    """Predict a call in which `Spec` objects stand for tensors.
+
+    Returns None if only running it can tell. Raises what plain PyTorch would if it is invalid.
+    """
+    if schema.name in _UNPREDICTABLE:
+        return None
+    try:
+        with torch_private.fake_tensors(), torch_private.outside_dispatcher():
+            operands, result = _call(schema, args, kwargs, Spec.empty)
+    except Exception as error:
+        if torch_private.needs_real_data(error):
+            return None
+        failure = error
+    else:
+        specs = [x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, Spec)]
+        return _summarise(result, operands, specs, written)
+    _raise_as_eager(schema, args, kwargs, failure)
+    return None
+
+
+def _call(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], make: Any
+) -> tuple[list[torch.Tensor], Any]:
+    operands = []
+
+    def operand(spec: Spec) -> torch.Tensor:
+        operands.append(make(spec))
+        return operands[-1]
+
+    args, kwargs = tree_map_only(Spec, operand, (args, kwargs))
+    return operands, schema.op(*args, **kwargs)
+
+
+def _summarise(
+    result: Any, operands: list[torch.Tensor], specs: list[Spec], written: Sequence[int]
+) -> Prediction:
+    returned = {id(operands[index]): Slot(index, is_operand=True) for index in written}
+    leaves, structure = tree_flatten(result)
+    tensors = []
+    for position, leaf in enumerate(leaves):
+        if id(leaf) in returned:
+            leaves[position] = returned[id(leaf)]
+        elif isinstance(leaf, torch.Tensor):
+            leaves[position] = Slot(len(tensors))
+            tensors.append(leaf)
+    resized = {i: Spec.of(operands[i]) for i in written if operands[i].shape != specs[i].shape}
+    return Prediction(describe(tensors, operands), tree_unflatten(leaves, structure), resized)
+
+
+def _raise_as_eager(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], failure: Exception
+) -> None:
+    """Shape functions word their errors differently, and some reject valid calls.
+
+    So ask the real kernel, on zeros, when that is cheap. Returns if it accepts the call.
+    """
+    specs = [x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, Spec)]
+    cheap = sum(spec.numel * spec.itemsize for spec in specs) <= _TRIAL_BYTES
+    if not (schema.is_aten and cheap and all(spec.device == CPU for spec in specs)):
+        if schema.is_aten or "fake impl" not in str(failure):
+            raise failure.with_traceback(None)
+        return
+
+    def zeros(spec: Spec) -> torch.Tensor:
+        return spec.view_of(torch.zeros(spec.nbytes, dtype=torch.uint8).untyped_storage())
+
+    with torch_private.suspend_modes(), torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _call(schema, args, kwargs, zeros)
+
+
+def warm_up() -> None:
+    """Pay for the imports behind `predict`, at a moment when the controller is idle anyway."""
+    spec = Spec((2, 2), None, torch.float32, CPU)
+    for op in (torch.ops.aten.add.Tensor, torch.ops.aten.mm.default):
+        predict(Schema(op), (spec, spec), {}, ())

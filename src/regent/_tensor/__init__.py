@@ -1,0 +1,1 @@
+"""The controller: holds metadata and turns PyTorch calls into commands."""

@@ -1,0 +1,86 @@
+"""Which mesh factories allocate on. Activation is per thread and per asyncio task."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+from regent._base import torch_private
+from regent._tensor.places import Place
+
+
+class MeshMode(torch_private.DispatchMode):
+    """Catches the operators that have no remote operand. `dispatch` supplies the handler.
+
+    Modes belong to a thread, so one is on the stack while any of the thread's tasks has a mesh
+    active. Autograd lends the stack to its GPU threads, which find their mesh here too.
+    """
+
+    __torch_dispatch__: ClassVar[Callable[..., Any]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread = threading.get_ident()
+        self.activations: list[Activation] = []
+
+
+_current: contextvars.ContextVar[tuple[Activation, ...]] = contextvars.ContextVar(
+    "regent_activations", default=()
+)
+
+
+class Activation:
+    """In force from its creation. As a context manager, it ends with the block."""
+
+    def __init__(self, place: Place | None) -> None:
+        self.place = place
+        self._thread = threading.get_ident()
+        modes = torch_private.mode_stack()
+        self._mode = next((mode for mode in modes if isinstance(mode, MeshMode)), None)
+        if self._mode is None and place is not None:
+            self._mode = MeshMode()
+            torch_private.set_mode_stack([self._mode, *modes])  # Beneath the user's own modes.
+        if self._mode is not None:
+            self._mode.activations.append(self)
+        _current.set((*_current.get(), self))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()
+
+    def end(self) -> None:
+        _current.set(tuple(other for other in _current.get() if other is not self))
+        mode, self._mode, self.place = self._mode, None, None
+        if mode is not None:
+            mode.activations.remove(self)
+            if not mode.activations:
+                others = [other for other in torch_private.mode_stack() if other is not mode]
+                torch_private.set_mode_stack(others)
+
+
+def activations() -> list[Activation]:
+    """This task's, outermost first. A context copied from another thread brings none."""
+    thread = threading.get_ident()
+    return [activation for activation in _current.get() if activation._thread == thread]
+
+
+def active_place(mode: MeshMode | None = None) -> Place | None:
+    stack, thread = _current.get(), threading.get_ident()
+    if stack and stack[-1]._thread == thread:
+        return stack[-1].place
+    if mode is not None and mode.thread != thread and mode.activations:
+        return mode.activations[-1].place
+    return None
+
+
+def _deactivate_after_fork() -> None:
+    for activation in activations():
+        activation.end()
+
+
+os.register_at_fork(after_in_child=_deactivate_after_fork)

@@ -1,0 +1,298 @@
+"""Send a Python function, with its arguments, to run on the workers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from regent._base.errors import RankMismatchError
+from regent._base.future import Future
+from regent._base.grid import Grid, format_coords
+from regent._base.limits import check_message_size
+from regent._base.source import full_site
+from regent._protocol import messages
+from regent._protocol.ledger import Cause, Effects
+from regent._rules.calls import Settings, Signature
+from regent._rules.specs import CUDA
+from regent._tensor import draws, reads
+from regent._tensor.activation import active_place
+from regent._tensor.checks import check_call, place_of, require_gpus
+from regent._tensor.constants import check_upload, upload, warn_if_large
+from regent._tensor.places import Place, Resident, State, new_id
+from regent._tensor.tensor import RemoteTensor, create, new_storages
+from regent._transport import payload
+
+
+class Placed:
+    """Base of the objects that stand for a mesh, which workers see as a `LocalMesh`."""
+
+    _place: Place
+
+
+class ProcessGroup:
+    """Inside a remote function, this becomes a `torch.distributed` group. See `Mesh`."""
+
+    def __init__(self, place: Place, axes: tuple[int, ...]) -> None:
+        self._place = place
+        self._axes = axes
+        self._resident = Resident(place.route)
+        self._dropped = False
+
+    def __repr__(self) -> str:
+        return f"ProcessGroup({self.dims} of {self._place})"
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(self._place.grid.names[axis] for axis in self._axes)
+
+    def size(self) -> int:
+        return self._place.grid.size(self._axes)
+
+    def drop(self) -> None:
+        """Close the group's connections, after the calls already made with it."""
+        self._dropped = True
+        self._resident.release()
+
+    def _check(self, place: Place) -> None:
+        if self._dropped:
+            raise TypeError(f"DROPPED: {self} was dropped. Make another with process_group().")
+        grid, callers = self._place.grid, set(place.grid.workers)
+        if place.session is not self._place.session or (
+            place is not self._place
+            and not all(w in grid and callers >= set(grid.group(w, self._axes)) for w in callers)
+        ):
+            raise TypeError(
+                f"WRONG_MESH: the call runs on {place}, which does not consist of whole groups of "
+                f"{self}. Make the group from the mesh that the call runs on."
+            )
+
+
+class Request:
+    """One call, pickled. Tensors, meshes and groups are found wherever they are nested."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        place: Place | None = None,
+        random: bool = True,
+    ) -> None:
+        self.name = name
+        self.tensors: list[torch.Tensor] = []
+        self.groups: list[ProcessGroup] = []
+        self._meshes: list[Place] = []
+        self._references: dict[int, tuple[str, int]] = {}
+        self._random = random
+        #: The default dtype and the autocast settings, which the function will run under.
+        self.ambient = (torch.get_default_dtype(), _autocast())
+        try:
+            self.payload = payload.dumps((function, args, kwargs), self._reference)
+        except Exception as error:
+            raise TypeError(
+                f"cannot send {name} to the workers: {error}. The function, what it closes over "
+                "and its arguments must be picklable; create other things inside it."
+            ) from error
+        remedy = "Pass large data as tensors, or load it on the workers."
+        check_message_size(len(self.payload), f"{name} with its arguments", remedy)
+        self.named = [(f"tensor{index}", tensor) for index, tensor in enumerate(self.tensors)]
+        place = place or place_of(self.named) or active_place()
+        if place is None:
+            raise ValueError(
+                f"{name} has no remote tensor among its arguments, so it needs an active mesh. "
+                "Call it under mesh.activate()."
+            )
+        self.place = place
+        self.check()
+
+    def _reference(self, item: Any) -> Any:
+        if isinstance(item, Placed):
+            self._meshes.append(item._place)
+            return item._place.grid
+        if not isinstance(item, torch.Tensor | ProcessGroup):
+            return None
+        if id(item) not in self._references:
+            kind = "tensor" if isinstance(item, torch.Tensor) else "group"
+            found: list[Any] = self.tensors if kind == "tensor" else self.groups
+            self._references[id(item)] = (kind, len(found))
+            found.append(item)
+        return self._references[id(item)]
+
+    def check(self, written: Sequence[int] = (), differentiable: bool = True) -> None:
+        place = self.place
+        check_call(self.name, self.named, place, written, differentiable)
+        for tensor in self.tensors:
+            if not isinstance(tensor, RemoteTensor):
+                check_upload(tensor, place)
+        for group in self.groups:
+            group._check(place)
+        for mesh in self._meshes:
+            if mesh.session is not place.session or place.route.mask & ~mesh.route.mask:
+                raise TypeError(
+                    f"WRONG_MESH: {self.name} runs on {place}, and not all of its ranks are in the "
+                    f"argument {mesh}. Pass a mesh that contains them."
+                )
+
+    def load(self, tensors: Sequence[Any], group: Callable[[ProcessGroup], Any], mesh: Any) -> Any:
+        """Unpickle ``(function, args, kwargs)`` here, with stand-ins for what workers hold."""
+        groups = [group(handle) for handle in self.groups]
+
+        def resolve(reference: Any) -> Any:
+            if isinstance(reference, Grid):
+                return mesh(reference)
+            return (tensors if reference[0] == "tensor" else groups)[reference[1]]
+
+        return payload.loads(self.payload, resolve)
+
+    def _operands(self) -> list[RemoteTensor]:
+        operands = []
+        for tensor in self.tensors:
+            if not isinstance(tensor, RemoteTensor):
+                warn_if_large(tensor)
+                tensor = upload(tensor, self.place)
+            operands.append(tensor)
+        return operands
+
+    def _command(
+        self, operands: Sequence[RemoteTensor], id_: int, expected: Any, **fields: Any
+    ) -> messages.Call:
+        place = self.place
+        seeding, _ = draws.seeding(place, [t._handle.cell.state for t in operands])
+        settings = Settings(
+            draws.next_seed() if self._random else 0,
+            seeding,
+            *self.ambient,
+            tuple(sys.path),
+            place.first_worker,
+        )
+        groups = tuple((g._resident.id, g._place.grid, g._axes) for g in self.groups)
+        ids = tuple(operand._handle.id for operand in operands)
+        return messages.Call(
+            id_, self.payload, ids, place.grid, settings, expected, groups=groups, **fields
+        )
+
+    def _issue(
+        self,
+        command: Callable[[tuple[int, ...]], Any],
+        signature: Signature,
+        operands: Sequence[RemoteTensor],
+        state: State,
+    ) -> list[RemoteTensor]:
+        place, outputs = self.place, signature.outputs
+        if any(output.spec.device == CUDA for output in outputs):
+            require_gpus(place)
+        cells = [operand._handle.cell for operand in operands]
+        results = create(outputs, operands, cells, state)
+        writes = (*signature.writes, *new_storages(outputs, len(operands)))
+        effects = Effects(self.name, place.grid, range(len(operands)), writes, len(results))
+        ids = tuple(result._handle.id for result in results)
+        place.route.send(command(ids), effects, cells, full_site())
+        self._note_writes(operands, signature.writes, state)
+        return results
+
+    def _note_writes(
+        self, operands: Sequence[RemoteTensor], written: Sequence[int], state: State
+    ) -> None:
+        for index, operand in enumerate(operands):
+            cell = operand._handle.cell
+            # Even a mere reader's value is forgotten: a write through NumPy leaves no trace.
+            cell.state = self.place.joined([cell.state, state] if index in written else [cell.state])
+            if index in written:
+                torch.autograd.graph.increment_version(operand)
+
+    def send(self, signature: Signature, skeleton: bytes, state: State) -> Any:
+        """Queue the call, trusting `signature`, and return its result."""
+        operands = self._operands()
+
+        def command(outputs: tuple[int, ...]) -> messages.Call:
+            return self._command(operands, new_id(), signature, outputs=outputs)
+
+        results = self._issue(command, signature, operands, state)
+        if len(self.payload) > 1 << 16:
+            self.place.route.wait()
+        return payload.loads(skeleton, results.__getitem__)
+
+    def observe(self, state: State, writes: Sequence[int] = ()) -> tuple[Any, Signature]:
+        """Run the call now, on every rank, and learn from that what it returns and writes."""
+        place, operands = self.place, self._operands()
+        held = Resident(place.route)
+        command = self._command(operands, held.id, None)
+        effects = Effects(self.name, place.grid, range(len(operands)), writes)
+        cells = [operand._handle.cell for operand in operands]
+        written: Sequence[int] = range(len(operands))  # Until the workers say otherwise.
+        try:
+            seen = reads.ask(place, place.grid.workers, command, effects, cells, list).result()
+            written = sorted({index for signature in seen for index in signature.writes})
+        finally:
+            self._note_writes(operands, written, state)
+        signature = self._agree(seen, len(operands))._replace(writes=tuple(written))
+        self.check(written)
+
+        def adopt(outputs: tuple[int, ...]) -> messages.Adopt:
+            return messages.Adopt(held.id, command.operands, signature.outputs, outputs)
+
+        results = self._issue(adopt, signature._replace(writes=()), operands, state)
+        assert signature.skeleton is not None
+        return payload.loads(signature.skeleton, results.__getitem__), signature
+
+    def _agree(self, seen: Sequence[Signature], operand_count: int) -> Signature:
+        def essentials(signature: Signature) -> Any:
+            """The layout of a new tensor can be repaired, so it need not agree."""
+            return signature.skeleton, [
+                o if o.storage < operand_count else (o.spec.with_shape(o.spec.shape), o.storage)
+                for o in signature.outputs
+            ]
+
+        grid = self.place.grid
+        for worker, signature in zip(grid.workers, seen, strict=True):
+            if essentials(signature) != essentials(seen[0]):
+                shown = "".join(
+                    f"\n  {format_coords(grid.coords(w))}: {_show(s, operand_count)}"
+                    for w, s in ((grid.workers[0], seen[0]), (worker, signature))
+                )
+                raise RankMismatchError(
+                    f"{self.name} gave results that differ between ranks in shape, in aliasing or "
+                    f"in a plain value:{shown}\nA remote tensor has one shape on all ranks. Pad or "
+                    "mask instead, or keep such values inside a remote function."
+                )
+        return seen[0]
+
+    def fetch_from(self, worker: int) -> Future[Any]:
+        """Run the call on one rank, once its arguments are known to be clean on all."""
+        place, operands, id_ = self.place, self._operands(), new_id()
+        command = self._command(operands, id_, Signature((), ()), reply=True)
+        cells = [operand._handle.cell for operand in operands]
+        session, everything = place.session, range(len(operands))
+
+        def judge(cause: Cause | None, replies: object) -> None:
+            session.send(messages.Signal(1 << worker, messages.Verdict(id_, cause is None)))
+
+        def decode(replies: list[Any]) -> Any:
+            ((skeleton, pieces),) = replies
+            return payload.loads(skeleton, reads.unpack(place, pieces).__getitem__)
+
+        if operands:
+            # A batch of its own, so that the worker acknowledges it before it starts to wait.
+            effects = Effects(self.name, reads=everything, answer=judge)
+            place.session.route(1 << worker).send(messages.Fetch(()), effects, cells, full_site())
+            place.session.flush()
+        effects = Effects(self.name, place.grid, everything)
+        return reads.ask(place, [worker], command, effects, cells, decode)
+
+
+def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+def _show(signature: Signature, operand_count: int) -> str:
+    def describe(index: int) -> Any:
+        spec, storage, offset, _ = signature.outputs[index]
+        view = f" viewing tensor{storage} from byte {offset}" if storage < operand_count else ""
+        return f"{spec}{view}"
+
+    return repr(payload.loads(signature.skeleton or b"", describe))[:300]

@@ -1,0 +1,104 @@
+"""Refuse a call whose tensors cannot be used together, naming every offender at once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Sequence
+from typing import NoReturn
+
+import torch
+
+from regent._base.source import Site, full_site, user_line
+from regent._tensor.places import Place
+from regent._tensor.tensor import RemoteTensor
+
+Named = Sequence[tuple[str, torch.Tensor]]
+
+
+class _LastRefusal(threading.local):
+    """PyTorch's operators turn any TypeError into NotImplemented. Ours is recovered from here."""
+
+    message = ""
+    site: Site = None
+
+
+last_refusal = _LastRefusal()
+
+
+def place_of(operands: Named) -> Place | None:
+    remote = (tensor for _, tensor in operands if isinstance(tensor, RemoteTensor))
+    return next((tensor._handle.cell.state.place for tensor in remote), None)
+
+
+def check_call(
+    name: str,
+    operands: Named,
+    place: Place,
+    written: Collection[int] = (),
+    differentiable: bool = True,
+) -> None:
+    problems = []
+    for index, (_, tensor) in enumerate(operands):
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        if isinstance(tensor, RemoteTensor):
+            found = _remote_problem(tensor, place, needs_grad and not differentiable)
+        else:
+            found = _plain_problem(tensor, index in written, needs_grad)
+        if found:
+            problems.append((index, *found))
+    if problems:
+        _refuse(name, operands, problems)
+    place.route.check()
+
+
+def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> tuple[str, str] | None:
+    state = tensor._handle.cell.state
+    if state.dropped_at is not None:
+        where = user_line(state.dropped_at)
+        return "DROPPED", f"was dropped at\n    {where}\n    Drop it later, or recompute it."
+    if state.place is not place:
+        twin = "another " if repr(state.place) == repr(place) else ""
+        return "WRONG_MESH", (
+            f"is on {twin}{state.place}, and the call runs on {place}. Move it with to_mesh()."
+        )
+    if loses_grad:
+        return "REQUIRES_GRAD", (
+            "needs a gradient, and this call has no backward. Detach it, call under "
+            "torch.no_grad(), or use regent.remote_autograd_function."
+        )
+    return None
+
+
+def _plain_problem(tensor: torch.Tensor, written: bool, needs_grad: bool) -> tuple[str, str] | None:
+    remedy = "Create it under mesh.activate()"
+    if written:
+        why = f"that the call would write to. {remedy}, or fetch the other values with inspect()."
+    elif needs_grad:
+        why = f"that needs a gradient. {remedy}, or detach it."
+    elif tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        why = f"with no data of its own to send. {remedy}."
+    else:
+        return None
+    return "LOCAL_TENSOR", f"is a controller's tensor {why}"
+
+
+def _refuse(name: str, operands: Named, problems: Sequence[tuple[int, str, str]]) -> NoReturn:
+    labels = {index: f" <{label}>" for index, label, _ in problems}
+    shown = ", ".join(
+        f"{argument}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+        f"{labels.get(index, '')}"
+        for index, (argument, tensor) in enumerate(operands)
+        if index < 8 or index in labels
+    )
+    reasons = (f"  {label}: {operands[index][0]} {why}" for index, label, why in problems)
+    last_refusal.message = "\n".join((f"cannot run {name}({shown})", *reasons))
+    last_refusal.site = full_site()
+    raise TypeError(last_refusal.message)
+
+
+def require_gpus(place: Place) -> None:
+    if not place.has_gpus:
+        raise RuntimeError(
+            f"the workers of {place} have no GPUs. Keep the tensor on the CPU, or start the mesh "
+            "with device='cuda' on a machine that has one for each worker."
+        )

@@ -1,0 +1,61 @@
+"""Copy plain tensors to the workers, where they become constants: equal on every rank."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+
+from regent._base import torch_private
+from regent._base.limits import LARGE_CONSTANT_BYTES, check_message_size
+from regent._base.source import call_site, user_frame
+from regent._protocol.ledger import Effects
+from regent._protocol.messages import Put
+from regent._rules.specs import CPU, Spec
+from regent._tensor.checks import require_gpus
+from regent._tensor.places import Place, new_id
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, wrap
+from regent._transport import payload
+
+#: Larger uploads are handed over at once, so that the backlog's byte limit sees them.
+_QUEUED_BYTES = 1 << 16
+_warned: set[tuple[str, int | None]] = set()
+
+
+def check_upload(tensor: torch.Tensor, place: Place) -> None:
+    if Spec.of(tensor).device != CPU:
+        require_gpus(place)
+    remedy = "Copy it in slices, or load it on the workers with a remote function."
+    check_message_size(tensor.nbytes, "this plain tensor", remedy)
+
+
+def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
+    check_upload(tensor, place)
+    with torch_private.no_dispatch():
+        data = payload.pack(tensor)
+        spec = data.spec
+        known = spec.numel == 1 and spec.device == CPU
+        cell = Cell(place.known if known else place.constant, spec.nbytes)
+        if known:
+            cell.value = payload.unpack(data)
+    id_ = new_id()
+    effects = Effects("copying a tensor to the workers", place.grid, writes=(0,), creates=1)
+    place.route.send(Put(id_, data), effects, (cell,), call_site())
+    result = wrap(Handle(id_, spec, cell, 0))
+    if spec.nbytes > _QUEUED_BYTES:
+        place.route.wait()
+    return result
+
+
+def warn_if_large(tensor: torch.Tensor) -> None:
+    """An operand is copied again at every call, which is easy to miss."""
+    if tensor.nbytes <= LARGE_CONSTANT_BYTES:
+        return
+    frame = user_frame(call_site())
+    if (line := (frame.filename, frame.lineno)) not in _warned:
+        _warned.add(line)
+        message = (
+            f"a plain tensor of {tensor.nbytes / 2**20:.1f} MiB is copied to the workers each "
+            "time this line runs. If it is reused, create it under mesh.activate()."
+        )
+        warnings.warn_explicit(message, UserWarning, frame.filename, frame.lineno or 0)

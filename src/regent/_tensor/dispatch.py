@@ -1,0 +1,230 @@
+"""The hit path: turn an operator's call into a key, and its plan into one queued tuple.
+
+Nothing here flattens a pytree, formats a traceback, takes a lock, pickles, or does anything
+per rank. All that can be wrong with a call shows in its key, so a hit needs no checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._base.limits import BATCH_COMMANDS
+from regent._base.source import call_site
+from regent._base.torch_private import make_wrapper, tree_leaves, tree_map_only
+from regent._protocol.messages import Grow
+from regent._protocol.ledger import Effects
+from regent._rules.schemas import Schema
+from regent._rules.specs import Spec
+from regent._rules.writes import schema_of
+from regent._tensor import draws
+from regent._tensor.calls import Request
+from regent._tensor.checks import check_call
+from regent._tensor.constants import check_upload, upload, warn_if_large
+from regent._tensor.places import Place, new_id
+from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
+from regent._tensor.plans import Plan, assemble, remember
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind
+
+grad_enabled = torch.is_grad_enabled
+default_dtype = torch.get_default_dtype
+
+#: Stands in a key for a plain tensor. No plan has such a key.
+PLAIN = object()
+
+
+def _scan(value: Any, runtime: bool, key: list[Any], tensors: list[Any], scalars: list[Any]) -> None:
+    """Add one argument to the key, and to the operands if it travels with the call."""
+    kind = type(value)
+    if kind in NUMBERS:
+        key.append(kind)  # 1, 1.0 and True are equal, and do not mean the same.
+        if runtime:
+            scalars.append(value)
+        else:
+            key.append(value if kind is int else repr(value))  # NaN and -0.0 defeat ==.
+    elif kind is list or kind is tuple:
+        if value and type(value[0]) is int and not runtime:
+            key.append(tuple(value))
+        else:
+            key.append(len(value))
+            for item in value:
+                _scan(item, runtime, key, tensors, scalars)
+    elif isinstance(value, RemoteTensor):
+        handle = value._handle
+        key += (handle.spec, handle.cell.state, value.requires_grad)
+        tensors.append(value)
+    elif isinstance(value, torch.Tensor):
+        key.append(PLAIN)
+    else:
+        key.append(kind if kind is torch.Generator else value)
+
+
+def run(
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    place: Place | None = None,
+    extra: Any = None,
+    shift: int = 0,
+) -> Any:
+    """Run an operator on its operands' mesh or, if it has none, on `place`.
+
+    `extra` is whatever else the outcome depends on. `shift` moves a view's offset.
+    """
+    key = [schema, extra, grad_enabled(), default_dtype()]
+    tensors: list[RemoteTensor] = []
+    scalars: list[Any] = []
+    for value, runtime in zip(args, schema.runtime):  # noqa: B905
+        if type(value) is RemoteTensor:
+            handle = value._handle
+            key += (handle.spec, handle.cell.state, value.requires_grad)
+            tensors.append(value)
+        else:
+            _scan(value, runtime, key, tensors, scalars)
+    if kwargs:
+        for name, value in kwargs.items():
+            key.append(name)
+            _scan(value, schema.runtime_names[name], key, tensors, scalars)
+    if tensors:
+        place = tensors[0]._handle.cell.state.place
+    elif place is None:
+        return schema.op(*args, **(kwargs or {}))
+
+    plan = place.plans.get(frozen := tuple(key))
+    if plan is None:
+        if any(part is PLAIN for part in key):
+            return _with_constants(schema, args, kwargs or {}, place, extra)
+        plan = plan_call(schema, args, kwargs or {}, place)
+        remember(place, frozen, plan)
+    if type(plan) is not Plan:
+        return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
+    if plan.simple:
+        return issue_simple(plan, tensors, scalars)
+
+    if plan.seeded:
+        scalars.append(draws.next_seed(schema.named(args, kwargs or {}).get("generator")))
+    if plan.known:
+        place.route.check()
+        values = _on_known_values(schema, args, kwargs or {})
+    outputs = plan.issue(tensors, scalars, shift)
+    if plan.known and outputs:
+        for output, value in zip(outputs, tree_leaves(values), strict=True):
+            output._handle.cell.value = value
+    return assemble(plan.result, outputs, tensors)
+
+
+def issue_simple(plan: Plan, tensors: Sequence[RemoteTensor], scalars: Sequence[Any]) -> Any:
+    """`Plan.issue`, unrolled for a call that makes one new tensor and does nothing else."""
+    route = plan.route
+    if route.blocked or len(route.queue) >= BATCH_COMMANDS:
+        route.wait()
+    id_, cell = new_id(), Cell(plan.state, plan.nbytes)
+    command, cells = [plan.id, id_], []
+    for tensor in tensors:
+        handle = tensor._handle
+        command.append(handle.id)
+        cells.append(handle.cell)
+    cells.append(cell)
+    route.queue.append((route, (*command, *scalars), plan.effects, cells, call_site(3)))
+    result = make_wrapper(*plan.simple)  # type: ignore[misc]
+    result._handle = Handle(id_, plan.spec, cell, 0)
+    return result
+
+
+def _on_known_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def plain(value: Any) -> Any:
+        if type(value) is list:
+            return [plain(item) for item in value]
+        return value._handle.known_value() if isinstance(value, RemoteTensor) else value
+
+    with torch_private.no_dispatch():
+        return schema.op(*map(plain, args), **{name: plain(v) for name, v in kwargs.items()})
+
+
+def _with_constants(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, extra: Any
+) -> Any:
+    """Run a call that mixes remote and plain tensors."""
+    named, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
+    written = [index for index, (name, _) in enumerate(named) if name in names]
+    remote = {i: t._handle for i, (_, t) in enumerate(named) if isinstance(t, RemoteTensor)}
+    all_known = all(h.cell.state.known and h.spec.numel == 1 for h in remote.values())
+    if written and all_known and remote.keys().isdisjoint(written):
+        # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
+        return _on_known_values(schema, args, kwargs)
+    check_call(str(schema), named, place, written)
+    plain = [tensor for index, (_, tensor) in enumerate(named) if index not in remote]
+    for tensor in plain:
+        check_upload(tensor, place)
+        if schema.name not in ("copy_", "_to_copy"):
+            warn_if_large(tensor)
+    copies = {id(tensor): upload(tensor, place) for tensor in plain}
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: copies.get(id(t), t), (args, kwargs))
+    return run(schema, args, kwargs, place, extra)
+
+
+def _run_unplanned(
+    plan: Observe | Resize | Answer,
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    tensors: Sequence[RemoteTensor],
+    place: Place,
+    extra: Any,
+) -> Any:
+    if isinstance(plan, Answer):
+        return plan.value
+    if isinstance(plan, Resize):
+        for index, spec in plan.specs.items():
+            resize(tensors[index], spec)
+        return run(schema, args, kwargs, place, extra)
+    path = f"torch:ops.{schema}"
+    request = Request(str(schema), path, args, kwargs, place, random=plan.random)
+    targets = [tensors[index] for index in plan.written]
+    written = [i for i, t in enumerate(request.tensors) if any(t is target for target in targets)]
+    result, _ = request.observe(plan.state, written)
+    for output in tree_leaves(result):  # The kernel may have resized an ``out=`` operand.
+        for target in targets:
+            if isinstance(output, RemoteTensor) and output._handle.cell is target._handle.cell:
+                handle = rebind(target, output)._handle
+                handle.cell.nbytes = max(handle.cell.nbytes, handle.offset + handle.spec.nbytes)
+    return result
+
+
+_AS_STRIDED = schema_of(torch.ops.aten.as_strided.default)
+
+
+def as_strided(
+    tensor: RemoteTensor, shape: Sequence[int], strides: Sequence[int], start: int | None = None
+) -> RemoteTensor:
+    handle = tensor._handle
+    offset = handle.offset if start is None else start * handle.spec.itemsize
+    if len(shape) != len(strides) or min((offset, *shape, *strides)) < 0:
+        raise RuntimeError(
+            f"as_strided needs one stride per size and nothing negative, got sizes {shape}, "
+            f"strides {strides} and offset {start}"
+        )
+    needed = Spec(shape, strides, tensor.dtype, tensor.device).nbytes
+    if needed and offset + needed > handle.cell.nbytes:
+        raise RuntimeError(
+            f"as_strided: sizes {shape}, strides {strides} and byte offset {offset} are out of "
+            f"bounds for a storage of {handle.cell.nbytes} bytes"
+        )
+    arguments = (tensor, list(shape), list(strides), offset // handle.spec.itemsize)
+    return run(_AS_STRIDED, arguments, None, shift=offset - handle.offset)  # type: ignore[no-any-return]
+
+
+def resize(tensor: RemoteTensor, spec: Spec) -> RemoteTensor:
+    """Give `tensor` this shape and these strides, growing its storage if it has to."""
+    handle = tensor._handle
+    cell, needed = handle.cell, handle.offset + spec.nbytes
+    place = cell.state.place
+    check_call("resize_", [("self", tensor)], place)
+    if spec.nbytes and needed > cell.nbytes:
+        effects = Effects("resize_", place.grid, reads=(0,), writes=(0,))
+        place.route.send(Grow(handle.id, needed), effects, (cell,), call_site())
+        cell.nbytes, cell.state = needed, place.joined([cell.state])
+    return rebind(tensor, as_strided(tensor, spec.shape, spec.strides))

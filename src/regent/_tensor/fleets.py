@@ -1,0 +1,69 @@
+"""A session's record of the workers that one `proc_mesh` call started."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+from regent._base.errors import RegentError, WorkerLostError
+from regent._base.future import Future
+from regent._base.grid import Grid, format_coords, mask_of
+from regent._protocol.messages import Printed
+
+
+@dataclass(eq=False)
+class Fleet:
+    grid: Grid
+    device: str
+    pids: dict[int, int] = field(default_factory=dict)
+    #: Why each worker that is gone went.
+    losses: dict[int, str] = field(default_factory=dict)
+    exited: set[int] = field(default_factory=set)
+    counters: Counter[str] = field(default_factory=Counter)
+    collectives: Counter[str] = field(default_factory=Counter)
+    started: Future[None] = field(default_factory=Future)
+    #: Completes with the errors that the script never saw.
+    stopped: Future[list[RegentError]] = field(default_factory=Future)
+    start_deadline: float = float("inf")
+    #: It takes no more commands, and stops once those it has are done.
+    closing: bool = False
+    killed: bool = False
+    #: This process is a fork of the one that started it.
+    disowned: bool = False
+    #: A worker whose loss the script has not been told of.
+    unseen_loss: int | None = None
+    _unfinished_lines: dict[tuple[int, str], str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.mask = mask_of(self.grid.workers)
+
+    def label(self, worker: int) -> str:
+        pid = f" (pid {self.pids[worker]})" if worker in self.pids else ""
+        return f"rank {format_coords(self.grid.coords(worker))}{pid}"
+
+    def loss(self, worker: int) -> WorkerLostError:
+        self.unseen_loss = None
+        message = f"{self.label(worker)} {self.losses[worker]}"
+        if worker in self.pids and not self.killed:
+            message += "\nIts tensors are gone. Start a new mesh, or use a slice without it."
+        return WorkerLostError(message, self.grid.coords(worker))
+
+    def echo(self, printed: Printed) -> None:
+        """Write a worker's finished lines to whatever this process's stream is now."""
+        source = (printed.worker, printed.stream)
+        text = self._unfinished_lines.pop(source, "") + printed.text
+        *lines, rest = text.split("\n")
+        if rest:
+            self._unfinished_lines[source] = rest
+        label = format_coords(self.grid.coords(printed.worker))
+        with contextlib.suppress(Exception):  # The script may have closed or removed it.
+            stream = getattr(sys, printed.stream)
+            stream.write("".join(f"[{label}] {line}\n" for line in lines))
+            stream.flush()
+
+    def finish_lines(self, workers: int) -> None:
+        for worker, stream in list(self._unfinished_lines):
+            if workers >> worker & 1:
+                self.echo(Printed(worker, stream, "\n"))

@@ -1,0 +1,255 @@
+"""The methods of a remote tensor: its own, and those of PyTorch's that bypass the dispatcher.
+
+They need the modules that create remote tensors, so they are attached to the class from here.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._base.grid import format_coords
+from regent._base.source import full_site, steps
+from regent._protocol.ledger import Effects
+from regent._protocol.messages import Drop
+from regent._rules.types import AxisType
+from regent._tensor import communication, operators, reads
+from regent._tensor.activation import Activation, active_place
+from regent._tensor.checks import last_refusal, require_gpus
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import State
+from regent._tensor.tensor import RemoteTensor, rebind
+
+del operators  # Importing it connects the dispatcher.
+
+
+class _Methods(RemoteTensor):
+    reduce = communication.reduce_tensor
+    reduce_ = communication.reduce_tensor_
+
+    @property
+    def mesh(self) -> Mesh:
+        """The mesh whose ranks hold this tensor."""
+        return Mesh._of(self._handle.cell.state.place)
+
+    def to_mesh(self, dest: Mesh) -> torch.Tensor:
+        """Copy to the ranks of `dest` that have the same coordinates, matched by name."""
+        return communication.all_ranks(self).to_mesh(dest)
+
+    def slice_mesh(self, **coords: Any) -> communication.MeshSlice:
+        """Choose the ranks that a following ``to_mesh`` sends from. Nothing moves yet."""
+        return communication.all_ranks(self).slice_mesh(**coords)
+
+    @property
+    def dropped(self) -> bool:
+        return self._handle.cell.state.dropped_at is not None
+
+    def drop(self) -> None:
+        """Free this tensor and its aliases now. Using any of them afterwards is an error."""
+        cell = self._handle.cell
+        state, route = cell.state, cell.state.place.route
+        if state.dropped_at is None:
+            cell.state = State(state.place, state.view, state.types, dropped_at=full_site())
+            command = Drop(self._handle.id) if cell.handles > 1 else self._handle.id
+            route.queue.append((route, command, Effects("drop", creates=-cell.handles), (), None))
+
+    # Reading
+
+    def item(self) -> Any:
+        return reads.item(self)
+
+    def __bool__(self) -> bool:
+        if self.numel() != 1:
+            return bool(self._handle.spec.empty("meta"))  # Raises PyTorch's own error.
+        return bool(reads.item(self))
+
+    def __int__(self) -> int:
+        return int(reads.item(self))
+
+    def __float__(self) -> float:
+        return float(reads.item(self))
+
+    def __complex__(self) -> complex:
+        return complex(reads.item(self))
+
+    def __index__(self) -> int:
+        if self.numel() != 1 or self.is_floating_point() or self.is_complex():
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(reads.item(self))
+
+    def tolist(self) -> Any:
+        value = reads.agreed_value(self)
+        with torch_private.no_dispatch():
+            return value.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, because a write to it could not reach the workers."""
+        value = reads.agreed_value(self)
+        with torch_private.no_dispatch():
+            array = value.requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a remote tensor's memory is on the workers. Use regent.inspect(t).")
+
+    def __format__(self, format_spec: str) -> str:
+        if self.dim() == 0 and format_spec:
+            return format(reads.item(self), format_spec)
+        if self.dim() == 0:
+            values, same = reads.distinct_values(self)
+            if same:
+                with torch_private.no_dispatch():
+                    return format(next(iter(values.values())).item())
+        return object.__format__(self, format_spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        state, spec = self._handle.cell.state, self._handle.spec
+        if self.dropped or not state.place.route.usable:
+            return f"RemoteTensor({spec}, {'dropped' if self.dropped else 'mesh closed or lost'})"
+        values, same = reads.distinct_values(self)
+        grid = state.place.grid
+        with torch_private.no_dispatch():
+            shown = {w: repr(v) for w, v in list(values.items())[: 1 if same else 8]}
+        notes = f"mesh={state.place}"
+        if self.is_cuda:
+            notes += ", device='cuda'"
+        if self.grad_fn is not None:
+            notes += f", grad_fn=<{self.grad_fn.name()}>"
+        elif self.requires_grad:
+            notes += ", requires_grad=True"
+        if same:
+            return f"{next(iter(shown.values()))[:-1]}, {notes})"
+        rows = (f"[{format_coords(grid.coords(worker))}] {text}" for worker, text in shown.items())
+        more = ["..."] if len(values) > len(shown) else []
+        return "\n".join([f"RemoteTensor({spec}, {notes})", *rows, *more])
+
+    # Copying
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as the plain tensor, so that what `torch.save` writes loads anywhere."""
+        value = reads.agreed_value(self)
+        with torch_private.no_dispatch():
+            if torch_private.is_parameter_flagged(self):
+                value = torch.nn.Parameter(value, self.requires_grad)
+            return value.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __copy__(self) -> torch.Tensor:
+        result = self.detach().requires_grad_(self.requires_grad)
+        vars(result).update(vars(self))
+        return result
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) support deepcopy"
+            )
+        handle, data = self._handle, self.detach()
+        if self.is_conj() or self.is_neg():
+            result = data.clone()
+        else:
+            key = (handle.cell, self.dtype)  # Views of one storage stay views of one copy.
+            if key not in memo:
+                length = handle.cell.nbytes // handle.spec.itemsize
+                memo[key] = data.as_strided((length,), (1,), 0).clone()
+            result = memo[key].as_strided(self.shape, self.stride(), self.storage_offset()).detach()
+        memo[id(self)] = result.requires_grad_(self.requires_grad)
+        if self.grad is not None and not torch_private.is_parameter_flagged(self):
+            result.grad = copy.deepcopy(self.grad, memo)
+        extras = {name: value for name, value in vars(self).items() if name != "_handle"}
+        vars(result).update(copy.deepcopy(extras, memo))
+        return result
+
+    @property
+    def data(self) -> torch.Tensor:
+        return torch.Tensor.data.__get__(self)  # type: ignore[no-any-return, attr-defined, unused-ignore]
+
+    @data.setter
+    def data(self, source: torch.Tensor) -> None:
+        if not isinstance(source, RemoteTensor):
+            with Activation(self._handle.cell.state.place), torch.no_grad():
+                like = {"dtype": source.dtype, "device": source.device}
+                source = torch.empty(source.shape, **like).copy_(source)  # type: ignore[call-overload]
+        rebind(self, source)  # type: ignore[arg-type]
+
+    def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        require_gpus(self._handle.cell.state.place)
+        return torch.Tensor.cuda(self, *args, **kwargs)
+
+    def share_memory_(self) -> torch.Tensor:
+        return self  # As for a CUDA tensor, there is no host memory to share.
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Some backward formulas call factories, so a mesh has to be active."""
+        with Activation(active_place() or self._handle.cell.state.place):
+            torch.Tensor.backward(self, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def _raise_if_refused() -> None:
+    """Raise the TypeError that PyTorch swallowed while evaluating the caller's operator."""
+    frame = sys._getframe(2)
+    if (frame.f_code, frame.f_lasti) in steps(last_refusal.site):
+        last_refusal.site = None
+        raise TypeError(last_refusal.message)
+
+
+def _operator(name: str) -> Callable[[Any, Any], Any]:
+    inherited = getattr(torch.Tensor, name)
+
+    def method(self: Any, other: Any) -> Any:
+        result = inherited(self, other)
+        if result is NotImplemented:
+            _raise_if_refused()
+        return result
+
+    return method
+
+
+def _reflected_operator(name: str) -> Callable[[Any, Any], Any]:
+    inherited = getattr(torch.Tensor, name)
+
+    def method(self: Any, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            # Python comes here after a refused ``plain += remote``, and would lose the write.
+            _raise_if_refused()
+            result = getattr(torch.Tensor, name.replace("__r", "__", 1))(other, self)
+        else:
+            result = inherited(self, other)
+        if result is NotImplemented:
+            _raise_if_refused()
+        return result
+
+    return method
+
+
+def _install() -> None:
+    for name, member in vars(_Methods).items():
+        if callable(member) or isinstance(member, property):
+            setattr(RemoteTensor, name, member)
+    arithmetic = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+    for stem in arithmetic:
+        setattr(RemoteTensor, f"__r{stem}__", _reflected_operator(f"__r{stem}__"))
+    for stem in (*arithmetic, *(f"i{stem}" for stem in arithmetic), *"eq ne lt le gt ge".split()):
+        if hasattr(torch.Tensor, f"__{stem}__"):
+            setattr(RemoteTensor, f"__{stem}__", _operator(f"__{stem}__"))
+    torch_private.enable_foreach(RemoteTensor)
+    # A plain tensor that took a wrapper's storage would crash the process at its next use.
+    torch_private.on_data_assignment(
+        lambda target, source: isinstance(target, RemoteTensor) == isinstance(source, RemoteTensor)
+    )
+
+
+_install()
+
+
+def type_of(tensor: torch.Tensor) -> dict[str, AxisType]:
+    """Along each mesh dimension, whether a remote tensor is equal (`R`) or may vary (`V`)."""
+    if not isinstance(tensor, RemoteTensor):
+        raise TypeError(f"type_of takes a remote tensor, got a {type(tensor).__name__}")
+    state = tensor._handle.cell.state
+    return dict(zip(state.place.grid.names, state.types, strict=True))

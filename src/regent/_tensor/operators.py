@@ -1,0 +1,210 @@
+"""Send each operator to its handler. Most go straight to `dispatch.run`; here are the rest."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from regent._base import torch_private
+from regent._base.torch_private import Op
+from regent._rules.schemas import Schema
+from regent._rules.specs import Spec
+from regent._rules.writes import schema_of
+from regent._tensor import draws, reads
+from regent._tensor.activation import MeshMode, active_place
+from regent._tensor.checks import check_call
+from regent._tensor.constants import upload
+from regent._tensor.dispatch import as_strided, resize, run
+from regent._tensor.tensor import RemoteTensor, rebind, wrap
+
+aten = torch.ops.aten
+
+#: ``handler(schema, args, kwargs, mode)``. The mode is None unless a mesh may be active.
+Handler: TypeAlias = Callable[[Schema, Sequence[Any], Mapping[str, Any], MeshMode | None], Any]
+
+#: Code that makes tensors to hold the controller's own storages, indices and seeds.
+_PLUMBING = tuple(
+    os.sep + part.replace("/", os.sep)
+    for part in (
+        *("torch/_utils.py", "torch/storage.py", "torch/serialization.py", "torch/random.py"),
+        *("torch/cuda/random.py", "torch/multiprocessing/", "torch/utils/data/", "safetensors/"),
+    )
+)
+
+
+@functools.cache
+def _is_plumbing(path: str) -> bool:
+    return any(part in path for part in _PLUMBING)
+
+
+def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
+    """Where a tensor made from nothing belongs. Called by handlers, to see who asked for it."""
+    device = kwargs.get("device")
+    if mode is None or (device is not None and device.type == "meta"):
+        return None
+    asker = sys._getframe(2).f_back
+    if asker is not None and _is_plumbing(asker.f_code.co_filename):
+        return None
+    return active_place(mode)
+
+
+def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """Factories and random operators, which depend on ambient state."""
+    ambient = (draws.per_rank_dims.get(), draws.installed.salts if schema.random else None)
+    device = kwargs.get("device")
+    if device is not None and device.type == "meta":
+        args = torch_private.tree_map_only(RemoteTensor, lambda t: t._handle.spec.empty("meta"), args)
+    place = None
+    if not any(schema.operands(args, kwargs)) or (device is not None and device.type == "cuda"):
+        place = _factory_place(kwargs, mode)
+    return run(schema, args, kwargs, place, ambient)
+
+
+def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """``torch.tensor(data)`` builds a plain tensor and then passes it through here."""
+    (tensor,) = args
+    if isinstance(tensor, RemoteTensor) or tensor.is_meta:
+        return tensor
+    place = _factory_place(kwargs, mode)
+    if place is None:
+        return tensor
+    result = upload(tensor, place)
+    if axes := draws.per_rank_axes(place):
+        result._handle.cell.state = place.joined([], axes)
+    return result
+
+
+def _composite(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """Autograd expands these, so they only get here when it is bypassed, as in inference mode."""
+    if mode is None:
+        return torch_private.decompose(schema.op, args, kwargs)
+    outer = torch_private.mode_stack()
+    torch_private.set_mode_stack([*outer, mode])
+    try:
+        return torch_private.decompose(schema.op, args, kwargs)
+    finally:
+        torch_private.set_mode_stack(outer)
+
+
+def _on_remote_self(function: Callable[..., Any]) -> Handler:
+    """A handler that calls `function` with the operator's arguments, if the first is remote."""
+
+    def handler(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+        if isinstance(args[0], RemoteTensor):
+            return function(*args, **kwargs)
+        return run(schema, args, kwargs)
+
+    return handler
+
+
+def _alias(tensor: RemoteTensor) -> RemoteTensor:
+    return wrap(tensor._handle, tensor)
+
+
+_SELECT, _SLICE = schema_of(aten.select.int), schema_of(aten.slice.Tensor)
+
+
+def _select(tensor: RemoteTensor, dim: int, index: int) -> Any:
+    """The index stays out of the key, so a loop over rows needs one plan."""
+    spec = tensor._handle.spec
+    if not -len(spec.shape) <= dim < len(spec.shape) or not -spec.shape[dim] <= index < spec.shape[dim]:
+        spec.empty("meta").select(dim, index)  # Raises PyTorch's own error.
+    shift = index % spec.shape[dim] * spec.strides[dim] * spec.itemsize
+    return run(_SELECT, (tensor, dim, index), None, shift=shift)
+
+
+def _slice(
+    tensor: RemoteTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    """Only the length is in the key, so a sliding window needs one plan."""
+    spec = tensor._handle.spec
+    if not -len(spec.shape) <= dim < len(spec.shape) or step <= 0:
+        spec.empty("meta").narrow(dim, 0, 0)  # Raises PyTorch's own error for the dimension.
+        raise RuntimeError("slice step must be positive")
+    start, end, _ = slice(start, end).indices(spec.shape[dim])
+    length = len(range(start, end, step))
+    shift = start * spec.strides[dim] * spec.itemsize
+    return run(_SLICE, (tensor, dim, start, end, step), None, extra=length, shift=shift)
+
+
+def _resize(tensor: RemoteTensor, shape: Sequence[int], memory_format: Any = None) -> Any:
+    if tensor.shape == tuple(shape) and memory_format is None:
+        return tensor
+    model = torch.empty(shape, dtype=tensor.dtype, device="meta", memory_format=memory_format)
+    return resize(tensor, Spec(shape, model.stride(), tensor.dtype, tensor.device))
+
+
+def _resize_as(tensor: RemoteTensor, other: torch.Tensor, memory_format: Any = None) -> Any:
+    if memory_format == torch.preserve_format:
+        strides = torch.empty_like(Spec.of(other).empty("meta")).stride()
+        return resize(tensor, Spec(other.shape, strides, tensor.dtype, tensor.device))
+    return _resize(tensor, other.shape, memory_format)
+
+
+def _set(tensor: RemoteTensor, source: Any = None, *geometry: Any) -> Any:
+    if source is None:
+        return rebind(tensor, tensor.new_empty(0))  # type: ignore[arg-type]
+    if not isinstance(source, RemoteTensor) or geometry:
+        raise TypeError(
+            "a remote tensor's storage is on the workers, so set_() takes only another remote "
+            "tensor. Use copy_() to fill it, or as_strided() for a view."
+        )
+    if source.dtype != tensor.dtype:
+        raise RuntimeError(f"cannot set a tensor of {tensor.dtype} to one of {source.dtype}")
+    check_call("set_", [("self", tensor), ("source", source)], tensor._handle.cell.state.place)
+    return rebind(tensor, source)
+
+
+def _in_place_view(schema: Schema) -> Handler:
+    """``t_()`` is ``t()``, and then the wrapper becomes that view."""
+    view = getattr(getattr(aten, schema.name.removesuffix("_")), str(schema).rpartition(".")[2])
+    return _on_remote_self(lambda t, *args: rebind(t, dispatch(None, view, (), (t, *args))))
+
+
+_BY_NAME: dict[str, Handler] = {
+    "lift_fresh": _lift,
+    "detach": _on_remote_self(_alias),
+    "alias": _on_remote_self(_alias),
+    "_local_scalar_dense": _on_remote_self(reads.item),
+    "select": _on_remote_self(_select),
+    "slice": _on_remote_self(_slice),
+    "as_strided": _on_remote_self(as_strided),
+    "resize_": _on_remote_self(_resize),
+    "resize_as_": _on_remote_self(_resize_as),
+    "set_": _on_remote_self(_set),
+    "detach_": _on_remote_self(lambda tensor: tensor),
+    "record_stream": _on_remote_self(lambda tensor, stream: None),
+}
+
+#: By ``id(op)``, because hashing an operator is a Python call. Operators are never freed.
+_handlers: dict[int, tuple[Schema, Handler | None]] = {}
+
+
+def _choose(op: Op) -> tuple[Schema, Handler | None]:
+    schema, handler = schema_of(op), None
+    if schema.composite:
+        handler = _composite
+    elif schema.is_aten and schema.name in _BY_NAME:
+        handler = _BY_NAME[schema.name]
+    elif schema.is_aten and torch.Tag.inplace_view in op.tags:
+        handler = _in_place_view(schema)
+    elif schema.random or "device" in schema.runtime_names:
+        handler = _creates
+    return _handlers.setdefault(id(op), (schema, handler))
+
+
+def dispatch(caller: Any, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """``__torch_dispatch__``, of the tensor class and of the mode alike."""
+    schema, handler = _handlers.get(id(op)) or _choose(op)
+    if handler is None:
+        return run(schema, args, kwargs)
+    return handler(schema, args, kwargs or {}, caller if type(caller) is MeshMode else None)
+
+
+MeshMode.__torch_dispatch__ = dispatch  # type: ignore[assignment, method-assign, unused-ignore]
+RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

@@ -1,0 +1,116 @@
+"""Where tensors live, and what the controller knows about the data in each storage."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from regent._base.grid import Grid, mask_of
+from regent._base.source import Site
+from regent._rules.types import Types, View, join, varying_on
+from regent._tensor.fleets import Fleet
+from regent._tensor.routes import HOUSEKEEPING, Route
+from regent._tensor.session import Session
+
+#: Ids of tensors, templates, groups and calls. None is ever used twice.
+new_id = itertools.count(1).__next__
+
+
+class Crew:
+    """The script's claim on a fleet. When the last mesh and tensor go, so do the workers."""
+
+    def __init__(self, session: Session, fleet: Fleet) -> None:
+        self.session = session
+        self.fleet = fleet
+
+    def __del__(self) -> None:
+        self.fleet.closing = True
+
+
+class Resident:
+    """Something other than a tensor that workers keep for as long as this object lives."""
+
+    def __init__(self, route: Route) -> None:
+        self.id = new_id()
+        self._route: Route | None = route
+
+    def release(self) -> None:
+        route, self._route = self._route, None
+        if route is not None:
+            route.queue.append((route, self.id, HOUSEKEEPING, (), None))
+
+    __del__ = release
+
+
+@dataclass(eq=False, frozen=True, slots=True)
+class State:
+    """The part of a plan's key that a tensor shares with its views. Interned by `Place`."""
+
+    place: Place
+    view: View
+    types: Types
+    #: The storage holds one element, and the controller has its value.
+    known: bool = False
+    dropped_at: Site = None
+
+
+class Place:
+    """A mesh as the engine sees it. Equal meshes have the same `Place`."""
+
+    _interned: weakref.WeakValueDictionary[Any, Place] = weakref.WeakValueDictionary()
+    _lock = threading.RLock()
+
+    def __init__(self, grid: Grid, crews: Sequence[Crew]) -> None:
+        self.grid = grid
+        self.session = crews[0].session
+        self.route = self.session.route(mask_of(grid.workers))
+        self.crews = tuple({c: None for c in crews if c.fleet in self.route.fleets})
+        self.has_gpus = all(fleet.device == "cuda" for fleet in self.route.fleets)
+        #: Process numbers count from here.
+        self.first_worker = min(fleet.grid.workers[0] for fleet in self.route.fleets)
+        self.plans: dict[Any, Any] = {}
+        self._states: dict[tuple[View, Types, bool], State] = {}
+        self.constant = self.state(View.CONSTANT, varying_on(grid.shape, ()))
+        self.varying = self.state(View.PER_RANK, varying_on(grid.shape, range(len(grid.shape))))
+
+    @classmethod
+    def of(cls, grid: Grid, crews: Sequence[Crew]) -> Place:
+        with cls._lock:
+            key = (crews[0].session, grid)
+            place = cls._interned.get(key)
+            if place is None:
+                place = cls._interned[key] = cls(grid, crews)
+            return place
+
+    @classmethod
+    def on(cls, route: Route) -> list[Place]:
+        """Every live place that shares a fleet with `route`."""
+        with cls._lock:
+            return [p for p in cls._interned.values() if set(p.route.fleets) & set(route.fleets)]
+
+    def __repr__(self) -> str:
+        whole = len(self.crews) == 1 and self.crews[0].fleet.grid.workers == self.grid.workers
+        numbers = [worker - self.first_worker for worker in self.grid.workers]
+        listed = ", ".join(map(str, numbers[:8])) + (", ..." if len(numbers) > 8 else "")
+        return f"Mesh({self.grid})" if whole else f"Mesh({self.grid}) on processes [{listed}]"
+
+    def derive(self, grid: Grid) -> Place:
+        return Place.of(grid, self.crews)
+
+    def state(self, view: View, types: Types, known: bool = False) -> State:
+        return self._states.setdefault((view, types, known), State(self, view, types, known))
+
+    def joined(self, states: Sequence[State], varying: Sequence[int] = ()) -> State:
+        """The state of what is computed from `states`, and besides may vary along `varying`."""
+        types = join([varying_on(self.grid.shape, varying), *(state.types for state in states)])
+        constant = not varying and all(state.view is View.CONSTANT for state in states)
+        return self.state(View.CONSTANT if constant else View.PER_RANK, types)
+
+    @functools.cached_property
+    def known(self) -> State:
+        return self.state(View.CONSTANT, self.constant.types, known=True)

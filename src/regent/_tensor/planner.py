@@ -1,0 +1,203 @@
+"""The miss path: check an operator's call, predict it, type it, and make its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from regent._base import torch_private
+from regent._base.torch_private import tree_map_only
+from regent._rules.inference import Prediction, predict
+from regent._rules.outputs import Output
+from regent._rules.schemas import Schema
+from regent._rules.specs import CPU, CUDA, Spec
+from regent._rules.templates import Hole, OpTemplate
+from regent._tensor import draws
+from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.places import Place, State
+from regent._tensor.plans import Plan
+from regent._tensor.tensor import RemoteTensor
+
+NUMBERS = (int, float, bool, complex)
+
+
+class Observe(NamedTuple):
+    """The outputs depend on the data, so the call has to be run and waited for."""
+
+    state: State
+    written: tuple[int, ...]
+    random: bool
+
+
+class Resize(NamedTuple):
+    """These ``out=`` operands must be resized first."""
+
+    specs: dict[int, Spec]
+
+
+class Answer(NamedTuple):
+    """Metadata alone gives the result."""
+
+    value: Any
+
+
+def plan_call(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place
+) -> Plan | Observe | Resize | Answer:
+    named = list(schema.operands(args, kwargs))
+    written_names = schema.written(args, kwargs)
+    written = tuple(index for index, (name, _) in enumerate(named) if name in written_names)
+    check_call(str(schema), named, place, written)
+    handles = [tensor._handle for _, tensor in named if isinstance(tensor, RemoteTensor)]
+    states = [handle.cell.state for handle in handles]
+    kwargs = _on_the_workers(kwargs, place)
+
+    seeding = None
+    if schema.draws(args, kwargs):
+        seeding, state = draws.seeding(place, states)
+    elif schema.name.startswith("new_") and tuple(args[1]) != handles[0].spec.shape:
+        state = place.joined([], draws.per_rank_axes(place))  # Only the dtype is inherited.
+    else:
+        state = place.joined(states, () if handles else draws.per_rank_axes(place))
+
+    dataless = tree_map_only(RemoteTensor, lambda tensor: tensor._handle.spec, (args, kwargs))
+    prediction = predict(schema, *dataless, written)
+    if prediction is None:
+        return Observe(state, written, seeding is not None)
+    if prediction.resized:
+        return Resize(prediction.resized)
+    outputs = prediction.outputs
+    if not outputs and not written and schema.returns:
+        return Answer(prediction.result)
+    if schema.name in ("select", "slice", "as_strided"):
+        outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
+
+    known = _stays_known(schema, [h.spec for h in handles], states, outputs, written, state)
+    retypes = {} if known else _retypes(place, states, handles, outputs, written, state)
+    overwrites = [index for index in written if schema.overwrites(named[index][0])]
+    reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
+    hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
+    promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in handles], prediction)
+    body = torch_private.custom_op_body(schema.op, (handles[0].spec.device if handles else CPU).type)
+    template = OpTemplate(
+        name=str(schema),
+        operand_count=len(named),
+        outputs=outputs,
+        reads=tuple(reads),
+        writes=written,
+        args=hole_args,
+        kwargs=hole_kwargs,
+        result=prediction.result,
+        seeding=seeding,
+        promote=promote,
+        body=body and cloudpickle.dumps(body),
+    )
+    return Plan(
+        template,
+        place.known if known else state,
+        prediction.result,
+        retypes=retypes,
+        overwrites=overwrites,
+        seeded=seeding is not None,
+        known=known,
+    )
+
+
+def _on_the_workers(kwargs: Mapping[str, Any], place: Place) -> Mapping[str, Any]:
+    device = kwargs.get("device")
+    if device is None or device.type == "cpu":
+        return kwargs if device is None else {**kwargs, "device": CPU}
+    if device.type != "cuda":
+        raise ValueError(f"workers compute on 'cpu' or 'cuda', not on {device.type!r}")
+    require_gpus(place)
+    return {**kwargs, "device": CUDA}
+
+
+def _stays_known(
+    schema: Schema,
+    specs: Sequence[Spec],
+    states: Sequence[State],
+    outputs: Sequence[Output],
+    written: Sequence[int],
+    state: State,
+) -> bool:
+    """Whether the call takes and gives only one-element constants, such as Adam's step count."""
+    new = [output for output in outputs if output.storage >= len(specs)]
+    return (
+        state is state.place.constant
+        and schema.is_aten
+        and not schema.random
+        and bool(new or written)
+        and len(new) == len(outputs)
+        and all(operand.known for operand in states)
+        and all(spec.numel == 1 and spec.device == CPU for spec in specs)
+        and all(o.spec.numel == 1 and o.spec.device == CPU for o in new)
+        and all(o.storage_bytes == o.spec.itemsize and not o.spec.conj for o in new)
+    )
+
+
+def _retypes(
+    place: Place,
+    states: Sequence[State],
+    handles: Sequence[Any],
+    outputs: Sequence[Output],
+    written: Sequence[int],
+    state: State,
+) -> dict[int, State]:
+    after = {index: place.joined([states[index], state]) for index in written}
+    for spec, storage, _, _ in outputs:
+        # A view that reinterprets the bits would misread a value kept on the controller.
+        if storage < len(states) and (
+            spec.dtype != handles[storage].spec.dtype or spec.conj or spec.neg
+        ):
+            after.setdefault(storage, place.joined([states[storage]]))
+    return {index: new for index, new in after.items() if new is not states[index]}
+
+
+def _with_holes(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Put holes where each call has its own values, in the order that the dispatcher scans."""
+    counts = {True: 0, False: 0}
+
+    def punch(value: Any, runtime: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [punch(item, runtime) for item in value]
+        is_tensor = isinstance(value, torch.Tensor)
+        if not (is_tensor or (runtime and type(value) in NUMBERS)):
+            return torch.Generator() if isinstance(value, torch.Generator) else value
+        counts[is_tensor] += 1
+        return Hole(counts[is_tensor] - 1, is_tensor)
+
+    holes = tuple(map(punch, args, schema.runtime))
+    named = {name: punch(value, schema.runtime_names[name]) for name, value in kwargs.items()}
+    named.pop("generator", None)
+    return holes, named
+
+
+def _pin_dtype(
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    specs: Sequence[Spec],
+    prediction: Prediction,
+) -> torch.dtype | None:
+    """Spell out a dtype that comes from the controller's default, which workers do not share.
+
+    Either sets ``kwargs["dtype"]`` or returns the dtype to cast the operands to.
+    """
+
+    def inexact(spec: Spec) -> bool:
+        return spec.dtype.is_floating_point or spec.dtype.is_complex
+
+    results = [output.spec for output in prediction.outputs if output.storage >= len(specs)]
+    if not (schema.is_aten and results and inexact(results[0])) or any(map(inexact, specs)):
+        return None
+    if "dtype" not in schema.runtime_names:
+        return results[0].dtype if all(r.dtype == results[0].dtype for r in results) else None
+    if "dtype" not in schema.named(args, {}):
+        kwargs["dtype"] = results[0].dtype
+    return None

@@ -1,0 +1,113 @@
+"""A plan: all that was decided about a call, so that its like need only be looked up."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from regent._base.limits import MAX_PLANS
+from regent._base.source import call_site
+from regent._protocol.ledger import Effects
+from regent._protocol.messages import Define
+from regent._rules.inference import Slot
+from regent._rules.templates import Template
+from regent._tensor.places import Place, Resident, State
+from regent._tensor.routes import HOUSEKEEPING, Route
+from regent._tensor.tensor import Cell, RemoteTensor, create, new_storages, wrapper_arguments
+
+
+class Plan:
+    """Creating one sends its template to the workers, who keep it while the plan lives."""
+
+    def __init__(
+        self,
+        template: Template,
+        state: State,
+        result: Any = Slot(0),  # noqa: B008
+        *,
+        retypes: Mapping[int, State] | None = None,
+        overwrites: Sequence[int] = (),
+        route: Route | None = None,
+        collectives: Sequence[str] = (),
+        seeded: bool = False,
+        known: bool = False,
+    ) -> None:
+        self.outputs = outputs = template.outputs
+        #: Of the new storages.
+        self.state = state
+        self.result = result
+        #: The states that writes leave their operands in, where that is a change.
+        self.retypes = tuple((retypes or {}).items())
+        self.route = route or state.place.route
+        self.seeded = seeded
+        #: Whether the controller computes the result too.
+        self.known = known
+        count = template.operand_count
+        viewed = {output.storage for output in outputs if output.storage < count}
+        writes = (*template.writes, *viewed, *new_storages(outputs, count))
+        # These are written without being read, if the operand turns out to be the whole storage.
+        self.overwrites = tuple(overwrites)
+        reads = tuple({*template.reads, *viewed})
+        facts = (writes, len(outputs), collectives)
+        self.effects = Effects(template.name, state.place.grid, reads, *facts)
+        self.partial_effects = Effects(template.name, state.place.grid, (*reads, *overwrites), *facts)
+
+        #: The arguments of the wrapper, for the commonest case: one new tensor and nothing else.
+        self.simple: tuple[Any, ...] | None = None
+        if result == Slot(0) and not (viewed or template.writes or seeded or known):
+            ((self.spec, _, offset, self.nbytes),) = outputs
+            if not (offset or self.spec.conj or self.spec.neg):
+                self.simple = wrapper_arguments(self.spec)
+
+        try:
+            encoded = pickle.dumps(template, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            raise TypeError(
+                f"an argument of {template.name} cannot be sent to the workers: {error}. "
+                "Make this call inside a remote function."
+            ) from None
+        self._resident = Resident(self.route)
+        self.id = self._resident.id
+        self.route.send(Define(self.id, encoded), HOUSEKEEPING)
+
+    def issue(
+        self, operands: Sequence[RemoteTensor], scalars: Sequence[Any] = (), shift: int = 0
+    ) -> list[RemoteTensor]:
+        """Queue one run and return its outputs. A sole view moves `shift` bytes further."""
+        handles = [operand._handle for operand in operands]
+        cells: list[Cell] = [handle.cell for handle in handles]
+        outputs = self.outputs
+        if shift:
+            outputs = (outputs[0]._replace(offset=outputs[0].offset + shift),)
+        results = create(outputs, operands, cells, self.state) if outputs else []
+        out = results[0]._handle.id if len(results) == 1 else [r._handle.id for r in results]
+        effects = self.effects
+        for index in self.overwrites:
+            if not handles[index].covers_storage:
+                effects = self.partial_effects
+        command = (self.id, out, *[handle.id for handle in handles], *scalars)
+        self.route.send(command, effects, cells, call_site(3))
+        for index, state in self.retypes:
+            cells[index].state = state
+        return results
+
+
+def assemble(result: Any, outputs: Sequence[Any], operands: Sequence[Any]) -> Any:
+    """Fill the slots of a predicted result."""
+    kind = type(result)
+    if kind is Slot:
+        return (operands if result.is_operand else outputs)[result.position]
+    if kind is tuple or kind is list:
+        return kind([assemble(item, outputs, operands) for item in result])
+    return result
+
+
+def remember(place: Place, key: Any, plan: Any) -> None:
+    plans = place.plans
+    if len(plans) >= MAX_PLANS:
+        for old in list(itertools.islice(plans, MAX_PLANS // 2)):
+            plans.pop(old, None)
+    plans[key] = plan
+    place.route.count("plan_misses")

@@ -1,0 +1,138 @@
+"""Bring values back from the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from regent._base import torch_private
+from regent._base.errors import RankMismatchError
+from regent._base.future import Future
+from regent._base.grid import format_coords, mask_of
+from regent._base.limits import check_message_size
+from regent._base.source import full_site
+from regent._protocol.ledger import Cause, Effects
+from regent._protocol.messages import Fetch
+from regent._rules.types import varying_axes
+from regent._tensor import reports
+from regent._tensor.checks import check_call
+from regent._tensor.places import Place
+from regent._tensor.tensor import Cell, RemoteTensor
+from regent._transport import payload
+
+T = TypeVar("T")
+
+
+def ask(
+    place: Place,
+    workers: Sequence[int],
+    command: Any,
+    effects: Effects,
+    cells: Sequence[Cell],
+    decode: Callable[[list[Any]], T],
+) -> Future[T]:
+    """Send `command` to `workers` now. The future decodes their replies, in that order."""
+    session, future = place.session, Future[T]()
+
+    def answer(cause: Cause | None, replies: dict[int, Any]) -> None:
+        def produce() -> T:
+            if cause is not None:
+                raise reports.error_for(cause, session.fleet_of)
+            return decode([replies[worker] for worker in workers])
+
+        future._complete(produce)
+
+    effects.answer = answer
+    route = session.route(mask_of(workers))
+    route.send(command, effects, cells, full_site())
+    route.count("round_trips")
+    session.post()
+    return future
+
+
+def unpack(place: Place, payloads: Sequence[payload.Payload]) -> list[torch.Tensor]:
+    place.route.count("bytes_via_controller", sum(len(piece.data) for piece in payloads))
+    with torch_private.no_dispatch():
+        return [payload.unpack(piece) for piece in payloads]
+
+
+def fetch(
+    place: Place,
+    workers: Sequence[int],
+    tensors: Sequence[RemoteTensor],
+    decode: Callable[[list[list[torch.Tensor]]], T],
+) -> Future[T]:
+    """Fetch `tensors` from each of `workers`."""
+    check_call("fetch", [(f"tensor{i}", tensor) for i, tensor in enumerate(tensors)], place)
+    check_message_size(sum(t.nbytes for t in tensors), "this fetch", "Fetch it in pieces.")
+    handles = [tensor._handle for tensor in tensors]
+    return ask(
+        place,
+        workers,
+        Fetch(tuple(handle.id for handle in handles)),
+        Effects("fetch", place.grid, reads=range(len(handles))),
+        [handle.cell for handle in handles],
+        lambda replies: decode([unpack(place, reply) for reply in replies]),
+    )
+
+
+def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool]:
+    """The value on one worker of each set that is known to agree, and whether all do."""
+    handle = tensor._handle
+    state = handle.cell.state
+    grid = state.place.grid
+    if state.known and handle.spec.numel == 1:
+        state.place.route.check()
+        with torch_private.no_dispatch():
+            return {grid.workers[0]: handle.known_value().clone()}, True
+    workers = grid.group(grid.workers[0], varying_axes(state.types))
+    values = fetch(state.place, workers, [tensor], lambda rows: [v for (v,) in rows]).result()
+    with torch_private.no_dispatch():
+        same = all(_identical(values[0], value) for value in values[1:])
+    return dict(zip(workers, values, strict=True)), same
+
+
+def _identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def agreed_value(tensor: RemoteTensor) -> torch.Tensor:
+    """The plain value of `tensor`, which must be the same on every rank."""
+    values, same = distinct_values(tensor)
+    first = next(iter(values.values()))
+    if same:
+        return first
+    grid = tensor._handle.cell.state.place.grid
+    with torch_private.no_dispatch():
+        shown = "".join(
+            f"\n  {format_coords(grid.coords(worker))}: {_preview(value)}"
+            for worker, value in list(values.items())[:8]
+        )
+    example = format_coords(grid.coords(grid.workers[0]))
+    raise RankMismatchError(
+        f"this line needs one value, and the ranks hold different ones:{shown}\n"
+        f"Combine them with t.reduce({grid.names!r}, ...), or read one with "
+        f"regent.inspect(t, {example}). To index by a per-rank number, use index_select."
+    )
+
+
+def _preview(value: torch.Tensor) -> str:
+    if value.numel() == 1:
+        return repr(value.item())
+    return repr(value.flatten()[:6].tolist()) + (" ..." if value.numel() > 6 else "")
+
+
+def item(tensor: RemoteTensor) -> Any:
+    handle = tensor._handle
+    if handle.spec.numel != 1:
+        raise RuntimeError(
+            f"a Tensor with {handle.spec.numel} elements cannot be converted to Scalar"
+        )
+    if handle.cell.state.known and not handle.cell.state.place.route.blocked:
+        value = handle.cell.value
+    else:
+        value = agreed_value(tensor)
+    with torch_private.no_dispatch():
+        return value.item()

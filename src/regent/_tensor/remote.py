@@ -1,0 +1,179 @@
+"""Remote functions, and the four ways to learn what one returns without waiting for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, overload
+
+import torch
+
+from regent._base import torch_private
+from regent._base.torch_private import tensor_paths, tree_leaves
+from regent._rules.calls import LocalMesh, Signature, resolve_function
+from regent._rules.outputs import describe
+from regent._rules.specs import Spec
+from regent._rules.writes import WriteWatcher
+from regent._tensor.calls import ProcessGroup, Request
+from regent._tensor.plans import remember
+from regent._tensor.tensor import RemoteTensor
+from regent._transport import payload
+
+Propagate: TypeAlias = Callable[..., Any] | Literal["cached", "inspect", "mocked"]
+
+_NONE = payload.split_tensors(None)[0]
+
+
+def function_name(function: Any) -> str:
+    if isinstance(function, str):
+        if not all(part.isidentifier() for part in function.replace(":", ".", 1).split(".")):
+            raise ValueError(f"{function!r} is not a dotted path such as 'package.module.function'")
+        return function
+    if not callable(function):
+        raise TypeError(f"expected a callable or a dotted path, got {type(function).__name__}")
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+class Remote:
+    """What `remote` returns. Calling it runs `function` on every rank."""
+
+    def __init__(self, function: Any, propagate: Propagate, name: str | None = None) -> None:
+        self._name = name or function_name(function)
+        if not (callable(propagate) or propagate in ("cached", "inspect", "mocked")):
+            raise ValueError(
+                f"propagate must be a function, 'cached', 'inspect' or 'mocked'; got {propagate!r}"
+            )
+        if callable(function):
+            functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self._propagate = propagate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """On a worker it is the function itself, so remote functions can call each other."""
+        return resolve_function, (self.function,)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        request = Request(self._name, self.function, args, kwargs)
+        if self._propagate == "inspect":
+            return request.send(Signature((), ()), _NONE, request.place.varying)
+        if self._propagate == "cached":
+            return _call_cached(request)
+        signature, skeleton = _predict(request, self._propagate)
+        loses_grad = signature.writes or any(
+            o.spec.dtype.is_floating_point or o.spec.dtype.is_complex for o in signature.outputs
+        )
+        request.check(signature.writes, differentiable=not loses_grad)
+        return request.send(signature, skeleton, request.place.varying)
+
+
+@overload
+def remote(function: Callable[..., Any] | str, *, propagate: Propagate = ...) -> Remote: ...
+@overload
+def remote(*, propagate: Propagate = ...) -> Callable[[Callable[..., Any]], Remote]: ...
+def remote(function: Any = None, *, propagate: Propagate = "cached") -> Any:
+    """Wrap a callable, or its dotted import path, to run on every rank. Also a decorator.
+
+    Inside, tensors are plain, a mesh has ``rank(dim)``, ``size(dim)`` and ``dims``, and a
+    `Mesh.process_group` handle is a `torch.distributed` group.
+
+    Args:
+        propagate: How the controller learns what the call returns and writes.
+            ``"cached"``: the first call with such arguments waits to see; later ones do not.
+            ``"inspect"``: it returns None and writes nothing.
+            ``"mocked"``: run the function itself on dataless tensors.
+            A function: run that on dataless tensors.
+    """
+    if function is None:
+        return functools.partial(Remote, propagate=propagate)
+    return Remote(function, propagate)
+
+
+def _aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    """For each tensor, the first that shares its storage, and its distance from that one."""
+    first: dict[Any, tuple[int, int]] = {}
+    pattern = []
+    for index, tensor in enumerate(tensors):
+        handle = tensor._handle if isinstance(tensor, RemoteTensor) else None
+        storage, offset = (handle.cell, handle.offset) if handle else (index, 0)
+        owner, start = first.setdefault(storage, (index, offset))
+        pattern.append((owner, offset - start))
+    return pattern
+
+
+def _call_cached(request: Request) -> Any:
+    """The first call is the trial, and the real thing too, so no side effect happens twice."""
+    place, tensors = request.place, request.tensors
+    request.check(differentiable=False)
+    key = (
+        hashlib.blake2b(request.payload).digest(),
+        tuple((Spec.of(t), isinstance(t, RemoteTensor), t.requires_grad) for t in tensors),
+        tuple(_aliasing(tensors)),
+        tuple((group._place.grid, group._axes) for group in request.groups),
+        request.ambient,
+    )
+    if (signature := place.plans.get(key)) is not None:
+        return request.send(signature, signature.skeleton, place.varying)
+    result, signature = request.observe(place.varying)
+    # A plain value may depend on the data, so a call that returns one waits every time.
+    if all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)):
+        remember(place, key, signature)
+    return result
+
+
+def _predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
+    place = request.place
+    worker, first = place.grid.workers[0], place.first_worker
+    specs = [Spec.of(tensor) for tensor in request.tensors]
+    teams: list[tuple[Any, list[int]]] = []
+
+    def group(handle: ProcessGroup) -> Any:
+        members = handle._place.grid.group(worker, handle._axes)
+        rank, size = members.index(worker), len(members)
+        backends = {"cpu": torch_private.stand_in_backend(rank, size)}
+        teams.append((torch_private.process_group(rank, size, backends), [m - first for m in members]))
+        return teams[-1][0]
+
+    with torch_private.fake_tensors(), contextlib.ExitStack() as stack:
+        operands = _dataless(specs, _aliasing(request.tensors))
+        arguments = [operand.detach() for operand in operands]
+        function, args, kwargs = request.load(
+            arguments, group, lambda grid: LocalMesh.of(grid, worker, first)
+        )
+        if teams:
+            size = max(place.grid.workers) - first + 1
+            stack.enter_context(torch_private.registered(teams, worker - first, size))
+        function = resolve_function(function) if propagate == "mocked" else propagate
+        stack.enter_context(torch.enable_grad())
+        watcher = stack.enter_context(WriteWatcher(operands))
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            if not torch_private.needs_real_data(error):
+                raise
+            raise TypeError(
+                f"predicting {request.name} needs values, and dataless tensors have none "
+                f"({error!r}). Use propagate='cached', or a propagate function."
+            ) from error
+    skeleton, results = payload.split_tensors(result)
+    paths = tensor_paths(result)
+    return Signature(describe(results, operands), watcher.written, paths=paths), skeleton
+
+
+def _dataless(specs: Sequence[Spec], aliasing: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
+    """Dataless tensors that share storages as the real ones do."""
+    extents: dict[int, tuple[int, int]] = {}
+    for spec, (owner, offset) in zip(specs, aliasing, strict=True):
+        low, high = extents.get(owner, (0, 0))
+        extents[owner] = (min(low, offset // 16 * 16), max(high, offset + spec.nbytes))
+    storages = {
+        owner: torch.empty((high - low + 31) // 16 * 16, dtype=torch.uint8, device=specs[owner].device)
+        for owner, (low, high) in extents.items()
+    }
+    tensors = []
+    for spec, (owner, offset) in zip(specs, aliasing, strict=True):
+        start = (offset - extents[owner][0]) // spec.itemsize
+        flat = storages[owner].view(spec.dtype)
+        tensors.append(spec.flag(flat.as_strided(spec.shape, spec.strides, start)))
+    return tensors

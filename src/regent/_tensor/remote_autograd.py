@@ -1,0 +1,122 @@
+"""Run a custom autograd function's forward and backward on the workers.
+
+The graph stays on the controller. What forward leaves on its ``ctx`` comes back as part of
+its result, and goes out again as an argument of backward.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from regent._tensor.remote import Remote
+
+#: ``{(attribute, argument index): None}``. Sets are spelled as dicts of None, because only
+#: results that hold nothing but tensors and None can be cached.
+Marks = dict[Any, None]
+
+
+class _Context:
+    """A worker's stand-in for autograd's ``ctx``."""
+
+    def __init__(self, needs_input_grad: Sequence[bool]) -> None:
+        self.needs_input_grad = tuple(needs_input_grad)
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._marked: dict[str, tuple[torch.Tensor, ...]] = {}
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+    def mark_dirty(self, *tensors: torch.Tensor) -> None:
+        self._marked["dirty"] = tensors
+
+    def mark_non_differentiable(self, *tensors: torch.Tensor) -> None:
+        self._marked["non_differentiable"] = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        if not value:
+            self._marked["lazy_grads"] = ()
+
+
+def _position(value: Any, among: Sequence[Any]) -> int | None:
+    return next((index for index, item in enumerate(among) if item is value), None)
+
+
+def _forward(cls: Any, needs_input_grad: Sequence[bool], args: Sequence[Any]) -> Any:
+    ctx = _Context(needs_input_grad)
+    with torch.no_grad():
+        if cls.setup_context is torch.autograd.Function.setup_context:
+            result = cls.forward(ctx, *args)
+        else:
+            bound = inspect.signature(cls.forward).bind(*args)
+            bound.apply_defaults()
+            result = cls.forward(*args)
+            cls.setup_context(ctx, bound.args, result)
+    outputs = result if isinstance(result, tuple) else (result,)
+    attributes = {k: v for k, v in vars(ctx).items() if k not in vars(_Context(()))}
+    marks: Marks = {("lazy_grads", None): None} if "lazy_grads" in ctx._marked else {}
+    for name, value in list(attributes.items()):
+        # Process groups and meshes cannot travel back, and the controller has them anyway.
+        if (index := _position(value, args)) is not None:
+            marks["argument", (name, index)] = None
+            del attributes[name]
+    for tensor in ctx._marked.get("non_differentiable", ()):
+        marks["non_differentiable", _position(tensor, outputs)] = None
+    for tensor in ctx._marked.get("dirty", ()):
+        marks["dirty", (_position(tensor, args), _position(tensor, outputs))] = None
+    return result, ctx.saved_tensors, attributes, marks
+
+
+def _backward(
+    cls: Any, needs_input_grad: Sequence[bool], saved: Any, attributes: Any, grads: Sequence[Any]
+) -> Any:
+    ctx = _Context(needs_input_grad)
+    vars(ctx).update(attributes, saved_tensors=saved)
+    with torch.no_grad():
+        return cls.backward(ctx, *grads)
+
+
+def remote_autograd_function(cls: type[torch.autograd.Function]) -> type[torch.autograd.Function]:
+    """A twin of the custom function `cls` whose forward and backward run on the workers.
+
+    Use it as ``remote_autograd_function(cls).apply(...)``. It can be differentiated once.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, torch.autograd.Function)):
+        raise TypeError(f"expected a subclass of torch.autograd.Function, got {cls!r}")
+    run_forward = Remote(_forward, "cached", name=f"{cls.__name__}.forward")
+    run_backward = Remote(_backward, "cached", name=f"{cls.__name__}.backward")
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        result, saved, ctx.attributes, marks = run_forward(cls, ctx.needs_input_grad, args)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        marked: dict[str, list[Any]] = {}
+        for kind, what in marks:
+            marked.setdefault(kind, []).append(what)
+        ctx.attributes.update({name: args[index] for name, index in marked.get("argument", ())})
+        for argument, output in marked.get("dirty", ()):
+            outputs[output] = args[argument]
+        ctx.mark_dirty(*(args[argument] for argument, _ in marked.get("dirty", ())))
+        ctx.mark_non_differentiable(*(outputs[i] for i in marked.get("non_differentiable", ())))
+        ctx.set_materialize_grads("lazy_grads" not in marked)
+        # Saving the very inputs and outputs lets autograd notice if they are overwritten.
+        tensors = [t for t in (*args, *outputs) if isinstance(t, torch.Tensor)]
+        ctx.save_for_backward(*(_twin(tensor, tensors) for tensor in saved))
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return run_backward(cls, ctx.needs_input_grad, ctx.saved_tensors, ctx.attributes, grads)
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(f"Remote{cls.__name__}", (torch.autograd.Function,), members)
+
+
+def _twin(saved: Any, tensors: Sequence[Any]) -> Any:
+    def identity(tensor: Any) -> Any:
+        handle = getattr(tensor, "_handle", None)
+        return handle and (handle.cell, handle.spec, handle.offset)
+
+    return next((t for t in tensors if saved is not None and identity(t) == identity(saved)), saved)

@@ -1,0 +1,56 @@
+"""Word a failure or a stall for the user: which rank, which line, and what it was doing."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+import traceback
+import warnings
+from collections.abc import Mapping
+
+from regent._base.errors import RegentError, RemoteError, StallWarning
+from regent._base.grid import format_coords
+from regent._base.source import format_site, user_frame, user_line
+from regent._protocol.ledger import Cause
+from regent._protocol.watchdog import Stall
+from regent._tensor.fleets import Fleet
+
+
+def error_for(cause: Cause, fleets: Mapping[int, Fleet]) -> RegentError:
+    """The exception to raise for `cause`, which then counts as seen."""
+    cause.reported = True
+    failure = cause.failure
+    if failure is None:
+        assert cause.lost_worker is not None
+        return fleets[cause.lost_worker].loss(cause.lost_worker)
+    worker = failure.worker
+    coords = (cause.grid if cause.grid and worker in cause.grid else fleets[worker].grid).coords(worker)
+    # Source text is looked up here, because only the controller has a notebook's cells.
+    frames = [traceback.FrameSummary(*frame) for frame in failure.frames]
+    on_worker = f"{''.join(traceback.format_list(frames))}{failure.summary}\n"
+    if failure.context:
+        on_worker = f"{failure.context}\nwhich led to:\n{on_worker}"
+    on_controller = format_site(cause.site)
+    original = None
+    with contextlib.suppress(Exception):
+        original = pickle.loads(failure.exception or b"")
+    rank = f"rank {format_coords(coords)}" if coords else fleets[worker].label(worker)
+    message = (
+        f"{cause.name} failed on {rank}: {failure.summary}\n  {user_line(cause.site)}\n\n"
+        f"The controller's call:\n{on_controller}\nThe worker's traceback:\n{on_worker}"
+    )
+    return RemoteError(message.rstrip(), original, coords, on_controller, on_worker)
+
+
+def warn_of(stall: Stall, fleets: Mapping[int, Fleet]) -> None:
+    ranks = "; ".join(
+        f"{fleets[worker].label(worker)} is {'still running it' if alive else 'not responding'}"
+        for worker, alive in stall.lagging.items()
+    )
+    message = f"no progress for {stall.seconds:.0f} s at {user_line(stall.site)}: {ranks}"
+    frame = user_frame(stall.site)
+    try:
+        warnings.warn_explicit(message, StallWarning, frame.filename, frame.lineno or 0)
+    except StallWarning:  # Warnings are errors, and this thread has nobody to raise to.
+        print(f"StallWarning: {message}", file=sys.stderr)

@@ -1,0 +1,88 @@
+"""Where the script's threads put commands, and what they know of a set of workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from regent._base.limits import BATCH_COMMANDS, MAX_BACKLOG_BYTES, MAX_BACKLOG_COMMANDS
+from regent._base.source import Site
+from regent._protocol.ledger import Effects, Entry
+from regent._tensor.fleets import Fleet
+
+#: The effects of freeing a tensor, and of commands that touch none.
+FREE = Effects("free", creates=-1)
+HOUSEKEEPING = Effects("housekeeping")
+
+
+class Route:
+    """A set of workers that commands are addressed to.
+
+    Every route of a session shares one queue, so all workers see one program order.
+    Appending to it is atomic, which is all that threads and finalizers need.
+    """
+
+    __slots__ = ("_make_room", "backlog", "backlog_bytes", "blocked", "fleets", "mask", "queue")
+
+    def __init__(
+        self,
+        mask: int,
+        fleets: Sequence[Fleet],
+        queue: list[Entry],
+        make_room: Callable[[Route], None],
+    ) -> None:
+        self.mask = mask
+        self.fleets = fleets
+        self.queue = queue
+        self._make_room = make_room
+        self.backlog = self.backlog_bytes = 0
+        #: Closed, bereaved or too far behind: the one flag that the hot path tests.
+        self.blocked = False
+        self.refresh()
+
+    @property
+    def congested(self) -> bool:
+        return self.backlog > MAX_BACKLOG_COMMANDS or self.backlog_bytes > MAX_BACKLOG_BYTES
+
+    @property
+    def usable(self) -> bool:
+        return not any(f.closing or f.disowned or self.lost(f) for f in self.fleets)
+
+    def lost(self, fleet: Fleet) -> list[int]:
+        return [worker for worker in list(fleet.losses) if self.mask >> worker & 1]
+
+    def refresh(self) -> None:
+        self.blocked = self.congested or not self.usable
+
+    def check(self) -> None:
+        """Raise if these workers cannot take commands."""
+        for fleet in self.fleets:
+            if fleet.disowned:
+                raise RuntimeError(
+                    "a forked process cannot use its parent's remote tensors. Give DataLoader "
+                    "workers plain tensors, made outside activate()."
+                )
+            if fleet.closing:
+                raise RuntimeError(
+                    f"the mesh ({fleet.grid}) is closed, and its tensors went with it. "
+                    "Fetch what you need before closing it."
+                )
+            for worker in self.lost(fleet):
+                raise fleet.loss(worker)
+
+    def wait(self) -> None:
+        """Hand over the queue, and return once these workers have room for more."""
+        self.check()
+        self._make_room(self)
+        self.check()
+
+    def send(
+        self, command: Any, effects: Effects, storages: Sequence[Any] = (), site: Site = None
+    ) -> None:
+        if self.blocked or len(self.queue) >= BATCH_COMMANDS:
+            self.wait()
+        self.queue.append((self, command, effects, storages, site))
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        for fleet in self.fleets:
+            fleet.counters[counter] += amount

@@ -1,0 +1,339 @@
+"""The controller's one background thread, and all the state that only it touches.
+
+The script's threads append to a queue and post requests. This thread, the pump, owns the
+link, the ledger and the watchdog. So the hot path takes no lock, and a Ctrl-C, which only
+the main thread gets, can never leave a batch half sent.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import threading
+import time
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from operator import itemgetter
+from typing import Any, Protocol
+
+from regent._base.errors import RegentError
+from regent._base.future import Future
+from regent._base.grid import Grid, workers_in
+from regent._base.limits import HEARTBEAT_SECONDS, START_SECONDS, timeouts
+from regent._protocol import messages
+from regent._protocol.ledger import Effects, Entry, Ledger, Outcome
+from regent._protocol.watchdog import Silent, Watchdog
+from regent._tensor import reports
+from regent._tensor.fleets import Fleet
+from regent._tensor.routes import Route
+
+#: How long commands may sit in the queue, while the script is active and after it has been idle.
+_BUSY_TICK, _IDLE_TICK = 0.005, 0.025
+
+
+class Link(Protocol):
+    """A way to reach workers. Only `wake` and `disown` are called off the pump."""
+
+    #: How long to keep it once it has no workers.
+    linger: float
+
+    def send(self, message: Any) -> None: ...
+
+    def receive(self, seconds: float) -> list[Any]:
+        """Wait for messages or a `wake`. Raises `ConnectionError` if the link is lost."""
+
+    def wake(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def disown(self) -> None:
+        """In a forked child: let go of what would keep the parent's workers alive."""
+
+
+class Session:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.queue: list[Entry] = []
+        #: Every worker there has been, for the sake of error messages.
+        self.fleet_of: dict[int, Fleet] = {}
+        self._fleets: list[Fleet] = []
+        self._routes: dict[int, Route] = {}
+        self._ledger = Ledger()
+        self._watchdog = Watchdog(timeouts)
+        self._seqs = itertools.count(1)
+        self._epoch = 0
+        self._in_flight: dict[int, tuple[Route, int, int]] = {}
+        self._held_back: list[tuple[Route, Future[None]]] = []
+        self._requests: deque[Callable[[], object]] = deque()
+        self._lock = threading.RLock()
+        self._ended = False
+        self._leave_at = time.monotonic() + START_SECONDS
+        self._pump = threading.Thread(target=self._run, name="regent-pump", daemon=True)
+        self._pump.start()
+
+    # Called from the script's threads.
+
+    def reserve(self, sizes: Mapping[str, int], device: str) -> Fleet | None:
+        """Number the workers of a new mesh. None if this session is over."""
+        with self._lock:
+            if self._ended:
+                return None
+            grid = Grid.counting_from(len(self.fleet_of), sizes)
+            fleet = Fleet(grid, device)
+            self.fleet_of.update(dict.fromkeys(grid.workers, fleet))
+            self._fleets = [*self._fleets, fleet]
+            return fleet
+
+    def fleets(self) -> list[Fleet]:
+        return self._fleets
+
+    def route(self, mask: int) -> Route:
+        if route := self._routes.get(mask):
+            return route
+        with self._lock:
+            fleets = list(dict.fromkeys(self.fleet_of[worker] for worker in workers_in(mask)))
+            return self._routes.setdefault(mask, Route(mask, fleets, self.queue, self._make_room))
+
+    def post(self, request: Callable[[], object] = bool) -> None:
+        """Have the pump send all that is queued and then call `request`."""
+        with self._lock:
+            self._requests.append(request)
+            if self._ended:
+                self._serve()
+                return
+        self.link.wake()
+
+    def launch(self, fleet: Fleet, launch: messages.Launch) -> Future[None]:
+        fleet.start_deadline = time.monotonic() + START_SECONDS
+        self.post(lambda: self.send(launch))
+        return fleet.started
+
+    def stop(self, fleet: Fleet, drain: bool) -> Future[list[RegentError]]:
+        fleet.closing = True
+        self._refresh_routes()
+        self.post(bool if drain else lambda: self._kill(fleet))
+        return fleet.stopped
+
+    def flush(self) -> None:
+        sent: Future[None] = Future()
+        self.post(lambda: sent._complete(type(None)))
+        sent.result()
+
+    def shut_down(self) -> None:
+        self.post(lambda: setattr(self, "_ended", True))
+        self._pump.join()
+
+    def disown(self) -> None:
+        self._ended, self._lock = True, threading.RLock()
+        self.link.disown()
+        self.queue.clear()
+        for fleet in self._fleets:
+            fleet.disowned = True
+        self._refresh_routes()
+
+    def _make_room(self, route: Route) -> None:
+        room: Future[None] = Future()
+        self.post(lambda: self._held_back.append((route, room)))
+        room.result()
+
+    def _refresh_routes(self) -> None:
+        with self._lock:
+            for route in self._routes.values():
+                route.refresh()
+
+    # The pump.
+
+    def _run(self) -> None:
+        reason = "was stopped as the controller exited"
+        try:
+            self._pump_until_idle()
+        except ConnectionError as error:
+            reason = str(error)
+        except BaseException:
+            reason = f"was stopped by a fault in Regent:\n{traceback.format_exc()}"
+        with self._lock:
+            self._ended = True
+            self.link.close()
+            for fleet in self._fleets:
+                for worker in fleet.grid.workers:
+                    self._exited(worker, reason)
+            self._serve()
+
+    def _pump_until_idle(self) -> None:
+        last_flush = next_check = time.monotonic()
+        while not self._ended:
+            tick = _BUSY_TICK if time.monotonic() - last_flush < 0.5 else _IDLE_TICK
+            for message in self.link.receive(tick):
+                self._handle(message)
+            now = time.monotonic()
+            if self._requests or (self.queue and now - last_flush >= _BUSY_TICK):
+                last_flush = now
+                self._serve()
+            else:
+                self._release_waiters()
+            if now >= next_check:
+                next_check = now + HEARTBEAT_SECONDS
+                self._check(now)
+            if not self._fleets and now >= self._leave_at:
+                with self._lock:
+                    self._ended = not self._fleets
+
+    def _serve(self) -> None:
+        requests = [self._requests.popleft() for _ in range(len(self._requests))]
+        entries = self.queue[:]
+        del self.queue[: len(entries)]
+        for route, run in itertools.groupby(entries, itemgetter(0)):
+            self._send_batch(route, list(run))
+        for request in requests:
+            request()
+        self._release_waiters()
+
+    def send(self, message: Any) -> None:
+        """Only for the pump, and the answers that it calls."""
+        if not self._ended:
+            self.link.send(message)
+
+    def _send_batch(self, route: Route, entries: list[Entry]) -> None:
+        counts = Counter(map(itemgetter(2), entries))
+        questions = []
+        if any(effects.answer for effects in counts):
+            questions = [at for at, entry in enumerate(entries) if entry[2].answer]
+        self._count(route, counts)
+        seq = next(self._seqs)
+        if route.mask & ~self._ledger.dead:
+            commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
+            self.send(messages.Batch(seq, route.mask, self._epoch, commands))
+            route.count("messages")
+            route.count("bytes_via_controller", len(commands))
+            self._in_flight[seq] = (route, len(entries), len(commands))
+            self._add_backlog(route, len(entries), len(commands))
+        self._deliver(self._ledger.sent(seq, route.mask, entries, questions))
+
+    def _count(self, route: Route, counts: Mapping[Effects, int]) -> None:
+        ops = 0
+        for effects, times in counts.items():
+            home = route.fleets[0]
+            if effects.grid is not None:
+                ops += times
+                if len(route.fleets) > 1:
+                    home = self.fleet_of[min(effects.grid.workers)]
+            home.counters["live_tensors"] += effects.creates * times
+            for kind, fleet in itertools.product(effects.collectives, route.fleets):
+                fleet.collectives[kind] += times
+        route.count("ops", ops)
+
+    def _add_backlog(self, route: Route, commands: int, size: int) -> None:
+        route.backlog += commands
+        route.backlog_bytes += size
+        if route.blocked or route.congested:
+            with self._lock:
+                route.refresh()
+
+    def _release_waiters(self) -> None:
+        held, self._held_back = self._held_back, []
+        for route, room in held:
+            if route.congested and route.usable:
+                self._held_back.append((route, room))
+            else:
+                room._complete(type(None))
+        for fleet in self._fleets:
+            if fleet.closing and not fleet.killed:
+                self._stop_if_drained(fleet)
+
+    def _stop_if_drained(self, fleet: Fleet) -> None:
+        queued = any(entry[0].mask & fleet.mask and entry[4] for entry in self.queue[:])
+        if not queued and not self._ledger.busy(fleet.mask):
+            self._kill(fleet)
+
+    def _kill(self, fleet: Fleet) -> None:
+        fleet.killed = True
+        self.send(messages.Stop(fleet.mask))
+        for worker in fleet.grid.workers:
+            if worker not in fleet.pids:  # It may never be forked, so never be reported.
+                self._exited(worker, "was stopped before it had started")
+        self._finish_if_gone(fleet)
+
+    @staticmethod
+    def _deliver(outcomes: Iterable[Outcome]) -> None:
+        for answer, cause, replies in outcomes:
+            answer(cause, replies)
+
+    def _handle(self, message: Any) -> None:
+        match message:
+            case messages.Done():
+                route, commands, size = self._in_flight.pop(message.seq)
+                self._add_backlog(route, -commands, -size)
+                for fleet in route.fleets:
+                    fleet.finish_lines(message.workers)
+                self._deliver(self._ledger.done(message))
+            case messages.Pulse():
+                for beat in message.beats:
+                    self._watchdog.heard(beat, time.monotonic())
+            case messages.Printed():
+                self.fleet_of[message.worker].echo(message)
+            case messages.Started():
+                self._started(message.worker, message.pid)
+            case messages.Exited():
+                self._exited(message.worker, message.reason)
+            case messages.Signal(token=messages.GroupBroken(epoch=self._epoch)):
+                self._epoch += 1
+
+    def _started(self, worker: int, pid: int) -> None:
+        fleet = self.fleet_of[worker]
+        fleet.pids[worker] = pid
+        self._watchdog.started(worker, time.monotonic())
+        if len(fleet.pids) == len(fleet.grid.workers) and not fleet.started.done():
+            fleet.started._complete(type(None))
+
+    def _exited(self, worker: int, reason: str) -> None:
+        fleet = self.fleet_of[worker]
+        fleet.finish_lines(1 << worker)
+        fleet.exited.add(worker)
+        self._lose(worker, "was stopped when its mesh closed" if fleet.killed else reason)
+        self._finish_if_gone(fleet)
+
+    def _lose(self, worker: int, reason: str) -> None:
+        fleet = self.fleet_of[worker]
+        if worker in fleet.losses:
+            return
+        fleet.losses[worker] = reason
+        if not fleet.killed:
+            fleet.unseen_loss = worker
+        self._refresh_routes()
+        self._watchdog.exited(worker)
+        self._deliver(self._ledger.lost(worker))
+        if not fleet.started.done():
+
+            def fail() -> None:
+                raise fleet.loss(worker)
+
+            fleet.started._complete(fail)
+
+    def _finish_if_gone(self, fleet: Fleet) -> None:
+        if not fleet.killed or len(fleet.exited) < len(fleet.grid.workers) or fleet.stopped.done():
+            return
+        causes = self._ledger.take_unreported(fleet.mask)
+        with self._lock:
+            self._fleets = [other for other in self._fleets if other is not fleet]
+            self._routes = {m: route for m, route in self._routes.items() if m & ~fleet.mask}
+        self._leave_at = time.monotonic() + self.link.linger
+        fleet.stopped._complete(lambda: [reports.error_for(c, self.fleet_of) for c in causes])
+
+    def _check(self, now: float) -> None:
+        for event in self._watchdog.check(self._ledger.log.values(), now):
+            if isinstance(event, Silent):
+                self._give_up(event.worker, f"sent no heartbeat for {event.seconds:.0f} s")
+            elif event.fatal:
+                for worker in event.lagging:
+                    self._give_up(worker, f"made no progress for {event.seconds:.0f} s")
+            else:
+                reports.warn_of(event, self.fleet_of)
+        for fleet in self._fleets:
+            if now > fleet.start_deadline and not fleet.started.done():
+                late = next(worker for worker in fleet.grid.workers if worker not in fleet.pids)
+                self._give_up(late, f"did not start within {START_SECONDS:.0f} s")
+
+    def _give_up(self, worker: int, reason: str) -> None:
+        self._lose(worker, f"{reason}, so it was killed")
+        self.send(messages.Stop(1 << worker))

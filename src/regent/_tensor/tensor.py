@@ -1,0 +1,124 @@
+"""A remote tensor, and the two records behind it.
+
+    RemoteTensor  what PyTorch sees: metadata and autograd history, with no data
+      Handle      one tensor on each worker; frees it when the last wrapper goes
+        Cell      its storage, shared with its views
+
+A handle never changes. Operators such as ``t_()`` give the wrapper a new one, so wrappers
+can share a handle, and ``detach`` needs no command.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._base.torch_private import make_wrapper
+from regent._rules.outputs import Output
+from regent._rules.specs import Spec
+from regent._tensor.places import State, new_id
+from regent._tensor.routes import FREE
+
+
+class Cell:
+    """One storage. The ledger knows storages by these objects."""
+
+    __slots__ = ("__weakref__", "handles", "nbytes", "state", "value")
+
+    #: The one element, while `state.known`.
+    value: torch.Tensor
+
+    def __init__(self, state: State, nbytes: int) -> None:
+        self.state = state
+        self.nbytes = nbytes
+        self.handles = 0
+
+
+class Handle:
+    __slots__ = ("cell", "id", "offset", "spec")
+
+    def __init__(self, id_: int, spec: Spec, cell: Cell, offset: int) -> None:
+        self.id = id_
+        self.spec = spec
+        self.cell = cell
+        #: In bytes.
+        self.offset = offset
+        cell.handles += 1
+
+    def __del__(self) -> None:
+        # The free takes its place in program order, so it cannot overtake a use, and the
+        # workers' memory rises and falls as one process's would.
+        cell = self.cell
+        cell.handles -= 1
+        state = cell.state
+        if state.dropped_at is None:
+            route = state.place.route
+            route.queue.append((route, self.id, FREE, (), None))
+
+    @property
+    def covers_storage(self) -> bool:
+        return self.spec.dense and self.spec.nbytes == self.cell.nbytes
+
+    def known_value(self) -> torch.Tensor:
+        """A plain view of the value that the controller holds."""
+        return self.cell.value.as_strided(self.spec.shape, self.spec.strides, 0)
+
+
+class RemoteTensor(torch.Tensor):
+    """One tensor of the same shape on each rank of a mesh. Its methods are in `methods`."""
+
+    __module__ = "regent"
+    __torch_function__ = torch_private.no_torch_function
+
+    _handle: Handle
+
+
+def wrapper_arguments(spec: Spec, offset: int = 0) -> tuple[Any, ...]:
+    start = offset // spec.itemsize
+    return RemoteTensor, spec.shape, spec.strides, start, None, spec.dtype, torch.strided, spec.device
+
+
+def wrap(handle: Handle, base: torch.Tensor | None = None) -> RemoteTensor:
+    """A new wrapper for `handle`, which PyTorch sees as a view of `base` if that is given."""
+    spec = handle.spec
+    if base is not None and torch.is_inference_mode_enabled() != base.is_inference():
+        with torch.inference_mode(base.is_inference()), torch_private.no_dispatch():
+            return wrap(handle, base)
+    tensor: RemoteTensor = make_wrapper(*wrapper_arguments(spec, handle.offset))
+    tensor._handle = handle
+    if spec.conj or spec.neg:
+        spec.flag(tensor)
+    if base is not None:
+        torch_private.share_storage(tensor, base)
+    return tensor
+
+
+def rebind(tensor: RemoteTensor, source: RemoteTensor) -> RemoteTensor:
+    """Make `tensor` denote what `source` does, keeping its identity and autograd state."""
+    torch_private.copy_metadata(tensor, source)
+    tensor._handle = source._handle
+    return tensor
+
+
+def create(
+    outputs: Sequence[Output], operands: Sequence[RemoteTensor], cells: list[Cell], state: State
+) -> list[RemoteTensor]:
+    """Wrappers for a command's outputs. Appends the new storages to the operands' `cells`."""
+    results: list[RemoteTensor] = []
+    bases = list(operands)
+    for spec, storage, offset, nbytes in outputs:
+        if storage == len(cells):
+            cells.append(Cell(state, nbytes))
+            results.append(wrap(Handle(new_id(), spec, cells[storage], offset)))
+            bases.append(results[-1])
+        else:
+            offset += operands[storage]._handle.offset if storage < len(operands) else 0
+            results.append(wrap(Handle(new_id(), spec, cells[storage], offset), bases[storage]))
+    return results
+
+
+def new_storages(outputs: Sequence[Output], operand_count: int) -> list[int]:
+    return sorted({output.storage for output in outputs if output.storage >= operand_count})

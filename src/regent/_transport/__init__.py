@@ -1,0 +1,1 @@
+"""Moving bytes: control sockets, tensor payloads and collectives."""

@@ -1,0 +1,125 @@
+"""Create communicators on first use, among their members only, and replace broken ones."""
+
+from __future__ import annotations
+
+import datetime
+import hashlib
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch.distributed as dist
+
+from regent._base import torch_private
+from regent._base.grid import mask_of
+from regent._protocol.messages import Died, GroupBroken, Signal
+from regent._transport.interrupts import Interrupts, discard
+
+T = TypeVar("T")
+Members: TypeAlias = tuple[int, ...]
+#: Opens the rendezvous store of a given name.
+Stores: TypeAlias = Callable[[str], dist.Store]
+
+# Agents report death, so a collective never needs to time out.
+_FOREVER = datetime.timedelta(days=20)
+
+
+def file_stores(directory: str) -> Stores:
+    """Rendezvous through files, which needs no listening port."""
+    return lambda name: dist.FileStore(os.path.join(directory, f"store-{name}"), -1)
+
+
+def memory_stores() -> Stores:
+    shared = dist.HashStore()
+    return lambda name: dist.PrefixStore(name, shared)
+
+
+class Groups:
+    """One worker's communicators."""
+
+    def __init__(
+        self,
+        worker: int,
+        device_type: str,
+        stores: Stores,
+        interrupts: Interrupts,
+        alarm: Callable[[Signal], None],
+    ) -> None:
+        self.worker = worker
+        self.device_type = device_type
+        self.interrupts = interrupts
+        self.alarm = alarm
+        self._stores = stores
+        self._epoch = 0
+        self._backends: dict[tuple[Members, str], Any] = {}
+        #: NCCL communicators, each with the signals that must abort it.
+        self._abortable: dict[Hashable, tuple[Any, set[Hashable]]] = {}
+
+    def enter_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self.close()
+
+    def close(self) -> None:
+        for key in self._backends:
+            self._abortable.pop(key, None)
+        doomed = list(self._backends.values())
+        self._backends.clear()
+        discard(doomed)
+
+    def signal(self, token: Hashable) -> None:
+        """End the waits that `token` concerns. Called from the worker's listening thread."""
+        self.interrupts.signal(token)
+        # NCCL calls return at once and block the GPU instead, which only an abort releases.
+        for key, (backend, tokens) in list(self._abortable.items()):
+            if token in tokens and self._abortable.pop(key, None):
+                backend.abort()
+
+    def abort_on(self, key: Hashable, backend: Any, tokens: set[Hashable]) -> None:
+        if tokens:
+            self._abortable[key] = (backend, tokens)
+        else:
+            self._abortable.pop(key, None)
+
+    def connect(self, members: Members, device_type: str, generation: Hashable) -> Any:
+        """A new backend. This blocks until every member has called it."""
+        name = hashlib.blake2b(repr((members, device_type, generation)).encode(), digest_size=12)
+        store = self._stores(name.hexdigest())
+        store.set_timeout(_FOREVER)
+        make = torch_private.nccl_backend if device_type == "cuda" else torch_private.gloo_backend
+        return make(store, members.index(self.worker), len(members), _FOREVER)
+
+    def run(self, groups: Sequence[Members], device_type: str, job: Callable[..., T]) -> T:
+        """Call ``job(*backends)``, which must wait for all that it starts.
+
+        If it fails, the groups are broken until the next epoch, and their members are told.
+        """
+        epoch, backends = self._epoch, self._backends
+        tokens: set[Hashable] = {GroupBroken(members, epoch) for members in groups}
+        tokens.update(Died(worker) for members in groups for worker in members)
+        held = {members: backends.get((members, device_type)) for members in groups}
+
+        def connect_and_run() -> T:
+            for members, backend in held.items():
+                if backend is None:
+                    held[members] = self.connect(members, device_type, epoch)
+                    if device_type == "cuda":
+                        self.abort_on((members, device_type), held[members], tokens)
+            return job(*(held[members] for members in groups))
+
+        try:
+            result = self.interrupts.run(connect_and_run, tokens)
+        except BaseException:
+            self.abandon(groups)
+            raise
+        backends.update({(members, device_type): backend for members, backend in held.items()})
+        return result
+
+    def abandon(self, groups: Sequence[Members]) -> None:
+        """Release the peers of a collective that this rank cannot join."""
+        for members in groups:
+            token = GroupBroken(members, self._epoch)
+            self.signal(token)
+            self.alarm(Signal(mask_of(members), token))
+            keys = [key for key in self._backends if key[0] == members]
+            discard([self._backends.pop(key) for key in keys])

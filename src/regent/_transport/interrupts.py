@@ -1,0 +1,100 @@
+"""Waits that a signal can end.
+
+A gloo operation cannot be cancelled, and neither can a rendezvous with a dead peer. So they
+run on a helper thread, and the worker waits for the helper or a signal, whichever comes
+first. An abandoned helper ends when its peers drop their side of the connection.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+#: Sent to a worker on a thread, which cannot be killed, to make it leave.
+SHUTDOWN = "shutdown"
+
+
+class Interrupted(RuntimeError):
+    """A peer failed, so what this rank was waiting for will never come."""
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._raised: set[Hashable] = set()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        #: Whether the worker is waiting on other ranks, for stall reports.
+        self.waiting = False
+
+    def signal(self, token: Hashable) -> None:
+        """May be called from any thread."""
+        with self._changed:
+            self._raised.add(token)
+            self._changed.notify_all()
+
+    def forget(self, token: Hashable) -> None:
+        self._raised.discard(token)
+
+    def is_raised(self, tokens: Collection[Hashable]) -> bool:
+        return SHUTDOWN in self._raised or not self._raised.isdisjoint(tokens)
+
+    def wait(self, tokens: Collection[Hashable], ready: Callable[[], object] = bool) -> None:
+        with self._changed:
+            self.waiting = True
+            self._changed.wait_for(lambda: ready() or self.is_raised(tokens))
+            self.waiting = False
+
+    def run(self, job: Callable[[], T], tokens: Collection[Hashable], grace: float = 0.0) -> T:
+        """Return ``job()``, unless it outlasts one of `tokens` by more than `grace` seconds."""
+        if self.is_raised(tokens) and not grace:
+            raise Interrupted("another rank failed before this communication began")
+        outcome: list[tuple[Any, BaseException | None]] = []
+
+        def attempt() -> None:
+            try:
+                outcome.append((job(), None))
+            except BaseException as error:
+                outcome.append((None, error))
+            with self._changed:
+                self._changed.notify_all()
+
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
+        self._jobs.put(attempt)
+        self.wait(tokens, outcome.__len__)
+        if not outcome:
+            with self._changed:
+                self._changed.wait_for(outcome.__len__, grace)
+        if not outcome:
+            self.close()
+            raise Interrupted("another rank failed during this communication")
+        value, error = outcome.pop()
+        if error is None:
+            return value  # type: ignore[no-any-return]
+        try:
+            raise error
+        finally:
+            del error  # A cycle through this frame would keep a broken group open.
+
+    def close(self) -> None:
+        """Let the helper end once it is free."""
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+
+def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while (job := jobs.get()) is not None:
+        job()
+        del job
+
+
+def discard(things: list[Any]) -> None:
+    """Empty `things` on a disposable thread, because destroying a stuck group blocks."""
+    if things:
+        threading.Thread(target=things.clear, daemon=True).start()

@@ -1,0 +1,75 @@
+"""Turn tensors, and values that hold them, into bytes and back."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from regent._rules.specs import CPU, Spec
+
+
+class Payload(NamedTuple):
+    """A tensor's elements, and the dense layout that they are in."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device_type: str
+    data: bytes
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.strides, self.dtype, torch.device(self.device_type))
+
+
+def pack(tensor: torch.Tensor) -> Payload:
+    device_type = tensor.device.type
+    if device_type != "cpu" or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = torch.empty_like(tensor, device=CPU).copy_(tensor.detach())
+    # Autograd's stand-in for a gradient of zeros has no memory behind it.
+    address, size = tensor.data_ptr(), tensor.nbytes
+    data = bytes((ctypes.c_char * size).from_address(address)) if address else bytes(size)
+    return Payload(tuple(tensor.shape), tensor.stride(), tensor.dtype, device_type, data)
+
+
+def unpack(payload: Payload) -> torch.Tensor:
+    """The tensor, on the CPU."""
+    tensor = torch.empty_strided(payload.shape, payload.strides, dtype=payload.dtype, device=CPU)
+    ctypes.memmove(tensor.data_ptr(), payload.data, len(payload.data))
+    return tensor
+
+
+def dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
+    """Pickle `value`, putting ``reference(x)`` in place of each object for which it is not None."""
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        persistent_id = staticmethod(reference)
+
+    buffer = io.BytesIO()
+    Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def loads(data: bytes, resolve: Callable[[Any], Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        persistent_load = staticmethod(resolve)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def split_tensors(value: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """Pickle `value` without its tensors, wherever they are. Each is listed once."""
+    found: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def reference(item: Any) -> int | None:
+        if isinstance(item, torch.Tensor):
+            return found.setdefault(id(item), (len(found), item))[0]
+        return None
+
+    return dumps(value, reference), [tensor for _, tensor in found.values()]

@@ -1,0 +1,1 @@
+"""A worker: holds the data and runs the commands it is sent, in order."""

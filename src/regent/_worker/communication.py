@@ -1,0 +1,132 @@
+"""Run the built-in collectives and transfers.
+
+Peers are waiting, so a rank whose operand is poisoned still joins, with zeros. The
+controller knows which results that spoils.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from regent._rules.templates import ReduceTemplate, Template, TransferTemplate
+from regent._transport import collectives
+from regent._transport.groups import Groups, Members
+from regent._worker.binding import Bound, Command
+from regent._worker.values import Values, require_memory
+
+
+class BoundCommunication(Bound):
+    communicates = True
+    #: The groups that this rank takes part in, in an order that all ranks share.
+    teams: list[Members]
+
+    def __init__(self, template: Template, values: Values, groups: Groups) -> None:
+        super().__init__(template, values, groups.worker)
+        self.groups = groups
+
+    def run(self, command: Command) -> None:
+        try:
+            operands = self.operands(command)
+            require_memory(operands)
+            poisoned = self.values.any_poisoned(operands)
+            self.exchange(command, [torch.zeros_like(t) if poisoned else t for t in operands])
+        except BaseException:
+            self.groups.abandon(self.teams)
+            raise
+        if poisoned:
+            self.stand_in(command)
+
+    def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
+        raise NotImplementedError
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+class BoundReduce(BoundCommunication):
+    template: ReduceTemplate
+
+    def __init__(self, template: ReduceTemplate, values: Values, groups: Groups) -> None:
+        super().__init__(template, values, groups)
+        members = template.grid.group(self.worker, template.axes)
+        self.teams = [members] if len(members) > 1 else []
+
+    def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
+        template, (operand,) = self.template, operands
+        data = _plain(operand)
+        if self.teams and operand.numel():
+            overwrites = template.reduction != "stack" and not template.scatter
+            if overwrites and template.outputs and data is operand:
+                data = data.clone()
+            result = self.groups.run(self.teams, data.device.type, lambda b: self._reduce(b, data))
+        else:
+            shape = template.outputs[0].spec.shape if template.outputs else data.shape
+            result = data.clone().reshape(shape)
+        if template.outputs:
+            self.values.by_id[command[1]] = result
+        elif result is not operand:
+            operand.copy_(result)
+
+    def _reduce(self, backend: Any, data: torch.Tensor) -> torch.Tensor:
+        reduction, scatter = self.template.reduction, self.template.scatter
+        if reduction == "stack":
+            return (collectives.all_to_all if scatter else collectives.all_gather)(backend, data)
+        reduce = collectives.reduce_scatter if scatter else collectives.all_reduce_
+        if reduction == "avg":
+            return reduce(backend, data, "sum").div_(backend.size())
+        return reduce(backend, data, reduction)
+
+
+class BoundTransfer(BoundCommunication):
+    """Each sender with its receivers is one broadcast; the reverse is one sum."""
+
+    template: TransferTemplate
+
+    def __init__(self, template: TransferTemplate, values: Values, groups: Groups) -> None:
+        super().__init__(template, values, groups)
+        edges = template.edges
+        self._sums = len({receiver for _, receiver in edges}) < len(edges)
+        stars: dict[int, set[int]] = defaultdict(set)
+        for sender, receiver in edges:
+            stars[receiver if self._sums else sender].update((sender, receiver))
+        mine = [(root, star) for root, star in sorted(stars.items()) if self.worker in star]
+        self._stars = [(root, tuple(sorted(star))) for root, star in mine if len(star) > 1]
+        self.teams = list(dict.fromkeys(members for _, members in self._stars))
+        self._sends = any(sender == self.worker for sender, _ in edges)
+        self._keeps = (self.worker, self.worker) in edges
+        self._receives = self.worker in template.receivers
+
+    def operands(self, command: Command) -> list[torch.Tensor]:
+        return super().operands(command) if self._sends else []
+
+    def stand_in(self, command: Command) -> None:
+        if self._receives:
+            self.values.stand_in([command[1]], self.template.outputs, [])
+
+    def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
+        spec = self.template.outputs[0].spec
+        sent = _plain(operands[0]) if operands else None
+        result = spec.empty() if self._receives else None
+        if result is not None:
+            result.copy_(sent) if self._keeps and sent is not None else result.zero_()
+
+        def buffer(root: int) -> Any:
+            if self._sums:
+                return result if root == self.worker else spec.empty().copy_(operands[0])
+            return sent if root == self.worker else result
+
+        def transfer(*backends: Any) -> None:
+            start = collectives.start_sum if self._sums else collectives.start_broadcast
+            by_team = dict(zip(self.teams, backends, strict=True))
+            works = [start(by_team[m], buffer(root), m.index(root)) for root, m in self._stars]
+            for work in works:
+                work.wait()
+
+        if self.teams and spec.numel:
+            self.groups.run(self.teams, spec.device.type, transfer)
+        if result is not None:
+            self.values.by_id[command[1]] = result

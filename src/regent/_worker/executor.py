@@ -1,0 +1,159 @@
+"""Run batches of commands in order, and report what failed.
+
+A failure never stops the stream. The command's outputs become placeholders, the commands
+that would read them are skipped, and everything else carries on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from regent._base.source import is_internal
+from regent._protocol import messages
+from regent._protocol.messages import Batch, Beat, Done, Failure, Reply
+from regent._rules.outputs import fresh
+from regent._rules.templates import OpTemplate, ReduceTemplate, TransferTemplate
+from regent._transport import payload
+from regent._transport.groups import Groups
+from regent._worker.binding import Bound, BoundOp, Command
+from regent._worker.communication import BoundReduce, BoundTransfer
+from regent._worker.functions import Invocation, adopt
+from regent._worker.process_groups import failed_at
+from regent._worker.values import Values, require_memory
+
+
+class Executor:
+    def __init__(self, groups: Groups, owns_process: bool) -> None:
+        self.worker = groups.worker
+        self.groups = groups
+        self.values = Values()
+        self._owns_process = owns_process
+        self._finished = 0
+        self._position = 0
+        self._spoiled: tuple[int, ...] = ()
+        self._handlers: dict[type, Callable[[Any], Any]] = {
+            messages.Define: self._define,
+            messages.Put: self._put,
+            messages.Drop: lambda command: self.values.drop(command.id),
+            messages.Grow: self._grow,
+            messages.Fetch: self._fetch,
+            messages.Call: self._call,
+            messages.Adopt: lambda command: adopt(command, self.values),
+        }
+
+    def beat(self) -> Beat:
+        """May be called from any thread."""
+        return Beat(self.worker, (self._finished, self._position), self.groups.interrupts.waiting)
+
+    def run(self, batch: Batch) -> Done:
+        self.groups.enter_epoch(batch.epoch)
+        done = Done(batch.seq, 1 << self.worker, [], [])
+        by_id, poisoned = self.values.by_id, self.values.poisoned.data  # type: ignore[attr-defined]
+        for self._position, command in enumerate(pickle.loads(batch.commands)):
+            kind = type(command)
+            try:
+                if kind is int:
+                    by_id.pop(command, None)
+                elif kind is not tuple:
+                    if (value := self._handlers[kind](command)) is not None:
+                        done.replies.append(Reply(self.worker, self._position, value))
+                elif poisoned:
+                    self._run_carefully(by_id[command[0]], command)
+                else:
+                    by_id[command[0]].run(command)
+            except BaseException as error:
+                done.failures.append(self._describe(error))
+                if kind is tuple:
+                    by_id[command[0]].stand_in(command)
+        self._finished, self._position = batch.seq, 0
+        return done
+
+    def _run_carefully(self, bound: Bound, command: Command) -> None:
+        """Run a template while some storage is poisoned."""
+        if bound.communicates:
+            return bound.run(command)
+        template, operands = bound.template, bound.operands(command)
+        only_views = all(output.storage < len(operands) for output in template.outputs)
+        if only_views and not template.writes:
+            bound.run(command)
+        elif self.values.any_poisoned(operands[index] for index in template.reads):
+            bound.stand_in(command)
+        else:
+            require_memory(operands)
+            bound.run(command)
+            self.values.heal(operands[index] for index in template.writes)
+
+    def _define(self, command: messages.Define) -> None:
+        template = pickle.loads(command.template)
+        bound: Bound
+        if isinstance(template, OpTemplate):
+            bound = BoundOp(template, self.values, self.worker)
+        elif isinstance(template, ReduceTemplate):
+            bound = BoundReduce(template, self.values, self.groups)
+        else:
+            assert isinstance(template, TransferTemplate)
+            bound = BoundTransfer(template, self.values, self.groups)
+        self.values.by_id[command.id] = bound
+
+    def _put(self, command: messages.Put) -> None:
+        data = command.payload
+        try:
+            self.values.by_id[command.id] = payload.unpack(data).to(data.device_type)
+        except BaseException:
+            self.values.stand_in([command.id], [fresh(data.spec, 0)], [])
+            raise
+
+    def _grow(self, command: messages.Grow) -> None:
+        tensor = self.values.by_id[command.id]
+        try:
+            tensor.untyped_storage().resize_(command.nbytes)
+        except BaseException:
+            self.values.poison([tensor])
+            raise
+
+    def _fetch(self, command: messages.Fetch) -> list[payload.Payload] | None:
+        tensors = self.values.get(command.ids)
+        return None if self.values.any_poisoned(tensors) else list(map(payload.pack, tensors))
+
+    def _call(self, command: messages.Call) -> Any:
+        invocation = Invocation(command, self.values, self.groups, self._owns_process)
+        try:
+            return invocation.run()
+        except BaseException:
+            self._spoiled = invocation.written
+            invocation.stand_in()
+            raise
+
+    def _describe(self, error: BaseException) -> Failure:
+        frames = [
+            (frame.f_code.co_filename, line, frame.f_code.co_name)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        while len(frames) > 1 and is_internal(frames[0][0]):
+            del frames[0]
+        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        pickled = None
+        with contextlib.suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        spoiled, self._spoiled = self._spoiled, ()
+        return Failure(
+            self.worker,
+            self._position,
+            summary="".join(traceback.format_exception_only(error)).strip(),
+            frames=frames,
+            context="".join(traceback.format_exception(earlier)) if earlier else "",
+            exception=pickled,
+            blame=failed_at(error),
+            spoiled=spoiled,
+        )
+
+    def close(self) -> None:
+        self.values.by_id.clear()
+        self.groups.close()
+        self.groups.interrupts.close()

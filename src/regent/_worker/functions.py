@@ -1,0 +1,157 @@
+"""Run remote functions, and check what they did against what the controller expects."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._base.grid import Grid
+from regent._base.limits import check_message_size
+from regent._base.torch_private import tensor_paths
+from regent._protocol.messages import Adopt, Call, Verdict
+from regent._rules.calls import LocalMesh, Settings, Signature, resolve_function
+from regent._rules.outputs import describe
+from regent._rules.writes import WriteWatcher
+from regent._transport import payload
+from regent._transport.groups import Groups
+from regent._transport.interrupts import Interrupted
+from regent._worker.conform import PredictionError, conform
+from regent._worker.process_groups import run_with_groups
+from regent._worker.seeding import PrivateDraws, seed_process
+from regent._worker.values import Values
+
+
+class Invocation:
+    """One rank's run of one `Call`."""
+
+    def __init__(self, call: Call, values: Values, groups: Groups, owns_process: bool) -> None:
+        self._call = call
+        self._values = values
+        self._groups = groups
+        self._owns_process = owns_process
+        self._operands: list[torch.Tensor] = values.get(call.operands)
+        self._versions = [torch_private.version(tensor) for tensor in self._operands]
+        self._watcher: WriteWatcher | None = None
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        versions = zip(map(torch_private.version, self._operands), self._versions, strict=True)
+        bumped = {index for index, (now, before) in enumerate(versions) if now != before}
+        return tuple(sorted(bumped.union(self._watcher.written if self._watcher else ())))
+
+    def run(self) -> Any:
+        """Returns what the controller asked to be told, if anything."""
+        call = self._call
+        if call.reply and call.operands:
+            self._await_verdict()
+        if call.groups:
+            result = run_with_groups(call, self._values, self._groups, self._invoke)
+        else:
+            result = self._invoke([])
+        if call.expected is None:
+            skeleton, tensors = payload.split_tensors(result)
+            check_message_size(len(skeleton), "the result", "Return large data as tensors.")
+            self._values.by_id[call.id] = tensors = [tensor.detach() for tensor in tensors]
+            return Signature(describe(tensors, self._operands), self.written, skeleton)
+        if unexpected := sorted(set(self.written) - set(call.expected.writes)):
+            raise PredictionError(
+                f"wrote to tensor argument {unexpected[0]}, which was not predicted. Clone it "
+                "first, or use a propagate function that writes to it too."
+            )
+        if call.reply:
+            skeleton, tensors = payload.split_tensors(result)
+            size = len(skeleton) + sum(tensor.nbytes for tensor in tensors)
+            check_message_size(size, "the result", "Fetch it in pieces.")
+            return skeleton, [payload.pack(tensor) for tensor in tensors]
+        self._keep(result, call.expected)
+        return None
+
+    def stand_in(self) -> None:
+        call = self._call
+        self._values.poison(self._operands[index] for index in self.written)
+        if call.expected is not None:
+            self._values.stand_in(call.outputs, call.expected.outputs, self._operands)
+            self._values.poison(self._operands[index] for index in call.expected.writes)
+
+    def _await_verdict(self) -> None:
+        """The function may save or send its arguments, so they must be clean on every rank."""
+        clean, spoiled = Verdict(self._call.id, True), Verdict(self._call.id, False)
+        interrupts = self._groups.interrupts
+        interrupts.wait((clean, spoiled))
+        is_clean = not interrupts.is_raised((spoiled,))
+        interrupts.forget(clean if is_clean else spoiled)
+        if not is_clean:
+            raise Interrupted("an argument failed on another rank")
+
+    def _invoke(self, process_groups: Sequence[Any]) -> Any:
+        if self._values.any_poisoned(self._operands):
+            raise Interrupted("an argument had already failed")
+        call, settings = self._call, self._call.settings
+        # Aliases, so that what the function does to their metadata stays its own affair.
+        arguments = [operand.detach() for operand in self._operands]
+
+        def resolve(reference: Any) -> Any:
+            if isinstance(reference, Grid):
+                return LocalMesh.of(reference, self._groups.worker, settings.first_worker)
+            kind, index = reference
+            return arguments[index] if kind == "tensor" else process_groups[index]
+
+        if self._owns_process:
+            sys.path.extend(entry for entry in settings.path if entry not in sys.path)
+        function, args, kwargs = payload.loads(call.payload, resolve)
+        function = resolve_function(function)
+        with self._ambient(settings):
+            return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _ambient(self, settings: Settings) -> Iterator[None]:
+        seed = settings.seed ^ settings.seeding.offset(self._groups.worker)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            for device_type, dtype in settings.autocast:
+                stack.enter_context(torch.autocast(device_type, dtype))
+            if self._owns_process:
+                seed_process(seed, self._groups.device_type)
+                torch.set_default_dtype(settings.default_dtype)
+                stack.callback(torch.set_default_dtype, torch.float32)
+                if self._call.expected is None or self._call.groups:
+                    self._watcher = WriteWatcher(self._operands)
+            else:
+                self._watcher = PrivateDraws(self._operands, torch.Generator().manual_seed(seed))
+            stack.enter_context(self._watcher or contextlib.nullcontext())
+            yield
+
+    def _keep(self, result: Any, expected: Signature) -> None:
+        if expected.skeleton is None and expected.paths is None:
+            return
+        skeleton, tensors = payload.split_tensors(result)
+        if expected.skeleton not in (None, skeleton):
+            raise PredictionError(
+                "returned another structure than it did before on such arguments. "
+                "Pass what decides the structure as an argument."
+            )
+        if expected.paths not in (None, paths := tensor_paths(result)):
+            raise PredictionError(
+                f"returned tensors at {_places(paths)}, but {_places(expected.paths)} was predicted"
+            )
+        results, _ = conform([t.detach() for t in tensors], expected.outputs, self._operands)
+        self._values.store(self._call.outputs, results)
+
+
+def _places(paths: Sequence[str] | None) -> str:
+    return ", ".join(f"result{path}" for path in paths or ()) or "none"
+
+
+def adopt(command: Adopt, values: Values) -> None:
+    operands = values.get(command.operands)
+    try:
+        results, _ = conform(values.by_id.pop(command.call), command.expected, operands)
+    except BaseException:
+        values.stand_in(command.outputs, command.expected, operands)
+        raise
+    values.store(command.outputs, results)

@@ -1,0 +1,99 @@
+"""The life of a worker process: one thread runs commands, another listens and beats."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from typing import Any, NoReturn
+
+import torch
+import zmq
+
+from regent._base.limits import HEARTBEAT_SECONDS
+from regent._protocol.messages import Launch, Started
+from regent._transport.groups import Groups, file_stores
+from regent._transport.interrupts import Interrupts
+from regent._transport.sockets import Inbox, Outbox
+from regent._worker.executor import Executor
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
+    """Called in a fresh fork of the fork server. Runs until the process is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _take_on_environment(worker, launch, directory)
+    context = zmq.Context()
+    inbox, agent = Inbox(context, directory, f"{worker}"), Outbox(context, directory, "agent")
+    groups = Groups(worker, launch.device, file_stores(directory), Interrupts(), agent.send)
+    executor = Executor(groups, owns_process=True)
+    signals = Inbox(context, directory, f"{worker}.signals")
+    arguments = (executor, signals, Outbox(context, directory, "agent"), parent)
+    threading.Thread(target=_listen, args=arguments, daemon=True).start()
+    acknowledge = _after_the_gpu(context, directory) if launch.device == "cuda" else agent.send
+    agent.send(Started(worker, os.getpid()))
+    while True:
+        done = executor.run(inbox.receive())
+        sys.stdout.flush()
+        sys.stderr.flush()
+        acknowledge(done)
+        del done
+
+
+def _take_on_environment(worker: int, launch: Launch, directory: str) -> None:
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        pipe = os.open(os.path.join(directory, f"{worker}.{name}"), os.O_WRONLY)
+        os.dup2(pipe, descriptor)
+        os.close(pipe)
+        stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+    os.environ.clear()
+    os.environ.update(launch.environ | launch.env)
+    sys.path[:] = launch.path
+    os.chdir(launch.cwd)
+    torch.set_num_threads(launch.threads)
+    if launch.device == "cuda":
+        # Each worker sees its own GPU as cuda:0, and the others too, which NCCL needs.
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        count = len(launch.grid.workers)
+        gpus = listed.split(",") if listed else [str(index) for index in range(count)]
+        gpus.insert(0, gpus.pop(launch.grid.workers.index(worker)))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        torch.cuda.init()
+
+
+def _listen(executor: Executor, signals: Inbox, agent: Outbox, parent: int) -> None:
+    due = 0.0
+    while os.getppid() == parent:
+        if time.monotonic() >= due:
+            agent.send(executor.beat())
+            due = time.monotonic() + HEARTBEAT_SECONDS
+        if signals.poll(HEARTBEAT_SECONDS):
+            executor.groups.signal(signals.receive())
+    os._exit(1)
+
+
+def _after_the_gpu(context: zmq.Context[Any], directory: str) -> Any:
+    """Acknowledge each batch once its kernels have run, without holding up the next batch."""
+    launched: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+    agent = Outbox(context, directory, "agent")
+
+    def acknowledge() -> None:
+        while True:
+            event, done = launched.get()
+            try:
+                event.synchronize()
+            except RuntimeError as error:  # A device-side fault leaves the context unusable.
+                print(f"the GPU failed: {error}", file=sys.stderr, flush=True)
+                os._exit(1)
+            agent.send(done)
+
+    threading.Thread(target=acknowledge, daemon=True).start()
+    return lambda done: launched.put((torch.cuda.current_stream().record_event(), done))

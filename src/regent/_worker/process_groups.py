@@ -1,0 +1,96 @@
+"""Run a remote function that communicates, without letting its failure strand a peer.
+
+The engine cannot join the user's collectives on a failed rank's behalf. So that rank drops
+its groups and signals their members, which ends their waits. After every such call the
+members agree on whether anyone failed, and if so all connect anew the next time.
+"""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from regent._base import torch_private
+from regent._base.grid import mask_of
+from regent._protocol.messages import Call, CallFailed, Died, Signal
+from regent._transport import collectives
+from regent._transport.groups import Groups, Members
+from regent._transport.interrupts import Interrupted, discard
+from regent._worker.values import Values
+
+T = TypeVar("T")
+
+#: How long a function may carry on after a peer has failed before its thread is abandoned.
+_GRACE_SECONDS = 1.0
+
+
+def failed_at(error: BaseException) -> float:
+    """When a communicating call raised. The first rank to raise is the cause."""
+    return float("inf") if isinstance(error, Interrupted) else getattr(error, "_failed_at", 0.0)
+
+
+def run_with_groups(
+    call: Call, values: Values, groups: Groups, job: Callable[[list[dist.ProcessGroup]], T]
+) -> T:
+    worker, first = groups.worker, call.settings.first_worker
+    teams = {id_: grid.group(worker, axes) for id_, grid, axes in call.groups}
+    peers = {peer for members in teams.values() for peer in members}
+    tokens: set[Hashable] = {CallFailed(call.id), *map(Died, peers)}
+    held = {id_: values.by_id.pop(id_, None) for id_ in teams}
+
+    def connect_and_run() -> T:
+        try:
+            for id_, members in teams.items():
+                held[id_] = held[id_] or _connect(groups, members, (id_, call.id))
+                if groups.device_type == "cuda":
+                    groups.abort_on(id_, held[id_], tokens)
+            ranks = [(held[id_], [peer - first for peer in teams[id_]]) for id_ in teams]
+            world_size = max(call.grid.workers) - first + 1
+            with torch_private.registered(ranks, worker - first, world_size):
+                return job([held[id_] for id_ in teams])
+        except BaseException as error:
+            error._failed_at = time.time()  # type: ignore[attr-defined]
+            raise
+
+    try:
+        result = groups.interrupts.run(connect_and_run, tokens, _GRACE_SECONDS)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        groups.signal(CallFailed(call.id))
+        groups.alarm(Signal(mask_of(peers - {worker}), CallFailed(call.id)))
+        discard([held.pop(id_) for id_ in list(held)])
+        _agree(groups, teams, failed=True)
+        raise
+    spoiled = _agree(groups, teams, failed=False)
+    for id_ in teams:
+        groups.abort_on(id_, None, set())
+    discard([held.pop(id_) for id_ in spoiled])
+    values.by_id.update(held)
+    return result
+
+
+def _connect(groups: Groups, members: Members, generation: Hashable) -> dist.ProcessGroup:
+    kinds = sorted({"cpu", groups.device_type})
+    backends = {kind: groups.connect(members, kind, generation) for kind in kinds}
+    return torch_private.process_group(members.index(groups.worker), len(members), backends)
+
+
+def _agree(groups: Groups, teams: dict[int, Members], failed: bool) -> list[int]:
+    """The groups in which some member failed."""
+
+    def count(backend: Any) -> bool:
+        return bool(collectives.all_reduce_(backend, torch.tensor([int(failed)]), "sum"))
+
+    spoiled = []
+    for id_, members in teams.items():
+        try:
+            if len(members) > 1 and groups.run([members], "cpu", count):
+                spoiled.append(id_)
+        except RuntimeError:  # A member is dead, which the controller reports by itself.
+            spoiled.append(id_)
+    return spoiled

@@ -1,0 +1,65 @@
+"""Run random operators on a worker's own generator.
+
+Workers on threads share the process's default generator with each other and with the
+controller, so they must not draw from it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from regent._base.torch_private import Op
+from regent._rules.writes import WriteWatcher, schema_of
+
+
+def seed_process(seed: int, device_type: str) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device_type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None, generator: torch.Generator) -> Any:
+    keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
+    return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
+
+
+@functools.cache
+def with_generator(op: Op, device_type: str) -> Callable[..., Any] | None:
+    """The form of `op` that takes ``generator=``, if it has one."""
+    if op is torch.ops.aten.native_dropout.default and device_type == "cpu":
+        return _dropout
+
+    def parameters(overload: Op) -> set[tuple[str, str]]:
+        return {(argument.name, str(argument.type)) for argument in schema_of(overload).arguments}
+
+    wanted = parameters(op) | {("generator", "Optional[Generator]")}
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((overload for overload in overloads if parameters(overload) == wanted), None)
+
+
+def draw(op: Op, args: Sequence[Any], kwargs: dict[str, Any], generator: torch.Generator) -> Any:
+    form = with_generator(op, generator.device.type)
+    if form is None:  # Fused GPU kernels and custom operators.
+        seed_process(generator.initial_seed(), generator.device.type)
+        return op(*args, **kwargs)
+    if "generator" in schema_of(op).named(args, {}):
+        return form(*(generator if isinstance(a, torch.Generator) else a for a in args), **kwargs)
+    return form(*args, **{**kwargs, "generator": generator})
+
+
+class PrivateDraws(WriteWatcher):
+    """Also redirects a remote function's draws from the default generator to `generator`."""
+
+    def __init__(self, operands: Sequence[torch.Tensor], generator: torch.Generator) -> None:
+        super().__init__(operands)
+        self._generator = generator
+
+    def run(self, op: Op, args: Any, kwargs: Any) -> Any:
+        schema = schema_of(op)
+        if schema.draws(args, kwargs) and schema.named(args, kwargs).get("generator") is None:
+            return draw(op, args, kwargs, self._generator)
+        return op(*args, **kwargs)

@@ -1,0 +1,84 @@
+"""A worker's tensors and templates by id, and which storages hold no valid data."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from regent._base.torch_private import storage_id
+from regent._rules.outputs import Output, byte_offset
+
+
+class Values:
+    """The controller decides what a failure spoils. This map only stops a rank from computing
+    on its own placeholders, which could have side effects or never end.
+    """
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Any] = {}
+        self.poisoned: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def get(self, ids: Iterable[int]) -> list[Any]:
+        return [self.by_id[id_] for id_ in ids]
+
+    def store(self, ids: Iterable[int], tensors: Iterable[torch.Tensor]) -> None:
+        self.by_id.update(zip(ids, tensors, strict=True))
+
+    def drop(self, id_: int) -> None:
+        doomed = storage_id(self.by_id[id_])
+        for key, value in list(self.by_id.items()):
+            if isinstance(value, torch.Tensor) and storage_id(value) == doomed:
+                del self.by_id[key]
+
+    def any_poisoned(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return bool(self.poisoned) and any(storage_id(t) in self.poisoned for t in tensors)
+
+    def poison(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self.poisoned[storage_id(tensor)] = tensor.untyped_storage()
+
+    def heal(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self.poisoned.pop(storage_id(tensor), None)
+
+    def stand_in(
+        self, ids: Sequence[int], outputs: Sequence[Output], operands: Sequence[torch.Tensor]
+    ) -> None:
+        """Make poisoned placeholders for the outputs of a command that did not run."""
+        placeholders = allocate(outputs, operands, or_nothing=True)
+        self.store(ids, placeholders)
+        self.poison(placeholders)
+
+
+def allocate(
+    outputs: Sequence[Output], operands: Sequence[torch.Tensor], or_nothing: bool = False
+) -> list[torch.Tensor]:
+    """Uninitialised tensors laid out and aliased as `outputs` says.
+
+    With `or_nothing`, one that memory cannot be found for goes on the meta device.
+    """
+    storages = {i: (t.untyped_storage(), byte_offset(t)) for i, t in enumerate(operands)}
+    tensors = []
+    for spec, owner, offset, size in outputs:
+        if owner not in storages:
+            try:
+                storages[owner] = (torch.UntypedStorage(size, device=spec.device), 0)
+            except RuntimeError:
+                if not or_nothing:
+                    raise
+                storages[owner] = (torch.UntypedStorage(size, device="meta"), 0)
+        storage, start = storages[owner]
+        if or_nothing and start + offset + spec.nbytes > storage.nbytes():
+            storage = torch.UntypedStorage(start + offset + spec.nbytes, device="meta")
+        tensors.append(spec.view_of(storage, start + offset))
+    return tensors
+
+
+def require_memory(tensors: Iterable[torch.Tensor]) -> None:
+    if any(tensor.is_meta for tensor in tensors):
+        raise MemoryError("an operand was never allocated, because memory ran out. Recompute it.")
