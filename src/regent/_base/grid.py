@@ -23,7 +23,7 @@ def format_coords(coords: Mapping[str, int]) -> str:
 
 def mask_of(workers: Iterable[int]) -> int:
     """A set of workers as the bits of one integer, which is how messages are addressed."""
-    return sum(1 << worker for worker in set(workers))
+    return sum({1 << worker for worker in workers})
 
 
 def workers_in(mask: int) -> Iterator[int]:
@@ -113,9 +113,11 @@ class Grid:
 
     def worker_at(self, coords: Mapping[str, int]) -> int:
         """The worker at `coords`, which may leave out dimensions of size 1, or all of them."""
+        if not coords:
+            return self.workers[0]
         point = {self.axis(name): [self._checked(name, k)] for name, k in coords.items()}
         missing = [name for name, n in self.sizes.items() if n > 1 and name not in coords]
-        if coords and missing:
+        if missing:
             raise ValueError(f"a coordinate is missing for {missing}; give them all, or none")
         return self._select(point)[0]
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d as c10d
 from torch.utils import _python_dispatch, _pytree
 
@@ -83,8 +84,10 @@ def enable_foreach(cls: type[torch.Tensor]) -> None:
 
 #: A context in which dispatch modes and subclasses are ignored.
 no_dispatch = _C._DisableTorchDispatch
-dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
-function_mode_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
+_mode_count = _C._len_torch_dispatch_stack
+_mode_at = _C._get_dispatch_stack_at
+_function_mode_enabled = _C._is_torch_function_mode_enabled
+_transforms_active = _C._are_functorch_transforms_active
 suspend_modes = _python_dispatch._disable_current_modes
 
 
@@ -100,14 +103,21 @@ def mode_stack() -> list[Any]:
 
 
 def set_mode_stack(modes: Sequence[Any]) -> None:
-    for _ in range(dispatch_mode_count()):
+    for _ in range(_mode_count()):
         _python_dispatch._pop_mode()
     for mode in modes:
         _python_dispatch._push_mode(mode)
 
 
-def in_forward_ad() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+def dispatch_is_plain(own_mode: type) -> bool:
+    """Whether nothing but `own_mode` would see or alter an operator that needs no gradient."""
+    modes = _mode_count()
+    return (
+        (not modes or (modes == 1 and type(_mode_at(0)) is own_mode))
+        and forward_ad._current_level < 0
+        and not _function_mode_enabled()
+        and not _transforms_active()
+    )
 
 
 @contextlib.contextmanager

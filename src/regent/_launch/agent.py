@@ -10,12 +10,13 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
-import pickle
 import resource
+import select
 import shutil
 import socket
 import subprocess
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -24,10 +25,11 @@ from typing import Any
 import zmq
 
 from regent._base.grid import workers_in
-from regent._base.limits import HEARTBEAT_SECONDS
+from regent._base.limits import HEARTBEAT_SECONDS, MAX_RANKS_PER_HOST
 from regent._launch.spawn import last_words, spawn
 from regent._protocol import messages
 from regent._protocol.tally import Tally
+from regent._transport.channels import Channel
 from regent._transport.sockets import Inbox, Outbox
 
 
@@ -43,15 +45,17 @@ class _Output:
 
     def __init__(self, path: str, worker: int, stream: str) -> None:
         os.mkfifo(path, 0o600)
+        self.path = path
         self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self._poller = select.poll()
+        self._poller.register(self.descriptor, select.POLLIN)
         self._label = (worker, stream)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def read(self) -> messages.Printed | None:
-        try:
-            data = os.read(self.descriptor, 1 << 20)
-        except BlockingIOError:
+        if not self._poller.poll(0):
             return None
+        data = os.read(self.descriptor, 1 << 16)
         return messages.Printed(*self._label, self._decoder.decode(data))
 
 
@@ -59,8 +63,8 @@ class _Output:
 class _Worker:
     server: _Server
     outputs: list[_Output]
-    commands: Outbox | None = None
-    signals: Outbox | None = None
+    commands: Channel | None = None
+    signals: Channel | None = None
 
 
 class Agent:
@@ -69,23 +73,32 @@ class Agent:
         self._context = zmq.Context()
         self._inbox = Inbox(self._context, directory, "agent")
         self._controller = Outbox(self._context, directory, "controller")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(os.path.join(directory, "workers"))
+        self._listener.listen(2 * MAX_RANKS_PER_HOST)
         self._tally = Tally()
         self._servers: dict[frozenset[tuple[str, str]], _Server] = {}
         self._workers: dict[int, _Worker] = {}
         self._beats: dict[int, messages.Beat] = {}
         self._lifeline = lifeline
-        self._poller = zmq.Poller()
-        self._readers: dict[Any, Callable[[], None]] = {}
-        self._poller.register(lifeline, zmq.POLLIN)
-        self._watch(self._inbox.socket, self._receive)
+        self._poller = select.poll()
+        self._readers: dict[int, Callable[[], None]] = {}
+        #: Channels with data that did not fit, by descriptor.
+        self._choked: dict[int, Channel] = {}
+        self._poller.register(lifeline, select.POLLIN)
+        self._watch(self._inbox.descriptor, self._hear_controller)
+        self._watch(self._listener.fileno(), self._accept)
 
     def run(self) -> None:
         pulse_due = 0.0
+        self._hear_controller()
         while True:
-            for source, _ in self._poller.poll(int(HEARTBEAT_SECONDS * 500)):
+            for source, events in self._poller.poll(HEARTBEAT_SECONDS * 500):
                 if source == self._lifeline:
                     return
-                if reader := self._readers.get(source):
+                if source in self._choked and self._choked[source].flush():
+                    self._poller.modify(self._choked.pop(source).socket, select.POLLIN)
+                if events != select.POLLOUT and (reader := self._readers.get(source)):
                     reader()
             if time.monotonic() >= pulse_due:
                 self._controller.send(messages.Pulse(list(self._beats.values())))
@@ -105,12 +118,13 @@ class Agent:
                 server.process.wait()
         shutil.rmtree(self._directory, ignore_errors=True)
 
-    def _watch(self, source: Any, reader: Callable[[], None]) -> None:
+    def _watch(self, source: int, reader: Callable[[], None]) -> None:
         self._readers[source] = reader
-        self._poller.register(source, zmq.POLLIN)
+        self._poller.register(source, select.POLLIN)
 
-    def _unwatch(self, source: Any) -> None:
+    def _unwatch(self, source: int) -> None:
         del self._readers[source]
+        self._choked.pop(source, None)
         self._poller.unregister(source)
 
     def _tell(self, *news: Any) -> None:
@@ -118,36 +132,69 @@ class Agent:
             if message is not None:
                 self._controller.send(message)
 
-    def _receive(self) -> None:
-        frame = self._inbox.socket.recv()
-        match message := pickle.loads(frame):
-            case messages.Batch():
-                for worker in workers_in(message.workers & self._tally.alive):
-                    self._workers[worker].commands.socket.send(frame)  # type: ignore[union-attr]
-                self._tell(*self._tally.sent(message.seq, message.workers))
-            case messages.Done():
-                # What a worker printed must reach the controller before its acknowledgement.
-                if sender := self._workers.get(message.workers.bit_length() - 1):
-                    self._tell(*(output.read() for output in sender.outputs))
-                self._tell(*self._tally.done(message))
-            case messages.Beat():
-                self._beats[message.worker] = message
-            case messages.Signal():
-                self._signal(message)
-                if isinstance(message.token, messages.GroupBroken):
-                    self._tell(message)
-            case messages.Launch():
-                self._launch(message)
-            case messages.Started() if message.worker in self._workers:
-                self._connect(message)
-            case messages.Stop():
-                for server in self._servers.values():
-                    with contextlib.suppress(OSError):
-                        server.connection.send(message)
+    def _relay(self, channel: Channel | None, frame: bytes) -> None:
+        if channel is not None and channel.socket.fileno() >= 0 and not channel.send(frame):
+            self._choked[channel.socket.fileno()] = channel
+            self._poller.modify(channel.socket, select.POLLIN | select.POLLOUT)
+
+    def _hear_controller(self) -> None:
+        for frame in self._inbox.drain():
+            match message := messages.decode(frame):
+                case messages.Batch():
+                    for worker in workers_in(message.workers & self._tally.alive):
+                        self._relay(self._workers[worker].commands, frame)
+                    self._tell(*self._tally.sent(message.seq, message.workers))
+                case messages.Signal():
+                    self._signal(message)
+                case messages.Launch():
+                    self._launch(message)
+                case messages.Stop():
+                    for server in self._servers.values():
+                        with contextlib.suppress(OSError):
+                            server.connection.send(message)
+
+    def _accept(self) -> None:
+        channel = Channel(self._listener.accept()[0])
+        channel.socket.setblocking(False)
+        self._watch(channel.socket.fileno(), lambda: self._hear_worker(channel))
+
+    def _hang_up(self, channel: Channel | None) -> None:
+        if channel is not None and channel.socket.fileno() >= 0:
+            self._unwatch(channel.socket.fileno())
+            channel.socket.close()
+
+    def _hear_worker(self, channel: Channel) -> None:
+        try:
+            frames = channel.receive()
+        except EOFError:  # The fork server will say how it died.
+            return self._hang_up(channel)
+        for message in map(messages.decode, frames):
+            match message:
+                case messages.Done():
+                    # What a worker printed must reach the controller before this does.
+                    if sender := self._workers.get(message.workers.bit_length() - 1):
+                        self._tell(*[output.read() for output in sender.outputs])
+                    self._tell(*self._tally.done(message))
+                case messages.Beat():
+                    self._beats[message.worker] = message
+                case messages.Signal():
+                    self._signal(message)
+                    if isinstance(message.token, messages.GroupBroken):
+                        self._tell(message)
+                case messages.Started() if message.worker in self._workers:
+                    self._greet(message, channel)
+
+    def _greet(self, started: messages.Started, channel: Channel) -> None:
+        worker = self._workers[started.worker]
+        setattr(worker, "signals" if started.for_signals else "commands", channel)
+        if worker.commands and worker.signals:
+            self._tally.started(started.worker)
+            self._tell(started)
 
     def _signal(self, message: messages.Signal) -> None:
+        frame = messages.encode(message)
         for worker in workers_in(message.workers & self._tally.alive):
-            self._workers[worker].signals.send(message.token)  # type: ignore[union-attr]
+            self._relay(self._workers[worker].signals, frame)
 
     def _launch(self, launch: messages.Launch) -> None:
         key = frozenset(launch.env.items())
@@ -173,17 +220,10 @@ class Agent:
                 pass_fds=[theirs.fileno()],
             )
         server = _Server(process, Connection(ours.detach()), log)
-        self._watch(server.connection.fileno(), lambda: self._hear_from(server))
+        self._watch(server.connection.fileno(), lambda: self._hear_server(server))
         return server
 
-    def _connect(self, started: messages.Started) -> None:
-        worker = self._workers[started.worker]
-        worker.commands = Outbox(self._context, self._directory, f"{started.worker}")
-        worker.signals = Outbox(self._context, self._directory, f"{started.worker}.signals")
-        self._tally.started(started.worker)
-        self._tell(started)
-
-    def _hear_from(self, server: _Server) -> None:
+    def _hear_server(self, server: _Server) -> None:
         try:
             self._exited(server.connection.recv())
         except (EOFError, ConnectionError):
@@ -201,25 +241,22 @@ class Agent:
             self._tell(output.read())
             self._unwatch(output.descriptor)
             os.close(output.descriptor)
-        for outbox in filter(None, (worker.commands, worker.signals)):
-            outbox.socket.close()
-        for suffix in ("", ".signals", ".stdout", ".stderr"):
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{self._directory}/{exited.worker}{suffix}")
+                os.unlink(output.path)
+        self._hang_up(worker.commands)
+        self._hang_up(worker.signals)
         self._tell(exited, *self._tally.exited(exited.worker))
         self._signal(messages.Signal(self._tally.alive, messages.Died(exited.worker)))
 
 
 def main(directory: str, lifeline: str) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # It holds about eight descriptors per worker.
+    with contextlib.suppress(ValueError, OSError):  # It holds four descriptors per worker.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     agent = Agent(directory, int(lifeline))
     try:
         agent.run()
     except BaseException:
-        import traceback
-
         with contextlib.suppress(OSError):
             os.write(int(lifeline), traceback.format_exc().encode())
     agent.shut_down()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
+import select
 import shutil
 import socket
 import subprocess
@@ -15,6 +15,7 @@ import zmq
 
 from regent._base.limits import timeouts
 from regent._launch.spawn import last_words, spawn
+from regent._protocol.messages import decode
 from regent._transport.sockets import Inbox, Outbox, private_directory
 
 
@@ -40,10 +41,11 @@ class AgentLink:
         self._context = zmq.Context()
         self._inbox = Inbox(self._context, self._directory, "controller")
         self._outbox = Outbox(self._context, self._directory, "agent")
-        self._poller = zmq.Poller()
-        for source in (self._inbox.socket, self._bell.fileno(), self._lifeline.fileno()):
-            self._poller.register(source, zmq.POLLIN)
+        self._poller = select.poll()
+        for source in (self._inbox.descriptor, self._bell.fileno(), self._lifeline.fileno()):
+            self._poller.register(source, select.POLLIN)
         self._silence = 0.0
+        self._early = self._inbox.drain()  # Its descriptor signals nothing until this is called.
 
     def send(self, message: Any) -> None:
         self._outbox.send(message)
@@ -53,10 +55,11 @@ class AgentLink:
             self._clapper.send(b"\0")
 
     def receive(self, seconds: float) -> list[Any]:
-        started, received = time.monotonic(), []
+        started = time.monotonic()
+        received, self._early = [decode(frame) for frame in self._early], []
         for source, _ in self._poller.poll(int(seconds * 1000)):
-            if source is self._inbox.socket:
-                received.append(pickle.loads(source.recv()))
+            if source == self._inbox.descriptor:
+                received += map(decode, self._inbox.drain())
             elif source == self._bell.fileno():
                 self._bell.recv(4096)
             elif not received:

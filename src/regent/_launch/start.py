@@ -104,7 +104,9 @@ def _threads_per_worker(ranks: int, environ: Mapping[str, str]) -> int:
     return max(cores // ranks, 1)
 
 
-def _start(link: Callable[[], Link], sizes: dict[str, int], device: str, env: dict[str, str]) -> Mesh:
+def _start(
+    link: Callable[[], Link], sizes: dict[str, int], device: str, env: dict[str, str]
+) -> Mesh:
     threads = _threads_per_worker(math.prod(sizes.values()), {**os.environ, **env})
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     with _lock:

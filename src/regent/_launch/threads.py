@@ -14,7 +14,7 @@ from regent._base.limits import HEARTBEAT_SECONDS
 from regent._protocol import messages
 from regent._protocol.tally import Tally
 from regent._transport.groups import Groups, Stores, memory_stores
-from regent._transport.interrupts import SHUTDOWN, Interrupts
+from regent._transport.interrupts import SHUTDOWN, Interrupts, join_helpers
 from regent._worker.executor import Executor
 
 
@@ -100,6 +100,7 @@ class ThreadLink:
 
     def close(self) -> None:
         self.send(messages.Stop(self._tally.alive))
+        join_helpers(2.0)
 
     def disown(self) -> None:
         pass

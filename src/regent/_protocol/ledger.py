@@ -109,8 +109,8 @@ class Ledger:
             first = min(failure, rival, key=lambda f: (f.blame, f.worker))
             spoiled = tuple({*failure.spoiled, *rival.spoiled})
             record.failures[failure.position] = first._replace(spoiled=spoiled)
-        for reply in done.replies:
-            record.replies.setdefault(reply.position, {})[reply.worker] = reply.value
+        for worker, position, reply in done.replies:
+            record.replies.setdefault(position, {})[worker] = reply
         return self._advance()
 
     def lost(self, worker: int) -> list[Outcome]:

@@ -8,10 +8,22 @@ Sets of workers are bit masks. Tensors and templates share one space of ids, nev
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from regent._base.grid import Grid
+
+
+def encode(message: Any) -> bytes:
+    """As a class number and a plain tuple, which pickles five times faster than the class."""
+    return pickle.dumps((_NUMBERS[type(message)], *message), pickle.HIGHEST_PROTOCOL)
+
+
+def decode(frame: bytes) -> Any:
+    number, *fields = pickle.loads(frame)
+    return tuple.__new__(_ENVELOPES[number], fields)
+
 
 # Commands, which a worker runs in order. The two commonest are not classes:
 #
@@ -145,8 +157,11 @@ class Verdict(NamedTuple):
 
 
 class Started(NamedTuple):
+    """The first message on each of a worker's two channels."""
+
     worker: int
     pid: int
+    for_signals: bool = False
 
 
 class Failure(NamedTuple):
@@ -166,19 +181,14 @@ class Failure(NamedTuple):
     spoiled: tuple[int, ...] = ()
 
 
-class Reply(NamedTuple):
-    worker: int
-    position: int
-    value: Any
-
-
 class Done(NamedTuple):
     """These workers have finished a batch."""
 
     seq: int
     workers: int
     failures: list[Failure]
-    replies: list[Reply]
+    #: ``(worker, position of the command, pickled value)``
+    replies: list[tuple[int, int, bytes]]
 
 
 class Beat(NamedTuple):
@@ -206,3 +216,7 @@ class Printed(NamedTuple):
 class Exited(NamedTuple):
     worker: int
     reason: str
+
+
+_ENVELOPES = (Launch, Batch, Signal, Stop, Started, Done, Beat, Pulse, Printed, Exited)
+_NUMBERS: dict[type, int] = {kind: number for number, kind in enumerate(_ENVELOPES)}

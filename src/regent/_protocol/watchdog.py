@@ -83,11 +83,15 @@ class Watchdog:
             for watch in self._watches.values():
                 watch.heard, watch.moved = min(watch.heard + gap, now), min(watch.moved + gap, now)
 
-    def _stall(self, owed: dict[int, Record], now: float, limit: float, fatal: bool) -> Stall | None:
+    def _stall(
+        self, owed: dict[int, Record], now: float, limit: float, fatal: bool
+    ) -> Stall | None:
         watches = {worker: self._watches[worker] for worker in owed}
         stuck = {w: watch for w, watch in watches.items() if now - watch.moved > limit}
         alive = {w: now - watch.heard < 3 * HEARTBEAT_SECONDS for w, watch in watches.items()}
-        working = {w for w, watch in watches.items() if not (alive[w] and watch.beat.waits_for_peers)}
+        working = {
+            w for w, watch in watches.items() if not (alive[w] and watch.beat.waits_for_peers)
+        }
         # A rank that waits for a peer is to blame only if no peer is doing anything else.
         waits_on_others = {w for w in stuck if any(owed[w].workers >> v & 1 for v in working - {w})}
         lagging = sorted(w for w in stuck if w in working or w not in waits_on_others)

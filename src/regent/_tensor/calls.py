@@ -200,7 +200,9 @@ class Request:
         for index, operand in enumerate(operands):
             cell = operand._handle.cell
             # Even a mere reader's value is forgotten: a write through NumPy leaves no trace.
-            cell.state = self.place.joined([cell.state, state] if index in written else [cell.state])
+            cell.state = self.place.joined(
+                [cell.state, state] if index in written else [cell.state]
+            )
             if index in written:
                 torch.autograd.graph.increment_version(operand)
 
@@ -273,7 +275,7 @@ class Request:
 
         def decode(replies: list[Any]) -> Any:
             ((skeleton, pieces),) = replies
-            return payload.loads(skeleton, reads.unpack(place, pieces).__getitem__)
+            return payload.loads(skeleton, [*map(payload.unpack, pieces)].__getitem__)
 
         if operands:
             # A batch of its own, so that the worker acknowledges it before it starts to wait.

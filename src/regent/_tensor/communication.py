@@ -33,17 +33,26 @@ def _place(tensor: RemoteTensor) -> Place:
 
 
 def _collective(
-    tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool, in_place: bool = False
+    tensor: RemoteTensor,
+    axes: tuple[int, ...],
+    reduction: str,
+    scatter: bool,
+    in_place: bool = False,
 ) -> RemoteTensor:
     handle = tensor._handle
     state, whole = handle.cell.state, in_place and handle.covers_storage
-    place, key = state.place, ("reduce", handle.spec, state, axes, reduction, scatter, in_place, whole)
+    place, key = (
+        state.place,
+        ("reduce", handle.spec, state, axes, reduction, scatter, in_place, whole),
+    )
     plan = place.plans.get(key)
     if plan is None:
         grid, name = place.grid, reductions.collective_kind(reduction, scatter)
         check_call(name, [("tensor", tensor)], place)
         shape = reductions.reduced_shape(handle.spec, grid.size(axes), reduction, scatter)
-        after = place.state(View.PER_RANK, reductions.reduced_types(state.types, grid, axes, scatter))
+        after = place.state(
+            View.PER_RANK, reductions.reduced_types(state.types, grid, axes, scatter)
+        )
         template = ReduceTemplate(
             name=name,
             operand_count=1,
@@ -93,7 +102,9 @@ def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatte
         return _collective(tensor, axes, reduction, scatter)
     if reduction in ("sum", "avg", "stack"):
         return _Linear.apply(tensor, axes, reduction, scatter)
-    reductions.reduced_shape(tensor._handle.spec, _place(tensor).grid.size(axes), reduction, scatter)
+    reductions.reduced_shape(
+        tensor._handle.spec, _place(tensor).grid.size(axes), reduction, scatter
+    )
     local = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
     return local(_Linear.apply(tensor, axes, "stack", scatter), 0)  # type: ignore[operator]
 
@@ -242,7 +253,9 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
             receivers=frozenset(destination.grid.workers),
         )
         route = source.session.route(sum(1 << s for s in senders) | destination.route.mask)
-        plan = Plan(template, wiring.result_state(handle.cell.state), route=route, collectives=[kind])
+        plan = Plan(
+            template, wiring.result_state(handle.cell.state), route=route, collectives=[kind]
+        )
         remember(source, key, plan)
     return plan.issue([tensor])[0]  # type: ignore[no-any-return]
 

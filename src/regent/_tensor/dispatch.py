@@ -15,8 +15,8 @@ from regent._base import torch_private
 from regent._base.limits import BATCH_COMMANDS
 from regent._base.source import call_site
 from regent._base.torch_private import make_wrapper, tree_leaves, tree_map_only
-from regent._protocol.messages import Grow
 from regent._protocol.ledger import Effects
+from regent._protocol.messages import Grow
 from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
@@ -36,7 +36,9 @@ default_dtype = torch.get_default_dtype
 PLAIN = object()
 
 
-def _scan(value: Any, runtime: bool, key: list[Any], tensors: list[Any], scalars: list[Any]) -> None:
+def _scan(
+    value: Any, runtime: bool, key: list[Any], tensors: list[Any], scalars: list[Any]
+) -> None:
     """Add one argument to the key, and to the operands if it travels with the call."""
     kind = type(value)
     if kind in NUMBERS:
@@ -102,7 +104,11 @@ def run(
     if type(plan) is not Plan:
         return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
     if plan.simple:
-        return issue_simple(plan, tensors, scalars)
+        ids, cells = [], []
+        for tensor in tensors:
+            ids.append(tensor._handle.id)
+            cells.append(tensor._handle.cell)
+        return issue_simple(plan, ids + scalars, cells)
 
     if plan.seeded:
         scalars.append(draws.next_seed(schema.named(args, kwargs or {}).get("generator")))
@@ -116,19 +122,17 @@ def run(
     return assemble(plan.result, outputs, tensors)
 
 
-def issue_simple(plan: Plan, tensors: Sequence[RemoteTensor], scalars: Sequence[Any]) -> Any:
-    """`Plan.issue`, unrolled for a call that makes one new tensor and does nothing else."""
+def issue_simple(plan: Plan, operands: Sequence[Any], cells: list[Cell]) -> Any:
+    """`Plan.issue`, unrolled for a call that makes one new tensor and does nothing else.
+
+    `operands` are the tensors' ids and then the scalars. `cells` are the tensors' storages.
+    """
     route = plan.route
     if route.blocked or len(route.queue) >= BATCH_COMMANDS:
         route.wait()
     id_, cell = new_id(), Cell(plan.state, plan.nbytes)
-    command, cells = [plan.id, id_], []
-    for tensor in tensors:
-        handle = tensor._handle
-        command.append(handle.id)
-        cells.append(handle.cell)
     cells.append(cell)
-    route.queue.append((route, (*command, *scalars), plan.effects, cells, call_site(3)))
+    route.queue.append((route, (plan.id, id_, *operands), plan.effects, cells, call_site(3)))
     result = make_wrapper(*plan.simple)  # type: ignore[misc]
     result._handle = Handle(id_, plan.spec, cell, 0)
     return result

@@ -19,7 +19,14 @@ from regent._tensor.calls import Placed, ProcessGroup, Request
 from regent._tensor.places import Place
 from regent._transport import payload
 
-_COUNTERS = ("ops", "messages", "bytes_via_controller", "live_tensors", "plan_misses", "round_trips")
+_COUNTERS = (
+    "ops",
+    "messages",
+    "bytes_via_controller",
+    "live_tensors",
+    "plan_misses",
+    "round_trips",
+)
 _INDEX = Signature((fresh(Spec((), (), torch.int64, CPU), 0),), (), paths=("",))
 _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 

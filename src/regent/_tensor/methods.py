@@ -6,21 +6,19 @@ They need the modules that create remote tensors, so they are attached to the cl
 from __future__ import annotations
 
 import copy
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from regent._base import torch_private
 from regent._base.grid import format_coords
-from regent._base.source import full_site, steps
+from regent._base.source import full_site
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Drop
 from regent._rules.types import AxisType
-from regent._tensor import communication, operators, reads
+from regent._tensor import arithmetic, communication, operators, reads
 from regent._tensor.activation import Activation, active_place
-from regent._tensor.checks import last_refusal, require_gpus
+from regent._tensor.checks import require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import State
 from regent._tensor.tensor import RemoteTensor, rebind
@@ -190,53 +188,10 @@ class _Methods(RemoteTensor):
             torch.Tensor.backward(self, *args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def _raise_if_refused() -> None:
-    """Raise the TypeError that PyTorch swallowed while evaluating the caller's operator."""
-    frame = sys._getframe(2)
-    if (frame.f_code, frame.f_lasti) in steps(last_refusal.site):
-        last_refusal.site = None
-        raise TypeError(last_refusal.message)
-
-
-def _operator(name: str) -> Callable[[Any, Any], Any]:
-    inherited = getattr(torch.Tensor, name)
-
-    def method(self: Any, other: Any) -> Any:
-        result = inherited(self, other)
-        if result is NotImplemented:
-            _raise_if_refused()
-        return result
-
-    return method
-
-
-def _reflected_operator(name: str) -> Callable[[Any, Any], Any]:
-    inherited = getattr(torch.Tensor, name)
-
-    def method(self: Any, other: Any) -> Any:
-        if isinstance(other, torch.Tensor):
-            # Python comes here after a refused ``plain += remote``, and would lose the write.
-            _raise_if_refused()
-            result = getattr(torch.Tensor, name.replace("__r", "__", 1))(other, self)
-        else:
-            result = inherited(self, other)
-        if result is NotImplemented:
-            _raise_if_refused()
-        return result
-
-    return method
-
-
 def _install() -> None:
-    for name, member in vars(_Methods).items():
+    for name, member in (vars(_Methods) | arithmetic.operators()).items():
         if callable(member) or isinstance(member, property):
             setattr(RemoteTensor, name, member)
-    arithmetic = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
-    for stem in arithmetic:
-        setattr(RemoteTensor, f"__r{stem}__", _reflected_operator(f"__r{stem}__"))
-    for stem in (*arithmetic, *(f"i{stem}" for stem in arithmetic), *"eq ne lt le gt ge".split()):
-        if hasattr(torch.Tensor, f"__{stem}__"):
-            setattr(RemoteTensor, f"__{stem}__", _operator(f"__{stem}__"))
     torch_private.enable_foreach(RemoteTensor)
     # A plain tensor that took a wrapper's storage would crash the process at its next use.
     torch_private.on_data_assignment(

@@ -58,7 +58,9 @@ def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> A
     ambient = (draws.per_rank_dims.get(), draws.installed.salts if schema.random else None)
     device = kwargs.get("device")
     if device is not None and device.type == "meta":
-        args = torch_private.tree_map_only(RemoteTensor, lambda t: t._handle.spec.empty("meta"), args)
+        args = torch_private.tree_map_only(
+            RemoteTensor, lambda t: t._handle.spec.empty("meta"), args
+        )
     place = None
     if not any(schema.operands(args, kwargs)) or (device is not None and device.type == "cuda"):
         place = _factory_place(kwargs, mode)
@@ -112,7 +114,10 @@ _SELECT, _SLICE = schema_of(aten.select.int), schema_of(aten.slice.Tensor)
 def _select(tensor: RemoteTensor, dim: int, index: int) -> Any:
     """The index stays out of the key, so a loop over rows needs one plan."""
     spec = tensor._handle.spec
-    if not -len(spec.shape) <= dim < len(spec.shape) or not -spec.shape[dim] <= index < spec.shape[dim]:
+    if (
+        not -len(spec.shape) <= dim < len(spec.shape)
+        or not -spec.shape[dim] <= index < spec.shape[dim]
+    ):
         spec.empty("meta").select(dim, index)  # Raises PyTorch's own error.
     shift = index % spec.shape[dim] * spec.strides[dim] * spec.itemsize
     return run(_SELECT, (tensor, dim, index), None, shift=shift)

@@ -81,7 +81,9 @@ def plan_call(
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
     promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in handles], prediction)
-    body = torch_private.custom_op_body(schema.op, (handles[0].spec.device if handles else CPU).type)
+    body = torch_private.custom_op_body(
+        schema.op, (handles[0].spec.device if handles else CPU).type
+    )
     template = OpTemplate(
         name=str(schema),
         operand_count=len(named),

@@ -52,7 +52,9 @@ class Plan:
         reads = tuple({*template.reads, *viewed})
         facts = (writes, len(outputs), collectives)
         self.effects = Effects(template.name, state.place.grid, reads, *facts)
-        self.partial_effects = Effects(template.name, state.place.grid, (*reads, *overwrites), *facts)
+        self.partial_effects = Effects(
+            template.name, state.place.grid, (*reads, *overwrites), *facts
+        )
 
         #: The arguments of the wrapper, for the commonest case: one new tensor and nothing else.
         self.simple: tuple[Any, ...] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import Cell, RemoteTensor
 from regent._transport import payload
+from regent._transport.payload import Payload
 
 T = TypeVar("T")
 
@@ -34,13 +36,14 @@ def ask(
     decode: Callable[[list[Any]], T],
 ) -> Future[T]:
     """Send `command` to `workers` now. The future decodes their replies, in that order."""
-    session, future = place.session, Future[T]()
+    session = place.session
+    future: Future[T] = Future()
 
     def answer(cause: Cause | None, replies: dict[int, Any]) -> None:
         def produce() -> T:
             if cause is not None:
                 raise reports.error_for(cause, session.fleet_of)
-            return decode([replies[worker] for worker in workers])
+            return decode([pickle.loads(replies[worker]) for worker in workers])
 
         future._complete(produce)
 
@@ -52,12 +55,6 @@ def ask(
     return future
 
 
-def unpack(place: Place, payloads: Sequence[payload.Payload]) -> list[torch.Tensor]:
-    place.route.count("bytes_via_controller", sum(len(piece.data) for piece in payloads))
-    with torch_private.no_dispatch():
-        return [payload.unpack(piece) for piece in payloads]
-
-
 def fetch(
     place: Place,
     workers: Sequence[int],
@@ -66,15 +63,22 @@ def fetch(
 ) -> Future[T]:
     """Fetch `tensors` from each of `workers`."""
     check_call("fetch", [(f"tensor{i}", tensor) for i, tensor in enumerate(tensors)], place)
-    check_message_size(sum(t.nbytes for t in tensors), "this fetch", "Fetch it in pieces.")
     handles = [tensor._handle for tensor in tensors]
+    specs = [handle.spec for handle in handles]
+    size = sum([spec.numel * spec.itemsize for spec in specs])
+    check_message_size(size, "this fetch", "Fetch it in pieces.")
+
+    def unpack(reply: list[Any]) -> list[torch.Tensor]:
+        pairs = zip(specs, reply, strict=True)
+        return [payload.unpack(Payload(s.shape, s.dtype, "cpu", *data)) for s, data in pairs]
+
     return ask(
         place,
         workers,
-        Fetch(tuple(handle.id for handle in handles)),
+        Fetch(tuple([handle.id for handle in handles])),
         Effects("fetch", place.grid, reads=range(len(handles))),
         [handle.cell for handle in handles],
-        lambda replies: decode([unpack(place, reply) for reply in replies]),
+        lambda replies: decode([unpack(reply) for reply in replies]),
     )
 
 

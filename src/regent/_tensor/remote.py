@@ -132,7 +132,9 @@ def _predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
         members = handle._place.grid.group(worker, handle._axes)
         rank, size = members.index(worker), len(members)
         backends = {"cpu": torch_private.stand_in_backend(rank, size)}
-        teams.append((torch_private.process_group(rank, size, backends), [m - first for m in members]))
+        teams.append(
+            (torch_private.process_group(rank, size, backends), [m - first for m in members])
+        )
         return teams[-1][0]
 
     with torch_private.fake_tensors(), contextlib.ExitStack() as stack:
@@ -168,7 +170,9 @@ def _dataless(specs: Sequence[Spec], aliasing: Sequence[tuple[int, int]]) -> lis
         low, high = extents.get(owner, (0, 0))
         extents[owner] = (min(low, offset // 16 * 16), max(high, offset + spec.nbytes))
     storages = {
-        owner: torch.empty((high - low + 31) // 16 * 16, dtype=torch.uint8, device=specs[owner].device)
+        owner: torch.empty(
+            (high - low + 31) // 16 * 16, dtype=torch.uint8, device=specs[owner].device
+        )
         for owner, (low, high) in extents.items()
     }
     tensors = []

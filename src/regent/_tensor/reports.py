@@ -25,7 +25,9 @@ def error_for(cause: Cause, fleets: Mapping[int, Fleet]) -> RegentError:
         assert cause.lost_worker is not None
         return fleets[cause.lost_worker].loss(cause.lost_worker)
     worker = failure.worker
-    coords = (cause.grid if cause.grid and worker in cause.grid else fleets[worker].grid).coords(worker)
+    coords = (cause.grid if cause.grid and worker in cause.grid else fleets[worker].grid).coords(
+        worker
+    )
     # Source text is looked up here, because only the controller has a notebook's cells.
     frames = [traceback.FrameSummary(*frame) for frame in failure.frames]
     on_worker = f"{''.join(traceback.format_list(frames))}{failure.summary}\n"

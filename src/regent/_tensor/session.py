@@ -12,7 +12,7 @@ import pickle
 import threading
 import time
 import traceback
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any, Protocol
@@ -195,10 +195,13 @@ class Session:
             self.link.send(message)
 
     def _send_batch(self, route: Route, entries: list[Entry]) -> None:
-        counts = Counter(map(itemgetter(2), entries))
+        counts: dict[Effects, int] = {}
         questions = []
-        if any(effects.answer for effects in counts):
-            questions = [at for at, entry in enumerate(entries) if entry[2].answer]
+        for position, entry in enumerate(entries):
+            effects = entry[2]
+            counts[effects] = counts.get(effects, 0) + 1
+            if effects.answer:
+                questions.append(position)
         self._count(route, counts)
         seq = next(self._seqs)
         if route.mask & ~self._ledger.dead:
@@ -219,8 +222,9 @@ class Session:
                 if len(route.fleets) > 1:
                     home = self.fleet_of[min(effects.grid.workers)]
             home.counters["live_tensors"] += effects.creates * times
-            for kind, fleet in itertools.product(effects.collectives, route.fleets):
-                fleet.collectives[kind] += times
+            for kind in effects.collectives:
+                for fleet in route.fleets:
+                    fleet.collectives[kind] += times
         route.count("ops", ops)
 
     def _add_backlog(self, route: Route, commands: int, size: int) -> None:
@@ -264,6 +268,8 @@ class Session:
             case messages.Done():
                 route, commands, size = self._in_flight.pop(message.seq)
                 self._add_backlog(route, -commands, -size)
+                for _, _, reply in message.replies:
+                    route.count("bytes_via_controller", len(reply))
                 for fleet in route.fleets:
                     fleet.finish_lines(message.workers)
                 self._deliver(self._ledger.done(message))

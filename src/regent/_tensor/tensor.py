@@ -78,7 +78,16 @@ class RemoteTensor(torch.Tensor):
 
 def wrapper_arguments(spec: Spec, offset: int = 0) -> tuple[Any, ...]:
     start = offset // spec.itemsize
-    return RemoteTensor, spec.shape, spec.strides, start, None, spec.dtype, torch.strided, spec.device
+    return (
+        RemoteTensor,
+        spec.shape,
+        spec.strides,
+        start,
+        None,
+        spec.dtype,
+        torch.strided,
+        spec.device,
+    )
 
 
 def wrap(handle: Handle, base: torch.Tensor | None = None) -> RemoteTensor:

@@ -7,8 +7,11 @@ first. An abandoned helper ends when its peers drop their side of the connection
 
 from __future__ import annotations
 
+import functools
 import queue
 import threading
+import time
+import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
@@ -16,6 +19,8 @@ T = TypeVar("T")
 
 #: Sent to a worker on a thread, which cannot be killed, to make it leave.
 SHUTDOWN = "shutdown"
+
+_helpers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class Interrupted(RuntimeError):
@@ -64,7 +69,7 @@ class Interrupts:
 
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
+            _start(functools.partial(_serve, self._jobs))
         self._jobs.put(attempt)
         self.wait(tokens, outcome.__len__)
         if not outcome:
@@ -97,4 +102,17 @@ def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
 def discard(things: list[Any]) -> None:
     """Empty `things` on a disposable thread, because destroying a stuck group blocks."""
     if things:
-        threading.Thread(target=things.clear, daemon=True).start()
+        _start(things.clear)
+
+
+def _start(target: Callable[[], None]) -> None:
+    thread = threading.Thread(target=target, name="regent-helper", daemon=True)
+    _helpers.add(thread)
+    thread.start()
+
+
+def join_helpers(seconds: float) -> None:
+    """Give helpers time to end. One that left C++ after Python had exited would abort."""
+    deadline = time.monotonic() + seconds
+    for thread in list(_helpers):
+        thread.join(max(deadline - time.monotonic(), 0))

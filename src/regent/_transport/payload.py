@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from regent._base.torch_private import no_dispatch
 from regent._rules.specs import CPU, Spec
 
 
@@ -18,9 +19,9 @@ class Payload(NamedTuple):
     """A tensor's elements, and the dense layout that they are in."""
 
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
     dtype: torch.dtype
     device_type: str
+    strides: tuple[int, ...]
     data: bytes
 
     @property
@@ -28,20 +29,26 @@ class Payload(NamedTuple):
         return Spec(self.shape, self.strides, self.dtype, torch.device(self.device_type))
 
 
-def pack(tensor: torch.Tensor) -> Payload:
-    device_type = tensor.device.type
-    if device_type != "cpu" or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+def elements(tensor: torch.Tensor) -> tuple[tuple[int, ...], bytes]:
+    """Dense strides, and the tensor's values laid out by them."""
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
         tensor = torch.empty_like(tensor, device=CPU).copy_(tensor.detach())
     # Autograd's stand-in for a gradient of zeros has no memory behind it.
     address, size = tensor.data_ptr(), tensor.nbytes
     data = bytes((ctypes.c_char * size).from_address(address)) if address else bytes(size)
-    return Payload(tuple(tensor.shape), tensor.stride(), tensor.dtype, device_type, data)
+    return tensor.stride(), data
+
+
+def pack(tensor: torch.Tensor) -> Payload:
+    return Payload(tuple(tensor.shape), tensor.dtype, tensor.device.type, *elements(tensor))
 
 
 def unpack(payload: Payload) -> torch.Tensor:
     """The tensor, on the CPU."""
-    tensor = torch.empty_strided(payload.shape, payload.strides, dtype=payload.dtype, device=CPU)
-    ctypes.memmove(tensor.data_ptr(), payload.data, len(payload.data))
+    shape, dtype, _, strides, data = payload
+    with no_dispatch():
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
     return tensor
 
 

@@ -1,4 +1,4 @@
-"""Control sockets. Each process binds an inbox; whoever has something to say connects.
+"""ZeroMQ sockets between controller and agent. Each binds an inbox, and connects to the other's.
 
 A connecting socket queues from the start and never blocks, so a slow or dead receiver
 cannot hold up a sender. The controller's backlog limit is what bounds those queues.
@@ -8,11 +8,12 @@ Each socket belongs to one thread.
 from __future__ import annotations
 
 import os
-import pickle
 import tempfile
 from typing import Any
 
 import zmq
+
+from regent._protocol.messages import encode
 
 # A socket's path must fit in about 100 bytes, with room for its name.
 _LONGEST_PARENT = 60
@@ -25,21 +26,20 @@ def private_directory() -> str:
     return tempfile.mkdtemp(prefix="regent-", dir=parent if short else "/tmp")
 
 
-def encode(message: Any) -> bytes:
-    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-
-
 class Inbox:
     def __init__(self, context: zmq.Context[Any], directory: str, name: str) -> None:
         self.socket = context.socket(zmq.PULL)
         self.socket.setsockopt(zmq.RCVHWM, 0)
         self.socket.bind(f"ipc://{directory}/{name}")
+        #: Becomes readable when `drain` has something new to do, and only then.
+        self.descriptor = self.socket.fileno()
+        self._item = [(self.socket, int(zmq.POLLIN))]
 
-    def receive(self) -> Any:
-        return pickle.loads(self.socket.recv())
-
-    def poll(self, seconds: float) -> bool:
-        return bool(self.socket.poll(int(seconds * 1000)))
+    def drain(self) -> list[bytes]:
+        frames = []
+        while zmq.zmq_poll(self._item, 0):
+            frames.append(self.socket.recv())
+        return frames
 
 
 class Outbox:

@@ -16,7 +16,7 @@ import cloudpickle
 
 from regent._base.source import is_internal
 from regent._protocol import messages
-from regent._protocol.messages import Batch, Beat, Done, Failure, Reply
+from regent._protocol.messages import Batch, Beat, Done, Failure
 from regent._rules.outputs import fresh
 from regent._rules.templates import OpTemplate, ReduceTemplate, TransferTemplate
 from regent._transport import payload
@@ -62,7 +62,8 @@ class Executor:
                     by_id.pop(command, None)
                 elif kind is not tuple:
                     if (value := self._handlers[kind](command)) is not None:
-                        done.replies.append(Reply(self.worker, self._position, value))
+                        reply = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+                        done.replies.append((self.worker, self._position, reply))
                 elif poisoned:
                     self._run_carefully(by_id[command[0]], command)
                 else:
@@ -117,9 +118,9 @@ class Executor:
             self.values.poison([tensor])
             raise
 
-    def _fetch(self, command: messages.Fetch) -> list[payload.Payload] | None:
+    def _fetch(self, command: messages.Fetch) -> list[tuple[tuple[int, ...], bytes]] | None:
         tensors = self.values.get(command.ids)
-        return None if self.values.any_poisoned(tensors) else list(map(payload.pack, tensors))
+        return None if self.values.any_poisoned(tensors) else list(map(payload.elements, tensors))
 
     def _call(self, command: messages.Call) -> Any:
         invocation = Invocation(command, self.values, self.groups, self._owns_process)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import queue
+import select
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import zmq
 
 from regent._base.limits import HEARTBEAT_SECONDS
-from regent._protocol.messages import Launch, Started
+from regent._protocol.messages import Launch, Started, decode, encode
+from regent._transport.channels import Channel
 from regent._transport.groups import Groups, file_stores
 from regent._transport.interrupts import Interrupts
-from regent._transport.sockets import Inbox, Outbox
 from regent._worker.executor import Executor
 
 _PR_SET_PDEATHSIG = 1
@@ -29,21 +31,25 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _take_on_environment(worker, launch, directory)
-    context = zmq.Context()
-    inbox, agent = Inbox(context, directory, f"{worker}"), Outbox(context, directory, "agent")
-    groups = Groups(worker, launch.device, file_stores(directory), Interrupts(), agent.send)
+    commands, signals = (Channel.connect(os.path.join(directory, "workers")) for _ in range(2))
+
+    def tell(message: Any) -> None:
+        commands.send(encode(message))
+
+    groups = Groups(worker, launch.device, file_stores(directory), Interrupts(), tell)
     executor = Executor(groups, owns_process=True)
-    signals = Inbox(context, directory, f"{worker}.signals")
-    arguments = (executor, signals, Outbox(context, directory, "agent"), parent)
-    threading.Thread(target=_listen, args=arguments, daemon=True).start()
-    acknowledge = _after_the_gpu(context, directory) if launch.device == "cuda" else agent.send
-    agent.send(Started(worker, os.getpid()))
-    while True:
-        done = executor.run(inbox.receive())
-        sys.stdout.flush()
-        sys.stderr.flush()
-        acknowledge(done)
-        del done
+    acknowledge = _after_the_gpu(tell) if launch.device == "cuda" else tell
+    signals.send(encode(Started(worker, os.getpid(), for_signals=True)))
+    tell(Started(worker, os.getpid()))
+    threading.Thread(target=_listen, args=(executor, signals, parent), daemon=True).start()
+    with contextlib.suppress(EOFError):
+        while True:
+            for done in map(executor.run, map(decode, commands.receive())):
+                sys.stdout.flush()
+                sys.stderr.flush()
+                acknowledge(done)
+                del done
+    os._exit(1)
 
 
 def _take_on_environment(worker: int, launch: Launch, directory: str) -> None:
@@ -69,21 +75,23 @@ def _take_on_environment(worker: int, launch: Launch, directory: str) -> None:
         torch.cuda.init()
 
 
-def _listen(executor: Executor, signals: Inbox, agent: Outbox, parent: int) -> None:
-    due = 0.0
-    while os.getppid() == parent:
-        if time.monotonic() >= due:
-            agent.send(executor.beat())
-            due = time.monotonic() + HEARTBEAT_SECONDS
-        if signals.poll(HEARTBEAT_SECONDS):
-            executor.groups.signal(signals.receive())
+def _listen(executor: Executor, signals: Channel, parent: int) -> None:
+    poller, due = select.poll(), 0.0
+    poller.register(signals.socket, select.POLLIN)
+    with contextlib.suppress(EOFError):
+        while os.getppid() == parent:
+            if time.monotonic() >= due:
+                signals.send(encode(executor.beat()))
+                due = time.monotonic() + HEARTBEAT_SECONDS
+            if poller.poll(HEARTBEAT_SECONDS * 1000):
+                for frame in signals.receive():
+                    executor.groups.signal(decode(frame).token)
     os._exit(1)
 
 
-def _after_the_gpu(context: zmq.Context[Any], directory: str) -> Any:
+def _after_the_gpu(tell: Callable[[Any], None]) -> Callable[[Any], None]:
     """Acknowledge each batch once its kernels have run, without holding up the next batch."""
     launched: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-    agent = Outbox(context, directory, "agent")
 
     def acknowledge() -> None:
         while True:
@@ -93,7 +101,7 @@ def _after_the_gpu(context: zmq.Context[Any], directory: str) -> Any:
             except RuntimeError as error:  # A device-side fault leaves the context unusable.
                 print(f"the GPU failed: {error}", file=sys.stderr, flush=True)
                 os._exit(1)
-            agent.send(done)
+            tell(done)
 
     threading.Thread(target=acknowledge, daemon=True).start()
     return lambda done: launched.put((torch.cuda.current_stream().record_event(), done))

@@ -1,0 +1,96 @@
+"""Python's operators on remote tensors.
+
+They are overridden for two reasons. PyTorch's turn any TypeError into NotImplemented, which
+would hide a refused call's message or, for ``plain += remote``, lose the write. And where
+no gradient is needed, looking the plan up directly costs half as much as the dispatcher.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from regent._base.source import steps
+from regent._base.torch_private import Op, dispatch_is_plain
+from regent._rules.writes import schema_of
+from regent._tensor.activation import MeshMode
+from regent._tensor.checks import last_refusal
+from regent._tensor.dispatch import default_dtype, grad_enabled, issue_simple
+from regent._tensor.plans import Plan
+from regent._tensor.tensor import RemoteTensor
+
+aten = torch.ops.aten
+Operator = Callable[[Any, Any], Any]
+
+#: Operators that are exactly one ATen call, which autocast leaves alone.
+_DIRECT = {
+    "add": aten.add.Tensor,
+    "sub": aten.sub.Tensor,
+    "mul": aten.mul.Tensor,
+    "truediv": aten.div.Tensor,
+}
+_ARITHMETIC = (*_DIRECT, "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _raise_if_refused() -> None:
+    """Raise the TypeError that PyTorch swallowed while evaluating the caller's operator."""
+    frame = sys._getframe(2)
+    if (frame.f_code, frame.f_lasti) in steps(last_refusal.site):
+        last_refusal.site = None
+        raise TypeError(last_refusal.message)
+
+
+def _forward(inherited: Operator, op: Op | None) -> Operator:
+    schema = op and schema_of(op)
+
+    def operator(self: Any, other: Any) -> Any:
+        if schema and not self.requires_grad and dispatch_is_plain(MeshMode):
+            # These are the keys that `dispatch.run` builds, so it has made the plan, or will.
+            a, kind, plan = self._handle, type(other), None
+            state = a.cell.state
+            key = (schema, None, grad_enabled(), default_dtype(), a.spec, state, False)
+            if kind is RemoteTensor:
+                if not other.requires_grad:
+                    b = other._handle
+                    plan = state.place.plans.get((*key, b.spec, b.cell.state, False))
+                    if type(plan) is Plan and plan.simple:
+                        return issue_simple(plan, (a.id, b.id), [a.cell, b.cell])
+            elif kind is float or (kind is int and -(2**63) <= other < 2**63):
+                plan = state.place.plans.get((*key, kind))
+                if type(plan) is Plan and plan.simple:
+                    return issue_simple(plan, (a.id, other), [a.cell])
+        result = inherited(self, other)
+        if result is NotImplemented:
+            _raise_if_refused()
+        return result
+
+    return operator
+
+
+def _reflected(inherited: Operator, forward: Operator) -> Operator:
+    def operator(self: Any, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            _raise_if_refused()  # Python comes here after a refused ``plain += remote``.
+            result = forward(other, self)
+        else:
+            result = inherited(self, other)
+        if result is NotImplemented:
+            _raise_if_refused()
+        return result
+
+    return operator
+
+
+def operators() -> dict[str, Operator]:
+    """The special methods to give `RemoteTensor`, by name."""
+    methods = {}
+    for stem in (*_ARITHMETIC, *(f"i{stem}" for stem in _ARITHMETIC), *_COMPARISONS):
+        if forward := getattr(torch.Tensor, f"__{stem}__", None):
+            methods[f"__{stem}__"] = _forward(forward, _DIRECT.get(stem))
+            if stem in _ARITHMETIC:
+                methods[f"__r{stem}__"] = _reflected(getattr(torch.Tensor, f"__r{stem}__"), forward)
+    return methods

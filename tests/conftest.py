@@ -1,0 +1,36 @@
+"""Meshes that tests share. Starting worker processes costs an ``import torch``.
+
+A test that kills, closes or reconfigures workers starts a mesh of its own. While the shared
+process mesh is open, that takes only a fork.
+"""
+
+import pytest
+import torch
+
+import regent
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    regent.random.manual_seed(0)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def grid():
+    """Four worker processes, as dp=2 by tp=2."""
+    with regent.proc_mesh(dp=2, tp=2, device="cpu") as mesh:
+        yield mesh
+
+
+@pytest.fixture(scope="session")
+def pair(grid):
+    """Two worker processes, along dp."""
+    return grid.slice(tp=0)
+
+
+@pytest.fixture(scope="session")
+def threads():
+    """Four in-process workers, as dp=2 by tp=2."""
+    with regent.local_proc_mesh(dp=2, tp=2) as mesh:
+        yield mesh
