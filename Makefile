@@ -1,0 +1,46 @@
+# ARGS goes to the program that a target runs, as in: make test ARGS="-k fetch"
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+PEERS_READY := .venv-peers/.installed
+
+.PHONY: setup demo test lint sweep bench peers gpu-check
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/train_gpt2.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+# Every entry of PyTorch's OpInfo database. `make test` runs a sample.
+sweep: $(READY)
+	$(BIN)/python -m tests.sweeps.opinfo $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Optional. Without it the benchmark reports Monarch as not measured.
+peers: $(PEERS_READY)
+
+$(PEERS_READY): benchmarks/peers.txt constraints.txt
+	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt -r benchmarks/peers.txt
+	touch $@
+
+# Installs nothing: $(PYTHON) must have a CUDA build of torch, numpy, pyzmq, cloudpickle and pytest.
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -rs tests/gpu $(ARGS)
