@@ -1,0 +1,1 @@
+"""Regent beside plain PyTorch and its peers. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,113 @@
+"""Start the contestants' processes, and take turns among them."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+
+
+class Unavailable(Exception):
+    """This machine cannot run a peer."""
+
+
+def _monarch_launcher(home):
+    """Monarch runs only in a network namespace with no route out, and with a scratch home."""
+    if not PEERS_PYTHON.exists():
+        raise Unavailable("it is not installed; run `make peers`")
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    unshare, ip = shutil.which("unshare", path=path), shutil.which("ip", path=path)
+    if not (unshare and ip):
+        raise Unavailable("isolating it from the network takes the `unshare` and `ip` commands")
+    flags = "-n" if os.geteuid() == 0 else "-rn"
+    isolated = [unshare, flags, "sh", "-c", '"$0" link set lo up && exec "$@"', ip]
+    isolated += ["env", f"HOME={home}", f"TMPDIR={home}", PEERS_PYTHON]
+    found = "import importlib.metadata as m; m.version('torchmonarch')"
+    trial = subprocess.run([*isolated, "-c", found], capture_output=True, text=True)
+    if trial.returncode:
+        raise Unavailable(trial.stderr.strip().rpartition("\n")[2])
+    return isolated
+
+
+class Contestant:
+    """A process that runs workloads on one engine, and is blocked on a read between them."""
+
+    def __init__(self, name):
+        self.name = name
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            python = _monarch_launcher(scratch) if name == "monarch" else [sys.executable]
+            self._log = stack.enter_context(tempfile.TemporaryFile("w+"))
+            self._process = subprocess.Popen(
+                [*python, "-m", "benchmarks.serve", name],
+                cwd=ROOT,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                text=True,
+                start_new_session=True,
+            )
+            stack.callback(self._stop)
+            self._answer()
+            self.close = stack.pop_all().close
+
+    def run(self, workload, **arguments):
+        print(json.dumps([workload, arguments]), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self):
+        if not (line := self._process.stdout.readline()):
+            self._log.seek(0)
+            raise RuntimeError(f"the {self.name} contestant failed:\n{self._log.read()[-4000:]}")
+        return json.loads(line)
+
+    def _stop(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=10)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+class Field(contextlib.ExitStack):
+    """The long-lived contestants of one run, each started when first needed."""
+
+    def __init__(self):
+        super().__init__()
+        self._started = {}
+
+    def get(self, name):
+        """The contestant, or None if it is a peer that cannot run here."""
+        if name not in self._started:
+            try:
+                self._started[name] = Contestant(name)
+                self.callback(self._started[name].close)
+            except Unavailable as reason:
+                print(f"  {name} is not measured: {reason}")
+                self._started[name] = None
+        return self._started[name]
+
+    def race(self, workload, counts, rounds):
+        """Each contestant's median figures. `counts` maps contestants to repetitions a round."""
+        present = [contestant for name in counts if (contestant := self.get(name))]
+        for contestant in present:
+            contestant.run(workload, count=max(counts[contestant.name] // 4, 1))  # Warm up.
+        results = {contestant.name: [] for contestant in present}
+        for _ in range(rounds):
+            for contestant in present:
+                figures = contestant.run(workload, count=counts[contestant.name])
+                results[contestant.name].append(figures)
+            present.append(present.pop(0))
+        return {name: medians(rows) for name, rows in results.items()}
+
+
+def medians(rows):
+    return {figure: statistics.median(row[figure] for row in rows) for figure in rows[0]}
