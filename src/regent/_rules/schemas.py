@@ -44,6 +44,10 @@ _OFFSET_ARGUMENTS = {
 }
 
 
+def functional_name(name: str) -> str:
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
 class Schema:
     """The facts about one operator that do not depend on a call's arguments."""
 
@@ -51,6 +55,8 @@ class Schema:
         schema = torch_private.schema(op)
         self.op = op
         self.name: str = schema.name.removeprefix("aten::")
+        #: Without the trailing underscore of an in-place operator.
+        self.functional_name = functional_name(self.name)
         self.is_aten = op.namespace == "aten"
         self.arguments: list[Any] = schema.arguments
         self.returns: list[Any] = schema.returns
@@ -58,7 +64,7 @@ class Schema:
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         #: Whether its tensor argument serves only as a pattern of shape and dtype.
         self.ignores_values = self.name.endswith("_like") or self.name.startswith("new_")
-        self._pointwise = self._is_pointwise()
+        self.pointwise = self._is_pointwise()
         #: By name and by position: whether a number given there travels with each call
         #: instead of being part of the plan.
         self.runtime_names = {arg.name: self._is_runtime(arg) for arg in self.arguments}
@@ -75,7 +81,7 @@ class Schema:
         return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
     def _is_runtime(self, argument: Any) -> bool:
-        if self._pointwise or self.name in _FILLS or self.name.startswith(_OPTIMIZERS):
+        if self.pointwise or self.name in _FILLS or self.name.startswith(_OPTIMIZERS):
             return str(argument.type) in _NUMBER_TYPES
         return argument.name in _OFFSET_ARGUMENTS.get(self.name, ())
 

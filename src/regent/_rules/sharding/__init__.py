@@ -1,0 +1,1 @@
+"""Sharding propagation: layouts, the moves between them, and the rules of operators."""
