@@ -1,0 +1,32 @@
+"""Ask which options a rule offers for a call, validating it on the way."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from regent._rules.sharding.layout import axes_of
+from regent._rules.sharding.rule import Call, find
+from regent._rules.sharding.strategy import Problem
+from regent._rules.specs import Spec
+from regent._rules.writes import schema_of
+from tests.sweeps.validator import validate
+
+
+def splits(op, *args, operand=0, **kwargs):
+    """The dimensions on which an operand can be split."""
+    verdict = validate(op, args, kwargs, meshes=[(3,), (2, 2)])
+    assert verdict.kind == "rule"
+    cuts = [strategy.inputs[operand].cuts for strategy in verdict.strategies]
+    return {dim for each in cuts for dim, cut in enumerate(each) if axes_of(cut)}
+
+
+def problem_of(op, args, mesh):
+    schema = schema_of(op)
+    named = tree_map_only(torch.Tensor, Spec.of, schema.named(args, {}))
+    call = Call(schema, named, [Spec.of(output) for output in tree_leaves(op(*args))])
+    return Problem(call, find(schema)(call), mesh)
+
+
+def unmoved(op, args, *shardings):
+    """How the outputs are split when the operands stay as they are."""
+    candidates = problem_of(op, args, shardings[0].mesh).candidates(shardings)
+    return next(strategy.outputs for strategy in candidates if strategy.inputs == shardings)
