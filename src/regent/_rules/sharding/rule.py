@@ -104,6 +104,9 @@ class Factors:
     #: arguments by name and is written with other operators, on whole tensors.
     pieces_for: Collection[Hashable] = field(default=())
     pieces: Callable[[dict[str, Any]], Any] | None = None
+    #: Positions of outputs whose values nothing reads, such as the seed of a dropout that is
+    #: off. They count as replicated.
+    unread: Collection[int] = ()
 
 
 class Pieces(NamedTuple):

@@ -138,7 +138,10 @@ class Problem:
         passing = [(axis, o) for axis, o in enumerate(choice) if isinstance(o, Pass)]
         outputs: list[Sharding | None] = []
         summed: set[int] = set()
-        for dims, spec in zip(self.outputs, self.call.outputs, strict=True):
+        for at, (dims, spec) in enumerate(zip(self.outputs, self.call.outputs, strict=True)):
+            if at in self.factors.unread:
+                outputs.append(spec and Sharding.replicated(self.mesh, spec.shape))
+                continue
             present = {part.label for parts in dims for part in parts}
             lost = [
                 axis for label, axes in by_label.items() if label not in present for axis in axes
