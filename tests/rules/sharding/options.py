@@ -4,11 +4,16 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regent._rules.sharding.layout import axes_of
+from regent._rules.sharding.local import LocalCall, Share
 from regent._rules.sharding.rule import Call, find
 from regent._rules.sharding.strategy import Problem
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from tests.sweeps.validator import validate
+
+
+def randn(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype)
 
 
 def splits(op, *args, operand=0, **kwargs):
@@ -30,3 +35,13 @@ def unmoved(op, args, *shardings):
     """How the outputs are split when the operands stay as they are."""
     candidates = problem_of(op, args, shardings[0].mesh).candidates(shardings)
     return next(strategy.outputs for strategy in candidates if strategy.inputs == shardings)
+
+
+def first_rank(op, args, dim):
+    """Runs rank 0 of two, with the first operand split on `dim` and some arguments changed."""
+    problem, schema = problem_of(op, args, (2,)), schema_of(op)
+    strategies = [problem.strategy([option]) for option in problem.options()]
+    strategy = next(s for s in strategies if axes_of(s.inputs[0].cuts[dim]))
+    share = Share.of((2,), strategy, problem.factors, problem.call.outputs)
+    named = schema.named([strategy.inputs[0].shard(args[0], (0,)), *args[1:]], {})
+    return lambda **changes: LocalCall(schema, share, (0,))(named | changes)

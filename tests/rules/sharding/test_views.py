@@ -2,16 +2,11 @@ import pytest
 import torch
 
 from regent._rules.sharding.layout import Factor, Sharding, whole
-from tests.rules.sharding.options import splits, unmoved
+from tests.rules.sharding.options import randn, splits, unmoved
 from tests.sweeps.rules import record
 from tests.sweeps.validator import validate
 
 aten = torch.ops.aten
-
-
-def randn(*shape, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype)
-
 
 RESHAPES = [
     ((3, 5, 6), (3, 5, 3, 2), {0, 1, 2}),
