@@ -1,0 +1,57 @@
+"""Text to train on, and random batches of it. Nothing here knows about Regent."""
+
+import codecs
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+
+
+def python_manual() -> str:
+    """The language reference that ships with Python: real English that needs no download."""
+    return "\n".join(topics.values())
+
+
+def read_text(path: Path) -> str:
+    """The file's text, without a byte-order mark and with Unix line ends.
+
+    Raises `ValueError`, worded for the user, if there is nothing to train on.
+    """
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    encoding = "utf-8-sig"
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"{path} is not UTF-8 text: line {line} has the byte "
+            f"{error.object[error.start]:#04x}. Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text: it has NUL bytes. Save it as UTF-8.")
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Give a file with some text in it.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class ByteTokenizer:
+    """One token for each byte of UTF-8."""
+
+    def encode(self, text: str, verbose: bool = False) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+def batches(tokens: list[int], steps: int, rows: int, length: int) -> list[torch.Tensor]:
+    """`steps` tensors of `rows` random windows, each of `length` tokens or the whole text."""
+    windows = torch.tensor(tokens).unfold(0, min(length, len(tokens)), 1)
+    return [windows[torch.randint(len(windows), (rows,))] for _ in range(steps)]

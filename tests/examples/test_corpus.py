@@ -1,0 +1,43 @@
+"""A user's file gives the same text however it was saved, or a message that names the cause."""
+
+import pytest
+import torch
+
+import corpus
+
+TEXT = "Première ligne.\nSecond line.\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_byte_order_marks_and_line_ends_make_no_difference(tmp_path, encoding, line_end):
+    path = tmp_path / "book.txt"
+    path.write_bytes(TEXT.replace("\n", line_end).encode(encoding))
+    assert corpus.read_text(path) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"one\ntw\xe9\n", "not UTF-8 text: line 2 has the byte 0xe9"),
+        (b"\xef\xbb\xbfone\ntw\xe9\n", "not UTF-8 text: line 2 has the byte 0xe9"),
+        ("no mark".encode("utf-16-le"), "not UTF-8 text: it has NUL bytes"),
+    ],
+)
+def test_a_file_without_usable_text_is_refused(tmp_path, content, message):
+    path = tmp_path / "book.txt"
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=rf"book\.txt .*{message}"):
+        corpus.read_text(path)
+
+
+def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Is a directory"):
+        corpus.read_text(tmp_path)
+
+
+def test_a_text_shorter_than_the_window_is_used_whole():
+    (batch,) = corpus.batches([5, 6, 7], steps=1, rows=2, length=64)
+    assert torch.equal(batch, torch.tensor([[5, 6, 7], [5, 6, 7]]))
