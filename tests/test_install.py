@@ -1,0 +1,134 @@
+"""The README's first example runs from an installed copy, however Python is started."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpecManager
+
+from tests.markdown import ROOT, examples
+
+EXAMPLE = examples(ROOT / "README.md")[0]
+# The environment has the checkout installed too, so each side must say which copy it runs.
+WHICH_COPY = """
+with regent.proc_mesh(dp=1) as mesh, mesh.activate():
+    print(regent.__file__)
+    print(regent.call_on_shard_and_fetch(lambda: __import__("regent").__file__).result())
+"""
+WORKERS_PRINT = """
+with regent.proc_mesh(dp=2) as mesh, mesh.activate():
+    regent.remote(print)("hello from a worker")
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def install(requirement, site):
+    """Dependencies and the build backend come from this environment, so nothing is downloaded."""
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement)
+    return site
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository with the package as it is now, committed or not."""
+    copy = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "src", copy / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Add the package"]):
+        run(*git, *arguments, cwd=copy, env=env)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def from_wheel(repository, tmp_path_factory):
+    dist = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", dist, repository)
+    (wheel,) = dist.glob("*-py3-none-any.whl")
+    return install(wheel, tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture(scope="module")
+def from_git(repository, tmp_path_factory):
+    return install(f"git+{repository.as_uri()}", tmp_path_factory.mktemp("site"))
+
+
+def environment(site):
+    return {**os.environ, "PYTHONPATH": str(site)}
+
+
+def expected(site):
+    return EXAMPLE.output + f"{site / 'regent' / '__init__.py'}\n" * 2
+
+
+def contents(site):
+    package = site / "regent"
+    files = [*package.rglob("*.py"), package / "py.typed"]
+    return {path.relative_to(package): path.read_bytes() for path in files}
+
+
+def test_both_installs_hold_the_whole_package(repository, from_wheel, from_git):
+    assert contents(from_wheel) == contents(from_git) == contents(repository / "src")
+
+
+def test_the_example_runs_as_a_script_with_no_main_guard(from_wheel, tmp_path):
+    assert "__main__" not in EXAMPLE.code
+    (tmp_path / "first.py").write_text(EXAMPLE.code + WHICH_COPY)
+    output = run(sys.executable, "first.py", cwd=tmp_path, env=environment(from_wheel))
+    assert output == expected(from_wheel)
+
+
+def test_the_example_runs_from_the_command_line(from_git, tmp_path):
+    code = EXAMPLE.code + WHICH_COPY
+    output = run(sys.executable, "-c", code, cwd=tmp_path, env=environment(from_git))
+    assert output == expected(from_git)
+
+
+@pytest.fixture
+def kernel(from_wheel, tmp_path):
+    spec = tmp_path / "kernels" / "installed"
+    spec.mkdir(parents=True)
+    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (spec / "kernel.json").write_text(json.dumps({"argv": argv, "display_name": "installed"}))
+    manager = KernelManager(
+        kernel_name="installed",
+        kernel_spec_manager=KernelSpecManager(kernel_dirs=[str(spec.parent)]),
+        connection_file=str(tmp_path / "connection.json"),
+    )
+    env = environment(from_wheel) | {"IPYTHONDIR": str(tmp_path / "ipython")}
+    manager.start_kernel(cwd=tmp_path, env=env)
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(timeout=60)
+        yield client
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+
+
+def run_cell(kernel, code):
+    """What the cell shows. The client passes on only the messages that belong to it."""
+    messages = []
+    reply = kernel.execute_interactive(code, output_hook=messages.append, timeout=100)["content"]
+    assert reply["status"] == "ok", "\n".join(reply["traceback"])
+    return "".join(m["content"]["text"] for m in messages if m["content"].get("name") == "stdout")
+
+
+def test_the_example_runs_in_jupyter_and_workers_print_to_the_cell(kernel, from_wheel):
+    assert run_cell(kernel, EXAMPLE.code + WHICH_COPY) == expected(from_wheel)
+
+    lines = sorted(run_cell(kernel, WORKERS_PRINT).splitlines())
+    assert lines == [f"[dp={rank}] hello from a worker" for rank in range(2)]
