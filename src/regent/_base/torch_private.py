@@ -61,6 +61,11 @@ def is_parameter_flagged(tensor: torch.Tensor) -> bool:
 _library = torch.library.Library("aten", "IMPL")
 
 
+def replace_formula(op: Op, formula: Callable[..., Any]) -> None:
+    """Expand a composite operator with `formula` wherever a subclass or a mode is involved."""
+    _library.impl(op, formula, "PythonTLSSnapshot")
+
+
 def on_data_assignment(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
     """Let `allow` veto ``a.data = b`` where either is a dispatching subclass."""
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
@@ -68,7 +73,7 @@ def on_data_assignment(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> N
     def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
         return allow(target, source) and bool(decompose(op, (target, source), {}))
 
-    _library.impl("_has_compatible_shallow_copy_type", kernel, "PythonTLSSnapshot")
+    replace_formula(op, kernel)
 
 
 def enable_foreach(cls: type[torch.Tensor]) -> None:

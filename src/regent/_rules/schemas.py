@@ -32,7 +32,7 @@ _FILLS = {
     *("fill", "fill_", "full", "full_like", "new_full", "scalar_tensor"),
     *("masked_fill", "masked_fill_", "index_fill", "index_fill_"),
 }
-_OPTIMIZERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
 _NUMBER_TYPES = {"Tensor", "number", "Optional[number]", "List[number]", "float"}
 
 #: Indices that only move a view's storage offset. The dispatcher checks their bounds.
@@ -58,7 +58,7 @@ class Schema:
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         #: Whether its tensor argument serves only as a pattern of shape and dtype.
         self.ignores_values = self.name.endswith("_like") or self.name.startswith("new_")
-        self._pointwise = self._is_pointwise()
+        self.pointwise = self.name.startswith("_foreach_") or self._is_pointwise()
         #: By name and by position: whether a number given there travels with each call
         #: instead of being part of the plan.
         self.runtime_names = {arg.name: self._is_runtime(arg) for arg in self.arguments}
@@ -75,7 +75,7 @@ class Schema:
         return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
     def _is_runtime(self, argument: Any) -> bool:
-        if self._pointwise or self.name in _FILLS or self.name.startswith(_OPTIMIZERS):
+        if self.pointwise or self.name in _FILLS or self.name.startswith(_OPTIMIZERS):
             return str(argument.type) in _NUMBER_TYPES
         return argument.name in _OFFSET_ARGUMENTS.get(self.name, ())
 

@@ -129,8 +129,7 @@ def _slice(
     """Only the length is in the key, so a sliding window needs one plan."""
     spec = tensor._handle.spec
     if not -len(spec.shape) <= dim < len(spec.shape) or step <= 0:
-        spec.empty("meta").narrow(dim, 0, 0)  # Raises PyTorch's own error for the dimension.
-        raise RuntimeError("slice step must be positive")
+        _SLICE.op(spec.empty("meta"), dim, 0, 0, step)  # Raises PyTorch's own error.
     start, end, _ = slice(start, end).indices(spec.shape[dim])
     length = len(range(start, end, step))
     shift = start * spec.strides[dim] * spec.itemsize
@@ -165,9 +164,20 @@ def _set(tensor: RemoteTensor, source: Any = None, *geometry: Any) -> Any:
     return rebind(tensor, source)
 
 
+def _check_factorisation(info: RemoteTensor, *args: Any, **kwargs: Any) -> None:
+    """A failed check on a worker would spoil no tensor, and the script would use the garbage."""
+    values, _ = reads.distinct_values(info)
+    with torch_private.no_dispatch():
+        for value in values.values():
+            aten._linalg_check_errors(value, *args, **kwargs)
+
+
 def _in_place_view(schema: Schema) -> Handler:
     """``t_()`` is ``t()``, and then the wrapper becomes that view."""
-    view = getattr(getattr(aten, schema.name.removesuffix("_")), str(schema).rpartition(".")[2])
+    packet = getattr(aten, schema.name.removesuffix("_"))
+    forms = [getattr(packet, name) for name in packet.overloads()]  # Their names may differ.
+    types = [argument.type for argument in schema.arguments]
+    view = next(op for op in forms if [a.type for a in schema_of(op).arguments] == types)
     return _on_remote_self(lambda t, *args: rebind(t, dispatch(None, view, (), (t, *args))))
 
 
@@ -176,6 +186,7 @@ _BY_NAME: dict[str, Handler] = {
     "detach": _on_remote_self(_alias),
     "alias": _on_remote_self(_alias),
     "_local_scalar_dense": _on_remote_self(reads.item),
+    "_linalg_check_errors": _on_remote_self(_check_factorisation),
     "select": _on_remote_self(_select),
     "slice": _on_remote_self(_slice),
     "as_strided": _on_remote_self(as_strided),
@@ -210,6 +221,42 @@ def dispatch(caller: Any, op: Op, types: Any, args: Any = (), kwargs: Any = None
         return run(schema, args, kwargs)
     return handler(schema, args, kwargs or {}, caller if type(caller) is MeshMode else None)
 
+
+def _with_plain(op: Op, position: int) -> Callable[..., Any]:
+    """`op`'s own formula, given the value of the one argument whose memory it reads."""
+
+    def formula(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(args[position], RemoteTensor):
+            args = (*args[:position], reads.agreed_value(args[position]), *args[position + 1 :])
+        return torch_private.decompose(op, args, kwargs)
+
+    return formula
+
+
+def _pad_packed(data: torch.Tensor, batch_sizes: torch.Tensor, *options: Any) -> Any:
+    """PyTorch's formula also writes the lengths straight into a new tensor's memory."""
+    if not isinstance(data, RemoteTensor):
+        return torch_private.decompose(_PAD_PACKED, (data, batch_sizes, *options), {})
+    batch_first, padding, total_length = options
+    sizes = batch_sizes.tolist()
+    padded = data.new_full((max(len(sizes), total_length), sizes[0], *data.shape[1:]), padding)
+    for step, rows in enumerate(data.split(sizes)):
+        padded[step, : len(rows)] = rows
+    lengths = torch.tensor([sum(size > row for size in sizes) for row in range(sizes[0])])
+    return padded.transpose(0, 1) if batch_first else padded, lengths
+
+
+_PAD_PACKED = aten._pad_packed_sequence.default
+#: Composite operators that read an argument's memory, and which. They never reach `dispatch`.
+_READS_MEMORY = {
+    aten.tensor_split.tensor_indices_or_sections: 1,
+    aten._pack_padded_sequence_backward.default: 2,
+    **{rnn.data: 1 for rnn in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)},
+}
+
+torch_private.replace_formula(_PAD_PACKED, _pad_packed)
+for _op, _position in _READS_MEMORY.items():
+    torch_private.replace_formula(_op, _with_plain(_op, _position))
 
 MeshMode.__torch_dispatch__ = dispatch  # type: ignore[assignment, method-assign, unused-ignore]
 RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

@@ -81,6 +81,8 @@ def plan_call(
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
     promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in handles], prediction)
+    if promote is None and _hides_default_dtype(schema, args, kwargs, named, prediction):
+        return Observe(state, written, seeding is not None)  # Such a call carries the default.
     body = torch_private.custom_op_body(
         schema.op, (handles[0].spec.device if handles else CPU).type
     )
@@ -191,15 +193,36 @@ def _pin_dtype(
 
     Either sets ``kwargs["dtype"]`` or returns the dtype to cast the operands to.
     """
-
-    def inexact(spec: Spec) -> bool:
-        return spec.dtype.is_floating_point or spec.dtype.is_complex
-
     results = [output.spec for output in prediction.outputs if output.storage >= len(specs)]
-    if not (schema.is_aten and results and inexact(results[0])) or any(map(inexact, specs)):
+    if not (schema.is_aten and results and _inexact(results[0])) or any(map(_inexact, specs)):
         return None
     if "dtype" not in schema.runtime_names:
         return results[0].dtype if all(r.dtype == results[0].dtype for r in results) else None
     if "dtype" not in schema.named(args, {}):
         kwargs["dtype"] = results[0].dtype
     return None
+
+
+def _hides_default_dtype(
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    named: Sequence[tuple[str, torch.Tensor]],
+    prediction: Prediction,
+) -> bool:
+    """Whether integers may be computed in an unusual default dtype that cannot be spelled out.
+
+    So it is in ``ids > 0.5``, in ``sin(ids, out=x)``, and in a foreach over mixed dtypes.
+    """
+    if torch.get_default_dtype() == torch.float32 or not schema.pointwise:
+        return False
+    inputs = [_inexact(tensor) for name, tensor in named if not schema.overwrites(name)]
+    if all(inputs) or (any(inputs) and not schema.name.startswith("_foreach_")):
+        return False
+    leaves = torch_private.tree_leaves((args, kwargs))
+    results = (*(tensor for _, tensor in named), *(output.spec for output in prediction.outputs))
+    return any(type(leaf) in (float, complex) for leaf in leaves) or any(map(_inexact, results))
+
+
+def _inexact(tensor: Spec | torch.Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
