@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import queue
 import threading
@@ -15,6 +16,11 @@ T = TypeVar("T")
 _log = logging.getLogger("regent")
 # Callbacks may wait on other futures, so they must not run on the thread that completes them.
 _callback_thread = ThreadPoolExecutor(1, "regent-callbacks")
+_completions = itertools.count(1)
+
+
+def _lock_timeout(seconds: float) -> float:
+    return min(max(seconds, 0), threading.TIMEOUT_MAX)
 
 
 class Future(Generic[T]):
@@ -25,7 +31,8 @@ class Future(Generic[T]):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._listeners: list[Callable[[], object]] = []
-        self._done = False
+        #: 0 until it is done, and then its place in the order of completion.
+        self._done = 0
         self._produce: Callable[[], T] | None = None
         self._value: Any = None
         self._error: BaseException | None = None
@@ -37,7 +44,7 @@ class Future(Generic[T]):
         modules, which the engine's own thread must never be held up by.
         """
         with self._lock:
-            self._produce, self._done = produce, True
+            self._produce, self._done = produce, next(_completions)
             listeners, self._listeners = self._listeners, []
         for listener in listeners:
             listener()
@@ -54,7 +61,7 @@ class Future(Generic[T]):
             gate = threading.Lock()
             gate.acquire()
             self._listen(gate.release)
-            if not gate.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            if not gate.acquire(timeout=-1 if timeout is None else _lock_timeout(timeout)):
                 with self._lock:
                     if not self._done:
                         self._listeners.remove(gate.release)
@@ -69,14 +76,14 @@ class Future(Generic[T]):
 
     def done(self) -> bool:
         """Whether `result` would return or raise without waiting."""
-        return self._done
+        return bool(self._done)
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the value. After a `TimeoutError` the future can be waited on again."""
         self._wait(timeout)
         if self._error is not None:
             raise self._error.with_traceback(None)
-        return self._value  # type: ignore[no-any-return]
+        return self._value
 
     get = result
 
@@ -90,6 +97,8 @@ class Future(Generic[T]):
 
         An exception from the callback is logged.
         """
+        if not callable(callback):
+            raise TypeError(f"a callback must be callable, got {callback!r}")
 
         def run() -> None:
             try:
@@ -124,7 +133,7 @@ class Future(Generic[T]):
 
 def stream(futures: Iterable[Future[T]], timeout: float | None = None) -> Iterator[Future[T]]:
     """Yield `futures` as they complete. `timeout` is one deadline for all of them."""
-    pending = list(futures)
+    pending = sorted(futures, key=lambda future: future._done or float("inf"))
     deadline = None if timeout is None else time.monotonic() + timeout
     completed: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
     for future in pending:
@@ -132,7 +141,7 @@ def stream(futures: Iterable[Future[T]], timeout: float | None = None) -> Iterat
 
     def in_order() -> Iterator[Future[T]]:
         for left in range(len(pending), 0, -1):
-            remaining = None if deadline is None else max(deadline - time.monotonic(), 0)
+            remaining = None if deadline is None else _lock_timeout(deadline - time.monotonic())
             try:
                 yield completed.get(timeout=remaining)
             except queue.Empty:

@@ -39,6 +39,13 @@ def as_integer(value: Any, what: str) -> int:
     return operator.index(value)
 
 
+def as_names(dims: Dims | None, *more: str) -> tuple[str, ...]:
+    """A set is refused, because the order of the names decides how ranks are numbered."""
+    if not isinstance(dims, str | Iterable | None) or isinstance(dims, set | frozenset):
+        raise TypeError(f"give mesh dimensions by name, as a string or a tuple; got {dims!r}")
+    return (*((dims,) if isinstance(dims, str) else dims or ()), *more)
+
+
 @dataclass(frozen=True)
 class Grid:
     names: tuple[str, ...]
@@ -83,7 +90,7 @@ class Grid:
 
     def axes(self, dims: Dims) -> tuple[int, ...]:
         """The positions of `dims`, in the order given. An empty sequence means all."""
-        names = (dims,) if isinstance(dims, str) else tuple(dims) or self.names
+        names = as_names(dims) or self.names
         axes = tuple(self.axis(name) for name in names)
         if len(set(axes)) < len(axes):
             raise ValueError(f"a dimension is repeated in {names}")
