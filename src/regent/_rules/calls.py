@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regent._base.grid import Grid
+from regent._base.grid import Dims, Grid, as_names
 from regent._rules.outputs import Output
 from regent._rules.templates import Seeding
 
@@ -69,12 +70,16 @@ class LocalMesh:
     def ranks(self) -> dict[str, int]:
         return {name: dim.rank for name, dim in self.dims.items()}
 
-    def rank(self, dim: str) -> int:
-        return self.dims[dim].rank
+    def rank(self, dims: Dims | None = None, *more: str) -> int:
+        """This rank's coordinate. Several names, by default all, combine row-major."""
+        index = 0
+        for name in as_names(dims, *more) or self.dims:
+            index = index * self.dims[name].size + self.dims[name].rank
+        return index
 
-    def size(self, dim: str) -> int:
-        return self.dims[dim].size
+    def size(self, dims: Dims | None = None, *more: str) -> int:
+        return math.prod(self.dims[name].size for name in as_names(dims, *more) or self.dims)
 
 
 def resolve_function(function: Any) -> Callable[..., Any]:
-    return pkgutil.resolve_name(function) if isinstance(function, str) else function  # type: ignore[no-any-return]
+    return pkgutil.resolve_name(function) if isinstance(function, str) else function

@@ -17,6 +17,8 @@ class View(enum.Enum):
 
 
 class AxisType(enum.Enum):
+    """How a tensor's pieces relate along one mesh axis."""
+
     R = "equal on every rank of the axis"
     V = "free to differ between the ranks of the axis"
 

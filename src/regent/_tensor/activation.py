@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
 import threading
@@ -37,7 +38,8 @@ class Activation:
 
     def __init__(self, place: Place | None) -> None:
         self.place = place
-        self._thread = threading.get_ident()
+        #: None once it has ended, so that tasks which inherited it look past it.
+        self._thread: int | None = threading.get_ident()
         modes = torch_private.mode_stack()
         self._mode = next((mode for mode in modes if isinstance(mode, MeshMode)), None)
         if self._mode is None and place is not None:
@@ -45,7 +47,7 @@ class Activation:
             torch_private.set_mode_stack([self._mode, *modes])  # Beneath the user's own modes.
         if self._mode is not None:
             self._mode.activations.append(self)
-        _current.set((*_current.get(), self))
+        self._token = _current.set((*_current.get(), self))
 
     def __enter__(self) -> Self:
         return self
@@ -53,9 +55,17 @@ class Activation:
     def __exit__(self, *exception: object) -> None:
         self.end()
 
+    def leave(self) -> None:
+        """End it, unless this task only inherited it: then its owner keeps it."""
+        others = tuple(other for other in _current.get() if other is not self)
+        with contextlib.suppress(ValueError):  # Only the owner's context accepts the token.
+            _current.reset(self._token)
+            self.end()
+        _current.set(others)
+
     def end(self) -> None:
         _current.set(tuple(other for other in _current.get() if other is not self))
-        mode, self._mode, self.place = self._mode, None, None
+        mode, self._mode, self.place, self._thread = self._mode, None, None, None
         if mode is not None:
             mode.activations.remove(self)
             if not mode.activations:
@@ -70,9 +80,10 @@ def activations() -> list[Activation]:
 
 
 def active_place(mode: MeshMode | None = None) -> Place | None:
-    stack, thread = _current.get(), threading.get_ident()
-    if stack and stack[-1]._thread == thread:
-        return stack[-1].place
+    thread = threading.get_ident()
+    for activation in reversed(_current.get()):
+        if activation._thread == thread:
+            return activation.place
     if mode is not None and mode.thread != thread and mode.activations:
         return mode.activations[-1].place
     return None

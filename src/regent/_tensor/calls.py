@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -26,13 +26,26 @@ from regent._tensor.tensor import RemoteTensor, create, new_storages
 from regent._transport import payload
 
 
-class Placed:
+class _Handle:
+    """Stands for something on the workers, so a copy of it is the handle itself."""
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self} has meaning only in this process, so it cannot be pickled")
+
+
+class Placed(_Handle):
     """Base of the objects that stand for a mesh, which workers see as a `LocalMesh`."""
 
     _place: Place
 
 
-class ProcessGroup:
+class ProcessGroup(_Handle):
     """Inside a remote function, this becomes a `torch.distributed` group. See `Mesh`."""
 
     def __init__(self, place: Place, axes: tuple[int, ...]) -> None:
@@ -187,10 +200,15 @@ class Request:
             require_gpus(place)
         cells = [operand._handle.cell for operand in operands]
         results = create(outputs, operands, cells, state)
-        writes = (*signature.writes, *new_storages(outputs, len(operands)))
+        # If the call fails, an output that views an operand can only be poisoned along with it.
+        viewed = {output.storage for output in outputs if output.storage < len(operands)}
+        writes = (*viewed.union(signature.writes), *new_storages(outputs, len(operands)))
         effects = Effects(self.name, place.grid, range(len(operands)), writes, len(results))
         ids = tuple(result._handle.id for result in results)
         place.route.send(command(ids), effects, cells, full_site())
+        for handle in (result._handle for result in results if result.numel()):
+            # The function may have grown an argument's storage, as ``out=`` does.
+            handle.cell.nbytes = max(handle.cell.nbytes, handle.offset + handle.spec.nbytes)
         self._note_writes(operands, signature.writes, state)
         return results
 
@@ -244,14 +262,15 @@ class Request:
     def _agree(self, seen: Sequence[Signature], operand_count: int) -> Signature:
         def essentials(signature: Signature) -> Any:
             """The layout of a new tensor can be repaired, so it need not agree."""
-            return signature.skeleton, [
+            return [
                 o if o.storage < operand_count else (o.spec.with_shape(o.spec.shape), o.storage)
                 for o in signature.outputs
             ]
 
         grid = self.place.grid
         for worker, signature in zip(grid.workers, seen, strict=True):
-            if essentials(signature) != essentials(seen[0]):
+            alike = payload.same_skeleton(signature.skeleton or b"", seen[0].skeleton or b"")
+            if not alike or essentials(signature) != essentials(seen[0]):
                 shown = "".join(
                     f"\n  {format_coords(grid.coords(w))}: {_show(s, operand_count)}"
                     for w, s in ((grid.workers[0], seen[0]), (worker, signature))

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from regent._base.grid import Dims, Grid
-from regent._base.torch_private import tree_map_only
+from regent._base.torch_private import tree_leaves, tree_map_only
 from regent._rules import reductions
 from regent._rules.outputs import fresh
 from regent._rules.templates import ReduceTemplate, TransferTemplate
 from regent._rules.types import View, varying_axes, varying_on
-from regent._tensor.checks import check_call
+from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan, remember
@@ -68,7 +68,7 @@ def _collective(
         plan = Plan(template, after, None, retypes=retypes, collectives=(name,))
         remember(place, key, plan)
     outputs = plan.issue([tensor])
-    return tensor if in_place else outputs[0]  # type: ignore[no-any-return]
+    return tensor if in_place else outputs[0]
 
 
 class _Linear(torch.autograd.Function):
@@ -141,6 +141,8 @@ def reduce_tensor(
         spare = [grid.names[a] for a in axes if not scatter and grid.names[a] not in mesh.names]
         wiring = _wiring(place, grid.slice(dict.fromkeys(spare, 0)), home)
     if out is not None:
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"out must be a remote tensor, got {type(out).__name__}")
         shape = reductions.reduced_shape(self._handle.spec, grid.size(axes), reduction, scatter)
         if (out.shape, out.dtype) != (shape, self.dtype):
             raise ValueError(
@@ -151,7 +153,24 @@ def reduce_tensor(
     result = _reduced(self, axes, reduction, scatter)
     if wiring is not None:
         result = _moved(result, wiring)
-    return result if out is None else out.copy_(result)  # type: ignore[no-any-return]
+    return result if out is None else out.copy_(result)
+
+
+def _check_in_place(tensor: RemoteTensor, reduction: str, scatter: bool) -> None:
+    if reduction in reductions.REDUCTIONS and (reduction == "stack") != scatter:
+        raise ValueError("this reduction changes the shape, so it cannot be in place. Use reduce.")
+    if _needs_grad(tensor) and tensor.is_leaf:
+        raise RuntimeError(
+            "a leaf that requires grad cannot be reduced in place. Use torch.no_grad()."
+        )
+    spec = tensor._handle.spec
+    if not spec.dense and any(
+        n > 1 and not s for n, s in zip(spec.shape, spec.strides, strict=True)
+    ):
+        raise RuntimeError(
+            "several elements of this tensor are a single memory location, so it cannot be "
+            "reduced in place. Clone it first."
+        )
 
 
 def reduce_tensor_(
@@ -161,13 +180,8 @@ def reduce_tensor_(
     axes, scatter = _place(self).grid.axes(dims), bool(scatter)
     if out is not None:
         raise ValueError("reduce_ writes to the tensor itself. Use reduce(..., out=...).")
-    if reduction in reductions.REDUCTIONS and (reduction == "stack") != scatter:
-        raise ValueError("this reduction changes the shape, so it cannot be in place. Use reduce.")
+    _check_in_place(self, reduction, scatter)
     if _needs_grad(self):
-        if self.is_leaf:
-            raise RuntimeError(
-                "a leaf that requires grad cannot be reduced in place. Use torch.no_grad()."
-            )
         return self.copy_(_reduced(self, axes, reduction, scatter))
     _collective(self, axes, reduction, scatter, in_place=True)
     torch.autograd.graph.increment_version(self)
@@ -205,7 +219,7 @@ def _destination(mesh: object) -> Place:
 def _wiring(source: Place, senders: Grid, destination: Place) -> _Wiring:
     key = ("wiring", senders, destination)
     if (wiring := source.plans.get(key)) is not None:
-        return wiring  # type: ignore[no-any-return]
+        return wiring
     if source.session is not destination.session:
         source.route.check()
         destination.route.check()
@@ -229,7 +243,7 @@ def _reversed(wiring: _Wiring) -> _Wiring:
     if key not in wiring.destination.plans:
         edges = tuple((receiver, sender) for sender, receiver in wiring.edges)
         remember(wiring.destination, key, _Wiring(wiring.destination, wiring.source, edges, None))
-    return wiring.destination.plans[key]  # type: ignore[no-any-return]
+    return wiring.destination.plans[key]
 
 
 def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
@@ -238,6 +252,8 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
     plan = source.plans.get(key)
     if plan is None:
         check_call("to_mesh", [("tensor", tensor)], source)
+        if tensor.is_cuda:
+            require_gpus(destination)
         senders = {sender for sender, _ in wiring.edges}
         receivers = {receiver for _, receiver in wiring.edges}
         kind = "send"
@@ -257,7 +273,7 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
             template, wiring.result_state(handle.cell.state), route=route, collectives=[kind]
         )
         remember(source, key, plan)
-    return plan.issue([tensor])[0]  # type: ignore[no-any-return]
+    return plan.issue([tensor])[0]
 
 
 class _Transfer(torch.autograd.Function):
@@ -283,6 +299,9 @@ class MeshSlice:
         self._tensor = tensor
         self._senders = senders
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("slice_mesh only chooses senders, so follow it with to_mesh")
+
     def slice_mesh(self, **coords: Any) -> MeshSlice:
         return MeshSlice(self._tensor, self._senders.slice(coords))
 
@@ -292,7 +311,7 @@ class MeshSlice:
         Dimensions that only `dest` has broadcast. The result never aliases the source.
         """
         wiring = _wiring(_place(self._tensor), self._senders, _destination(dest))
-        return _moved(self._tensor, wiring)  # type: ignore[no-any-return]
+        return _moved(self._tensor, wiring)
 
 
 def all_ranks(tensor: RemoteTensor) -> MeshSlice:
@@ -302,7 +321,7 @@ def all_ranks(tensor: RemoteTensor) -> MeshSlice:
 # The same, over containers.
 
 
-def _each(tree: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _refuse_plain(tree: Any, method: str) -> None:
     def refuse_plain(leaf: Any) -> None:
         if not isinstance(leaf, RemoteTensor):
             raise TypeError(
@@ -311,6 +330,10 @@ def _each(tree: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[str, An
             )
 
     tree_map_only(torch.Tensor, refuse_plain, tree)
+
+
+def _each(tree: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    _refuse_plain(tree, method)
     done: dict[int, Any] = {}  # A tensor listed twice, as a tied weight is, is handled once.
 
     def apply(leaf: Any) -> Any:
@@ -334,8 +357,20 @@ def reduce(
 
 
 def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = False) -> Any:
-    """``t.reduce_(...)`` for each tensor in a nested container."""
-    return _each(tensors, "reduce_", (dims, reduction, scatter), {})
+    """``t.reduce_(...)`` for each tensor in a nested container, or, if one is unfit, for none."""
+    _refuse_plain(tensors, "reduce_")
+    distinct: dict[Any, RemoteTensor] = {}  # A state dict lists tied weights as separate aliases.
+    for tensor in tree_leaves(tensors):
+        if isinstance(tensor, RemoteTensor):
+            handle, place = tensor._handle, _place(tensor)
+            check_call("reduce_", [("tensor", tensor)], place)
+            _check_in_place(tensor, reduction, bool(scatter))
+            size = place.grid.size(place.grid.axes(dims))
+            reductions.reduced_shape(handle.spec, size, reduction, scatter)
+            distinct.setdefault((handle.cell, handle.spec, handle.offset), tensor)
+    for tensor in distinct.values():
+        reduce_tensor_(tensor, dims, reduction, scatter)
+    return tensors
 
 
 def to_mesh(tensors: Any, dest: Mesh) -> Any:

@@ -22,6 +22,19 @@ class Salts:
 
     session: Session | None = None
     by_worker: Mapping[int, int] = field(default_factory=dict)
+    first_worker: int = 0
+    #: The initial seed of the controller's generator in the state that these belong to.
+    seed: int | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Loaded again, they go by process number, on whichever mesh draws."""
+        return Salts, (None, self.by_worker, self.first_worker, self.seed)
+
+    def on(self, place: Place) -> Mapping[int, int]:
+        if self.session is None:
+            shift = place.first_worker - self.first_worker
+            return {worker + shift: salt for worker, salt in self.by_worker.items()}
+        return self.by_worker if self.session is place.session else {}
 
 
 NO_SALTS = Salts()
@@ -29,7 +42,13 @@ NO_SALTS = Salts()
 
 class _Installed:
     #: Process-wide, like the generator that it goes with.
-    salts = NO_SALTS
+    latest = NO_SALTS
+
+    @property
+    def salts(self) -> Salts:
+        """They lapse when the generator is seeded anew, as by `torch.manual_seed`."""
+        latest = self.latest
+        return latest if latest is NO_SALTS or latest.seed == torch.initial_seed() else NO_SALTS
 
 
 installed = _Installed()
@@ -53,7 +72,7 @@ def per_rank_axes(place: Place) -> tuple[int, ...]:
 def seeding(place: Place, operands: Sequence[State]) -> tuple[Seeding, State]:
     """How ranks must seed a draw that involves `operands`, and the state of its result."""
     grid, state = place.grid, place.joined(operands, per_rank_axes(place))
-    salts = installed.salts.by_worker if installed.salts.session is place.session else {}
+    salts = installed.salts.on(place)
     salted = [
         axis
         for axis in range(len(grid.shape) if salts else 0)

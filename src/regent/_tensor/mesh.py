@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from regent._base.grid import Dims, Grid
+from regent._base.grid import Dims, Grid, as_names
 from regent._rules.calls import LocalMesh, Signature
 from regent._rules.outputs import fresh
 from regent._rules.specs import CPU, Spec
@@ -62,9 +62,6 @@ class Mesh(Placed):
     def __hash__(self) -> int:
         return hash(self._place)
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
     # Shape
 
     @property
@@ -81,7 +78,7 @@ class Mesh(Placed):
         return self._place.grid.size(self._axes(dims, more))
 
     def _axes(self, dims: Dims | None, more: Sequence[str]) -> tuple[int, ...]:
-        return self._place.grid.axes((*((dims,) if isinstance(dims, str) else dims or ()), *more))
+        return self._place.grid.axes(as_names(dims, *more))
 
     def slice(self, **coords: Any) -> Mesh:
         """``slice(dp=0)`` removes a dimension, and ``slice(dp=slice(0, 2))`` narrows it."""
@@ -139,7 +136,7 @@ class Mesh(Placed):
     def _numbers(self, numbers: list[int], axes: Sequence[int]) -> torch.Tensor:
         place = self._place
         request = Request("rank", _own_number, (self, numbers), {}, place, random=False)
-        return request.send(_INDEX, _ONE_TENSOR, place.joined([], axes))  # type: ignore[no-any-return]
+        return request.send(_INDEX, _ONE_TENSOR, place.joined([], axes))
 
     def process_group(self, dims: Dims) -> ProcessGroup:
         """A handle that, passed to a remote function, becomes the `torch.distributed` group of
@@ -243,16 +240,13 @@ class Mesh(Placed):
 
 
 def _own_number(mesh: LocalMesh, numbers: Sequence[int]) -> torch.Tensor:
-    position = 0
-    for dim in mesh.dims.values():
-        position = position * dim.size + dim.rank
-    return torch.tensor(numbers[position])
+    return torch.tensor(numbers[mesh.rank()])
 
 
 def _deactivate(place: Place | None, name: str) -> None:
     for activation in reversed(activations()):
         if activation.place is place:
-            return activation.end()
+            return activation.leave()
     raise RuntimeError(f"{name} is not active in this thread or task")
 
 

@@ -6,9 +6,10 @@ They need the modules that create remote tensors, so they are attached to the cl
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regent._base import torch_private
 from regent._base.grid import format_coords
@@ -18,12 +19,33 @@ from regent._protocol.messages import Drop
 from regent._rules.types import AxisType
 from regent._tensor import arithmetic, communication, operators, reads
 from regent._tensor.activation import Activation, active_place
-from regent._tensor.checks import require_gpus
+from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import State
 from regent._tensor.tensor import RemoteTensor, rebind
 
 del operators  # Importing it connects the dispatcher.
+
+
+def _attributes(tensor: RemoteTensor) -> dict[str, Any]:
+    """What the script has set on the tensor."""
+    own = ("_handle", "_is_param")
+    return {name: value for name, value in vars(tensor).items() if name not in own}
+
+
+def _number(tensor: RemoteTensor) -> Any:
+    """The one element or, if there is no such thing, a tensor that raises PyTorch's own error."""
+    return reads.item(tensor) if tensor.numel() == 1 else tensor._handle.spec.empty("meta")
+
+
+def _beside(tensor: RemoteTensor, other: torch.Tensor) -> RemoteTensor:
+    """`other`, copied to the mesh of `tensor` if it is plain."""
+    if isinstance(other, RemoteTensor):
+        return other
+    place = tensor._handle.cell.state.place
+    check_call("copy", [("source", other)], place)
+    return upload(other, place)
 
 
 class _Methods(RemoteTensor):
@@ -62,18 +84,16 @@ class _Methods(RemoteTensor):
         return reads.item(self)
 
     def __bool__(self) -> bool:
-        if self.numel() != 1:
-            return bool(self._handle.spec.empty("meta"))  # Raises PyTorch's own error.
-        return bool(reads.item(self))
+        return bool(_number(self))
 
     def __int__(self) -> int:
-        return int(reads.item(self))
+        return int(_number(self))
 
     def __float__(self) -> float:
-        return float(reads.item(self))
+        return float(_number(self))
 
     def __complex__(self) -> complex:
-        return complex(reads.item(self))
+        return complex(_number(self))
 
     def __index__(self) -> int:
         if self.numel() != 1 or self.is_floating_point() or self.is_complex():
@@ -93,8 +113,22 @@ class _Methods(RemoteTensor):
         array.flags.writeable = False
         return array
 
+    def __array_wrap__(self, array: Any, *context: Any) -> torch.Tensor:
+        """NumPy computes ``t + array``, and the result belongs where `t` is."""
+        with Activation(None):
+            return _beside(self, torch.Tensor.__array_wrap__(self, array))
+
     def __dlpack__(self, **options: Any) -> Any:
         raise BufferError("a remote tensor's memory is on the workers. Use regent.inspect(t).")
+
+    def apply_(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """PyTorch's own would read memory that is not there, and crash the process."""
+        raise TypeError(
+            "apply_, map_ and map2_ need the memory, and a remote tensor's is on the workers. "
+            "Call them inside a remote function."
+        )
+
+    map_ = map2_ = apply_
 
     def __format__(self, format_spec: str) -> str:
         if self.dim() == 0 and format_spec:
@@ -135,6 +169,7 @@ class _Methods(RemoteTensor):
         with torch_private.no_dispatch():
             if torch_private.is_parameter_flagged(self):
                 value = torch.nn.Parameter(value, self.requires_grad)
+            vars(value).update(_attributes(self))
             return value.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __copy__(self) -> torch.Tensor:
@@ -169,11 +204,9 @@ class _Methods(RemoteTensor):
 
     @data.setter
     def data(self, source: torch.Tensor) -> None:
-        if not isinstance(source, RemoteTensor):
-            with Activation(self._handle.cell.state.place), torch.no_grad():
-                like = {"dtype": source.dtype, "device": source.device}
-                source = torch.empty(source.shape, **like).copy_(source)  # type: ignore[call-overload]
-        rebind(self, source)  # type: ignore[arg-type]
+        if not isinstance(source, torch.Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
+        rebind(self, _beside(self, source.detach()))
 
     def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         require_gpus(self._handle.cell.state.place)
@@ -182,13 +215,30 @@ class _Methods(RemoteTensor):
     def share_memory_(self) -> torch.Tensor:
         return self  # As for a CUDA tensor, there is no host memory to share.
 
-    def backward(self, *args: Any, **kwargs: Any) -> None:
+    def backward(self, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
         """Some backward formulas call factories, so a mesh has to be active."""
+        if type(gradient) is torch.Tensor and not gradient.requires_grad:
+            gradient = _beside(self, gradient)  # Or it could become a leaf's ``.grad`` as it is.
         with Activation(active_place() or self._handle.cell.state.place):
-            torch.Tensor.backward(self, *args, **kwargs)  # type: ignore[no-untyped-call]
+            torch.Tensor.backward(self, gradient, *args, **kwargs)
+
+
+def _move_loaded_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """``load_state_dict`` moves state to its parameter's device, which leaves it plain here.
+
+    Counters and rates stay, as they do beside a GPU's parameters.
+    """
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, RemoteTensor):
+            for name, value in state.items():
+                if type(value) is torch.Tensor and (
+                    value.dim() or not (parameter.dim() or name == "step")
+                ):
+                    state[name] = _beside(parameter, value)
 
 
 def _install() -> None:
+    register_optimizer_step_pre_hook(_move_loaded_state)
     for name, member in (vars(_Methods) | arithmetic.operators()).items():
         if callable(member) or isinstance(member, property):
             setattr(RemoteTensor, name, member)

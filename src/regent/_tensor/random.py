@@ -21,6 +21,9 @@ from regent._tensor.mesh import get_active_mesh
 from regent._tensor.remote import remote
 from regent._tensor.tensor import RemoteTensor
 
+#: Keeps a per-rank state's generator apart from that of ``torch.manual_seed(first_ranks_seed)``.
+_PER_RANK_MARK = 0x5BD1E995_9E3779B9
+
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -41,7 +44,7 @@ def set_state(state: State) -> None:
         raise TypeError(f"expected a state from get_state or new_state, got {type(state).__name__}")
     with torch_private.no_dispatch():
         torch.set_rng_state(state._generator)
-    draws.installed.salts = state._salts
+    draws.installed.latest = state._salts
 
 
 def new_state(seed: int | torch.Tensor) -> State:
@@ -52,11 +55,14 @@ def new_state(seed: int | torch.Tensor) -> State:
     salts = draws.NO_SALTS
     if isinstance(seed, RemoteTensor):
         place = seed._handle.cell.state.place
+        values = fetch_shards(seed).result()
         with torch_private.no_dispatch():
-            seeds = [as_integer(value, "the seed") for value in fetch_shards(seed).result()]
+            seeds = [as_integer(v.squeeze().tolist(), "the seed") for v in values]
         seed = seeds[0]
         if len(set(seeds)) > 1:
-            salts = draws.Salts(place.session, dict(zip(place.grid.workers, seeds, strict=True)))
+            seed ^= _PER_RANK_MARK
+            by_worker = dict(zip(place.grid.workers, seeds, strict=True))
+            salts = draws.Salts(place.session, by_worker, place.first_worker, seed % 2**64)
     return State(torch.Generator().manual_seed(as_integer(seed, "the seed")).get_state(), salts)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, overload
 
@@ -53,6 +54,11 @@ class Remote:
     def __reduce__(self) -> tuple[Any, ...]:
         """On a worker it is the function itself, so remote functions can call each other."""
         return resolve_function, (self.function,)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """In a class, it binds if the function would."""
+        binds = instance is not None and isinstance(self.function, types.FunctionType)
+        return types.MethodType(self, instance) if binds else self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         request = Request(self._name, self.function, args, kwargs)

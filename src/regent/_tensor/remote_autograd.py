@@ -7,6 +7,7 @@ its result, and goes out again as an argument of backward.
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,16 +46,32 @@ def _position(value: Any, among: Sequence[Any]) -> int | None:
     return next((index for index, item in enumerate(among) if item is value), None)
 
 
+def _takes_ctx(cls: Any) -> bool:
+    return cls.setup_context is torch.autograd.Function.setup_context
+
+
+class _Flagged(tuple[Any, ...]):
+    """Values whose tensors keep ``requires_grad`` on a worker, since functions branch on it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        flags = [isinstance(value, torch.Tensor) and value.requires_grad for value in self]
+        return _with_flags, (tuple(self), flags)
+
+
+def _with_flags(values: tuple[Any, ...], flags: Sequence[bool]) -> tuple[Any, ...]:
+    for value in itertools.compress(values, flags):
+        value.requires_grad_()
+    return values
+
+
 def _forward(cls: Any, needs_input_grad: Sequence[bool], args: Sequence[Any]) -> Any:
     ctx = _Context(needs_input_grad)
     with torch.no_grad():
-        if cls.setup_context is torch.autograd.Function.setup_context:
+        if _takes_ctx(cls):
             result = cls.forward(ctx, *args)
         else:
-            bound = inspect.signature(cls.forward).bind(*args)
-            bound.apply_defaults()
             result = cls.forward(*args)
-            cls.setup_context(ctx, bound.args, result)
+            cls.setup_context(ctx, args, result)
     outputs = result if isinstance(result, tuple) else (result,)
     attributes = {k: v for k, v in vars(ctx).items() if k not in vars(_Context(()))}
     marks: Marks = {("lazy_grads", None): None} if "lazy_grads" in ctx._marked else {}
@@ -90,7 +107,9 @@ def remote_autograd_function(cls: type[torch.autograd.Function]) -> type[torch.a
     run_backward = Remote(_backward, "cached", name=f"{cls.__name__}.backward")
 
     def forward(ctx: Any, *args: Any) -> Any:
-        result, saved, ctx.attributes, marks = run_forward(cls, ctx.needs_input_grad, args)
+        result, saved, ctx.attributes, marks = run_forward(
+            cls, ctx.needs_input_grad, _Flagged(args)
+        )
         outputs = list(result) if isinstance(result, tuple) else [result]
         marked: dict[str, list[Any]] = {}
         for kind, what in marks:
@@ -108,9 +127,17 @@ def remote_autograd_function(cls: type[torch.autograd.Function]) -> type[torch.a
 
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
-        return run_backward(cls, ctx.needs_input_grad, ctx.saved_tensors, ctx.attributes, grads)
+        saved = _Flagged(ctx.saved_tensors)
+        return run_backward(cls, ctx.needs_input_grad, saved, ctx.attributes, grads)
 
-    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    def apply(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return super(twin, twin).apply(*bound.args, **bound.kwargs)
+
+    members: dict[str, Any] = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    if not _takes_ctx(cls):  # PyTorch gives such a function keywords and defaults.
+        members["apply"] = classmethod(apply)
     return type(f"Remote{cls.__name__}", (torch.autograd.Function,), members)
 
 

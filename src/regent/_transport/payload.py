@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import io
+import marshal
 import pickle
+import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -52,10 +55,19 @@ def unpack(payload: Payload) -> torch.Tensor:
     return tensor
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        # Some releases of cloudpickle erase the file name, and tracebacks need it. Format 2
+        # ignores reference counts, so that equal calls make equal bytes.
+        if type(obj) is types.CodeType:
+            return marshal.loads, (marshal.dumps(obj, 2),)
+        return super().reducer_override(obj)
+
+
 def dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
     """Pickle `value`, putting ``reference(x)`` in place of each object for which it is not None."""
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(_Pickler):
         persistent_id = staticmethod(reference)
 
     buffer = io.BytesIO()
@@ -70,13 +82,37 @@ def loads(data: bytes, resolve: Callable[[Any], Any]) -> Any:
     return Unpickler(io.BytesIO(data)).load()
 
 
-def split_tensors(value: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """Pickle `value` without its tensors, wherever they are. Each is listed once."""
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    exotic = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
+    return type(tensor) is torch.Tensor and not (exotic or tensor.is_meta)
+
+
+def split_tensors(value: Any, only_ordinary: bool = False) -> tuple[bytes, list[torch.Tensor]]:
+    """Pickle `value` without its tensors, wherever they are. Each is listed once.
+
+    With `only_ordinary`, parameters, sparse tensors and the like pickle in their own way,
+    and the tensors that they are made of are listed.
+    """
     found: dict[int, tuple[int, torch.Tensor]] = {}
 
     def reference(item: Any) -> int | None:
-        if isinstance(item, torch.Tensor):
+        if isinstance(item, torch.Tensor) and (not only_ordinary or _is_ordinary(item)):
             return found.setdefault(id(item), (len(found), item))[0]
         return None
 
     return dumps(value, reference), [tensor for _, tensor in found.values()]
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """Where a skeleton's n-th tensor goes."""
+
+    position: int
+
+
+def same_skeleton(a: bytes, b: bytes) -> bool:
+    """Equal values can pickle differently: bytes show which strings are one object, for one."""
+    try:
+        return a == b or bool(loads(a, _Gap) == loads(b, _Gap))
+    except Exception:
+        return False

@@ -64,7 +64,7 @@ class Invocation:
                 "first, or use a propagate function that writes to it too."
             )
         if call.reply:
-            skeleton, tensors = payload.split_tensors(result)
+            skeleton, tensors = payload.split_tensors(result, only_ordinary=True)
             size = len(skeleton) + sum(tensor.nbytes for tensor in tensors)
             check_message_size(size, "the result", "Fetch it in pieces.")
             return skeleton, [payload.pack(tensor) for tensor in tensors]
@@ -130,7 +130,7 @@ class Invocation:
         if expected.skeleton is None and expected.paths is None:
             return
         skeleton, tensors = payload.split_tensors(result)
-        if expected.skeleton not in (None, skeleton):
+        if expected.skeleton and not payload.same_skeleton(expected.skeleton, skeleton):
             raise PredictionError(
                 "returned another structure than it did before on such arguments. "
                 "Pass what decides the structure as an argument."

@@ -1,0 +1,31 @@
+"""A public name is a promise, so adding or removing one has to be deliberate."""
+
+import pytest
+
+import regent
+
+PUBLIC = """
+    Future Mesh R RankMismatchError RegentError RemoteError RemoteTensor StallWarning V
+    WorkerLostError call_on_shard_and_fetch fetch_shard fetch_shards get_active_mesh inspect
+    local_proc_mesh no_mesh proc_mesh random reduce reduce_ remote remote_autograd_function
+    set_timeouts show slice_mesh stream to_mesh type_of
+"""
+RANDOM = "get_state make_deterministic manual_seed new_state per_rank seed set_state"
+
+
+@pytest.mark.parametrize(("module", "names"), [(regent, PUBLIC), (regent.random, RANDOM)])
+def test_the_public_names_are_these_and_are_documented(module, names):
+    assert sorted(module.__all__) == sorted(names.split())
+    members = [getattr(module, name) for name in module.__all__]
+    assert [member for member in members if not member.__doc__] == []
+
+
+def test_every_error_is_a_regent_error():
+    errors = [getattr(regent, name) for name in dir(regent) if name.endswith("Error")]
+    assert len(errors) > 1
+    assert all(issubclass(error, regent.RegentError) for error in errors)
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="no attribute 'proc_meshes'"):
+        regent.proc_meshes  # noqa: B018
