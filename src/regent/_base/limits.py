@@ -18,6 +18,10 @@ MAX_PLANS = 16_384
 LARGE_CONSTANT_BYTES = 1 << 20
 
 START_SECONDS = 300.0
+#: How long closing a mesh waits to hear that the workers it killed are gone.
+STOP_SECONDS = 30.0
+#: An idle agent or fork server stays this long, so a mesh that follows need not import torch.
+LINGER_SECONDS = 2.0
 HEARTBEAT_SECONDS = 0.25
 
 

@@ -13,6 +13,7 @@ import os
 import resource
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -25,7 +26,7 @@ from typing import Any
 import zmq
 
 from regent._base.grid import workers_in
-from regent._base.limits import HEARTBEAT_SECONDS, MAX_RANKS_PER_HOST
+from regent._base.limits import HEARTBEAT_SECONDS, LINGER_SECONDS, MAX_RANKS_PER_HOST
 from regent._launch.spawn import last_words, spawn
 from regent._protocol import messages
 from regent._protocol.tally import Tally
@@ -38,6 +39,8 @@ class _Server:
     process: subprocess.Popen[bytes]
     connection: Connection
     log: str
+    #: When its latest worker ended.
+    last_used: float = 0.0
 
 
 class _Output:
@@ -65,6 +68,7 @@ class _Worker:
     outputs: list[_Output]
     commands: Channel | None = None
     signals: Channel | None = None
+    pid: int | None = None
 
 
 class Agent:
@@ -103,6 +107,7 @@ class Agent:
             if time.monotonic() >= pulse_due:
                 self._controller.send(messages.Pulse(list(self._beats.values())))
                 self._beats.clear()
+                self._retire_idle_servers()
                 pulse_due = time.monotonic() + HEARTBEAT_SECONDS / 2
 
     def shut_down(self) -> None:
@@ -149,9 +154,30 @@ class Agent:
                 case messages.Launch():
                     self._launch(message)
                 case messages.Stop():
-                    for server in self._servers.values():
-                        with contextlib.suppress(OSError):
-                            server.connection.send(message)
+                    self._stop(message)
+
+    def _workers_of(self, server: _Server) -> dict[int, _Worker]:
+        return {id_: worker for id_, worker in self._workers.items() if worker.server is server}
+
+    def _stop(self, stop: messages.Stop) -> None:
+        for server in list(self._servers.values()):
+            workers = self._workers_of(server)
+            if workers and all(stop.workers >> id_ & 1 and not w.pid for id_, w in workers.items()):
+                self._retire(server)  # It may be stuck in an import, and no use to the next mesh.
+            elif workers:
+                with contextlib.suppress(OSError):
+                    server.connection.send(stop)
+
+    def _retire_idle_servers(self) -> None:
+        """Each distinct `env` has a server, with a copy of torch. The last stays with the agent."""
+        for server in list(self._servers.values()):
+            unused = time.monotonic() - server.last_used > LINGER_SECONDS
+            if len(self._servers) > 1 and unused and not self._workers_of(server):
+                self._retire(server)
+
+    def _retire(self, server: _Server) -> None:
+        self._servers = {key: s for key, s in self._servers.items() if s is not server}
+        server.process.kill()
 
     def _accept(self) -> None:
         channel = Channel(self._listener.accept()[0])
@@ -187,6 +213,7 @@ class Agent:
     def _greet(self, started: messages.Started, channel: Channel) -> None:
         worker = self._workers[started.worker]
         setattr(worker, "signals" if started.for_signals else "commands", channel)
+        worker.pid = started.pid
         if worker.commands and worker.signals:
             self._tally.started(started.worker)
             self._tell(started)
@@ -198,7 +225,13 @@ class Agent:
 
     def _launch(self, launch: messages.Launch) -> None:
         key = frozenset(launch.env.items())
-        server = self._servers.get(key) or self._servers.setdefault(key, self._start_server(launch))
+        if key not in self._servers:
+            try:
+                self._servers[key] = self._start_server(launch)
+            except (OSError, ValueError) as error:  # The other meshes must outlive this.
+                reason = f"could not be started: {error}"
+                return self._tell(*[messages.Exited(id_, reason) for id_ in launch.grid.workers])
+        server = self._servers[key]
         for worker in launch.grid.workers:
             paths = {name: f"{self._directory}/{worker}.{name}" for name in ("stdout", "stderr")}
             outputs = [_Output(path, worker, name) for name, path in paths.items()]
@@ -225,18 +258,22 @@ class Agent:
 
     def _hear_server(self, server: _Server) -> None:
         try:
-            self._exited(server.connection.recv())
+            if server.connection.poll():  # The event may have been for this number's last owner.
+                self._exited(server.connection.recv())
         except (EOFError, ConnectionError):
             self._unwatch(server.connection.fileno())
             server.connection.close()
             self._servers = {key: s for key, s in self._servers.items() if s is not server}
             reason = f"lost its fork server, which ended with status {server.process.wait()}"
-            for id_, worker in list(self._workers.items()):
-                if worker.server is server:
-                    self._exited(messages.Exited(id_, reason + last_words(server.log)))
+            for id_, worker in self._workers_of(server).items():
+                if worker.pid:  # It dies with its parent, but what it started would not.
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(worker.pid, signal.SIGKILL)
+                self._exited(messages.Exited(id_, reason + last_words(server.log)))
 
     def _exited(self, exited: messages.Exited) -> None:
         worker = self._workers.pop(exited.worker)
+        worker.server.last_used = time.monotonic()
         for output in worker.outputs:
             self._tell(output.read())
             self._unwatch(output.descriptor)

@@ -13,21 +13,22 @@ from typing import Any
 
 import zmq
 
-from regent._base.limits import timeouts
+from regent._base.limits import LINGER_SECONDS, timeouts
 from regent._launch.spawn import last_words, spawn
 from regent._protocol.messages import decode
 from regent._transport.sockets import Inbox, Outbox, private_directory
 
 
 class AgentLink:
-    #: The idle agent and fork server stay this long, so a mesh that follows need not import torch.
-    linger = 2.0
+    linger = LINGER_SECONDS
 
     def __init__(self) -> None:
         self._directory = private_directory()
         self._log = os.path.join(self._directory, "agent.log")
         self._lifeline, theirs = socket.socketpair()
-        with theirs:
+        with theirs, contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, self._directory, ignore_errors=True)
+            undo.callback(self._lifeline.close)
             # In a session of its own, so that Ctrl-C reaches the controller alone.
             self._agent = spawn(
                 "regent._launch.agent",
@@ -36,6 +37,7 @@ class AgentLink:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+            undo.pop_all()
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
         self._context = zmq.Context()

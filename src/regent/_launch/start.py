@@ -89,6 +89,8 @@ def _choose_device(device: str | torch.device | None, ranks: int) -> str:
 
 
 def _checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    if env is not None and not isinstance(env, Mapping):
+        raise TypeError(f"env must map strings to strings, got {type(env).__name__}")
     for name, value in (env or {}).items():
         if not (isinstance(name, str) and isinstance(value, str)):
             raise TypeError(f"env must map strings to strings, got {name!r}: {value!r}")
@@ -132,8 +134,8 @@ def _close_at_exit() -> None:
     for session in _sessions.values():
         with contextlib.suppress(KeyboardInterrupt):
             for fleet in session.fleets():
-                for error in session.stop(fleet, drain=not dying).result():
-                    print(f"regent.{type(error).__name__}: {error}", file=sys.stderr)
+                fleet.unattended = True
+                session.stop(fleet, drain=not dying).result()
         session.shut_down()
 
 

@@ -79,7 +79,8 @@ class Record:
 
 #: Marks, during a look ahead, a storage whose writer some rank has yet to acknowledge.
 _IN_DOUBT = Cause((-1, -1))
-_MAX_UNREPORTED = 100
+#: For each worker, so that one mesh's errors cannot crowd out another's.
+_MAX_UNREPORTED = 20
 
 
 class Ledger:
@@ -97,7 +98,7 @@ class Ledger:
         if workers & self.dead:
             self._abandon(record, (workers & self.dead).bit_length() - 1)
             return self._advance()
-        return []
+        return self._fail_early() if questions and self.poison else []
 
     def done(self, done: Done) -> list[Outcome]:
         record = self.log.get(done.seq)
@@ -106,7 +107,7 @@ class Ledger:
         record.waiting &= ~done.workers
         for failure in done.failures:
             rival = record.failures.get(failure.position, failure)
-            first = min(failure, rival, key=lambda f: (f.blame, f.worker))
+            first = min(failure, rival, key=lambda f: (not f.raised, f.blame, f.worker))
             spoiled = tuple({*failure.spoiled, *rival.spoiled})
             record.failures[failure.position] = first._replace(spoiled=spoiled)
         for worker, position, reply in done.replies:
@@ -119,7 +120,7 @@ class Ledger:
         for record in self.log.values():
             if record.waiting >> worker & 1:
                 self._abandon(record, worker)
-        return self._advance()
+        return self._advance() + self._fail_early()
 
     def busy(self, workers: int) -> bool:
         """Whether `workers` owe anything but housekeeping, which has no site."""
@@ -155,6 +156,26 @@ class Ledger:
             self._look_ahead(horizon, outcomes)
         return outcomes
 
+    def _fail_early(self) -> list[Outcome]:
+        """Answer the questions that depend on a lost worker, however busy the survivors are."""
+        outcomes: list[Outcome] = []
+        losses = {s: cause for s, cause in self.poison.items() if cause.lost_worker is not None}
+        for record in self.log.values():
+            if not losses and record.lost_worker is None:
+                continue
+            for position, (_, _, effects, storages, _) in enumerate(record.entries):
+                cause = next(filter(None, (losses.get(storages[i]) for i in effects.reads)), None)
+                if record.lost_worker is not None:
+                    cause = Cause((record.seq, position), lost_worker=record.lost_worker)
+                for index in effects.writes:
+                    if cause:
+                        losses[storages[index]] = cause
+                    else:
+                        losses.pop(storages[index], None)
+                if cause and position in record.questions:
+                    outcomes.append(self._answer(record, position, cause))
+        return outcomes
+
     def _look_ahead(self, horizon: Record, outcomes: list[Outcome]) -> None:
         """Answer the questions that are queued behind slow work which they do not depend on."""
         scratch: Any = ChainMap({}, self.poison)
@@ -178,7 +199,8 @@ class Ledger:
             writes = effects.writes
             if failure := record.failures.get(position):
                 writes = (*writes, *failure.spoiled)
-                cause = cause or self._cause(record, position, final)
+                if failure.raised:
+                    cause = cause or self._cause(record, position, final)
             for index in writes:
                 if cause or not final:
                     poison[storages[index]] = cause
@@ -191,12 +213,17 @@ class Ledger:
         """The one `Cause` for this failure, however many walks pass over it."""
         _, _, effects, _, site = record.entries[position]
         order = (record.seq, position)
-        cause = Cause(order, record.failures[position], effects.name, effects.grid, site)
+        failure = record.failures[position]
+        cause = Cause(order, failure, effects.name, effects.grid, site)
         if not final:
             return self._pending_causes.setdefault(order, cause)
         cause = self._pending_causes.pop(order, cause)
-        self._causes = [old for old in self._causes if not old.reported][:_MAX_UNREPORTED]
-        self._causes.append(cause)
+        self._causes = [old for old in self._causes if not old.reported]
+        kept = sum(
+            1 for old in self._causes if old.failure and old.failure.worker == failure.worker
+        )
+        if kept < _MAX_UNREPORTED:
+            self._causes.append(cause)
         return cause
 
     @staticmethod

@@ -179,6 +179,8 @@ class Failure(NamedTuple):
     blame: float
     #: Operands that it wrote although the controller did not expect it to.
     spoiled: tuple[int, ...] = ()
+    #: False if it succeeded here, and only lists what is spoiled should it fail on another rank.
+    raised: bool = True
 
 
 class Done(NamedTuple):

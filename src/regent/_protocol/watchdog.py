@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import NamedTuple
 
-from regent._base.grid import workers_in
+from regent._base.grid import mask_of, workers_in
 from regent._base.limits import HEARTBEAT_SECONDS, Timeouts
 from regent._base.source import Site
 from regent._protocol.ledger import Record
@@ -55,12 +56,12 @@ class Watchdog:
 
     def check(self, log: Iterable[Record], now: float) -> list[Stall | Silent]:
         self._forgive_our_own_absence(now)
-        owed: dict[int, Record] = {}
+        owed: dict[int, list[Record]] = {}
         for record in log:
             for worker in workers_in(record.waiting):
                 watch = self._watches.get(worker)
                 if watch and watch.beat.progress[0] < record.seq:
-                    owed.setdefault(worker, record)
+                    owed.setdefault(worker, []).append(record)
         events: list[Stall | Silent] = []
         for worker, watch in self._watches.items():
             if worker not in owed:
@@ -84,22 +85,29 @@ class Watchdog:
                 watch.heard, watch.moved = min(watch.heard + gap, now), min(watch.moved + gap, now)
 
     def _stall(
-        self, owed: dict[int, Record], now: float, limit: float, fatal: bool
+        self, owed: dict[int, list[Record]], now: float, limit: float, fatal: bool
     ) -> Stall | None:
         watches = {worker: self._watches[worker] for worker in owed}
         stuck = {w: watch for w, watch in watches.items() if now - watch.moved > limit}
+        if not stuck:
+            return None
         alive = {w: now - watch.heard < 3 * HEARTBEAT_SECONDS for w, watch in watches.items()}
         working = {
             w for w, watch in watches.items() if not (alive[w] and watch.beat.waits_for_peers)
         }
-        # A rank that waits for a peer is to blame only if no peer is doing anything else.
-        waits_on_others = {w for w in stuck if any(owed[w].workers >> v & 1 for v in working - {w})}
-        lagging = sorted(w for w in stuck if w in working or w not in waits_on_others)
+        # A rank that waits is to blame only if no chain of its peers ends at one that works.
+        circling, explained = set(watches) - working, mask_of(working)
+        while excused := {w for w in circling if owed[w][0].workers & explained}:
+            circling -= excused
+            explained |= mask_of(excused)
+        lagging = sorted(w for w in stuck if w in working or w in circling)
         if not lagging or (not fatal and all(stuck[worker].warned for worker in lagging)):
             return None
         for worker in lagging:
             stuck[worker].warned = True
         first = stuck[lagging[0]]
-        entries = owed[lagging[0]].entries[first.beat.progress[1] :]
+        queued = chain.from_iterable(record.entries for record in owed[lagging[0]])
+        # A silent worker's last position may be in a batch that it has since finished.
+        entries = islice(queued, first.beat.progress[1] if alive[lagging[0]] else 0, None)
         site = next((entry[4] for entry in entries if entry[4] is not None), None)
         return Stall(now - first.moved, {w: alive[w] for w in lagging}, site, fatal)

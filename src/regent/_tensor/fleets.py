@@ -27,9 +27,12 @@ class Fleet:
     #: Completes with the errors that the script never saw.
     stopped: Future[list[RegentError]] = field(default_factory=Future)
     start_deadline: float = float("inf")
+    stop_deadline: float = float("inf")
     #: It takes no more commands, and stops once those it has are done.
     closing: bool = False
     killed: bool = False
+    #: No `close` call waits for it to stop, so the errors that nobody saw are printed instead.
+    unattended: bool = False
     #: This process is a fork of the one that started it.
     disowned: bool = False
     #: A worker whose loss the script has not been told of.

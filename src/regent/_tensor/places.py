@@ -29,7 +29,9 @@ class Crew:
         self.fleet = fleet
 
     def __del__(self) -> None:
-        self.fleet.closing = True
+        if not self.fleet.closing:
+            self.fleet.unattended = True
+            self.fleet.closing = True
 
 
 class Resident:

@@ -7,7 +7,7 @@ import pickle
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from regent._base.errors import RegentError, RemoteError, StallWarning
 from regent._base.grid import format_coords
@@ -17,7 +17,7 @@ from regent._protocol.watchdog import Stall
 from regent._tensor.fleets import Fleet
 
 
-def error_for(cause: Cause, fleets: Mapping[int, Fleet]) -> RegentError:
+def error_for(cause: Cause, fleets: Mapping[int, Fleet], unpickle: bool = True) -> RegentError:
     """The exception to raise for `cause`, which then counts as seen."""
     cause.reported = True
     failure = cause.failure
@@ -35,14 +35,29 @@ def error_for(cause: Cause, fleets: Mapping[int, Fleet]) -> RegentError:
         on_worker = f"{failure.context}\nwhich led to:\n{on_worker}"
     on_controller = format_site(cause.site)
     original = None
-    with contextlib.suppress(Exception):
-        original = pickle.loads(failure.exception or b"")
+    if unpickle and failure.exception:
+        with contextlib.suppress(Exception):
+            original = pickle.loads(failure.exception)
     rank = f"rank {format_coords(coords)}" if coords else fleets[worker].label(worker)
     message = (
         f"{cause.name} failed on {rank}: {failure.summary}\n  {user_line(cause.site)}\n\n"
         f"The controller's call:\n{on_controller}\nThe worker's traceback:\n{on_worker}"
     )
     return RemoteError(message.rstrip(), original, coords, on_controller, on_worker)
+
+
+def print_unseen(fleet: Fleet, causes: Sequence[Cause], fleets: Mapping[int, Fleet]) -> None:
+    """Runs on the pump, which must not wait for the imports that unpickling may need."""
+    errors = [error_for(cause, fleets, unpickle=False) for cause in causes]
+    if fleet.unseen_loss is not None:
+        errors.append(fleet.loss(fleet.unseen_loss))
+    for error in errors:
+        _print(f"regent.{type(error).__name__}: {error}")
+
+
+def _print(text: str) -> None:
+    with contextlib.suppress(Exception):  # The script may have closed or removed the stream.
+        print(text, file=sys.stderr, flush=True)
 
 
 def warn_of(stall: Stall, fleets: Mapping[int, Fleet]) -> None:
@@ -54,5 +69,5 @@ def warn_of(stall: Stall, fleets: Mapping[int, Fleet]) -> None:
     frame = user_frame(stall.site)
     try:
         warnings.warn_explicit(message, StallWarning, frame.filename, frame.lineno or 0)
-    except StallWarning:  # Warnings are errors, and this thread has nobody to raise to.
-        print(f"StallWarning: {message}", file=sys.stderr)
+    except Exception:  # Warnings are errors, and this thread has nobody to raise to.
+        _print(f"StallWarning: {message}")

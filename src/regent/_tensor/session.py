@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from regent._base.errors import RegentError
 from regent._base.future import Future
 from regent._base.grid import Grid, workers_in
-from regent._base.limits import HEARTBEAT_SECONDS, START_SECONDS, timeouts
+from regent._base.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, timeouts
 from regent._protocol import messages
 from regent._protocol.ledger import Effects, Entry, Ledger, Outcome
 from regent._protocol.watchdog import Silent, Watchdog
@@ -154,11 +154,13 @@ class Session:
             reason = f"was stopped by a fault in Regent:\n{traceback.format_exc()}"
         with self._lock:
             self._ended = True
-            self.link.close()
-            for fleet in self._fleets:
-                for worker in fleet.grid.workers:
-                    self._exited(worker, reason)
-            self._serve()
+            try:
+                self.link.close()
+            finally:
+                for fleet in self._fleets:
+                    for worker in fleet.grid.workers:
+                        self._exited(worker, reason)
+                self._serve()
 
     def _pump_until_idle(self) -> None:
         last_flush = next_check = time.monotonic()
@@ -180,13 +182,16 @@ class Session:
                     self._ended = not self._fleets
 
     def _serve(self) -> None:
-        requests = [self._requests.popleft() for _ in range(len(self._requests))]
-        entries = self.queue[:]
-        del self.queue[: len(entries)]
-        for route, run in itertools.groupby(entries, itemgetter(0)):
-            self._send_batch(route, list(run))
-        for request in requests:
-            request()
+        """Nothing leaves its queue early, so a fault here strands nobody who waits for it."""
+        requests = len(self._requests)
+        for route, run in itertools.groupby(self.queue[:], itemgetter(0)):
+            entries = list(run)
+            while entries:
+                sent = self._send_batch(route, entries)
+                del self.queue[:sent]
+                entries = entries[sent:]
+        for _ in range(requests):
+            self._requests.popleft()()
         self._release_waiters()
 
     def send(self, message: Any) -> None:
@@ -194,7 +199,8 @@ class Session:
         if not self._ended:
             self.link.send(message)
 
-    def _send_batch(self, route: Route, entries: list[Entry]) -> None:
+    def _send_batch(self, route: Route, entries: list[Entry]) -> int:
+        """Send `entries` up to the first question, whose answer must not wait for later work."""
         counts: dict[Effects, int] = {}
         questions = []
         for position, entry in enumerate(entries):
@@ -202,6 +208,8 @@ class Session:
             counts[effects] = counts.get(effects, 0) + 1
             if effects.answer:
                 questions.append(position)
+                entries = entries[: position + 1]
+                break
         self._count(route, counts)
         seq = next(self._seqs)
         if route.mask & ~self._ledger.dead:
@@ -212,6 +220,7 @@ class Session:
             self._in_flight[seq] = (route, len(entries), len(commands))
             self._add_backlog(route, len(entries), len(commands))
         self._deliver(self._ledger.sent(seq, route.mask, entries, questions))
+        return len(entries)
 
     def _count(self, route: Route, counts: Mapping[Effects, int]) -> None:
         ops = 0
@@ -252,6 +261,7 @@ class Session:
 
     def _kill(self, fleet: Fleet) -> None:
         fleet.killed = True
+        fleet.stop_deadline = time.monotonic() + STOP_SECONDS
         self.send(messages.Stop(fleet.mask))
         for worker in fleet.grid.workers:
             if worker not in fleet.pids:  # It may never be forked, so never be reported.
@@ -288,7 +298,8 @@ class Session:
     def _started(self, worker: int, pid: int) -> None:
         fleet = self.fleet_of[worker]
         fleet.pids[worker] = pid
-        self._watchdog.started(worker, time.monotonic())
+        if worker not in fleet.losses:
+            self._watchdog.started(worker, time.monotonic())
         if len(fleet.pids) == len(fleet.grid.workers) and not fleet.started.done():
             fleet.started._complete(type(None))
 
@@ -324,6 +335,9 @@ class Session:
             self._fleets = [other for other in self._fleets if other is not fleet]
             self._routes = {m: route for m, route in self._routes.items() if m & ~fleet.mask}
         self._leave_at = time.monotonic() + self.link.linger
+        if fleet.unattended:
+            reports.print_unseen(fleet, causes, self.fleet_of)
+            causes = []
         fleet.stopped._complete(lambda: [reports.error_for(c, self.fleet_of) for c in causes])
 
     def _check(self, now: float) -> None:
@@ -339,6 +353,9 @@ class Session:
             if now > fleet.start_deadline and not fleet.started.done():
                 late = next(worker for worker in fleet.grid.workers if worker not in fleet.pids)
                 self._give_up(late, f"did not start within {START_SECONDS:.0f} s")
+            if now > fleet.stop_deadline:  # The kernel, or a stopped fork server, holds them.
+                for worker in fleet.grid.workers:
+                    self._exited(worker, "did not end when it was killed")
 
     def _give_up(self, worker: int, reason: str) -> None:
         self._lose(worker, f"{reason}, so it was killed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import hashlib
 import os
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,7 +73,7 @@ class Groups:
         self.interrupts.signal(token)
         # NCCL calls return at once and block the GPU instead, which only an abort releases.
         for key, (backend, tokens) in list(self._abortable.items()):
-            if token in tokens and self._abortable.pop(key, None):
+            if token in tokens and self._abortable.pop(key, None) is not None:
                 backend.abort()
 
     def abort_on(self, key: Hashable, backend: Any, tokens: set[Hashable]) -> None:
@@ -109,7 +110,9 @@ class Groups:
 
         try:
             result = self.interrupts.run(connect_and_run, tokens)
-        except BaseException:
+        except BaseException as error:
+            # A peer that drops its side makes this rank raise too, but later.
+            error._failed_at = time.time()  # type: ignore[attr-defined]
             self.abandon(groups)
             raise
         backends.update({(members, device_type): backend for members, backend in held.items()})

@@ -80,7 +80,7 @@ class Interrupts:
             raise Interrupted("another rank failed during this communication")
         value, error = outcome.pop()
         if error is None:
-            return value  # type: ignore[no-any-return]
+            return value
         try:
             raise error
         finally:

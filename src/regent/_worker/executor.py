@@ -37,6 +37,7 @@ class Executor:
         self._finished = 0
         self._position = 0
         self._spoiled: tuple[int, ...] = ()
+        self._failures: list[Failure] = []
         self._handlers: dict[type, Callable[[Any], Any]] = {
             messages.Define: self._define,
             messages.Put: self._put,
@@ -53,7 +54,8 @@ class Executor:
 
     def run(self, batch: Batch) -> Done:
         self.groups.enter_epoch(batch.epoch)
-        done = Done(batch.seq, 1 << self.worker, [], [])
+        self._failures = []
+        done = Done(batch.seq, 1 << self.worker, self._failures, [])
         by_id, poisoned = self.values.by_id, self.values.poisoned.data  # type: ignore[attr-defined]
         for self._position, command in enumerate(pickle.loads(batch.commands)):
             kind = type(command)
@@ -125,11 +127,17 @@ class Executor:
     def _call(self, command: messages.Call) -> Any:
         invocation = Invocation(command, self.values, self.groups, self._owns_process)
         try:
-            return invocation.run()
+            reply = invocation.run()
         except BaseException:
             self._spoiled = invocation.written
             invocation.stand_in()
             raise
+        if command.expected is None and (written := invocation.written):
+            # If another rank failed before it wrote these, the ranks no longer agree on them.
+            self._failures.append(
+                Failure(self.worker, self._position, "", [], "", None, 0.0, written, raised=False)
+            )
+        return reply
 
     def _describe(self, error: BaseException) -> Failure:
         frames = [

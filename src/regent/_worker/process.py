@@ -24,6 +24,7 @@ from regent._transport.interrupts import Interrupts
 from regent._worker.executor import Executor
 
 _PR_SET_PDEATHSIG = 1
+_IONBF = 2
 
 
 def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
@@ -42,11 +43,13 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     signals.send(encode(Started(worker, os.getpid(), for_signals=True)))
     tell(Started(worker, os.getpid()))
     threading.Thread(target=_listen, args=(executor, signals, parent), daemon=True).start()
+    stdout, stderr = sys.stdout, sys.stderr  # A remote function may replace or close them.
     with contextlib.suppress(EOFError):
         while True:
             for done in map(executor.run, map(decode, commands.receive())):
-                sys.stdout.flush()
-                sys.stderr.flush()
+                for stream in (stdout, stderr):
+                    if not stream.closed:
+                        stream.flush()
                 acknowledge(done)
                 del done
     os._exit(1)
@@ -59,6 +62,10 @@ def _take_on_environment(worker: int, launch: Launch, directory: str) -> None:
         os.close(pipe)
         stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    if sys.platform == "linux":  # C would hold back what it prints to a pipe.
+        libc = ctypes.CDLL(None)
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, ctypes.c_size_t(0))
     os.environ.clear()
     os.environ.update(launch.environ | launch.env)
     sys.path[:] = launch.path
