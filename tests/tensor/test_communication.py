@@ -155,6 +155,7 @@ def test_out_receives_the_result(pair):
         (lambda t: t.reduce("dp", scatter=True), TypeError, "first dimension must be 2"),
         (lambda t: t.reduce("dp", "band"), TypeError, "integers"),
         (lambda t: t.long().reduce("dp", "avg"), TypeError, "cannot average"),
+        (lambda t: t.to(torch.float8_e5m2).reduce("dp"), TypeError, "little arithmetic"),
         (lambda t: t.reduce("dp", out=t[0]), ValueError, "out must be"),
         (lambda t: t.reduce("dp", out=[0]), TypeError, "out must be"),
         (lambda t: t.reduce("dp", out=torch.ones(3)), TypeError, "LOCAL_TENSOR"),

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import regent
 from regent import R, V, random
@@ -84,6 +85,19 @@ def test_draws_differ_where_the_operand_varies(mesh):
     with random.per_rank():
         assert pattern(sample()) == [0, 1, 2, 3]
     assert pattern(torch.rand(4)) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_per_rank_draws_or_refuses(mesh, reentrant):
+    x = torch.ones(64, requires_grad=True)
+    y = checkpoint(random.per_rank()(F.dropout), x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert draws(x.grad) == draws(y)
+    assert pattern(y) == [0, 1, 2, 3]
+    with random.per_rank():
+        y = checkpoint(F.dropout, x, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="inside the checkpointed function"):
+        y.sum().backward()
 
 
 def test_a_generator_argument_is_used_and_advanced(mesh):

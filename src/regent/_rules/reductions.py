@@ -38,6 +38,10 @@ def _check_dtype(dtype: torch.dtype, reduction: str) -> None:
         raise TypeError(f"cannot average {dtype}. Convert it to a floating dtype first.")
     if reduction in ("band", "bor", "bxor") and inexact:
         raise TypeError(f"{reduction!r} works on integers and booleans, not on {dtype}")
+    wide_unsigned = dtype in (torch.uint16, torch.uint32, torch.uint64)
+    storage_only = wide_unsigned or (inexact and dtype.itemsize == 1)
+    if storage_only and reduction in ("sum", "avg", "product", "min", "max"):
+        raise TypeError(f"PyTorch has little arithmetic for {dtype}. Convert it, or use 'stack'.")
     if reduction in ("min", "max") and dtype.is_complex:
         raise TypeError(f"{dtype} has no order, so it has no {reduction!r}")
 

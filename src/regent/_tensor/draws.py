@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextvars
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from regent._base import torch_private
 from regent._rules.specs import CPU
@@ -58,10 +60,31 @@ per_rank_dims: contextvars.ContextVar[tuple[str, ...] | None] = contextvars.Cont
 )
 
 
+#: The latest seeds that were drawn inside `per_rank`, each with its dimensions.
+_per_rank_seeds: OrderedDict[int, tuple[str, ...]] = OrderedDict()
+_REMEMBERED_SEEDS = 4096
+
+
 def next_seed(generator: torch.Generator | None = None) -> int:
     device = CPU if generator is None else generator.device
     with torch_private.no_dispatch():
-        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+        seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+    _check_replay(seed, per_rank_dims.get())
+    return seed
+
+
+def _check_replay(seed: int, dims: tuple[str, ...] | None) -> None:
+    """Activation checkpointing restores the generator, and knows nothing of `per_rank`."""
+    if _per_rank_seeds.get(seed, dims) != dims and ModuleTracker().is_bw:
+        raise RuntimeError(
+            "backward is repeating a draw that was made inside regent.random.per_rank(), and "
+            "would get other values. Enter per_rank() inside the checkpointed function."
+        )
+    _per_rank_seeds.pop(seed, None)
+    if dims is not None:
+        _per_rank_seeds[seed] = dims
+        if len(_per_rank_seeds) > _REMEMBERED_SEEDS:
+            _per_rank_seeds.popitem(last=False)
 
 
 def per_rank_axes(place: Place) -> tuple[int, ...]:
