@@ -32,7 +32,7 @@ _FILLS = {
     *("fill", "fill_", "full", "full_like", "new_full", "scalar_tensor"),
     *("masked_fill", "masked_fill_", "index_fill", "index_fill_"),
 }
-_OPTIMIZERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
 _NUMBER_TYPES = {"Tensor", "number", "Optional[number]", "List[number]", "float"}
 
 #: Indices that only move a view's storage offset. The dispatcher checks their bounds.
@@ -64,7 +64,7 @@ class Schema:
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         #: Whether its tensor argument serves only as a pattern of shape and dtype.
         self.ignores_values = self.name.endswith("_like") or self.name.startswith("new_")
-        self.pointwise = self._is_pointwise()
+        self.pointwise = self.name.startswith("_foreach_") or self._is_pointwise()
         #: By name and by position: whether a number given there travels with each call
         #: instead of being part of the plan.
         self.runtime_names = {arg.name: self._is_runtime(arg) for arg in self.arguments}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextvars
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from regent._base import torch_private
 from regent._rules.specs import CPU
@@ -22,6 +24,19 @@ class Salts:
 
     session: Session | None = None
     by_worker: Mapping[int, int] = field(default_factory=dict)
+    first_worker: int = 0
+    #: The initial seed of the controller's generator in the state that these belong to.
+    seed: int | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Loaded again, they go by process number, on whichever mesh draws."""
+        return Salts, (None, self.by_worker, self.first_worker, self.seed)
+
+    def on(self, place: Place) -> Mapping[int, int]:
+        if self.session is None:
+            shift = place.first_worker - self.first_worker
+            return {worker + shift: salt for worker, salt in self.by_worker.items()}
+        return self.by_worker if self.session is place.session else {}
 
 
 NO_SALTS = Salts()
@@ -29,7 +44,13 @@ NO_SALTS = Salts()
 
 class _Installed:
     #: Process-wide, like the generator that it goes with.
-    salts = NO_SALTS
+    latest = NO_SALTS
+
+    @property
+    def salts(self) -> Salts:
+        """They lapse when the generator is seeded anew, as by `torch.manual_seed`."""
+        latest = self.latest
+        return latest if latest is NO_SALTS or latest.seed == torch.initial_seed() else NO_SALTS
 
 
 installed = _Installed()
@@ -39,10 +60,31 @@ per_rank_dims: contextvars.ContextVar[tuple[str, ...] | None] = contextvars.Cont
 )
 
 
+#: The latest seeds that were drawn inside `per_rank`, each with its dimensions.
+_per_rank_seeds: OrderedDict[int, tuple[str, ...]] = OrderedDict()
+_REMEMBERED_SEEDS = 4096
+
+
 def next_seed(generator: torch.Generator | None = None) -> int:
     device = CPU if generator is None else generator.device
     with torch_private.no_dispatch():
-        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+        seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+    _check_replay(seed, per_rank_dims.get())
+    return seed
+
+
+def _check_replay(seed: int, dims: tuple[str, ...] | None) -> None:
+    """Activation checkpointing restores the generator, and knows nothing of `per_rank`."""
+    if _per_rank_seeds.get(seed, dims) != dims and ModuleTracker().is_bw:
+        raise RuntimeError(
+            "backward is repeating a draw that was made inside regent.random.per_rank(), and "
+            "would get other values. Enter per_rank() inside the checkpointed function."
+        )
+    _per_rank_seeds.pop(seed, None)
+    if dims is not None:
+        _per_rank_seeds[seed] = dims
+        if len(_per_rank_seeds) > _REMEMBERED_SEEDS:
+            _per_rank_seeds.popitem(last=False)
 
 
 def per_rank_axes(place: Place) -> tuple[int, ...]:
@@ -53,7 +95,7 @@ def per_rank_axes(place: Place) -> tuple[int, ...]:
 def seeding(place: Place, operands: Sequence[State]) -> tuple[Seeding, State]:
     """How ranks must seed a draw that involves `operands`, and the state of its result."""
     grid, state = place.grid, place.joined(operands, per_rank_axes(place))
-    salts = installed.salts.by_worker if installed.salts.session is place.session else {}
+    salts = installed.salts.on(place)
     salted = [
         axis
         for axis in range(len(grid.shape) if salts else 0)
