@@ -34,3 +34,21 @@ def test_each_dimension_splits_and_a_bias_enters_once(op, shapes, kwargs, option
 def test_integer_products_split_into_any_sizes():
     args = [torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(20, 16), (16, 8)]]
     assert len(validate(aten._int_mm.default, args, meshes=[(3,)]).strategies) == 3
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "options"),
+    [
+        ((16, 8), (4, 8, 8), 5),
+        ((8, 16), (16, 8), 4),
+        ((4, 8, 8), (8, 16), 4),
+        ((2, 8, 8), (2, 8, 8), 6),
+    ],
+)
+def test_grouped_products_split_experts_and_features(left, right, options):
+    # The kernel has no double precision. Small integers are exact in half.
+    a, b = (torch.randint(-2, 3, shape).half() for shape in (left, right))
+    ends = None if len(left + right) == 6 else torch.tensor([3, 3, 10, 16], dtype=torch.int32)
+    args = a, b.mT.contiguous().mT, ends
+    verdict = validate(aten._grouped_mm.default, args, meshes=[(3,), (2, 2)], most=16)
+    assert sum(s.inputs[0].mesh == (3,) for s in verdict.strategies) == options

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from regent._rules.sharding.rule import SEPARATELY, Call, Dims, Factors, Rule, table
+from regent._rules.sharding.rule import SEPARATELY, Call, Dims, Factors, Rule, rule, table
 from regent._rules.sharding.shard import Shard
 
 
@@ -46,3 +46,49 @@ def _padded_int_mm(shard: Shard, args: dict[str, Any]) -> torch.Tensor:
 
 
 table({"_int_mm": Rule("m k, k n -> m n", local=_padded_int_mm)})
+
+
+#: By the operands' ranks. The dimension that ``offs`` cuts into groups stays whole.
+_GROUPED: dict[tuple[int, int], tuple[Dims, Dims, Dims]] = {
+    (2, 3): ((None, "k"), "gkn", (None, "n")),
+    (2, 2): (("m", None), (None, "n"), (None, "m", "n")),
+    (3, 2): ((None, "m", "k"), ("k", None), ("m", None)),
+    (3, 3): ("bmk", "bkn", "bmn"),
+}
+
+
+@rule("_grouped_mm")
+def _grouped(call: Call) -> Factors | None:
+    if call["bias"] is not None:
+        return None
+    left, right, out = _GROUPED[len(call["self"].shape), len(call["mat2"].shape)]
+    return Factors([left, right], [out], linear=[(0,), (1,)], local=_grouped_share)
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """Matrices padded with zeros until rows and columns are multiples of 16 bytes."""
+    rows, columns = (-size % (16 // x.itemsize) for size in x.shape[-2:])
+    if not (rows or columns):
+        return x
+    if x.stride(-2) == 1:
+        return pad(x.mT, (0, rows, 0, columns)).mT
+    return pad(x, (0, columns, 0, rows))
+
+
+def _grouped_share(shard: Shard, args: dict[str, Any]) -> torch.Tensor:
+    left, ends, shape = args["self"], args["offs"], shard.shape()
+
+    def product(left: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:
+        operands = _aligned(left), _aligned(args["mat2"])
+        padded = torch.ops.aten._grouped_mm(*operands, ends, None, args["out_dtype"])
+        return padded[..., : shape[-2], : shape[-1]]
+
+    if not shard.is_split("g"):
+        return product(left, ends)
+    # Bring the rows of this rank's groups to the front. It adds zero to the other rows.
+    rows = torch.arange(len(left), dtype=ends.dtype, device=ends.device)
+    _, here = shard.locate("g", torch.searchsorted(ends, rows, right=True))
+    order = here.argsort(descending=True, stable=True)
+    counts = ends.diff(prepend=ends.new_zeros(1))[shard.indices("g", ends.device)]
+    found = product(left[order], counts.cumsum(0, dtype=ends.dtype))
+    return found.new_empty(shape).index_copy_(0, order, found).masked_fill_(~here[:, None], 0)

@@ -61,7 +61,7 @@ def _elementwise(call: Call) -> Factors | None:
     sets = () if call.get("rounding_mode") else _LINEAR.get(call.name.removeprefix("_foreach_"), ())
     return Factors(
         {name: labels(spec) for name, spec in inputs.items()},
-        [spec and labels(spec) for spec in outputs],
+        [labels(spec) if spec else None for spec in outputs],
         linear=[names for names in sets if all(name in inputs for name in names)],
     )
 
@@ -112,7 +112,7 @@ table(
 def _elementwise_but_for_one_dimension(call: Call) -> Factors:
     return Factors(
         [labels(spec, [call["dim"]]) for spec in call.operands],
-        [spec and labels(spec, [call["dim"]]) for spec in call.outputs],
+        [labels(spec, [call["dim"]]) if spec else None for spec in call.outputs],
         linear=[("grad_output",)] if call.name == "glu_backward" else (),
     )
 

@@ -114,7 +114,7 @@ def _unit(bits: Tensor) -> Tensor:
 
 
 def _bernoulli(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
-    p = args.get("p", args.get("self"))
+    p = args["p" if "p" in args else "self"]
     if isinstance(p, Tensor):
         _require((p >= 0) & (p <= 1), "bernoulli expects every probability to be in [0, 1]")
         return _unit(bits) < p
