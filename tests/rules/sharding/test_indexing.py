@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import tensor
 
-from tests.rules.sharding.options import first_rank, randn, splits
+from regent._rules.sharding.layout import Factor, Sharding, whole
+from tests.rules.sharding.options import first_rank, problem_of, randn, splits
 
 aten = torch.ops.aten
 ROWS, COLUMN = tensor([2, -1, 0, -3]), tensor([[1], [-1], [0]])
@@ -132,3 +133,14 @@ def test_searches_split_what_is_searched_for():
 )
 def test_a_scalar_can_be_indexed(op, rest):
     assert splits(op, randn(), 0, tensor([0]), *rest) == set()
+
+
+@pytest.mark.parametrize(("updates", "stays_partial"), [(2, True), (1, False)])
+def test_a_partial_base_is_finished_first_if_a_rank_has_no_updates(updates, stays_partial):
+    args = [randn(3), 0, torch.arange(updates), randn(updates)]
+    base = Sharding((2,), (whole(3),), ((0, "sum"),))
+    split = Sharding((2,), ((Factor(updates, (0,)),),))
+
+    strategy = next(problem_of(aten.index_add.default, args, (2,)).candidates([base, split, split]))
+
+    assert bool(strategy.inputs[0].partial) == stays_partial

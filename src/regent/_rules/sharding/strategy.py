@@ -160,7 +160,9 @@ class Problem:
             sharding = self._sharding(dims, cuts, [])
             if at in self._once:
                 free = summed - sums - set(sharding.split_axes)
-                sums |= free.intersection(current[at].partial_axes if current else ())
+                # A rank with an empty piece runs no kernel, and would drop its share of the term.
+                if current and Sharding(self.mesh, tuple(cuts.values())).is_even:
+                    sums |= free.intersection(current[at].partial_axes)
                 if free - sums:
                     once.append((at, tuple(sorted(free - sums))))
             inputs.append(sharding._replace(partial=tuple((axis, "sum") for axis in sorted(sums))))
