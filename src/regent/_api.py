@@ -11,7 +11,8 @@ from regent._base.errors import (
 from regent._base.future import Future, stream
 from regent._base.limits import set_timeouts
 from regent._launch.start import local_proc_mesh, proc_mesh
-from regent._rules.types import R, V
+from regent._rules.sharding.placements import S
+from regent._rules.types import I, P, R, V
 from regent._tensor.communication import reduce, reduce_, slice_mesh, to_mesh
 from regent._tensor.fetching import (
     call_on_shard_and_fetch,
@@ -24,4 +25,9 @@ from regent._tensor.mesh import Mesh, get_active_mesh, no_mesh
 from regent._tensor.methods import type_of
 from regent._tensor.remote import remote
 from regent._tensor.remote_autograd import remote_autograd_function
+from regent._tensor.sharded.crossing import from_local, local_map
+from regent._tensor.sharded.explain import explain, strict
+from regent._tensor.sharded.placing import distribute, gather
+from regent._tensor.sharded.registry import register_rule
 from regent._tensor.tensor import RemoteTensor
+from regent._train.parallelize import parallelize

@@ -161,6 +161,20 @@ def decompose(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def decomposition(op: Op) -> Callable[..., Any] | None:
+    """PyTorch's Python formula for `op`, if it has one in terms of other ATen operators."""
+    from torch._decomp import decomposition_table
+
+    formula = decomposition_table.get(op)
+    return formula if getattr(formula, "__module__", "") == "torch._decomp.decompositions" else None
+
+
+def as_operator(op: Any) -> Any:
+    """`op` as an overload or a packet of them, or None if it is no operator."""
+    op = getattr(op, "_opoverload", op)
+    return op if isinstance(op, Op | torch._ops.OpOverloadPacket) else None
+
+
 def custom_op_body(op: Op, device_type: str) -> Callable[..., Any] | None:
     """The Python function behind a `torch.library.custom_op`, if `op` is one."""
     from torch._library.custom_ops import OPDEFS
@@ -296,3 +310,20 @@ def registered(
     finally:
         for name in shadows:
             del vars(c10d._world)[name]
+
+
+# Autograd and modules
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have `callback` run when it has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table of parameters, which will take any tensor."""
+    return module._parameters

@@ -51,8 +51,8 @@ class Drop(NamedTuple):
     id: int
 
 
-class Grow(NamedTuple):
-    """Enlarge a tensor's storage."""
+class Resize(NamedTuple):
+    """Change the size of a tensor's storage."""
 
     id: int
     nbytes: int

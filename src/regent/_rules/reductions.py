@@ -6,7 +6,7 @@ import torch
 
 from regent._base.grid import Grid
 from regent._rules.specs import Spec
-from regent._rules.types import Types, varying_axes, varying_on
+from regent._rules.types import Types, varying_on
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "stack")
 
@@ -48,5 +48,5 @@ def _check_dtype(dtype: torch.dtype, reduction: str) -> None:
 
 def reduced_types(types: Types, grid: Grid, axes: tuple[int, ...], scatter: bool) -> Types:
     """R on the reduced axes, or V when each rank keeps a different piece."""
-    varying = set(varying_axes(types))
-    return varying_on(grid.shape, varying | set(axes) if scatter else varying - set(axes))
+    reduced = varying_on(grid.shape, axes if scatter else ())
+    return tuple(reduced[axis] if axis in axes else kind for axis, kind in enumerate(types))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._rules.sharding.layout import Sharding
 
 CPU = torch.device("cpu")
 #: Each worker is shown its own GPU first, so this means the same on all of them.
@@ -36,7 +37,7 @@ class Spec:
     """Shape, strides, dtype and device. The storage offset is left out on purpose."""
 
     __slots__ = (
-        *("shape", "strides", "dtype", "device", "conj", "neg"),
+        *("shape", "strides", "dtype", "device", "conj", "neg", "sharding"),
         *("numel", "itemsize", "nbytes", "dense", "__weakref__"),
     )
     shape: tuple[int, ...]
@@ -45,6 +46,8 @@ class Spec:
     device: torch.device
     conj: bool
     neg: bool
+    #: How a global tensor is spread over its mesh. None if every rank holds all of it.
+    sharding: Sharding | None
     numel: int
     itemsize: int
     #: The size of the smallest storage that holds the tensor.
@@ -63,15 +66,18 @@ class Spec:
         device: torch.device,
         conj: bool = False,
         neg: bool = False,
+        sharding: Sharding | None = None,
     ) -> Spec:
         shape = tuple(shape)
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
-        key = (shape, strides, dtype, CUDA if device.type == "cuda" else device, conj, neg)
+        device = CUDA if device.type == "cuda" else device
+        key = (shape, strides, dtype, device, conj, neg, sharding)
         with cls._lock:
             self = cls._interned.get(key)
             if self is None:
                 self = super().__new__(cls)
-                self.shape, self.strides, self.dtype, self.device, self.conj, self.neg = key
+                self.shape, self.strides, self.dtype, self.device, self.conj, self.neg = key[:6]
+                self.sharding = sharding
                 self.numel, self.itemsize = math.prod(shape), dtype.itemsize
                 self.nbytes = span(shape, strides) * self.itemsize
                 self.dense = self.numel == 0 or _is_dense(shape, strides)
@@ -89,7 +95,16 @@ class Spec:
         return Spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Spec, (self.shape, self.strides, self.dtype, self.device, self.conj, self.neg)
+        return Spec, (*self._layout, self.sharding)
+
+    @property
+    def _layout(self) -> tuple[Any, ...]:
+        return self.shape, self.strides, self.dtype, self.device, self.conj, self.neg
+
+    def spread(self, sharding: Sharding | None) -> Spec:
+        """This tensor, spread as `sharding` says."""
+        kept = None if sharding is None or sharding.is_replicated else sharding
+        return Spec(*self._layout, sharding=kept)  # type: ignore[misc]
 
     def __repr__(self) -> str:
         where = "" if self.device == CPU else f" on {self.device.type}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 
@@ -20,6 +20,8 @@ class AxisType(enum.Enum):
     """How a tensor's pieces relate along one mesh axis."""
 
     R = "equal on every rank of the axis"
+    I = "equal on every rank, each of which has the whole gradient"  # noqa: E741
+    P = "terms of a sum over the axis"
     V = "free to differ between the ranks of the axis"
 
     def __repr__(self) -> str:
@@ -28,7 +30,7 @@ class AxisType(enum.Enum):
     __str__ = __repr__
 
 
-R, V = AxisType.R, AxisType.V
+R, I, V, P = AxisType.R, AxisType.I, AxisType.V, AxisType.P  # noqa: E741
 
 #: One type per mesh axis.
 Types: TypeAlias = tuple[AxisType, ...]
@@ -41,9 +43,24 @@ def varying_on(shape: tuple[int, ...], axes: Iterable[int]) -> Types:
 
 
 def varying_axes(types: Types) -> tuple[int, ...]:
-    return tuple(axis for axis, kind in enumerate(types) if kind is not R)
+    return tuple(axis for axis, kind in enumerate(types) if kind is V)
 
 
 def join(operands: Iterable[Types]) -> Types:
     """The types of an ordinary operator's result: it varies wherever an operand does."""
-    return tuple(V if V in column else R for column in zip(*operands, strict=True))
+    columns = zip(*operands, strict=True)
+    return tuple(V if V in column else I if I in column else R for column in columns)
+
+
+def join_for_autograd(operands: Sequence[Types], needs_grad: Sequence[bool]) -> Types | int:
+    """`join`, or the first axis on which a differentiable I meets what would need its gradient
+    summed. An I that needs no gradient counts as R beside an R that does.
+    """
+    result = list(join(operands))
+    for axis, column in enumerate(zip(*operands, strict=True)):
+        differentiable = {kind for kind, wanted in zip(column, needs_grad, strict=True) if wanted}
+        if I in differentiable and (V in column or R in differentiable):
+            return axis
+        if R in differentiable and result[axis] is I:
+            result[axis] = R
+    return tuple(result)

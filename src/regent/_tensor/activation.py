@@ -36,8 +36,9 @@ _current: contextvars.ContextVar[tuple[Activation, ...]] = contextvars.ContextVa
 class Activation:
     """In force from its creation. As a context manager, it ends with the block."""
 
-    def __init__(self, place: Place | None) -> None:
+    def __init__(self, place: Place | None, global_view: bool = False) -> None:
         self.place = place
+        self.global_view = global_view
         #: None once it has ended, so that tasks which inherited it look past it.
         self._thread: int | None = threading.get_ident()
         modes = torch_private.mode_stack()
@@ -87,6 +88,12 @@ def active_place(mode: MeshMode | None = None) -> Place | None:
     if mode is not None and mode.thread != thread and mode.activations:
         return mode.activations[-1].place
     return None
+
+
+def in_global_view() -> bool:
+    """Whether factories are to make global tensors, and not constants that suit either view."""
+    stack = _current.get()
+    return bool(stack) and stack[-1].global_view
 
 
 def _deactivate_after_fork() -> None:

@@ -22,7 +22,7 @@ from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, place_of, require_gpus
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, Resident, State, new_id
-from regent._tensor.tensor import RemoteTensor, create, new_storages
+from regent._tensor.tensor import RemoteTensor, after_write, create, new_storages
 from regent._transport import payload
 
 
@@ -94,13 +94,14 @@ class Request:
         kwargs: Mapping[str, Any],
         place: Place | None = None,
         random: bool = True,
+        takes_global: bool = False,
     ) -> None:
         self.name = name
         self.tensors: list[torch.Tensor] = []
         self.groups: list[ProcessGroup] = []
         self._meshes: list[Place] = []
         self._references: dict[int, tuple[str, int]] = {}
-        self._random = random
+        self._random, self._per_rank = random, not takes_global
         #: The default dtype and the autocast settings, which the function will run under.
         self.ambient = (torch.get_default_dtype(), _autocast())
         try:
@@ -137,7 +138,7 @@ class Request:
 
     def check(self, written: Sequence[int] = (), differentiable: bool = True) -> None:
         place = self.place
-        check_call(self.name, self.named, place, written, differentiable)
+        check_call(self.name, self.named, place, written, differentiable, self._per_rank)
         for tensor in self.tensors:
             if not isinstance(tensor, RemoteTensor):
                 check_upload(tensor, place)
@@ -217,12 +218,12 @@ class Request:
     ) -> None:
         for index, operand in enumerate(operands):
             cell = operand._handle.cell
-            # Even a mere reader's value is forgotten: a write through NumPy leaves no trace.
-            cell.state = self.place.joined(
-                [cell.state, state] if index in written else [cell.state]
-            )
-            if index in written:
+            if index in written and not cell.state.read_only:
+                cell.state = self.place.joined([cell.state, state])
                 torch.autograd.graph.increment_version(operand)
+                after_write(operand)
+            elif cell.state.known:  # A write through NumPy would have left no trace.
+                cell.state = cell.state.but(known=False)
 
     def send(self, signature: Signature, skeleton: bytes, state: State) -> Any:
         """Queue the call, trusting `signature`, and return its result."""

@@ -8,9 +8,11 @@ from typing import NoReturn
 
 import torch
 
+from regent._base.errors import RegentError
 from regent._base.source import Site, full_site, user_line
+from regent._rules.types import View
 from regent._tensor.places import Place
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import RemoteTensor, settle
 
 Named = Sequence[tuple[str, torch.Tensor]]
 
@@ -36,12 +38,17 @@ def check_call(
     place: Place,
     written: Collection[int] = (),
     differentiable: bool = True,
+    per_rank: bool = False,
 ) -> None:
+    """Also brings pending operands up to date. With `per_rank`, global ones are refused."""
     problems = []
+    remote = [tensor for _, tensor in operands if isinstance(tensor, RemoteTensor)]
+    per_rank = per_rank or any(t._handle.cell.state.view is View.PER_RANK for t in remote)
     for index, (_, tensor) in enumerate(operands):
         needs_grad = tensor.requires_grad and torch.is_grad_enabled()
         if isinstance(tensor, RemoteTensor):
             found = _remote_problem(tensor, place, needs_grad and not differentiable)
+            found = found or _view_problem(tensor, index in written, per_rank)
         else:
             found = _plain_problem(tensor, index in written, needs_grad)
         if found:
@@ -49,6 +56,20 @@ def check_call(
     if problems:
         _refuse(name, operands, problems)
     place.route.check()
+    for tensor in remote:
+        settle(tensor)
+
+
+def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> tuple[str, str] | None:
+    state = tensor._handle.cell.state
+    if per_rank and state.view is View.GLOBAL:
+        return "WRONG_VIEW", (
+            "is a global tensor in a per-rank call. Take its pieces with to_local(), or make the "
+            "others global with from_local()."
+        )
+    if written and state.read_only:
+        return "READ_ONLY", f"{state.read_only}, so a write to it would be lost. Clone it first."
+    return None
 
 
 def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> tuple[str, str] | None:
@@ -102,3 +123,10 @@ def require_gpus(place: Place) -> None:
             f"the workers of {place} have no GPUs. Keep the tensor on the CPU, or start the mesh "
             "with device='cuda' on a machine that has one for each worker."
         )
+
+
+def refuse_invariant(name: str, axis: str) -> NoReturn:
+    raise RegentError(
+        f"{name} uses a tensor that is I over {axis!r} differently on each rank, so its gradient "
+        f"would have to be summed, and I says that it must not be. Use to_local({axis}=R)."
+    )

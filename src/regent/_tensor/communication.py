@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,16 +13,19 @@ from regent._base.torch_private import tree_leaves, tree_map_only
 from regent._rules import reductions
 from regent._rules.outputs import fresh
 from regent._rules.templates import ReduceTemplate, TransferTemplate
-from regent._rules.types import View, varying_axes, varying_on
-from regent._tensor.checks import check_call, require_gpus
+from regent._rules.types import I, View, varying_axes, varying_on
+from regent._tensor.checks import check_call, refuse_invariant, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan, remember
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import RemoteTensor, needs_grad, settle
 
 
-def _needs_grad(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+def _check_not_invariant(name: str, tensor: RemoteTensor, axes: Iterable[int]) -> None:
+    state = tensor._handle.cell.state
+    for axis in axes:
+        if state.types[axis] is I:
+            refuse_invariant(name, state.place.grid.names[axis])
 
 
 def _place(tensor: RemoteTensor) -> Place:
@@ -39,6 +42,7 @@ def _collective(
     scatter: bool,
     in_place: bool = False,
 ) -> RemoteTensor:
+    settle(tensor)
     handle = tensor._handle
     state, whole = handle.cell.state, in_place and handle.covers_storage
     place, key = (
@@ -48,7 +52,7 @@ def _collective(
     plan = place.plans.get(key)
     if plan is None:
         grid, name = place.grid, reductions.collective_kind(reduction, scatter)
-        check_call(name, [("tensor", tensor)], place)
+        check_call(name, [("tensor", tensor)], place, [0] * in_place, per_rank=True)
         shape = reductions.reduced_shape(handle.spec, grid.size(axes), reduction, scatter)
         after = place.state(
             View.PER_RANK, reductions.reduced_types(state.types, grid, axes, scatter)
@@ -98,8 +102,9 @@ class _Linear(torch.autograd.Function):
 
 
 def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
-    if not _needs_grad(tensor):
+    if not needs_grad(tensor):
         return _collective(tensor, axes, reduction, scatter)
+    _check_not_invariant("reduce", tensor, axes)
     if reduction in ("sum", "avg", "stack"):
         return _Linear.apply(tensor, axes, reduction, scatter)
     reductions.reduced_shape(
@@ -159,7 +164,7 @@ def reduce_tensor(
 def _check_in_place(tensor: RemoteTensor, reduction: str, scatter: bool) -> None:
     if reduction in reductions.REDUCTIONS and (reduction == "stack") != scatter:
         raise ValueError("this reduction changes the shape, so it cannot be in place. Use reduce.")
-    if _needs_grad(tensor) and tensor.is_leaf:
+    if needs_grad(tensor) and tensor.is_leaf:
         raise RuntimeError(
             "a leaf that requires grad cannot be reduced in place. Use torch.no_grad()."
         )
@@ -181,7 +186,7 @@ def reduce_tensor_(
     if out is not None:
         raise ValueError("reduce_ writes to the tensor itself. Use reduce(..., out=...).")
     _check_in_place(self, reduction, scatter)
-    if _needs_grad(self):
+    if needs_grad(self):
         return self.copy_(_reduced(self, axes, reduction, scatter))
     _collective(self, axes, reduction, scatter, in_place=True)
     torch.autograd.graph.increment_version(self)
@@ -247,11 +252,12 @@ def _reversed(wiring: _Wiring) -> _Wiring:
 
 
 def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
+    settle(tensor)
     handle, source, destination = tensor._handle, wiring.source, wiring.destination
     key = ("transfer", handle.spec, handle.cell.state, wiring)
     plan = source.plans.get(key)
     if plan is None:
-        check_call("to_mesh", [("tensor", tensor)], source)
+        check_call("to_mesh", [("tensor", tensor)], source, per_rank=True)
         if tensor.is_cuda:
             require_gpus(destination)
         senders = {sender for sender, _ in wiring.edges}
@@ -289,7 +295,10 @@ class _Transfer(torch.autograd.Function):
 
 
 def _moved(tensor: RemoteTensor, wiring: _Wiring) -> Any:
-    return _Transfer.apply(tensor, wiring) if _needs_grad(tensor) else _transfer(tensor, wiring)
+    if not needs_grad(tensor):
+        return _transfer(tensor, wiring)
+    _check_not_invariant("to_mesh", tensor, range(len(wiring.source.grid.shape)))
+    return _Transfer.apply(tensor, wiring)
 
 
 class MeshSlice:
@@ -363,7 +372,7 @@ def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = Fa
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, RemoteTensor):
             handle, place = tensor._handle, _place(tensor)
-            check_call("reduce_", [("tensor", tensor)], place)
+            check_call("reduce_", [("tensor", tensor)], place, [0], per_rank=True)
             _check_in_place(tensor, reduction, bool(scatter))
             size = place.grid.size(place.grid.axes(dims))
             reductions.reduced_shape(handle.spec, size, reduction, scatter)
@@ -373,9 +382,9 @@ def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = Fa
     return tensors
 
 
-def to_mesh(tensors: Any, dest: Mesh) -> Any:
+def to_mesh(tensors: Any, dest: Mesh, **placements: Any) -> Any:
     """``t.to_mesh(dest)`` for each tensor in a nested container."""
-    return _each(tensors, "to_mesh", (dest,), {})
+    return _each(tensors, "to_mesh", (dest,), placements)
 
 
 def slice_mesh(tensors: Any, /, **coords: Any) -> Any:

@@ -16,7 +16,7 @@ from regent._base.limits import BATCH_COMMANDS
 from regent._base.source import call_site
 from regent._base.torch_private import make_wrapper, tree_leaves, tree_map_only
 from regent._protocol.ledger import Effects
-from regent._protocol.messages import Grow
+from regent._protocol.messages import Resize as ResizeStorage
 from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
@@ -27,7 +27,11 @@ from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
 from regent._tensor.plans import Plan, assemble, remember
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind
+from regent._tensor.sharded import explain
+from regent._tensor.sharded.detours import Detour
+from regent._tensor.sharded.mirrors import addressable
+from regent._tensor.sharded.redistribution import finished
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind, settle
 
 grad_enabled = torch.is_grad_enabled
 default_dtype = torch.get_default_dtype
@@ -99,6 +103,10 @@ def run(
     if plan is None:
         if any(part is PLAIN for part in key):
             return _with_constants(schema, args, kwargs or {}, place, extra)
+        if any(tensor._handle.cell.state.pending for tensor in tensors):
+            for tensor in tensors:
+                settle(tensor)
+            return run(schema, args, kwargs, place, extra, shift)
         plan = plan_call(schema, args, kwargs or {}, place)
         remember(place, frozen, plan)
     if type(plan) is not Plan:
@@ -119,6 +127,9 @@ def run(
     if plan.known and outputs:
         for output, value in zip(outputs, tree_leaves(values), strict=True):
             output._handle.cell.value = value
+    if plan.unfinished:
+        explain.permit(f"communication here: {schema} reduces a split dimension", ())
+        outputs = [finished(output, str(schema), keep_sums=True) for output in outputs]
     return assemble(plan.result, outputs, tensors)
 
 
@@ -171,7 +182,7 @@ def _with_constants(
 
 
 def _run_unplanned(
-    plan: Observe | Resize | Answer,
+    plan: Observe | Resize | Answer | Detour,
     schema: Schema,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -179,6 +190,8 @@ def _run_unplanned(
     place: Place,
     extra: Any,
 ) -> Any:
+    if isinstance(plan, Detour):
+        return plan.run(args, kwargs, tensors)
     if isinstance(plan, Answer):
         return plan.value
     if isinstance(plan, Resize):
@@ -186,7 +199,7 @@ def _run_unplanned(
             resize(tensors[index], spec)
         return run(schema, args, kwargs, place, extra)
     path = f"torch:ops.{schema}"
-    request = Request(str(schema), path, args, kwargs, place, random=plan.random)
+    request = Request(str(schema), path, args, kwargs, place, plan.random, takes_global=True)
     targets = [tensors[index] for index in plan.written]
     written = [i for i, t in enumerate(request.tensors) if any(t is target for target in targets)]
     result, _ = request.observe(plan.state, written)
@@ -204,6 +217,7 @@ _AS_STRIDED = schema_of(torch.ops.aten.as_strided.default)
 def as_strided(
     tensor: RemoteTensor, shape: Sequence[int], strides: Sequence[int], start: int | None = None
 ) -> RemoteTensor:
+    tensor = addressable(tensor, "as_strided")
     handle = tensor._handle
     offset = handle.offset if start is None else start * handle.spec.itemsize
     if len(shape) != len(strides) or min((offset, *shape, *strides)) < 0:
@@ -226,9 +240,11 @@ def resize(tensor: RemoteTensor, spec: Spec) -> RemoteTensor:
     handle = tensor._handle
     cell, needed = handle.cell, handle.offset + spec.nbytes
     place = cell.state.place
-    check_call("resize_", [("self", tensor)], place)
+    check_call("resize_", [("self", tensor)], place, written=[0])
+    if handle.spec.sharding is not None or cell.link is not None:
+        raise RuntimeError("a sharded tensor, or a view of one, cannot be resized. Make a new one.")
     if spec.nbytes and needed > cell.nbytes:
         effects = Effects("resize_", place.grid, reads=(0,), writes=(0,))
-        place.route.send(Grow(handle.id, needed), effects, (cell,), call_site())
+        place.route.send(ResizeStorage(handle.id, needed), effects, (cell,), call_site())
         cell.nbytes, cell.state = needed, place.joined([cell.state])
     return rebind(tensor, as_strided(tensor, spec.shape, spec.strides))

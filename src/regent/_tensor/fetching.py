@@ -87,7 +87,7 @@ def call_on_shard_and_fetch(
     It runs only if its tensors are clean on every rank, and must not write to them.
     """
     function = function.function if isinstance(function, Remote) else function
-    request = Request(function_name(function), function, args, kwargs)
+    request = Request(function_name(function), function, args, kwargs, takes_global=True)
     if request.groups:
         raise TypeError(
             "this call runs on one rank, so a collective in it would wait for ever. "

@@ -147,11 +147,12 @@ class Mesh(Placed):
     # Activation
 
     def activate(self, global_view: bool = False) -> Activation:
-        """Make factories allocate on this mesh, from now on or for a ``with`` block."""
-        if global_view:
-            raise NotImplementedError("the global view is not available yet")
+        """Make factories allocate on this mesh, from now on or for a ``with`` block.
+
+        They make constants, which suit both views, or with `global_view` replicated global tensors.
+        """
         self._place.route.check()
-        return Activation(self._place)
+        return Activation(self._place, bool(global_view))
 
     def deactivate(self) -> None:
         """Undo this thread's or task's latest `activate` of this mesh."""

@@ -16,13 +16,16 @@ from regent._base.grid import format_coords
 from regent._base.source import full_site
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Drop
-from regent._rules.types import AxisType
+from regent._rules.sharding import placements
+from regent._rules.sharding.placements import Placement
 from regent._tensor import arithmetic, communication, operators, reads
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import State
+from regent._tensor.sharded import crossing, placing
+from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor, rebind
 
 del operators  # Importing it connects the dispatcher.
@@ -30,7 +33,7 @@ del operators  # Importing it connects the dispatcher.
 
 def _attributes(tensor: RemoteTensor) -> dict[str, Any]:
     """What the script has set on the tensor."""
-    own = ("_handle", "_is_param")
+    own = ("_handle", "_is_param", "_placer")
     return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
@@ -57,9 +60,24 @@ class _Methods(RemoteTensor):
         """The mesh whose ranks hold this tensor."""
         return Mesh._of(self._handle.cell.state.place)
 
-    def to_mesh(self, dest: Mesh) -> torch.Tensor:
-        """Copy to the ranks of `dest` that have the same coordinates, matched by name."""
+    redistribute = placing.redistribute
+    to_local = crossing.to_local
+
+    def to_mesh(self, dest: Mesh, **placements: Placement) -> torch.Tensor:
+        """Copy to another mesh, worker to worker.
+
+        A per-rank tensor goes to the ranks with the same coordinates, matched by name. A global
+        one is placed anew as the keywords say, and replicated along the other axes.
+        """
+        if placements or placing.is_global(self):
+            return placing.to_mesh(self, dest, placements)
         return communication.all_ranks(self).to_mesh(dest)
+
+    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:  # type: ignore[override]
+        torch.Tensor.requires_grad_(self, requires_grad)
+        if placing.is_global(self):
+            placing.track_leaf(self)
+        return self
 
     def slice_mesh(self, **coords: Any) -> communication.MeshSlice:
         """Choose the ranks that a following ``to_mesh`` sends from. Nothing moves yet."""
@@ -149,6 +167,8 @@ class _Methods(RemoteTensor):
         with torch_private.no_dispatch():
             shown = {w: repr(v) for w, v in list(values.items())[: 1 if same else 8]}
         notes = f"mesh={state.place}"
+        if placing.is_global(self):
+            notes += f", placement={placements.show(sharding_of(self), grid.names)}"
         if self.is_cuda:
             notes += ", device='cuda'"
         if self.grad_fn is not None:
@@ -174,7 +194,7 @@ class _Methods(RemoteTensor):
 
     def __copy__(self) -> torch.Tensor:
         result = self.detach().requires_grad_(self.requires_grad)
-        vars(result).update(vars(self))
+        vars(result).update({k: v for k, v in vars(self).items() if k != "_placer"})
         return result
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
@@ -183,7 +203,7 @@ class _Methods(RemoteTensor):
                 "Only Tensors created explicitly by the user (graph leaves) support deepcopy"
             )
         handle, data = self._handle, self.detach()
-        if self.is_conj() or self.is_neg():
+        if self.is_conj() or self.is_neg() or handle.spec.sharding or handle.cell.link:
             result = data.clone()
         else:
             key = (handle.cell, self.dtype)  # Views of one storage stay views of one copy.
@@ -194,7 +214,9 @@ class _Methods(RemoteTensor):
         memo[id(self)] = result.requires_grad_(self.requires_grad)
         if self.grad is not None and not torch_private.is_parameter_flagged(self):
             result.grad = copy.deepcopy(self.grad, memo)
-        extras = {name: value for name, value in vars(self).items() if name != "_handle"}
+        extras = {
+            name: value for name, value in vars(self).items() if name not in ("_handle", "_placer")
+        }
         vars(result).update(copy.deepcopy(extras, memo))
         return result
 
@@ -207,6 +229,8 @@ class _Methods(RemoteTensor):
         if not isinstance(source, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
         rebind(self, _beside(self, source.detach()))
+        if placing.is_global(self):
+            placing.track_leaf(self)
 
     def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         require_gpus(self._handle.cell.state.place)
@@ -234,7 +258,12 @@ def _move_loaded_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any)
                 if type(value) is torch.Tensor and (
                     value.dim() or not (parameter.dim() or name == "step")
                 ):
-                    state[name] = _beside(parameter, value)
+                    if placing.is_global(parameter) and value.shape == parameter.shape:
+                        state[name] = placing.scatter(
+                            value, place_of(parameter), sharding_of(parameter)
+                        )
+                    else:
+                        state[name] = _beside(parameter, value)
 
 
 def _install() -> None:
@@ -252,9 +281,11 @@ def _install() -> None:
 _install()
 
 
-def type_of(tensor: torch.Tensor) -> dict[str, AxisType]:
-    """Along each mesh dimension, whether a remote tensor is equal (`R`) or may vary (`V`)."""
+def type_of(tensor: torch.Tensor) -> dict[str, Placement]:
+    """``{axis: type}``: R, I or V for a per-rank tensor, and R, P or ``S(d)`` for a global one."""
     if not isinstance(tensor, RemoteTensor):
         raise TypeError(f"type_of takes a remote tensor, got a {type(tensor).__name__}")
     state = tensor._handle.cell.state
+    if placing.is_global(tensor):
+        return placements.placements_of(sharding_of(tensor), state.place.grid.names)
     return dict(zip(state.place.grid.names, state.types, strict=True))

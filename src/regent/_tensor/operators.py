@@ -16,7 +16,7 @@ from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._tensor import draws, reads
-from regent._tensor.activation import MeshMode, active_place
+from regent._tensor.activation import MeshMode, active_place, in_global_view
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
@@ -55,7 +55,8 @@ def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
 
 def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """Factories and random operators, which depend on ambient state."""
-    ambient = (draws.per_rank_dims.get(), draws.installed.salts if schema.random else None)
+    salts = draws.installed.salts if schema.random else None
+    ambient = (draws.per_rank_dims.get(), salts, in_global_view())
     device = kwargs.get("device")
     if device is not None and device.type == "meta":
         args = torch_private.tree_map_only(
@@ -78,6 +79,8 @@ def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     result = upload(tensor, place)
     if axes := draws.per_rank_axes(place):
         result._handle.cell.state = place.joined([], axes)
+    elif in_global_view() and result.dim():
+        result._handle.cell.state = place.spread
     return result
 
 

@@ -58,7 +58,15 @@ class State:
     types: Types
     #: The storage holds one element, and the controller has its value.
     known: bool = False
+    #: Its data is not there yet, or out of date. No plan has such a state in its key.
+    pending: bool = False
+    #: Why it must not be written, if so.
+    read_only: str | None = None
     dropped_at: Site = None
+
+    def but(self, **changes: Any) -> State:
+        flags = {"known": self.known, "pending": self.pending, "read_only": self.read_only}
+        return self.place.state(self.view, self.types, **(flags | changes))
 
 
 class Place:
@@ -76,8 +84,10 @@ class Place:
         #: Process numbers count from here.
         self.first_worker = min(fleet.grid.workers[0] for fleet in self.route.fleets)
         self.plans: dict[Any, Any] = {}
-        self._states: dict[tuple[View, Types, bool], State] = {}
+        self._states: dict[tuple[Any, ...], State] = {}
         self.constant = self.state(View.CONSTANT, varying_on(grid.shape, ()))
+        #: Of a global tensor, whose placement is in its spec.
+        self.spread = self.state(View.GLOBAL, self.constant.types)
         self.varying = self.state(View.PER_RANK, varying_on(grid.shape, range(len(grid.shape))))
 
     @classmethod
@@ -104,11 +114,27 @@ class Place:
     def derive(self, grid: Grid) -> Place:
         return Place.of(grid, self.crews)
 
-    def state(self, view: View, types: Types, known: bool = False) -> State:
-        return self._states.setdefault((view, types, known), State(self, view, types, known))
+    @classmethod
+    def forget_plans(cls) -> None:
+        with cls._lock:
+            for place in cls._interned.values():
+                place.plans.clear()
+
+    def state(
+        self,
+        view: View,
+        types: Types,
+        known: bool = False,
+        pending: bool = False,
+        read_only: str | None = None,
+    ) -> State:
+        key = (view, types, known, pending, read_only)
+        return self._states.get(key) or self._states.setdefault(key, State(self, *key))
 
     def joined(self, states: Sequence[State], varying: Sequence[int] = ()) -> State:
         """The state of what is computed from `states`, and besides may vary along `varying`."""
+        if any(state.view is View.GLOBAL for state in states):
+            return self.spread
         types = join([varying_on(self.grid.shape, varying), *(state.types for state in states)])
         constant = not varying and all(state.view is View.CONSTANT for state in states)
         return self.state(View.CONSTANT if constant else View.PER_RANK, types)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,17 +10,24 @@ import cloudpickle
 import torch
 
 from regent._base import torch_private
-from regent._base.torch_private import tree_map_only
-from regent._rules.inference import Prediction, predict
+from regent._base.torch_private import tree_leaves, tree_map_only
+from regent._rules.inference import Prediction, Slot, predict
 from regent._rules.outputs import Output
 from regent._rules.schemas import Schema
+from regent._rules.sharding.local import Share
+from regent._rules.sharding.templates import ShardedOpTemplate
 from regent._rules.specs import CPU, CUDA, Spec
-from regent._rules.templates import Hole, OpTemplate
+from regent._rules.templates import Hole, OpTemplate, Seeding
+from regent._rules.types import I, join_for_autograd
 from regent._tensor import draws
-from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.activation import in_global_view
+from regent._tensor.checks import check_call, refuse_invariant, require_gpus
 from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.detours import Detour
+from regent._tensor.sharded.planner import GlobalCall
+from regent._tensor.tensor import RemoteTensor, needs_grad
+from regent._transport import payload
 
 NUMBERS = (int, float, bool, complex)
 
@@ -46,7 +54,7 @@ class Answer(NamedTuple):
 
 def plan_call(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place
-) -> Plan | Observe | Resize | Answer:
+) -> Plan | Observe | Resize | Answer | Detour:
     named = list(schema.operands(args, kwargs))
     written_names = schema.written(args, kwargs)
     written = tuple(index for index, (name, _) in enumerate(named) if name in written_names)
@@ -55,23 +63,22 @@ def plan_call(
     states = [handle.cell.state for handle in handles]
     kwargs = _on_the_workers(kwargs, place)
 
-    seeding = None
-    if schema.draws(args, kwargs):
-        seeding, state = draws.seeding(place, states)
-    elif schema.name.startswith("new_") and tuple(args[1]) != handles[0].spec.shape:
-        state = place.joined([], draws.per_rank_axes(place))  # Only the dtype is inherited.
-    else:
-        state = place.joined(states, () if handles else draws.per_rank_axes(place))
-
+    seeding, state = _result_state(schema, args, kwargs, [t for _, t in named], place)
     dataless = tree_map_only(RemoteTensor, lambda tensor: tensor._handle.spec, (args, kwargs))
     prediction = predict(schema, *dataless, written)
+    if prediction is not None and prediction.resized:
+        return Resize(prediction.resized)
+    if prediction is not None and not prediction.outputs and not written and schema.returns:
+        return Answer(prediction.result)
+    share = None
+    if state is place.spread and handles:
+        call = GlobalCall(schema, schema.named(*dataless), written, prediction, place)
+        share = call.plan(random=seeding is not None)
+        if isinstance(share, Detour):
+            return share
     if prediction is None:
         return Observe(state, written, seeding is not None)
-    if prediction.resized:
-        return Resize(prediction.resized)
-    outputs = prediction.outputs
-    if not outputs and not written and schema.returns:
-        return Answer(prediction.result)
+    outputs = prediction.outputs if share is None else _spread(prediction, share)
     if schema.name in ("select", "slice", "as_strided"):
         outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
 
@@ -81,12 +88,22 @@ def plan_call(
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
     promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in handles], prediction)
-    if promote is None and _hides_default_dtype(schema, args, kwargs, named, prediction):
+    if (
+        promote is None
+        and share is None
+        and _hides_default_dtype(schema, args, kwargs, named, prediction)
+    ):
         return Observe(state, written, seeding is not None)  # Such a call carries the default.
     body = torch_private.custom_op_body(
         schema.op, (handles[0].spec.device if handles else CPU).type
     )
-    template = OpTemplate(
+    make: Any = OpTemplate
+    if share is not None:
+        signature, pickled = str(torch_private.schema(schema.op)), cloudpickle.dumps(share)
+        make = functools.partial(
+            ShardedOpTemplate, grid=place.grid, share=pickled, signature=signature
+        )
+    template = make(
         name=str(schema),
         operand_count=len(named),
         outputs=outputs,
@@ -97,7 +114,7 @@ def plan_call(
         result=prediction.result,
         seeding=seeding,
         promote=promote,
-        body=body and cloudpickle.dumps(body),
+        body=body and payload.dumps(body, lambda _: None),
     )
     return Plan(
         template,
@@ -108,6 +125,50 @@ def plan_call(
         seeded=seeding is not None,
         known=known,
     )
+
+
+def _result_state(
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    tensors: Sequence[Any],
+    place: Place,
+) -> tuple[Seeding | None, State]:
+    """How the call draws, if it does, and the view and types of what it makes."""
+    states = [tensor._handle.cell.state for tensor in tensors]
+    if schema.name.startswith("new_") and tuple(args[1]) != tensors[0].shape:
+        return None, place.joined([], draws.per_rank_axes(place))  # Only the dtype is inherited.
+    is_random = schema.draws(args, kwargs)
+    if place.joined(states) is place.spread:
+        return Seeding(place.grid, (), {}) if is_random else None, place.spread
+    seeding = None
+    if is_random:
+        seeding, state = draws.seeding(place, states)
+    else:
+        state = place.joined(states, () if states else draws.per_rank_axes(place))
+    if not states and state is place.constant and in_global_view() and _is_sizeable(args):
+        return seeding, place.spread
+    if any(I in operand.types for operand in states):
+        wanted = [needs_grad(tensor) and not schema.ignores_values for tensor in tensors]
+        types = join_for_autograd([state.types, *(s.types for s in states)], [False, *wanted])
+        if isinstance(types, int):
+            refuse_invariant(str(schema), place.grid.names[types])
+        state = place.state(state.view, types)
+    return seeding, state
+
+
+def _is_sizeable(args: Sequence[Any]) -> bool:
+    """A factory's scalar stays a constant, whose value the controller keeps."""
+    return not (args and args[0] == [])
+
+
+def _spread(prediction: Prediction, share: Share) -> tuple[Output, ...]:
+    outputs = list(prediction.outputs)
+    for slot, sharding in zip(tree_leaves(prediction.result), share.strategy.outputs, strict=False):
+        if isinstance(slot, Slot) and not slot.is_operand:
+            output = outputs[slot.position]
+            outputs[slot.position] = output._replace(spec=output.spec.spread(sharding))
+    return tuple(outputs)
 
 
 def _on_the_workers(kwargs: Mapping[str, Any], place: Place) -> Mapping[str, Any]:
@@ -154,10 +215,9 @@ def _retypes(
     after = {index: place.joined([states[index], state]) for index in written}
     for spec, storage, _, _ in outputs:
         # A view that reinterprets the bits would misread a value kept on the controller.
-        if storage < len(states) and (
-            spec.dtype != handles[storage].spec.dtype or spec.conj or spec.neg
-        ):
-            after.setdefault(storage, place.joined([states[storage]]))
+        is_known = storage < len(states) and states[storage].known
+        if is_known and (spec.dtype != handles[storage].spec.dtype or spec.conj or spec.neg):
+            after.setdefault(storage, place.constant)
     return {index: new for index, new in after.items() if new is not states[index]}
 
 

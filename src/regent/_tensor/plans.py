@@ -15,7 +15,14 @@ from regent._rules.inference import Slot
 from regent._rules.templates import Template
 from regent._tensor.places import Place, Resident, State
 from regent._tensor.routes import HOUSEKEEPING, Route
-from regent._tensor.tensor import Cell, RemoteTensor, create, new_storages, wrapper_arguments
+from regent._tensor.tensor import (
+    Cell,
+    RemoteTensor,
+    after_write,
+    create,
+    new_storages,
+    wrapper_arguments,
+)
 
 
 class Plan:
@@ -40,6 +47,11 @@ class Plan:
         self.result = result
         #: The states that writes leave their operands in, where that is a change.
         self.retypes = tuple((retypes or {}).items())
+        self.writes = template.writes
+        #: Whether an output is partial in a way that has to be completed at once.
+        self.unfinished = any(
+            how != "sum" for o in outputs if o.spec.sharding for _, how in o.spec.sharding.partial
+        )
         self.route = route or state.place.route
         self.seeded = seeded
         #: Whether the controller computes the result too.
@@ -58,7 +70,9 @@ class Plan:
 
         #: The arguments of the wrapper, for the commonest case: one new tensor and nothing else.
         self.simple: tuple[Any, ...] | None = None
-        if result == Slot(0) and not (viewed or template.writes or seeded or known):
+        if result == Slot(0) and not (
+            viewed or template.writes or seeded or known or self.unfinished
+        ):
             ((self.spec, _, offset, self.nbytes),) = outputs
             if not (offset or self.spec.conj or self.spec.neg):
                 self.simple = wrapper_arguments(self.spec)
@@ -75,9 +89,16 @@ class Plan:
         self.route.send(Define(self.id, encoded), HOUSEKEEPING)
 
     def issue(
-        self, operands: Sequence[RemoteTensor], scalars: Sequence[Any] = (), shift: int = 0
+        self,
+        operands: Sequence[RemoteTensor],
+        scalars: Sequence[Any] = (),
+        shift: int = 0,
+        notify: bool = True,
     ) -> list[RemoteTensor]:
-        """Queue one run and return its outputs. A sole view moves `shift` bytes further."""
+        """Queue one run and return its outputs. A sole view moves `shift` bytes further.
+
+        Without `notify` a write only fills in what its target stood for all along.
+        """
         handles = [operand._handle for operand in operands]
         cells: list[Cell] = [handle.cell for handle in handles]
         outputs = self.outputs
@@ -93,6 +114,9 @@ class Plan:
         self.route.send(command, effects, cells, call_site(3))
         for index, state in self.retypes:
             cells[index].state = state
+        for index in self.writes:
+            if (cells[index].link or cells[index].followers) and notify:
+                after_write(operands[index])
         return results
 
 

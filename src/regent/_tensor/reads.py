@@ -16,6 +16,7 @@ from regent._base.limits import check_message_size
 from regent._base.source import full_site
 from regent._protocol.ledger import Cause, Effects
 from regent._protocol.messages import Fetch
+from regent._rules.sharding.templates import piece_of
 from regent._rules.types import varying_axes
 from regent._tensor import reports
 from regent._tensor.checks import check_call
@@ -65,11 +66,12 @@ def fetch(
     check_call("fetch", [(f"tensor{i}", tensor) for i, tensor in enumerate(tensors)], place)
     handles = [tensor._handle for tensor in tensors]
     specs = [handle.spec for handle in handles]
-    size = sum([spec.numel * spec.itemsize for spec in specs])
+    size = sum([s.itemsize * (s.sharding.largest_shard if s.sharding else s.numel) for s in specs])
     check_message_size(size, "this fetch", "Fetch it in pieces.")
 
-    def unpack(reply: list[Any]) -> list[torch.Tensor]:
-        pairs = zip(specs, reply, strict=True)
+    def unpack(worker: int, reply: list[Any]) -> list[torch.Tensor]:
+        pieces = [piece_of(s, place.grid.point(worker)) if s.sharding else s for s in specs]
+        pairs = zip(pieces, reply, strict=True)
         return [payload.unpack(Payload(s.shape, s.dtype, "cpu", *data)) for s, data in pairs]
 
     return ask(
@@ -78,8 +80,28 @@ def fetch(
         Fetch(tuple([handle.id for handle in handles])),
         Effects("fetch", place.grid, reads=range(len(handles))),
         [handle.cell for handle in handles],
-        lambda replies: decode([unpack(reply) for reply in replies]),
+        lambda replies: decode(list(map(unpack, workers, replies))),
     )
+
+
+def whole_value(tensor: RemoteTensor) -> Future[torch.Tensor]:
+    """A global tensor, put together here from one holder of each piece."""
+    spec, place = tensor._handle.spec, tensor._handle.cell.state.place
+    grid, sharding = place.grid, spec.sharding
+    if sharding is None:
+        return fetch(place, grid.workers[:1], [tensor], lambda rows: rows[0][0])
+    workers = grid.group(grid.workers[0], [*sharding.partial_axes, *sharding.split_axes])
+
+    def assemble(rows: list[list[torch.Tensor]]) -> torch.Tensor:
+        with torch_private.no_dispatch():
+            whole = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+            for worker, (piece,) in zip(workers, rows, strict=True):
+                box = sharding.box(whole, grid.point(worker))
+                is_first_term = not grid.index(worker, sharding.partial_axes)
+                (box.copy_ if is_first_term else box.add_)(piece.reshape(box.shape))
+        return whole
+
+    return fetch(place, workers, [tensor], assemble)
 
 
 def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool]:
@@ -91,6 +113,8 @@ def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool
         state.place.route.check()
         with torch_private.no_dispatch():
             return {grid.workers[0]: handle.known_value().clone()}, True
+    if handle.spec.sharding is not None:
+        return {grid.workers[0]: whole_value(tensor).result()}, True
     workers = grid.group(grid.workers[0], varying_axes(state.types))
     values = fetch(state.place, workers, [tensor], lambda rows: [v for (v,) in rows]).result()
     with torch_private.no_dispatch():

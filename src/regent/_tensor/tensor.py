@@ -10,7 +10,8 @@ can share a handle, and ``detach`` needs no command.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,15 +27,30 @@ from regent._tensor.routes import FREE
 class Cell:
     """One storage. The ledger knows storages by these objects."""
 
-    __slots__ = ("__weakref__", "handles", "nbytes", "state", "value")
+    __slots__ = (
+        "__weakref__",
+        "followers",
+        "handles",
+        "link",
+        "nbytes",
+        "prepare",
+        "state",
+        "value",
+    )
 
     #: The one element, while `state.known`.
     value: torch.Tensor
+    #: Brings the data up to date, while `state.pending`. It is given the tensor that needs it.
+    prepare: Callable[[RemoteTensor], None] | None
 
     def __init__(self, state: State, nbytes: int) -> None:
         self.state = state
         self.nbytes = nbytes
         self.handles = 0
+        #: Told of writes to this storage.
+        self.link: Link | None = None
+        #: Storages that a write to this one outdates.
+        self.followers: weakref.WeakSet[Cell] | None = None
 
 
 class Handle:
@@ -131,3 +147,74 @@ def create(
 
 def new_storages(outputs: Sequence[Output], operand_count: int) -> list[int]:
     return sorted({output.storage for output in outputs if output.storage >= operand_count})
+
+
+def needs_grad(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+# Storages that stand for others
+
+
+class Link:
+    """Makes `cell` follow `base`: a write to that leaves this pending until it is refreshed."""
+
+    def __init__(
+        self, cell: Cell, base: RemoteTensor | None = None, read_only: str | None = None
+    ) -> None:
+        cell.link, cell.state = self, cell.state.but(read_only=read_only)
+        if base is not None:
+            self.base = wrap(base._handle)
+            leader = base._handle.cell
+            leader.followers = leader.followers or weakref.WeakSet()
+            leader.followers.add(cell)
+
+    def refresh(self, view: RemoteTensor) -> None:
+        """Bring the storage that `view` is in up to date with the base."""
+
+    def written(self, view: RemoteTensor) -> None:
+        """`view` has been written."""
+
+
+def defer(cell: Cell, prepare: Callable[[RemoteTensor], None]) -> None:
+    if cell.state.dropped_at is None:
+        cell.state, cell.prepare = cell.state.but(pending=True), prepare
+
+
+def ready(cell: Cell) -> None:
+    if cell.state.pending:
+        cell.state, cell.prepare = cell.state.but(pending=False), None
+
+
+def settle(tensor: RemoteTensor) -> None:
+    """Issue whatever has to come before a use of `tensor`."""
+    cell = tensor._handle.cell
+    if cell.state.pending and cell.prepare is not None:
+        cell.prepare(tensor)
+
+
+def _refresh(view: RemoteTensor) -> None:
+    cell = view._handle.cell
+    assert cell.link is not None
+    settle(cell.link.base)
+    ready(cell)
+    try:
+        cell.link.refresh(view)
+    except BaseException:
+        defer(cell, _refresh)
+        raise
+
+
+def outdate(cell: Cell) -> None:
+    """Leave all that follow `cell` pending."""
+    for follower in list(cell.followers or ()):
+        if follower.handles:
+            defer(follower, _refresh)
+            outdate(follower)
+
+
+def after_write(tensor: RemoteTensor) -> None:
+    cell = tensor._handle.cell
+    outdate(cell)
+    if cell.link is not None:
+        cell.link.written(tensor)

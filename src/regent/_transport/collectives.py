@@ -2,7 +2,7 @@
 
 Sums use the backend's own reductions. The other reductions move bytes and fold locally,
 because backends disagree on which of them exist and on what a NaN does to a maximum.
-Every function takes contiguous tensors and waits for what it starts.
+Every function takes contiguous tensors.
 """
 
 from __future__ import annotations
@@ -44,35 +44,65 @@ def _fold(stacked: torch.Tensor, reduction: str) -> torch.Tensor:
     return functools.reduce(_FOLDS[reduction], stacked.unbind(0))
 
 
+def start(
+    backend: Any, kind: str, rows: torch.Tensor, reduction: str
+) -> Callable[[], torch.Tensor]:
+    """Start a collective, and return the function that waits for its result::
+
+    all_gather      [1, *s] -> [N, *s]
+    all_to_all      [N, *s] -> [N, *s]   rank k's row j becomes rank j's row k
+    all_reduce      [1, *s] -> [1, *s]   which may overwrite its input
+    reduce_scatter  [N, *s] -> [1, *s]
+    """
+    reduces = kind in ("all_reduce", "reduce_scatter")
+    native = reduces and reduction == "sum" and rows.dtype in _SUMMABLE
+    if native and kind == "all_reduce":
+        received, work = rows, backend.allreduce([_numbers(rows)])
+    elif native and rows.is_cuda:  # Gloo's own is an all-reduce, at twice the traffic.
+        received = rows.new_empty((1, *rows.shape[1:]))
+        work = torch_private.reduce_scatter_flat(backend, _numbers(received), _numbers(rows))
+    else:
+        received = rows.new_empty((backend.size(), *rows.shape[1:]))
+        if kind in ("all_gather", "all_reduce"):
+            work = torch_private.all_gather_flat(backend, _bytes(received), _bytes(rows))
+        else:
+            work = backend.alltoall_base(_bytes(received), _bytes(rows), [], [])
+
+    def finish() -> torch.Tensor:
+        work.wait()
+        return _fold(received, reduction)[None] if reduces else received
+
+    return finish
+
+
 def all_gather(backend: Any, piece: torch.Tensor) -> torch.Tensor:
     """``s -> [N, *s]``"""
-    stacked = piece.new_empty((backend.size(), *piece.shape))
-    torch_private.all_gather_flat(backend, _bytes(stacked), _bytes(piece)).wait()
-    return stacked
+    return start(backend, "all_gather", piece[None], "")()
 
 
 def all_to_all(backend: Any, pieces: torch.Tensor) -> torch.Tensor:
-    """``[N, *s] -> [N, *s]``: rank k's row j becomes rank j's row k."""
-    received = torch.empty_like(pieces)
-    backend.alltoall_base(_bytes(received), _bytes(pieces), [], []).wait()
-    return received
+    """``[N, *s] -> [N, *s]``"""
+    return start(backend, "all_to_all", pieces, "")()
 
 
 def all_reduce_(backend: Any, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
     """``s -> s``, in place."""
-    if reduction == "sum" and tensor.dtype in _SUMMABLE:
-        backend.allreduce([_numbers(tensor)]).wait()
-        return tensor
-    return tensor.copy_(_fold(all_gather(backend, tensor), reduction))
+    result = start(backend, "all_reduce", tensor[None], reduction)()[0]
+    return tensor if result.data_ptr() == tensor.data_ptr() else tensor.copy_(result)
 
 
 def reduce_scatter(backend: Any, pieces: torch.Tensor, reduction: str) -> torch.Tensor:
-    """``[N, *s] -> s``. On gloo the built-in one is an all-reduce, at twice the traffic."""
-    if reduction == "sum" and pieces.dtype in _SUMMABLE and pieces.is_cuda:
-        piece = pieces.new_empty(pieces.shape[1:])
-        torch_private.reduce_scatter_flat(backend, _numbers(piece), _numbers(pieces)).wait()
-        return piece
-    return _fold(all_to_all(backend, pieces), reduction)
+    """``[N, *s] -> s``"""
+    return start(backend, "reduce_scatter", pieces, reduction)()[0]
+
+
+def send(backend: Any, tensor: torch.Tensor, peer: int) -> None:
+    backend.send([_bytes(tensor)], peer, 0).wait()
+
+
+def receive(backend: Any, tensor: torch.Tensor, peer: int) -> torch.Tensor:
+    backend.recv([_bytes(tensor)], peer, 0).wait()
+    return tensor
 
 
 def start_broadcast(backend: Any, tensor: torch.Tensor, root: int) -> Any:

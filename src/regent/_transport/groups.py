@@ -35,6 +35,12 @@ def memory_stores() -> Stores:
     return lambda name: dist.PrefixStore(name, shared)
 
 
+def _threats(groups: Sequence[Members], epoch: int) -> set[Hashable]:
+    """The signals that end a wait on `groups`."""
+    tokens: set[Hashable] = {GroupBroken(members, epoch) for members in groups}
+    return tokens | {Died(worker) for members in groups for worker in members}
+
+
 class Groups:
     """One worker's communicators."""
 
@@ -51,14 +57,14 @@ class Groups:
         self.interrupts = interrupts
         self.alarm = alarm
         self._stores = stores
-        self._epoch = 0
+        self.epoch = 0
         self._backends: dict[tuple[Members, str], Any] = {}
         #: NCCL communicators, each with the signals that must abort it.
         self._abortable: dict[Hashable, tuple[Any, set[Hashable]]] = {}
 
     def enter_epoch(self, epoch: int) -> None:
-        if epoch != self._epoch:
-            self._epoch = epoch
+        if epoch != self.epoch:
+            self.epoch = epoch
             self.close()
 
     def close(self) -> None:
@@ -91,13 +97,12 @@ class Groups:
         return make(store, members.index(self.worker), len(members), _FOREVER)
 
     def run(self, groups: Sequence[Members], device_type: str, job: Callable[..., T]) -> T:
-        """Call ``job(*backends)``, which must wait for all that it starts.
+        """Call ``job(*backends)`` interruptibly. What it leaves running needs a `wait`.
 
         If it fails, the groups are broken until the next epoch, and their members are told.
         """
-        epoch, backends = self._epoch, self._backends
-        tokens: set[Hashable] = {GroupBroken(members, epoch) for members in groups}
-        tokens.update(Died(worker) for members in groups for worker in members)
+        epoch, backends = self.epoch, self._backends
+        tokens = _threats(groups, epoch)
         held = {members: backends.get((members, device_type)) for members in groups}
 
         def connect_and_run() -> T:
@@ -108,21 +113,27 @@ class Groups:
                         self.abort_on((members, device_type), held[members], tokens)
             return job(*(held[members] for members in groups))
 
-        try:
-            result = self.interrupts.run(connect_and_run, tokens)
-        except BaseException as error:
-            # A peer that drops its side makes this rank raise too, but later.
-            error._failed_at = time.time()  # type: ignore[attr-defined]
-            self.abandon(groups)
-            raise
+        result = self.wait(groups, epoch, connect_and_run)
         backends.update({(members, device_type): backend for members, backend in held.items()})
         return result
 
-    def abandon(self, groups: Sequence[Members]) -> None:
+    def wait(self, groups: Sequence[Members], epoch: int, job: Callable[[], T]) -> T:
+        """Call `job`, which waits on `groups` as they were in `epoch`, interruptibly."""
+        try:
+            return self.interrupts.run(job, _threats(groups, epoch))
+        except BaseException as error:
+            # A peer that drops its side makes this rank raise too, but later.
+            error._failed_at = time.time()  # type: ignore[attr-defined]
+            self.abandon(groups, epoch)
+            raise
+
+    def abandon(self, groups: Sequence[Members], epoch: int | None = None) -> None:
         """Release the peers of a collective that this rank cannot join."""
         for members in groups:
-            token = GroupBroken(members, self._epoch)
+            token = GroupBroken(members, self.epoch if epoch is None else epoch)
             self.signal(token)
             self.alarm(Signal(mask_of(members), token))
-            keys = [key for key in self._backends if key[0] == members]
+            keys = [
+                key for key in self._backends if key[0] == members and token.epoch == self.epoch
+            ]
             discard([self._backends.pop(key) for key in keys])

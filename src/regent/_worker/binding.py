@@ -57,8 +57,8 @@ class BoundOp(Bound):
 
     def run(self, command: Command) -> None:
         """The checked run, which replaces itself once the results are known to conform."""
-        template, operands = self.template, self.operands(command)
         result = self._call(command)
+        template, operands = self.template, self.operands(command)
         tensors, expected = [], list(template.outputs)
         if expected:
             pairs = zip(tree_leaves(template.result), tree_leaves(result), strict=True)
@@ -66,17 +66,27 @@ class BoundOp(Bound):
         absent = [index for index, tensor in enumerate(tensors) if tensor is None]
         for index in absent:  # Some kernels skip an output that their shape function reports.
             tensors[index] = expected[index].spec.empty().zero_()
-        for index, output in enumerate(expected):
-            if output.storage < len(operands):  # A runtime index may have moved the view.
-                offset = byte_offset(tensors[index]) - byte_offset(operands[output.storage])
-                expected[index] = output._replace(offset=offset)
-        results, conformed = conform(tensors, expected, operands)
+        results, conformed = self._conform(tensors, operands)
         self.values.store(self.output_ids(command), results)
         if conformed and not absent:
             self.run = self._compile(f"{self._targets()}{{}}")  # type: ignore[method-assign]
 
+    def _conform(
+        self, tensors: list[torch.Tensor], operands: Sequence[torch.Tensor]
+    ) -> tuple[Sequence[torch.Tensor], bool]:
+        expected = list(self.template.outputs)
+        for index, output in enumerate(expected):
+            if output.storage < len(operands):  # A runtime index may have moved the view.
+                offset = byte_offset(tensors[index]) - byte_offset(operands[output.storage])
+                expected[index] = output._replace(offset=offset)
+        return conform(tensors, expected, operands)
+
+    def _prepare(self) -> None:
+        """Adapt the template to this rank."""
+
     @functools.cached_property
     def _call(self) -> Callable[[Command], Any]:
+        self._prepare()
         return self._compile("return {}")
 
     def _targets(self) -> str:

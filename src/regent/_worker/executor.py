@@ -18,14 +18,31 @@ from regent._base.source import is_internal
 from regent._protocol import messages
 from regent._protocol.messages import Batch, Beat, Done, Failure
 from regent._rules.outputs import fresh
+from regent._rules.sharding import templates as sharded
 from regent._rules.templates import OpTemplate, ReduceTemplate, TransferTemplate
 from regent._transport import payload
 from regent._transport.groups import Groups
+from regent._worker import redistribution
 from regent._worker.binding import Bound, BoundOp, Command
 from regent._worker.communication import BoundReduce, BoundTransfer
 from regent._worker.functions import Invocation, adopt
 from regent._worker.process_groups import failed_at
+from regent._worker.resharding import BoundReshard
+from regent._worker.sharded import BoundShardedOp
 from regent._worker.values import Values, require_memory
+
+_BINDERS: dict[type, Callable[[Any, Values, Groups], Bound]] = {
+    OpTemplate: lambda template, values, groups: BoundOp(template, values, groups.worker),
+    ReduceTemplate: BoundReduce,
+    TransferTemplate: BoundTransfer,
+    sharded.ShardedOpTemplate: BoundShardedOp,
+    sharded.AllocateTemplate: redistribution.BoundAllocate,
+    sharded.CrossTemplate: redistribution.BoundCross,
+    sharded.MoveTemplate: redistribution.BoundMove,
+    sharded.StartTemplate: redistribution.BoundStart,
+    sharded.FinishTemplate: redistribution.BoundFinish,
+    sharded.ReshardTemplate: BoundReshard,
+}
 
 
 class Executor:
@@ -42,7 +59,7 @@ class Executor:
             messages.Define: self._define,
             messages.Put: self._put,
             messages.Drop: lambda command: self.values.drop(command.id),
-            messages.Grow: self._grow,
+            messages.Resize: self._resize,
             messages.Fetch: self._fetch,
             messages.Call: self._call,
             messages.Adopt: lambda command: adopt(command, self.values),
@@ -94,15 +111,7 @@ class Executor:
 
     def _define(self, command: messages.Define) -> None:
         template = pickle.loads(command.template)
-        bound: Bound
-        if isinstance(template, OpTemplate):
-            bound = BoundOp(template, self.values, self.worker)
-        elif isinstance(template, ReduceTemplate):
-            bound = BoundReduce(template, self.values, self.groups)
-        else:
-            assert isinstance(template, TransferTemplate)
-            bound = BoundTransfer(template, self.values, self.groups)
-        self.values.by_id[command.id] = bound
+        self.values.by_id[command.id] = _BINDERS[type(template)](template, self.values, self.groups)
 
     def _put(self, command: messages.Put) -> None:
         data = command.payload
@@ -112,7 +121,7 @@ class Executor:
             self.values.stand_in([command.id], [fresh(data.spec, 0)], [])
             raise
 
-    def _grow(self, command: messages.Grow) -> None:
+    def _resize(self, command: messages.Resize) -> None:
         tensor = self.values.by_id[command.id]
         try:
             tensor.untyped_storage().resize_(command.nbytes)

@@ -1,0 +1,89 @@
+"""Templates for global tensors. Their outputs are whole, and each worker works out its piece."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from regent._base.grid import Grid
+from regent._rules.outputs import Output
+from regent._rules.sharding.layout import Point, Sharding
+from regent._rules.sharding.local import local_spec
+from regent._rules.sharding.moves import Move
+from regent._rules.specs import Spec
+from regent._rules.templates import OpTemplate, Template
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardedOpTemplate(OpTemplate):
+    grid: Grid
+    #: A pickled `Share`. It may hold a user's functions.
+    share: bytes
+    #: The operator's schema, as text.
+    signature: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalTemplate(Template):
+    grid: Grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllocateTemplate(GlobalTemplate):
+    """Its outputs, uninitialised. One that views an operand starts where the storage does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossTemplate(GlobalTemplate):
+    """The operand's piece as the output's piece, in the same memory if `shares`."""
+
+    shares: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoveTemplate(GlobalTemplate):
+    """Redistribute the first operand, into the output or else into the second operand."""
+
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartTemplate(GlobalTemplate):
+    """Start one collective that makes a like move of each operand. The output is its ticket."""
+
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishTemplate(GlobalTemplate):
+    """Wait for the first operand's collective, and write its results to the other operands."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReshardTemplate(GlobalTemplate):
+    """Copy a tensor from `source` to `grid`, each piece straight to the ranks that need it."""
+
+    source: Grid
+    before: Sharding
+    after: Sharding
+
+
+def piece_of(spec: Spec, point: Point) -> Spec:
+    """A replicated tensor is its own piece, strides and all."""
+    return spec if spec.sharding is None else local_spec(spec, spec.sharding, point)
+
+
+def local_outputs(
+    outputs: Sequence[Output], point: Point, operand_count: int
+) -> tuple[Output, ...]:
+    pieces, storages = [], itertools.count(operand_count)
+    for output in outputs:
+        spec = piece_of(output.spec, point)
+        if output.storage < operand_count:
+            pieces.append(Output(spec, output.storage, 0, 0))
+        elif output.spec.sharding is None:
+            pieces.append(output._replace(storage=next(storages)))
+        else:
+            pieces.append(Output(spec, next(storages), 0, spec.nbytes))
+    return tuple(pieces)

@@ -1,0 +1,155 @@
+"""Move many tensors with one collective, which runs while the workers carry on.
+
+The targets are pending meanwhile. Whatever uses one first makes the workers wait for it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._rules.outputs import fresh
+from regent._rules.sharding.moves import COLLECTIVES, Move
+from regent._rules.sharding.templates import FinishTemplate, StartTemplate
+from regent._rules.specs import CPU, Spec
+from regent._tensor.places import Place
+from regent._tensor.plans import Plan, remember
+from regent._tensor.sharded import explain
+from regent._tensor.sharded.redistribution import (
+    allocate,
+    costs_for,
+    moved,
+    moves_between,
+    place_of,
+    sharding_in,
+    sharding_of,
+    traffic_of,
+)
+from regent._tensor.tensor import RemoteTensor, defer, ready, settle, wrap
+
+#: A gradient bucket leaves when it holds this much.
+BUCKET_BYTES = 16 << 20
+_TICKET = Spec((0,), None, torch.float32, CPU)
+
+
+def kind_of(move: Move, spec: Spec) -> Any:
+    """Moves of one kind can share a collective."""
+    return move.kind, move.axes, spec.dtype, spec.device
+
+
+class Bucket:
+    def __init__(self, place: Place, reason: str) -> None:
+        self._place, self._reason = place, reason
+        self._sources: list[RemoteTensor] = []
+        self._targets: list[RemoteTensor] = []
+        self._moves: list[Move] = []
+        self._ticket: RemoteTensor | None = None
+        self.nbytes = 0
+        self.started = False
+
+    def add(self, source: RemoteTensor, move: Move, target: RemoteTensor) -> None:
+        settle(source)
+        # Wrappers of our own, so that autograd can still take the originals over.
+        self._sources.append(wrap(source._handle))
+        self._targets.append(wrap(target._handle))
+        self._moves.append(move)
+        self.nbytes += move.nbytes(source.element_size())
+        defer(target._handle.cell, self.finish)
+
+    def start(self) -> None:
+        if self.started:
+            return
+        place, sources, moves = self._place, self._sources, tuple(self._moves)
+        key = ("start", *(t._handle.spec for t in (*sources, *self._targets)))
+        if key not in place.plans:
+            count, spec = len(sources), sources[0]._handle.spec
+            template = StartTemplate(
+                name=self._reason,
+                operand_count=count,
+                outputs=(fresh(_TICKET, count),),
+                reads=tuple(range(count)),
+                writes=(),
+                grid=place.grid,
+                moves=moves,
+            )
+            (first,) = traffic_of(moves[:1], spec, place)
+            seconds = costs_for(spec).collective(first.kind, moves[0].ranks, self.nbytes)
+            total = first._replace(nbytes=self.nbytes, seconds=seconds)
+            remember(
+                place, key, (Plan(template, place.spread, None, collectives=[total.kind]), total)
+            )
+        plan, traffic = place.plans[key]
+        (self._ticket,) = plan.issue(sources)
+        self._sources, self.started = [], True
+        explain.record([traffic], self._reason)
+
+    def finish(self, user: object = None) -> None:
+        self.start()
+        if self._ticket is None:
+            return
+        place, operands = self._place, [self._ticket, *self._targets]
+        key = ("finish", len(operands))
+        if key not in place.plans:
+            writes = tuple(range(1, len(operands)))
+            template = FinishTemplate(
+                name=self._reason,
+                operand_count=len(operands),
+                outputs=(),
+                reads=(0,),
+                writes=writes,
+                grid=place.grid,
+            )
+            remember(place, key, Plan(template, place.spread, None))
+        place.plans[key].issue(operands, notify=False)
+        for target in self._targets:
+            ready(target._handle.cell)
+        self._ticket, self._targets = None, []
+
+
+class _Gradients:
+    """The buckets of one mesh during one backward pass."""
+
+    def __init__(self) -> None:
+        self.filling: dict[Any, Bucket] = {}
+        self.in_flight: Bucket | None = None
+
+    def launch(self, bucket: Bucket) -> None:
+        """At most two are under way, which bounds the memory that their buffers take."""
+        bucket.start()
+        if self.in_flight is not None:
+            self.in_flight.finish()
+        self.in_flight = bucket
+
+    def drain(self) -> None:
+        for kind in list(self.filling):
+            self.launch(self.filling.pop(kind))
+        if self.in_flight is not None:
+            self.in_flight.finish()
+        self.in_flight = None
+
+
+_gradients: weakref.WeakKeyDictionary[Place, _Gradients] = weakref.WeakKeyDictionary()
+
+
+def reduce_gradient(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
+    """`grad` spread as `goal`. Its last collective shares a bucket and overlaps backward."""
+    place, reason = place_of(grad), "gradients"
+    moves = moves_between(goal, sharding_of(grad), sharding_in(place, goal))
+    if not moves:
+        return grad
+    last = moves[-1]
+    if last.kind not in COLLECTIVES:
+        return moved(grad, goal, reason)
+    source = moved(grad, last.before, reason) if len(moves) > 1 else grad
+    state, kind = _gradients.setdefault(place, _Gradients()), kind_of(last, goal)
+    if kind not in state.filling or state.filling[kind].started:
+        state.filling[kind] = Bucket(place, reason)
+        torch_private.after_backward(state.drain)
+    result = allocate(place, goal)
+    state.filling[kind].add(source, last, result)
+    if state.filling[kind].nbytes >= BUCKET_BYTES:
+        state.launch(state.filling.pop(kind))
+    return result

@@ -1,0 +1,132 @@
+"""The record of all communication that the engine inserted, and the mode that forbids it."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from regent._base.errors import RegentError
+from regent._base.source import Site, call_site, steps, user_frame, user_line
+
+
+class Traffic(NamedTuple):
+    """One collective of a plan."""
+
+    kind: str
+    axes: tuple[str, ...]
+    nbytes: int
+    seconds: float
+
+
+@dataclass
+class Event:
+    """All the times that one line caused one kind of collective, or fell back."""
+
+    #: A collective's name, or ``"fallback"``.
+    kind: str
+    axes: tuple[str, ...]
+    #: The operator that needed it, or what else it was for.
+    reason: str
+    count: int = 0
+    #: Totals over all the times. `seconds` is predicted.
+    bytes: int = 0
+    seconds: float = 0.0
+    _site: Site = field(default=None, repr=False)
+
+    @property
+    def line(self) -> str:
+        return user_line(self._site)
+
+
+class Explanation(Sequence[Event]):
+    """A list of `Event` that prints as a table. In a ``with`` block it records that block."""
+
+    def __init__(self, events: dict[Any, Event]) -> None:
+        self._events = events
+
+    def __enter__(self) -> Self:
+        self._events = {}
+        _recording.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _recording.remove(self)
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self._events.values())[index]
+
+    def __repr__(self) -> str:
+        if not self._events:
+            return "No communication was inserted."
+        rows = [("what", "axes", "times", "bytes", "ms", "for", "at")]
+        for e in sorted(self._events.values(), key=lambda event: -event.seconds):
+            figures = (str(e.count), f"{e.bytes:,}", f"{e.seconds * 1e3:.2f}")
+            rows.append((e.kind, ",".join(e.axes), *figures, e.reason, e.line))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+# Process-wide, because backward may run on autograd's own threads.
+_recording = [Explanation({})]
+_strict: list[object] = []
+_warned: set[tuple[str, int | None, str]] = set()
+
+
+def explain() -> Explanation:
+    """Every collective and fallback inserted so far, with its line, bytes and predicted cost.
+
+    ``with regent.explain() as report:`` lists only those of the block.
+    """
+    return Explanation({key: replace(event) for key, event in _recording[0]._events.items()})
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """Raise `RegentError` where an operator on global tensors would have to communicate.
+
+    What the script asked for still happens: ``redistribute``, a plan's placements, and giving
+    each gradient its leaf's placement.
+    """
+    _strict.append(token := object())
+    try:
+        yield
+    finally:
+        _strict.remove(token)
+
+
+def permit(what: str, remedies: Sequence[str]) -> None:
+    if _strict:
+        advice = "".join(f"\n  {remedy}" for remedy in remedies)
+        raise RegentError(f"strict mode forbids {what}\n  {user_line(call_site())}{advice}")
+
+
+def record(traffic: Sequence[Traffic], reason: str) -> None:
+    site = call_site() if traffic else None
+    where = next(((code.co_filename, id(code), offset) for code, offset in steps(site)), None)
+    for kind, axes, nbytes, seconds in traffic:
+        for explanation in _recording:
+            key = (where, kind, axes, reason)
+            event = explanation._events.get(key)
+            if event is None:
+                event = explanation._events[key] = Event(kind, axes, reason, _site=site)
+            event.count += 1
+            event.bytes += nbytes
+            event.seconds += seconds
+
+
+def record_fallback(op: str, nbytes: int) -> None:
+    record([Traffic("fallback", (), nbytes, 0.0)], op)
+    frame = user_frame(call_site())
+    if (key := (frame.filename, frame.lineno, op)) not in _warned:
+        _warned.add(key)
+        message = (
+            f"{op} has no sharding rule for this call, so {nbytes:,} bytes are gathered and every "
+            "rank computes all of it. See regent.register_rule."
+        )
+        warnings.warn_explicit(message, UserWarning, frame.filename, frame.lineno or 0)

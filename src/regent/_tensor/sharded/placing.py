@@ -1,0 +1,275 @@
+"""Make global tensors, move them, and bring them back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._base.grid import mask_of
+from regent._base.limits import LARGE_CONSTANT_BYTES, check_message_size
+from regent._base.source import call_site
+from regent._base.torch_private import tree_map_only
+from regent._protocol.ledger import Effects
+from regent._protocol.messages import Put
+from regent._rules.outputs import fresh
+from regent._rules.sharding import placements as placing
+from regent._rules.sharding.layout import Sharding
+from regent._rules.sharding.local import local_spec
+from regent._rules.sharding.placements import Placement, Placements
+from regent._rules.sharding.templates import ReshardTemplate
+from regent._rules.specs import CPU, CUDA, Spec
+from regent._rules.types import View
+from regent._tensor import reads
+from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import Place, new_id
+from regent._tensor.plans import Plan, remember
+from regent._tensor.sharded.buckets import reduce_gradient
+from regent._tensor.sharded.redistribution import (
+    copy_spec,
+    finished,
+    moved,
+    place_of,
+    sharding_of,
+)
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, needs_grad, settle, wrap
+from regent._transport import payload
+
+
+def is_global(tensor: object) -> bool:
+    return isinstance(tensor, RemoteTensor) and tensor._handle.cell.state.view is View.GLOBAL
+
+
+def require_global(tensor: RemoteTensor, name: str) -> None:
+    if tensor._handle.cell.state.view is View.PER_RANK:
+        raise TypeError(
+            f"WRONG_VIEW: {name} works on global tensors, and this one is per-rank. "
+            "Say how its pieces make a whole with regent.from_local."
+        )
+
+
+def sharding_for(place: Place, shape: Any, placements: Placements) -> Sharding:
+    return placing.place(Sharding.replicated(place.grid.shape, shape), place.grid.names, placements)
+
+
+def place_of_mesh(mesh: object) -> Place:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"expected a Mesh, got {type(mesh).__name__}")
+    return mesh._place
+
+
+def map_tensors(function: Callable[[Any], Any], obj: Any, kind: type = torch.Tensor) -> Any:
+    """Map over containers, those that pytrees do not know included. Tied tensors stay tied."""
+    done: dict[int, Any] = {}
+
+    def once(tensor: Any) -> Any:
+        if id(tensor) not in done:
+            done[id(tensor)] = function(tensor)
+        return done[id(tensor)]
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, kind):
+            return once(value)
+        if hasattr(value, "items") and isinstance(getattr(value, "data", None), dict):
+            return type(value)(tree_map_only(object, leaf, value.data))  # As a tokenizer returns.
+        return value
+
+    return torch_private.tree_map(leaf, obj)
+
+
+# Leaves
+
+
+def _place_gradient(goal: Spec, grad: Any) -> Any:
+    if not isinstance(grad, RemoteTensor) or grad._handle.cell.state.view is View.PER_RANK:
+        return None
+    if grad.requires_grad:
+        return redistributed(grad, goal.sharding or sharding_for(place_of(grad), goal.shape, {}))
+    spec = Spec(goal.shape, goal.strides, grad.dtype, grad.device).spread(goal.sharding)
+    return reduce_gradient(grad, spec)
+
+
+def track_leaf(leaf: RemoteTensor) -> None:
+    """Have the gradient of `leaf` arrive spread as the leaf is."""
+    if leaf.requires_grad and leaf.is_leaf:
+        for old in vars(leaf).pop("_placer", ()):
+            old.remove()
+        goal = copy_spec(leaf._handle.spec, sharding_of(leaf).finished())
+        hook = torch.utils.hooks.unserializable_hook(functools.partial(_place_gradient, goal))
+        vars(leaf)["_placer"] = [leaf.register_hook(hook)]
+
+
+# Onto a mesh
+
+
+def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTensor:
+    """Send each rank its own piece of a plain tensor, and nothing else."""
+    device = CUDA if place.has_gpus else CPU
+    spec = copy_spec(Spec(tensor.shape, tensor.stride(), tensor.dtype, device), sharding)
+    remedy = "Split it over more ranks, or load it on the workers with regent.load_weights."
+    check_message_size(sharding.largest_shard * spec.itemsize, "one rank's piece", remedy)
+    grid, id_, cell = place.grid, new_id(), Cell(place.spread, spec.nbytes)
+    holders: dict[Any, list[int]] = {}
+    for worker in grid.workers:
+        point = grid.point(worker)
+        is_zero = any(point[axis] for axis in sharding.partial_axes)
+        holders.setdefault((is_zero, grid.index(worker, sharding.split_axes)), []).append(worker)
+    place.route.check()
+    result = wrap(Handle(id_, spec, cell, 0))
+    for turn, ((is_zero, _), workers) in enumerate(holders.items()):
+        point, route = grid.point(workers[0]), place.session.route(mask_of(workers))
+        with torch_private.no_dispatch():
+            piece = local_spec(spec, sharding, point).empty(CPU)
+            piece.zero_() if is_zero else piece.copy_(sharding.shard(tensor.detach(), point))
+            data = payload.pack(piece)._replace(device_type=device.type)
+        effects = Effects("distribute", grid, (0,), (0,), creates=int(turn == 0))
+        route.send(Put(id_, data), effects, (cell,), call_site())
+        if len(data.data) > LARGE_CONSTANT_BYTES:
+            route.wait()
+    return result
+
+
+def distribute(obj: Any, mesh: Mesh, /, **placements: Placement) -> Any:
+    """Copy the plain tensors in `obj` to `mesh`, as global tensors on its device.
+
+    Each keyword places one mesh axis, as in ``dp=S(0)``; the others replicate. Axes that split
+    one dimension do so in the order given, outermost first. A tensor that requires a gradient
+    becomes a new leaf.
+    """
+    place = place_of_mesh(mesh)
+
+    def check(tensor: torch.Tensor) -> Sharding:
+        Spec.of(tensor)
+        if isinstance(tensor, RemoteTensor):
+            require_global(tensor, "distribute")
+        elif tensor.is_meta:
+            raise ValueError("a meta tensor has no data to distribute. Use regent.parallelize.")
+        return sharding_for(place, tensor.shape, placements)
+
+    def one(tensor: torch.Tensor) -> torch.Tensor:
+        result = placed_copy(tensor, place, check(tensor))
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(result, tensor.requires_grad)
+        return result.requires_grad_(tensor.requires_grad)
+
+    map_tensors(check, obj)
+    return map_tensors(one, obj)
+
+
+def placed_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTensor:
+    if not isinstance(tensor, RemoteTensor):
+        return scatter(tensor, place, sharding)
+    source: Any = tensor.detach().to(CUDA if place.has_gpus else CPU)
+    return _reshard(source, place, sharding)
+
+
+# Within a mesh
+
+
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: RemoteTensor, target: Sharding) -> RemoteTensor:
+        ctx.source = source = sharding_of(tensor)
+        used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
+        ctx.untouched = set(range(len(source.mesh))) - used
+        ctx.set_materialize_grads(False)
+        return moved(tensor, target, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        if not isinstance(grad, RemoteTensor):
+            return grad, None
+        # A sum that is pending along another axis can wait for the leaf's bucket.
+        waiting = tuple(p for p in sharding_of(grad).partial if p[0] in ctx.untouched)
+        return redistributed(grad, ctx.source._replace(partial=waiting)), None
+
+
+def redistributed(tensor: RemoteTensor, target: Sharding) -> Any:
+    if is_global(tensor) and sharding_of(tensor) == target:
+        return tensor
+    return (
+        _Redistribute.apply(tensor, target) if needs_grad(tensor) else moved(tensor, target, None)
+    )
+
+
+def redistribute(self: RemoteTensor, /, **placements: Placement) -> torch.Tensor:
+    """The same values with the named mesh axes placed anew, as in ``tp=R``.
+
+    The other axes stay as they are. The result is a copy, unless nothing had to change.
+    """
+    require_global(self, "redistribute")
+    return redistributed(self, placing.place(sharding_of(self), self.mesh.names, placements))  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
+
+# Between meshes
+
+
+def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> RemoteTensor:
+    source = place_of(tensor)
+    if source is destination:
+        return moved(tensor, target, None)
+    if source.session is not destination.session:
+        source.route.check()
+        destination.route.check()
+        raise ValueError("tensors cannot move between a local mesh and a process mesh")
+    tensor = finished(tensor, "to_mesh")
+    settle(tensor)
+    handle = tensor._handle
+    key = ("reshard", handle.spec, handle.cell.state, destination, target.cuts)
+    if key not in source.plans:
+        check_call("to_mesh", [("tensor", tensor)], source)
+        if tensor.is_cuda:
+            require_gpus(destination)
+        template = ReshardTemplate(
+            name="to_mesh",
+            operand_count=1,
+            outputs=(fresh(copy_spec(handle.spec, target.finished()), 1),),
+            reads=(0,),
+            writes=(),
+            grid=destination.grid,
+            source=source.grid,
+            before=sharding_of(tensor),
+            after=target.finished(),
+        )
+        route = source.session.route(source.route.mask | destination.route.mask)
+        remember(source, key, Plan(template, destination.spread, route=route, collectives=["send"]))
+    (result,) = source.plans[key].issue([tensor])
+    return moved(result, target, None) if target.partial else result
+
+
+class _Reshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: RemoteTensor, destination: Place, target: Sharding) -> Any:
+        ctx.home = (place_of(tensor), sharding_of(tensor).finished())
+        ctx.set_materialize_grads(False)
+        return _reshard(tensor, destination, target)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return None if grad is None else _Reshard.apply(grad, *ctx.home), None, None
+
+
+def to_mesh(tensor: RemoteTensor, dest: Mesh, placements: Placements) -> torch.Tensor:
+    require_global(tensor, "to_mesh with placements")
+    destination = place_of_mesh(dest)
+    return _Reshard.apply(tensor, destination, sharding_for(destination, tensor.shape, placements))  # type: ignore[no-any-return, unused-ignore]
+
+
+# Back to the controller
+
+
+def gather(obj: Any) -> Any:
+    """`obj` with each global tensor in it replaced by the whole, as a plain detached CPU tensor."""
+    futures: list[Any] = []
+
+    def request(tensor: RemoteTensor) -> Any:
+        require_global(tensor, "gather")
+        futures.append(reads.whole_value(tensor))
+
+    map_tensors(request, obj, RemoteTensor)
+    results = iter(futures)
+    return map_tensors(lambda _: next(results).result(), obj, RemoteTensor)

@@ -1,0 +1,199 @@
+"""Decide how an operator runs on global tensors.
+
+In order: by its rule, on the shards as they are or after the cheapest redistribution; by
+PyTorch's decomposition of it; or, which is always right, gathered on every rank.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import regent._rules.sharding.table  # noqa: F401
+from regent._base import torch_private
+from regent._base.torch_private import tree_leaves
+from regent._rules.inference import Prediction, Slot
+from regent._rules.schemas import Schema
+from regent._rules.sharding import placements, rule
+from regent._rules.sharding.layout import Sharding
+from regent._rules.sharding.local import Share
+from regent._rules.sharding.moves import cheapest
+from regent._rules.sharding.rule import Call, Factors, Pieces
+from regent._rules.sharding.strategy import Problem, Strategy
+from regent._rules.specs import Spec
+from regent._tensor.places import Place
+from regent._tensor.sharded.detours import Convert, Detour, Expand, OneByOne, expanding, position
+from regent._tensor.sharded.redistribution import costs_for, moves_between, sharding_in, traffic_of
+
+
+class GlobalCall:
+    """One call with `Spec` objects for its tensors."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        named: Mapping[str, Any],
+        written: Sequence[int],
+        prediction: Prediction | None,
+        place: Place,
+    ) -> None:
+        self._schema, self._named, self._written = schema, named, written
+        self._prediction, self._place = prediction, place
+        found = [(n, x) for n, v in named.items() for x in tree_leaves(v) if isinstance(x, Spec)]
+        self._specs = [spec for _, spec in found]
+        self._current = [sharding_in(place, spec) for spec in self._specs]
+        if schema.ignores_values:
+            self._current = [sharding.finished() for sharding in self._current]
+        # Rules count operands in the schema's order and without ``out=``; calls need not.
+        order = [argument.name for argument in schema.arguments if not argument.is_out]
+        self._inputs = [at for name in order for at, (n, _) in enumerate(found) if n == name]
+        self._slots = tree_leaves(prediction.result) if prediction else []
+        if prediction and prediction.result is None:  # In place, on the first list.
+            self._slots = [Slot(at, True) for at in written if found[at][0] == order[0]]
+
+    def plan(self, random: bool) -> Share | Detour | None:
+        """A `Share` if the kernel can run on the shards as they are. None if they are whole."""
+        is_whole = all(spec.sharding is None for spec in self._specs)
+        if is_whole and not random:
+            return None
+        function = rule.find(self._schema) if self._prediction else None
+        if function and self._schema.name.startswith(("_foreach_", "_fused_")):
+            if (plan := self._for_lists(function)) is not None:
+                return plan
+        call = self._call(self._named, self._slots)
+        answer = function(call) if function else None
+        if isinstance(answer, Factors):
+            return self._by_rule(call, answer)
+        if isinstance(answer, Pieces) and self._prediction:
+            return Expand(self._schema, answer.function, self._prediction)
+        return None if is_whole else self._without_rule()
+
+    def _call(self, named: Mapping[str, Any], slots: Sequence[Any]) -> Call:
+        return Call(self._schema, named, [self._spec_at(slot) for slot in slots])
+
+    def _spec_at(self, slot: Any) -> Spec | None:
+        if not isinstance(slot, Slot) or self._prediction is None:
+            return None
+        position = slot.position
+        return self._specs[position] if slot.is_operand else self._prediction.outputs[position].spec
+
+    def _by_rule(self, call: Call, factors: Factors) -> Share | Detour:
+        problem = Problem(call, factors, self._place.grid.shape)
+        current = [self._current[at] for at in self._inputs]
+        if factors.pieces and not problem.offered(current).keys().isdisjoint(factors.pieces_for):
+            assert self._prediction is not None
+            return Expand(self._schema, factors.pieces, self._prediction)
+        possible = []
+        for strategy in problem.candidates(current):
+            needs = self._needs(strategy)
+            if needs == self._current:
+                return Share.of(problem.mesh, strategy, factors, call.outputs)
+            if needs is not None:
+                possible.append((strategy, needs))
+        costs = costs_for(self._specs[0])
+
+        def seconds(candidate: tuple[Strategy, list[Sharding]]) -> float:
+            strategy, needs = candidate
+            back = [
+                (needs[at], self._current[at], self._specs[at].itemsize) for at in self._written
+            ]
+            return problem.seconds(strategy, current, costs) + sum(
+                cheapest(*b, costs)[0] for b in back
+            )
+
+        return self._convert(min(possible, key=seconds)[1]) if possible else self._gather()
+
+    def _needs(self, strategy: Strategy) -> list[Sharding] | None:
+        """What each operand must be for `strategy`. None if one would have to be two things."""
+        needs = dict(zip(self._inputs, strategy.inputs, strict=True))
+        for slot, sharding in zip(self._slots, strategy.outputs, strict=True):
+            if isinstance(slot, Slot) and slot.is_operand and sharding is not None:
+                unfinished = any(how != "sum" for _, how in sharding.partial)
+                if unfinished or needs.setdefault(slot.position, sharding) != sharding:
+                    return None
+        whole = self._replicated()
+        return [needs.get(at, whole[at]) for at in range(len(self._specs))]
+
+    def _for_lists(self, function: rule.RuleFunction) -> Share | Detour | None:
+        """One choice per position. If every position fits as it is, one kernel serves them all."""
+        lists = [
+            value for value in self._named.values() if isinstance(value, list | tuple) and value
+        ]
+        length = len(lists[0]) if lists else 0
+        if length < 2:
+            return None
+        if isinstance(self._named.get("scalars"), Spec):
+            return self._gather()
+        first = {name: position(value, 0) for name, value in self._named.items()}
+        elementwise = len(self._slots) == length and isinstance(
+            function(self._call(first, self._slots[:1])), Factors
+        )
+        loose = [value for value in self._named.values() if isinstance(value, Spec)]
+        columns = zip(*(value for value in lists if isinstance(value[0], Spec)), strict=True)
+        if not elementwise or any(s.sharding for s in loose) or not all(map(_aligned, columns)):
+            return OneByOne(self._schema, length)
+        outputs = tuple(sharding_in(self._place, spec) for spec in lists[0])
+        strategy = Strategy(tuple(self._current[at] for at in self._inputs), outputs, {}, ())
+        return Share(
+            self._place.grid.shape, strategy, None, None, [*map(self._spec_at, self._slots)]
+        )
+
+    def _without_rule(self) -> Detour:
+        schema, prediction = self._schema, self._prediction
+        decomposition = torch_private.decomposition(schema.op)
+        is_pure = prediction and not self._written and not self._viewed() and not schema.random
+        if prediction and is_pure and decomposition and schema not in expanding.get():
+            gather = self._gather()
+            return Expand(schema, functools.partial(_decompose, decomposition, gather), prediction)
+        return self._gather()
+
+    def _replicated(self) -> list[Sharding]:
+        return [Sharding.replicated(self._place.grid.shape, spec.shape) for spec in self._specs]
+
+    def _gather(self) -> Convert:
+        convert = self._convert(self._replicated())
+        gathered = [self._specs[at] for at in convert.targets]
+        if any(spec.sharding and spec.sharding.split_axes for spec in gathered):
+            convert.fallback = sum(spec.numel * spec.itemsize for spec in gathered)
+        return convert
+
+    def _viewed(self) -> list[int]:
+        outputs = self._prediction.outputs if self._prediction else ()
+        tracked = self._schema.name != "_unsafe_view"  # Its operand is a temporary.
+        return [o.storage for o in outputs if tracked and o.storage < len(self._specs)]
+
+    def _convert(self, needs: Sequence[Sharding]) -> Convert:
+        place, names = self._place, self._place.grid.names
+        current = [sharding_in(place, spec) for spec in self._specs]
+        targets = {at: need for at, need in enumerate(needs) if need != current[at]}
+        remedies = []
+        for at, need in targets.items():
+            spec, now = self._specs[at], current[at]
+            moves = moves_between(spec, now, need)
+            moves += moves_between(spec, need, now) if at in self._written else ()
+            if kinds := [collective.kind for collective in traffic_of(moves, spec, place)]:
+                was, wanted = (placements.placements_of(s, names) for s in (now, need))
+                changes = ", ".join(f"{n}={p}" for n, p in wanted.items() if p != was[n])
+                remedies.append(
+                    f"operand {at} is {placements.show(now, names)}, and needs "
+                    f"{' and '.join(kinds)}: write .redistribute({changes})"
+                )
+        return Convert(self._schema, targets, self._written, self._viewed(), remedies)
+
+
+def _aligned(column: Sequence[Spec]) -> bool:
+    first = column[0].sharding
+    if first is not None and first.partial:
+        return False
+    return all(s.sharding == first or (s.sharding is None and not s.shape) for s in column)
+
+
+def _decompose(decomposition: Any, gather: Convert, named: dict[str, Any]) -> Any:
+    arguments = [a for a in gather.schema.arguments if a.name in named]
+    args = [named[a.name] for a in arguments if not a.kwarg_only]
+    kwargs = {a.name: named[a.name] for a in arguments if a.kwarg_only}
+    result = decomposition(*args, **kwargs)
+    if result is NotImplemented:
+        return gather.run(args, kwargs, [t for _, t in gather.schema.operands(args, kwargs)])
+    return result

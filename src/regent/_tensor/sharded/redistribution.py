@@ -1,0 +1,145 @@
+"""Change how a global tensor is spread. Nothing here involves autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from regent._rules.outputs import Output, fresh
+from regent._rules.sharding.costs import CPU_COSTS, GPU_COSTS, Costs
+from regent._rules.sharding.layout import Sharding, dense_strides
+from regent._rules.sharding.moves import COLLECTIVES, Move, cheapest
+from regent._rules.sharding.templates import AllocateTemplate, MoveTemplate
+from regent._rules.specs import CPU, Spec
+from regent._rules.types import View
+from regent._tensor.checks import check_call
+from regent._tensor.places import Place
+from regent._tensor.plans import Plan, remember
+from regent._tensor.sharded import explain
+from regent._tensor.sharded.explain import Traffic
+from regent._tensor.tensor import RemoteTensor, settle
+
+
+def place_of(tensor: RemoteTensor) -> Place:
+    return tensor._handle.cell.state.place
+
+
+def sharding_in(place: Place, spec: Spec) -> Sharding:
+    return spec.sharding or Sharding.replicated(place.grid.shape, spec.shape)
+
+
+def sharding_of(tensor: RemoteTensor) -> Sharding:
+    return sharding_in(place_of(tensor), tensor._handle.spec)
+
+
+def costs_for(spec: Spec) -> Costs:
+    return CPU_COSTS if spec.device == CPU else GPU_COSTS
+
+
+def copy_spec(spec: Spec, sharding: Sharding) -> Spec:
+    """The spec of a copy of `spec` that is spread as `sharding` says."""
+    strides = spec.strides if spec.dense else dense_strides(spec.shape, spec.strides)
+    return Spec(spec.shape, strides, spec.dtype, spec.device).spread(sharding)
+
+
+def moves_between(spec: Spec, source: Sharding, target: Sharding) -> tuple[Move, ...]:
+    return cheapest(source, target, spec.itemsize, costs_for(spec))[1]
+
+
+def traffic_of(moves: Sequence[Move], spec: Spec, place: Place) -> list[Traffic]:
+    return [
+        Traffic(
+            move.kind,
+            tuple(place.grid.names[axis] for axis in move.axes),
+            move.nbytes(spec.itemsize),
+            move.seconds(spec.itemsize, costs_for(spec)),
+        )
+        for move in moves
+        if move.kind in COLLECTIVES
+    ]
+
+
+def _move(
+    operands: list[RemoteTensor], goal: Spec, reason: str | None, notify: bool = True
+) -> list[RemoteTensor]:
+    """Move the first operand to a new tensor like `goal` or, given one, to the second operand."""
+    settle(operands[0])
+    handle, in_place = operands[0]._handle, len(operands) > 1
+    place = handle.cell.state.place
+    key = ("move", handle.spec, handle.cell.state, goal, in_place)
+    known = place.plans.get(key)
+    if known is None:
+        check_call("redistribute", [("tensor", operands[0])], place)
+        moves = moves_between(goal, sharding_in(place, handle.spec), sharding_in(place, goal))
+        traffic = traffic_of(moves, goal, place)
+        template = MoveTemplate(
+            name="redistribute",
+            operand_count=len(operands),
+            outputs=() if in_place else (fresh(goal, 1),),
+            reads=(0,),
+            writes=(1,) * in_place,
+            grid=place.grid,
+            moves=moves,
+        )
+        plan = Plan(
+            template,
+            place.spread,
+            None,
+            overwrites=template.writes,
+            collectives=[collective.kind for collective in traffic],
+        )
+        remember(place, key, known := (plan, traffic))
+    results = known[0].issue(operands, notify=notify)
+    if reason is not None:
+        explain.record(known[1], reason)
+    return results  # type: ignore[no-any-return, unused-ignore]
+
+
+def moved(tensor: RemoteTensor, goal: Spec | Sharding, reason: str | None) -> RemoteTensor:
+    """A copy of `tensor`, spread as `goal`. `reason` is why, if the script did not ask."""
+    goal = goal if isinstance(goal, Spec) else copy_spec(tensor._handle.spec, goal)
+    return _move([tensor], goal, reason)[0]
+
+
+def assign(target: RemoteTensor, source: RemoteTensor, reason: str, notify: bool = True) -> None:
+    """Write `source`, of the same shape and dtype, to `target`, which keeps its sharding."""
+    check_call(reason, [("target", target)], place_of(target), written=[0] * notify)
+    _move([source, target], target._handle.spec, reason, notify)
+    cell = target._handle.cell
+    if cell.state.view is View.CONSTANT:
+        cell.state = cell.state.place.spread
+
+
+def finished(tensor: RemoteTensor, reason: str | None, keep_sums: bool = False) -> RemoteTensor:
+    """`tensor` with its pending reductions taken."""
+    sharding = tensor._handle.spec.sharding
+    if sharding is None or all(keep_sums and how == "sum" for _, how in sharding.partial):
+        return tensor
+    return moved(tensor, sharding.finished(), reason)
+
+
+def _allocation(place: Place, output: Output, operands: list[RemoteTensor]) -> Any:
+    key = ("allocate", output.spec, len(operands))
+    if key not in place.plans:
+        count = len(operands)
+        template = AllocateTemplate(
+            name="allocate",
+            operand_count=count,
+            outputs=(output,),
+            reads=(),
+            writes=(),
+            grid=place.grid,
+        )
+        remember(place, key, Plan(template, place.spread, None))
+    shift = -operands[0]._handle.offset if operands else 0
+    return place.plans[key].issue(operands, shift=shift)[0]
+
+
+def allocate(place: Place, spec: Spec) -> RemoteTensor:
+    """An uninitialised global tensor."""
+    return _allocation(place, fresh(spec, 0), [])  # type: ignore[no-any-return, unused-ignore]
+
+
+def whole_storage(view: RemoteTensor, spec: Spec) -> RemoteTensor:
+    """The tensor like `spec` that `view`'s storage was allocated as."""
+    return _allocation(place_of(view), Output(spec, 0, 0, 0), [view])  # type: ignore[no-any-return, unused-ignore]

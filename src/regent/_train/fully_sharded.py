@@ -1,0 +1,246 @@
+"""Full sharding: parameters are stored split, and are whole only while a block uses them.
+
+Each block keeps a gathered twin of its parameters whose storage is emptied between uses. An
+emptied tensor is pending, so whatever backward saved of it brings the block back on first
+use. Gathering a block also starts the gather of the one that is due next.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from regent._base import torch_private
+from regent._base.source import call_site
+from regent._protocol.ledger import Effects
+from regent._protocol.messages import Resize
+from regent._rules.sharding import layout
+from regent._rules.sharding.layout import Sharding
+from regent._tensor.sharded.buckets import Bucket, kind_of
+from regent._tensor.sharded.redistribution import (
+    allocate,
+    copy_spec,
+    moved,
+    moves_between,
+    place_of,
+    sharding_of,
+)
+from regent._tensor.tensor import Link, RemoteTensor, defer, outdate, wrap
+
+_REASON = "fully sharded parameters"
+
+
+def _gathered(parameter: RemoteTensor, axes: Sequence[int]) -> Sharding:
+    sharding = sharding_of(parameter)
+    others = set(range(len(sharding.mesh))) - set(axes)
+    return sharding._replace(
+        cuts=tuple(layout.keep(c, others, sharding.mesh) for c in sharding.cuts)
+    )
+
+
+class _Block:
+    """One module, and the parameters that are gathered for the length of its forward."""
+
+    def __init__(
+        self, holders: list[tuple[nn.Module, str]], axes: Sequence[int], order: _Order
+    ) -> None:
+        self._holders, self._axes, self._order = holders, axes, order
+        self._parameters: list[Any] = []
+        self._twins: list[RemoteTensor] = []
+        self._buckets: list[Bucket] = []
+        self._originals: list[Any] = []
+        self._depth = 0
+        self._resident = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Block:
+        twin = memo[id(self)] = _Block([], self._axes, copy.deepcopy(self._order, memo))
+        twin._holders = copy.deepcopy(self._holders, memo)
+        return twin
+
+    def _track(self) -> None:
+        """Follow the module's parameters, which it may have replaced or converted."""
+        held = [torch_private.parameters_of(module)[name] for module, name in self._holders]
+        self._parameters = list({id(p): p for p in held if isinstance(p, RemoteTensor)}.values())
+        specs = [copy_spec(p._handle.spec, _gathered(p, self._axes)) for p in self._parameters]
+        if specs != [twin._handle.spec for twin in self._twins]:
+            self.evict()
+            self._twins = [allocate(place_of(self._parameters[0]), spec) for spec in specs]
+            for twin in self._twins:
+                Link(twin._handle.cell, read_only="is a gathered copy of a fully sharded parameter")
+
+    def fetch(self) -> None:
+        """Start gathering, unless that has been done."""
+        if self._resident:
+            return
+        self._track()
+        self._resident = True
+        buckets: dict[Any, Bucket] = {}
+        for parameter, twin in zip(self._parameters, self._twins, strict=True):
+            spec = twin._handle.spec
+            *earlier, last = moves_between(spec, sharding_of(parameter), sharding_of(twin))
+            source = moved(parameter, last.before, _REASON) if earlier else parameter
+            bucket = buckets.setdefault(kind_of(last, spec), Bucket(place_of(twin), _REASON))
+            bucket.add(source, last, twin)
+        self._buckets = list(buckets.values())
+        for bucket in self._buckets:
+            bucket.start()
+        self._defer()
+
+    def _defer(self) -> None:
+        use = weakref.WeakMethod(self._use)
+        for twin in self._twins:
+            defer(twin._handle.cell, lambda tensor: (use() or _gone)(tensor))
+
+    def _use(self, tensor: object) -> None:
+        """Something other than forward needs a twin, which is usually backward."""
+        self.fetch()
+        if torch_private.in_backward():
+            self._order.prefetch(self, -1)
+            torch_private.after_backward(self._order.evict_all)
+        self._finish()
+
+    def _finish(self) -> None:
+        for bucket in self._buckets:
+            bucket.finish()
+        self._buckets = []
+
+    def evict(self) -> None:
+        if not self._resident or self._depth:
+            return
+        self._finish()
+        self._resident = False
+        for twin in self._twins:
+            handle = twin._handle
+            place_of(twin).route.send(Resize(handle.id, 0), Effects("evict"), (), call_site())
+            outdate(handle.cell)
+        self._defer()
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        if not self._depth:
+            if not self._order.running and not torch_private.in_backward():
+                self._order.evict_all()  # The parameters may have changed since.
+            self.fetch()
+            self._order.began(self)
+            self._finish()
+            wholes = dict(
+                zip(map(id, self._parameters), _Gather.apply(self, *self._parameters), strict=True)
+            )
+            self._originals = [torch_private.parameters_of(m)[name] for m, name in self._holders]
+            self._install([wholes.get(id(original), original) for original in self._originals])
+        self._depth += 1
+        self._order.running += 1
+
+    def leave(self, module: nn.Module, args: Any, result: Any) -> None:
+        if not self._depth:  # `enter` raised.
+            return
+        self._depth -= 1
+        self._order.running -= 1
+        if not self._depth:
+            self._install(self._originals)
+            if torch_private.in_backward():  # Recomputation, whose own backward is next.
+                torch_private.after_backward(self._order.evict_all)
+            else:
+                self.evict()
+
+    def _install(self, tensors: Sequence[Any]) -> None:
+        for (module, name), tensor in zip(self._holders, tensors, strict=True):
+            torch_private.parameters_of(module)[name] = tensor
+
+
+def _gone(tensor: object) -> None:
+    raise RuntimeError("this is a view of a fully sharded parameter whose module no longer exists")
+
+
+class _Gather(torch.autograd.Function):
+    """Gradients pass through as they are. The leaves' own hooks reduce and scatter them."""
+
+    @staticmethod
+    def forward(ctx: Any, block: _Block, *parameters: RemoteTensor) -> Any:
+        ctx.block = block
+        ctx.save_for_backward(*parameters)
+        ctx.set_materialize_grads(False)
+        wholes = [wrap(twin._handle) for twin in block._twins]
+        pairs = zip(wholes, parameters, strict=True)
+        ctx.mark_non_differentiable(*(whole for whole, p in pairs if not p.requires_grad))
+        return tuple(wholes)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        _ = ctx.saved_tensors  # Raises if a parameter was written since forward.
+        ctx.block.evict()
+        return None, *grads
+
+
+class _Order:
+    """The order in which blocks last ran, which predicts the next."""
+
+    def __init__(self) -> None:
+        self.running = 0
+        self._neighbours: dict[tuple[_Block, int], _Block] = {}
+        self._latest: _Block | None = None
+        self.blocks: list[_Block] = []
+
+    def began(self, block: _Block) -> None:
+        if torch_private.in_backward():
+            return self.prefetch(block, -1)
+        if self._latest is not None and self.running:
+            self._neighbours[self._latest, 1], self._neighbours[block, -1] = block, self._latest
+        self._latest = block
+        self.prefetch(block, 1)
+
+    def prefetch(self, block: _Block, direction: int) -> None:
+        if (neighbour := self._neighbours.get((block, direction))) is not None:
+            neighbour.fetch()
+
+    def evict_all(self) -> None:
+        for block in self.blocks:
+            block.evict()
+
+
+def _block_names(root: nn.Module) -> list[str]:
+    """The root, and the members of its outermost lists of layers."""
+    names = [""]
+    for name, module in root.named_modules():
+        inside = any(block and f"{name}.".startswith(f"{block}.") for block in names)
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not inside:
+            members = [
+                (k, m)
+                for k, m in module.named_children()
+                if type(m).forward is not nn.Module.forward
+            ]
+            names += [f"{name}.{key}".lstrip(".") for key, _ in members]
+    return names
+
+
+def gather_on_use(root: nn.Module, axes: Sequence[int]) -> None:
+    """Hook `root`, whose parameters are split over `axes`, to gather them a block at a time.
+
+    A parameter that is used outside its block is still right, as any global tensor is.
+    """
+    names, order = _block_names(root), _Order()
+    holders: dict[int, list[tuple[str, nn.Module, str]]] = {}
+    for path, module in root.named_modules(remove_duplicate=False):
+        block = max((n for n in names if not n or f"{path}.".startswith(f"{n}.")), key=len)
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            assert isinstance(parameter, RemoteTensor)
+            if sharding_of(parameter) != _gathered(parameter, axes):
+                holders.setdefault(id(parameter), []).append((block, module, name))
+    owned: dict[str, list[tuple[nn.Module, str]]] = {}
+    for uses in holders.values():
+        owner = (
+            uses[0][0] if len({block for block, _, _ in uses}) == 1 else ""
+        )  # Tied across blocks.
+        owned.setdefault(owner, []).extend(
+            dict.fromkeys((module, name) for _, module, name in uses)
+        )
+    for path in names:
+        if path in owned or not path:
+            order.blocks.append(_Block(owned.get(path, []), axes, order))
+            module = root.get_submodule(path)
+            module.register_forward_pre_hook(order.blocks[-1].enter, prepend=True)
+            module.register_forward_hook(order.blocks[-1].leave, always_call=True)

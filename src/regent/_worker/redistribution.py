@@ -1,0 +1,243 @@
+"""Carry out redistributions.
+
+Every collective move has one form: pack a piece for each peer, exchange, unpack. Padding
+exists only in those buffers. Several tensors' pieces can stand side by side in them, which
+is all that a gradient bucket is.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from regent._rules.sharding.layout import Point, Sharding
+from regent._rules.sharding.moves import COLLECTIVES, Move
+from regent._rules.sharding.templates import (
+    CrossTemplate,
+    FinishTemplate,
+    GlobalTemplate,
+    MoveTemplate,
+    StartTemplate,
+    local_outputs,
+)
+from regent._rules.specs import Spec, span
+from regent._transport import collectives
+from regent._transport.groups import Groups
+from regent._worker.binding import Bound, Command
+from regent._worker.communication import BoundCommunication
+from regent._worker.values import Values, allocate
+
+
+def localized(template: Any, worker: int) -> Any:
+    """`template` with this worker's pieces as its outputs."""
+    outputs = local_outputs(template.outputs, template.grid.point(worker), template.operand_count)
+    return dataclasses.replace(template, outputs=outputs)
+
+
+class _Division:
+    """How a tensor that is not split along an axis divides among that axis's ranks."""
+
+    def __init__(self, finer: Sharding, where: tuple[int, int], point: Point) -> None:
+        self._dim, self._at = where
+        mesh, cut = finer.mesh, finer.cuts[self._dim]
+        axes = cut[self._at].axes
+        coarser = cut[self._at]._replace(axes=axes[:-1])
+        self._sizes = [len(factor.owned(mesh, point)) for factor in cut]
+        self._sizes[self._at] = length = len(coarser.owned(mesh, point))
+        ranks = mesh[axes[-1]]
+        chunk = -(-length // ranks)
+        self._lengths = [max(min(chunk, length - rank * chunk), 0) for rank in range(ranks)]
+        #: The size of the dimension on the first rank, which has the most.
+        self.widest = math.prod(self._sizes) // max(length, 1) * chunk
+
+    def pieces(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+        shape = [*tensor.shape[: self._dim], *self._sizes, *tensor.shape[self._dim + 1 :]]
+        return tensor.view(shape).split_with_sizes(self._lengths, self._dim + self._at)
+
+
+class Step:
+    """One move as one rank makes it."""
+
+    def __init__(self, move: Move, point: Point) -> None:
+        self.move = move
+        self.shape = move.after.local_shape(point)
+        self._rank = point[move.axes[0]]
+        self._sent = move.joins and _Division(move.after, move.joins, point)
+        self._received = move.leaves and _Division(move.before, move.leaves, point)
+        padded = list(move.before.local_shape(point))
+        for division, where in ((self._sent, move.joins), (self._received, move.leaves)):
+            if division and where:
+                padded[where[0]] = division.widest
+        #: The length of a padded piece, which is the same on all ranks of the group.
+        self.length = math.prod(padded)
+
+    def without_peers(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._sent:
+            return self._sent.pieces(tensor)[self._rank].reshape(self.shape)
+        return torch.zeros_like(tensor) if self._rank else tensor
+
+    def pack(self, tensor: torch.Tensor, rows: torch.Tensor) -> None:
+        pieces = self._sent.pieces(tensor) if self._sent else [tensor]
+        for row, piece in zip(rows, pieces, strict=True):
+            row[: piece.numel()].view(piece.shape).copy_(piece)
+
+    def unpack(self, rows: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        pieces = self._received.pieces(tensor) if self._received else [tensor]
+        for row, piece in zip(rows, pieces, strict=True):
+            piece.copy_(row[: piece.numel()].view(piece.shape))
+        return tensor
+
+
+class Exchange:
+    """One collective for several steps of the same kind, between its start and its end."""
+
+    def __init__(self, steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> None:
+        self._steps, self._move = steps, steps[0].move
+        self._lengths = [step.length for step in steps]
+        rows = self._move.ranks if self._move.joins else 1
+        self._buffer = tensors[0].new_empty((rows, sum(self._lengths)))
+        for step, tensor, columns in zip(steps, tensors, self._columns(), strict=True):
+            step.pack(tensor, columns)
+        self._finish: Callable[[], torch.Tensor] | None = None
+
+    def _columns(self) -> Sequence[torch.Tensor]:
+        return self._buffer.split_with_sizes(self._lengths, 1)
+
+    def start(self, backend: Any) -> None:
+        kind, reduction = self._move.kind, self._move.reduction
+        if self._buffer.numel():
+            self._finish = collectives.start(backend, kind, self._buffer, reduction)
+        else:
+            self._buffer = self._buffer.new_empty((self._move.ranks if self._move.leaves else 1, 0))
+
+    def wait(self) -> None:
+        if self._finish is not None:
+            self._buffer, self._finish = self._finish(), None
+
+    def unpack(self, targets: Sequence[torch.Tensor]) -> None:
+        for step, columns, target in zip(self._steps, self._columns(), targets, strict=True):
+            step.unpack(columns, target)
+
+    def reduced(self) -> torch.Tensor:
+        """The result of a lone all-reduce, without another copy."""
+        return self._buffer.view(self._steps[0].shape)
+
+
+class _Moving(BoundCommunication):
+    def __init__(
+        self, template: MoveTemplate | StartTemplate, values: Values, groups: Groups
+    ) -> None:
+        super().__init__(localized(template, groups.worker), values, groups)
+        grid = template.grid
+        self._steps = [Step(move, grid.point(self.worker)) for move in template.moves]
+        self._teams = [grid.group(self.worker, move.axes) for move in template.moves]
+        pairs = zip(self._teams, template.moves, strict=True)
+        self.teams = list({team: None for team, move in pairs if move.kind in COLLECTIVES})
+
+
+class BoundMove(_Moving):
+    def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
+        tensor, spec = operands[0], self.template.outputs and self.template.outputs[0].spec
+        target = None if spec else operands[1]
+        for step, team in zip(self._steps, self._teams, strict=True):
+            if step.move.kind not in COLLECTIVES:
+                tensor = step.without_peers(tensor)
+                continue
+            exchange = Exchange([step], [tensor])
+
+            def communicate(backend: Any, exchange: Exchange = exchange) -> None:
+                exchange.start(backend)
+                exchange.wait()
+
+            self.groups.run([team], tensor.device.type, communicate)
+            is_last = step is self._steps[-1]
+            if step.move.kind == "all_reduce":
+                tensor = exchange.reduced()
+                if is_last and spec and tensor.stride() == spec.strides:
+                    target = tensor
+            else:
+                if is_last and target is None and spec:
+                    target = spec.empty()
+                tensor = target if is_last and target is not None else tensor.new_empty(step.shape)
+                exchange.unpack([tensor])
+        if target is None and spec:
+            target = spec.empty()
+        assert target is not None
+        if tensor is not target:
+            target.copy_(tensor)
+        if spec:
+            self.values.by_id[command[1]] = target
+
+
+class BoundStart(_Moving):
+    def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
+        exchange, device = Exchange(self._steps, operands), operands[0].device.type
+        self.groups.run(self.teams, device, exchange.start)
+        ticket = self.values.by_id[command[1]] = torch.empty(0)
+        ticket.pending = (exchange, self.teams, self.groups.epoch)  # type: ignore[attr-defined]
+
+    def stand_in(self, command: Command) -> None:
+        """Keep a ticket that was issued, so that its buffers outlive the collective."""
+        if command[1] in self.values.by_id:
+            self.values.poison([self.values.by_id[command[1]]])
+        else:
+            super().stand_in(command)
+
+
+class BoundFinish(Bound):
+    communicates = True
+
+    def __init__(self, template: FinishTemplate, values: Values, groups: Groups) -> None:
+        super().__init__(template, values, groups.worker)
+        self._groups = groups
+
+    def run(self, command: Command) -> None:
+        ticket, *targets = self.operands(command)
+        for target in targets:
+            _restore_storage(target)
+        if pending := getattr(ticket, "pending", None):
+            exchange, teams, epoch = pending
+            self._groups.wait(teams, epoch, exchange.wait)
+            exchange.unpack(targets)
+        if self.values.any_poisoned([ticket]):
+            self.values.poison(targets)
+        else:
+            self.values.heal(targets)
+
+
+def _restore_storage(tensor: torch.Tensor) -> None:
+    """A gathered parameter's storage is emptied between uses."""
+    needed = span(tensor.shape, tensor.stride()) * tensor.element_size()
+    if tensor.untyped_storage().nbytes() < needed:
+        tensor.untyped_storage().resize_(needed)
+
+
+class BoundAllocate(Bound):
+    def __init__(self, template: GlobalTemplate, values: Values, groups: Groups) -> None:
+        super().__init__(localized(template, groups.worker), values, groups.worker)
+
+    def run(self, command: Command) -> None:
+        (output,), operands = self.template.outputs, self.operands(command)
+        if operands:
+            self.values.by_id[command[1]] = output.spec.view_of(operands[0].untyped_storage())
+        else:
+            self.values.store([command[1]], allocate([output], []))
+
+
+class BoundCross(BoundAllocate):
+    template: CrossTemplate
+
+    def run(self, command: Command) -> None:
+        (operand,), spec = self.operands(command), self.template.outputs[0].spec
+        if (
+            self.template.shares
+            and not operand.storage_offset()
+            and Spec.of(operand).same_layout(spec)
+        ):
+            self.values.by_id[command[1]] = operand.detach()
+        else:
+            self.values.by_id[command[1]] = spec.empty().copy_(operand)
