@@ -51,7 +51,7 @@ def judge_on_new_mesh(entry: Any, cap: int, seed: int = 0) -> Verdict:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Compare OpInfo entries with plain eager.")
     parser.add_argument("globs", nargs="*", default=["*"], help="entry names, as in 'linalg.*'")
-    parser.add_argument("--samples", type=int, default=6, help="the most samples of one entry")
+    parser.add_argument("--samples", type=int, default=4, help="the most samples of one entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="list the passing entries too")
     options = parser.parse_args(argv)

@@ -184,3 +184,22 @@ def test_embedding_bags(threads, mode):
         return bags, torch.autograd.grad(bags.square().sum(), table)
 
     same_as_eager(threads, program)
+
+
+def test_an_out_operand_that_the_shape_function_does_not_return(threads):
+    def program():
+        out = torch.empty(0)
+        torch.slice_scatter(torch.zeros(8)[::2], torch.ones(2), 0, 0, 4, 2, out=out)
+        return out
+
+    same_as_eager(threads, program)
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 1.5}, {"atol": 0.5, "hermitian": True}])
+def test_matrix_rank_writes_its_out_operand(threads, options):
+    def program():
+        out = torch.tensor(-1)
+        torch.linalg.matrix_rank(torch.arange(4.0).diag(), **options, out=out)
+        return out
+
+    same_as_eager(threads, program)

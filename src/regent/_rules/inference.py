@@ -60,7 +60,9 @@ def predict(
         failure = error
     else:
         specs = [x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, Spec)]
-        return _summarise(result, operands, specs, written)
+        prediction = _summarise(result, operands, specs, written)
+        # Some shape functions return the wrong tensor for ``out=``, and cannot be trusted.
+        return None if prediction.outputs and schema.returns_operands else prediction
     _raise_as_eager(schema, args, kwargs, failure)
     return None
 

@@ -54,6 +54,8 @@ class Schema:
         self.is_aten = op.namespace == "aten"
         self.arguments: list[Any] = schema.arguments
         self.returns: list[Any] = schema.returns
+        #: Whether it returns nothing but the arguments that it writes.
+        self.returns_operands = all(r.alias_info and r.alias_info.is_write for r in self.returns)
         self.composite = torch_private.is_composite(op)
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         #: Whether its tensor argument serves only as a pattern of shape and dtype.

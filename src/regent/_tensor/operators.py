@@ -246,6 +246,12 @@ def _pad_packed(data: torch.Tensor, batch_sizes: torch.Tensor, *options: Any) ->
     return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
+def _matrix_rank_out(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """For a subclass, PyTorch's formula computes the rank and leaves `out` unwritten."""
+    rank = aten.linalg_matrix_rank(*args, **kwargs)
+    return out.resize_(rank.shape).copy_(rank)
+
+
 _PAD_PACKED = aten._pad_packed_sequence.default
 #: Composite operators that read an argument's memory, and which. They never reach `dispatch`.
 _READS_MEMORY = {
@@ -257,6 +263,8 @@ _READS_MEMORY = {
 torch_private.replace_formula(_PAD_PACKED, _pad_packed)
 for _op, _position in _READS_MEMORY.items():
     torch_private.replace_formula(_op, _with_plain(_op, _position))
+for _name in ("out", "out_tol_tensor", "atol_rtol_tensor_out", "atol_rtol_float_out"):
+    torch_private.replace_formula(getattr(aten.linalg_matrix_rank, _name), _matrix_rank_out)
 
 MeshMode.__torch_dispatch__ = dispatch  # type: ignore[assignment, method-assign, unused-ignore]
 RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
