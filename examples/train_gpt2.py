@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 import corpus
 import regent
 
-FROM_SCRATCH = {"steps": 350, "rows": 8, "length": 64, "lr": 3e-3}
+FROM_SCRATCH = {"steps": 350, "rows": 8, "length": 64, "lr": 4e-3}
 FINE_TUNING = {"steps": 20, "rows": 1, "length": 64, "lr": 5e-5}
 
 
@@ -23,7 +23,11 @@ def small_gpt2():
     """A byte-level GPT-2. It sees too little text to overfit, so dropout is off."""
     sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": 96, "n_layer": 2, "n_head": 4}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    return GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0))
+    # The default initial scale, 0.02, suits wide models. One this narrow learns slowly from it.
+    config = GPT2Config(
+        **sizes, **no_dropout, initializer_range=0.08, bos_token_id=0, eos_token_id=0
+    )
+    return GPT2LMHeadModel(config)
 
 
 def replicate(source, mesh):
@@ -124,7 +128,7 @@ def main(argv=None):
         span = max(steps // 10, 1)
         first, last = statistics.mean(losses[:span]), statistics.mean(losses[-span:])
         print(f"Loss: {first:.3f} at the start, {last:.3f} at the end. A sample:\n")
-        print(tokenizer.decode(sample(model, mesh, tokens[:8], length)))
+        print(tokenizer.decode(sample(model, mesh, tokens[:8], length)).rstrip())
 
 
 if __name__ == "__main__":

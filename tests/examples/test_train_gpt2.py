@@ -36,15 +36,29 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def test_losses_gradients_and_weights_match_one_process(pair):
-    plain, batches = train_gpt2.small_gpt2(), manual_batches(6)
-    model = train_gpt2.replicate(plain, pair)
-
-    steps = train_gpt2.train(model, pair, batches, LR), train_plainly(plain, batches)
+def train_side_by_side(mesh, dtype):
+    """Check every step's loss and raw gradients, and return the two trained models."""
+    plain, batches = train_gpt2.small_gpt2().to(dtype), manual_batches(6)
+    model = train_gpt2.replicate(plain, mesh).to(dtype)
+    steps = train_gpt2.train(model, mesh, batches, LR), train_plainly(plain, batches)
     for loss, expected in zip(*steps, strict=True):
         torch.testing.assert_close(regent.inspect(loss), expected)
         torch.testing.assert_close(regent.inspect(gradients(model)), gradients(plain))
+    return model, plain
 
+
+def test_losses_gradients_and_final_predictions_match_one_process(pair):
+    model, plain = train_side_by_side(pair, torch.float32)
+    (batch,) = manual_batches(1)
+    with pair.activate():
+        loss = model(batch, labels=batch).loss
+    torch.testing.assert_close(regent.inspect(loss), plain(batch, labels=batch).loss)
+
+
+def test_final_weights_match_one_process_on_every_rank(pair):
+    # Attention ignores its key bias, whose gradient is therefore rounding error alone. In
+    # float32, Adam scales that up into steps that depend on the order of summation.
+    model, plain = train_side_by_side(pair, torch.float64)
     for weights in regent.fetch_shards(model.state_dict()).result():
         torch.testing.assert_close(weights, plain.state_dict())
 
