@@ -40,7 +40,7 @@ def tensor_paths(tree: Any) -> tuple[str, ...]:
 
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function = _C._disabled_torch_function_impl
-share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+share_storage = torch._functionalize_unsafe_set
 copy_metadata: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
 set_conj = _C._set_conj
 set_neg = _C._set_neg
@@ -168,7 +168,7 @@ def custom_op_body(op: Op, device_type: str) -> Callable[..., Any] | None:
     definition = OPDEFS.get(op.name())
     if definition is None or device_type in definition._backend_fns:
         return None
-    return definition._init_fn  # type: ignore[no-any-return]
+    return definition._init_fn
 
 
 # Dataless tensors
@@ -246,7 +246,7 @@ def process_group(rank: int, size: int, backends: dict[str, Any]) -> dist.Proces
         group._set_default_backend(kind)
         group._register_backend(torch.device(device_type), kind, backend)
     group._set_group_name(f"regent-{id(group)}")
-    return group  # type: ignore[no-any-return]
+    return group
 
 
 class _PerThreadWorld(threading.local):

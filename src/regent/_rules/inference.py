@@ -85,7 +85,7 @@ def _summarise(
 ) -> Prediction:
     returned = {id(operands[index]): Slot(index, is_operand=True) for index in written}
     leaves, structure = tree_flatten(result)
-    tensors = []
+    tensors: list[torch.Tensor] = []
     for position, leaf in enumerate(leaves):
         if id(leaf) in returned:
             leaves[position] = returned[id(leaf)]

@@ -101,7 +101,7 @@ def run(
             return _with_constants(schema, args, kwargs or {}, place, extra)
         plan = plan_call(schema, args, kwargs or {}, place)
         remember(place, frozen, plan)
-    if type(plan) is not Plan:
+    if not isinstance(plan, Plan):
         return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
     if plan.simple:
         ids, cells = [], []
@@ -218,7 +218,7 @@ def as_strided(
             f"bounds for a storage of {handle.cell.nbytes} bytes"
         )
     arguments = (tensor, list(shape), list(strides), offset // handle.spec.itemsize)
-    return run(_AS_STRIDED, arguments, None, shift=offset - handle.offset)  # type: ignore[no-any-return]
+    return run(_AS_STRIDED, arguments, None, shift=offset - handle.offset)
 
 
 def resize(tensor: RemoteTensor, spec: Spec) -> RemoteTensor:

@@ -202,7 +202,8 @@ _handlers: dict[int, tuple[Schema, Handler | None]] = {}
 
 
 def _choose(op: Op) -> tuple[Schema, Handler | None]:
-    schema, handler = schema_of(op), None
+    schema = schema_of(op)
+    handler: Handler | None = None
     if schema.composite:
         handler = _composite
     elif schema.is_aten and schema.name in _BY_NAME:

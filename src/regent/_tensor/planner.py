@@ -64,7 +64,7 @@ def plan_call(
         state = place.joined(states, () if handles else draws.per_rank_axes(place))
 
     dataless = tree_map_only(RemoteTensor, lambda tensor: tensor._handle.spec, (args, kwargs))
-    prediction = predict(schema, *dataless, written)
+    prediction = predict(schema, dataless[0], dataless[1], written)
     if prediction is None:
         return Observe(state, written, seeding is not None)
     if prediction.resized:
@@ -220,8 +220,11 @@ def _hides_default_dtype(
     if all(inputs) or (any(inputs) and not schema.name.startswith("_foreach_")):
         return False
     leaves = torch_private.tree_leaves((args, kwargs))
-    results = (*(tensor for _, tensor in named), *(output.spec for output in prediction.outputs))
-    return any(type(leaf) in (float, complex) for leaf in leaves) or any(map(_inexact, results))
+    return (
+        any(type(leaf) in (float, complex) for leaf in leaves)
+        or any(_inexact(tensor) for _, tensor in named)
+        or any(_inexact(output.spec) for output in prediction.outputs)
+    )
 
 
 def _inexact(tensor: Spec | torch.Tensor) -> bool:

@@ -73,7 +73,7 @@ class BoundOp(Bound):
         results, conformed = conform(tensors, expected, operands)
         self.values.store(self.output_ids(command), results)
         if conformed and not absent:
-            self.run = self._compile(f"{self._targets()}{{}}")  # type: ignore[method-assign]
+            self.run = self._compile(f"{self._targets()}{{}}")  # type: ignore[method-assign, assignment]
 
     @functools.cached_property
     def _call(self) -> Callable[[Command], Any]:
@@ -116,12 +116,12 @@ class BoundOp(Bound):
             arguments.append(f"**{{{', '.join(pairs)}}}")
         call = f"op({', '.join(arguments)})"
         exec(_code(f"def run(c): {statement.format(call)}"), scope)
-        return scope.pop("run")  # type: ignore[no-any-return]
+        return scope.pop("run")
 
     def _function(self) -> Callable[..., Any]:
         template = self.template
         if template.body is not None:
-            return pickle.loads(template.body)  # type: ignore[no-any-return]
+            return pickle.loads(template.body)
         op = resolve_op(template.name)
         if template.seeding is None:
             return torch_private.fast_callable(op)
@@ -148,7 +148,7 @@ def _code(source: str) -> Any:
 
 def resolve_op(name: str) -> Op:
     try:
-        return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[return-value]
+        return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type]
     except AttributeError:
         raise LookupError(
             f"this worker has no operator {name}. Import the module that defines it on the "
