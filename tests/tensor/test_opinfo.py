@@ -59,7 +59,7 @@ class Doubling(TorchDispatchMode):
         ("tanh", torch.ops.aten.tanh_backward.default, "backward"),
         ("tanh", torch.ops.aten.tanh_.default, "in-place"),
         ("tanh", torch.ops.aten.tanh.out, "out="),
-        ("rand_like", torch.ops.aten.rand_like.default, "forward"),
+        ("randn_like", torch.ops.aten.randn_like.default, "forward"),
     ],
 )
 def test_the_sweep_catches_a_planted_fault(name, victim, variant):
