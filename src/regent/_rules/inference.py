@@ -22,6 +22,14 @@ _UNPREDICTABLE = {
     *("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
 }
 
+#: On the CPU these keep all but their first output in their parameters' wider dtype, as under
+#: autocast. Their dataless forms do not.
+_WIDE_STATISTICS = {
+    *("native_layer_norm", "native_group_norm", "native_batch_norm"),
+    *("native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+}
+
 #: The largest operands for which a failed prediction is retried on real zeros.
 _TRIAL_BYTES = 16 << 20
 
@@ -60,6 +68,8 @@ def predict(
         failure = error
     else:
         specs = [x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, Spec)]
+        if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:
+            result = _widen_statistics(result, specs)
         prediction = _summarise(result, operands, specs, written)
         # Some shape functions return the wrong tensor for ``out=``, and cannot be trusted.
         return None if prediction.outputs and schema.returns_operands else prediction
@@ -78,6 +88,12 @@ def _call(
 
     args, kwargs = tree_map_only(Spec, operand, (args, kwargs))
     return operands, schema.op(*args, **kwargs)
+
+
+def _widen_statistics(result: Sequence[Any], specs: Sequence[Spec]) -> tuple[Any, ...]:
+    widest = max(specs, key=lambda spec: spec.itemsize).dtype
+    with torch_private.fake_tensors():
+        return result[0], *(None if t is None else t.to(widest) for t in result[1:])
 
 
 def _summarise(

@@ -73,7 +73,7 @@ class _Methods(RemoteTensor):
             return placing.to_mesh(self, dest, placements)
         return communication.all_ranks(self).to_mesh(dest)
 
-    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
         torch.Tensor.requires_grad_(self, requires_grad)
         if placing.is_global(self):
             placing.track_leaf(self)

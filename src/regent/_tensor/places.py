@@ -65,7 +65,11 @@ class State:
     dropped_at: Site = None
 
     def but(self, **changes: Any) -> State:
-        flags = {"known": self.known, "pending": self.pending, "read_only": self.read_only}
+        flags: dict[str, Any] = {
+            "known": self.known,
+            "pending": self.pending,
+            "read_only": self.read_only,
+        }
         return self.place.state(self.view, self.types, **(flags | changes))
 
 

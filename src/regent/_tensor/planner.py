@@ -73,9 +73,10 @@ def plan_call(
     share = None
     if state is place.spread and handles:
         call = GlobalCall(schema, schema.named(*dataless), written, prediction, place)
-        share = call.plan(random=seeding is not None)
-        if isinstance(share, Detour):
-            return share
+        choice = call.plan(random=seeding is not None)
+        if isinstance(choice, Detour):
+            return choice
+        share = choice
     if prediction is None:
         return Observe(state, written, seeding is not None)
     outputs = prediction.outputs if share is None else _spread(prediction, share)

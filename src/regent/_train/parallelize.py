@@ -23,16 +23,16 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.sharded.placing import (
     is_global,
+    pin,
     place_of_mesh,
     placed_copy,
-    redistribute,
     require_global,
     scatter,
     sharding_for,
     track_leaf,
 )
 from regent._tensor.sharded.redistribution import allocate, copy_spec
-from regent._tensor.tensor import Link, RemoteTensor
+from regent._tensor.tensor import Link, RemoteTensor, needs_grad
 from regent._train.fully_sharded import gather_on_use
 
 M = TypeVar("M", bound=nn.Module)
@@ -69,7 +69,7 @@ def parallelize(
 
     distinct = {id(tensor): (name, tensor) for name, tensor in tensors.items()}
     blank = {name: tensor for name, tensor in distinct.values() if tensor.is_meta}
-    _check_convertible(distinct.values(), bool(blank))
+    _check_convertible(distinct.values())
     copies = {key: _copy(t, place, shardings[key]) for key, (_, t) in distinct.items()}
     for key, (_, tensor) in distinct.items():
         _become(tensor, copies.pop(key))
@@ -96,9 +96,8 @@ def _matches(glob: str, names: Iterable[str], what: str, suffix: str = "") -> li
         depth = glob.count(".") or 1
         tails = [f"*.{'.'.join(name.split('.')[-depth:])}" for name in names]
         choices = [name + suffix for name in (*names, *(tails if glob.startswith("*") else ()))]
-        raise ValueError(
-            f"the plan's {glob + suffix!r} matches no {what}.{placing.nearest(glob + suffix, choices)}"
-        )
+        hint = placing.nearest(glob + suffix, choices)
+        raise ValueError(f"the plan's {glob + suffix!r} matches no {what}.{hint}")
     return found
 
 
@@ -114,7 +113,7 @@ def _resolve(
     for key, placements in (plan or {}).items():
         if not (isinstance(key, str) and isinstance(placements, Mapping)):
             raise TypeError(
-                f"a plan's entries read 'glob': {{axis: placement}}; got {key!r}: {placements!r}"
+                f"a plan maps 'glob' to {{axis: placement}}, got {key!r}: {placements!r}"
             )
         glob, colon, side = key.partition(":")
         if colon:
@@ -185,13 +184,13 @@ class _Boundary:
             raise TypeError(
                 f"the plan places the {self.side} of {self.name!r}, which has no tensor"
             )
-        if isinstance(leaves[at], RemoteTensor) or leaves[at].requires_grad:
-            if not isinstance(leaves[at], RemoteTensor):
-                raise TypeError(
-                    f"LOCAL_TENSOR: the {self.side} of {self.name!r} is a controller's tensor that "
-                    "needs a gradient. Use regent.distribute, or detach it."
-                )
-            leaves[at] = redistribute(leaves[at], **self.placements)
+        if isinstance(leaves[at], RemoteTensor):
+            leaves[at] = pin(leaves[at], self.placements)
+        elif needs_grad(leaves[at]):
+            raise TypeError(
+                f"LOCAL_TENSOR: the {self.side} of {self.name!r} is a controller's tensor that "
+                "needs a gradient. Use regent.distribute, or detach it."
+            )
         else:
             sharding = sharding_for(self.place, leaves[at].shape, self.placements)
             leaves[at] = scatter(leaves[at], self.place, sharding)
@@ -201,19 +200,18 @@ class _Boundary:
 # Converting the tensors
 
 
-def _check_convertible(tensors: Iterable[tuple[str, torch.Tensor]], initialising: bool) -> None:
-    storages: dict[int, str] = {}
+def _check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    owners: dict[int, str] = {}
     for name, tensor in tensors:
         if is_global(tensor):
             raise ValueError(f"{name} is on a mesh already. Call parallelize once, on the root.")
         if isinstance(tensor, RemoteTensor):
             require_global(tensor, "parallelize")
-        elif not tensor.is_meta and tensor.numel():
-            if storages.setdefault(tensor.data_ptr(), name) != name:
-                raise ValueError(
-                    f"{storages[tensor.data_ptr()]} and {name} share memory without being one "
-                    "tensor, and would come apart. Tie them by assigning the same Parameter."
-                )
+        elif (address := tensor.data_ptr()) and owners.setdefault(address, name) != name:
+            raise ValueError(
+                f"{owners[address]} and {name} share memory without being one tensor, and would "
+                "come apart. Tie them by assigning the same Parameter."
+            )
         Spec.of(tensor)
         try:  # Only swapping tells whether anything else holds on to it.
             stand_in = torch.empty(0, device="meta")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import io
 import marshal
 import pickle
@@ -56,30 +57,42 @@ def unpack(payload: Payload) -> torch.Tensor:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reference: Callable[[Any], Any]) -> None:
+        self._reference = reference
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
+    def persistent_id(self, obj: Any) -> Any:
+        return self._reference(obj)
+
     def reducer_override(self, obj: Any) -> Any:
         # Some releases of cloudpickle erase the file name, and tracebacks need it. Format 2
         # ignores reference counts, so that equal calls make equal bytes.
         if type(obj) is types.CodeType:
             return marshal.loads, (marshal.dumps(obj, 2),)
+        # Such as ``torch.backends.cpu``, which replaces itself with an object of its own class.
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            return importlib.import_module, (obj.__name__,)
         return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, resolve: Callable[[Any], Any]) -> None:
+        self._resolve = resolve
+        super().__init__(io.BytesIO(data))
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._resolve(reference)
 
 
 def dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
     """Pickle `value`, putting ``reference(x)`` in place of each object for which it is not None."""
-
-    class Pickler(_Pickler):
-        persistent_id = staticmethod(reference)
-
     buffer = io.BytesIO()
-    Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    _Pickler(buffer, reference).dump(value)
     return buffer.getvalue()
 
 
 def loads(data: bytes, resolve: Callable[[Any], Any]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        persistent_load = staticmethod(resolve)
-
-    return Unpickler(io.BytesIO(data)).load()
+    return _Unpickler(data, resolve).load()
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

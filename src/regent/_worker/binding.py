@@ -153,7 +153,7 @@ def _device(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
 
 @functools.lru_cache(maxsize=4096)
 def _code(source: str) -> Any:
-    return compile(source, __file__, "exec")
+    return compile(source, "<operator>", "exec")
 
 
 def resolve_op(name: str) -> Op:

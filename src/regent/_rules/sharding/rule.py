@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 #: A label, None, or a list of parts. A dimension of size 1 whose label is larger elsewhere
 #: broadcasts, and counts as None.
-Dim: TypeAlias = Hashable | None | list[Part]
+Dim: TypeAlias = Hashable | list[Part] | None
 Dims: TypeAlias = Sequence[Dim]
 #: An operand, by its position among the call's tensors or by its argument's name.
 Operand: TypeAlias = int | str
@@ -102,7 +102,7 @@ class Factors:
     local: Callable[[Shard, dict[str, Any]], Any] | None = None
     #: If an operand arrives split on one of these labels, `pieces` runs instead. It takes the
     #: arguments by name and is written with other operators, on whole tensors.
-    pieces_for: Collection[Hashable] = field(default=())
+    pieces_for: Collection[Any] = ()
     pieces: Callable[[dict[str, Any]], Any] | None = None
     #: Positions of outputs whose values nothing reads, such as the seed of a dropout that is
     #: off. They count as replicated.

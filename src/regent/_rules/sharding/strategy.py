@@ -140,7 +140,7 @@ class Problem:
         summed: set[int] = set()
         for at, (dims, spec) in enumerate(zip(self.outputs, self.call.outputs, strict=True)):
             if at in self.factors.unread:
-                outputs.append(spec and Sharding.replicated(self.mesh, spec.shape))
+                outputs.append(Sharding.replicated(self.mesh, spec.shape) if spec else None)
                 continue
             present = {part.label for parts in dims for part in parts}
             lost = [
@@ -152,7 +152,7 @@ class Problem:
             if spec is not None and lost and passing and reduction != "sum":
                 return None
             partial = [(axis, reduction) for axis in lost] + [(axis, "sum") for axis, _ in passing]
-            outputs.append(spec and self._sharding(dims, cuts, partial))
+            outputs.append(self._sharding(dims, cuts, partial) if spec else None)
             summed.update(axis for axis, how in partial if spec and how == "sum")
         inputs, once = [], []
         for at, dims in enumerate(self.inputs):

@@ -153,16 +153,16 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
     sharding = placing.place(now.finished(), grid.names, changes)
     if not sharding.is_even:
         raise ValueError(
-            f"a per-rank tensor has one shape on all ranks, and {placing.show(sharding, grid.names)} "
-            "is split unevenly. Pad it, or redistribute it first."
+            f"a per-rank tensor has one shape on all ranks, and this one is split unevenly: "
+            f"{placing.show(sharding, grid.names)}. Pad it, or redistribute it first."
         )
     spread, kinds = {*sharding.split_axes, *sharding.partial_axes}, []
     for axis, name in enumerate(grid.names):
         if axis not in spread and axis not in given and grid.shape[axis] > 1 and needs_grad(self):
             raise TypeError(
-                f"this tensor is replicated over {name!r} and needs a gradient, so say how it is used:\n"
-                f"  to_local({name}=R)  each rank uses it differently, and the gradients are summed\n"
-                f"  to_local({name}=I)  every rank does the same with it, and has the whole gradient"
+                f"this tensor is replicated over {name!r} and needs a gradient, so say how:\n"
+                f"  to_local({name}=R)  ranks use it differently, and their gradients are summed\n"
+                f"  to_local({name}=I)  ranks use it alike, and each has the whole gradient"
             )
         kinds.append(
             V if axis in spread else I if given.get(axis) is I and grid.shape[axis] > 1 else R

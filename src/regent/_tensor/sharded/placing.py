@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -172,27 +172,29 @@ def placed_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Remot
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, target: Sharding) -> RemoteTensor:
+    def forward(ctx: Any, tensor: RemoteTensor, target: Sharding, named: Collection[int]) -> Any:
         ctx.source = source = sharding_of(tensor)
         used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
-        ctx.untouched = set(range(len(source.mesh))) - used
+        ctx.untouched = set(range(len(source.mesh))) - used - set(named)
         ctx.set_materialize_grads(False)
-        return moved(tensor, target, None)
+        return tensor.view_as(tensor) if source == target else moved(tensor, target, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         if not isinstance(grad, RemoteTensor):
-            return grad, None
+            return grad, None, None
         # A sum that is pending along another axis can wait for the leaf's bucket.
         waiting = tuple(p for p in sharding_of(grad).partial if p[0] in ctx.untouched)
-        return redistributed(grad, ctx.source._replace(partial=waiting)), None
+        return redistributed(grad, ctx.source._replace(partial=waiting)), None, None
 
 
 def redistributed(tensor: RemoteTensor, target: Sharding) -> Any:
     if is_global(tensor) and sharding_of(tensor) == target:
         return tensor
     return (
-        _Redistribute.apply(tensor, target) if needs_grad(tensor) else moved(tensor, target, None)
+        _Redistribute.apply(tensor, target, ())
+        if needs_grad(tensor)
+        else moved(tensor, target, None)
     )
 
 
@@ -203,6 +205,16 @@ def redistribute(self: RemoteTensor, /, **placements: Placement) -> torch.Tensor
     """
     require_global(self, "redistribute")
     return redistributed(self, placing.place(sharding_of(self), self.mesh.names, placements))  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
+
+def pin(tensor: RemoteTensor, placements: Placements) -> Any:
+    """`redistribute`, which also finishes the gradient here even if the value was in place."""
+    require_global(tensor, "a plan")
+    names = place_of(tensor).grid.names
+    target = placing.place(sharding_of(tensor), names, placements)
+    if not needs_grad(tensor):
+        return redistributed(tensor, target)
+    return _Redistribute.apply(tensor, target, [names.index(name) for name in placements])
 
 
 # Between meshes

@@ -58,9 +58,9 @@ class GlobalCall:
         if is_whole and not random:
             return None
         function = rule.find(self._schema) if self._prediction else None
-        if function and self._schema.name.startswith(("_foreach_", "_fused_")):
-            if (plan := self._for_lists(function)) is not None:
-                return plan
+        takes_lists = self._schema.name.startswith(("_foreach_", "_fused_"))
+        if function and takes_lists and (plan := self._for_lists(function)):
+            return plan
         call = self._call(self._named, self._slots)
         answer = function(call) if function else None
         if isinstance(answer, Factors):
@@ -195,5 +195,6 @@ def _decompose(decomposition: Any, gather: Convert, named: dict[str, Any]) -> An
     kwargs = {a.name: named[a.name] for a in arguments if a.kwarg_only}
     result = decomposition(*args, **kwargs)
     if result is NotImplemented:
-        return gather.run(args, kwargs, [t for _, t in gather.schema.operands(args, kwargs)])
+        tensors: list[Any] = [tensor for _, tensor in gather.schema.operands(args, kwargs)]
+        return gather.run(args, kwargs, tensors)
     return result

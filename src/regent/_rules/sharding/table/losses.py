@@ -89,7 +89,7 @@ def _elementwise(call: Call) -> Factors | None:
         return None
     if torch.broadcast_shapes(*(spec.shape for spec in call.operands)) != shape:
         return None
-    outputs: list[Dims | None] = [spec and labels(spec) for spec in call.outputs]
+    outputs: list[Dims | None] = [labels(spec) if spec else None for spec in call.outputs]
     return _averaged(call, list(map(labels, call.operands)), outputs)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -61,7 +61,7 @@ def _along_dim(pieces: Callable[[Args], Results], call: Call) -> Factors | None:
 
 table(
     {
-        name: functools.partial(_along_dim, pieces)
+        name: functools.partial(_along_dim, cast(Any, pieces))
         for name, pieces in {
             "_softmax": _softmax,
             "_safe_softmax": functools.partial(_softmax, safe=True),
