@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -59,18 +59,14 @@ def _along_dim(pieces: Callable[[Args], Results], call: Call) -> Factors | None:
     )
 
 
-table(
-    {
-        name: functools.partial(_along_dim, cast(Any, pieces))
-        for name, pieces in {
-            "_softmax": _softmax,
-            "_safe_softmax": functools.partial(_softmax, safe=True),
-            "_log_softmax": _log_softmax,
-            "_softmax_backward_data": _softmax_backward,
-            "_log_softmax_backward_data": _log_softmax_backward,
-        }.items()
-    }
-)
+_SOFTMAXES: dict[str, Any] = {
+    "_softmax": _softmax,
+    "_safe_softmax": functools.partial(_softmax, safe=True),
+    "_log_softmax": _log_softmax,
+    "_softmax_backward_data": _softmax_backward,
+    "_log_softmax_backward_data": _log_softmax_backward,
+}
+table({name: functools.partial(_along_dim, pieces) for name, pieces in _SOFTMAXES.items()})
 
 
 def _row_mean(tensor: torch.Tensor, args: Args) -> torch.Tensor:
