@@ -1,5 +1,6 @@
 """The public names. This is the only list of them."""
 
+import regent.plans as plans
 import regent.random as random
 from regent._base.errors import (
     RankMismatchError,
