@@ -319,6 +319,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def running_node() -> Any:
+    """The autograd node whose hooks, or whose own backward, this thread is running."""
+    return _C._current_autograd_node()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, have `callback` run when it has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
