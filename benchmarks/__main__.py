@@ -1,4 +1,4 @@
-"""Time Regent beside plain PyTorch, DTensor and Monarch, on two CPU workers."""
+"""Time Regent beside plain PyTorch, DTensor, DDP, FSDP2 and Monarch, on CPU workers."""
 
 import argparse
 import os

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -37,6 +39,20 @@ def _monarch_launcher(home):
     return isolated
 
 
+def _torchrun_launcher():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"]
+    return ["env", "OMP_NUM_THREADS=1", *torchrun, *addresses]
+
+
+def _launcher(name, scratch):
+    if name == "monarch":
+        return _monarch_launcher(scratch)
+    return _torchrun_launcher() if name in ("torchrun", "dtensor") else [sys.executable]
+
+
 class Contestant:
     """A process that runs workloads on one engine, and is blocked on a read between them."""
 
@@ -44,10 +60,9 @@ class Contestant:
         self.name = name
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            python = _monarch_launcher(scratch) if name == "monarch" else [sys.executable]
             self._log = stack.enter_context(tempfile.TemporaryFile("w+"))
             self._process = subprocess.Popen(
-                [*python, "-m", "benchmarks.serve", name],
+                [*_launcher(name, scratch), "-m", "benchmarks.serve", name],
                 cwd=ROOT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -72,6 +87,9 @@ class Contestant:
     def _stop(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=10)
+        self._process.terminate()  # torchrun's ranks are outside the group. It passes this on.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
@@ -95,18 +113,29 @@ class Field(contextlib.ExitStack):
                 self._started[name] = None
         return self._started[name]
 
-    def race(self, workload, counts, rounds):
-        """Each contestant's median figures. `counts` maps contestants to repetitions a round."""
+    def race(self, workload, counts, rounds, loss_tolerance=None, **arguments):
+        """Each contestant's median figures. `counts` maps contestants to repetitions a round.
+
+        With `loss_tolerance`, their losses must agree that closely, relatively, in every round.
+        """
         present = [contestant for name in counts if (contestant := self.get(name))]
-        for contestant in present:
-            contestant.run(workload, count=max(counts[contestant.name] // 4, 1))  # Warm up.
+        for contestant in present:  # Warm up.
+            contestant.run(workload, count=max(counts[contestant.name] // 4, 1), **arguments)
         results = {contestant.name: [] for contestant in present}
         for _ in range(rounds):
             for contestant in present:
-                figures = contestant.run(workload, count=counts[contestant.name])
+                figures = contestant.run(workload, count=counts[contestant.name], **arguments)
                 results[contestant.name].append(figures)
+            if loss_tolerance is not None:
+                _check_losses({n: rows[-1]["loss"] for n, rows in results.items()}, loss_tolerance)
             present.append(present.pop(0))
         return {name: medians(rows) for name, rows in results.items()}
+
+
+def _check_losses(losses, tolerance):
+    first = next(iter(losses.values()))
+    if not all(math.isclose(loss, first, rel_tol=tolerance) for loss in losses.values()):
+        raise RuntimeError(f"the contestants' losses differ: {losses}")
 
 
 def medians(rows):

@@ -6,13 +6,12 @@ Regent's has no Monarch.
 
 import contextlib
 import os
-import subprocess
-import sys
-import tempfile
 
 import torch
 
 WORKERS = 2
+#: The mesh on which planning is timed.
+CUBE = {"x": 2, "y": 2, "z": 2}
 
 
 class Plain:
@@ -37,22 +36,82 @@ class Plain:
     def average_gradients(self, model):
         pass
 
-    def tell_followers(self, request):
-        """Make the other ranks of an SPMD engine run the request too."""
+    def next_request(self, stream):
+        """A line of `stream`, which is empty at the end."""
+        return stream.readline()
 
 
 class Regent(Plain):
-    def __init__(self, stack):
+    def __init__(self, stack, sizes=None):
         import regent
 
         self.regent = regent
-        env = {"OMP_NUM_THREADS": "1"}
-        self.mesh = stack.enter_context(regent.proc_mesh(dp=WORKERS, device="cpu", env=env))
+        sizes, env = sizes or {"dp": WORKERS}, {"OMP_NUM_THREADS": "1"}
+        self.mesh = stack.enter_context(regent.proc_mesh(**sizes, device="cpu", env=env))
         self.pids = self.mesh.pids
         self.active, self.fetch = self.mesh.activate, regent.inspect
 
     def average_gradients(self, model):
         self.regent.reduce_([p.grad for p in model.parameters()], "dp", "avg")
+
+    def wait(self):
+        """Return when every rank has finished its queued work."""
+        self.regent.fetch_shards(self.ones(2)).result()
+
+    def tensor_parallel(self, mlp):
+        mesh, S = self.mesh.rename(dp="tp"), self.regent.S
+        plan = {"0.*": {"tp": S(0)}, "2.weight": {"tp": S(1)}, "2:output": {"tp": self.regent.R}}
+        return self.regent.parallelize(mlp, mesh, plan), lambda t: self.regent.distribute(t, mesh)
+
+    def data_parallel(self, model, blocks, fully_shard):
+        return self.regent.parallelize(model, self.mesh, fully_shard="dp" if fully_shard else None)
+
+    def split_rows(self, batch):
+        return self.regent.distribute(batch, self.mesh, dp=self.regent.S(0))
+
+    def mean_loss(self, loss):
+        return loss.item()
+
+
+class PerRank(Regent):
+    """Regent with tensors that may differ by rank."""
+
+    def ones(self, *shape):
+        return super().ones(*shape) + 0 * self.mesh.rank("dp")
+
+
+class Global(PerRank):
+    """Regent with global tensors, of which each rank holds what it does in `PerRank`."""
+
+    def __init__(self, stack):
+        super().__init__(stack)
+        self.fetch = lambda tensor: self.regent.inspect(tensor.to_local())
+
+    def ones(self, *shape):
+        return self.regent.from_local(super().ones(*shape), dp=self.regent.S(0))
+
+
+class RegentCube(Regent):
+    def __init__(self, stack):
+        super().__init__(stack, CUBE)
+
+    def place(self, tensor, dims):
+        """Split `tensor` on one of its dimensions, or None, for each axis of the mesh."""
+        splits = {a: self.regent.S(d) for a, d in zip(CUBE, dims, strict=True) if d is not None}
+        return self.regent.distribute(tensor, self.mesh, **splits)
+
+    @contextlib.contextmanager
+    def missing(self, communicates):
+        """Check that the block makes a plan, and communicates if and only if it should."""
+        self.wait()
+        before = self.mesh.stats()
+        yield
+        after = self.mesh.stats()
+        assert after["plan_misses"] > before["plan_misses"]
+        assert (after["collectives"] != before["collectives"]) == communicates
+
+    def check(self, result, expected):
+        torch.testing.assert_close(self.regent.gather(result), expected)
 
 
 class Monarch(Plain):
@@ -65,46 +124,132 @@ class Monarch(Plain):
         self.active, self.fetch = mesh.activate, monarch.inspect
 
 
-class DTensor(Plain):
-    """Rank 0 starts the others, which run the same requests and whose answers are dropped."""
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, term):
+        ctx.mark_dirty(term)
+        torch.distributed.all_reduce(term)
+        return term
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class _HandWrittenMLP(torch.nn.Module):
+    """One rank's share of an MLP whose input needs no gradient: one all-reduce a step."""
+
+    def __init__(self, mlp, rank):
+        super().__init__()
+        up, self.activation, down = mlp
+        pieces = [(up.weight, 0), (up.bias, 0), (down.weight, 1)]
+        self.up, self.up_bias, self.down = (
+            torch.nn.Parameter(whole.detach().chunk(WORKERS, dim)[rank].clone())
+            for whole, dim in pieces
+        )
+        self.down_bias = down.bias
+
+    def forward(self, x):
+        linear = torch.nn.functional.linear
+        hidden = self.activation(linear(x, self.up, self.up_bias))
+        return _SumOverRanks.apply(linear(hidden, self.down)) + self.down_bias
+
+
+class Torchrun(Plain):
+    """One of the gloo ranks that torchrun starts. Rank 0 reads the requests and passes them on."""
 
     def __init__(self, stack):
-        from torch import distributed
         from torch.distributed.device_mesh import init_device_mesh
 
         super().__init__(stack)
-        rank = int(os.environ.get("BENCH_RANK", 0))
-        folder = os.environ.get("BENCH_STORE") or stack.enter_context(tempfile.TemporaryDirectory())
-        self.followers = [
-            stack.enter_context(
-                subprocess.Popen(
-                    [sys.executable, "-m", "benchmarks.serve", "dtensor"],
-                    env=os.environ | {"BENCH_RANK": str(other), "BENCH_STORE": folder},
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    text=True,
-                )
-            )
-            for other in range(1, WORKERS if rank == 0 else 0)
-        ]
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = distributed.FileStore(os.path.join(folder, "store"), WORKERS)
-        distributed.init_process_group("gloo", store=store, rank=rank, world_size=WORKERS)
-        stack.callback(distributed.destroy_process_group)
+        torch.distributed.init_process_group("gloo")
+        stack.callback(torch.distributed.destroy_process_group)
+        self.rank = torch.distributed.get_rank()
         self.mesh = init_device_mesh("cpu", (WORKERS,))
 
+    def next_request(self, stream):
+        request = [stream.readline() if self.rank == 0 else None]
+        torch.distributed.broadcast_object_list(request)
+        return request[0]
+
+    def wait(self):
+        torch.distributed.barrier()
+
+    def tensor_parallel(self, mlp):
+        return _HandWrittenMLP(mlp, self.rank), lambda t: t
+
+    def data_parallel(self, model, blocks, fully_shard):
+        if not fully_shard:
+            return torch.nn.parallel.DistributedDataParallel(model)
+        from torch.distributed import fsdp
+
+        for module in (*blocks, model):
+            fsdp.fully_shard(module, mesh=self.mesh)
+        return model
+
+    def split_rows(self, batch):
+        return batch.chunk(WORKERS)[self.rank]
+
+    def mean_loss(self, loss):
+        total = loss.clone()
+        torch.distributed.all_reduce(total)
+        return total.item() / WORKERS
+
+
+class DTensor(Torchrun):
     def ones(self, *shape):
         from torch.distributed import tensor
 
         return tensor.ones(shape, device_mesh=self.mesh, placements=[tensor.Replicate()])
 
     def fetch(self, tensor):
-        torch.distributed.barrier()  # So that no follower is still busy in another's round.
+        self.wait()  # So that no other rank is still busy in another contestant's round.
         return tensor.to_local()
 
-    def tell_followers(self, request):
-        for follower in self.followers:
-            print(request, end="", file=follower.stdin, flush=True)
+    def tensor_parallel(self, mlp):
+        from torch.distributed.tensor import parallel
+
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        return parallel.parallelize_module(mlp, self.mesh, plan), lambda t: t
 
 
-ENGINES = {"plain": Plain, "regent": Regent, "dtensor": DTensor, "monarch": Monarch}
+class DTensorCube(Plain):
+    """One rank of a fake process group. Its collectives move nothing, so values mean nothing."""
+
+    def __init__(self, stack):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        super().__init__(stack)
+        shape = torch.Size(CUBE.values())
+        torch.distributed.init_process_group(
+            "fake", store=FakeStore(), rank=0, world_size=shape.numel()
+        )
+        stack.callback(torch.distributed.destroy_process_group)
+        self.mesh = init_device_mesh("cpu", tuple(shape))
+
+    def place(self, tensor, dims):
+        from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+        placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+        return distribute_tensor(tensor, self.mesh, placements, src_data_rank=None)
+
+    def missing(self, communicates):
+        return contextlib.nullcontext()
+
+    def check(self, result, expected):
+        assert result.shape == expected.shape
+
+
+ENGINES = {
+    "plain": Plain,
+    "regent": Regent,
+    "per-rank": PerRank,
+    "global": Global,
+    "regent-3d": RegentCube,
+    "torchrun": Torchrun,
+    "dtensor": DTensor,
+    "dtensor-3d": DTensorCube,
+    "monarch": Monarch,
+}

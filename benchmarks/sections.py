@@ -11,10 +11,16 @@ from benchmarks.contestants import ROOT, Contestant, medians
 from benchmarks.report import ratio, target
 
 MB = 1e6
+#: Relative differences between contestants' losses: from rounding, and from other dropout masks.
+SAME_LOSS, SIMILAR_LOSS = 1e-5, 0.05
 
 
 def _scaled(scale, **counts):
     return {name: max(round(count * scale), 1) for name, count in counts.items()}
+
+
+def _wall_ratio(results, top, bottom):
+    return ratio(results, (top, "wall"), (bottom, "wall"))
 
 
 def op(field, rounds, scale):
@@ -38,6 +44,57 @@ def fetch(field, rounds, scale):
     results = field.race("fetch", _scaled(scale, regent=500, monarch=60), rounds)
     report.times(results)
     target("Monarch, over Regent", ratio(results, ("monarch", "wall"), ("regent", "wall")), ">=", 7)
+
+
+def global_view(field, rounds, scale):
+    counts = _scaled(scale, **{"per-rank": 20_000, "global": 20_000})
+    for workload, spelling in ("add_operator", "a + b"), ("add_function", "torch.add(a, b)"):
+        print(f"a = {spelling}, warm, with 8x8 on each rank, per operator")
+        results = field.race(workload, counts, rounds)
+        report.times(results)
+        target("global, over per-rank", _wall_ratio(results, "global", "per-rank"), "<=", 1.1)
+
+
+def mlp(field, rounds, scale):
+    print("A tensor-parallel MLP 64-256-64, batch 32, per SGD step; torchrun is hand-written gloo")
+    counts = _scaled(scale, torchrun=150, dtensor=150, regent=150)
+    results = field.race("mlp_step", counts, rounds, loss_tolerance=SAME_LOSS)
+    report.times(results)
+    target("Regent, over DTensor", _wall_ratio(results, "regent", "dtensor"), "<=", 1)
+
+
+def gpt2(field, rounds, scale):
+    length, counts = max(round(128 * scale), 2), {"torchrun": 2, "regent": 2}
+    print(f"A GPT-2 of 4 layers and width 384, on 8 rows of {length} tokens, per AdamW step")
+
+    def race(peer, rounds, tolerance, **settings):
+        results = field.race("gpt2_step", counts, rounds, tolerance, length=length, **settings)
+        for name, label in ("torchrun", peer), ("regent", "Regent"):
+            figures = results[name]
+            print(f"  {label:<10}{figures['wall'] * 1e3:>9.0f} ms, loss {figures['loss']:.5f}")
+        return results["torchrun"]["wall"], _wall_ratio(results, "regent", "torchrun")
+
+    for peer, fully_shard in ("DDP", False), ("FSDP2", True):
+        print(f"\n{'Fully sharded' if fully_shard else 'Data parallel'}, without dropout")
+        step, relative = race(peer, rounds, SAME_LOSS, fully_shard=fully_shard, dropout=0.0)
+        target(f"{peer}'s step", step * 1e3, ">=", 200, "ms")
+        target(f"Regent, over {peer}", relative, "<=", 1.1)
+        print("With dropout 0.1, whose masks differ between the two")
+        _, relative = race(peer, min(rounds, 3), SIMILAR_LOSS, fully_shard=fully_shard, dropout=0.1)
+        print(f"  {f'Regent, over {peer}':<44}{relative:>10.2f} x   no target")
+
+
+def miss(field, rounds, scale):
+    print("A call that misses the plan cache, on a 2x2x2 mesh")
+    for op in ("mm", "add", "view"):
+        for case in (op, f"{op}, redistributing"):
+            counts = _scaled(scale, **{"regent-3d": 8, "dtensor-3d": 1})
+            if case == "view, redistributing":
+                del counts["dtensor-3d"]  # DTensor refuses a view that needs communication.
+            results = field.race("plan_miss", counts, rounds, case=case)
+            peer = results.get("dtensor-3d")
+            beside = f"DTensor {peer['wall'] * 1e3:.1f} ms" if peer else "DTensor refuses"
+            target(f"{case} ({beside})", results["regent-3d"]["wall"] * 1e3, "<", 5, "ms")
 
 
 def startup(field, rounds, scale):
@@ -82,4 +139,13 @@ def memory(field, rounds, scale):
     target("the same, less each one's idle size", rises, "<=", 1.15)
 
 
-SECTIONS = {section.__name__: section for section in (op, fetch, startup, memory)}
+SECTIONS = {
+    "op": op,
+    "fetch": fetch,
+    "global": global_view,
+    "mlp": mlp,
+    "gpt2": gpt2,
+    "miss": miss,
+    "startup": startup,
+    "memory": memory,
+}

@@ -11,12 +11,12 @@ from benchmarks.engines import ENGINES
 
 def main(name):
     with contextlib.ExitStack() as stack:
-        answers = stack.enter_context(os.fdopen(os.dup(1), "w"))
+        is_first = os.environ.get("LOCAL_RANK", "0") == "0"  # Under torchrun, one rank answers.
+        answers = stack.enter_context(open(os.dup(1) if is_first else os.devnull, "w"))
         os.dup2(2, 1)  # Whatever a library prints must not pass for an answer.
         engine = ENGINES[name](stack)
         print(json.dumps("ready"), file=answers, flush=True)
-        for request in sys.stdin:
-            engine.tell_followers(request)
+        while request := engine.next_request(sys.stdin):
             workload, arguments = json.loads(request)
             figures = getattr(workloads, workload)(engine, **arguments)
             print(json.dumps(figures), file=answers, flush=True)

@@ -3,6 +3,8 @@
 Each checks its result, so that an engine cannot win by skipping the work.
 """
 
+import functools
+import itertools
 import os
 import time
 from pathlib import Path
@@ -52,6 +54,100 @@ def fetch(engine, count):
         figures, results = _timed(lambda: [engine.fetch(a) for _ in range(count)], count)
     assert all(result.tolist() == [[1] * 8] * 8 for result in results)
     return figures
+
+
+def _steps(optimizer, loss_of, batches):
+    for batch in batches:
+        loss = loss_of(batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        yield loss.detach()
+
+
+def _warm(steps):
+    """Take the first two steps, in which engines make their plans and buckets."""
+    next(steps), next(steps)
+    return steps
+
+
+def _timed_steps(engine, steps, count):
+    """Time `count` steps until every rank has finished them. Only the last loss is read."""
+
+    def work():
+        *_, loss = itertools.islice(steps, count)
+        engine.wait()
+        return loss
+
+    engine.wait()
+    figures, loss = _timed(work, count)
+    return figures | {"loss": engine.mean_loss(loss)}
+
+
+@functools.cache
+def _mlp_steps(engine):
+    torch.manual_seed(0)
+    mlp = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
+    data = torch.randn(16, 2, 32, 64)
+    model, replicate = engine.tensor_parallel(mlp)
+    batches = itertools.cycle([(replicate(x), replicate(y)) for x, y in data])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    return _warm(_steps(optimizer, lambda xy: (model(xy[0]) - xy[1]).square().mean(), batches))
+
+
+def mlp_step(engine, count):
+    return _timed_steps(engine, _mlp_steps(engine), count)
+
+
+@functools.lru_cache(maxsize=1)
+def _gpt2_steps(engine, length, fully_shard, dropout):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 4096, "n_positions": length, "n_embd": 384, "n_layer": 4, "n_head": 6}
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    gpt2 = GPT2LMHeadModel(
+        GPT2Config(**sizes, **rates, use_cache=False, bos_token_id=0, eos_token_id=0)
+    )
+    # Small tokens are commoner, so that there is something to learn and a wrong step shows.
+    data = (torch.rand(16, 8, length) ** 4 * sizes["vocab_size"]).long()
+    model = engine.data_parallel(gpt2, gpt2.transformer.h, fully_shard)
+    batches = map(engine.split_rows, itertools.cycle(data))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    return _warm(_steps(optimizer, lambda batch: model(batch, labels=batch).loss, batches))
+
+
+def gpt2_step(engine, count, length, fully_shard, dropout):
+    return _timed_steps(engine, _gpt2_steps(engine, length, fully_shard, dropout), count)
+
+
+_MATRICES, _BLOCK = ((None, 8), (8, 8)), (None, 6, 4)
+#: The call, whether it has to communicate, its operands' shapes, and for each operand the
+#: dimension that each mesh axis splits. A size of None is new in every call.
+MISSES = {
+    "mm": (torch.mm, False, _MATRICES, [(0, 1, None), (None, 0, 1)]),
+    "mm, redistributing": (torch.mm, True, _MATRICES, [(0, 1, 1), (1, 1, 0)]),
+    "add": (torch.add, False, [_BLOCK] * 2, [(0, 1, 2), (0, 1, 2)]),
+    "add, redistributing": (torch.add, True, [_BLOCK] * 2, [(0, 1, 2), (1, 2, 0)]),
+    "view": (lambda a: a.view(-1, 6, 2, 2), False, [_BLOCK], [(0, 1, 2)]),
+    "view, redistributing": (lambda a: a.view(-1, 8, 3), True, [_BLOCK], [(0, 1, 2)]),
+}
+_new_sizes = itertools.count(8, 4)
+
+
+def _miss(engine, call, communicates, shapes, splits):
+    size = next(_new_sizes)
+    wholes = [torch.randint(9, [n or size for n in shape]).float() for shape in shapes]
+    placed = [engine.place(whole, dims) for whole, dims in zip(wholes, splits, strict=True)]
+    with engine.missing(communicates):
+        figures, result = _timed(lambda: call(*placed), 1)
+    engine.check(result, call(*wholes))
+    return figures["wall"]
+
+
+def plan_miss(engine, count, case):
+    """The mean time that a call takes to return, on shapes that were never seen before."""
+    return {"wall": sum(_miss(engine, *MISSES[case]) for _ in range(count)) / count}
 
 
 def _status_bytes(pid, field):
