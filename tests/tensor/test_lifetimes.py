@@ -152,6 +152,8 @@ def test_a_forked_child_cannot_disturb_its_parent(mesh):
             try:
                 with pytest.raises(RuntimeError, match="forked process"):
                     tensors[0] + 1
+                with pytest.raises(RuntimeError, match="forked process"):
+                    pending.result()
                 tensors.clear()
                 mesh.close()
                 status = 0

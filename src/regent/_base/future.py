@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import queue
 import threading
 import time
@@ -29,6 +30,7 @@ class Future(Generic[T]):
     __module__ = "regent"
 
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._listeners: list[Callable[[], object]] = []
         #: 0 until it is done, and then its place in the order of completion.
@@ -58,6 +60,8 @@ class Future(Generic[T]):
 
     def _wait(self, timeout: float | None) -> None:
         if not self._done:
+            if os.getpid() != self._pid:
+                raise RuntimeError("a forked process cannot wait for its parent's futures")
             gate = threading.Lock()
             gate.acquire()
             self._listen(gate.release)
