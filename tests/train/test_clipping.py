@@ -1,0 +1,118 @@
+"""Clipping gives the single-process norm and gradients, wherever the gradients are."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import regent
+from regent import P, S
+
+LAYOUTS = [
+    ((5, 6), {"dp": S(0), "tp": S(1)}),
+    ((7,), {"tp": S(0), "dp": S(0)}),
+    ((1, 3), {"dp": S(0)}),
+    ((2, 12), {"tp": S(1, groups=3)}),
+    ((3, 3), {}),
+    ((), {}),
+]
+
+
+def holding(grad):
+    parameter = torch.zeros_like(grad).requires_grad_()
+    parameter.grad = grad
+    return parameter
+
+
+def spread(mesh, layouts=LAYOUTS):
+    plain = [holding(torch.randn(shape)) for shape, _ in layouts]
+    pairs = zip(plain, layouts, strict=True)
+    return plain, [holding(regent.distribute(p.grad, mesh, **where)) for p, (_, where) in pairs]
+
+
+def check(plain, placed, *args):
+    expected = torch.nn.utils.clip_grad_norm_(plain, *args)
+    assert_close(regent.gather(regent.clip_grad_norm_(placed, *args)), expected)
+    assert_close([regent.gather(p.grad) for p in placed], [p.grad for p in plain])
+
+
+@pytest.mark.parametrize("order", [2, 1, 3.5, math.inf, -math.inf])
+@pytest.mark.parametrize("limit", [0.001, 1000])
+def test_every_placement_counts_each_element_once(threads, order, limit):
+    check(*spread(threads), limit, order)
+
+
+def test_stage_norms_of_three_and_four_clip_by_five(grid):
+    first = holding(regent.distribute(torch.tensor([1.0, 2, 2]), grid.slice(dp=0), tp=S(0)))
+    second = holding(regent.distribute(torch.tensor([4.0]), grid.slice(dp=1)))
+    assert regent.clip_grad_norm_([first, second], 1).item() == pytest.approx(5)
+    assert_close(regent.gather(first.grad), torch.tensor([0.2, 0.4, 0.4]))
+    assert_close(regent.gather(second.grad), torch.tensor([0.8]))
+
+
+def test_overlapping_meshes_and_plain_tensors_share_one_norm(grid):
+    plain, placed = spread(grid)
+    more_plain, more = spread(grid.slice(tp=1), [((5,), {"dp": S(0)}), ((2,), {})])
+    here = torch.randn(4, dtype=torch.float64)
+    check([*plain, *more_plain, holding(here.clone())], [*placed, *more, holding(here)], 1)
+
+
+def test_it_makes_one_collective_and_never_waits(grid):
+    _, placed = spread(grid, LAYOUTS * 3)
+    before = grid.stats()
+    with regent.strict(), regent.explain() as report:
+        regent.clip_grad_norm_(placed, 1)
+    after = grid.stats()
+    assert after["round_trips"] == before["round_trips"]
+    assert sum(after["collectives"].values()) == sum(before["collectives"].values()) + 1
+    assert [(event.reason, event.bytes) for event in report] == [("clip_grad_norm_", 16)]
+
+
+def test_a_pending_sum_is_taken_before_its_norm(threads):
+    terms = regent.distribute(torch.tensor([[1.0, 5], [2, -1]]), threads, dp=S(0)).sum(0)
+    assert regent.type_of(terms)["dp"] is P
+    check([holding(torch.tensor([3.0, 4]))], [holding(terms)], 1)
+
+
+def test_plain_tensors_stay_plain_under_an_active_mesh(threads):
+    parameter = holding(torch.tensor([3.0, 4]))
+    with threads.activate():
+        norm = regent.clip_grad_norm_(parameter, 1)
+    assert type(norm) is torch.Tensor
+    assert_close((norm, parameter.grad), (torch.tensor(5.0), torch.tensor([0.6, 0.8])))
+
+
+def test_repeats_and_absent_gradients_add_nothing(threads):
+    tied = holding(regent.distribute(torch.tensor([3.0, 4]), threads, dp=S(0)))
+    assert regent.clip_grad_norm_(iter([tied, torch.ones(2), tied]), 1).item() == 5
+    assert_close(regent.gather(tied.grad), torch.tensor([0.6, 0.8]))
+    assert regent.clip_grad_norm_([], 1).item() == 0
+
+
+def test_per_rank_gradients_must_agree(threads):
+    with threads.activate():
+        local = holding(torch.ones(1) * threads.rank("dp") * 3)
+    whole = holding(regent.distribute(torch.tensor([0.0, 4]), threads, tp=S(0)))
+    with pytest.raises(TypeError, match=r"parameter 1 is per-rank and may differ along \('dp',\)"):
+        regent.clip_grad_norm_([whole, local], 1)
+    local.grad.reduce_("dp")
+    assert regent.clip_grad_norm_([whole, local], 1).item() == 5
+    assert local.grad.item() == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("order", [2, math.inf])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_non_finite_norm_can_raise_before_anything_is_scaled(threads, value, order):
+    grad = torch.tensor([1.0, value])
+    parameter = holding(regent.distribute(grad, threads, tp=S(0)))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        regent.clip_grad_norm_(parameter, 1, order, error_if_nonfinite=True)
+    assert_close(regent.gather(parameter.grad), grad, equal_nan=True)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="norm_type=0"):
+        regent.clip_grad_norm_([], 1, 0)
+    with pytest.raises(TypeError, match="item 0 is <class 'tuple'>"):
+        regent.clip_grad_norm_(torch.nn.Linear(1, 1).named_parameters(), 1)
