@@ -7,9 +7,10 @@ use. Gathering a block also starts the gather of the one that is due next.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ from regent._tensor.sharded.redistribution import (
     place_of,
     sharding_of,
 )
-from regent._tensor.tensor import Link, RemoteTensor, defer, outdate, wrap
+from regent._tensor.tensor import Cell, Link, RemoteTensor, defer, outdate, wrap
+from regent._train.surrounding import surround
 
 _REASON = "fully sharded parameters"
 
@@ -43,6 +45,11 @@ def _gathered(parameter: RemoteTensor, axes: Sequence[int]) -> Sharding:
     )
 
 
+def _is_split(parameter: Any, axes: Sequence[int]) -> bool:
+    is_remote = isinstance(parameter, RemoteTensor)
+    return is_remote and sharding_of(parameter) != _gathered(parameter, axes)
+
+
 class _Block:
     """One module, and the parameters that are gathered for the length of its forward."""
 
@@ -53,23 +60,30 @@ class _Block:
         self._parameters: list[Any] = []
         self._twins: list[RemoteTensor] = []
         self._buckets: list[Bucket] = []
-        self._originals: list[Any] = []
-        self._depth = 0
+        self._snapshot: _Snapshot | None = None
+        self._running = False
         self._resident = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Block:
-        twin = memo[id(self)] = _Block([], self._axes, copy.deepcopy(self._order, memo))
+        twin = memo[id(self)] = _Block([], self._axes, self._order)
+        twin._order = copy.deepcopy(self._order, memo)
         twin._holders = copy.deepcopy(self._holders, memo)
         return twin
 
+    def _held(self) -> list[Any]:
+        return [torch_private.parameters_of(module).get(name) for module, name in self._holders]
+
+    def _split(self) -> list[Any]:
+        """Read anew each time, because the module may replace or convert its parameters."""
+        return list({id(p): p for p in self._held() if _is_split(p, self._axes)}.values())
+
     def _track(self) -> None:
-        """Follow the module's parameters, which it may have replaced or converted."""
-        held = [torch_private.parameters_of(module)[name] for module, name in self._holders]
-        self._parameters = list({id(p): p for p in held if isinstance(p, RemoteTensor)}.values())
+        self._parameters = self._split()
         specs = [copy_spec(p._handle.spec, _gathered(p, self._axes)) for p in self._parameters]
         if specs != [twin._handle.spec for twin in self._twins]:
-            self.evict()
-            self._twins = [allocate(place_of(self._parameters[0]), spec) for spec in specs]
+            for twin in self._twins:
+                defer(twin._handle.cell, _gone)
+            self._twins = list(map(allocate, map(place_of, self._parameters), specs))
             for twin in self._twins:
                 Link(twin._handle.cell, read_only="is a gathered copy of a fully sharded parameter")
 
@@ -78,7 +92,7 @@ class _Block:
         if self._resident:
             return
         self._track()
-        self._resident = True
+        self._resident, self._snapshot = True, _Snapshot(self._parameters)
         buckets: dict[Any, Bucket] = {}
         for parameter, twin in zip(self._parameters, self._twins, strict=True):
             spec = twin._handle.spec
@@ -100,8 +114,7 @@ class _Block:
         """Something other than forward needs a twin, which is usually backward."""
         self.fetch()
         if torch_private.in_backward():
-            self._order.prefetch(self, -1)
-            torch_private.after_backward(self._order.evict_all)
+            self._order.reached(self)
         self._finish()
 
     def _finish(self) -> None:
@@ -110,50 +123,69 @@ class _Block:
         self._buckets = []
 
     def evict(self) -> None:
-        if not self._resident or self._depth:
+        if not self._resident or self._running:
             return
         self._finish()
-        self._resident = False
+        self._resident, self._snapshot = False, None
         for twin in self._twins:
             handle = twin._handle
             place_of(twin).route.send(Resize(handle.id, 0), Effects("evict"), (), call_site())
             outdate(handle.cell)
         self._defer()
 
-    def enter(self, module: nn.Module, args: Any) -> None:
-        if not self._depth:
-            if not self._order.running and not torch_private.in_backward():
-                self._order.evict_all()  # The parameters may have changed since.
-            self.fetch()
-            self._order.began(self)
-            self._finish()
-            wholes = dict(
-                zip(map(id, self._parameters), _Gather.apply(self, *self._parameters), strict=True)
-            )
-            self._originals = [torch_private.parameters_of(m)[name] for m, name in self._holders]
-            self._install([wholes.get(id(original), original) for original in self._originals])
-        self._depth += 1
-        self._order.running += 1
-
-    def leave(self, module: nn.Module, args: Any, result: Any) -> None:
-        if not self._depth:  # `enter` raised.
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        """The module holds the gathered twins for the length of the ``with`` block."""
+        if self._running:
+            yield
             return
-        self._depth -= 1
-        self._order.running -= 1
-        if not self._depth:
-            self._install(self._originals)
-            if torch_private.in_backward():  # Recomputation, whose own backward is next.
-                torch_private.after_backward(self._order.evict_all)
-            else:
-                self.evict()
+        order, originals = self._order, self._held()
+        if self._snapshot is not None and not self._snapshot.matches(self._split()):
+            self.evict()
+        self.fetch()
+        order.began(self)
+        self._finish()
+        wholes = _Gather.apply(self, *self._parameters)
+        by_id = dict(zip(map(id, self._parameters), wholes, strict=True))
+        stand_ins = [by_id.get(id(original), original) for original in originals]
+        self._running, order.running = True, order.running + 1
+        try:
+            self._replace(originals, stand_ins)
+            yield
+        finally:
+            self._running, order.running = False, order.running - 1
+            self._replace(stand_ins, originals)
+            if not torch_private.in_backward():  # After recomputation, its own backward is next.
+                self.evict() if order.running else order.evict_all()
 
-    def _install(self, tensors: Sequence[Any]) -> None:
-        for (module, name), tensor in zip(self._holders, tensors, strict=True):
-            torch_private.parameters_of(module)[name] = tensor
+    def _replace(self, before: Sequence[Any], after: Sequence[Any]) -> None:
+        for (module, name), old, new in zip(self._holders, before, after, strict=True):
+            if old is not new and torch_private.parameters_of(module).get(name) is old:
+                torch_private.parameters_of(module)[name] = new
+
+
+class _Snapshot:
+    """Tells whether parameters are still what they were when their gather began."""
+
+    def __init__(self, parameters: Sequence[RemoteTensor]) -> None:
+        self._handles = [parameter._handle for parameter in parameters]
+        # A storage that holds nothing, and that a write to any parameter leaves pending.
+        self._witness = Cell(place_of(parameters[0]).spread, 0) if parameters else None
+        if self._witness is not None:
+            self._witness.handles = 1
+            for handle in self._handles:
+                handle.cell.followers = handle.cell.followers or weakref.WeakSet()
+                handle.cell.followers.add(self._witness)
+
+    def matches(self, parameters: Sequence[RemoteTensor]) -> bool:
+        written = self._witness is not None and self._witness.state.pending
+        return not written and self._handles == [parameter._handle for parameter in parameters]
 
 
 def _gone(tensor: object) -> None:
-    raise RuntimeError("this is a view of a fully sharded parameter whose module no longer exists")
+    raise RuntimeError(
+        "this is a view of a fully sharded parameter that has since been converted or deleted"
+    )
 
 
 class _Gather(torch.autograd.Function):
@@ -183,15 +215,23 @@ class _Order:
         self.running = 0
         self._neighbours: dict[tuple[_Block, int], _Block] = {}
         self._latest: _Block | None = None
+        #: The root is first.
         self.blocks: list[_Block] = []
 
     def began(self, block: _Block) -> None:
         if torch_private.in_backward():
-            return self.prefetch(block, -1)
+            return self.reached(block)
         if self._latest is not None and self.running:
             self._neighbours[self._latest, 1], self._neighbours[block, -1] = block, self._latest
         self._latest = block
         self.prefetch(block, 1)
+
+    def reached(self, block: _Block) -> None:
+        """Backward has come to `block`, so it is done with the next, even if that is frozen."""
+        if (later := self._neighbours.get((block, 1))) is not None and block is not self.blocks[0]:
+            later.evict()
+        self.prefetch(block, -1)
+        torch_private.after_backward(self.evict_all)
 
     def prefetch(self, block: _Block, direction: int) -> None:
         if (neighbour := self._neighbours.get((block, direction))) is not None:
@@ -227,20 +267,16 @@ def gather_on_use(root: nn.Module, axes: Sequence[int]) -> None:
     for path, module in root.named_modules(remove_duplicate=False):
         block = max((n for n in names if not n or f"{path}.".startswith(f"{n}.")), key=len)
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            assert isinstance(parameter, RemoteTensor)
-            if sharding_of(parameter) != _gathered(parameter, axes):
+            if _is_split(parameter, axes):
                 holders.setdefault(id(parameter), []).append((block, module, name))
     owned: dict[str, list[tuple[nn.Module, str]]] = {}
     for uses in holders.values():
-        owner = (
-            uses[0][0] if len({block for block, _, _ in uses}) == 1 else ""
-        )  # Tied across blocks.
+        is_shared = len({block for block, _, _ in uses}) > 1
+        owner = "" if is_shared else uses[0][0]
         owned.setdefault(owner, []).extend(
             dict.fromkeys((module, name) for _, module, name in uses)
         )
     for path in names:
         if path in owned or not path:
             order.blocks.append(_Block(owned.get(path, []), axes, order))
-            module = root.get_submodule(path)
-            module.register_forward_pre_hook(order.blocks[-1].enter, prepend=True)
-            module.register_forward_hook(order.blocks[-1].leave, always_call=True)
+            surround(root.get_submodule(path), "forward", order.blocks[-1])

@@ -28,7 +28,7 @@ from regent._tensor.sharded.redistribution import (
     sharding_of,
     traffic_of,
 )
-from regent._tensor.tensor import RemoteTensor, defer, ready, settle, wrap
+from regent._tensor.tensor import Handle, RemoteTensor, defer, ready, settle, wrap
 
 #: A gradient bucket leaves when it holds this much.
 BUCKET_BYTES = 16 << 20
@@ -42,10 +42,11 @@ def kind_of(move: Move, spec: Spec) -> Any:
 
 class Bucket:
     def __init__(self, place: Place, reason: str) -> None:
-        self._place, self._reason = place, reason
+        self.place, self._reason = place, reason
         self._sources: list[RemoteTensor] = []
         self._targets: list[RemoteTensor] = []
         self._moves: list[Move] = []
+        self._totals: list[tuple[RemoteTensor, RemoteTensor]] = []
         self._ticket: RemoteTensor | None = None
         self.nbytes = 0
         self.started = False
@@ -59,10 +60,15 @@ class Bucket:
         self.nbytes += move.nbytes(source.element_size())
         defer(target._handle.cell, self.finish)
 
+    def add_later(self, total: RemoteTensor, target: RemoteTensor) -> None:
+        """Add `target` to `total` once it has arrived."""
+        self._totals.append((wrap(total._handle), wrap(target._handle)))
+        defer(total._handle.cell, self.finish)
+
     def start(self) -> None:
         if self.started:
             return
-        place, sources, moves = self._place, self._sources, tuple(self._moves)
+        place, sources, moves = self.place, self._sources, tuple(self._moves)
         key = ("start", *(t._handle.spec for t in (*sources, *self._targets)))
         if key not in place.plans:
             count, spec = len(sources), sources[0]._handle.spec
@@ -90,7 +96,7 @@ class Bucket:
         self.start()
         if self._ticket is None:
             return
-        place, operands = self._place, [self._ticket, *self._targets]
+        place, operands = self.place, [self._ticket, *self._targets]
         key = ("finish", len(operands))
         if key not in place.plans:
             writes = tuple(range(1, len(operands)))
@@ -106,7 +112,10 @@ class Bucket:
         place.plans[key].issue(operands, notify=False)
         for target in self._targets:
             ready(target._handle.cell)
-        self._ticket, self._targets = None, []
+        totals, self._ticket, self._targets, self._totals = self._totals, None, [], []
+        for total, target in totals:
+            ready(total._handle.cell)
+            total.add_(target)
 
 
 class _Gradients:
@@ -150,6 +159,52 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
         torch_private.after_backward(state.drain)
     result = allocate(place, goal)
     state.filling[kind].add(source, last, result)
+    _postpone_accumulation(state.filling[kind], result._handle)
     if state.filling[kind].nbytes >= BUCKET_BYTES:
         state.launch(state.filling.pop(kind))
     return result
+
+
+def _postpone_accumulation(bucket: Bucket, arriving: Handle) -> None:
+    """Keep autograd from adding to an existing ``.grad`` at once, which would drain the bucket.
+
+    The bucket adds instead, and autograd is handed the total as if it were a first gradient.
+    """
+    node = torch_private.running_node()
+    leaf: Any = getattr(node, "variable", None)
+    if leaf is None or not isinstance(total := leaf.grad, RemoteTensor) or torch.is_grad_enabled():
+        return
+    cell, spec = total._handle.cell, total._handle.spec
+    is_ordinary = cell.state is bucket.place.spread and cell.link is None and not cell.followers
+    if is_ordinary and spec == arriving.spec and not total.requires_grad:
+        _Accumulation(node, bucket, arriving)
+
+
+class _Accumulation:
+    """Hooks for one run of a leaf's node. They follow the script's own, which see the increment."""
+
+    def __init__(self, node: Any, bucket: Bucket, arriving: Handle) -> None:
+        self._leaf, self._total = node.variable, node.variable.grad
+        self._bucket, self._arriving = bucket, weakref.ref(arriving.cell)
+        self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
+        torch_private.after_backward(self._remove)  # `autograd.grad` never runs the node.
+
+    def _before(self, grads: Any) -> Any:
+        (grad,) = grads
+        if not isinstance(grad, RemoteTensor) or grad._handle.cell is not self._arriving():
+            return None
+        if not grad._handle.cell.state.pending or self._leaf.grad is not self._total:
+            return None
+        self._bucket.add_later(self._total, grad)
+        torch.autograd.graph.increment_version(self._total)
+        self._leaf.grad = None
+        return (wrap(self._total._handle),)
+
+    def _after(self, *grads: Any) -> None:
+        if getattr(self._leaf.grad, "_handle", None) is self._total._handle:
+            self._leaf.grad = self._total
+        self._remove()
+
+    def _remove(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()

@@ -1,0 +1,72 @@
+"""The hooks behind a plan's ``:input`` and ``:output`` entries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from regent._base.torch_private import tree_flatten, tree_unflatten
+from regent._rules.sharding.placements import Placement
+from regent._tensor.places import Place
+from regent._tensor.sharded.placing import (
+    pin,
+    scatter,
+    sharding_for,
+)
+from regent._tensor.tensor import RemoteTensor, needs_grad
+
+
+@dataclass
+class Boundary:
+    """Redistributes the first tensor that a module takes or gives."""
+
+    side: str
+    placements: dict[str, Placement]
+    #: None in an unpickled module, whose tensors are plain.
+    place: Place | None
+    name: str
+
+    def __deepcopy__(self, memo: object) -> Boundary:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Boundary, (self.side, {}, None, self.name)
+
+    def attach(self, module: nn.Module) -> None:
+        if self.side == "input":
+            module.register_forward_pre_hook(self.before, with_kwargs=True)
+        else:
+            module.register_forward_hook(self.after)
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self.after(module, None, (args, kwargs))
+
+    def after(self, module: nn.Module, args: Any, value: Any) -> Any:
+        if self.place is None:
+            return None
+        leaves, structure = tree_flatten(value)
+        at = next((at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)), None)
+        if at is None:
+            raise TypeError(
+                f"the plan places the {self.side} of {self.name!r}, which has no tensor"
+            )
+        tensor = leaves[at]
+        try:
+            placed = self._placed(tensor, self.place)
+        except ValueError as error:
+            raise ValueError(f"cannot place the {self.side} of {self.name!r}: {error}") from None
+        # Self-attention is given one tensor three times, and may check that it is one.
+        return tree_unflatten([placed if leaf is tensor else leaf for leaf in leaves], structure)
+
+    def _placed(self, tensor: torch.Tensor, place: Place) -> Any:
+        if isinstance(tensor, RemoteTensor):
+            return pin(tensor, self.placements)
+        if needs_grad(tensor):
+            raise TypeError(
+                f"LOCAL_TENSOR: the {self.side} of {self.name!r} is a controller's tensor that "
+                "needs a gradient. Use regent.distribute, or detach it."
+            )
+        return scatter(tensor, place, sharding_for(place, tensor.shape, self.placements))
