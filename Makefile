@@ -14,7 +14,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python examples/train_gpt2.py $(ARGS)
+	$(BIN)/python examples/train.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)

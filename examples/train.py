@@ -1,7 +1,7 @@
-"""Train an unmodified Hugging Face GPT-2, data-parallel on a mesh of worker processes.
+"""Train an unmodified Hugging Face model, data- and tensor-parallel on a mesh of processes.
 
-With no arguments, a small byte-level model learns from Python's own manual. With
-`--model distilbert/distilgpt2 --text FILE`, a pretrained model is fine-tuned on your file.
+With no arguments, a small byte-level GPT-2 learns from Python's own manual. With
+`--model HuggingFaceTB/SmolLM2-135M-Instruct --text FILE`, that model is fine-tuned on your file.
 """
 
 import argparse
@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 import corpus
 import regent
 
-FROM_SCRATCH = {"steps": 350, "rows": 8, "length": 64, "lr": 4e-3}
-FINE_TUNING = {"steps": 20, "rows": 1, "length": 64, "lr": 5e-5}
+FROM_SCRATCH = {"steps": 250, "rows": 16, "length": 64, "lr": 4e-3, "sample": 56}
+FINE_TUNING = {"steps": 20, "rows": 2, "length": 64, "lr": 5e-5, "sample": 16}
+PLANS = {"gpt2": regent.plans.gpt2(), "llama": regent.plans.llama()}
 
 
 def small_gpt2():
@@ -30,52 +31,33 @@ def small_gpt2():
     return GPT2LMHeadModel(config)
 
 
-def replicate(source, mesh):
-    """Give every worker a copy of the controller's model."""
-    with mesh.activate():
-        model = type(source)(source.config)
-        model.load_state_dict(source.state_dict())
-        model.loss_type = "ForCausalLM"  # Transformers' default, which it warns about choosing.
-        return model.to(mesh.device)
-
-
 def train(model, mesh, batches, lr):
-    """Take one step on each batch, and yield its mean loss, which is still on the workers."""
+    """Take one step on each batch, and yield its loss, which is still on the workers."""
     optimizer = torch.optim.AdamW(model.parameters(), lr)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=len(batches))
     model.train()
     for batch in batches:
-        with mesh.activate():
-            # Every rank gets the whole batch and picks its own rows.
-            share = len(batch) // mesh.size("dp")
-            mine = mesh.rank("dp") * share + torch.arange(share)
-            rows = torch.index_select(batch, 0, mine).to(mesh.device)
-
-            loss = model(rows, labels=rows).loss
-            optimizer.zero_grad()
-            loss.backward()
-            regent.reduce_([p.grad for p in model.parameters()], "dp", "avg")
-            optimizer.step()
-            schedule.step()
-        yield loss.detach().reduce("dp", "avg")
+        batch = regent.distribute(batch, mesh, dp=regent.S(0))
+        loss = model(batch, labels=batch, use_cache=False).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        yield loss.detach()
 
 
-def sample(model, mesh, prompt, length):
-    """Continue `prompt`. The ranks hold equal weights and seeds, so they draw the same tokens."""
-    with mesh.activate():
-        tokens = torch.tensor([prompt], device=mesh.device)
-        return (
-            model.eval()
-            .generate(
-                tokens,
-                attention_mask=torch.ones_like(tokens),
-                max_length=length,
-                do_sample=True,
-                temperature=0.7,
-                pad_token_id=model.config.eos_token_id,
-            )[0]
-            .tolist()
-        )
+def generate(model, mesh, prompt, count, greedy):
+    """`prompt`, continued by up to `count` tokens."""
+    decoding = {"do_sample": False} if greedy else {"do_sample": True, "temperature": 0.7}
+    tokens = regent.distribute(torch.tensor([prompt]), mesh)
+    tokens = model.eval().generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=count,
+        pad_token_id=model.config.eos_token_id,
+        **decoding,
+    )
+    return tokens[0].tolist()
 
 
 def positive(text):
@@ -100,7 +82,7 @@ def main(argv=None):
     parser.add_argument("--model", help="a pretrained model's name or folder, to fine-tune")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's manual)")
     parser.add_argument("--steps", type=positive, help="optimizer steps")
-    parser.add_argument("--workers", type=positive, default=2, help="processes (default: 2)")
+    parser.add_argument("--workers", type=positive, default=4, help="processes (default: 4)")
     args = parser.parse_args(argv)
     recipe = FINE_TUNING if args.model else FROM_SCRATCH
     steps, length = args.steps or recipe["steps"], recipe["length"]
@@ -108,18 +90,21 @@ def main(argv=None):
     torch.manual_seed(0)
     try:
         text = corpus.read_text(args.text) if args.text else corpus.python_manual()
-        source, tokenizer = load(args.model)
+        model, tokenizer = load(args.model)
         tokens = tokenizer.encode(text, verbose=False)
         if len(tokens) < 2:
             raise ValueError(f"{args.text} is too short: training needs at least two tokens.")
-        mesh = regent.proc_mesh(dp=args.workers)
+        plan = PLANS.get(model.config.model_type)  # Any other model is data-parallel only.
+        tp = 2 if plan and args.workers % 2 == 0 else 1
+        mesh = regent.proc_mesh(dp=args.workers // tp, tp=tp)
     except ValueError as error:
         parser.exit(2, f"error: {error}\n")
 
     with mesh:
-        print(f"{source.num_parameters():,} parameters, {len(tokens):,} tokens, on {mesh}")
-        model = replicate(source, mesh)
-        batches = corpus.batches(tokens, steps, recipe["rows"] * args.workers, length)
+        print(f"{model.num_parameters():,} parameters, {len(tokens):,} tokens, on {mesh}")
+        model.loss_type = "ForCausalLM"  # Transformers' default, which it warns about choosing.
+        model = regent.parallelize(model, mesh, plan)
+        batches = corpus.batches(tokens, steps, recipe["rows"], length)
         losses = []
         progress = tqdm(train(model, mesh, batches, recipe["lr"]), total=steps, unit="step")
         for loss in progress:
@@ -128,7 +113,8 @@ def main(argv=None):
         span = max(steps // 10, 1)
         first, last = statistics.mean(losses[:span]), statistics.mean(losses[-span:])
         print(f"Loss: {first:.3f} at the start, {last:.3f} at the end. A sample:\n")
-        print(tokenizer.decode(sample(model, mesh, tokens[:8], length)).rstrip())
+        sample = generate(model, mesh, tokens[:8], recipe["sample"], greedy=bool(args.model))
+        print(tokenizer.decode(sample).rstrip())
 
 
 if __name__ == "__main__":
