@@ -1,0 +1,128 @@
+"""What workers hold, by their allocator's own count, and when collectives start."""
+
+import ctypes
+
+import pytest
+import torch
+from torch import nn
+
+import regent
+from regent import S
+from regent._tensor.sharded import buckets
+
+LAYERS, WIDTH = 24, 512
+LAYER_BYTES = WIDTH * WIDTH * 4
+
+
+def deep(mesh, stored, layers=LAYERS):
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)))
+    batch = regent.distribute(torch.randn(4, WIDTH), mesh, **dict.fromkeys(mesh.names, S(0)))
+    return regent.parallelize(model, mesh, fully_shard=stored), batch.requires_grad_()
+
+
+def watch(model, sample):
+    """Call `sample` inside each layer's forward and after its backward."""
+    forward, backward = [], []
+
+    def hook(layer, args, result):
+        forward.append(sample())
+        result.register_hook(lambda grad: backward.append(sample()))
+
+    for layer in model:
+        layer.register_forward_hook(hook)
+    return forward, backward
+
+
+@pytest.fixture
+def allocated(grid):
+    """A function that asks each worker of a mesh how many bytes malloc has given out."""
+    if not hasattr(ctypes.CDLL(None), "mallinfo2"):
+        pytest.skip("needs glibc 2.33")
+
+    def measure():
+        class Info(ctypes.Structure):
+            _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+        function = ctypes.CDLL(None).mallinfo2
+        function.restype = Info
+        counts = function().counts
+        return counts[4] + counts[7]  # Mapped on their own, and in arenas.
+
+    def ask(mesh):
+        ranks = [{"dp": dp, "tp": tp} for dp in range(2) for tp in range(len(mesh.pids) // 2)]
+        shards = [{name: rank[name] for name in mesh.names} for rank in ranks]
+        with mesh.activate():
+            futures = [regent.call_on_shard_and_fetch(measure, shard=shard) for shard in shards]
+        return [future.result() for future in futures]
+
+    return ask
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", LAYER_BYTES)
+
+
+@pytest.mark.usefixtures("small_buckets")
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_each_rank_holds_its_share_of_everything(grid, pair, allocated, ranks):
+    mesh = pair if ranks == 2 else grid
+
+    def stages(layers):
+        marks = [allocated(mesh)]
+        model, batch = deep(mesh, mesh.names, layers)
+        marks.append(allocated(mesh))
+        model(batch).square().sum().backward()
+        marks.append(allocated(mesh))
+        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer.step()
+        return torch.tensor([*marks, allocated(mesh)]).diff(dim=0), model, optimizer
+
+    _warm = stages(2)  # Kernels and collectives allocate at first use.
+    shares = stages(LAYERS)[0] / (LAYERS * LAYER_BYTES / ranks)
+    parameters, gradients, state = shares.tolist()
+    assert parameters + gradients == pytest.approx([1] * 2 * ranks, rel=0.15)
+    assert state == pytest.approx([2] * ranks, rel=0.15)
+
+
+@pytest.mark.usefixtures("small_buckets")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_layers_are_freed_as_the_step_goes(grid, allocated, frozen):
+    model, batch = deep(grid, grid.names)
+    model.requires_grad_(not frozen)(batch).square().sum().backward()
+    resting = max(allocated(grid))
+    forward, backward = watch(model, lambda: max(allocated(grid)) - resting)
+    model(batch).square().sum().backward()
+    assert max(forward + backward) < LAYERS * LAYER_BYTES / 3
+
+
+def count(mesh, kind):
+    return mesh.stats()["collectives"].get(kind, 0)
+
+
+def test_the_next_layer_is_gathered_ahead_of_its_turn(pair):
+    model, batch = deep(pair, "dp", layers=4)
+    model(batch).square().sum().backward()
+    start = count(pair, "all_gather")
+    forward, backward = watch(model, lambda: count(pair, "all_gather") - start)
+    model(batch).square().sum().backward()
+
+    assert forward == [2, 3, 4, 4]
+    assert backward == [4, 6, 7, 8]
+    assert count(pair, "all_gather") - start == 8
+
+
+@pytest.mark.parametrize(("stored", "kind"), [(None, "all_reduce"), ("dp", "reduce_scatter")])
+@pytest.mark.parametrize("accumulating", [False, True])
+def test_gradients_leave_in_buckets_during_backward(pair, monkeypatch, stored, kind, accumulating):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 3 * LAYER_BYTES)
+    model, batch = deep(pair, stored, layers=7)
+    if accumulating:
+        model(batch).square().sum().backward()
+    start = count(pair, kind)
+    _, backward = watch(model, lambda: count(pair, kind) - start)
+    model(batch).square().sum().backward()
+
+    assert backward == [0, 0, 0, 1, 1, 1, 2]
+    assert count(pair, kind) - start == 3
