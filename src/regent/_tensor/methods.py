@@ -24,11 +24,15 @@ from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import State
-from regent._tensor.sharded import crossing, placing
+from regent._tensor.sharded import crossing, origins, placing
+from regent._tensor.sharded.mirrors import Mirror
 from regent._tensor.sharded.redistribution import place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor, rebind
+from regent._tensor.tensor import RemoteTensor, outdate, rebind, settle
 
 del operators  # Importing it connects the dispatcher.
+
+#: A larger sharded tensor prints without its values, which may not fit on the controller.
+_PRINTED_BYTES = 16 << 20
 
 
 def _attributes(tensor: RemoteTensor) -> dict[str, Any]:
@@ -85,13 +89,23 @@ class _Methods(RemoteTensor):
 
     @property
     def dropped(self) -> bool:
-        return self._handle.cell.state.dropped_at is not None
+        cell = self._handle.cell
+        if isinstance(cell.link, Mirror | crossing.Pieces):
+            return bool(cell.link.base.dropped)  # type: ignore[attr-defined]
+        return cell.state.dropped_at is not None
 
     def drop(self) -> None:
         """Free this tensor and its aliases now. Using any of them afterwards is an error."""
         cell = self._handle.cell
+        if isinstance(cell.link, Mirror | crossing.Pieces):
+            cell.link.base.drop()  # type: ignore[attr-defined]
+            if isinstance(cell.link, crossing.Pieces):
+                return  # Its memory may be the base's, which the workers cannot drop twice.
+        elif cell.link is None and cell.state.place.route.usable:
+            settle(self)  # A collective may be about to write to it.
         state, route = cell.state, cell.state.place.route
         if state.dropped_at is None:
+            outdate(cell)  # So that a use of a follower finds its base dropped.
             cell.state = State(state.place, state.view, state.types, dropped_at=full_site())
             command = Drop(self._handle.id) if cell.handles > 1 else self._handle.id
             route.queue.append((route, command, Effects("drop", creates=-cell.handles), (), None))
@@ -162,10 +176,7 @@ class _Methods(RemoteTensor):
         state, spec = self._handle.cell.state, self._handle.spec
         if self.dropped or not state.place.route.usable:
             return f"RemoteTensor({spec}, {'dropped' if self.dropped else 'mesh closed or lost'})"
-        values, same = reads.distinct_values(self)
         grid = state.place.grid
-        with torch_private.no_dispatch():
-            shown = {w: repr(v) for w, v in list(values.items())[: 1 if same else 8]}
         notes = f"mesh={state.place}"
         if placing.is_global(self):
             notes += f", placement={placements.show(sharding_of(self), grid.names)}"
@@ -175,6 +186,11 @@ class _Methods(RemoteTensor):
             notes += f", grad_fn=<{self.grad_fn.name()}>"
         elif self.requires_grad:
             notes += ", requires_grad=True"
+        if spec.sharding is not None and spec.numel * spec.itemsize > _PRINTED_BYTES:
+            return f"RemoteTensor({spec}, {notes})"
+        values, same = reads.distinct_values(self)
+        with torch_private.no_dispatch():
+            shown = {w: repr(v) for w, v in list(values.items())[: 1 if same else 8]}
         if same:
             return f"{next(iter(shown.values()))[:-1]}, {notes})"
         rows = (f"[{format_coords(grid.coords(worker))}] {text}" for worker, text in shown.items())
@@ -243,6 +259,8 @@ class _Methods(RemoteTensor):
         """Some backward formulas call factories, so a mesh has to be active."""
         if type(gradient) is torch.Tensor and not gradient.requires_grad:
             gradient = _beside(self, gradient)  # Or it could become a leaf's ``.grad`` as it is.
+        if not placing.is_global(self):
+            origins.check_result(self, is_loss=gradient is None)
         with Activation(active_place() or self._handle.cell.state.place):
             torch.Tensor.backward(self, gradient, *args, **kwargs)
 

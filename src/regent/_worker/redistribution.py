@@ -140,6 +140,13 @@ class _Moving(BoundCommunication):
 
 
 class BoundMove(_Moving):
+    def run(self, command: Command) -> None:
+        if self.values.poisoned:  # What the target held before does not matter.
+            source, *target = self.operands(command)
+            if not self.values.any_poisoned([source]):
+                self.values.heal(target)
+        super().run(command)
+
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         tensor, spec = operands[0], self.template.outputs and self.template.outputs[0].spec
         target = None if spec else operands[1]

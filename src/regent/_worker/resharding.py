@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from regent._base.grid import Grid
-from regent._rules.sharding.layout import Sharding, owned_indices
+from regent._rules.sharding.layout import Cut, MeshShape, Point, Sharding, axes_of, owned_indices
 from regent._rules.sharding.templates import ReshardTemplate
 from regent._transport import collectives
 from regent._transport.groups import Groups
@@ -26,12 +26,34 @@ from regent._worker.values import Values
 
 _CHUNK_ELEMENTS = 1 << 21
 
-#: Local positions along each dimension.
-Selection = list[torch.Tensor]
+#: Ascending positions along a dimension. A range takes no memory, however long it is.
+Positions = range | torch.Tensor
+Selection = list[Positions]
+
+
+def _owned(cut: Cut, mesh: MeshShape, point: Point) -> Positions:
+    if axes_of(cut[1:]):
+        return owned_indices(cut, mesh, point)
+    outer, inner = cut[0].owned(mesh, point), math.prod(factor.size for factor in cut[1:])
+    return range(outer.start * inner, outer.stop * inner)
+
+
+def _listed(positions: Positions) -> torch.Tensor:
+    if isinstance(positions, range):
+        return torch.arange(positions.start, positions.stop)
+    return positions
+
+
+def _shared(mine: Positions, theirs: Positions) -> Positions:
+    """Where among `mine` the positions stand that `theirs` has too."""
+    if isinstance(mine, range) and isinstance(theirs, range):
+        start, stop = max(mine.start, theirs.start), min(mine.stop, theirs.stop)
+        return range(start - mine.start, stop - mine.start)
+    return torch.isin(_listed(mine), _listed(theirs)).nonzero().flatten()
 
 
 def _indices(sharding: Sharding, grid: Grid, worker: int) -> Selection:
-    return [owned_indices(cut, sharding.mesh, grid.point(worker)) for cut in sharding.cuts]
+    return [_owned(cut, sharding.mesh, grid.point(worker)) for cut in sharding.cuts]
 
 
 def _senders(template: ReshardTemplate, receiver: int) -> Sequence[int]:
@@ -46,12 +68,14 @@ def _chunks(selection: Selection) -> Iterator[tuple[Any, ...]]:
     parts, inner = [], math.prod(map(len, selection))
     for positions in selection:
         inner //= len(positions)
-        parts.append(positions.split(max(_CHUNK_ELEMENTS // inner, 1)))
+        step = max(_CHUNK_ELEMENTS // inner, 1)
+        parts.append([positions[at : at + step] for at in range(0, len(positions), step)])
     for chunk in itertools.product(*parts):
         if all(int(p[-1] - p[0]) + 1 == len(p) for p in chunk):
             yield tuple(slice(int(p[0]), int(p[-1]) + 1) for p in chunk)
         else:
-            yield tuple(p.view(-1, *[1] * (len(chunk) - 1 - dim)) for dim, p in enumerate(chunk))
+            last = len(chunk) - 1
+            yield tuple(_listed(p).view(-1, *[1] * (last - dim)) for dim, p in enumerate(chunk))
 
 
 class BoundReshard(BoundCommunication):
@@ -81,10 +105,7 @@ class BoundReshard(BoundCommunication):
         template = self.template
         held = _indices(template.before, template.source, sender)
         wanted = _indices(template.after, template.grid, receiver)
-        return (
-            [torch.isin(a, b).nonzero().flatten() for a, b in zip(held, wanted, strict=True)],
-            [torch.isin(b, a).nonzero().flatten() for a, b in zip(held, wanted, strict=True)],
-        )
+        return list(map(_shared, held, wanted)), list(map(_shared, wanted, held))
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         result: Any = self.template.outputs[0].spec.empty() if self._receives else None

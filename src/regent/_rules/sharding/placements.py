@@ -55,22 +55,42 @@ def axis_of(name: str, names: Sequence[str]) -> int:
 
 
 def place(start: Sharding, names: Sequence[str], placements: Placements) -> Sharding:
-    """`start` with the named axes placed anew. On one dimension, later axes go innermost."""
+    """`start` with the named axes placed anew. On one dimension, later axes go innermost.
+
+    Axes that are already where they are asked to be keep their order with the unnamed ones.
+    """
     mesh, shape = start.mesh, start.shape
     named = {axis_of(name, names): placement for name, placement in placements.items()}
     others = set(range(len(mesh))) - set(named)
     cuts = [layout.keep(cut, others, mesh) for cut in start.cuts]
     partial = [pending for pending in start.partial if pending[0] in others]
+    arriving: dict[int, list[tuple[int, S]]] = {}
     for axis, placement in named.items():
         if isinstance(placement, S):
             dim = _checked_dim(placement, names[axis], shape)
             if mesh[axis] > 1 and shape[dim]:
-                cuts[dim] = _add_axis(cuts[dim], axis, placement, start)
+                arriving.setdefault(dim, []).append((axis, S(dim, placement.groups)))
         elif placement is P:
             partial += [(axis, "sum")] * (mesh[axis] > 1)
         elif placement is not R and placement is not I:
             raise TypeError(f"a placement is R, P or S(dim); got {names[axis]}={placement!r}")
+    for dim, wanted in arriving.items():
+        present = [pair for pair in _splits(dim, start.cuts[dim]) if pair[0] in named]
+        if present == wanted and layout.axes_of(cuts[dim]):
+            cuts[dim] = start.cuts[dim]
+            continue
+        for axis, split in wanted:
+            cuts[dim] = _add_axis(cuts[dim], axis, split, start)
     return Sharding(mesh, tuple(cuts), tuple(sorted(partial)))
+
+
+def _splits(dim: int, cut: Cut) -> list[tuple[int, S]]:
+    """The axes that split a dimension, outermost first, each with its placement."""
+    return [
+        (axis, S(dim, math.prod(outer.size for outer in cut[:at])))
+        for at, factor in enumerate(cut)
+        for axis in factor.axes
+    ]
 
 
 def _checked_dim(placement: S, axis: str, shape: Sequence[int]) -> int:
@@ -98,12 +118,15 @@ def _add_axis(cut: Cut, axis: int, placement: S, start: Sharding) -> Cut:
 
 
 def placements_of(sharding: Sharding, names: Sequence[str]) -> dict[str, Placement]:
+    """In the mesh's order, except that the axes on one dimension come outermost first."""
     found: dict[int, Placement] = dict.fromkeys(sharding.partial_axes, P)
+    order = list(range(len(names)))
     for dim, cut in enumerate(sharding.cuts):
-        for at, factor in enumerate(cut):
-            groups = math.prod(outer.size for outer in cut[:at])
-            found.update(dict.fromkeys(factor.axes, S(dim, groups)))
-    return {name: found.get(axis, R) for axis, name in enumerate(names)}
+        splits = dict(_splits(dim, cut))
+        found.update(splits)
+        for position, axis in zip(sorted(splits), splits, strict=True):
+            order[position] = axis
+    return {names[axis]: found.get(axis, R) for axis in order}
 
 
 def show(sharding: Sharding, names: Sequence[str]) -> str:

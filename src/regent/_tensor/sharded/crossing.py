@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from regent._base.source import call_site
+from regent._base.source import call_site, full_site
 from regent._base.torch_private import tree_flatten, tree_unflatten
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Fetch
@@ -26,20 +26,45 @@ from regent._rules.specs import Spec
 from regent._rules.types import AxisType, I, P, R, Types, V, View
 from regent._tensor.activation import Activation
 from regent._tensor.checks import check_call
+from regent._tensor.constants import upload
 from regent._tensor.places import State
 from regent._tensor.plans import Plan, remember
-from regent._tensor.sharded.placing import is_global, redistributed, require_global, sharding_for
-from regent._tensor.sharded.redistribution import copy_spec, place_of, sharding_of
-from regent._tensor.tensor import Link, RemoteTensor, needs_grad, settle
+from regent._tensor.sharded import explain, origins
+from regent._tensor.sharded.placing import (
+    as_global,
+    is_global,
+    redistributed,
+    require_global,
+    sharding_for,
+)
+from regent._tensor.sharded.redistribution import (
+    copy_spec,
+    moves_between,
+    place_of,
+    sharding_of,
+    traffic_of,
+)
+from regent._tensor.tensor import Link, RemoteTensor, needs_grad, rebind, settle
 
 
-class _Window(Link):
+class Pieces(Link):
+    """What ``to_local`` made. Here a copy of a view's pieces, which cannot follow the view."""
+
+    def refresh(self, view: RemoteTensor) -> None:
+        check_call("to_local", [("tensor", self.base)], place_of(view))
+        raise RuntimeError(
+            "this came from to_local() of a view that has since been written. Call it again."
+        )
+
+
+class _Window(Pieces):
     """A per-rank tensor over a global one's own memory. It shows that tensor's writes."""
 
     def refresh(self, view: RemoteTensor) -> None:
         """The data is shared already. The ledger has to learn that a failure would be too."""
         place = place_of(view)
-        effects = Effects("to_local", reads=(0,), writes=(1,))
+        check_call("to_local", [("tensor", self.base)], place)
+        effects = Effects("to_local", reads=(0, 1), writes=(1,))
         place.route.send(
             Fetch(()), effects, (self.base._handle.cell, view._handle.cell), call_site()
         )
@@ -70,18 +95,12 @@ def _pieces(tensor: RemoteTensor, types: Types) -> RemoteTensor:
     spec = piece_of(copy_spec(handle.spec, sharding_of(tensor)), (0,) * len(types))
     shares = handle.covers_storage and not (handle.spec.conj or handle.spec.neg)
     result = _cross(tensor, spec, place.state(View.PER_RANK, types), shares)
-    kind = _Window if shares else _Snapshot
+    kind = _Window if shares else Pieces
     kind(result._handle.cell, tensor, "came from to_local(), and belongs to a global tensor")
-    return result
-
-
-class _Snapshot(Link):
-    """A copy of a view's pieces, which cannot follow the view."""
-
-    def refresh(self, view: RemoteTensor) -> None:
-        raise RuntimeError(
-            "this came from to_local() of a view that has since been written. Call it again."
-        )
+    if tensor.is_inference() or result.is_inference():
+        return result
+    # One version counter, so that autograd notices a write to what it has saved.
+    return rebind(tensor.detach(), result)  # type: ignore[arg-type]
 
 
 def _gradient_sharding(sharding: Sharding, types: Types) -> Sharding:
@@ -99,16 +118,23 @@ def _dual(sharding: Sharding, types: Types) -> Types:
 class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, types: Types, in_backward: bool) -> Any:
-        ctx.sharding, ctx.types = sharding_of(tensor), types
+        ctx.sharding, ctx.types, ctx.place = sharding_of(tensor), types, place_of(tensor)
         ctx.set_materialize_grads(False)
         if in_backward:  # Autograd accumulates into gradients, so this one must be writable.
             spec = piece_of(copy_spec(tensor._handle.spec, ctx.sharding), (0,) * len(types))
             return _cross(tensor, spec, place_of(tensor).state(View.PER_RANK, types), shares=False)
+        if ctx.needs_input_grad[0]:
+            terms = ctx.sharding.partial_axes
+            origins.by_node[ctx] = origins.Origin(ctx.place, types, terms, full_site())
         return _pieces(tensor, types)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         if grad is not None:
+            check_call("backward of to_local", [("gradient", grad)], ctx.place, per_rank=True)
+            grad = grad if isinstance(grad, RemoteTensor) else upload(grad, ctx.place)
+            if origin := origins.by_node.get(ctx):
+                origin.check_gradient(grad._handle.cell.state.types)
             whole = _gradient_sharding(ctx.sharding, ctx.types)
             grad = _FromLocal.apply(grad, whole, _dual(ctx.sharding, ctx.types))
         return grad, None, None
@@ -117,7 +143,7 @@ class _ToLocal(torch.autograd.Function):
 class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, sharding: Sharding, types: Types) -> Any:
-        ctx.sharding, ctx.types = sharding, types
+        ctx.sharding, ctx.types, ctx.place = sharding, types, place_of(tensor)
         ctx.set_materialize_grads(False)
         spec = Spec(sharding.shape, None, tensor.dtype, tensor.device).spread(sharding)
         return _cross(tensor, spec, place_of(tensor).spread, shares=False)
@@ -125,6 +151,7 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         if grad is not None:
+            grad = as_global(grad, ctx.place, "backward of from_local")
             grad = redistributed(grad, _gradient_sharding(ctx.sharding, ctx.types))
             grad = _ToLocal.apply(grad, _dual(ctx.sharding, ctx.types), True)
         return grad, None, None
@@ -148,8 +175,7 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
             raise TypeError(
                 f"the tensor is not split over {grid.names[axis]!r}. Say how, with S(d)."
             )
-    current = placing.placements_of(now, grid.names)
-    changes = {n: t for n, t in types.items() if t is not V and (t is P or t != current[n])}
+    changes = {name: kind for name, kind in types.items() if kind is not V}
     sharding = placing.place(now.finished(), grid.names, changes)
     if not sharding.is_even:
         raise ValueError(
@@ -167,6 +193,13 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
         kinds.append(
             V if axis in spread else I if given.get(axis) is I and grid.shape[axis] > 1 else R
         )
+    unasked = [grid.names[axis] for axis in now.partial_axes if axis not in given]
+    if unasked:
+        remedies = [f"write to_local({name}=R) for the sum, or {name}=P" for name in unasked]
+        explain.permit("communication here: to_local takes a pending sum", remedies)
+        spec = self._handle.spec
+        traffic = traffic_of(moves_between(spec, now, sharding), spec, place_of(self))
+        explain.record([t for t in traffic if set(t.axes) & set(unasked)], "to_local")
     return _ToLocal.apply(redistributed(self, sharding), tuple(kinds), False)  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -198,7 +231,12 @@ def from_local(tensor: torch.Tensor, /, **placements: Placement) -> torch.Tensor
                 f"whole, and {name}={placement} gives each a part. Use to_local({name}=R)."
             )
         types.append(V if is_spread and size > 1 else kind)
-    return _FromLocal.apply(tensor, sharding_for(state.place, shape, placements), tuple(types))  # type: ignore[no-any-return, unused-ignore]
+    sharding = sharding_for(state.place, shape, placements)
+    if not sharding.is_even:
+        shown = placing.show(sharding, grid.names)
+        raise ValueError(f"equal pieces of shape {list(tensor.shape)} cannot make {shown}")
+    origins.check_result(tensor)
+    return _FromLocal.apply(tensor, sharding, tuple(types))  # type: ignore[no-any-return, unused-ignore]
 
 
 Declared = Placements | Sequence[Any] | None

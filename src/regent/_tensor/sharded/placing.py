@@ -12,7 +12,6 @@ from regent._base import torch_private
 from regent._base.grid import mask_of
 from regent._base.limits import LARGE_CONSTANT_BYTES, check_message_size
 from regent._base.source import call_site
-from regent._base.torch_private import tree_map_only
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Put
 from regent._rules.outputs import fresh
@@ -71,11 +70,17 @@ def map_tensors(function: Callable[[Any], Any], obj: Any, kind: type = torch.Ten
             done[id(tensor)] = function(tensor)
         return done[id(tensor)]
 
+    return _map_leaves(once, kind, obj)
+
+
+def _map_leaves(function: Callable[[Any], Any], kind: type, obj: Any) -> Any:
+    """Not a recursive closure, whose cycle would keep the results until the next collection."""
+
     def leaf(value: Any) -> Any:
         if isinstance(value, kind):
-            return once(value)
+            return function(value)
         if hasattr(value, "items") and isinstance(getattr(value, "data", None), dict):
-            return type(value)(tree_map_only(object, leaf, value.data))  # As a tokenizer returns.
+            return type(value)(_map_leaves(function, kind, value.data))  # As a tokenizer returns.
         return value
 
     return torch_private.tree_map(leaf, obj)
@@ -85,8 +90,9 @@ def map_tensors(function: Callable[[Any], Any], obj: Any, kind: type = torch.Ten
 
 
 def _place_gradient(goal: Spec, grad: Any) -> Any:
-    if not isinstance(grad, RemoteTensor) or grad._handle.cell.state.view is View.PER_RANK:
+    if not isinstance(grad, RemoteTensor):
         return None
+    require_global(grad, "the gradient of a global leaf")
     if grad.requires_grad:
         return redistributed(grad, goal.sharding or sharding_for(place_of(grad), goal.shape, {}))
     spec = Spec(goal.shape, goal.strides, grad.dtype, grad.device).spread(goal.sharding)
@@ -167,6 +173,15 @@ def placed_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Remot
     return _reshard(source, place, sharding)
 
 
+def as_global(grad: torch.Tensor, place: Place, name: str) -> RemoteTensor:
+    """A gradient of a global tensor. One that the script supplied may be plain, or per-rank."""
+    if not isinstance(grad, RemoteTensor):
+        check_call(name, [("gradient", grad)], place)
+        return scatter(grad, place, sharding_for(place, grad.shape, {}))
+    require_global(grad, name)
+    return grad
+
+
 # Within a mesh
 
 
@@ -174,6 +189,7 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, target: Sharding, named: Collection[int]) -> Any:
         ctx.source = source = sharding_of(tensor)
+        ctx.place = place_of(tensor)
         used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
         ctx.untouched = set(range(len(source.mesh))) - used - set(named)
         ctx.set_materialize_grads(False)
@@ -181,8 +197,9 @@ class _Redistribute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        if not isinstance(grad, RemoteTensor):
-            return grad, None, None
+        if grad is None:
+            return None, None, None
+        grad = as_global(grad, ctx.place, "backward of redistribute")
         # A sum that is pending along another axis can wait for the leaf's bucket.
         waiting = tuple(p for p in sharding_of(grad).partial if p[0] in ctx.untouched)
         return redistributed(grad, ctx.source._replace(partial=waiting)), None, None
@@ -256,13 +273,15 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
 class _Reshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, destination: Place, target: Sharding) -> Any:
-        ctx.home = (place_of(tensor), sharding_of(tensor).finished())
+        ctx.home, ctx.away = (place_of(tensor), sharding_of(tensor).finished()), destination
         ctx.set_materialize_grads(False)
         return _reshard(tensor, destination, target)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        return None if grad is None else _Reshard.apply(grad, *ctx.home), None, None
+        if grad is not None:
+            grad = _Reshard.apply(as_global(grad, ctx.away, "backward of to_mesh"), *ctx.home)
+        return grad, None, None
 
 
 def to_mesh(tensor: RemoteTensor, dest: Mesh, placements: Placements) -> torch.Tensor:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from regent._base import torch_private
+from regent._rules.sharding.placements import nearest
 from regent._rules.sharding.rule import RULES, Rule, key_of
 from regent._tensor.places import Place
 
@@ -35,5 +37,13 @@ def register_rule(
     operator = torch_private.as_operator(op)
     if operator is None:
         raise TypeError(f"expected a custom_op or an operator under torch.ops, got {op!r}")
-    RULES[key_of(operator)] = Rule(notation, linear=linear, whole=whole, once=once)
+    rule = Rule(notation, linear=linear, whole=whole, once=once)
+    labels, count = re.findall(r"\w+", notation), notation.partition("->")[0].count(",") + 1
+    for label in whole.split():
+        if label not in labels:
+            raise ValueError(f"the rule has no label {label!r}.{nearest(label, labels)}")
+    for positions in (once, *(() if isinstance(linear, str) else linear)):
+        if not isinstance(positions, Sequence) or any(at not in range(count) for at in positions):
+            raise ValueError(f"expected positions among {count} tensors, got {positions!r}")
+    RULES[key_of(operator)] = rule
     Place.forget_plans()
