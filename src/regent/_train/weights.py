@@ -1,0 +1,265 @@
+"""Load safetensors files into a module, with each worker reading only what it holds.
+
+The controller reads headers alone, and checks them all before anything is written.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from regent._rules.calls import LocalMesh
+from regent._rules.sharding.layout import Point, Sharding
+from regent._rules.sharding.placements import nearest
+from regent._rules.types import View
+from regent._tensor.activation import Activation
+from regent._tensor.calls import Request
+from regent._tensor.checks import check_call
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import Place
+from regent._tensor.sharded.redistribution import sharding_of
+from regent._tensor.tensor import RemoteTensor
+
+_NAME = "load_weights"
+#: Roughly how many elements of a file a reader has in memory at a time.
+BLOCK_ELEMENTS = 1 << 22
+
+
+class Unmatched(NamedTuple):
+    """The module's names that the files lack, and the files' names that the module lacks."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _Stored(NamedTuple):
+    file: str
+    key: str
+    shape: tuple[int, ...]
+
+
+def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> Unmatched:
+    """Fill the parameters and buffers of `module` from safetensors files, and wait for that.
+
+    Values are converted to the module's dtypes. A tied weight may be stored under any one of its
+    names, and a Hugging Face model's ``base_model_prefix`` may be present or absent.
+
+    Args:
+        path: A file, an index of several, or a folder that has either. The workers must see it
+            at the same absolute path.
+        strict: Whether missing and unexpected names are errors. Wrong shapes always are.
+
+    Returns:
+        The names that were skipped, as ``missing_keys`` and ``unexpected_keys``.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{_NAME} takes an nn.Module, got {type(module).__name__}")
+    loads = _match(module, _catalogue(Path(path).expanduser().absolute()), strict, path)
+    plain: list[tuple[torch.Tensor, _Stored]] = []
+    groups: dict[tuple[Place, bool], list[tuple[Any, _Stored]]] = {}
+    for tensor, stored in loads.pairs:
+        if isinstance(tensor, RemoteTensor):
+            state = tensor._handle.cell.state
+            group = groups.setdefault((state.place, state.view is View.PER_RANK), [])
+            group.append((tensor, stored))
+        elif tensor.is_meta:
+            raise ValueError(
+                f"{stored.key} would go to a meta tensor, which holds no data. "
+                "Call regent.parallelize first."
+            )
+        else:
+            plain.append((tensor, stored))
+    with torch.no_grad(), Activation(None):
+        for (place, _), group in groups.items():
+            check_call(_NAME, [(s.key, t) for t, s in group], place, range(len(group)))
+            files = sorted({stored.file for _, stored in group})
+            Request(_NAME, _probe, (files,), {}, place, random=False).observe(place.constant)
+        for (place, _), group in groups.items():
+            _load_on(place, group)
+        for tensor, stored in plain:
+            _read(tensor, stored, Sharding.replicated((), stored.shape), ())
+    return loads.unmatched
+
+
+def _load_on(place: Place, group: Sequence[tuple[RemoteTensor, _Stored]]) -> None:
+    for tensor, _ in group:
+        tensor.zero_()  # Only a whole overwrite revives a tensor that an earlier failure spoiled.
+    jobs = [(tensor, stored, sharding_of(tensor)) for tensor, stored in group]
+    arguments = (Mesh._of(place), jobs)
+    request = Request(_NAME, _read_pieces, arguments, {}, place, random=False, takes_global=True)
+    request.observe(place.constant, range(len(jobs)))
+
+
+# What the files hold
+
+
+def _open(file: str) -> Any:
+    try:
+        import safetensors
+    except ImportError as error:
+        raise ImportError(
+            f"{_NAME} needs the safetensors package: pip install 'torchregent[safetensors]'"
+        ) from error
+    if not os.path.isfile(file):
+        raise FileNotFoundError(f"there is no file {file}")
+    try:
+        return safetensors.safe_open(file, framework="pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is truncated, or is not a safetensors file: {error}") from None
+
+
+def _header(file: Path) -> dict[str, _Stored]:
+    with _open(str(file)) as opened:
+        keys = opened.keys()
+        return {k: _Stored(str(file), k, tuple(opened.get_slice(k).get_shape())) for k in keys}
+
+
+def _choose(folder: Path) -> Path:
+    for pattern in ("model.safetensors", "*.safetensors.index.json", "*.safetensors"):
+        found = sorted(file for file in folder.iterdir() if file.match(pattern))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = _some([file.name for file in found])
+            raise ValueError(f"{folder} has {names}, and no one index of them. Name the file.")
+    raise FileNotFoundError(f"{folder} has no .safetensors file")
+
+
+def _catalogue(path: Path) -> dict[str, _Stored]:
+    path = _choose(path) if path.is_dir() else path
+    if path.suffix != ".json":
+        return _header(path)
+    try:
+        files = {k: path.parent / v for k, v in json.loads(path.read_bytes())["weight_map"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{path} is not an index, whose 'weight_map' gives each tensor's file: {error!r}"
+        ) from None
+    headers = {file: _header(file) for file in dict.fromkeys(files.values())}
+    for key, file in files.items():
+        if key not in headers[file]:
+            raise ValueError(f"{path} says that {key} is in {file.name}, and it is not")
+    return {key: headers[file][key] for key, file in files.items()}
+
+
+# Which tensor each belongs to
+
+
+class _Loads(NamedTuple):
+    pairs: list[tuple[torch.Tensor, _Stored]]
+    unmatched: Unmatched
+
+
+def _match(module: nn.Module, found: Mapping[str, _Stored], strict: bool, path: object) -> _Loads:
+    tensors = {n: t for n, t in module.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
+    # Older files store buffers that the model now computes, and Hugging Face lists some more.
+    known = {*tensors, *(name for name, _ in module.named_buffers(remove_duplicate=False))}
+    obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    prefix = f"{getattr(module, 'base_model_prefix', '')}."
+    named, unexpected = {}, []
+    for key, stored in found.items():
+        others = [name for name in (prefix + key, key.removeprefix(prefix)) if name not in found]
+        name = next((name for name in (key, *others) if name in known), None)
+        if name is not None:
+            named[name] = stored
+        elif not any(re.search(pattern, key) for pattern in obsolete):
+            unexpected.append(key)
+    pairs = {id(tensor): (tensor, named[name]) for name, tensor in tensors.items() if name in named}
+    missing = [name for name, tensor in tensors.items() if id(tensor) not in pairs]
+
+    problems = []
+    if misshapen := [
+        f"{name} is {list(tensor.shape)} in the module and {list(named[name].shape)} in the file"
+        for name, tensor in tensors.items()
+        if name in named and named[name].shape != tensor.shape
+    ]:
+        problems.append(f"wrong shapes: {_some(misshapen)}.")
+    if strict and missing:
+        problems.append(f"missing: {_some(missing)}.{nearest(missing[0], unexpected)}")
+    if strict and unexpected:
+        problems.append(f"unexpected: {_some(unexpected)}.")
+    if problems:
+        remedy = "" if misshapen else " Pass strict=False to load the rest."
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        raise ValueError(
+            f"{path} does not fit this {type(module).__name__}:{lines}\nNothing was loaded.{remedy}"
+        )
+    return _Loads(list(pairs.values()), Unmatched(missing, unexpected))
+
+
+def _some(names: Sequence[str], limit: int = 6) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
+
+
+# On the workers
+
+
+def _probe(files: Sequence[str]) -> None:
+    for file in files:
+        with _open(file):
+            pass
+
+
+def _read_pieces(mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor, _Stored, Sharding]]) -> None:
+    point = tuple(mesh.ranks.values())
+    for piece, stored, sharding in jobs:
+        if not any(point[axis] for axis in sharding.partial_axes):
+            _read(piece, stored, sharding, point)
+
+
+def _read(piece: torch.Tensor, stored: _Stored, sharding: Sharding, point: Point) -> None:
+    """Mapped pages stay in memory until the file is closed, so each block opens it anew."""
+    for boxes in _blocks(sharding, point):
+        with _open(stored.file) as opened:
+            source = opened.get_slice(stored.key)
+            if tuple(source.get_shape()) != stored.shape:
+                raise ValueError(f"{stored.file} changed while it was being loaded")
+            for here, there in boxes:
+                piece[here].copy_(source[there] if there else opened.get_tensor(stored.key))
+            del source
+
+
+Box = tuple[slice, ...]
+
+
+def _blocks(sharding: Sharding, point: Point) -> Iterator[list[tuple[Box, Box]]]:
+    """Lists of ``(where in the piece, where in the whole)`` that together cover the piece."""
+    shape = sharding.shape
+    if 0 in sharding.local_shape(point):
+        return
+    if not shape:
+        yield [((), ())]
+        return
+    # A block is one index of each dimension before `cut`, and as many of `cut` as fit.
+    cut = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= BLOCK_ELEMENTS)
+    limits = [*[1] * cut, BLOCK_ELEMENTS // math.prod(shape[cut + 1 :]), *shape[cut + 1 :]]
+    runs = [list(_runs(sharding, dim, point, limit)) for dim, limit in enumerate(limits)]
+    for outer in itertools.product(*runs[: cut + 1]):
+        boxes = (outer + inner for inner in itertools.product(*runs[cut + 1 :]))
+        yield [(tuple(run[0] for run in box), tuple(run[1] for run in box)) for box in boxes]
+
+
+def _runs(sharding: Sharding, dim: int, point: Point, limit: int) -> Iterator[tuple[slice, slice]]:
+    """A rank's stretches of adjacent indices along `dim`, in its piece and in the whole."""
+    factors, width = list(sharding.cuts[dim]), 1
+    while len(factors) > 1 and not factors[-1].axes:
+        width *= factors.pop().size
+    starts = [0]
+    for factor in factors[:-1]:
+        starts = [s * factor.size + k for s in starts for k in factor.owned(sharding.mesh, point)]
+    owned, filled = factors[-1].owned(sharding.mesh, point), 0
+    for start in starts:
+        first, last = ((start * factors[-1].size + k) * width for k in (owned.start, owned.stop))
+        for at in range(first, last, limit):
+            length = min(limit, last - at)
+            yield slice(filled, filled + length), slice(at, at + length)
+            filled += length
