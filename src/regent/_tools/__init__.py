@@ -1,0 +1,1 @@
+"""Tools that look at a program, and that no program needs."""
