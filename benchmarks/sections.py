@@ -64,7 +64,7 @@ def mlp(field, rounds, scale):
 
 
 def gpt2(field, rounds, scale):
-    length, counts = max(round(128 * scale), 2), {"torchrun": 2, "regent": 2}
+    length, counts = max(round(96 * scale), 2), {"torchrun": 2, "regent": 2}
     print(f"A GPT-2 of 4 layers and width 384, on 8 rows of {length} tokens, per AdamW step")
 
     def race(peer, rounds, tolerance, **settings):
