@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 PROGRAMS = [
     ROOT / "README.md",
     *(DOCS / f"{name}.md" for name in ("quickstart", "concepts", "performance")),
+    *(DOCS / f"{name}.md" for name in ("sharding", "parallelize", "debugging")),
     *sorted(DOCS.glob("guide/*.md")),
 ]
 
