@@ -69,6 +69,8 @@ class Handle:
         # workers' memory rises and falls as one process's would.
         cell = self.cell
         cell.handles -= 1
+        if cell.link is not None and not cell.handles:
+            cell.link = None  # Or the log, which keeps the cell, would keep its base alive.
         state = cell.state
         if state.dropped_at is None:
             route = state.place.route
