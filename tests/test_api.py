@@ -5,10 +5,12 @@ import pytest
 import regent
 
 PUBLIC = """
-    Future Mesh R RankMismatchError RegentError RemoteError RemoteTensor StallWarning V
-    WorkerLostError call_on_shard_and_fetch fetch_shard fetch_shards get_active_mesh inspect
-    local_proc_mesh no_mesh proc_mesh random reduce reduce_ remote remote_autograd_function
-    set_timeouts show slice_mesh stream to_mesh type_of
+    Future I Mesh P R RankMismatchError RegentError RemoteError RemoteTensor S StallWarning V
+    WorkerLostError call_on_shard_and_fetch clip_grad_norm_ distribute explain fetch_shard
+    fetch_shards from_local gather get_active_mesh inspect load_weights local_map local_proc_mesh
+    no_mesh parallelize plans proc_mesh random reduce reduce_ register_rule remote
+    remote_autograd_function set_timeouts show slice_mesh stream strict to_mesh type_of verify
+    visualize
 """
 RANDOM = "get_state make_deterministic manual_seed new_state per_rank seed set_state"
 
