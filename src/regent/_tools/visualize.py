@@ -134,7 +134,8 @@ def _tables(sharding: Sharding, grid: Grid) -> list[_Table]:
     drawn = sorted([*split[::-1], *(dim for dim in dims if dim not in split)][:2])
     further = [dim for dim in split if dim not in drawn]
     sides = [_runs(sharding, d, n) for d, n in zip(drawn, (_ROWS, _COLUMNS), strict=False)]
-    rows, columns = (*sides, [_Run(0, 0, {})], [_Run(0, 0, {})])[:2]
+    sides += [[_Run(0, 0, {})]] * (2 - len(sides))  # A scalar or a vector is one column.
+    rows, columns = sides
 
     def label(run: _Run | None) -> _Cell:
         return _Cell(_GAP if run is None else f"{run.start}:{run.stop}" if run.stop else "")
