@@ -152,7 +152,13 @@ class Sharding(NamedTuple):
     @property
     def largest_shard(self) -> int:
         """The number of elements on the first rank, which never holds fewer than another."""
-        return math.prod(self.local_shape((0,) * len(self.mesh)))
+        count = 1
+        for cut in self.cuts:
+            for length, axes in cut:
+                for axis in axes:
+                    length = -(-length // self.mesh[axis])
+                count *= length
+        return count
 
     def finished(self) -> Sharding:
         """With every pending reduction taken."""

@@ -1,7 +1,7 @@
 """Plan a redistribution: the cheapest sequence of moves from one sharding to another.
 
-Only a factor's innermost axis can be removed, and a new axis arrives innermost. The search
-runs over whole shardings, so it shrinks a tensor before it communicates and gathers last.
+Only a factor's innermost axis can be removed, and a new axis arrives innermost. The
+best-first search runs over whole shardings, so it shrinks a tensor before it communicates and gathers last.
 """
 
 from __future__ import annotations
@@ -100,21 +100,67 @@ def _moves(now: Sharding, target: Sharding) -> Iterator[Move]:
                 yield Move("zero", (pending[0],), now, after)
 
 
+@functools.lru_cache(maxsize=4096)
+def _roles(sharding: Sharding) -> dict[int, tuple[int, int, tuple[int, ...]]]:
+    """For each axis that splits: the dimension, and the size and axes outside it there."""
+    roles = {}
+    for dim, cut in enumerate(sharding.cuts):
+        outside = 1
+        for size, axes in cut:
+            for depth, axis in enumerate(axes):
+                roles[axis] = (dim, outside, axes[:depth])
+            outside *= size
+    return roles
+
+
+def estimate(source: Sharding, target: Sharding, itemsize: int, costs: Costs) -> float:
+    """Seconds for the collectives that each axis needs, if they could go in the ideal order.
+
+    It takes no search, so strategies are compared by this, and `cheapest` is steered by it.
+    """
+    now, wanted, mesh = _roles(source), _roles(target), source.mesh
+    summed = [axis for axis, how in source.partial if (axis, how) not in target.partial]
+    nbytes, seconds = source.largest_shard * itemsize, 0.0
+    for axis in wanted:
+        if axis not in now and axis not in summed:
+            nbytes //= mesh[axis]
+    reduced, gathered = 1, []
+    for axis in summed:
+        if axis in wanted:
+            seconds += costs.collective("reduce_scatter", mesh[axis], nbytes)
+            nbytes //= mesh[axis]
+        else:
+            reduced *= mesh[axis]
+    if reduced > 1:
+        seconds += costs.collective("all_reduce", reduced, nbytes)
+    for axis, role in now.items():
+        if axis in wanted and wanted[axis][0] != role[0]:
+            seconds += costs.collective("all_to_all", mesh[axis], nbytes * mesh[axis])
+        elif wanted.get(axis) != role:
+            gathered.append(axis)
+    for axis in gathered:
+        nbytes *= mesh[axis]
+        seconds += costs.collective("all_gather", mesh[axis], nbytes)
+    copies = (len(gathered) + 1) * (source != target)
+    return seconds + copies * 2 * target.largest_shard * itemsize / costs.memory
+
+
 @functools.lru_cache(maxsize=16_384)
 def cheapest(
     source: Sharding, target: Sharding, itemsize: int, costs: Costs
 ) -> tuple[float, tuple[Move, ...]]:
     """The predicted seconds, and the moves."""
-    order = itertools.count()
-    frontier: list[tuple[float, int, Sharding, tuple[Move, ...]]] = [(0.0, 0, source, ())]
+    order = itertools.count(1)
+    frontier: list[tuple[float, int, float, Sharding, tuple[Move, ...]]] = [(0, 0, 0, source, ())]
     visited = set()
     while True:
-        seconds, _, now, path = heapq.heappop(frontier)
+        _, _, seconds, now, path = heapq.heappop(frontier)
         if now == target:
             return seconds, path
         if now not in visited:
             visited.add(now)
             for move in _moves(now, target):
-                if move.after not in visited:
-                    total = seconds + move.seconds(itemsize, costs)
-                    heapq.heappush(frontier, (total, next(order), move.after, (*path, move)))
+                if (after := move.after) not in visited:
+                    spent = seconds + move.seconds(itemsize, costs)
+                    hoped = spent + estimate(after, target, itemsize, costs)
+                    heapq.heappush(frontier, (hoped, next(order), spent, after, (*path, move)))

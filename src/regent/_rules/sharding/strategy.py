@@ -16,7 +16,7 @@ import torch
 from regent._rules.sharding import layout
 from regent._rules.sharding.costs import Costs
 from regent._rules.sharding.layout import Cut, Factor, MeshShape, Sharding
-from regent._rules.sharding.moves import cheapest
+from regent._rules.sharding.moves import estimate
 from regent._rules.sharding.rule import Call, Dims, Factors, Part
 from regent._rules.specs import Spec
 
@@ -183,11 +183,11 @@ class Problem:
         """Redistributing the operands, computing, and completing what is left partial."""
         total, traffic = 0.0, 0
         for spec, now, wanted in zip(self.call.operands, current, strategy.inputs, strict=True):
-            total += cheapest(now, wanted, spec.itemsize, costs)[0] if now != wanted else 0
+            total += estimate(now, wanted, spec.itemsize, costs) if now != wanted else 0
             traffic += wanted.largest_shard * spec.itemsize
         for out, sharding in zip(self.call.outputs, strategy.outputs, strict=True):
             if out and sharding and sharding.partial:
-                total += cheapest(sharding, sharding.finished(), out.itemsize, costs)[0]
+                total += estimate(sharding, sharding.finished(), out.itemsize, costs)
         origin = (0,) * len(self.mesh)
         volume = math.prod(
             layout.local_size(cut, self.mesh, origin) for cut in strategy.cuts.values()

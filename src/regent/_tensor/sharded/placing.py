@@ -187,32 +187,35 @@ def as_global(grad: torch.Tensor, place: Place, name: str) -> RemoteTensor:
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, target: Sharding, named: Collection[int]) -> Any:
+    def forward(
+        ctx: Any, tensor: RemoteTensor, target: Sharding, named: Collection[int], reason: str | None
+    ) -> Any:
+        ctx.reason = reason or "backward of redistribute"
         ctx.source = source = sharding_of(tensor)
         ctx.place = place_of(tensor)
         used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
         ctx.untouched = set(range(len(source.mesh))) - used - set(named)
         ctx.set_materialize_grads(False)
-        return tensor.view_as(tensor) if source == target else moved(tensor, target, None)
+        return tensor.view_as(tensor) if source == target else moved(tensor, target, reason)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         if grad is None:
-            return None, None, None
-        grad = as_global(grad, ctx.place, "backward of redistribute")
+            return None, None, None, None
+        grad = as_global(grad, ctx.place, ctx.reason)
         # A sum that is pending along another axis can wait for the leaf's bucket.
         waiting = tuple(p for p in sharding_of(grad).partial if p[0] in ctx.untouched)
-        return redistributed(grad, ctx.source._replace(partial=waiting)), None, None
+        grad = redistributed(grad, ctx.source._replace(partial=waiting), ctx.reason)
+        return grad, None, None, None
 
 
-def redistributed(tensor: RemoteTensor, target: Sharding) -> Any:
+def redistributed(tensor: RemoteTensor, target: Sharding, reason: str | None = None) -> Any:
+    """`reason` is what `explain` is to say, unless the script itself asked for the move."""
     if is_global(tensor) and sharding_of(tensor) == target:
         return tensor
-    return (
-        _Redistribute.apply(tensor, target, ())
-        if needs_grad(tensor)
-        else moved(tensor, target, None)
-    )
+    if needs_grad(tensor):
+        return _Redistribute.apply(tensor, target, (), reason)
+    return moved(tensor, target, reason)
 
 
 def redistribute(self: RemoteTensor, /, **placements: Placement) -> torch.Tensor:
@@ -230,8 +233,9 @@ def pin(tensor: RemoteTensor, placements: Placements) -> Any:
     names = place_of(tensor).grid.names
     target = placing.place(sharding_of(tensor), names, placements)
     if not needs_grad(tensor):
-        return redistributed(tensor, target)
-    return _Redistribute.apply(tensor, target, [names.index(name) for name in placements])
+        return redistributed(tensor, target, "the plan")
+    named = [names.index(name) for name in placements]
+    return _Redistribute.apply(tensor, target, named, "the plan")
 
 
 # Between meshes
