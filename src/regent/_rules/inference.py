@@ -13,6 +13,7 @@ from regent._base import torch_private
 from regent._base.torch_private import tree_flatten, tree_map_only, tree_unflatten
 from regent._rules.outputs import Output, describe
 from regent._rules.schemas import Schema
+from regent._rules.shortcuts import sole_output
 from regent._rules.specs import CPU, Spec
 
 #: Operators whose dataless form disagrees with the real kernel about a shape, or that
@@ -59,6 +60,8 @@ def predict(
     """
     if schema.name in _UNPREDICTABLE:
         return None
+    if not written and (output := sole_output(schema, args, kwargs)):
+        return Prediction((output,), Slot(0), {})
     try:
         with torch_private.fake_tensors(), torch_private.outside_dispatcher():
             operands, result = _call(schema, args, kwargs, Spec.empty)
@@ -137,5 +140,4 @@ def _raise_as_eager(
 def warm_up() -> None:
     """Pay for the imports behind `predict`, at a moment when the controller is idle anyway."""
     spec = Spec((2, 2), None, torch.float32, CPU)
-    for op in (torch.ops.aten.add.Tensor, torch.ops.aten.mm.default):
-        predict(Schema(op), (spec, spec), {}, ())
+    predict(Schema(torch.ops.aten.add_.Tensor), (spec, spec), {}, (0,))

@@ -102,9 +102,16 @@ class Problem:
                             offers.setdefault(label, []).append(piece)
         return offers
 
-    def candidates(self, current: Sequence[Sharding]) -> Iterator[Strategy]:
-        """The strategies that keep some of what the operands have, the most faithful first."""
+    def candidates(self, current: Sequence[Sharding], writes: bool = True) -> Iterator[Strategy]:
+        """The strategies that keep some of what the operands have, the most faithful first.
+
+        Unless the call `writes`, it is never worth gathering a label that every output has.
+        """
         offers = self.offered(current)
+        kept = set() if writes else set(offers)
+        for dims, spec in zip(self.outputs, self.call.outputs, strict=True):
+            if spec is not None:
+                kept &= {part.label for parts in dims for part in parts}
         per_axis: list[list[Option]] = []
         for axis in range(len(self.mesh)):
             splits = [
@@ -112,7 +119,7 @@ class Problem:
             ]
             sums = {at for at, s in enumerate(current) if (axis, "sum") in s.partial}
             passes = [option for option in self._passes if option.operands <= sums]
-            per_axis.append([*map(Split, splits), *passes, None])
+            per_axis.append([*map(Split, splits), *passes, *[None] * kept.isdisjoint(splits)])
         for choice in itertools.product(*per_axis):
             wanted = _axes_by_label(choice)
             ways = [self._cuts_for(label, axes, offers[label]) for label, axes in wanted.items()]

@@ -152,7 +152,9 @@ class _FromLocal(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> Any:
         if grad is not None:
             grad = as_global(grad, ctx.place, "backward of from_local")
-            grad = redistributed(grad, _gradient_sharding(ctx.sharding, ctx.types), "backward of from_local")
+            grad = redistributed(
+                grad, _gradient_sharding(ctx.sharding, ctx.types), "backward of from_local"
+            )
             grad = _ToLocal.apply(grad, _dual(ctx.sharding, ctx.types), True)
         return grad, None, None
 
