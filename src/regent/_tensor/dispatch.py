@@ -28,8 +28,8 @@ from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
 from regent._tensor.plans import Plan, assemble, remember
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.detours import Detour
-from regent._tensor.sharded.mirrors import addressable
+from regent._tensor.sharded.detours import Detour, write_in_turn
+from regent._tensor.sharded.mirrors import addressable, any_mirrored
 from regent._tensor.sharded.redistribution import finished
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind, settle
 
@@ -118,6 +118,8 @@ def run(
             cells.append(tensor._handle.cell)
         return issue_simple(plan, ids + scalars, cells)
 
+    if len(plan.writes) > 1 and any_mirrored(tensors, plan.writes):
+        return write_in_turn(schema, args, kwargs or {}, [tensors[at] for at in plan.writes])
     if plan.seeded:
         scalars.append(draws.next_seed(schema.named(args, kwargs or {}).get("generator")))
     if plan.known:

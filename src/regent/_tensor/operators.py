@@ -175,6 +175,14 @@ def _check_factorisation(info: RemoteTensor, *args: Any, **kwargs: Any) -> None:
             aten._linalg_check_errors(value, *args, **kwargs)
 
 
+def _foreach_in_place(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """These kernels count their own writes. Autograd needs the count to notice one to a view."""
+    result = run(schema, args, kwargs)
+    if isinstance(args[0][0] if args[0] else None, RemoteTensor):
+        torch.autograd.graph.increment_version(args[0])
+    return result
+
+
 def _in_place_view(schema: Schema) -> Handler:
     """``t_()`` is ``t()``, and then the wrapper becomes that view."""
     packet = getattr(aten, schema.name.removesuffix("_"))
@@ -213,6 +221,8 @@ def _choose(op: Op) -> tuple[Schema, Handler | None]:
         handler = _BY_NAME[schema.name]
     elif schema.is_aten and torch.Tag.inplace_view in op.tags:
         handler = _in_place_view(schema)
+    elif schema.name.startswith("_foreach_") and schema.name.endswith("_"):
+        handler = _foreach_in_place
     elif schema.random or "device" in schema.runtime_names:
         handler = _creates
     return _handlers.setdefault(id(op), (schema, handler))

@@ -19,7 +19,7 @@ from regent._tensor.plans import assemble
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.mirrors import mirror
 from regent._tensor.sharded.redistribution import assign, moved, place_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import RemoteTensor, settle
 
 #: The operators whose pieces are running. One of them that comes round again must not recur.
 expanding: contextvars.ContextVar[tuple[Schema, ...]] = contextvars.ContextVar(
@@ -81,6 +81,7 @@ class Convert(Detour):
 def _copy_back(target: RemoteTensor, copy: RemoteTensor, name: str) -> None:
     if copy.shape != target.shape:
         raise RuntimeError(f"{name} would resize a sharded out= tensor. Leave out= away.")
+    settle(target)  # Another of the call's writes may have outdated it.
     assign(target, copy, name)
 
 
@@ -154,6 +155,32 @@ class OneByOne(Detour):
         if isinstance(results[0], tuple):
             return tuple([item for (item,) in column] for column in zip(*results, strict=True))
         return None if results[0] is None else [item for (item,) in results]
+
+
+def takes_lists(schema: Schema) -> bool:
+    return schema.name.startswith(("_foreach_", "_fused_"))
+
+
+def write_in_turn(
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    targets: Sequence[RemoteTensor],
+) -> Any:
+    """Run a call that writes several tensors, some of them in mirrors.
+
+    Passing one write on outdates the base's other mirrors, so each must be passed on before the
+    next is made.
+    """
+    if isinstance(args[0], list | tuple) and len(args[0]) > 1 and takes_lists(schema):
+        return OneByOne(schema, len(args[0])).run(args, kwargs, targets)
+    copies = {id(target): target.clone() for target in targets}
+    originals = {id(copies[id(target)]): target for target in targets}
+    args, kwargs = tree_map_only(RemoteTensor, lambda t: copies.get(id(t), t), (args, dict(kwargs)))
+    result = schema.op(*args, **kwargs)
+    for target in originals.values():
+        _copy_back(target, copies[id(target)], str(schema))  # type: ignore[arg-type]
+    return tree_map_only(RemoteTensor, lambda t: originals.get(id(t), t), result)
 
 
 def position(value: Any, at: int) -> Any:

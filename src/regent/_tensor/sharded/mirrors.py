@@ -8,15 +8,17 @@ write is lost.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from regent._rules.sharding.layout import Sharding
+from regent._rules.specs import Spec
 from regent._tensor.sharded.redistribution import assign, moved, whole_storage
 from regent._tensor.tensor import Link, RemoteTensor, ready, wrap
 
 
 class Mirror(Link):
     def __init__(self, base: RemoteTensor, copy: RemoteTensor, reason: str) -> None:
-        spec = base._handle.spec
-        overlaps = any(n > 1 and not step for n, step in zip(spec.shape, spec.strides, strict=True))
+        overlaps = _overlaps(base._handle.spec)
         refusal = "is a view of an expanded tensor, made with communication" if overlaps else None
         refusal = base._handle.cell.state.read_only or refusal
         super().__init__(copy._handle.cell, base, refusal)
@@ -33,13 +35,50 @@ class Mirror(Link):
         ready(view._handle.cell)  # That write changed nothing that this copy holds.
 
 
+def any_mirrored(tensors: Sequence[RemoteTensor], positions: Sequence[int]) -> bool:
+    return Mirror in [type(tensors[at]._handle.cell.link) for at in positions]
+
+
 def _is_faithful(tensor: RemoteTensor) -> bool:
     link = tensor._handle.cell.link
     return not isinstance(link, Mirror) or link.faithful
 
 
+def _steps(spec: Spec) -> list[tuple[int, int, int]]:
+    """``(stride, size, dim)`` of each dimension that has several elements, innermost first."""
+    return sorted((spec.strides[dim], n, dim) for dim, n in enumerate(spec.shape) if n > 1)
+
+
+def _overlaps(spec: Spec) -> bool:
+    last = 0
+    for stride, size, _ in _steps(spec):
+        if stride <= last:
+            return True
+        last += stride * (size - 1)
+    return False
+
+
+def _with_gaps(spec: Spec) -> Spec:
+    """`spec` with its gaps narrowed, but not closed.
+
+    Strides decide whether ``reshape`` and ``contiguous`` copy, and so whether a write to their
+    result reaches the base. A dense mirror would alias where one process does not.
+    """
+    strides, reach, narrowed = list(spec.strides), 1, 1
+    for stride, size, dim in _steps(spec):
+        if stride == reach:
+            strides[dim] = narrowed
+        elif narrowed != reach or stride > 2 * reach:
+            strides[dim] = 2 * narrowed
+        reach, narrowed = stride * size, strides[dim] * size
+    return Spec(spec.shape, tuple(strides), spec.dtype, spec.device)
+
+
 def mirror(base: RemoteTensor, sharding: Sharding, reason: str) -> RemoteTensor:
-    copy = wrap(moved(base, sharding, reason)._handle, base)
+    spec = base._handle.spec
+    has_gaps = spec.numel and not (spec.dense or _overlaps(spec))
+    goal = _with_gaps(spec).spread(sharding) if has_gaps else sharding
+    copy = wrap(moved(base, goal, reason)._handle, base)
     Mirror(base, copy, reason)
     return copy
 

@@ -23,7 +23,15 @@ from regent._rules.sharding.rule import Call, Factors, Pieces
 from regent._rules.sharding.strategy import Problem, Strategy
 from regent._rules.specs import Spec
 from regent._tensor.places import Place
-from regent._tensor.sharded.detours import Convert, Detour, Expand, OneByOne, expanding, position
+from regent._tensor.sharded.detours import (
+    Convert,
+    Detour,
+    Expand,
+    OneByOne,
+    expanding,
+    position,
+    takes_lists,
+)
 from regent._tensor.sharded.redistribution import costs_for, moves_between, sharding_in, traffic_of
 
 
@@ -57,9 +65,10 @@ class GlobalCall:
         is_whole = all(spec.sharding is None for spec in self._specs)
         if is_whole and not random:
             return None
-        function = rule.find(self._schema) if self._prediction else None
-        takes_lists = self._schema.name.startswith(("_foreach_", "_fused_"))
-        if function and takes_lists and (plan := self._for_lists(function)):
+        # A call with a list for ``out=`` returns nothing that a rule's outputs could stand for.
+        fills_list = not self._schema.returns and any(a.is_out for a in self._schema.arguments)
+        function = rule.find(self._schema) if self._prediction and not fills_list else None
+        if function and takes_lists(self._schema) and (plan := self._for_lists(function)):
             return plan
         call = self._call(self._named, self._slots)
         answer = function(call) if function else None
@@ -85,7 +94,7 @@ class GlobalCall:
             assert self._prediction is not None
             return Expand(self._schema, factors.pieces, self._prediction)
         possible = []
-        for strategy in problem.candidates(current):
+        for strategy in problem.candidates(current, writes=bool(self._written)):
             needs = self._needs(strategy)
             if needs == self._current:
                 return Share.of(problem.mesh, strategy, factors, call.outputs)
