@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test lint sweep bench peers gpu-check
+.PHONY: setup demo test lint sweep sweep-sharded sweep-rules bench peers gpu-check
 
 setup: $(READY)
 
@@ -28,6 +28,14 @@ lint: $(READY)
 # Every entry of PyTorch's OpInfo database. `make test` runs a sample.
 sweep: $(READY)
 	$(BIN)/python -m tests.sweeps.opinfo $(ARGS)
+
+# The same entries on sharded and partial tensors.
+sweep-sharded: $(READY)
+	$(BIN)/python -m tests.sweeps.sharded $(ARGS)
+
+# Every option of every sharding rule, on simulated ranks.
+sweep-rules: $(READY)
+	$(BIN)/python -m tests.sweeps.rules $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -86,15 +86,11 @@ def _weights(output: torch.Tensor) -> torch.Tensor:
         return (steps * 2.4).cos().reshape(output.shape).to(output.dtype)
 
 
-def cases_of(entry: Any, cap: int, seed: int) -> Iterator[Case]:
+def cases_of(entry: Any, cap: int, seed: int, dtype: torch.dtype = torch.float32) -> Iterator[Case]:
     """Every variant of at most `cap` samples. About half are made non-contiguous."""
-    differentiable = entry.supports_autograd and (
-        torch.float32 in entry.supported_backward_dtypes("cpu")
-    )
+    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     torch.manual_seed(seed)
-    samples = list(
-        entry.sample_inputs("cpu", torch.float32, requires_grad=differentiable, set_seed=False)
-    )
+    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False))
     chooser = random.Random(f"{entry.full_name} {seed}")
     for sample in chooser.sample(samples, min(cap, len(samples))):
         if chooser.random() < 0.5:

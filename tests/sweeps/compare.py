@@ -54,48 +54,67 @@ class Subject:
     to_remote: Place
     #: Makes plain tensors of those in a container.
     to_plain: Callable[[Any], Any]
+    #: Makes the plain tensor that is laid out as the result of `to_remote` is.
+    to_reference: Place = copy_with_layout
+    #: Another subject whose random values this one must reproduce exactly.
+    draws_like: Subject | None = None
+    #: Says how the last run was set up.
+    describe: Callable[[], str] = str
+
+    def observe(self, case: Case, expected: Seen) -> Seen:
+        with self.context():
+            seen = case.run(self.to_remote)
+        _same_metadata(seen, expected)
+        return self.to_plain(seen)
 
 
 class Mismatch(Exception):
     """The subject gave an answer, and it is not plain PyTorch's."""
 
 
-def judge(entry: Any, subject: Subject, cap: int, seed: int = 0) -> Verdict:
+def judge(
+    entry: Any,
+    subjects: Subject | Callable[[Case], Subject],
+    cap: int,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+) -> Verdict:
     count, refusal = 0, ""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for case in cases_of(entry, cap, seed):
+        for case in cases_of(entry, cap, seed, dtype):
+            subject = subjects(case) if callable(subjects) else subjects
             try:
-                expected = case.run(copy_with_layout)
+                expected = case.run(subject.to_reference)
             except Exception:
                 continue
             count += 1
             try:
                 _compare(case, expected, subject)
             except Mismatch as error:
-                if not _eager_reads_garbage(case, expected):
-                    return Verdict(Outcome.WRONG, count, f"{case}: {error}")
+                if not _eager_reads_garbage(case, expected, subject.to_reference):
+                    return Verdict(Outcome.WRONG, count, f"{case}{subject.describe()}: {error}")
                 count -= 1
             except Exception as error:
-                refusal = refusal or f"{case}: {type(error).__name__}: {error}"
+                refusal = refusal or f"{case}{subject.describe()}: {type(error).__name__}: {error}"
     if refusal:
         return Verdict(Outcome.REFUSED, count, refusal)
     return Verdict(Outcome.PASS if count else Outcome.SKIPPED, count)
 
 
 def _compare(case: Case, expected: Seen, subject: Subject) -> None:
-    def observe() -> Seen:
-        with subject.context():
-            seen = case.run(subject.to_remote)
-        _same_metadata(seen, expected)
-        return subject.to_plain(seen)
-
+    wanted = expected
     if _is_random(case):
-        _same_distribution(_draws(observe), _draws(lambda: case.run(copy_with_layout)))
-        return
+        if subject.draws_like is None:
+            draws = _draws(lambda: subject.observe(case, expected))
+            _same_distribution(draws, _draws(lambda: case.run(subject.to_reference)))
+            return
+        torch.default_generator.manual_seed(0)
+        wanted = subject.draws_like.observe(case, expected)
     # The first run makes the plans and is checked by the workers. The second takes the fast path.
     for cache in ("cold", "warm"):
-        if difference := _difference(case, observe(), expected):
+        torch.default_generator.manual_seed(0)
+        if difference := _difference(case, subject.observe(case, expected), wanted):
             raise Mismatch(f"{cache}, {difference}")
 
 
@@ -113,13 +132,13 @@ def _difference(case: Case, seen: Seen, expected: Seen) -> str | None:
     return None
 
 
-def _eager_reads_garbage(case: Case, expected: Seen) -> bool:
+def _eager_reads_garbage(case: Case, expected: Seen, place: Place) -> bool:
     """Whether plain PyTorch has no one answer: it changes when new memory is filled with NaN."""
     if _is_random(case):
         return False
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        return _difference(case, case.run(copy_with_layout), expected) is not None
+        return _difference(case, case.run(place), expected) is not None
     finally:
         torch.use_deterministic_algorithms(False)
 

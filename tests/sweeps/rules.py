@@ -8,6 +8,8 @@ Exits non-zero if a rule is wrong, or if a full run finds no sample for one.
 import argparse
 import collections
 import contextlib
+import functools
+import itertools
 import random
 import re
 import sys
@@ -17,7 +19,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from regent._rules.sharding.rule import RULES, key_for
+from regent._rules.writes import schema_of
+from tests.sweeps.samples import CUDA_ONLY, direct_calls
 from tests.sweeps.validator import WrongRule, validate
+
+_DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128)
 
 
 class Recorder(TorchDispatchMode):
@@ -52,17 +59,19 @@ def check(function, *args, **kwargs):
     return {op: validate(op, a, k).kind for op, a, k in record(function, *args, **kwargs)}
 
 
-def calls_of(entry, samples, rng):
+def calls_of(entry, samples, rng=None):
+    """The calls of a random choice of samples or, without `rng`, of the first ones."""
     dtypes = entry.supported_dtypes("cpu")
-    dtype = next((d for d in (torch.float64, torch.float32, torch.int64) if d in dtypes), None)
+    dtype = next((d for d in _DTYPES if d in dtypes), None)
     if dtype is None:
         return
     grad = entry.supports_autograd and dtype.is_floating_point
-    found = list(entry.sample_inputs("cpu", dtype, requires_grad=grad))
-    for sample in rng.sample(found, min(samples, len(found))):
+    found = entry.sample_inputs("cpu", dtype, requires_grad=grad, set_seed=False)
+    found = list(itertools.islice(found, None if rng else samples))
+    for sample in rng.sample(found, min(samples, len(found))) if rng else found:
         with contextlib.suppress(Exception):
             yield from record(entry.op, sample.input, *sample.args, **sample.kwargs)
-        if entry.inplace_variant and isinstance(sample.input, torch.Tensor):
+        if rng and entry.inplace_variant and isinstance(sample.input, torch.Tensor):
             with contextlib.suppress(Exception), torch.no_grad():
                 target = sample.input.clone()
                 yield from record(entry.inplace_variant, target, *sample.args, **sample.kwargs)
@@ -92,6 +101,30 @@ def sweep(entries, samples, seed=0, per_op=6):
     return kinds, errors
 
 
+def unexercised(entries):
+    """The ATen rules for which no sample makes a call that a strategy splits. Validates each."""
+    left = {key for key in RULES if key.startswith("aten.")} - CUDA_ONLY
+    key_of = functools.cache(lambda op: key_for(schema_of(op)))
+
+    def exercise(calls, met, until_met=False):
+        for op, args, kwargs in calls:
+            if key_of(op) in left:
+                met.add(key_of(op))
+                verdict = validate(op, args, kwargs, meshes=[(2,)])
+                if verdict.kind == "pieces" or verdict.strategies:
+                    left.remove(key_of(op))
+            if until_met and not met & left:
+                return
+
+    exercise(direct_calls(record), set())
+    for entry in entries:
+        met = set()
+        exercise(calls_of(entry, 3), met)
+        if met & left:  # The first samples often are scalars or lack a batch, so nothing splits.
+            exercise(calls_of(entry, 60), met, until_met=True)
+    return sorted(left)
+
+
 def main():
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -108,7 +141,9 @@ def main():
     for kind in ("rule", "pieces", "none"):
         names = sorted(str(op).removeprefix("aten.") for op, seen in kinds.items() if kind in seen)
         print(f"{kind}: {len(names)}" + (f": {' '.join(names)}" if kind == "none" else ""))
-    sys.exit(bool(errors))
+    missing = [] if options.only else unexercised(op_db)
+    print(*(f"NO SAMPLE {key}" for key in missing), sep="\n")
+    sys.exit(bool(errors or missing))
 
 
 if __name__ == "__main__":

@@ -44,10 +44,6 @@ def test_a_right_side_that_splitting_would_make_ambiguous_is_not_covered():
     assert validate(aten._linalg_solve_ex.default, (a, a[0])).kind == "none"
 
 
-def test_errors_are_checked_on_the_whole_batch():
-    assert splits(["_linalg_check_errors"], linalg.inv, matrices(4)) == [set()]
-
-
 @pytest.mark.parametrize("kind", ["c2c", "r2c", "c2r"])
 def test_fourier_transforms_split_the_other_dimensions(kind):
     function = {"c2c": torch.fft.fft, "r2c": torch.fft.rfft, "c2r": torch.fft.irfft}[kind]

@@ -213,15 +213,20 @@ def table(rules: Mapping[str, RuleFunction]) -> None:
 
 
 def find(schema: Schema) -> RuleFunction | None:
-    """The rule for the overload, for the overload that it is the ``out=`` form of, or for all."""
+    return RULES.get(key_for(schema) or "")
+
+
+def key_for(schema: Schema) -> str | None:
+    """The key of the overload, of the overload that it is the ``out=`` form of, or of all."""
     key = key_of(schema.op)
     packet, _, overload = key.rpartition(".")
     if any(argument.is_out for argument in schema.arguments):
         key = f"{packet}.{_functional_overload(schema) or overload}"
-    found = RULES.get(key) or RULES.get(packet)
-    if found is None and schema.name.startswith(("_foreach_", "_fused_")):
-        return RULES.get("aten.<foreach>")
-    return found or (RULES.get("aten.<pointwise>") if schema.pointwise else None)
+    if key in RULES or packet in RULES:
+        return key if key in RULES else packet
+    if schema.name.startswith(("_foreach_", "_fused_")):
+        return "aten.<foreach>"
+    return "aten.<pointwise>" if schema.pointwise else None
 
 
 def _functional_overload(schema: Schema) -> str | None:

@@ -32,12 +32,6 @@ def _batch_of_matrices(call: Call) -> Factors | None:
     return Factors([dims(spec) or () for spec in call.operands], list(map(dims, call.outputs)))
 
 
-@rule("_linalg_check_errors")
-def _check_errors(call: Call) -> Factors:
-    """Whole, so that the message counts matrices as one process would."""
-    return Factors([], [None] * len(call.outputs))
-
-
 @rule("_fft_c2c", "_fft_r2c", "_fft_c2r")
 def _fourier(call: Call) -> Factors:
     dims = labels(call["self"], without=call["dim"])
