@@ -50,6 +50,8 @@ def _direct():
     yield aten.view_as_complex_copy.default, _randn(4, 2)
     yield aten._reshape_alias.default, x, [24], [1]
     yield aten._reshape_copy.default, x, [24]
+    yield aten.new_empty.default, x, [4, 6]
+    yield aten.new_full.default, x, [4, 6], 3
     yield aten.view.dtype, ids, torch.int32
     yield aten.view_copy.dtype, ids, torch.int32
     yield aten.select_copy.int, x, 0, 1

@@ -20,6 +20,7 @@ from regent._rules.sharding.rule import Call, Pieces, find
 from regent._rules.sharding.strategy import Problem, Split
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
+from tests.sweeps.spreading import terms_of
 
 MESHES = [(2,), (3,), (4,), (2, 2), (2, 3)]
 _FOLDS = {"sum": torch.add, "product": torch.mul, "max": torch.maximum, "min": torch.minimum}
@@ -52,6 +53,8 @@ def scatter(whole, sharding, rng):
         terms[key] = noise.view(whole.shape).to(whole.dtype) if axes else None
     last = rng.choice(list(terms))
     terms[last] = whole - sum(t for key, t in terms.items() if key != last) if axes else whole
+    if axes and whole.dtype in (torch.float16, torch.bfloat16):  # Noise would round them away.
+        terms = dict(zip(terms, terms_of(whole, len(terms), rng), strict=True))
     pieces = {}
     for point in points(sharding.mesh):
         piece = sharding.shard(terms[tuple(point[axis] for axis in axes)], point)

@@ -76,7 +76,7 @@ class Problem:
         pairs = itertools.product([self.call.operands[at].dtype for at in group], self.call.outputs)
         return all(
             out is None
-            or out.dtype == dtype
+            or out.dtype == dtype != torch.bool  # A sum of booleans is never left pending.
             or (
                 dtype.is_floating_point
                 and out.dtype.is_floating_point
