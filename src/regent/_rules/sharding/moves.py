@@ -1,7 +1,8 @@
 """Plan a redistribution: the cheapest sequence of moves from one sharding to another.
 
 Only a factor's innermost axis can be removed, and a new axis arrives innermost. The
-best-first search runs over whole shardings, so it shrinks a tensor before it communicates and gathers last.
+best-first search runs over whole shardings, so it shrinks a tensor before it communicates and
+gathers last.
 """
 
 from __future__ import annotations
