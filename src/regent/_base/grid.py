@@ -23,7 +23,10 @@ def format_coords(coords: Mapping[str, int]) -> str:
 
 def mask_of(workers: Iterable[int]) -> int:
     """A set of workers as the bits of one integer, which is how messages are addressed."""
-    return sum({1 << worker for worker in workers})
+    mask = 0
+    for worker in workers:
+        mask |= 1 << worker
+    return mask
 
 
 def workers_in(mask: int) -> Iterator[int]:

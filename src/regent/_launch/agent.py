@@ -199,8 +199,10 @@ class Agent:
                 case messages.Done():
                     # What a worker printed must reach the controller before this does.
                     if sender := self._workers.get(message.workers.bit_length() - 1):
-                        self._tell(*[output.read() for output in sender.outputs])
-                    self._tell(*self._tally.done(message))
+                        for output in sender.outputs:
+                            self._tell(output.read())
+                    for done in self._tally.done(message):
+                        self._controller.send(done)
                 case messages.Beat():
                     self._beats[message.worker] = message
                 case messages.Signal():

@@ -8,7 +8,6 @@ tells the agent how each ended. When the agent goes, it takes them with it.
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import shutil
 import signal
@@ -41,7 +40,6 @@ class ForkServer:
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
 
     def run(self) -> NoReturn:
-        gc.freeze()  # Collections in the children would otherwise copy every shared page.
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 ready = wait([self._agent, self._child_ended])

@@ -38,8 +38,10 @@ class AgentLink:
                 start_new_session=True,
             )
             undo.pop_all()
-        self._bell, self._clapper = socket.socketpair()
-        self._clapper.setblocking(False)
+        self._bell, self._clapper = (
+            open(end, mode, 0) for end, mode in zip(os.pipe(), ("rb", "wb"))
+        )
+        os.set_blocking(self._clapper.fileno(), False)
         self._context = zmq.Context()
         self._inbox = Inbox(self._context, self._directory, "controller")
         self._outbox = Outbox(self._context, self._directory, "agent")
@@ -47,23 +49,26 @@ class AgentLink:
         for source in (self._inbox.descriptor, self._bell.fileno(), self._lifeline.fileno()):
             self._poller.register(source, select.POLLIN)
         self._silence = 0.0
-        self._early = self._inbox.drain()  # Its descriptor signals nothing until this is called.
+        # The inbox's descriptor signals nothing until it has been drained once.
+        self._early = list(map(decode, self._inbox.drain()))
 
     def send(self, message: Any) -> None:
         self._outbox.send(message)
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):
-            self._clapper.send(b"\0")
+        try:  # noqa: SIM105  # A context manager would add to every fetch's latency.
+            self._clapper.write(b"\0")
+        except (OSError, ValueError):
+            pass
 
     def receive(self, seconds: float) -> list[Any]:
         started = time.monotonic()
-        received, self._early = [decode(frame) for frame in self._early], []
+        received, self._early = self._early, []
         for source, _ in self._poller.poll(int(seconds * 1000)):
             if source == self._inbox.descriptor:
                 received += map(decode, self._inbox.drain())
             elif source == self._bell.fileno():
-                self._bell.recv(4096)
+                self._bell.read(256)
             elif not received:
                 report = self._lifeline.recv(1 << 16).decode(errors="replace")
                 raise ConnectionError(f"lost its agent{last_words(self._log)} {report}".strip())

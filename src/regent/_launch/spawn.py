@@ -7,10 +7,13 @@ import subprocess
 import sys
 from typing import Any
 
-# The user's script is never imported again, so it needs no ``__main__`` guard.
+# The user's script is never imported again, so it needs no ``__main__`` guard. Importing
+# torch makes no garbage worth looking for, and the collector's search takes a fifth of the time.
+# Freezing what it did make keeps collections in forked children from copying every page.
 _BOOTSTRAP = (
-    "import importlib, json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "importlib.import_module(sys.argv[1]).main(*sys.argv[3:])"
+    "import gc, importlib, json, sys; sys.path[:] = json.loads(sys.argv[2]); gc.disable(); "
+    "main = importlib.import_module(sys.argv[1]).main; gc.freeze(); gc.enable(); "
+    "main(*sys.argv[3:])"
 )
 
 

@@ -25,9 +25,10 @@ def decode(frame: bytes) -> Any:
     return tuple.__new__(_ENVELOPES[number], fields)
 
 
-# Commands, which a worker runs in order. The two commonest are not classes:
+# Commands, which a worker runs in order. The commonest are not classes, which pickle slowly:
 #
 #   id                                                      free a tensor or template
+#   [id, ...]                                               reply with these tensors' data
 #   (template id, output id or ids, *tensor ids, *scalars)  run a template
 
 
@@ -56,12 +57,6 @@ class Resize(NamedTuple):
 
     id: int
     nbytes: int
-
-
-class Fetch(NamedTuple):
-    """Reply with the data of these tensors."""
-
-    ids: tuple[int, ...]
 
 
 class Call(NamedTuple):

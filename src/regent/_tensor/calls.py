@@ -300,7 +300,7 @@ class Request:
         if operands:
             # A batch of its own, so that the worker acknowledges it before it starts to wait.
             effects = Effects(self.name, reads=everything, answer=judge)
-            place.session.route(1 << worker).send(messages.Fetch(()), effects, cells, full_site())
+            place.session.route(1 << worker).send([], effects, cells, full_site())
             place.session.flush()
         effects = Effects(self.name, place.grid, everything)
         return reads.ask(place, [worker], command, effects, cells, decode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,7 +16,6 @@ from regent._base.grid import format_coords, mask_of
 from regent._base.limits import check_message_size
 from regent._base.source import full_site
 from regent._protocol.ledger import Cause, Effects
-from regent._protocol.messages import Fetch
 from regent._rules.sharding.templates import piece_of
 from regent._rules.types import varying_axes
 from regent._tensor import reports
@@ -23,7 +23,6 @@ from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import Cell, RemoteTensor
 from regent._transport import payload
-from regent._transport.payload import Payload
 
 T = TypeVar("T")
 
@@ -51,8 +50,7 @@ def ask(
     effects.answer = answer
     route = session.route(mask_of(workers))
     route.send(command, effects, cells, full_site())
-    route.count("round_trips")
-    session.post()
+    session.post(functools.partial(route.count, "round_trips"))
     return future
 
 
@@ -63,24 +61,32 @@ def fetch(
     decode: Callable[[list[list[torch.Tensor]]], T],
 ) -> Future[T]:
     """Fetch `tensors` from each of `workers`."""
-    check_call("fetch", [(f"tensor{i}", tensor) for i, tensor in enumerate(tensors)], place)
-    handles = [tensor._handle for tensor in tensors]
-    specs = [handle.spec for handle in handles]
-    size = sum([s.itemsize * (s.sharding.largest_shard if s.sharding else s.numel) for s in specs])
+    ids, specs, cells, size, in_order = [], [], [], 0, not place.route.blocked
+    for tensor in tensors:
+        handle = tensor._handle
+        spec, state = handle.spec, handle.cell.state
+        ids.append(handle.id)
+        specs.append(spec)
+        cells.append(handle.cell)
+        size += spec.itemsize * (spec.sharding.largest_shard if spec.sharding else spec.numel)
+        in_order &= state.place is place and not state.pending and state.dropped_at is None
+    if not in_order:
+        named = [(f"tensor{i}", tensor) for i, tensor in enumerate(tensors)]
+        for operand in named:  # One at a time, because a fetch may mix the two views.
+            check_call("fetch", [operand], place)
+        place.route.check()
     check_message_size(size, "this fetch", "Fetch it in pieces.")
 
     def unpack(worker: int, reply: list[Any]) -> list[torch.Tensor]:
-        pieces = [piece_of(s, place.grid.point(worker)) if s.sharding else s for s in specs]
-        pairs = zip(pieces, reply, strict=True)
-        return [payload.unpack(Payload(s.shape, s.dtype, "cpu", *data)) for s, data in pairs]
+        values = []
+        for spec, data in zip(specs, reply, strict=True):
+            piece = piece_of(spec, place.grid.point(worker)) if spec.sharding else spec
+            values.append(payload.unpack((piece.shape, piece.dtype, "cpu", *data)))
+        return values
 
+    effects = Effects("fetch", place.grid, range(len(ids)))
     return ask(
-        place,
-        workers,
-        Fetch(tuple([handle.id for handle in handles])),
-        Effects("fetch", place.grid, reads=range(len(handles))),
-        [handle.cell for handle in handles],
-        lambda replies: decode(list(map(unpack, workers, replies))),
+        place, workers, ids, effects, cells, lambda rows: decode([*map(unpack, workers, rows)])
     )
 
 

@@ -210,7 +210,6 @@ class Session:
                 questions.append(position)
                 entries = entries[: position + 1]
                 break
-        self._count(route, counts)
         seq = next(self._seqs)
         if route.mask & ~self._ledger.dead:
             commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
@@ -219,6 +218,7 @@ class Session:
             route.count("bytes_via_controller", len(commands))
             self._in_flight[seq] = (route, len(entries), len(commands))
             self._add_backlog(route, len(entries), len(commands))
+        self._count(route, counts)
         self._deliver(self._ledger.sent(seq, route.mask, entries, questions))
         return len(entries)
 

@@ -20,7 +20,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._unsent: deque[memoryview] = deque()
+        self._unsent: deque[bytes | memoryview] = deque()
         self._received = bytearray()
         self._send_lock = threading.Lock()
 
@@ -34,8 +34,10 @@ class Channel:
         """Returns whether everything has been written."""
         header = _HEADER.pack(len(frame))
         with self._send_lock:
-            parts = (header + frame,) if len(frame) < _CHUNK else (header, frame)
-            self._unsent.extend(map(memoryview, parts))
+            if len(frame) < _CHUNK:
+                self._unsent.append(header + frame)
+            else:
+                self._unsent += (header, frame)
             return self.flush()
 
     def flush(self) -> bool:
@@ -46,7 +48,7 @@ class Channel:
                 if written == len(unsent[0]):
                     unsent.popleft()
                 else:
-                    unsent[0] = unsent[0][written:]
+                    unsent[0] = memoryview(unsent[0])[written:]
         except BlockingIOError:
             return False
         except ConnectionError:  # The reading side finds out by itself.
@@ -64,6 +66,8 @@ class Channel:
         if not data:
             raise EOFError
         buffer, frames = self._received, []
+        if not buffer and data[: _HEADER.size] == _HEADER.pack(max(len(data) - _HEADER.size, 0)):
+            return [data[_HEADER.size :]]
         buffer += data
         while len(buffer) >= _HEADER.size:
             end = _HEADER.size + _HEADER.unpack_from(buffer)[0]

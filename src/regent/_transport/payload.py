@@ -47,8 +47,8 @@ def pack(tensor: torch.Tensor) -> Payload:
     return Payload(tuple(tensor.shape), tensor.dtype, tensor.device.type, *elements(tensor))
 
 
-def unpack(payload: Payload) -> torch.Tensor:
-    """The tensor, on the CPU."""
+def unpack(payload: tuple[Any, ...]) -> torch.Tensor:
+    """The tensor, on the CPU, from the fields of a `Payload`."""
     shape, dtype, _, strides, data = payload
     with no_dispatch():
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)

@@ -12,11 +12,16 @@ import tempfile
 from typing import Any
 
 import zmq
+import zmq.backend
 
 from regent._protocol.messages import encode
 
 # A socket's path must fit in about 100 bytes, with room for its name.
 _LONGEST_PARENT = 60
+# The compiled methods and plain integers: pyzmq's wrappers cost as much as a message does.
+_backend: Any = zmq.backend.Socket
+_get, _recv, _send = _backend.get, _backend.recv, _backend.send
+_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 
 
 def private_directory() -> str:
@@ -33,12 +38,11 @@ class Inbox:
         self.socket.bind(f"ipc://{directory}/{name}")
         #: Becomes readable when `drain` has something new to do, and only then.
         self.descriptor = self.socket.fileno()
-        self._item = [(self.socket, int(zmq.POLLIN))]
 
     def drain(self) -> list[bytes]:
         frames = []
-        while zmq.zmq_poll(self._item, 0):
-            frames.append(self.socket.recv())
+        while _get(self.socket, _EVENTS) & _POLLIN:
+            frames.append(_recv(self.socket))
         return frames
 
 
@@ -51,4 +55,4 @@ class Outbox:
         self.socket.connect(f"ipc://{directory}/{name}")
 
     def send(self, message: Any) -> None:
-        self.socket.send(encode(message))
+        _send(self.socket, encode(message))

@@ -60,7 +60,7 @@ class Executor:
             messages.Put: self._put,
             messages.Drop: lambda command: self.values.drop(command.id),
             messages.Resize: self._resize,
-            messages.Fetch: self._fetch,
+            list: self._fetch,
             messages.Call: self._call,
             messages.Adopt: lambda command: adopt(command, self.values),
         }
@@ -129,8 +129,8 @@ class Executor:
             self.values.poison([tensor])
             raise
 
-    def _fetch(self, command: messages.Fetch) -> list[tuple[tuple[int, ...], bytes]] | None:
-        tensors = self.values.get(command.ids)
+    def _fetch(self, ids: list[int]) -> list[tuple[tuple[int, ...], bytes]] | None:
+        tensors = self.values.get(ids)
         return None if self.values.any_poisoned(tensors) else list(map(payload.elements, tensors))
 
     def _call(self, command: messages.Call) -> Any:

@@ -16,7 +16,6 @@ import torch
 from regent._base.source import call_site, full_site
 from regent._base.torch_private import tree_flatten, tree_unflatten
 from regent._protocol.ledger import Effects
-from regent._protocol.messages import Fetch
 from regent._rules.outputs import fresh
 from regent._rules.sharding import placements as placing
 from regent._rules.sharding.layout import Sharding
@@ -65,9 +64,7 @@ class _Window(Pieces):
         place = place_of(view)
         check_call("to_local", [("tensor", self.base)], place)
         effects = Effects("to_local", reads=(0, 1), writes=(1,))
-        place.route.send(
-            Fetch(()), effects, (self.base._handle.cell, view._handle.cell), call_site()
-        )
+        place.route.send([], effects, (self.base._handle.cell, view._handle.cell), call_site())
 
 
 def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> RemoteTensor:
