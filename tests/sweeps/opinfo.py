@@ -48,6 +48,27 @@ def judge_on_new_mesh(entry: Any, cap: int, seed: int = 0) -> Verdict:
     return verdict
 
 
+def summarise(verdicts, verbose):
+    """Print the verdicts as they come. Returns a line of totals, and whether they are enough."""
+    tally: collections.Counter[Outcome] = collections.Counter()
+    cases = 0
+    for entry, verdict in verdicts:
+        tally[verdict.outcome] += 1
+        cases += verdict.cases
+        if verbose or verdict.outcome is not Outcome.PASS:
+            reason = " ".join(verdict.reason.split())
+            print(f"{verdict.outcome.value:12}{entry.full_name}  {reason}", flush=True)
+    total = tally.total() - tally[Outcome.SKIPPED]
+    if not total:
+        sys.exit("no entry ran: check the names and --samples")
+    share = tally[Outcome.PASS] / total
+    summary = (
+        f"{tally[Outcome.PASS]} of {total} entries pass ({share:.1%}) over {cases} cases; "
+        f"{tally[Outcome.REFUSED]} refused, {tally[Outcome.WRONG]} wrong."
+    )
+    return summary, not tally[Outcome.WRONG] and share >= REQUIRED_SHARE
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Compare OpInfo entries with plain eager.")
     parser.add_argument("globs", nargs="*", default=["*"], help="entry names, as in 'linalg.*'")
@@ -56,25 +77,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--verbose", action="store_true", help="list the passing entries too")
     options = parser.parse_args(argv)
 
-    tally: collections.Counter[Outcome] = collections.Counter()
-    cases = 0
-    for entry in entries(options.globs):
-        verdict = judge_on_new_mesh(entry, options.samples, options.seed)
-        tally[verdict.outcome] += 1
-        cases += verdict.cases
-        if options.verbose or verdict.outcome is not Outcome.PASS:
-            reason = " ".join(verdict.reason.split())
-            print(f"{verdict.outcome.value:12}{entry.full_name}  {reason}", flush=True)
-
-    total = tally.total() - tally[Outcome.SKIPPED]
-    if not total:
-        parser.error("no entry ran: check the names and --samples")
-    share = tally[Outcome.PASS] / total
-    print(
-        f"{tally[Outcome.PASS]} of {total} entries pass ({share:.1%}) over {cases} cases; "
-        f"{tally[Outcome.REFUSED]} refused, {tally[Outcome.WRONG]} wrong"
+    verdicts = (
+        (entry, judge_on_new_mesh(entry, options.samples, options.seed))
+        for entry in entries(options.globs)
     )
-    return int(bool(tally[Outcome.WRONG]) or share < REQUIRED_SHARE)
+    summary, passed = summarise(verdicts, options.verbose)
+    print(summary)
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ python -m tests.sweeps.sharded [--samples N] [--seed N] [--report PATH] [GLOB ..
 from __future__ import annotations
 
 import argparse
-import collections
 import contextlib
 import random
 import sys
@@ -22,8 +21,8 @@ import regent
 from regent._tensor.sharded.detours import Expand
 from regent._tensor.sharded.planner import GlobalCall
 from tests.sweeps.cases import Case
-from tests.sweeps.compare import Outcome, Subject, Verdict, judge
-from tests.sweeps.opinfo import REQUIRED_SHARE, entries
+from tests.sweeps.compare import Subject, Verdict, judge
+from tests.sweeps.opinfo import entries, summarise
 from tests.sweeps.spreading import laid_out, placements_for, spread
 
 SHAPES = [(1,), (2,), (3,), (4,), (2, 2), (2, 3), (1, 2)]
@@ -126,29 +125,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--verbose", action="store_true", help="list the passing entries too")
     options = parser.parse_args(argv)
 
-    tally: collections.Counter[Outcome] = collections.Counter()
-    cases = 0
     with Meshes() as meshes, recording_coverage() as seen:
-        for entry in entries(options.globs):
-            verdict = judge_sharded(entry, meshes, options.samples, options.seed)
-            tally[verdict.outcome] += 1
-            cases += verdict.cases
-            if options.verbose or verdict.outcome is not Outcome.PASS:
-                reason = " ".join(verdict.reason.split())
-                print(f"{verdict.outcome.value:12}{entry.full_name}  {reason}", flush=True)
-
-    total = tally.total() - tally[Outcome.SKIPPED]
-    if not total:
-        parser.error("no entry ran: check the names and --samples")
-    share = tally[Outcome.PASS] / total
-    summary = (
-        f"{tally[Outcome.PASS]} of {total} entries pass ({share:.1%}) over {cases} cases; "
-        f"{tally[Outcome.REFUSED]} refused, {tally[Outcome.WRONG]} wrong."
-    )
+        verdicts = (
+            (entry, judge_sharded(entry, meshes, options.samples, options.seed))
+            for entry in entries(options.globs)
+        )
+        summary, passed = summarise(verdicts, options.verbose)
     print(summary, *(f"{kind}: {len(names)} overloads" for kind, names in seen.items()), sep="\n")
     if options.report:
         options.report.write_text(report(summary, seen), encoding="utf-8")
-    return int(bool(tally[Outcome.WRONG]) or share < REQUIRED_SHARE)
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import select
 import shutil
@@ -38,9 +39,8 @@ class AgentLink:
                 start_new_session=True,
             )
             undo.pop_all()
-        self._bell, self._clapper = (
-            open(end, mode, 0) for end, mode in zip(os.pipe(), ("rb", "wb"))
-        )
+        heard, rung = os.pipe()
+        self._bell, self._clapper = io.FileIO(heard, "r"), io.FileIO(rung, "w")
         os.set_blocking(self._clapper.fileno(), False)
         self._context = zmq.Context()
         self._inbox = Inbox(self._context, self._directory, "controller")

@@ -14,7 +14,7 @@ import torch
 from regent._base import torch_private
 from regent._rules.outputs import Output, describe, fresh
 from regent._rules.schemas import Schema
-from regent._rules.specs import CPU, Spec, contiguous_strides
+from regent._rules.specs import CPU, Spec, broadcast, contiguous_strides
 
 #: Their results are the same on the meta device as on any other.
 _DEVICE_BLIND = {
@@ -67,15 +67,7 @@ def _elementwise(
         return None
     operands = [torch.ones([1] * len(s.shape), dtype=s.dtype, device=CPU) for s in specs]
     result = _call(schema, args, kwargs, operands)
-    shape = _broadcast([spec.shape for spec in specs])
+    shape = broadcast([spec.shape for spec in specs])
     if result.dim() != len(shape) or describe([result], operands)[0].storage < len(specs):
         return None
     return fresh(Spec(shape, None, result.dtype, specs[0].device), len(specs))
-
-
-def _broadcast(shapes: Sequence[Sequence[int]]) -> list[int]:
-    sizes = []
-    for dim in range(-max(map(len, shapes)), 0):
-        (size,) = {shape[dim] for shape in shapes if len(shape) >= -dim} - {1} or {1}
-        sizes.append(size)
-    return sizes

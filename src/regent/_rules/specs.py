@@ -33,6 +33,15 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The shape that `shapes` broadcast to. Raises `ValueError` if there is none."""
+    sizes = []
+    for dim in range(-max(map(len, shapes), default=0), 0):
+        (size,) = {shape[dim] for shape in shapes if len(shape) >= -dim} - {1} or {1}
+        sizes.append(size)
+    return tuple(sizes)
+
+
 class Spec:
     """Shape, strides, dtype and device. The storage offset is left out on purpose."""
 

@@ -14,10 +14,10 @@ import torch
 from regent._base import torch_private
 from regent._base.limits import BATCH_COMMANDS
 from regent._base.source import call_site
-from regent._base.torch_private import make_wrapper, tree_leaves, tree_map_only
+from regent._base.torch_private import make_wrapper, tree_leaves
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Resize as ResizeStorage
-from regent._rules.schemas import Schema
+from regent._rules.schemas import Schema, substitute
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._tensor import draws
@@ -179,7 +179,7 @@ def _with_constants(
         if schema.name not in ("copy_", "_to_copy"):
             warn_if_large(tensor)
     copies = {id(tensor): upload(tensor, place) for tensor in plain}
-    args, kwargs = tree_map_only(torch.Tensor, lambda t: copies.get(id(t), t), (args, kwargs))
+    args, kwargs = substitute(torch.Tensor, lambda t: copies.get(id(t), t), args, kwargs)
     return run(schema, args, kwargs, place, extra)
 
 

@@ -10,10 +10,10 @@ import cloudpickle
 import torch
 
 from regent._base import torch_private
-from regent._base.torch_private import tree_leaves, tree_map_only
+from regent._base.torch_private import tree_leaves
 from regent._rules.inference import Prediction, Slot, predict
 from regent._rules.outputs import Output
-from regent._rules.schemas import Schema
+from regent._rules.schemas import Schema, substitute
 from regent._rules.sharding.local import Share
 from regent._rules.sharding.templates import ShardedOpTemplate
 from regent._rules.specs import CPU, CUDA, Spec
@@ -64,7 +64,7 @@ def plan_call(
     kwargs = _on_the_workers(kwargs, place)
 
     seeding, state = _result_state(schema, args, kwargs, [t for _, t in named], place)
-    dataless = tree_map_only(RemoteTensor, lambda tensor: tensor._handle.spec, (args, kwargs))
+    dataless = substitute(RemoteTensor, lambda tensor: tensor._handle.spec, args, kwargs)
     prediction = predict(schema, dataless[0], dataless[1], written)
     if prediction is not None and prediction.resized:
         return Resize(prediction.resized)

@@ -24,6 +24,7 @@ from regent._transport.interrupts import Interrupts
 from regent._worker.executor import Executor
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _IONBF = 2
 
 
@@ -32,6 +33,7 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _take_on_environment(worker, launch, directory)
+    _keep_freed_memory()
     commands, signals = (Channel.connect(os.path.join(directory, "workers")) for _ in range(2))
 
     def tell(message: Any) -> None:
@@ -80,6 +82,17 @@ def _take_on_environment(worker: int, launch: Launch, directory: str) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
         torch.cuda.init()
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse tensors' memory, as a GPU's allocator does, instead of returning it.
+
+    Faulting the same pages in again takes a tenth of a training step.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None and not any(name.startswith("MALLOC_") for name in os.environ):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def _listen(executor: Executor, signals: Channel, parent: int) -> None:

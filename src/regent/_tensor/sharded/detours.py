@@ -11,7 +11,7 @@ import torch
 
 from regent._base.torch_private import tree_leaves, tree_map_only
 from regent._rules.inference import Prediction, Slot
-from regent._rules.schemas import Schema
+from regent._rules.schemas import Schema, substitute
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import Spec
 from regent._tensor.activation import Activation
@@ -46,7 +46,7 @@ class Convert(Detour):
     #: The operands that outputs are views of.
     viewed: Sequence[int]
     #: What to write instead in strict mode, for each operand that takes communication.
-    remedies: list[str]
+    remedies: Callable[[], list[str]]
     #: Bytes gathered, if this is for want of a rule.
     fallback: int | None = None
 
@@ -54,9 +54,9 @@ class Convert(Detour):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[RemoteTensor]
     ) -> Any:
         name = str(self.schema)
-        if self.remedies:
+        if explain.is_strict() and (remedies := self.remedies()):
             lacks = "has no sharding rule" if self.fallback else "cannot run on these shards"
-            explain.permit(f"communication here: {name} {lacks}", self.remedies)
+            explain.permit(f"communication here: {name} {lacks}", remedies)
         if self.fallback:
             explain.record_fallback(name, self.fallback)
         operands, copies = list(tensors), {}
@@ -68,13 +68,15 @@ class Convert(Detour):
                 )
             operands[index] = copies[key]
         feed = iter(operands)
-        args, kwargs = tree_map_only(RemoteTensor, lambda _: next(feed), (args, dict(kwargs)))
+        args, kwargs = substitute(RemoteTensor, lambda _: next(feed), args, kwargs)
         result = self.schema.op(*args, **kwargs)
         originals = {}
         for index in self.written:
             if index in self.targets:
                 _copy_back(tensors[index], operands[index], name)
                 originals[id(operands[index])] = tensors[index]
+        if not originals:
+            return result
         return tree_map_only(RemoteTensor, lambda t: originals.get(id(t), t), result)
 
 

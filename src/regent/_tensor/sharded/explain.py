@@ -100,6 +100,10 @@ def strict() -> Iterator[None]:
         _strict.remove(token)
 
 
+def is_strict() -> bool:
+    return bool(_strict)
+
+
 def permit(what: str, remedies: Sequence[str]) -> None:
     if _strict:
         advice = "".join(f"\n  {remedy}" for remedy in remedies)

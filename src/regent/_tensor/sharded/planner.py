@@ -48,7 +48,8 @@ class GlobalCall:
     ) -> None:
         self._schema, self._named, self._written = schema, named, written
         self._prediction, self._place = prediction, place
-        found = [(n, x) for n, v in named.items() for x in tree_leaves(v) if isinstance(x, Spec)]
+        listed = [(n, v if isinstance(v, list) else [v]) for n, v in named.items()]
+        found = [(n, x) for n, values in listed for x in values if isinstance(x, Spec)]
         self._specs = [spec for _, spec in found]
         self._current = [sharding_in(place, spec) for spec in self._specs]
         if schema.ignores_values:
@@ -173,12 +174,16 @@ class GlobalCall:
         return [o.storage for o in outputs if tracked and o.storage < len(self._specs)]
 
     def _convert(self, needs: Sequence[Sharding]) -> Convert:
-        place, names = self._place, self._place.grid.names
-        current = [sharding_in(place, spec) for spec in self._specs]
+        current = [sharding_in(self._place, spec) for spec in self._specs]
         targets = {at: need for at, need in enumerate(needs) if need != current[at]}
-        remedies = []
+        remedies = functools.partial(self._remedies, targets)
+        return Convert(self._schema, targets, self._written, self._viewed(), remedies)
+
+    def _remedies(self, targets: Mapping[int, Sharding]) -> list[str]:
+        place, names, remedies = self._place, self._place.grid.names, []
         for at, need in targets.items():
-            spec, now = self._specs[at], current[at]
+            spec = self._specs[at]
+            now = sharding_in(place, spec)
             moves = moves_between(spec, now, need)
             moves += moves_between(spec, need, now) if at in self._written else ()
             if kinds := [collective.kind for collective in traffic_of(moves, spec, place)]:
@@ -188,7 +193,7 @@ class GlobalCall:
                     f"operand {at} is {placements.show(now, names)}, and needs "
                     f"{' and '.join(kinds)}: write .redistribute({changes})"
                 )
-        return Convert(self._schema, targets, self._written, self._viewed(), remedies)
+        return remedies
 
 
 def _aligned(column: Sequence[Spec]) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from regent._rules.sharding.rule import Call, Factors, Pieces, Rule, labels, rule, table
 from regent._rules.sharding.shard import Shard
+from regent._rules.specs import broadcast
 
 _UNTAGGED_BACKWARDS = (
     *("elu_backward", "hardshrink_backward", "hardsigmoid_backward", "hardswish_backward"),
@@ -54,7 +55,7 @@ def _elementwise(call: Call) -> Factors | None:
         named = {name: spec for name, spec in named.items() if name != "buffer" or spec.numel}
         outputs = [spec if spec and spec.numel else None for spec in outputs]
     inputs = {name: spec for name, spec in named.items() if name not in _NUMBERS}
-    shape = tuple(torch.broadcast_shapes(*[spec.shape for spec in inputs.values()]))
+    shape = broadcast([spec.shape for spec in inputs.values()])
     # The tag is also on `equal`, which gives no tensor, and on overloads that reduce.
     if {spec.shape for spec in outputs if spec} != {shape}:
         return None
