@@ -86,7 +86,7 @@ class Handle:
 
 
 class RemoteTensor(torch.Tensor):
-    """One tensor of the same shape on each rank of a mesh. Its methods are in `methods`."""
+    """A tensor whose data is on a mesh. Its methods are in `methods`."""
 
     __module__ = "regent"
     __torch_function__ = torch_private.no_torch_function

@@ -110,6 +110,12 @@ class BoundReshard(BoundCommunication):
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         result: Any = self.template.outputs[0].spec.empty() if self._receives else None
 
+        scratch = torch.empty(0, dtype=self._dtype, device=self._device)
+
+        def buffer(shape: Sequence[int]) -> torch.Tensor:
+            """One for all chunks: allocating each anew would leave holes in the heap."""
+            return scratch.resize_(shape)
+
         def copy(backend: Any = None) -> None:
             for sender, receiver in self._pairs:
                 sent, received = self._overlap(sender, receiver)
@@ -119,15 +125,12 @@ class BoundReshard(BoundCommunication):
                     if sender == receiver:
                         result[target] = operands[0][source]
                     elif sender == self.worker:
-                        piece = operands[0][source].resolve_conj().resolve_neg().contiguous()
+                        piece = operands[0][source]
+                        piece = buffer(piece.shape).copy_(piece)
                         collectives.send(backend, piece, self._members.index(receiver))
                     else:
-                        piece = torch.empty_like(
-                            result[target], memory_format=torch.contiguous_format
-                        )
-                        result[target] = collectives.receive(
-                            backend, piece, self._members.index(sender)
-                        )
+                        piece, peer = buffer(result[target].shape), self._members.index(sender)
+                        result[target] = collectives.receive(backend, piece, peer)
 
         self.groups.run(self.teams, self._device.type, copy) if self.teams else copy()
         if self._receives:

@@ -71,3 +71,8 @@ def test_a_foreach_write_to_a_view_enters_the_gradient(threads):
     torch._foreach_mul_([view], 5)
     view.sum().backward()
     assert regent.gather(leaf.grad).tolist() == [5, 5, 5, 0]
+
+
+def test_a_float16_sum_is_taken_before_it_is_scaled(pair):
+    x = regent.distribute(torch.tensor([100, 100, -100, -99], dtype=torch.float16), pair, dp=S(0))
+    assert (x.sum() * 1024).item() == 1024

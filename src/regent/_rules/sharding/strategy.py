@@ -72,7 +72,12 @@ class Problem:
         self._passes = [Pass(group) for group in groups if group and self._keeps_sums(group)]
 
     def _keeps_sums(self, group: frozenset[int]) -> bool:
-        """A sum survives no conversion but a widening one between floating types."""
+        """A sum survives no conversion but a widening one between floating types.
+
+        Nor is float16 scaled term by term, where a term can overflow although the sum would not.
+        """
+        if any(out is not None and out.dtype == torch.float16 for out in self.call.outputs):
+            return self.call.op.is_view or self.call.name in ("_unsafe_view", "clone")
         pairs = itertools.product([self.call.operands[at].dtype for at in group], self.call.outputs)
         return all(
             out is None

@@ -65,7 +65,7 @@ class Bucket:
         self._totals.append((wrap(total._handle), wrap(target._handle)))
         defer(total._handle.cell, self.finish)
 
-    def start(self) -> None:
+    def start(self, user: object = None) -> None:
         if self.started:
             return
         place, sources, moves = self.place, self._sources, tuple(self._moves)
@@ -88,6 +88,8 @@ class Bucket:
                 place, key, (Plan(template, place.spread, None, collectives=[total.kind]), total)
             )
         plan, traffic = place.plans[key]
+        for source in sources:
+            ready(source._handle.cell)
         (self._ticket,) = plan.issue(sources)
         self._sources, self.started = [], True
         explain.record([traffic], self._reason)
@@ -152,13 +154,16 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
     last = moves[-1]
     if last.kind not in COLLECTIVES:
         return moved(grad, goal, reason)
-    source = moved(grad, last.before, reason) if len(moves) > 1 else grad
+    source = moved(grad, last.before, reason) if len(moves) > 1 or grad._handle.cell.link else grad
+    settle(source)
     state, kind = _gradients.setdefault(place, _Gradients()), kind_of(last, goal)
     if kind not in state.filling or state.filling[kind].started:
         state.filling[kind] = Bucket(place, reason)
         torch_private.after_backward(state.drain)
     result = allocate(place, goal)
     state.filling[kind].add(source, last, result)
+    # Autograd may have handed the same tensor to others, who could write to it before it is read.
+    defer(source._handle.cell, state.filling[kind].start)
     _postpone_accumulation(state.filling[kind], result._handle)
     if state.filling[kind].nbytes >= BUCKET_BYTES:
         state.launch(state.filling.pop(kind))

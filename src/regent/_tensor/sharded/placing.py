@@ -92,6 +92,8 @@ def _map_leaves(function: Callable[[Any], Any], kind: type, obj: Any) -> Any:
 def _place_gradient(goal: Spec, grad: Any) -> Any:
     if not isinstance(grad, RemoteTensor):
         return None
+    if grad.shape != goal.shape:  # The leaf has been reshaped in place since.
+        return None
     require_global(grad, "the gradient of a global leaf")
     if grad.requires_grad:
         return redistributed(grad, goal.sharding or sharding_for(place_of(grad), goal.shape, {}))
