@@ -37,7 +37,9 @@ sweep-sharded: $(READY)
 sweep-rules: $(READY)
 	$(BIN)/python -m tests.sweeps.rules $(ARGS)
 
+# Start-up is timed with bytecode in place, as pip leaves it, even where Python writes none.
 bench: $(READY)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Optional. Without it the benchmark reports Monarch as not measured.
