@@ -76,8 +76,9 @@ class Problem:
 
         Nor is float16 scaled term by term, where a term can overflow although the sum would not.
         """
-        if any(out is not None and out.dtype == torch.float16 for out in self.call.outputs):
-            return self.call.op.is_view or self.call.name in ("_unsafe_view", "clone")
+        only_moves = self.call.op.is_view or self.call.name in ("_unsafe_view", "clone")
+        if not only_moves and any(out and out.dtype == torch.float16 for out in self.call.outputs):
+            return False
         pairs = itertools.product([self.call.operands[at].dtype for at in group], self.call.outputs)
         return all(
             out is None
