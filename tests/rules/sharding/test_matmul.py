@@ -46,8 +46,9 @@ def test_integer_products_split_into_any_sizes():
     ],
 )
 def test_grouped_products_split_experts_and_features(left, right, options):
-    # The kernel has no double precision. Small integers are exact in half.
-    a, b = (torch.randint(-2, 3, shape).half() for shape in (left, right))
+    # The kernel has no double precision. Small integers are exact in bfloat16, through which,
+    # unlike float16, partial sums may pass.
+    a, b = (torch.randint(-2, 3, shape).bfloat16() for shape in (left, right))
     ends = None if len(left + right) == 6 else torch.tensor([3, 3, 10, 16], dtype=torch.int32)
     args = a, b.mT.contiguous().mT, ends
     verdict = validate(aten._grouped_mm.default, args, meshes=[(3,), (2, 2)], most=16)
