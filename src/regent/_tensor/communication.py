@@ -18,6 +18,7 @@ from regent._tensor.checks import check_call, refuse_invariant, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan, remember
+from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor, needs_grad, settle
 
 
@@ -26,10 +27,6 @@ def _check_not_invariant(name: str, tensor: RemoteTensor, axes: Iterable[int]) -
     for axis in axes:
         if state.types[axis] is I:
             refuse_invariant(name, state.place.grid.names[axis])
-
-
-def _place(tensor: RemoteTensor) -> Place:
-    return tensor._handle.cell.state.place
 
 
 # Collectives
@@ -108,7 +105,7 @@ def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatte
     if reduction in ("sum", "avg", "stack"):
         return _Linear.apply(tensor, axes, reduction, scatter)
     reductions.reduced_shape(
-        tensor._handle.spec, _place(tensor).grid.size(axes), reduction, scatter
+        tensor._handle.spec, place_of(tensor).grid.size(axes), reduction, scatter
     )
     local = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
     return local(_Linear.apply(tensor, axes, "stack", scatter), 0)  # type: ignore[operator]
@@ -138,7 +135,7 @@ def reduce_tensor(
         out: Receives the result, and is returned.
         mesh: Deliver the result to this mesh, which may lack the reduced dimensions.
     """
-    place, scatter = _place(self), bool(scatter)
+    place, scatter = place_of(self), bool(scatter)
     grid, axes = place.grid, place.grid.axes(dims)
     wiring, home = None, place
     if mesh is not None:
@@ -182,7 +179,7 @@ def reduce_tensor_(
     self: RemoteTensor, dims: Dims, reduction: str = "sum", scatter: bool = False, out: None = None
 ) -> torch.Tensor:
     """`reduce` in place, for the forms that keep the shape: all-reduce and all-to-all."""
-    axes, scatter = _place(self).grid.axes(dims), bool(scatter)
+    axes, scatter = place_of(self).grid.axes(dims), bool(scatter)
     if out is not None:
         raise ValueError("reduce_ writes to the tensor itself. Use reduce(..., out=...).")
     _check_in_place(self, reduction, scatter)
@@ -319,12 +316,12 @@ class MeshSlice:
 
         Dimensions that only `dest` has broadcast. The result never aliases the source.
         """
-        wiring = _wiring(_place(self._tensor), self._senders, _destination(dest))
+        wiring = _wiring(place_of(self._tensor), self._senders, _destination(dest))
         return _moved(self._tensor, wiring)
 
 
 def all_ranks(tensor: RemoteTensor) -> MeshSlice:
-    return MeshSlice(tensor, _place(tensor).grid)
+    return MeshSlice(tensor, place_of(tensor).grid)
 
 
 # The same, over containers.
@@ -371,7 +368,7 @@ def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = Fa
     distinct: dict[Any, RemoteTensor] = {}  # A state dict lists tied weights as separate aliases.
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, RemoteTensor):
-            handle, place = tensor._handle, _place(tensor)
+            handle, place = tensor._handle, place_of(tensor)
             check_call("reduce_", [("tensor", tensor)], place, [0], per_rank=True)
             _check_in_place(tensor, reduction, bool(scatter))
             size = place.grid.size(place.grid.axes(dims))

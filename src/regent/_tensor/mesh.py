@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 
 from regent._base.grid import Dims, Grid, as_names
+from regent._base.tables import format_table
 from regent._rules.calls import LocalMesh, Signature
 from regent._rules.outputs import fresh
 from regent._rules.specs import CPU, Spec
@@ -184,8 +185,7 @@ class Mesh(Placed):
             status = place.session.fleet_of[worker].losses.get(worker, "running").splitlines()[0]
             cells = (*place.grid.point(worker), worker - place.first_worker, pid, status)
             rows.append([str(cell) for cell in cells])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return format_table(rows)
 
     def stats(self) -> dict[str, Any]:
         """Counters for these workers and all that were started with them.

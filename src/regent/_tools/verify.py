@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from regent._base.grid import Dims
+from regent._base.tables import format_table
 from regent._rules.sharding.placements import Placements
 from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
@@ -83,8 +84,7 @@ class Report:
             figures = [f"{x / (check.size or 1):.1e}" for x in (check.plain, check.mesh)]
             allowed = f"{check.allowed / (check.size or 1):.1e}"
             rows.append((check.what, figures[0], figures[1], allowed, "" if check else "<"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines.append(format_table(rows))
         if wrong[_SHOWN:]:
             lines.append(f"... and {len(wrong) - _SHOWN} more in .gradients")
         return "\n".join([*lines, *self.notes])

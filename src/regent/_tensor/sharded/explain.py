@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from regent._base.errors import RegentError
 from regent._base.source import Site, call_site, steps, user_frame, user_line
+from regent._base.tables import format_table
 
 
 class Traffic(NamedTuple):
@@ -68,8 +69,7 @@ class Explanation(Sequence[Event]):
         for e in sorted(self._events.values(), key=lambda event: -event.seconds):
             figures = (str(e.count), f"{e.bytes:,}", f"{e.seconds * 1e3:.2f}")
             rows.append((e.kind, ",".join(e.axes), *figures, e.reason, e.line))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return format_table(rows)
 
 
 # Process-wide, because backward may run on autograd's own threads.
