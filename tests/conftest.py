@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import regent
+from regent._tensor import draws
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    draws._per_rank_seeds.clear()  # Every test draws the same seeds, for other purposes.
     regent.random.manual_seed(0)
     torch.manual_seed(0)
 

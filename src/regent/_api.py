@@ -2,10 +2,12 @@
 
 import regent.plans as plans
 import regent.random as random
+import regent.spmd as spmd
 from regent._base.errors import (
     RankMismatchError,
     RegentError,
     RemoteError,
+    SpmdTypeError,
     StallWarning,
     WorkerLostError,
 )

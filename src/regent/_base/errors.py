@@ -60,6 +60,18 @@ class RankMismatchError(RegentError, RuntimeError):
     __module__ = "regent"
 
 
+class SpmdTypeError(RegentError, RuntimeError):
+    """A call would give a wrong value or a wrong gradient, by its operands' SPMD types."""
+
+    __module__ = "regent"
+
+
+class RedistributeError(SpmdTypeError):
+    """A collective would leave the shards of a dimension out of order."""
+
+    __module__ = "regent.spmd"
+
+
 class StallWarning(RuntimeWarning):
     """Workers have made no progress for a long time."""
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -52,6 +54,20 @@ def version(tensor: torch.Tensor) -> int:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return int(generator._cdata)  # type: ignore[attr-defined, unused-ignore]
+
+
+is_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What operators see of a tensor inside ``vmap`` and the other transforms."""
+    while is_batched(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_parameter_flagged(tensor: torch.Tensor) -> bool:
@@ -263,6 +279,50 @@ def process_group(rank: int, size: int, backends: dict[str, Any]) -> dist.Proces
     return group
 
 
+def all_gather_single(module: Any) -> Callable[..., Any]:
+    return getattr(module, "all_gather_single", None) or module.all_gather_into_tensor
+
+
+def reduce_scatter_single(module: Any) -> Callable[..., Any]:
+    return getattr(module, "reduce_scatter_single", None) or module.reduce_scatter_tensor
+
+
+def known_groups() -> list[tuple[dist.ProcessGroup, list[int]]]:
+    """The groups that this rank is in, each with its members."""
+    groups = c10d._world.pg_group_ranks.items()
+    return [(group, list(ranks)) for group, ranks in groups if isinstance(group, dist.ProcessGroup)]
+
+
+def group_and_reduction(named: dict[str, Any]) -> tuple[dist.ProcessGroup, str]:
+    """Of a collective operator's arguments. The reduction is ``"sum"`` if it has none."""
+    group = named.get("process_group") or named["group_name"]
+    if isinstance(group, str):
+        group = c10d._resolve_process_group(group)  # type: ignore[arg-type, unused-ignore]
+    elif isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    reduction = named.get("reduce_op", "sum")
+    if not isinstance(reduction, str):
+        reduction = dist.ReduceOp.RedOpType(reduction.op()).name  # type: ignore[call-arg, attr-defined, unused-ignore]
+    return group, reduction.lower()
+
+
+def is_dtensor_class(cls: type) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and issubclass(cls, getattr(module, "DTensor", ()))
+
+
+def is_dtensor(tensor: object) -> bool:
+    return is_dtensor_class(type(tensor))
+
+
+def dtensor_role(function: type) -> str | None:
+    """What one of DTensor's autograd functions is for. None for any other function."""
+    if not function.__module__.startswith("torch.distributed.tensor"):
+        return None
+    roles = {"_FromTorchTensor": "from_local", "_ToTorchTensor": "to_local"}
+    return roles.get(function.__name__, "other")
+
+
 class _PerThreadWorld(threading.local):
     """Stands in for c10d's table of groups, and lets a thread shadow its entries."""
 
@@ -315,8 +375,12 @@ def registered(
 # Autograd and modules
 
 
+#: The number of the backward pass that this thread is running, or -1.
+graph_task: Callable[[], int] = _C._current_graph_task_id
+
+
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return graph_task() >= 0
 
 
 def running_node() -> Any:
@@ -327,6 +391,56 @@ def running_node() -> Any:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, have `callback` run when it has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def around_apply(wrapper: Callable[..., Any]) -> None:
+    """Have ``wrapper(cls, real, args, kwargs)`` run for each ``apply`` of an autograd function.
+
+    It goes beneath ``Function.apply``, because libraries bind that method when they are imported.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(cls, super(base, cls).apply, args, kwargs)
+
+    base.apply = classmethod(apply)
+
+
+def around_backward(check_seeds: Callable[..., None], wrapper: Callable[..., Any]) -> None:
+    """For `backward` and `grad` in every spelling: ``check_seeds(roots, seeds)``, with None for a
+    seed that was left out, and then ``wrapper(engine, *args, **kwargs)`` in place of the engine.
+    """
+    autograd: Any = torch.autograd
+    make_seeds, engine = autograd._make_grads, autograd._engine_run_backward
+
+    @functools.wraps(make_seeds)
+    def checked(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+        check_seeds(roots, seeds)
+        return make_seeds(roots, seeds, *args, **kwargs)
+
+    autograd._make_grads = checked
+    autograd._engine_run_backward = functools.partial(wrapper, engine)
+
+
+def has_gradient_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def module_hooks_behind(function: type) -> list[Callable[..., Any]] | None:
+    """If `function` is being applied to install a module's backward hooks, those hooks."""
+    if function is not torch.nn.modules._functions.BackwardHookFunction:
+        return None
+    frame: Any = sys._getframe()
+    while frame and not isinstance(frame.f_locals.get("self"), torch.utils.hooks.BackwardHook):
+        frame = frame.f_back
+    owner = frame and frame.f_locals["self"]
+    hooks = [*owner.user_hooks, *owner.user_pre_hooks] if owner else []
+    return [getattr(hook, "hook", hook) for hook in hooks]
+
+
+def only_saves(function: type) -> bool:
+    """Whether `function` is activation checkpointing's way to keep its inputs."""
+    return function.__name__ == "_NoopSaveInputs"
 
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -75,6 +75,12 @@ class Record:
     failures: dict[int, Failure] = field(default_factory=dict)
     replies: dict[int, dict[int, Any]] = field(default_factory=dict)
     lost_worker: int | None = None
+
+
+def _commands(record: Record) -> Iterator[tuple[int, Effects, list[Any]]]:
+    """Several objects may stand for one storage, and then they name one of them as `root`."""
+    for position, (_, _, effects, storages, _) in enumerate(record.entries):
+        yield position, effects, [getattr(storage, "root", None) or storage for storage in storages]
 
 
 #: Marks, during a look ahead, a storage whose writer some rank has yet to acknowledge.
@@ -163,7 +169,7 @@ class Ledger:
         for record in self.log.values():
             if not losses and record.lost_worker is None:
                 continue
-            for position, (_, _, effects, storages, _) in enumerate(record.entries):
+            for position, effects, storages in _commands(record):
                 cause = next(filter(None, (losses.get(storages[i]) for i in effects.reads)), None)
                 if record.lost_worker is not None:
                     cause = Cause((record.seq, position), lost_worker=record.lost_worker)
@@ -187,7 +193,7 @@ class Ledger:
     def _walk(
         self, record: Record, poison: MutableMapping[Any, Any], out: list[Outcome], final: bool
     ) -> None:
-        for position, (_, _, effects, storages, _) in enumerate(record.entries):
+        for position, effects, storages in _commands(record):
             if record.waiting:
                 for index in effects.writes:
                     poison[storages[index]] = _IN_DOUBT

@@ -80,6 +80,36 @@ def predict(
     return None
 
 
+def output_specs(
+    schema: Schema, prediction: Prediction | None, operands: Sequence[Spec]
+) -> list[Spec | None] | None:
+    """What the call returns, as rules count it. One that returns nothing gives its first list."""
+    if prediction is None:
+        return None
+    if prediction.result is None:
+        return list(operands) if schema.by_position else []
+    specs = [output.spec for output in prediction.outputs]
+    written = [prediction.resized.get(index, spec) for index, spec in enumerate(operands)]
+    return [
+        (written if slot.is_operand else specs)[slot.position] if isinstance(slot, Slot) else None
+        for slot in torch_private.tree_leaves(prediction.result)
+    ]
+
+
+def predicted_specs(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Spec | None] | None:
+    """`output_specs` of a call that writes, without running it."""
+    named = schema.named(args, kwargs)
+    listed = [(name, v if isinstance(v, list) else [v]) for name, v in named.items()]
+    found = [(name, x) for name, values in listed for x in values if isinstance(x, Spec)]
+    specs, names = [spec for _, spec in found], schema.written(args, kwargs)
+    if names == {"self"} and not schema.changes_view:
+        return [spec for name, spec in found if name == "self"]
+    written = [index for index, (name, _) in enumerate(found) if name in names]
+    return output_specs(schema, predict(schema, args, kwargs, written), specs)
+
+
 def _call(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], make: Any
 ) -> tuple[list[torch.Tensor], Any]:

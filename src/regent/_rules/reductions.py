@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+
 import torch
 
-from regent._base.grid import Grid
+from regent._rules.checking.operands import Violation
 from regent._rules.specs import Spec
-from regent._rules.types import Types, varying_on
+from regent._rules.types import EQUAL, Axis, I, Kinds, P, R, V
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "stack")
 
@@ -46,7 +48,64 @@ def _check_dtype(dtype: torch.dtype, reduction: str) -> None:
         raise TypeError(f"{dtype} has no order, so it has no {reduction!r}")
 
 
-def reduced_types(types: Types, grid: Grid, axes: tuple[int, ...], scatter: bool) -> Types:
-    """R on the reduced axes, or V when each rank keeps a different piece."""
-    reduced = varying_on(grid.shape, axes if scatter else ())
-    return tuple(reduced[axis] if axis in axes else kind for axis, kind in enumerate(types))
+def reduced_kinds(
+    kinds: Kinds, axes: Sequence[Axis], reduction: str, scatter: bool, needs_grad: bool
+) -> Kinds:
+    """R on the reduced axes, or V when each rank keeps a different piece. Raises `Violation`."""
+    for axis, kind in kinds.by_axis.items():
+        is_linear = reduction in ("sum", "avg") or (reduction == "stack" and axis not in axes)
+        if kind is P and not (is_linear or kinds.blank):
+            raise Violation(
+                axis,
+                [0],
+                f"{{call}} takes the {reduction} of {{0}}, which is Partial on axis {{axis}}.",
+                "Each rank holds one term of a sum, and only the sum of the terms means anything.",
+            )
+    for axis in axes:
+        kind = kinds.declared(axis) or V
+        if kind in EQUAL and reduction == "sum" and not kinds.blank:
+            raise Violation(
+                axis,
+                [0],
+                f"{{call}} sums {{0}} over axis {{axis}}, where it is {kind.value}.",
+                "Every rank holds all of it already, so it would be counted once for each rank.",
+            )
+        if kind is I and needs_grad:
+            raise _loses_gradient(axis)
+    # Where nothing was declared and nothing is differentiated, nothing is known but equality.
+    is_loose = not (scatter or needs_grad)
+    loose = [axis for axis in axes if is_loose and kinds.declared(axis) in (None, V)]
+    result = kinds.declare(dict.fromkeys(axes, V if scatter else R))
+    return result.but(loose=result.loose.union(loose), blank=False, pinned=needs_grad)
+
+
+def sent_kinds(
+    kinds: Kinds, whole: Collection[Axis], kept: Collection[Axis], blank: Kinds, needs_grad: bool
+) -> Kinds:
+    """The types of a copy on a mesh whose constants are `blank`. Raises `Violation`.
+
+    All ranks along the axes `whole` send, and the destination has the axes `kept` too.
+    """
+    for axis, kind in kinds.by_axis.items():
+        if axis not in whole and kind is P:
+            raise Violation(
+                axis,
+                [0],
+                "{call} sends from only some ranks of axis {axis}, where {0} is Partial.",
+                "Each rank holds one term of a sum, and the others would be left out.",
+            )
+        if axis not in whole and kind is I and needs_grad:
+            raise _loses_gradient(axis)
+    carried = {axis: kind for axis, kind in kinds.by_axis.items() if axis in kept}
+    loose = [axis for axis in blank.loose if axis not in carried or axis in kinds.loose]
+    by_axis = {**blank.by_axis, **carried}
+    return Kinds(by_axis, () if needs_grad else loose, kinds.means, pinned=needs_grad)
+
+
+def _loses_gradient(axis: Axis) -> Violation:
+    return Violation(
+        axis,
+        [0],
+        "{call} uses {0}, which is Invariant on axis {axis}, differently on each rank.",
+        "Each rank would get only its own part of the gradient, and nothing would add them up.",
+    )

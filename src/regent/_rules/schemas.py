@@ -62,10 +62,23 @@ class Schema:
         self.returns: list[Any] = schema.returns
         #: Whether it returns nothing but the arguments that it writes.
         self.returns_operands = all(r.alias_info and r.alias_info.is_write for r in self.returns)
+        self.may_write = self.name in _UPDATES_STATISTICS or any(
+            argument.alias_info and argument.alias_info.is_write for argument in self.arguments
+        )
         self.composite = torch_private.is_composite(op)
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         #: Whether its tensor argument serves only as a pattern of shape and dtype.
         self.ignores_values = self.name.endswith("_like") or self.name.startswith("new_")
+        self.leaves_empty = self.is_aten and "empty" in self.name.split("_")
+        #: Whether its result is zeros or uninitialised.
+        self.makes_blank = self.leaves_empty or (
+            self.is_aten and not {"zero", "zeros"}.isdisjoint(self.name.split("_"))
+        )
+        #: Whether it changes the shape or the storage of its first argument, and no value.
+        self.changes_view = torch.Tag.inplace_view in op.tags
+        self.is_view = op.is_view or self.changes_view
+        #: Whether each position of its lists is a call of its own.
+        self.by_position = self.name.startswith(("_foreach_", *_OPTIMIZERS))
         self.pointwise = self.name.startswith("_foreach_") or self._is_pointwise()
         #: By name and by position: whether a number given there travels with each call
         #: instead of being part of the plan.

@@ -33,6 +33,11 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def overlap(a: range | None, b: range) -> bool:
+    """Whether two stretches of one storage share a byte. None is all of it."""
+    return a is None or (a.start < b.stop and b.start < a.stop)
+
+
 def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     """The shape that `shapes` broadcast to. Raises `ValueError` if there is none."""
     sizes = []

@@ -74,6 +74,14 @@ class ReduceTemplate(Template):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CoordinateTemplate(Template):
+    """Each rank's coordinates on `axes`, combined row-major."""
+
+    grid: Grid
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class TransferTemplate(Template):
     """Each receiver gets the sum of what is sent to it, which is zeros if nothing is."""
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+import functools
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, ClassVar, TypeAlias
 
 
 class View(enum.Enum):
@@ -19,48 +20,123 @@ class View(enum.Enum):
 class AxisType(enum.Enum):
     """How a tensor's pieces relate along one mesh axis."""
 
-    R = "equal on every rank of the axis"
-    I = "equal on every rank, each of which has the whole gradient"  # noqa: E741
-    P = "terms of a sum over the axis"
-    V = "free to differ between the ranks of the axis"
+    R = "Replicate"
+    I = "Invariant"  # noqa: E741
+    P = "Partial"
+    V = "Varying"
 
     def __repr__(self) -> str:
         return self.name
 
     __str__ = __repr__
 
+    def backward_type(self) -> AxisType:
+        """The type of the gradient."""
+        return P if self is R else R if self is P else self
+
 
 R, I, V, P = AxisType.R, AxisType.I, AxisType.V, AxisType.P  # noqa: E741
+#: The types whose data is the same on every rank of the axis.
+EQUAL = (R, I)
 
-#: One type per mesh axis.
-Types: TypeAlias = tuple[AxisType, ...]
-
-
-def varying_on(shape: tuple[int, ...], axes: Iterable[int]) -> Types:
-    """V on `axes` of a mesh of this shape, R elsewhere. An axis of size 1 cannot vary."""
-    chosen = set(axes)
-    return tuple(V if axis in chosen and size > 1 else R for axis, size in enumerate(shape))
+#: A dimension's name on remote tensors, and a `MeshAxis` on plain ones. Never of size 1.
+Axis: TypeAlias = Hashable
 
 
-def varying_axes(types: Types) -> tuple[int, ...]:
-    return tuple(axis for axis, kind in enumerate(types) if kind is V)
+class Kinds:
+    """A type for each axis, and what else a tensor shares with its views. Interned."""
+
+    __slots__ = ("blank", "by_axis", "constant", "loose", "means", "partial", "pinned", "severed")
+    by_axis: Mapping[Axis, AxisType]
+    #: Axes on which nothing was declared. R and V there only say whether the data may differ.
+    loose: frozenset[Axis]
+    #: V axes on which each rank holds the mean of its own shard.
+    means: frozenset[Axis]
+    #: It is zeros or uninitialised, which suits any type.
+    blank: bool
+    #: It is R on the axes that it does not list.
+    constant: bool
+    #: Autograd has used it, so the type of a gradient depends on these types.
+    pinned: bool
+    #: An in-place collective retyped it after autograd had used it.
+    severed: bool
+    #: Whether it is P on some axis.
+    partial: bool
+
+    _interned: ClassVar[dict[tuple[Any, ...], Kinds]] = {}
+
+    def __new__(
+        cls,
+        by_axis: Mapping[Any, AxisType],
+        loose: Iterable[Axis] = (),
+        means: Iterable[Axis] = (),
+        blank: bool = False,
+        constant: bool = False,
+        pinned: bool = False,
+        severed: bool = False,
+    ) -> Kinds:
+        means = frozenset(axis for axis in means if by_axis.get(axis) is V)
+        fields = (frozenset(loose), means, blank, constant, pinned, severed)
+        key = (frozenset(by_axis.items()), *fields)
+        if (self := cls._interned.get(key)) is None:
+            self = super().__new__(cls)
+            self.by_axis, self.partial = dict(by_axis), P in by_axis.values()
+            self.loose, self.means, self.blank, self.constant, self.pinned, self.severed = fields
+            self = cls._interned.setdefault(key, self)
+        return self
+
+    def __repr__(self) -> str:
+        return f"{{{', '.join(f'{axis}: {kind}' for axis, kind in self.by_axis.items())}}}"
+
+    def on(self, axis: Axis) -> AxisType | None:
+        return self.by_axis.get(axis, R if self.constant else None)
+
+    def declared(self, axis: Axis) -> AxisType | None:
+        return None if axis in self.loose else self.by_axis.get(axis)
+
+    def axes(self, *kinds: AxisType) -> list[Axis]:
+        return [axis for axis, kind in self.by_axis.items() if kind in kinds]
+
+    def but(self, **changes: Any) -> Kinds:
+        fields = {name: getattr(self, name) for name in self.__slots__ if name != "partial"}
+        return Kinds(**(fields | changes))
+
+    def declare(self, types: Mapping[Any, AxisType]) -> Kinds:
+        return self.but(by_axis={**self.by_axis, **types}, loose=self.loose - set(types))
+
+    @functools.cache  # noqa: B019
+    def used(self) -> Kinds:
+        """After a differentiable use. Where nothing was declared, each rank owns its copy."""
+        return self.declare(dict.fromkeys(self.loose, V)).but(blank=False, pinned=True)
+
+    def loosened(self) -> Kinds:
+        """Only what is known of the data."""
+        by_axis = {axis: R if kind in EQUAL else V for axis, kind in self.by_axis.items()}
+        return Kinds(by_axis, loose=by_axis, blank=self.blank)
+
+    @functools.cache  # noqa: B019
+    def gradient(self) -> Kinds:
+        return Kinds({axis: kind.backward_type() for axis, kind in self.used().by_axis.items()})
 
 
-def join(operands: Iterable[Types]) -> Types:
-    """The types of an ordinary operator's result: it varies wherever an operand does."""
-    columns = zip(*operands, strict=True)
-    return tuple(V if V in column else I if I in column else R for column in columns)
+UNTYPED = Kinds({})
+#: Of a Python number.
+CONSTANT = Kinds({}, constant=True)
 
 
-def join_for_autograd(operands: Sequence[Types], needs_grad: Sequence[bool]) -> Types | int:
-    """`join`, or the first axis on which a differentiable I meets what would need its gradient
-    summed. An I that needs no gradient counts as R beside an R that does.
+def widest(operands: Iterable[Kinds]) -> Kinds:
+    """The types of what is computed from `operands`, where nothing is checked.
+
+    So it is in backward, whose operators break the forward rules. The result is equal on the
+    ranks only if every operand is, and a pending sum stays visible until it meets V.
     """
-    result = list(join(operands))
-    for axis, column in enumerate(zip(*operands, strict=True)):
-        differentiable = {kind for kind, wanted in zip(column, needs_grad, strict=True) if wanted}
-        if I in differentiable and (V in column or R in differentiable):
-            return axis
-        if R in differentiable and result[axis] is I:
-            result[axis] = R
-    return tuple(result)
+    operands = list(operands)
+    by_axis, loose = {}, set()
+    for axis in dict.fromkeys(axis for kinds in operands for axis in kinds.by_axis):
+        column = [kinds.on(axis) for kinds in operands]
+        if kind := next(kind for kind in (V, None, P, I, R) if kind in column):
+            by_axis[axis] = kind
+            sources = (kinds for kinds in operands if kind in EQUAL or kinds.on(axis) is kind)
+            if all(axis in kinds.loose or kinds is CONSTANT for kinds in sources):
+                loose.add(axis)
+    return Kinds(by_axis, loose, constant=all(kinds.constant for kinds in operands))

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from regent._base.source import steps
-from regent._base.torch_private import Op, dispatch_is_plain
+from regent._base.torch_private import Op, dispatch_is_plain, graph_task
 from regent._rules.writes import schema_of
+from regent._spmd.ambient import here
 from regent._tensor.activation import MeshMode
 from regent._tensor.checks import last_refusal
 from regent._tensor.dispatch import default_dtype, grad_enabled, issue_simple
@@ -52,7 +53,8 @@ def _forward(inherited: Operator, op: Op | None) -> Operator:
             # These are the keys that `dispatch.run` builds, so it has made the plan, or will.
             a, kind, plan = self._handle, type(other), None
             state = a.cell.state
-            key = (schema, None, grad_enabled(), default_dtype(), a.spec, state, False)
+            ambient = (grad_enabled(), default_dtype(), here.stance, graph_task() < 0)
+            key = (schema, None, *ambient, a.spec, state, False)
             if kind is RemoteTensor:
                 if not other.requires_grad:
                     b = other._handle

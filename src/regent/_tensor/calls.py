@@ -200,7 +200,7 @@ class Request:
         if any(output.spec.device == CUDA for output in outputs):
             require_gpus(place)
         cells = [operand._handle.cell for operand in operands]
-        results = create(outputs, operands, cells, state)
+        results = create(outputs, operands, cells, [state])
         # If the call fails, an output that views an operand can only be poisoned along with it.
         viewed = {output.storage for output in outputs if output.storage < len(operands)}
         writes = (*viewed.union(signature.writes), *new_storages(outputs, len(operands)))

@@ -8,7 +8,6 @@ from typing import NoReturn
 
 import torch
 
-from regent._base.errors import RegentError
 from regent._base.source import Site, full_site, user_line
 from regent._rules.types import View
 from regent._tensor.places import Place
@@ -123,10 +122,3 @@ def require_gpus(place: Place) -> None:
             f"the workers of {place} have no GPUs. Keep the tensor on the CPU, or start the mesh "
             "with device='cuda' on a machine that has one for each worker."
         )
-
-
-def refuse_invariant(name: str, axis: str) -> NoReturn:
-    raise RegentError(
-        f"{name} uses a tensor that is I over {axis!r} differently on each rank, so its gradient "
-        f"would have to be summed, and I says that it must not be. Use to_local({axis}=R)."
-    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,68 +11,60 @@ import torch
 from regent._base.grid import Dims, Grid
 from regent._base.torch_private import tree_leaves, tree_map_only
 from regent._rules import reductions
+from regent._rules.checking.operands import Operand, Typed, Violation, severed
 from regent._rules.outputs import fresh
-from regent._rules.templates import ReduceTemplate, TransferTemplate
-from regent._rules.types import I, View, varying_axes, varying_on
-from regent._tensor.checks import check_call, refuse_invariant, require_gpus
+from regent._rules.templates import TransferTemplate
+from regent._rules.types import Kinds, P, R, V, View
+from regent._spmd import converting, reports
+from regent._spmd.ambient import enforcing, unchecked
+from regent._spmd.settings import Trusted
+from regent._tensor import collectives
+from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan, remember
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor, needs_grad, settle
+from regent._tensor.typed import REMOTE
 
 
-def _check_not_invariant(name: str, tensor: RemoteTensor, axes: Iterable[int]) -> None:
-    state = tensor._handle.cell.state
-    for axis in axes:
-        if state.types[axis] is I:
-            refuse_invariant(name, state.place.grid.names[axis])
+def _typed(name: str, tensor: RemoteTensor, rule: Callable[[Kinds, bool], Kinds]) -> Kinds | None:
+    """The types that `rule` gives the result, or None where nothing is checked."""
+    if tensor._handle.cell.state.view is View.GLOBAL or not enforcing():
+        return None
+    operand, setup = REMOTE.operand(tensor, "the tensor"), REMOTE.setup(tensor)
+    differentiable = setup.needs_grad(operand)
+
+    def judge(operands: Sequence[Operand]) -> Kinds:
+        kinds = operands[0].kinds
+        if kinds.severed and differentiable:
+            raise severed(0)
+        return rule(kinds.used() if differentiable else kinds, differentiable)
+
+    try:
+        kinds = judge([operand])
+    except Violation as violation:
+        raise reports.error(violation, name, [tensor], [operand], judge, setup) from None
+    if differentiable:
+        REMOTE.use(tensor, operand.kinds.used())
+    return kinds
 
 
 # Collectives
 
 
-def _collective(
-    tensor: RemoteTensor,
-    axes: tuple[int, ...],
-    reduction: str,
-    scatter: bool,
-    in_place: bool = False,
-) -> RemoteTensor:
-    settle(tensor)
-    handle = tensor._handle
-    state, whole = handle.cell.state, in_place and handle.covers_storage
-    place, key = (
-        state.place,
-        ("reduce", handle.spec, state, axes, reduction, scatter, in_place, whole),
+def _reduced_kinds(
+    tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool
+) -> Kinds | None:
+    names = place_of(tensor).names_of(axes)
+    return _typed(
+        "reduce",
+        tensor,
+        lambda k, grad: reductions.reduced_kinds(k, names, reduction, scatter, grad),
     )
-    plan = place.plans.get(key)
-    if plan is None:
-        grid, name = place.grid, reductions.collective_kind(reduction, scatter)
-        check_call(name, [("tensor", tensor)], place, [0] * in_place, per_rank=True)
-        shape = reductions.reduced_shape(handle.spec, grid.size(axes), reduction, scatter)
-        after = place.state(
-            View.PER_RANK, reductions.reduced_types(state.types, grid, axes, scatter)
-        )
-        template = ReduceTemplate(
-            name=name,
-            operand_count=1,
-            outputs=() if in_place else (fresh(handle.spec.with_shape(shape), 1),),
-            reads=(0,),
-            writes=(0,) if in_place else (),
-            grid=grid,
-            axes=axes,
-            reduction=reduction,
-            scatter=scatter,
-        )
-        retypes = {0: after if whole else place.joined([state, after])} if in_place else {}
-        plan = Plan(template, after, None, retypes=retypes, collectives=(name,))
-        remember(place, key, plan)
-    outputs = plan.issue([tensor])
-    return tensor if in_place else outputs[0]
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Trusted):
     """Sums and stacks. All-reduce and all-to-all are their own adjoints, and all-gather and
     reduce-scatter are each other's.
     """
@@ -81,7 +73,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, tensor: Any, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
         ctx.call = (axes, reduction, scatter)
         ctx.set_materialize_grads(False)
-        return _collective(tensor, axes, reduction, scatter)
+        return collectives.issue(tensor, axes, reduction, scatter)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
@@ -99,16 +91,20 @@ class _Linear(torch.autograd.Function):
 
 
 def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
+    spec, grid = tensor._handle.spec, place_of(tensor).grid
+    reductions.reduced_shape(spec, grid.size(axes), reduction, scatter)
+    kinds = _reduced_kinds(tensor, axes, reduction, scatter)
     if not needs_grad(tensor):
-        return _collective(tensor, axes, reduction, scatter)
-    _check_not_invariant("reduce", tensor, axes)
-    if reduction in ("sum", "avg", "stack"):
-        return _Linear.apply(tensor, axes, reduction, scatter)
-    reductions.reduced_shape(
-        tensor._handle.spec, place_of(tensor).grid.size(axes), reduction, scatter
-    )
-    local = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
-    return local(_Linear.apply(tensor, axes, "stack", scatter), 0)  # type: ignore[operator]
+        result = collectives.issue(tensor, axes, reduction, scatter)
+    elif reduction in ("sum", "avg", "stack"):
+        result = _Linear.apply(tensor, axes, reduction, scatter)
+    else:
+        local = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
+        with unchecked():
+            result = local(_Linear.apply(tensor, axes, "stack", scatter), 0)  # type: ignore[operator]
+    if kinds is not None:
+        REMOTE.assign(result, Typed(kinds), "reduces it", [tensor])
+    return result
 
 
 def reduce_tensor(
@@ -165,14 +161,7 @@ def _check_in_place(tensor: RemoteTensor, reduction: str, scatter: bool) -> None
         raise RuntimeError(
             "a leaf that requires grad cannot be reduced in place. Use torch.no_grad()."
         )
-    spec = tensor._handle.spec
-    if not spec.dense and any(
-        n > 1 and not s for n, s in zip(spec.shape, spec.strides, strict=True)
-    ):
-        raise RuntimeError(
-            "several elements of this tensor are a single memory location, so it cannot be "
-            "reduced in place. Clone it first."
-        )
+    collectives.check_in_place(tensor)
 
 
 def reduce_tensor_(
@@ -184,10 +173,37 @@ def reduce_tensor_(
         raise ValueError("reduce_ writes to the tensor itself. Use reduce(..., out=...).")
     _check_in_place(self, reduction, scatter)
     if needs_grad(self):
-        return self.copy_(_reduced(self, axes, reduction, scatter))
-    _collective(self, axes, reduction, scatter, in_place=True)
+        result = _reduced(self, axes, reduction, scatter)
+        is_pending = self._handle.cell.kinds.partial
+        return converting.copy_back(REMOTE, self, result) if is_pending else self.copy_(result)
+    typed = _overwritten(self, axes, reduction, scatter)
+    collectives.issue(self, axes, reduction, scatter, in_place=True)
     torch.autograd.graph.increment_version(self)
+    if typed is not None:
+        REMOTE.assign(self, typed, "reduces it")
     return self
+
+
+def _overwritten(
+    tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool
+) -> Typed | None:
+    """The types after a reduction in place. None if they may stay as they are."""
+    operand, names = REMOTE.operand(tensor, "the tensor"), place_of(tensor).names_of(axes)
+    kinds = _reduced_kinds(tensor, axes, reduction, scatter)
+    if kinds is None:
+        kinds = operand.kinds.declare(dict.fromkeys(names, V if scatter else R))
+        return Typed(kinds) if operand.covers else None
+    is_shared = not operand.covers or REMOTE.rivals(tensor) or operand.kinds.pinned
+    if is_shared and not scatter and P not in map(operand.kinds.on, names):
+        # Equal values are valid under the types that it has. A leaf's may be forgotten.
+        is_free = operand.covers and not REMOTE.rivals(tensor) and kinds.loose >= set(names)
+        return Typed(kinds) if is_free else None
+    try:
+        return converting.overwritten(REMOTE, tensor, operand, Typed(kinds))
+    except Violation as violation:
+        if scatter and not operand.kinds.pinned and operand.kinds.loose >= set(names):
+            return None  # The rest was undeclared, and becomes V with it.
+        raise reports.error(violation, "reduce_", [tensor], [operand]) from None
 
 
 # Transfers
@@ -200,16 +216,22 @@ class _Wiring:
     source: Place
     destination: Place
     edges: tuple[tuple[int, int], ...]
-    #: The dimensions whose types carry over, or None if the result may vary on every axis.
+    #: The dimensions that the senders and the destination share. None in the adjoint.
     kept: tuple[str, ...] | None
+    #: Those of the source along which every rank sends.
+    whole: tuple[str, ...] = ()
 
     def result_state(self, state: State) -> State:
+        """What is known of the data, whatever its types."""
         place = self.destination
         if self.kept is None:
             return place.varying
-        varying = {self.source.grid.names[axis] for axis in varying_axes(state.types)}
-        axes = [place.grid.axis(name) for name in varying.intersection(self.kept)]
-        return place.state(View.PER_RANK, varying_on(place.grid.shape, axes))
+        return place.state(View.PER_RANK, self.result_kinds(state.kinds.loosened(), False))
+
+    def result_kinds(self, kinds: Kinds, needs_grad: bool) -> Kinds:
+        blank = self.destination.constant.kinds
+        kept = [name for name in self.kept or () if name in blank.by_axis]
+        return reductions.sent_kinds(kinds, self.whole, kept, blank, needs_grad)
 
 
 def _destination(mesh: object) -> Place:
@@ -236,7 +258,8 @@ def _wiring(source: Place, senders: Grid, destination: Place) -> _Wiring:
     kept = tuple(name for name in senders.names if name in grid.names)
     axes = [grid.axis(name) for name in kept]
     edges = tuple((senders.workers[grid.index(worker, axes)], worker) for worker in grid.workers)
-    remember(source, key, wiring := _Wiring(source, destination, edges, kept))
+    whole = tuple(name for name in kept if senders.sizes[name] == source.grid.sizes[name])
+    remember(source, key, wiring := _Wiring(source, destination, edges, kept, whole))
     return wiring
 
 
@@ -279,7 +302,7 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
     return plan.issue([tensor])[0]
 
 
-class _Transfer(torch.autograd.Function):
+class _Transfer(Trusted):
     @staticmethod
     def forward(ctx: Any, tensor: Any, wiring: _Wiring) -> Any:
         ctx.wiring = wiring
@@ -292,10 +315,11 @@ class _Transfer(torch.autograd.Function):
 
 
 def _moved(tensor: RemoteTensor, wiring: _Wiring) -> Any:
-    if not needs_grad(tensor):
-        return _transfer(tensor, wiring)
-    _check_not_invariant("to_mesh", tensor, range(len(wiring.source.grid.shape)))
-    return _Transfer.apply(tensor, wiring)
+    kinds = _typed("to_mesh", tensor, wiring.result_kinds)
+    result = _Transfer.apply(tensor, wiring) if needs_grad(tensor) else _transfer(tensor, wiring)
+    if kinds is not None:
+        REMOTE.assign(result, Typed(kinds, tensor._handle.partition), "sends it", [tensor])
+    return result
 
 
 class MeshSlice:

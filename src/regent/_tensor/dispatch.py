@@ -14,19 +14,20 @@ import torch
 from regent._base import torch_private
 from regent._base.limits import BATCH_COMMANDS
 from regent._base.source import call_site
-from regent._base.torch_private import make_wrapper, tree_leaves
+from regent._base.torch_private import graph_task, make_wrapper, tree_leaves
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Resize as ResizeStorage
 from regent._rules.schemas import Schema, substitute
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
+from regent._spmd.ambient import here
 from regent._tensor import draws
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
-from regent._tensor.plans import Plan, assemble, remember
+from regent._tensor.plans import Plan, assemble, remember, retype
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.detours import Detour, write_in_turn
 from regent._tensor.sharded.mirrors import addressable, any_mirrored
@@ -80,7 +81,7 @@ def run(
 
     `extra` is whatever else the outcome depends on. `shift` moves a view's offset.
     """
-    key = [schema, extra, grad_enabled(), default_dtype()]
+    key = [schema, extra, grad_enabled(), default_dtype(), here.stance, graph_task() < 0]
     tensors: list[RemoteTensor] = []
     scalars: list[Any] = []
     for value, runtime in zip(args, schema.runtime):  # noqa: B905
@@ -144,8 +145,12 @@ def issue_simple(plan: Plan, operands: Sequence[Any], cells: list[Cell]) -> Any:
     if route.blocked or len(route.queue) >= BATCH_COMMANDS:
         route.wait()
     id_, cell = new_id(), Cell(plan.state, plan.nbytes)
+    site = call_site(3)
+    if lineage := plan.lineage:
+        heir = lineage.heir
+        cell.origins = cells[heir].origins if heir >= 0 else lineage.trace(cells, site)
     cells.append(cell)
-    route.queue.append((route, (plan.id, id_, *operands), plan.effects, cells, call_site(3)))
+    route.queue.append((route, (plan.id, id_, *operands), plan.effects, cells, site))
     result = make_wrapper(*plan.simple)  # type: ignore[misc]
     result._handle = Handle(id_, plan.spec, cell, 0)
     return result
@@ -204,7 +209,9 @@ def _run_unplanned(
     request = Request(str(schema), path, args, kwargs, place, plan.random, takes_global=True)
     targets = [tensors[index] for index in plan.written]
     written = [i for i, t in enumerate(request.tensors) if any(t is target for target in targets)]
-    result, _ = request.observe(plan.state, written)
+    result, _ = request.observe(plan.outcome.states[0], written)
+    cells = [tensor._handle.cell for tensor in tensors]
+    retype(cells, plan.outcome.retypes.items(), plan.written, call_site())
     for output in tree_leaves(result):  # The kernel may have resized an ``out=`` operand.
         for target in targets:
             if isinstance(output, RemoteTensor) and output._handle.cell is target._handle.cell:
@@ -248,5 +255,8 @@ def resize(tensor: RemoteTensor, spec: Spec) -> RemoteTensor:
     if spec.nbytes and needed > cell.nbytes:
         effects = Effects("resize_", place.grid, reads=(0,), writes=(0,))
         place.route.send(ResizeStorage(handle.id, needed), effects, (cell,), call_site())
-        cell.nbytes, cell.state = needed, place.joined([cell.state])
+        cell.nbytes, cell.state = (
+            needed,
+            cell.state.but(kinds=cell.kinds.but(blank=False), known=False),
+        )
     return rebind(tensor, as_strided(tensor, spec.shape, spec.strides))

@@ -13,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 from regent._base import torch_private
 from regent._rules.specs import CPU
 from regent._rules.templates import Seeding
-from regent._rules.types import varying_axes
+from regent._rules.types import V
 from regent._tensor.places import Place, State
 from regent._tensor.session import Session
 
@@ -92,13 +92,13 @@ def per_rank_axes(place: Place) -> tuple[int, ...]:
     return () if dims is None else place.grid.axes(dims)
 
 
-def seeding(place: Place, operands: Sequence[State]) -> tuple[Seeding, State]:
-    """How ranks must seed a draw that involves `operands`, and the state of its result."""
-    grid, state = place.grid, place.joined(operands, per_rank_axes(place))
+def seeding(place: Place, operands: Sequence[State]) -> tuple[Seeding, tuple[int, ...]]:
+    """How ranks must seed a draw that involves `operands`, and the axes on which it makes V."""
+    grid, asked = place.grid, per_rank_axes(place)
     salts = installed.salts.on(place)
     salted = [
         axis
         for axis in range(len(grid.shape) if salts else 0)
         if any(salts.get(w) != salts.get(grid.group(w, (axis,))[0]) for w in grid.workers)
     ]
-    return Seeding(grid, varying_axes(state.types), salts), place.joined([state], salted)
+    return Seeding(grid, place.joined(operands, asked).positions(V), salts), (*asked, *salted)

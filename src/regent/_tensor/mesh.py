@@ -17,6 +17,7 @@ from regent._rules.outputs import fresh
 from regent._rules.specs import CPU, Spec
 from regent._tensor.activation import Activation, activations, active_place
 from regent._tensor.calls import Placed, ProcessGroup, Request
+from regent._tensor.collectives import coordinate
 from regent._tensor.places import Place
 from regent._transport import payload
 
@@ -118,8 +119,7 @@ class Mesh(Placed):
 
     def rank(self, dims: Dims | None = None, *more: str) -> torch.Tensor:
         """Each rank's coordinate, as a remote int64 scalar. Several names combine row-major."""
-        grid, axes = self._place.grid, self._axes(dims, more)
-        return self._numbers([grid.index(worker, axes) for worker in grid.workers], axes)
+        return coordinate(self._place, self._axes(dims, more), CPU)
 
     @property
     def ranks(self) -> dict[str, torch.Tensor]:
@@ -132,12 +132,8 @@ class Mesh(Placed):
         """Each rank's position among all the workers that were started with it."""
         place = self._place
         numbers = [worker - place.first_worker for worker in place.grid.workers]
-        return self._numbers(numbers, range(len(self.names)))
-
-    def _numbers(self, numbers: list[int], axes: Sequence[int]) -> torch.Tensor:
-        place = self._place
         request = Request("rank", _own_number, (self, numbers), {}, place, random=False)
-        return request.send(_INDEX, _ONE_TENSOR, place.joined([], axes))
+        return request.send(_INDEX, _ONE_TENSOR, place.joined([], range(len(self.names))))
 
     def process_group(self, dims: Dims) -> ProcessGroup:
         """A handle that, passed to a remote function, becomes the `torch.distributed` group of

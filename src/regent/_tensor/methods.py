@@ -18,16 +18,18 @@ from regent._protocol.ledger import Effects
 from regent._protocol.messages import Drop
 from regent._rules.sharding import placements
 from regent._rules.sharding.placements import Placement
+from regent._spmd.declarations import get_local_type
 from regent._tensor import arithmetic, communication, operators, reads
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import State
-from regent._tensor.sharded import crossing, origins, placing
+from regent._tensor.sharded import crossing, placing
 from regent._tensor.sharded.mirrors import Mirror
 from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor, outdate, rebind, settle
+from regent._tensor.windows import Pieces
 
 del operators  # Importing it connects the dispatcher.
 
@@ -90,25 +92,28 @@ class _Methods(RemoteTensor):
     @property
     def dropped(self) -> bool:
         cell = self._handle.cell
-        if isinstance(cell.link, Mirror | crossing.Pieces):
+        if isinstance(cell.link, Mirror | Pieces):
             return bool(cell.link.base.dropped)  # type: ignore[attr-defined]
         return cell.state.dropped_at is not None
 
     def drop(self) -> None:
         """Free this tensor and its aliases now. Using any of them afterwards is an error."""
         cell = self._handle.cell
-        if isinstance(cell.link, Mirror | crossing.Pieces):
+        if isinstance(cell.link, Mirror | Pieces):
             cell.link.base.drop()  # type: ignore[attr-defined]
-            if isinstance(cell.link, crossing.Pieces):
+            if isinstance(cell.link, Pieces):
                 return  # Its memory may be the base's, which the workers cannot drop twice.
         elif cell.link is None and cell.state.place.route.usable:
             settle(self)  # A collective may be about to write to it.
         state, route = cell.state, cell.state.place.route
         if state.dropped_at is None:
-            outdate(cell)  # So that a use of a follower finds its base dropped.
-            cell.state = State(state.place, state.view, state.types, dropped_at=full_site())
-            command = Drop(self._handle.id) if cell.handles > 1 else self._handle.id
-            route.queue.append((route, command, Effects("drop", creates=-cell.handles), (), None))
+            cells = list(cell.kin or [cell])
+            for each in cells:
+                outdate(each)  # So that a use of a follower finds its base dropped.
+                each.state = State(each.state.place, state.view, each.kinds, dropped_at=full_site())
+            count = sum(each.handles for each in cells)
+            command = Drop(self._handle.id) if count > 1 else self._handle.id
+            route.queue.append((route, command, Effects("drop", creates=-count), (), None))
 
     # Reading
 
@@ -259,8 +264,6 @@ class _Methods(RemoteTensor):
         """Some backward formulas call factories, so a mesh has to be active."""
         if type(gradient) is torch.Tensor and not gradient.requires_grad:
             gradient = _beside(self, gradient)  # Or it could become a leaf's ``.grad`` as it is.
-        if not placing.is_global(self):
-            origins.check_result(self, is_loss=gradient is None)
         with Activation(active_place() or self._handle.cell.state.place):
             torch.Tensor.backward(self, gradient, *args, **kwargs)
 
@@ -300,9 +303,14 @@ _install()
 
 
 def type_of(tensor: torch.Tensor) -> dict[str, Placement]:
-    """``{axis: type}``: R, I or V for a per-rank tensor, and R, P or ``S(d)`` for a global one."""
+    """``{axis: type}``: R, I, V or P for a per-rank tensor, and R, P or ``S(d)`` for a global one.
+
+    A plain tensor has the types that `regent.spmd` has given it.
+    """
     if not isinstance(tensor, RemoteTensor):
-        raise TypeError(f"type_of takes a remote tensor, got a {type(tensor).__name__}")
+        if isinstance(tensor, torch.Tensor) and (types := get_local_type(tensor)):
+            return {str(axis): kind for axis, kind in types.items()}
+        raise TypeError(f"type_of takes a remote or a typed tensor, got a {type(tensor).__name__}")
     state = tensor._handle.cell.state
     if placing.is_global(tensor):
         return placements.placements_of(sharding_of(tensor), state.place.grid.names)

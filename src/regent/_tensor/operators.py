@@ -21,6 +21,7 @@ from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
 from regent._tensor.tensor import RemoteTensor, rebind, wrap
+from regent._tensor.verdicts import replaces
 
 aten = torch.ops.aten
 
@@ -175,9 +176,19 @@ def _check_factorisation(info: RemoteTensor, *args: Any, **kwargs: Any) -> None:
             aten._linalg_check_errors(value, *args, **kwargs)
 
 
+def _plainly(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    return run(schema, args, kwargs)
+
+
+def _replaces(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """A target that is overwritten whole may take other types than one that is in part."""
+    tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, RemoteTensor)]
+    return run(schema, args, kwargs, extra=tuple([t._handle.covers_cell for t in tensors]))
+
+
 def _foreach_in_place(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
-    result = run(schema, args, kwargs)
+    result = (_replaces if replaces(schema) else _plainly)(schema, args, kwargs, mode)
     if isinstance(args[0][0] if args[0] else None, RemoteTensor):
         torch.autograd.graph.increment_version(args[0])
     return result
@@ -223,6 +234,8 @@ def _choose(op: Op) -> tuple[Schema, Handler | None]:
         handler = _in_place_view(schema)
     elif schema.name.startswith("_foreach_") and schema.name.endswith("_"):
         handler = _foreach_in_place
+    elif replaces(schema):
+        handler = _replaces
     elif schema.random or "device" in schema.runtime_names:
         handler = _creates
     return _handlers.setdefault(id(op), (schema, handler))

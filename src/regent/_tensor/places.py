@@ -6,13 +6,13 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from regent._base.grid import Grid, mask_of
 from regent._base.source import Site
-from regent._rules.types import Types, View, join, varying_on
+from regent._rules.types import Axis, AxisType, Kinds, R, V, View, widest
 from regent._tensor.fleets import Fleet
 from regent._tensor.routes import HOUSEKEEPING, Route
 from regent._tensor.session import Session
@@ -55,7 +55,7 @@ class State:
 
     place: Place
     view: View
-    types: Types
+    kinds: Kinds
     #: The storage holds one element, and the controller has its value.
     known: bool = False
     #: Its data is not there yet, or out of date. No plan has such a state in its key.
@@ -65,12 +65,24 @@ class State:
     dropped_at: Site = None
 
     def but(self, **changes: Any) -> State:
-        flags: dict[str, Any] = {
+        fields: dict[str, Any] = {
+            "view": self.view,
+            "kinds": self.kinds,
             "known": self.known,
             "pending": self.pending,
             "read_only": self.read_only,
         }
-        return self.place.state(self.view, self.types, **(flags | changes))
+        return self.place.state(**(fields | changes))
+
+    @property
+    def types(self) -> tuple[AxisType, ...]:
+        """One for each dimension of the mesh. An axis of size 1 is R."""
+        return tuple(self.kinds.by_axis.get(name, R) for name in self.place.grid.names)
+
+    def positions(self, *kinds: AxisType) -> tuple[int, ...]:
+        """The axes on which it has one of these types. None for a constant, which is equal."""
+        listed = () if self.view is View.CONSTANT else enumerate(self.types)
+        return tuple(axis for axis, kind in listed if kind in kinds)
 
 
 class Place:
@@ -89,10 +101,13 @@ class Place:
         self.first_worker = min(fleet.grid.workers[0] for fleet in self.route.fleets)
         self.plans: dict[Any, Any] = {}
         self._states: dict[tuple[Any, ...], State] = {}
-        self.constant = self.state(View.CONSTANT, varying_on(grid.shape, ()))
+        #: The axes that types are told on.
+        self.axes = self.names_of(range(len(grid.shape)))
+        self.constant = self.state(View.CONSTANT, Kinds(dict.fromkeys(self.axes, R), self.axes))
         #: Of a global tensor, whose placement is in its spec.
-        self.spread = self.state(View.GLOBAL, self.constant.types)
-        self.varying = self.state(View.PER_RANK, varying_on(grid.shape, range(len(grid.shape))))
+        self.spread = self.state(View.GLOBAL, self.constant.kinds)
+        #: Of data that nothing is known about.
+        self.varying = self.state(View.PER_RANK, Kinds(dict.fromkeys(self.axes, V), self.axes))
 
     @classmethod
     def of(cls, grid: Grid, crews: Sequence[Crew]) -> Place:
@@ -115,6 +130,9 @@ class Place:
         listed = ", ".join(map(str, numbers[:8])) + (", ..." if len(numbers) > 8 else "")
         return f"Mesh({self.grid})" if whole else f"Mesh({self.grid}) on processes [{listed}]"
 
+    def names_of(self, axes: Iterable[int]) -> tuple[Axis, ...]:
+        return tuple(self.grid.names[axis] for axis in axes if self.grid.shape[axis] > 1)
+
     def derive(self, grid: Grid) -> Place:
         return Place.of(grid, self.crews)
 
@@ -127,22 +145,23 @@ class Place:
     def state(
         self,
         view: View,
-        types: Types,
+        kinds: Kinds,
         known: bool = False,
         pending: bool = False,
         read_only: str | None = None,
     ) -> State:
-        key = (view, types, known, pending, read_only)
+        key = (view, kinds, known, pending, read_only)
         return self._states.get(key) or self._states.setdefault(key, State(self, *key))
 
     def joined(self, states: Sequence[State], varying: Sequence[int] = ()) -> State:
-        """The state of what is computed from `states`, and besides may vary along `varying`."""
+        """The state of what is computed, unchecked, from `states`, and varies along `varying`."""
         if any(state.view is View.GLOBAL for state in states):
             return self.spread
-        types = join([varying_on(self.grid.shape, varying), *(state.types for state in states)])
+        own = self.constant.kinds.declare(dict.fromkeys(self.names_of(varying), V))
+        kinds = widest([own, *(state.kinds for state in states)])
         constant = not varying and all(state.view is View.CONSTANT for state in states)
-        return self.state(View.CONSTANT if constant else View.PER_RANK, types)
+        return self.state(View.CONSTANT if constant else View.PER_RANK, kinds)
 
     @functools.cached_property
     def known(self) -> State:
-        return self.state(View.CONSTANT, self.constant.types, known=True)
+        return self.constant.but(known=True)

@@ -18,15 +18,17 @@ from regent._rules.sharding.local import Share
 from regent._rules.sharding.templates import ShardedOpTemplate
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._rules.templates import Hole, OpTemplate, Seeding
-from regent._rules.types import I, join_for_autograd
+from regent._rules.types import View
+from regent._spmd.settings import Lineage
 from regent._tensor import draws
 from regent._tensor.activation import in_global_view
-from regent._tensor.checks import check_call, refuse_invariant, require_gpus
+from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan
 from regent._tensor.sharded.detours import Detour
 from regent._tensor.sharded.planner import GlobalCall
-from regent._tensor.tensor import RemoteTensor, needs_grad
+from regent._tensor.tensor import RemoteTensor
+from regent._tensor.verdicts import Outcome, type_per_rank
 from regent._transport import payload
 
 NUMBERS = (int, float, bool, complex)
@@ -35,7 +37,7 @@ NUMBERS = (int, float, bool, complex)
 class Observe(NamedTuple):
     """The outputs depend on the data, so the call has to be run and waited for."""
 
-    state: State
+    outcome: Outcome
     written: tuple[int, ...]
     random: bool
 
@@ -63,14 +65,14 @@ def plan_call(
     states = [handle.cell.state for handle in handles]
     kwargs = _on_the_workers(kwargs, place)
 
-    seeding, state = _result_state(schema, args, kwargs, [t for _, t in named], place)
     dataless = substitute(RemoteTensor, lambda tensor: tensor._handle.spec, args, kwargs)
     prediction = predict(schema, dataless[0], dataless[1], written)
     if prediction is not None and prediction.resized:
         return Resize(prediction.resized)
     if prediction is not None and not prediction.outputs and not written and schema.returns:
         return Answer(prediction.result)
-    share = None
+    seeding, outcome = _outcome(schema, args, kwargs, place, written, prediction)
+    state, share = outcome.states[0], None
     if state is place.spread and handles:
         call = GlobalCall(schema, schema.named(*dataless), written, prediction, place)
         choice = call.plan(random=seeding is not None)
@@ -78,13 +80,13 @@ def plan_call(
             return choice
         share = choice
     if prediction is None:
-        return Observe(state, written, seeding is not None)
+        return Observe(outcome, written, seeding is not None)
     outputs = prediction.outputs if share is None else _spread(prediction, share)
     if schema.name in ("select", "slice", "as_strided"):
         outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
 
     known = _stays_known(schema, [h.spec for h in handles], states, outputs, written, state)
-    retypes = {} if known else _retypes(place, states, handles, outputs, written, state)
+    retypes = _retypes(outcome, handles, outputs, known)
     overwrites = [index for index in written if schema.overwrites(named[index][0])]
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
@@ -94,7 +96,7 @@ def plan_call(
         and share is None
         and _hides_default_dtype(schema, args, kwargs, named, prediction)
     ):
-        return Observe(state, written, seeding is not None)  # Such a call carries the default.
+        return Observe(outcome, written, seeding is not None)  # Such a call carries the default.
     body = torch_private.custom_op_body(
         schema.op, (handles[0].spec.device if handles else CPU).type
     )
@@ -119,43 +121,43 @@ def plan_call(
     )
     return Plan(
         template,
-        place.known if known else state,
+        state.but(known=known),
         prediction.result,
         retypes=retypes,
         overwrites=overwrites,
         seeded=seeding is not None,
         known=known,
+        states=outcome.states if len(outcome.states) > 1 else (),
+        lineage=outcome.lineage,
     )
 
 
-def _result_state(
+def _outcome(
     schema: Schema,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    tensors: Sequence[Any],
     place: Place,
-) -> tuple[Seeding | None, State]:
-    """How the call draws, if it does, and the view and types of what it makes."""
+    written: Sequence[int],
+    prediction: Prediction | None,
+) -> tuple[Seeding | None, Outcome]:
+    """How the call draws, if it does, and the views and types that it leaves."""
+    tensors: list[Any] = [tensor for _, tensor in schema.operands(args, kwargs)]
     states = [tensor._handle.cell.state for tensor in tensors]
     if schema.name.startswith("new_") and tuple(args[1]) != tensors[0].shape:
-        return None, place.joined([], draws.per_rank_axes(place))  # Only the dtype is inherited.
+        states = []  # Only the dtype is inherited.
     is_random = schema.draws(args, kwargs)
     if place.joined(states) is place.spread:
-        return Seeding(place.grid, (), {}) if is_random else None, place.spread
-    seeding = None
-    if is_random:
-        seeding, state = draws.seeding(place, states)
-    else:
-        state = place.joined(states, () if states else draws.per_rank_axes(place))
-    if not states and state is place.constant and in_global_view() and _is_sizeable(args):
-        return seeding, place.spread
-    if any(I in operand.types for operand in states):
-        wanted = [needs_grad(tensor) and not schema.ignores_values for tensor in tensors]
-        types = join_for_autograd([state.types, *(s.types for s in states)], [False, *wanted])
-        if isinstance(types, int):
-            refuse_invariant(str(schema), place.grid.names[types])
-        state = place.state(state.view, types)
-    return seeding, state
+        retypes = {at: place.spread for at in written if states[at] is not place.spread}
+        return Seeding(place.grid, (), {}) if is_random else None, Outcome([place.spread], retypes)
+    seeding, varying = draws.seeding(place, states) if is_random else (None, ())
+    if states:
+        return seeding, type_per_rank(schema, args, kwargs, place, prediction, varying)
+    state = place.joined([], varying or draws.per_rank_axes(place))
+    if not tensors and state is place.constant and in_global_view() and _is_sizeable(args):
+        return seeding, Outcome([place.spread], {})
+    lineage = Lineage.of(state.kinds, [], "makes it for each rank")
+    state = state.but(kinds=state.kinds.but(blank=schema.makes_blank))
+    return seeding, Outcome([state], {}, lineage if lineage.sources else None)
 
 
 def _is_sizeable(args: Sequence[Any]) -> bool:
@@ -193,7 +195,8 @@ def _stays_known(
     """Whether the call takes and gives only one-element constants, such as Adam's step count."""
     new = [output for output in outputs if output.storage >= len(specs)]
     return (
-        state is state.place.constant
+        state.view is View.CONSTANT
+        and not state.kinds.pinned
         and schema.is_aten
         and not schema.random
         and bool(new or written)
@@ -206,19 +209,15 @@ def _stays_known(
 
 
 def _retypes(
-    place: Place,
-    states: Sequence[State],
-    handles: Sequence[Any],
-    outputs: Sequence[Output],
-    written: Sequence[int],
-    state: State,
+    outcome: Outcome, handles: Sequence[Any], outputs: Sequence[Output], known: bool
 ) -> dict[int, State]:
-    after = {index: place.joined([states[index], state]) for index in written}
+    states = [handle.cell.state for handle in handles]
+    after = {index: state.but(known=known) for index, state in outcome.retypes.items()}
     for spec, storage, _, _ in outputs:
         # A view that reinterprets the bits would misread a value kept on the controller.
         is_known = storage < len(states) and states[storage].known
         if is_known and (spec.dtype != handles[storage].spec.dtype or spec.conj or spec.neg):
-            after.setdefault(storage, place.constant)
+            after.setdefault(storage, states[storage].but(known=False))
     return {index: new for index, new in after.items() if new is not states[index]}
 
 

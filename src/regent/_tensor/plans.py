@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import itertools
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from regent._base.limits import MAX_PLANS
-from regent._base.source import call_site
+from regent._base.source import Site, call_site
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Define
+from regent._rules.checking import local
+from regent._rules.checking.operands import Violation
 from regent._rules.inference import Slot
 from regent._rules.templates import Template
+from regent._spmd import reports
+from regent._spmd.ambient import enforcing
+from regent._spmd.settings import FIRST_USE, Lineage
 from regent._tensor.places import Place, Resident, State
 from regent._tensor.routes import HOUSEKEEPING, Route
 from regent._tensor.tensor import (
@@ -40,18 +45,24 @@ class Plan:
         collectives: Sequence[str] = (),
         seeded: bool = False,
         known: bool = False,
+        states: Sequence[State] = (),
+        lineage: Lineage | None = None,
     ) -> None:
         self.outputs = outputs = template.outputs
-        #: Of the new storages.
-        self.state = state
+        #: Of the new storages. If they differ, they take `states` in turn.
+        self.state, self.states = state, states or (state,)
+        #: Where the outputs' declared types come from.
+        self.lineage = lineage
+        self.name = template.name
         self.result = result
-        #: The states that writes leave their operands in, where that is a change.
+        #: The states that it leaves its operands in, where that is a change.
         self.retypes = tuple((retypes or {}).items())
         self.writes = template.writes
         #: Whether an output is partial in a way that has to be completed at once.
         self.unfinished = any(
             how != "sum" for o in outputs if o.spec.sharding for _, how in o.spec.sharding.partial
         )
+        self._communicates = bool(collectives)
         self.route = route or state.place.route
         self.seeded = seeded
         #: Whether the controller computes the result too.
@@ -71,7 +82,7 @@ class Plan:
         #: The arguments of the wrapper, for the commonest case: one new tensor and nothing else.
         self.simple: tuple[Any, ...] | None = None
         if result == Slot(0) and not (
-            viewed or template.writes or seeded or known or self.unfinished
+            viewed or template.writes or seeded or known or self.unfinished or self.retypes
         ):
             ((self.spec, _, offset, self.nbytes),) = outputs
             if not (offset or self.spec.conj or self.spec.neg):
@@ -101,23 +112,55 @@ class Plan:
         """
         handles = [operand._handle for operand in operands]
         cells: list[Cell] = [handle.cell for handle in handles]
+        for index in self.writes:
+            if cells[index].kin and notify and not self._communicates:
+                self._guard_rivals(operands, index)
         outputs = self.outputs
         if shift:
             outputs = (outputs[0]._replace(offset=outputs[0].offset + shift),)
-        results = create(outputs, operands, cells, self.state) if outputs else []
+        results = create(outputs, operands, cells, self.states) if outputs else []
         out = results[0]._handle.id if len(results) == 1 else [r._handle.id for r in results]
         effects = self.effects
         for index in self.overwrites:
             if not handles[index].covers_storage:
                 effects = self.partial_effects
         command = (self.id, out, *[handle.id for handle in handles], *scalars)
-        self.route.send(command, effects, cells, call_site(3))
-        for index, state in self.retypes:
-            cells[index].state = state
+        site = call_site(3)
+        self.route.send(command, effects, cells, site)
+        retype(cells, self.retypes, self.writes, site)
+        if self.lineage and len(cells) > len(handles):
+            origins = self.lineage.trace(cells, site)
+            for cell in cells[len(handles) :]:
+                cell.origins = origins
         for index in self.writes:
-            if (cells[index].link or cells[index].followers) and notify:
+            cell = cells[index]
+            if (cell.link or cell.followers or cell.kin) and notify:
                 after_write(operands[index])
         return results
+
+    def _guard_rivals(self, operands: Sequence[RemoteTensor], index: int) -> None:
+        handle = operands[index]._handle
+        before = handle.cell.state
+        after = dict(self.retypes).get(index, before)
+        rivals = [cell.kinds for cell in handle.rivals() if cell.state.place is before.place]
+        try:
+            local.require_unshared(index, before.kinds, after.kinds, rivals)
+            if len(rivals) < len(handle.rivals()) and after.types != before.types:
+                local.require_unshared(index, before.kinds, after.kinds, [before.kinds])
+        except Violation as violation:
+            if enforcing():
+                raise reports.error(violation, self.name.split(".")[1], operands) from None
+
+
+def retype(
+    cells: Sequence[Cell], retypes: Iterable[tuple[int, State]], writes: Sequence[int], site: Site
+) -> None:
+    for index, state in retypes:
+        cell, before = cells[index], cells[index].state.kinds
+        if state.kinds.by_axis != before.by_axis or state.kinds.loose != before.loose:
+            note = "writes to it" if index in writes else FIRST_USE
+            cell.origins = Lineage.of(state.kinds, [before], note).trace([cell], site)
+        cell.state = state
 
 
 def assemble(result: Any, outputs: Sequence[Any], operands: Sequence[Any]) -> Any:

@@ -17,7 +17,9 @@ from regent._base.limits import check_message_size
 from regent._base.source import full_site
 from regent._protocol.ledger import Cause, Effects
 from regent._rules.sharding.templates import piece_of
-from regent._rules.types import varying_axes
+from regent._rules.types import P, V
+from regent._spmd.ambient import enforcing
+from regent._spmd.numbers import partial_read
 from regent._tensor import reports
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
@@ -121,7 +123,7 @@ def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool
             return {grid.workers[0]: handle.known_value().clone()}, True
     if handle.spec.sharding is not None:
         return {grid.workers[0]: whole_value(tensor).result()}, True
-    workers = grid.group(grid.workers[0], varying_axes(state.types))
+    workers = grid.group(grid.workers[0], state.positions(V, P))
     values = fetch(state.place, workers, [tensor], lambda rows: [v for (v,) in rows]).result()
     with torch_private.no_dispatch():
         same = all(_identical(values[0], value) for value in values[1:])
@@ -134,6 +136,8 @@ def _identical(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def agreed_value(tensor: RemoteTensor) -> torch.Tensor:
     """The plain value of `tensor`, which must be the same on every rank."""
+    if (kinds := tensor._handle.cell.kinds).partial and enforcing():
+        raise partial_read(tensor, kinds, "item" if tensor.numel() == 1 else "tolist")
     values, same = distinct_values(tensor)
     first = next(iter(values.values()))
     if same:

@@ -18,43 +18,49 @@ import torch
 
 from regent._base import torch_private
 from regent._base.torch_private import make_wrapper
+from regent._rules.checking.operands import Partition
 from regent._rules.outputs import Output
-from regent._rules.specs import Spec
+from regent._rules.specs import Spec, overlap
+from regent._rules.types import EQUAL, Kinds, View, widest
+from regent._spmd.settings import Origins
 from regent._tensor.places import State, new_id
 from regent._tensor.routes import FREE
 
 
 class Cell:
-    """One storage. The ledger knows storages by these objects."""
+    """One storage under one set of types. The ledger knows storages by these objects.
 
-    __slots__ = (
-        "__weakref__",
-        "followers",
-        "handles",
-        "link",
-        "nbytes",
-        "prepare",
-        "state",
-        "value",
-    )
+    A cast shares its operand's memory under a new cell. The cells of one storage are kin.
+    """
 
     #: The one element, while `state.known`.
     value: torch.Tensor
     #: Brings the data up to date, while `state.pending`. It is given the tensor that needs it.
-    prepare: Callable[[RemoteTensor], None] | None
+    prepare: Callable[[RemoteTensor], None] | None = None
+    #: Told of writes to this storage.
+    link: Link | None = None
+    #: Storages that a write to this one outdates.
+    followers: weakref.WeakSet[Cell] | None = None
+    origins: Origins = {}
+    kin: weakref.WeakSet[Cell] | None = None
+    #: The first of its kin, which stands for all of them in the ledger.
+    root: Cell | None = None
+    #: The bytes that its types describe. None for all.
+    extent: range | None = None
 
     def __init__(self, state: State, nbytes: int) -> None:
         self.state = state
         self.nbytes = nbytes
         self.handles = 0
-        #: Told of writes to this storage.
-        self.link: Link | None = None
-        #: Storages that a write to this one outdates.
-        self.followers: weakref.WeakSet[Cell] | None = None
+
+    @property
+    def kinds(self) -> Kinds:
+        return self.state.kinds
 
 
 class Handle:
-    __slots__ = ("cell", "id", "offset", "spec")
+    #: Which axes shard each dimension, where a declaration or global mode has said.
+    partition: Partition = None
 
     def __init__(self, id_: int, spec: Spec, cell: Cell, offset: int) -> None:
         self.id = id_
@@ -79,6 +85,21 @@ class Handle:
     @property
     def covers_storage(self) -> bool:
         return self.spec.dense and self.spec.nbytes == self.cell.nbytes
+
+    @property
+    def extent(self) -> range:
+        return range(self.offset, self.offset + self.spec.nbytes)
+
+    @property
+    def covers_cell(self) -> bool:
+        """Whether it is all of the memory that its types describe."""
+        extent = self.cell.extent
+        return self.covers_storage if extent is None else self.spec.dense and extent == self.extent
+
+    def rivals(self) -> list[Cell]:
+        """The other live cells over its memory."""
+        others = [cell for cell in self.cell.kin or () if cell is not self.cell and cell.handles]
+        return [cell for cell in others if overlap(cell.extent, self.extent)]
 
     def known_value(self) -> torch.Tensor:
         """A plain view of the value that the controller holds."""
@@ -130,15 +151,33 @@ def rebind(tensor: RemoteTensor, source: RemoteTensor) -> RemoteTensor:
     return tensor
 
 
+def rehome(handle: Handle, state: State) -> Cell:
+    """Move a new handle, which no wrapper shares yet, to a cell of its own."""
+    old, cell = handle.cell, Cell(state, handle.cell.nbytes)
+    cell.origins, cell.extent = old.origins, handle.extent
+    if old.link is None:
+        cell.root, cell.kin = old.root or old, old.kin or weakref.WeakSet([old])
+        old.kin = cell.kin
+        cell.kin.add(cell)
+    old.handles, cell.handles, handle.cell = old.handles - 1, 1, cell
+    return cell
+
+
 def create(
-    outputs: Sequence[Output], operands: Sequence[RemoteTensor], cells: list[Cell], state: State
+    outputs: Sequence[Output],
+    operands: Sequence[RemoteTensor],
+    cells: list[Cell],
+    states: Sequence[State],
 ) -> list[RemoteTensor]:
-    """Wrappers for a command's outputs. Appends the new storages to the operands' `cells`."""
+    """Wrappers for a command's outputs. Appends the new storages to the operands' `cells`.
+
+    They take `states` in turn.
+    """
     results: list[RemoteTensor] = []
     bases = list(operands)
     for spec, storage, offset, nbytes in outputs:
         if storage == len(cells):
-            cells.append(Cell(state, nbytes))
+            cells.append(Cell(states[len(results) % len(states)], nbytes))
             results.append(wrap(Handle(new_id(), spec, cells[storage], offset)))
             bases.append(results[-1])
         else:
@@ -218,5 +257,13 @@ def outdate(cell: Cell) -> None:
 def after_write(tensor: RemoteTensor) -> None:
     cell = tensor._handle.cell
     outdate(cell)
+    for rival in tensor._handle.rivals():
+        # A checked write that would falsify its types has been refused. Any other widens them.
+        kinds = rival.kinds.but(blank=False)
+        if rival.state.place is cell.state.place:
+            broken = [a for a in kinds.axes(*EQUAL) if cell.kinds.on(a) not in EQUAL]
+            kinds = widest([kinds, cell.kinds]) if broken else kinds
+        view = View.PER_RANK if cell.state.view is not View.CONSTANT else rival.state.view
+        rival.state = rival.state.but(view=view, kinds=kinds, known=False)
     if cell.link is not None:
         cell.link.written(tensor)

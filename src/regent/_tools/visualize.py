@@ -21,7 +21,7 @@ import torch
 from regent._base.grid import Grid
 from regent._rules.sharding import layout, placements
 from regent._rules.sharding.layout import Cut, MeshShape, Sharding
-from regent._rules.types import View, varying_axes
+from regent._rules.types import P, V, View
 from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor
 
@@ -77,7 +77,7 @@ def visualize(tensor: torch.Tensor) -> Drawing:
         )
     grid, sharding = place_of(tensor).grid, sharding_of(tensor)
     state = tensor._handle.cell.state
-    varying = varying_axes(state.types)
+    varying = state.positions(V, P)
     kind = str(tensor.dtype).removeprefix("torch.") + placements.show(sharding, grid.names)
     title = f"{'per-rank ' * (state.view is View.PER_RANK)}{kind} on {place_of(tensor)}"
     tables = _tables(sharding, grid) if tensor.numel() else []

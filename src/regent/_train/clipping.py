@@ -18,7 +18,7 @@ from regent._rules.calls import LocalMesh, Signature
 from regent._rules.outputs import fresh
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import Spec
-from regent._rules.types import P, View, varying_axes
+from regent._rules.types import P, V, View
 from regent._tensor.activation import Activation
 from regent._tensor.calls import Request
 from regent._tensor.mesh import Mesh
@@ -86,7 +86,7 @@ def _grouped(parameters: Iterable[torch.Tensor]) -> tuple[list[Any], Groups]:
             continue
         state = grad._handle.cell.state
         per_rank = state.view is View.PER_RANK
-        if per_rank and (axes := varying_axes(state.types)):
+        if per_rank and (axes := state.positions(V, P)):
             names = tuple(state.place.grid.names[axis] for axis in axes)
             raise TypeError(
                 f"the gradient of parameter {index} is per-rank and may differ along {names}, and "

@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from regent._base import torch_private
@@ -22,6 +21,7 @@ from regent._protocol.ledger import Effects
 from regent._protocol.messages import Resize
 from regent._rules.sharding import layout
 from regent._rules.sharding.layout import Sharding
+from regent._spmd.settings import Trusted
 from regent._tensor.sharded.buckets import Bucket, kind_of
 from regent._tensor.sharded.redistribution import (
     allocate,
@@ -188,7 +188,7 @@ def _gone(tensor: object) -> None:
     )
 
 
-class _Gather(torch.autograd.Function):
+class _Gather(Trusted):
     """Gradients pass through as they are. The leaves' own hooks reduce and scatter them."""
 
     @staticmethod

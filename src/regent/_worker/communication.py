@@ -11,11 +11,22 @@ from typing import Any
 
 import torch
 
-from regent._rules.templates import ReduceTemplate, Template, TransferTemplate
+from regent._rules.templates import CoordinateTemplate, ReduceTemplate, Template, TransferTemplate
 from regent._transport import collectives
 from regent._transport.groups import Groups, Members
 from regent._worker.binding import Bound, Command
 from regent._worker.values import Values, require_memory
+
+
+class BoundCoordinate(Bound):
+    template: CoordinateTemplate
+
+    def __init__(self, template: CoordinateTemplate, values: Values, groups: Groups) -> None:
+        super().__init__(template, values, groups.worker)
+        self._index = template.grid.index(self.worker, template.axes)
+
+    def run(self, command: Command) -> None:
+        self.values.by_id[command[1]] = self.template.outputs[0].spec.empty().fill_(self._index)
 
 
 class BoundCommunication(Bound):

@@ -19,12 +19,12 @@ from regent._protocol import messages
 from regent._protocol.messages import Batch, Beat, Done, Failure
 from regent._rules.outputs import fresh
 from regent._rules.sharding import templates as sharded
-from regent._rules.templates import OpTemplate, ReduceTemplate, TransferTemplate
+from regent._rules.templates import CoordinateTemplate, OpTemplate, ReduceTemplate, TransferTemplate
 from regent._transport import payload
 from regent._transport.groups import Groups
 from regent._worker import redistribution
 from regent._worker.binding import Bound, BoundOp, Command
-from regent._worker.communication import BoundReduce, BoundTransfer
+from regent._worker.communication import BoundCoordinate, BoundReduce, BoundTransfer
 from regent._worker.functions import Invocation, adopt
 from regent._worker.process_groups import failed_at
 from regent._worker.resharding import BoundReshard
@@ -33,6 +33,7 @@ from regent._worker.values import Values, require_memory
 
 _BINDERS: dict[type, Callable[[Any, Values, Groups], Bound]] = {
     OpTemplate: lambda template, values, groups: BoundOp(template, values, groups.worker),
+    CoordinateTemplate: BoundCoordinate,
     ReduceTemplate: BoundReduce,
     TransferTemplate: BoundTransfer,
     sharded.ShardedOpTemplate: BoundShardedOp,

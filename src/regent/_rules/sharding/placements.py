@@ -35,6 +35,10 @@ class S:
     def __repr__(self) -> str:
         return f"S({self.dim})" if self.groups == 1 else f"S({self.dim}, groups={self.groups})"
 
+    def backward_type(self) -> S:
+        """The type of the gradient."""
+        return self
+
 
 Placement: TypeAlias = S | AxisType
 Placements: TypeAlias = Mapping[str, Placement]

@@ -100,6 +100,10 @@ class Factors:
     rewrite: Callable[[Shard], Mapping[str, Any]] | None = None
     #: ``local(shard, args)`` runs in place of the kernel. `args` is by name, with shards in it.
     local: Callable[[Shard, dict[str, Any]], Any] | None = None
+    #: The labels whose splitting `local` is there to handle. The kernel alone would get it wrong.
+    assisted: Collection[Any] = ()
+    #: The labels that the kernel averages over, so that on a shard it gives that shard's mean.
+    averaged: Collection[Any] = ()
     #: If an operand arrives split on one of these labels, `pieces` runs instead. It takes the
     #: arguments by name and is written with other operators, on whole tensors.
     pieces_for: Collection[Any] = ()

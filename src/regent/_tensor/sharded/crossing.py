@@ -13,22 +13,27 @@ from typing import Any
 
 import torch
 
-from regent._base.source import call_site, full_site
+from regent._base.errors import SpmdTypeError
+from regent._base.source import Site, call_site, user_line
 from regent._base.torch_private import tree_flatten, tree_unflatten
-from regent._protocol.ledger import Effects
+from regent._rules.checking.conversions import local_type
+from regent._rules.checking.operands import Operand, Partition, Typed, Violation, partition_of
 from regent._rules.outputs import fresh
 from regent._rules.sharding import placements as placing
 from regent._rules.sharding.layout import Sharding
 from regent._rules.sharding.placements import Placement, Placements, S
 from regent._rules.sharding.templates import CrossTemplate, piece_of
 from regent._rules.specs import Spec
-from regent._rules.types import AxisType, I, P, R, Types, V, View
+from regent._rules.types import EQUAL, AxisType, I, Kinds, P, R, V, View
+from regent._spmd import gradients, reports
+from regent._spmd.ambient import enforcing
+from regent._spmd.settings import Trusted
 from regent._tensor.activation import Activation
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
-from regent._tensor.places import State
+from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan, remember
-from regent._tensor.sharded import explain, origins
+from regent._tensor.sharded import explain
 from regent._tensor.sharded.placing import (
     as_global,
     is_global,
@@ -43,28 +48,17 @@ from regent._tensor.sharded.redistribution import (
     sharding_of,
     traffic_of,
 )
-from regent._tensor.tensor import Link, RemoteTensor, needs_grad, rebind, settle
+from regent._tensor.tensor import RemoteTensor, needs_grad, rebind, settle
+from regent._tensor.typed import REMOTE
+from regent._tensor.windows import Pieces, Window
+
+#: One type for each dimension of the mesh.
+Types = tuple[AxisType, ...]
 
 
-class Pieces(Link):
-    """What ``to_local`` made. Here a copy of a view's pieces, which cannot follow the view."""
-
-    def refresh(self, view: RemoteTensor) -> None:
-        check_call("to_local", [("tensor", self.base)], place_of(view))
-        raise RuntimeError(
-            "this came from to_local() of a view that has since been written. Call it again."
-        )
-
-
-class _Window(Pieces):
-    """A per-rank tensor over a global one's own memory. It shows that tensor's writes."""
-
-    def refresh(self, view: RemoteTensor) -> None:
-        """The data is shared already. The ledger has to learn that a failure would be too."""
-        place = place_of(view)
-        check_call("to_local", [("tensor", self.base)], place)
-        effects = Effects("to_local", reads=(0, 1), writes=(1,))
-        place.route.send([], effects, (self.base._handle.cell, view._handle.cell), call_site())
+def _per_rank(place: Place, types: Types) -> State:
+    by_name = dict(zip(place.grid.names, types, strict=True))
+    return place.state(View.PER_RANK, Kinds({name: by_name[str(name)] for name in place.axes}))
 
 
 def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> RemoteTensor:
@@ -91,8 +85,8 @@ def _pieces(tensor: RemoteTensor, types: Types) -> RemoteTensor:
     place, handle = place_of(tensor), tensor._handle
     spec = piece_of(copy_spec(handle.spec, sharding_of(tensor)), (0,) * len(types))
     shares = handle.covers_storage and not (handle.spec.conj or handle.spec.neg)
-    result = _cross(tensor, spec, place.state(View.PER_RANK, types), shares)
-    kind = _Window if shares else Pieces
+    result = _cross(tensor, spec, _per_rank(place, types), shares)
+    kind = Window if shares else Pieces
     kind(result._handle.cell, tensor, "came from to_local(), and belongs to a global tensor")
     if tensor.is_inference() or result.is_inference():
         return result
@@ -106,23 +100,26 @@ def _gradient_sharding(sharding: Sharding, types: Types) -> Sharding:
     return sharding._replace(partial=tuple((axis, "sum") for axis in terms))
 
 
-def _dual(sharding: Sharding, types: Types) -> Types:
-    pending = sharding.partial_axes
-    return tuple(R if a in pending else V if t is R and n > 1 else t
-                 for a, (t, n) in enumerate(zip(types, sharding.mesh, strict=True)))  # fmt: skip
+def _dual(types: Types) -> Types:
+    return tuple(kind.backward_type() for kind in types)
 
 
-class _ToLocal(torch.autograd.Function):
+def _partition(sharding: Sharding, names: Sequence[str]) -> Partition:
+    """A dimension that is split in groups has no such description, and stays plain V."""
+    return partition_of(
+        [tuple(names[a] for a in cut[0].axes) * (len(cut) == 1) for cut in sharding.cuts]
+    )
+
+
+class _ToLocal(Trusted):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, types: Types, in_backward: bool) -> Any:
         ctx.sharding, ctx.types, ctx.place = sharding_of(tensor), types, place_of(tensor)
         ctx.set_materialize_grads(False)
         if in_backward:  # Autograd accumulates into gradients, so this one must be writable.
             spec = piece_of(copy_spec(tensor._handle.spec, ctx.sharding), (0,) * len(types))
-            return _cross(tensor, spec, place_of(tensor).state(View.PER_RANK, types), shares=False)
-        if ctx.needs_input_grad[0]:
-            terms = ctx.sharding.partial_axes
-            origins.by_node[ctx] = origins.Origin(ctx.place, types, terms, full_site())
+            return _cross(tensor, spec, _per_rank(ctx.place, types), shares=False)
+        ctx.site = call_site()
         return _pieces(tensor, types)
 
     @staticmethod
@@ -130,14 +127,26 @@ class _ToLocal(torch.autograd.Function):
         if grad is not None:
             check_call("backward of to_local", [("gradient", grad)], ctx.place, per_rank=True)
             grad = grad if isinstance(grad, RemoteTensor) else upload(grad, ctx.place)
-            if origin := origins.by_node.get(ctx):
-                origin.check_gradient(grad._handle.cell.state.types)
+            _check_gradient(
+                _per_rank(ctx.place, _dual(ctx.types)).kinds, grad, getattr(ctx, "site", None)
+            )
             whole = _gradient_sharding(ctx.sharding, ctx.types)
-            grad = _FromLocal.apply(grad, whole, _dual(ctx.sharding, ctx.types))
+            grad = _FromLocal.apply(grad, whole, _dual(ctx.types))
         return grad, None, None
 
 
-class _FromLocal(torch.autograd.Function):
+def _check_gradient(wanted: Kinds, grad: RemoteTensor, site: Site) -> None:
+    """Where the whole gradient is read from any one rank, the ranks have to agree."""
+    for axis in wanted.axes(*EQUAL):
+        if grad._handle.cell.kinds.declared(axis) in (V, P):
+            raise SpmdTypeError(
+                f'the gradient of these pieces has to be equal on axis "{axis}", but it may differ.'
+                f"\n  {user_line(site)}\nUnchecked code, such as a hook, used them differently on "
+                f"each rank. To have the ranks' gradients summed, use to_local({axis}=R)."
+            )
+
+
+class _FromLocal(Trusted):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, sharding: Sharding, types: Types) -> Any:
         ctx.sharding, ctx.types, ctx.place = sharding, types, place_of(tensor)
@@ -152,7 +161,7 @@ class _FromLocal(torch.autograd.Function):
             grad = redistributed(
                 grad, _gradient_sharding(ctx.sharding, ctx.types), "backward of from_local"
             )
-            grad = _ToLocal.apply(grad, _dual(ctx.sharding, ctx.types), True)
+            grad = _ToLocal.apply(grad, _dual(ctx.types), True)
         return grad, None, None
 
 
@@ -184,13 +193,19 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
     spread, kinds = {*sharding.split_axes, *sharding.partial_axes}, []
     for axis, name in enumerate(grid.names):
         if axis not in spread and axis not in given and grid.shape[axis] > 1 and needs_grad(self):
-            raise TypeError(
+            raise SpmdTypeError(
                 f"this tensor is replicated over {name!r} and needs a gradient, so say how:\n"
                 f"  to_local({name}=R)  ranks use it differently, and their gradients are summed\n"
                 f"  to_local({name}=I)  ranks use it alike, and each has the whole gradient"
             )
         kinds.append(
-            V if axis in spread else I if given.get(axis) is I and grid.shape[axis] > 1 else R
+            P
+            if axis in sharding.partial_axes
+            else V
+            if axis in spread
+            else I
+            if given.get(axis) is I
+            else R
         )
     unasked = [grid.names[axis] for axis in now.partial_axes if axis not in given]
     if unasked:
@@ -199,7 +214,13 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
         spec = self._handle.spec
         traffic = traffic_of(moves_between(spec, now, sharding), spec, place_of(self))
         explain.record([t for t in traffic if set(t.axes) & set(unasked)], "to_local")
-    return _ToLocal.apply(redistributed(self, sharding), tuple(kinds), False)  # type: ignore[no-any-return, unused-ignore]
+    result: RemoteTensor = _ToLocal.apply(redistributed(self, sharding), tuple(kinds), False)
+    untold = [n for a, n in enumerate(grid.names) if a not in spread and a not in given]
+    told = result._handle.cell.kinds
+    told = told.but(loose=told.by_axis.keys() & untold, pinned=result.requires_grad)
+    REMOTE.store(result, place_of(self).varying.kinds)  # So that this line counts as the origin.
+    REMOTE.assign(result, Typed(told, _partition(sharding, grid.names)), "takes its pieces")
+    return result
 
 
 def from_local(tensor: torch.Tensor, /, **placements: Placement) -> torch.Tensor:
@@ -210,32 +231,62 @@ def from_local(tensor: torch.Tensor, /, **placements: Placement) -> torch.Tensor
     """
     if not isinstance(tensor, RemoteTensor) or is_global(tensor):
         raise TypeError("from_local takes a per-rank tensor. For a plain one, use distribute.")
-    state = tensor._handle.cell.state
-    grid, shape = state.place.grid, list(tensor.shape)
-    sharding_for(state.place, shape, placements)
-    types: list[AxisType] = []
-    for name, size, kind in zip(grid.names, grid.shape, state.types, strict=True):
-        placement = placements.get(name, R)
-        is_spread = isinstance(placement, S) or placement is P
+    place, shape = place_of(tensor), list(tensor.shape)
+    grid = place.grid
+    sharding_for(place, shape, placements)
+    for name, placement in placements.items():
         if isinstance(placement, S):
-            shape[placement.dim] *= size
-        if not is_spread and kind is V:
-            raise TypeError(
-                f"the pieces may differ along {name!r}, so they are not one replicated tensor. "
-                f"Concatenate them with {name}=S(d), sum them with {name}=P, or reduce them first."
-            )
-        if is_spread and kind is I and needs_grad(tensor):
-            raise TypeError(
-                f"the tensor is I along {name!r}, so each rank's gradient would be taken for the "
-                f"whole, and {name}={placement} gives each a part. Use to_local({name}=R)."
-            )
-        types.append(V if is_spread and size > 1 else kind)
-    sharding = sharding_for(state.place, shape, placements)
+            shape[placement.dim] *= grid.sizes[name]
+    sharding = sharding_for(place, shape, placements)
     if not sharding.is_even:
         shown = placing.show(sharding, grid.names)
         raise ValueError(f"equal pieces of shape {list(tensor.shape)} cannot make {shown}")
-    origins.check_result(tensor)
-    return _FromLocal.apply(tensor, sharding, tuple(types))  # type: ignore[no-any-return, unused-ignore]
+    operand, setup = REMOTE.operand(tensor, "the tensor"), REMOTE.setup(tensor)
+
+    def judge(operands: Sequence[Operand]) -> Kinds:
+        return _as_pieces(operands[0], placements, setup.needs_grad(operand))
+
+    try:
+        kinds = judge([operand])
+    except Violation as violation:
+        raise reports.error(violation, "from_local", [tensor], [operand], judge, setup) from None
+    if setup.needs_grad(operand) and enforcing():
+        REMOTE.use(tensor, kinds.used())
+    stated = {name: local_type(p) for name, p in placements.items() if p is not R and p is not I}
+    types = tuple(stated.get(name) or kinds.by_axis.get(name, R) for name in grid.names)
+    result: torch.Tensor = _FromLocal.apply(tensor, sharding, types)
+    if result.grad_fn is not None:
+        gradients.gateways.add(result.grad_fn)
+    return result
+
+
+def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> Kinds:
+    """The types of a tensor that is to be placed so. What is equal and undeclared is then R."""
+    kinds, shards, ndim = operand.kinds, operand.typed.shards(), len(operand.spec.shape)
+    for axis, kind in kinds.by_axis.items():
+        placement, problem = placements.get(str(axis), R), None
+        wanted = local_type(placement)
+        if wanted in EQUAL and kind not in EQUAL:
+            why = "The pieces may differ, so they are not one replicated tensor."
+            problem = why + f" Concatenate them with {axis}=S(d), or sum them with {axis}=P."
+        elif wanted is V and kind is P:
+            problem = f"Terms of a sum would be concatenated. Sum them with {axis}=P."
+        elif wanted is P and kinds.declared(axis) in EQUAL and not kinds.blank:
+            problem = "Every rank holds all of it, so it would be counted once for each rank."
+        elif wanted is V and kind is I and needs_grad:
+            problem = "Each rank's gradient would be a part, and would be taken for the whole."
+        elif (
+            isinstance(placement, S)
+            and shards.get(axis, placement.dim % ndim) != placement.dim % ndim
+        ):
+            problem = f"It is sharded on dimension {shards[axis]}."
+        if problem:
+            said = (
+                f"{{call}} is told {axis}={placement}, but {{0}} is {kind.value} on axis {{axis}}."
+            )
+            raise Violation(axis, [0], said, problem)
+    equal = [axis for axis in kinds.loose if local_type(placements.get(str(axis), R)) in EQUAL]
+    return kinds.declare(dict.fromkeys(equal, R))
 
 
 Declared = Placements | Sequence[Any] | None

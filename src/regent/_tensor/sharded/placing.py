@@ -22,6 +22,7 @@ from regent._rules.sharding.placements import Placement, Placements
 from regent._rules.sharding.templates import ReshardTemplate
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._rules.types import View
+from regent._spmd.settings import Trusted
 from regent._tensor import reads
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
@@ -187,7 +188,7 @@ def as_global(grad: torch.Tensor, place: Place, name: str) -> RemoteTensor:
 # Within a mesh
 
 
-class _Redistribute(torch.autograd.Function):
+class _Redistribute(Trusted):
     @staticmethod
     def forward(
         ctx: Any, tensor: RemoteTensor, target: Sharding, named: Collection[int], reason: str | None
@@ -276,7 +277,7 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
     return moved(result, target, None) if target.partial else result
 
 
-class _Reshard(torch.autograd.Function):
+class _Reshard(Trusted):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, destination: Place, target: Sharding) -> Any:
         ctx.home, ctx.away = (place_of(tensor), sharding_of(tensor).finished()), destination

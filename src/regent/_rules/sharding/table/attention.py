@@ -79,4 +79,5 @@ def _attention(call: Call) -> Factors | None:
     # What follows the statistics is dropout's state and the like, which nothing reads here.
     rest = range(2, len(call.outputs))
     outputs = [queries, statistics(call.outputs[1]), *(None for _ in rest)]
-    return Factors(inputs, outputs, local=local, unread=rest)
+    assisted = ["q"] * bool(call["is_causal"])
+    return Factors(inputs, outputs, local=local, assisted=assisted, unread=rest)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from regent._rules.sharding.rule import Call, Factors, labels, rule
+from regent._rules.sharding.rule import Call, Dims, Factors, labels, rule
 from regent._rules.sharding.shard import Shard
 
 
@@ -25,9 +25,9 @@ def _look_up(shard: Shard, args: dict[str, Any]) -> Any:
 @rule("embedding")
 def _embedding(call: Call) -> Factors:
     tokens = labels(call["indices"])
-    return Factors(
-        [["vocabulary", "feature"], tokens], [[*tokens, "feature"]], [["weight"]], local=_look_up
-    )
+    inputs: list[Dims] = [["vocabulary", "feature"], tokens]
+    output = [*tokens, "feature"]
+    return Factors(inputs, [output], [["weight"]], local=_look_up, assisted=["vocabulary"])
 
 
 def _accumulate(shard: Shard, args: dict[str, Any]) -> Any:
@@ -51,4 +51,5 @@ def _embedding_backward(call: Call) -> Factors | None:
     # A word's frequency is counted over all the indices.
     tokens = [None] * len(indices.shape) if call["scale_grad_by_freq"] else labels(indices)
     inputs = [[*tokens, "feature"], tokens]
-    return Factors(inputs, [["vocabulary", "feature"]], [["grad_output"]], local=_accumulate)
+    output = ["vocabulary", "feature"]
+    return Factors(inputs, [output], [["grad_output"]], local=_accumulate, assisted=output[:1])

@@ -104,7 +104,7 @@ def _index_select(call: Call) -> Factors:
     index = ["i"] * len(call["index"].shape)
     output = _replaced(dims, target, "i" if index else None)
     local = partial(_read_owned, [target], len(dims) - 1 - target.dim)
-    return Factors([dims, index], [output], [["self"]], local=local)
+    return Factors([dims, index], [output], [["self"]], local=local, assisted=[target])
 
 
 @rule("index_add", "index_copy", "index_reduce", "index_fill")
@@ -126,6 +126,7 @@ def _index_write(call: Call) -> Factors:
         [["self", "source"]] if call.name in ("index_add", "index_copy") else (),
         once=["self"] if accumulates else (),
         local=partial(_write_owned, [target]),
+        assisted=[target],
     )
 
 
@@ -145,7 +146,8 @@ def _gather(call: Call) -> Factors:
         return _WHOLE
     target, dims = aligned
     index = _replaced(dims, target, "i")
-    return Factors([dims, index], [index], [["self"]], local=partial(_read_owned, [target], 0))
+    local = partial(_read_owned, [target], 0)
+    return Factors([dims, index], [index], [["self"]], local=local, assisted=[target])
 
 
 @rule("scatter", "scatter_add", "scatter_reduce")
@@ -164,6 +166,7 @@ def _scatter(call: Call) -> Factors:
         [["self", "src"]] if (adds or how is None) and not call.get("value") else (),
         once=["self"] if accumulates else (),
         local=partial(_write_owned, [target]),
+        assisted=[target],
     )
 
 
@@ -218,7 +221,8 @@ def _index(call: Call) -> Factors | None:
     if (found := _selection(call, split_indices=True)) is None:
         return None
     local = partial(_read_owned, found.targets, len(result(call).shape) - found.landing.stop)
-    return Factors([found.base, *found.indices], [found.selected], [["self"]], local=local)
+    inputs = [found.base, *found.indices]
+    return Factors(inputs, [found.selected], [["self"]], local=local, assisted=found.targets)
 
 
 @rule("index_put", "_index_put_impl", "_unsafe_index_put")
@@ -241,6 +245,7 @@ def _index_put(call: Call) -> Factors | None:
         [["self", "values"]],
         once=["self"] if accumulates else (),
         local=partial(_write_owned, found.targets) if found.targets else None,
+        assisted=found.targets,
     )
 
 

@@ -56,12 +56,15 @@ def _nll(call: Call) -> Factors | None:
     inputs: dict[str, Dims] = {"self": dims, "target": rows, "weight": ["class"]}
     per_row = batched and call["reduction"] == _NONE
     local = functools.partial(_own_classes, scores.shape[batched])
+    by_class = functools.partial(Factors, local=local, assisted=["class"])
     if "grad_output" in call.args:
-        return Factors(inputs | ({"grad_output": rows} if per_row else {}), [dims], local=local)
+        return by_class(inputs | ({"grad_output": rows} if per_row else {}), [dims])
     if call["reduction"] != _MEAN:
-        return Factors(inputs, [rows if per_row else None, None], local=local)
+        return by_class(inputs, [rows if per_row else None, None])
     mean = functools.partial(_mean_nll, getattr(torch.ops.aten, call.name).default)
-    return Factors(inputs, [None, None], pieces_for=dims, pieces=as_kernel(mean, call))
+    return Factors(
+        inputs, [None, None], pieces_for=dims, pieces=as_kernel(mean, call), averaged=rows
+    )
 
 
 def _share_of_mean(numel: int, shard: Shard, args: Args) -> Any:
@@ -75,7 +78,9 @@ def _share_of_mean(numel: int, shard: Shard, args: Args) -> Any:
 def _averaged(call: Call, inputs: Any, outputs: list[Dims | None]) -> Factors:
     if call["reduction"] != _MEAN:
         return Factors(inputs, outputs)
-    return Factors(inputs, outputs, local=functools.partial(_share_of_mean, call["self"].numel))
+    local = functools.partial(_share_of_mean, call["self"].numel)
+    averaged = ["n", *labels(call["self"])]
+    return Factors(inputs, outputs, local=local, averaged=averaged)
 
 
 @rule(

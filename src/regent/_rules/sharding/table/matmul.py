@@ -62,7 +62,7 @@ def _grouped(call: Call) -> Factors | None:
     if call["bias"] is not None:
         return None
     left, right, out = _GROUPED[len(call["self"].shape), len(call["mat2"].shape)]
-    return Factors([left, right], [out], linear=[(0,), (1,)], local=_grouped_share)
+    return Factors([left, right], [out], linear=[(0,), (1,)], local=_grouped_share, assisted=["g"])
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:

@@ -103,8 +103,13 @@ def _triangle(upper: bool, shard: Shard, args: dict[str, Any]) -> torch.Tensor:
 _MATRICES = "... row column -> ... row column"
 table(
     {
-        "tril": Rule(_MATRICES, linear=[("self",)], local=partial(_triangle, False)),
-        "triu": Rule(_MATRICES, linear=[("self",)], local=partial(_triangle, True)),
+        name: Rule(
+            _MATRICES,
+            linear=[("self",)],
+            local=partial(_triangle, name == "triu"),
+            assisted=("row", "column"),
+        )
+        for name in ("tril", "triu")
     }
 )
 

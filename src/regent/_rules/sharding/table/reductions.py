@@ -55,7 +55,9 @@ def _rewritten(pieces: Callable[[_Over, dict[str, Any]], Any], call: Call, **mor
     if over.size < 2 or not x.numel:  # Kernels have special cases for these.
         return _factors(call, split=False, **more)
     reduced = [labels(x)[dim] for dim in over.dims]
-    return _factors(call, pieces_for=reduced, pieces=partial(pieces, over), **more)
+    averaged = reduced if pieces is _mean else ()
+    rewritten = partial(pieces, over)
+    return _factors(call, pieces_for=reduced, pieces=rewritten, averaged=averaged, **more)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""SPMD types at run time: typed collectives, annotations, and the checker of plain tensors."""

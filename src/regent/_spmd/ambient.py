@@ -1,0 +1,101 @@
+"""What this thread has said about checking: the mode, the current mesh and the stance."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._base.torch_private import in_backward
+from regent._rules.checking.operands import Setup, Stance
+from regent._rules.types import CONSTANT, Kinds
+
+
+class CurrentMesh(NamedTuple):
+    #: Without those of size 1.
+    axes: tuple[Any, ...] = ()
+    local_axes: frozenset[Any] = frozenset()
+    #: Those of size 1 too.
+    by_name: Mapping[str, Any] = {}
+    #: The process groups that came with it, by name and by axis.
+    groups: Mapping[Any, Any] = {}
+
+
+NO_MESH = CurrentMesh()
+_tokens: dict[tuple[Any, ...], object] = {}
+
+
+class _Here(threading.local):
+    mesh = NO_MESH
+    #: Whether a ``typecheck`` block is open.
+    checking = False
+    strict = True
+    is_global = False
+    debug = False
+    tracing = False
+    filters_tracebacks = True
+    stance = Stance.CHECKED
+    #: The types of the numbers in the PyTorch call that is running.
+    numbers: Kinds = CONSTANT
+    #: While meta tensors stand in for remote ones, one of those.
+    model: torch.Tensor | None = None
+    #: Stands in cache keys for all that `setup` reads here.
+    token: object = None
+
+
+here = _Here()
+
+
+class changed:
+    """A block in which some of `here` is different."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._before = {name: getattr(here, name) for name in (*self._changes, "token")}
+        vars(here).update(self._changes)
+        state = (
+            *here.mesh[:2],
+            here.checking,
+            here.strict,
+            here.is_global,
+            here.stance,
+            here.numbers,
+        )
+        here.token = _tokens.setdefault(state, object())
+
+    def __exit__(self, *exception: object) -> None:
+        vars(here).update(self._before)
+
+
+def unchecked() -> changed:
+    return changed(stance=Stance.UNCHECKED)
+
+
+def enforcing() -> bool:
+    """Whether a violation is an error now. Forward rules say nothing about backward."""
+    return here.stance is not Stance.UNCHECKED and not in_backward()
+
+
+def setup(axes: tuple[Any, ...], gradual: bool) -> Setup:
+    mesh = here.mesh
+    named = [name for name, axis in mesh.by_name.items() if axis in mesh.local_axes]
+    return Setup(
+        axes,
+        strict=here.checking and here.strict,
+        is_global=here.is_global,
+        local_axes=frozenset(named) if gradual and mesh.by_name else mesh.local_axes,
+        gradual=gradual,
+        stance=here.stance if enforcing() else Stance.UNCHECKED,
+        grad_enabled=torch.is_grad_enabled(),
+    )
+
+
+def is_type_checking() -> bool:
+    """Whether this thread is inside `typecheck`, and not inside `no_typecheck`."""
+    if torch.compiler.is_compiling():
+        return False
+    return here.checking and here.stance is not Stance.UNCHECKED

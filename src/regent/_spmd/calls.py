@@ -1,0 +1,101 @@
+"""What has to be checked of a whole PyTorch call, which its operators alone do not show."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from regent._base.errors import SpmdTypeError
+from regent._base.torch_private import tree_leaves
+from regent._rules.checking import partitions
+from regent._rules.checking.operands import Violation
+from regent._rules.types import widest
+from regent._spmd import labels, numbers, operators, registry, reports
+from regent._spmd.ambient import changed, enforcing, here, unchecked
+from regent._spmd.numbers import Scalar
+from regent._spmd.plain import PLAIN
+from regent._spmd.settings import setting_of
+
+_READS = {
+    *(Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__index__),
+    *(Tensor.__float__, Tensor.__complex__, Tensor.is_nonzero, torch.is_nonzero),
+}
+_SPECIAL = {*_READS, Tensor.__format__}
+
+
+class CallMode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            if Scalar.alive or registry.unchecked_code or func in _SPECIAL:
+                result = _carefully(func, args, kwargs or {})
+            else:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+            if operators.unsettled:
+                _settle(func, args, result)
+        except SpmdTypeError as failure:
+            raise reports.without_frames(failure) if _is_ours(failure) else failure  # noqa: B904
+        return result
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Have this thread's calls and operators seen, if they are not already."""
+    if PLAIN.tracks_backward():
+        yield
+    else:
+        with CallMode(), operators.OperatorMode():
+            yield
+
+
+def _is_ours(failure: BaseException) -> bool:
+    """Whether no frame of the script's lies below, as one of a backward hook would."""
+    step = failure.__traceback__
+    while step and reports.is_library(step.tb_frame):
+        step = step.tb_next
+    return step is None
+
+
+def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
+    if not (here.checking and enforcing()):
+        return func(*args, **kwargs)
+    if func is Tensor.__format__ or (registry.unchecked_code and _inside_unchecked_code()):
+        with unchecked():
+            return func(*args, **kwargs)
+    if func in _READS and setting_of(args[0]) is PLAIN and (label := labels.existing(args[0])):
+        asker = sys._getframe(2)
+        if label.cell.kinds.partial or not reports.is_library(asker):
+            return numbers.read(func, args[0], label.cell.kinds)
+    leaves = tree_leaves((args, kwargs)) if Scalar.alive else []
+    bounds = [b for leaf in leaves if type(leaf) is slice for b in (leaf.start, leaf.stop)]
+    typed = [leaf.kinds for leaf in (*leaves, *bounds) if isinstance(leaf, Scalar)]
+    if not typed:
+        return func(*args, **kwargs)
+    with changed(numbers=widest(typed)):
+        return func(*args, **kwargs)
+
+
+def _inside_unchecked_code() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code not in registry.unchecked_code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _settle(func: Any, args: Any, result: Any) -> None:
+    """A composite may flatten shards behind another dimension on its way, but not for good."""
+    operators.unsettled.clear()
+    for output in tree_leaves(result):
+        if isinstance(output, Tensor) and setting_of(output).is_typed(output):
+            label = setting_of(output).label(output)
+            try:
+                label.partition = partitions.settled(label.partition)
+            except Violation as violation:
+                tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+                raise reports.error(violation, getattr(func, "__name__", "call"), tensors) from None

@@ -1,0 +1,354 @@
+"""The typed collectives and casts. ``src`` and ``dst`` choose the backward, checked or not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._base.errors import SpmdTypeError
+from regent._rules.checking import conversions
+from regent._rules.checking.conversions import (
+    EXCHANGE,
+    GATHER,
+    PICK,
+    PLACE,
+    SCATTER,
+    SUM,
+    dimension,
+    normal,
+)
+from regent._rules.sharding.placements import Placement, S
+from regent._rules.types import I, P, R, V
+from regent._spmd import converting, reports
+from regent._spmd.settings import Team
+from regent._spmd.steps import Pieces, Step
+
+Options = Mapping[str, Any] | None
+_BACKWARD_OPTIONS = ("op_dtype", "out_dtype", "async_op", "backward_options")
+
+
+def all_reduce(
+    x: Tensor,
+    axis: Any,
+    *,
+    src: Placement = P,
+    dst: Placement,
+    inplace: bool = False,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Options = None,
+) -> Tensor:
+    """``P -> R | I``: every rank gets the sum. Backward is an all-reduce for R, and nothing for I.
+
+    Args:
+        axis: A mesh dimension's name or a tuple of them for a remote tensor. For a plain one, a
+            process group, or a name or `MeshAxis` in the current mesh.
+        src: V says that the ranks' values are to be taken as the terms.
+        inplace: Overwrite `x`, and retype its views with it.
+        op_dtype: The dtype to communicate in, and by default that of the result.
+        out_dtype: The dtype of the result.
+        async_op: Accepted, and changes nothing: a plain call waits, and a remote one never does.
+        backward_options: The same dtype options for backward. Where that sums a gradient of
+            under 32 bits, its ``op_dtype`` is required.
+    """
+    if inplace and (op_dtype or out_dtype):
+        raise ValueError("an in-place all_reduce cannot change the dtype")
+    dtypes = (op_dtype, out_dtype, backward_options)
+    return _apply("all_reduce", x, axis, src, dst, dtypes, in_place=inplace)
+
+
+def all_gather(
+    x: Tensor,
+    axis: Any,
+    *,
+    src: Placement = V,
+    dst: Placement,
+    gather_dim: int | None = None,
+    split_sizes: Sequence[int] | None = None,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Options = None,
+) -> Tensor:
+    """``V | S(i) -> R | I``: stack the ranks' values along `gather_dim`, or concatenate along i.
+
+    Backward is a reduce-scatter for R, and keeps the rank's own piece for I. `split_sizes` gives
+    every rank's length, if they differ. The other options are those of `all_reduce`.
+    """
+    dtypes = (op_dtype, out_dtype, backward_options)
+    return _apply("all_gather", x, axis, src, dst, dtypes, join=(gather_dim, split_sizes))
+
+
+def reduce_scatter(
+    x: Tensor,
+    axis: Any,
+    *,
+    src: Placement = P,
+    dst: Placement = V,
+    scatter_dim: int | None = None,
+    split_sizes: Sequence[int] | None = None,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Options = None,
+) -> Tensor:
+    """``P -> V | S(i)``: each rank gets its entry of `scatter_dim` of the sum, or its piece of i.
+
+    Backward is an all-gather. `split_sizes` gives every rank's length, if they differ. The other
+    options are those of `all_reduce`.
+    """
+    dtypes = (op_dtype, out_dtype, backward_options)
+    return _apply("reduce_scatter", x, axis, src, dst, dtypes, cut=(scatter_dim, split_sizes))
+
+
+def all_to_all(
+    x: Tensor,
+    axis: Any,
+    *,
+    src: Placement = V,
+    dst: Placement = V,
+    split_dim: int | None = None,
+    concat_dim: int | None = None,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Options = None,
+) -> Tensor:
+    """``S(i) -> S(j)``: split j, exchange, concatenate i. Backward is the reverse exchange.
+
+    ``V -> V`` unbinds `split_dim` and stacks at `concat_dim` instead. The split sizes say how many
+    rows go to each rank and come from each. The other options are those of `all_reduce`.
+    """
+    dtypes = (op_dtype, out_dtype, backward_options)
+    cut, join = (split_dim, input_split_sizes), (concat_dim, output_split_sizes)
+    return _apply("all_to_all", x, axis, src, dst, dtypes, cut=cut, join=join)
+
+
+def convert(
+    x: Tensor,
+    axis: Any,
+    *,
+    src: Placement,
+    dst: Placement,
+    expert_mode: bool = False,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Options = None,
+) -> Tensor:
+    """``I -> R``, ``R | I -> V | S(i)``, ``R -> P``: the same meaning, without communication.
+
+    Backward sums for ``I -> R`` and gathers for ``I -> V | S(i)``. ``R -> I``, ``I -> P`` and
+    ``V | S(i) -> P`` need `expert_mode`. The other options are those of `all_reduce`.
+    """
+    dtypes = (op_dtype, out_dtype, backward_options)
+    return _apply("convert", x, axis, src, dst, dtypes, expert_mode=expert_mode)
+
+
+def reinterpret(
+    x: Tensor,
+    axis: Any,
+    *,
+    src: Placement,
+    dst: Placement,
+    expert_mode: bool = False,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Options = None,
+) -> Tensor:
+    """``V -> P``, ``I -> V``: the same bytes with another meaning. Backward from I sums.
+
+    ``R -> V | P | I`` and ``I -> R | P`` need `expert_mode`. The other options are those of
+    `all_reduce`.
+    """
+    dtypes = (op_dtype, out_dtype, backward_options)
+    return _apply("reinterpret", x, axis, src, dst, dtypes, expert_mode=expert_mode)
+
+
+def redistribute(
+    x: Tensor,
+    axis: Any,
+    *,
+    src: Placement,
+    dst: Placement,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Options = None,
+) -> Tensor:
+    """``any -> any``: whichever collective or `convert` keeps the meaning of `x`."""
+    _require_tensor(x)
+    function = conversions.route(normal(src, x.dim()), normal(dst, x.dim()))
+    return _apply(function, x, axis, src, dst, (op_dtype, out_dtype, backward_options))
+
+
+def invariant_to_replicate(x: Tensor, axis: Any, **options: Any) -> Tensor:
+    """``I -> R``, by `convert`."""
+    return convert(x, axis, src=I, dst=R, **options)
+
+
+def shard(x: Tensor, axis: Any, *, src: Placement, dst: Placement, **options: Any) -> Tensor:
+    """``R | I -> S(i)``, by `convert`."""
+    if not isinstance(dst, S):
+        raise ValueError(f"shard needs dst=S(dim), got {dst!r}")
+    return convert(x, axis, src=src, dst=dst, **options)
+
+
+def unshard(x: Tensor, axis: Any, *, src: Placement, dst: Placement, **options: Any) -> Tensor:
+    """``S(i) -> R | I``, by `all_gather`."""
+    if not isinstance(src, S):
+        raise ValueError(f"unshard needs src=S(dim), got {src!r}")
+    return all_gather(x, axis, src=src, dst=dst, **options)
+
+
+#: A dimension and the ranks' lengths along it, as the script gave them.
+Given = tuple[int | None, Sequence[int] | None]
+
+
+def _apply(
+    function: str,
+    x: Tensor,
+    axis: Any,
+    src: Placement,
+    dst: Placement,
+    dtypes: tuple[torch.dtype | None, torch.dtype | None, Options],
+    *,
+    cut: Given = (None, None),
+    join: Given = (None, None),
+    expert_mode: bool = True,
+    in_place: bool = False,
+) -> Tensor:
+    _require_tensor(x)
+    src, dst = normal(src, x.dim()), normal(dst, x.dim())
+    row = conversions.find(function, src, dst, expert_mode)
+    team = converting.team_of(x, axis)
+    cuts, joins = _pieces(row.forward, x, team, src, dst, cut, join)
+    step = Step(row.forward, row.backward, cuts, joins, *dtypes)
+    _check_backward_options(function, step, x)
+    conversion = conversions.Conversion(
+        function,
+        src,
+        dst,
+        row,
+        stacked=joins.dim if joins.stacked else None,
+        unbound=cuts.dim if cuts.stacked else None,
+    )
+    try:
+        return converting.apply(conversion, step, x, axis, team, in_place)
+    except SpmdTypeError as failure:
+        raise reports.without_frames(failure)  # noqa: B904
+
+
+def _require_tensor(x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a tensor, got {type(x).__name__}")
+
+
+def _pieces(
+    action: str, x: Tensor, team: Team, src: Placement, dst: Placement, cut: Given, join: Given
+) -> tuple[Pieces, Pieces]:
+    cuts = joins = Pieces()
+    if action == EXCHANGE and (cut[1] is not None or join[1] is not None):
+        return _uneven_exchange(x, team, src, dst, cut, join)
+    stacks = not (isinstance(src, S) or isinstance(dst, S))
+    if action in (SCATTER, PICK, EXCHANGE):
+        cuts = _described(dst, cut, stacks, x.dim(), team)
+        length = x.shape[cuts.dim]
+        if action == PICK and not stacks and length % team.size:
+            chunk = -(-length // team.size)
+            sizes = [max(min(chunk, length - k * chunk), 0) for k in range(team.size)]
+            cuts = Pieces(cuts.dim, False, tuple(sizes))
+        if cuts.sizes is not None and sum(cuts.sizes) != length:
+            raise ValueError(f"split_sizes {list(cuts.sizes)} do not add up to {length}")
+        if cuts.sizes is None and (length != team.size if stacks else length % team.size):
+            raise ValueError(
+                f"dimension {cuts.dim} of a tensor of shape {list(x.shape)} has to be "
+                f"{'' if stacks else 'a multiple of '}{team.size}, the size of the axis"
+            )
+    if action in (GATHER, PLACE, EXCHANGE):
+        joins = _described(src, join, stacks, x.dim() + (stacks and action != EXCHANGE), team)
+    return _even(cuts, x, team, False), _even(joins, x, team, True)
+
+
+def _described(placement: Placement, given: Given, stacks: bool, ndim: int, team: Team) -> Pieces:
+    dim, sizes = given
+    if isinstance(placement, S):
+        if dim is not None and dimension(dim, ndim) != placement.dim:
+            raise ValueError(f"dimension {dim} was given beside {placement}. Leave it out.")
+        dim = placement.dim
+    if sizes is not None and stacks:
+        raise ValueError("split_sizes needs S(dim). Values that are stacked have one shape.")
+    return Pieces(dimension(dim or 0, ndim), stacks, None if sizes is None else _sizes(sizes, team))
+
+
+def _sizes(sizes: Sequence[int], team: Team) -> tuple[int, ...]:
+    lengths = tuple([int(size) for size in sizes])
+    if len(lengths) != team.size or min(lengths) < 0:
+        raise ValueError(f"expected a length for each of {team.size} ranks, got {list(lengths)}")
+    return lengths
+
+
+def _even(pieces: Pieces, x: Tensor, team: Team, is_own: bool) -> Pieces:
+    """Without sizes if they are equal. With `is_own`, `x` is one of the pieces."""
+    if pieces.sizes is None:
+        return pieces
+    equal = min(pieces.sizes) == max(pieces.sizes)
+    index = 0 if equal else _own_index(x, team, pieces.sizes)
+    if is_own and x.shape[pieces.dim] != pieces.sizes[index]:
+        raise ValueError(
+            f"split_sizes gives this rank {pieces.sizes[index]}, and it has {x.shape[pieces.dim]}"
+        )
+    return Pieces(pieces.dim) if equal else pieces
+
+
+def _own_index(x: Tensor, team: Team, sizes: Sequence[int]) -> int:
+    index = team.index(x)
+    if not isinstance(index, int):
+        raise ValueError(
+            f"a remote tensor has one shape on all ranks, and these pieces are {list(sizes)}. "
+            "Pad it, or make this call inside a remote function."
+        )
+    return index
+
+
+def _uneven_exchange(
+    x: Tensor, team: Team, src: Placement, dst: Placement, cut: Given, join: Given
+) -> tuple[Pieces, Pieces]:
+    sides = [_described(side, (dim, None), False, x.dim(), team) for side, (dim, _) in
+             ((dst, cut), (src, join))]  # fmt: skip
+    if sides[0].dim or sides[1].dim:
+        raise ValueError("all_to_all takes split sizes only along dimension 0")
+    even = (len(x) // team.size,) * team.size
+    sent, received = [even if sizes is None else _sizes(sizes, team) for _, sizes in (cut, join)]
+    if sum(sent) != len(x):
+        raise ValueError(f"input_split_sizes {list(sent)} do not add up to {len(x)}")
+    if sent == received == even:
+        return Pieces(), Pieces()
+    _own_index(x, team, sent if sent != even else received)
+    return Pieces(0, False, sent), Pieces(0, False, received)
+
+
+def _check_backward_options(function: str, step: Step, x: Tensor) -> None:
+    options = step.backward_options
+    while options is not None:
+        for key in options:
+            if key not in _BACKWARD_OPTIONS:
+                raise ValueError(f"backward_options takes {_BACKWARD_OPTIONS}, and got {key!r}")
+        options = options.get("backward_options")
+    backward = step.backward(x.dtype)
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    if needs_grad and step.adjoint in (SUM, SCATTER) and backward.op_dtype is None:
+        for dtype in (x.dtype, *step.dtypes(x.dtype), backward.out_dtype):
+            if dtype is not None and dtype.itemsize < 4:
+                raise ValueError(
+                    f"the backward of this {function} sums gradients over the ranks, and {dtype} "
+                    "would round them. Choose the dtype of that sum, as in "
+                    "backward_options={'op_dtype': torch.float32}."
+                )

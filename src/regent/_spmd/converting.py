@@ -1,0 +1,129 @@
+"""Check a collective or a cast, run it, and type its result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._rules.checking import conversions, local
+from regent._rules.checking.conversions import GATHER, KEEP, SUM, Conversion
+from regent._rules.checking.operands import Operand, Stance, Typed, Violation
+from regent._rules.types import UNTYPED, Axis, Kinds, R, V
+from regent._spmd import replicas, reports, steps
+from regent._spmd.ambient import enforcing, here, unchecked
+from regent._spmd.plain import PLAIN
+from regent._spmd.settings import Setting, Team, setting_of
+from regent._spmd.steps import Differentiable, Step, Stepper
+
+_type_conversion = functools.lru_cache(maxsize=4096)(conversions.type_conversion)
+
+
+def team_of(tensor: Tensor, axis: Any) -> Team:
+    return (PLAIN if torch.compiler.is_compiling() else setting_of(tensor)).team(tensor, axis)
+
+
+def apply(
+    conversion: Conversion, step: Step, x: Tensor, axis: Any, team: Team, in_place: bool
+) -> Tensor:
+    is_noop = conversion.row is conversions.UNCHANGED and step.is_identity(x.dtype)
+    if torch.compiler.is_compiling() or not _is_watched(x):
+        return x if is_noop else _run(step, Stepper(team, steps.run), x, in_place)
+    setting = setting_of(x)
+    axes, operand = setting.resolve(x, axis), setting.operand(x)
+    setup = setting.setup(x)
+    is_checked = setting.is_checked(x) and enforcing()
+    setup = setup if is_checked else setup._replace(stance=Stance.UNCHECKED)
+
+    def judge(operands: Sequence[Operand]) -> tuple[Kinds, Typed]:
+        return _type_conversion(conversion, operands[0], axes, setup)
+
+    try:
+        used, typed = judge([operand])
+        if in_place and is_checked and not setup.needs_grad(operand):
+            typed = overwritten(setting, x, operand, typed)
+    except Violation as violation:
+        raise reports.error(violation, conversion.function, [x], [operand], judge, setup) from None
+    if is_checked:
+        setting.use(x, used)
+    if is_noop:
+        return x
+    if in_place and setup.needs_grad(operand):
+        return copy_back(setting, x, apply(conversion, step, x, axis, team, False))
+    with unchecked():
+        result = _run(step, Stepper(team, functools.partial(_run_typed, axes)), x, in_place)
+        if not in_place and step.is_identity(x.dtype):
+            setting.separate(result)
+    is_paused = here.stance is Stance.UNCHECKED or not setting.is_checked(x)
+    if is_paused and not in_place:
+        typed = Typed(typed.kinds.loosened() if setting.gradual else UNTYPED)
+    if not in_place or setting.covers(x):
+        setting.assign(result, typed, f"calls {conversion.function}", [x])
+    if here.debug and is_checked:
+        replicas.check(result, conversion.function)
+    return result
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    setting = setting_of(tensor)
+    return setting.gradual or here.checking or setting.is_typed(tensor)
+
+
+def _run(step: Step, stepper: Stepper, x: Tensor, in_place: bool) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        result: Tensor = Differentiable.apply(x, step, stepper)
+        return x.copy_(result) if in_place else result
+    if in_place:
+        stepper.team.sum(x, in_place=True)
+        return x
+    result = stepper.run(step, stepper.team, x)
+    return x.detach() if result is x else result
+
+
+def _run_typed(axes: Sequence[Axis], step: Step, team: Team, tensor: Tensor) -> Tensor:
+    """Type the result by what the step does to the data, which is all that backward needs."""
+    setting = setting_of(tensor)
+    with unchecked():
+        result = steps.run(step, team, tensor)
+    if result is not tensor and (setting.gradual or setting.tracks_backward()):
+        kind = R if step.action in (SUM, GATHER) else V
+        kinds = setting.typed(tensor).kinds.but(blank=False, pinned=False)
+        setting.store(
+            result, kinds if step.action == KEEP else kinds.declare(dict.fromkeys(axes, kind))
+        )
+    return result
+
+
+def overwritten(setting: Setting, x: Tensor, operand: Operand, typed: Typed) -> Typed:
+    """The types of `x` once a collective that autograd does not see has given it `typed`."""
+    before = operand.kinds
+    changed = [axis for axis, kind in typed.kinds.by_axis.items() if before.on(axis) is not kind]
+    if changed and not operand.covers and not before.blank:
+        raise Violation(
+            changed[0],
+            [0],
+            "{call} would retype a part of a larger tensor on axis {axis}, and not the rest.",
+            "A tensor and its views have one type, and it would be wrong for one of them.",
+            "Reduce the whole tensor, or reduce out of place.",
+        )
+    local.require_unshared(0, before, typed.kinds, setting.rivals(x))
+    is_parameter = x.requires_grad and x.is_leaf
+    is_severed = before.severed or (bool(changed) and before.pinned and not is_parameter)
+    return typed._replace(kinds=typed.kinds.but(pinned=before.pinned, severed=is_severed))
+
+
+def copy_back(setting: Setting, x: Tensor, result: Tensor) -> Tensor:
+    """In place, where autograd is to know. The views of `x` follow its new history."""
+    operand, typed = setting.operand(x), setting.typed(result)
+    try:
+        overwritten(setting, x, operand, typed)
+    except Violation as violation:
+        if enforcing():
+            raise reports.error(violation, "all_reduce", [x], [operand]) from None
+    with unchecked():
+        x.copy_(result)
+    setting.assign(x, typed, "calls all_reduce", [result])
+    return x

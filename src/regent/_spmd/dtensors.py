@@ -1,0 +1,116 @@
+"""The border with DTensor, whose own operators are not checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._base import torch_private
+from regent._base.errors import SpmdTypeError
+from regent._rules.checking.operands import Typed
+from regent._rules.sharding.placements import Placement, S
+from regent._rules.types import EQUAL, UNTYPED, I, P, R
+from regent._spmd import declarations
+from regent._spmd.ambient import unchecked
+from regent._spmd.declarations import PartitionSpec, axes_of, spec_of
+from regent._spmd.plain import PLAIN
+
+
+def dtensor_placement_to_spmd_type(placement: Any, grad_placement: Any = None) -> Placement:
+    """``Shard`` is S and ``Partial`` is P. ``Replicate`` is I, or R if its gradient is partial."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    if type(placement) is Shard:
+        return S(placement.dim)
+    if type(placement) is Partial and placement.reduce_op == "sum":
+        return P
+    if type(placement) is Replicate:
+        return R if isinstance(grad_placement, Partial) else I
+    raise SpmdTypeError(f"{placement!r} has no SPMD type. Redistribute the DTensor first.")
+
+
+def spmd_type_to_dtensor_placement(spmd_type: Placement) -> Any:
+    """R and I are ``Replicate``, P is ``Partial`` and S is ``Shard``. V alone is none."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    if isinstance(spmd_type, S) and spmd_type.groups == 1:
+        return Shard(spmd_type.dim)
+    if spmd_type is P or spmd_type in EQUAL:
+        return Partial() if spmd_type is P else Replicate()
+    raise ValueError(f"{spmd_type!r} has no placement. For V, say which dimension with S(dim).")
+
+
+def _claim(local: Tensor, mesh: Any, placements: Sequence[Any], grads: Any) -> Typed:
+    types, entries = {}, [list[Any]() for _ in local.shape]
+    for dim, placement in enumerate(placements):
+        kind = dtensor_placement_to_spmd_type(placement, grads and grads[dim])
+        if isinstance(kind, S):
+            entries[kind.dim].append(mesh.get_group(dim))
+        else:
+            types[mesh.get_group(dim)] = kind
+    return declarations.stated(local, [types, spec_of(entries)])
+
+
+def _from_local(real: Any, local: Tensor, mesh: Any, placements: Any, *rest: Any) -> Any:
+    claim = _claim(local, mesh, placements, rest[3] if len(rest) > 3 else None)
+    if not (local.requires_grad and torch.is_grad_enabled()):  # R and I are then the same.
+        kinds = PLAIN.operand(local).kinds
+        equal = [axis for axis in claim.kinds.axes(*EQUAL) if kinds.on(axis) in EQUAL]
+        claim = claim._replace(kinds=claim.kinds.declare({a: kinds.on(a) or R for a in equal}))
+    declarations.declare(local, claim, "DTensor.from_local")
+    with unchecked():
+        return real(local, mesh, placements, *rest)
+
+
+def _to_local(real: Any, whole: Any, grads: Any) -> Any:
+    with unchecked():
+        local = real(whole, grads)
+    PLAIN.separate(local)
+    PLAIN.store(local, UNTYPED)
+    claim = _claim(local, whole.device_mesh, whole.placements, grads)
+    PLAIN.assign(local, claim, "takes it from a DTensor")
+    return local
+
+
+def handler_of(cls: type) -> Callable[..., Any] | None:
+    """For one of DTensor's autograd functions, what runs in place of ``apply``."""
+    role = torch_private.dtensor_role(cls)
+    if role is None:
+        return None
+    handlers: dict[str, Callable[..., Any]] = {"from_local": _from_local, "to_local": _to_local}
+    return handlers.get(role, _bypass)
+
+
+def _bypass(real: Any, *args: Any, **kwargs: Any) -> Any:
+    with unchecked():
+        return real(*args, **kwargs)
+
+
+class TensorSharding(PartitionSpec):
+    """The mesh dimensions, by name, that shard a DTensor's leading dimensions."""
+
+    __module__ = "regent.spmd"
+
+    def __new__(cls, *dim_shardings: Any) -> Any:
+        return tuple.__new__(cls, dim_shardings)
+
+
+def spmd_redistribute(x: Any, src: TensorSharding, dst: TensorSharding) -> Any:
+    """Redistribute the DTensor `x`, which has to be sharded as `src`, to `dst`."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    names = x.device_mesh.mesh_dim_names or ()
+
+    def placements(sharding: TensorSharding) -> tuple[Any, ...]:
+        dims = {name: dim for dim, entry in enumerate(sharding) for name in axes_of(entry)}
+        for entry in sharding:
+            if [name for name in names if name in axes_of(entry)] != list(axes_of(entry)):
+                raise ValueError(f"{entry} has to name dimensions of {names}, in that order")
+        return tuple(Shard(dims[name]) if name in dims else Replicate() for name in names)
+
+    if placements(src) != tuple(x.placements):
+        raise ValueError(f"src says {placements(src)}, and the DTensor is {x.placements}")
+    return x.redistribute(placements=placements(dst))

@@ -1,0 +1,39 @@
+"""Which random generators the ranks share. Only plain tensors need to be told."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from regent._base import torch_private
+from regent._base.errors import SpmdTypeError
+from regent._rules.types import EQUAL, UNTYPED, Axis, AxisType, Kinds, P, R
+
+#: A generator has neither attributes nor weak references, so a declared one is kept alive.
+_declared: dict[int, tuple[torch.Generator, Kinds]] = {}
+
+
+def kinds_of(generator: torch.Generator) -> Kinds:
+    return _declared.get(torch_private.generator_id(generator), (None, UNTYPED))[1]
+
+
+def default_for(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+def declare(generator: torch.Generator, types: Mapping[Axis, AxisType], overwrite: bool) -> None:
+    kinds = kinds_of(generator)
+    wanted = {axis: R if kind in EQUAL else kind for axis, kind in types.items()}
+    for axis, kind in wanted.items():
+        if kind is P:
+            raise ValueError("a generator is R, if the ranks seeded it alike, or else V")
+        if not overwrite and kinds.by_axis.get(axis, kind) is not kind:
+            raise SpmdTypeError(
+                f'this generator was declared {kinds.by_axis[axis]} on axis "{axis}", not {kind}. '
+                "After seeding it anew, say so with mutate_type."
+            )
+    _declared[torch_private.generator_id(generator)] = (generator, kinds.declare(wanted))

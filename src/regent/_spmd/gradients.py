@@ -1,0 +1,263 @@
+"""The boundaries of backward: its seeds, the results of custom functions, and the leaves.
+
+Forward rules cannot type backward's operators, so inside it a type only says whether the ranks
+may differ. At each boundary the true type is known, as the dual of a forward type. What arrives
+there is checked against it, and then given it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._base import torch_private
+from regent._base.errors import SpmdTypeError
+from regent._base.source import Site, call_site, user_line
+from regent._rules.checking.operands import Operand, Stance, Typed, Violation, untyped
+from regent._rules.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
+from regent._spmd import replicas, reports
+from regent._spmd.ambient import enforcing, here, unchecked
+from regent._spmd.settings import setting_of
+
+#: Live autograd nodes behind which typed leaves may lie, although the loss is not typed.
+gateways: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _is_typed(value: object) -> bool:
+    return isinstance(value, Tensor) and setting_of(value).is_typed(value)
+
+
+def _is_checked(value: object) -> bool:
+    return isinstance(value, Tensor) and setting_of(value).is_checked(value) and _is_typed(value)
+
+
+def dual(tensor: Tensor) -> Typed:
+    kinds, partition = setting_of(tensor).operand(tensor).typed
+    return Typed(kinds.gradient(), partition)
+
+
+def misfit(wanted: Kinds, found: Kinds) -> tuple[Axis, AxisType, AxisType] | None:
+    """The first axis on which a gradient that is `found` cannot be one that is `wanted`."""
+    for axis, kind in wanted.by_axis.items():
+        got = found.on(axis)
+        if got is None or found.blank or (got is V and axis in found.loose):
+            continue
+        if got not in (EQUAL if kind in EQUAL else (P, V) if kind is P else (R, I, V)):
+            return axis, kind, got
+    return None
+
+
+def _consequence(wanted: AxisType, got: AxisType) -> str:
+    if got in EQUAL:
+        return "Every rank has all of it, and the ranks' copies would be added up."
+    return "Each rank has only a term of it, and nothing would add the terms up."
+
+
+# Seeds
+
+
+def _check_seeds(roots: Sequence[Any], seeds: Sequence[Any]) -> None:
+    for root, seed in zip(roots, seeds, strict=False):
+        if not (_is_checked(root) and root.requires_grad and enforcing()):
+            continue
+        setting = setting_of(root)
+        operand, setup = setting.operand(root, "loss"), setting.setup(root)
+        tensors, operands = [root], [operand]
+        judge = functools.partial(_check_loss, setup.axes if setup.strict else (), setting.gradual)
+        if seed is not None:
+            given = setting_of(seed).operand(seed, "gradient")
+            if setting_of(seed) is not setting:
+                given = given._replace(kinds=Kinds({}, constant=True))
+            tensors, operands, judge = [root, seed], [operand, given], _check_seed  # type: ignore[assignment]
+        try:
+            judge(operands)
+        except Violation as violation:
+            raise reports.error(violation, "backward", tensors, operands, judge, setup) from None
+
+
+def _check_loss(required: Sequence[Axis], gradual: bool, operands: Sequence[Operand]) -> None:
+    kinds = operands[0].kinds.used()
+    for axis in dict.fromkeys([*required, *kinds.by_axis]):
+        kind = kinds.on(axis)
+        if kind is None:
+            raise untyped(axis, 0)
+        if kind is R or (kind is V and (not gradual or axis in kinds.means)):
+            raise Violation(
+                axis,
+                [0],
+                f"{{call}} needs a loss that is I or P on axis {{axis}}, not {kind.value}.",
+                "Every rank would start from a gradient of one, and those would be added up."
+                if kind is R
+                else "The ranks hold different losses, and nothing says that they are to be added.",
+                "Reduce it with dst=I instead, or call backward before reducing it." * (kind is R),
+            )
+
+
+def _check_seed(operands: Sequence[Operand]) -> None:
+    if found := misfit(operands[0].kinds.gradient(), operands[1].kinds):
+        axis, wanted, got = found
+        raise Violation(
+            axis,
+            [1, 0],
+            f"{{call}} needs a gradient that is {wanted.value} on axis {{axis}} for {{1}}, but "
+            f"{{0}} is {got.value}.",
+            _consequence(wanted, got),
+        )
+
+
+# Leaves
+
+
+def _leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
+    frontier = [getattr(root, "node", None) or root.grad_fn for root in roots]
+    yield from (root for root, node in zip(roots, frontier, strict=True) if node is None)
+    seen = {None, *frontier}
+    for node in filter(None, frontier):
+        edges = node.next_functions
+        if not edges and hasattr(node, "variable"):
+            yield node.variable
+        for earlier, _ in edges:
+            if earlier not in seen:
+                seen.add(earlier)
+                frontier.append(earlier)
+
+
+def _run_backward(engine: Callable[..., Any], roots: Any, *args: Any, **options: Any) -> Any:
+    if not (
+        gateways or any(setting_of(r).has_typed_leaves(r) for r in roots if torch.is_tensor(r))
+    ):
+        return engine(roots, *args, **options)
+    inputs = args[3]
+    if not options.get("accumulate_grad"):
+        results = engine(roots, *args, **options)
+        return tuple(map(_typed_result, inputs, results))
+    leaves = [leaf for leaf in inputs or _leaves(roots) if _is_typed(leaf) and leaf.is_leaf]
+    for leaf in leaves:
+        if leaf.grad is not None and _is_checked(leaf) and enforcing():
+            _check_accumulation(leaf)
+    result = engine(roots, *args, **options)
+    for leaf in leaves:
+        if leaf.grad is not None:
+            _stamp(leaf, leaf.grad)
+    return result
+
+
+def _check_accumulation(leaf: Tensor) -> None:
+    grad: Any = leaf.grad
+    if _is_typed(grad) and (
+        found := misfit(dual(leaf).kinds, setting_of(grad).operand(grad).kinds)
+    ):
+        axis, wanted, got = found
+        violation = Violation(
+            axis,
+            [1],
+            f"backward would add a gradient that is {wanted.value} on axis {{axis}} to {{0}}, "
+            f"which is {got.value}.",
+            "What was reduced already would be reduced again with it.",
+            "Clear the gradient first, or reduce only after the last backward.",
+        )
+        names = zip((leaf, grad), ("the leaf", "its .grad"), strict=True)
+        operands = [setting_of(tensor).operand(tensor, name) for tensor, name in names]
+        raise reports.error(violation, "backward", [leaf, grad], operands)
+
+
+def _typed_result(source: Any, grad: Tensor | None) -> Tensor | None:
+    if grad is None or not _is_typed(source):
+        return grad
+    with unchecked():
+        alias = grad.view_as(grad) if grad.requires_grad else grad.detach()
+    _stamp(source, alias)
+    return alias
+
+
+def _stamp(source: Tensor, grad: Tensor) -> None:
+    setting = setting_of(source)
+    if setting_of(grad) is not setting or (setting.gradual and not setting.is_typed(grad)):
+        return
+    wanted, found = dual(source), setting.typed(grad)
+    if wanted == found and not (here.debug or grad.requires_grad):
+        return
+    estimate = found.kinds if setting.tracks_backward() else Kinds({})
+    if torch_private.has_gradient_hooks(source):  # One of them may have summed it already.
+        summed = [axis for axis in wanted.kinds.axes(P) if estimate.on(axis) in EQUAL]
+        wanted = wanted._replace(kinds=wanted.kinds.declare(dict.fromkeys(summed, R)))
+    equal = Kinds({axis: wanted.kinds.by_axis[axis] for axis in wanted.kinds.axes(*EQUAL)})
+    if (unequal := misfit(equal, estimate)) and _is_checked(source) and enforcing():
+        axis, kind, got = unequal
+        violation = Violation(
+            axis,
+            [0],
+            f"the gradient of {{0}} has to be {kind.value} on axis {{axis}}, but backward made "
+            f"one that is {got.value}.",
+            "Unchecked code, such as a hook, used it differently on each rank.",
+        )
+        raise reports.error(violation, "backward", [source])
+    wanted = wanted._replace(kinds=wanted.kinds.but(pinned=grad.requires_grad))
+    if wanted != found:
+        setting.separate(grad)
+        setting.assign(grad, wanted, "makes it as a gradient")
+    if here.debug and enforcing():
+        replicas.check(grad, "backward")
+
+
+# Custom functions
+
+
+def watch_function(name: str, inputs: Sequence[tuple[str, Tensor]], outputs: Sequence[Any]) -> None:
+    """Have a custom function's backward start from typed gradients, and check what it returns.
+
+    Only a `declared` function is believed where nothing is known of what it returns.
+    """
+    results = [out for out in outputs if isinstance(out, Tensor) and out.grad_fn and _is_typed(out)]
+    if not results:
+        return
+    setting, site = setting_of(results[0]), call_site()
+    # A declaration may still follow, so the outputs' types are read when backward gets here.
+    cells = {result.output_nr: setting.label(result).cell for result in results}
+    wanted = [(n, dual(t).kinds if t.requires_grad and _is_typed(t) else None) for n, t in inputs]
+    lent = contextlib.ExitStack()
+
+    def is_watched() -> bool:
+        return setting.tracks_backward() and here.stance is not Stance.UNCHECKED
+
+    def before(grads: Sequence[Tensor | None]) -> None:
+        for index, cell in cells.items() if is_watched() else ():
+            if (grad := grads[index]) is not None and setting_of(grad) is setting:
+                typed = Typed(cell.kinds.gradient())
+                lent.enter_context(setting.lend(grad, typed, "passes it as a gradient"))
+
+    def after(grads: Sequence[Tensor | None], received: object) -> None:
+        with lent:
+            for (argument, kinds), grad in zip(wanted, grads, strict=False) if is_watched() else ():
+                if kinds and grad is not None and _is_typed(grad):
+                    _check_returned(name, argument, kinds, grad, site, declared)
+
+    node: Any = results[0].grad_fn
+    node.register_prehook(before)
+    node.register_hook(after)
+
+
+def _check_returned(
+    name: str, argument: str, wanted: Kinds, grad: Tensor, site: Site, declared: bool
+) -> None:
+    kinds = setting_of(grad).operand(grad).kinds
+    if found := misfit(wanted, kinds if declared else kinds.but(loose=())):
+        axis, kind, got = found
+        remedy = "Leave the sum out" if got in EQUAL else "Sum it over the axis in backward"
+        raise SpmdTypeError(
+            f"{name}.backward returns a gradient for {argument} that is {got.value} on axis "
+            f'"{axis}", but {argument} is {kind.backward_type().value} there, so it has to be '
+            f"{kind.value}.\n  {user_line(site)}\n{_consequence(kind, got)}\n"
+            f"{remedy}, or correct the types that the function declares."
+        )
+
+
+@functools.cache
+def install() -> None:
+    torch_private.around_backward(_check_seeds, _run_backward)

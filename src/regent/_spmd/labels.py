@@ -1,0 +1,138 @@
+"""Where the types of plain tensors are kept.
+
+    tensor._spmd   a Label: the tensor's partition, and its Cell
+    Cell           the types that it shares with its views
+    storage._spmd  the storage's first Cell, for aliases that were made unseen
+
+A cast shares its operand's storage under a new cell. The cells of one storage are kin.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._base import torch_private
+from regent._rules.checking.operands import Partition
+from regent._rules.specs import overlap, span
+from regent._rules.types import UNTYPED, Kinds
+from regent._spmd.settings import Origins
+
+ATTRIBUTE = "_spmd"
+
+
+class Cell:
+    labels = 0
+    #: The bytes of the storage that it describes. None for all.
+    extent: range | None = None
+    kin: list[Cell] | None = None
+    #: The shape and partition of the tensor that it was made for, if that is sharded.
+    layout: tuple[torch.Size, Partition] | None = None
+
+    def __init__(self, kinds: Kinds, origins: Origins) -> None:
+        self.kinds = kinds
+        self.origins = origins
+
+
+class Label:
+    __slots__ = ("cell", "partition")
+
+    def __init__(self, cell: Cell, partition: Partition) -> None:
+        self.cell = cell
+        self.partition = partition
+        cell.labels += 1
+
+    def __del__(self) -> None:
+        self.cell.labels -= 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Types are not saved. What takes their place is false, and safe to load anywhere."""
+        return OrderedDict, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Label:
+        if id(self.cell) not in memo:
+            memo[id(self.cell)] = twin = copy.copy(self.cell)
+            twin.labels, twin.kin = 0, None
+        return Label(memo[id(self.cell)], self.partition)
+
+
+def storage_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
+def extent_of(tensor: Tensor) -> range:
+    if tensor.layout != torch.strided:
+        return range(0)
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return range(start, start + span(tensor.shape, tensor.stride()) * tensor.element_size())
+
+
+def existing(tensor: Tensor) -> Label | None:
+    """The tensor's label. One that has none takes that of the memory it views, if that is clear."""
+    tensor = torch_private.unwrapped(tensor)
+    label: Label | None = vars(tensor).get(ATTRIBUTE)
+    if label or (first := getattr(storage_of(tensor), ATTRIBUTE, None)) is None:
+        return label or None
+    own = extent_of(tensor)
+    around = [
+        cell
+        for cell in first.kin or [first]
+        if cell.extent is None or (cell.extent.start <= own.start and own.stop <= cell.extent.stop)
+    ]
+    live = [cell for cell in around if cell.labels and cell.kinds.by_axis] or around[-1:]
+    if len({frozenset(cell.kinds.by_axis.items()) for cell in live}) != 1:
+        return None
+    shape, partition = live[0].layout or (None, None)
+    return attach(tensor, live[0], partition if shape == tensor.shape else None)
+
+
+def label_of(tensor: Tensor) -> Label:
+    return existing(tensor) or separate(tensor, UNTYPED, {}, None)
+
+
+def attach(tensor: Tensor, cell: Cell, partition: Partition) -> Label:
+    label = vars(tensor)[ATTRIBUTE] = Label(cell, partition)
+    return label
+
+
+def label_new(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partition) -> None:
+    """Label a tensor that an operator has just allocated."""
+    cell = Cell(kinds, origins)
+    tensor._spmd = Label(cell, partition)  # type: ignore[attr-defined]
+    if partition:
+        cell.layout = (tensor.shape, partition)
+    try:  # noqa: SIM105  # A context manager would add a tenth to each operator.
+        tensor.untyped_storage()._spmd = cell  # type: ignore[attr-defined]
+    except (NotImplementedError, RuntimeError):  # It is sparse.
+        pass
+
+
+def separate(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partition) -> Label:
+    tensor = torch_private.unwrapped(tensor)
+    cell, storage = Cell(kinds, origins), storage_of(tensor)
+    cell.extent, cell.layout = extent_of(tensor), (tensor.shape, partition)
+    label = attach(tensor, cell, partition)
+    if (first := getattr(storage, ATTRIBUTE, None)) is not None:
+        cell.kin = first.kin = first.kin or [first]
+        cell.kin[:] = [*(other for other in cell.kin if other.labels), cell]
+    elif storage is not None:
+        setattr(storage, ATTRIBUTE, cell)
+    return label
+
+
+def covers(tensor: Tensor) -> bool:
+    tensor = torch_private.unwrapped(tensor)
+    extent, storage = label_of(tensor).cell.extent, storage_of(tensor)
+    whole = len(extent) if extent is not None else storage.nbytes() if storage is not None else 0
+    return tensor.numel() * tensor.element_size() == len(extent_of(tensor)) == whole
+
+
+def rivals(tensor: Tensor) -> list[Cell]:
+    tensor = torch_private.unwrapped(tensor)
+    cell = label_of(tensor).cell
+    others = [other for other in cell.kin or () if other is not cell and other.labels]
+    return [other for other in others if overlap(other.extent, extent_of(tensor))]

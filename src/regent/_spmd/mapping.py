@@ -1,0 +1,107 @@
+"""``local_map``: a function that is checked locally, between declared types."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._base.errors import SpmdTypeError
+from regent._base.torch_private import tree_leaves
+from regent._rules.checking.operands import Stance
+from regent._rules.types import AxisType
+from regent._spmd import claims, declarations, replicas
+from regent._spmd.ambient import changed, enforcing, here
+from regent._spmd.declarations import PartitionSpec, SpmdType
+from regent._spmd.settings import setting_of
+
+
+class _Infer:
+    """As ``in_types``: assert nothing about the arguments."""
+
+    def __repr__(self) -> str:
+        return "Infer"
+
+
+Infer = _Infer()
+
+
+def _as_leaf(spec: Any) -> tuple[Any, ...] | None:
+    """The arguments for `assert_type`, if `spec` describes one tensor."""
+    if isinstance(spec, PartitionSpec | SpmdType | AxisType):
+        return (spec,)
+    if isinstance(spec, Mapping) and all(hasattr(t, "backward_type") for t in spec.values()):
+        return (spec,)
+    is_pair = type(spec) is tuple and len(spec) == 2 and isinstance(spec[0], Mapping)
+    return spec if is_pair and (spec[1] is None or isinstance(spec[1], PartitionSpec)) else None
+
+
+def _paired(value: Any, spec: Any, path: str) -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
+    """The value decides how to read a spec, since a pair can be one leaf or two."""
+    if spec is Infer:
+        raise SpmdTypeError(f"{path} is Infer, which can only stand for all of in_types")
+    if isinstance(value, Tensor):
+        if (leaf := _as_leaf(spec)) is None:
+            raise SpmdTypeError(f"{path} is {spec!r}, which does not describe the tensor there")
+        yield value, leaf
+    elif isinstance(value, Mapping) and isinstance(spec, Mapping) and value.keys() == spec.keys():
+        for key in value:
+            yield from _paired(value[key], spec[key], f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple) and type(spec) in (list, tuple, type(value)):
+        if len(spec) != len(value):
+            raise SpmdTypeError(f"{path} has {len(spec)} entries, for {len(value)} values")
+        for index, (item, entry) in enumerate(zip(value, spec, strict=True)):
+            yield from _paired(item, entry, f"{path}[{index}]")
+    elif spec is not None or any(map(torch.is_tensor, tree_leaves(value))):
+        raise SpmdTypeError(f"{path} is {spec!r}, which does not describe {type(value).__name__}")
+
+
+def check_tree(value: Any, spec: Any, what: str, trusted: bool = False) -> None:
+    """Assert `spec` of the tensors in `value`. If `trusted`, overwrite what they have."""
+    leaves = tree_leaves(value)
+    is_checked = here.checking or any(torch.is_tensor(t) and setting_of(t).gradual for t in leaves)
+    if spec is Infer or not is_checked or here.stance is Stance.UNCHECKED:
+        return
+    for tensor, types in list(_paired(value, spec, what)):
+        if trusted:
+            declarations.overwrite(tensor, declarations.stated(tensor, types), "declares it")
+            if here.debug and enforcing():
+                replicas.check(tensor, what)
+        else:
+            declarations.declare(tensor, declarations.stated(tensor, types), what)
+
+
+def local_map(
+    *, in_types: Any = Infer, out_types: Any
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator: assert the arguments' types, check the body locally, and assert the results'.
+
+    Each of the two mirrors its values' structure. A tensor is described by ``{axis: type}``, a
+    `PartitionSpec` or a pair of both, and anything else by None. Debug mode tests the claim.
+    """
+    if out_types is Infer:
+        raise SpmdTypeError("out_types must be given: local checking cannot infer a spec")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def locally(*args: Any, **kwargs: Any) -> Any:
+            with changed(is_global=False):
+                result = function(*args, **kwargs)
+                check_tree(result, out_types, "out_types")
+            return result
+
+        @functools.wraps(function)
+        def mapped(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            check_tree(args, in_types, "in_types")
+            if here.debug and enforcing():
+                name = getattr(function, "__name__", "local_map")
+                return claims.verified(name, locally, function, args, kwargs)
+            return locally(*args, **kwargs)
+
+        return mapped
+
+    return decorate

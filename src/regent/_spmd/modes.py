@@ -1,0 +1,124 @@
+"""Turn checking on and off."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from regent._rules.checking.operands import Stance
+from regent._spmd import functions, gradients
+from regent._spmd.ambient import changed, here, is_type_checking, unchecked
+from regent._spmd.calls import watching
+from regent._spmd.mapping import Infer, check_tree
+from regent._spmd.operators import log
+
+
+@contextlib.contextmanager
+def typecheck(
+    strict_mode: str | None = None, local: bool | None = None, *, debug: bool | None = None
+) -> Iterator[None]:
+    """Check plain tensors in this block. Remote ones are always checked, in local mode.
+
+    Blocks nest, and an option that is left out stays as it is.
+
+    Args:
+        strict_mode: ``"strict"``, the default, wants every operand typed on every axis in play
+            and every autograd function declared. ``"permissive"`` skips what is missing.
+        local: False also demands that each operator on shards gives the shards of what it would
+            give on whole tensors.
+        debug: Test declarations against the data, which communicates and waits at every step.
+    """
+    if strict_mode not in (None, "strict", "permissive"):
+        raise ValueError(f"strict_mode must be 'strict' or 'permissive', got {strict_mode!r}")
+    options = {
+        "strict": here.strict if strict_mode is None else strict_mode == "strict",
+        "is_global": here.is_global if local is None else not local,
+        "debug": here.debug if debug is None else bool(debug),
+    }
+    functions.install()
+    gradients.install()
+    with changed(checking=True, stance=Stance.CHECKED, **options), watching():
+        yield
+
+
+def local() -> contextlib.AbstractContextManager[None]:
+    """Leave global mode for this block. Results lose their specs."""
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else changed(is_global=False)
+
+
+class _Paused:
+    def __init__(self, in_types: Any, out_types: Any) -> None:
+        self._types = (in_types, out_types)
+        self._open: list[changed] = []
+
+    def __enter__(self) -> None:
+        if self._types != (Infer, Infer):
+            raise TypeError("a block has no results, so types need no_typecheck as a decorator")
+        if not torch.compiler.is_compiling():
+            self._open.append(unchecked())
+            self._open[-1].__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._open.pop().__exit__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        in_types, out_types = self._types
+
+        @functools.wraps(function)
+        def paused(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            check_tree(args, in_types, "in_types")
+            with unchecked():
+                result = function(*args, **kwargs)
+            check_tree(result, out_types, "out_types", trusted=True)
+            return result
+
+        return paused
+
+
+def no_typecheck(
+    fn: Callable[..., Any] | None = None, /, *, in_types: Any = Infer, out_types: Any = Infer
+) -> Any:
+    """Suspend checking, in a block or a decorated function. Results are left undeclared.
+
+    A decorator can assert `in_types` and declare `out_types`, written as for `local_map`.
+    """
+    paused = _Paused(in_types, out_types)
+    return paused if fn is None else paused(fn)
+
+
+@contextlib.contextmanager
+def trace(enabled: bool = True) -> Iterator[None]:
+    """Log each operator's line, and its operands' and results' types, to ``regent.spmd``."""
+    with contextlib.ExitStack() as stack:
+        if enabled:
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.INFO)
+            if not log.hasHandlers():
+                log.addHandler(handler := logging.StreamHandler())
+                stack.callback(log.removeHandler, handler)
+            stack.enter_context(watching())
+        stack.enter_context(changed(tracing=bool(enabled)))
+        yield
+
+
+def traceback_filtering(mode: str = "auto") -> contextlib.AbstractContextManager[None]:
+    """With ``"off"``, the tracebacks of type errors keep Regent's own frames."""
+    return changed(filters_tracebacks=mode != "off")
+
+
+class _TypeChecking:
+    """True while `is_type_checking` is."""
+
+    def __bool__(self) -> bool:
+        return is_type_checking()
+
+
+TYPE_CHECKING = _TypeChecking()

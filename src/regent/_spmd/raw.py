@@ -1,0 +1,174 @@
+"""Type the collectives of ``torch.distributed`` itself, and their functional forms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from regent._base import torch_private
+from regent._base.errors import SpmdTypeError
+from regent._base.source import full_site, user_line
+from regent._base.torch_private import Op, tree_leaves
+from regent._rules.checking import conversions, local
+from regent._rules.checking.conversions import Conversion
+from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
+from regent._rules.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V
+from regent._rules.writes import schema_of
+from regent._spmd import converting, reports
+from regent._spmd.ambient import enforcing
+from regent._spmd.plain import PLAIN
+
+
+class _Form(NamedTuple):
+    function: str
+    src: AxisType
+    dst: AxisType
+
+
+_REDUCE, _GATHER = _Form("all_reduce", P, R), _Form("all_gather", V, R)
+_SCATTER, _EXCHANGE = _Form("reduce_scatter", P, V), _Form("all_to_all", V, V)
+#: By what an operator's name contains, underscores aside.
+_FORMS = {
+    "allreduce": _REDUCE,
+    "allgather": _GATHER,
+    "reducescatter": _SCATTER,
+    "alltoall": _EXCHANGE,
+}
+_FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+
+
+def handler_of(op: Op) -> Callable[[Op, Sequence[Any], Mapping[str, Any]], Any] | None:
+    if op.namespace not in ("c10d", *_FUNCTIONAL):
+        return None
+    name = op.overloadpacket.__name__.replace("_", "")
+    if "barrier" in name:
+        return lambda op, args, kwargs: op(*args, **kwargs)
+    if name in ("waittensor", "wraptensorautograd"):
+        return _pass_on
+    form = next((form for part, form in _FORMS.items() if part in name), None)
+    return functools.partial(_collective, form) if form else _refuse
+
+
+def _pass_on(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    result = op(*args, **kwargs)
+    if result is not args[0]:
+        PLAIN.assign(result, PLAIN.typed(args[0]), "waits for it", args[:1])
+    return result
+
+
+def _refuse(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if enforcing():
+        name = op.overloadpacket.__name__.strip("_")
+        raise SpmdTypeError(
+            f"{name} has no SPMD type.\n  {user_line(full_site())}\n"
+            "Call it under no_typecheck(), and then declare what the ranks hold with mutate_type."
+        )
+    return op(*args, **kwargs)
+
+
+def _collective(form: _Form, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    named = schema_of(op).named(args, kwargs)
+    group, reduction = torch_private.group_and_reduction(named)
+    is_functional = op.namespace != "c10d"
+    buffers = [] if not is_functional or "out" not in named else [named["out"]]
+    sources = tree_leaves(args[0])
+    if not is_functional and form is not _REDUCE:
+        buffers, sources = sources, tree_leaves(args[1])
+    in_place = form is _REDUCE and (not is_functional or op.overloadpacket.__name__.endswith("_"))
+    axes = [PLAIN.resolve(source, group) for source in sources]
+    results = []
+    for source, along in zip(sources, axes, strict=True):
+        setup, operand = PLAIN.setup(source), PLAIN.operand(source, "the input")
+        try:
+            typed = _result(form, reduction, operand, along, setup, is_functional)
+            if in_place and setup.stance is not Stance.UNCHECKED:
+                typed = converting.overwritten(PLAIN, source, operand, typed)
+        except Violation as violation:
+            raise reports.error(violation, form.function, [source], [operand]) from None
+        results.append(typed)
+    # A list of buffers may stand for one result, and a list of inputs for one operand.
+    pairs = [(buffer, at * len(sources) // len(buffers)) for at, buffer in enumerate(buffers)]
+    filled = [_filled(form, buffer, results[at], axes[at]) for buffer, at in pairs]
+    outcome = op(*args, **kwargs)
+    note = f"calls {form.function}"
+    for (buffer, at), typed in zip(pairs, filled, strict=True):
+        PLAIN.assign(buffer, typed, note, [sources[at]])
+    targets = [] if buffers else sources if in_place else tree_leaves(outcome)
+    for target, typed, source in zip(targets, results, sources, strict=False):
+        if in_place and not PLAIN.covers(target):
+            PLAIN.separate(target)
+        PLAIN.assign(target, typed, note, [source])
+    return outcome
+
+
+def _result(
+    form: _Form,
+    reduction: str,
+    operand: Operand,
+    axes: Sequence[Axis],
+    setup: Setup,
+    has_backward: bool,
+) -> Typed:
+    function, src, dst = form
+    is_checked = setup.stance is not Stance.UNCHECKED
+    if is_checked and axes and setup.needs_grad(operand) and not has_backward:
+        raise Violation(
+            axes[0],
+            [0],
+            "{call} of torch.distributed has no backward, and {0} needs a gradient.",
+            "The gradient would lack its reduction over {axis}.",
+            f"Use spmd.{function}, or detach it.",
+        )
+    is_linear = reduction in ("sum", "avg")
+    if is_checked and not is_linear and operand.kinds.partial:
+        raise Violation(
+            operand.kinds.axes(P)[0],
+            [0],
+            f"{{call}} takes the {reduction} of {{0}}, which is Partial on axis {{axis}}.",
+            "Each rank holds one term of a sum, and only the sum of the terms means anything.",
+        )
+    for axis in axes if is_checked and src is P and reduction == "sum" else ():
+        if operand.kinds.on(axis) is V and not operand.kinds.blank:
+            raise Violation(
+                axis,
+                [0],
+                "{call} expects {0} to be Partial on axis {axis}, not Varying.",
+                "Nothing says that the ranks' values are terms of one sum.",
+                "If they are, say so: assert_type({0}, {{{axis}: P}}).",
+            )
+    if reduction != "sum":  # It combines any values, equal ones too.
+        setup = setup._replace(stance=Stance.UNCHECKED)
+    conversion = Conversion(function, src, dst, conversions.find(function, src, dst))
+    _, typed = conversions.type_conversion(conversion, operand, axes, setup)
+    return typed if form is _REDUCE else typed._replace(partition=None)
+
+
+def _filled(form: _Form, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
+    """The types of a buffer that receives `result`."""
+    operand, setup = PLAIN.operand(buffer, "the output"), PLAIN.setup(buffer)
+    kinds = operand.kinds
+    if kinds.blank or kinds is UNTYPED or not enforcing():
+        kept = {a: kinds.by_axis[a] for a in axes if form.dst is R and kinds.declared(a) in EQUAL}
+        return Typed(result.kinds.declare(kept), operand.partition)
+    try:
+        by_axis = {}
+        for axis, kind in result.kinds.by_axis.items():
+            if axis in axes and form.dst is R and kinds.on(axis) not in (*EQUAL, None):
+                raise Violation(
+                    axis,
+                    [0],
+                    "{call} gives every rank the same, so {0} has to be R or I on axis {axis}.",
+                    "Its type would say that the ranks hold different values.",
+                    "Gather into a new buffer, or retype this one with mutate_type.",
+                )
+            by_axis[axis] = local.written_on(
+                axis, 0, operand, kind, setup, erased=operand.covers, differentiable=False
+            )
+        after = kinds.declare({axis: kind for axis, kind in by_axis.items() if kind})
+        local.require_unshared(0, kinds, after, PLAIN.rivals(buffer))
+    except Violation as violation:
+        raise reports.error(violation, form.function, [buffer], [operand]) from None
+    return Typed(after, operand.partition)

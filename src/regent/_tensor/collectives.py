@@ -1,0 +1,92 @@
+"""Issue one collective on per-rank tensors. The caller checks and declares their types."""
+
+from __future__ import annotations
+
+import torch
+
+from regent._rules import reductions
+from regent._rules.outputs import fresh
+from regent._rules.specs import Spec
+from regent._rules.templates import CoordinateTemplate, ReduceTemplate
+from regent._rules.types import R, V, View
+from regent._spmd.settings import Lineage
+from regent._tensor.checks import check_call
+from regent._tensor.places import Place
+from regent._tensor.plans import Plan, remember
+from regent._tensor.tensor import RemoteTensor, settle
+
+
+def issue(
+    tensor: RemoteTensor,
+    axes: tuple[int, ...],
+    reduction: str,
+    scatter: bool,
+    in_place: bool = False,
+) -> RemoteTensor:
+    """The result is undeclared on `axes`. In place, the types stay as they are."""
+    settle(tensor)
+    handle = tensor._handle
+    state = handle.cell.state
+    place, key = state.place, ("reduce", handle.spec, state, axes, reduction, scatter, in_place)
+    plan = place.plans.get(key)
+    if plan is None:
+        grid, name = place.grid, reductions.collective_kind(reduction, scatter)
+        check_call(name, [("tensor", tensor)], place, [0] * in_place, per_rank=True)
+        shape = reductions.reduced_shape(handle.spec, grid.size(axes), reduction, scatter)
+        names = place.names_of(axes)
+        kinds = state.kinds.declare(dict.fromkeys(names, V if scatter else R))
+        kinds = kinds.but(loose=kinds.loose.union(names), blank=False, pinned=False)
+        template = ReduceTemplate(
+            name=name,
+            operand_count=1,
+            outputs=() if in_place else (fresh(handle.spec.with_shape(shape), 1),),
+            reads=(0,),
+            writes=(0,) if in_place else (),
+            grid=grid,
+            axes=axes,
+            reduction=reduction,
+            scatter=scatter,
+        )
+        after = place.state(View.PER_RANK, kinds)
+        written = (
+            place.joined([state, after]) if scatter else state.but(view=after.view, known=False)
+        )
+        plan = Plan(
+            template, after, None, retypes={0: written} if in_place else {}, collectives=(name,)
+        )
+        remember(place, key, plan)
+    outputs = plan.issue([tensor])
+    return tensor if in_place else outputs[0]
+
+
+def check_in_place(tensor: RemoteTensor) -> None:
+    spec = tensor._handle.spec
+    if not spec.dense and any(
+        n > 1 and not s for n, s in zip(spec.shape, spec.strides, strict=True)
+    ):
+        raise RuntimeError(
+            "several elements of this tensor are a single memory location, so it cannot be "
+            "reduced in place. Clone it first."
+        )
+
+
+def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> RemoteTensor:
+    """Each rank's coordinates on `axes`, combined row-major."""
+    if (key := ("coordinate", axes, device)) not in place.plans:
+        place.route.check()
+        state = place.joined([], axes)
+        template = CoordinateTemplate(
+            name="rank",
+            operand_count=0,
+            outputs=(fresh(Spec((), (), torch.int64, device), 0),),
+            reads=(),
+            writes=(),
+            grid=place.grid,
+            axes=axes,
+        )
+        remember(
+            place,
+            key,
+            Plan(template, state, lineage=Lineage.of(state.kinds, [], "numbers the ranks")),
+        )
+    return place.plans[key].issue([])[0]  # type: ignore[no-any-return, unused-ignore]

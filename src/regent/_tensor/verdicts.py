@@ -1,0 +1,81 @@
+"""Type an operator's call on per-rank tensors. This runs only when no plan is cached."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from regent._rules.checking.operands import Operand, Stance, Violation
+from regent._rules.checking.operators import TypedCall, origin_note, type_call
+from regent._rules.inference import Prediction, output_specs
+from regent._rules.schemas import Schema, substitute
+from regent._rules.types import CONSTANT, Kinds, V, View
+from regent._spmd import ambient, reports
+from regent._spmd.settings import Lineage
+from regent._tensor.places import Place, State
+from regent._tensor.tensor import RemoteTensor
+
+
+class Outcome(NamedTuple):
+    #: New storage ``i`` has the state at ``i % len(states)``.
+    states: Sequence[State]
+    #: The states that operands are left in, by position, where that is a change.
+    retypes: dict[int, State]
+    lineage: Lineage | None = None
+
+
+def replaces(schema: Schema) -> bool:
+    """Whether the types after a write depend on whether it covers the whole storage."""
+    return schema.may_write and (schema.makes_blank or schema.name == "copy_")
+
+
+def type_per_rank(
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    place: Place,
+    prediction: Prediction | None,
+    varying: Sequence[int],
+) -> Outcome:
+    """`varying` are the axes along which the call's own draws differ."""
+    named: list[Any] = list(schema.operands(args, kwargs))
+    tensors, names = [tensor for _, tensor in named], iter([name for name, _ in named])
+    states = [tensor._handle.cell.state for tensor in tensors]
+
+    def operand(tensor: RemoteTensor) -> Operand:
+        handle = tensor._handle
+        covers = replaces(schema) and handle.covers_cell
+        return Operand(
+            next(names), handle.spec, handle.cell.kinds, None, tensor.requires_grad, covers
+        )
+
+    drawn = Kinds(dict.fromkeys(place.names_of(varying), V), constant=True) if varying else CONSTANT
+    described = schema.named(*substitute(RemoteTensor, operand, args, kwargs))
+    specs = [tensor._handle.spec for tensor in tensors]
+    call = TypedCall(schema, described, lambda: output_specs(schema, prediction, specs), drawn)
+    setup = ambient.setup(place.axes, gradual=True)._replace(is_global=False, strict=False)
+    try:
+        verdict = type_call(call, setup)
+    except Violation as violation:
+        raise reports.refusal(violation, call, tensors, setup) from None
+
+    def view_of(sources: Sequence[State]) -> View:
+        is_constant = not varying and all(state.view is View.CONSTANT for state in sources)
+        return View.CONSTANT if is_constant else View.PER_RANK
+
+    is_paused = ambient.here.stance is Stance.UNCHECKED
+    results = [typed.kinds.loosened() if is_paused else typed.kinds for typed in verdict.results]
+    written = schema.written(args, kwargs)
+    retypes = {}
+    for at, ((name, _), state) in enumerate(zip(named, states, strict=True)):
+        kinds = verdict.retypes[at].kinds if at in verdict.retypes else state.kinds
+        if name in written:
+            retypes[at] = state.but(view=view_of(states), kinds=kinds, known=False)
+        elif kinds is not state.kinds:
+            retypes[at] = state.but(kinds=kinds, known=False)
+    lineage = Lineage.of(results[0], [state.kinds for state in states], origin_note(call, verdict))
+    return Outcome(
+        [place.state(view_of(states), kinds) for kinds in results],
+        {at: state for at, state in retypes.items() if state is not states[at]},
+        lineage if lineage.sources else None,
+    )

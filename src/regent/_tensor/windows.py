@@ -1,0 +1,30 @@
+"""Per-rank tensors that stand for the memory of another tensor, and cannot be written."""
+
+from __future__ import annotations
+
+from regent._base.source import call_site
+from regent._protocol.ledger import Effects
+from regent._tensor.checks import check_call
+from regent._tensor.tensor import Link, RemoteTensor
+
+
+class Pieces(Link):
+    """What ``to_local`` made. Here a copy of a view's pieces, which cannot follow the view."""
+
+    def refresh(self, view: RemoteTensor) -> None:
+        check_call("to_local", [("tensor", self.base)], view._handle.cell.state.place)
+        raise RuntimeError(
+            "this came from to_local() of a view that has since been written. Call it again."
+        )
+
+
+class Window(Pieces):
+    """Over the other tensor's own memory. It shows that tensor's writes."""
+
+    def refresh(self, view: RemoteTensor) -> None:
+        """The data is shared already. The ledger has to learn that a failure would be too."""
+        base = self.base._handle.cell
+        place = base.state.place
+        check_call("to_local", [("tensor", self.base)], place)
+        effects = Effects("to_local", reads=(0, 1), writes=(1,))
+        place.route.send([], effects, (base, view._handle.cell), call_site())
