@@ -6,7 +6,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,14 +16,15 @@ from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
 from regent._base.source import full_site, user_line
 from regent._base.torch_private import in_backward, tree_leaves
-from regent._rules.checking.operands import Operand, Stance, Typed, Violation
-from regent._rules.checking.operators import type_values
+from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
+from regent._rules.checking.operators import require_uniform_use, type_values
 from regent._rules.types import UNTYPED
 from regent._spmd import claims, declarations, dtensors, gradients, registry, reports, rules
 from regent._spmd.ambient import changed, enforcing, here, unchecked
 from regent._spmd.settings import Setting, Trusted, setting_of
 from regent._spmd.stand_ins import typed_by_reference
 
+T = TypeVar("T")
 #: The function whose ``typecheck_forward`` is running, and whose ``apply`` is thus the real one.
 _replacing: contextvars.ContextVar[type | None] = contextvars.ContextVar("legacy", default=None)
 
@@ -130,6 +131,8 @@ class _Application:
             )
         if not (is_builtin or self._setting.gradual):
             return self._opaque(args, kwargs)
+        if not is_builtin and enforcing():
+            self._judged(args, require_uniform_use)
         # Its forward is checked as any code is, and its backward against what came of that.
         self._use(args)
         will_flow = torch.is_grad_enabled() or here.stance is Stance.TRANSPARENT
@@ -139,22 +142,25 @@ class _Application:
             self._watch(args, result, declared=False)
         return result
 
-    def _as_operator(self, args: Sequence[Any]) -> Any:
+    def _judged(self, args: Sequence[Any], rule: Callable[[Sequence[Operand], Setup], T]) -> T:
         inputs = [(n, t) for n, t in self._inputs(args) if setting_of(t) is self._setting]
         tensors = [tensor for _, tensor in inputs]
         operands = [self._setting.operand(tensor, name) for name, tensor in inputs]
-        setup = self._setting.setup(tensors[0])
+        setup = self._setting.setup(tensors[0]) if tensors else Setup()
 
-        def judge(operands: Sequence[Operand]) -> Typed:
-            return type_values(operands, None, setup)
+        def judge(operands: Sequence[Operand]) -> T:
+            return rule(operands, setup)
 
         try:
-            typed = judge(operands)
+            return judge(operands)
         except Violation as violation:
             raise reports.error(violation, self._name, tensors, operands, judge, setup) from None
+
+    def _as_operator(self, args: Sequence[Any]) -> Any:
+        typed = self._judged(args, lambda operands, setup: type_values(operands, None, setup))
         result = self._opaque(args, {})
         for output in _tensors(result):
-            setting_of(output).assign(output, typed, "returns it", tensors)
+            setting_of(output).assign(output, typed, "returns it", _tensors(args))
         return result
 
     def _by_reference(self, args: Sequence[Any]) -> Any:

@@ -209,7 +209,9 @@ def _stamp(source: Tensor, grad: Tensor) -> None:
 # Custom functions
 
 
-def watch_function(name: str, inputs: Sequence[tuple[str, Tensor]], outputs: Sequence[Any]) -> None:
+def watch_function(
+    name: str, inputs: Sequence[tuple[str, Tensor]], outputs: Sequence[Any], declared: bool
+) -> None:
     """Have a custom function's backward start from typed gradients, and check what it returns.
 
     Only a `declared` function is believed where nothing is known of what it returns.

@@ -128,6 +128,14 @@ def type_values(operands: Sequence[Operand], facts: Facts | None, setup: Setup) 
     return flow.outputs(facts, kinds)[0]
 
 
+def require_uniform_use(operands: Sequence[Operand], setup: Setup) -> None:
+    """What can be asked of any function: that no differentiable I meets another type in it."""
+    operands = _after_use(operands, setup)
+    for axis in _axes(operands, setup):
+        column = {at: kind for at, o in enumerate(operands) if (kind := o.kinds.on(axis))}
+        local.require_uniform(axis, column, [at for at in column if setup.needs_grad(operands[at])])
+
+
 def _axes(operands: Sequence[Operand], setup: Setup) -> list[Axis]:
     return list(dict.fromkeys([*setup.axes, *(a for o in operands for a in o.kinds.by_axis)]))
 
