@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NoReturn
 from torch import Tensor
 
 from regent._base.errors import SpmdTypeError
-from regent._base.source import full_site, user_line
-from regent._rules.checking.operands import Violation
-from regent._rules.types import AxisType, Kinds, P, V, widest
+from regent._base.source import full_site
+from regent._rules.checking.operands import Operand, Violation
+from regent._rules.types import EQUAL, AxisType, Kinds, P, V, widest
 from regent._spmd import reports
 from regent._spmd.ambient import enforcing, here
 from regent._spmd.groups import normalize_axis
@@ -74,21 +74,23 @@ def _is_checked() -> bool:
 
 
 def _refuse(what: str, kinds: Kinds, why: str) -> NoReturn:
-    raise SpmdTypeError(f"{what} a number that is {kinds}.\n  {user_line(full_site())}\n{why}")
+    raise SpmdTypeError(f"{what} a number that is {kinds}.\n  {reports.line(full_site())}\n{why}")
 
 
 def _arithmetic(plain: type, name: str) -> Callable[..., Any]:
     def operator(*numbers: Any) -> Any:
         result = getattr(plain, name)(*numbers)
-        if type(result) not in _CLASSES:
+        if result is NotImplemented:
             return result
         typed = [number.kinds for number in numbers if isinstance(number, Scalar)]
         kinds = widest(typed)
         if any(each.partial for each in typed) and _is_checked():
-            scales = name in ("__mul__", "__rmul__", "__truediv__", "__neg__") and len(typed) == 1
+            scales = name in _SCALINGS and len(typed) == 1
             adds = name in ("__add__", "__sub__") and typed == [kinds, kinds]
             if not (scales or adds):
                 _refuse(f"{name} is not linear in", kinds, "Each rank holds one term of a sum.")
+        if type(result) is tuple:
+            return tuple(typed_number(part, kinds) for part in result)
         return typed_number(result, kinds)
 
     return operator
@@ -106,12 +108,14 @@ def _comparison(plain: type, name: str) -> Callable[..., Any]:
 
 _DIVERGES = "The ranks could take different paths, and what they compute would pass for equal."
 _ESCAPE = "Use torch.where, reduce it first, or do this under no_typecheck()."
-_STEMS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "lshift", "rshift")
+_BINARY = "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift"
+_UNARY = "pos neg abs invert round trunc floor ceil"
+_SCALINGS = ("__mul__", "__rmul__", "__truediv__", "__neg__", "__pos__")
 
 
 def _subclass(plain: type) -> type:
-    names = [f"__{side}{stem}__" for stem in _STEMS for side in ("", "r")]
-    names += ["__neg__", "__abs__", "__round__", "__floor__", "__ceil__"]
+    names = [f"__{side}{stem}__" for stem in _BINARY.split() for side in ("", "r")]
+    names += [f"__{stem}__" for stem in _UNARY.split()]
     tests = [f"__{stem}__" for stem in ("lt", "le", "gt", "ge", "eq", "ne", "bool")]
     members: dict[str, Any] = {n: _arithmetic(plain, n) for n in names if hasattr(plain, n)}
     members |= {name: _comparison(plain, name) for name in tests}
@@ -123,18 +127,22 @@ _CLASSES = {plain: _subclass(plain) for plain in (int, float, complex)}
 
 def partial_read(tensor: Tensor, kinds: Kinds, op: str) -> SpmdTypeError:
     def retry(operands: Any) -> None:
-        if operands[0].kinds.on(violation.axis) is P:
-            raise violation
+        for axis in (violation.axis, *operands[0].kinds.axes(P)):
+            if operands[0].kinds.on(axis) not in EQUAL:
+                raise Violation(axis, [0], violation.problem, violation.why)
 
     violation = Violation(
         kinds.axes(P)[0],
         [0],
-        "{call} reads {0}, which is Partial on axis {axis}.",
+        "{0} cannot be read, because it is Partial on axis {axis}.",
         "Each rank holds one term of a sum, and none of them is its value.",
     )
-    setting = setting_of(tensor)
-    operands = [setting.operand(tensor, "input")]
-    return reports.error(violation, op, [tensor], operands, retry, setting.setup(tensor))
+    setup = setting_of(tensor).setup(tensor)._replace(grad_enabled=False)
+    return reports.error(violation, op, [tensor], [_operand(tensor)], retry, setup)
+
+
+def _operand(tensor: Tensor) -> Operand:
+    return setting_of(tensor).operand(tensor, "the tensor")
 
 
 def read(function: Callable[..., Any], tensor: Tensor, kinds: Kinds) -> Any:
@@ -151,13 +159,14 @@ def read(function: Callable[..., Any], tensor: Tensor, kinds: Kinds) -> Any:
             return [typed(item) for item in value]
         if name in ("item", "tolist") and type(value) in _CLASSES:
             return typed_number(value, varying)
+        lost = type(value).__name__
         violation = Violation(
             next(iter(varying.by_axis)),
             [0],
-            "{call} turns {0}, which is Varying on axis {axis}, into a value that has no type.",
+            f"{{0}} is Varying on axis {{axis}}, and a Python {lost} cannot say so.",
             _DIVERGES,
             "item() keeps the type of a number. " + _ESCAPE,
         )
-        raise reports.error(violation, name, [tensor])
+        raise reports.error(violation, name, [tensor], [_operand(tensor)])
 
     return typed(function(tensor))

@@ -2,55 +2,151 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import sys
-from collections.abc import Callable, Sequence
-from types import FrameType
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from regent._base.errors import RedistributeError, SpmdTypeError
-from regent._base.source import Site, full_site, is_internal, user_frame
+from regent._base.source import Site, full_site, user_frame
 from regent._rules.checking import fixes
+from regent._rules.checking.axes import MeshAxis
 from regent._rules.checking.operands import Misplaced, Operand, Setup, Violation
 from regent._rules.checking.operators import TypedCall, type_call
+from regent._rules.sharding.placements import S
+from regent._rules.types import EQUAL, Axis, P
+from regent._spmd import wording
 from regent._spmd.ambient import here
 from regent._spmd.settings import Setting, setting_of
+from regent._spmd.wording import is_library as is_library
 
 F = TypeVar("F", bound=Callable[..., Any])
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+Retry = Callable[[Sequence[Operand]], object]
+#: Of a call with more operands than this, only the culprits are listed.
 _SHOWN = 6
+#: Names in schemas that tell a reader no more than a position does.
+_ANONYMOUS = ("", "x", "self", "other", "mat", "vec", "batch", "tensor", "tensors", "end", "src")
 
 
-def is_library(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    return is_internal(path) or path.startswith(_TORCH) or path == contextlib.__file__
-
-
-def caller() -> FrameType | None:
-    """The nearest frame outside Regent and PyTorch."""
-    frame: FrameType | None = sys._getframe()
-    while frame and is_library(frame):
-        frame = frame.f_back
-    return frame
-
-
-def _name(tensor: Tensor | None, otherwise: str) -> str:
-    """What the script calls `tensor`."""
-    frame = caller()
-    line = user_frame(full_site()).line or ""
-    scope = frame.f_locals.items() if frame and tensor is not None else ()
-    names = [name for name, value in scope if value is tensor]
-    return max(names, key=lambda name: name in line, default=otherwise)
-
-
-def _line(site: Site) -> str:
+def line(site: Site) -> str:
+    """Text such as ``train.py:41  h = x @ w``."""
     frame = user_frame(site)
     return f"{os.path.basename(frame.filename)}:{frame.lineno}  {frame.line or ''}".rstrip()
+
+
+def _columns(rows: Sequence[tuple[str, str]], gap: int) -> list[str]:
+    width = max((len(left) for left, right in rows if right), default=0) + gap
+    return [f"  {left:{width}}{right}".rstrip() for left, right in rows]
+
+
+def _role(operand: Operand, position: int, count: int) -> str:
+    if operand.name.rstrip("12") in _ANONYMOUS:
+        return "the input" if count == 1 else f"operand {position + 1}"
+    return operand.name if " " in operand.name else f"the {operand.name}"
+
+
+class _Report:
+    def __init__(
+        self, violation: Violation, op: str, tensors: Sequence[Any], operands: Sequence[Operand]
+    ) -> None:
+        self._violation, self._op, self._tensors = violation, wording.public_name(op), tensors
+        self._operands = operands[: len(tensors)]
+        self._culprits = [at for at in dict.fromkeys(violation.culprits) if at < len(tensors)]
+        frame = wording.caller()
+        known = wording.named_tensors(frame)
+        by_identity = {id(tensor): name for name, tensor in reversed(known)}
+        self._variables = [by_identity.get(id(tensor)) for tensor in tensors]
+        self._names = [
+            self._variables[at] or _role(operand, at, len(tensors))
+            for at, operand in enumerate(self._operands)
+        ]
+        #: For culprits that the script has no name for, that of another view of their memory.
+        self._bases: dict[int, str] = {}
+        for at in (at for at in self._culprits if not self._variables[at]):
+            if base := next((name for name, t in known if _share_types(t, tensors[at])), None):
+                self._bases[at], self._names[at] = base, f"a view of {base}"
+        self._others = ["the number"] * (len(operands) - len(tensors)) + ["its result"]
+        is_function = self._op.replace(".", "_").isidentifier()
+        quote = wording.running(frame) if is_function else None
+        self._call = quote or self._op
+        if quote and wording.is_delegated(frame):
+            self._call = f"{self._op}, inside {quote},"
+
+    def fill(self, text: str) -> str:
+        everyone = [*self._names, *self._others]
+        culprits = [everyone[min(at, len(everyone) - 1)] for at in self._violation.culprits]
+        if self._culprits and not self._variables[self._culprits[0]]:
+            text = text.replace("({0}", "(...")  # A description does not belong in code.
+        axis = f'"{self._violation.axis}"'
+        return text.format(*culprits, call=self._call, op=self._op, axis=axis)
+
+    def history(self) -> list[str]:
+        """The lines where the culprits got their types, and then the one at fault."""
+        axis = self._violation.axis
+        notes: dict[str, dict[str, None]] = {}
+        for at in self._culprits:
+            tensor = self._tensors[at]
+            origins = setting_of(tensor).label(tensor).cell.origins if _is_tensor(tensor) else {}
+            if origin := origins.get(axis):
+                dim = None if at in self._bases else self._operands[at].typed.shards().get(axis)
+                kind = self._operands[at].kinds.on(axis) if dim is None else S(dim)
+                note = f"{origin[1]}: {self._bases.get(at, self._names[at])} is {kind}"
+                notes.setdefault(line(origin[0]), {})[note] = None
+        fault = line(full_site())
+        notes[fault] = notes.pop(fault, {})
+        return _columns([(place, "; ".join(said)) for place, said in notes.items()], gap=4)
+
+    def fixes(self, retry: Retry, setup: Setup, written: Collection[int]) -> list[str]:
+        axis, first = self._violation.axis, self._tensors[0]
+        ranks = (
+            axis.size() if isinstance(axis, MeshAxis) else setting_of(first).team(first, axis).size
+        )
+        identities = list(map(id, self._tensors))
+        rows = []
+        for fix in fixes.accepted(
+            self._violation, self._operands, identities, setup, retry, ranks=ranks, written=written
+        ):
+            variable = self._variables[fix.position]
+            if fix.keeps_shape:
+                variable = variable or self._bases.get(fix.position)
+            code = fix.code(variable or "...", _spelled)
+            is_gradient = bool(variable and variable.endswith(".grad"))
+            if is_gradient and not fix.keeps_shape:
+                continue
+            if variable and (variable.isidentifier() or is_gradient):
+                code = f"{variable} = {code}"
+            subject = "" if variable else f"of {self._names[fix.position]}: "
+            rows.append((code, subject + fix.effect()))
+        heading = "Write this first:" if len(rows) == 1 else "Write one of these first:"
+        return [heading, *_columns(rows, gap=2)] if rows else []
+
+    def operands(self) -> Iterator[str]:
+        if not self._tensors:
+            return
+        first = self._tensors[0]
+        mesh = ", ".join(map(str, setting_of(first).axes(first))) if _is_tensor(first) else ""
+        yield f"Operands of {self._op}" + (f", on the mesh ({mesh}):" if mesh else ":")
+        shown = range(len(self._names)) if len(self._names) <= _SHOWN else sorted(self._culprits)
+        for name, operand in {self._names[at]: self._operands[at] for at in shown}.items():
+            grad = ", needs a gradient" * operand.requires_grad
+            yield f"  {name}: {operand.spec} {operand.typed.show()}{grad}"
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _share_types(*tensors: Any) -> bool:
+    if not all(_is_tensor(tensor) and setting_of(tensor).is_typed(tensor) for tensor in tensors):
+        return False
+    return len({id(setting_of(tensor).label(tensor).cell) for tensor in tensors}) == 1
+
+
+def _spelled(axis: Axis) -> str:
+    is_named = not isinstance(axis, MeshAxis) or str(axis) in here.mesh.by_name
+    return f'"{axis}"' if is_named else "group"
 
 
 def error(
@@ -58,51 +154,21 @@ def error(
     op: str,
     tensors: Sequence[Any],
     operands: Sequence[Operand] | None = None,
-    retry: Callable[[Sequence[Operand]], object] | None = None,
+    retry: Retry | None = None,
     setup: Setup | None = None,
+    written: Collection[int] = (),
 ) -> SpmdTypeError:
     """`operands` describe `tensors`, and then any numbers. `retry` lets fixes be tried."""
     if operands is None:
-        operands = [Setting.operand(setting_of(t), t, "the tensor") for t in tensors]
-    names = [
-        _name(tensor, _role(operand, at, len(tensors)))
-        for at, (tensor, operand) in enumerate(zip(tensors, operands, strict=False))
-    ]
-    numbers = ["the number"] * (len(operands) - len(names))
-    shown = ", ".join(names[:_SHOWN]) + ", ..." * (len(names) > _SHOWN)
-    axis = f'"{violation.axis}"'
-    everyone = [*names, *numbers, "its result"]
-
-    def fill(text: str) -> str:
-        culprits = [everyone[min(at, len(everyone) - 1)] for at in violation.culprits]
-        call = f"{op}({shown})" if op.replace(".", "_").isidentifier() else op
-        return text.format(*culprits, call=call, op=op, axis=axis)
-
-    lines = [fill(violation.problem)]
-    for at in dict.fromkeys(at for at in violation.culprits if at < len(tensors)):
-        if not isinstance(tensors[at], Tensor):
-            continue
-        origins = setting_of(tensors[at]).label(tensors[at]).cell.origins
-        if origin := origins.get(violation.axis):
-            kind = operands[at].kinds.on(violation.axis)
-            lines.append(f"  {_line(origin[0])}    {origin[1]}: {names[at]} is {kind}")
-    lines += [f"  {_line(full_site())}", fill(violation.why)]
-    if retry and setup and violation.axis is not None:
-        described = operands[: len(tensors)]
-        found = fixes.accepted(violation, described, list(map(id, tensors)), setup, retry)
-        codes = [fix.code(_variable(names[fix.position]), axis) for fix in found]
-        width = max(map(len, codes), default=0)
-        lines += ["Each of these makes the call valid:"] * bool(found)
-        lines += [f"  {c:{width}}  {fix.effect()}" for c, fix in zip(codes, found, strict=True)]
-    lines += [fill(violation.remedy)] * bool(violation.remedy)
-    if tensors and isinstance(tensors[0], Tensor):
-        mesh = ", ".join(map(str, setting_of(tensors[0]).axes(tensors[0])))
-        lines.append(f"Operands, on the mesh ({mesh}):" if mesh else "Operands:")
-    for at in sorted({*range(min(len(names), _SHOWN)), *violation.culprits} & {*range(len(names))}):
-        grad = ", needs a gradient" * operands[at].requires_grad
-        lines.append(f"  {names[at]}: {operands[at].spec} {operands[at].typed.show()}{grad}")
+        operands = [Setting.operand(setting_of(t), t) for t in tensors]
+    report = _Report(violation, op, tensors, operands)
+    lines = [report.fill(violation.problem), *report.history(), report.fill(violation.why)]
+    offered = []
+    if retry and setup and tensors and violation.axis is not None:
+        offered = report.fixes(retry, setup, written)
+    lines += [*offered, report.fill(violation.remedy), *report.operands()]
     kind_of_error = RedistributeError if isinstance(violation, Misplaced) else SpmdTypeError
-    return kind_of_error("\n".join(lines))
+    return kind_of_error("\n".join(filter(None, lines)))
 
 
 def refusal(
@@ -111,19 +177,41 @@ def refusal(
     """The error for an operator's call."""
 
     def retry(operands: Sequence[Operand]) -> object:
-        return type_call(call.with_tensors(operands), setup)
+        """The other positions of an optimizer's lists may be wrong too. Each has its own error."""
+        try:
+            return type_call(call.with_tensors(operands), setup)
+        except Violation as later:
+            elsewhere = call.schema.by_position and not {*later.culprits} & {*position}
+            if not elsewhere:
+                raise
+            return None
 
-    return error(violation, call.schema.name, tensors, call.operands, retry, setup)
+    length = max((len(v) for v in call.named.values() if type(v) is list), default=0) or 1
+    position = range(min(violation.culprits, default=0) % length, len(tensors), length)
+    names = call.schema.written((), call.named)
+    written = [at for at, operand in enumerate(call.tensors) if operand.name in names]
+    if len(violation.culprits) == 2 and violation.culprits[1] in written:
+        violation = _as_write(violation, call.operands)
+    operands = call.operands
+    for at, tensor in enumerate(tensors):  # Local mode types remote tensors without their specs.
+        if setting_of(tensor).gradual:
+            operands[at] = operands[at]._replace(
+                partition=setting_of(tensor).label(tensor).partition
+            )
+    return error(violation, call.schema.name, tensors, operands, retry, setup, written)
 
 
-def _role(operand: Operand, position: int, count: int) -> str:
-    if operand.name not in ("self", "tensors"):
-        return operand.name
-    return "input" if count == 1 or operand.name == "self" else f"tensors[{position}]"
-
-
-def _variable(name: str) -> str:
-    return name if name.isidentifier() else "x"
+def _as_write(violation: Violation, operands: Sequence[Operand]) -> Violation:
+    """A step on an unreduced gradient is told as such, and not as a sum with a wrong term."""
+    source, target = (operands[at].kinds.on(violation.axis) for at in violation.culprits)
+    if source is not P or target not in EQUAL:
+        return violation
+    return Violation(
+        violation.axis,
+        violation.culprits,
+        "{call} updates {1} with {0}, which is Partial on axis {axis}.",
+        "Each rank would apply only its own term of the sum, and the replicas would drift apart.",
+    )
 
 
 def without_frames(failure: SpmdTypeError) -> SpmdTypeError:

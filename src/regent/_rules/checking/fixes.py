@@ -2,41 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from regent._rules.checking import conversions
-from regent._rules.checking.conversions import COMMUNICATES, Conversion
-from regent._rules.checking.operands import Operand, Setup, Violation
+from regent._rules.checking.conversions import COMMUNICATES, SCATTER, SUM, Conversion
+from regent._rules.checking.operands import Operand, Setup, Typed, Violation
 from regent._rules.sharding.placements import Placement, S
-from regent._rules.types import I, P, R, V
+from regent._rules.types import EQUAL, Axis, I, P, R, V
 
 _RESULTS: dict[tuple[str, Placement], str] = {
-    ("all_reduce", R): "every rank gets all of it, to use in its own way",
-    ("all_reduce", I): "every rank gets all of it, and all use it alike",
+    ("all_reduce", R): "every rank gets all of it",
+    ("all_reduce", I): "every rank gets all of it",
     ("reduce_scatter", V): "each rank gets its rows",
-    ("all_gather", R): "every rank gets the whole, to use in its own way",
-    ("all_gather", I): "every rank gets the whole, and all use it alike",
+    ("all_gather", R): "every rank gets the whole",
+    ("all_gather", I): "every rank gets the whole",
     ("convert", R): "ranks may then use it differently",
     ("convert", P): "the first rank alone keeps it",
     ("reinterpret", P): "it then stands for the sum over the ranks",
 }
+_USES: dict[Placement, str] = {R: ", to use in its own way", I: ", and all use it alike"}
 
 
 class Fix(NamedTuple):
     position: int
     conversion: Conversion
+    axes: Sequence[Axis]
+    #: Whether a gradient will flow back through it.
+    differentiable: bool
+    is_narrow: bool
 
-    def code(self, name: str, axis: str) -> str:
-        function, src, dst = self.conversion[:3]
-        source = "" if src is P else f"src={src}, "
-        return f"{name} = {function}({name}, {axis}, {source}dst={dst})"
+    @property
+    def keeps_shape(self) -> bool:
+        return _keeps_shape(self.conversion)
+
+    def code(self, operand: str, spell: Callable[[Axis], str]) -> str:
+        function, src, dst, row = self.conversion[:4]
+        arguments = [*[f"src={src}"] * (src is not P), f"dst={dst}"]
+        if self.differentiable and self.is_narrow and row.backward in (SUM, SCATTER):
+            arguments.append('backward_options={"op_dtype": torch.float32}')
+        for axis in self.axes:
+            operand = f"{function}({operand}, {spell(axis)}, {', '.join(arguments)})"
+        return operand
 
     def effect(self) -> str:
         function, _, dst, row = self.conversion[:4]
         forward, backward = (step if step in COMMUNICATES else "nothing" for step in row[:2])
         result = _RESULTS[function, conversions.local_type(dst)]
-        return f"{result} (forward: {forward}, backward: {backward})"
+        if not self.differentiable:
+            return result
+        use = _USES.get(dst, "") if function != "convert" else ""
+        return f"{result}{use} (forward: {forward}, backward: {backward})"
 
 
 def accepted(
@@ -45,39 +61,77 @@ def accepted(
     identities: Sequence[int],
     setup: Setup,
     retry: Callable[[Sequence[Operand]], object],
+    *,
+    ranks: int,
+    written: Collection[int] = (),
 ) -> list[Fix]:
     """`retry` types the call on other operands, and raises `Violation` if it is still wrong.
 
-    Operands of one identity are one tensor, which a fix changes everywhere.
+    Operands of one identity are one tensor, which a fix changes everywhere. The axis has
+    `ranks` ranks, and the call writes to the operands at the positions `written`.
     """
-    fixes = []
+    fixes, axis = [], violation.axis
     culprits = {identities[at]: at for at in violation.culprits if at < len(operands)}
+    beside_terms = any(operand.kinds.on(axis) is P for operand in operands)
     for identity, at in culprits.items():
-        for conversion in _candidates(operands[at], violation, len(set(identities)) == 1):
-            try:
-                axes = [violation.axis]
-                _, typed = conversions.type_conversion(conversion, operands[at], axes, setup)
-                pairs = zip(operands, identities, strict=True)
-                retry([o._replace(**typed._asdict()) if i == identity else o for o, i in pairs])
-            except Violation:
-                continue
-            fixes.append(Fix(at, conversion))
+        operand = operands[at]
+        if at in written and operand.kinds.on(axis) is not P:
+            continue  # The write would go to the new tensor, and miss the one that it is for.
+
+        def attempt(typed: Typed, identity: int = identity) -> None:
+            pairs = zip(operands, identities, strict=True)
+            retry([o._replace(**typed._asdict()) if i == identity else o for o, i in pairs])
+
+        differentiable, alone = setup.needs_grad(operand), len(set(identities)) == 1
+        for function, src, dst in _candidates(operand, axis, alone * ranks, beside_terms):
+            if dst is I and not differentiable:
+                continue  # It is the same as R then.
+            conversion = Conversion(function, src, dst, conversions.find(function, src, dst))
+            if axes := _axes_to_fix(conversion, operand, axis, setup, attempt):
+                is_narrow = operand.spec.dtype.itemsize < 4
+                fixes.append(Fix(at, conversion, axes, differentiable, is_narrow))
     return fixes
 
 
-def _candidates(operand: Operand, violation: Violation, alone: bool) -> Iterator[Conversion]:
-    """Those that change the shape are offered only where no other operand has to fit it."""
-    dim = operand.typed.shards().get(violation.axis)
-    kind = operand.kinds.on(violation.axis)
-    options: list[tuple[str, Placement, Placement]] = []
+def _axes_to_fix(
+    conversion: Conversion,
+    operand: Operand,
+    axis: Axis,
+    setup: Setup,
+    attempt: Callable[[Typed], None],
+) -> list[Axis]:
+    """`axis`, and any others on which the call has the same fault. Empty if it stays wrong."""
+    axes = [axis]
+    while True:
+        try:
+            attempt(conversions.type_conversion(conversion, operand, axes, setup)[1])
+        except Violation as again:
+            is_alike = operand.kinds.on(again.axis) is conversion.src and _keeps_shape(conversion)
+            if again.axis in axes or not is_alike:
+                return []
+            axes.append(again.axis)
+        else:
+            return axes
+
+
+def _keeps_shape(conversion: Conversion) -> bool:
+    return not (isinstance(conversion.src, S) or isinstance(conversion.dst, S))
+
+
+def _candidates(
+    operand: Operand, axis: Axis, ranks: int, beside_terms: bool
+) -> Iterator[tuple[str, Placement, Placement]]:
+    """If `ranks` is 0, other operands have to fit this one, so its shape must stay."""
+    kind, dim = operand.kinds.on(axis), operand.typed.shards().get(axis)
     if kind is P:
-        options = [("all_reduce", P, R), ("all_reduce", P, I)]
-        options += [("reduce_scatter", P, S(0))] * (alone and bool(operand.spec.shape))
-    elif kind is V:
-        options = [("reinterpret", V, P)]
-        if alone and dim is not None:
-            options += [("all_gather", S(dim), R), ("all_gather", S(dim), I)]
-    elif kind is not None:
-        options = [("convert", I, R) if kind is I else ("convert", R, P)]
-    for function, src, dst in options:
-        yield Conversion(function, src, dst, conversions.find(function, src, dst))
+        yield from (("all_reduce", P, dst) for dst in EQUAL)
+        if ranks and operand.spec.shape and operand.spec.shape[0] % ranks == 0:
+            yield "reduce_scatter", P, S(0)
+    elif kind is V and dim is None and (beside_terms or operand.spec.numel == 1):
+        yield "reinterpret", V, P
+    elif kind is V and dim is not None and ranks:
+        yield from (("all_gather", S(dim), dst) for dst in EQUAL)
+    elif kind is I:
+        yield "convert", I, R
+    elif kind is R:
+        yield "convert", R, P
