@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from regent._base.errors import SpmdTypeError
 from regent._rules.calls import LocalMesh, Signature
 from regent._rules.outputs import fresh
 from regent._rules.sharding.layout import Sharding
@@ -27,6 +28,7 @@ from regent._tensor.sharded.crossing import from_local
 from regent._tensor.sharded.placing import gather, to_mesh
 from regent._tensor.sharded.redistribution import finished, moved, place_of
 from regent._tensor.tensor import RemoteTensor
+from regent._tensor.typed import REMOTE
 from regent._transport import payload
 
 _NAME = "clip_grad_norm_"
@@ -86,16 +88,34 @@ def _grouped(parameters: Iterable[torch.Tensor]) -> tuple[list[Any], Groups]:
             continue
         state = grad._handle.cell.state
         per_rank = state.view is View.PER_RANK
-        if per_rank and (axes := state.positions(V, P)):
-            names = tuple(state.place.grid.names[axis] for axis in axes)
-            raise TypeError(
-                f"the gradient of parameter {index} is per-rank and may differ along {names}, and "
-                "nothing says whether the ranks hold terms or pieces of it, so it has no one "
-                f"norm. Combine them first, as with p.grad.reduce_({names}, 'avg'), or make the "
-                "parameters global with regent.parallelize."
-            )
+        if per_rank:
+            _require_one_norm(grad, index)
         groups.setdefault((state.place, per_rank), []).append(parameter)
     return plain, groups
+
+
+def _require_one_norm(grad: RemoteTensor, index: int) -> None:
+    """Along each axis, a per-rank gradient has to be copies or declared shards."""
+    typed = REMOTE.typed(grad)
+    if names := tuple(typed.kinds.axes(P)):
+        raise SpmdTypeError(
+            f"the gradient of parameter {index} is Partial along {names}, and the norm of a sum "
+            "does not follow from those of its terms. Finish the sum first:\n"
+            f"  p.grad = all_reduce(p.grad, {names}, dst=R)"
+        )
+    if names := tuple(axis for axis in typed.kinds.axes(V) if axis not in typed.shards()):
+        raise TypeError(
+            f"the gradient of parameter {index} is per-rank and may differ along {names}, and "
+            "nothing says whether the ranks hold terms or pieces of it, so it has no one norm. "
+            f"Combine terms first, as with p.grad.reduce_({names}, 'avg'). Declare pieces with "
+            "assert_type(p, {axis: S(dim)}), or make the parameters global with regent.parallelize."
+        )
+
+
+def _split_axes(grad: RemoteTensor) -> set[int]:
+    if sharding := grad._handle.spec.sharding:
+        return set(sharding.split_axes)
+    return {place_of(grad).grid.axis(str(name)) for name in REMOTE.typed(grad).shards()}
 
 
 def _total_norm(plain: list[torch.Tensor], groups: Groups, order: float) -> Any:
@@ -113,8 +133,7 @@ def _rank_norms(grads: Sequence[RemoteTensor], order: float) -> Any:
     """A replicated vector, whose norm is that of all of `grads`."""
     place = place_of(grads[0])
     grid, grads = place.grid, [finished(grad, _NAME) for grad in grads]
-    shardings = [grad._handle.spec.sharding for grad in grads]
-    split = [set(sharding.split_axes) if sharding else set() for sharding in shardings]
+    split = [_split_axes(grad) for grad in grads]
     axes = sorted(set().union(*split))
     names = [grid.names[axis] for axis in axes]
     copied = [[grid.names[axis] for axis in axes if axis not in own] for own in split]
