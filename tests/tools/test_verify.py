@@ -108,7 +108,7 @@ def test_i_in_place_of_r_raises_at_its_line(threads):
         return x * (threads.rank("tp") + 1) / 3
 
     assert verify(Net(on_pieces(term, R, P)), threads)
-    with pytest.raises(regent.RegentError, match=r"(?s)to_local\(tp=R\).*in the mesh run"):
+    with pytest.raises(regent.SpmdTypeError, match=r"(?s)src=I, dst=R.*in the mesh run"):
         verify(Net(on_pieces(term, I, P)), threads)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import regent
-from regent import I, P, R, S, V
+from regent import I, P, R, S, SpmdTypeError, V, spmd
 from tests.tensor.sharded.support import numbers
 
 
@@ -44,11 +44,20 @@ def test_every_combination_is_right_to_second_order_or_refused(mesh, left, right
     mapped = regent.local_map(body, in_types=[{"tp": left}, {"tp": right}], out_types={"tp": out})
     inputs = [numbers(4 if kind == S(0) else 2, 3, grad=True) for kind in (left, right)]
     kinds = {left, right}
-    if (I in kinds and (kinds != {I} or out is not R)) or (S(0) in kinds and out is R):
-        with pytest.raises((TypeError, regent.RegentError), match="'tp'"):
+    misuses_invariant = I in kinds and (kinds != {I} or out is not R)
+    if misuses_invariant or (S(0) in kinds and out is R) or (kinds == {R} and out is P):
+        with pytest.raises(SpmdTypeError, match='axis "tp"'):
             mapped(*regent.distribute(inputs, mesh))
     else:
         assert_same_gradients(mesh, mapped, oracle, *inputs, order=2)
+
+
+def test_copies_are_summed_once_the_script_says_that_they_are_terms(mesh):
+    @regent.local_map(in_types={"tp": R}, out_types={"tp": P})
+    def twice(a):
+        return spmd.reinterpret(a.sin(), "tp", src=R, dst=P, expert_mode=True)
+
+    assert_same_gradients(mesh, twice, lambda a: 2 * a.sin(), numbers(3, grad=True), order=2)
 
 
 def terms(x):
@@ -81,7 +90,7 @@ def test_terms_may_be_used_linearly(mesh, finish):
 )
 def test_terms_used_otherwise_give_no_gradient(mesh, body, out):
     leaf = regent.distribute(numbers(4, 3, grad=True), mesh)
-    with pytest.raises(regent.RegentError, match=r"linearly(?s:.*)to_local\(tp=P\)"):
+    with pytest.raises(SpmdTypeError, match=r"Partial(?s:.*)to_local\(tp=P\)"):
         regent.from_local(body(terms(leaf)), tp=out).sum().backward()
     assert leaf.grad is None
 
@@ -117,23 +126,27 @@ def written_unseen(a, b):
 )
 def test_an_invariant_cannot_come_to_vary(mesh, body):
     piece = regent.distribute(numbers(3, grad=True), mesh).to_local(tp=I)
-    with pytest.raises(regent.RegentError, match=r"to_local\(tp=R\)"):
+    with pytest.raises(SpmdTypeError, match=r"Invariant(?s:.*)to_local\(tp=I\)"):
         regent.from_local(body(piece, mesh.rank("tp")), tp=P)
-    with pytest.raises(regent.RegentError, match=r"to_local\(tp=R\)"):
+    with pytest.raises(SpmdTypeError, match=r"Invariant(?s:.*)to_local\(tp=I\)"):
         body(piece, mesh.rank("tp")).sum().backward()
 
 
 def test_a_varying_seed_for_an_invariant_is_refused(mesh):
     leaf = regent.distribute(numbers(3, grad=True), mesh)
-    with pytest.raises(regent.RegentError, match="may differ between ranks"):
+    with pytest.raises(SpmdTypeError, match=r"gradient that is Invariant .* is Varying"):
         torch.autograd.grad(leaf.to_local(tp=I).sum(), leaf, mesh.rank("tp").double())
 
 
-def test_a_replicated_value_cannot_hide_in_an_invariant(mesh):
-    buffer = regent.distribute(numbers(3), mesh).to_local(tp=I).clone()
-    buffer += regent.distribute(numbers(3, grad=True), mesh).to_local(tp=R)
-    with pytest.raises(regent.RegentError, match="would be scaled"):
-        regent.from_local(buffer)
+def test_a_replicated_value_written_to_an_invariant_buffer_keeps_its_gradient(mesh):
+    def through_a_buffer(a):
+        buffer = regent.distribute(numbers(3), mesh).to_local(tp=I).clone()
+        buffer.zero_().add_(1)
+        buffer += a.to_local(tp=R)
+        assert regent.type_of(buffer) == {"tp": R}
+        return regent.from_local(buffer)
+
+    assert_same_gradients(mesh, through_a_buffer, lambda a: a + 1, numbers(3, grad=True))
 
 
 @pytest.mark.parametrize("kind", [R, I])
@@ -152,7 +165,7 @@ def test_a_per_rank_loss_counts_once_or_is_refused(mesh):
     leaf = regent.distribute(numbers(4, grad=True), mesh)
     leaf.to_local(tp=S(0)).sum().backward()
     leaf.to_local(tp=I).sum().backward()
-    with pytest.raises(regent.RegentError, match="counted 2 times"):
+    with pytest.raises(SpmdTypeError, match="needs a loss that is I or P"):
         leaf.to_local(tp=S(0)).sum().reduce("tp").backward()
     assert leaf.grad.tolist() == [2] * 4
 
@@ -171,7 +184,7 @@ def test_a_constant_that_needs_a_gradient(mesh):
 
 def test_a_replicated_tensor_with_a_gradient_must_be_told_its_type(mesh):
     leaf = regent.distribute(numbers(4, grad=True), mesh)
-    with pytest.raises(TypeError, match=r"to_local\(tp=R\)(?s:.*)to_local\(tp=I\)"):
+    with pytest.raises(SpmdTypeError, match=r"to_local\(tp=R\)(?s:.*)to_local\(tp=I\)"):
         leaf.to_local()
     with pytest.raises(TypeError, match="not split over 'tp'"):
         leaf.to_local(tp=V)
@@ -229,6 +242,7 @@ def test_backward_notices_a_write_to_saved_pieces(mesh):
         lambda whole, local: local.to_mesh(local.mesh, tp=R),
         lambda whole, local: whole.requires_grad_().clone().backward(local),
         lambda whole, local: whole.requires_grad_().to_local(tp=R).backward(whole.detach()),
+        lambda whole, local: whole.requires_grad_().to_local(tp=I).backward(whole.detach()),
     ],
 )
 def test_the_views_never_mix(mesh, mix):

@@ -125,7 +125,11 @@ def test_steps_leave_no_tensor_behind_even_without_the_collector(threads):
     def step():
         data = ones(threads)
         data[1:3].mul_(2)
-        mapped = regent.local_map(torch.mul, in_types={"tp": R}, out_types={"dp": S(0), "tp": P})
+        mapped = regent.local_map(
+            lambda a, b: a * b * threads.rank("tp"),
+            in_types={"tp": R},
+            out_types={"dp": S(0), "tp": P},
+        )
         mapped(data * weight, data).to_mesh(threads.slice(dp=0), tp=S(0)).amax().backward()
         weight.grad = None
 

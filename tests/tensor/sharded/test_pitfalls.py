@@ -44,8 +44,8 @@ def test_the_gradient_of_a_replicated_router_is_summed(pair):
 
     inputs = (randn(3, 2), {}), (randn(2, 3, 4), {"dp": S(0)})
     assert_same_step(pair, lambda *w: mapped({"dp": R})(*w).square().sum(), oracle, *inputs)
-    for omitted in ({}, {"dp": I}):
-        with pytest.raises((TypeError, regent.RegentError), match=r"to_local\(dp=R\)"):
+    for omitted, remedy in (({}, r"to_local\(dp=R\)"), ({"dp": I}, "src=I, dst=R")):
+        with pytest.raises(regent.SpmdTypeError, match=remedy):
             mapped(omitted)(*(regent.distribute(t, pair, **p) for t, p in inputs))
 
 
@@ -81,9 +81,9 @@ def test_a_mean_loss_weighs_tokens_and_not_ranks(pair):
 
 def test_gathering_over_the_wrong_axis_is_an_error_although_shapes_fit(grid):
     pieces = regent.distribute(numbers(4), grid, tp=S(0)).to_local()
-    with pytest.raises(TypeError, match="may differ along 'tp'"):
+    with pytest.raises(regent.SpmdTypeError, match='Varying on axis "tp"'):
         regent.from_local(pieces, dp=S(0))
-    with pytest.raises(TypeError, match="may differ along 'tp'"):
+    with pytest.raises(regent.SpmdTypeError, match='Varying on axis "tp"'):
         regent.from_local(pieces.reduce("dp", "stack").flatten())
 
 

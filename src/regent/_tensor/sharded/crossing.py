@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from regent._base.errors import SpmdTypeError
-from regent._base.source import Site, call_site, user_line
+from regent._base.source import Site, call_site
 from regent._base.torch_private import tree_flatten, tree_unflatten
 from regent._rules.checking.conversions import local_type
 from regent._rules.checking.operands import Operand, Partition, Typed, Violation, partition_of
@@ -141,8 +141,8 @@ def _check_gradient(wanted: Kinds, grad: RemoteTensor, site: Site) -> None:
         if grad._handle.cell.kinds.declared(axis) in (V, P):
             raise SpmdTypeError(
                 f'the gradient of these pieces has to be equal on axis "{axis}", but it may differ.'
-                f"\n  {user_line(site)}\nUnchecked code, such as a hook, used them differently on "
-                f"each rank. To have the ranks' gradients summed, use to_local({axis}=R)."
+                f"\n  {reports.line(site)}\nUnchecked code, such as a hook, used them differently "
+                f"on each rank. To have the ranks' gradients summed, use to_local({axis}=R)."
             )
 
 
@@ -194,7 +194,7 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
     for axis, name in enumerate(grid.names):
         if axis not in spread and axis not in given and grid.shape[axis] > 1 and needs_grad(self):
             raise SpmdTypeError(
-                f"this tensor is replicated over {name!r} and needs a gradient, so say how:\n"
+                f'this tensor is replicated over "{name}" and needs a gradient, so say how:\n'
                 f"  to_local({name}=R)  ranks use it differently, and their gradients are summed\n"
                 f"  to_local({name}=I)  ranks use it alike, and each has the whole gradient"
             )
@@ -273,6 +273,7 @@ def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> Ki
             problem = f"Terms of a sum would be concatenated. Sum them with {axis}=P."
         elif wanted is P and kinds.declared(axis) in EQUAL and not kinds.blank:
             problem = "Every rank holds all of it, so it would be counted once for each rank."
+            problem += f" If the copies are the whole, leave {axis}=P out."
         elif wanted is V and kind is I and needs_grad:
             problem = "Each rank's gradient would be a part, and would be taken for the whole."
         elif (
@@ -281,9 +282,7 @@ def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> Ki
         ):
             problem = f"It is sharded on dimension {shards[axis]}."
         if problem:
-            said = (
-                f"{{call}} is told {axis}={placement}, but {{0}} is {kind.value} on axis {{axis}}."
-            )
+            said = f"{{op}} is told {axis}={placement}, but {{0}} is {kind.value} on axis {{axis}}."
             raise Violation(axis, [0], said, problem)
     equal = [axis for axis in kinds.loose if local_type(placements.get(str(axis), R)) in EQUAL]
     return kinds.declare(dict.fromkeys(equal, R))
