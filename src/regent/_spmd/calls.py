@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -17,8 +18,9 @@ from regent._base.torch_private import tree_leaves
 from regent._rules.checking import partitions
 from regent._rules.checking.operands import Violation
 from regent._rules.types import widest
-from regent._spmd import labels, numbers, operators, registry, reports
+from regent._spmd import labels, numbers, operators, registry, rehearsals, reports
 from regent._spmd.ambient import changed, enforcing, here, unchecked
+from regent._spmd.composites import CORRECTIONS
 from regent._spmd.numbers import Scalar
 from regent._spmd.plain import PLAIN
 from regent._spmd.settings import setting_of
@@ -28,17 +30,20 @@ _READS = {
     *(Tensor.__float__, Tensor.__complex__, Tensor.is_nonzero, torch.is_nonzero),
 }
 _SPECIAL = {*_READS, Tensor.__format__}
+_GLOBAL = {*CORRECTIONS, *rehearsals.FLATTENING}
 
 
 class CallMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            if Scalar.alive or registry.unchecked_code or func in _SPECIAL:
+            if func in _GLOBAL and here.is_global and here.checking and enforcing():
+                result = _globally(func, args, kwargs or {})
+            elif Scalar.alive or registry.unchecked_code or func in _SPECIAL:
                 result = _carefully(func, args, kwargs or {})
             else:
                 result = func(*args, **kwargs) if kwargs else func(*args)
             if operators.unsettled:
-                _settle(func, args, result)
+                _settle(func, (args, kwargs), result)
         except SpmdTypeError as failure:
             raise reports.without_frames(failure) if _is_ours(failure) else failure  # noqa: B904
         return result
@@ -60,6 +65,19 @@ def _is_ours(failure: BaseException) -> bool:
     while step and reports.is_library(step.tb_frame):
         step = step.tb_next
     return step is None
+
+
+def _globally(func: Any, args: Any, kwargs: Any) -> Any:
+    """For the calls about whose shards the operators say too little."""
+    if registry.unchecked_code and _inside_unchecked_code():
+        return _carefully(func, args, kwargs)
+    if func in rehearsals.FLATTENING:
+        return _carefully(functools.partial(rehearsals.call, func), args, kwargs)
+    result = _carefully(func, args, kwargs)
+    if setting_of(result).is_typed(result):
+        CORRECTIONS[func](result, *args, **kwargs)
+        _settle(func, (args, kwargs), result)
+    return result
 
 
 def _carefully(func: Any, args: Any, kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ is followed from the label that it shards in an operand to that label in the out
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,8 @@ from regent._rules.types import Axis, Kinds, P, V
 
 #: Axes, and then how many local elements follow them.
 Run: TypeAlias = tuple[tuple[Axis, ...], int]
-#: The entry of a dimension that was only broadcast, and so goes with any sharding.
+#: The entry of a dimension that was only broadcast, and so goes with any sharding. Where such a
+#: dimension was flattened with others, it stands for the axes of its run.
 FREE = Ellipsis
 _WRONG = "Running it on the shards would not give the shards of running it on whole tensors."
 _LOCAL = "To work on the shards as they are, use local_map."
@@ -49,6 +51,8 @@ def _runs(entry: Any, size: int) -> list[Run]:
 def _entry(runs: Sequence[Run]) -> Any:
     merged: list[Run] = []
     for axes, size in runs:
+        if axes == (FREE,) and size == 1:
+            continue
         if merged and not axes:
             merged[-1] = (merged[-1][0], merged[-1][1] * size)
         elif axes or size > 1:
@@ -57,11 +61,31 @@ def _entry(runs: Sequence[Run]) -> Any:
 
 
 def _axes(entry: Any) -> list[Axis]:
-    return [] if entry is FREE else [axis for axes, _ in _runs(entry, 0) for axis in axes]
+    runs = () if entry is FREE else _runs(entry, 0)
+    return [axis for axes, _ in runs for axis in axes if axis is not FREE]
+
+
+def _bound(entry: Any) -> Any:
+    """`entry`, with its free runs taken to be whole."""
+    if not isinstance(entry, Strided):
+        return entry
+    return _entry([(() if FREE in axes else axes, size) for axes, size in entry.runs])
+
+
+def _fits(entry: Any, wanted: Any) -> bool:
+    if _bound(entry) == wanted:
+        return True
+    if _bound(entry) == entry:
+        return False
+    pieces = _split(wanted, [Part(None, size) for _, size in entry.runs])
+    return pieces is not None and all(
+        FREE in axes or axes == piece for (axes, _), piece in zip(entry.runs, pieces, strict=True)
+    )
 
 
 def _split(entry: Any, parts: Sequence[Part]) -> list[Any] | None:
     """The entry of each factor of a dimension."""
+    entry = entry if len(parts) == 1 else _bound(entry)
     if len(parts) == 1 or not _axes(entry):
         return [entry, *[()] * (len(parts) - 1)]
     left, entries = _runs(entry, math.prod(part.size for part in parts)), []
@@ -84,7 +108,7 @@ def _split(entry: Any, parts: Sequence[Part]) -> list[Any] | None:
 def settled(partition: Partition) -> Partition:
     """What a script may see of a partition. Raises if a sharded dimension is left buried."""
     entries = []
-    for entry in partition or ():
+    for entry in map(_bound, partition or ()):
         if isinstance(entry, Strided) and any(size > 1 for _, size in entry.runs[:-1]):
             raise Violation(
                 entry.runs[-1][0][0],
@@ -97,11 +121,38 @@ def settled(partition: Partition) -> Partition:
     return partition_of(entries)
 
 
+def flattened(shape: Sequence[int], entries: Sequence[Any], span: slice) -> list[Any]:
+    """The entries once the dimensions in `span` are one."""
+    merged = _entry(list(zip(entries[span], shape[span], strict=True)))
+    return [*entries[: span.start], merged, *entries[span.stop :]]
+
+
+def inferred(
+    shape: Sequence[int], entries: Sequence[Any], sizes: Sequence[int], found: list[Any], dim: int
+) -> list[Any]:
+    """The entries `found` for a reshape to `sizes`, given that `dim` was written as -1.
+
+    A piece of length n that becomes ``(1, n)`` fits either dimension being the sharded one. If
+    the 1 is new and inferred, it is what grows with the whole tensor: a rank has one head.
+    """
+
+    def ones_before(lengths: Sequence[int], end: int) -> int:
+        return len(list(itertools.takewhile(lambda size: size == 1, reversed(lengths[:end]))))
+
+    inner = next((at for at in range(dim, len(sizes)) if found[at] or sizes[at] > 1), dim)
+    if inner == dim or not found[inner] or found[inner] not in entries:
+        return found
+    if ones_before(sizes, inner) <= ones_before(shape, entries.index(found[inner])):
+        return found
+    return [*found[:dim], found[inner], *[()] * (inner - dim), *found[inner + 1 :]]
+
+
 def _entries(operand: Operand, setup: Setup) -> list[Any]:
     """An operand's entries on the axes that are checked."""
 
     def checked(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-        return tuple(a for a in axes if setup.checks_shards(a) and operand.kinds.on(a) is V)
+        varying = (FREE, *operand.kinds.axes(V))
+        return tuple(axis for axis in axes if axis in varying and setup.checks_shards(axis))
 
     spec, given = operand.spec, operand.partition or ()
     entries = []
@@ -194,9 +245,10 @@ class Flow:
         owners: dict[Axis, tuple[Hashable, int]] = {}
         for label, held in holders.items():
             bound = [(at, entry) for at, entry in held if entry is not FREE]
-            first, by_label[label] = max(bound, key=lambda h: len(_axes(h[1])), default=(0, FREE))
+            first, finest = max(bound, key=lambda h: len(_axes(h[1])), default=(0, FREE))
+            by_label[label] = _bound(finest)
             for at, entry in bound:
-                if entry != by_label[label]:
+                if not _fits(entry, by_label[label]):
                     raise _mismatch(first, by_label[label], at, entry)
             for axis in _axes(by_label[label]):
                 other, at = owners.setdefault(axis, (label, first))
@@ -233,9 +285,10 @@ class Flow:
             runs = [
                 run
                 for entry, part in zip(found, parts, strict=True)
-                for run in _runs(() if entry is FREE else entry, part.size)
+                for run in _runs((FREE,) if entry is FREE else entry, part.size)
             ]
-            entries.append(_entry(runs) or (FREE if found[0] is FREE else ()))
+            is_free = _entry(runs) == (FREE,) or all(entry is FREE for entry in found)
+            entries.append(FREE if is_free else _entry(runs))
         return Typed(
             kinds.declare(dict.fromkeys(summed, P)).but(means=means), partition_of(entries)
         )
@@ -283,7 +336,7 @@ def _mismatch(first: int, wanted: Any, second: int, found: Any) -> Violation:
     missing = [axis for axis in _axes(wanted) if axis not in _axes(found)]
     how = "is not" if missing else "has its axes in another order"
     return Violation(
-        (missing or _axes(wanted))[0],
+        (missing or _axes(wanted) or _axes(found))[0],
         [first, second],
         f"{{call}} pairs a dimension of {{0}} that is sharded over {{axis}} with one of {{1}} that "
         f"{how}.",

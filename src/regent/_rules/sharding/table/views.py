@@ -191,7 +191,8 @@ def _select(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
 
 def _slice(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
     """Bounds that cover a whole dimension are clamped to cover any piece of it."""
-    dims = labels(base, without=[] if base.shape == view.shape else [call["dim"]])
+    covers = base.shape == view.shape and call["step"] == 1
+    dims = labels(base, without=[] if covers else [call["dim"]])
     return dims, dims
 
 
