@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 PROGRAMS = [
     ROOT / "README.md",
     *(DOCS / f"{name}.md" for name in ("quickstart", "concepts", "performance")),
-    *(DOCS / f"{name}.md" for name in ("sharding", "parallelize", "debugging")),
+    *(DOCS / f"{name}.md" for name in ("sharding", "parallelize", "debugging", "types")),
     *sorted(DOCS.glob("guide/*.md")),
 ]
 
