@@ -240,6 +240,28 @@ def test_checking_changes_no_value(fake_mesh, monkeypatch):
     assert_close(checked, train(), rtol=0, atol=0)
 
 
+def seeded_by_rank(rank):
+    return torch.randn(2, generator=assert_type(torch.Generator().manual_seed(rank), R))
+
+
+@pytest.mark.parametrize(
+    "program", [torch.tensor, lambda rank: torch.ones(2) * rank, seeded_by_rank]
+)
+def test_only_debug_mode_sees_that_a_plain_number_differs_by_rank(pair, program):
+    @regent.remote
+    def is_refused(group, debug):
+        with spmd.set_current_mesh({"dp": group}), spmd.typecheck(debug=debug):
+            try:
+                program(group.rank())
+            except SpmdTypeError:
+                return True
+        return False
+
+    with pair.activate():
+        group = pair.process_group("dp")
+        assert [is_refused(group, debug) for debug in (False, True)] == [False, True]
+
+
 # Remote tensors
 
 
