@@ -27,6 +27,7 @@ EXAMPLE = tensor_parallel.__file__
 COLLECTIVES = {n for n in dir(spmd) if getattr(spmd, n) is getattr(collectives, n, None)}
 COLLECTIVES -= {"I", "P", "R", "S", "V"}
 AXES = ["dp", "tp", ("dp", "tp")]
+UNCHANGED = (None, None, None)
 SHAPE_ERROR = "size of the axis|shape|size of tensor|out of range|broadcast|sizes"
 
 
@@ -101,8 +102,10 @@ def mutated(mutation, named=lambda axis: axis):
 
 
 def load():
-    """A copy of the example, to patch."""
-    return runpy.run_path(EXAMPLE)
+    """A copy of the example, to patch. One block has all of its call sites."""
+    example = runpy.run_path(EXAMPLE)
+    example["piece"].__globals__["LAYERS"] = 1
+    return example
 
 
 def is_legal(name, src, dst):
@@ -168,14 +171,11 @@ def verdict(loss, gradients, unsharded, dims, coordinate):
 
 
 def require_none_wrong(found):
-    print(collections.Counter(found.values()))
     assert found.pop(UNCHANGED) == "right"
+    print(collections.Counter(found.values()), [m for m in found if found[m] == "right"])
     assert not [mutation for mutation, outcome in found.items() if outcome == "wrong"]
     for mutation, outcome in found.items():  # Every one of the calls is there for a reason.
         assert mutation[1] != "delete" or outcome.endswith("error"), mutation
-
-
-UNCHANGED = (None, None, None)
 
 
 def test_every_collective_in_the_source_is_mutated(watched):

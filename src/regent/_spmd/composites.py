@@ -6,7 +6,7 @@ sharded one where a rank's piece has length 1, nor that a loss divides by the ra
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ def _kl_div(result: Tensor, input: Tensor, target: Tensor, **options: Any) -> No
 
 
 #: Each takes the result of a call, and then the call's own arguments.
-CORRECTIONS: dict[Any, Callable[..., None]] = {
+CORRECTIONS: dict[Any, Any] = {
     **dict.fromkeys((Tensor.view, Tensor.reshape, torch.reshape), _reshape),
     **dict.fromkeys((Tensor.unflatten, torch.unflatten), _unflatten),
     **dict.fromkeys((Tensor.flatten, torch.flatten), _flatten),
