@@ -99,7 +99,9 @@ def local_map(
             check_tree(args, in_types, "in_types")
             if here.debug and enforcing():
                 name = getattr(function, "__name__", "local_map")
-                return claims.verified(name, locally, function, args, kwargs)
+                names = {id(arg): f"argument {at}" for at, arg in enumerate(args)}
+                names |= {id(arg): key for key, arg in kwargs.items()}
+                return claims.verified(name, locally, function, args, kwargs, names)
             return locally(*args, **kwargs)
 
         return mapped

@@ -9,18 +9,18 @@ from regent._rules.checking.operands import Violation
 from regent._rules.types import EQUAL
 from regent._spmd import reports
 from regent._spmd.ambient import unchecked
-from regent._spmd.settings import setting_of
+from regent._spmd.settings import Team, setting_of
 
 
 def check(tensor: Tensor, op: str) -> None:
     """Every rank has to call this, since it communicates."""
     setting = setting_of(tensor)
     kinds = setting.typed(tensor).kinds
-    if kinds.blank or tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
+    if kinds.blank or tensor.is_meta or tensor.layout != torch.strided:
         return
     for axis in sorted(set(kinds.axes(*EQUAL)) - kinds.loose, key=str):
         team = setting.team(tensor, axis)
-        if team.is_real and not _agree(tensor, axis):
+        if team.is_real and _disagree(tensor, team):
             violation = Violation(
                 axis,
                 [0],
@@ -32,14 +32,26 @@ def check(tensor: Tensor, op: str) -> None:
             raise reports.error(violation, op, [tensor])
 
 
-def _agree(tensor: Tensor, axis: object) -> bool:
-    """To within rounding, because some kernels add in an order of their own."""
-    setting = setting_of(tensor)
+def _disagree(tensor: Tensor, team: Team) -> bool:
     with unchecked(), torch.no_grad():
-        rows = setting.team(tensor, axis).gather(tensor.detach())
-        if rows.is_floating_point() or rows.is_complex():
-            scale = rows.abs().nan_to_num(0, 0, 0).amax() * 16 * torch.finfo(rows.dtype).eps
-            differ = ((rows - rows[0]).abs() > scale) | (rows.isnan() != rows[0].isnan())
-        else:
-            differ = rows != rows[0]
-        return not setting.any_rank(differ.any())
+        if is_ragged(tensor, team):
+            return True
+        if not tensor.numel():
+            return False
+        return setting_of(tensor).any_rank(differ(team.gather(tensor.detach())))
+
+
+def is_ragged(tensor: Tensor, team: Team) -> bool:
+    """Whether its shape differs between the ranks, which would break a gather."""
+    if setting_of(tensor).gradual:
+        return False
+    shape = torch.tensor([hash(tuple(tensor.shape))], device=tensor.device)
+    return bool(differ(team.gather(shape)))
+
+
+def differ(rows: Tensor) -> Tensor:
+    """Whether any row is not the first, beyond rounding: some kernels add in their own order."""
+    if not (rows.numel() and (rows.is_floating_point() or rows.is_complex())):
+        return (rows != rows[0]).any()
+    scale = rows.abs().nan_to_num(0, 0, 0).amax() * 16 * torch.finfo(rows.dtype).eps
+    return (((rows - rows[0]).abs() > scale) | (rows.isnan() != rows[0].isnan())).any()

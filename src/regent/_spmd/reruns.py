@@ -1,0 +1,221 @@
+"""Run a script's function again, on copies, so that the script cannot tell.
+
+A rerun is unchecked, draws the random numbers that the next call would, and is stopped before it
+writes to memory that it did not make. Every rank reruns alike, and they share each verdict, since
+a rank that went its own way would leave the others waiting in a collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from regent._base import torch_private
+from regent._base.torch_private import storage_id, tree_leaves, tree_map_only
+from regent._rules.checking.axes import MeshAxis
+from regent._rules.checking.operands import Typed
+from regent._rules.types import Axis
+from regent._rules.writes import schema_of
+from regent._spmd import generators
+from regent._spmd.settings import Team, setting_of
+
+T = TypeVar("T")
+
+
+class Untestable(Exception):
+    """A claim can be neither confirmed nor refuted. The text says why."""
+
+
+class Sample(NamedTuple):
+    """A private copy of an argument or a result."""
+
+    name: str
+    data: Tensor
+    typed: Typed
+    requires_grad: bool
+
+
+class Ranks:
+    """All the ranks of a call."""
+
+    def __init__(self, like: Tensor, teams: Mapping[Axis, Team]) -> None:
+        self._like, self.teams = like, teams
+
+    def size(self, axes: Sequence[Axis]) -> int:
+        return math.prod(self.teams[axis].size for axis in axes)
+
+    def position(self, axes: Sequence[Axis]) -> int | Tensor:
+        position: int | Tensor = 0
+        for axis in axes:
+            position = position * self.teams[axis].size + self.teams[axis].index(self._like)
+        return position
+
+    def rows(self, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+        for axis in reversed(axes):
+            tensor = self.teams[axis].gather(tensor)
+        return tensor
+
+    def total(self, number: Tensor | float) -> float:
+        """The sum over all ranks, to the same bit on each."""
+        own = self._like.new_zeros((), dtype=torch.float64) + number
+        return float(self.rows(own, list(self.teams)).sum())
+
+    def anywhere(self, flag: Tensor | bool) -> bool:
+        return self.total(flag) > 0
+
+
+class _Alone:
+    """The team of an axis along which this rank has the whole tensors."""
+
+    size = 1
+    is_real = True
+
+    def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor:
+        return tensor if in_place else tensor.clone()
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor[None].clone()
+
+    def scatter(self, rows: Tensor) -> Tensor:
+        return rows[0].clone()
+
+    def exchange(self, rows: Tensor) -> Tensor:
+        return rows.clone()
+
+    def index(self, like: Tensor) -> int:
+        return 0
+
+    def exchange_uneven(self, tensor: Tensor, sent: Any, received: Any) -> Tensor:
+        return tensor.clone()
+
+
+_whole_axes: contextvars.ContextVar[Sequence[Axis]] = contextvars.ContextVar("whole", default=())
+
+
+def team_of(tensor: Tensor, axis: Any) -> Team:
+    """The team for a typed collective, which in a rerun on whole tensors is this rank alone."""
+    setting = setting_of(tensor)
+    if whole := _whole_axes.get():
+        inside = {part in whole for part in setting.resolve(tensor, axis)}
+        if inside == {True}:
+            return _Alone()
+        if True in inside:
+            raise Untestable("one of its collectives also spans an axis that has no whole")
+    return setting.team(tensor, axis)
+
+
+class _Guard(torch_private.DispatchMode):
+    def __init__(self, own: Sequence[Tensor], restore: contextlib.ExitStack) -> None:
+        super().__init__()
+        #: The memory that the rerun may write to. Holding the tensors keeps the keys unique.
+        self._own = {storage_id(tensor): tensor for tensor in own}
+        self._restore = restore
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema, kwargs, whole = schema_of(op), kwargs or {}, _whole_axes.get()
+        named = schema.named(args, kwargs)
+        written = [named.get(name) for name in schema.written(args, kwargs)]
+        if "process_group" in named or "group_name" in named:
+            axis = MeshAxis.of(torch_private.group_and_reduction(named)[0])
+            if any(isinstance(a, MeshAxis) and not axis.isorthogonal(a) for a in whole):
+                raise Untestable("it communicates through torch.distributed itself")
+            written += args[:1] if op.namespace == "c10d" and "barrier" not in schema.name else ()
+        if any(storage_id(tensor) not in self._own for tensor in _strided(written)):
+            raise Untestable("it writes to a tensor that is not among its arguments")
+        if schema.random and schema.draws(args, kwargs):
+            if whole:
+                raise Untestable("it draws random numbers")
+            if named.get("generator") is not None:
+                self._restore.enter_context(_rewound(named["generator"]))
+        if not (whole or schema.is_view or op.namespace == "c10d"):
+            args, kwargs = _in_one_dtype((args, kwargs), _strided(written))
+        result = op(*args, **kwargs)
+        is_literal = op is torch.ops.aten.lift_fresh.default
+        known = () if is_literal else set(map(storage_id, _strided((args, kwargs))))
+        self._own.update({storage_id(t): t for t in _strided(result) if storage_id(t) not in known})
+        return result
+
+
+def _in_one_dtype(arguments: T, written: Sequence[Tensor]) -> T:
+    """Arguments may have been widened, and the tensors that the function captures have not."""
+    floats = [tensor for tensor in _strided(arguments) if tensor.is_floating_point()]
+    if len({tensor.dtype for tensor in floats}) < 2:
+        return arguments
+    leaders = [tensor for tensor in written if tensor.is_floating_point()] or floats
+    dtype = max((tensor.dtype for tensor in leaders), key=lambda dtype: dtype.itemsize)
+    read = set(map(id, floats)) - set(map(id, written))
+    cast: T = tree_map_only(Tensor, lambda t: t.to(dtype) if id(t) in read else t, arguments)
+    return cast
+
+
+def _strided(tree: Any) -> list[Tensor]:
+    return [t for t in tree_leaves(tree) if isinstance(t, Tensor) and t.layout == torch.strided]
+
+
+@contextlib.contextmanager
+def _rewound(generator: torch.Generator) -> Iterator[None]:
+    with torch_private.no_dispatch():
+        state = generator.get_state()
+    try:
+        yield
+    finally:
+        with torch_private.no_dispatch():
+            generator.set_state(state)
+
+
+class Call(NamedTuple):
+    """A call that has been made, with what it takes to make it again."""
+
+    name: str
+    ranks: Ranks
+    function: Callable[..., Any]
+    arguments: tuple[Sequence[Any], Mapping[str, Any]]
+    #: By the id of each tensor among the arguments.
+    inputs: Mapping[int, Sample]
+    #: By position among the leaves of the result.
+    outputs: Mapping[int, Sample]
+
+    def again(
+        self,
+        inputs: Sequence[Tensor],
+        then: Callable[[list[Tensor]], T],
+        whole_axes: Sequence[Axis] = (),
+    ) -> T:
+        """Run it on copies of `inputs`, and return what `then` makes of the outputs."""
+        copies = {key: tensor.clone() for key, tensor in zip(self.inputs, inputs, strict=True)}
+        args, kwargs = tree_map_only(Tensor, lambda t: copies.get(id(t), t), self.arguments)
+        problem = None
+        with contextlib.ExitStack() as stack:
+            stack.callback(_whole_axes.reset, _whole_axes.set(whole_axes))
+            for device in {torch.device("cpu"), *(t.device for t in inputs if not _is_remote(t))}:
+                stack.enter_context(_rewound(generators.default_for(device)))
+            # Activation checkpointing counts what is saved.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+            try:
+                with _Guard(list(copies.values()), stack):
+                    leaves = tree_leaves(self.function(*args, **kwargs))
+                    result = then([leaves[at] for at in self.outputs])
+                for tensor in filter(_is_remote, _strided(result)):  # A worker may have failed.
+                    setting_of(tensor).any_rank(tensor.detach().any())
+            except Untestable as reason:
+                problem = str(reason)
+            except Exception as failure:
+                summary = str(failure).partition("\n")[0]
+                problem = f"on other tensors it raises {type(failure).__name__}: {summary}"
+        if self.ranks.anywhere(problem is not None):
+            raise Untestable(problem or "on other tensors it fails on another rank")
+        return result
+
+
+def _is_remote(tensor: Tensor) -> bool:
+    return setting_of(tensor).gradual
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,0 +1,5 @@
+"""Test an ``spmd_typecheck`` hook against its function's forward, in one process."""
+
+from regent._spmd.rulecheck import RuleCheckError, RuleCheckRejection, RuleCheckReport, rulecheck
+
+__all__ = ["RuleCheckError", "RuleCheckRejection", "RuleCheckReport", "rulecheck"]
