@@ -70,6 +70,31 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_transforming() -> bool:
+    """Whether this thread is inside ``vmap``, or another transform of ``torch.func``."""
+    return bool(_C._are_functorch_transforms_active())
+
+
+def beneath_vmap(function: Callable[..., torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """Call `function` outside the innermost ``vmap``, on the whole batch as a last dimension."""
+    from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+
+    transform: Any = retrieve_current_functorch_interpreter()
+    if transform.key() != _C._functorch.TransformType.Vmap:
+        raise NotImplementedError(
+            "of the transforms of torch.func, collectives and casts support only vmap. "
+            "Differentiate them with torch.autograd."
+        )
+    batch, dim = _C._functorch._unwrap_batched(tensor, transform.level())
+    with transform.lower():
+        batch = batch if dim is None else batch.movedim(dim, -1)
+        result = function(batch)
+    if result is batch or dim is None:
+        return tensor if result is batch else result
+    result = _C._functorch._add_batch_dim(result, result.dim() - 1, transform.level())
+    return result
+
+
 def is_parameter_flagged(tensor: torch.Tensor) -> bool:
     return bool(getattr(tensor, "_is_param", False))
 
@@ -105,6 +130,8 @@ def enable_foreach(cls: type[torch.Tensor]) -> None:
 
 #: A context in which dispatch modes and subclasses are ignored.
 no_dispatch = _C._DisableTorchDispatch
+#: The same for ``__torch_function__``, which sees even the reading of a tensor's shape.
+no_overrides = _C.DisableTorchFunction
 _mode_count = _C._len_torch_dispatch_stack
 _mode_at = _C._get_dispatch_stack_at
 _function_mode_enabled = _C._is_torch_function_mode_enabled
@@ -113,6 +140,13 @@ suspend_modes = _python_dispatch._disable_current_modes
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init_subclass__(cls) -> None:
+        """Keep ``torch.compile`` out of the handler and all that it calls, at no cost per call."""
+        super().__init_subclass__()
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The wrapper that True asks for costs more than a plain operator.
@@ -295,7 +329,7 @@ def known_groups() -> list[tuple[dist.ProcessGroup, list[int]]]:
 
 def group_and_reduction(named: dict[str, Any]) -> tuple[dist.ProcessGroup, str]:
     """Of a collective operator's arguments. The reduction is ``"sum"`` if it has none."""
-    group = named.get("process_group") or named["group_name"]
+    group = named["process_group" if "process_group" in named else "group_name"]
     if isinstance(group, str):
         group = c10d._resolve_process_group(group)  # type: ignore[arg-type, unused-ignore]
     elif isinstance(group, torch.ScriptObject):
@@ -304,6 +338,17 @@ def group_and_reduction(named: dict[str, Any]) -> tuple[dist.ProcessGroup, str]:
     if not isinstance(reduction, str):
         reduction = dist.ReduceOp.RedOpType(reduction.op()).name  # type: ignore[call-arg, attr-defined, unused-ignore]
     return group, reduction.lower()
+
+
+#: The namespaces of their operators.
+FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+
+
+def is_functional_collective(function: type) -> bool:
+    """Whether `function` is the autograd function that PyTorch generates for one."""
+    return function.__name__.removeprefix("GeneratedBackwardFor_").startswith(
+        FUNCTIONAL_COLLECTIVES
+    )
 
 
 def is_dtensor_class(cls: type) -> bool:
@@ -365,9 +410,13 @@ def registered(
         "pg_backend_config": configs,
     }
     vars(c10d._world).update(shadows)
+    for group in dict(groups):  # Functional collectives find a group by its name.
+        _C._distributed_c10d._register_process_group(group.group_name, group)
     try:
         yield
     finally:
+        for group in dict(groups):
+            _C._distributed_c10d._unregister_process_group(group.group_name)
         for name in shadows:
             del vars(c10d._world)[name]
 
@@ -446,3 +495,77 @@ def only_saves(function: type) -> bool:
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own table of parameters, which will take any tensor."""
     return module._parameters
+
+
+# Pipelines
+
+#: Nodes are numbered in the order in which their thread made them. Leaves' come after all.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+no_function_modes = _C.DisableTorchFunction
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_shape(edge: torch.autograd.graph.GradientEdge) -> Sequence[int]:
+    """The shape to which the engine sums what flows along `edge`."""
+    return edge.node._input_metadata[edge.output_nr].shape  # type: ignore[no-any-return, unused-ignore]
+
+
+def outside_apply(wrapper: Callable[..., Any]) -> None:
+    """Put ``wrapper(cls, real, args, kwargs)`` around the one that `around_apply` installed."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    inner = vars(base)["apply"].__func__
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(cls, functools.partial(inner, cls), args, kwargs)
+
+    base.apply = classmethod(apply)
+
+
+def inherited_modes(without: type) -> Callable[[contextlib.ExitStack], None]:
+    """A function that gives another thread this one's modes and saved-tensor hooks."""
+    dispatch = [mode for mode in mode_stack() if not isinstance(mode, without)]
+    function = torch.overrides._get_current_function_mode_stack()
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+
+    def enter(stack: contextlib.ExitStack) -> None:
+        set_mode_stack(dispatch)
+        stack.callback(set_mode_stack, [])
+        for mode in function:
+            torch.overrides._push_mode(mode)
+            stack.callback(torch.overrides._pop_mode)
+        if hooks is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+
+    return enter
+
+
+def branched_rng_state(seed: int) -> torch.Tensor:
+    """A state for the default generator that draws from `seed` and keeps its initial seed."""
+    state = torch.Generator().manual_seed(seed).get_state()
+    with no_dispatch():
+        state[:8] = torch.get_rng_state()[:8]
+    return state
+
+
+def subdivide_foreach_groups(key: Callable[[torch.Tensor], Any]) -> None:
+    """Have optimizers give one foreach or fused call only parameters of equal `key`."""
+    optimizer: Any = torch.optim.Optimizer
+    by_device = optimizer._group_tensors_by_device_and_dtype
+
+    def grouped(lists: Any, with_indices: bool = False) -> Any:
+        parts: dict[Any, list[int]] = {}
+        for index, tensor in enumerate(() if torch.compiler.is_compiling() else lists[0]):
+            parts.setdefault(key(tensor), []).append(index)
+        if len(parts) < 2:
+            return by_device(lists, with_indices)
+        groups = {}
+        for part, indices in parts.items():
+            chosen = [[items[index] for index in indices] if items else [] for items in lists]
+            for (device, dtype), (tensors, at) in by_device(chosen, with_indices).items():
+                groups[device, (dtype, part)] = tensors, [indices[index] for index in at]
+        return groups
+
+    optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)

@@ -19,7 +19,7 @@ class CurrentMesh(NamedTuple):
     local_axes: frozenset[Any] = frozenset()
     #: Those of size 1 too.
     by_name: Mapping[str, Any] = {}
-    #: The process groups that came with it, by name and by axis.
+    #: The process groups that came with it, by name and by their axes' layouts.
     groups: Mapping[Any, Any] = {}
 
 

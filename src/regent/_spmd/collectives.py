@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
 from regent._rules.checking import conversions
 from regent._rules.checking.conversions import (
@@ -17,6 +19,7 @@ from regent._rules.checking.conversions import (
     PLACE,
     SCATTER,
     SUM,
+    Conversion,
     dimension,
     normal,
 )
@@ -45,8 +48,8 @@ def all_reduce(
     """``P -> R | I``: every rank gets the sum. Backward is an all-reduce for R, and nothing for I.
 
     Args:
-        axis: A mesh dimension's name or a tuple of them for a remote tensor. For a plain one, a
-            process group, or a name or `MeshAxis` in the current mesh.
+        axis: A mesh dimension's name, or a tuple of them. For a plain tensor those are of the
+            current mesh, and a process group or a `MeshAxis` will do too.
         src: V says that the ranks' values are to be taken as the terms.
         inplace: Overwrite `x`, and retype its views with it.
         op_dtype: The dtype to communicate in, and by default that of the result.
@@ -228,11 +231,11 @@ def _apply(
     _require_tensor(x)
     src, dst = normal(src, x.dim()), normal(dst, x.dim())
     row = conversions.find(function, src, dst, expert_mode)
-    team = converting.team_of(x, axis)
+    team = converting.team_of(_whole_batch(x), axis)
     cuts, joins = _pieces(row.forward, x, team, src, dst, cut, join)
+    _check_options(*dtypes)
     step = Step(row.forward, row.backward, cuts, joins, *dtypes)
-    _check_backward_options(function, step, x)
-    conversion = conversions.Conversion(
+    conversion = Conversion(
         function,
         src,
         dst,
@@ -241,14 +244,30 @@ def _apply(
         unbound=cuts.dim if cuts.stacked else None,
     )
     try:
-        return converting.apply(conversion, step, x, axis, team, in_place)
+        return _run(conversion, step, axis, team, in_place, x)
     except SpmdTypeError as failure:
         raise reports.without_frames(failure)  # noqa: B904
+
+
+def _run(
+    conversion: Conversion, step: Step, axis: Any, team: Team, in_place: bool, x: Tensor
+) -> Tensor:
+    if torch_private.is_transforming():  # No dimension is negative, so a last one shifts none.
+        again = functools.partial(_run, conversion, step, axis, team, in_place)
+        return torch_private.beneath_vmap(again, x)
+    _require_backward_dtype(conversion.function, step, x)
+    return converting.apply(conversion, step, x, axis, team, in_place)
+
+
+def _whole_batch(x: Tensor) -> Tensor:
+    return torch_private.unwrapped(x) if torch_private.is_transforming() else x
 
 
 def _require_tensor(x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"expected a tensor, got {type(x).__name__}")
+    if not torch.compiler.is_compiling() and torch_private.is_dtensor(x):
+        raise SpmdTypeError("a DTensor has placements. Redistribute it, or pass its to_local().")
 
 
 def _pieces(
@@ -309,7 +328,7 @@ def _even(pieces: Pieces, x: Tensor, team: Team, is_own: bool) -> Pieces:
 
 
 def _own_index(x: Tensor, team: Team, sizes: Sequence[int]) -> int:
-    index = team.index(x)
+    index = team.index(_whole_batch(x))
     if not isinstance(index, int):
         raise ValueError(
             f"a remote tensor has one shape on all ranks, and these pieces are {list(sizes)}. "
@@ -321,10 +340,9 @@ def _own_index(x: Tensor, team: Team, sizes: Sequence[int]) -> int:
 def _uneven_exchange(
     x: Tensor, team: Team, src: Placement, dst: Placement, cut: Given, join: Given
 ) -> tuple[Pieces, Pieces]:
-    sides = [_described(side, (dim, None), False, x.dim(), team) for side, (dim, _) in
-             ((dst, cut), (src, join))]  # fmt: skip
-    if sides[0].dim or sides[1].dim:
-        raise ValueError("all_to_all takes split sizes only along dimension 0")
+    for side, (dim, _) in ((dst, cut), (src, join)):
+        if _described(side, (dim, None), False, x.dim(), team).dim:
+            raise ValueError("all_to_all takes split sizes only along dimension 0")
     even = (len(x) // team.size,) * team.size
     sent, received = [even if sizes is None else _sizes(sizes, team) for _, sizes in (cut, join)]
     if sum(sent) != len(x):
@@ -335,13 +353,19 @@ def _uneven_exchange(
     return Pieces(0, False, sent), Pieces(0, False, received)
 
 
-def _check_backward_options(function: str, step: Step, x: Tensor) -> None:
-    options = step.backward_options
-    while options is not None:
-        for key in options:
+def _check_options(op_dtype: object, out_dtype: object, backward: Options) -> None:
+    for name, dtype in (("op_dtype", op_dtype), ("out_dtype", out_dtype)):
+        if dtype is not None and not isinstance(dtype, torch.dtype):
+            raise TypeError(f"{name} must be a torch.dtype, got {dtype!r}")
+    if backward is not None:
+        for key in backward:
             if key not in _BACKWARD_OPTIONS:
                 raise ValueError(f"backward_options takes {_BACKWARD_OPTIONS}, and got {key!r}")
-        options = options.get("backward_options")
+        deeper = backward.get("backward_options")
+        _check_options(backward.get("op_dtype"), backward.get("out_dtype"), deeper)
+
+
+def _require_backward_dtype(function: str, step: Step, x: Tensor) -> None:
     backward = step.backward(x.dtype)
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     if needs_grad and step.adjoint in (SUM, SCATTER) and backward.op_dtype is None:

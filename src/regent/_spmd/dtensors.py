@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from regent._rules.checking.operands import Typed
 from regent._rules.sharding.placements import Placement, S
 from regent._rules.types import EQUAL, UNTYPED, I, P, R
 from regent._spmd import declarations
-from regent._spmd.ambient import unchecked
+from regent._spmd.ambient import is_type_checking, unchecked
 from regent._spmd.declarations import PartitionSpec, axes_of, spec_of
 from regent._spmd.plain import PLAIN
 
@@ -82,6 +84,25 @@ def handler_of(cls: type) -> Callable[..., Any] | None:
         return None
     handlers: dict[str, Callable[..., Any]] = {"from_local": _from_local, "to_local": _to_local}
     return handlers.get(role, _bypass)
+
+
+def install() -> None:
+    """Without grad mode ``to_local`` applies no autograd function, so it is wrapped itself."""
+    if cls := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
+        _wrap_to_local(cls)
+
+
+@functools.cache
+def _wrap_to_local(cls: Any) -> None:
+    real = cls.to_local
+
+    @functools.wraps(real)
+    def to_local(self: Any, *, grad_placements: Any = None) -> Any:
+        if torch.is_grad_enabled() or not is_type_checking():
+            return real(self, grad_placements=grad_placements)
+        return _to_local(lambda x, grads: real(x, grad_placements=grads), self, grad_placements)
+
+    cls.to_local = to_local
 
 
 def _bypass(real: Any, *args: Any, **kwargs: Any) -> Any:

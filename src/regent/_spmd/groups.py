@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
-from regent._rules.checking.axes import MeshAxis
+from regent._rules.checking.axes import MeshAxis, flattened
 from regent._rules.sharding.placements import nearest
 from regent._spmd.ambient import here
 
@@ -26,13 +26,17 @@ def set_dist(module: Any) -> None:
 
 
 def normalize_axis(axis: Any) -> MeshAxis:
-    """The `MeshAxis` of a process group, or of a name in the current mesh."""
+    """The `MeshAxis` of a process group, a name in the current mesh, or a tuple of those."""
     if isinstance(axis, MeshAxis):
         return axis
     if isinstance(axis, ProcessGroup):
         return MeshAxis.of(axis)
+    if isinstance(axis, tuple) and axis:
+        return flattened([normalize_axis(part) for part in axis])
     if not isinstance(axis, str):
-        raise TypeError(f"an axis is a name, a process group or a MeshAxis; got {axis!r}")
+        raise TypeError(
+            f"an axis is a name, a process group, a MeshAxis or a tuple of them; got {axis!r}"
+        )
     names = here.mesh.by_name
     if axis not in names:
         known = f"It has {tuple(names)}.{nearest(axis, names)}"
@@ -50,8 +54,9 @@ def group_of(axis: Any) -> ProcessGroup:
     if isinstance(axis, str) and axis in groups:
         return groups[axis]
     wanted = normalize_axis(axis)
-    if wanted in groups:
-        return groups[wanted]
+    for key, group in groups.items():  # Under torch.compile a layout may be symbolic, and no key.
+        if key == wanted.layout:
+            return group
     for group, ranks in torch_private.known_groups():
         if [rank - ranks[0] for rank in ranks] == wanted.offsets():
             return group
@@ -73,6 +78,8 @@ class GroupTeam:
         direct = in_place and tensor.is_contiguous()
         total = tensor if direct else tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)
+        if direct and not torch.compiler.is_compiling():
+            torch.autograd.graph.increment_version(tensor)
         return tensor.copy_(total) if in_place and not direct else total
 
     def gather(self, tensor: Tensor) -> Tensor:

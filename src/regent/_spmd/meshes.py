@@ -15,8 +15,8 @@ from regent._rules.checking import axes as mesh_axes
 from regent._rules.checking.axes import MeshAxis
 from regent._rules.specs import contiguous_strides
 from regent._spmd import reports
-from regent._spmd.ambient import NO_MESH, CurrentMesh, changed, here
-from regent._spmd.declarations import PartitionSpec, axes_of, spec_of
+from regent._spmd.ambient import NO_MESH, CurrentMesh, changed, here, is_type_checking
+from regent._spmd.declarations import PartitionSpec, axes_of, has_local_type, spec_of
 from regent._spmd.groups import normalize_axis
 from regent._spmd.plain import axes_in
 from regent._spmd.settings import setting_of
@@ -44,13 +44,16 @@ def _read(mesh: Any) -> CurrentMesh:
         mesh = {name: mesh.get_group(name) for name in mesh.mesh_dim_names}
     elif hasattr(mesh, "get_all_groups"):
         mesh = mesh.get_all_groups()
+    elif isinstance(mesh, set | frozenset):
+        mesh = sorted(mesh, key=lambda axis: [-stride for _, stride in normalize_axis(axis).layout])
+    elif isinstance(mesh, Iterator):
+        mesh = list(mesh)
     axes = axes_in(mesh)
     kept = normalize_mesh(axes)
     given = list(mesh.values() if isinstance(mesh, Mapping) else mesh)
     names = list(mesh) if isinstance(mesh, Mapping) else []
-    if isinstance(mesh, set | frozenset):
-        given = axes = sorted(axes, key=lambda axis: [-stride for _, stride in axis.layout])
-    pairs = [*zip(names, given, strict=False), *zip(axes, given, strict=True)]
+    layouts = [axis.layout for axis in axes]
+    pairs = [*zip(names, given, strict=False), *zip(layouts, given, strict=True)]
     return CurrentMesh(
         tuple(axis for axis in axes if axis in kept),
         by_name=dict(zip(names, axes, strict=False)),
@@ -111,4 +114,7 @@ def reinterpret_mesh(tensor: Tensor, type: Any, *, inplace: bool = False) -> Ten
     """
     if torch.compiler.is_compiling():
         return tensor
-    return setting_of(tensor).regrouped(tensor, type, inplace)
+    setting = setting_of(tensor)
+    if not (setting.gradual or is_type_checking() or has_local_type(tensor)):
+        return tensor
+    return setting.regrouped(tensor, type, inplace)

@@ -12,13 +12,14 @@ from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
 from regent._base.source import full_site, user_line
 from regent._base.torch_private import Op, tree_leaves
+from regent._rules.checking import axes as mesh_axes
 from regent._rules.checking import conversions, local
 from regent._rules.checking.conversions import Conversion
-from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
-from regent._rules.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V
+from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation, partition_of
+from regent._rules.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V, widest
 from regent._rules.writes import schema_of
-from regent._spmd import converting, reports
-from regent._spmd.ambient import enforcing
+from regent._spmd import converting, labels, reports
+from regent._spmd.ambient import changed, enforcing
 from regent._spmd.plain import PLAIN
 
 
@@ -37,11 +38,10 @@ _FORMS = {
     "reducescatter": _SCATTER,
     "alltoall": _EXCHANGE,
 }
-_FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 
 
 def handler_of(op: Op) -> Callable[[Op, Sequence[Any], Mapping[str, Any]], Any] | None:
-    if op.namespace not in ("c10d", *_FUNCTIONAL):
+    if op.namespace not in ("c10d", *torch_private.FUNCTIONAL_COLLECTIVES):
         return None
     name = op.overloadpacket.__name__.replace("_", "")
     if "barrier" in name:
@@ -52,10 +52,20 @@ def handler_of(op: Op) -> Callable[[Op, Sequence[Any], Mapping[str, Any]], Any] 
     return functools.partial(_collective, form) if form else _refuse
 
 
+def differentiate(real: Callable[..., Any], *args: Any) -> Any:
+    """Apply the autograd function of a functional collective, whose operator is then typed."""
+    for tensor in tree_leaves(args) if enforcing() else ():
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            PLAIN.use(tensor, PLAIN.operand(tensor).kinds.used())
+    with changed(stance=Stance.TRANSPARENT):
+        return real(*args)
+
+
 def _pass_on(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     result = op(*args, **kwargs)
     if result is not args[0]:
-        PLAIN.assign(result, PLAIN.typed(args[0]), "waits for it", args[:1])
+        label = PLAIN.label(args[0])
+        labels.attach(result, label.cell, label.partition)
     return result
 
 
@@ -89,7 +99,9 @@ def _collective(form: _Form, op: Op, args: Sequence[Any], kwargs: Mapping[str, A
         except Violation as violation:
             raise reports.error(violation, form.function, [source], [operand]) from None
         results.append(typed)
-    # A list of buffers may stand for one result, and a list of inputs for one operand.
+    if buffers and "coalesced" not in op.overloadpacket.__name__:
+        results = [_as_one(form, sources, results)] * len(results)
+    # A list of buffers may stand for one result.
     pairs = [(buffer, at * len(sources) // len(buffers)) for at, buffer in enumerate(buffers)]
     filled = [_filled(form, buffer, results[at], axes[at]) for buffer, at in pairs]
     outcome = op(*args, **kwargs)
@@ -122,7 +134,7 @@ def _result(
             "The gradient would lack its reduction over {axis}.",
             f"Use spmd.{function}, or detach it.",
         )
-    is_linear = reduction in ("sum", "avg")
+    is_linear = reduction in ("sum", "avg", "premul_sum")
     if is_checked and not is_linear and operand.kinds.partial:
         raise Violation(
             operand.kinds.axes(P)[0],
@@ -139,11 +151,34 @@ def _result(
                 "Nothing says that the ranks' values are terms of one sum.",
                 "If they are, say so: assert_type({0}, {{{axis}: P}}).",
             )
-    if reduction != "sum":  # It combines any values, equal ones too.
+    if is_checked:
+        mesh_axes.require_orthogonal([*axes, *operand.kinds.by_axis])
+    if reduction != "sum" and not setup.needs_grad(operand):  # It combines equal values too.
         setup = setup._replace(stance=Stance.UNCHECKED)
     conversion = Conversion(function, src, dst, conversions.find(function, src, dst))
     _, typed = conversions.type_conversion(conversion, operand, axes, setup)
-    return typed if form is _REDUCE else typed._replace(partition=None)
+    if form is _REDUCE or not (ndim := len(operand.spec.shape)):
+        return typed
+    # The others cut or join dimension 0, whose shards stay in order only if it is what they undo.
+    rows, *rest = typed.entries(ndim)
+    undoes = form is _GATHER and operand.typed.entries(ndim)[0] == (*rows, *axes)
+    return typed._replace(partition=partition_of([rows if undoes else (), *rest]))
+
+
+def _as_one(form: _Form, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
+    """The types of what arrives from any of a list of inputs."""
+    kinds = widest(result.kinds for result in results)
+    for at, result in enumerate(results if enforcing() else ()):
+        for axis, kind in result.kinds.by_axis.items():
+            if any((other.kinds.on(axis) is P) != (kind is P) for other in results):
+                violation = Violation(
+                    axis,
+                    [at],
+                    "{call} takes a list of which only some are Partial on axis {axis}.",
+                    "Terms of a sum and finished values would arrive in one tensor.",
+                )
+                raise reports.error(violation, form.function, sources)
+    return Typed(kinds)
 
 
 def _filled(form: _Form, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:

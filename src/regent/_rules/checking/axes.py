@@ -82,6 +82,13 @@ def _span(axes: Iterable[MeshAxis]) -> list[int]:
     return _sums(axis.offsets() for axis in axes)
 
 
+def flattened(axes: Sequence[MeshAxis]) -> MeshAxis:
+    """The one axis that runs through `axes`, outermost first."""
+    if axes and not axes[0].isorthogonal(*axes[1:]):
+        raise ValueError(f"the axes {list(axes)} overlap, so they cannot be flattened into one")
+    return MeshAxis.through(_span(axes))
+
+
 def require_orthogonal(axes: Iterable[Any]) -> None:
     for a, b in itertools.combinations(dict.fromkeys(axes), 2):
         if isinstance(a, MeshAxis) and not a.isorthogonal(b):
@@ -152,6 +159,12 @@ def _cannot_regroup(old: list[MeshAxis], new: list[MeshAxis], need: str) -> Viol
         f"{{call}} cannot tell the types of {{0}} on {old} in terms of {new}.",
         f"Both groups of axes have to cover {need}.",
     )
+
+
+def require_within(typed: Typed, target: Sequence[MeshAxis]) -> None:
+    left: list[Any] = [axis for axis in typed.kinds.by_axis if axis not in target]
+    if left:
+        raise _cannot_regroup(left, list(target), "the same ranks")
 
 
 def require_type(typed: Typed, axis: MeshAxis, kind: Any) -> None:
