@@ -131,7 +131,7 @@ def test_a_result_varies_where_any_of_its_inputs_does(tp):
         lambda x, group: dist.reduce(x, 0, group=group),
         lambda x, group: dist.send(x, 1, group=group),
         lambda x, group: dist.recv(x, 1, group=group),
-        lambda x, group: funcol.broadcast(x, 0, group),
+        lambda x, group: funcol.broadcast(x, 0, group).wait(),
     ],
 )
 def test_other_calls_need_no_typecheck(tp, call):
@@ -145,7 +145,7 @@ def test_other_calls_need_no_typecheck(tp, call):
 
 FUNCTIONAL = [
     (lambda x, group: funcol.all_reduce(x, "sum", group), P, R),
-    (lambda x, group: funcol.all_reduce_coalesced([x, x], "sum", group)[1], P, R),
+    (lambda x, group: torch.add(*funcol.all_reduce_coalesced([x, x], "sum", group)), P, R),
     (lambda x, group: funcol.all_gather_single(x, 0, group), V, R),
     (lambda x, group: funcol.all_gather_single(x, 1, group), V, R),
     (lambda x, group: funcol.reduce_scatter_single(x, "sum", 0, group), P, V),
@@ -198,7 +198,7 @@ def test_a_functional_collective_keeps_the_shards_that_it_leaves_in_order(tp):
 
 
 def test_an_average_with_a_backward_refuses_equal_values(tp):
-    assert types(funcol.all_reduce(made(2, V, grad=True), "avg", tp)) == [V, R]
+    assert types(funcol.all_reduce(made(2, V, grad=True), "avg", tp) * 2) == [V, R]
     with pytest.raises(SpmdTypeError, match="expects"):
         funcol.all_reduce(made(2, I, grad=True), "avg", tp)
 
