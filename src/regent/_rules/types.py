@@ -29,6 +29,7 @@ class AxisType(enum.Enum):
         return self.name
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # That of an enum is a Python call.
 
     def backward_type(self) -> AxisType:
         """The type of the gradient."""
@@ -99,10 +100,11 @@ class Kinds:
 
     def but(self, **changes: Any) -> Kinds:
         fields = {name: getattr(self, name) for name in self.__slots__ if name != "partial"}
-        return Kinds(**(fields | changes))
+        is_same = all(fields[name] == value for name, value in changes.items())
+        return self if is_same else Kinds(**(fields | changes))
 
     def declare(self, types: Mapping[Any, AxisType]) -> Kinds:
-        return self.but(by_axis={**self.by_axis, **types}, loose=self.loose - set(types))
+        return self.but(by_axis={**self.by_axis, **types}, loose=self.loose.difference(types))
 
     @functools.cache  # noqa: B019
     def used(self) -> Kinds:

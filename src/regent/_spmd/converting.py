@@ -101,6 +101,9 @@ def overwritten(setting: Setting, x: Tensor, operand: Operand, typed: Typed) -> 
     """The types of `x` once a collective that autograd does not see has given it `typed`."""
     before = operand.kinds
     changed = [axis for axis, kind in typed.kinds.by_axis.items() if before.on(axis) is not kind]
+    is_owned = before.pinned and all(before.on(axis) is V for axis in changed)
+    if is_owned and x.requires_grad and x.is_leaf and not torch.is_grad_enabled():
+        return operand.typed  # Each rank's parameter keeps its own gradient, equal or not.
     if changed and not operand.covers and not before.blank:
         raise Violation(
             changed[0],
@@ -110,8 +113,7 @@ def overwritten(setting: Setting, x: Tensor, operand: Operand, typed: Typed) -> 
             "Reduce the whole tensor, or reduce out of place.",
         )
     local.require_unshared(0, before, typed.kinds, setting.rivals(x))
-    is_parameter = x.requires_grad and x.is_leaf
-    is_severed = before.severed or (bool(changed) and before.pinned and not is_parameter)
+    is_severed = before.severed or (bool(changed) and before.pinned)
     return typed._replace(kinds=typed.kinds.but(pinned=before.pinned, severed=is_severed))
 
 

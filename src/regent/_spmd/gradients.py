@@ -13,13 +13,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
 from regent._base.source import Site, call_site, user_line
-from regent._rules.checking.operands import Operand, Stance, Typed, Violation, untyped
+from regent._rules.checking import local
+from regent._rules.checking.operands import Operand, Stance, Typed, Violation, severed, untyped
 from regent._rules.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
 from regent._spmd import replicas, reports
 from regent._spmd.ambient import enforcing, here, unchecked
@@ -100,6 +100,8 @@ def _check_loss(required: Sequence[Axis], gradual: bool, operands: Sequence[Oper
 
 
 def _check_seed(operands: Sequence[Operand]) -> None:
+    if operands[0].kinds.severed:
+        raise severed(0)
     if found := misfit(operands[0].kinds.gradient(), operands[1].kinds):
         axis, wanted, got = found
         raise Violation(
@@ -129,42 +131,53 @@ def _leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
 
 
 def _run_backward(engine: Callable[..., Any], roots: Any, *args: Any, **options: Any) -> Any:
-    if not (
-        gateways or any(setting_of(r).has_typed_leaves(r) for r in roots if torch.is_tensor(r))
-    ):
+    seeds, inputs = args[0], args[3]
+    starts = [tensor for tensor in (*roots, *seeds) if isinstance(tensor, Tensor)]
+    if not (gateways or any(setting_of(start).has_typed_leaves(start) for start in starts)):
         return engine(roots, *args, **options)
-    inputs = args[3]
     if not options.get("accumulate_grad"):
+        _require_unsevered([source for source in inputs if _is_typed(source)])
         results = engine(roots, *args, **options)
         return tuple(map(_typed_result, inputs, results))
     leaves = [leaf for leaf in inputs or _leaves(roots) if _is_typed(leaf) and leaf.is_leaf]
-    for leaf in leaves:
-        if leaf.grad is not None and _is_checked(leaf) and enforcing():
-            _check_accumulation(leaf)
+    _require_unsevered(leaves)
+    earlier = [leaf.grad for leaf in leaves]
+    for leaf, grad in zip(leaves, earlier, strict=True):
+        if grad is not None and _is_typed(grad) and _is_checked(leaf) and enforcing():
+            _check_accumulation(leaf, grad)
     result = engine(roots, *args, **options)
-    for leaf in leaves:
+    for leaf, grad in zip(leaves, earlier, strict=True):
         if leaf.grad is not None:
-            _stamp(leaf, leaf.grad)
+            _stamp(leaf, leaf.grad, with_views=leaf.grad is grad)
     return result
 
 
-def _check_accumulation(leaf: Tensor) -> None:
-    grad: Any = leaf.grad
-    if _is_typed(grad) and (
-        found := misfit(dual(leaf).kinds, setting_of(grad).operand(grad).kinds)
-    ):
-        axis, wanted, got = found
-        violation = Violation(
-            axis,
-            [1],
-            f"backward would add a gradient that is {wanted.value} on axis {{axis}} to {{0}}, "
-            f"which is {got.value}.",
-            "What was reduced already would be reduced again with it.",
-            "Clear the gradient first, or reduce only after the last backward.",
-        )
+def _require_unsevered(sources: Sequence[Tensor]) -> None:
+    """Their gradients would come from uses of them under types that they no longer have."""
+    for source in sources:
+        if setting_of(source).typed(source).kinds.severed and _is_checked(source) and enforcing():
+            raise reports.error(severed(0), "backward", [source])
+
+
+def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
+    setting = setting_of(grad)
+    wanted, held = dual(leaf).kinds, setting.operand(grad).kinds
+    try:
+        if found := misfit(wanted, held):
+            axis, kind, got = found
+            raise Violation(
+                axis,
+                [1],
+                f"backward would add a gradient that is {kind.value} on axis {{axis}} to {{0}}, "
+                f"which is {got.value}.",
+                "What was reduced already would be reduced again with it.",
+                "Clear the gradient first, or reduce only after the last backward.",
+            )
+        local.require_unshared(1, held, wanted, setting.rivals(grad))
+    except Violation as violation:
         names = zip((leaf, grad), ("the leaf", "its .grad"), strict=True)
         operands = [setting_of(tensor).operand(tensor, name) for tensor, name in names]
-        raise reports.error(violation, "backward", [leaf, grad], operands)
+        raise reports.error(violation, "backward", [leaf, grad], operands) from None
 
 
 def _typed_result(source: Any, grad: Tensor | None) -> Tensor | None:
@@ -176,7 +189,8 @@ def _typed_result(source: Any, grad: Tensor | None) -> Tensor | None:
     return alias
 
 
-def _stamp(source: Tensor, grad: Tensor) -> None:
+def _stamp(source: Tensor, grad: Tensor, with_views: bool = False) -> None:
+    """`with_views` if backward added to `grad`. A new one may share its memory with any other."""
     setting = setting_of(source)
     if setting_of(grad) is not setting or (setting.gradual and not setting.is_typed(grad)):
         return
@@ -200,7 +214,8 @@ def _stamp(source: Tensor, grad: Tensor) -> None:
         raise reports.error(violation, "backward", [source])
     wanted = wanted._replace(kinds=wanted.kinds.but(pinned=grad.requires_grad))
     if wanted != found:
-        setting.separate(grad)
+        if not with_views:
+            setting.separate(grad)
         setting.assign(grad, wanted, "makes it as a gradient")
     if here.debug and enforcing():
         replicas.check(grad, "backward")

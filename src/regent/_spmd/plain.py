@@ -67,7 +67,9 @@ class Plain(Setting):
             raise reports.error(violation, "relabelling to the current mesh", [tensor]) from None
 
     def operand(self, tensor: Tensor, name: str = "x") -> Operand:
-        return super().operand(tensor, name)._replace(**self.on_current_mesh(tensor)._asdict())
+        with torch_private.no_overrides():
+            spec, typed = self.spec(tensor), self.on_current_mesh(tensor)
+            return Operand(name, spec, *typed, tensor.requires_grad, labels.covers(tensor))
 
     def store(self, tensor: Tensor, kinds: Kinds, is_claim: bool = True) -> None:
         labels.label_of(tensor).cell.kinds = kinds
@@ -78,16 +80,18 @@ class Plain(Setting):
 
     def remember_partition(self, tensor: Tensor, partition: Partition) -> None:
         """For ``nn.Parameter(tensor)``, which makes an alias that no mode sees."""
-        if partition and not torch_private.is_batched(tensor) and labels.covers(tensor):
+        if partition and not torch_private.is_batched(tensor) and self.covers(tensor):
             labels.label_of(tensor).cell.layout = (tensor.shape, partition)
 
     def separate(self, tensor: Tensor) -> None:
         old = labels.label_of(tensor)
         old.cell.kinds = old.cell.kinds.but(blank=False)
-        labels.separate(tensor, old.cell.kinds, old.cell.origins, old.partition)
+        with torch_private.no_overrides():
+            labels.separate(tensor, old.cell.kinds, old.cell.origins, old.partition)
 
     def covers(self, tensor: Tensor) -> bool:
-        return labels.covers(tensor)
+        with torch_private.no_overrides():
+            return labels.covers(tensor)
 
     def rivals(self, tensor: Tensor) -> list[Kinds]:
         return [cell.kinds for cell in labels.rivals(tensor)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from regent._rules.checking.operands import Operand, Stance, Violation
+from regent._rules.checking.operands import Operand, Stance, Violation, families
 from regent._rules.checking.operators import TypedCall, origin_note, type_call
 from regent._rules.inference import Prediction, output_specs
 from regent._rules.schemas import Schema, substitute
@@ -41,13 +41,14 @@ def type_per_rank(
     named: list[Any] = list(schema.operands(args, kwargs))
     tensors, names = [tensor for _, tensor in named], iter([name for name, _ in named])
     states = [tensor._handle.cell.state for tensor in tensors]
+    cells = [tensor._handle.cell for tensor in tensors]
+    family_of = families(cells) if schema.by_position and schema.may_write else None
+    shared = iter(family_of or ())
 
     def operand(tensor: RemoteTensor) -> Operand:
-        handle = tensor._handle
-        covers = replaces(schema) and handle.covers_cell
-        return Operand(
-            next(names), handle.spec, handle.cell.kinds, None, tensor.requires_grad, covers
-        )
+        handle, kinds = tensor._handle, tensor._handle.cell.kinds
+        covers, family = replaces(schema) and handle.covers_cell, next(shared, None)
+        return Operand(next(names), handle.spec, kinds, None, tensor.requires_grad, covers, family)
 
     drawn = Kinds(dict.fromkeys(place.names_of(varying), V), constant=True) if varying else CONSTANT
     described = schema.named(*substitute(RemoteTensor, operand, args, kwargs))
@@ -66,10 +67,11 @@ def type_per_rank(
     is_paused = ambient.here.stance is Stance.UNCHECKED
     results = [typed.kinds.loosened() if is_paused else typed.kinds for typed in verdict.results]
     written = schema.written(args, kwargs)
+    targets = {tensor._handle.cell for name, tensor in named if name in written}
     retypes = {}
     for at, ((name, _), state) in enumerate(zip(named, states, strict=True)):
         kinds = verdict.retypes[at].kinds if at in verdict.retypes else state.kinds
-        if name in written:
+        if name in written or (family_of and cells[at] in targets):
             retypes[at] = state.but(view=view_of(states), kinds=kinds, known=False)
         elif kinds is not state.kinds:
             retypes[at] = state.but(kinds=kinds, known=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from regent._rules.specs import Spec
@@ -50,10 +50,20 @@ class Operand(NamedTuple):
     requires_grad: bool = False
     #: Whether it is all of the memory that its types describe.
     covers: bool = False
+    #: Equal for the operands of a call that are views of each other, where that matters.
+    family: int | None = None
 
     @property
     def typed(self) -> Typed:
         return Typed(self.kinds, self.partition)
+
+
+def families(cells: Sequence[Hashable]) -> tuple[int, ...] | None:
+    """For operands with these `cells`, the first one that shares each. None if none is shared."""
+    if len(set(cells)) == len(cells):
+        return None
+    first: dict[Hashable, int] = {}
+    return tuple([first.setdefault(cell, at) for at, cell in enumerate(cells)])
 
 
 class Stance(enum.IntEnum):

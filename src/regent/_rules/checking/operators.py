@@ -78,19 +78,35 @@ def type_call(call: TypedCall, setup: Setup) -> Verdict:
     lengths = {len(v) for v in call.named.values() if type(v) is list and v}
     if not call.schema.by_position or len(lengths) != 1:
         return _Typing(call, setup).verdict()
-    # The positions of an optimizer's lists are separate calls, and need not be typed alike.
-    (length,), results, retypes = lengths, [], {}
-    numbered = call.with_tensors([t._replace(name=str(at)) for at, t in enumerate(call.tensors)])
+    return _in_turn(call, lengths.pop(), setup)
+
+
+def _in_turn(call: TypedCall, length: int, setup: Setup) -> Verdict:
+    """The positions of an optimizer's lists are separate calls, and need not be typed alike.
+
+    Each sees what the earlier ones did to the views that it shares with them.
+    """
+    given, results = call.tensors, []
+    tensors = list(given)
+    numbered = call.with_tensors([t._replace(name=str(at)) for at, t in enumerate(given)])
     for index in range(length):
         at = [int(operand.name) for operand in _position(numbered, index, length).tensors]
+        single = _position(call, index, length).with_tensors([tensors[i] for i in at])
         try:
-            verdict = _Typing(_position(call, index, length), setup).verdict()
+            verdict = _Typing(single, setup).verdict()
         except Violation as violation:
-            at += range(len(call.tensors), len(call.operands))
+            at += range(len(given), len(call.operands))
             violation.culprits = tuple(at[culprit] for culprit in violation.culprits)
             raise
         results.append(verdict.results[0])
-        retypes.update({at[position]: typed for position, typed in verdict.retypes.items()})
+        for position, typed in verdict.retypes.items():
+            changed = tensors[at[position]] = tensors[at[position]]._replace(**typed._asdict())
+            if changed.family is not None:
+                family = changed.family
+                tensors = [
+                    t._replace(kinds=typed.kinds) if t.family == family else t for t in tensors
+                ]
+    retypes = {at: new.typed for at, new in enumerate(tensors) if new.typed != given[at].typed}
     return Verdict(tuple(results), retypes)
 
 
