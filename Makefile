@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test lint sweep sweep-sharded sweep-rules bench peers gpu-check
+.PHONY: setup demo test lint sweep sweep-sharded sweep-rules sweep-types bench peers gpu-check
 
 setup: $(READY)
 
@@ -36,6 +36,10 @@ sweep-sharded: $(READY)
 # Every option of every sharding rule, on simulated ranks.
 sweep-rules: $(READY)
 	$(BIN)/python -m tests.sweeps.rules $(ARGS)
+
+# 100,000 random typed programs, each refused or right. `make test` runs a sample.
+sweep-types: $(READY)
+	$(BIN)/python -m tests.sweeps.types $(ARGS)
 
 # Start-up is timed with bytecode in place, as pip leaves it, even where Python writes none.
 bench: $(READY)
