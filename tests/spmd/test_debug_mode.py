@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from regent import I, P, R, S, SpmdTypeError, V, spmd
+from regent._spmd import claims
 from regent.spmd import PartitionSpec, rules
 from tests.spmd.ranks import on_plain_tensors
 
@@ -35,7 +36,8 @@ class Rank:
 
 def outcome(scenario, rank, local):
     with warnings.catch_warnings(record=True) as caught, spmd.typecheck(local=local, debug=True):
-        warnings.simplefilter("default")
+        warnings.simplefilter("always")
+        claims.warn_once.cache_clear()
         try:
             scenario(rank)
         except SpmdTypeError as failure:
@@ -109,6 +111,12 @@ def test_a_number_that_depends_on_the_rank_is_caught(on_plain, leak):
     assert 'Replicate on axis "tp", but the ranks hold different' in on_plain(leak)
 
 
+def test_a_product_with_the_rank_never_passes_as_replicated(run):
+    found = run(lambda rank: spmd.assert_type(rank.make(3) * rank.tp, R))
+    assert found.startswith("error")
+    assert 'Replicate on axis "tp"' in found
+
+
 def test_a_fake_group_is_not_asked(fake_mesh):
     with spmd.typecheck(debug=True), warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -134,6 +142,14 @@ def test_true_declarations_pass_in_silence(run):
         mapped(lambda x: (x > 0).sum(), dp=P, tp=P)(x)
 
     assert run(scenario, local=False) == ""
+
+
+def test_half_precision_and_captured_weights_are_tested_too(run):
+    def scenario(rank):
+        x, w = rank.make(2, 3, grad=True, tp=S(0)).bfloat16(), rank.make(3, 3).bfloat16()
+        mapped(lambda x: (x @ w).tanh(), tp=S(0))(spmd.assert_type(x, {"tp": S(0)}))
+
+    assert run(scenario) == ""
 
 
 def test_collectives_in_the_body_do_nothing_on_whole_tensors(run):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from regent import I, P, R, S, SpmdTypeError, V
+from regent import I, P, R, S, SpmdTypeError, V, spmd
 from regent.spmd import PartitionSpec, SpmdType, rules
 from regent.spmd.rulecheck import RuleCheckError, rulecheck
 
@@ -74,6 +74,20 @@ def test_a_function_communicates_through_the_group_that_a_name_stands_for():
     with pytest.raises(RuleCheckError, match=r"is \{tp: I\}, but it is \{tp: P\}"):
         rulecheck(linear(False), args, local_tensor_mode=True)
     assert not dist.is_initialized() or dist.get_backend() == "fake"
+
+
+def test_typed_collectives_work_in_forward_too():
+    class Gather(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return spmd.all_gather(x, "tp", src=S(0), dst=R)
+
+        @staticmethod
+        def spmd_typecheck(*, x):
+            return rules.all_gather(x, "tp", src=S(0), dst=R)
+
+    report = rulecheck(Gather, [torch.randn(4)], mesh={"tp": 2}, local_tensor_mode=True)
+    assert report.checked == [{"x": {"tp": S(0)}}]
 
 
 def test_given_types_are_the_only_ones_tried():

@@ -7,6 +7,7 @@ of the ranks' pieces. What cannot be tested is said in a warning, and never pass
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,9 +26,6 @@ from regent._spmd import adjoints, replicas, wholes
 from regent._spmd.ambient import changed, unchecked
 from regent._spmd.reruns import Call, Ranks, Sample, Untestable
 from regent._spmd.settings import setting_of
-
-#: For each file, what `warnings` remembers of the lines that it has warned about.
-_warned: dict[str, dict[Any, Any]] = {}
 
 
 def verified(
@@ -99,11 +97,14 @@ def _or_warning(subject: str) -> Iterator[None]:
     try:
         yield
     except Untestable as reason:
-        frame, text = user_frame(full_site()), f"debug mode cannot test {subject}: {reason}"
-        registry = _warned.setdefault(frame.filename, {})
-        warnings.warn_explicit(
-            text, UserWarning, frame.filename, frame.lineno or 0, registry=registry
-        )
+        frame = user_frame(full_site())
+        warn_once(f"debug mode cannot test {subject}: {reason}", frame.filename, frame.lineno or 0)
+
+
+@functools.cache
+def warn_once(text: str, filename: str, line: int) -> None:
+    """`warnings` itself forgets what it has shown whenever anything touches its filters."""
+    warnings.warn_explicit(text, UserWarning, filename, line)
 
 
 def _refutation(problem: str, detail: str) -> SpmdTypeError:
