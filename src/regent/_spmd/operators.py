@@ -19,7 +19,7 @@ from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
 from regent._base.limits import MAX_PLANS
 from regent._base.source import full_site, user_line
-from regent._base.torch_private import Op, in_backward, tree_leaves
+from regent._base.torch_private import Op, graph_task, in_backward, tree_leaves
 from regent._rules.checking import axes as mesh_axes
 from regent._rules.checking import local
 from regent._rules.checking.operands import Operand, Stance, Typed, Violation
@@ -74,6 +74,7 @@ class _Hit:
 _operators: dict[int, _Operator] = {}
 _hits: dict[tuple[Any, ...], _Hit] = {}
 _PENDING = object()
+_STRIDED, _UNCHECKED = torch.strided, Stance.UNCHECKED
 
 
 class OperatorMode(CheckerMode):
@@ -83,7 +84,7 @@ class OperatorMode(CheckerMode):
         try:
             if types and (outcome := _on_subclasses(operator, types, args, kwargs)) is not _PENDING:
                 return outcome
-            if here.stance is Stance.UNCHECKED or not (here.checking or in_backward()):
+            if here.stance is _UNCHECKED or not (here.checking or in_backward()):
                 return _unwatched(operator, args, kwargs)
             if operator.handler:
                 return operator.handler(op, args, kwargs)
@@ -113,17 +114,16 @@ def _unwatched(operator: _Operator, args: Any, kwargs: Any) -> Any:
 
 
 def _checked(operator: _Operator, args: Any, kwargs: Any, setting: Setting) -> Any:
-    key = [operator, here.token, grad_enabled(), in_backward(), *kwargs]
+    key = [operator, here.token, grad_enabled(), graph_task() < 0, *kwargs]
     tensors: list[Tensor] = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, Tensor):
             tensors.append(value)
-            key.append(Tensor)
         elif type(value) is list and value and type(value[0]) is not int:
             tensors += [item for item in value if isinstance(item, Tensor)]
-            key.append(tuple([isinstance(item, Tensor) for item in value]))
+            key += (len(tensors), *[isinstance(item, Tensor) for item in value])
         else:
-            key.append(value is None)
+            key += (len(tensors), value is None)
     found: list[Any] = []
     detailed = operator.detailed or here.is_global or here.numbers.partial
     for tensor in tensors:
@@ -132,7 +132,7 @@ def _checked(operator: _Operator, args: Any, kwargs: Any, setting: Setting) -> A
         else:
             label = setting.label(tensor) if setting_of(tensor) is setting else _NUMBER
         kinds = label.cell.kinds
-        key += (kinds, label.partition, tensor.requires_grad)
+        key += (kinds, id(label.partition), tensor.requires_grad)  # Partitions are interned.
         detailed = detailed or kinds.partial
         found.append(label)
     if detailed:
@@ -169,7 +169,9 @@ _NUMBER = Label(labels.Cell(CONSTANT, {}), None)
 
 def _add_details(key: list[Any], schema: Schema, args: Any, kwargs: Any, tensors: Any) -> None:
     for tensor in tensors:
-        key += (tensor.shape, tensor.dtype, tensor.layout == torch.strided and tensor.stride())
+        key += (tensor.shape, tensor.dtype, tensor.layout is _STRIDED and tensor.stride())
+    if len(tensors) == len(args) and not (kwargs or schema.random or list in map(type, args)):
+        return
     runtime = schema.runtime_names
     for name, value in (*zip(runtime, args, strict=False), *kwargs.items()):
         if isinstance(value, Tensor | torch.Generator) or (runtime[name] and not schema.is_view):

@@ -38,8 +38,12 @@ class Typed(NamedTuple):
         return f"{{{listed}}}" if types else "constant" if self.kinds.constant else "untyped"
 
 
+_partitions: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+
 def partition_of(entries: Sequence[Any]) -> Partition:
-    return tuple(entries) if any(entries) else None
+    """Interned, so that a cache key can hold its id."""
+    return _partitions.setdefault(tuple(entries), tuple(entries)) if any(entries) else None
 
 
 class Operand(NamedTuple):
