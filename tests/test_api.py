@@ -5,12 +5,12 @@ import pytest
 import regent
 
 PUBLIC = """
-    Future I Mesh P R RankMismatchError RegentError RemoteError RemoteTensor S SpmdTypeError spmd
-    StallWarning V WorkerLostError call_on_shard_and_fetch clip_grad_norm_ distribute explain fetch_shard
-    fetch_shards from_local gather get_active_mesh inspect load_weights local_map local_proc_mesh
-    no_mesh parallelize plans proc_mesh random reduce reduce_ register_rule remote
-    remote_autograd_function set_timeouts show slice_mesh stream strict to_mesh type_of verify
-    visualize
+    Future I Mesh P R RankMismatchError RegentError RemoteError RemoteTensor S SpmdTypeError
+    StallWarning V WorkerLostError call_on_shard_and_fetch clip_grad_norm_ distribute explain
+    fetch_shard fetch_shards from_local gather get_active_mesh inspect load_weights local_map
+    local_proc_mesh no_mesh parallelize pipelining plans proc_mesh random reduce reduce_
+    register_rule remote remote_autograd_function set_timeouts show slice_mesh spmd stream strict
+    to_mesh type_of verify visualize
 """
 RANDOM = "get_state make_deterministic manual_seed new_state per_rank seed set_state"
 

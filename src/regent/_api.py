@@ -1,5 +1,6 @@
 """The public names. This is the only list of them."""
 
+import regent.pipelining as pipelining
 import regent.plans as plans
 import regent.random as random
 import regent.spmd as spmd

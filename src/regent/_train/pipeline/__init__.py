@@ -1,0 +1,1 @@
+"""Pipeline parallelism. `actions`, `orders`, `timeline` and `schedule` are data, without torch."""
