@@ -94,3 +94,20 @@ def test_a_declared_seed_types_the_gradients_of_an_undeclared_program(threads):
         seed = spmd.assert_type(torch.ones(2), R)
         (gradient,) = torch.autograd.grad(w * 2, w, seed)
         assert on_tp(gradient) is on_tp(w) is V
+
+
+def test_backward_from_an_undeclared_leaf_is_a_use_of_it(threads):
+    with threads.activate():
+        w = torch.ones(2, requires_grad=True)
+        w.backward(torch.ones(2) * threads.rank("tp"))
+        with pytest.raises(SpmdTypeError, match="it is Varying"):
+            spmd.assert_type(w, R)
+
+
+def test_a_view_of_a_written_parameter_does_not_upset_an_error_message(typed):
+    w, p = typed(4, grad=True), typed(4, tp=P)
+    view = w[:2]
+    with torch.no_grad():
+        view.add_(1)
+    with pytest.raises(SpmdTypeError, match="Partial"):
+        p.sin()

@@ -44,6 +44,7 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function = _C._disabled_torch_function_impl
 share_storage = torch._functionalize_unsafe_set
 copy_metadata: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
+is_view = torch.Tensor._is_view
 set_conj = _C._set_conj
 set_neg = _C._set_neg
 

@@ -194,6 +194,8 @@ def _stamp(source: Tensor, grad: Tensor, with_views: bool = False) -> None:
     setting = setting_of(source)
     if setting_of(grad) is not setting or (setting.gradual and not setting.is_typed(grad)):
         return
+    # Backward may have started at `source`, which no operator has used then.
+    setting.use(source, setting.typed(source).kinds.used())
     wanted, found = dual(source), setting.typed(grad)
     if wanted == found and not (here.debug or grad.requires_grad):
         return
