@@ -111,3 +111,11 @@ def test_a_view_of_a_written_parameter_does_not_upset_an_error_message(typed):
         view.add_(1)
     with pytest.raises(SpmdTypeError, match="Partial"):
         p.sin()
+
+
+def test_terms_are_not_accumulated_into_a_gradient_that_came_to_vary(typed):
+    w = typed(4, grad=True, tp=I)
+    loss_of(w * 2).backward()
+    spmd.all_reduce(w.grad, "dp", dst=R, inplace=True).mul_(typed(4, dp=V))
+    with pytest.raises(SpmdTypeError, match="which is Varying"):
+        loss_of(w * 2).backward()

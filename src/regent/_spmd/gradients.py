@@ -162,8 +162,10 @@ def _require_unsevered(sources: Sequence[Tensor]) -> None:
 def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
     setting = setting_of(grad)
     wanted, held = dual(leaf).kinds, setting.operand(grad).kinds
+    # V may be given where P is wanted, but is not added to it.
+    mixed = [(a, P, V) for a in wanted.axes(P) if held.declared(a) is V and not held.blank]
     try:
-        if found := misfit(wanted, held):
+        if found := misfit(wanted, held) or next(iter(mixed), None):
             axis, kind, got = found
             raise Violation(
                 axis,
