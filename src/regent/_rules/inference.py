@@ -104,7 +104,7 @@ def predicted_specs(
     listed = [(name, v if isinstance(v, list) else [v]) for name, v in named.items()]
     found = [(name, x) for name, values in listed for x in values if isinstance(x, Spec)]
     specs, names = [spec for _, spec in found], schema.written(args, kwargs)
-    if names == {"self"} and not schema.changes_view:
+    if (names == {"self"} and not schema.changes_view) or ("self" in names and schema.by_position):
         return [spec for name, spec in found if name == "self"]
     written = [index for index, (name, _) in enumerate(found) if name in names]
     return output_specs(schema, predict(schema, args, kwargs, written), specs)

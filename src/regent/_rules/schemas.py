@@ -146,8 +146,10 @@ def substitute(
     """
 
     def one(value: Any) -> Any:
+        if isinstance(value, kind):  # First, because a `kind` can be a named tuple.
+            return function(value)
         if isinstance(value, list | tuple):
             return [function(item) if isinstance(item, kind) else item for item in value]
-        return function(value) if isinstance(value, kind) else value
+        return value
 
     return tuple(map(one, args)), {name: one(value) for name, value in kwargs.items()}

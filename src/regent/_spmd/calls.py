@@ -29,7 +29,10 @@ _READS = {
     *(Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__index__),
     *(Tensor.__float__, Tensor.__complex__, Tensor.is_nonzero, torch.is_nonzero),
 }
-_SPECIAL = {*_READS, Tensor.__format__}
+#: These compute nothing. A deep copy takes its label along as an attribute.
+_UNCHECKED = {Tensor.__format__, Tensor.__deepcopy__}
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
+_SPECIAL = {*_READS, *_UNCHECKED, _SET_DATA}
 _GLOBAL = {*CORRECTIONS, *rehearsals.FLATTENING}
 
 
@@ -83,7 +86,9 @@ def _globally(func: Any, args: Any, kwargs: Any) -> Any:
 def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
     if not (here.checking and enforcing()):
         return func(*args, **kwargs)
-    if func is Tensor.__format__ or (registry.unchecked_code and _inside_unchecked_code()):
+    if func == _SET_DATA and setting_of(args[0]) is PLAIN:
+        return _set_data(*args)
+    if func in _UNCHECKED or (registry.unchecked_code and _inside_unchecked_code()):
         with unchecked():
             return func(*args, **kwargs)
     if func in _READS and setting_of(args[0]) is PLAIN and (label := labels.existing(args[0])):
@@ -97,6 +102,13 @@ def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
     with changed(numbers=widest(typed)):
         return func(*args, **kwargs)
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    """``tensor.data = data`` makes it another view of that memory."""
+    _SET_DATA(tensor, data)
+    if (label := labels.existing(data)) and label.cell.kinds.by_axis:
+        labels.attach(tensor, label.cell, label.partition)
 
 
 def _inside_unchecked_code() -> bool:

@@ -9,21 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regent._base.source import call_site
+from regent._rules.checking import axes as mesh_axes
 from regent._rules.checking import conversions, local
 from regent._rules.checking.conversions import GATHER, KEEP, SUM, Conversion
-from regent._rules.checking.operands import Operand, Stance, Typed, Violation
+from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
 from regent._rules.types import UNTYPED, Axis, Kinds, R, V
-from regent._spmd import replicas, reports, steps
+from regent._spmd import replicas, reports, reruns, steps
 from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.plain import PLAIN
 from regent._spmd.settings import Setting, Team, setting_of
 from regent._spmd.steps import Differentiable, Step, Stepper
 
-_type_conversion = functools.lru_cache(maxsize=4096)(conversions.type_conversion)
+
+@functools.lru_cache(maxsize=4096)
+def _type_conversion(
+    conversion: Conversion, operand: Operand, axes: tuple[Axis, ...], setup: Setup
+) -> tuple[Kinds, Typed]:
+    if setup.stance is not Stance.UNCHECKED:
+        mesh_axes.require_orthogonal([*axes, *operand.kinds.by_axis])
+    return conversions.type_conversion(conversion, operand, axes, setup)
 
 
 def team_of(tensor: Tensor, axis: Any) -> Team:
-    return (PLAIN if torch.compiler.is_compiling() else setting_of(tensor)).team(tensor, axis)
+    return (PLAIN.team if torch.compiler.is_compiling() else reruns.team_of)(tensor, axis)
 
 
 def apply(
@@ -61,7 +70,10 @@ def apply(
     if is_paused and not in_place:
         typed = Typed(typed.kinds.loosened() if setting.gradual else UNTYPED)
     if not in_place or setting.covers(x):
-        setting.assign(result, typed, f"calls {conversion.function}", [x])
+        note = f"calls {conversion.function}"
+        setting.assign(result, typed, note, [x])
+        cell = setting.label(result).cell  # The step has typed it already, which hides the change.
+        cell.origins = {**cell.origins, **dict.fromkeys(axes, (call_site(), note))}
     if here.debug and is_checked:
         replicas.check(result, conversion.function)
     return result

@@ -155,10 +155,16 @@ def read_types(
 
 def stated(tensor: Tensor, types: Sequence[Any]) -> Typed:
     """What `types` say of `tensor`."""
-    setting = _annotatable(tensor)
-    mesh = setting.axes(tensor) if setting.gradual else here.mesh.axes or None
-    kinds, entries = read_types(types, lambda k: setting.resolve(tensor, k), mesh, tensor.dim())
-    return Typed(Kinds(kinds), partition_of(entries))
+    setting = _annotatable(holder := _holder(tensor))
+    mesh = setting.axes(holder) if setting.gradual else here.mesh.axes or None
+    kinds, entries = read_types(types, lambda k: setting.resolve(holder, k), mesh, tensor.dim())
+    return Typed(Kinds(kinds), partition_of(entries) if holder is tensor else None)
+
+
+def _holder(tensor: Tensor) -> Tensor:
+    """Inside ``vmap``, the types of a remote example are those of its whole batch."""
+    batch = torch_private.unwrapped(tensor) if isinstance(tensor, Tensor) else tensor
+    return batch if setting_of(batch).gradual else tensor
 
 
 def _annotatable(tensor: object) -> Setting:
@@ -166,6 +172,8 @@ def _annotatable(tensor: object) -> Setting:
         raise TypeError(f"only tensors have SPMD types, and this is a {type(tensor).__name__}")
     if torch_private.is_dtensor(tensor):
         raise SpmdTypeError("a DTensor has placements, not SPMD types. Annotate its to_local().")
+    if _holder(tensor) is not tensor:
+        raise SpmdTypeError("inside vmap, only assert_type can declare a remote tensor")
     return setting_of(tensor)
 
 
@@ -208,8 +216,8 @@ def refined(operand: Operand, claim: Typed, is_global: Any) -> Typed:
 
 
 def declare(tensor: Tensor, claim: Typed, op: str = "assert_type") -> None:
-    setting = _annotatable(tensor)
     account_for(tensor)
+    setting = _annotatable(tensor := _holder(tensor))
     operand = setting.operand(tensor, "the tensor")
     try:
         typed = refined(operand, claim, setting.setup(tensor).checks_shards)
@@ -373,8 +381,9 @@ def reinterpret_no_grad(tensor: Tensor, axis: Any, *, dst: AxisType) -> Tensor:
 def _typed(value: Any) -> Typed:
     if not isinstance(value, Tensor):
         return Typed(getattr(value, "kinds", Kinds({})), getattr(value, "partition", None))
-    setting = setting_of(value)
-    return setting.typed(value) if setting.is_typed(value) else Typed(Kinds({}))
+    setting = setting_of(holder := _holder(value))
+    typed = setting.typed(holder) if setting.is_typed(holder) else Typed(Kinds({}))
+    return typed if holder is value else Typed(typed.kinds)
 
 
 def get_local_type(value: Any) -> dict[Any, AxisType]:
@@ -389,7 +398,7 @@ def has_local_type(tensor: Any) -> bool:
 
 def maybe_get_axis_local_type(tensor: Tensor, axis: Any) -> AxisType | None:
     """The type on one axis, or None."""
-    setting = setting_of(tensor)
+    setting = setting_of(tensor := _holder(tensor))
     kinds = {setting.operand(tensor).kinds.by_axis.get(a) for a in setting.resolve(tensor, axis)}
     return kinds.pop() if len(kinds) == 1 else None
 

@@ -20,7 +20,7 @@ from regent._base.torch_private import in_backward, tree_leaves
 from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
 from regent._rules.checking.operators import require_uniform_use, type_values
 from regent._rules.types import EQUAL, UNTYPED, P
-from regent._spmd import claims, declarations, dtensors, gradients, registry, reports, rules
+from regent._spmd import claims, declarations, dtensors, gradients, raw, registry, reports, rules
 from regent._spmd.ambient import changed, enforcing, here, unchecked
 from regent._spmd.settings import Origins, Setting, Trusted, setting_of
 from regent._spmd.stand_ins import typed_by_reference
@@ -45,6 +45,8 @@ def _apply(cls: Any, real: Callable[..., Any], args: Any, kwargs: Mapping[str, A
         setting.is_typed(t) for t in tensors if setting_of(t) is setting
     ):
         return real(*args, **kwargs)  # In the global view there is nothing to get wrong.
+    if torch_private.is_functional_collective(cls):
+        return raw.differentiate(real, *args)
     if handler := dtensors.handler_of(cls):
         return handler(real, *args, **kwargs)
     return _Application(cls, real, setting).run(args, kwargs)

@@ -71,6 +71,8 @@ def _check_seeds(roots: Sequence[Any], seeds: Sequence[Any]) -> None:
         tensors, operands = [root], [operand]
         judge = functools.partial(_check_loss, setup.axes if setup.strict else (), setting.gradual)
         if seed is not None:
+            if setting_of(seed) is setting and setting.gradual and not setting.is_typed(seed):
+                continue  # It is global, which backward refuses as the wrong view.
             given = setting_of(seed).operand(seed, "gradient")
             if setting_of(seed) is not setting:
                 given = given._replace(kinds=Kinds({}, constant=True))
@@ -253,11 +255,14 @@ def watch_function(
                 typed = Typed(cell.kinds.gradient())
                 lent.enter_context(setting.lend(grad, typed, "passes it as a gradient"))
 
-    def after(grads: Sequence[Tensor | None], received: object) -> None:
+    def after(grads: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> Any:
         with lent:
             for (argument, kinds), grad in zip(wanted, grads, strict=False) if is_watched() else ():
                 if kinds and grad is not None and _is_typed(grad):
                     _check_returned(name, argument, kinds, grad, site, declared)
+            # One that was summed in place and returned has to keep its types when the loan ends.
+            loaned = {id(grad) for grad in received if grad is not None and is_watched()}
+            return tuple(g.view_as(g) if g is not None and id(g) in loaned else g for g in grads)
 
     node: Any = results[0].grad_fn
     node.register_prehook(before)

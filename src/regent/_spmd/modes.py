@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from regent._rules.checking.operands import Stance
-from regent._spmd import functions, gradients
+from regent._spmd import dtensors, functions, gradients
 from regent._spmd.ambient import changed, here, is_type_checking, unchecked
 from regent._spmd.calls import watching
 from regent._spmd.mapping import Infer, check_tree
@@ -40,6 +40,7 @@ def typecheck(
         "is_global": here.is_global if local is None else not local,
         "debug": here.debug if debug is None else bool(debug),
     }
+    dtensors.install()
     functions.install()
     gradients.install()
     with changed(checking=True, stance=Stance.CHECKED, **options), watching():

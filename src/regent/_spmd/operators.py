@@ -8,6 +8,7 @@ The engine types remote tensors itself. For them this adds global mode and the t
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from regent._base.source import full_site, user_line
 from regent._base.torch_private import Op, graph_task, in_backward, tree_leaves
 from regent._rules.checking import axes as mesh_axes
 from regent._rules.checking import local
-from regent._rules.checking.operands import Operand, Stance, Typed, Violation
+from regent._rules.checking.operands import Operand, Stance, Typed, Violation, families
 from regent._rules.checking.operators import TypedCall, Verdict, origin_note, type_call
 from regent._rules.inference import predicted_specs
 from regent._rules.schemas import Schema, substitute
@@ -47,8 +48,18 @@ class _Operator:
         self.run = torch_private.fast_callable(op)
         self.handler: Handler | None = raw.handler_of(op) or _HANDLERS.get(op.overloadpacket)
         self.writes = schema.may_write
+        if schema.by_position and self.writes:
+            self.run = functools.partial(_write_lists, schema, self.run)
         #: Whether plain arguments decide what it draws or writes.
         self.detailed = schema.random or "running_mean" in schema.runtime_names
+
+
+def _write_lists(schema: Schema, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A foreach kernel counts its own writes, except under a mode. Autograd has to see them."""
+    result, written = run(*args, **kwargs), schema.written(args, kwargs)
+    targets = [tensor for name, tensor in schema.operands(args, kwargs) if name in written]
+    torch.autograd.graph.increment_version(targets)
+    return result
 
 
 class _Hit:
@@ -139,6 +150,7 @@ def _checked(operator: _Operator, args: Any, kwargs: Any, setting: Setting) -> A
         _add_details(key, operator.schema, args, kwargs, tensors)
     if operator.writes:
         key += [setting_of(tensor).covers(tensor) for tensor in tensors]
+        key.append(_families(operator.schema, tensors))
     hit, result = _hits.get(frozen := tuple(key)), _PENDING
     if hit is None:
         hit, result = _decide(operator, args, kwargs, tensors, setting)
@@ -184,6 +196,12 @@ def _add_details(key: list[Any], schema: Schema, args: Any, kwargs: Any, tensors
         key.append(_generator(schema, args, kwargs, tensors))
 
 
+def _families(schema: Schema, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
+    if not (schema.by_position and schema.may_write):
+        return None
+    return families([setting_of(tensor).label(tensor).cell for tensor in tensors])
+
+
 def _generator(schema: Schema, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Kinds | None:
     if not schema.draws(args, kwargs):
         return None
@@ -199,9 +217,11 @@ def _decide(
     """Also returns the result, if the operator had to run to show its outputs. A write never."""
     schema, result = operator.schema, _PENDING
     names = iter([name for name, _ in schema.operands(args, kwargs)])
+    shared = iter(_families(schema, tensors) or ())
 
     def operand(tensor: Tensor) -> Operand:
         described = setting_of(tensor).operand(tensor, next(names))
+        described = described._replace(family=next(shared, None))
         return described if setting_of(tensor) is setting else described._replace(kinds=CONSTANT)
 
     described = substitute(Tensor, operand, args, kwargs)

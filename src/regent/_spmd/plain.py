@@ -102,6 +102,7 @@ class Plain(Setting):
         try:
             mesh_axes.require_orthogonal(axes)
             typed = mesh_axes.regroup(self.typed(tensor), axes)
+            mesh_axes.require_within(typed, axes)
             for axis, kind in (stated or {}).items():
                 mesh_axes.require_type(typed, normalize_axis(axis), kind)
         except Violation as violation:

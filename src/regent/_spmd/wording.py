@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regent._base import torch_private
 from regent._base.source import full_site, is_internal, user_frame
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -84,7 +85,8 @@ def _reachable(scope: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
                 found.append((re.sub(r"\.(\d+)\b", r"[\1]", path), tensor))
     yield from found
     for name, tensor in found:
-        if tensor.is_leaf and tensor.grad is not None:
+        # Asking a view whether it is a leaf rebuilds its history, which can fail.
+        if not torch_private.is_view(tensor) and tensor.is_leaf and tensor.grad is not None:
             yield f"{name}.grad", tensor.grad
 
 

@@ -209,9 +209,11 @@ def _run_unplanned(
     request = Request(str(schema), path, args, kwargs, place, plan.random, takes_global=True)
     targets = [tensors[index] for index in plan.written]
     written = [i for i, t in enumerate(request.tensors) if any(t is target for target in targets)]
+    # Observing leaves one state on all that is written, and an optimizer's tensors differ.
+    kept = {index: tensors[index]._handle.cell.state.but(known=False) for index in plan.written}
     result, _ = request.observe(plan.outcome.states[0], written)
     cells = [tensor._handle.cell for tensor in tensors]
-    retype(cells, plan.outcome.retypes.items(), plan.written, call_site())
+    retype(cells, (kept | plan.outcome.retypes).items(), plan.written, call_site())
     for output in tree_leaves(result):  # The kernel may have resized an ``out=`` operand.
         for target in targets:
             if isinstance(output, RemoteTensor) and output._handle.cell is target._handle.cell:

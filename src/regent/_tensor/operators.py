@@ -11,10 +11,13 @@ from typing import Any, TypeAlias
 import torch
 
 from regent._base import torch_private
+from regent._base.errors import SpmdTypeError
 from regent._base.torch_private import Op
+from regent._rules.checking.operands import families
 from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
+from regent._spmd.reports import without_frames
 from regent._tensor import draws, reads
 from regent._tensor.activation import MeshMode, active_place, in_global_view
 from regent._tensor.checks import check_call
@@ -188,7 +191,9 @@ def _replaces(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> 
 
 def _foreach_in_place(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
-    result = (_replaces if replaces(schema) else _plainly)(schema, args, kwargs, mode)
+    handles = [t._handle for _, t in schema.operands(args, kwargs) if isinstance(t, RemoteTensor)]
+    covers = tuple([handle.covers_cell for handle in handles]) if replaces(schema) else None
+    result = run(schema, args, kwargs, extra=(covers, families([h.cell for h in handles])))
     if isinstance(args[0][0] if args[0] else None, RemoteTensor):
         torch.autograd.graph.increment_version(args[0])
     return result
@@ -244,9 +249,12 @@ def _choose(op: Op) -> tuple[Schema, Handler | None]:
 def dispatch(caller: Any, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """``__torch_dispatch__``, of the tensor class and of the mode alike."""
     schema, handler = _handlers.get(id(op)) or _choose(op)
-    if handler is None:
-        return run(schema, args, kwargs)
-    return handler(schema, args, kwargs or {}, caller if type(caller) is MeshMode else None)
+    try:
+        if handler is None:
+            return run(schema, args, kwargs)
+        return handler(schema, args, kwargs or {}, caller if type(caller) is MeshMode else None)
+    except SpmdTypeError as failure:
+        raise without_frames(failure)  # noqa: B904
 
 
 def _with_plain(op: Op, position: int) -> Callable[..., Any]:

@@ -181,7 +181,8 @@ class _Typing:
     def __init__(self, call: TypedCall, setup: Setup) -> None:
         self._call, self._schema, self._setup = call, call.schema, setup
         self._given = self._operands = call.operands
-        names = call.schema.written((), call.named)
+        # Fused Adagrad says that it writes its step counts, and only reads them.
+        names = call.schema.written((), call.named) - {"state_steps"}
         count = 0 if call.schema.changes_view else len(call.tensors)
         self._written = [at for at in range(count) if self._given[at].name in names]
         self._erased = [at for at in self._written if call.schema.overwrites(self._given[at].name)]
