@@ -5,6 +5,7 @@ import pytest
 import regent
 
 PUBLIC = """
+    Borrow OpaqueRef Stream coalescing compile get_active_stream
     Future I Mesh P R RankMismatchError RegentError RemoteError RemoteTensor S SpmdTypeError spmd
     StallWarning V WorkerLostError call_on_shard_and_fetch clip_grad_norm_ distribute explain fetch_shard
     fetch_shards from_local gather get_active_mesh inspect load_weights local_map local_proc_mesh

@@ -14,8 +14,10 @@ from regent._base.errors import (
 from regent._base.future import Future, stream
 from regent._base.limits import set_timeouts
 from regent._launch.start import local_proc_mesh, proc_mesh
+from regent._rules.opaque import OpaqueRef
 from regent._rules.sharding.placements import S
 from regent._rules.types import I, P, R, V
+from regent._tensor.borrows import Borrow, Stream, get_active_stream
 from regent._tensor.communication import reduce, reduce_, slice_mesh, to_mesh
 from regent._tensor.fetching import (
     call_on_shard_and_fetch,
@@ -26,6 +28,8 @@ from regent._tensor.fetching import (
 )
 from regent._tensor.mesh import Mesh, get_active_mesh, no_mesh
 from regent._tensor.methods import type_of
+from regent._tensor.recording.coalescing import coalescing
+from regent._tensor.recording.compiled import compile
 from regent._tensor.remote import remote
 from regent._tensor.remote_autograd import remote_autograd_function
 from regent._tensor.sharded.crossing import from_local, local_map

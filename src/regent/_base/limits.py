@@ -14,6 +14,8 @@ MAX_BACKLOG_COMMANDS = 16_384
 MAX_BACKLOG_BYTES = 256 << 20
 #: Plans kept per mesh. Beyond this the older half is forgotten.
 MAX_PLANS = 16_384
+#: Recordings kept per compiled function. Beyond this the least recently used are forgotten.
+MAX_RECORDINGS = 64
 #: A plain tensor larger than this draws a warning when an operator copies it to the workers.
 LARGE_CONSTANT_BYTES = 1 << 20
 

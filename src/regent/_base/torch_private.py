@@ -162,6 +162,12 @@ def fast_callable(op: Op) -> Callable[..., Any]:
     return op._op
 
 
+def bindings_named(name: str) -> list[Callable[..., Any]]:
+    """The compiled functions and methods of that name in PyTorch's Python API."""
+    owners = (_C._VariableFunctions, _C.TensorBase, _C._nn)
+    return [found for owner in owners if callable(found := getattr(owner, name, None))]
+
+
 def is_composite(op: Op) -> bool:
     """Whether `op` is only a formula over other operators, which autograd normally expands."""
     has = _C._dispatch_has_kernel_for_dispatch_key
@@ -224,6 +230,10 @@ def fake_tensors() -> Iterator[None]:
                 yield
         finally:
             log.disabled = was_disabled
+
+
+def is_dataless(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
 
 
 def needs_real_data(error: BaseException) -> bool:
@@ -406,20 +416,38 @@ def around_apply(wrapper: Callable[..., Any]) -> None:
     base.apply = classmethod(apply)
 
 
-def around_backward(check_seeds: Callable[..., None], wrapper: Callable[..., Any]) -> None:
-    """For `backward` and `grad` in every spelling: ``check_seeds(roots, seeds)``, with None for a
-    seed that was left out, and then ``wrapper(engine, *args, **kwargs)`` in place of the engine.
+def around_backward(make_seeds: Callable[..., Any], run: Callable[..., Any]) -> None:
+    """Wrap the two halves of `backward` and `grad` in every spelling. Each wrapper gets the
+    wrapped function, the roots, and the seeds: at first with None for one that was left out.
     """
     autograd: Any = torch.autograd
-    make_seeds, engine = autograd._make_grads, autograd._engine_run_backward
+    autograd._make_grads = functools.partial(make_seeds, autograd._make_grads)
+    autograd._engine_run_backward = functools.partial(run, autograd._engine_run_backward)
 
-    @functools.wraps(make_seeds)
-    def checked(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
-        check_seeds(roots, seeds)
-        return make_seeds(roots, seeds, *args, **kwargs)
 
-    autograd._make_grads = checked
-    autograd._engine_run_backward = functools.partial(wrapper, engine)
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    """Where a node stands among those that its thread has made."""
+    return int(node._sequence_nr())
+
+
+@contextlib.contextmanager
+def without_hooks(tensor: torch.Tensor) -> Iterator[None]:
+    hooks: Any = tensor._backward_hooks or {}
+    kept = dict(hooks)
+    for key in kept:
+        del hooks[key]
+    try:
+        yield
+    finally:
+        hooks.update(kept)
+
+
+def tensors_of(module: torch.nn.Module) -> list[Any]:
+    """The module's own parameters and buffers, which may be None."""
+    return [*module._parameters.values(), *module._buffers.values()]
 
 
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:

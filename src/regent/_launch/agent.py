@@ -147,7 +147,8 @@ class Agent:
             match message := messages.decode(frame):
                 case messages.Batch():
                     for worker in workers_in(message.workers & self._tally.alive):
-                        self._relay(self._workers[worker].commands, frame)
+                        own = self._workers[worker]
+                        self._relay(own.signals if message.stream else own.commands, frame)
                     self._tell(*self._tally.sent(message.seq, message.workers))
                 case messages.Signal():
                     self._signal(message)

@@ -16,24 +16,25 @@ from regent._protocol.tally import Tally
 from regent._transport.groups import Groups, Stores, memory_stores
 from regent._transport.interrupts import SHUTDOWN, Interrupts, join_helpers
 from regent._worker.executor import Executor
+from regent._worker.lanes import Lanes
 
 
 class _Worker(threading.Thread):
     def __init__(self, worker: int, stores: Stores, report: Callable[[Any], None]) -> None:
         super().__init__(name=f"regent-worker-{worker}", daemon=True)
         groups = Groups(worker, "cpu", stores, Interrupts(), report)
-        self.executor = Executor(groups, owns_process=False)
+        self.lanes = Lanes(Executor(groups, owns_process=False), report)
         self.batches: queue.SimpleQueue[messages.Batch | None] = queue.SimpleQueue()
         self._report = report
 
     def run(self) -> None:
-        executor, reason = self.executor, "was stopped"
+        executor, reason = self.lanes.main, "was stopped"
         try:
             while (batch := self.batches.get()) and not executor.groups.interrupts.is_raised(()):
-                self._report(executor.run(batch))
+                self.lanes.run(batch)
         except BaseException as error:
             reason = f"crashed with {error!r}"
-        executor.close()
+        self.lanes.close()
         self._report(messages.Exited(executor.worker, reason))
 
 
@@ -54,11 +55,11 @@ class ThreadLink:
         match message:
             case messages.Batch():
                 for worker in self._alive(message.workers):
-                    worker.batches.put(message)
+                    (worker.lanes.submit if message.stream else worker.batches.put)(message)
                 self._tally.sent(message.seq, message.workers)
             case messages.Signal():
                 for worker in self._alive(message.workers):
-                    worker.executor.groups.signal(message.token)
+                    worker.lanes.signal(message.token)
             case messages.Launch():
                 for id_ in message.grid.workers:
                     self._workers[id_] = _Worker(id_, self._stores, self._news.put)
@@ -67,12 +68,12 @@ class ThreadLink:
                     self._news.put(messages.Started(id_, os.getpid()))
             case messages.Stop():
                 for worker in self._alive(message.workers):
-                    worker.executor.groups.signal(SHUTDOWN)
+                    worker.lanes.signal(SHUTDOWN)
                     worker.batches.put(None)
                 for worker in self._alive(message.workers):
                     # A thread cannot be killed. One that is deep in user code is left to end.
                     worker.join(timeout=0.5)
-                    self._news.put(messages.Exited(worker.executor.worker, "was stopped"))
+                    self._news.put(messages.Exited(worker.lanes.main.worker, "was stopped"))
 
     def wake(self) -> None:
         self._news.put(None)
@@ -80,7 +81,7 @@ class ThreadLink:
     def receive(self, seconds: float) -> list[Any]:
         if time.monotonic() >= self._pulse_due:
             self._pulse_due = time.monotonic() + HEARTBEAT_SECONDS
-            return [messages.Pulse([worker.executor.beat() for worker in self._workers.values()])]
+            return [messages.Pulse([worker.lanes.beat() for worker in self._workers.values()])]
         try:
             message = self._news.get(timeout=seconds)
         except queue.Empty:

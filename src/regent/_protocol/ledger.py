@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +20,14 @@ from regent._base.source import Site
 from regent._protocol.messages import Done, Failure
 
 Answer: TypeAlias = Callable[["Cause | None", dict[int, Any]], None]
+
+
+class Step(NamedTuple):
+    """One command of a recording, for the sake of its failure."""
+
+    name: str
+    grid: Grid | None
+    site: Site
 
 
 @dataclass(eq=False, slots=True)
@@ -33,9 +41,23 @@ class Effects:
     writes: Sequence[int] = ()
     #: The change in the number of live tensors.
     creates: int = 0
-    collectives: Sequence[str] = ()
+    collectives: Iterable[str] = ()
     #: Told the outcome, and each worker's reply, once nothing it depends on is in doubt.
     answer: Answer | None = None
+    #: Whether it may make collectives of the script's own.
+    uses_groups: bool = False
+    #: Of a replay.
+    steps: Sequence[Step] = ()
+
+    # The rest is for making a recording of the command.
+
+    #: Of `writes`, those whose values it changes. None for all.
+    mutates: Sequence[int] | None = None
+    #: How many tensors a template takes, and a hash of the template.
+    operands: int = 0
+    digest: int = 0
+    #: Whatever has to stay on the workers for the command to run again.
+    keeps: Any = None
 
 
 #: ``(route, command, effects, storages, site)``. The ledger ignores the first two.
@@ -220,7 +242,10 @@ class Ledger:
         _, _, effects, _, site = record.entries[position]
         order = (record.seq, position)
         failure = record.failures[position]
-        cause = Cause(order, failure, effects.name, effects.grid, site)
+        step = Step(effects.name, effects.grid, site)
+        cause = Cause(
+            order, failure, *(step if failure.step is None else effects.steps[failure.step])
+        )
         if not final:
             return self._pending_causes.setdefault(order, cause)
         cause = self._pending_causes.pop(order, cause)

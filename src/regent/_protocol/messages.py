@@ -9,7 +9,7 @@ Sets of workers are bit masks. Tensors and templates share one space of ids, nev
 from __future__ import annotations
 
 import pickle
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from regent._base.grid import Grid
@@ -62,7 +62,7 @@ class Resize(NamedTuple):
 class Call(NamedTuple):
     """Run a Python function."""
 
-    id: int
+    id: Any
     #: The function and its arguments, with tensors, meshes and groups left as references.
     payload: bytes
     operands: tuple[int, ...]
@@ -84,6 +84,71 @@ class Adopt(NamedTuple):
     operands: tuple[int, ...]
     expected: Any
     outputs: tuple[int, ...]
+
+
+class Post(NamedTuple):
+    """Leave a tensor for another of this worker's streams."""
+
+    slot: int
+    id: int
+
+
+class Collect(NamedTuple):
+    """Wait for a `Post`. Make `id` an alias of its tensor, or else take over whether it failed."""
+
+    slot: int
+    id: int
+    makes: bool
+
+
+class EndStream(NamedTuple):
+    """Nothing more will come on this stream."""
+
+
+class Options(NamedTuple):
+    """How workers may speed a recording up."""
+
+    backend: str | None = None
+    cuda_graph: bool = False
+
+
+class Extend(NamedTuple):
+    """Add steps to a recording, and create it if need be."""
+
+    id: int
+    #: A pickled list of ``(workers, command)``.
+    steps: bytes
+    options: Options
+
+
+class Replay(NamedTuple):
+    id: int
+    #: Tells this run from all others.
+    number: int
+    #: The tensors of its inputs and outputs, by slot.
+    ids: Sequence[int]
+    seeds: Sequence[int]
+
+
+# What only the steps of a recording hold.
+
+
+class Bind(NamedTuple):
+    """Let `id` stand for the replay's tensor in `slot`."""
+
+    id: int
+    slot: int
+
+
+class Export(NamedTuple):
+    """Make `id` the replay's tensor in `slot`."""
+
+    id: int
+    slot: int
+
+
+class SeedSlot(NamedTuple):
+    slot: int
 
 
 # Controller to agent.
@@ -110,6 +175,10 @@ class Batch(NamedTuple):
     epoch: int
     #: A pickled list of commands.
     commands: bytes
+    #: 0 is the main one.
+    stream: int = 0
+    #: On GPUs: the ``(stream, seq, workers)`` whose collectives have to be launched before its own.
+    after: tuple[tuple[int, int, int], ...] = ()
 
 
 class Signal(NamedTuple):
@@ -134,6 +203,7 @@ class Died(NamedTuple):
 class GroupBroken(NamedTuple):
     members: tuple[int, ...]
     epoch: int
+    stream: int = 0
     tag: str = "group"
 
 
@@ -176,6 +246,8 @@ class Failure(NamedTuple):
     spoiled: tuple[int, ...] = ()
     #: False if it succeeded here, and only lists what is spoiled should it fail on another rank.
     raised: bool = True
+    #: Which of a recording's steps it was.
+    step: int | None = None
 
 
 class Done(NamedTuple):
@@ -190,8 +262,8 @@ class Done(NamedTuple):
 
 class Beat(NamedTuple):
     worker: int
-    #: The last batch it finished, and how many commands of the next.
-    progress: tuple[int, int]
+    #: The last batch it finished, how many commands of the next, and whatever else shows life.
+    progress: tuple[int, ...]
     waits_for_peers: bool
 
 

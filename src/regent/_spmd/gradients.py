@@ -262,4 +262,8 @@ def _check_returned(
 
 @functools.cache
 def install() -> None:
-    torch_private.around_backward(_check_seeds, _run_backward)
+    def make_seeds(make: Callable[..., Any], roots: Any, seeds: Any, **options: Any) -> Any:
+        _check_seeds(roots, seeds)
+        return make(roots, seeds, **options)
+
+    torch_private.around_backward(make_seeds, _run_backward)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from regent._base import torch_private
+from regent._tensor import streams
 from regent._tensor.places import Place
 
 
@@ -36,8 +37,12 @@ _current: contextvars.ContextVar[tuple[Activation, ...]] = contextvars.ContextVa
 class Activation:
     """In force from its creation. As a context manager, it ends with the block."""
 
-    def __init__(self, place: Place | None, global_view: bool = False) -> None:
+    def __init__(
+        self, place: Place | None, global_view: bool = False, follows_stream: bool = True
+    ) -> None:
         self.place = place
+        #: Whether factories go to the active stream of its mesh, and not to `place` as it is.
+        self.follows_stream = follows_stream
         self.global_view = global_view
         #: None once it has ended, so that tasks which inherited it look past it.
         self._thread: int | None = threading.get_ident()
@@ -49,6 +54,11 @@ class Activation:
         if self._mode is not None:
             self._mode.activations.append(self)
         self._token = _current.set((*_current.get(), self))
+
+    def current_place(self) -> Place | None:
+        if self.place is None or not self.follows_stream:
+            return self.place
+        return self.place.on_stream(streams.active.get())
 
     def __enter__(self) -> Self:
         return self
@@ -84,9 +94,9 @@ def active_place(mode: MeshMode | None = None) -> Place | None:
     thread = threading.get_ident()
     for activation in reversed(_current.get()):
         if activation._thread == thread:
-            return activation.place
+            return activation.current_place()
     if mode is not None and mode.thread != thread and mode.activations:
-        return mode.activations[-1].place
+        return mode.activations[-1].current_place()
     return None
 
 

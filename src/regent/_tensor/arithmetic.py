@@ -18,8 +18,9 @@ from regent._base.torch_private import Op, dispatch_is_plain, graph_task
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
 from regent._tensor.activation import MeshMode
+from regent._tensor.captures import open_captures
 from regent._tensor.checks import last_refusal
-from regent._tensor.dispatch import default_dtype, grad_enabled, issue_simple
+from regent._tensor.dispatch import default_dtype, grad_enabled, issue_simple, stream
 from regent._tensor.plans import Plan
 from regent._tensor.tensor import RemoteTensor
 
@@ -49,11 +50,11 @@ def _forward(inherited: Operator, op: Op | None) -> Operator:
     schema = op and schema_of(op)
 
     def operator(self: Any, other: Any) -> Any:
-        if schema and not self.requires_grad and dispatch_is_plain(MeshMode):
+        if schema and not (self.requires_grad or open_captures) and dispatch_is_plain(MeshMode):
             # These are the keys that `dispatch.run` builds, so it has made the plan, or will.
             a, kind, plan = self._handle, type(other), None
             state = a.cell.state
-            ambient = (grad_enabled(), default_dtype(), here.stance, graph_task() < 0)
+            ambient = (grad_enabled(), default_dtype(), here.stance, graph_task() < 0, stream())
             key = (schema, None, *ambient, a.spec, state, False)
             if kind is RemoteTensor:
                 if not other.requires_grad:

@@ -16,12 +16,14 @@ from regent._base.source import full_site
 from regent._protocol import messages
 from regent._protocol.ledger import Cause, Effects
 from regent._rules.calls import Settings, Signature
+from regent._rules.opaque import OpaqueRef
 from regent._rules.specs import CUDA
-from regent._tensor import draws, reads
+from regent._tensor import captures, draws, reads
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, place_of, require_gpus
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, Resident, State, new_id
+from regent._tensor.streams import Queue
 from regent._tensor.tensor import RemoteTensor, after_write, create, new_storages
 from regent._transport import payload
 
@@ -51,7 +53,8 @@ class ProcessGroup(_Handle):
     def __init__(self, place: Place, axes: tuple[int, ...]) -> None:
         self._place = place
         self._axes = axes
-        self._resident = Resident(place.route)
+        #: Each stream that uses it has connections of its own.
+        self._residents: dict[int, Resident] = {}
         self._dropped = False
 
     def __repr__(self) -> str:
@@ -67,7 +70,13 @@ class ProcessGroup(_Handle):
     def drop(self) -> None:
         """Close the group's connections, after the calls already made with it."""
         self._dropped = True
-        self._resident.release()
+        for resident in self._residents.values():
+            resident.release()
+
+    def _resident(self, stream: Queue) -> Resident:
+        if stream._number not in self._residents:
+            self._residents[stream._number] = Resident(self._place.on_stream(stream).route)
+        return self._residents[stream._number]
 
     def _check(self, place: Place) -> None:
         if self._dropped:
@@ -100,10 +109,11 @@ class Request:
         self.tensors: list[torch.Tensor] = []
         self.groups: list[ProcessGroup] = []
         self._meshes: list[Place] = []
+        self._tickets: set[int] = set()
         self._references: dict[int, tuple[str, int]] = {}
         self._random, self._per_rank = random, not takes_global
         #: The default dtype and the autocast settings, which the function will run under.
-        self.ambient = (torch.get_default_dtype(), _autocast())
+        self.ambient = (torch.get_default_dtype(), autocast_settings())
         try:
             self.payload = payload.dumps((function, args, kwargs), self._reference)
         except Exception as error:
@@ -127,6 +137,8 @@ class Request:
         if isinstance(item, Placed):
             self._meshes.append(item._place)
             return item._place.grid
+        if isinstance(item, OpaqueRef):
+            self._tickets.add(id(item._ticket))
         if not isinstance(item, torch.Tensor | ProcessGroup):
             return None
         if id(item) not in self._references:
@@ -135,6 +147,11 @@ class Request:
             self._references[id(item)] = (kind, len(found))
             found.append(item)
         return self._references[id(item)]
+
+    @property
+    def residents(self) -> list[int]:
+        """The positions of the tensors that stand for objects, which any call may change."""
+        return [at for at, tensor in enumerate(self.tensors) if id(tensor) in self._tickets]
 
     def check(self, written: Sequence[int] = (), differentiable: bool = True) -> None:
         place = self.place
@@ -183,7 +200,7 @@ class Request:
             tuple(sys.path),
             place.first_worker,
         )
-        groups = tuple((g._resident.id, g._place.grid, g._axes) for g in self.groups)
+        groups = tuple((g._resident(place.stream).id, g._place.grid, g._axes) for g in self.groups)
         ids = tuple(operand._handle.id for operand in operands)
         return messages.Call(
             id_, self.payload, ids, place.grid, settings, expected, groups=groups, **fields
@@ -205,6 +222,8 @@ class Request:
         viewed = {output.storage for output in outputs if output.storage < len(operands)}
         writes = (*viewed.union(signature.writes), *new_storages(outputs, len(operands)))
         effects = Effects(self.name, place.grid, range(len(operands)), writes, len(results))
+        effects.mutates, effects.keeps = signature.writes, tuple(self.groups)
+        effects.uses_groups = bool(self.groups)
         ids = tuple(result._handle.id for result in results)
         place.route.send(command(ids), effects, cells, full_site())
         for handle in (result._handle for result in results if result.numel()):
@@ -228,6 +247,9 @@ class Request:
     def send(self, signature: Signature, skeleton: bytes, state: State) -> Any:
         """Queue the call, trusting `signature`, and return its result."""
         operands = self._operands()
+        if self._tickets:
+            signature = signature._replace(writes=tuple({*signature.writes, *self.residents}))
+            self.check(signature.writes)
 
         def command(outputs: tuple[int, ...]) -> messages.Call:
             return self._command(operands, new_id(), signature, outputs=outputs)
@@ -239,15 +261,21 @@ class Request:
 
     def observe(self, state: State, writes: Sequence[int] = ()) -> tuple[Any, Signature]:
         """Run the call now, on every rank, and learn from that what it returns and writes."""
+        captures.forbid_waiting(f"the result of {self.name}, whose shape depends on the data")
+        writes = (*writes, *self.residents)
+        self.check(writes)
         place, operands = self.place, self._operands()
         held = Resident(place.route)
         command = self._command(operands, held.id, None)
         effects = Effects(self.name, place.grid, range(len(operands)), writes)
+        effects.uses_groups = bool(self.groups)
         cells = [operand._handle.cell for operand in operands]
         written: Sequence[int] = range(len(operands))  # Until the workers say otherwise.
         try:
             seen = reads.ask(place, place.grid.workers, command, effects, cells, list).result()
-            written = sorted({index for signature in seen for index in signature.writes})
+            written = sorted(
+                {index for signature in seen for index in signature.writes}.union(self.residents)
+            )
         finally:
             self._note_writes(operands, written, state)
         signature = self._agree(seen, len(operands))._replace(writes=tuple(written))
@@ -285,6 +313,7 @@ class Request:
 
     def fetch_from(self, worker: int) -> Future[Any]:
         """Run the call on one rank, once its arguments are known to be clean on all."""
+        captures.forbid_waiting(f"one rank to run {self.name}")
         place, operands, id_ = self.place, self._operands(), new_id()
         command = self._command(operands, id_, Signature((), ()), reply=True)
         cells = [operand._handle.cell for operand in operands]
@@ -300,13 +329,13 @@ class Request:
         if operands:
             # A batch of its own, so that the worker acknowledges it before it starts to wait.
             effects = Effects(self.name, reads=everything, answer=judge)
-            place.session.route(1 << worker).send([], effects, cells, full_site())
+            place.route.to(1 << worker).send([], effects, cells, full_site())
             place.session.flush()
         effects = Effects(self.name, place.grid, everything)
         return reads.ask(place, [worker], command, effects, cells, decode)
 
 
-def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
+def autocast_settings() -> tuple[tuple[str, torch.dtype], ...]:
     enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 

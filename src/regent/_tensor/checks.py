@@ -9,8 +9,10 @@ from typing import NoReturn
 import torch
 
 from regent._base.source import Site, full_site, user_line
+from regent._base.torch_private import in_backward
 from regent._rules.types import View
-from regent._tensor.places import Place
+from regent._tensor import streams
+from regent._tensor.places import Access, Place
 from regent._tensor.tensor import RemoteTensor, settle
 
 Named = Sequence[tuple[str, torch.Tensor]]
@@ -47,6 +49,7 @@ def check_call(
         needs_grad = tensor.requires_grad and torch.is_grad_enabled()
         if isinstance(tensor, RemoteTensor):
             found = _remote_problem(tensor, place, needs_grad and not differentiable)
+            found = found or _borrow_problem(tensor, index in written)
             found = found or _view_problem(tensor, index in written, per_rank)
         else:
             found = _plain_problem(tensor, index in written, needs_grad)
@@ -57,6 +60,16 @@ def check_call(
     place.route.check()
     for tensor in remote:
         settle(tensor)
+
+
+def _borrow_problem(tensor: RemoteTensor, written: bool) -> tuple[str, str] | None:
+    cell = tensor._handle.cell
+    if cell.state.access is None or (cell.state.access is Access.SHARED and not written):
+        return None
+    where = f"during the borrow at\n    {user_line(cell.borrows[-1])}\n    Drop that first"
+    if cell.state.access is Access.LENT:
+        return "BORROWED", f"belongs to another stream {where}."
+    return "MUTATING_BORROW", f"cannot be written {where}, or borrow with mutable=True."
 
 
 def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> tuple[str, str] | None:
@@ -76,7 +89,13 @@ def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> tup
     if state.dropped_at is not None:
         where = user_line(state.dropped_at)
         return "DROPPED", f"was dropped at\n    {where}\n    Drop it later, or recompute it."
-    if state.place is not place:
+    wanted = place.stream if in_backward() else streams.active.get()
+    if state.place.stream is not wanted:
+        return "WRONG_STREAM", (
+            f"belongs to {state.place.stream}, and the call runs on {wanted}. Activate its stream, "
+            "or lend it with stream.borrow(tensor)."
+        )
+    if state.place is not place and state.place is not place.on_stream(wanted):
         twin = "another " if repr(state.place) == repr(place) else ""
         return "WRONG_MESH", (
             f"is on {twin}{state.place}, and the call runs on {place}. Move it with to_mesh()."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from regent._rules import reductions
@@ -10,6 +12,7 @@ from regent._rules.specs import Spec
 from regent._rules.templates import CoordinateTemplate, ReduceTemplate
 from regent._rules.types import R, V, View
 from regent._spmd.settings import Lineage
+from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.plans import Plan, remember
@@ -27,7 +30,9 @@ def issue(
     settle(tensor)
     handle = tensor._handle
     state = handle.cell.state
-    place, key = state.place, ("reduce", handle.spec, state, axes, reduction, scatter, in_place)
+    place = state.place
+    key: tuple[Any, ...] = ("reduce", handle.spec, state, axes, reduction, scatter, in_place)
+    key += (streams.active.get(),)
     plan = place.plans.get(key)
     if plan is None:
         grid, name = place.grid, reductions.collective_kind(reduction, scatter)

@@ -18,7 +18,8 @@ from regent._rules.types import Kinds, P, R, V, View
 from regent._spmd import converting, reports
 from regent._spmd.ambient import enforcing, unchecked
 from regent._spmd.settings import Trusted
-from regent._tensor import collectives
+from regent._tensor import collectives, streams
+from regent._tensor.borrows import Stream, crossings, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
@@ -135,7 +136,7 @@ def reduce_tensor(
     grid, axes = place.grid, place.grid.axes(dims)
     wiring, home = None, place
     if mesh is not None:
-        home = _destination(mesh)
+        home = _destination(mesh, place)
         spare = [grid.names[a] for a in axes if not scatter and grid.names[a] not in mesh.names]
         wiring = _wiring(place, grid.slice(dict.fromkeys(spare, 0)), home)
     if out is not None:
@@ -234,10 +235,10 @@ class _Wiring:
         return reductions.sent_kinds(kinds, self.whole, kept, blank, needs_grad)
 
 
-def _destination(mesh: object) -> Place:
+def _destination(mesh: object, source: Place) -> Place:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"the destination must be a Mesh, got {type(mesh).__name__}")
-    return mesh._place
+    return mesh._place.on_stream(source.stream)
 
 
 def _wiring(source: Place, senders: Grid, destination: Place) -> _Wiring:
@@ -274,7 +275,7 @@ def _reversed(wiring: _Wiring) -> _Wiring:
 def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
     settle(tensor)
     handle, source, destination = tensor._handle, wiring.source, wiring.destination
-    key = ("transfer", handle.spec, handle.cell.state, wiring)
+    key = ("transfer", handle.spec, handle.cell.state, wiring, streams.active.get())
     plan = source.plans.get(key)
     if plan is None:
         check_call("to_mesh", [("tensor", tensor)], source, per_rank=True)
@@ -294,7 +295,7 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
             edges=wiring.edges,
             receivers=frozenset(destination.grid.workers),
         )
-        route = source.session.route(sum(1 << s for s in senders) | destination.route.mask)
+        route = source.route.to(sum(1 << s for s in senders) | destination.route.mask)
         plan = Plan(
             template, wiring.result_state(handle.cell.state), route=route, collectives=[kind]
         )
@@ -317,6 +318,8 @@ class _Transfer(Trusted):
 def _moved(tensor: RemoteTensor, wiring: _Wiring) -> Any:
     kinds = _typed("to_mesh", tensor, wiring.result_kinds)
     result = _Transfer.apply(tensor, wiring) if needs_grad(tensor) else _transfer(tensor, wiring)
+    if result.grad_fn is not None:
+        crossings.add(result.grad_fn)
     if kinds is not None:
         REMOTE.assign(result, Typed(kinds, tensor._handle.partition), "sends it", [tensor])
     return result
@@ -335,13 +338,15 @@ class MeshSlice:
     def slice_mesh(self, **coords: Any) -> MeshSlice:
         return MeshSlice(self._tensor, self._senders.slice(coords))
 
-    def to_mesh(self, dest: Mesh) -> torch.Tensor:
+    def to_mesh(self, dest: Mesh, stream: Stream | None = None) -> torch.Tensor:
         """Copy to the ranks of `dest` that have the same coordinates, matched by name.
 
-        Dimensions that only `dest` has broadcast. The result never aliases the source.
+        Dimensions that only `dest` has broadcast. The result never aliases the source. It
+        belongs to `stream`, which makes the transfer, by default the source's.
         """
-        wiring = _wiring(place_of(self._tensor), self._senders, _destination(dest))
-        return _moved(self._tensor, wiring)
+        with on_stream(self._tensor, stream) as tensor:
+            place = place_of(tensor)
+            return _moved(tensor, _wiring(place, self._senders, _destination(dest, place)))
 
 
 def all_ranks(tensor: RemoteTensor) -> MeshSlice:
@@ -403,9 +408,9 @@ def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = Fa
     return tensors
 
 
-def to_mesh(tensors: Any, dest: Mesh, **placements: Any) -> Any:
+def to_mesh(tensors: Any, dest: Mesh, stream: Stream | None = None, **placements: Any) -> Any:
     """``t.to_mesh(dest)`` for each tensor in a nested container."""
-    return _each(tensors, "to_mesh", (dest,), placements)
+    return _each(tensors, "to_mesh", (dest, stream), placements)
 
 
 def slice_mesh(tensors: Any, /, **coords: Any) -> Any:

@@ -12,6 +12,7 @@ from regent._base.source import call_site, user_frame
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Put
 from regent._rules.specs import CPU, Spec
+from regent._tensor import captures
 from regent._tensor.checks import require_gpus
 from regent._tensor.places import Place, new_id
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, wrap
@@ -31,6 +32,8 @@ def check_upload(tensor: torch.Tensor, place: Place) -> None:
 
 def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
     check_upload(tensor, place)
+    if capture := captures.current():
+        capture.see_plain(tensor)
     with torch_private.no_dispatch():
         data = payload.pack(tensor)
         spec = data.spec

@@ -21,8 +21,9 @@ from regent._rules.schemas import Schema, substitute
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
-from regent._tensor import draws
+from regent._tensor import captures, draws, streams
 from regent._tensor.calls import Request
+from regent._tensor.captures import open_captures
 from regent._tensor.checks import check_call
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, new_id
@@ -36,6 +37,7 @@ from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind, settle
 
 grad_enabled = torch.is_grad_enabled
 default_dtype = torch.get_default_dtype
+stream = streams.active.get
 
 #: Stands in a key for a plain tensor. No plan has such a key.
 PLAIN = object()
@@ -81,7 +83,10 @@ def run(
 
     `extra` is whatever else the outcome depends on. `shift` moves a view's offset.
     """
-    key = [schema, extra, grad_enabled(), default_dtype(), here.stance, graph_task() < 0]
+    if open_captures and (capture := captures.current()):
+        operands = (tensor for _, tensor in schema.operands(args, kwargs or {}))
+        capture.see([tensor for tensor in operands if isinstance(tensor, RemoteTensor)])
+    key = [schema, extra, grad_enabled(), default_dtype(), here.stance, graph_task() < 0, stream()]
     tensors: list[RemoteTensor] = []
     scalars: list[Any] = []
     for value, runtime in zip(args, schema.runtime):  # noqa: B905
@@ -112,7 +117,7 @@ def run(
         remember(place, frozen, plan)
     if not isinstance(plan, Plan):
         return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
-    if plan.simple:
+    if plan.simple and not open_captures:
         ids, cells = [], []
         for tensor in tensors:
             ids.append(tensor._handle.id)

@@ -14,6 +14,7 @@ from regent._base import torch_private
 from regent._rules.specs import CPU
 from regent._rules.templates import Seeding
 from regent._rules.types import V
+from regent._tensor import captures
 from regent._tensor.places import Place, State
 from regent._tensor.session import Session
 
@@ -65,10 +66,27 @@ _per_rank_seeds: OrderedDict[int, tuple[str, ...]] = OrderedDict()
 _REMEMBERED_SEEDS = 4096
 
 
-def next_seed(generator: torch.Generator | None = None) -> int:
+class Seed(int):
+    """One that was drawn inside a recording. Each replay draws another for its `slot`."""
+
+    slot: int
+
+
+def draw_seeds(generator: torch.Generator | None, count: int) -> list[int]:
     device = CPU if generator is None else generator.device
+    if device != CPU and count > 1:  # A GPU's generator fills a tensor otherwise than one by one.
+        return [seed for _ in range(count) for seed in draw_seeds(generator, 1)]
     with torch_private.no_dispatch():
-        seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+        seeds = torch.empty(count, dtype=torch.int64, device=device).random_(generator=generator)
+        return seeds.tolist()
+
+
+def next_seed(generator: torch.Generator | None = None) -> int:
+    def draw() -> int:
+        return draw_seeds(generator, 1)[0]
+
+    capture = captures.current()
+    seed = capture.seed(generator, draw) if capture else draw()
     _check_replay(seed, per_rank_dims.get())
     return seed
 

@@ -15,6 +15,7 @@ from regent._base.tables import format_table
 from regent._rules.calls import LocalMesh, Signature
 from regent._rules.outputs import fresh
 from regent._rules.specs import CPU, Spec
+from regent._tensor import streams
 from regent._tensor.activation import Activation, activations, active_place
 from regent._tensor.calls import Placed, ProcessGroup, Request
 from regent._tensor.collectives import coordinate
@@ -49,8 +50,12 @@ class Mesh(Placed):
     @classmethod
     def _of(cls, place: Place) -> Mesh:
         mesh = object.__new__(cls)
-        mesh._place = place
-        return cls._meshes.setdefault(place, mesh)
+        mesh._place = place.on_stream(streams.MAIN)
+        return cls._meshes.setdefault(mesh._place, mesh)
+
+    @property
+    def _active_place(self) -> Place:
+        return self._place.on_stream(streams.active.get())
 
     def _with(self, grid: Grid) -> Mesh:
         return Mesh._of(self._place.derive(grid))
@@ -119,7 +124,7 @@ class Mesh(Placed):
 
     def rank(self, dims: Dims | None = None, *more: str) -> torch.Tensor:
         """Each rank's coordinate, as a remote int64 scalar. Several names combine row-major."""
-        return coordinate(self._place, self._axes(dims, more), CPU)
+        return coordinate(self._active_place, self._axes(dims, more), CPU)
 
     @property
     def ranks(self) -> dict[str, torch.Tensor]:
@@ -130,7 +135,7 @@ class Mesh(Placed):
 
     def process_idx(self) -> torch.Tensor:
         """Each rank's position among all the workers that were started with it."""
-        place = self._place
+        place = self._active_place
         numbers = [worker - place.first_worker for worker in place.grid.workers]
         request = Request("rank", _own_number, (self, numbers), {}, place, random=False)
         return request.send(_INDEX, _ONE_TENSOR, place.joined([], range(len(self.names))))

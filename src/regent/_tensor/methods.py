@@ -20,7 +20,8 @@ from regent._rules.sharding import placements
 from regent._rules.sharding.placements import Placement
 from regent._spmd.declarations import get_local_type
 from regent._tensor import arithmetic, communication, operators, reads
-from regent._tensor.activation import Activation, active_place
+from regent._tensor.activation import Activation
+from regent._tensor.borrows import Stream, is_borrowed, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
@@ -66,18 +67,27 @@ class _Methods(RemoteTensor):
         """The mesh whose ranks hold this tensor."""
         return Mesh._of(self._handle.cell.state.place)
 
+    @property
+    def stream(self) -> Stream:
+        """The stream that this tensor belongs to."""
+        return self._handle.cell.state.place.stream  # type: ignore[return-value]
+
     redistribute = placing.redistribute
     to_local = crossing.to_local
 
-    def to_mesh(self, dest: Mesh, **placements: Placement) -> torch.Tensor:
+    def to_mesh(
+        self, dest: Mesh, stream: Stream | None = None, **placements: Placement
+    ) -> torch.Tensor:
         """Copy to another mesh, worker to worker.
 
         A per-rank tensor goes to the ranks with the same coordinates, matched by name. A global
-        one is placed anew as the keywords say, and replicated along the other axes.
+        one is placed anew as the keywords say, and replicated along the other axes. The result
+        belongs to `stream`, which makes the transfer, by default this tensor's own.
         """
         if placements or placing.is_global(self):
-            return placing.to_mesh(self, dest, placements)
-        return communication.all_ranks(self).to_mesh(dest)
+            with on_stream(self, stream) as tensor:
+                return placing.to_mesh(tensor, dest, placements)
+        return communication.all_ranks(self).to_mesh(dest, stream)
 
     def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
         torch.Tensor.requires_grad_(self, requires_grad)
@@ -99,6 +109,10 @@ class _Methods(RemoteTensor):
     def drop(self) -> None:
         """Free this tensor and its aliases now. Using any of them afterwards is an error."""
         cell = self._handle.cell
+        if cell.state.dropped_at is None and (cell.state.access or is_borrowed(cell)):
+            raise RuntimeError(
+                "this tensor is part of a borrow. Drop the borrow instead, or first."
+            )
         if isinstance(cell.link, Mirror | Pieces):
             cell.link.base.drop()  # type: ignore[attr-defined]
             if isinstance(cell.link, Pieces):
@@ -113,7 +127,7 @@ class _Methods(RemoteTensor):
                 each.state = State(each.state.place, state.view, each.kinds, dropped_at=full_site())
             count = sum(each.handles for each in cells)
             command = Drop(self._handle.id) if count > 1 else self._handle.id
-            route.queue.append((route, command, Effects("drop", creates=-count), (), None))
+            route.release((route, command, Effects("drop", creates=-count), cells, None))
 
     # Reading
 
@@ -261,11 +275,9 @@ class _Methods(RemoteTensor):
         return self  # As for a CUDA tensor, there is no host memory to share.
 
     def backward(self, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Some backward formulas call factories, so a mesh has to be active."""
         if type(gradient) is torch.Tensor and not gradient.requires_grad:
             gradient = _beside(self, gradient)  # Or it could become a leaf's ``.grad`` as it is.
-        with Activation(active_place() or self._handle.cell.state.place):
-            torch.Tensor.backward(self, gradient, *args, **kwargs)
+        torch.Tensor.backward(self, gradient, *args, **kwargs)
 
 
 def _move_loaded_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

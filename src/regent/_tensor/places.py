@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import threading
@@ -16,6 +17,7 @@ from regent._rules.types import Axis, AxisType, Kinds, R, V, View, widest
 from regent._tensor.fleets import Fleet
 from regent._tensor.routes import HOUSEKEEPING, Route
 from regent._tensor.session import Session
+from regent._tensor.streams import MAIN, Queue
 
 #: Ids of tensors, templates, groups and calls. None is ever used twice.
 new_id = itertools.count(1).__next__
@@ -44,9 +46,16 @@ class Resident:
     def release(self) -> None:
         route, self._route = self._route, None
         if route is not None:
-            route.queue.append((route, self.id, HOUSEKEEPING, (), None))
+            route.release((route, self.id, HOUSEKEEPING, (), None))
 
     __del__ = release
+
+
+class Access(enum.Enum):
+    """What a borrow leaves of the right to use a storage."""
+
+    SHARED = "may be read, and not written"
+    LENT = "may be neither read nor written"
 
 
 @dataclass(eq=False, frozen=True, slots=True)
@@ -62,6 +71,7 @@ class State:
     pending: bool = False
     #: Why it must not be written, if so.
     read_only: str | None = None
+    access: Access | None = None
     dropped_at: Site = None
 
     def but(self, **changes: Any) -> State:
@@ -71,6 +81,7 @@ class State:
             "known": self.known,
             "pending": self.pending,
             "read_only": self.read_only,
+            "access": self.access,
         }
         return self.place.state(**(fields | changes))
 
@@ -86,15 +97,16 @@ class State:
 
 
 class Place:
-    """A mesh as the engine sees it. Equal meshes have the same `Place`."""
+    """One stream of a mesh, as the engine sees it. Equal ones are the same `Place`."""
 
     _interned: weakref.WeakValueDictionary[Any, Place] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
-    def __init__(self, grid: Grid, crews: Sequence[Crew]) -> None:
+    def __init__(self, grid: Grid, crews: Sequence[Crew], stream: Queue) -> None:
         self.grid = grid
+        self.stream = stream
         self.session = crews[0].session
-        self.route = self.session.route(mask_of(grid.workers))
+        self.route = self.session.route(mask_of(grid.workers), stream._number)
         self.crews = tuple({c: None for c in crews if c.fleet in self.route.fleets})
         self.has_gpus = all(fleet.device == "cuda" for fleet in self.route.fleets)
         #: Process numbers count from here.
@@ -110,12 +122,15 @@ class Place:
         self.varying = self.state(View.PER_RANK, Kinds(dict.fromkeys(self.axes, V), self.axes))
 
     @classmethod
-    def of(cls, grid: Grid, crews: Sequence[Crew]) -> Place:
+    def of(cls, grid: Grid, crews: Sequence[Crew], stream: Queue = MAIN) -> Place:
         with cls._lock:
-            key = (crews[0].session, grid)
+            key = (crews[0].session, grid, stream._number)
             place = cls._interned.get(key)
             if place is None:
-                place = cls._interned[key] = cls(grid, crews)
+                place = cls._interned[key] = cls(grid, crews, stream)
+                if stream is not MAIN:
+                    stream._places[key] = place
+                    stream._routes.add(place.route)
             return place
 
     @classmethod
@@ -134,7 +149,10 @@ class Place:
         return tuple(self.grid.names[axis] for axis in axes if self.grid.shape[axis] > 1)
 
     def derive(self, grid: Grid) -> Place:
-        return Place.of(grid, self.crews)
+        return Place.of(grid, self.crews, self.stream)
+
+    def on_stream(self, stream: Queue) -> Place:
+        return self if stream is self.stream else Place.of(self.grid, self.crews, stream)
 
     @classmethod
     def forget_plans(cls) -> None:
@@ -149,8 +167,9 @@ class Place:
         known: bool = False,
         pending: bool = False,
         read_only: str | None = None,
+        access: Access | None = None,
     ) -> State:
-        key = (view, kinds, known, pending, read_only)
+        key = (view, kinds, known, pending, read_only, access)
         return self._states.get(key) or self._states.setdefault(key, State(self, *key))
 
     def joined(self, states: Sequence[State], varying: Sequence[int] = ()) -> State:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,8 @@ from regent._rules.templates import Template
 from regent._spmd import reports
 from regent._spmd.ambient import enforcing
 from regent._spmd.settings import FIRST_USE, Lineage
+from regent._tensor import captures
+from regent._tensor.captures import open_captures
 from regent._tensor.places import Place, Resident, State
 from regent._tensor.routes import HOUSEKEEPING, Route
 from regent._tensor.tensor import (
@@ -73,12 +76,6 @@ class Plan:
         # These are written without being read, if the operand turns out to be the whole storage.
         self.overwrites = tuple(overwrites)
         reads = tuple({*template.reads, *viewed})
-        facts = (writes, len(outputs), collectives)
-        self.effects = Effects(template.name, state.place.grid, reads, *facts)
-        self.partial_effects = Effects(
-            template.name, state.place.grid, (*reads, *overwrites), *facts
-        )
-
         #: The arguments of the wrapper, for the commonest case: one new tensor and nothing else.
         self.simple: tuple[Any, ...] | None = None
         if result == Slot(0) and not (
@@ -98,6 +95,19 @@ class Plan:
         self._resident = Resident(self.route)
         self.id = self._resident.id
         self.route.send(Define(self.id, encoded), HOUSEKEEPING)
+        self.effects = Effects(
+            template.name,
+            state.place.grid,
+            reads,
+            writes,
+            len(outputs),
+            collectives,
+            mutates=template.writes,
+            operands=count,
+            digest=hash(encoded),
+            keeps=self._resident,
+        )
+        self.partial_effects = dataclasses.replace(self.effects, reads=(*reads, *overwrites))
 
     def issue(
         self,
@@ -110,6 +120,8 @@ class Plan:
 
         Without `notify` a write only fills in what its target stood for all along.
         """
+        if open_captures and (capture := captures.current()):
+            capture.see(operands)
         handles = [operand._handle for operand in operands]
         cells: list[Cell] = [handle.cell for handle in handles]
         for index in self.writes:

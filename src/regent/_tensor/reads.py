@@ -20,13 +20,22 @@ from regent._rules.sharding.templates import piece_of
 from regent._rules.types import P, V
 from regent._spmd.ambient import enforcing
 from regent._spmd.numbers import partial_read
-from regent._tensor import reports
+from regent._tensor import captures, reports
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import Cell, RemoteTensor
 from regent._transport import payload
 
 T = TypeVar("T")
+
+
+class _Held(Future[T]):
+    """Its command leaves only when the enclosing block ends."""
+
+    def _wait(self, timeout: float | None) -> None:
+        if not self._done:
+            captures.forbid_waiting("a value")
+        super()._wait(timeout)
 
 
 def ask(
@@ -38,8 +47,10 @@ def ask(
     decode: Callable[[list[Any]], T],
 ) -> Future[T]:
     """Send `command` to `workers` now. The future decodes their replies, in that order."""
-    session = place.session
-    future: Future[T] = Future()
+    session, capture = place.session, captures.current()
+    if capture is not None and capture.repeats:
+        captures.forbid_waiting(f"the result of {effects.name}")
+    future: Future[T] = _Held() if capture else Future()
 
     def answer(cause: Cause | None, replies: dict[int, Any]) -> None:
         def produce() -> T:
@@ -50,7 +61,7 @@ def ask(
         future._complete(produce)
 
     effects.answer = answer
-    route = session.route(mask_of(workers))
+    route = place.route.to(mask_of(workers))
     route.send(command, effects, cells, full_site())
     session.post(functools.partial(route.count, "round_trips"))
     return future
@@ -63,6 +74,9 @@ def fetch(
     decode: Callable[[list[list[torch.Tensor]]], T],
 ) -> Future[T]:
     """Fetch `tensors` from each of `workers`."""
+    if (capture := captures.current()) and capture.repeats:
+        with place.stream.activate():
+            return capture.fetch(tensors, lambda copies: fetch(place, workers, copies, decode))  # type: ignore[attr-defined, no-any-return, unused-ignore]
     ids, specs, cells, size, in_order = [], [], [], 0, not place.route.blocked
     for tensor in tensors:
         handle = tensor._handle
@@ -72,10 +86,12 @@ def fetch(
         cells.append(handle.cell)
         size += spec.itemsize * (spec.sharding.largest_shard if spec.sharding else spec.numel)
         in_order &= state.place is place and not state.pending and state.dropped_at is None
+        in_order &= state.access is None
     if not in_order:
         named = [(f"tensor{i}", tensor) for i, tensor in enumerate(tensors)]
-        for operand in named:  # One at a time, because a fetch may mix the two views.
-            check_call("fetch", [operand], place)
+        with place.stream.activate():
+            for operand in named:  # One at a time, because a fetch may mix the two views.
+                check_call("fetch", [operand], place)
         place.route.check()
     check_message_size(size, "this fetch", "Fetch it in pieces.")
 
@@ -114,6 +130,8 @@ def whole_value(tensor: RemoteTensor) -> Future[torch.Tensor]:
 
 def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool]:
     """The value on one worker of each set that is known to agree, and whether all do."""
+    if capture := captures.current():
+        capture.see([tensor])
     handle = tensor._handle
     state = handle.cell.state
     grid = state.place.grid
@@ -168,7 +186,9 @@ def item(tensor: RemoteTensor) -> Any:
         raise RuntimeError(
             f"a Tensor with {handle.spec.numel} elements cannot be converted to Scalar"
         )
-    if handle.cell.state.known and not handle.cell.state.place.route.blocked:
+    if handle.cell.state.known and not (
+        handle.cell.state.place.route.blocked or captures.open_captures
+    ):
         value = handle.cell.value
     else:
         value = agreed_value(tensor)

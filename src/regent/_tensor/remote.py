@@ -14,9 +14,11 @@ import torch
 from regent._base import torch_private
 from regent._base.torch_private import tensor_paths, tree_leaves
 from regent._rules.calls import LocalMesh, Signature, resolve_function
+from regent._rules.opaque import OpaqueRef
 from regent._rules.outputs import describe
 from regent._rules.specs import Spec
 from regent._rules.writes import WriteWatcher
+from regent._tensor import captures
 from regent._tensor.calls import ProcessGroup, Request
 from regent._tensor.plans import remember
 from regent._tensor.tensor import RemoteTensor
@@ -96,7 +98,7 @@ def remote(function: Any = None, *, propagate: Propagate = "cached") -> Any:
     return Remote(function, propagate)
 
 
-def _aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     """For each tensor, the first that shares its storage, and its distance from that one."""
     first: dict[Any, tuple[int, int]] = {}
     pattern = []
@@ -115,15 +117,24 @@ def _call_cached(request: Request) -> Any:
     key = (
         hashlib.blake2b(request.payload).digest(),
         tuple((Spec.of(t), isinstance(t, RemoteTensor), t.requires_grad) for t in tensors),
-        tuple(_aliasing(tensors)),
+        tuple(aliasing(tensors)),
         tuple((group._place.grid, group._axes) for group in request.groups),
         request.ambient,
+        # What a function returns may depend on the state of the objects that it is given.
+        tuple(
+            getattr(tensors[at], "_handle", None) and tensors[at]._handle.id
+            for at in request.residents
+        ),  # type: ignore[attr-defined]
     )
     if (signature := place.plans.get(key)) is not None:
         return request.send(signature, signature.skeleton, place.varying)
+    if captures.current():  # Nothing can be tried there, so the function has to tell by itself.
+        return request.send(*_predict(request, "mocked"), place.varying)
     result, signature = request.observe(place.varying)
     # A plain value may depend on the data, so a call that returns one waits every time.
-    if all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)):
+    if all(
+        leaf is None or isinstance(leaf, torch.Tensor | OpaqueRef) for leaf in tree_leaves(result)
+    ):
         remember(place, key, signature)
     return result
 
@@ -144,7 +155,7 @@ def _predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
         return teams[-1][0]
 
     with torch_private.fake_tensors(), contextlib.ExitStack() as stack:
-        operands = _dataless(specs, _aliasing(request.tensors))
+        operands = _dataless(specs, aliasing(request.tensors))
         arguments = [operand.detach() for operand in operands]
         function, args, kwargs = request.load(
             arguments, group, lambda grid: LocalMesh.of(grid, worker, first)
@@ -162,17 +173,18 @@ def _predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
                 raise
             raise TypeError(
                 f"predicting {request.name} needs values, and dataless tensors have none "
-                f"({error!r}). Use propagate='cached', or a propagate function."
+                f"({error!r}). Give it a propagate function, or use propagate='cached' "
+                "and, inside a compiled function, call it once before."
             ) from error
     skeleton, results = payload.split_tensors(result)
     paths = tensor_paths(result)
     return Signature(describe(results, operands), watcher.written, paths=paths), skeleton
 
 
-def _dataless(specs: Sequence[Spec], aliasing: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
+def _dataless(specs: Sequence[Spec], shared: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
     """Dataless tensors that share storages as the real ones do."""
     extents: dict[int, tuple[int, int]] = {}
-    for spec, (owner, offset) in zip(specs, aliasing, strict=True):
+    for spec, (owner, offset) in zip(specs, shared, strict=True):
         low, high = extents.get(owner, (0, 0))
         extents[owner] = (min(low, offset // 16 * 16), max(high, offset + spec.nbytes))
     storages = {
@@ -182,7 +194,7 @@ def _dataless(specs: Sequence[Spec], aliasing: Sequence[tuple[int, int]]) -> lis
         for owner, (low, high) in extents.items()
     }
     tensors = []
-    for spec, (owner, offset) in zip(specs, aliasing, strict=True):
+    for spec, (owner, offset) in zip(specs, shared, strict=True):
         start = (offset - extents[owner][0]) // spec.itemsize
         flat = storages[owner].view(spec.dtype)
         tensors.append(spec.flag(flat.as_strided(spec.shape, spec.strides, start)))

@@ -21,6 +21,8 @@ def error_for(cause: Cause, fleets: Mapping[int, Fleet], unpickle: bool = True) 
     """The exception to raise for `cause`, which then counts as seen."""
     cause.reported = True
     failure = cause.failure
+    if failure is None and cause.lost_worker is None:
+        return RegentError(f"this fetch never ran, because {cause.name} raised")
     if failure is None:
         assert cause.lost_worker is not None
         return fleets[cause.lost_worker].loss(cause.lost_worker)

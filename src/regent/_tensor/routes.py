@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from regent._base.limits import BATCH_COMMANDS, MAX_BACKLOG_BYTES, MAX_BACKLOG_COMMANDS
 from regent._base.source import Site
 from regent._protocol.ledger import Effects, Entry
+from regent._tensor import captures
+from regent._tensor.captures import open_captures
 from regent._tensor.fleets import Fleet
 
 #: The effects of freeing a tensor, and of commands that touch none.
 FREE = Effects("free", creates=-1)
 HOUSEKEEPING = Effects("housekeeping")
+END_OF_STREAM = Effects("the end of a stream")
 
 
 class Route:
-    """A set of workers that commands are addressed to.
+    """One stream of a set of workers, which commands are addressed to.
 
     Every route of a session shares one queue, so all workers see one program order.
     Appending to it is atomic, which is all that threads and finalizers need.
     """
 
-    __slots__ = ("_make_room", "backlog", "backlog_bytes", "blocked", "fleets", "mask", "queue")
+    __slots__ = (
+        *("_session", "backlog", "backlog_bytes", "blocked", "fleets", "mask", "queue", "stream"),
+    )
 
-    def __init__(
-        self,
-        mask: int,
-        fleets: Sequence[Fleet],
-        queue: list[Entry],
-        make_room: Callable[[Route], None],
-    ) -> None:
+    def __init__(self, mask: int, stream: int, fleets: Sequence[Fleet], session: Any) -> None:
         self.mask = mask
+        self.stream = stream
         self.fleets = fleets
-        self.queue = queue
-        self._make_room = make_room
+        self.queue: list[Entry] = session.queue
+        self._session = session
         self.backlog = self.backlog_bytes = 0
         #: Closed, bereaved or too far behind: the one flag that the hot path tests.
         self.blocked = False
@@ -73,15 +74,35 @@ class Route:
     def wait(self) -> None:
         """Hand over the queue, and return once these workers have room for more."""
         self.check()
-        self._make_room(self)
+        self._session.make_room(self)
         self.check()
 
     def send(
         self, command: Any, effects: Effects, storages: Sequence[Any] = (), site: Site = None
     ) -> None:
+        if open_captures and effects is not HOUSEKEEPING and (capture := captures.current()):
+            self.check()
+            return capture.add((self, command, effects, storages, site))
         if self.blocked or len(self.queue) >= BATCH_COMMANDS:
             self.wait()
         self.queue.append((self, command, effects, storages, site))
+
+    def release(self, entry: Entry) -> None:
+        """Queue a command that frees something. It never waits, so a finalizer can call it."""
+        if not open_captures:
+            self.queue.append(entry)
+        elif capture := captures.current():
+            capture.entries.append(entry)
+        else:  # Another thread's block may hold a command that uses it.
+            captures.later(functools.partial(self.queue.append, entry))
+
+    def to(self, mask: int) -> Route:
+        """The same stream of other workers."""
+        return self._session.route(mask, self.stream)  # type: ignore[no-any-return, unused-ignore]
+
+    def wake(self) -> None:
+        """Have what is queued sent now."""
+        self._session.post()
 
     def count(self, counter: str, amount: int = 1) -> None:
         for fleet in self.fleets:

@@ -12,7 +12,7 @@ import pickle
 import threading
 import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any, Protocol
@@ -26,7 +26,7 @@ from regent._protocol.ledger import Effects, Entry, Ledger, Outcome
 from regent._protocol.watchdog import Silent, Watchdog
 from regent._tensor import reports
 from regent._tensor.fleets import Fleet
-from regent._tensor.routes import Route
+from regent._tensor.routes import END_OF_STREAM, Route
 
 #: How long commands may sit in the queue, while the script is active and after it has been idle.
 _BUSY_TICK, _IDLE_TICK = 0.005, 0.025
@@ -58,7 +58,9 @@ class Session:
         #: Every worker there has been, for the sake of error messages.
         self.fleet_of: dict[int, Fleet] = {}
         self._fleets: list[Fleet] = []
-        self._routes: dict[int, Route] = {}
+        self._routes: dict[tuple[int, int], Route] = {}
+        #: On GPUs, the last batch of each route that communicates.
+        self._communicating: dict[Route, int] = {}
         self._ledger = Ledger()
         self._watchdog = Watchdog(timeouts)
         self._seqs = itertools.count(1)
@@ -88,12 +90,12 @@ class Session:
     def fleets(self) -> list[Fleet]:
         return self._fleets
 
-    def route(self, mask: int) -> Route:
-        if route := self._routes.get(mask):
+    def route(self, mask: int, stream: int = 0) -> Route:
+        if route := self._routes.get((mask, stream)):
             return route
         with self._lock:
             fleets = list(dict.fromkeys(self.fleet_of[worker] for worker in workers_in(mask)))
-            return self._routes.setdefault(mask, Route(mask, fleets, self.queue, self._make_room))
+            return self._routes.setdefault((mask, stream), Route(mask, stream, fleets, self))
 
     def post(self, request: Callable[[], object] = bool) -> None:
         """Have the pump send all that is queued and then call `request`."""
@@ -132,7 +134,7 @@ class Session:
             fleet.disowned = True
         self._refresh_routes()
 
-    def _make_room(self, route: Route) -> None:
+    def make_room(self, route: Route) -> None:
         room: Future[None] = Future()
         self.post(lambda: self._held_back.append((route, room)))
         room.result()
@@ -213,14 +215,28 @@ class Session:
         seq = next(self._seqs)
         if route.mask & ~self._ledger.dead:
             commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
-            self.send(messages.Batch(seq, route.mask, self._epoch, commands))
+            after = self._turn(route, seq, counts) if route.fleets[0].device == "cuda" else ()
+            self.send(messages.Batch(seq, route.mask, self._epoch, commands, route.stream, after))
             route.count("messages")
             route.count("bytes_via_controller", len(commands))
             self._in_flight[seq] = (route, len(entries), len(commands))
             self._add_backlog(route, len(entries), len(commands))
         self._count(route, counts)
+        if END_OF_STREAM in counts:
+            with self._lock:
+                self._routes = {k: r for k, r in self._routes.items() if r.stream != route.stream}
         self._deliver(self._ledger.sent(seq, route.mask, entries, questions))
         return len(entries)
+
+    def _turn(self, route: Route, seq: int, counts: Iterable[Effects]) -> tuple[Any, ...]:
+        """The batches of other streams whose collectives have to be launched before this one's."""
+        if not any(effects.collectives or effects.uses_groups for effects in counts):
+            return ()
+        live = self._routes.values()
+        latest = self._communicating = {r: at for r, at in self._communicating.items() if r in live}
+        earlier = [(r.stream, at, r.mask) for r, at in latest.items() if r.stream != route.stream]
+        latest[route] = seq
+        return tuple(earlier)
 
     def _count(self, route: Route, counts: Mapping[Effects, int]) -> None:
         ops = 0
@@ -231,9 +247,9 @@ class Session:
                 if len(route.fleets) > 1:
                     home = self.fleet_of[min(effects.grid.workers)]
             home.counters["live_tensors"] += effects.creates * times
-            for kind in effects.collectives:
+            for kind, count in Counter(effects.collectives).items() if effects.collectives else ():
                 for fleet in route.fleets:
-                    fleet.collectives[kind] += times
+                    fleet.collectives[kind] += count * times
         route.count("ops", ops)
 
     def _add_backlog(self, route: Route, commands: int, size: int) -> None:
@@ -333,7 +349,7 @@ class Session:
         causes = self._ledger.take_unreported(fleet.mask)
         with self._lock:
             self._fleets = [other for other in self._fleets if other is not fleet]
-            self._routes = {m: route for m, route in self._routes.items() if m & ~fleet.mask}
+            self._routes = {key: r for key, r in self._routes.items() if r.mask & ~fleet.mask}
         self._leave_at = time.monotonic() + self.link.linger
         if fleet.unattended:
             reports.print_unseen(fleet, causes, self.fleet_of)

@@ -17,12 +17,15 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.source import Site
 from regent._base.torch_private import make_wrapper
 from regent._rules.checking.operands import Partition
 from regent._rules.outputs import Output
 from regent._rules.specs import Spec, overlap
 from regent._rules.types import EQUAL, Kinds, View, widest
 from regent._spmd.settings import Origins
+from regent._tensor import captures
+from regent._tensor.captures import open_captures
 from regent._tensor.places import State, new_id
 from regent._tensor.routes import FREE
 
@@ -47,6 +50,11 @@ class Cell:
     root: Cell | None = None
     #: The bytes that its types describe. None for all.
     extent: range | None = None
+    #: Where each borrow that restricts it began.
+    borrows: Sequence[Site] = ()
+    #: Of a borrowed alias until its first use: the command that makes it, and the block it is in.
+    arrival: Any = None
+    capture: Any = None
 
     def __init__(self, state: State, nbytes: int) -> None:
         self.state = state
@@ -61,6 +69,8 @@ class Cell:
 class Handle:
     #: Which axes shard each dimension, where a declaration or global mode has said.
     partition: Partition = None
+    #: How often a wrapper has been given another handle in place of this one.
+    moves = 0
 
     def __init__(self, id_: int, spec: Spec, cell: Cell, offset: int) -> None:
         self.id = id_
@@ -69,6 +79,8 @@ class Handle:
         #: In bytes.
         self.offset = offset
         cell.handles += 1
+        if open_captures and (capture := captures.current()):
+            capture.make(self)
 
     def __del__(self) -> None:
         # The free takes its place in program order, so it cannot overtake a use, and the
@@ -80,7 +92,10 @@ class Handle:
         state = cell.state
         if state.dropped_at is None:
             route = state.place.route
-            route.queue.append((route, self.id, FREE, (), None))
+            if open_captures:
+                route.release((route, self.id, FREE, (), None))
+            else:
+                route.queue.append((route, self.id, FREE, (), None))
 
     @property
     def covers_storage(self) -> bool:
@@ -144,9 +159,10 @@ def wrap(handle: Handle, base: torch.Tensor | None = None) -> RemoteTensor:
     return tensor
 
 
-def rebind(tensor: RemoteTensor, source: RemoteTensor) -> RemoteTensor:
+def rebind(tensor: RemoteTensor, source: RemoteTensor, is_temporary: bool = False) -> RemoteTensor:
     """Make `tensor` denote what `source` does, keeping its identity and autograd state."""
     torch_private.copy_metadata(tensor, source)
+    tensor._handle.moves += not is_temporary
     tensor._handle = source._handle
     return tensor
 
@@ -154,12 +170,14 @@ def rebind(tensor: RemoteTensor, source: RemoteTensor) -> RemoteTensor:
 def rehome(handle: Handle, state: State) -> Cell:
     """Move a new handle, which no wrapper shares yet, to a cell of its own."""
     old, cell = handle.cell, Cell(state, handle.cell.nbytes)
-    cell.origins, cell.extent = old.origins, handle.extent
+    cell.origins, cell.extent, cell.borrows = old.origins, handle.extent, old.borrows
     if old.link is None:
         cell.root, cell.kin = old.root or old, old.kin or weakref.WeakSet([old])
         old.kin = cell.kin
         cell.kin.add(cell)
     old.handles, cell.handles, handle.cell = old.handles - 1, 1, cell
+    if capture := captures.current():
+        capture.make(handle)
     return cell
 
 
@@ -230,6 +248,8 @@ def ready(cell: Cell) -> None:
 def settle(tensor: RemoteTensor) -> None:
     """Issue whatever has to come before a use of `tensor`."""
     cell = tensor._handle.cell
+    if open_captures and (capture := captures.current()):
+        capture.see([tensor])
     if cell.state.pending and cell.prepare is not None:
         cell.prepare(tensor)
 
@@ -255,9 +275,16 @@ def outdate(cell: Cell) -> None:
 
 
 def after_write(tensor: RemoteTensor) -> None:
-    cell = tensor._handle.cell
+    note_write(tensor._handle)
+    if (link := tensor._handle.cell.link) is not None:
+        link.written(tensor)
+
+
+def note_write(handle: Handle) -> None:
+    """Tell all that stand for the same memory."""
+    cell = handle.cell
     outdate(cell)
-    for rival in tensor._handle.rivals():
+    for rival in handle.rivals():
         # A checked write that would falsify its types has been refused. Any other widens them.
         kinds = rival.kinds.but(blank=False)
         if rival.state.place is cell.state.place:
@@ -265,5 +292,3 @@ def after_write(tensor: RemoteTensor) -> None:
             kinds = widest([kinds, cell.kinds]) if broken else kinds
         view = View.PER_RANK if cell.state.view is not View.CONSTANT else rival.state.view
         rival.state = rival.state.but(view=view, kinds=kinds, known=False)
-    if cell.link is not None:
-        cell.link.written(tensor)

@@ -19,7 +19,8 @@ from regent._rules.writes import schema_of
 from regent._spmd import functions, gradients, reports
 from regent._spmd.ambient import unchecked
 from regent._spmd.settings import SETTINGS, Setting, Team, Trusted
-from regent._tensor import collectives, reads
+from regent._tensor import backward, collectives, reads
+from regent._tensor.borrows import crossings
 from regent._tensor.calls import Placed, ProcessGroup
 from regent._tensor.dispatch import run
 from regent._tensor.places import Place, State
@@ -153,7 +154,7 @@ class Remote(Setting):
         source = _require_per_rank(tensor)
         if not isinstance(target, Placed) or in_place:
             raise TypeError("a remote tensor is reinterpreted onto a Mesh, and never in place")
-        place = target._place
+        place = target._place.on_stream(source.stream)
         if place.route is not source.route:
             raise ValueError(f"{place} does not consist of the workers of {source}. Use to_mesh.")
         operand = self.operand(tensor)
@@ -164,6 +165,8 @@ class Remote(Setting):
             raise reports.error(violation, "reinterpret_mesh", [tensor]) from None
         self.use(tensor, kinds)
         result: Tensor = _Regroup.apply(tensor, place)
+        if result.grad_fn is not None:
+            crossings.add(result.grad_fn)
         self.assign(result, typed, "relabels it to another mesh")
         return result
 
@@ -217,3 +220,4 @@ def _regrouped(typed: Typed, source: Place, target: Place, ndim: int) -> Typed:
 REMOTE = SETTINGS[RemoteTensor] = Remote()
 functions.install()
 gradients.install()
+backward.install()

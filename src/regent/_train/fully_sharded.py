@@ -22,6 +22,7 @@ from regent._protocol.messages import Resize
 from regent._rules.sharding import layout
 from regent._rules.sharding.layout import Sharding
 from regent._spmd.settings import Trusted
+from regent._tensor import captures
 from regent._tensor.sharded.buckets import Bucket, kind_of
 from regent._tensor.sharded.redistribution import (
     allocate,
@@ -83,7 +84,8 @@ class _Block:
         if specs != [twin._handle.spec for twin in self._twins]:
             for twin in self._twins:
                 defer(twin._handle.cell, _gone)
-            self._twins = list(map(allocate, map(place_of, self._parameters), specs))
+            with captures.uncaptured():
+                self._twins = list(map(allocate, map(place_of, self._parameters), specs))
             for twin in self._twins:
                 Link(twin._handle.cell, read_only="is a gathered copy of a fully sharded parameter")
 
@@ -140,6 +142,7 @@ class _Block:
             yield
             return
         order, originals = self._order, self._held()
+        captures.with_reset(order.evict_all)  # A recording gathers all that it uses.
         if self._snapshot is not None and not self._snapshot.matches(self._split()):
             self.evict()
         self.fetch()
@@ -222,6 +225,10 @@ class _Order:
         if torch_private.in_backward():
             return self.reached(block)
         if self._latest is not None and self.running:
+            if self._neighbours.get((self._latest, 1)) is not block and (
+                capture := captures.current()
+            ):
+                capture.is_provisional = True  # The next run will gather this block earlier.
             self._neighbours[self._latest, 1], self._neighbours[block, -1] = block, self._latest
         self._latest = block
         self.prefetch(block, 1)

@@ -35,14 +35,8 @@ def memory_stores() -> Stores:
     return lambda name: dist.PrefixStore(name, shared)
 
 
-def _threats(groups: Sequence[Members], epoch: int) -> set[Hashable]:
-    """The signals that end a wait on `groups`."""
-    tokens: set[Hashable] = {GroupBroken(members, epoch) for members in groups}
-    return tokens | {Died(worker) for members in groups for worker in members}
-
-
 class Groups:
-    """One worker's communicators."""
+    """The communicators of one stream of one worker."""
 
     def __init__(
         self,
@@ -51,7 +45,9 @@ class Groups:
         stores: Stores,
         interrupts: Interrupts,
         alarm: Callable[[Signal], None],
+        stream: int = 0,
     ) -> None:
+        self.stream = stream
         self.worker = worker
         self.device_type = device_type
         self.interrupts = interrupts
@@ -61,6 +57,15 @@ class Groups:
         self._backends: dict[tuple[Members, str], Any] = {}
         #: NCCL communicators, each with the signals that must abort it.
         self._abortable: dict[Hashable, tuple[Any, set[Hashable]]] = {}
+
+    def for_stream(self, stream: int) -> Groups:
+        interrupts = Interrupts(self.interrupts)
+        return Groups(self.worker, self.device_type, self._stores, interrupts, self.alarm, stream)
+
+    def _threats(self, groups: Sequence[Members], epoch: int) -> set[Hashable]:
+        """The signals that end a wait on `groups`."""
+        tokens: set[Hashable] = {GroupBroken(members, epoch, self.stream) for members in groups}
+        return tokens | {Died(worker) for members in groups for worker in members}
 
     def enter_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -90,7 +95,8 @@ class Groups:
 
     def connect(self, members: Members, device_type: str, generation: Hashable) -> Any:
         """A new backend. This blocks until every member has called it."""
-        name = hashlib.blake2b(repr((members, device_type, generation)).encode(), digest_size=12)
+        identity = (members, device_type, generation, self.stream)
+        name = hashlib.blake2b(repr(identity).encode(), digest_size=12)
         store = self._stores(name.hexdigest())
         store.set_timeout(_FOREVER)
         make = torch_private.nccl_backend if device_type == "cuda" else torch_private.gloo_backend
@@ -102,7 +108,7 @@ class Groups:
         If it fails, the groups are broken until the next epoch, and their members are told.
         """
         epoch, backends = self.epoch, self._backends
-        tokens = _threats(groups, epoch)
+        tokens = self._threats(groups, epoch)
         held = {members: backends.get((members, device_type)) for members in groups}
 
         def connect_and_run() -> T:
@@ -120,7 +126,7 @@ class Groups:
     def wait(self, groups: Sequence[Members], epoch: int, job: Callable[[], T]) -> T:
         """Call `job`, which waits on `groups` as they were in `epoch`, interruptibly."""
         try:
-            return self.interrupts.run(job, _threats(groups, epoch))
+            return self.interrupts.run(job, self._threats(groups, epoch))
         except BaseException as error:
             # A peer that drops its side makes this rank raise too, but later.
             error._failed_at = time.time()  # type: ignore[attr-defined]
@@ -130,7 +136,7 @@ class Groups:
     def abandon(self, groups: Sequence[Members], epoch: int | None = None) -> None:
         """Release the peers of a collective that this rank cannot join."""
         for members in groups:
-            token = GroupBroken(members, self.epoch if epoch is None else epoch)
+            token = GroupBroken(members, self.epoch if epoch is None else epoch, self.stream)
             self.signal(token)
             self.alarm(Signal(mask_of(members), token))
             keys = [

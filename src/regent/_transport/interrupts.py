@@ -15,6 +15,8 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
+import torch
+
 T = TypeVar("T")
 
 #: Sent to a worker on a thread, which cannot be killed, to make it leave.
@@ -28,9 +30,10 @@ class Interrupted(RuntimeError):
 
 
 class Interrupts:
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._raised: set[Hashable] = set()
+    def __init__(self, sibling: Interrupts | None = None) -> None:
+        """The streams of one worker wait separately, and hear the same signals."""
+        self._changed: threading.Condition = sibling._changed if sibling else threading.Condition()
+        self._raised: set[Hashable] = sibling._raised if sibling else set()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
         #: Whether the worker is waiting on other ranks, for stall reports.
         self.waiting = False
@@ -39,6 +42,11 @@ class Interrupts:
         """May be called from any thread."""
         with self._changed:
             self._raised.add(token)
+            self._changed.notify_all()
+
+    def notify(self) -> None:
+        """Have the waits look at their conditions again."""
+        with self._changed:
             self._changed.notify_all()
 
     def forget(self, token: Hashable) -> None:
@@ -64,13 +72,12 @@ class Interrupts:
                 outcome.append((job(), None))
             except BaseException as error:
                 outcome.append((None, error))
-            with self._changed:
-                self._changed.notify_all()
+            self.notify()
 
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             _start(functools.partial(_serve, self._jobs))
-        self._jobs.put(attempt)
+        self._jobs.put(_on_this_cuda_stream(attempt))
         self.wait(tokens, outcome.__len__)
         if not outcome:
             with self._changed:
@@ -91,6 +98,19 @@ class Interrupts:
         if self._jobs is not None:
             self._jobs.put(None)
             self._jobs = None
+
+
+def _on_this_cuda_stream(job: Callable[[], None]) -> Callable[[], None]:
+    """The current CUDA stream belongs to a thread, and the helper has to use its owner's."""
+    if not torch.cuda.is_initialized():
+        return job
+    stream = torch.cuda.current_stream()
+
+    def on_stream() -> None:
+        with torch.cuda.stream(stream):
+            job()
+
+    return on_stream
 
 
 def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:

@@ -6,7 +6,9 @@ conforms, later ones are a single generated line: ``v[c[1]] = op(v[c[2]], v[c[3]
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import keyword
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +22,7 @@ from regent._rules.outputs import byte_offset
 from regent._rules.templates import Hole, OpTemplate, Template
 from regent._worker.conform import conform
 from regent._worker.seeding import draw
+from regent._worker.shortcuts import binding_for
 from regent._worker.values import Values
 
 Command = tuple[Any, ...]
@@ -39,6 +42,9 @@ class Bound:
     def run(self, command: Command) -> None:
         raise NotImplementedError
 
+    def rehearse(self, command: Command) -> None:
+        """The first run of a recording is about to run `command`. Later runs should be quick."""
+
     def operands(self, command: Command) -> list[torch.Tensor]:
         return self.values.get(command[2 : 2 + self.template.operand_count])
 
@@ -54,6 +60,10 @@ class Bound:
 
 class BoundOp(Bound):
     template: OpTemplate
+    #: Whether a run has shown that its results are as predicted.
+    is_proven = False
+    #: The quickest function that makes the call, once `rehearse` has looked for one.
+    _direct: Callable[..., Any] | None = None
 
     def run(self, command: Command) -> None:
         """The checked run, which replaces itself once the results are known to conform."""
@@ -69,7 +79,8 @@ class BoundOp(Bound):
         results, conformed = self._conform(tensors, operands)
         self.values.store(self.output_ids(command), results)
         if conformed and not absent:
-            self.run = self._compile(f"{self._targets()}{{}}")  # type: ignore[method-assign, assignment]
+            self.is_proven = True
+            self.run = self._compile(self._targets(_own_field) + "{}")  # type: ignore[method-assign, assignment]
 
     def _conform(
         self, tensors: list[torch.Tensor], operands: Sequence[torch.Tensor]
@@ -89,44 +100,77 @@ class BoundOp(Bound):
         self._prepare()
         return self._compile("return {}")
 
-    def _targets(self) -> str:
+    def _targets(self, field: Callable[[int, int | None], str]) -> str:
         single = len(self.template.outputs) == 1
 
         def target(node: Any) -> str:
             if isinstance(node, Slot):
-                if node.is_operand:
-                    return "_"
-                return "v[c[1]]" if single else f"v[c[1][{node.position}]]"
+                return (
+                    "_" if node.is_operand else f"v[{field(1, None if single else node.position)}]"
+                )
             if isinstance(node, list | tuple):
                 return f"[{', '.join(map(target, node))}]"
             return "_"
 
         return f"{target(self.template.result)} = " if self.template.outputs else ""
 
-    def _compile(self, statement: str) -> Callable[[Command], Any]:
-        """Constants are passed by name, so only positions and argument names become code."""
+    def _expression(
+        self, function: Any, field: Callable[[int, int | None], str], constant: Callable[[Any], str]
+    ) -> str:
+        """The call as code. `field` gives that of a command's element, or of one inside it."""
         template = self.template
-        scope: dict[str, Any] = {"v": self.values.by_id, "op": self._function()}
 
         def text(node: Any) -> str:
             if isinstance(node, Hole) and node.is_tensor:
-                return f"v[c[{2 + node.position}]]" + (cast if template.promote else "")
+                cast = f".to({constant(template.promote)})" if template.promote else ""
+                return f"v[{field(2 + node.position, None)}]{cast}"
             if isinstance(node, Hole):
-                return f"c[{2 + template.operand_count + node.position}]"
+                return field(2 + template.operand_count + node.position, None)
             if isinstance(node, list | tuple) and any(isinstance(item, Hole) for item in node):
                 return f"[{', '.join(map(text, node))}]"
-            scope[name := f"k{len(scope)}"] = node
+            return constant(node)
+
+        arguments = [field(-1, None)] if template.seeding is not None else []
+        arguments += map(text, template.args)
+        for name, value in template.kwargs.items():
+            is_word = name.isidentifier() and not keyword.iskeyword(name)
+            arguments.append(
+                f"{name}={text(value)}" if is_word else f"**{{{name!r}: {text(value)}}}"
+            )
+        return f"{constant(function)}({', '.join(arguments)})"
+
+    def _compile(self, statement: str, function: Any = None) -> Callable[[Command], Any]:
+        """Constants are passed by name, so only positions and argument names become code."""
+        scope: dict[str, Any] = {"v": self.values.by_id}
+
+        def constant(value: Any) -> str:
+            scope[name := f"k{len(scope)}"] = value
             return name
 
-        cast = f".to({text(template.promote)})"
-        arguments = ["c[-1]"] * (template.seeding is not None)
-        arguments += map(text, template.args)
-        if template.kwargs:
-            pairs = (f"{name!r}: {text(value)}" for name, value in template.kwargs.items())
-            arguments.append(f"**{{{', '.join(pairs)}}}")
-        call = f"op({', '.join(arguments)})"
+        call = self._expression(function or self._function(), _own_field, constant)
         exec(_code(f"def run(c): {statement.format(call)}"), scope)
         return scope.pop("run")
+
+    def rehearse(self, command: Command) -> None:
+        if self._direct is None:
+            with contextlib.suppress(Exception):  # The run itself is about to say what is wrong.
+                _ = self._call
+                self._direct = function = self._function()
+                op = resolve_op(self.template.name)
+                if function is torch_private.fast_callable(op):
+                    find = self._compile("return {}", lambda *a, **k: binding_for(op, a, k))
+                    self._direct = find(command)
+
+    def statement(
+        self, command: Command, scalar: Callable[[Any], str], constant: Callable[[Any], str]
+    ) -> str:
+        """One line of code that runs `command`, without looking at it again."""
+
+        def field(index: int, inner: int | None) -> str:
+            return scalar(command[index] if inner is None else command[index][inner])
+
+        function = self._direct or self._function()
+        return self._targets(field) + self._expression(function, field, constant)
 
     def _function(self) -> Callable[..., Any]:
         template = self.template
@@ -145,6 +189,10 @@ class BoundOp(Bound):
             return draw(op, args, kwargs, generators[device].manual_seed(seed ^ offset))
 
         return seeded
+
+
+def _own_field(index: int, inner: int | None) -> str:
+    return f"c[{index}]" if inner is None else f"c[{index}][{inner}]"
 
 
 def _device(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:

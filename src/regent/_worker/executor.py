@@ -16,7 +16,7 @@ import cloudpickle
 
 from regent._base.source import is_internal
 from regent._protocol import messages
-from regent._protocol.messages import Batch, Beat, Done, Failure
+from regent._protocol.messages import Batch, Done, Failure
 from regent._rules.outputs import fresh
 from regent._rules.sharding import templates as sharded
 from regent._rules.templates import CoordinateTemplate, OpTemplate, ReduceTemplate, TransferTemplate
@@ -26,7 +26,9 @@ from regent._worker import redistribution
 from regent._worker.binding import Bound, BoundOp, Command
 from regent._worker.communication import BoundCoordinate, BoundReduce, BoundTransfer
 from regent._worker.functions import Invocation, adopt
+from regent._worker.mail import Mail
 from regent._worker.process_groups import failed_at
+from regent._worker.programs import Program
 from regent._worker.resharding import BoundReshard
 from regent._worker.sharded import BoundShardedOp
 from regent._worker.values import Values, require_memory
@@ -47,13 +49,17 @@ _BINDERS: dict[type, Callable[[Any, Values, Groups], Bound]] = {
 
 
 class Executor:
-    def __init__(self, groups: Groups, owns_process: bool) -> None:
+    """Runs the batches of one stream."""
+
+    def __init__(self, groups: Groups, owns_process: bool, main: Executor | None = None) -> None:
         self.worker = groups.worker
         self.groups = groups
-        self.values = Values()
+        self.values: Values = main.values if main else Values()
+        self._mail: Mail = main._mail if main else Mail(self.values, groups.device_type == "cuda")
         self._owns_process = owns_process
-        self._finished = 0
-        self._position = 0
+        #: The batch that it is running or 0, the command in it, and a count of steps within those.
+        self.running = self.position = self.ticks = 0
+        self.has_ended = False
         self._spoiled: tuple[int, ...] = ()
         self._failures: list[Failure] = []
         self._handlers: dict[type, Callable[[Any], Any]] = {
@@ -64,36 +70,66 @@ class Executor:
             list: self._fetch,
             messages.Call: self._call,
             messages.Adopt: lambda command: adopt(command, self.values),
+            messages.Post: lambda command: self._mail.post(command, groups.interrupts),
+            messages.Collect: lambda command: self._mail.collect(command, groups.interrupts),
+            messages.EndStream: lambda command: setattr(self, "has_ended", True),
+            messages.Extend: self._extend,
+            messages.Replay: lambda command: self.values.by_id[command.id].replay(command, self),
         }
 
-    def beat(self) -> Beat:
-        """May be called from any thread."""
-        return Beat(self.worker, (self._finished, self._position), self.groups.interrupts.waiting)
+    def for_stream(self, stream: int) -> Executor:
+        return Executor(self.groups.for_stream(stream), self._owns_process, self)
 
     def run(self, batch: Batch) -> Done:
         self.groups.enter_epoch(batch.epoch)
-        self._failures = []
+        self.running, self._failures = batch.seq, []
         done = Done(batch.seq, 1 << self.worker, self._failures, [])
         by_id, poisoned = self.values.by_id, self.values.poisoned.data  # type: ignore[attr-defined]
-        for self._position, command in enumerate(pickle.loads(batch.commands)):
+        for self.position, command in enumerate(pickle.loads(batch.commands)):
             kind = type(command)
             try:
                 if kind is int:
                     by_id.pop(command, None)
-                elif kind is not tuple:
-                    if (value := self._handlers[kind](command)) is not None:
-                        reply = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-                        done.replies.append((self.worker, self._position, reply))
-                elif poisoned:
-                    self._run_carefully(by_id[command[0]], command)
-                else:
+                elif kind is tuple and not poisoned:
                     by_id[command[0]].run(command)
+                elif (value := self.perform(command)) is not None:
+                    reply = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+                    done.replies.append((self.worker, self.position, reply))
             except BaseException as error:
-                done.failures.append(self._describe(error))
-                if kind is tuple:
-                    by_id[command[0]].stand_in(command)
-        self._finished, self._position = batch.seq, 0
+                self.recover(command, error)
+        self.running = self.position = 0
         return done
+
+    def perform(self, command: Any) -> Any:
+        """Run any command, and return its reply if it has one."""
+        if type(command) is int:
+            self.values.by_id.pop(command, None)
+        elif type(command) is not tuple:
+            return self._handlers[type(command)](command)
+        elif self.values.poisoned:
+            self._run_carefully(self.values.by_id[command[0]], command)
+        else:
+            self.values.by_id[command[0]].run(command)
+        return None
+
+    def attempt(self, command: Any, step: int) -> None:
+        try:
+            self.perform(command)
+        except BaseException as error:
+            self.recover(command, error, step)
+
+    def recover(self, command: Any, error: BaseException, step: int | None = None) -> None:
+        """Report a failure, unless it only follows from one in the same replay."""
+        failure = self._describe(error)._replace(step=step)
+        if step is None:
+            self._failures.append(failure)
+        elif not any(earlier.position == self.position for earlier in self._failures):
+            self._failures.append(failure._replace(spoiled=()))
+        if type(command) is tuple:
+            self.values.by_id[command[0]].stand_in(command)
+
+    def _extend(self, command: messages.Extend) -> None:
+        self.values.by_id.setdefault(command.id, Program()).extend(command, self.worker)
 
     def _run_carefully(self, bound: Bound, command: Command) -> None:
         """Run a template while some storage is poisoned."""
@@ -145,7 +181,7 @@ class Executor:
         if command.expected is None and (written := invocation.written):
             # If another rank failed before it wrote these, the ranks no longer agree on them.
             self._failures.append(
-                Failure(self.worker, self._position, "", [], "", None, 0.0, written, raised=False)
+                Failure(self.worker, self.position, "", [], "", None, 0.0, written, raised=False)
             )
         return reply
 
@@ -154,7 +190,7 @@ class Executor:
             (frame.f_code.co_filename, line, frame.f_code.co_name)
             for frame, line in traceback.walk_tb(error.__traceback__)
         ]
-        while len(frames) > 1 and is_internal(frames[0][0]):
+        while len(frames) > 1 and (is_internal(frames[0][0]) or frames[0][0] == "<recording>"):
             del frames[0]
         earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         pickled = None
@@ -163,7 +199,7 @@ class Executor:
         spoiled, self._spoiled = self._spoiled, ()
         return Failure(
             self.worker,
-            self._position,
+            self.position,
             summary="".join(traceback.format_exception_only(error)).strip(),
             frames=frames,
             context="".join(traceback.format_exception(earlier)) if earlier else "",
@@ -174,5 +210,8 @@ class Executor:
 
     def close(self) -> None:
         self.values.by_id.clear()
+        self.disconnect()
+
+    def disconnect(self) -> None:
         self.groups.close()
         self.groups.interrupts.close()

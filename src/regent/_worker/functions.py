@@ -12,6 +12,7 @@ import torch
 from regent._base import torch_private
 from regent._base.grid import Grid
 from regent._base.limits import check_message_size
+from regent._base.roles import role
 from regent._base.torch_private import tensor_paths
 from regent._protocol.messages import Adopt, Call, Verdict
 from regent._rules.calls import LocalMesh, Settings, Signature, resolve_function
@@ -115,7 +116,9 @@ class Invocation:
             stack.enter_context(torch.enable_grad())
             for device_type, dtype in settings.autocast:
                 stack.enter_context(torch.autocast(device_type, dtype))
-            if self._owns_process:
+            stack.callback(setattr, role, "is_worker", role.is_worker)
+            role.is_worker = True
+            if self._owns_process and not self._groups.stream:  # Other streams run beside it.
                 seed_process(seed, self._groups.device_type)
                 torch.set_default_dtype(settings.default_dtype)
                 stack.callback(torch.set_default_dtype, torch.float32)

@@ -17,11 +17,13 @@ from typing import Any, NoReturn
 import torch
 
 from regent._base.limits import HEARTBEAT_SECONDS
-from regent._protocol.messages import Launch, Started, decode, encode
+from regent._base.roles import become_worker_process
+from regent._protocol.messages import Batch, Done, Launch, Started, decode, encode
 from regent._transport.channels import Channel
 from regent._transport.groups import Groups, file_stores
 from regent._transport.interrupts import Interrupts
 from regent._worker.executor import Executor
+from regent._worker.lanes import Lanes
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -40,20 +42,25 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
         commands.send(encode(message))
 
     groups = Groups(worker, launch.device, file_stores(directory), Interrupts(), tell)
-    executor = Executor(groups, owns_process=True)
-    acknowledge = _after_the_gpu(tell) if launch.device == "cuda" else tell
+    report = _after_the_gpu(tell) if launch.device == "cuda" else tell
+    stdout, stderr = sys.stdout, sys.stderr  # A remote function may replace or close them.
+
+    def acknowledge(done: Done) -> None:
+        for stream in (stdout, stderr):
+            if not stream.closed:
+                stream.flush()
+        report(done)
+
+    become_worker_process()
+    lanes = Lanes(Executor(groups, owns_process=True), acknowledge)
     signals.send(encode(Started(worker, os.getpid(), for_signals=True)))
     tell(Started(worker, os.getpid()))
-    threading.Thread(target=_listen, args=(executor, signals, parent), daemon=True).start()
-    stdout, stderr = sys.stdout, sys.stderr  # A remote function may replace or close them.
+    threading.Thread(target=_listen, args=(lanes, signals, parent), daemon=True).start()
     with contextlib.suppress(EOFError):
         while True:
-            for done in map(executor.run, map(decode, commands.receive())):
-                for stream in (stdout, stderr):
-                    if not stream.closed:
-                        stream.flush()
-                acknowledge(done)
-                del done
+            frames = commands.receive()[::-1]
+            while frames:  # A loop variable would keep the last batch's data alive.
+                lanes.run(decode(frames.pop()))
     os._exit(1)
 
 
@@ -95,17 +102,21 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
-def _listen(executor: Executor, signals: Channel, parent: int) -> None:
+def _listen(lanes: Lanes, signals: Channel, parent: int) -> None:
+    """Other streams' batches come this way too, so that a busy main stream does not delay them."""
     poller, due = select.poll(), 0.0
     poller.register(signals.socket, select.POLLIN)
     with contextlib.suppress(EOFError):
         while os.getppid() == parent:
             if time.monotonic() >= due:
-                signals.send(encode(executor.beat()))
+                signals.send(encode(lanes.beat()))
                 due = time.monotonic() + HEARTBEAT_SECONDS
             if poller.poll(HEARTBEAT_SECONDS * 1000):
-                for frame in signals.receive():
-                    executor.groups.signal(decode(frame).token)
+                for message in map(decode, signals.receive()):
+                    if isinstance(message, Batch):
+                        lanes.submit(message)
+                    else:
+                        lanes.signal(message.token)
     os._exit(1)
 
 

@@ -91,7 +91,7 @@ def _pieces(tensor: RemoteTensor, types: Types) -> RemoteTensor:
     if tensor.is_inference() or result.is_inference():
         return result
     # One version counter, so that autograd notices a write to what it has saved.
-    return rebind(tensor.detach(), result)  # type: ignore[arg-type]
+    return rebind(tensor.detach(), result, is_temporary=True)  # type: ignore[arg-type]
 
 
 def _gradient_sharding(sharding: Sharding, types: Types) -> Sharding:

@@ -23,7 +23,8 @@ from regent._rules.sharding.templates import ReshardTemplate
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._rules.types import View
 from regent._spmd.settings import Trusted
-from regent._tensor import reads
+from regent._tensor import captures, reads
+from regent._tensor.borrows import crossings
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
@@ -59,7 +60,7 @@ def sharding_for(place: Place, shape: Any, placements: Placements) -> Sharding:
 def place_of_mesh(mesh: object) -> Place:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"expected a Mesh, got {type(mesh).__name__}")
-    return mesh._place
+    return mesh._active_place
 
 
 def map_tensors(function: Callable[[Any], Any], obj: Any, kind: type = torch.Tensor) -> Any:
@@ -128,9 +129,11 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
         is_zero = any(point[axis] for axis in sharding.partial_axes)
         holders.setdefault((is_zero, grid.index(worker, sharding.split_axes)), []).append(worker)
     place.route.check()
+    if capture := captures.current():
+        capture.see_plain(tensor)
     result = wrap(Handle(id_, spec, cell, 0))
     for turn, ((is_zero, _), workers) in enumerate(holders.items()):
-        point, route = grid.point(workers[0]), place.session.route(mask_of(workers))
+        point, route = grid.point(workers[0]), place.route.to(mask_of(workers))
         with torch_private.no_dispatch():
             piece = local_spec(spec, sharding, point).empty(CPU)
             piece.zero_() if is_zero else piece.copy_(sharding.shard(tensor.detach(), point))
@@ -271,7 +274,7 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
             before=sharding_of(tensor),
             after=target.finished(),
         )
-        route = source.session.route(source.route.mask | destination.route.mask)
+        route = source.route.to(source.route.mask | destination.route.mask)
         remember(source, key, Plan(template, destination.spread, route=route, collectives=["send"]))
     (result,) = source.plans[key].issue([tensor])
     return moved(result, target, None) if target.partial else result
@@ -293,8 +296,13 @@ class _Reshard(Trusted):
 
 def to_mesh(tensor: RemoteTensor, dest: Mesh, placements: Placements) -> torch.Tensor:
     require_global(tensor, "to_mesh with placements")
-    destination = place_of_mesh(dest)
-    return _Reshard.apply(tensor, destination, sharding_for(destination, tensor.shape, placements))  # type: ignore[no-any-return, unused-ignore]
+    check_call("to_mesh", [("tensor", tensor)], place_of(tensor))
+    destination = place_of_mesh(dest).on_stream(place_of(tensor).stream)
+    target = sharding_for(destination, tensor.shape, placements)
+    result: torch.Tensor = _Reshard.apply(tensor, destination, target)
+    if result.grad_fn is not None:
+        crossings.add(result.grad_fn)
+    return result
 
 
 # Back to the controller

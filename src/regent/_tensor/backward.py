@@ -1,0 +1,80 @@
+"""Run each step of backward on the mesh and the stream of its forward.
+
+Operators go where their operands are. Only the factories that some backward formulas call have
+to be told, and for them a mesh is active throughout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from regent._base import torch_private
+from regent._tensor import captures
+from regent._tensor.activation import Activation
+from regent._tensor.borrows import crossings
+from regent._tensor.places import Place
+from regent._tensor.tensor import RemoteTensor
+
+
+def _places(tensors: Sequence[Any]) -> list[Place]:
+    found = (t._handle.cell.state.place for t in tensors if isinstance(t, RemoteTensor))
+    return list(dict.fromkeys(found))
+
+
+def nodes_behind(roots: Sequence[Any]) -> Iterator[Any]:
+    """Every autograd node that backward from `roots` can reach."""
+    frontier = [node for root in roots if (node := getattr(root, "node", None) or root.grad_fn)]
+    seen = {None, *frontier}
+    for node in frontier:
+        yield node
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                frontier.append(earlier)
+
+
+def leaves_behind(roots: Sequence[Any]) -> list[RemoteTensor]:
+    own = [root for root in roots if isinstance(root, RemoteTensor) and root.is_leaf]
+    found = [*own, *(getattr(node, "variable", None) for node in nodes_behind(roots))]
+    return list({id(leaf): leaf for leaf in found if isinstance(leaf, RemoteTensor)}.values())
+
+
+def _follow(activation: Activation, grads: Sequence[Any]) -> None:
+    for place in _places(grads)[:1]:
+        activation.place = place
+
+
+def _make_seeds(make: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _places(roots):
+        return make(roots, seeds, *args, **kwargs)
+    made: list[Any] = []
+    for root, seed in zip(roots, seeds, strict=False):
+        places = _places([root])
+        with places[0].stream.activate() if places else contextlib.nullcontext():
+            made += make([root], [seed], *args, **kwargs)
+    return tuple(made)
+
+
+def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
+    places = _places([*roots, *seeds])
+    if not places:
+        return engine(roots, seeds, *args, **options)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(places[0].stream.activate())
+        activation = stack.enter_context(Activation(places[0], follows_stream=False))
+        if crossings or len(places) > 1:
+            follow = functools.partial(_follow, activation)
+            for node in nodes_behind(roots):
+                stack.callback(node.register_prehook(follow).remove)
+        if capture := captures.current():
+            capture.before_backward(roots, bool(options.get("accumulate_grad")))
+            capture.runs_backward += 1
+            stack.callback(lambda: setattr(capture, "runs_backward", capture.runs_backward - 1))
+        return engine(roots, seeds, *args, **options)
+
+
+def install() -> None:
+    torch_private.around_backward(_make_seeds, _run)

@@ -1,0 +1,1 @@
+"""Record a block of commands once, and replay it with one message."""

@@ -1,0 +1,345 @@
+"""A recording: a function's commands, what they need from outside, and what they leave."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._base.future import Future
+from regent._base.source import Site, call_site
+from regent._base.torch_private import tree_unflatten
+from regent._protocol.ledger import Entry
+from regent._rules.checking.operands import Partition
+from regent._rules.specs import Spec
+from regent._tensor.draws import Seed, draw_seeds
+from regent._tensor.places import State, new_id
+from regent._tensor.recording.guards import Storage, Surroundings
+from regent._tensor.recording.programs import Program, is_step, tensors_of
+from regent._tensor.recording.recorder import PendingFetch, Recorder, get_grad, set_grad
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, wrap
+
+
+def written_by(entries: Sequence[Entry]) -> set[Cell]:
+    return {
+        cells[at]
+        for _, _, effects, cells, _ in entries
+        for at in (effects.writes if effects.mutates is None else effects.mutates)
+    }
+
+
+def _overwritten_first(entries: Sequence[Entry]) -> set[Cell]:
+    """The storages whose earlier contents, and so whose earlier failures, do not matter."""
+    read: set[Cell] = set()
+    overwritten: set[Cell] = set()
+    for _, _, effects, cells, _ in entries:
+        read.update(cells[at] for at in effects.reads if cells[at] not in overwritten)
+        overwritten.update(cells[at] for at in effects.writes if cells[at] not in read)
+    return overwritten
+
+
+class _Result(NamedTuple):
+    spec: Spec
+    #: A position among the inputs' storages, then the captured ones, and then the new ones.
+    storage: int
+    #: From the input's own offset, or else from the start of the storage.
+    offset: int
+    partition: Partition
+
+
+class Routine:
+    """A `Program` with the means to make its outputs on the controller."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        entries: Sequence[Entry],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        captured: Sequence[Cell],
+        options: Any,
+    ) -> None:
+        made = recorder.made
+        cells = [*(made[id_].cell for id_ in inputs), *captured]
+        self._shared, self._captured = len(cells), list(captured)
+        self._new: list[tuple[State, int, Any]] = []
+        self._results = []
+        for id_ in outputs:
+            reference, spec, cell, offset = made[id_]
+            if cell not in cells:
+                cells.append(cell)
+                state = cell.state.place.state(cell.state.view, cell.kinds)
+                self._new.append((state, cell.nbytes, cell.origins))
+            at, handle = cells.index(cell), reference()
+            offset -= made[inputs[at]].offset if at < len(inputs) else 0
+            self._results.append(_Result(spec, at, offset, handle.partition if handle else None))
+        homes = {id_: each.cell.state.place.route for id_, each in made.items()}
+        self._program = Program(entries, inputs, outputs, homes, options)
+        written, fresh = written_by(entries), _overwritten_first(entries)
+        # What was written through a cast or a borrow is known by its root.
+        roots = {cell.root or cell for cell in written}
+        outer = list(enumerate(cells[: self._shared]))
+        writes = [at for at, cell in outer if (cell.root or cell) in roots]
+        reads = [at for at, cell in outer if cell not in fresh]
+        self._program.declare(recorder.name, reads, [*writes, *range(self._shared, len(cells))])
+
+    def run(self, inputs: Sequence[Handle], seeds: Sequence[int], site: Site) -> list[Handle]:
+        self._program.make_room()
+        cells = [*(handle.cell for handle in inputs), *self._captured]
+        for state, nbytes, origins in self._new:
+            cells.append(Cell(state, nbytes))
+            cells[-1].origins = origins
+        outputs = []
+        for spec, at, offset, partition in self._results:
+            start = inputs[at].offset if at < len(inputs) else 0
+            outputs.append(Handle(new_id(), spec, cells[at], start + offset))
+            if partition:
+                outputs[-1].partition = partition
+        self._program.run([handle.id for handle in (*inputs, *outputs)], seeds, cells, site)
+        return outputs
+
+
+class _Input(NamedTuple):
+    spec: Spec
+    storage: Storage
+    covers: bool
+    #: Its offset, if a command addresses its storage directly.
+    offset: int | None
+    #: The captured storage that it is in, if any.
+    within: Cell | None
+
+
+class _Gradient(NamedTuple):
+    #: The leaf, or the position of the argument that it is.
+    leaf: RemoteTensor | int
+    is_touched: bool
+    takes_earlier: bool
+    #: Where among the values its gradient is after a run.
+    value: int | None
+
+
+class Draft(NamedTuple):
+    """What one run of the function left, before anything is sent."""
+
+    recorder: Recorder
+    #: The stand-ins for the tensor arguments.
+    arguments: list[RemoteTensor]
+    leaves: list[Any]
+    structure: Any
+    #: The gradient that the function left on each of the recorder's leaves.
+    gradients: list[RemoteTensor | None]
+    #: For a function that is differentiated from outside: see `differentiation`.
+    backward: Any
+
+
+class Recording:
+    """A run has a list of values: the inputs, the captured tensors, and then the outputs."""
+
+    def __init__(self, draft: Draft, generators: Sequence[Any], options: Any) -> None:
+        recorder, backward = draft.recorder, draft.backward
+        leaves = list(recorder.leaves.values())
+        inputs = [t._handle for t in draft.arguments] + [
+            leaf.proxy for leaf in leaves if leaf.proxy
+        ]
+        entries = recorder.entries[: backward.start] if backward else recorder.entries
+        written = written_by(entries)
+        written |= {
+            cell for cell in recorder.outer for w in written if w.root is (cell.root or cell)
+        }
+        self._around = Surroundings(recorder, written)
+        self._captured_roots = {cell.root or cell for cell in self._around.cells}
+        self._generators = generators
+        addressed = {
+            cells[0]
+            for _, _, effects, cells, _ in recorder.entries
+            if cells and effects.name in ("aten.as_strided.default", "allocate", "resize_")
+        }
+        self._inputs = [
+            _Input(
+                handle.spec,
+                Storage.of(handle.cell, recorder, handle.cell in written),
+                handle.covers_storage,
+                handle.offset if handle.cell in addressed else None,
+                self._within(handle.cell),
+            )
+            for handle in inputs
+        ]
+        known = [*(handle.id for handle in inputs), *recorder.captured]
+        positions = {id_: at for at, id_ in enumerate(known)}
+
+        def position(id_: int) -> int:
+            return positions.setdefault(id_, len(positions))
+
+        def value(tensor: RemoteTensor) -> int:
+            return position(tensor._handle.id)
+
+        self._structure = draft.structure
+        self._fetches = [(f.fetch, [*map(value, f.copies)], f.callbacks) for f in recorder.fetches]
+        self._leaves = [
+            _Value(value(leaf))
+            if isinstance(leaf, RemoteTensor)
+            else _Fetch(recorder.fetches.index(leaf))
+            if isinstance(leaf, PendingFetch) and leaf in recorder.fetches
+            else leaf
+            for leaf in draft.leaves
+        ]
+        arguments = {id(tensor): at for at, tensor in enumerate(draft.arguments)}
+        self._gradients = [
+            _Gradient(
+                arguments.get(id(leaf.tensor), leaf.tensor),
+                leaf.is_touched,
+                leaf.proxy is not None,
+                None if grad is None else value(grad),
+            )
+            for leaf, grad in zip(leaves, draft.gradients, strict=True)
+        ]
+        self.backward = backward and backward.bind(recorder, position, self._around.cells, options)
+        outputs = list(positions)[len(known) :]
+        ids = [handle.id for handle in inputs]
+        self._routine = Routine(recorder, entries, ids, outputs, self._around.cells, options)
+
+    def _within(self, cell: Cell) -> Cell | None:
+        root = cell.root or cell
+        return root if root in self._captured_roots else None
+
+    def admit(self, arguments: Sequence[RemoteTensor]) -> tuple[list[Any], list[Handle]] | None:
+        """The inputs and the captured tensors, if this recording is right for them as they are."""
+        inputs = list(arguments)
+        for leaf, is_touched, takes_earlier, _ in self._gradients:
+            if is_touched:
+                earlier = get_grad(arguments[leaf] if isinstance(leaf, int) else leaf)
+                if isinstance(earlier, RemoteTensor) != takes_earlier:
+                    return None
+                inputs += [earlier] * takes_earlier
+            if not isinstance(leaf, int) and not (leaf.requires_grad or is_touched):
+                return None
+        for tensor, (spec, storage, covers, offset, within) in zip(
+            inputs, self._inputs, strict=True
+        ):
+            handle = tensor._handle
+            if (
+                handle.spec is not spec
+                or handle.covers_storage != covers
+                or offset not in (None, handle.offset)
+                or self._within(handle.cell) is not within
+                or not storage.admits(handle)
+            ):
+                return None
+        captured = self._around.hold()
+        return None if captured is None else (inputs, captured)
+
+    def run(self, inputs: Sequence[RemoteTensor], captured: list[Handle], seeds: Any = None) -> Any:
+        if seeds is None:
+            seeds = [seed for generator, n in self._generators for seed in draw_seeds(generator, n)]
+        handles = [tensor._handle for tensor in inputs]
+        values = [*handles, *captured, *self._routine.run(handles, seeds, call_site())]
+        self._around.apply(captured)
+        for tensor, described in zip(inputs, self._inputs, strict=True):
+            described.storage.apply(tensor._handle)
+            if described.storage.is_written and not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+        wrappers: dict[int, Any] = dict(enumerate(inputs))
+
+        def tensor_at(at: int) -> RemoteTensor:
+            if at not in wrappers:
+                cell = values[at].cell
+                aliases = (t for t in wrappers.values() if t._handle.cell is cell)
+                wrappers[at] = wrap(values[at], next(aliases, None) if cell.handles > 1 else None)
+            return wrappers[at]  # type: ignore[no-any-return, unused-ignore]
+
+        if self.backward:
+            wrappers |= self.backward.attach(inputs, values, seeds, tensor_at)
+        if self._gradients:
+            self._deliver(
+                inputs,
+                [g.value if g.value is None else tensor_at(g.value) for g in self._gradients],
+            )
+        futures = [_start(fetch, map(tensor_at, at), calls) for fetch, at, calls in self._fetches]
+        leaves = [
+            tensor_at(leaf.position)
+            if type(leaf) is _Value
+            else futures[leaf.position]
+            if type(leaf) is _Fetch
+            else leaf
+            for leaf in self._leaves
+        ]
+        return tree_unflatten(leaves, self._structure), leaves, futures
+
+    def _deliver(self, arguments: Sequence[RemoteTensor], grads: Sequence[Any]) -> None:
+        sums: dict[Any, tuple[list[Any], list[Any]]] = {}
+        onward: tuple[list[Any], list[Any]] = ([], [])
+        for (leaf, is_touched, _, _), grad in zip(self._gradients, grads, strict=True):
+            tensor = arguments[leaf] if isinstance(leaf, int) else leaf
+            if grad is None and not is_touched:
+                continue
+            if not tensor.is_leaf:
+                pair, first = onward, tensor
+            elif is_touched or (first := get_grad(tensor)) is None:
+                set_grad(tensor, grad)
+                continue
+            else:
+                pair = sums.setdefault(
+                    (grad._handle.cell.state.place, grad._handle.cell.state.view), ([], [])
+                )
+            if grad is not None:
+                pair[0].append(first)
+                pair[1].append(grad)
+        for (place, _), (totals, terms) in sums.items():
+            with torch.no_grad(), place.stream.activate():
+                torch._foreach_add_(totals, terms)
+        if onward[0]:
+            torch.autograd.backward(*onward)
+
+
+class _Value(NamedTuple):
+    position: int
+
+
+class _Fetch(NamedTuple):
+    position: int
+
+
+def _start(fetch: Any, tensors: Any, callbacks: Sequence[Any]) -> Future[Any]:
+    future: Future[Any] = fetch(list(tensors))
+    for callback in callbacks:
+        future.add_callback(callback)
+    return future
+
+
+def first_difference(old: Sequence[Any], new: Sequence[Any]) -> int | None:
+    pairs = zip(old, new, strict=False)
+    at = next((at for at, (a, b) in enumerate(pairs) if a[0] != b[0]), min(len(old), len(new)))
+    return at if at < max(len(old), len(new)) else None
+
+
+def outline(draft: Draft) -> list[tuple[Any, str, Site]]:
+    """What a run did, in a form that two runs can be compared by: each step, its name and line."""
+    recorder = draft.recorder
+    numbers: dict[int, Any] = {
+        t._handle.id: ("argument", at) for at, t in enumerate(draft.arguments)
+    }
+
+    def named(ids: Sequence[int]) -> list[Any]:
+        return [
+            numbers.setdefault(i, ("own", len(numbers))) if i in recorder.made else i for i in ids
+        ]
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, RemoteTensor):
+            return named([value._handle.id])
+        if isinstance(value, torch.Tensor):
+            return value.shape, value.tolist()
+        return repr(value) if isinstance(value, int | float | complex | str) else type(value)
+
+    steps = []
+    for entry in filter(is_step, recorder.entries):
+        route, command, effects, _, site = entry
+        if type(command) is tuple:
+            scalars = command[2 + effects.operands :]
+            details = [effects.digest, *(repr(s) for s in scalars if type(s) is not Seed)]
+        else:
+            details = [type(command), getattr(command, "payload", None)]
+        steps.append(((route, details, *map(named, tensors_of(entry))), effects.name, site))
+    result = [shown(value) for value in (*draft.leaves, *draft.gradients)]
+    return [*steps, ((result, draft.structure), "returning its result", None)]

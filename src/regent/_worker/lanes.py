@@ -1,0 +1,107 @@
+"""A worker's streams. Each has a thread, an executor and communicators of its own.
+
+A command waits only for what came before it in the script: on its own stream, on another that
+posted to it, or on peers that got the same commands in the same order. So the earliest
+unfinished command can always run, and nothing deadlocks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from regent._protocol.messages import Batch, Beat, Done
+from regent._worker.executor import Executor
+
+
+class Lanes:
+    """The main stream runs on the caller's thread, through `run`. The others through `submit`."""
+
+    def __init__(self, main: Executor, acknowledge: Callable[[Done], None]) -> None:
+        self.main = main
+        self._acknowledge = acknowledge
+        self._others: dict[int, tuple[Executor, queue.SimpleQueue[Batch | None]]] = {}
+        self._lock = threading.Lock()
+        #: The last batch that each stream has finished, and those that it has yet to.
+        self._finished: dict[int, int] = {}
+        self._owed: set[int] = set()
+        self._threads: list[threading.Thread] = []
+
+    def run(self, batch: Batch, executor: Executor | None = None) -> None:
+        executor = executor or self.main
+        if batch.after:
+            self._take_turn(batch, executor)
+        done = executor.run(batch)
+        self._finished[batch.stream] = batch.seq
+        self._owed.discard(batch.seq)
+        if self._threads:
+            executor.groups.interrupts.notify()
+        self._acknowledge(done)
+
+    def _take_turn(self, batch: Batch, executor: Executor) -> None:
+        """NCCL needs every rank to launch its collectives in one order, whatever their streams."""
+        earlier = [(s, seq) for s, seq, workers in batch.after if workers >> executor.worker & 1]
+        executor.groups.interrupts.wait(
+            (), lambda: all(self._finished.get(stream, 0) >= seq for stream, seq in earlier)
+        )
+
+    def submit(self, batch: Batch) -> None:
+        with self._lock:
+            if batch.stream not in self._others:
+                self._others[batch.stream] = (
+                    self.main.for_stream(batch.stream),
+                    queue.SimpleQueue(),
+                )
+                name = f"regent-stream-{batch.stream}"
+                thread = threading.Thread(target=self._serve, args=[batch.stream], name=name)
+                thread.daemon = True
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+                thread.start()
+            self._owed.add(batch.seq)
+            self._others[batch.stream][1].put(batch)
+
+    def _serve(self, stream: int) -> None:
+        executor, batches = self._others[stream]
+        on_gpu: Any = contextlib.nullcontext()
+        if executor.groups.device_type == "cuda":
+            on_gpu = torch.cuda.stream(torch.cuda.Stream())
+        with on_gpu:
+            while (batch := batches.get()) and not executor.groups.interrupts.is_raised(()):
+                self.run(batch, executor)
+                del batch
+                with self._lock:
+                    if executor.has_ended and batches.empty():
+                        del self._others[stream]
+                        break
+        executor.disconnect()
+
+    def _executors(self) -> list[Executor]:
+        return [self.main, *(executor for executor, _ in list(self._others.values()))]
+
+    def signal(self, token: Hashable) -> None:
+        for executor in self._executors():
+            executor.groups.signal(token)
+
+    def beat(self) -> Beat:
+        """The progress of the stream that is furthest behind. May be called from any thread."""
+        executors = self._executors()
+        busy = [executor for executor in executors if executor.running]
+        if not busy:
+            owed = list(self._owed)
+            finished = min(owed) - 1 if owed else max(list(self._finished.values()), default=0)
+            return Beat(self.main.worker, (finished, 0, 0), False)
+        oldest = min(busy, key=lambda executor: executor.running)
+        progress = (oldest.running - 1, oldest.position, sum(e.ticks for e in executors))
+        return Beat(self.main.worker, progress, all(e.groups.interrupts.waiting for e in busy))
+
+    def close(self) -> None:
+        for _, batches in list(self._others.values()):
+            batches.put(None)
+        for thread in self._threads:
+            thread.join(timeout=0.5)
+        self.main.close()

@@ -1,0 +1,147 @@
+"""Replay recordings.
+
+The first run goes command by command, which checks each operator against its prediction. After
+that the recording is one generated function with a line for each step::
+
+    v[17] = f3(v[12], v[15])
+    del v[12]
+
+Its temporaries live in the worker's table under the ids that they were recorded with. So after
+a failure the remaining steps can be finished one by one, with placeholders, as peers expect.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from regent._protocol.messages import Bind, Call, Export, Extend, Replay, SeedSlot
+from regent._worker.binding import BoundOp
+from regent._worker.values import Values
+
+#: A long replay tells the watchdog that it is moving after this many steps.
+_STEPS_PER_TICK = 256
+#: The compiler's memory and time grow faster than a function does.
+_STEPS_PER_FUNCTION = 2048
+
+
+class Runner(Protocol):
+    worker: int
+    values: Values
+    ticks: int
+
+    def attempt(self, command: Any, step: int) -> None:
+        """Run a command. If it fails, report that and leave placeholders."""
+
+    def recover(self, command: Any, error: BaseException, step: int) -> None: ...
+
+    def perform(self, command: Any) -> Any: ...
+
+
+class Program:
+    """One worker's share of one stream's part of a recording."""
+
+    def __init__(self) -> None:
+        #: Each command, with its number among the steps of all workers.
+        self.steps: list[tuple[int, Any]] = []
+        self._count = 0
+        self._options: Any = None
+        self._functions: list[tuple[Callable[..., None], list[int]]] | None = None
+
+    def extend(self, command: Extend, worker: int) -> None:
+        self._options = command.options
+        for workers, step in pickle.loads(command.steps):
+            if workers >> worker & 1:
+                self.steps.append((self._count, step))
+            self._count += 1
+
+    def replay(self, replay: Replay, runner: Runner) -> None:
+        if self._functions is None or runner.values.poisoned:
+            self._one_by_one(replay, runner, 0)
+            if self._functions is None and not runner.values.poisoned:
+                self._functions = self._generate(runner)
+            return
+        for function, positions in self._functions:
+            try:
+                function(replay.ids, replay.seeds, replay)
+            except BaseException as error:
+                traceback: Any = error.__traceback__
+                at = positions[traceback.tb_next.tb_lineno - 2]
+                number, command = self.steps[at]
+                runner.recover(resolved(command, replay), error, number)
+                return self._one_by_one(replay, runner, at + 1)
+
+    def _one_by_one(self, replay: Replay, runner: Runner, start: int) -> None:
+        by_id = runner.values.by_id
+        for number, command in self.steps[start:]:
+            runner.ticks += 1
+            if type(command) is Bind:
+                by_id[command.id] = by_id[replay.ids[command.slot]]
+            elif type(command) is Export:
+                by_id[replay.ids[command.slot]] = by_id[command.id]
+            else:
+                command = resolved(command, replay)
+                if (
+                    type(command) is tuple
+                    and self._functions is None
+                    and not runner.values.poisoned
+                ):
+                    by_id[command[0]].rehearse(command)
+                runner.attempt(command, number)
+
+    def _generate(self, runner: Runner) -> list[tuple[Callable[..., None], list[int]]]:
+        """Functions that run the steps in turn, each with the step of every line."""
+        scope: dict[str, Any] = {"v": runner.values.by_id, "runner": runner, "resolved": resolved}
+
+        def constant(value: Any) -> str:
+            if value is None or type(value) in (bool, int):
+                return repr(value)
+            scope[name := f"k{len(scope)}"] = value
+            return name
+
+        lines = [
+            (at, _line(step, runner.values, constant)) for at, (_, step) in enumerate(self.steps)
+        ]
+        functions = []
+        for start in range(0, len(lines), _STEPS_PER_FUNCTION):
+            part = lines[start : start + _STEPS_PER_FUNCTION]
+            ticks = ("" if index % _STEPS_PER_TICK else "; runner.ticks += 1" for index, _ in part)
+            body = "".join(f"\n {line}{tick}" for (_, line), tick in zip(part, ticks, strict=True))
+            exec(compile(f"def run(ids, seeds, replay):{body}", "<recording>", "exec"), scope)
+            functions.append((scope.pop("run"), [at for at, _ in part]))
+        return functions
+
+
+def _line(command: Any, values: Values, constant: Callable[[Any], str]) -> str:
+    """Values are passed by name, so nothing but ids and argument names becomes code."""
+    if type(command) is int:
+        return f"del v[{command}]"
+    if type(command) is Bind:
+        return f"v[{command.id}] = v[ids[{command.slot}]]"
+    if type(command) is Export:
+        return f"v[ids[{command.slot}]] = v[{command.id}]"
+    if type(command) is not tuple:
+        return f"runner.perform(resolved({constant(command)}, replay))"
+    bound = values.by_id[command[0]]
+    if isinstance(bound, BoundOp) and bound.is_proven:
+
+        def scalar(value: Any) -> str:
+            return f"seeds[{value.slot}]" if type(value) is SeedSlot else constant(value)
+
+        return bound.statement(command, scalar, constant)
+    if type(command[-1]) is SeedSlot:
+        return f"{constant(bound)}.run(resolved({constant(command)}, replay))"
+    return f"{constant(bound)}.run({constant(command)})"
+
+
+def resolved(command: Any, replay: Replay) -> Any:
+    """`command` with this replay's seed. A call also gets an identity of its own."""
+    if type(command) is tuple and type(command[-1]) is SeedSlot:
+        return (*command[:-1], replay.seeds[command[-1].slot])
+    if type(command) is not Call:
+        return command
+    settings = command.settings
+    if type(settings.seed) is SeedSlot:
+        settings = settings._replace(seed=replay.seeds[settings.seed.slot])
+    return command._replace(id=(command.id, replay.number), settings=settings)

@@ -1,0 +1,54 @@
+"""Find the function of PyTorch's own Python API that makes a given operator call.
+
+An operator object parses its arguments by its schema, which costs as much as a small kernel.
+``torch.add`` has its parser compiled in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._base.torch_private import Op
+from regent._rules.writes import schema_of
+
+
+class _Dispatched(Exception):
+    """Stops a trial before its kernel runs."""
+
+
+class _Probe(torch_private.DispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _Dispatched(op, schema_of(op).named(args, kwargs or {}))
+
+
+def _dispatched(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The first operator that the call reaches, with its arguments."""
+
+    def identity(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [identity(item) for item in value]
+        return id(value) if isinstance(value, torch.Tensor) else (type(value), repr(value))
+
+    try:
+        with _Probe():
+            function(*args, **kwargs)
+    except _Dispatched as seen:
+        op, named = seen.args
+        return op, {name: identity(value) for name, value in named.items()}
+    except Exception:
+        pass
+    return None
+
+
+def binding_for(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+    """A function that is seen to turn these arguments into this very call, or else `op` itself."""
+    own = torch_private.fast_callable(op)
+    if op.namespace == "aten" and (expected := _dispatched(own, args, kwargs)):
+        for candidate in torch_private.bindings_named(op.overloadpacket.__name__):
+            if _dispatched(candidate, args, kwargs) == expected:
+                return candidate
+    return own
