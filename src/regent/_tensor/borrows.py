@@ -181,7 +181,8 @@ class Borrow:
         with state.place.stream.activate():
             check_call("borrow", [("tensor", tensor)], state.place, written=[0] * mutable)
         _settle_types(tensor)
-        self._owner, self._mutable, self._site = tensor.detach(), mutable, full_site()
+        self._owner: Any = tensor.detach()
+        self._mutable, self._site = mutable, full_site()
         self._capture, self._cells = capture, _sharing(handle.cell)
         self._alias = _follower(
             handle, state.place.on_stream(stream), None if mutable else Access.SHARED

@@ -138,6 +138,8 @@ class Request:
             self._meshes.append(item._place)
             return item._place.grid
         if isinstance(item, OpaqueRef):
+            if not isinstance(item._ticket, RemoteTensor):
+                raise TypeError("an OpaqueRef has to come from a remote function")
             self._tickets.add(id(item._ticket))
         if not isinstance(item, torch.Tensor | ProcessGroup):
             return None

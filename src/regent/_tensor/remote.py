@@ -112,7 +112,8 @@ def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
 
 def _call_cached(request: Request) -> Any:
     """The first call is the trial, and the real thing too, so no side effect happens twice."""
-    place, tensors = request.place, request.tensors
+    place = request.place
+    tensors: list[Any] = request.tensors
     request.check(differentiable=False)
     key = (
         hashlib.blake2b(request.payload).digest(),
@@ -121,10 +122,7 @@ def _call_cached(request: Request) -> Any:
         tuple((group._place.grid, group._axes) for group in request.groups),
         request.ambient,
         # What a function returns may depend on the state of the objects that it is given.
-        tuple(
-            getattr(tensors[at], "_handle", None) and tensors[at]._handle.id
-            for at in request.residents
-        ),  # type: ignore[attr-defined]
+        tuple(tensors[at]._handle.id for at in request.residents),
     )
     if (signature := place.plans.get(key)) is not None:
         return request.send(signature, signature.skeleton, place.varying)

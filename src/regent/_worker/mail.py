@@ -57,10 +57,10 @@ class Mail:
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a storage of its own, so that it can be dropped with just its views."""
-    storage = tensor.untyped_storage()
-    own = storage[:] if storage.nbytes() and not tensor.is_meta else storage.new()
     if tensor.is_meta:
         return torch.empty_like(tensor)
+    storage: Any = tensor.untyped_storage()
+    own = storage[:] if storage.nbytes() else storage.new()
     vars(own).update(vars(storage))
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     alias.set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -131,7 +131,10 @@ class Compiled:
             recording = Recording(draft, generators, self._options)
             if earlier is not None:
                 self._cache[key].remove(earlier)
-            inputs = [*tensors, *(leaf.earlier for leaf in recorder.leaves.values() if leaf.proxy)]
+            inputs: list[Any] = [
+                *tensors,
+                *(leaf.earlier for leaf in recorder.leaves.values() if leaf.proxy),
+            ]
             captured = [handle for handle, _ in recorder.captured.values()]
             seeds = sorted(recorder.seeds.values(), key=lambda seed: seed.slot)
             result, values, futures = recording.run(inputs, captured, [int(seed) for seed in seeds])

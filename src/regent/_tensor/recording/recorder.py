@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 import sys
 import weakref
@@ -28,8 +29,9 @@ from regent._tensor.draws import Seed, draw_seeds
 from regent._tensor.places import new_id
 from regent._tensor.tensor import Handle, RemoteTensor, wrap
 
-get_grad: Callable[[Any], Any] = torch.Tensor.grad.__get__  # type: ignore[attr-defined]
-set_grad: Callable[[Any, Any], None] = torch.Tensor.grad.__set__  # type: ignore[attr-defined]
+_GRAD: Any = torch.Tensor.grad
+get_grad: Callable[[Any], Any] = _GRAD.__get__
+set_grad: Callable[[Any, Any], None] = _GRAD.__set__
 
 
 @dataclass(eq=False)
@@ -223,8 +225,7 @@ class Recorder(Capture):
 
 
 def _python_random_state() -> Any:
-    _, keys, *rest = numpy.random.get_state()
-    return random.getstate(), keys.tobytes(), rest  # type: ignore[union-attr, unused-ignore]
+    return random.getstate(), pickle.dumps(numpy.random.get_state())
 
 
 class _PlainWatch(torch_private.DispatchMode):
