@@ -47,7 +47,16 @@ def _torchrun_launcher():
     return ["env", "OMP_NUM_THREADS=1", *torchrun, *addresses]
 
 
+def _spmd_types_launcher():
+    found = [PEERS_PYTHON, "-c", "import importlib.metadata as m; m.version('spmd_types')"]
+    if not PEERS_PYTHON.exists() or subprocess.run(found, capture_output=True).returncode:
+        raise Unavailable("it is not installed; run `make peers`")
+    return [PEERS_PYTHON]
+
+
 def _launcher(name, scratch):
+    if name.startswith("spmd_types"):
+        return _spmd_types_launcher()
     if name == "monarch":
         return _monarch_launcher(scratch)
     return _torchrun_launcher() if name in ("torchrun", "dtensor") else [sys.executable]

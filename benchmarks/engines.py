@@ -5,6 +5,7 @@ Regent's has no Monarch.
 """
 
 import contextlib
+import importlib
 import os
 
 import torch
@@ -35,6 +36,9 @@ class Plain:
 
     def average_gradients(self, model):
         pass
+
+    def compile(self, function):
+        return function
 
     def next_request(self, stream):
         """A line of `stream`, which is empty at the end."""
@@ -80,6 +84,67 @@ class PerRank(Regent):
         return super().ones(*shape) + 0 * self.mesh.rank("dp")
 
 
+class Declared(PerRank):
+    """Regent with per-rank tensors of a declared type. They are P, which has the most rules."""
+
+    def ones(self, *shape):
+        spmd = self.regent.spmd
+        return spmd.reinterpret(super().ones(*shape), "dp", src=spmd.V, dst=spmd.P)
+
+
+class Undeclared(Regent):
+    """Regent with per-rank tensors that nothing is declared about."""
+
+    def ones(self, *shape):
+        return self.regent.remote(torch.clone)(super().ones(*shape))
+
+
+class Replayed(Regent):
+    def compile(self, function):
+        return self.regent.compile(function)
+
+
+class Checked(Plain):
+    """Plain tensors under the checker, on rank 0 of a fake process group of 2 by 2."""
+
+    library, is_local = "regent.spmd", True
+
+    def __init__(self, stack):
+        from torch.distributed.device_mesh import init_device_mesh
+
+        super().__init__(stack)
+        self.spmd = importlib.import_module(self.library)
+        self.checker = importlib.import_module(f"{self.library}.checker")
+        torch.distributed.init_process_group("fake", rank=0, world_size=4)
+        stack.callback(torch.distributed.destroy_process_group)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        stack.enter_context(self.spmd.set_current_mesh(mesh))
+
+    def active(self):
+        return self.checker.typecheck(local=self.is_local)
+
+    def ones(self, *shape):
+        types = {"dp": self.spmd.S(0), "tp": self.spmd.S(1)}
+        return self.spmd.assert_type(torch.ones(shape), types)
+
+    def fetch(self, tensor):
+        assert set(self.spmd.get_local_type(tensor).values()) == {self.spmd.V}
+        assert self.is_local or self.spmd.get_partition_spec(tensor)
+        return tensor
+
+
+class CheckedGlobally(Checked):
+    is_local = False
+
+
+class SpmdTypes(Checked):
+    library = "spmd_types"
+
+
+class SpmdTypesGlobally(SpmdTypes):
+    is_local = False
+
+
 class Global(PerRank):
     """Regent with global tensors, of which each rank holds what it does in `PerRank`."""
 
@@ -122,6 +187,11 @@ class Monarch(Plain):
         mesh = this_host().spawn_procs(per_host={"gpus": WORKERS})
         stack.callback(lambda: mesh.stop().get(timeout=20))
         self.active, self.fetch = mesh.activate, monarch.inspect
+
+    def compile(self, function):
+        from monarch.common._coalescing import compile
+
+        return compile(function)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -246,7 +316,14 @@ ENGINES = {
     "plain": Plain,
     "regent": Regent,
     "per-rank": PerRank,
+    "declared": Declared,
+    "undeclared": Undeclared,
+    "replayed": Replayed,
     "global": Global,
+    "checked": Checked,
+    "checked-global": CheckedGlobally,
+    "spmd_types": SpmdTypes,
+    "spmd_types-global": SpmdTypesGlobally,
     "regent-3d": RegentCube,
     "torchrun": Torchrun,
     "dtensor": DTensor,

@@ -55,12 +55,49 @@ def global_view(field, rounds, scale):
         target("global, over per-rank", _wall_ratio(results, "global", "per-rank"), "<=", 1.1)
 
 
+def types(field, rounds, scale):
+    counts = _scaled(scale, undeclared=20_000, declared=20_000)
+    for workload, spelling in ("add_operator", "a + b"), ("add_function", "torch.add(a, b)"):
+        print(f"a = {spelling} on remote tensors, per operator")
+        results = field.race(workload, counts, rounds)
+        report.times(results)
+        relative = _wall_ratio(results, "declared", "undeclared")
+        target("declared, over undeclared", relative, "<=", 1.05)
+    for mode, suffix, peers, least in ("local", "", 2_000, 5), ("global", "-global", 200, 40):
+        print(f"a = a + b on plain tensors sharded over two axes, checked in {mode} mode")
+        ours, theirs = f"checked{suffix}", f"spmd_types{suffix}"
+        counts = _scaled(scale, plain=50_000, **{ours: 10_000, theirs: peers})
+        results = field.race("add_operator", counts, rounds)
+        report.times(results)
+        target("spmd_types, over Regent", _wall_ratio(results, theirs, ours), ">=", least)
+
+
+def replay(field, rounds, scale):
+    print("a = a + b on 8x8, replayed 1,000 at a time, per operator, including the final fetch")
+    counts = _scaled(scale, plain=100, replayed=100, monarch=1)
+    results = field.race("add_replayed", counts, rounds, length=1_000)
+    report.times(results)
+    target("end to end, over plain", _wall_ratio(results, "replayed", "plain"), "<=", 1.5)
+
+    print("\nThe controller's CPU for one replay, by the length of the recording")
+    counts = _scaled(scale, replayed=100)
+    results = {
+        f"{length:,}": field.race("replay_call", counts, rounds, length=length)["replayed"]
+        for length in (100, 1_000, 10_000)
+    }
+    report.times(results)
+    target(
+        "10,000 operators, over 100", ratio(results, ("10,000", "cpu"), ("100", "cpu")), "<=", 1.1
+    )
+
+
 def mlp(field, rounds, scale):
     print("A tensor-parallel MLP 64-256-64, batch 32, per SGD step; torchrun is hand-written gloo")
-    counts = _scaled(scale, torchrun=150, dtensor=150, regent=150)
+    counts = _scaled(scale, torchrun=300, dtensor=300, regent=300, replayed=300)
     results = field.race("mlp_step", counts, rounds, loss_tolerance=SAME_LOSS)
     report.times(results)
     target("Regent, over DTensor", _wall_ratio(results, "regent", "dtensor"), "<=", 1)
+    target("replayed, over hand-written", _wall_ratio(results, "replayed", "torchrun"), "<=", 1)
 
 
 def gpt2(field, rounds, scale):
@@ -143,6 +180,8 @@ SECTIONS = {
     "op": op,
     "fetch": fetch,
     "global": global_view,
+    "types": types,
+    "replay": replay,
     "mlp": mlp,
     "gpt2": gpt2,
     "miss": miss,

@@ -47,6 +47,50 @@ def add_function(engine, count):
     return _additions(engine, count, loop)
 
 
+@functools.cache
+def _chain(engine, length):
+    def chain(a, b):
+        for _ in range(length):
+            a = a + b
+        return a
+
+    compiled = engine.compile(chain)
+    with engine.active():
+        a, b = engine.ones(8, 8), engine.ones(8, 8)
+        for _ in range(4):  # To record it, verify it, and have the workers check their first run.
+            a = compiled(a, b)
+        engine.fetch(a)
+    return compiled
+
+
+def add_replayed(engine, count, length):
+    """`count` calls of a function of `length` additions. The figures are per addition."""
+    chain = _chain(engine, length)
+
+    def loop(a, b):
+        for _ in range(count):
+            a = chain(a, b)
+        return a
+
+    return _additions(engine, count * length, loop)
+
+
+def replay_call(engine, count, length):
+    """What the controller spends on issuing one replay."""
+    chain, a, b = _chain(engine, length), engine.ones(8, 8), engine.ones(8, 8)
+    engine.fetch(a)
+
+    def work():
+        result = a
+        for _ in range(count):
+            result = chain(result, b)
+        return result
+
+    figures, result = _timed(work, count)
+    assert engine.fetch(result).tolist() == [[count * length + 1] * 8] * 8
+    return figures
+
+
 def fetch(engine, count):
     a = engine.ones(8, 8)
     with engine.active():
@@ -56,18 +100,23 @@ def fetch(engine, count):
     return figures
 
 
-def _steps(optimizer, loss_of, batches):
-    for batch in batches:
+def _steps(engine, optimizer, loss_of, batches):
+    @engine.compile
+    def forward_and_backward(batch):
         loss = loss_of(batch)
-        optimizer.zero_grad()
         loss.backward()
+        return loss.detach()
+
+    for batch in batches:
+        optimizer.zero_grad()
+        loss = forward_and_backward(batch)
         optimizer.step()
-        yield loss.detach()
+        yield loss
 
 
 def _warm(steps):
-    """Take the first two steps, in which engines make their plans and buckets."""
-    next(steps), next(steps)
+    """Take the first steps, in which engines make their plans, buckets and recordings."""
+    next(steps), next(steps), next(steps)
     return steps
 
 
@@ -92,7 +141,9 @@ def _mlp_steps(engine):
     model, replicate = engine.tensor_parallel(mlp)
     batches = itertools.cycle([(replicate(x), replicate(y)) for x, y in data])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    return _warm(_steps(optimizer, lambda xy: (model(xy[0]) - xy[1]).square().mean(), batches))
+    return _warm(
+        _steps(engine, optimizer, lambda xy: (model(xy[0]) - xy[1]).square().mean(), batches)
+    )
 
 
 def mlp_step(engine, count):
@@ -114,7 +165,7 @@ def _gpt2_steps(engine, length, fully_shard, dropout):
     model = engine.data_parallel(gpt2, gpt2.transformer.h, fully_shard)
     batches = map(engine.split_rows, itertools.cycle(data))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    return _warm(_steps(optimizer, lambda batch: model(batch, labels=batch).loss, batches))
+    return _warm(_steps(engine, optimizer, lambda batch: model(batch, labels=batch).loss, batches))
 
 
 def gpt2_step(engine, count, length, fully_shard, dropout):

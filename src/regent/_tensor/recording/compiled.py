@@ -54,6 +54,7 @@ class Compiled:
         self._function, self._verify, self._options = function, verify, options
         self._cache: OrderedDict[Any, list[_Entry]] = OrderedDict()
         self._misses_in_a_row = 0
+        self._drew_in_python = False
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -125,6 +126,7 @@ class Compiled:
                     draft = self._draft(recorder, leaves, structure, tensors)
             finally:
                 recorder.restore_gradients()
+            self._check_python_draws(recorder)
             generators, steps = recorder.number_seeds(), outline(draft)
             if earlier is not None and not recorder.is_provisional:
                 self._compare(earlier, steps, key)
@@ -193,6 +195,16 @@ class Compiled:
         )
         require_borrows_ended(recorder)
         return Draft(recorder, arguments, results, shape, gradients, backward)
+
+    def _check_python_draws(self, recorder: Recorder) -> None:
+        """Once may have been an import or another thread, so that run is only not kept."""
+        again, self._drew_in_python = self._drew_in_python, recorder.drew_in_python
+        recorder.is_provisional |= recorder.drew_in_python
+        if recorder.drew_in_python and again:
+            raise RuntimeError(
+                f"{recorder.name} draws from Python's or NumPy's generator, and a replay would "
+                "not. Draw with torch on the mesh, or outside and pass the result as an argument."
+            )
 
     def _compare(self, earlier: _Entry, steps: list[tuple[Any, str, Site]], key: Any) -> None:
         old = earlier.unverified or []

@@ -84,7 +84,7 @@ class Recorder(Capture):
         #: For each generator: its state at the start, and the distinct seeds drawn from it.
         self.draws: dict[int, tuple[torch.Generator, torch.Tensor, list[int]]] = {}
         self.seeds: dict[int, Seed] = {}
-        self.ran_backward = False
+        self.ran_backward = self.drew_in_python = False
         self._own_storages: dict[int, torch.Tensor] = {}
         self._first_node = torch_private.next_node_number()
         self._note_generator(torch.default_generator)
@@ -100,11 +100,7 @@ class Recorder(Capture):
             stack.enter_context(_gradients_watched())
             stack.callback(register_module_forward_pre_hook(self._note_module).remove)
             yield
-        if chance != _python_random_state():
-            raise RuntimeError(
-                f"{self.name} draws from Python's or NumPy's generator, and a replay would not. "
-                "Draw with torch on the mesh, or outside and pass the result as an argument."
-            )
+        self.drew_in_python = chance != _python_random_state()
 
     # Tensors
 
