@@ -23,19 +23,29 @@ class _Worker(threading.Thread):
     def __init__(self, worker: int, stores: Stores, report: Callable[[Any], None]) -> None:
         super().__init__(name=f"regent-worker-{worker}", daemon=True)
         groups = Groups(worker, "cpu", stores, Interrupts(), report)
-        self.lanes = Lanes(Executor(groups, owns_process=False), report)
+        self.lanes = Lanes(Executor(groups, owns_process=False), report, self._crash)
         self.batches: queue.SimpleQueue[messages.Batch | None] = queue.SimpleQueue()
         self._report = report
+        self._reason = "was stopped"
 
     def run(self) -> None:
-        executor, reason = self.lanes.main, "was stopped"
+        executor = self.lanes.main
         try:
             while (batch := self.batches.get()) and not executor.groups.interrupts.is_raised(()):
                 self.lanes.run(batch)
         except BaseException as error:
-            reason = f"crashed with {error!r}"
+            self._crash(error)
         self.lanes.close()
-        self._report(messages.Exited(executor.worker, reason))
+        self._report(messages.Exited(executor.worker, self._reason))
+
+    def stop(self) -> None:
+        self.lanes.signal(SHUTDOWN)
+        self.batches.put(None)
+
+    def _crash(self, error: BaseException) -> None:
+        if not self.lanes.main.groups.interrupts.is_raised(()):
+            self._reason = f"crashed with {error!r}"
+        self.stop()
 
 
 class ThreadLink:
@@ -68,8 +78,7 @@ class ThreadLink:
                     self._news.put(messages.Started(id_, os.getpid()))
             case messages.Stop():
                 for worker in self._alive(message.workers):
-                    worker.lanes.signal(SHUTDOWN)
-                    worker.batches.put(None)
+                    worker.stop()
                 for worker in self._alive(message.workers):
                     # A thread cannot be killed. One that is deep in user code is left to end.
                     worker.join(timeout=0.5)

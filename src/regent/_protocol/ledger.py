@@ -46,6 +46,8 @@ class Effects:
     answer: Answer | None = None
     #: Whether it may make collectives of the script's own.
     uses_groups: bool = False
+    #: Whether another stream goes on from here, and so must not wait for the rest of its batch.
+    ends_batch: bool = False
     #: Of a replay.
     steps: Sequence[Step] = ()
 

@@ -94,11 +94,14 @@ class Post(NamedTuple):
 
 
 class Collect(NamedTuple):
-    """Wait for a `Post`. Make `id` an alias of its tensor, or else take over whether it failed."""
+    """Wait for a `Post`."""
 
     slot: int
     id: int
+    #: Whether to make `id`, as an alias of the posted tensor.
     makes: bool
+    #: Whether `id` is from now on as poisoned, or as clean, as the posted tensor.
+    inherits: bool = True
 
 
 class EndStream(NamedTuple):

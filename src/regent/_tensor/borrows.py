@@ -22,7 +22,7 @@ from regent._spmd.settings import Trusted, setting_of
 from regent._tensor import captures, streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Access, Place, State, new_id
-from regent._tensor.routes import Route
+from regent._tensor.routes import FREE
 from regent._tensor.tensor import (
     Cell,
     Handle,
@@ -30,13 +30,18 @@ from regent._tensor.tensor import (
     after_write,
     defer,
     needs_grad,
+    note_write,
     outdate,
     ready,
     settle,
     wrap,
 )
 
-_POST, _RETURN = Effects("borrow"), Effects("the end of a borrow")
+_POST = Effects("borrow", ends_batch=True)
+#: A read-only alias is a storage of its own to the ledger, so that nothing flows back from it.
+_POST_TO_READ = Effects("borrow", reads=(0,), writes=(1,), mutates=(), ends_batch=True)
+_ARRIVAL = Effects("borrow", creates=1)
+_RETURN = Effects("the end of a borrow")
 #: Live autograd nodes whose two sides are on different meshes or streams.
 crossings: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -79,17 +84,16 @@ def _follower(handle: Handle, place: Place, access: Access | None) -> Handle:
     owner, slot, site = handle.cell, new_id(), call_site()
     cell = Cell(place.state(owner.state.view, owner.kinds.but(blank=False)), owner.nbytes)
     cell.state = cell.state.but(access=access, read_only=owner.state.read_only)
-    cell.root, cell.origins, cell.extent = owner.root or owner, owner.origins, owner.extent
+    cell.origins, cell.extent = owner.origins, owner.extent
+    cell.root = None if access is Access.SHARED else owner.root or owner
     alias = Handle(new_id(), handle.spec, cell, handle.offset)
     alias.partition = handle.partition
-    owner.state.place.route.send(Post(slot, handle.id), _POST, (), site)
+    effects = _POST if cell.root else _POST_TO_READ
+    owner.state.place.route.send(Post(slot, handle.id), effects, (owner, cell), site)
     cell.arrival = (place.route, Collect(slot, alias.id, True), _ARRIVAL, (), site)
     cell.capture = captures.current()
     defer(cell, _collect)
     return alias
-
-
-_ARRIVAL = Effects("borrow", creates=1)
 
 
 def _collect(tensor: RemoteTensor) -> None:
@@ -149,6 +153,7 @@ def on_stream(tensor: RemoteTensor, stream: Stream | None) -> Iterator[RemoteTen
         return
     if not isinstance(stream, Stream):
         raise TypeError(f"stream must be a regent.Stream, got {type(stream).__name__}")
+    check_call("to_mesh", [("tensor", tensor)], tensor._handle.cell.state.place)
     _settle_types(tensor)
     copy = _copied_to(tensor, stream)
     copy._handle.partition = tensor._handle.partition
@@ -182,20 +187,17 @@ class Borrow:
             check_call("borrow", [("tensor", tensor)], state.place, written=[0] * mutable)
         _settle_types(tensor)
         self._owner: Any = tensor.detach()
-        self._mutable, self._site = mutable, full_site()
-        self._capture, self._cells = capture, _sharing(handle.cell)
+        self._mutable, self._site, self._capture = mutable, full_site(), capture
         self._alias = _follower(
             handle, state.place.on_stream(stream), None if mutable else Access.SHARED
         )
         self._alias.cell.borrows = [] if mutable else [self._site]
         #: What the alias has been lent on as.
         self._inner: weakref.WeakSet[Borrow] = weakref.WeakSet()
-        if outer := _loans.get(handle.cell):
+        if outer := _loan_of(handle.cell):
             outer._inner.add(self)
         _loans[self._alias.cell] = self
-        if mutable:
-            outdate(handle.cell)
-        for cell in self._cells:
+        for cell in _sharing(handle.cell):
             cell.borrows = [*cell.borrows, self._site]
             _restrict(cell, Access.LENT if mutable else Access.SHARED)
         self._is_open = True
@@ -216,16 +218,19 @@ class Borrow:
 
         Loans that were made from the alias end with it. Dropping twice is harmless.
         """
-        if self._is_open:
-            capture = captures.current()
-            if capture is not None and capture is not self._capture:
-                capture.refuse("ends a borrow that began outside", "End it after the block.")
-            self._end(full_site())
-            if self._mutable and self._alias.cell.state.place.route.usable:
-                torch.autograd.graph.increment_version(self._owner)
-                with self._owner._handle.cell.state.place.stream.activate():
-                    after_write(self._owner)
-            self._forget()
+        if not self._is_open:
+            return
+        capture = captures.current()
+        if capture is not None and capture is not self._capture:
+            capture.refuse("ends a borrow that began outside", "End it after the block.")
+        for inner in list(self._inner):
+            inner.drop()
+        owner, is_usable = self._owner, self._alias.cell.state.place.route.usable
+        if is_usable and self._alias.cell.arrival is None:
+            settle(wrap(self._alias))  # A collective or a write-back may be about to write to it.
+        self._end(full_site())
+        if is_usable and self._mutable:
+            settle(owner)
 
     def __del__(self) -> None:
         if self._is_open:
@@ -235,10 +240,10 @@ class Borrow:
                 captures.later(self._collected)
 
     def _collected(self) -> None:
-        """It may be in the middle of anything, so this only changes states and queues commands."""
-        usable = self._alias.cell.state.place.route.usable
+        if not self._is_open:  # It ended meanwhile, with the loan that it was made from.
+            return
         self._end(self._site)
-        if usable:
+        if self._alias.cell.state.place.route.usable:
             frame = user_frame(self._site)
             message = (
                 f"a borrow was garbage-collected, and so dropped: {user_line(self._site)}. "
@@ -247,60 +252,89 @@ class Borrow:
             warnings.warn_explicit(message, RuntimeWarning, frame.filename, frame.lineno or 0)
 
     def _end(self, site: Site, is_abandoned: bool = False) -> None:
+        """This only changes states and queues commands, so a finalizer can call it."""
         for inner in list(self._inner):
             if inner._is_open:
                 inner._end(site, is_abandoned)
-        self._is_open = False
-        alias, owner = self._alias.cell, self._owner._handle
-        theirs, ours, slot = alias.state.place.route, owner.cell.state.place.route, new_id()
-        kin = list(alias.kin or [alias])
-        handles = sum(cell.handles for cell in kin if cell.state.dropped_at is None)
-        entries: list[Entry] = [alias.arrival] if alias.arrival else []
-        entries += [
-            (theirs, Post(slot, self._alias.id), _POST, (), site),
-            (theirs, Drop(self._alias.id), Effects("drop", creates=-handles), (), None),
-            (ours, Collect(slot, owner.id, False), _RETURN, (), site),
-        ]
-        for entry in entries if not is_abandoned else ():
-            _enqueue(entry[0], entry, self._capture)
-        for cell in self._cells:
+        owner, self._owner, self._is_open = self._owner, None, False
+        alias, lender = self._alias.cell, owner._handle.cell
+        for entry in () if is_abandoned else self._return(owner._handle, site):
+            if self._capture is not None and self._capture.is_open:
+                self._capture.entries.append(entry)
+            else:
+                entry[0].queue.append(entry)
+        self._capture = None
+        for cell in _sharing(lender):
             cell.borrows = [other for other in cell.borrows if other is not self._site]
             _restrict(cell, Access.SHARED if cell.borrows else None)
-        if self._mutable and owner.cell.state.dropped_at is None:
-            owner.cell.state = owner.cell.state.but(view=alias.state.view, kinds=alias.kinds)
-            owner.cell.origins = alias.origins
-        for cell in kin:
+        if self._mutable and not is_abandoned:
+            lender.state = lender.state.but(view=alias.state.view, kinds=alias.kinds)
+            lender.origins = alias.origins
+            _note_written(owner)
+        for cell in list(alias.kin or [alias]):
             outdate(cell)
             cell.state = State(cell.state.place, cell.state.view, cell.kinds, dropped_at=site)
             cell.arrival = cell.prepare = None
 
-    def _forget(self) -> None:
-        """An ended borrow keeps no memory alive."""
-        del self._owner
-        self._cells = []
+    def _return(self, owner: Handle, site: Site) -> list[Entry]:
+        """The commands that free the alias and make the owner's stream wait for that."""
+        id_, alias, slot = self._alias.id, self._alias.cell, new_id()
+        theirs, ours = alias.state.place.route, owner.cell.state.place.route
+        count = sum(cell.handles for cell in alias.kin or [alias])
+        free = (Drop(id_), Effects("drop", creates=-count)) if count > 1 else (id_, FREE)
+        entries: list[Entry] = [alias.arrival] if alias.arrival else []
+        entries += [
+            (theirs, Post(slot, id_), _POST, (), site),
+            (theirs, *free, (), None),
+            (ours, Collect(slot, owner.id, False, self._mutable), _RETURN, (), site),
+        ]
+        return entries
+
+
+def _note_written(owner: RemoteTensor) -> None:
+    """Tell all that stand for the same memory. A copy is written back at the next use of any."""
+    if not owner.is_inference():
+        torch.autograd.graph.increment_version(owner)
+    own = owner._handle.cell
+    note_write(owner._handle)
+    if own.link is None:
+        return
+    earlier = {cell: cell.prepare if cell.state.pending else None for cell in _sharing(own)}
+
+    def write_back(used: RemoteTensor) -> None:
+        for cell, prepare in earlier.items():
+            defer(cell, prepare) if prepare else ready(cell)
+        with own.state.place.stream.activate():
+            after_write(owner)
+        settle(used)
+
+    for cell in earlier:
+        defer(cell, write_back)
 
 
 #: By the cell of the alias.
 _loans: weakref.WeakValueDictionary[Cell, Borrow] = weakref.WeakValueDictionary()
 
 
+def _loan_of(cell: Cell) -> Borrow | None:
+    """The borrow in progress whose alias this is, or stands for."""
+    loans = (_loans.get(each) for each in _sharing(cell))
+    return next((loan for loan in loans if loan is not None and loan._is_open), None)
+
+
 def is_borrowed(cell: Cell) -> bool:
-    """Whether it is the alias of a borrow in progress."""
-    return any(each in _loans and _loans[each]._is_open for each in cell.kin or [cell])
-
-
-def _enqueue(route: Route, entry: Entry, capture: captures.Capture | None) -> None:
-    if capture is not None and capture.is_open:
-        capture.entries.append(entry)
-    else:
-        route.queue.append(entry)
+    return _loan_of(cell) is not None
 
 
 def _sharing(cell: Cell) -> list[Cell]:
-    """The cells that a use of this one's memory can go through: casts, and what it stands for."""
-    cells = list(cell.kin or [cell])
-    base = getattr(cell.link, "base", None)
-    return cells + _sharing(base._handle.cell) if base is not None else cells
+    """The cells that a use of this one's memory can go through: casts, mirrors and windows."""
+    cells = [cell]
+    for each in cells:
+        near = [*(each.kin or ()), *(each.followers or ())]
+        if (base := getattr(each.link, "base", None)) is not None:
+            near.append(base._handle.cell)
+        cells += [other for other in dict.fromkeys(near) if other not in cells]
+    return cells
 
 
 def _restrict(cell: Cell, access: Access | None) -> None:

@@ -25,7 +25,7 @@ from regent._tensor.borrows import Stream, is_borrowed, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
-from regent._tensor.places import State
+from regent._tensor.places import Access, State
 from regent._tensor.sharded import crossing, placing
 from regent._tensor.sharded.mirrors import Mirror
 from regent._tensor.sharded.redistribution import place_of, sharding_of
@@ -109,7 +109,7 @@ class _Methods(RemoteTensor):
     def drop(self) -> None:
         """Free this tensor and its aliases now. Using any of them afterwards is an error."""
         cell = self._handle.cell
-        if cell.state.dropped_at is None and (cell.state.access or is_borrowed(cell)):
+        if not self.dropped and (cell.state.access or is_borrowed(cell)):
             raise RuntimeError(
                 "this tensor is part of a borrow. Drop the borrow instead, or first."
             )
@@ -195,6 +195,8 @@ class _Methods(RemoteTensor):
         state, spec = self._handle.cell.state, self._handle.spec
         if self.dropped or not state.place.route.usable:
             return f"RemoteTensor({spec}, {'dropped' if self.dropped else 'mesh closed or lost'})"
+        if state.access is Access.LENT:
+            return f"RemoteTensor({spec}, lent to another stream)"
         grid = state.place.grid
         notes = f"mesh={state.place}"
         if placing.is_global(self):

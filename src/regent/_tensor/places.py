@@ -129,8 +129,7 @@ class Place:
             if place is None:
                 place = cls._interned[key] = cls(grid, crews, stream)
                 if stream is not MAIN:
-                    stream._places[key] = place
-                    stream._routes.add(place.route)
+                    stream._keep(place)
             return place
 
     @classmethod

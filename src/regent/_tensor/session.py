@@ -23,6 +23,7 @@ from regent._base.grid import Grid, workers_in
 from regent._base.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, timeouts
 from regent._protocol import messages
 from regent._protocol.ledger import Effects, Entry, Ledger, Outcome
+from regent._protocol.turns import Turns
 from regent._protocol.watchdog import Silent, Watchdog
 from regent._tensor import reports
 from regent._tensor.fleets import Fleet
@@ -59,8 +60,7 @@ class Session:
         self.fleet_of: dict[int, Fleet] = {}
         self._fleets: list[Fleet] = []
         self._routes: dict[tuple[int, int], Route] = {}
-        #: On GPUs, the last batch of each route that communicates.
-        self._communicating: dict[Route, int] = {}
+        self._turns = Turns()
         self._ledger = Ledger()
         self._watchdog = Watchdog(timeouts)
         self._seqs = itertools.count(1)
@@ -202,14 +202,14 @@ class Session:
             self.link.send(message)
 
     def _send_batch(self, route: Route, entries: list[Entry]) -> int:
-        """Send `entries` up to the first question, whose answer must not wait for later work."""
+        """Send `entries` up to the first that somebody waits for, apart from the later work."""
         counts: dict[Effects, int] = {}
-        questions = []
+        questions: list[int] = []
         for position, entry in enumerate(entries):
             effects = entry[2]
             counts[effects] = counts.get(effects, 0) + 1
-            if effects.answer:
-                questions.append(position)
+            if effects.answer or effects.ends_batch:
+                questions = [position] if effects.answer else []
                 entries = entries[: position + 1]
                 break
         seq = next(self._seqs)
@@ -232,11 +232,7 @@ class Session:
         """The batches of other streams whose collectives have to be launched before this one's."""
         if not any(effects.collectives or effects.uses_groups for effects in counts):
             return ()
-        live = self._routes.values()
-        latest = self._communicating = {r: at for r, at in self._communicating.items() if r in live}
-        earlier = [(r.stream, at, r.mask) for r, at in latest.items() if r.stream != route.stream]
-        latest[route] = seq
-        return tuple(earlier)
+        return self._turns.take(seq, route.stream, route.mask, self._in_flight)
 
     def _count(self, route: Route, counts: Mapping[Effects, int]) -> None:
         ops = 0

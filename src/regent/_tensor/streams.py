@@ -22,7 +22,7 @@ class Queue:
         self._number = next(_numbers)
         self._routes: set[Route] = set()
         #: The places on this stream. Their plans last as long as it does.
-        self._places: dict[Any, Any] = {}
+        self._places: list[Any] = []
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"
@@ -36,6 +36,15 @@ class Queue:
     def __del__(self) -> None:
         for route in vars(self).get("_routes", ()):
             route.release((route, EndStream(), END_OF_STREAM, (), None))
+
+    def _keep(self, place: Any) -> None:
+        """Note a new place on this stream, and let go of those whose mesh has closed."""
+
+        def is_open(route: Route) -> bool:
+            return not all(fleet.killed for fleet in route.fleets)
+
+        self._places = [*(old for old in self._places if is_open(old.route)), place]
+        self._routes = {*filter(is_open, self._routes), place.route}
 
     def activate(self) -> _Selection:
         """Run operators on this stream, from now on or for a ``with`` block."""

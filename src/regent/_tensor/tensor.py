@@ -169,7 +169,8 @@ def rebind(tensor: RemoteTensor, source: RemoteTensor, is_temporary: bool = Fals
 
 def rehome(handle: Handle, state: State) -> Cell:
     """Move a new handle, which no wrapper shares yet, to a cell of its own."""
-    old, cell = handle.cell, Cell(state, handle.cell.nbytes)
+    old = handle.cell
+    cell = Cell(state.but(access=old.state.access) if old.borrows else state, old.nbytes)
     cell.origins, cell.extent, cell.borrows = old.origins, handle.extent, old.borrows
     if old.link is None:
         cell.root, cell.kin = old.root or old, old.kin or weakref.WeakSet([old])
@@ -227,6 +228,9 @@ class Link:
             leader = base._handle.cell
             leader.followers = leader.followers or weakref.WeakSet()
             leader.followers.add(cell)
+            if leader.borrows:
+                cell.state = cell.state.but(access=leader.state.access)
+                cell.borrows = leader.borrows
 
     def refresh(self, view: RemoteTensor) -> None:
         """Bring the storage that `view` is in up to date with the base."""
@@ -258,12 +262,18 @@ def _refresh(view: RemoteTensor) -> None:
     cell = view._handle.cell
     assert cell.link is not None
     settle(cell.link.base)
+    access = cell.state.access
+    if access is not None:  # Filling in what it stands for is no write that a borrow forbids.
+        cell.state = cell.state.but(access=None)
     ready(cell)
     try:
         cell.link.refresh(view)
     except BaseException:
         defer(cell, _refresh)
         raise
+    finally:
+        if access is not None:
+            cell.state = cell.state.but(access=access)
 
 
 def outdate(cell: Cell) -> None:

@@ -22,6 +22,7 @@ from regent._rules.sharding import templates as sharded
 from regent._rules.templates import CoordinateTemplate, OpTemplate, ReduceTemplate, TransferTemplate
 from regent._transport import payload
 from regent._transport.groups import Groups
+from regent._transport.interrupts import discard
 from regent._worker import redistribution
 from regent._worker.binding import Bound, BoundOp, Command
 from regent._worker.communication import BoundCoordinate, BoundReduce, BoundTransfer
@@ -213,5 +214,7 @@ class Executor:
         self.disconnect()
 
     def disconnect(self) -> None:
+        """Close this stream's connections, those of the script's process groups included."""
+        discard([self.values.by_id.pop(id_, None) for id_ in self.groups.handles])
         self.groups.close()
         self.groups.interrupts.close()

@@ -11,20 +11,26 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 
 from regent._protocol.messages import Batch, Beat, Done
+from regent._transport.interrupts import SHUTDOWN
 from regent._worker.executor import Executor
 
 
 class Lanes:
     """The main stream runs on the caller's thread, through `run`. The others through `submit`."""
 
-    def __init__(self, main: Executor, acknowledge: Callable[[Done], None]) -> None:
+    def __init__(
+        self,
+        main: Executor,
+        acknowledge: Callable[[Done], None],
+        crash: Callable[[BaseException], None],
+    ) -> None:
+        """`crash` ends the worker, whose other streams would wait for the faulty one for ever."""
         self.main = main
-        self._acknowledge = acknowledge
+        self._acknowledge, self._crash = acknowledge, crash
         self._others: dict[int, tuple[Executor, queue.SimpleQueue[Batch | None]]] = {}
         self._lock = threading.Lock()
         #: The last batch that each stream has finished, and those that it has yet to.
@@ -53,31 +59,34 @@ class Lanes:
     def submit(self, batch: Batch) -> None:
         with self._lock:
             if batch.stream not in self._others:
-                self._others[batch.stream] = (
-                    self.main.for_stream(batch.stream),
-                    queue.SimpleQueue(),
-                )
-                name = f"regent-stream-{batch.stream}"
-                thread = threading.Thread(target=self._serve, args=[batch.stream], name=name)
-                thread.daemon = True
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                thread.start()
+                self._open(batch.stream)
             self._owed.add(batch.seq)
             self._others[batch.stream][1].put(batch)
 
+    def _open(self, stream: int) -> None:
+        executor = self.main.for_stream(stream)
+        # Finalizers run in any order, so frees may trail the end of their stream.
+        executor.has_ended = stream in self._finished
+        self._others[stream] = (executor, queue.SimpleQueue())
+        name = f"regent-stream-{stream}"
+        thread = threading.Thread(target=self._serve, args=[stream], name=name, daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+
     def _serve(self, stream: int) -> None:
         executor, batches = self._others[stream]
-        on_gpu: Any = contextlib.nullcontext()
-        if executor.groups.device_type == "cuda":
-            on_gpu = torch.cuda.stream(torch.cuda.Stream())
-        with on_gpu:
-            while (batch := batches.get()) and not executor.groups.interrupts.is_raised(()):
-                self.run(batch, executor)
-                del batch
-                with self._lock:
-                    if executor.has_ended and batches.empty():
-                        del self._others[stream]
-                        break
+        on_gpu = executor.groups.device_type == "cuda"
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+                while (batch := batches.get()) and not executor.groups.interrupts.is_raised(()):
+                    self.run(batch, executor)
+                    del batch
+                    with self._lock:
+                        if executor.has_ended and batches.empty():
+                            del self._others[stream]
+                            break
+        except BaseException as error:
+            self._crash(error)
         executor.disconnect()
 
     def _executors(self) -> list[Executor]:
@@ -89,17 +98,17 @@ class Lanes:
 
     def beat(self) -> Beat:
         """The progress of the stream that is furthest behind. May be called from any thread."""
-        executors = self._executors()
-        busy = [executor for executor in executors if executor.running]
+        busy = [executor for executor in self._executors() if executor.running]
         if not busy:
             owed = list(self._owed)
             finished = min(owed) - 1 if owed else max(list(self._finished.values()), default=0)
             return Beat(self.main.worker, (finished, 0, 0), False)
         oldest = min(busy, key=lambda executor: executor.running)
-        progress = (oldest.running - 1, oldest.position, sum(e.ticks for e in executors))
-        return Beat(self.main.worker, progress, all(e.groups.interrupts.waiting for e in busy))
+        progress = (oldest.running - 1, oldest.position, oldest.ticks)
+        return Beat(self.main.worker, progress, oldest.groups.interrupts.waiting)
 
     def close(self) -> None:
+        self.signal(SHUTDOWN)
         for _, batches in list(self._others.values()):
             batches.put(None)
         for thread in self._threads:

@@ -51,8 +51,9 @@ class Mail:
                 tensor.record_stream(torch.cuda.current_stream())
         if command.makes:
             self._values.by_id[command.id] = _alias(tensor)
-        own = self._values.get([command.id])
-        (self._values.poison if is_poisoned else self._values.heal)(own)
+        if command.inherits:
+            own = self._values.get([command.id])
+            (self._values.poison if is_poisoned else self._values.heal)(own)
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -52,7 +53,7 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
         report(done)
 
     become_worker_process()
-    lanes = Lanes(Executor(groups, owns_process=True), acknowledge)
+    lanes = Lanes(Executor(groups, owns_process=True), acknowledge, _crash)
     signals.send(encode(Started(worker, os.getpid(), for_signals=True)))
     tell(Started(worker, os.getpid()))
     threading.Thread(target=_listen, args=(lanes, signals, parent), daemon=True).start()
@@ -61,6 +62,11 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
             frames = commands.receive()[::-1]
             while frames:  # A loop variable would keep the last batch's data alive.
                 lanes.run(decode(frames.pop()))
+    os._exit(1)
+
+
+def _crash(error: BaseException) -> NoReturn:
+    traceback.print_exception(error)
     os._exit(1)
 
 

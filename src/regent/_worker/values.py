@@ -31,7 +31,7 @@ class Values:
 
     def drop(self, id_: int) -> None:
         doomed = storage_id(self.by_id[id_])
-        for key, value in list(self.by_id.items()):
+        for key, value in self.by_id.copy().items():  # Other streams change it meanwhile.
             if isinstance(value, torch.Tensor) and storage_id(value) == doomed:
                 del self.by_id[key]
 
