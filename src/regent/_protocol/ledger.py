@@ -4,7 +4,8 @@ The log of unacknowledged commands is the dependency graph. While all is well, b
 trimmed from it unread. After a failure they are walked first, in program order, into a map
 of poisoned storages, which outlives the log and forgets a storage when the script does.
 
-Batches on disjoint workers share no data, so they are trimmed independently.
+Batches on disjoint workers share no data, and neither do those on different streams until one
+collects from another. So they are trimmed independently.
 """
 
 from __future__ import annotations
@@ -48,6 +49,8 @@ class Effects:
     uses_groups: bool = False
     #: Whether another stream goes on from here, and so must not wait for the rest of its batch.
     ends_batch: bool = False
+    #: Whether it takes over a storage from another stream.
+    collects: bool = False
     #: Of a replay.
     steps: Sequence[Step] = ()
 
@@ -96,6 +99,10 @@ class Record:
     #: Positions of the entries that still await an answer.
     questions: list[int]
     waiting: int
+    stream: int = 0
+    #: Whether it may depend on earlier batches of other streams, and later ones of those on it.
+    follows_others: bool = False
+    leads_others: bool = False
     failures: dict[int, Failure] = field(default_factory=dict)
     replies: dict[int, dict[int, Any]] = field(default_factory=dict)
     lost_worker: int | None = None
@@ -122,9 +129,20 @@ class Ledger:
         self._pending_causes: dict[tuple[int, int], Cause] = {}
 
     def sent(
-        self, seq: int, workers: int, entries: Sequence[Entry], questions: list[int]
+        self,
+        seq: int,
+        workers: int,
+        entries: Sequence[Entry],
+        questions: list[int],
+        stream: int = 0,
+        kinds: Iterable[Effects] = (),
     ) -> list[Outcome]:
-        record = self.log[seq] = Record(seq, workers, entries, questions, waiting=workers)
+        """`kinds` are the distinct effects among `entries`."""
+        record = self.log[seq] = Record(seq, workers, entries, questions, workers, stream)
+        for effects in kinds:
+            if effects.collects or effects.steps:  # A replay's parts answer for each other.
+                record.follows_others = True
+                record.leads_others |= bool(effects.steps)
         if workers & self.dead:
             self._abandon(record, (workers & self.dead).bit_length() - 1)
             return self._advance()
@@ -169,11 +187,17 @@ class Ledger:
 
     def _advance(self) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        held_up = 0
+        # The workers with a batch that has to stay: by stream, on any, and on all.
+        held_up: dict[int, int] = {}
+        on_any = on_all = 0
         horizon = None
         for record in list(self.log.values()):
-            if record.waiting or record.workers & held_up:
-                held_up |= record.workers
+            own = held_up.get(record.stream, 0)
+            ahead = on_any if record.follows_others else own | on_all
+            if record.waiting or record.workers & ahead:
+                held_up[record.stream] = own | record.workers
+                on_any |= record.workers
+                on_all |= record.workers if record.leads_others else 0
                 if record.questions and not record.waiting:
                     horizon = record
                 continue

@@ -40,8 +40,8 @@ from regent._tensor.tensor import (
 _POST = Effects("borrow", ends_batch=True)
 #: A read-only alias is a storage of its own to the ledger, so that nothing flows back from it.
 _POST_TO_READ = Effects("borrow", reads=(0,), writes=(1,), mutates=(), ends_batch=True)
-_ARRIVAL = Effects("borrow", creates=1)
-_RETURN = Effects("the end of a borrow")
+_ARRIVAL = Effects("borrow", creates=1, collects=True)
+_RETURN = Effects("the end of a borrow", collects=True)
 #: Live autograd nodes whose two sides are on different meshes or streams.
 crossings: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -192,10 +192,10 @@ class Borrow:
             handle, state.place.on_stream(stream), None if mutable else Access.SHARED
         )
         self._alias.cell.borrows = [] if mutable else [self._site]
-        #: What the alias has been lent on as.
-        self._inner: weakref.WeakSet[Borrow] = weakref.WeakSet()
+        #: What the alias has been lent on as. In order, because a recording has to repeat it.
+        self._inner: weakref.WeakValueDictionary[int, Borrow] = weakref.WeakValueDictionary()
         if outer := _loan_of(handle.cell):
-            outer._inner.add(self)
+            outer._inner[self._alias.id] = self
         _loans[self._alias.cell] = self
         for cell in _sharing(handle.cell):
             cell.borrows = [*cell.borrows, self._site]
@@ -223,7 +223,7 @@ class Borrow:
         capture = captures.current()
         if capture is not None and capture is not self._capture:
             capture.refuse("ends a borrow that began outside", "End it after the block.")
-        for inner in list(self._inner):
+        for inner in list(self._inner.values()):
             inner.drop()
         owner, is_usable = self._owner, self._alias.cell.state.place.route.usable
         if is_usable and self._alias.cell.arrival is None:
@@ -253,7 +253,7 @@ class Borrow:
 
     def _end(self, site: Site, is_abandoned: bool = False) -> None:
         """This only changes states and queues commands, so a finalizer can call it."""
-        for inner in list(self._inner):
+        for inner in list(self._inner.values()):
             if inner._is_open:
                 inner._end(site, is_abandoned)
         owner, self._owner, self._is_open = self._owner, None, False

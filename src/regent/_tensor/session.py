@@ -225,7 +225,7 @@ class Session:
         if END_OF_STREAM in counts:
             with self._lock:
                 self._routes = {k: r for k, r in self._routes.items() if r.stream != route.stream}
-        self._deliver(self._ledger.sent(seq, route.mask, entries, questions))
+        self._deliver(self._ledger.sent(seq, route.mask, entries, questions, route.stream, counts))
         return len(entries)
 
     def _turn(self, route: Route, seq: int, counts: Iterable[Effects]) -> tuple[Any, ...]:
