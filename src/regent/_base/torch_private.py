@@ -433,6 +433,23 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def set_node_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def make_seeds(roots: Sequence[torch.Tensor], seeds: Sequence[Any]) -> Sequence[Any]:
+    """The first half of ``autograd.grad``: check the seeds, and make those that are None."""
+    return torch.autograd._make_grads(tuple(roots), tuple(seeds), is_grads_batched=False)
+
+
+def run_grad(roots: Sequence[Any], seeds: Sequence[Any], targets: Sequence[Any]) -> Any:
+    """The second half, with unused targets allowed."""
+    run: Any = torch.autograd._engine_run_backward  # type: ignore[attr-defined, unused-ignore]
+    return run(
+        tuple(roots), tuple(seeds), False, False, tuple(targets), True, accumulate_grad=False
+    )
+
+
 @contextlib.contextmanager
 def without_hooks(tensor: torch.Tensor) -> Iterator[None]:
     hooks: Any = tensor._backward_hooks or {}

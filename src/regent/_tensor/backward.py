@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from regent._base import torch_private
-from regent._tensor import captures
-from regent._tensor.activation import Activation
+from regent._tensor import captures, streams
+from regent._tensor.activation import Activation, active_place
 from regent._tensor.borrows import crossings
 from regent._tensor.places import Place
 from regent._tensor.tensor import RemoteTensor
@@ -22,6 +25,12 @@ from regent._tensor.tensor import RemoteTensor
 def _places(tensors: Sequence[Any]) -> list[Place]:
     found = (t._handle.cell.state.place for t in tensors if isinstance(t, RemoteTensor))
     return list(dict.fromkeys(found))
+
+
+def stream_of(tensor: Any) -> contextlib.AbstractContextManager[Any]:
+    """A block on the stream that `tensor` belongs to, if it is remote."""
+    places = _places([tensor])
+    return places[0].stream.activate() if places else contextlib.nullcontext()
 
 
 def nodes_behind(roots: Sequence[Any]) -> Iterator[Any]:
@@ -42,9 +51,11 @@ def leaves_behind(roots: Sequence[Any]) -> list[RemoteTensor]:
     return list({id(leaf): leaf for leaf in found if isinstance(leaf, RemoteTensor)}.values())
 
 
-def _follow(activation: Activation, grads: Sequence[Any]) -> None:
+def _follow(activation: Activation, thread: int, grads: Sequence[Any]) -> None:
     for place in _places(grads)[:1]:
         activation.place = place
+        if threading.get_ident() == thread:  # On a GPU's thread, nothing would restore it.
+            streams.active.set(place.stream)
 
 
 def _make_seeds(make: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,8 +63,7 @@ def _make_seeds(make: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **
         return make(roots, seeds, *args, **kwargs)
     made: list[Any] = []
     for root, seed in zip(roots, seeds, strict=False):
-        places = _places([root])
-        with places[0].stream.activate() if places else contextlib.nullcontext():
+        with stream_of(root):
             made += make([root], [seed], *args, **kwargs)
     return tuple(made)
 
@@ -66,7 +76,7 @@ def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **optio
         stack.enter_context(places[0].stream.activate())
         activation = stack.enter_context(Activation(places[0], follows_stream=False))
         if crossings or len(places) > 1:
-            follow = functools.partial(_follow, activation)
+            follow = functools.partial(_follow, activation, threading.get_ident())
             for node in nodes_behind(roots):
                 stack.callback(node.register_prehook(follow).remove)
         if capture := captures.current():
@@ -76,5 +86,20 @@ def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **optio
         return engine(roots, seeds, *args, **options)
 
 
+def _register_hook(tensor: RemoteTensor, hook: Callable[[Any], Any]) -> Any:
+    """A tensor's hooks run before those of its node, so they have to find their own place."""
+
+    @functools.wraps(hook)
+    def placed(grad: Any) -> Any:
+        places = _places([grad])
+        if not places or places[0] is active_place():
+            return hook(grad)
+        with places[0].stream.activate(), Activation(places[0], follows_stream=False):
+            return hook(grad)
+
+    return torch.Tensor.register_hook(tensor, placed)
+
+
 def install() -> None:
+    RemoteTensor.register_hook = _register_hook  # type: ignore[method-assign, assignment]
     torch_private.around_backward(_make_seeds, _run)
