@@ -11,14 +11,17 @@ import functools
 import keyword
 import pickle
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 
 from regent._base import torch_private
 from regent._base.torch_private import Op, tree_leaves
+from regent._protocol.messages import SeedSlot
 from regent._rules.inference import Slot
 from regent._rules.outputs import byte_offset
+from regent._rules.specs import Spec
 from regent._rules.templates import Hole, OpTemplate, Template
 from regent._worker.conform import conform
 from regent._worker.seeding import draw
@@ -26,6 +29,28 @@ from regent._worker.shortcuts import binding_for
 from regent._worker.values import Values
 
 Command = tuple[Any, ...]
+#: Gives the code for an element of a command, or for one inside that element.
+Field = Callable[[int, int | None], str]
+#: How generated code refers to a tensor, given the code for its id.
+_IN_TABLE, LOCAL = "v[{}]", "t{}"
+
+
+class Scope:
+    """The globals of generated code. Values are passed by name, so none of them becomes code."""
+
+    def __init__(self, **names: Any) -> None:
+        self._names = names
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        self._names[name := f"k{len(self._names)}"] = value
+        return name
+
+    def define(self, code: CodeType) -> Callable[..., Any]:
+        """The function `run` that `code` defines."""
+        exec(code, self._names)
+        return self._names.pop("run")
 
 
 class Bound:
@@ -62,6 +87,9 @@ class BoundOp(Bound):
     template: OpTemplate
     #: Whether a run has shown that its results are as predicted.
     is_proven = False
+    #: What `rehearse` saw: its operands' metadata, and the operator if it calls just that one.
+    operand_specs: Sequence[Spec] = ()
+    op: Op | None = None
     #: The quickest function that makes the call, once `rehearse` has looked for one.
     _direct: Callable[..., Any] | None = None
 
@@ -100,14 +128,12 @@ class BoundOp(Bound):
         self._prepare()
         return self._compile("return {}")
 
-    def _targets(self, field: Callable[[int, int | None], str]) -> str:
+    def _targets(self, field: Field, variable: str = _IN_TABLE) -> str:
         single = len(self.template.outputs) == 1
 
         def target(node: Any) -> str:
-            if isinstance(node, Slot):
-                return (
-                    "_" if node.is_operand else f"v[{field(1, None if single else node.position)}]"
-                )
+            if isinstance(node, Slot) and not node.is_operand:
+                return variable.format(field(1, None if single else node.position))
             if isinstance(node, list | tuple):
                 return f"[{', '.join(map(target, node))}]"
             return "_"
@@ -115,15 +141,15 @@ class BoundOp(Bound):
         return f"{target(self.template.result)} = " if self.template.outputs else ""
 
     def _expression(
-        self, function: Any, field: Callable[[int, int | None], str], constant: Callable[[Any], str]
+        self, function: Any, field: Field, constant: Callable[[Any], str], variable: str = _IN_TABLE
     ) -> str:
-        """The call as code. `field` gives that of a command's element, or of one inside it."""
+        """The call as code."""
         template = self.template
 
         def text(node: Any) -> str:
             if isinstance(node, Hole) and node.is_tensor:
                 cast = f".to({constant(template.promote)})" if template.promote else ""
-                return f"v[{field(2 + node.position, None)}]{cast}"
+                return variable.format(field(2 + node.position, None)) + cast
             if isinstance(node, Hole):
                 return field(2 + template.operand_count + node.position, None)
             if isinstance(node, list | tuple) and any(isinstance(item, Hole) for item in node):
@@ -140,37 +166,31 @@ class BoundOp(Bound):
         return f"{constant(function)}({', '.join(arguments)})"
 
     def _compile(self, statement: str, function: Any = None) -> Callable[[Command], Any]:
-        """Constants are passed by name, so only positions and argument names become code."""
-        scope: dict[str, Any] = {"v": self.values.by_id}
-
-        def constant(value: Any) -> str:
-            scope[name := f"k{len(scope)}"] = value
-            return name
-
-        call = self._expression(function or self._function(), _own_field, constant)
-        exec(_code(f"def run(c): {statement.format(call)}"), scope)
-        return scope.pop("run")
+        scope = Scope(v=self.values.by_id)
+        call = self._expression(function or self._function(), _own_field, scope.constant)
+        return scope.define(_code(f"def run(c): {statement.format(call)}"))
 
     def rehearse(self, command: Command) -> None:
         if self._direct is None:
             with contextlib.suppress(Exception):  # The run itself is about to say what is wrong.
+                self.operand_specs = [*map(Spec.of, self.operands(command))]
                 _ = self._call
                 self._direct = function = self._function()
                 op = resolve_op(self.template.name)
                 if function is torch_private.fast_callable(op):
                     find = self._compile("return {}", lambda *a, **k: binding_for(op, a, k))
-                    self._direct = find(command)
+                    self._direct, self.op = find(command), op
 
-    def statement(
-        self, command: Command, scalar: Callable[[Any], str], constant: Callable[[Any], str]
-    ) -> str:
+    def statement(self, command: Command, scope: Scope) -> str:
         """One line of code that runs `command`, without looking at it again."""
+        field = _fields(command, scope)
+        call = self._expression(self._direct or self._function(), field, scope.constant)
+        return self._targets(field) + call
 
-        def field(index: int, inner: int | None) -> str:
-            return scalar(command[index] if inner is None else command[index][inner])
-
-        function = self._direct or self._function()
-        return self._targets(field) + self._expression(function, field, constant)
+    def local_statement(self, command: Command, scope: Scope) -> str:
+        """The same over local variables, in a form that ``torch.compile`` can trace."""
+        field = _fields(command, scope)
+        return self._targets(field, LOCAL) + self._expression(self.op, field, scope.constant, LOCAL)
 
     def _function(self) -> Callable[..., Any]:
         template = self.template
@@ -191,6 +211,14 @@ class BoundOp(Bound):
         return seeded
 
 
+def _fields(command: Command, scope: Scope) -> Field:
+    def field(index: int, inner: int | None) -> str:
+        value = command[index] if inner is None else command[index][inner]
+        return f"seeds[{value.slot}]" if type(value) is SeedSlot else scope.constant(value)
+
+    return field
+
+
 def _own_field(index: int, inner: int | None) -> str:
     return f"c[{index}]" if inner is None else f"c[{index}][{inner}]"
 
@@ -200,7 +228,7 @@ def _device(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
 
 
 @functools.lru_cache(maxsize=4096)
-def _code(source: str) -> Any:
+def _code(source: str) -> CodeType:
     return compile(source, "<operator>", "exec")
 
 

@@ -16,8 +16,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from regent._protocol.messages import Bind, Call, Export, Extend, Replay, SeedSlot
-from regent._worker.binding import BoundOp
+from regent._protocol.messages import Bind, Call, Export, Extend, Options, Replay, SeedSlot
+from regent._worker.binding import BoundOp, Scope
+from regent._worker.fusion import Run, fuse
 from regent._worker.values import Values
 
 #: A long replay tells the watchdog that it is moving after this many steps.
@@ -46,7 +47,7 @@ class Program:
         #: Each command, with its number among the steps of all workers.
         self.steps: list[tuple[int, Any]] = []
         self._count = 0
-        self._options: Any = None
+        self._options = Options()
         self._functions: list[tuple[Callable[..., None], list[int]]] | None = None
 
     def extend(self, command: Extend, worker: int) -> None:
@@ -58,25 +59,34 @@ class Program:
 
     def replay(self, replay: Replay, runner: Runner) -> None:
         if self._functions is None or runner.values.poisoned:
-            self._one_by_one(replay, runner, 0)
+            self._one_by_one(self.steps, replay, runner)
             if self._functions is None and not runner.values.poisoned:
                 self._functions = self._generate(runner)
             return
         for function, positions in self._functions:
             try:
                 function(replay.ids, replay.seeds, replay)
-            except BaseException as error:
-                traceback: Any = error.__traceback__
-                at = positions[traceback.tb_next.tb_lineno - 2]
-                number, command = self.steps[at]
-                runner.recover(resolved(command, replay), error, number)
-                return self._one_by_one(replay, runner, at + 1)
+                continue
+            except BaseException as raised:
+                error = raised
+            traceback: Any = error.__traceback__
+            at = positions[traceback.tb_next.tb_lineno - 2]
+            number, command = self.steps[at]
+            if type(command) is Run:
+                # It wrote nothing, so it can be repeated to find the operator at fault. Only if
+                # there is none does the run's own error count, as a replay reports its first.
+                self._one_by_one(command.steps, replay, runner)
+            runner.recover(resolved(command, replay), error, number)
+            del error, traceback  # They hold this frame, and the step's tensors.
+            return self._one_by_one(self.steps[at + 1 :], replay, runner)
 
-    def _one_by_one(self, replay: Replay, runner: Runner, start: int) -> None:
+    def _one_by_one(self, steps: list[tuple[int, Any]], replay: Replay, runner: Runner) -> None:
         by_id = runner.values.by_id
-        for number, command in self.steps[start:]:
+        for number, command in steps:
             runner.ticks += 1
-            if type(command) is Bind:
+            if type(command) is Run:
+                self._one_by_one(command.steps, replay, runner)
+            elif type(command) is Bind:
                 by_id[command.id] = by_id[replay.ids[command.slot]]
             elif type(command) is Export:
                 by_id[replay.ids[command.slot]] = by_id[command.id]
@@ -92,29 +102,23 @@ class Program:
 
     def _generate(self, runner: Runner) -> list[tuple[Callable[..., None], list[int]]]:
         """Functions that run the steps in turn, each with the step of every line."""
-        scope: dict[str, Any] = {"v": runner.values.by_id, "runner": runner, "resolved": resolved}
-
-        def constant(value: Any) -> str:
-            if value is None or type(value) in (bool, int):
-                return repr(value)
-            scope[name := f"k{len(scope)}"] = value
-            return name
-
-        lines = [
-            (at, _line(step, runner.values, constant)) for at, (_, step) in enumerate(self.steps)
-        ]
+        self.steps = fuse(self.steps, runner.values, self._options)
+        scope = Scope(v=runner.values.by_id, runner=runner, resolved=resolved)
+        lines = [(at, _line(step, runner.values, scope)) for at, (_, step) in enumerate(self.steps)]
         functions = []
         for start in range(0, len(lines), _STEPS_PER_FUNCTION):
             part = lines[start : start + _STEPS_PER_FUNCTION]
             ticks = ("" if index % _STEPS_PER_TICK else "; runner.ticks += 1" for index, _ in part)
             body = "".join(f"\n {line}{tick}" for (_, line), tick in zip(part, ticks, strict=True))
-            exec(compile(f"def run(ids, seeds, replay):{body}", "<recording>", "exec"), scope)
-            functions.append((scope.pop("run"), [at for at, _ in part]))
+            code = compile(f"def run(ids, seeds, replay):{body}", "<recording>", "exec")
+            functions.append((scope.define(code), [at for at, _ in part]))
         return functions
 
 
-def _line(command: Any, values: Values, constant: Callable[[Any], str]) -> str:
-    """Values are passed by name, so nothing but ids and argument names becomes code."""
+def _line(command: Any, values: Values, scope: Scope) -> str:
+    constant = scope.constant
+    if type(command) is Run:
+        return f"{constant(command)}()"
     if type(command) is int:
         return f"del v[{command}]"
     if type(command) is Bind:
@@ -125,11 +129,7 @@ def _line(command: Any, values: Values, constant: Callable[[Any], str]) -> str:
         return f"runner.perform(resolved({constant(command)}, replay))"
     bound = values.by_id[command[0]]
     if isinstance(bound, BoundOp) and bound.is_proven:
-
-        def scalar(value: Any) -> str:
-            return f"seeds[{value.slot}]" if type(value) is SeedSlot else constant(value)
-
-        return bound.statement(command, scalar, constant)
+        return bound.statement(command, scope)
     if type(command[-1]) is SeedSlot:
         return f"{constant(bound)}.run(resolved({constant(command)}, replay))"
     return f"{constant(bound)}.run({constant(command)})"

@@ -1,0 +1,102 @@
+"""Launch a pure function's kernels as one CUDA graph.
+
+A graph has its addresses built in. So inputs are copied into buffers of its own, except those
+that stay where they are, and outputs are copied out before the next launch overwrites them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._rules.specs import Spec, span
+
+#: Two captures at once could be handed the same stream.
+_capturing = threading.Lock()
+
+
+class Pool:
+    """The memory of one recording's graphs. They run in turn and keep nothing, so they share it."""
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        return torch.cuda.graph_pool_handle()
+
+    @functools.cached_property
+    def stream(self) -> Any:
+        """The default stream cannot be captured. The priority sets it apart from the script's."""
+        return torch.cuda.Stream(priority=-1)
+
+
+class Graphed:
+    """`function`, whose results are laid out as `specs`.
+
+    The inputs at the positions `resident` are read where they are, until they are seen to move.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        specs: Sequence[Spec],
+        resident: Collection[int],
+        pool: Pool,
+    ) -> None:
+        self._function, self._specs, self._pool = function, specs, pool
+        self._resident = set(resident)
+        self._graph: Any = None
+        self._addresses: dict[int, int] = {}
+        self._buffers: dict[int, Tensor] = {}
+        self._outputs: Sequence[Tensor] = ()
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        moved = {at for at, address in self._addresses.items() if inputs[at].data_ptr() != address}
+        if self._graph is None or moved:
+            self._resident -= moved
+            self._capture(inputs)
+        for at, buffer in self._buffers.items():
+            buffer.copy_(_memory_of(inputs[at]))
+        self._graph.replay()
+        return [s.empty().copy_(out) for s, out in zip(self._specs, self._outputs, strict=True)]
+
+    def _capture(self, inputs: Sequence[Tensor]) -> None:
+        copied = [at for at in range(len(inputs)) if at not in self._resident]
+        buffers = {at: _memory_of(inputs[at]).clone() for at in copied}
+        static = [
+            buffers[at].as_strided(tensor.shape, tensor.stride()) if at in buffers else tensor
+            for at, tensor in enumerate(inputs)
+        ]
+        graph, own, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), self._pool.stream
+        with _capturing:
+            side.wait_stream(own)
+            try:
+                with torch.cuda.stream(side):
+                    self._function(*static)  # Compiles, tunes and allocates workspaces.
+                    side.synchronize()
+                    outputs = self._record(graph, static)
+            finally:
+                own.wait_stream(side)
+        self._graph, self._buffers, self._outputs = graph, buffers, outputs
+        self._addresses = {at: inputs[at].data_ptr() for at in self._resident}
+
+    def _record(self, graph: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        # Other streams' threads go on allocating meanwhile.
+        graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+        try:
+            outputs = self._function(*inputs)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # It only says that the capture is invalid.
+                graph.capture_end()
+            raise
+        graph.capture_end()
+        return outputs
+
+
+def _memory_of(tensor: Tensor) -> Tensor:
+    """From its first element through its last. Unlike an expanded tensor, it can be written."""
+    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
