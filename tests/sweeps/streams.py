@@ -24,7 +24,7 @@ import regent
 from regent import S
 from regent._tensor.reads import whole_value
 from regent._tensor.sharded.placing import is_global
-from tests.launch.support import PATIENCE
+from tests.launch.support import PATIENCE, Gate, hold_rank
 
 STREAMS = 3
 #: The sizes of each mesh. `meshes_of` cuts them from a 2x2 one.
@@ -432,7 +432,11 @@ def check(grid, streams, seed, length=40):
     """Run one program, and count its fetches by outcome."""
     steps, outcomes = Author(seed).program(length), Counter()
     live = grid.stats()["live_tensors"]
-    futures = Distributed(grid, streams).run(steps)
+    with Gate() as gate:  # One stream starts late, so the others run as far ahead as they may.
+        with streams[seed % STREAMS].activate():
+            hold_rank(gate, grid, **[{}, {"dp": 1}, {"tp": 0}, {"dp": -1}][seed % 4])
+        futures = Distributed(grid, streams).run(steps)
+        grid.stats()
     for future, (expected, errors) in zip(futures, Sequential().run(steps), strict=True):
         error = future.exception(PATIENCE)
         outcomes["errors" if error else "values"] += 1

@@ -10,7 +10,7 @@ def value_of(tensor):
     return whole_value(tensor).result(PATIENCE)
 
 
-def held_tensors(mesh):
+def held_tensors(mesh, streams):
     """How many tensors are in the table of the first worker, and how many in its mail."""
 
     def count():
@@ -26,4 +26,7 @@ def held_tensors(mesh):
         return sum(isinstance(value, torch.Tensor) for value in values), len(executor._mail._slots)
 
     with mesh.activate():
+        for stream in streams:  # Let them finish their frees.
+            with stream.activate():
+                regent.call_on_shard_and_fetch(int).result(PATIENCE)
         return regent.call_on_shard_and_fetch(count).result(PATIENCE)

@@ -286,16 +286,16 @@ def test_the_borrower_does_not_wait_for_what_the_owner_is_given_later(mesh, side
         assert everywhere(doubled) == [2, 4, 6, 8]
 
 
-def test_memory_lasts_until_the_borrow_ends_and_no_longer(mesh, side):
+def test_memory_lasts_until_the_borrow_ends_and_no_longer(mesh, side, third):
     gc.collect()
-    before = mesh.stats()["live_tensors"], held_tensors(mesh)
+    before = mesh.stats()["live_tensors"], held_tensors(mesh, [side, third])
     alias, borrow = side.borrow(regent.distribute(DATA, mesh, tp=S(0)) + 1)
     unused = side.borrow(mesh.rank(), mutable=True)
     with borrow, unused[1], side.activate():
         view = alias.t()
         assert holds(view, DATA.t() + 1)
     assert everywhere(mesh.rank()) == [0, 1, 2, 3]
-    assert (mesh.stats()["live_tensors"], held_tensors(mesh)) == before
+    assert (mesh.stats()["live_tensors"], held_tensors(mesh, [side, third])) == before
 
 
 def test_a_collected_borrow_drops_itself_and_warns_of_its_origin(x, side):

@@ -338,7 +338,4 @@ def test_random_programs_give_the_sequential_result_or_the_right_error(start):
         outcomes = [sweep.check(mesh, streams, seed) for seed in range(first, first + 4)]
         assert any(o["errors"] for o in outcomes) and all(o.total() for o in outcomes)
         gc.collect()
-        for stream in streams:
-            with stream.activate():
-                everywhere(mesh.rank())
-        assert held_tensors(mesh) == (0, 0)
+        assert held_tensors(mesh, streams) == (0, 0)

@@ -281,11 +281,11 @@ class Borrow:
         id_, alias, slot = self._alias.id, self._alias.cell, new_id()
         theirs, ours = alias.state.place.route, owner.cell.state.place.route
         count = sum(cell.handles for cell in alias.kin or [alias])
-        free = (Drop(id_), Effects("drop", creates=-count)) if count > 1 else (id_, FREE)
+        free, effects = (Drop(id_), Effects("drop", creates=-count)) if count > 1 else (id_, FREE)
         entries: list[Entry] = [alias.arrival] if alias.arrival else []
         entries += [
             (theirs, Post(slot, id_), _POST, (), site),
-            (theirs, *free, (), None),
+            (theirs, free, effects, (), None),
             (ours, Collect(slot, owner.id, False, self._mutable), _RETURN, (), site),
         ]
         return entries
