@@ -4,14 +4,15 @@ The log of unacknowledged commands is the dependency graph. While all is well, b
 trimmed from it unread. After a failure they are walked first, in program order, into a map
 of poisoned storages, which outlives the log and forgets a storage when the script does.
 
-Batches on disjoint workers share no data, so they are trimmed independently.
+Batches on disjoint workers share no data, and neither do those on different streams until one
+collects from another. So they are trimmed independently.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +21,14 @@ from regent._base.source import Site
 from regent._protocol.messages import Done, Failure
 
 Answer: TypeAlias = Callable[["Cause | None", dict[int, Any]], None]
+
+
+class Step(NamedTuple):
+    """One command of a recording, for the sake of its failure."""
+
+    name: str
+    grid: Grid | None
+    site: Site
 
 
 @dataclass(eq=False, slots=True)
@@ -33,9 +42,27 @@ class Effects:
     writes: Sequence[int] = ()
     #: The change in the number of live tensors.
     creates: int = 0
-    collectives: Sequence[str] = ()
+    collectives: Iterable[str] = ()
     #: Told the outcome, and each worker's reply, once nothing it depends on is in doubt.
     answer: Answer | None = None
+    #: Whether it may make collectives of the script's own.
+    uses_groups: bool = False
+    #: Whether another stream goes on from here, and so must not wait for the rest of its batch.
+    ends_batch: bool = False
+    #: Whether it takes over a storage from another stream.
+    collects: bool = False
+    #: Of a replay.
+    steps: Sequence[Step] = ()
+
+    # The rest is for making a recording of the command.
+
+    #: Of `writes`, those whose values it changes. None for all.
+    mutates: Sequence[int] | None = None
+    #: How many tensors a template takes, and a hash of the template.
+    operands: int = 0
+    digest: int = 0
+    #: Whatever has to stay on the workers for the command to run again.
+    keeps: Any = None
 
 
 #: ``(route, command, effects, storages, site)``. The ledger ignores the first two.
@@ -72,6 +99,10 @@ class Record:
     #: Positions of the entries that still await an answer.
     questions: list[int]
     waiting: int
+    stream: int = 0
+    #: Whether it may depend on earlier batches of other streams, and later ones of those on it.
+    follows_others: bool = False
+    leads_others: bool = False
     failures: dict[int, Failure] = field(default_factory=dict)
     replies: dict[int, dict[int, Any]] = field(default_factory=dict)
     lost_worker: int | None = None
@@ -98,9 +129,20 @@ class Ledger:
         self._pending_causes: dict[tuple[int, int], Cause] = {}
 
     def sent(
-        self, seq: int, workers: int, entries: Sequence[Entry], questions: list[int]
+        self,
+        seq: int,
+        workers: int,
+        entries: Sequence[Entry],
+        questions: list[int],
+        stream: int = 0,
+        kinds: Iterable[Effects] = (),
     ) -> list[Outcome]:
-        record = self.log[seq] = Record(seq, workers, entries, questions, waiting=workers)
+        """`kinds` are the distinct effects among `entries`."""
+        record = self.log[seq] = Record(seq, workers, entries, questions, workers, stream)
+        for effects in kinds:
+            if effects.collects or effects.steps:  # A replay's parts answer for each other.
+                record.follows_others = True
+                record.leads_others |= bool(effects.steps)
         if workers & self.dead:
             self._abandon(record, (workers & self.dead).bit_length() - 1)
             return self._advance()
@@ -145,11 +187,17 @@ class Ledger:
 
     def _advance(self) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        held_up = 0
+        # The workers with a batch that has to stay: by stream, on any, and on all.
+        held_up: dict[int, int] = {}
+        on_any = on_all = 0
         horizon = None
         for record in list(self.log.values()):
-            if record.waiting or record.workers & held_up:
-                held_up |= record.workers
+            own = held_up.get(record.stream, 0)
+            ahead = on_any if record.follows_others else own | on_all
+            if record.waiting or record.workers & ahead:
+                held_up[record.stream] = own | record.workers
+                on_any |= record.workers
+                on_all |= record.workers if record.leads_others else 0
                 if record.questions and not record.waiting:
                     horizon = record
                 continue
@@ -220,7 +268,10 @@ class Ledger:
         _, _, effects, _, site = record.entries[position]
         order = (record.seq, position)
         failure = record.failures[position]
-        cause = Cause(order, failure, effects.name, effects.grid, site)
+        step = Step(effects.name, effects.grid, site)
+        cause = Cause(
+            order, failure, *(step if failure.step is None else effects.steps[failure.step])
+        )
         if not final:
             return self._pending_causes.setdefault(order, cause)
         cause = self._pending_causes.pop(order, cause)

@@ -17,12 +17,15 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.source import Site
 from regent._base.torch_private import make_wrapper
 from regent._rules.checking.operands import Partition
 from regent._rules.outputs import Output
 from regent._rules.specs import Spec, overlap
 from regent._rules.types import EQUAL, Kinds, View, widest
 from regent._spmd.settings import Origins
+from regent._tensor import captures
+from regent._tensor.captures import open_captures
 from regent._tensor.places import State, new_id
 from regent._tensor.routes import FREE
 
@@ -47,6 +50,11 @@ class Cell:
     root: Cell | None = None
     #: The bytes that its types describe. None for all.
     extent: range | None = None
+    #: Where each borrow that restricts it began.
+    borrows: Sequence[Site] = ()
+    #: Of a borrowed alias until its first use: the command that makes it, and the block it is in.
+    arrival: Any = None
+    capture: Any = None
 
     def __init__(self, state: State, nbytes: int) -> None:
         self.state = state
@@ -61,6 +69,8 @@ class Cell:
 class Handle:
     #: Which axes shard each dimension, where a declaration or global mode has said.
     partition: Partition = None
+    #: How often a wrapper has been given another handle in place of this one.
+    moves = 0
 
     def __init__(self, id_: int, spec: Spec, cell: Cell, offset: int) -> None:
         self.id = id_
@@ -69,6 +79,8 @@ class Handle:
         #: In bytes.
         self.offset = offset
         cell.handles += 1
+        if open_captures and (capture := captures.current()):
+            capture.make(self)
 
     def __del__(self) -> None:
         # The free takes its place in program order, so it cannot overtake a use, and the
@@ -80,7 +92,10 @@ class Handle:
         state = cell.state
         if state.dropped_at is None:
             route = state.place.route
-            route.queue.append((route, self.id, FREE, (), None))
+            if open_captures:
+                route.release((route, self.id, FREE, (), None))
+            else:
+                route.queue.append((route, self.id, FREE, (), None))
 
     @property
     def covers_storage(self) -> bool:
@@ -144,22 +159,26 @@ def wrap(handle: Handle, base: torch.Tensor | None = None) -> RemoteTensor:
     return tensor
 
 
-def rebind(tensor: RemoteTensor, source: RemoteTensor) -> RemoteTensor:
+def rebind(tensor: RemoteTensor, source: RemoteTensor, is_temporary: bool = False) -> RemoteTensor:
     """Make `tensor` denote what `source` does, keeping its identity and autograd state."""
     torch_private.copy_metadata(tensor, source)
+    tensor._handle.moves += not is_temporary
     tensor._handle = source._handle
     return tensor
 
 
 def rehome(handle: Handle, state: State) -> Cell:
     """Move a new handle, which no wrapper shares yet, to a cell of its own."""
-    old, cell = handle.cell, Cell(state, handle.cell.nbytes)
-    cell.origins, cell.extent = old.origins, handle.extent
+    old = handle.cell
+    cell = Cell(state.but(access=old.state.access) if old.borrows else state, old.nbytes)
+    cell.origins, cell.extent, cell.borrows = old.origins, handle.extent, old.borrows
     if old.link is None:
         cell.root, cell.kin = old.root or old, old.kin or weakref.WeakSet([old])
         old.kin = cell.kin
         cell.kin.add(cell)
     old.handles, cell.handles, handle.cell = old.handles - 1, 1, cell
+    if capture := captures.current():
+        capture.make(handle)
     return cell
 
 
@@ -209,6 +228,9 @@ class Link:
             leader = base._handle.cell
             leader.followers = leader.followers or weakref.WeakSet()
             leader.followers.add(cell)
+            if leader.borrows:
+                cell.state = cell.state.but(access=leader.state.access)
+                cell.borrows = leader.borrows
 
     def refresh(self, view: RemoteTensor) -> None:
         """Bring the storage that `view` is in up to date with the base."""
@@ -230,6 +252,8 @@ def ready(cell: Cell) -> None:
 def settle(tensor: RemoteTensor) -> None:
     """Issue whatever has to come before a use of `tensor`."""
     cell = tensor._handle.cell
+    if open_captures and (capture := captures.current()):
+        capture.see([tensor])
     if cell.state.pending and cell.prepare is not None:
         cell.prepare(tensor)
 
@@ -238,12 +262,18 @@ def _refresh(view: RemoteTensor) -> None:
     cell = view._handle.cell
     assert cell.link is not None
     settle(cell.link.base)
+    access = cell.state.access
+    if access is not None:  # Filling in what it stands for is no write that a borrow forbids.
+        cell.state = cell.state.but(access=None)
     ready(cell)
     try:
         cell.link.refresh(view)
     except BaseException:
         defer(cell, _refresh)
         raise
+    finally:
+        if access is not None:
+            cell.state = cell.state.but(access=access)
 
 
 def outdate(cell: Cell) -> None:
@@ -255,9 +285,16 @@ def outdate(cell: Cell) -> None:
 
 
 def after_write(tensor: RemoteTensor) -> None:
-    cell = tensor._handle.cell
+    note_write(tensor._handle)
+    if (link := tensor._handle.cell.link) is not None:
+        link.written(tensor)
+
+
+def note_write(handle: Handle) -> None:
+    """Tell all that stand for the same memory."""
+    cell = handle.cell
     outdate(cell)
-    for rival in tensor._handle.rivals():
+    for rival in handle.rivals():
         # A checked write that would falsify its types has been refused. Any other widens them.
         kinds = rival.kinds.but(blank=False)
         if rival.state.place is cell.state.place:
@@ -265,5 +302,3 @@ def after_write(tensor: RemoteTensor) -> None:
             kinds = widest([kinds, cell.kinds]) if broken else kinds
         view = View.PER_RANK if cell.state.view is not View.CONSTANT else rival.state.view
         rival.state = rival.state.but(view=view, kinds=kinds, known=False)
-    if cell.link is not None:
-        cell.link.written(tensor)

@@ -1,0 +1,343 @@
+"""Lend a tensor's memory to another stream.
+
+The permissions are part of the storage's state, and so of every plan's key: a use that a borrow
+forbids finds no plan, and is refused on the miss path.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+
+from regent._base.source import Site, call_site, full_site, user_frame, user_line
+from regent._protocol.ledger import Effects, Entry
+from regent._protocol.messages import Collect, Drop, Post
+from regent._rules.types import View
+from regent._spmd.settings import Trusted, setting_of
+from regent._tensor import captures, streams
+from regent._tensor.checks import check_call
+from regent._tensor.places import Access, Place, State, new_id
+from regent._tensor.routes import FREE
+from regent._tensor.tensor import (
+    Cell,
+    Handle,
+    RemoteTensor,
+    after_write,
+    defer,
+    needs_grad,
+    note_write,
+    outdate,
+    ready,
+    settle,
+    wrap,
+)
+
+_POST = Effects("borrow", ends_batch=True)
+#: A read-only alias is a storage of its own to the ledger, so that nothing flows back from it.
+_POST_TO_READ = Effects("borrow", reads=(0,), writes=(1,), mutates=(), ends_batch=True)
+_ARRIVAL = Effects("borrow", creates=1, collects=True)
+_RETURN = Effects("the end of a borrow", collects=True)
+#: Live autograd nodes whose two sides are on different meshes or streams.
+crossings: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Stream(streams.Queue):
+    """An ordered queue of work on every worker: a thread on a CPU, and a CUDA stream on a GPU.
+
+    A tensor belongs to the stream that was active when it was made. Other streams borrow it.
+    """
+
+    __module__ = "regent"
+
+    def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[torch.Tensor, Borrow]:
+        """An alias of `tensor` for this stream, without a copy, and the `Borrow` that ends it.
+
+        Until then nobody writes the memory. With `mutable` this stream alone reads and writes it.
+        The alias's first use waits for the work that its owner was given before this call.
+        """
+        if not isinstance(tensor, RemoteTensor):
+            raise TypeError(f"only a remote tensor can be borrowed, got {type(tensor).__name__}")
+        if mutable and needs_grad(tensor):
+            raise TypeError(
+                "REQUIRES_GRAD: autograd could not follow a write through a mutable borrow. "
+                "Detach the tensor, or borrow it under torch.no_grad()."
+            )
+        borrow = Borrow(tensor, self, bool(mutable))
+        return _differentiably(tensor, wrap(borrow._alias)), borrow
+
+
+streams.MAIN.__class__ = Stream
+
+
+def get_active_stream() -> Stream:
+    """The stream that operators run on. At first it is the one named ``main``."""
+    return streams.active.get()  # type: ignore[return-value]
+
+
+def _follower(handle: Handle, place: Place, access: Access | None) -> Handle:
+    """A handle to the same memory on `place`. Its stream collects it at its first use."""
+    owner, slot, site = handle.cell, new_id(), call_site()
+    cell = Cell(place.state(owner.state.view, owner.kinds.but(blank=False)), owner.nbytes)
+    cell.state = cell.state.but(access=access, read_only=owner.state.read_only)
+    cell.origins, cell.extent = owner.origins, owner.extent
+    cell.root = None if access is Access.SHARED else owner.root or owner
+    alias = Handle(new_id(), handle.spec, cell, handle.offset)
+    alias.partition = handle.partition
+    effects = _POST if cell.root else _POST_TO_READ
+    owner.state.place.route.send(Post(slot, handle.id), effects, (owner, cell), site)
+    cell.arrival = (place.route, Collect(slot, alias.id, True), _ARRIVAL, (), site)
+    cell.capture = captures.current()
+    defer(cell, _collect)
+    return alias
+
+
+def _collect(tensor: RemoteTensor) -> None:
+    cell = tensor._handle.cell
+    route, *rest = cell.arrival
+    if cell.capture is captures.current():
+        route.send(*rest)
+    else:  # It was posted once, however often the block that uses it runs.
+        with captures.uncaptured():
+            route.send(*rest)
+    cell.arrival = cell.capture = None
+    ready(cell)
+
+
+def handed_over(tensor: RemoteTensor, stream: streams.Queue) -> RemoteTensor:
+    """A temporary, moved to `stream` for good."""
+    place = tensor._handle.cell.state.place
+    if place.stream is stream:
+        return tensor
+    settle(tensor)
+    moved = wrap(_follower(tensor._handle, place.on_stream(stream), None))
+    settle(moved)
+    return moved
+
+
+def _copied_to(tensor: Any, stream: streams.Queue) -> RemoteTensor:
+    with torch.no_grad():
+        return handed_over(tensor.clone(), stream)
+
+
+class _Lent(Trusted):
+    """`alias` is `tensor` on another stream. The gradient goes back to the owner's."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: RemoteTensor, alias: list[RemoteTensor]) -> Any:
+        ctx.stream = tensor._handle.cell.state.place.stream
+        ctx.set_materialize_grads(False)
+        return alias[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return None if grad is None else _copied_to(grad, ctx.stream), None
+
+
+def _differentiably(tensor: RemoteTensor, alias: RemoteTensor) -> RemoteTensor:
+    if needs_grad(tensor):
+        alias = _Lent.apply(tensor, [alias])
+        crossings.add(alias.grad_fn)
+    return alias
+
+
+@contextlib.contextmanager
+def on_stream(tensor: RemoteTensor, stream: Stream | None) -> Iterator[RemoteTensor]:
+    """Activate `stream`, and give it a copy of `tensor`, so that its owner need not wait."""
+    if stream is None or stream is tensor._handle.cell.state.place.stream:
+        yield tensor
+        return
+    if not isinstance(stream, Stream):
+        raise TypeError(f"stream must be a regent.Stream, got {type(stream).__name__}")
+    check_call("to_mesh", [("tensor", tensor)], tensor._handle.cell.state.place)
+    _settle_types(tensor)
+    copy = _copied_to(tensor, stream)
+    copy._handle.partition = tensor._handle.partition
+    with stream.activate():
+        yield _differentiably(tensor, copy)
+
+
+def _settle_types(tensor: RemoteTensor) -> None:
+    """Crossing to another stream is a differentiable use."""
+    cell = tensor._handle.cell
+    if needs_grad(tensor) and cell.state.view is not View.GLOBAL and cell.state.dropped_at is None:
+        setting_of(tensor).use(tensor, cell.kinds.used())
+
+
+class Borrow:
+    """A loan in progress. End it with `drop`, or by leaving ``with borrow:``."""
+
+    __module__ = "regent"
+    _is_open = False
+
+    def __init__(self, tensor: RemoteTensor, stream: Stream, mutable: bool) -> None:
+        handle, state = tensor._handle, tensor._handle.cell.state
+        if capture := captures.current():
+            capture.see([tensor])
+        if state.access is Access.LENT or (mutable and state.access):
+            raise RuntimeError(
+                f"this tensor cannot be borrowed{' mutably' * mutable}, because of the borrow at\n"
+                f"  {user_line(handle.cell.borrows[-1])}\nDrop that one first."
+            )
+        with state.place.stream.activate():
+            check_call("borrow", [("tensor", tensor)], state.place, written=[0] * mutable)
+        _settle_types(tensor)
+        self._owner: Any = tensor.detach()
+        self._mutable, self._site, self._capture = mutable, full_site(), capture
+        self._alias = _follower(
+            handle, state.place.on_stream(stream), None if mutable else Access.SHARED
+        )
+        self._alias.cell.borrows = [] if mutable else [self._site]
+        #: What the alias has been lent on as. In order, because a recording has to repeat it.
+        self._inner: weakref.WeakValueDictionary[int, Borrow] = weakref.WeakValueDictionary()
+        if outer := _loan_of(handle.cell):
+            outer._inner[self._alias.id] = self
+        _loans[self._alias.cell] = self
+        for cell in _sharing(handle.cell):
+            cell.borrows = [*cell.borrows, self._site]
+            _restrict(cell, Access.LENT if mutable else Access.SHARED)
+        self._is_open = True
+        if capture:
+            capture.borrows.append(weakref.ref(self))
+
+    def __repr__(self) -> str:
+        return f"Borrow({'open' if self._is_open else 'ended'}, from {user_line(self._site)})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.drop()
+
+    def drop(self) -> None:
+        """Make the owner wait for what the borrower has been given so far, and drop the alias.
+
+        Loans that were made from the alias end with it. Dropping twice is harmless.
+        """
+        if not self._is_open:
+            return
+        capture = captures.current()
+        if capture is not None and capture is not self._capture:
+            capture.refuse("ends a borrow that began outside", "End it after the block.")
+        for inner in list(self._inner.values()):
+            inner.drop()
+        owner, is_usable = self._owner, self._alias.cell.state.place.route.usable
+        if is_usable and self._alias.cell.arrival is None:
+            settle(wrap(self._alias))  # A collective or a write-back may be about to write to it.
+        self._end(full_site())
+        if is_usable and self._mutable:
+            settle(owner)
+
+    def __del__(self) -> None:
+        if self._is_open:
+            if self._capture is not None and self._capture is captures.current():
+                self._collected()
+            else:
+                captures.later(self._collected)
+
+    def _collected(self) -> None:
+        if not self._is_open:  # It ended meanwhile, with the loan that it was made from.
+            return
+        self._end(self._site)
+        if self._alias.cell.state.place.route.usable:
+            frame = user_frame(self._site)
+            message = (
+                f"a borrow was garbage-collected, and so dropped: {user_line(self._site)}. "
+                "Keep it, and call drop() or use it in a with block."
+            )
+            warnings.warn_explicit(message, RuntimeWarning, frame.filename, frame.lineno or 0)
+
+    def _end(self, site: Site, is_abandoned: bool = False) -> None:
+        """This only changes states and queues commands, so a finalizer can call it."""
+        for inner in list(self._inner.values()):
+            if inner._is_open:
+                inner._end(site, is_abandoned)
+        owner, self._owner, self._is_open = self._owner, None, False
+        alias, lender = self._alias.cell, owner._handle.cell
+        for entry in () if is_abandoned else self._return(owner._handle, site):
+            if self._capture is not None and self._capture.is_open:
+                self._capture.entries.append(entry)
+            else:
+                entry[0].queue.append(entry)
+        self._capture = None
+        for cell in _sharing(lender):
+            cell.borrows = [other for other in cell.borrows if other is not self._site]
+            _restrict(cell, Access.SHARED if cell.borrows else None)
+        if self._mutable and not is_abandoned:
+            lender.state = lender.state.but(view=alias.state.view, kinds=alias.kinds)
+            lender.origins = alias.origins
+            _note_written(owner)
+        for cell in list(alias.kin or [alias]):
+            outdate(cell)
+            cell.state = State(cell.state.place, cell.state.view, cell.kinds, dropped_at=site)
+            cell.arrival = cell.prepare = None
+
+    def _return(self, owner: Handle, site: Site) -> list[Entry]:
+        """The commands that free the alias and make the owner's stream wait for that."""
+        id_, alias, slot = self._alias.id, self._alias.cell, new_id()
+        theirs, ours = alias.state.place.route, owner.cell.state.place.route
+        count = sum(cell.handles for cell in alias.kin or [alias])
+        free, effects = (Drop(id_), Effects("drop", creates=-count)) if count > 1 else (id_, FREE)
+        entries: list[Entry] = [alias.arrival] if alias.arrival else []
+        entries += [
+            (theirs, Post(slot, id_), _POST, (), site),
+            (theirs, free, effects, (), None),
+            (ours, Collect(slot, owner.id, False, self._mutable), _RETURN, (), site),
+        ]
+        return entries
+
+
+def _note_written(owner: RemoteTensor) -> None:
+    """Tell all that stand for the same memory. A copy is written back at the next use of any."""
+    if not owner.is_inference():
+        torch.autograd.graph.increment_version(owner)
+    own = owner._handle.cell
+    note_write(owner._handle)
+    if own.link is None:
+        return
+    earlier = {cell: cell.prepare if cell.state.pending else None for cell in _sharing(own)}
+
+    def write_back(used: RemoteTensor) -> None:
+        for cell, prepare in earlier.items():
+            defer(cell, prepare) if prepare else ready(cell)
+        with own.state.place.stream.activate():
+            after_write(owner)
+        settle(used)
+
+    for cell in earlier:
+        defer(cell, write_back)
+
+
+#: By the cell of the alias.
+_loans: weakref.WeakValueDictionary[Cell, Borrow] = weakref.WeakValueDictionary()
+
+
+def _loan_of(cell: Cell) -> Borrow | None:
+    """The borrow in progress whose alias this is, or stands for."""
+    loans = (_loans.get(each) for each in _sharing(cell))
+    return next((loan for loan in loans if loan is not None and loan._is_open), None)
+
+
+def is_borrowed(cell: Cell) -> bool:
+    return _loan_of(cell) is not None
+
+
+def _sharing(cell: Cell) -> list[Cell]:
+    """The cells that a use of this one's memory can go through: casts, mirrors and windows."""
+    cells = [cell]
+    for each in cells:
+        near = [*(each.kin or ()), *(each.followers or ())]
+        if (base := getattr(each.link, "base", None)) is not None:
+            near.append(base._handle.cell)
+        cells += [other for other in dict.fromkeys(near) if other not in cells]
+    return cells
+
+
+def _restrict(cell: Cell, access: Access | None) -> None:
+    if cell.state.dropped_at is None:
+        kinds = cell.kinds.but(blank=False)
+        cell.state = cell.state.but(access=access, known=False, kinds=kinds)
