@@ -80,8 +80,12 @@ class Capture:
                 open_captures.remove(self)
                 _current.reset(token)
 
+    def uses(self, queue: list[Entry]) -> bool:
+        """Whether its commands are for that session. The collector frees any session's tensors."""
+        return bool(self.entries) and self.entries[0][0].queue is queue
+
     def add(self, entry: Entry) -> None:
-        if self.entries and self.entries[0][0].queue is not entry[0].queue:
+        if self.entries and not self.uses(entry[0].queue):
             self.refuse("uses a local mesh and a process mesh", "Give each a block of its own.")
         self.entries.append(entry)
 

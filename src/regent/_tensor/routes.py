@@ -91,7 +91,7 @@ class Route:
         """Queue a command that frees something. It never waits, so a finalizer can call it."""
         if not open_captures:
             self.queue.append(entry)
-        elif capture := captures.current():
+        elif (capture := captures.current()) and capture.uses(self.queue):
             capture.entries.append(entry)
         else:  # Another thread's block may hold a command that uses it.
             captures.later(functools.partial(self.queue.append, entry))

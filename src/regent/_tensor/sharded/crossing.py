@@ -28,6 +28,7 @@ from regent._rules.types import EQUAL, AxisType, I, Kinds, P, R, V, View
 from regent._spmd import gradients, reports
 from regent._spmd.ambient import enforcing
 from regent._spmd.settings import Trusted
+from regent._tensor import streams
 from regent._tensor.activation import Activation
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
@@ -64,7 +65,7 @@ def _per_rank(place: Place, types: Types) -> State:
 def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> RemoteTensor:
     settle(tensor)
     place, handle = state.place, tensor._handle
-    key = ("cross", handle.spec, handle.cell.state, spec, state, shares)
+    key = ("cross", handle.spec, handle.cell.state, spec, state, shares, streams.active.get())
     if key not in place.plans:
         name = "from_local" if state.view is View.GLOBAL else "to_local"
         check_call(name, [("tensor", tensor)], place)

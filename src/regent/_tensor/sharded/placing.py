@@ -23,7 +23,7 @@ from regent._rules.sharding.templates import ReshardTemplate
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._rules.types import View
 from regent._spmd.settings import Trusted
-from regent._tensor import captures, reads
+from regent._tensor import captures, reads, streams
 from regent._tensor.borrows import crossings
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
@@ -258,7 +258,8 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
     tensor = finished(tensor, "to_mesh")
     settle(tensor)
     handle = tensor._handle
-    key = ("reshard", handle.spec, handle.cell.state, destination, target.cuts)
+    key: tuple[Any, ...] = ("reshard", handle.spec, handle.cell.state, destination, target.cuts)
+    key += (streams.active.get(),)
     if key not in source.plans:
         check_call("to_mesh", [("tensor", tensor)], source)
         if tensor.is_cuda:

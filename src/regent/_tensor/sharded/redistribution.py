@@ -12,6 +12,7 @@ from regent._rules.sharding.moves import COLLECTIVES, Move, cheapest
 from regent._rules.sharding.templates import AllocateTemplate, MoveTemplate
 from regent._rules.specs import CPU, Spec
 from regent._rules.types import View
+from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.plans import Plan, remember
@@ -66,7 +67,7 @@ def _move(
     settle(operands[0])
     handle, in_place = operands[0]._handle, len(operands) > 1
     place = handle.cell.state.place
-    key = ("move", handle.spec, handle.cell.state, goal, in_place)
+    key = ("move", handle.spec, handle.cell.state, goal, in_place, streams.active.get())
     known = place.plans.get(key)
     if known is None:
         check_call("redistribute", [("tensor", operands[0])], place)
