@@ -27,8 +27,23 @@ from regent._tensor.fetching import (
     inspect,
     show,
 )
+from regent._tensor.gradients.closures import grad_function
+from regent._tensor.gradients.generators import (
+    GradGenerator,
+    grad_generator,
+    gradient_execution_order,
+)
 from regent._tensor.mesh import Mesh, get_active_mesh, no_mesh
 from regent._tensor.methods import type_of
+from regent._tensor.objects.methods import (
+    ControllerRemoteClass,
+    OpaqueObject,
+    WorkerRemoteClass,
+    opaque_method,
+    remote_method,
+)
+from regent._tensor.objects.modules import OpaqueModule
+from regent._tensor.pipes.pipe import Pipe, create_pipe, remote_generator
 from regent._tensor.recording.coalescing import coalescing
 from regent._tensor.recording.compiled import compile
 from regent._tensor.remote import remote

@@ -28,6 +28,12 @@ class OpaqueRef:
         if self._is_here():
             self.value = value
 
+    @staticmethod
+    def _riding_on(ticket: torch.Tensor) -> OpaqueRef:
+        ref = object.__new__(OpaqueRef)
+        ref._ticket = ticket
+        return ref
+
     def _is_here(self) -> bool:
         return on_a_worker() and not is_dataless(self._ticket)
 

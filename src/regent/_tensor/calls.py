@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
 
 from regent._base.errors import RankMismatchError
 from regent._base.future import Future
-from regent._base.grid import Grid, format_coords
+from regent._base.grid import Grid, format_coords, mask_of
 from regent._base.limits import check_message_size
 from regent._base.source import full_site
 from regent._protocol import messages
 from regent._protocol.ledger import Cause, Effects
 from regent._rules.calls import Settings, Signature
 from regent._rules.opaque import OpaqueRef
-from regent._rules.specs import CUDA
+from regent._rules.outputs import Output
+from regent._rules.specs import CUDA, Spec
 from regent._tensor import captures, draws, reads
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, place_of, require_gpus
@@ -109,7 +110,9 @@ class Request:
         self.tensors: list[torch.Tensor] = []
         self.groups: list[ProcessGroup] = []
         self._meshes: list[Place] = []
-        self._tickets: set[int] = set()
+        self._resident_ids: set[int] = set()
+        #: What has to stay on the workers until the call has run.
+        self.keeps: tuple[Any, ...] = ()
         self._references: dict[int, tuple[str, int]] = {}
         self._random, self._per_rank = random, not takes_global
         #: The default dtype and the autocast settings, which the function will run under.
@@ -140,7 +143,7 @@ class Request:
         if isinstance(item, OpaqueRef):
             if not isinstance(item._ticket, RemoteTensor):
                 raise TypeError("an OpaqueRef has to come from a remote function")
-            self._tickets.add(id(item._ticket))
+            self.may_write([item._ticket])
         if not isinstance(item, torch.Tensor | ProcessGroup):
             return None
         if id(item) not in self._references:
@@ -150,10 +153,14 @@ class Request:
             found.append(item)
         return self._references[id(item)]
 
+    def may_write(self, tensors: Iterable[torch.Tensor]) -> None:
+        """These belong to an object on the workers, so count them as written."""
+        self._resident_ids.update(map(id, tensors))
+
     @property
     def residents(self) -> list[int]:
-        """The positions of the tensors that stand for objects, which any call may change."""
-        return [at for at, tensor in enumerate(self.tensors) if id(tensor) in self._tickets]
+        """The positions of the tensors that belong to objects, which any call may change."""
+        return [at for at, tensor in enumerate(self.tensors) if id(tensor) in self._resident_ids]
 
     def check(self, written: Sequence[int] = (), differentiable: bool = True) -> None:
         place = self.place
@@ -224,7 +231,7 @@ class Request:
         viewed = {output.storage for output in outputs if output.storage < len(operands)}
         writes = (*viewed.union(signature.writes), *new_storages(outputs, len(operands)))
         effects = Effects(self.name, place.grid, range(len(operands)), writes, len(results))
-        effects.mutates, effects.keeps = signature.writes, tuple(self.groups)
+        effects.mutates, effects.keeps = signature.writes, (*self.groups, *self.keeps)
         effects.uses_groups = bool(self.groups)
         ids = tuple(result._handle.id for result in results)
         place.route.send(command(ids), effects, cells, full_site())
@@ -240,7 +247,8 @@ class Request:
         for index, operand in enumerate(operands):
             cell = operand._handle.cell
             if index in written and not cell.state.read_only:
-                cell.state = self.place.joined([cell.state, state])
+                new = self.place.varying if id(operand) in self._resident_ids else state
+                cell.state = self.place.joined([cell.state, new])
                 torch.autograd.graph.increment_version(operand)
                 after_write(operand)
             elif cell.state.known:  # A write through NumPy would have left no trace.
@@ -248,10 +256,10 @@ class Request:
 
     def send(self, signature: Signature, skeleton: bytes, state: State) -> Any:
         """Queue the call, trusting `signature`, and return its result."""
-        operands = self._operands()
-        if self._tickets:
+        if self._resident_ids:
             signature = signature._replace(writes=tuple({*signature.writes, *self.residents}))
             self.check(signature.writes)
+        operands = self._operands()
 
         def command(outputs: tuple[int, ...]) -> messages.Call:
             return self._command(operands, new_id(), signature, outputs=outputs)
@@ -260,6 +268,13 @@ class Request:
         if len(self.payload) > 1 << 16:
             self.place.route.wait()
         return payload.loads(skeleton, results.__getitem__)
+
+    def send_for(self, specs: Sequence[Spec], skeleton: bytes, state: State) -> Any:
+        """`send`, for a function that returns a list of new tensors to put into `skeleton`."""
+        first = len(self.tensors)
+        outputs = tuple(Output(spec, first + at, 0, spec.nbytes) for at, spec in enumerate(specs))
+        paths = tuple(f"[{at}]" for at in range(len(specs)))
+        return self.send(Signature(outputs, (), paths=paths), skeleton, state)
 
     def observe(self, state: State, writes: Sequence[int] = ()) -> tuple[Any, Signature]:
         """Run the call now, on every rank, and learn from that what it returns and writes."""
@@ -315,26 +330,43 @@ class Request:
 
     def fetch_from(self, worker: int) -> Future[Any]:
         """Run the call on one rank, once its arguments are known to be clean on all."""
+        return self._fetch([worker], lambda results: results[0])
+
+    def fetch_from_each(self, workers: Sequence[int]) -> Future[list[Any]]:
+        """`fetch_from`, for several ranks at once."""
+        return self._fetch(workers, list)
+
+    def _fetch(self, workers: Sequence[int], pick: Callable[[list[Any]], Any]) -> Future[Any]:
         captures.forbid_waiting(f"one rank to run {self.name}")
-        place, operands, id_ = self.place, self._operands(), new_id()
-        command = self._command(operands, id_, Signature((), ()), reply=True)
+        if writes := tuple(self.residents):
+            self.check(writes)
+        place, operands, id_, mask = self.place, self._operands(), new_id(), mask_of(workers)
+        command = self._command(operands, id_, Signature((), writes), reply=True)
         cells = [operand._handle.cell for operand in operands]
         session, everything = place.session, range(len(operands))
 
         def judge(cause: Cause | None, replies: object) -> None:
-            session.send(messages.Signal(1 << worker, messages.Verdict(id_, cause is None)))
+            session.send(messages.Signal(mask, messages.Verdict(id_, cause is None)))
 
         def decode(replies: list[Any]) -> Any:
-            ((skeleton, pieces),) = replies
-            return payload.loads(skeleton, [*map(payload.unpack, pieces)].__getitem__)
+            return pick([_unpack(*reply) for reply in replies])
 
         if operands:
-            # A batch of its own, so that the worker acknowledges it before it starts to wait.
+            # A batch of its own, so that the workers acknowledge it before they start to wait.
+            # An object may have been spoiled by a call that ran on any one other rank.
             effects = Effects(self.name, reads=everything, answer=judge)
-            place.route.to(1 << worker).send([], effects, cells, full_site())
+            route = place.route if writes else place.route.to(mask)
+            route.send([], effects, cells, full_site())
             place.session.flush()
-        effects = Effects(self.name, place.grid, everything)
-        return reads.ask(place, [worker], command, effects, cells, decode)
+        effects = Effects(self.name, place.grid, everything, writes, keeps=self.keeps)
+        future = reads.ask(place, workers, command, effects, cells, decode)
+        if writes:
+            self._note_writes(operands, writes, place.varying)
+        return future
+
+
+def _unpack(skeleton: bytes, pieces: Sequence[Any]) -> Any:
+    return payload.loads(skeleton, [*map(payload.unpack, pieces)].__getitem__)
 
 
 def autocast_settings() -> tuple[tuple[str, torch.dtype], ...]:

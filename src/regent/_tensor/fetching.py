@@ -88,6 +88,10 @@ def call_on_shard_and_fetch(
     """
     function = function.function if isinstance(function, Remote) else function
     request = Request(function_name(function), function, args, kwargs, takes_global=True)
+    return fetch_from_shard(request, shard)
+
+
+def fetch_from_shard(request: Request, shard: Mapping[str, int] | None) -> Future[Any]:
     if request.groups:
         raise TypeError(
             "this call runs on one rank, so a collective in it would wait for ever. "

@@ -15,8 +15,8 @@ from regent._base import torch_private
 from regent._base.torch_private import tensor_paths, tree_leaves
 from regent._rules.calls import LocalMesh, Signature, resolve_function
 from regent._rules.opaque import OpaqueRef
-from regent._rules.outputs import describe
-from regent._rules.specs import Spec
+from regent._rules.outputs import describe, fresh
+from regent._rules.specs import CPU, Spec
 from regent._rules.writes import WriteWatcher
 from regent._tensor import captures
 from regent._tensor.calls import ProcessGroup, Request
@@ -26,7 +26,9 @@ from regent._transport import payload
 
 Propagate: TypeAlias = Callable[..., Any] | Literal["cached", "inspect", "mocked"]
 
-_NONE = payload.split_tensors(None)[0]
+NO_RESULT = payload.split_tensors(None)[0]
+_ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
+_TICKET = Spec((1,), None, torch.uint8, CPU)
 
 
 def function_name(function: Any) -> str:
@@ -63,17 +65,26 @@ class Remote:
         return types.MethodType(self, instance) if binds else self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        request = Request(self._name, self.function, args, kwargs)
-        if self._propagate == "inspect":
-            return request.send(Signature((), ()), _NONE, request.place.varying)
-        if self._propagate == "cached":
-            return _call_cached(request)
-        signature, skeleton = _predict(request, self._propagate)
-        loses_grad = signature.writes or any(
-            o.spec.dtype.is_floating_point or o.spec.dtype.is_complex for o in signature.outputs
-        )
-        request.check(signature.writes, differentiable=not loses_grad)
-        return request.send(signature, skeleton, request.place.varying)
+        return run(Request(self._name, self.function, args, kwargs), self._propagate)
+
+
+def run(request: Request, propagate: Propagate) -> Any:
+    if propagate == "inspect":
+        return request.send(Signature((), ()), NO_RESULT, request.place.varying)
+    if propagate == "cached":
+        return _call_cached(request)
+    signature, skeleton = _predict(request, propagate)
+    loses_grad = signature.writes or any(
+        o.spec.dtype.is_floating_point or o.spec.dtype.is_complex for o in signature.outputs
+    )
+    request.check(signature.writes, differentiable=not loses_grad)
+    return request.send(signature, skeleton, request.place.varying)
+
+
+def new_ref(request: Request) -> OpaqueRef:
+    """Queue a call that returns one new `OpaqueRef`."""
+    signature = Signature((fresh(_TICKET, len(request.tensors)),), (), paths=())
+    return OpaqueRef._riding_on(request.send(signature, _ONE_TENSOR, request.place.varying))
 
 
 @overload
@@ -126,7 +137,12 @@ def _call_cached(request: Request) -> Any:
     )
     if (signature := place.plans.get(key)) is not None:
         return request.send(signature, signature.skeleton, place.varying)
-    if captures.current():  # Nothing can be tried there, so the function has to tell by itself.
+    if capture := captures.current():  # Nothing can be tried there, so it has to tell by itself.
+        if request.residents:
+            capture.refuse(
+                f"needs an object on the workers to learn what {request.name} returns",
+                "Give it a function that predicts that, or call it once before in the same way.",
+            )
         return request.send(*_predict(request, "mocked"), place.varying)
     result, signature = request.observe(place.varying)
     # A plain value may depend on the data, so a call that returns one waits every time.

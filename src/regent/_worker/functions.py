@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from regent._base.roles import role
 from regent._base.torch_private import tensor_paths
 from regent._protocol.messages import Adopt, Call, Verdict
 from regent._rules.calls import LocalMesh, Settings, Signature, resolve_function
-from regent._rules.outputs import describe
+from regent._rules.outputs import Output, describe
+from regent._rules.sharding.templates import local_outputs
 from regent._rules.writes import WriteWatcher
 from regent._transport import payload
 from regent._transport.groups import Groups
@@ -25,6 +27,9 @@ from regent._worker.conform import PredictionError, conform
 from regent._worker.process_groups import run_with_groups
 from regent._worker.seeding import PrivateDraws, seed_process
 from regent._worker.values import Values
+
+#: For the engine's own remote functions, which need to know more than a user's.
+running: contextvars.ContextVar[Invocation] = contextvars.ContextVar("regent_invocation")
 
 
 class Invocation:
@@ -38,6 +43,22 @@ class Invocation:
         self._operands: list[torch.Tensor] = values.get(call.operands)
         self._versions = [torch_private.version(tensor) for tensor in self._operands]
         self._watcher: WriteWatcher | None = None
+        self.worker = groups.worker
+
+    @property
+    def seed(self) -> int:
+        settings = self._call.settings
+        return settings.seed ^ settings.seeding.offset(self.worker)
+
+    def is_stopped(self) -> bool:
+        """Whether a worker on a thread has been told to leave."""
+        return self._groups.interrupts.is_raised(())
+
+    def _local(self, outputs: Sequence[Output]) -> Sequence[Output]:
+        """Of a global tensor, a rank makes its own piece."""
+        if not any(output.spec.sharding for output in outputs):
+            return outputs
+        return local_outputs(outputs, self._call.grid.point(self.worker), len(self._operands))
 
     @property
     def written(self) -> tuple[int, ...]:
@@ -76,7 +97,7 @@ class Invocation:
         call = self._call
         self._values.poison(self._operands[index] for index in self.written)
         if call.expected is not None:
-            self._values.stand_in(call.outputs, call.expected.outputs, self._operands)
+            self._values.stand_in(call.outputs, self._local(call.expected.outputs), self._operands)
             self._values.poison(self._operands[index] for index in call.expected.writes)
 
     def _await_verdict(self) -> None:
@@ -111,8 +132,9 @@ class Invocation:
 
     @contextlib.contextmanager
     def _ambient(self, settings: Settings) -> Iterator[None]:
-        seed = settings.seed ^ settings.seeding.offset(self._groups.worker)
+        seed = self.seed
         with contextlib.ExitStack() as stack:
+            stack.callback(running.reset, running.set(self))
             stack.enter_context(torch.enable_grad())
             for device_type, dtype in settings.autocast:
                 stack.enter_context(torch.autocast(device_type, dtype))
@@ -142,7 +164,8 @@ class Invocation:
             raise PredictionError(
                 f"returned tensors at {_places(paths)}, but {_places(expected.paths)} was predicted"
             )
-        results, _ = conform([t.detach() for t in tensors], expected.outputs, self._operands)
+        outputs = self._local(expected.outputs)
+        results, _ = conform([t.detach() for t in tensors], outputs, self._operands)
         self._values.store(self._call.outputs, results)
 
 

@@ -1,0 +1,1 @@
+"""Objects that live on the workers. All are thin layers over `OpaqueRef`."""

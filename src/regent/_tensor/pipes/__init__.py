@@ -1,0 +1,1 @@
+"""Pipes: a producer process beside each worker, so that data never crosses the controller."""

@@ -1,0 +1,72 @@
+"""One end of the socket between a worker and its producer. It does not import torch.
+
+Each end reads all the time, so a write never waits for long. What bounds memory is a count: a
+sender stops once `capacity` of its messages have yet to be taken.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import socket
+import threading
+from typing import Any
+
+_MESSAGE, _TAKEN, _NOTICE = range(3)
+
+
+class Mailbox:
+    def __init__(self, connection: socket.socket, capacity: int) -> None:
+        self._connection = connection
+        self._capacity = capacity
+        self._writing = threading.Lock()
+        #: Guards what follows, and is notified of every change to it.
+        self.changed = threading.Condition()
+        #: Those not yet taken, numbered from 0 in the order in which they were put.
+        self.messages: dict[int, Any] = {}
+        self.arrived = self.sent = self._taken_by_peer = 0
+        #: The peer's latest word. It needs no room, and never overtakes a message.
+        self.notice: Any = None
+
+    def listen(self) -> None:
+        """Read until the peer is gone."""
+        gone = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
+        with gone, self._connection.makefile("rb") as stream:
+            while True:
+                self._file(*pickle.load(stream))
+
+    def _file(self, kind: int, content: Any) -> None:
+        with self.changed:
+            if kind == _MESSAGE:
+                self.messages[self.arrived] = content
+                self.arrived += 1
+            elif kind == _TAKEN:
+                self._taken_by_peer += 1
+            else:
+                self.notice = content
+            self.changed.notify_all()
+
+    def has_room(self) -> bool:
+        return self.sent - self._taken_by_peer < self._capacity
+
+    def put(self, message: Any) -> None:
+        """The caller has waited for room, and for its turn."""
+        self._write(_MESSAGE, message)
+        with self.changed:
+            self.sent += 1
+            self.changed.notify_all()
+
+    def take(self, number: int) -> Any:
+        """Remove a message that has arrived, which makes room for another."""
+        with self.changed:
+            message = self.messages.pop(number)
+        self._write(_TAKEN, None)
+        return message
+
+    def announce(self, notice: Any) -> None:
+        self._write(_NOTICE, notice)
+
+    def _write(self, kind: int, content: Any) -> None:
+        # If the peer is gone, `listen` finds that out.
+        with self._writing, contextlib.suppress(OSError), self._connection.makefile("wb") as stream:
+            pickle.dump((kind, content), stream, pickle.HIGHEST_PROTOCOL)

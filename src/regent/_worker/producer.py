@@ -1,0 +1,119 @@
+"""The life of a pipe's producer: run the user's source, and send what it gives to the worker."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+import sys
+import threading
+import traceback
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import cloudpickle
+import torch
+
+from regent._base.source import is_internal
+from regent._rules.calls import resolve_function
+from regent._rules.sharding import placements
+from regent._rules.sharding.layout import Sharding
+from regent._transport import parcels, payload
+from regent._transport.mailboxes import Mailbox
+from regent._transport.parcels import Outline, Start, Status
+
+
+class ProducerPipe:
+    """What a producer is given: its end of the pipe, and its rank's coordinates."""
+
+    def __init__(self, mailbox: Mailbox, start: Start) -> None:
+        self._mailbox, self._job = mailbox, start.job
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        self._received = 0
+        self.ranks, self.sizes = start.mesh.ranks, start.mesh.sizes
+        self.rank, self.size = start.mesh.rank, start.mesh.size
+
+    def send(self, value: Any) -> None:
+        """Queue `value` for the controller's next ``recv``. Waits while the queue is full."""
+        skeleton, tensors = parcels.take_apart(value)
+        outline = Outline.of(skeleton, tensors)
+        if self._job.placements:
+            checksum = 0
+            for tensor in tensors:
+                checksum = zlib.crc32(parcels.elements(tensor), checksum)
+            outline = outline._replace(checksum=checksum)
+            if self._job.is_whole:
+                tensors = [*map(self._own_piece, tensors)]
+        parcel = parcels.pack(outline, tensors)
+        with self._sending:
+            with self._mailbox.changed:
+                self._mailbox.changed.wait_for(self._mailbox.has_room)
+            self._mailbox.put(parcel)
+
+    def recv(self) -> Any:
+        """Wait for this rank's part of the controller's next ``send``, with CPU tensors in it."""
+        with self._receiving:
+            with self._mailbox.changed:
+                self._mailbox.changed.wait_for(lambda: self._mailbox.arrived > self._received)
+            outline, tensors = parcels.unpack(self._mailbox.take(self._received))
+            self._received += 1
+        return payload.loads(outline.skeleton, tensors.__getitem__)
+
+    def _own_piece(self, tensor: torch.Tensor) -> torch.Tensor:
+        whole = Sharding.replicated(tuple(self.sizes.values()), tensor.shape)
+        sharding = placements.place(whole, tuple(self.sizes), self._job.placements)
+        return sharding.shard(tensor.contiguous(), tuple(self.ranks.values()))
+
+
+def produce(mailbox: Mailbox) -> None:
+    """Go through the source once for each time that the worker asks. Returns only on a failure."""
+    try:
+        start: Start = pickle.loads(_next_notice(mailbox))
+        pipe, job = ProducerPipe(mailbox, start), start.job
+        torch.set_num_threads(start.threads)
+        torch.set_default_dtype(job.default_dtype)
+        source, args, kwargs = pickle.loads(job.source)
+        _seed(start.seed)
+        while True:
+            values = source if job.is_whole else resolve_function(source)(pipe, *args, **kwargs)
+            for value in _checked(values):
+                pipe.send(value)
+            mailbox.announce(Status.ENDED)
+            _next_notice(mailbox)
+    except BaseException as error:
+        mailbox.announce(_last_words(error))
+
+
+def _checked(values: Any) -> Iterable[Any]:
+    if isinstance(values, torch.Tensor | dict):
+        raise TypeError(
+            f"the producer returned one {type(values).__name__}. Yield each value, send it, or "
+            "return an iterable of them."
+        )
+    return () if values is None else values
+
+
+def _next_notice(mailbox: Mailbox) -> Any:
+    with mailbox.changed:
+        notice = mailbox.changed.wait_for(lambda: mailbox.notice)
+        mailbox.notice = None
+    return notice
+
+
+def _seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+
+
+def _last_words(error: BaseException) -> tuple[bytes, str]:
+    """The exception, if it pickles, and its traceback."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and is_internal(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    with contextlib.suppress(Exception):
+        return cloudpickle.dumps(error), text
+    return b"", text
