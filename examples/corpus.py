@@ -5,6 +5,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from torch.utils.data import DataLoader, RandomSampler
 
 
 def python_manual() -> str:
@@ -51,7 +52,8 @@ class ByteTokenizer:
         return bytes(tokens).decode(errors="replace")
 
 
-def batches(tokens: list[int], steps: int, rows: int, length: int) -> list[torch.Tensor]:
+def batches(tokens: list[int], steps: int, rows: int, length: int) -> DataLoader:
     """`steps` tensors of `rows` random windows, each of `length` tokens or the whole text."""
     windows = torch.tensor(tokens).unfold(0, min(length, len(tokens)), 1)
-    return [windows[torch.randint(len(windows), (rows,))] for _ in range(steps)]
+    sampler = RandomSampler(windows, replacement=True, num_samples=steps * rows)
+    return DataLoader(windows, batch_size=rows, sampler=sampler)

@@ -31,19 +31,24 @@ def small_gpt2():
     return GPT2LMHeadModel(config)
 
 
-def train(model, mesh, batches, lr):
+def train(model, batches, steps, lr):
     """Take one step on each batch, and yield its loss, which is still on the workers."""
     optimizer = torch.optim.AdamW(model.parameters(), lr)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=len(batches))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=steps)
     model.train()
-    for batch in batches:
-        batch = regent.distribute(batch, mesh, dp=regent.S(0))
+
+    @regent.compile  # Once it is recorded, a call is one message and skips the Python below.
+    def forward_and_backward(batch):
         loss = model(batch, labels=batch, use_cache=False).loss
-        optimizer.zero_grad()
         loss.backward()
+        return loss.detach()
+
+    for batch in batches:
+        optimizer.zero_grad()
+        loss = forward_and_backward(batch)
         optimizer.step()
         schedule.step()
-        yield loss.detach()
+        yield loss
 
 
 def generate(model, mesh, prompt, count, greedy):
@@ -102,11 +107,13 @@ def main(argv=None):
 
     with mesh:
         print(f"{model.num_parameters():,} parameters, {len(tokens):,} tokens, on {mesh}")
+        loader = corpus.batches(tokens, steps, recipe["rows"], length)
+        with mesh.activate():  # The loader runs beside each worker, which gets its own rows.
+            batches = regent.create_pipe(loader, dp=regent.S(0))
         model.loss_type = "ForCausalLM"  # Transformers' default, which it warns about choosing.
         model = regent.parallelize(model, mesh, plan)
-        batches = corpus.batches(tokens, steps, recipe["rows"], length)
         losses = []
-        progress = tqdm(train(model, mesh, batches, recipe["lr"]), total=steps, unit="step")
+        progress = tqdm(train(model, batches, steps, recipe["lr"]), total=steps, unit="step")
         for loss in progress:
             losses.append(loss.item())  # The only line of the loop that waits for the workers.
             progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)

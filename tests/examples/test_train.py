@@ -17,7 +17,13 @@ LR = train.FROM_SCRATCH["lr"]
 
 def manual_batches(steps):
     tokens = corpus.ByteTokenizer().encode(corpus.python_manual()[:20_000])
-    return corpus.batches(tokens, steps, rows=4, length=32)
+    return list(corpus.batches(tokens, steps, rows=4, length=32))
+
+
+def train_on(mesh, model, batches, lr=LR):
+    """The demo's loop, on batches that are placed as its pipe places them."""
+    placed = [regent.distribute(batch, mesh, dp=regent.S(0)) for batch in batches]
+    return train.train(model, placed, len(batches), lr)
 
 
 def train_plainly(model, batches):
@@ -59,7 +65,7 @@ def test_losses_gradients_and_weights_match_one_process(grid, dtype):
     model = on_mesh(copy.deepcopy(plain), grid)
     assert regent.type_of(model.transformer.h[0].mlp.c_fc.weight)["tp"] == regent.S(1)
 
-    side_by_side(plain, model, lambda b: train.train(model, grid, b, LR), regent.gather)
+    side_by_side(plain, model, lambda b: train_on(grid, model, b), regent.gather)
 
     if dtype is torch.float64:
         torch.testing.assert_close(regent.gather(model.state_dict()), plain.state_dict())
@@ -106,7 +112,7 @@ def test_the_same_loop_written_per_rank_matches_one_process(pair, dtype):
 def test_after_two_steps_the_loop_misses_no_plan_and_waits_only_to_read(grid, pair, view, reads):
     model, batches = train.small_gpt2(), manual_batches(5)
     if view == "global":
-        steps = train.train(on_mesh(model, grid), grid, batches, LR)
+        steps = train_on(grid, on_mesh(model, grid), batches)
     else:
         steps = train_per_rank(replicated(model, pair), pair, batches)
     history = []
@@ -119,6 +125,13 @@ def test_after_two_steps_the_loop_misses_no_plan_and_waits_only_to_read(grid, pa
     assert last["ops"] > second["ops"]
     assert last["plan_misses"] == second["plan_misses"]
     assert last["round_trips"] - second["round_trips"] == 3 * reads
+
+
+def test_the_loop_replays_forward_and_backward_without_running_the_model(grid):
+    model, runs = on_mesh(train.small_gpt2(), grid), []
+    model.register_forward_hook(lambda *_: runs.append(None))
+    counts = [len(runs) for _ in train_on(grid, model, manual_batches(6))]
+    assert 0 < counts[2] == counts[-1]
 
 
 def test_the_command_trains_on_a_file_and_prints_a_sample(grid, tmp_path, capsys, monkeypatch):
@@ -166,7 +179,7 @@ def test_fine_tuning_lowers_a_pretrained_models_loss(grid):
         before = model(text, labels=text).loss.item()
 
     mesh = grid.slice(dp=slice(0, 1))  # A second replica would double the optimizer's work.
-    list(train.train(on_mesh(model, mesh), mesh, [text] * 2, train.FINE_TUNING["lr"]))
+    list(train_on(mesh, on_mesh(model, mesh), [text] * 2, train.FINE_TUNING["lr"]))
 
     with torch.no_grad():
         assert model.eval()(text, labels=text).loss.item() < before
