@@ -75,3 +75,19 @@ def test_a_generator_waits_for_a_plain_gradient_from_another_cuda_stream(gpus):
     torch.cuda.current_stream().wait_stream(side)
     for grad in regent.grad_generator(loss, [b, a]):
         assert_close(grad.cpu(), torch.ones(4).exp())
+
+
+def test_a_remote_function_on_a_side_stream_draws_anew_and_repeatably(gpus):
+    @regent.remote(propagate=lambda x: [torch.empty_like(x) for _ in range(4)])
+    def draws(x):
+        return [f(x) for f in (torch.rand_like, torch.nn.functional.dropout) for _ in range(2)]
+
+    def run():
+        torch.manual_seed(0)
+        with gpus.activate(), regent.Stream("side").activate():
+            return regent.inspect(draws(torch.ones(256, device="cuda")))
+
+    first = run()
+    assert_close(run(), first)
+    assert not torch.equal(*first[:2])
+    assert not torch.equal(*first[2:])

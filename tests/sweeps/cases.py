@@ -19,7 +19,8 @@ def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout != torch.strided:
         return tensor.clone()
     length = tensor.untyped_storage().nbytes() // tensor.itemsize
-    flat = torch.empty(length, dtype=tensor.dtype).copy_(tensor.as_strided((length,), (1,), 0))
+    flat = torch.empty(length, dtype=tensor.dtype, device=tensor.device)
+    flat.copy_(tensor.as_strided((length,), (1,), 0))
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
@@ -83,14 +84,16 @@ def _weights(output: torch.Tensor) -> torch.Tensor:
     """Unequal, so that a gradient sent to the wrong element shows. Plain under any mesh."""
     with torch._C._DisableTorchDispatch():
         steps = torch.arange(output.numel(), dtype=torch.float64)
-        return (steps * 2.4).cos().reshape(output.shape).to(output.dtype)
+        return (steps * 2.4).cos().reshape(output.shape).to(output.device, output.dtype)
 
 
-def cases_of(entry: Any, cap: int, seed: int, dtype: torch.dtype = torch.float32) -> Iterator[Case]:
+def cases_of(
+    entry: Any, cap: int, seed: int, dtype: torch.dtype = torch.float32, device: str = "cpu"
+) -> Iterator[Case]:
     """Every variant of at most `cap` samples. About half are made non-contiguous."""
-    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes(device)
     torch.manual_seed(seed)
-    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False))
+    samples = list(entry.sample_inputs(device, dtype, requires_grad=differentiable, set_seed=False))
     chooser = random.Random(f"{entry.full_name} {seed}")
     for sample in chooser.sample(samples, min(cap, len(samples))):
         if chooser.random() < 0.5:

@@ -78,11 +78,12 @@ def judge(
     cap: int,
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
+    device: str = "cpu",
 ) -> Verdict:
     count, refusal = 0, ""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for case in cases_of(entry, cap, seed, dtype):
+        for case in cases_of(entry, cap, seed, dtype, device):
             subject = subjects(case) if callable(subjects) else subjects
             try:
                 expected = case.run(subject.to_reference)
@@ -124,7 +125,7 @@ def _difference(case: Case, seen: Seen, expected: Seen) -> str | None:
             continue
         if isinstance(wanted, torch.Tensor | float | complex):
             try:
-                torch.testing.assert_close(actual, wanted, equal_nan=True)
+                torch.testing.assert_close(actual, wanted, equal_nan=True, check_device=False)
             except AssertionError as error:
                 return f"{label}: {error}"
         elif actual != wanted:
@@ -154,12 +155,17 @@ def _pairs(seen: Seen, expected: Seen) -> Any:
 def _same_metadata(seen: Seen, expected: Seen) -> None:
     def metadata(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return value.shape, value.dtype, value.requires_grad
+            return value.shape, value.dtype, value.device.type, value.requires_grad
         return type(value)
 
     for label, actual, wanted in _pairs(seen, expected):
         if metadata(actual) != metadata(wanted):
             raise Mismatch(f"{label} is {metadata(actual)} instead of {metadata(wanted)}")
+
+
+def _generator_states() -> torch.Tensor:
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return torch.cat([torch.get_rng_state(), *on_gpus])
 
 
 class _DrawDetector(TorchDispatchMode):
@@ -168,9 +174,9 @@ class _DrawDetector(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **(kwargs or {}))
-        before = torch.get_rng_state()
+        before = _generator_states()
         result = func(*args, **(kwargs or {}))
-        self.drew |= not torch.equal(before, torch.get_rng_state())
+        self.drew |= not torch.equal(before, _generator_states())
         return result
 
 

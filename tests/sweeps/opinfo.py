@@ -1,15 +1,16 @@
 """Compare PyTorch's OpInfo entries on remote tensors with plain eager.
 
-python -m tests.sweeps.opinfo [--samples N] [--seed N] [GLOB ...]
+python -m tests.sweeps.opinfo [--samples N] [--seed N] [--device cuda] [--part I N] [GLOB ...]
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import fnmatch
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +23,11 @@ from tests.sweeps.compare import Outcome, Subject, Verdict, judge
 REQUIRED_SHARE = 0.95
 
 
-def entries(globs: Sequence[str] = ("*",)) -> list[Any]:
+def entries(globs: Sequence[str] = ("*",), device: str = "cpu") -> list[Any]:
     return [
         entry
         for entry in op_db
-        if torch.float32 in entry.supported_dtypes("cpu")
+        if torch.float32 in entry.supported_dtypes(device)
         and any(fnmatch.fnmatchcase(entry.full_name, glob) for glob in globs)
     ]
 
@@ -46,6 +47,23 @@ def judge_on_new_mesh(entry: Any, cap: int, seed: int = 0) -> Verdict:
         if verdict.outcome is Outcome.PASS:
             return Verdict(Outcome.REFUSED, verdict.cases, str(unfetched))
     return verdict
+
+
+def judge_on_a_gpu(chosen: Sequence[Any], cap: int, seed: int) -> Iterator[tuple[Any, Verdict]]:
+    """A CUDA worker is slow to start, so one serves until an entry fails."""
+    mesh = None
+    for entry in chosen:
+        mesh = mesh or regent.proc_mesh(dp=1, device="cuda")
+        verdict = judge(entry, per_rank(mesh), cap, seed, device="cuda")
+        if (
+            verdict.outcome is Outcome.WRONG
+            or "Error: CUDA" in verdict.reason
+            or entry is chosen[-1]
+        ):
+            with contextlib.suppress(regent.RegentError):  # The verdicts have said it.
+                mesh.close()
+            mesh = None
+        yield entry, verdict
 
 
 def summarise(verdicts, verbose):
@@ -75,12 +93,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--samples", type=int, default=4, help="the most samples of one entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="list the passing entries too")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--part", type=int, nargs=2, default=(0, 1), help="every Nth entry, from I")
     options = parser.parse_args(argv)
 
-    verdicts = (
-        (entry, judge_on_new_mesh(entry, options.samples, options.seed))
-        for entry in entries(options.globs)
-    )
+    chosen = entries(options.globs, options.device)[options.part[0] :: options.part[1]]
+    if options.device == "cuda":
+        verdicts = judge_on_a_gpu(chosen, options.samples, options.seed)
+    else:
+        verdicts = (
+            (each, judge_on_new_mesh(each, options.samples, options.seed)) for each in chosen
+        )
     summary, passed = summarise(verdicts, options.verbose)
     print(summary)
     return int(not passed)

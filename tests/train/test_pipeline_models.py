@@ -173,3 +173,31 @@ def test_1f1b_holds_fewer_activations_than_gpipe_and_frees_them_all(processes, r
     record_property("peak_bytes", peaks)
     ratios = torch.tensor(peaks["1f1b"]) / torch.tensor(peaks["gpipe"])
     assert_close(ratios, torch.tensor([2 / 6, 1 / 6]), rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "splits", "options"),
+    [
+        ("1f1b", TWO_STAGES, {}),
+        ("zero_bubble", TWO_STAGES, {}),
+        ("interleaved", FOUR_STAGES, {"fully_shard": "dp"}),
+    ],
+)
+def test_a_recorded_step_with_dropout_equals_an_eager_one(cube, schedule, splits, options):
+    reference, batches = perturbed(models.gpt2), [text(6)["input_ids"] for _ in range(4)]
+    for layer in reference.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0.2
+
+    def train(wrap):
+        pipeline, model = gpt2_on(cube, splits, schedule, reference.train(), **options)
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+        step = wrap(lambda batch: pipeline.step(lambda x: model(x, labels=x).loss, batch))
+        torch.manual_seed(0)
+        for batch in batches:
+            optimizer.zero_grad()
+            losses.append(step(regent.distribute(batch, pipeline.meshes[0], dp=S(0))))
+            optimizer.step()
+        return regent.gather((losses, gradients(model)))
+
+    assert_close(train(regent.compile), train(lambda step: step), rtol=0, atol=0)

@@ -475,11 +475,11 @@ def around_backward(make_seeds: Callable[..., Any], run: Callable[..., Any]) -> 
     autograd._engine_run_backward = functools.partial(run, autograd._engine_run_backward)
 
 
+#: Nodes are numbered in the order in which their thread made them. Leaves' come after all.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def node_number(node: Any) -> int:
-    """Where a node stands among those that its thread has made."""
     return int(node._sequence_nr())
 
 
@@ -544,14 +544,6 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 # Pipelines
-
-#: Nodes are numbered in the order in which their thread made them. Leaves' come after all.
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
-no_function_modes = _C.DisableTorchFunction
-
-
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
 
 
 def gradient_shape(edge: torch.autograd.graph.GradientEdge) -> Sequence[int]:

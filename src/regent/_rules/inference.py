@@ -31,6 +31,10 @@ _WIDE_STATISTICS = {
     *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
 }
 
+#: These keep the state of their dropout, results 2 and 3, on the host, where their backward reads
+#: it. Their dataless forms put it on the GPU.
+_STATE_ON_HOST = {"_scaled_dot_product_efficient_attention", "_efficient_attention_forward"}
+
 #: The largest operands for which a failed prediction is retried on real zeros.
 _TRIAL_BYTES = 16 << 20
 
@@ -73,6 +77,9 @@ def predict(
         specs = [x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, Spec)]
         if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:
             result = _widen_statistics(result, specs)
+        if schema.name in _STATE_ON_HOST:
+            with torch_private.fake_tensors():
+                result = (*result[:2], *(t.to(CPU) for t in result[2:4]), *result[4:])
         prediction = _summarise(result, operands, specs, written)
         # Some shape functions return the wrong tensor for ``out=``, and cannot be trusted.
         return None if prediction.outputs and schema.returns_operands else prediction

@@ -10,13 +10,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
+from regent._base.graphs import leaves_behind
 from regent._base.source import Site, call_site, user_line
 from regent._rules.checking import local
 from regent._rules.checking.operands import Operand, Stance, Typed, Violation, severed, untyped
@@ -118,20 +119,6 @@ def _check_seed(operands: Sequence[Operand]) -> None:
 # Leaves
 
 
-def _leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
-    frontier = [getattr(root, "node", None) or root.grad_fn for root in roots]
-    yield from (root for root, node in zip(roots, frontier, strict=True) if node is None)
-    seen = {None, *frontier}
-    for node in filter(None, frontier):
-        edges = node.next_functions
-        if not edges and hasattr(node, "variable"):
-            yield node.variable
-        for earlier, _ in edges:
-            if earlier not in seen:
-                seen.add(earlier)
-                frontier.append(earlier)
-
-
 def _run_backward(engine: Callable[..., Any], roots: Any, *args: Any, **options: Any) -> Any:
     seeds, inputs = args[0], args[3]
     starts = [tensor for tensor in (*roots, *seeds) if isinstance(tensor, Tensor)]
@@ -140,8 +127,8 @@ def _run_backward(engine: Callable[..., Any], roots: Any, *args: Any, **options:
     if not options.get("accumulate_grad"):
         _require_unsevered([source for source in inputs if _is_typed(source)])
         results = engine(roots, *args, **options)
-        return tuple(map(_typed_result, inputs, results))
-    leaves = [leaf for leaf in inputs or _leaves(roots) if _is_typed(leaf) and leaf.is_leaf]
+        return tuple(map(typed_result, inputs, results))
+    leaves = [leaf for leaf in inputs or leaves_behind(roots) if _is_typed(leaf) and leaf.is_leaf]
     _require_unsevered(leaves)
     earlier = [leaf.grad for leaf in leaves]
     for leaf, grad in zip(leaves, earlier, strict=True):
@@ -184,7 +171,7 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
         raise reports.error(violation, "backward", [leaf, grad], operands) from None
 
 
-def _typed_result(source: Any, grad: Tensor | None) -> Tensor | None:
+def typed_result(source: Any, grad: Tensor | None) -> Tensor | None:
     if grad is None or not _is_typed(source):
         return grad
     with unchecked():

@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from regent._base import torch_private
+from regent._base.graphs import leaves_behind, nodes_behind
 from regent._tensor import captures, streams
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.borrows import crossings
@@ -33,22 +34,8 @@ def stream_of(tensor: Any) -> contextlib.AbstractContextManager[Any]:
     return places[0].stream.activate() if places else contextlib.nullcontext()
 
 
-def nodes_behind(roots: Sequence[Any]) -> Iterator[Any]:
-    """Every autograd node that backward from `roots` can reach."""
-    frontier = [node for root in roots if (node := getattr(root, "node", None) or root.grad_fn)]
-    seen = {None, *frontier}
-    for node in frontier:
-        yield node
-        for earlier, _ in node.next_functions:
-            if earlier not in seen:
-                seen.add(earlier)
-                frontier.append(earlier)
-
-
-def leaves_behind(roots: Sequence[Any]) -> list[RemoteTensor]:
-    own = [root for root in roots if isinstance(root, RemoteTensor) and root.is_leaf]
-    found = [*own, *(getattr(node, "variable", None) for node in nodes_behind(roots))]
-    return list({id(leaf): leaf for leaf in found if isinstance(leaf, RemoteTensor)}.values())
+def remote_leaves(roots: Sequence[Any]) -> list[RemoteTensor]:
+    return [leaf for leaf in leaves_behind(roots) if isinstance(leaf, RemoteTensor)]
 
 
 def _follow(activation: Activation, thread: int, grads: Sequence[Any]) -> None:
@@ -69,17 +56,17 @@ def _make_seeds(make: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **
 
 
 def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
-    places = _places([*roots, *seeds])
-    if not places:
+    places, capture = _places([*roots, *seeds]), captures.current()
+    if not (places or capture):
         return engine(roots, seeds, *args, **options)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(places[0].stream.activate())
-        activation = stack.enter_context(Activation(places[0], follows_stream=False))
-        if crossings or len(places) > 1:
+        if places:
+            stack.enter_context(places[0].stream.activate())
+            activation = stack.enter_context(Activation(places[0], follows_stream=False))
             follow = functools.partial(_follow, activation, threading.get_ident())
-            for node in nodes_behind(roots):
+            for node in nodes_behind(roots) if crossings or len(places) > 1 else ():
                 stack.callback(node.register_prehook(follow).remove)
-        if capture := captures.current():
+        if capture:  # Plain roots may lead to remote leaves, as a pipeline's do.
             capture.before_backward(roots, bool(options.get("accumulate_grad")))
             capture.runs_backward += 1
             stack.callback(lambda: setattr(capture, "runs_backward", capture.runs_backward - 1))

@@ -81,6 +81,20 @@ def draw_seeds(generator: torch.Generator | None, count: int) -> list[int]:
         return seeds.tolist()
 
 
+#: The seed of the sequence that has taken the default generator's place, as a microbatch's does.
+branch: contextvars.ContextVar[int | None] = contextvars.ContextVar("branch", default=None)
+
+
+def redraw(sources: Sequence[tuple[torch.Generator | int, int]]) -> list[int]:
+    """So many seeds from each source: a generator, or the branch of the seed in an earlier slot."""
+    seeds: list[int] = []
+    for source, count in sources:
+        if isinstance(source, int):
+            source = torch.Generator().manual_seed(seeds[source])
+        seeds += draw_seeds(source, count)
+    return seeds
+
+
 def next_seed(generator: torch.Generator | None = None) -> int:
     def draw() -> int:
         return draw_seeds(generator, 1)[0]

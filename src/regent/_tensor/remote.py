@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import random
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, overload
@@ -169,6 +170,7 @@ def _predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
         return teams[-1][0]
 
     with torch_private.fake_tensors(), contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())  # Dataless collectives draw from it.
         operands = _dataless(specs, aliasing(request.tensors))
         arguments = [operand.detach() for operand in operands]
         function, args, kwargs = request.load(

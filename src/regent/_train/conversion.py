@@ -24,13 +24,13 @@ from regent._tensor.tensor import RemoteTensor
 
 def convert(tensors: Mapping[str, Any], shardings: Mapping[int, Sharding], place: Place) -> None:
     """Convert all of `tensors` or, on an error, none. `shardings` is keyed by their ids."""
-    _check(tensors.items())
+    check_convertible(tensors.items())
     copies = [_copy(tensor, place, shardings[id(tensor)]) for tensor in tensors.values()]
     for tensor, copy in zip(tensors.values(), copies, strict=True):
         _become(tensor, copy)
 
 
-def _check(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     owners: dict[int, str] = {}
     for name, tensor in tensors:
         if is_global(tensor):

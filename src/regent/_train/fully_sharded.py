@@ -196,7 +196,7 @@ class _Gather(Trusted):
 
     @staticmethod
     def forward(ctx: Any, block: _Block, *parameters: RemoteTensor) -> Any:
-        ctx.block = block
+        ctx.block, ctx.capture = block, captures.current()
         ctx.save_for_backward(*parameters)
         ctx.set_materialize_grads(False)
         wholes = [wrap(twin._handle) for twin in block._twins]

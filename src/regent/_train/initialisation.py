@@ -22,7 +22,7 @@ class _Untouched(Link):
 
 
 def initialise(
-    module: nn.Module, blank: Mapping[str, Any], kept: Sequence[torch.Tensor], place: Place
+    module: nn.Module, blank: Mapping[str, Any], kept: Sequence[torch.Tensor], place: Place | None
 ) -> None:
     """Run the module's own initialisers on the global tensors, sparing those that had values."""
     saved = [tensor.detach().clone() for tensor in kept]

@@ -7,13 +7,18 @@ controller, so they must not draw from it.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from regent._base.torch_private import Op
+from regent._rules.specs import CPU
 from regent._rules.writes import WriteWatcher, schema_of
+
+#: Streams are threads, so another could seed them between one's seeding and its draw.
+_default_generators = threading.RLock()
 
 
 def seed_process(seed: int, device_type: str) -> None:
@@ -44,8 +49,9 @@ def with_generator(op: Op, device_type: str) -> Callable[..., Any] | None:
 def draw(op: Op, args: Sequence[Any], kwargs: dict[str, Any], generator: torch.Generator) -> Any:
     form = with_generator(op, generator.device.type)
     if form is None:  # Fused GPU kernels and custom operators.
-        seed_process(generator.initial_seed(), generator.device.type)
-        return op(*args, **kwargs)
+        with _default_generators:
+            seed_process(generator.initial_seed(), generator.device.type)
+            return op(*args, **kwargs)
     if "generator" in schema_of(op).named(args, {}):
         return form(*(generator if isinstance(a, torch.Generator) else a for a in args), **kwargs)
     return form(*args, **{**kwargs, "generator": generator})
@@ -60,6 +66,14 @@ class PrivateDraws(WriteWatcher):
 
     def run(self, op: Op, args: Any, kwargs: Any) -> Any:
         schema = schema_of(op)
-        if schema.draws(args, kwargs) and schema.named(args, kwargs).get("generator") is None:
-            return draw(op, args, kwargs, self._generator)
-        return op(*args, **kwargs)
+        if not schema.draws(args, kwargs) or schema.named(args, kwargs).get("generator"):
+            return op(*args, **kwargs)
+        tensors = (tensor.device for _, tensor in schema.operands(args, kwargs))
+        device, generator = (
+            torch.device(kwargs.get("device") or next(tensors, CPU)),
+            self._generator,
+        )
+        if device != CPU or with_generator(op, "cpu") is None:  # It starts from a seed each time.
+            seed = torch.empty((), dtype=torch.int64, device=CPU).random_(generator=generator)
+            generator = torch.Generator(device).manual_seed(int(seed))
+        return draw(op, args, kwargs, generator)

@@ -20,7 +20,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from regent._base import torch_private
 from regent._base.source import Site, call_site
 from regent._base.torch_private import storage_id, tree_flatten, tree_unflatten
-from regent._spmd.gradients import _typed_result
+from regent._spmd.gradients import typed_result
 from regent._tensor import captures
 from regent._tensor.backward import stream_of
 from regent._tensor.gradients.coroutine import Coroutine
@@ -168,7 +168,7 @@ class _Pass:
             own.wait_stream(stream)
             grad.record_stream(own)
         with stream_of(grad):
-            return _typed_result(target, grad if is_last else grad.clone())
+            return typed_result(target, grad if is_last else grad.clone())
 
     def _run(self) -> None:
         self._thread = threading.get_ident()

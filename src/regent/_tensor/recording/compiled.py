@@ -127,10 +127,10 @@ class Compiled:
             finally:
                 recorder.restore_gradients()
             self._check_python_draws(recorder)
-            generators, steps = recorder.number_seeds(), outline(draft)
+            sources, steps = recorder.number_seeds(), outline(draft)
             if earlier is not None and not recorder.is_provisional:
                 self._compare(earlier, steps, key)
-            recording = Recording(draft, generators, self._options)
+            recording = Recording(draft, sources, self._options)
             if earlier is not None:
                 self._cache[key].remove(earlier)
             inputs: list[Any] = [

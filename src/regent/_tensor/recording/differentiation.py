@@ -16,7 +16,7 @@ from regent._spmd.ambient import unchecked
 from regent._spmd.settings import Trusted
 from regent._tensor import captures
 from regent._tensor.activation import Activation
-from regent._tensor.backward import leaves_behind
+from regent._tensor.backward import remote_leaves
 from regent._tensor.borrows import crossings
 from regent._tensor.recording.programs import is_step, tensors_of
 from regent._tensor.recording.recorder import Recorder
@@ -52,7 +52,7 @@ class Backward:
         self.start = len(recorder.entries)
         self._blanks: list[Any] = [_blank_gradient(output) for output in outputs]
         self._first = len(recorder.entries)
-        leaves = leaves_behind(outputs)
+        leaves = remote_leaves(outputs)
         twins = {id(tensor): at for at, tensor in enumerate(arguments)}
         leaves = [
             leaf for leaf in leaves if id(leaf) in twins or leaf._handle.id not in recorder.made

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import random
 import sys
@@ -23,9 +24,9 @@ from regent._base.source import full_site, is_internal, user_line
 from regent._base.torch_private import storage_id, tree_leaves
 from regent._rules.writes import schema_of
 from regent._tensor import captures
-from regent._tensor.backward import leaves_behind
+from regent._tensor.backward import remote_leaves
 from regent._tensor.captures import Capture
-from regent._tensor.draws import Seed, draw_seeds
+from regent._tensor.draws import Seed, branch, draw_seeds
 from regent._tensor.places import new_id
 from regent._tensor.tensor import Handle, RemoteTensor, wrap
 
@@ -83,6 +84,8 @@ class Recorder(Capture):
         self.fetches: list[PendingFetch] = []
         #: For each generator: its state at the start, and the distinct seeds drawn from it.
         self.draws: dict[int, tuple[torch.Generator, torch.Tensor, list[int]]] = {}
+        #: For the seed of each branch of the default generator: those drawn from the branch.
+        self.branches: dict[int, list[int]] = {}
         self.seeds: dict[int, Seed] = {}
         self.ran_backward = self.drew_in_python = False
         self._own_storages: dict[int, torch.Tensor] = {}
@@ -122,11 +125,16 @@ class Recorder(Capture):
             super().see([tensor])
             self.captured.setdefault(handle.id, (handle, tensor))
             node = tensor.grad_fn if torch.is_grad_enabled() else None
-            if node is not None and torch_private.node_number(node) < self._first_node:
+            if node is not None and not self._made_node(node):
                 raise TypeError(
                     f"REQUIRES_GRAD: {self.name} uses a tensor that was computed outside it and "
                     f"needs a gradient.\n  {user_line(full_site())}\nPass it as an argument."
                 )
+
+    def _made_node(self, node: Any) -> bool:
+        """Each thread numbers its own nodes, so one that another may make names its capture."""
+        is_later = torch_private.node_number(node) >= self._first_node
+        return is_later or getattr(node, "capture", None) is self
 
     def _forget_value(self, cell: Any) -> None:
         """The controller would not update its copy during a replay, nor see a change."""
@@ -165,26 +173,38 @@ class Recorder(Capture):
 
     def seed(self, generator: torch.Generator | None, draw: Callable[[], int]) -> int:
         """Checkpointing draws a seed again, and a replay has to repeat that too."""
-        drawn = self._note_generator(generator or torch.default_generator)
+        drawn, parent = self._note_generator(generator or torch.default_generator), branch.get()
+        if parent is not None and drawn is self._note_generator(torch.default_generator):
+            # A function that is recorded inside a branch finds it in the default generator.
+            drawn = self.branches.setdefault(parent, []) if parent in self.seeds else drawn
         if (value := draw()) not in self.seeds:
             self.seeds[value] = Seed(value)
             drawn.append(value)
         return self.seeds[value]
 
-    def number_seeds(self) -> list[tuple[torch.Generator, int]]:
-        """How many seeds a run takes from each generator. Checks that this gives the same ones."""
-        slot = 0
+    def number_seeds(self) -> list[tuple[torch.Generator | int, int]]:
+        """What a run passes to `redraw`. Checks that this gives the seeds that were drawn."""
+        sources: list[tuple[torch.Generator | int, int]] = []
+        slots, same = itertools.count(), True
+
+        def number(source: torch.Generator | int, twin: torch.Generator, drawn: list[int]) -> bool:
+            for value in drawn:
+                self.seeds[value].slot = next(slots)
+            sources.append((source, len(drawn)))
+            return draw_seeds(twin, len(drawn)) == drawn
+
         for generator, start, drawn in self.draws.values():
             twin = torch.Generator(generator.device).set_state(start)
-            same = draw_seeds(twin, len(drawn)) == drawn
-            if not same or not torch.equal(twin.get_state(), generator.get_state()):
-                raise RuntimeError(
-                    f"{self.name} seeds or restores a random generator, and a replay would not. "
-                    "Do that before calling it."
-                )
-            for value in drawn:
-                self.seeds[value].slot, slot = slot, slot + 1
-        return [(generator, len(drawn)) for generator, _, drawn in self.draws.values() if drawn]
+            same &= number(generator, twin, drawn)
+            same &= torch.equal(twin.get_state(), generator.get_state())
+        for parent, drawn in self.branches.items():
+            same &= number(self.seeds[parent].slot, torch.Generator().manual_seed(parent), drawn)
+        if not same:
+            raise RuntimeError(
+                f"{self.name} seeds or restores a random generator, and a replay would not. "
+                "Do that before calling it."
+            )
+        return [(source, count) for source, count in sources if count]
 
     # Gradients
 
@@ -199,8 +219,8 @@ class Recorder(Capture):
         return self.leaves.get(id(tensor))
 
     def before_backward(self, roots: Sequence[Any], accumulates: bool) -> None:
-        self.ran_backward |= accumulates
-        for tensor in leaves_behind(roots) if accumulates else ():
+        for tensor in remote_leaves(roots) if accumulates else ():
+            self.ran_backward = True
             self._leaf(tensor)
 
     def touch(self, tensor: RemoteTensor) -> None:

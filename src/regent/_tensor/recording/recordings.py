@@ -13,7 +13,7 @@ from regent._base.torch_private import tree_unflatten
 from regent._protocol.ledger import Entry
 from regent._rules.checking.operands import Partition
 from regent._rules.specs import Spec
-from regent._tensor.draws import Seed, draw_seeds
+from regent._tensor.draws import Seed, redraw
 from regent._tensor.places import State, new_id
 from regent._tensor.recording.guards import Storage, Surroundings
 from regent._tensor.recording.programs import Program, is_step, tensors_of
@@ -136,7 +136,7 @@ class Draft(NamedTuple):
 class Recording:
     """A run has a list of values: the inputs, the captured tensors, and then the outputs."""
 
-    def __init__(self, draft: Draft, generators: Sequence[Any], options: Any) -> None:
+    def __init__(self, draft: Draft, sources: Sequence[Any], options: Any) -> None:
         recorder, backward = draft.recorder, draft.backward
         leaves = list(recorder.leaves.values())
         inputs = [t._handle for t in draft.arguments] + [
@@ -149,7 +149,7 @@ class Recording:
         }
         self._around = Surroundings(recorder, written)
         self._captured_roots = {cell.root or cell for cell in self._around.cells}
-        self._generators = generators
+        self._sources = sources
         addressed = {
             cells[0]
             for _, _, effects, cells, _ in recorder.entries
@@ -231,7 +231,7 @@ class Recording:
 
     def run(self, inputs: Sequence[RemoteTensor], captured: list[Handle], seeds: Any = None) -> Any:
         if seeds is None:
-            seeds = [seed for generator, n in self._generators for seed in draw_seeds(generator, n)]
+            seeds = redraw(self._sources)
         handles = [tensor._handle for tensor in inputs]
         values = [*handles, *captured, *self._routine.run(handles, seeds, call_site())]
         self._around.apply(captured)

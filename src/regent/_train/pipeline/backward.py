@@ -18,6 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from regent._base import torch_private
+from regent._base.graphs import nodes_behind
 from regent._spmd import gradients
 from regent._spmd.settings import Trusted
 from regent._train.pipeline.transfers import Cut, plain_scalar
@@ -48,10 +49,10 @@ class StageGraph:
         self._flows: list[tuple[GradientEdge, torch.Tensor]] = []
 
     def backward(self) -> None:
-        self._whole(self._nodes())
+        self._whole(list(nodes_behind(self.roots)))
 
     def input_backward(self) -> None:
-        nodes = self._nodes()
+        nodes = list(nodes_behind(self.roots))
         if self._is_joined(nodes):  # The earlier stage cannot wait for what flows that way.
             return self._whole(nodes)
         on_path = _leading_to(get_gradient_edge(self.anchor).node, nodes)
@@ -82,16 +83,6 @@ class StageGraph:
     def _whole(self, nodes: list[Node]) -> None:
         roots, self.roots = self.roots, []
         _run(roots, retain_graph=self._is_joined(nodes))
-
-    def _nodes(self) -> list[Node]:
-        nodes = [root.grad_fn for root in self.roots]
-        seen = {None, *nodes}
-        for node in nodes:
-            for earlier, _ in node.next_functions:  # type: ignore[union-attr]
-                if earlier not in seen:
-                    seen.add(earlier)
-                    nodes.append(earlier)
-        return nodes
 
     def _is_joined(self, nodes: list[Node]) -> bool:
         """Whether a tensor of an earlier stage was used without a cut, as by its ``to_local``."""

@@ -14,6 +14,7 @@ import torch
 
 from regent._base import torch_private
 from regent._spmd.ambient import here
+from regent._tensor import draws
 from regent._tensor.activation import MeshMode
 
 
@@ -67,7 +68,7 @@ class Coroutine:
 
     def __init__(self, function: Callable[[], None], name: str, seed: int) -> None:
         self._function: Callable[[], None] | None = function
-        self._name = name
+        self._name, self._seed = name, seed
         self._random = torch_private.branched_rng_state(seed)
         self._thread: threading.Thread | None = None
         self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
@@ -125,6 +126,7 @@ class Coroutine:
         self._resumed.acquire()
         self.check()
         assert self._function is not None
+        draws.branch.set(self._seed)
         self._function()
 
     def _ended(self, error: BaseException | None) -> None:

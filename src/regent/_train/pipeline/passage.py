@@ -92,7 +92,7 @@ class Passage:
             return value if all(items[key] is value[key] for key in value) else items
         if not isinstance(value, RemoteTensor):
             return value
-        with torch_private.no_function_modes():
+        with torch_private.no_overrides():
             return self._brought(value, place or self._places[self.stage])
 
     def _brought(self, tensor: RemoteTensor, place: Place) -> Any:
@@ -179,6 +179,6 @@ def bring_to_function(cls: type, real: Callable[..., Any], args: Any, kwargs: An
     if passage is None:
         return real(*args, **kwargs)
     if issubclass(cls, Trusted):  # It has been told which mesh its operands are on.
-        with torch_private.no_function_modes():
+        with torch_private.no_overrides():
             return real(*args, **kwargs)
     return real(*passage.bring(args), **passage.bring(kwargs))

@@ -69,13 +69,13 @@ class Stages:
         distinct = {name: tensor for name, tensor in tensors.items() if names[id(tensor)] == name}
         homes = {id_: self._stage_of[name.rpartition(".")[0]] for id_, name in names.items()}
         blank = {name: tensor for name, tensor in distinct.items() if tensor.is_meta}
-        conversion._check(distinct.items())
+        conversion.check_convertible(distinct.items())
         for stage, place in enumerate(self.places):
             own = {name: t for name, t in distinct.items() if homes[id(t)] == stage}
             conversion.convert(own, shardings, place)
         if blank:  # With no mesh active, what an initialiser makes suits every stage.
             kept = [tensor for name, tensor in distinct.items() if name not in blank]
-            initialise(module, blank, kept, None)  # type: ignore[arg-type]
+            initialise(module, blank, kept, None)
         for target, boundary in boundaries:
             place = self.places[self._stage_of[boundary.name]]
             dataclasses.replace(boundary, place=place).attach(target)
