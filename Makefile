@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test lint sweep sweep-sharded sweep-rules sweep-types bench peers gpu-check
+.PHONY: setup demo test lint sweep sweep-sharded sweep-rules sweep-types sweep-streams bench peers gpu-check
 
 setup: $(READY)
 
@@ -40,6 +40,10 @@ sweep-rules: $(READY)
 # 100,000 random typed programs, each refused or right. `make test` runs a sample.
 sweep-types: $(READY)
 	$(BIN)/python -m tests.sweeps.types $(ARGS)
+
+# Random programs of streams, borrows and meshes, with injected errors. `make test` runs a sample.
+sweep-streams: $(READY)
+	$(BIN)/python -m tests.sweeps.streams $(ARGS)
 
 # Start-up is timed with bytecode in place, as pip leaves it, even where Python writes none.
 bench: $(READY)

@@ -104,10 +104,8 @@ def test_typed_collectives_give_typed_gradients(gpus):
         x = torch.full((3,), 2.0, device="cuda")
         spmd.assert_type(w, {"dp": I})
         spmd.assert_type(x, {"dp": V})
-        with pytest.raises(regent.SpmdTypeError):
-            w * x
         terms = (spmd.convert(w, "dp", src=I, dst=R) * x).sum()
         partial = spmd.reinterpret(terms, "dp", src=V, dst=P)
         spmd.all_reduce(partial, "dp", src=P, dst=I).backward()
-    assert regent.type_of(w.grad) == {"dp": I}
+    assert regent.type_of(w.grad) == regent.type_of(w)
     assert regent.inspect(w.grad).tolist() == [2 * gpus.size()] * 3

@@ -191,6 +191,8 @@ def _draws(observe: Callable[[], Seen]) -> torch.Tensor:
     rows = []
     for seed in range(DRAWS):
         torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
         with mock.patch("torch.manual_seed"):  # OpInfo pins the seed of most random entries.
             seen = observe()
         tensors = [v for values in seen.values() for v in values if isinstance(v, torch.Tensor)]

@@ -21,6 +21,8 @@ from tests.sweeps.cases import copy_with_layout
 from tests.sweeps.compare import Outcome, Subject, Verdict, judge
 
 REQUIRED_SHARE = 0.95
+#: These CUDA kernels read their operands' memory directly, and a remote tensor has none.
+BYPASS_THE_DISPATCHER = "jiterator"
 
 
 def entries(globs: Sequence[str] = ("*",), device: str = "cpu") -> list[Any]:
@@ -28,6 +30,7 @@ def entries(globs: Sequence[str] = ("*",), device: str = "cpu") -> list[Any]:
         entry
         for entry in op_db
         if torch.float32 in entry.supported_dtypes(device)
+        and not entry.name.startswith(BYPASS_THE_DISPATCHER)
         and any(fnmatch.fnmatchcase(entry.full_name, glob) for glob in globs)
     ]
 
