@@ -313,7 +313,9 @@ def test_a_fault_in_a_streams_thread_loses_the_worker(side, monkeypatch):
     with regent.local_proc_mesh(dp=1) as mesh:
         monkeypatch.setattr(Executor, "run", run)
         with pytest.raises(regent.WorkerLostError, match="ZeroDivisionError"):
-            side.borrow(rank := mesh.rank(), mutable=True)[1].drop()
+            alias, borrow = side.borrow(rank := mesh.rank(), mutable=True)
+            with borrow, side.activate():
+                alias.add_(1)
             everywhere(rank)
 
 

@@ -1,6 +1,7 @@
 """What workers hold, by their allocator's own count, and when collectives start."""
 
 import ctypes
+import gc
 
 import pytest
 import torch
@@ -70,6 +71,7 @@ def test_each_rank_holds_its_share_of_everything(grid, pair, allocated, ranks):
     mesh = pair if ranks == 2 else grid
 
     def stages(layers):
+        gc.collect()  # Or an earlier test's model may be freed between two marks.
         marks = [allocated(mesh)]
         model, batch = deep(mesh, mesh.names, layers)
         marks.append(allocated(mesh))

@@ -26,7 +26,6 @@ class _Worker(threading.Thread):
         self.lanes = Lanes(Executor(groups, owns_process=False), report, self._crash)
         self.batches: queue.SimpleQueue[messages.Batch | None] = queue.SimpleQueue()
         self._report = report
-        self._reason = "was stopped"
 
     def run(self) -> None:
         executor = self.lanes.main
@@ -36,7 +35,7 @@ class _Worker(threading.Thread):
         except BaseException as error:
             self._crash(error)
         self.lanes.close()
-        self._report(messages.Exited(executor.worker, self._reason))
+        self._report(messages.Exited(executor.worker, "was stopped"))
 
     def stop(self) -> None:
         self.lanes.signal(SHUTDOWN)
@@ -44,7 +43,8 @@ class _Worker(threading.Thread):
 
     def _crash(self, error: BaseException) -> None:
         if not self.lanes.main.groups.interrupts.is_raised(()):
-            self._reason = f"crashed with {error!r}"
+            # At once, so that it precedes the errors of the commands that stopping interrupts.
+            self._report(messages.Exited(self.lanes.main.worker, f"crashed with {error!r}"))
         self.stop()
 
 
