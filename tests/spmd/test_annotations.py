@@ -164,6 +164,7 @@ def test_a_varying_loss_has_to_be_called_a_sum(plain):
         lambda v: math.trunc(v.sum().item()),
         lambda v: divmod(v.long().sum().item(), 2)[0],
         lambda v: ~v.long().sum().item() ^ 1,
+        lambda v: v.long().sum().item() + 1e-6,
     ],
 )
 def test_a_number_read_from_a_varying_tensor_stays_varying(plain, number):
@@ -180,6 +181,41 @@ def test_a_varying_value_cannot_become_an_untyped_one(plain, branch):
     assert branch(plain(R).sum()) is not None
     with pytest.raises(SpmdTypeError, match="different paths"):
         branch(plain(V).sum())
+
+
+def test_a_varying_int_cannot_be_compared_with_a_float(plain):
+    with pytest.raises(SpmdTypeError, match="different paths"):
+        assert plain(V).long().sum().item() < 0.5
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, k: x[k],
+        lambda x, k: x[:k],
+        lambda x, k: x[:: k.item()],
+        lambda x, k: x.roll(k),
+        lambda x, k: torch.add(x, x, alpha=k),
+        lambda x, k: F.pad(x, (1, 1), value=k),
+        lambda x, k: x[:2] * torch.tensor([k, k]),
+    ],
+)
+def test_a_varying_tensor_that_stands_for_a_number_stays_varying(plain, use):
+    k, x = plain(V).sum().long(), plain(R)
+    assert on_tp(use(x, k)) is V
+    assert on_tp(x * 2) is on_tp(use(x, x.sum().long())) is R
+    with pytest.raises(SpmdTypeError, match="Invariant"):
+        use(plain(I, grad=True), k)
+
+
+def test_a_list_of_partial_tensors_cannot_be_read(plain):
+    with pytest.raises(SpmdTypeError, match="cannot be read"):
+        torch.tensor([plain(P).sum()])
+
+
+def test_a_bare_shard_is_told_to_name_its_axis(typed):
+    with pytest.raises(TypeError, match="needs the axis"):
+        assert_type(torch.ones(2), S(0))
 
 
 def test_a_partial_number_is_only_scaled_and_added(plain):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,7 +17,7 @@ from regent._base.errors import SpmdTypeError
 from regent._base.torch_private import tree_leaves
 from regent._rules.checking import partitions
 from regent._rules.checking.operands import Violation
-from regent._rules.types import widest
+from regent._rules.types import Kinds, V, widest
 from regent._spmd import labels, numbers, operators, registry, rehearsals, reports
 from regent._spmd.ambient import changed, enforcing, here, unchecked
 from regent._spmd.composites import CORRECTIONS
@@ -32,7 +32,9 @@ _READS = {
 #: These compute nothing. A deep copy takes its label along as an attribute.
 _UNCHECKED = {Tensor.__format__, Tensor.__deepcopy__}
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
-_SPECIAL = {*_READS, *_UNCHECKED, _SET_DATA}
+#: These read the tensors in a list where no mode sees it.
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_SPECIAL = {*_READS, *_UNCHECKED, *_FROM_LISTS, _SET_DATA}
 _GLOBAL = {*CORRECTIONS, *rehearsals.FLATTENING}
 
 
@@ -49,7 +51,15 @@ class CallMode(TorchFunctionMode):
                 _settle(func, (args, kwargs), result)
         except SpmdTypeError as failure:
             raise reports.without_frames(failure) if _is_ours(failure) else failure  # noqa: B904
-        return result
+        except numbers.ReadAsNumber as read:
+            kinds = widest([here.numbers, read.kinds])
+        else:
+            return result
+        with changed(numbers=kinds):
+            return self.__torch_function__(func, types, args, kwargs)
+
+
+numbers.catchers.add(CallMode.__torch_function__.__code__)
 
 
 @contextlib.contextmanager
@@ -95,13 +105,30 @@ def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
         asker = sys._getframe(2)
         if label.cell.kinds.partial or not reports.is_library(asker):
             return numbers.read(func, args[0], label.cell.kinds)
-    leaves = tree_leaves((args, kwargs)) if Scalar.alive else []
-    bounds = [b for leaf in leaves if type(leaf) is slice for b in (leaf.start, leaf.stop)]
-    typed = [leaf.kinds for leaf in (*leaves, *bounds) if isinstance(leaf, Scalar)]
+    leaves = numbers.given((args, kwargs)) if Scalar.alive else ()
+    typed = [leaf.kinds for leaf in leaves if isinstance(leaf, Scalar)]
+    if func in _FROM_LISTS:
+        lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
+        typed += _listed(func, lists)
     if not typed:
         return func(*args, **kwargs)
-    with changed(numbers=widest(typed)):
+    with changed(numbers=widest([here.numbers, *typed])):
         return func(*args, **kwargs)
+
+
+def _listed(func: Any, items: Sequence[Any]) -> Iterator[Kinds]:
+    """The types of the numbers that `func` reads from the tensors in its lists."""
+    if set(map(type, items)) <= {int, float, bool}:  # Such a list may be long.
+        return
+    for item in items:
+        if isinstance(item, list | tuple):
+            yield from _listed(func, item)
+        elif isinstance(item, Tensor) and setting_of(item) is PLAIN and PLAIN.is_typed(item):
+            kinds = PLAIN.typed(item).kinds
+            if kinds.partial:
+                raise numbers.partial_read(item, kinds, func.__name__)
+            if kinds.axes(V):
+                yield numbers.varying(kinds)
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:

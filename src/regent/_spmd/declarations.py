@@ -87,6 +87,8 @@ def _merged(types: Sequence[Any]) -> tuple[SpmdType, AxisType | None]:
                     raise TypeError(f"a type is R, I, V, P or S(dim); got {kind!r} for {axis!r}")
                 if by_axis.setdefault(axis, kind) != kind:
                     raise SpmdTypeError(f"axis {axis!r} is given as {by_axis[axis]} and as {kind}")
+        elif isinstance(given, S):
+            raise TypeError(f"{given} needs the axis that shards it, as in {{'tp': {given}}}")
         elif given is not None and not isinstance(given, AxisType):
             raise TypeError(f"expected {{axis: type}}, a type or a PartitionSpec; got {given!r}")
     if len(specs := specs - {None}) > 1:

@@ -6,17 +6,20 @@ is not, and what could not say so, such as a bool or a branch, is refused.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
 from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
 from regent._base.errors import SpmdTypeError
 from regent._base.source import full_site
+from regent._base.torch_private import tree_leaves
 from regent._rules.checking.operands import Operand, Violation
 from regent._rules.types import EQUAL, AxisType, Kinds, P, V, widest
 from regent._spmd import reports
-from regent._spmd.ambient import enforcing, here
+from regent._spmd.ambient import changed, enforcing, here
 from regent._spmd.groups import normalize_axis
 from regent._spmd.settings import setting_of
 
@@ -77,9 +80,19 @@ def _refuse(what: str, kinds: Kinds, why: str) -> NoReturn:
     raise SpmdTypeError(f"{what} a number that is {kinds}.\n  {reports.line(full_site())}\n{why}")
 
 
+def _untyped(plain: type, name: str, number: Scalar, *others: Any) -> Any:
+    """An int leaves a float to the float's own method, which would know nothing of types."""
+    result = getattr(plain, name)(number, *others)
+    if result is NotImplemented and isinstance(others[0], float | complex):
+        wider = float if isinstance(others[0], float) else complex
+        if plain is not complex and hasattr(wider, name):
+            return getattr(wider, name)(wider(number.value), *others)
+    return result
+
+
 def _arithmetic(plain: type, name: str) -> Callable[..., Any]:
     def operator(*numbers: Any) -> Any:
-        result = getattr(plain, name)(*numbers)
+        result = _untyped(plain, name, *numbers)
         if result is NotImplemented:
             return result
         typed = [number.kinds for number in numbers if isinstance(number, Scalar)]
@@ -98,7 +111,7 @@ def _arithmetic(plain: type, name: str) -> Callable[..., Any]:
 
 def _comparison(plain: type, name: str) -> Callable[..., Any]:
     def operator(self: Scalar, *other: Any) -> Any:
-        result = getattr(plain, name)(self, *other)
+        result = _untyped(plain, name, self, *other)
         if result is not NotImplemented and self.kinds.axes(V, P) and _is_checked():
             _refuse("this line branches on", self.kinds, _DIVERGES + " " + _ESCAPE)
         return result
@@ -123,6 +136,43 @@ def _subclass(plain: type) -> type:
 
 
 _CLASSES = {plain: _subclass(plain) for plain in (int, float, complex)}
+
+
+def given(arguments: Any) -> Iterator[Any]:
+    """The leaves of a call's arguments, with slices taken apart."""
+    for leaf in tree_leaves(arguments):
+        yield from (leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else (leaf,)
+
+
+class ReadAsNumber(Exception):
+    """PyTorch wants a number of a V argument, as in ``x[rank]``, so the call has to start again.
+
+    It reads such arguments before it computes anything. Searching every call for them beforehand
+    would slow all the others down.
+    """
+
+    def __init__(self, kinds: Kinds) -> None:
+        self.kinds = kinds
+
+
+#: The functions that catch `ReadAsNumber`. They hold a call in ``args`` and ``kwargs``.
+catchers: set[CodeType] = set()
+
+
+def varying(kinds: Kinds) -> Kinds:
+    """The types of a number that is read from a tensor of `kinds`."""
+    return Kinds(dict.fromkeys(kinds.axes(V), V), constant=True)
+
+
+def notice_read(tensor: Tensor, kinds: Kinds) -> None:
+    if set(kinds.axes(V)) <= set(here.numbers.axes(V)) or not _is_checked():
+        return
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code not in catchers:
+        frame = frame.f_back
+    call = (frame.f_locals["args"], frame.f_locals["kwargs"]) if frame else ()
+    if any(argument is tensor for argument in given(call)):
+        raise ReadAsNumber(varying(kinds))
 
 
 def partial_read(tensor: Tensor, kinds: Kinds, op: str) -> SpmdTypeError:
@@ -150,18 +200,18 @@ def read(function: Callable[..., Any], tensor: Tensor, kinds: Kinds) -> Any:
     name = function.__name__.strip("_")
     if kinds.partial:
         raise partial_read(tensor, kinds, name)
-    varying = Kinds(dict.fromkeys(kinds.axes(V), V))
-    if not varying.by_axis:
+    differing = varying(kinds)
+    if not differing.by_axis:
         return function(tensor)
 
     def typed(value: Any) -> Any:
         if type(value) is list:
             return [typed(item) for item in value]
         if name in ("item", "tolist") and type(value) in _CLASSES:
-            return typed_number(value, varying)
+            return typed_number(value, differing)
         lost = type(value).__name__
         violation = Violation(
-            next(iter(varying.by_axis)),
+            next(iter(differing.by_axis)),
             [0],
             f"{{0}} is Varying on axis {{axis}}, and a Python {lost} cannot say so.",
             _DIVERGES,
@@ -169,4 +219,6 @@ def read(function: Callable[..., Any], tensor: Tensor, kinds: Kinds) -> Any:
         )
         raise reports.error(violation, name, [tensor], [_operand(tensor)])
 
-    return typed(function(tensor))
+    with changed(numbers=differing):
+        values = function(tensor)
+    return typed(values)

@@ -199,7 +199,7 @@ def _add_details(key: list[Any], schema: Schema, args: Any, kwargs: Any, tensors
 def _families(schema: Schema, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
     if not (schema.by_position and schema.may_write):
         return None
-    return families([setting_of(tensor).label(tensor).cell for tensor in tensors])
+    return families([id(setting_of(tensor).label(tensor).cell) for tensor in tensors])
 
 
 def _generator(schema: Schema, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Kinds | None:
@@ -334,6 +334,7 @@ def _read_element(op: Op, args: Any, kwargs: Any) -> Any:
     kinds = label_of(args[0]).cell.kinds
     if kinds.partial and enforcing():
         raise numbers.partial_read(args[0], kinds, "item")
+    numbers.notice_read(args[0], kinds)
     return op(*args)
 
 

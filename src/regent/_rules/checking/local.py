@@ -165,5 +165,6 @@ def require_unshared(at: int, before: Kinds, after: Kinds, rivals: Sequence[Kind
                     f"{{call}} would leave {{0}} {kind.value} on axis {{axis}}, but a cast shares "
                     f"its memory with a tensor that is {rival.by_axis[axis].value}.",
                     "The type of that tensor would no longer describe its data.",
-                    "Write to a clone, or delete the other tensor first.",
+                    "Write to a clone, or delete the other tensor first. A view at an index that "
+                    "differs by rank is such a cast too: write with index_put or torch.where.",
                 )
