@@ -105,3 +105,12 @@ def test_an_argument_that_gives_only_metadata_retypes_nothing(run, method):
 def test_every_type_can_be_printed(typed, kind, show):
     for shape in ((2,), ()):
         assert "7.5" in show(typed(torch.empty(shape).fill_(7.5), grad=bool(shape), tp=kind))
+
+
+def test_a_dtype_option_cannot_truncate_the_terms_of_a_sum(typed):
+    finished = spmd.all_reduce(typed(2, tp=P), "tp", dst=R, out_dtype=torch.long)
+    assert finished.dtype == torch.long
+    with pytest.raises(SpmdTypeError, match='pending on axis "tp"'):
+        spmd.all_reduce(typed(2, tp=P), "tp", dst=R, op_dtype=torch.long)
+    with pytest.raises(SpmdTypeError, match='pending on axis "dp"'):
+        spmd.all_gather(typed(2, dp=P, tp=V), "tp", dst=R, out_dtype=torch.long)

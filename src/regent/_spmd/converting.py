@@ -12,9 +12,9 @@ from torch import Tensor
 from regent._base.source import call_site
 from regent._rules.checking import axes as mesh_axes
 from regent._rules.checking import conversions, local
-from regent._rules.checking.conversions import GATHER, KEEP, SUM, Conversion
+from regent._rules.checking.conversions import GATHER, KEEP, SCATTER, SUM, Conversion
 from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
-from regent._rules.types import UNTYPED, Axis, Kinds, R, V
+from regent._rules.types import UNTYPED, Axis, Kinds, P, R, V
 from regent._spmd import replicas, reports, reruns, steps
 from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.plain import PLAIN
@@ -52,6 +52,8 @@ def apply(
 
     try:
         used, typed = judge([operand])
+        if is_checked and (step.op_dtype or step.out_dtype):
+            _require_untruncated(step, operand, axes, typed.kinds)
         if in_place and is_checked and not setup.needs_grad(operand):
             typed = overwritten(setting, x, operand, typed)
     except Violation as violation:
@@ -77,6 +79,28 @@ def apply(
     if here.debug and is_checked:
         replicas.check(result, conversion.function)
     return result
+
+
+def _require_untruncated(step: Step, operand: Operand, axes: Sequence[Axis], after: Kinds) -> None:
+    """The dtype options are casts, and the terms of a sum cannot be cast to integers."""
+    source = operand.spec.dtype
+    working, out = step.dtypes(source)
+    terms = [*operand.kinds.axes(P), *(axes if step.action in (SUM, SCATTER) else ())]
+    left = [axis for axis in terms if after.on(axis) is P]
+    for dtype, pending in ((working, terms), (out, left)):
+        truncates = _is_inexact(source) and not _is_inexact(dtype)
+        if pending and (truncates or dtype == torch.bool != source):
+            raise Violation(
+                pending[0],
+                [0],
+                f"{{call}} casts {{0}} to {dtype} while a sum is pending on axis {{axis}}.",
+                "Each rank would round its own term, and those do not add up to the rounded sum.",
+                "Cast it after the sum is finished.",
+            )
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _is_watched(tensor: Tensor) -> bool:
