@@ -455,3 +455,10 @@ def test_local_axes_are_checked_locally_and_the_others_globally(typed, threads, 
 def test_only_the_outermost_axes_can_be_local(threads):
     with refused("outermost"), spmd.set_current_mesh(threads, local_axes=["tp"]):
         pass
+
+
+def test_a_cast_from_varying_cannot_rename_the_sharded_dimension(typed):
+    rows = typed((4, 4), tp=S(0))
+    assert on(spmd.convert(rows, "tp", src=V, dst=S(0))) == S(0)
+    with refused("moves no data"):
+        spmd.redistribute(rows, "tp", src=V, dst=S(1))

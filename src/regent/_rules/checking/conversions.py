@@ -209,6 +209,16 @@ def _entries(
                 f"{found}.",
                 "The pieces would be put together along the wrong dimension.",
             )
+        is_kept = conversion.row.forward == KEEP
+        if is_kept and isinstance(dst, S) and shards.get(axis, dst.dim) != dst.dim:
+            raise Violation(
+                axis,
+                [0],
+                f"{{call}} moves no data, but {{0}} is S({shards[axis]}) on axis {{axis}}, and not "
+                f"{dst}.",
+                "The same pieces would be taken for those of another tensor.",
+                f"To move them, use redistribute with src=S({shards[axis]}).",
+            )
         tail = entries[shards[axis]][-len(strict) :] if axis in shards else tuple(strict)
         if tail != tuple(strict):
             raise Misplaced(
