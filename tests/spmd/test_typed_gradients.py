@@ -167,3 +167,10 @@ def test_clipping_by_each_ranks_own_norm_stops_the_step(typed):
     torch.nn.utils.clip_grad_norm_(weights, 1.0)
     with pytest.raises(SpmdTypeError, match="drift apart"):
         torch.optim.SGD(weights).step()
+
+
+def test_an_intermediate_among_the_inputs_of_backward_gets_its_gradient_type(typed):
+    hidden = typed(2, grad=True) * 2
+    loss = spmd.convert(hidden.sum(), "dp", src=R, dst=P)
+    spmd.convert(loss, "tp", src=R, dst=P).backward(inputs=[hidden])
+    assert set(spmd.get_local_type(hidden.grad).values()) == {P}

@@ -138,6 +138,9 @@ def _run_backward(engine: Callable[..., Any], roots: Any, *args: Any, **options:
     for leaf, grad in zip(leaves, earlier, strict=True):
         if leaf.grad is not None:
             _stamp(leaf, leaf.grad, with_views=leaf.grad is grad)
+    for source in inputs:
+        if _is_typed(source) and source.retains_grad and source.grad is not None:
+            _stamp(source, source.grad)
     return result
 
 
