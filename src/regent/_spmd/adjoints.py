@@ -128,7 +128,8 @@ class _Trial:
         return [point if s is self._source else self._cast(s) for s in self._call.inputs.values()]
 
     def _backward(self, seeds: Sequence[Tensor]) -> Tensor:
-        point = self._point.detach().requires_grad_()
+        # A copy, since backward settles a leaf's types, and remote draws are seeded by those.
+        point = self._point.detach().clone().requires_grad_()
 
         def differentiate(outputs: list[Tensor]) -> Tensor:
             pairs = [(outputs[at], seed) for at, seed in zip(self._targets, seeds, strict=True)]
