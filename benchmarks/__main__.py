@@ -1,4 +1,4 @@
-"""Time Regent beside plain PyTorch, DTensor, DDP, FSDP2 and Monarch, on CPU workers."""
+"""Time Regent beside plain PyTorch, DTensor, DDP, FSDP2, Monarch and spmd_types."""
 
 import argparse
 import os

@@ -54,7 +54,16 @@ def _spmd_types_launcher():
     return [PEERS_PYTHON]
 
 
+def _gpu_launcher():
+    found = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
+    if subprocess.run(found, capture_output=True).returncode:
+        raise Unavailable("torch sees no GPU")
+    return [sys.executable]
+
+
 def _launcher(name, scratch):
+    if "cuda" in name:
+        return _gpu_launcher()
     if name.startswith("spmd_types"):
         return _spmd_types_launcher()
     if name == "monarch":

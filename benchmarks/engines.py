@@ -46,12 +46,12 @@ class Plain:
 
 
 class Regent(Plain):
-    def __init__(self, stack, sizes=None):
+    def __init__(self, stack, sizes=None, device="cpu"):
         import regent
 
         self.regent = regent
         sizes, env = sizes or {"dp": WORKERS}, {"OMP_NUM_THREADS": "1"}
-        self.mesh = stack.enter_context(regent.proc_mesh(**sizes, device="cpu", env=env))
+        self.mesh = stack.enter_context(regent.proc_mesh(**sizes, device=device, env=env))
         self.pids = self.mesh.pids
         self.active, self.fetch = self.mesh.activate, regent.inspect
 
@@ -102,6 +102,38 @@ class Undeclared(Regent):
 class Replayed(Regent):
     def compile(self, function):
         return self.regent.compile(function)
+
+
+class PlainOnGpu(Plain):
+    def wait(self):
+        torch.cuda.synchronize()
+
+    def data_parallel(self, model, blocks, fully_shard):
+        return model.cuda()
+
+    def split_rows(self, batch):
+        return batch.cuda(non_blocking=True)
+
+    def mean_loss(self, loss):
+        return loss.item()
+
+
+class RegentOnGpu(Regent):
+    def __init__(self, stack):
+        super().__init__(stack, {"dp": 1}, "cuda")
+
+    def wait(self):
+        with self.active():
+            self.regent.call_on_shard_and_fetch(torch.cuda.synchronize).result()
+
+
+class ReplayedOnGpu(RegentOnGpu, Replayed):
+    pass
+
+
+class Graphed(RegentOnGpu):
+    def compile(self, function):
+        return self.regent.compile(function, cuda_graph=True)
 
 
 class Checked(Plain):
@@ -319,6 +351,10 @@ ENGINES = {
     "declared": Declared,
     "undeclared": Undeclared,
     "replayed": Replayed,
+    "plain-cuda": PlainOnGpu,
+    "regent-cuda": RegentOnGpu,
+    "replayed-cuda": ReplayedOnGpu,
+    "cuda-graph": Graphed,
     "global": Global,
     "checked": Checked,
     "checked-global": CheckedGlobally,

@@ -121,6 +121,15 @@ def gpt2(field, rounds, scale):
         print(f"  {f'Regent, over {peer}':<44}{relative:>10.2f} x   no target")
 
 
+def cuda(field, rounds, scale):
+    print("That GPT-2 on one GPU, where launching its kernels takes longer than running them")
+    if field.get("plain-cuda"):
+        names = ("plain-cuda", "regent-cuda", "replayed-cuda", "cuda-graph")
+        counts = _scaled(scale, **dict.fromkeys(names, 20))
+        settings = {"length": 96, "fully_shard": False, "dropout": 0.0}
+        report.times(field.race("gpt2_step", counts, rounds, SAME_LOSS, **settings))
+
+
 def miss(field, rounds, scale):
     print("A call that misses the plan cache, on a 2x2x2 mesh")
     for op in ("mm", "add", "view"):
@@ -184,6 +193,7 @@ SECTIONS = {
     "replay": replay,
     "mlp": mlp,
     "gpt2": gpt2,
+    "cuda": cuda,
     "miss": miss,
     "startup": startup,
     "memory": memory,

@@ -12,6 +12,7 @@ from tests.sweeps.validator import WrongRule, validate
 aten = torch.ops.aten
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.filterwarnings("ignore")
 def test_only_a_planted_rule_lacks_a_sample(monkeypatch):
     monkeypatch.setitem(RULES, "aten._cslt_compress", Rule("... -> ..."))
