@@ -502,3 +502,23 @@ def test_a_tensor_can_be_lent_in_inference_mode(mesh, side):
         with borrow, side.activate():
             alias += 1
     assert everywhere(rank) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("inner_ends_first", [False, True])
+def test_a_collected_borrow_keeps_a_write_through_a_mirror_of_its_alias(
+    mesh, side, third, inner_ends_first
+):
+    x = regent.distribute(DATA, mesh, dp=S(0))
+    alias, outer = side.borrow(x, mutable=True)
+    with side.activate():
+        piece, inner = third.borrow(alias.view(-1)[1:7], mutable=True)
+    with third.activate():
+        piece.zero_()
+    with pytest.warns(RuntimeWarning, match="garbage-collected"):
+        if inner_ends_first:
+            del inner
+        del outer
+    expected = DATA.clone()
+    expected.view(-1)[1:7] = 0
+    assert torch.equal(regent.gather(x + 0), expected)
+    assert alias.dropped and piece.dropped

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -242,7 +242,10 @@ class Borrow:
     def _collected(self) -> None:
         if not self._is_open:  # It ended meanwhile, with the loan that it was made from.
             return
-        self._end(self._site)
+        if self._mutable and self._owes_writes():
+            self._drop_at_next_use()
+        else:
+            self._end(self._site)
         if self._alias.cell.state.place.route.usable:
             frame = user_frame(self._site)
             message = (
@@ -250,6 +253,30 @@ class Borrow:
                 "Keep it, and call drop() or use it in a with block."
             )
             warnings.warn_explicit(message, RuntimeWarning, frame.filename, frame.lineno or 0)
+
+    def _owes_writes(self) -> bool:
+        """Whether something has yet to be written to the alias, which takes more than `_end`."""
+        alias = self._alias.cell
+        return (alias.state.pending and alias.arrival is None) or any(
+            inner._is_open
+            and inner._mutable
+            and (inner._owner._handle.cell.link is not None or inner._owes_writes())
+            for inner in list(self._inner.values())
+        )
+
+    def _drop_at_next_use(self) -> None:
+        """A finalizer cannot run operators, so the owner's next use does."""
+
+        def drop() -> None:
+            with captures.uncaptured():
+                self.drop()
+
+        if not self._owner.is_inference():
+            torch.autograd.graph.increment_version(self._owner)
+        cells = _sharing(self._owner._handle.cell)
+        for cell in cells:
+            _restrict(cell, None)
+        _before_next_use(cells, drop)
 
     def _end(self, site: Site, is_abandoned: bool = False) -> None:
         """This only changes states and queues commands, so a finalizer can call it."""
@@ -299,17 +326,25 @@ def _note_written(owner: RemoteTensor) -> None:
     note_write(owner._handle)
     if own.link is None:
         return
-    earlier = {cell: cell.prepare if cell.state.pending else None for cell in _sharing(own)}
 
-    def write_back(used: RemoteTensor) -> None:
-        for cell, prepare in earlier.items():
-            defer(cell, prepare) if prepare else ready(cell)
+    def write_back() -> None:
         with own.state.place.stream.activate():
             after_write(owner)
+
+    _before_next_use(_sharing(own), write_back)
+
+
+def _before_next_use(cells: list[Cell], action: Callable[[], None]) -> None:
+    earlier = {cell: cell.prepare if cell.state.pending else None for cell in cells}
+
+    def act(used: RemoteTensor) -> None:
+        for cell, prepare in earlier.items():
+            defer(cell, prepare) if prepare else ready(cell)
+        action()
         settle(used)
 
     for cell in earlier:
-        defer(cell, write_back)
+        defer(cell, act)
 
 
 #: By the cell of the alias.
