@@ -264,6 +264,15 @@ def test_after_its_first_call_a_module_never_waits_and_keeps_no_graph(mesh):
     assert regent.inspect(opaque.bias.grad).tolist() == [12, 12]
 
 
+def test_a_submodule_has_a_mode_of_its_own(mesh):
+    opaque = OpaqueModule(lambda: nn.Sequential(nn.Dropout(1.0).eval()))
+    assert opaque(torch.ones(1)).item() == 1
+    opaque.train()
+    assert opaque(torch.ones(1)).item() == 0
+    opaque.get_submodule("0").eval()
+    assert opaque(torch.ones(1)).item() == 1
+
+
 def test_a_module_follows_eval_freezing_and_loading(mesh):
     opaque, plain = twins()
     with regent.no_mesh.activate():

@@ -26,13 +26,29 @@ from regent._transport import payload
 Tensors = Sequence[torch.Tensor]
 
 
+class _Modes(NamedTuple):
+    training: bool
+    #: The names of the submodules that are in the other mode.
+    others: tuple[str, ...]
+
+    @staticmethod
+    def of(module: nn.Module) -> _Modes:
+        others = (name for name, each in module.named_modules() if each.training != module.training)
+        return _Modes(module.training, tuple(sorted(others)))
+
+    def apply(self, module: nn.Module) -> None:
+        module.train(self.training)
+        for name in self.others:
+            module.get_submodule(name).training = not self.training
+
+
 class _State(NamedTuple):
     """The controller's side of a module, which the real one is brought into line with."""
 
     ref: OpaqueRef
     parameters: dict[str, torch.Tensor]
     buffers: dict[str, torch.Tensor]
-    training: bool
+    modes: _Modes
     #: The names of the parameters that need a gradient.
     learning: tuple[str, ...]
 
@@ -45,19 +61,23 @@ def _inventory(ref: OpaqueRef) -> tuple[Any, ...]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"the constructor returned a {type(module).__name__}, and not a module")
     parameters = list(module.named_parameters(remove_duplicate=False))
+    module._regent_modes = modes = _Modes.of(module)  # type: ignore[assignment]
     saved = module.state_dict()
     buffers = module.named_buffers(remove_duplicate=False)
     return (
         [(name, parameter, parameter.requires_grad) for name, parameter in parameters],
         [(name, buffer, name in saved) for name, buffer in buffers],
-        module.training,
+        [name for name, _ in module.named_modules() if name],
+        tuple(modes),
     )
 
 
 def _invoke(state: _State, method: str, args: Any, kwargs: Any) -> Any:
     module = state.ref.value
-    if module.training != state.training:
-        module.train(state.training)
+    # Only a change is passed on, so the module's own code may also set a submodule's mode.
+    if (module._regent_modes, module.training) != (state.modes, state.modes.training):
+        state.modes.apply(module)
+        module._regent_modes = state.modes
     _require_shared_memory(module, state)
     for name in state.parameters:
         module.get_parameter(name).requires_grad_(name in state.learning)
@@ -145,7 +165,7 @@ class OpaqueModule(nn.Module):
         super().__init__()
         self._object = OpaqueObject(constructor, *args, **kwargs)
         request = Request(self._object._label, _inventory, (self._object,), {}, random=False)
-        (parameters, buffers, training), _ = request.observe(request.place.varying)
+        (parameters, buffers, submodules, modes), _ = request.observe(request.place.varying)
         distinct = {id(tensor): (tensor, learns) for _, tensor, learns in parameters}
         leaves = {key: nn.Parameter(*each) for key, each in distinct.items()}
         for name, tensor, _ in parameters:
@@ -154,7 +174,9 @@ class OpaqueModule(nn.Module):
         for name, tensor, persistent in buffers:
             owner, leaf = self._owner_of(name)
             owner.register_buffer(leaf, tensor, persistent)
-        self.train(training)
+        for name in submodules:
+            self._owner_of(f"{name}.")
+        _Modes(*modes).apply(self)
 
     def _owner_of(self, name: str) -> tuple[nn.Module, str]:
         *path, leaf = name.split(".")
@@ -178,7 +200,9 @@ class OpaqueModule(nn.Module):
     def _state(self) -> _State:
         parameters: dict[str, torch.Tensor] = dict(self.named_parameters())
         learning = tuple(name for name, parameter in parameters.items() if parameter.requires_grad)
-        return _State(self._object, parameters, dict(self.named_buffers()), self.training, learning)
+        return _State(
+            self._object, parameters, dict(self.named_buffers()), _Modes.of(self), learning
+        )
 
     def forward(self, /, *args: Any, propagator: Any = None, **kwargs: Any) -> Any:
         """Call the real module.
