@@ -260,10 +260,9 @@ def test_draws_are_those_of_eager_code(mesh):
 
 
 def test_verification_shows_where_two_runs_diverge(mesh):
-    scale = [2]
-    compiled = regent.compile(lambda x: (x + 1) * scale[0])
+    scale = iter([2, 3])
+    compiled = regent.compile(lambda x: (x + 1) * next(scale))
     compiled(torch.ones(2))
-    scale[0] = 3
     with pytest.raises(RuntimeError, match=r"(?s)diverge at command 1.*first run.*scale.*second"):
         compiled(torch.ones(2))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import types
 import warnings
 from collections import OrderedDict
@@ -31,6 +32,7 @@ from regent._tensor.recording.coalescing import (
 from regent._tensor.recording.differentiation import Backward
 from regent._tensor.recording.recorder import Recorder, get_grad
 from regent._tensor.recording.recordings import Draft, Recording, first_difference, outline
+from regent._tensor.recording.variables import Variables
 from regent._tensor.remote import aliasing, function_name
 from regent._tensor.tensor import RemoteTensor, needs_grad, settle
 
@@ -119,7 +121,7 @@ class Compiled:
         for tensor in tensors:
             with tensor._handle.cell.state.place.stream.activate():
                 check_call(self._name, [("argument", tensor)], tensor._handle.cell.state.place)
-        recorder, site = Recorder(self._name), full_site()
+        recorder, site = Recorder(self._name, Variables(self._function, leaves)), full_site()
         try:
             try:
                 with recorder.watching():
@@ -139,7 +141,9 @@ class Compiled:
             ]
             captured = [handle for handle, _ in recorder.captured.values()]
             seeds = sorted(recorder.seeds.values(), key=lambda seed: seed.slot)
-            result, values, futures = recording.run(inputs, captured, [int(seed) for seed in seeds])
+            result, values, futures = recording.run(
+                inputs, captured, recording.outer_leaves(), [int(seed) for seed in seeds]
+            )
         except BaseException:
             abandon(recorder, site)
             recorder.release()
@@ -174,6 +178,12 @@ class Compiled:
             raise RuntimeError(
                 f"{recorder.name} changes the shape or the storage of an argument in place, and a "
                 "replay would not. Return a view instead."
+            )
+        now, arrangement = tree_flatten((args, kwargs))
+        if arrangement != structure or any(map(operator.is_not, now, given)):
+            raise RuntimeError(
+                f"{recorder.name} changes a list or dict that it was given, and the caller's "
+                "would not change. Copy it inside the function, and return what is needed."
             )
         standing: dict[int, Any] = {}
 
@@ -232,8 +242,8 @@ class Compiled:
         if self._misses_in_a_row == MAX_RECORDINGS // 2:
             message = (
                 f"{self._name} has been recorded {self._misses_in_a_row} times in a row without a "
-                "replay. A number, a shape or a captured tensor is new in each call: pad the "
-                "shapes, and pass the others as tensor arguments."
+                "replay. A number, a shape, a variable or a module's attribute is new in each "
+                "call: pad the shapes, and pass the others as tensor arguments."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
@@ -263,8 +273,8 @@ def compile(
     """Record the commands that `function` issues, and replay them with one message.
 
     A recording can cover forward and backward, several meshes and streams, and random draws. It
-    is made anew when the arguments' layouts, a module's mode or a captured tensor's identity or
-    types change. Other Python state is frozen, so pass what changes as an argument.
+    is made anew when the arguments' layouts, a module, a variable that the function names or a
+    captured tensor's types change. Other Python state is frozen, so pass that as an argument.
 
     Args:
         verify: Run the function a second time before the first replay, and raise if it differs.

@@ -53,12 +53,16 @@ class Backward:
         self._blanks: list[Any] = [_blank_gradient(output) for output in outputs]
         self._first = len(recorder.entries)
         leaves = remote_leaves(outputs)
-        twins = {id(tensor): at for at, tensor in enumerate(arguments)}
+        twins = set(map(id, arguments))
         leaves = [
             leaf for leaf in leaves if id(leaf) in twins or leaf._handle.id not in recorder.made
         ]
-        #: Each is a captured tensor, or the position of an argument.
-        self._leaves: list[Any] = [twins.get(id(leaf), leaf) for leaf in leaves]
+        self._leaves: list[Any] = leaves
+        reached = [set(map(id, remote_leaves([output]))) for output in outputs]
+        #: For each leaf, the outputs that depend on it.
+        self._dependents = [
+            {at for at, ids in enumerate(reached) if id(leaf) in ids} for leaf in leaves
+        ]
         self._grads: list[Any] = []
         with contextlib.ExitStack() as stack:
             for leaf in leaves:  # Their hooks run when the real gradient arrives.
@@ -84,6 +88,7 @@ class Backward:
         self,
         recorder: Recorder,
         position: Callable[[int], int],
+        learner: Callable[[RemoteTensor], int],
         captured: Sequence[Cell],
         options: Any,
     ) -> Backward:
@@ -102,6 +107,7 @@ class Backward:
         self._results = [None if g is None else grads.index(g._handle.id) for g in self._grads]
         self._reads_output = [output._handle.cell in read for output in self._outputs]
         self._outputs = [position(output._handle.id) for output in self._outputs]
+        self._leaves = [learner(leaf) for leaf in self._leaves]
         self._resets = list(recorder.resets)
         del self._blanks, self._grads
         return self
@@ -109,12 +115,13 @@ class Backward:
     def attach(
         self,
         inputs: Sequence[RemoteTensor],
+        learners: Sequence[RemoteTensor],
         values: Sequence[Handle],
         seeds: Sequence[int],
         tensor_at: Callable[[int], RemoteTensor],
     ) -> dict[int, RemoteTensor]:
         """The differentiable outputs of one run, by their positions among its values."""
-        leaves = [inputs[leaf] if isinstance(leaf, int) else leaf for leaf in self._leaves]
+        leaves = [learners[at] for at in self._leaves]
         saved, captured = ([values[at] for at in kept] for kept in (self._saved, self._captured))
         needed = {handle.cell for handle in (*saved, *captured)}
         watched = [t for t in (*inputs, *leaves) if t._handle.cell in needed]
@@ -136,7 +143,12 @@ class Backward:
         ]
         handles = self._routine.run([*(t._handle for t in given), *saved], seeds, call_site())
         wrappers = [wrap(handle) for handle in handles]
-        return [None if at is None else wrappers[at] for at in self._results]
+        # An optimizer skips a parameter without a gradient, and decays one with zeros.
+        used = {at for at, grad in enumerate(grads) if grad is not None}
+        return [
+            None if at is None or used.isdisjoint(dependents) else wrappers[at]
+            for at, dependents in zip(self._results, self._dependents, strict=True)
+        ]
 
 
 def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:

@@ -71,6 +71,11 @@ def _module_state(module: nn.Module) -> tuple[Any, ...]:
     return module.training, [(id(t), t is not None and t.requires_grad) for t in tensors]
 
 
+def _learning(tensor: torch.Tensor) -> set[Any] | None:
+    hooks = tensor._backward_hooks or (), tensor._post_accumulate_grad_hooks or ()
+    return {*hooks[0], *hooks[1]} if tensor.requires_grad else None
+
+
 class Surroundings:
     """The tensors and modules that a function uses without being given them."""
 
@@ -93,7 +98,11 @@ class Surroundings:
             if cell in written and not tensor.is_inference():
                 self.counters.append(_counter(tensor))
         self._plain = list(recorder.plain.values())
-        self._modules = [(weakref.ref(m), _module_state(m)) for m in recorder.modules]
+        self._modules = [(weakref.ref(m), _module_state(m)) for m in recorder.variables.modules]
+        self._variables = recorder.variables
+        self._learning = [
+            (weakref.ref(tensor), _learning(tensor)) for _, tensor in recorder.captured.values()
+        ]
         self._resets = list(recorder.resets)
 
     def hold(self) -> list[Handle] | None:
@@ -112,7 +121,10 @@ class Surroundings:
         for alive, state in self._modules:
             if (module := alive()) is not None and _module_state(module) != state:
                 return None
-        return handles
+        for wrapper, learning in self._learning:
+            if (leaf := wrapper()) is not None and _learning(leaf) != learning:
+                return None
+        return handles if self._variables.are_unchanged() else None
 
     def apply(self, handles: Sequence[Handle]) -> None:
         for (_, _, storage), handle in zip(self._captured, handles, strict=True):

@@ -28,6 +28,7 @@ from regent._tensor.backward import remote_leaves
 from regent._tensor.captures import Capture
 from regent._tensor.draws import Seed, branch, draw_seeds
 from regent._tensor.places import new_id
+from regent._tensor.recording.variables import Variables
 from regent._tensor.tensor import Handle, RemoteTensor, wrap
 
 _GRAD: Any = torch.Tensor.grad
@@ -73,13 +74,13 @@ class PendingFetch(Future[Any]):
 class Recorder(Capture):
     repeats = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, variables: Variables) -> None:
         super().__init__()
         self.name = f"the compiled function {name}"
         #: The tensors from outside, by id, with a wrapper of each that shares its version counter.
         self.captured: dict[int, tuple[Handle, RemoteTensor]] = {}
         self.plain: dict[int, tuple[torch.Tensor, int]] = {}
-        self.modules: dict[nn.Module, None] = {}
+        self.variables = variables
         self.leaves: dict[int, Leaf] = {}
         self.fetches: list[PendingFetch] = []
         #: For each generator: its state at the start, and the distinct seeds drawn from it.
@@ -103,6 +104,7 @@ class Recorder(Capture):
             stack.enter_context(_gradients_watched())
             stack.callback(register_module_forward_pre_hook(self._note_module).remove)
             yield
+        self.variables.ignore_changed()
         self.drew_in_python = chance != _python_random_state()
 
     # Tensors
@@ -156,7 +158,7 @@ class Recorder(Capture):
 
     def _note_module(self, module: nn.Module, args: Any) -> None:
         if captures.current() is self:
-            self.modules[module] = None
+            self.variables.watch_module(module)
 
     def fetch(self, tensors: Sequence[Any], fetch: Callable[..., Future[Any]]) -> Future[Any]:
         with torch.no_grad():

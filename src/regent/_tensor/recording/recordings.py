@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -111,8 +112,8 @@ class _Input(NamedTuple):
 
 
 class _Gradient(NamedTuple):
-    #: The leaf, or the position of the argument that it is.
-    leaf: RemoteTensor | int
+    #: The leaf's position among the arguments and then the outer leaves.
+    leaf: int
     is_touched: bool
     takes_earlier: bool
     #: Where among the values its gradient is after a run.
@@ -181,20 +182,33 @@ class Recording:
             if isinstance(leaf, RemoteTensor)
             else _Fetch(recorder.fetches.index(leaf))
             if isinstance(leaf, PendingFetch) and leaf in recorder.fetches
+            else _Plain(leaf.clone())
+            if type(leaf) is torch.Tensor and recorder.owns(leaf)
             else leaf
             for leaf in draft.leaves
         ]
-        arguments = {id(tensor): at for at, tensor in enumerate(draft.arguments)}
+        learners = {id(tensor): at for at, tensor in enumerate(draft.arguments)}
+        self._argument_count = len(learners)
+        #: Weak, so that replacing one frees it, and that is noticed.
+        self._outer_leaves: list[weakref.ref[RemoteTensor]] = []
+
+        def learner(leaf: RemoteTensor) -> int:
+            if id(leaf) not in learners:
+                self._outer_leaves.append(weakref.ref(leaf))
+            return learners.setdefault(id(leaf), len(learners))
+
         self._gradients = [
             _Gradient(
-                arguments.get(id(leaf.tensor), leaf.tensor),
+                learner(leaf.tensor),
                 leaf.is_touched,
                 leaf.proxy is not None,
                 None if grad is None else value(grad),
             )
             for leaf, grad in zip(leaves, draft.gradients, strict=True)
         ]
-        self.backward = backward and backward.bind(recorder, position, self._around.cells, options)
+        self.backward = backward and backward.bind(
+            recorder, position, learner, self._around.cells, options
+        )
         outputs = list(positions)[len(known) :]
         ids = [handle.id for handle in inputs]
         self._routine = Routine(recorder, entries, ids, outputs, self._around.cells, options)
@@ -203,16 +217,24 @@ class Recording:
         root = cell.root or cell
         return root if root in self._captured_roots else None
 
-    def admit(self, arguments: Sequence[RemoteTensor]) -> tuple[list[Any], list[Handle]] | None:
-        """The inputs and the captured tensors, if this recording is right for them as they are."""
-        inputs = list(arguments)
+    def outer_leaves(self) -> list[Any]:
+        return [reference() for reference in self._outer_leaves]
+
+    def admit(
+        self, arguments: Sequence[RemoteTensor]
+    ) -> tuple[list[Any], list[Handle], list[Any]] | None:
+        """What `run` takes, if this recording is right for those tensors as they are."""
+        inputs, outer = list(arguments), self.outer_leaves()
+        if any(leaf is None for leaf in outer):
+            return None
+        learners = [*arguments, *outer]
         for leaf, is_touched, takes_earlier, _ in self._gradients:
             if is_touched:
-                earlier = get_grad(arguments[leaf] if isinstance(leaf, int) else leaf)
+                earlier = get_grad(learners[leaf])
                 if isinstance(earlier, RemoteTensor) != takes_earlier:
                     return None
                 inputs += [earlier] * takes_earlier
-            if not isinstance(leaf, int) and not (leaf.requires_grad or is_touched):
+            if not (learners[leaf].requires_grad or is_touched):
                 return None
         for tensor, (spec, storage, covers, offset, within) in zip(
             inputs, self._inputs, strict=True
@@ -227,9 +249,15 @@ class Recording:
             ):
                 return None
         captured = self._around.hold()
-        return None if captured is None else (inputs, captured)
+        return None if captured is None else (inputs, captured, outer)
 
-    def run(self, inputs: Sequence[RemoteTensor], captured: list[Handle], seeds: Any = None) -> Any:
+    def run(
+        self,
+        inputs: Sequence[RemoteTensor],
+        captured: list[Handle],
+        outer: Sequence[RemoteTensor],
+        seeds: Any = None,
+    ) -> Any:
         if seeds is None:
             seeds = redraw(self._sources)
         handles = [tensor._handle for tensor in inputs]
@@ -248,11 +276,12 @@ class Recording:
                 wrappers[at] = wrap(values[at], next(aliases, None) if cell.handles > 1 else None)
             return wrappers[at]  # type: ignore[no-any-return, unused-ignore]
 
+        learners = [*inputs[: self._argument_count], *outer]
         if self.backward:
-            wrappers |= self.backward.attach(inputs, values, seeds, tensor_at)
+            wrappers |= self.backward.attach(inputs, learners, values, seeds, tensor_at)
         if self._gradients:
             self._deliver(
-                inputs,
+                learners,
                 [g.value if g.value is None else tensor_at(g.value) for g in self._gradients],
             )
         futures = [_start(fetch, map(tensor_at, at), calls) for fetch, at, calls in self._fetches]
@@ -261,16 +290,18 @@ class Recording:
             if type(leaf) is _Value
             else futures[leaf.position]
             if type(leaf) is _Fetch
+            else leaf.tensor.clone()
+            if type(leaf) is _Plain
             else leaf
             for leaf in self._leaves
         ]
         return tree_unflatten(leaves, self._structure), leaves, futures
 
-    def _deliver(self, arguments: Sequence[RemoteTensor], grads: Sequence[Any]) -> None:
+    def _deliver(self, learners: Sequence[RemoteTensor], grads: Sequence[Any]) -> None:
         sums: dict[Any, tuple[list[Any], list[Any]]] = {}
         onward: tuple[list[Any], list[Any]] = ([], [])
         for (leaf, is_touched, _, _), grad in zip(self._gradients, grads, strict=True):
-            tensor = arguments[leaf] if isinstance(leaf, int) else leaf
+            tensor = learners[leaf]
             if grad is None and not is_touched:
                 continue
             if not tensor.is_leaf:
@@ -298,6 +329,12 @@ class _Value(NamedTuple):
 
 class _Fetch(NamedTuple):
     position: int
+
+
+class _Plain(NamedTuple):
+    """A result that the function made on the controller. Each caller gets a copy of its own."""
+
+    tensor: torch.Tensor
 
 
 def _start(fetch: Any, tensors: Any, callbacks: Sequence[Any]) -> Future[Any]:

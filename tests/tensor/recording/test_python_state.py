@@ -1,0 +1,135 @@
+"""A change to the Python around a compiled function makes another recording, and only then."""
+
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import regent
+
+loss = scale = None
+
+
+@pytest.fixture(autouse=True)
+def active(threads):
+    with threads.activate():
+        yield
+
+
+def settled(compiled, *args):
+    """The result of a call that is past recording and verifying."""
+    return [compiled(*args) for _ in range(3)][-1]
+
+
+def test_a_variable_that_the_function_names_is_noticed(monkeypatch):
+    monkeypatch.setitem(globals(), "scale", 1)
+    old = x = torch.ones(1) * 2
+    options, table = nn.Module(), {"shift": 0}
+    compiled = regent.compile(lambda: x * scale * options.sign + table["shift"])
+    options.sign = 1
+    assert settled(compiled).item() == 2
+    x = old + 1
+    assert settled(compiled).item() == 3
+    monkeypatch.setitem(globals(), "scale", 2)
+    assert settled(compiled).item() == 6
+    table["shift"] = 1
+    assert settled(compiled).item() == 7
+    options.sign = -1
+    assert settled(compiled).item() == -5
+
+
+def test_a_method_notices_its_object_s_attributes_and_mode():
+    class Scaler:
+        factor = None
+
+        @regent.compile
+        def scaled(self, x):
+            return x * self.factor
+
+    class Net(nn.Module):
+        @regent.compile
+        def scaled(self, x):
+            return x * self.training
+
+    scaler, net, x = Scaler(), Net(), torch.ones(1)
+    for factor in (1, 0):
+        scaler.factor = factor
+        net.train(bool(factor))
+        assert settled(scaler.scaled, x).item() == settled(net.scaled, x).item() == factor
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model[1], "p", 0.0),
+        lambda model: model.__setitem__(1, nn.Identity()),
+        lambda model: model[1].register_forward_hook(lambda module, args, out: args[0]),
+    ],
+)
+def test_a_module_s_attributes_children_and_hooks_are_noticed(change):
+    model, x = nn.Sequential(nn.Identity(), nn.Dropout(1.0)), torch.ones(1)
+    compiled = regent.compile(model)
+    assert settled(compiled, x).item() == 0
+    change(model)
+    assert compiled(x).item() == 1
+
+
+def test_what_the_function_writes_or_does_not_read_makes_no_recording(monkeypatch):
+    runs = 0
+
+    @regent.compile
+    def step(x, factor):
+        nonlocal runs
+        runs += 1
+        return types.SimpleNamespace(loss=x * factor).loss
+
+    for k in range(8):
+        monkeypatch.setitem(globals(), "loss", step(torch.ones(1), k % 2))
+    assert runs == 4
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_recording_does_not_keep_a_replaced_leaf(is_inside):
+    hidden = [[[torch.ones(1, requires_grad=True)]]]
+
+    @regent.compile
+    def compiled():
+        total = (hidden[0][0][0] * 2).sum()
+        return total.backward() or total.detach() if is_inside else total
+
+    assert settled(compiled).item() == 2
+    hidden[0][0][0] = torch.zeros(1, requires_grad=True)
+    assert compiled().item() == 0
+
+
+def test_a_captured_tensor_that_starts_to_learn_or_gets_a_hook_is_noticed():
+    frozen, other = torch.ones(1) * 1, torch.ones(1, requires_grad=True)
+    compiled = regent.compile(lambda: (frozen * other).sum().backward())
+    settled(compiled)
+    frozen.requires_grad_()
+    settled(compiled)
+    assert frozen.grad.item() == 3
+    frozen.register_hook(lambda grad: grad * 10)
+    compiled()
+    assert frozen.grad.item() == 13
+    frozen.register_hook(lambda grad: grad * 10)
+    assert settled(compiled) is None and frozen.grad.item() == 313
+
+
+def test_a_leaf_behind_an_unused_result_gets_no_gradient():
+    a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
+    settled(regent.compile(lambda: (a * 2, b * 3)))[0].sum().backward()
+    assert a.grad.item() == 2
+    assert b.grad is None
+
+
+def test_a_plain_result_is_new_in_each_call():
+    compiled = regent.compile(lambda: torch.zeros(1))
+    with regent.no_mesh.activate():
+        assert [compiled().add_(1).item() for _ in range(4)] == [1] * 4
+
+
+def test_changing_a_container_argument_is_refused():
+    with pytest.raises(RuntimeError, match="changes a list or dict"):
+        regent.compile(lambda batch: batch.update(x=batch["x"] * 2))({"x": torch.ones(1)})
