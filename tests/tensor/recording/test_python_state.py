@@ -133,3 +133,14 @@ def test_a_plain_result_is_new_in_each_call():
 def test_changing_a_container_argument_is_refused():
     with pytest.raises(RuntimeError, match="changes a list or dict"):
         regent.compile(lambda batch: batch.update(x=batch["x"] * 2))({"x": torch.ones(1)})
+
+
+def test_a_gradient_that_no_recording_covers_is_refused():
+    w = torch.ones(1, requires_grad=True)
+    total = settled(regent.compile(lambda: (w * w).sum()))
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(total, w, create_graph=True)
+    penalty = settled(regent.compile(lambda: (w.sum().backward(), (w * w).sum())))[1]
+    assert penalty.item() == 1
+    with pytest.raises(RuntimeError, match="ran backward itself"):
+        (penalty + w.sum()).backward()

@@ -184,7 +184,11 @@ class _Call(Trusted):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "create_graph=True cannot pass through a compiled call, whose backward is a "
+                "recording. Take that gradient inside the compiled function."
+            )
         saved = [tensor._handle for tensor in ctx.saved_tensors[: ctx.count]]
         return None, *ctx.backward_.run(grads, saved, ctx.seeds)

@@ -14,6 +14,7 @@ from regent._base.torch_private import tree_unflatten
 from regent._protocol.ledger import Entry
 from regent._rules.checking.operands import Partition
 from regent._rules.specs import Spec
+from regent._spmd.settings import Trusted
 from regent._tensor.draws import Seed, redraw
 from regent._tensor.places import State, new_id
 from regent._tensor.recording.guards import Storage, Surroundings
@@ -209,6 +210,12 @@ class Recording:
         self.backward = backward and backward.bind(
             recorder, position, learner, self._around.cells, options
         )
+        #: The results that need a gradient, although no backward is recorded for them.
+        self._spent = {
+            value(leaf)
+            for leaf in (() if backward else draft.leaves)
+            if isinstance(leaf, RemoteTensor) and leaf.grad_fn and value(leaf) >= len(known)
+        }
         outputs = list(positions)[len(known) :]
         ids = [handle.id for handle in inputs]
         self._routine = Routine(recorder, entries, ids, outputs, self._around.cells, options)
@@ -279,6 +286,11 @@ class Recording:
         learners = [*inputs[: self._argument_count], *outer]
         if self.backward:
             wrappers |= self.backward.attach(inputs, learners, values, seeds, tensor_at)
+        if (
+            self._spent
+            and (anchor := next((t for t in learners if t.requires_grad), None)) is not None
+        ):
+            wrappers |= {at: _Spent.apply([tensor_at(at)], anchor) for at in self._spent}
         if self._gradients:
             self._deliver(
                 learners,
@@ -335,6 +347,21 @@ class _Plain(NamedTuple):
     """A result that the function made on the controller. Each caller gets a copy of its own."""
 
     tensor: torch.Tensor
+
+
+class _Spent(Trusted):
+    """Detaching the result instead would leave its term out of a later backward, silently."""
+
+    @staticmethod
+    def forward(ctx: Any, result: list[RemoteTensor], anchor: RemoteTensor) -> Any:
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        raise RuntimeError(
+            "this differentiates a result of a compiled function that ran backward itself. "
+            "Run every backward inside it, or every one outside, or detach the result."
+        )
 
 
 def _start(fetch: Any, tensors: Any, callbacks: Sequence[Any]) -> Future[Any]:

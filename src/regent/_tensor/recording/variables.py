@@ -22,6 +22,7 @@ from regent._tensor.tensor import RemoteTensor
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 #: Containers are compared item by item up to this length and depth, and by identity beyond.
 _ITEMS, _DEPTH = 32, 2
+_NO_SCALAR, _GONE = object(), object()
 #: Their attributes are not followed.
 _OPAQUE = (torch.Tensor, types.ModuleType)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -52,14 +53,17 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _attribute(owner: weakref.ref[Any], name: str) -> Any:
-    return getattr(owner(), "__dict__", {}).get(name)
+    return _GONE if (alive := owner()) is None else vars(alive).get(name)
 
 
 def _structure(owner: weakref.ref[nn.Module]) -> Any:
     if (module := owner()) is None:
         return None
-    hooks = itertools.chain.from_iterable(_hooks_of(vars(module)))
-    return [*hooks, *map(weakref.ref, module.children())]
+    hooks = itertools.chain.from_iterable(filter(None, _hooks_of(vars(module))))
+    return [
+        *hooks,
+        *(weakref.ref(child) for child in module._modules.values() if child is not None),
+    ]
 
 
 def _names(code: types.CodeType) -> Iterator[tuple[str, bool]]:
@@ -77,7 +81,9 @@ class Variables:
 
     def __init__(self, function: Any, arguments: Any) -> None:
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._marks: list[tuple[Callable[[], Any], Any]] = []
+        #: How to read each value, the value itself if it is a scalar, and its mark.
+        self._marks: list[tuple[Callable[[], Any], Any, Any]] = []
+        self._structures: list[tuple[weakref.ref[nn.Module], Any]] = []
         self._watch_all([function, *arguments])
 
     def _watch_all(self, values: list[Any]) -> None:
@@ -118,7 +124,8 @@ class Variables:
 
     def _watch(self, read: Callable[..., Any], *where: Any) -> Any:
         value = read(*where)
-        self._marks.append((lambda: _mark(read(*where)), _mark(value)))
+        scalar = value if type(value) in _SCALARS else _NO_SCALAR
+        self._marks.append((functools.partial(read, *where), scalar, _mark(value)))
         return value
 
     def watch_module(self, root: nn.Module) -> None:
@@ -126,13 +133,18 @@ class Variables:
             if module not in self.modules:
                 self.modules.add(module)
                 owner = weakref.ref(module)
-                self._marks.append((functools.partial(_structure, owner), _structure(owner)))
+                self._structures.append((owner, _structure(owner)))
                 for name in vars(module).keys() - _BOOKKEEPING:
                     self._watch(_attribute, owner, name)
 
     def ignore_changed(self) -> None:
         """What the function itself writes, such as a count of its calls, is not an input."""
-        self._marks = [(mark, was) for mark, was in self._marks if mark() == was]
+        self._marks = [each for each in self._marks if _mark(each[0]()) == each[2]]
+        self._structures = [(owner, _structure(owner)) for owner, _ in self._structures]
 
     def are_unchanged(self) -> bool:
-        return all(mark() == was for mark, was in self._marks)
+        """An owner that is gone does not count: the function may have built it for itself."""
+        for read, scalar, mark in self._marks:
+            if (value := read()) is not scalar and value is not _GONE and _mark(value) != mark:
+                return False
+        return all(_structure(owner) in (was, None) for owner, was in self._structures)
