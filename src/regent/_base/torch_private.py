@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import itertools
 import logging
+import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -483,6 +485,15 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def saves_tensors(node: Any) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(type(node)))
+
+
+def function_of(node: Any) -> type | None:
+    """The custom autograd function that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
 def set_node_number(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
@@ -519,6 +530,22 @@ def tensors_of(module: torch.nn.Module) -> list[Any]:
 
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def gradient_hook_ids(tensor: torch.Tensor) -> set[Any]:
+    return {*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())}
+
+
+#: The attributes that every module has.
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_hook_tables = operator.itemgetter(
+    *(name for name in MODULE_BOOKKEEPING if name.endswith(("ward_hooks", "ward_pre_hooks")))
+)
+
+
+def hook_ids_and_children(module: torch.nn.Module) -> tuple[Iterator[int], Iterable[Any]]:
+    tables = filter(None, _hook_tables(vars(module)))
+    return itertools.chain.from_iterable(tables), module._modules.values()
 
 
 def module_hooks_behind(function: type) -> list[Callable[..., Any]] | None:

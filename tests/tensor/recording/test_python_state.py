@@ -144,3 +144,19 @@ def test_a_gradient_that_no_recording_covers_is_refused():
     assert penalty.item() == 1
     with pytest.raises(RuntimeError, match="ran backward itself"):
         (penalty + w.sum()).backward()
+
+
+def test_an_unused_result_never_spoils_a_gradient(threads):
+    weight, x = regent.distribute((torch.zeros(4), torch.ones(4)), threads)
+    weight.requires_grad_()
+
+    @regent.compile
+    def outputs(x, with_root):
+        product = weight * x
+        return product.sum(), product.view(2, 2), weight.sqrt() if with_root else None
+
+    outputs(x, False)[0].backward()
+    assert weight.grad.tolist() == [1] * 4
+    with pytest.raises(RuntimeError, match="NaN, which may come from its differentiable result 2"):
+        outputs(x, True)[0].backward()
+    assert weight.grad.tolist() == [1] * 4

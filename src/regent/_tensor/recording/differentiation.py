@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.graphs import nodes_behind
 from regent._base.source import call_site
 from regent._rules.specs import Spec
 from regent._spmd import gradients
@@ -39,6 +40,20 @@ def _blank_gradient(output: RemoteTensor) -> RemoteTensor:
     return blank  # type: ignore[no-any-return, unused-ignore]
 
 
+def _scaled_paths(outputs: Sequence[RemoteTensor]) -> set[frozenset[int]]:
+    """For each node that multiplies by values of the forward, the outputs that it serves."""
+    served: dict[Any, set[int]] = {}
+    for at, output in enumerate(outputs if len(outputs) > 1 else ()):
+        for node in nodes_behind([output]):
+            served.setdefault(node, set()).add(at)
+    return {
+        frozenset(users)
+        for node, users in served.items()
+        if torch_private.saves_tensors(node)
+        and not issubclass(torch_private.function_of(node) or object, Trusted)
+    }
+
+
 class Backward:
     """Records, straight after the forward, how `outputs` pass gradients to the leaves."""
 
@@ -63,6 +78,7 @@ class Backward:
         self._dependents = [
             {at for at, ids in enumerate(reached) if id(leaf) in ids} for leaf in leaves
         ]
+        self._scaled = _scaled_paths(outputs)
         self._grads: list[Any] = []
         with contextlib.ExitStack() as stack:
             for leaf in leaves:  # Their hooks run when the real gradient arrives.
@@ -145,10 +161,30 @@ class Backward:
         wrappers = [wrap(handle) for handle in handles]
         # An optimizer skips a parameter without a gradient, and decays one with zeros.
         used = {at for at, grad in enumerate(grads) if grad is not None}
-        return [
+        results = [
             None if at is None or used.isdisjoint(dependents) else wrappers[at]
             for at, dependents in zip(self._results, self._dependents, strict=True)
         ]
+        self._require_harmless_zeros(used, results)
+        return results
+
+    def _require_harmless_zeros(self, used: set[int], results: Sequence[Any]) -> None:
+        """Eager skips an unused output. Here it gets zeros, and 0 times infinity is NaN."""
+        skipped = list(filter(used.isdisjoint, self._scaled))
+        for grad, dependents in zip(results, self._dependents, strict=True) if skipped else ():
+            users = next((each for each in skipped if each <= dependents), None)
+            if grad is not None and users and _has_nan(grad):
+                raise RuntimeError(
+                    "a gradient of a compiled call has NaN, which may come from its differentiable "
+                    f"result {min(users)}. Nothing uses that, but a recording cannot leave it out. "
+                    "Detach it inside the function, or run backward there."
+                )
+
+
+def _has_nan(tensor: RemoteTensor) -> bool:
+    with unchecked(), place_of(tensor).stream.activate():
+        found = tensor.isnan().any()
+        return bool(found) if is_global(found) else REMOTE.any_rank(found)
 
 
 def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:

@@ -72,8 +72,7 @@ def _module_state(module: nn.Module) -> tuple[Any, ...]:
 
 
 def _learning(tensor: torch.Tensor) -> set[Any] | None:
-    hooks = tensor._backward_hooks or (), tensor._post_accumulate_grad_hooks or ()
-    return {*hooks[0], *hooks[1]} if tensor.requires_grad else None
+    return torch_private.gradient_hook_ids(tensor) if tensor.requires_grad else None
 
 
 class Surroundings:

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import itertools
-import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from regent._base.torch_private import MODULE_BOOKKEEPING, hook_ids_and_children
 from regent._tensor.tensor import RemoteTensor
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -25,10 +24,6 @@ _ITEMS, _DEPTH = 32, 2
 _NO_SCALAR, _GONE = object(), object()
 #: Their attributes are not followed.
 _OPAQUE = (torch.Tensor, types.ModuleType)
-_BOOKKEEPING = frozenset(vars(nn.Module()))
-_hooks_of = operator.itemgetter(
-    *(name for name in _BOOKKEEPING if name.endswith(("ward_hooks", "ward_pre_hooks")))
-)
 
 
 def _mark(value: Any, depth: int = _DEPTH) -> Any:
@@ -59,11 +54,8 @@ def _attribute(owner: weakref.ref[Any], name: str) -> Any:
 def _structure(owner: weakref.ref[nn.Module]) -> Any:
     if (module := owner()) is None:
         return None
-    hooks = itertools.chain.from_iterable(filter(None, _hooks_of(vars(module))))
-    return [
-        *hooks,
-        *(weakref.ref(child) for child in module._modules.values() if child is not None),
-    ]
+    hooks, children = hook_ids_and_children(module)
+    return [*hooks, *(weakref.ref(child) for child in children if child is not None)]
 
 
 def _names(code: types.CodeType) -> Iterator[tuple[str, bool]]:
@@ -134,7 +126,7 @@ class Variables:
                 self.modules.add(module)
                 owner = weakref.ref(module)
                 self._structures.append((owner, _structure(owner)))
-                for name in vars(module).keys() - _BOOKKEEPING:
+                for name in vars(module).keys() - MODULE_BOOKKEEPING:
                     self._watch(_attribute, owner, name)
 
     def ignore_changed(self) -> None:
