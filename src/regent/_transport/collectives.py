@@ -1,7 +1,7 @@
 """Collectives on one backend, with the same results on gloo and NCCL for every dtype.
 
-Sums use the backend's own reductions. The other reductions move bytes and fold locally,
-because backends disagree on which of them exist and on what a NaN does to a maximum.
+Large sums use the backend's own reductions. The other reductions move bytes and fold
+locally, because backends disagree on which of them exist and on what a NaN does to a maximum.
 Every function takes contiguous tensors.
 """
 
@@ -29,6 +29,8 @@ _SUMMABLE = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.complex64, torch.complex128, torch.int8, torch.uint8, torch.int32, torch.int64),
 }
+#: Gloo's rings take several rounds. Up to this much, it is faster to send to every peer at once.
+_ONE_ROUND_BYTES = 512 << 10
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -55,7 +57,8 @@ def start(
     reduce_scatter  [N, *s] -> [1, *s]
     """
     reduces = kind in ("all_reduce", "reduce_scatter")
-    native = reduces and reduction == "sum" and rows.dtype in _SUMMABLE
+    is_short = not rows.is_cuda and 0 < rows.nbytes * backend.size() <= _ONE_ROUND_BYTES
+    native = reduces and reduction == "sum" and rows.dtype in _SUMMABLE and not is_short
     if native and kind == "all_reduce":
         received, work = rows, backend.allreduce([_numbers(rows)])
     elif native and rows.is_cuda:  # Gloo's own is an all-reduce, at twice the traffic.
@@ -63,10 +66,11 @@ def start(
         work = torch_private.reduce_scatter_flat(backend, _numbers(received), _numbers(rows))
     else:
         received = rows.new_empty((backend.size(), *rows.shape[1:]))
-        if kind in ("all_gather", "all_reduce"):
+        if kind in ("all_gather", "all_reduce") and not is_short:
             work = torch_private.all_gather_flat(backend, _bytes(received), _bytes(rows))
         else:
-            work = backend.alltoall_base(_bytes(received), _bytes(rows), [], [])
+            sent = rows.expand_as(received).contiguous()
+            work = backend.alltoall_base(_bytes(received), _bytes(sent), [], [])
 
     def finish() -> torch.Tensor:
         work.wait()
