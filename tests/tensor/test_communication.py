@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import regent
 from regent import R, V
+from regent._transport.collectives import _ONE_ROUND_BYTES
 
 FOLDS = {
     "sum": lambda t: t.sum(0, dtype=t.dtype),
@@ -244,3 +245,11 @@ def test_threads_communicate_but_not_with_processes(grid, threads):
     assert threads.process_idx().reduce(()).item() == 6
     with pytest.raises(ValueError, match="local mesh"):
         threads.process_idx().to_mesh(grid)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max", "stack"])
+@pytest.mark.parametrize("extra", [0, 1], ids=["one round", "ring"])
+def test_both_algorithms_agree_at_the_size_between_them(grid, reduction, extra):
+    whole = torch.randn(4, _ONE_ROUND_BYTES // 16 + extra)
+    result = deal(grid, whole).reduce((), reduction)
+    assert_close(collect(result), oracle(whole, (), reduction, False))
