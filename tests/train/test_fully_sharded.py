@@ -1,6 +1,5 @@
 """What workers hold, by their allocator's own count, and when collectives start."""
 
-import ctypes
 import gc
 
 import pytest
@@ -10,6 +9,7 @@ from torch import nn
 import regent
 from regent import S
 from regent._tensor.sharded import buckets
+from tests import memory
 
 LAYERS, WIDTH = 24, 512
 LAYER_BYTES = WIDTH * WIDTH * 4
@@ -38,23 +38,16 @@ def watch(model, sample):
 @pytest.fixture
 def allocated(grid):
     """A function that asks each worker of a mesh how many bytes malloc has given out."""
-    if not hasattr(ctypes.CDLL(None), "mallinfo2"):
+    if not memory.CAN_MEASURE:
         pytest.skip("needs glibc 2.33")
-
-    def measure():
-        class Info(ctypes.Structure):
-            _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-        function = ctypes.CDLL(None).mallinfo2
-        function.restype = Info
-        counts = function().counts
-        return counts[4] + counts[7]  # Mapped on their own, and in arenas.
 
     def ask(mesh):
         ranks = [{"dp": dp, "tp": tp} for dp in range(2) for tp in range(len(mesh.pids) // 2)]
         shards = [{name: rank[name] for name in mesh.names} for rank in ranks]
         with mesh.activate():
-            futures = [regent.call_on_shard_and_fetch(measure, shard=shard) for shard in shards]
+            futures = [
+                regent.call_on_shard_and_fetch(memory.allocated, shard=shard) for shard in shards
+            ]
         return [future.result() for future in futures]
 
     return ask

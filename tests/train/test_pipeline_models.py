@@ -1,7 +1,6 @@
 """Hugging Face models on a pp x dp x tp mesh match one process under every schedule."""
 
 import copy
-import ctypes
 import gc
 
 import pytest
@@ -12,6 +11,7 @@ from torch.testing import assert_close
 import regent
 from regent import S
 from regent.pipelining import Pipeline
+from tests import memory
 from tests.train import models
 from tests.train.models import assert_same, gradients
 
@@ -129,19 +129,7 @@ def test_evaluation_gives_the_loss_and_logits_and_no_gradients(cube):
     assert set(gradients(model).values()) == {None}
 
 
-def allocated():
-    """The bytes that malloc has given out in this process."""
-
-    class Info(ctypes.Structure):
-        _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-    function = ctypes.CDLL(None).mallinfo2
-    function.restype = Info
-    counts = function().counts
-    return counts[4] + counts[7]  # Mapped on their own, and in arenas.
-
-
-@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+@pytest.mark.skipif(not memory.CAN_MEASURE, reason="needs glibc 2.33")
 def test_1f1b_holds_fewer_activations_than_gpipe_and_frees_them_all(processes, record_property):
     sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64}
     config = hf.GPT2Config(vocab_size=61, bos_token_id=1, eos_token_id=2, use_cache=False, **sizes)
@@ -150,7 +138,7 @@ def test_1f1b_holds_fewer_activations_than_gpipe_and_frees_them_all(processes, r
 
     def sample(stage):
         with processes.slice(pp=stage).activate():
-            return regent.call_on_shard_and_fetch(allocated)
+            return regent.call_on_shard_and_fetch(memory.allocated)
 
     for schedule in ("gpipe", "1f1b"):
         model, samples = hf.GPT2LMHeadModel(config), ([], [])
