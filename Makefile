@@ -50,7 +50,7 @@ bench: $(READY)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Optional. Without it the benchmark reports Monarch as not measured.
+# Optional. Without it the benchmark reports Monarch and spmd_types as not measured.
 peers: $(PEERS_READY)
 
 $(PEERS_READY): benchmarks/peers.txt constraints.txt
