@@ -122,3 +122,11 @@ def test_a_schedule_exports_as_csv_table_and_trace():
     spans = {e["name"]: (e["tid"], e["ts"], e["dur"]) for e in events if e["ph"] == "X"}
     assert (len(spans), spans["1B0"]) == (4, (1, 2000, 2000))
     assert {action.kind for row in full.forward_only().rows for action in row} == {Kind.FORWARD}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["\ufeff0F0,0B0\r\n1F0,1B0\r\n", "0F0;0B0\n1F0;1B0", '"0F0",,"0B0"\n\n"1F0",\t1B0\n,,\n'],
+)
+def test_a_schedule_is_read_as_spreadsheets_save_it(text):
+    assert Schedule.from_csv(text) == Schedule(["0F0 0B0", "1F0 1B0"])

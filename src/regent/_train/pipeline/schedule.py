@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -58,8 +59,9 @@ class Schedule:
 
     @classmethod
     def from_csv(cls, text: str) -> Schedule:
-        """The inverse of `to_csv`. Empty cells are ignored."""
-        return cls(text.strip().splitlines())
+        """The inverse of `to_csv`. It also reads what spreadsheets save, and skips what is empty."""
+        rows = (re.findall(r'[^\s,;"\ufeff]+', line) for line in text.splitlines())
+        return cls(filter(None, rows))
 
     def to_csv(self) -> str:
         """A line of actions for each rank."""
