@@ -59,7 +59,7 @@ class Schedule:
 
     @classmethod
     def from_csv(cls, text: str) -> Schedule:
-        """The inverse of `to_csv`. It also reads what spreadsheets save, and skips what is empty."""
+        """The inverse of `to_csv`. It also reads what spreadsheets save."""
         rows = (re.findall(r'[^\s,;"\ufeff]+', line) for line in text.splitlines())
         return cls(filter(None, rows))
 
