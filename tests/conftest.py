@@ -10,6 +10,9 @@ import torch
 import regent
 from regent._tensor import draws
 
+# The tensors are small and the cores are shared, so a pool of threads would only spin.
+torch.set_num_threads(1)
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

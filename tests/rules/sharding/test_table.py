@@ -12,7 +12,6 @@ from tests.sweeps.validator import WrongRule, validate
 aten = torch.ops.aten
 
 
-@pytest.mark.timeout(400)
 @pytest.mark.filterwarnings("ignore")
 def test_only_a_planted_rule_lacks_a_sample(monkeypatch):
     monkeypatch.setitem(RULES, "aten._cslt_compress", Rule("... -> ..."))

@@ -23,6 +23,7 @@ def test_commands_leave_together_when_the_outermost_block_ends(mesh):
         return x
 
     x = chain(torch.ones(2))
+    gc.collect()  # Or the frees of earlier tests' tensors may be a message.
     before = mesh.stats()
     with regent.coalescing():
         with regent.coalescing():

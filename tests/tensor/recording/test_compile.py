@@ -41,6 +41,7 @@ def test_the_body_stops_running_and_each_call_is_one_message(mesh, verify, bodie
     compiled, runs = counted(lambda x: ((x + rank).reduce("dp") * 2).sin(), verify=verify)
     arguments = [torch.full((3,), float(k)) for k in range(5)]
     results = [compiled(x) for x in arguments[:4]]
+    gc.collect()  # Or the frees of earlier tests' tensors may be a message.
     before = mesh.stats()
     results.append(compiled(arguments[4]))
     after = mesh.stats()
