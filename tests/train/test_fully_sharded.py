@@ -50,7 +50,11 @@ def allocated(grid):
             ]
         return [future.result() for future in futures]
 
-    return ask
+    def at_rest(mesh):
+        """Another thread may not yet have let go of the last collective's buffers."""
+        return list(map(min, *(ask(mesh) for _ in range(3))))
+
+    return at_rest
 
 
 @pytest.fixture

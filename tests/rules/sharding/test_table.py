@@ -12,8 +12,11 @@ from tests.sweeps.validator import WrongRule, validate
 aten = torch.ops.aten
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.filterwarnings("ignore")
 def test_only_a_planted_rule_lacks_a_sample(monkeypatch):
+    # OpInfo inspects the whole stack for each entry, which takes minutes under xdist.
+    monkeypatch.setattr("torch.testing._internal.opinfo.core.extract_test_fn", lambda: None)
     monkeypatch.setitem(RULES, "aten._cslt_compress", Rule("... -> ..."))
     assert unexercised(op_db) == ["aten._cslt_compress"]
 
