@@ -8,6 +8,7 @@ import pytest
 from regent import Plan, R, S
 
 FIXTURE = Path(__file__).with_name("fixtures") / "plan-1.toml"
+STAGED = FIXTURE.with_name("plan-1-stages.toml")
 
 
 def test_the_first_format_loads_and_is_what_a_plan_prints():
@@ -22,9 +23,38 @@ def test_the_first_format_loads_and_is_what_a_plan_prints():
     assert f"{plan}\n" == FIXTURE.read_text()
 
 
+def test_a_plan_with_stages_loads_and_is_what_it_prints():
+    plan = Plan.load(STAGED)
+    assert plan.pipeline == {
+        "axis": "pp",
+        "splits": ["h.2", "lm_head"],
+        "microbatches": 12,
+        "data_parallel": ["dp"],
+    }
+    assert f"{plan}\n" == STAGED.read_text()
+    edited = plan.copy()
+    edited.pipeline["splits"][0] = "h.1"
+    assert (edited != plan, edited.predicted, plan.predicted.peak) == (True, None, 1000)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("= 12", "= 0", "pipeline.microbatches must be a whole number"),
+        ('["h.2", "lm_head"]', '"h.2"', "pipeline.splits must be a list of names"),
+        ("splits", "split", "a table that has splits"),
+        ("axis", "axes", "The nearest is 'axis'"),
+    ],
+)
+def test_a_bad_stage_setting_is_named(tmp_path, old, new, message):
+    (tmp_path / "plan").write_text(STAGED.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        Plan.load(tmp_path / "plan")
+
+
 @pytest.mark.parametrize("name", ["1e3", "true", 'a"b\\c', "层.权重", "x\ny", "\x7f", "😀", "a.b"])
 def test_names_stay_text(tmp_path, name):
-    plan = Plan({name: {name: S(0)}}, name, {name: R})
+    plan = Plan({name: {name: S(0)}}, name, {name: R}, {"splits": [name], "axis": name})
     plan.save(tmp_path / "plan")
     assert Plan.load(tmp_path / "plan") == plan
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from regent._base.grid import Grid
 from regent._tools.planning import solver
 from regent._tools.planning.capture import capture
 from regent._tools.planning.program import Programs
@@ -65,7 +66,7 @@ def test_it_equals_exhaustive_search_on_captured_steps(seed):
 
     sizes, profile = {"k": 4}, hardware.load("a100")
     job = Job(model, step, torch.empty(rows, inner), torch.optim.Adam, sizes, profile)
-    programs = Programs(capture(job, {}), sizes, profile)
+    programs = Programs(capture(job, {}), Grid.counting_from(0, sizes), profile)
     graph = programs.graph(programs.choices(programs.replicated(), 0, True), ())
     assert math.prod(map(len, graph.seconds)) > 1000
     check(graph)

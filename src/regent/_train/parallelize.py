@@ -8,19 +8,17 @@ from typing import TypeVar
 
 from torch import nn
 
-from regent._base.grid import Dims, as_names
+from regent._base.grid import Dims
 from regent._rules.sharding import placements as placing
 from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import (
-    place_of_mesh,
-)
+from regent._tensor.sharded.placing import place_of_mesh
 from regent._train.conversion import convert
 from regent._train.decoding import generate_in_full
 from regent._train.fully_sharded import gather_on_use
 from regent._train.initialisation import initialise
-from regent._train.plan_reading import Plan, resolve, shardings_of
+from regent._train.plan_reading import Plan, resolve, shardings_of, stored_axes
 from regent._train.surrounding import surround
 
 M = TypeVar("M", bound=nn.Module)
@@ -46,10 +44,14 @@ def parallelize(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"parallelize takes an nn.Module, got {type(module).__name__}")
+    if getattr(plan, "pipeline", None):
+        raise ValueError(
+            "this plan has stages. Write Pipeline(module, mesh, plan=plan, **plan.pipeline)."
+        )
     place = place_of_mesh(mesh)
     place.route.check()
     names = place.grid.names
-    stored = as_names(getattr(plan, "fully_shard", None) if fully_shard is None else fully_shard)
+    stored = stored_axes(plan, fully_shard)
     axes = [placing.axis_of(name, names) for name in stored]
     tensors = dict(module.named_parameters(remove_duplicate=False))
     tensors |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]

@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from regent._base.grid import Dims, as_names
 from regent._rules.sharding import placements as placing
 from regent._rules.sharding.layout import Sharding
 from regent._rules.sharding.placements import Placement, Placements, S
 from regent._rules.types import P
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import (
-    sharding_for,
-)
+from regent._tensor.sharded.placing import sharding_for
 from regent._train.boundaries import Boundary
 
 Plan = Mapping[str, Placements]
@@ -32,6 +31,11 @@ def _matches(glob: str, names: Iterable[str], what: str, suffix: str = "") -> li
         hint = placing.nearest(glob + suffix, choices)
         raise ValueError(f"the plan's {glob + suffix!r} matches no {what}.{hint}")
     return found
+
+
+def stored_axes(plan: Plan | None, fully_shard: Dims | None) -> tuple[str, ...]:
+    """The axes to shard fully over: those given, or else those that a `regent.Plan` names."""
+    return as_names(getattr(plan, "fully_shard", None) if fully_shard is None else fully_shard)
 
 
 def resolve(

@@ -6,6 +6,7 @@ Like operators at like places in repeated layers become one node, and so take on
 from __future__ import annotations
 
 import functools
+import itertools
 import pickle
 import re
 from collections import Counter
@@ -28,6 +29,7 @@ from regent._rules.writes import schema_of
 from regent._tensor.sharded.placing import map_tensors
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor
+from regent._tools.planning.layers import clean_splits, repeated_layers, units
 from regent._tools.planning.plan import Plan
 from regent._tools.planning.step import Node, Step, Storage, Tensor
 from regent._tools.planning.trial import Job, Trial
@@ -67,22 +69,12 @@ def capture(job: Job, pins: Mapping[str, Placements]) -> Step:
         mark(reader.finish, kept)
         simulator._session.flush()
         reader.read(commands, marks)
+    reader.find_splits(trial.model)
     return reader.step
 
 
 def _id(tensor: Any) -> int | None:
     return tensor._handle.id if isinstance(tensor, RemoteTensor) else None
-
-
-def _layers(model: nn.Module) -> list[str]:
-    """The members of the outermost lists, where those have parts of their own."""
-    found: list[str] = []
-    for name, module in model.named_modules():
-        is_inside = any(f"{name}.".startswith(f"{layer}.") for layer in found)
-        if isinstance(module, nn.ModuleList | nn.Sequential) and not is_inside:
-            members = (key for key, each in module.named_children() if any(each.named_children()))
-            found += [f"{name}.{key}".lstrip(".") for key in members]
-    return found
 
 
 def _watch(model: nn.Module, reader: _Reader, mark: Any) -> None:
@@ -93,8 +85,12 @@ def _watch(model: nn.Module, reader: _Reader, mark: Any) -> None:
         tensor = next((leaf for leaf in leaves if hasattr(leaf, "requires_grad")), None)
         needs_grad = tensor is not None and tensor.requires_grad
         mark(reader.cross, name, side, _id(tensor), needs_grad)
-        if needs_grad and side == "output" and name in reader.layers and not tensor.is_leaf:  # type: ignore[union-attr]
-            tensor.register_hook(lambda _: mark(reader.enter, name))  # type: ignore[union-attr]
+        if tensor is None or not needs_grad or tensor.is_leaf:
+            return
+        if side == "output" and name in reader.layers:
+            tensor.register_hook(lambda _: mark(reader.enter, name))
+        elif side == "input" and name in reader.units:
+            tensor.register_hook(lambda _: mark(reader.leave, name))
 
     for name, module in model.named_modules():
         if name:
@@ -106,7 +102,8 @@ def _watch(model: nn.Module, reader: _Reader, mark: Any) -> None:
 
 class _Reader:
     def __init__(self, trial: Trial, pins: Mapping[str, Placements], mesh: tuple[int, ...]) -> None:
-        self.step, self._mesh, self.layers = Step(), mesh, set(_layers(trial.model))
+        self.step, self._mesh, self.layers = Step(), mesh, set(repeated_layers(trial.model))
+        self.units, self._calls, self._home = list(units(trial.model)), list[str](), ""
         self._phase = self._layer = self._module = ""
         self._nodes: dict[Hashable, Node] = {}
         self._seen: Counter[Hashable] = Counter()
@@ -121,12 +118,14 @@ class _Reader:
         for _, boundary in boundaries:
             self._pins.setdefault((boundary.name, boundary.side), {}).update(boundary.placements)
         for name, parameter in model.named_parameters():
+            self._home = next((u for u in self.units if name.startswith(f"{u}.")), self._home)
             pinned, spec = chosen.get(id(parameter), {}), parameter._handle.spec
             layer = next((each for each in self.layers if name.startswith(f"{each}.")), "")
             key = _any_number(layer), name.removeprefix(layer), spec, str(pinned)
             node = self._node(key, Node("parameter", [spec], [spec], pins=pinned))
             self.step.parameters[name] = self._make(_id(parameter), name, spec, node, 0)
             self.step.parameters[name].is_weight = True
+        self._home = ""
         for name, buffer in model.named_buffers():
             self._constant(_id(buffer), name, buffer._handle.spec)
         inputs: list[Any] = []
@@ -139,6 +138,7 @@ class _Reader:
         if self._nodes.setdefault(key, node) is node:
             self.step.nodes.append(node)
         self._nodes[key].count += 1
+        self._nodes[key].homes[self._home] += 1
         return self._nodes[key]
 
     def _make(
@@ -148,6 +148,7 @@ class _Reader:
         self.step.tensors.append(tensor)
         if base is None:
             tensor.storage = Storage(name, tensor, self.step.length, itemsize=spec.itemsize)
+            tensor.storage.home = self._home
             self.step.storages.append(tensor.storage)
         else:
             tensor.storage, tensor.is_weight = base.storage, base.is_weight
@@ -161,11 +162,21 @@ class _Reader:
 
     def begin(self, phase: str) -> None:
         self._phase, self._layer, self._module = phase, "", ""
+        if phase == "backward":
+            self.step.turn = self.step.length
 
     def enter(self, layer: str) -> None:
         self._layer = self._module = layer
 
+    def leave(self, unit: str) -> None:
+        """Backward has reached the input of `unit`, and goes on in the one called before it."""
+        if unit in self._calls:
+            self._home = ["", *self._calls][self._calls.index(unit)]
+
     def cross(self, name: str, side: str, id_: int | None, needs_grad: bool) -> None:
+        if (self._phase, side) == ("forward", "input") and name in self.units:
+            self._calls.append(name)
+            self._home = name
         self._module = name if side == "input" else name.rpartition(".")[0]
         if name in self.layers and (side == "input" or self._phase == "forward"):
             self._layer = name if side == "input" else ""
@@ -182,6 +193,7 @@ class _Reader:
                 parameter = self.step.parameters[name]
                 gradient.uses.append((parameter.node, 0, "optimizer"))
                 gradient.storage.like, gradient.storage.name = parameter, f"the gradient of {name}"
+                gradient.storage.is_gradient = True
 
     def finish(self, state: Mapping[int | None, str]) -> None:
         """The optimizer's state is there from the start of every later step."""
@@ -189,6 +201,12 @@ class _Reader:
         for id_, name in state.items():
             if (tensor := self._live.get(id_)) and tensor.storage:
                 tensor.storage.start, tensor.storage.name = 0, name
+
+    def find_splits(self, model: nn.Module) -> None:
+        step = self.step
+        step.splits = clean_splits(model, self.units, self._calls)
+        passed = itertools.accumulate(int(unit in step.splits) for unit in self.units)
+        step.part_of = {"": 0, **dict(zip(self.units, passed, strict=True))}
 
     # The stream.
 
@@ -261,6 +279,8 @@ class _Reader:
         owners = [owner for owner in owners if owner.node.kind == "parameter"]
         for owner in owners:
             owner.node.passes += 1
+        if owners and owners[0].storage:
+            self._home = owners[0].storage.home
         for at, (id_, output) in enumerate(zip(ids, template.outputs, strict=True)):
             alike = (o for o in (*owners[at:], *owners) if o.spec.shape == output.spec.shape)
             if output.storage < len(operands):

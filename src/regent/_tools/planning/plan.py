@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,17 @@ from regent._rules.sharding.placements import Placement, Placements, S, nearest
 from regent._rules.types import I, P, R
 
 FORMAT = 1
-_FIELDS = ("format", "fully_shard", "batch", "predicted", "placements")
+_FIELDS = ("format", "fully_shard", "batch", "pipeline", "predicted", "placements")
+_NAME = "a name", lambda value: isinstance(value, str)
+_NAMES = "a list of names", lambda value: _is_names(value)
+_COUNT = "a whole number of at least 1", lambda value: type(value) is int and value > 0
+_PIPELINE: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "axis": _NAME,
+    "splits": _NAMES,
+    "schedule": _NAME,
+    "microbatches": _COUNT,
+    "data_parallel": _NAMES,
+}
 _WORDS: dict[str, Placement] = {"R": R, "I": I, "P": P}
 _SPLIT = re.compile(r"S\((-?[0-9]+)(?:,groups=([1-9][0-9]*))?\)")
 
@@ -35,6 +46,7 @@ class Plan(dict[str, dict[str, Placement]]):
     Attributes:
         fully_shard: The axes that `parallelize` fully shards over, unless it is told others.
         batch: How to split a batch, as in ``regent.distribute(batch, mesh, **plan.batch)``.
+        pipeline: Empty, or the stages, as in ``Pipeline(model, mesh, plan=plan, **plan.pipeline)``.
     """
 
     __module__ = "regent"
@@ -44,10 +56,12 @@ class Plan(dict[str, dict[str, Placement]]):
         placements: Mapping[str, Placements] | None = None,
         fully_shard: Dims | None = None,
         batch: Placements | None = None,
+        pipeline: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__({glob: dict(each) for glob, each in (placements or {}).items()})
         self.fully_shard = tuple(as_names(fully_shard))
         self.batch = dict(batch or {})
+        self.pipeline = copy.deepcopy(dict(pipeline or {}))
         self._predicted: tuple[str, Predicted] | None = None
 
     @property
@@ -61,7 +75,7 @@ class Plan(dict[str, dict[str, Placement]]):
         return self
 
     def copy(self) -> Plan:
-        twin = Plan(self, self.fully_shard, self.batch)
+        twin = Plan(self, self.fully_shard, self.batch, self.pipeline)
         twin._predicted = self._predicted
         return twin
 
@@ -73,14 +87,16 @@ class Plan(dict[str, dict[str, Placement]]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):
             return NotImplemented
-        settings = getattr(other, "fully_shard", ()), getattr(other, "batch", {})
-        return dict(self) == dict(other) and (self.fully_shard, self.batch) == settings
+        settings = (vars(each if isinstance(each, Plan) else Plan()) for each in (self, other))
+        ours, theirs = (each | {"_predicted": None} for each in settings)
+        return dict(self) == dict(other) and ours == theirs
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __repr__(self) -> str:
-        return f"Plan({dict(self)}, fully_shard={self.fully_shard}, batch={self.batch})"
+        stages = f", pipeline={self.pipeline}" if self.pipeline else ""
+        return f"Plan({dict(self)}, fully_shard={self.fully_shard}, batch={self.batch}{stages})"
 
     def __str__(self) -> str:
         return self._text(self.predicted)
@@ -91,6 +107,9 @@ class Plan(dict[str, dict[str, Placement]]):
         if figures:
             shown = ", ".join(f"{name} = {value:_}" for name, value in figures._asdict().items())
             lines.append(f"predicted = {{ {shown} }}")
+        if self.pipeline:
+            settings = (f"{_key(key)} = {_literal(each)}" for key, each in self.pipeline.items())
+            lines += ["", "[pipeline]", *settings]
         entries = (f"{_quoted(glob)} = {_inline(each)}" for glob, each in self.items())
         return "\n".join([*lines, "", "[placements]", *entries])
 
@@ -112,11 +131,22 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_]+", name) else _quoted(name)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, str) or type(value) is int:
+        return _quoted(value) if isinstance(value, str) else str(value)
+    raise TypeError(
+        f"a plan's pipeline holds names, lists of them and whole numbers, not {value!r}"
+    )
+
+
 def _inline(placements: Placements) -> str:
-    pairs = [
-        f"{axis if re.fullmatch(r'[A-Za-z0-9_]+', axis) else _quoted(axis)} = {_quoted(str(each))}"
-        for axis, each in placements.items()
-    ]
+    pairs = [f"{_key(axis)} = {_quoted(str(each))}" for axis, each in placements.items()]
     return f"{{ {', '.join(pairs)} }}" if pairs else "{}"
 
 
@@ -127,13 +157,30 @@ def _parse(table: dict[str, Any]) -> Plan:
         if key not in _FIELDS:
             raise ValueError(f"there is no field {key!r}.{nearest(key, _FIELDS)}")
     axes, entries = table.get("fully_shard", []), table.get("placements")
-    if not isinstance(axes, list) or not all(isinstance(axis, str) for axis in axes):
+    if not _is_names(axes):
         raise ValueError(f"fully_shard must be a list of axes' names, got {axes!r}")
     if not isinstance(entries, dict):
         raise ValueError("it must have a table [placements], even an empty one")
     placements = {glob: _placements(repr(glob), each) for glob, each in entries.items()}
-    plan = Plan(placements, axes, _placements("batch", table.get("batch", {})))
+    batch = _placements("batch", table.get("batch", {}))
+    plan = Plan(placements, axes, batch, _pipeline(table.get("pipeline", {})))
     return plan._predict(_figures(table["predicted"])) if "predicted" in table else plan
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
+def _pipeline(table: Any) -> dict[str, Any]:
+    if not isinstance(table, dict) or (table and "splits" not in table):
+        raise ValueError(f"pipeline must be a table that has splits, got {table!r}")
+    for key, value in table.items():
+        if key not in _PIPELINE:
+            raise ValueError(f"there is no field 'pipeline.{key}'.{nearest(key, _PIPELINE)}")
+        wanted, is_right = _PIPELINE[key]
+        if not is_right(value):
+            raise ValueError(f"pipeline.{key} must be {wanted}, got {value!r}")
+    return table
 
 
 def _figures(table: Any) -> Predicted:

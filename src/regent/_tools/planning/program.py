@@ -39,10 +39,9 @@ Chosen: TypeAlias = Mapping[Node, Choice]
 
 
 class Programs:
-    def __init__(self, step: Step, sizes: dict[str, int], hardware: Hardware) -> None:
+    def __init__(self, step: Step, grid: Grid, hardware: Hardware) -> None:
         self.step, self._hardware = step, hardware
-        self.names, self.mesh = tuple(sizes), tuple(sizes.values())
-        self._grid = Grid.counting_from(0, sizes)
+        self._grid, self.names, self.mesh = grid, grid.names, grid.shape
         self._index = {node: at for at, node in enumerate(step.nodes)}
         self._groups = _groups(step)
         self._links = functools.cache(self._costs_along)
@@ -242,6 +241,10 @@ class Programs:
             end = self.step.length + 1 if storage.end is None else storage.end
             blocks.append(solver.Block(storage.start, end, at, known[key]))
         return solver.Graph(seconds, [self._value(t, choices, full) for t in self._tensors], blocks)
+
+    def settled(self, chosen: Chosen, full: tuple[int, ...]) -> solver.Graph:
+        """The graph in which each node has its one choice."""
+        return self.graph([[choice] for choice in chosen.values()], full)
 
 
 def _groups(step: Step) -> Mapping[tuple[Node, Hashable], set[int]]:

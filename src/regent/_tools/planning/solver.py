@@ -65,16 +65,19 @@ class Solution(NamedTuple):
 def seconds_of(graph: Graph, choices: Sequence[int]) -> float:
     """The objective. It is infinite if the choices need a forbidden conversion."""
     compute = sum(row[choice] for row, choice in zip(graph.seconds, choices, strict=True))
-    blocking = hidden = 0.0
-    for value in graph.values:
-        made = value.states[choices[value.node]]
-        needs = [(use.states[choices[use.node]], use.is_rigid) for use in value.uses]
-        if any(is_rigid and need != made for need, is_rigid in needs):
-            return math.inf
-        for need in {need for need, _ in needs} - {made}:
-            blocks, hides = value.conversions.get((made, need), (math.inf, 0.0))
-            blocking, hidden = blocking + blocks, hidden + hides
-    return blocking + max(compute, hidden)
+    prices = [converting(value, choices) for value in graph.values]
+    return sum(blocks for blocks, _ in prices) + max(compute, sum(hides for _, hides in prices))
+
+
+def converting(value: Value, choices: Sequence[int]) -> tuple[float, float]:
+    """The seconds of a value's conversions: those that block, and those that compute can hide."""
+    made = value.states[choices[value.node]]
+    needs = [(use.states[choices[use.node]], use.is_rigid) for use in value.uses]
+    if any(is_rigid and need != made for need, is_rigid in needs):
+        return math.inf, 0.0
+    others = {need for need, _ in needs} - {made}
+    prices = [value.conversions.get((made, need), (math.inf, 0.0)) for need in others]
+    return sum(blocks for blocks, _ in prices), sum(hides for _, hides in prices)
 
 
 def peak_of(graph: Graph, choices: Sequence[int]) -> tuple[float, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +24,8 @@ class Node:
     is_view: bool = False
     #: How many operators or tensors it stands for.
     count: int = 0
+    #: How many of those lie in each of the model's units, by name.
+    homes: Counter[str] = field(default_factory=Counter)
     #: Of a parameter: how many times the optimizer reads or writes a tensor of its size.
     passes: int = 0
     #: What the user requires of its first output.
@@ -54,6 +57,13 @@ class Storage:
     end: int | None = None
     itemsize: int = 0
     holders: int = 0
+    #: The unit of the model that made it.
+    home: str = ""
+    is_gradient: bool = False
+
+    @property
+    def is_permanent(self) -> bool:
+        return self.start == 0 and self.end is None
 
 
 @dataclass
@@ -64,3 +74,8 @@ class Step:
     parameters: dict[str, Tensor] = field(default_factory=dict)
     #: The number of operators, which are the points of its schedule.
     length: int = 0
+    #: The point at which backward begins.
+    turn: int = 0
+    #: The units at which a pipeline's stage could begin, and by unit how many of them it is past.
+    splits: list[str] = field(default_factory=list)
+    part_of: dict[str, int] = field(default_factory=dict)

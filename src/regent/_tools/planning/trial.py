@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from regent._tools.simulator.hardware import Hardware
 from regent._tools.simulator.report import Report
 from regent._tools.simulator.simulator import Simulator
 from regent._train.parallelize import parallelize
+from regent._train.pipeline.pipeline import Pipeline
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Job:
         simulator = self.simulator()
         with self.trial(simulator, plan) as trial:
             for _ in range(2):
-                trial.forward().backward()
+                trial.differentiate()
                 trial.update()
             return simulator.report()
 
@@ -54,13 +56,23 @@ class Job:
 class Trial:
     def __init__(self, job: Job, mesh: Mesh, plan: Plan) -> None:
         self._step, self.model = job.step, _on_meta(job.model)
+        self._pipeline: Pipeline | None = None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "no reset_parameters")
-            parallelize(self.model, mesh, plan)
+            if plan.pipeline:
+                self._pipeline = Pipeline(self.model, mesh, plan=plan, **plan.pipeline)
+            else:
+                parallelize(self.model, mesh, plan)
         self.optimizer = job.optimizer(self.model.parameters())
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must make an Optimizer, and gave {self.optimizer!r}")
-        self.batch = distribute(job.batch, mesh, **plan.batch)
+        self.batch = job.batch if self._pipeline else distribute(job.batch, mesh, **plan.batch)
+
+    def differentiate(self) -> None:
+        if self._pipeline:
+            self._pipeline.step(functools.partial(self._step, self.model), self.batch)
+        else:
+            self.forward().backward()
 
     def forward(self) -> torch.Tensor:
         loss = self._step(self.model, self.batch)

@@ -25,7 +25,7 @@ class Microbatches:
 
     def __init__(self, batch: Any, count: int, place: Place, data_axes: Sequence[str]) -> None:
         self._place, self._rows_over = place, dict.fromkeys(data_axes, S(0))
-        self._ranges = [rows for rows in even_ranges(_length(batch), count) if rows]
+        self._ranges = [rows for rows in even_ranges(rows_in(batch), count) if rows]
         self._splits: dict[int, dict[str, S]] = {}
         self._batch = map_tensors(self._whole_rows, batch)
         #: For a batch that needs a gradient.
@@ -75,7 +75,7 @@ def _rows(rows: range, tensor: torch.Tensor) -> Any:
     return tensor[rows.start : rows.stop] if tensor.dim() else tensor
 
 
-def _length(batch: Any) -> int:
+def rows_in(batch: Any) -> int:
     shapes: list[list[int]] = []
     map_tensors(lambda tensor: shapes.append(list(tensor.shape)), batch)
     lengths = {shape[0] for shape in shapes if shape}

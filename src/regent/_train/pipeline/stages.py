@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from regent._base import torch_private
-from regent._base.grid import Dims, as_names
+from regent._base.grid import Dims
 from regent._rules.sharding import placements as placing
 from regent._tensor.places import Place
 from regent._tensor.sharded.redistribution import place_of
@@ -20,7 +20,7 @@ from regent._train import conversion
 from regent._train.fully_sharded import gather_on_use
 from regent._train.initialisation import initialise
 from regent._train.pipeline.passage import Passage, bring_to_function
-from regent._train.plan_reading import Plan, resolve, shardings_of
+from regent._train.plan_reading import Plan, resolve, shardings_of, stored_axes
 
 
 @functools.cache
@@ -58,7 +58,7 @@ class Stages:
 
     def place(self, plan: Plan | None, fully_shard: Dims | None) -> None:
         """As `parallelize` does. An error leaves the module as it was."""
-        module, first, stored = self._module, self.places[0], as_names(fully_shard)
+        module, first, stored = self._module, self.places[0], stored_axes(plan, fully_shard)
         axes = [placing.axis_of(name, first.grid.names) for name in stored]
         tensors = dict(module.named_parameters(remove_duplicate=False))
         tensors |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]

@@ -1,0 +1,61 @@
+"""Find the structure of a model: its repeated layers, and where a pipeline could cut it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+
+def repeated_layers(model: nn.Module) -> list[str]:
+    """The members of the outermost lists, where those have parts of their own."""
+    found: list[str] = []
+    for name, module in model.named_modules():
+        is_inside = any(f"{name}.".startswith(f"{layer}.") for layer in found)
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not is_inside:
+            members = (key for key, each in module.named_children() if any(each.named_children()))
+            found += [f"{name}.{key}".lstrip(".") for key in members]
+    return found
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _is_stack(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Sequential):
+        return isinstance(module, nn.ModuleList | nn.ModuleDict)
+    kinds = Counter(type(child) for child in filter(_has_parameters, module.children()))
+    return max(kinds.values(), default=0) > 1
+
+
+def units(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The modules with parameters that no cut goes through: the members of the outermost stacks
+    of layers, and what lies around those. They come in the order of ``named_modules()``.
+    """
+    for key, child in module.named_children():
+        if not _has_parameters(child):
+            continue
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if is_container or (not _is_stack(module) and any(map(_is_stack, child.modules()))):
+            yield from units(child, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
+
+
+def clean_splits(model: nn.Module, names: Sequence[str], calls: Sequence[str]) -> list[str]:
+    """Those of the units `names` that have only earlier ones called before them, and later ones
+    after. `calls` are the units as one forward called them.
+    """
+    uses = Counter(id(each) for _, each in model.named_modules(remove_duplicate=False))
+    positions = [*map(names.index, calls)]
+    before = [*itertools.accumulate(positions, max)]
+    after = [*itertools.accumulate(reversed(positions), min, initial=len(names))][::-1]
+    return [
+        name
+        for at, name in enumerate(calls)
+        if at and before[at - 1] < positions[at] < after[at + 1]
+        if uses[id(model.get_submodule(name))] == 1
+    ]
