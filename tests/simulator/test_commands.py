@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from regent._tools.cli.main import main
-from regent._tools.simulator import calibration, hardware
+from regent._tools.simulator import hardware
+from regent._tools.simulator.calibration import fitting
 
 SCRIPT = """
 import sys, torch, regent
@@ -74,7 +75,7 @@ def test_a_bad_command_gets_one_line(line, message, capsys):
 
 def test_calibrate_writes_a_profile_that_loads(monkeypatch, capsys):
     measured = hardware.load("a100")
-    monkeypatch.setattr(calibration, "calibrate", lambda: measured)
+    monkeypatch.setattr(fitting, "calibrate", lambda: measured)
     assert (regent("calibrate"), capsys.readouterr().out) == (0, measured.to_toml())
     assert regent("calibrate -o here.toml") == regent("calibrate --force -o here.toml") == 0
     assert hardware.load("here.toml") == measured

@@ -124,9 +124,9 @@ def _calibrate(arguments: argparse.Namespace) -> None:
     if path and path.exists() and not arguments.force:
         raise FileExistsError(f"{arguments.output} exists. Add --force to replace it.")
 
-    from regent._tools.simulator import calibration
+    from regent._tools.simulator.calibration import fitting
 
-    profile = calibration.calibrate().to_toml()
+    profile = fitting.calibrate().to_toml()
     if path is None:
         return print(profile, end="")
     with path.open("w" if arguments.force else "x", encoding="utf-8") as file:

@@ -34,6 +34,8 @@ class Device:
     overhead: float = 0.0
     #: By operator, its time over what the figures above predict.
     slowdowns: Mapping[str, float] = field(default_factory=dict)
+    #: The share by which each other rank on its host lengthens an operator.
+    contention: float = 0.0
     is_cpu: bool = False
 
 

@@ -83,6 +83,7 @@ class Machine:
         device = hardware.device
         is_crowded = device.is_cpu and count >= device.per_host and history.hosts == 1
         self._theft = hardware.controller.op / count if is_crowded else 0.0
+        self._crowding = 1 + device.contention * (min(count, history.per_host) - 1)
         self._label = ""
         self._step_ends: list[float] = []
         self._untimed: Counter[str] = Counter()
@@ -146,9 +147,11 @@ class Machine:
     def _seconds(self, kernel: Kernel, load: Load) -> float:
         if (given := self._timings.get(kernel.name)) is not None:
             return float(given(load.flops, load.touched) if callable(given) else given)
-        device = self._hardware.device
-        roofline = self._hardware.costs(kernel.dtype).compute(load.flops, load.touched)
-        return device.overhead + roofline * device.slowdowns.get(kernel.name.rstrip("_"), 1.0)
+        device, costs = self._hardware.device, self._hardware.costs(kernel.dtype)
+        parts = costs.compute(load.flops, 0), costs.compute(0, load.touched)
+        roofline = sum(parts) if device.is_cpu else max(parts)  # A core waits for its memory.
+        slowdown = device.slowdowns.get(kernel.name.rstrip("_"), 1.0)
+        return (device.overhead + roofline * slowdown) * self._crowding
 
     def _travel(self, traffic: Traffic) -> float:
         costs = self._hardware.costs(ranks=traffic.ranks, hosts=traffic.hosts)
