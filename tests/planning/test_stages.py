@@ -68,13 +68,14 @@ def test_the_demo_gets_stages_that_give_the_single_process_gradients(grid):
         torch.testing.assert_close(regent.gather(placed.grad), plain.grad, atol=1e-5, rtol=1e-3)
 
 
-def test_it_finds_the_best_of_every_split_that_can_be_simulated():
-    model, batch = layers(16384, 8192, 2048, 2048, 2048, 4096), torch.empty(8, 512, 2048)
+def test_it_finds_the_best_of_all_splits_and_microbatches():
+    model, batch = layers(16384, 8192, 2048, 2048, 6144), torch.empty(6, 512, 2048)
     plan = planned(model, squares, {"pp": 3}, batch=batch)
     job = Job(model, squares, batch, torch.optim.AdamW, {"pp": 3}, hardware.load("h100"))
     times = [
-        job.simulate(Plan(pipeline=plan.pipeline | {"splits": splits})).step_seconds
-        for splits in itertools.combinations("12345", 2)
+        job.simulate(Plan(pipeline={"splits": splits, "microbatches": count})).step_seconds
+        for splits in itertools.combinations("1234", 2)
+        for count in (3, 6)
     ]
     assert plan.predicted.step_seconds == pytest.approx(min(times), rel=0.01)
     assert max(times) > 1.5 * min(times)

@@ -60,6 +60,11 @@ class Effort:
 class Space:
     """The ways to run a step whole, on all the ranks."""
 
+    #: The seconds that none of its candidates can beat.
+    floor = 0.0
+    #: How many candidates that fit are worth simulating.
+    patience = math.inf
+
     def __init__(
         self, job: Job, programs: Programs, pins: Mapping[str, Placements], effort: Effort
     ) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,8 +31,6 @@ from regent._train.plan_reading import resolve, shardings_of
 
 #: How often a candidate that the simulator finds too large is solved again with less memory.
 _RETRIES = 3
-#: A pipeline takes long to simulate, so its search ends once this many fit.
-_ENOUGH_PIPELINES = 3
 _LISTED = 5
 
 
@@ -93,7 +92,7 @@ def plan(
     try:
         with no_mesh.activate(), torch.random.fork_rng(devices=[]):
             job = Job(model, step, map_tensors(_blank, batch), optimizer, sizes, profile)
-            return _best(_spaces(job, pipeline, pins or {}, effort), limit, effort)
+            return _Search(limit, effort).best(_spaces(job, pipeline, pins or {}, effort))
     finally:
         random.setstate(state)
 
@@ -115,40 +114,57 @@ def _hardware_of(mesh: Mesh) -> Hardware:
 
 def _spaces(
     job: Job, axis: str | None, pins: Mapping[str, Placements], effort: Effort
-) -> list[Space]:
+) -> Iterable[Space]:
     if axis is not None:
-        return list(staged_spaces(job, axis, pins, effort))
+        return staged_spaces(job, axis, pins, effort)
     programs = Programs(capture(job, pins), Grid.counting_from(0, job.sizes), job.hardware)
     return [Space(job, programs, pins, effort)]
 
 
-def _best(spaces: Sequence[Space], limit: float, effort: Effort) -> Plan:
-    """Simulate the candidates in the order of their estimates, while one of them could win."""
-    solved = [c for space in spaces for f in space.families() if (c := space.solve(f, limit))]
-    order = itertools.count()
-    queue = sorted((candidate.seconds, next(order), candidate, _RETRIES) for candidate in solved)
-    judged: dict[str, tuple[float, int, Plan]] = {}
-    fitting: list[tuple[float, int, Plan]] = []
-    while queue and all(queue[0][0] <= seconds for seconds, _, _ in fitting):
-        _, _, candidate, retries = heapq.heappop(queue)
-        space, family = candidate.space, candidate.family
-        if candidate.stored > limit:
-            continue
-        if (text := str(found := space.lower(candidate))) not in judged:
-            report = space.job.simulate(found)
-            judged[text] = report.step_seconds, report.peak, found
-            fitting += [judged[text]] * (report.peak <= limit)
-        if found.pipeline and len(fitting) == _ENOUGH_PIPELINES:
-            break
-        if (peak := judged[text][1]) > limit and retries and space.can_shrink(family):
-            again = space.solve(family, candidate.peak * limit / peak)
-            if again:
-                heapq.heappush(queue, (again.seconds, next(order), again, retries - 1))
-    if not fitting:
-        leanest = min(solved, key=lambda candidate: candidate.peak)
-        raise _no_fit(leanest, [peak for _, peak, _ in judged.values()], limit, effort)
-    seconds, peak, found = min(fitting, key=lambda each: each[:2])
-    return found._predict(Predicted(seconds, peak, round(effort.gap, 6)))
+class _Search:
+    """Simulates candidates in the order of their estimates, while one of them could win."""
+
+    def __init__(self, limit: float, effort: Effort) -> None:
+        self._limit, self._effort = limit, effort
+        self._solved: list[Candidate] = []
+        self._judged: dict[str, tuple[float, int, Plan]] = {}
+        self._fastest = math.inf
+
+    def best(self, spaces: Iterable[Space]) -> Plan:
+        for space in spaces:
+            if space.floor > self._fastest:
+                break
+            self._explore(space)
+        if not (fitting := self._fitting()):
+            leanest = min(self._solved, key=lambda candidate: candidate.peak)
+            peaks = [peak for _, peak, _ in self._judged.values()]
+            raise _no_fit(leanest, peaks, self._limit, self._effort)
+        seconds, peak, found = min(fitting, key=lambda each: each[:2])
+        return found._predict(Predicted(seconds, peak, round(self._effort.gap, 6)))
+
+    def _fitting(self) -> list[tuple[float, int, Plan]]:
+        return [each for each in self._judged.values() if each[1] <= self._limit]
+
+    def _explore(self, space: Space) -> None:
+        limit, order = self._limit, itertools.count()
+        solved = [c for family in space.families() if (c := space.solve(family, limit))]
+        self._solved += solved
+        queue = sorted((c.seconds, next(order), c, _RETRIES) for c in solved)
+        enough = len(self._fitting()) + space.patience
+        while queue and queue[0][0] <= self._fastest and len(self._fitting()) < enough:
+            _, _, candidate, retries = heapq.heappop(queue)
+            if candidate.stored > limit:
+                continue
+            if (text := str(found := space.lower(candidate))) not in self._judged:
+                report = space.job.simulate(found)
+                self._judged[text] = report.step_seconds, report.peak, found
+            seconds, peak, _ = self._judged[text]
+            if peak <= limit:
+                self._fastest = min(self._fastest, seconds)
+            elif retries and space.can_shrink(candidate.family):
+                budget = candidate.peak * limit / peak
+                if again := space.solve(candidate.family, budget):
+                    heapq.heappush(queue, (again.seconds, next(order), again, retries - 1))
 
 
 def _no_fit(leanest: Candidate, peaks: list[int], limit: float, effort: Effort) -> ValueError:

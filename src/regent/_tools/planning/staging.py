@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from regent._base.grid import Grid
@@ -77,7 +78,7 @@ def balance(parts: Sequence[Part], in_flight: Sequence[int], budget: float) -> l
 def staged_spaces(
     job: Job, axis: str, pins: Mapping[str, Placements], effort: Effort
 ) -> Iterator[Space]:
-    """One for each number of microbatches."""
+    """One for each number of microbatches, from the fewest, so their floors rise."""
     stages, rows = job.sizes[axis], rows_in(job.batch)
     grid = Grid.counting_from(0, job.sizes).slice({axis: slice(1)})
     for count in sorted({min(depth * stages, rows) for depth in _DEPTHS}):
@@ -99,6 +100,8 @@ def _first_rows(count: int, tensor: torch.Tensor) -> torch.Tensor:
 class _Staged(Space):
     """The ways to run a step as `microbatches` that pass through stages along `axis`."""
 
+    patience = 2  # Simulating one takes as long as a step for each microbatch.
+
     def __init__(
         self,
         job: Job,
@@ -111,6 +114,9 @@ class _Staged(Space):
         super().__init__(job, programs, pins, effort)
         self._axis, self._microbatches = axis, microbatches
         self._in_flight = [min(left, microbatches) for left in range(job.sizes[axis], 0, -1)]
+        repeated = sum(node.count for node in programs.step.nodes if node.kind == "op")
+        issued = programs.step.length + (microbatches - 1) * repeated
+        self.floor = issued * job.hardware.controller.op
 
     def can_shrink(self, family: Family) -> bool:
         return True
@@ -145,13 +151,17 @@ class _Staged(Space):
         step, only = self.programs.step, [0] * len(chosen)
         graph = self._per_microbatch(self.programs.settled(chosen, full))
         parts = [Part() for _ in range(len(step.splits) + 1)]
-        seconds = [row[0] for row in graph.seconds]
+        # By node, and then by part: seconds of compute, that block, and that compute can hide.
+        times = np.array([(row[0], 0.0, 0.0) for row in graph.seconds])
         for value in graph.values:
-            seconds[value.node] += solver.converting(value, only)[0]
-        for node, total in zip(step.nodes, seconds, strict=True):
-            overhead = self.job.hardware.device.overhead * (node.kind == "op")
+            times[value.node, 1:] += solver.converting(value, only)
+        totals = np.zeros((len(parts), 3))
+        for node, own in zip(step.nodes, times, strict=True):
+            own[0] += self.job.hardware.device.overhead * node.count * (node.kind == "op")
             for home, count in node.homes.items():
-                parts[step.part_of[home]].seconds += count * (total / node.count + overhead)
+                totals[step.part_of[home]] += own * count / node.count
+        for part, (compute, blocking, hidden) in zip(parts, totals.tolist(), strict=True):
+            part.seconds = blocking + max(compute, hidden)
         passing: list[list[solver.Block]] = [[] for _ in parts]
         for block, storage in zip(graph.blocks, step.storages, strict=True):
             is_kept = storage.is_permanent or storage.is_gradient
@@ -167,13 +177,14 @@ class _Staged(Space):
         return parts
 
     def _candidate(self, family: Family, chosen: Chosen, budget: float) -> Candidate:
-        step, count = self.programs.step, self._microbatches
+        step, rows = self.programs.step, rows_in(self.job.batch)
         parts = self._parts(chosen, family.full)
         starts = balance(parts, self._in_flight, budget)
         stages = [parts[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
         times, peaks = zip(*map(_totals, stages, self._in_flight), strict=True)
-        issuing = count * step.turn * self.job.hardware.controller.op
-        seconds = max(sum(times) + (count - 1) * max(times), issuing)
+        # A stage waits for the first microbatch to reach it, and for the last to get back.
+        loads = rows / math.ceil(rows / self._microbatches)  # The captured one is the largest.
+        seconds = max(self.floor, *(sum(times[:at]) + loads * own for at, own in enumerate(times)))
         stored = max(sum(part.kept for part in stage) for stage in stages)
         splits = tuple(step.splits[start - 1] for start in starts[1:])
         return Candidate(self, family, chosen, seconds, max(peaks), stored, splits)
