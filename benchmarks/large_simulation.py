@@ -2,27 +2,42 @@
 
 import json
 import resource
+import statistics
 import sys
 import time
 
+ROUNDS = 3
 
-def main(dp, tp):
-    started = time.perf_counter()
-    sys.path.insert(0, "examples")
+
+def _start(**sizes):
     import regent
-    from simulate_llama import LLAMA_3_70B, LlamaConfig, train
+    from simulate_llama import LLAMA_3_70B, LlamaConfig, trainer
 
     with regent.Simulator() as simulator:
-        mesh = regent.proc_mesh(pp=2 if dp * tp == 4 else 8, dp=dp, tp=tp)
-        marks = []
-        simulator._on_step = lambda: marks.append((mesh.stats()["ops"], time.process_time()))
-        train(mesh, LlamaConfig(**LLAMA_3_70B), length=4096, microbatches=8, steps=2)
-    step = simulator.report().step_seconds
-    (ops, cpu), (more_ops, more_cpu) = marks
-    figures = {"wall": time.perf_counter() - started, "cpu": (more_cpu - cpu) / (more_ops - ops)}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps(figures | {"peak": peak, "step": step}))
+        mesh = regent.proc_mesh(**sizes)
+    return simulator, mesh, trainer(mesh, LlamaConfig(**LLAMA_3_70B), length=4096, microbatches=8)
+
+
+def _cpu_per_op(mesh, step):
+    ops, started = mesh.stats()["ops"], time.process_time()
+    step()
+    return (time.process_time() - started) / (mesh.stats()["ops"] - ops)
+
+
+def main():
+    started = time.perf_counter()
+    sys.path.insert(0, "examples")
+    simulator, *large = _start(pp=8, dp=64, tp=8)
+    for _ in range(2):
+        _cpu_per_op(*large)
+    figures = {"step": simulator.report().step_seconds, "wall": time.perf_counter() - started}
+    figures["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    _, *small = _start(pp=2, dp=2, tp=2)
+    _cpu_per_op(*small)
+    rounds = [(_cpu_per_op(*large), _cpu_per_op(*small)) for _ in range(ROUNDS)]
+    cpu, cpu_on_8 = map(statistics.median, zip(*rounds, strict=True))
+    print(json.dumps(figures | {"cpu": cpu, "cpu_on_8": cpu_on_8}))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

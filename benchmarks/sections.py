@@ -265,14 +265,11 @@ def simulator(field, rounds, scale):
         "\nTwo steps of Llama 3 70B on simulated GPUs, from the interpreter's start to the report"
     )
     command = [sys.executable, "-m", "benchmarks.large_simulation"]
-    small, large = (
-        json.loads(subprocess.check_output([*command, *sizes], cwd=ROOT))
-        for sizes in (("2", "2"), ("64", "8"))
-    )
+    large = json.loads(subprocess.check_output(command, cwd=ROOT))
     target("on 4,096", large["wall"], "<=", 60, "s")
     target("its peak memory", large["peak"] / 1e9, "<=", 4, "GB")
     label = f"CPU per op, {large['cpu'] * 1e6:.0f} us, over that on 8"
-    target(label, large["cpu"] / small["cpu"], "<=", 1.2)
+    target(label, large["cpu"] / large["cpu_on_8"], "<=", 1.2)
 
 
 def planner(field, rounds, scale):

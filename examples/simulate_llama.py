@@ -19,7 +19,7 @@ LLAMA_3_70B = {
 }
 
 
-def train(mesh, config, length, microbatches, steps):
+def trainer(mesh, config, length, microbatches):
     """Ordinary training code, which would run on a real mesh as it is."""
     with torch.device("meta"):
         model = LlamaForCausalLM(config).to(torch.bfloat16)
@@ -31,11 +31,14 @@ def train(mesh, config, length, microbatches, steps):
         model, mesh, splits, plan=plan, microbatches=microbatches, data_parallel="dp"
     )
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
-    for _ in range(steps):
+
+    def step():
         tokens = torch.randint(config.vocab_size, (mesh.size("dp") * microbatches, length))
         pipeline.step(lambda part: model(part, labels=part, use_cache=False).loss, tokens)
         optimizer.step()
         optimizer.zero_grad()
+
+    return step
 
 
 def main():
@@ -45,7 +48,9 @@ def main():
     args = parser.parse_args()
     with regent.Simulator(hardware=args.hardware) as simulator:
         mesh = regent.proc_mesh(pp=8, dp=args.dp, tp=8)
-        train(mesh, LlamaConfig(**LLAMA_3_70B), length=4096, microbatches=8, steps=2)
+        step = trainer(mesh, LlamaConfig(**LLAMA_3_70B), length=4096, microbatches=8)
+        for _ in range(2):  # The first makes the optimizer's state.
+            step()
     print(simulator.report())
 
 

@@ -91,7 +91,7 @@ class Bucket:
         if self.started:
             return
         place, sources, moves = self.place, self._sources, tuple(self._moves)
-        key = ("start", *(t._handle.spec for t in (*sources, *self._targets)))
+        key = ("start", self._reason, *(t._handle.spec for t in (*sources, *self._targets)))
         if key not in place.plans:
             spec = sources[0]._handle.spec
             (first,) = traffic_of(moves[:1], spec, place)
@@ -110,7 +110,7 @@ class Bucket:
         if self._ticket is None:
             return
         place, operands = self.place, [self._ticket, *self._targets]
-        key = ("finish", len(operands))
+        key = ("finish", self._reason, len(operands))
         if key not in place.plans:
             remember(place, key, finish_plan(place, self._reason, len(self._targets)))
         place.plans[key].issue(operands, notify=False)

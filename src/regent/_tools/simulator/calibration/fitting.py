@@ -1,8 +1,8 @@
 """Find the profile with which the simulator predicts what real workers did.
 
 Workers time their peaks and operators by themselves. That leaves out what happens between
-operators, and what ranks cost each other, so three figures are then fitted to whole steps: the
-device's speed to a lone worker's, contention to that of all, and bandwidth to one full of traffic.
+operators, and what ranks cost each other, so four figures are then fitted to whole steps. A lone
+worker gives FLOPs and memory bandwidth, and all together give contention and the network's.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import platform
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,8 +37,6 @@ from regent._tools.simulator.simulator import Simulator
 
 _MOST_WORKERS = 8
 _ROUNDS, _STEPS = 9, 2
-#: A fitted figure stays within this factor of the one that was measured by itself.
-_REACH = 30.0
 
 
 class Reference:
@@ -52,8 +50,6 @@ class Reference:
             step = make(mesh)
             for _ in range(3):
                 step()
-                if simulator._pace_setter is None:
-                    simulator.step()
         self._history = simulator._so_far()
 
     def predict(self, hardware: Hardware) -> Report:
@@ -62,7 +58,7 @@ class Reference:
     def fit(self, vary: Callable[[float], Hardware], low: float, high: float) -> Hardware:
         """The profile that predicts its median time, of those that slow from `low` to `high`."""
         measured = statistics.median(self.times)
-        for _ in range(16):
+        for _ in range(12):
             middle = (low + high) / 2
             is_too_fast = self.predict(vary(middle)).step_seconds < measured
             low, high = (middle, high) if is_too_fast else (low, middle)
@@ -123,27 +119,38 @@ def _with_slowdowns(hardware: Hardware, alone: Reference, measured: dict[str, fl
     return _with_device(hardware, slowdowns={n: measured[n] / predicted[n] for n in worthwhile})
 
 
-def _slowed(hardware: Hardware, exponent: float) -> Hardware:
-    device, factor = hardware.device, _REACH**exponent
-    flops = {dtype: rate / factor for dtype, rate in device.flops.items()}
-    return _with_device(hardware, flops=flops, bandwidth=device.bandwidth / factor)
+def _with_flops(hardware: Hardware, halvings: float) -> Hardware:
+    flops = {dtype: rate / 2**halvings for dtype, rate in hardware.device.flops.items()}
+    return _with_device(hardware, flops=flops)
 
 
-def _contended(hardware: Hardware, contention: float) -> Hardware:
+def _with_bandwidth(hardware: Hardware, halvings: float) -> Hardware:
+    return _with_device(hardware, bandwidth=hardware.device.bandwidth / 2**halvings)
+
+
+def _with_contention(hardware: Hardware, contention: float) -> Hardware:
     return _with_device(hardware, contention=contention)
 
 
-def _narrowed(hardware: Hardware, exponent: float) -> Hardware:
-    network = replace(hardware.within_host, bandwidth=hardware.device.bandwidth / _REACH**exponent)
+def _with_network(hardware: Hardware, halvings: float) -> Hardware:
+    network = replace(hardware.within_host, bandwidth=hardware.device.bandwidth / 2**halvings)
     return replace(hardware, within_host=network, between_hosts=network)
 
 
-def fit(hardware: Hardware, alone: Reference, *shared: Reference) -> Hardware:
-    """`shared` are a step of compute and one of traffic on several workers, if there are any."""
-    hardware = alone.fit(functools.partial(_slowed, hardware), -1, 1)
-    for _ in range(4 if shared else 0):  # Each step depends a little on the other's figure.
-        hardware = shared[1].fit(functools.partial(_narrowed, hardware), 0, 3)
-        hardware = shared[0].fit(functools.partial(_contended, hardware), 0, 4)
+#: For each reference, the figure that is fitted to it, and its range from fast to slow.
+_FIGURES = (
+    (_with_flops, -1, 1),
+    (_with_bandwidth, -1, 1),
+    (_with_contention, 0, 4),
+    (_with_network, 0, 14),
+)
+
+
+def fit(hardware: Hardware, cases: Sequence[Reference]) -> Hardware:
+    """`cases` are a step of compute and one of bytes on one worker, then perhaps both on all."""
+    for _ in range(4):  # Each step depends a little on the other figures too.
+        for case, (vary, low, high) in zip(cases, _FIGURES, strict=False):
+            hardware = case.fit(functools.partial(vary, hardware), low, high)
     return hardware
 
 
@@ -158,7 +165,7 @@ def calibrate() -> Hardware:
     ranks = min(per_host, _MOST_WORKERS)
     block = functools.partial(references.block, size=references.BLOCK_SIZES[kind])
     stacks = functools.partial(references.stacks, width=references.STACK_WIDTHS[kind])
-    runs = [(block, 1), (block, ranks), (stacks, ranks)][: 3 if ranks > 1 else 1]
+    runs = [(make, count) for count in sorted({1, ranks}) for make in (block, stacks)]
     with proc_mesh(k=ranks, device=kind, env={"OMP_NUM_THREADS": "1"}) as mesh:
         flops, bandwidth = _on_first(mesh, probes.peaks, kind)
         operators = _on_first(mesh, probes.operator_seconds, kind)
@@ -170,4 +177,4 @@ def calibrate() -> Hardware:
         hardware = Hardware(name, device, network, network, controller)
         cases = [Reference(make, count, hardware) for make, count in runs]
         _race(mesh, cases)
-    return fit(_with_slowdowns(hardware, cases[0], operators), *cases)
+    return fit(_with_slowdowns(hardware, cases[0], operators), cases)

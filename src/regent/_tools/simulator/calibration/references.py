@@ -20,6 +20,7 @@ BLOCK_SIZES = {"cpu": (512, 4, 128), "cuda": (4096, 64, 128)}
 #: So small that no operator's size counts.
 TINY = (8, 1, 2)
 STACK_WIDTHS = {"cpu": 1536, "cuda": 8192}
+_FEW = 16
 #: Every word occurs in a batch, since a gradient that is mostly zero has slow square roots.
 _WORDS, _CLASSES = 64, 4096
 
@@ -71,22 +72,15 @@ def block(mesh: Mesh, size: tuple[int, int, int]) -> Step:
     return _training(parallelize(_Block(width), mesh), batch)
 
 
+class _Stacks(nn.ModuleList):
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.stack([stack(rows).square().mean() for stack in self]).sum()
+
+
 def stacks(mesh: Mesh, width: int) -> Step:
-    """One row through wide layers, data-parallel and fully sharded, which is mostly traffic."""
-    models = [
-        parallelize(
-            nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(4))),
-            mesh,
-            fully_shard=axes,
-        )
-        for axes in (None, "k")
-    ]
-    rows = distribute(torch.ones(mesh.size(), width), mesh, k=S(0))
-
-    def step() -> torch.Tensor:
-        for model in models:
-            model.zero_grad()
-            (loss := model(rows).sum()).backward()
-        return loss
-
-    return step
+    """A few rows through wide layers, data-parallel and fully sharded, which is mostly bytes."""
+    models = _Stacks()
+    for axes in (None, "k"):
+        stack = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(4)))
+        models.append(parallelize(stack, mesh, fully_shard=axes))
+    return _training(models, distribute(torch.randn(_FEW * mesh.size(), width), mesh, k=S(0)))
