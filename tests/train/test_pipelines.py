@@ -196,6 +196,37 @@ def test_a_tied_weight_travels_once_each_way_however_many_microbatches(mesh):
     assert mesh.stats()["collectives"]["send"] - before == 2 * 3 + 2
 
 
+@schedules
+def test_gradients_are_summed_over_ranks_once_however_many_microbatches(mesh, schedule):
+    def sums(microbatches):
+        model = copy.deepcopy(reference := Net(chain))
+        pipeline = Pipeline(model, mesh, Net.SPLITS, schedule, microbatches, data_parallel="dp")
+        with regent.explain() as explanation:
+            check(pipeline, model, reference, rows(12))
+        assert all(regent.type_of(p.grad) == {"dp": R} for p in model.parameters())
+        return sum(each.bytes for each in explanation if each.reason == "gradients")
+
+    assert sums(1) == sums(2) == sums(5) == 4 * (16 + 4) * 8
+
+
+@schedules
+def test_hooks_see_each_microbatch_once_and_a_layer_may_miss_the_last(mesh, schedule):
+    def forward(net, x):
+        x = x @ (net.a.weight + net.twin)  # Autograd hands both the same gradient.
+        return net.d(net.c(net.b(x + net.extra if len(x) == 3 else x)))
+
+    reference, batch = Net(forward), rows()
+    reference.extra, reference.twin = nn.Parameter(rows(1)), nn.Parameter(rows(4))
+    pipeline, model = split(reference, mesh, schedule)
+    for each in model, reference:
+        each.c.weight.register_hook(lambda grad: 3 * grad)
+    pipeline.step(loss_of(model), batch)
+    for part in batch.split([3, 2, 2]):
+        (loss_of(reference)(part) * len(part) / 7).backward()
+    assert regent.type_of(model.extra.grad) == {"dp": R}
+    assert_close(regent.gather(gradients(model)), gradients(reference))
+
+
 def test_a_sequential_runs_a_custom_schedule_on_a_mesh_of_only_stages(mesh):
     reference = nn.Sequential(nn.Linear(4, 5), nn.ReLU(inplace=True), nn.Linear(5, 2)).double()
     schedule = Schedule(["0F1 0F0 0B0 0I1 0W1", "1F0 1F1 1I1 1I0 1W0 1W1"])

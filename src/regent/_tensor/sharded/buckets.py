@@ -147,8 +147,11 @@ class _Gradients:
 _gradients: weakref.WeakKeyDictionary[Place, _Gradients] = weakref.WeakKeyDictionary()
 
 
-def reduce_gradient(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
-    """`grad` spread as `goal`. Its last collective shares a bucket and overlaps backward."""
+def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> RemoteTensor:
+    """`grad` spread as `goal`. Its last collective shares a bucket and overlaps backward.
+
+    Unless it `is_total`, autograd is about to add it to a leaf's ``.grad``.
+    """
     place, reason = place_of(grad), "gradients"
     moves = moves_between(place, goal, sharding_of(grad), sharding_in(place, goal))
     if not moves:
@@ -166,7 +169,8 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
     state.filling[kind].add(source, last, result)
     # Autograd may have handed the same tensor to others, who could write to it before it is read.
     defer(source._handle.cell, state.filling[kind].start)
-    _postpone_accumulation(state.filling[kind], result._handle)
+    if not is_total:
+        _postpone_accumulation(state.filling[kind], result._handle)
     if state.filling[kind].nbytes >= BUCKET_BYTES:
         state.launch(state.filling.pop(kind))
     return result
@@ -184,10 +188,10 @@ def _postpone_accumulation(bucket: Bucket, arriving: Handle) -> None:
     cell, spec = total._handle.cell, total._handle.spec
     is_ordinary = cell.state is bucket.place.spread and cell.link is None and not cell.followers
     if is_ordinary and spec == arriving.spec and not total.requires_grad:
-        _Accumulation(node, bucket, arriving)
+        _LateAddition(node, bucket, arriving)
 
 
-class _Accumulation:
+class _LateAddition:
     """Hooks for one run of a leaf's node. They follow the script's own, which see the increment."""
 
     def __init__(self, node: Any, bucket: Bucket, arriving: Handle) -> None:

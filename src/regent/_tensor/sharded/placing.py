@@ -30,7 +30,7 @@ from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
 from regent._tensor.plans import Plan, remember
-from regent._tensor.sharded.buckets import reduce_gradient
+from regent._tensor.sharded.accumulation import arriving
 from regent._tensor.sharded.redistribution import (
     copy_spec,
     finished,
@@ -101,7 +101,7 @@ def _place_gradient(goal: Spec, grad: Any) -> Any:
     if grad.requires_grad:
         return redistributed(grad, goal.sharding or sharding_for(place_of(grad), goal.shape, {}))
     spec = Spec(goal.shape, goal.strides, grad.dtype, grad.device).spread(goal.sharding)
-    return reduce_gradient(grad, spec)
+    return arriving(grad, spec)
 
 
 def track_leaf(leaf: RemoteTensor) -> None:

@@ -20,6 +20,7 @@ from regent._base.torch_private import tree_map
 from regent._rules.sharding.placements import axis_of
 from regent._tensor.activation import Activation, active_place, in_global_view
 from regent._tensor.mesh import Mesh
+from regent._tensor.sharded.accumulation import Accumulation, accumulating
 from regent._tensor.sharded.placing import place_of_mesh
 from regent._tensor.tensor import RemoteTensor
 from regent._train.pipeline.actions import Action, Kind
@@ -30,6 +31,8 @@ from regent._train.pipeline.schedule import Schedule
 from regent._train.pipeline.stages import Stages
 from regent._train.pipeline.transfers import Loans, send
 from regent._train.plan_reading import Plan
+
+_FOR_WEIGHTS = (Kind.BACKWARD, Kind.WEIGHT_BACKWARD)
 
 
 class Pipeline:
@@ -126,10 +129,10 @@ class Pipeline:
         if self._stages.running is not None:
             raise RuntimeError("this pipeline is running already, and takes one batch at a time")
         global_view = None if active_place() is None else in_global_view()
-        with Activation(None):
+        with Activation(None), accumulating(self._stages.places) as accumulation:
             loans, first = Loans(), self._stages.places[0]
             parts = Microbatches(batch, self._schedule.microbatches, first, self._data_axes)
-            yield _Run(self._stages, loans, parts, parts.shares(weight), global_view)
+            yield _Run(self._stages, loans, parts, parts.shares(weight), global_view, accumulation)
 
 
 def _schedule_for(schedule: object, ranks: int, stages: int, microbatches: int | None) -> Schedule:
@@ -183,9 +186,11 @@ class _Run:
         microbatches: Microbatches,
         shares: Sequence[float],
         global_view: bool | None,
+        accumulation: Accumulation,
     ) -> None:
         self.loans, self.microbatches, self.shares = loans, microbatches, shares
         self._stages, self._global_view = stages, global_view
+        self._accumulation = accumulation
         self._is_training = torch.is_grad_enabled()
 
     def issue(
@@ -195,10 +200,12 @@ class _Run:
         order = [action for action in order if action.microbatch in chosen]
         last = {action.microbatch: action for action in order}
         passages: dict[int, Passage] = {}
+        closing = {action.stage: action for action in order if action.kind in _FOR_WEIGHTS}
         results = {}
         try:
             for action in order:
                 index = action.microbatch
+                self._accumulation.is_last = action is closing.get(action.stage)
                 if index not in passages:
                     passages[index] = self._passage(function, index)
                 self._stages.running = passages[index]
@@ -209,7 +216,7 @@ class _Run:
             error.add_note(f"In stage {action.stage}, microbatch {index}, at action {action}.")
             raise
         finally:
-            self._stages.running = None
+            self._stages.running, self._accumulation.is_last = None, True
             while passages:
                 passages.popitem()[1].coroutine.close()
         place = self._stages.places[-1]

@@ -1,0 +1,81 @@
+"""Sum the gradients of several backward passes on each rank, and over the ranks only once.
+
+Meanwhile ``.grad`` is a partial global tensor. That has the right value like any other, so hooks
+and errors need no care: only the time of the communication changes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._rules.specs import Spec
+from regent._tensor.places import Place
+from regent._tensor.sharded.buckets import reduce_gradient
+from regent._tensor.sharded.redistribution import moved, place_of, sharding_in, sharding_of
+from regent._tensor.tensor import RemoteTensor
+
+
+class Accumulation:
+    def __init__(self) -> None:
+        #: Whether the running pass is the last for the leaves that it reaches.
+        self.is_last = True
+        #: By id, the leaves whose ``.grad`` is partial: each with its goal and its hook.
+        self._open: dict[int, tuple[torch.Tensor, Spec, Any]] = {}
+
+    def keeps(self, leaf: torch.Tensor, goal: Spec) -> bool:
+        """A gradient that is finished already stays so, or it would be needed twice over."""
+        if id(leaf) not in self._open and not self.is_last and leaf.grad is None:
+            hook = leaf.register_post_accumulate_grad_hook(self._added)
+            self._open[id(leaf)] = leaf, goal, hook
+        return id(leaf) in self._open
+
+    def _added(self, leaf: torch.Tensor) -> None:
+        if self.is_last:
+            self._close(id(leaf), functools.partial(reduce_gradient, is_total=True))
+
+    def _close(self, key: int, finish: Any) -> None:
+        leaf, goal, hook = self._open.pop(key)
+        hook.remove()
+        if isinstance(leaf.grad, RemoteTensor):
+            leaf.grad = finish(leaf.grad, goal)
+
+    def close(self) -> None:
+        """Finish the leaves that their last pass did not reach."""
+        with torch.no_grad():
+            for key in list(self._open):
+                self._close(key, lambda grad, goal: moved(grad, goal, "gradients"))
+
+
+#: By mesh and not by thread, since a GPU's backward runs on a thread of its own.
+_accumulations: dict[Place, Accumulation] = {}
+
+
+@contextlib.contextmanager
+def accumulating(places: Iterable[Place]) -> Iterator[Accumulation]:
+    accumulation = Accumulation()
+    own = {place: accumulation for place in places if place not in _accumulations}
+    _accumulations.update(own)
+    try:
+        yield accumulation
+    finally:
+        for place in own:
+            del _accumulations[place]
+        accumulation.close()
+
+
+def arriving(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
+    """What autograd should add to the ``.grad`` of a leaf that is spread as `goal`."""
+    place = place_of(grad)
+    if accumulation := _accumulations.get(place):
+        leaf, sharding = getattr(torch_private.running_node(), "variable", None), sharding_of(grad)
+        is_only_summed = sharding.partial and sharding.finished() == sharding_in(place, goal)
+        if leaf is not None and is_only_summed and accumulation.keeps(leaf, goal):
+            # Autograd copies a first gradient that it cannot take over, which would finish it.
+            return moved(grad, goal.spread(sharding), None) if leaf.grad is None else grad
+    return reduce_gradient(grad, goal)
