@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import regent
 from regent import I, P, R, S, SpmdTypeError, V, spmd
+from regent._rules.checking.axes import axis_through
 from regent.spmd import MeshAxis, PartitionSpec
 from tests.spmd.ranks import BOTH, collect, on_plain_tensors, spread
 
@@ -32,8 +33,8 @@ def test_an_axis_is_its_pattern_of_ranks(fake_mesh):
     assert MeshAxis.of(1, 4) == MeshAxis.of(1, 1)
     assert MeshAxis.of(dist.new_group([0, 1])) == TP
     assert FLAT.size() == 4
-    assert MeshAxis.through([2, 3, 10, 11]).layout == ((2, 8), (2, 1))
-    for bad in (lambda: MeshAxis.through([0, 1, 3]), lambda: MeshAxis.of(0, 1)):
+    assert axis_through([2, 3, 10, 11]).layout == ((2, 8), (2, 1))
+    for bad in (lambda: axis_through([0, 1, 3]), lambda: MeshAxis.of(0, 1)):
         with pytest.raises(ValueError, match=r"no axis of a mesh|positive"):
             bad()
     with pytest.raises(TypeError, match="expected a process group"):

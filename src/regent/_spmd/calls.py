@@ -21,7 +21,7 @@ from regent._rules.types import Kinds, V, widest
 from regent._spmd import labels, numbers, operators, registry, rehearsals, reports
 from regent._spmd.ambient import changed, enforcing, here, unchecked
 from regent._spmd.composites import CORRECTIONS
-from regent._spmd.numbers import Scalar
+from regent._spmd.numbers import Scalar, live
 from regent._spmd.plain import PLAIN
 from regent._spmd.settings import setting_of
 
@@ -43,7 +43,7 @@ class CallMode(TorchFunctionMode):
         try:
             if func in _GLOBAL and here.is_global and here.checking and enforcing():
                 result = _globally(func, args, kwargs or {})
-            elif Scalar.alive or registry.unchecked_code or func in _SPECIAL:
+            elif live.count or registry.unchecked_code or func in _SPECIAL:
                 result = _carefully(func, args, kwargs or {})
             else:
                 result = func(*args, **kwargs) if kwargs else func(*args)
@@ -105,7 +105,7 @@ def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
         asker = sys._getframe(2)
         if label.cell.kinds.partial or not reports.is_library(asker):
             return numbers.read(func, args[0], label.cell.kinds)
-    leaves = numbers.given((args, kwargs)) if Scalar.alive else ()
+    leaves = numbers.given((args, kwargs)) if live.count else ()
     typed = [leaf.kinds for leaf in leaves if isinstance(leaf, Scalar)]
     if func in _FROM_LISTS:
         lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
-from regent._rules.checking.axes import MeshAxis, flattened
+from regent._rules.checking.axes import MeshAxis, flattened, offsets_of
 from regent._rules.sharding.placements import nearest
 from regent._spmd.ambient import here
 
@@ -58,7 +58,7 @@ def group_of(axis: Any) -> ProcessGroup:
         if key == wanted.layout:
             return group
     for group, ranks in torch_private.known_groups():
-        if [rank - ranks[0] for rank in ranks] == wanted.offsets():
+        if [rank - ranks[0] for rank in ranks] == offsets_of(wanted):
             return group
     raise ValueError(f"this rank is in no process group along {wanted}. Create one, and pass it.")
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
@@ -23,14 +23,16 @@ from regent._spmd.ambient import changed, enforcing, here
 from regent._spmd.groups import normalize_axis
 from regent._spmd.settings import setting_of
 
+#: How many there are. While there is none, no call needs its arguments searched for one.
+live = SimpleNamespace(count=0)
+
 
 class Scalar:
     """``Scalar(value, {axis: type})``: an int, float or complex that may differ between ranks."""
 
     __module__ = "regent.spmd"
 
-    #: While there is none, no call needs its arguments searched for one.
-    alive: ClassVar[int] = 0
+    _live = live  # A module's names may be gone when its last instances are.
     _plain: ClassVar[Any]
     kinds: Kinds
 
@@ -46,12 +48,7 @@ class Scalar:
         pass
 
     def __del__(self) -> None:
-        type(self).count(-1)
-
-    @staticmethod
-    def count(change: int) -> None:
-        """Adjust the tally of live instances, which the checker keeps for itself."""
-        Scalar.alive += change
+        self._live.count -= 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._plain, (self.value,)
@@ -71,7 +68,7 @@ def typed_number(value: Any, kinds: Kinds) -> Any:
     plain: Any = next(kind for kind in _CLASSES if isinstance(value, kind))
     number = plain.__new__(_CLASSES[plain], value)
     number.kinds = kinds.but(constant=True, blank=False, pinned=False, means=())
-    Scalar.count(1)
+    live.count += 1
     return number
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 from regent._base import torch_private
 from regent._base.errors import RegentError, SpmdTypeError
 from regent._base.torch_private import tree_leaves, tree_map_only
-from regent._rules.checking.axes import MeshAxis
+from regent._rules.checking.axes import MeshAxis, offsets_of
 from regent._rules.checking.operands import Typed
 from regent._rules.sharding.placements import Placement, S
 from regent._rules.specs import contiguous_strides
@@ -169,7 +169,7 @@ class _World:
             own = dist.PrefixStore(f"{name}/{first}", store)
             backend = torch_private.gloo_backend(own, index, size, _PATIENCE)
             group = torch_private.process_group(index, size, {"cpu": backend})
-            groups[name] = group, [first + offset for offset in axis.offsets()]
+            groups[name] = group, [first + offset for offset in offsets_of(axis)]
         return groups
 
     def _in_threads(self, work: Callable[[int], Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from regent._base.errors import SpmdTypeError
 from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking.axes import MeshAxis
+from regent._rules.checking.axes import MeshAxis, axis_through
 from regent._rules.checking.operands import Operand, Typed, Violation, partition_of
 from regent._rules.sharding.placements import axis_of
 from regent._rules.types import Axis, Kinds, View
@@ -203,7 +203,7 @@ def _regrouped(typed: Typed, source: Place, target: Place, ndim: int) -> Typed:
     def patterns(place: Place) -> dict[Axis, MeshAxis]:
         grid = place.grid
         groups = {name: grid.group(grid.workers[0], [grid.axis(str(name))]) for name in place.axes}
-        found: dict[Axis, MeshAxis] = {n: MeshAxis.through(group) for n, group in groups.items()}
+        found: dict[Axis, MeshAxis] = {n: axis_through(group) for n, group in groups.items()}
         mesh_axes.names.update({axis: str(name) for name, axis in found.items()})
         return found
 

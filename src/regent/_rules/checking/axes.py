@@ -33,27 +33,12 @@ class MeshAxis:
         if isinstance(size_or_pg, int):
             if size_or_pg < 1 or stride is None or stride < 1:
                 raise ValueError(f"expected a positive size and stride, got {size_or_pg}, {stride}")
-            return MeshAxis.through(range(0, size_or_pg * stride, stride))
+            return axis_through(range(0, size_or_pg * stride, stride))
         if stride is not None or not isinstance(size_or_pg, dist.ProcessGroup):
             raise TypeError(f"expected a process group, or a size and a stride; got {size_or_pg!r}")
-        axis = MeshAxis.through(dist.get_process_group_ranks(size_or_pg))
+        axis = axis_through(dist.get_process_group_ranks(size_or_pg))
         if size_or_pg.group_desc.startswith("mesh_"):
             names.setdefault(axis, size_or_pg.group_desc.removeprefix("mesh_"))
-        return axis
-
-    @staticmethod
-    def through(ranks: Sequence[int]) -> MeshAxis:
-        """The axis that has `ranks` as a group. ValueError if they follow no strided pattern."""
-        layout: list[tuple[int, int]] = []
-        left = [rank - ranks[0] for rank in ranks]
-        while len(left) > 1:
-            stride = left[1]
-            size = next((k for k, rank in enumerate(left) if rank != k * stride), len(left))
-            layout.insert(0, (size, stride))
-            left = left[::size]
-        axis = MeshAxis(tuple(layout))
-        if axis.offsets() != [rank - ranks[0] for rank in ranks]:
-            raise ValueError(f"the ranks {list(ranks)} are no axis of a mesh")
         return axis
 
     def __repr__(self) -> str:
@@ -68,14 +53,30 @@ class MeshAxis:
         """The number of ranks along this axis."""
         return math.prod(size for size, _ in self.layout)
 
-    def offsets(self) -> list[int]:
-        """The ranks of a group along this axis, counted from its first."""
-        return _sums([range(0, size * stride, stride) for size, stride in self.layout])
-
     def isorthogonal(self, *others: MeshAxis) -> bool:
         """Whether these can be different axes of one mesh."""
         factors = sorted((abs(s), n) for axis in (self, *others) for n, s in axis.layout)
         return all(b % (a * size) == 0 for (a, size), (b, _) in itertools.pairwise(factors))
+
+
+def axis_through(ranks: Sequence[int]) -> MeshAxis:
+    """The axis that has `ranks` as a group. ValueError if they follow no strided pattern."""
+    layout: list[tuple[int, int]] = []
+    left = [rank - ranks[0] for rank in ranks]
+    while len(left) > 1:
+        stride = left[1]
+        size = next((k for k, rank in enumerate(left) if rank != k * stride), len(left))
+        layout.insert(0, (size, stride))
+        left = left[::size]
+    axis = MeshAxis(tuple(layout))
+    if offsets_of(axis) != [rank - ranks[0] for rank in ranks]:
+        raise ValueError(f"the ranks {list(ranks)} are no axis of a mesh")
+    return axis
+
+
+def offsets_of(axis: MeshAxis) -> list[int]:
+    """The ranks of a group along `axis`, counted from its first."""
+    return _sums([range(0, size * stride, stride) for size, stride in axis.layout])
 
 
 def _sums(choices: Iterable[Iterable[int]]) -> list[int]:
@@ -83,14 +84,14 @@ def _sums(choices: Iterable[Iterable[int]]) -> list[int]:
 
 
 def _span(axes: Iterable[MeshAxis]) -> list[int]:
-    return _sums(axis.offsets() for axis in axes)
+    return _sums(offsets_of(axis) for axis in axes)
 
 
 def flattened(axes: Sequence[MeshAxis]) -> MeshAxis:
     """The one axis that runs through `axes`, outermost first."""
     if axes and not axes[0].isorthogonal(*axes[1:]):
         raise ValueError(f"the axes {list(axes)} overlap, so they cannot be flattened into one")
-    return MeshAxis.through(_span(axes))
+    return axis_through(_span(axes))
 
 
 def require_orthogonal(axes: Iterable[Any]) -> None:
@@ -107,9 +108,9 @@ def require_orthogonal(axes: Iterable[Any]) -> None:
 
 def components(axis: MeshAxis, known: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
     """Those of `known` that `axis` flattens, outermost first. Failing that, `axis` itself."""
-    offsets = axis.offsets()
-    inside = [other for other in set(known) if set(other.offsets()) < set(offsets)]
-    inside.sort(key=lambda other: -offsets.index(other.offsets()[1]))
+    offsets = offsets_of(axis)
+    inside = [other for other in set(known) if set(offsets_of(other)) < set(offsets)]
+    inside.sort(key=lambda other: -offsets.index(offsets_of(other)[1]))
     if inside and _span(inside) == offsets:
         return tuple(inside)
     return (axis,) if axis.size() > 1 else ()
