@@ -137,6 +137,27 @@ def test_autocast(agree):
     agree(script, nn.Module.float, rtol=rounding, atol=rounding)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_every_rank_skips_a_step_in_which_one_has_an_overflow(agree, grid, fused):
+    def script(model, batches):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+        scaler, scales = torch.amp.GradScaler("cpu"), []
+        is_parallel = isinstance(batches[0], regent.RemoteTensor)
+        with (grid if is_parallel else regent.no_mesh).activate():
+            for index, batch in enumerate(batches):
+                optimizer.zero_grad()
+                scaler.scale(model(batch)).backward()
+                if index == 1:
+                    model.layers[1].up.weight.grad[6, 4] = torch.inf
+                scaler.step(optimizer)
+                scaler.update()
+                scales.append(scaler.get_scale())
+        assert scales == [2**16, 2**15, 2**15]
+        return model.state_dict()
+
+    agree(script, nn.Module.float)
+
+
 def test_frozen_parameters_get_no_gradient_until_thawed(agree):
     def freeze(model):
         model.layers[1].requires_grad_(False)
