@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -51,6 +52,51 @@ def test_each_op_is_linked_to_its_line_and_its_issue(pair, tmp_path):
         assert issue["name"] == run["name"] and issue["ts"] < run["ts"]
     assert len({e["pid"] for e in slices(events, "region", "block")}) == 3
     assert len(slices(load(merged.parent / names[1]), "op", "mm")) == 1
+
+
+def crossings(events):
+    """Pairs of slices on one track that overlap without nesting. Perfetto drops one of each."""
+    spans = [
+        (e["tid"], start := round(e["ts"] * 1000), start + round(e["dur"] * 1000))
+        for e in events
+        if e["ph"] == "X"
+    ]
+    return [(a, b) for a in spans for b in spans if a[0] == b[0] and a[1] < b[1] < a[2] < b[2]]
+
+
+def test_a_region_that_spans_steps_crosses_no_slice(pair, tmp_path):
+    with pair.activate(), profile(tmp_path) as profiler:
+        x = torch.ones(2)
+        with record_function("across"):
+            x.sin()
+            profiler.step()
+            x.cos()
+        x.tan()
+    events = load(profiler.traces[0])
+    assert len(slices(events, "region", "across")) == 3
+    assert not crossings(events)
+
+
+def test_kernels_that_overlap_on_a_stream_cross_no_slice():
+    process = chrome._Process(2, "rank", 0)
+    common = {"name": "gemm", "tid": 7, "dur": 50, "args": {"correlation": 1}}
+    events = [{"cat": "kernel", "ts": ts, **common} for ts in (940, 900, 990, 920)]
+    events.append({"cat": "cuda_runtime", "ts": 110, **common})
+    threads = {7: ("main stream", [chrome._Span(100, 200, {})])}
+    chrome.Trace(0, [])._add_kernels(process, events, threads, 0)
+    first, second, third, fourth = (e["tid"] for e in slices(process.events, "kernel"))
+    assert first == fourth and len({first, second, third}) == 3
+    assert not crossings(process.events)
+
+
+def test_a_thread_that_has_ended_keeps_its_name(pair, tmp_path):
+    with profile(tmp_path) as profiler:
+        thread = threading.Thread(target=pair.rank().neg, name="loader")
+        thread.start()
+        thread.join()
+    events = load(profiler.traces[0])
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    assert [names[e["tid"]] for e in slices(events, "issue", "neg")] == ["loader"]
 
 
 def test_nothing_is_left_on_the_hit_path(pair, tmp_path):

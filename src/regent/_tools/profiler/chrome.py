@@ -1,4 +1,7 @@
-"""Turn one cycle's observations into Chrome traces: one for each rank, and one of everything."""
+"""Turn one cycle's observations into Chrome traces: one for each rank, and one of everything.
+
+The slices of a track must nest. Perfetto drops one that begins inside another and outlasts it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import bisect
 import itertools
 import json
 import pickle
-import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,14 +22,14 @@ from regent._tools.profiler.taps import Labels, Tap, Traced
 Event = dict[str, Any]
 Rank = tuple[Fleet, int]
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
-#: An issue is a moment, and an arrow has to start in a slice.
-_ISSUE_NANOSECONDS = 1000
+#: An issue is a moment, and an arrow has to start in a slice. One so short can cross no other.
+_ISSUE_NANOSECONDS = 1
 
 
 class Region(NamedTuple):
     name: str
     line: str
-    thread: int
+    thread: str
     start: int
     end: int
 
@@ -45,6 +47,8 @@ class _Process:
         self.name, self._pid, self._origin = name, pid, origin
         self.events: list[Event] = []
         self._tracks: dict[str, int] = {}
+        #: By track, for each of its lanes: the ends of the slices that are open there.
+        self._lanes: dict[str, list[list[int]]] = defaultdict(list)
         self._describe("process_name", 0, name=name)
         self._describe("process_sort_index", 0, sort_index=pid)
 
@@ -64,6 +68,20 @@ class _Process:
             {"ph": "X", "cat": kind, "name": name, **at, "dur": duration, "args": span.args}
         )
         return at
+
+    def lane(self, track: str, span: _Span) -> str:
+        """`track`, or a spare one if `span` would not nest there. Ask in order, outermost first."""
+        lanes, number = self._lanes[track], 0
+        for ends in lanes:
+            while ends and ends[-1] <= span.start:
+                ends.pop()
+            if not ends or span.end <= ends[-1]:
+                break
+            number += 1
+        else:
+            lanes.append([])
+        lanes[number].append(span.end)
+        return f"{track} (overlap {number})" if number else track
 
 
 def _arrow(number: int, name: str, tail: Event, head: Event) -> list[Event]:
@@ -85,18 +103,13 @@ class Trace:
         self._arrows: list[Event] = []
         self._numbers = itertools.count(1)
         self._clocks: dict[str, dict[str, float]] = {}
-        self._threads = {thread.ident: thread.name for thread in threading.enumerate()}
         for name, line, thread, start, end in self._regions:
-            self._controller.add(
-                self._track(thread), "region", name, _Span(start, end, {"line": line})
-            )
+            span = _Span(start, end, {"line": line})
+            self._controller.add(self._controller.lane(thread, span), "region", name, span)
 
     @property
     def is_empty(self) -> bool:
         return not self._ranks
-
-    def _track(self, thread: int) -> str:
-        return self._threads.get(thread, f"thread {thread}")
 
     def add(
         self, taps: Mapping[Tap, Sequence[Traced]], kernels: Mapping[Rank, Sequence[Event]]
@@ -127,7 +140,7 @@ class Trace:
             if batch.labels[position]:
                 name, line, code = labels.describe(batch.labels[position])
                 span = _Span(time, time + _ISSUE_NANOSECONDS, {"line": line, "code": code})
-                issues[position] = self._controller.add(self._track(thread), "issue", name, span)
+                issues[position] = self._controller.add(thread, "issue", name, span)
         return issues
 
     def _add_commands(
@@ -159,11 +172,14 @@ class Trace:
         self, process: _Process, track: str, commands: list[tuple[int, int, int]]
     ) -> None:
         """On a rank, a region covers the commands that were issued during it."""
+        covered = []
         for region in self._regions:
             first, last = (bisect.bisect(commands, (time,)) for time in (region.start, region.end))
             if first < last:
                 span = _Span(commands[first][1], commands[last - 1][2], {"line": region.line})
-                process.add(f"{track}: regions", "region", region.name, span)
+                covered.append((span, region.name))
+        for span, name in sorted(covered, key=lambda each: (each[0].start, -each[0].end)):
+            process.add(process.lane(f"{track}: regions", span), "region", name, span)
 
     def _add_kernels(
         self,
@@ -174,7 +190,7 @@ class Trace:
     ) -> None:
         """A kernel belongs to the command during which it was launched. Others are left out."""
         launches: dict[int, tuple[Event, dict[str, Any]]] = {}
-        for event in sorted(events, key=lambda event: event["cat"] in _ON_GPU):
+        for event in sorted(events, key=lambda e: (e["cat"] in _ON_GPU, e["ts"], -e["dur"])):
             start, args = event["ts"] + shift, event.get("args", {})
             if event["cat"] in _ON_GPU:
                 track = f"GPU stream {event['tid']}"
@@ -187,7 +203,7 @@ class Trace:
             if source is None:
                 continue
             span = _Span(start, start + event["dur"], args | source)
-            at = process.add(track, event["cat"], event["name"], span)
+            at = process.add(process.lane(track, span), event["cat"], event["name"], span)
             if tail is not None:
                 process.events += _arrow(next(self._numbers), "launch", tail, at)
             elif "correlation" in args:

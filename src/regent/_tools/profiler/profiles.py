@@ -159,8 +159,8 @@ class profile:
 
     def _note(self, name: str, line: str, start: int) -> None:
         if (cycle := self._cycle) and cycle.origin:
-            start = max(start, cycle.origin)
-            cycle.regions.append(Region(name, line, threading.get_ident(), start, monotonic_ns()))
+            start, thread = max(start, cycle.origin), threading.current_thread().name
+            cycle.regions.append(Region(name, line, thread, start, monotonic_ns()))
 
     def _end_cycle(self, waits: bool) -> None:
         cycle, self._cycle = self._cycle, None

@@ -63,7 +63,7 @@ class Traced:
     route: Route
     labels: list[int]
     #: When, and by which thread, each command was issued.
-    issues: list[tuple[int, int]]
+    issues: list[tuple[int, str]]
     sent: int
     heard: int = 0
     #: Each worker's pickled spans.
@@ -76,7 +76,7 @@ class _Stamper:
 
     def __init__(self, queue: list[Entry]) -> None:
         self._queue = queue
-        self.stamps: dict[int, tuple[int, int]] | None = {}
+        self.stamps: dict[int, tuple[int, str]] | None = {}
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -88,7 +88,7 @@ class _Stamper:
         entries, stamps = list(entries), self.stamps
         if stamps is not None:
             for entry in entries:
-                stamps[id(entry)] = (monotonic_ns(), threading.get_ident())
+                stamps[id(entry)] = (monotonic_ns(), threading.current_thread().name)
         self._queue.extend(entries)
 
 
@@ -131,8 +131,8 @@ class Tap:
     def sending(self, seq: int, route: Route, entries: Sequence[Entry]) -> Watch:
         labels, batches, stamper = [*map(self.labels.number, entries)], self._batches, self._stamper
         if batches is not None:
-            stamps, unknown = (stamper.stamps if stamper is not None else None), (monotonic_ns(), 0)
-            issues = [(stamps or {}).pop(id(entry), unknown) for entry in entries]
+            stamps = (stamper.stamps if stamper is not None else None) or {}
+            issues = [stamps.pop(id(e), (monotonic_ns(), "unknown")) for e in entries]
             batches[seq] = Traced(route, labels, issues, monotonic_ns())
         census = self.censuses.get(route.fleets[0])
         return Watch(labels, batches is not None, census.id if census else 0)
