@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -149,6 +150,9 @@ def _parse(table: dict[str, Any]) -> Hardware:
     _refuse_unknown(sections["device"].flops, _DTYPES, "device.flops.")
     if "float32" not in sections["device"].flops:
         raise ValueError("device.flops.float32 is missing")
+    for key in sections["device"].slowdowns:
+        if key != (plain := re.sub(r"^aten(\.|::)|_*(\.\w+)?$", "", key)):
+            raise ValueError(f"device.slowdowns has {key!r}, which is written {plain!r} there")
     return Hardware(name, **sections)
 
 
@@ -186,7 +190,7 @@ def _value(name: str, kind: dataclasses.Field[Any], value: Any) -> Any:
 
 def _number(name: str, value: Any, may_be_zero: bool) -> float:
     most = 1 if name.endswith("efficiency") else math.inf
-    is_number = type(value) in (int, float) and math.isfinite(value)
+    is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
     if not is_number or value < 0 or value > most or not (value or may_be_zero):
         wanted = "at least 0" if may_be_zero else "above 0" + " and at most 1" * (most == 1)
         raise ValueError(f"{name} must be a number {wanted}, got {value!r}")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import math
 import os
 import zlib
 from dataclasses import dataclass, field
@@ -73,6 +74,8 @@ READ = 7  # nothing: the controller waits for these ranks
 STEP = 8  # nothing: a step ends
 TAG = 9  # category, ids
 LABEL = 10  # text
+#: The length of an event, by its action.
+_LENGTHS = dict(enumerate((8, 4, 4, 5, 5, 5, 6, 3, 3, 5, 4)))
 
 
 @dataclass
@@ -102,6 +105,8 @@ class History:
             data = file.read()
         try:
             fields = json.loads(gzip.decompress(data))
+            if not isinstance(fields, dict) or "format" not in fields:
+                raise ValueError("it has no format")
             if (version := fields.pop("format")) != FORMAT:
                 raise ValueError(f"its format is {version!r}, and this version reads {FORMAT}")
             fields["masks"] = [int(mask, 16) for mask in fields["masks"]]
@@ -109,9 +114,24 @@ class History:
                 Kernel(name, kind, dtype, tuple(_load(*load) for load in loads))
                 for name, kind, dtype, loads in fields["kernels"]
             ]
-            return History(**fields)
-        except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError) as error:
+            (history := History(**fields))._check()
+            return history
+        except KeyError as error:
+            raise ValueError(f"{path} is not a command history: {error} is missing") from None
+        except (OSError, EOFError, zlib.error, ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a command history: {error}") from None
+
+    def _check(self) -> None:
+        ranks = sum(math.prod(sizes.values()) for sizes in self.meshes)
+        if any(mask >> ranks for mask in self.masks):
+            raise ValueError(f"its masks name more than the {ranks} ranks of its meshes")
+        for at, event in enumerate(self.events):
+            if not event or len(event) != _LENGTHS.get(event[0]):
+                raise ValueError(f"event {at} has an unknown action, or the wrong fields for it")
+            used = {"masks": 1, "kernels": 3, "lines": 6} if event[0] == RUN else {"masks": 1}
+            for name, position in used.items():
+                if not 0 <= event[position] < len(getattr(self, name)):
+                    raise ValueError(f"event {at} refers to a place that {name} does not have")
 
 
 def _load(mask: str, flops: float, touched: int, outputs: Any, scratch: int, traffic: Any) -> Load:
