@@ -52,6 +52,21 @@ def test_an_endless_cuda_script_is_stopped_reported_and_replayed(folder, capsys)
     assert (folder / "p").stat().st_size and (folder / "t").stat().st_size
 
 
+def test_a_script_with_its_own_simulator_is_reported(folder, capsys):
+    source = "import regent\nwith regent.Simulator(hardware='a100'): regent.proc_mesh(k=3).rank()"
+    (folder / "own.py").write_text(source)
+    assert regent("simulate --html page own.py") == 0
+    printed = capsys.readouterr()
+    assert "3 x A100" in printed.out and "its own Simulator" in printed.err
+    assert (folder / "page").stat().st_size
+
+
+def test_a_failed_assertion_says_that_reads_are_zero(folder):
+    (folder / "checks.py").write_text("import regent\nassert regent.proc_mesh(k=1).rank().item()")
+    with pytest.raises(AssertionError, match="reads is zero"):
+        regent("simulate checks.py")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -94,13 +95,24 @@ def _run(simulator: Simulator, script: Callable[[], None], arguments: argparse.N
         if next(steps) >= (arguments.steps or _STEPS):
             raise _Enough
 
-    simulator._on_step = count
+    inner: deque[Simulator] = deque(maxlen=1)
+    simulator._on_step, simulator._on_inner = count, inner.append
     try:
         with contextlib.suppress(_Enough), simulator, cuda_as_cpu():
             script()
     except SystemExit as ending:
         if ending.code:
             raise
+    except (AssertionError, ArithmeticError) as error:
+        error.add_note("Under regent simulate, every tensor that the script reads is zero.")
+        raise
+    if inner and not simulator._history.meshes:
+        simulator = inner[-1]
+        print(
+            f"regent: {arguments.script} makes its own Simulator, which this reports. "
+            "--hardware, --hosts, --gpus and --steps do not apply to it.",
+            file=sys.stderr,
+        )
     if not (report := simulator.report()).ranks:
         print(f"regent: error: {arguments.script} started no mesh to simulate", file=sys.stderr)
         return 1

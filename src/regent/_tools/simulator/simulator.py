@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from regent._control.session import Session
 from regent._launch.start import checked_sizes, stand_in
 from regent._protocol.messages import Launch
 from regent._rules.sharding.costs import CPU_COSTS, GPU_COSTS
+from regent._rules.sharding.placements import nearest
 from regent._tensor import engine
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Crew, Place
@@ -28,7 +30,7 @@ from regent._tensor.tensor import RemoteTensor
 from regent._tools.simulator import hardware as profiles
 from regent._tools.simulator import history as events
 from regent._tools.simulator.graph import to_dot
-from regent._tools.simulator.hardware import HardwareLike
+from regent._tools.simulator.hardware import Hardware, HardwareLike
 from regent._tools.simulator.history import History
 from regent._tools.simulator.link import Note, SimulatedLink
 from regent._tools.simulator.machine import Machine, Timings
@@ -62,13 +64,10 @@ class Simulator:
         hardware: HardwareLike = "h100",
         timings: Timings | None = None,
     ) -> None:
-        self._hardware, self._timings = profiles.load(hardware), dict(timings or {})
+        self._hardware, self._timings = profiles.load(hardware), _checked(timings)
         for name, count in ("hosts", hosts), ("gpus", gpus):
             if count is not None and as_integer(count, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {count}")
-        for name, timing in self._timings.items():
-            if not callable(timing) and not (isinstance(timing, int | float) and timing >= 0):
-                raise ValueError(f"the timing of {name!r} must be seconds or a function")
         self._hosts = hosts
         self._history = History(hosts or 1, gpus or self._hardware.device.per_host)
         self._link = SimulatedLink(self._history)
@@ -82,10 +81,14 @@ class Simulator:
         self._exits = contextlib.ExitStack()
         #: Called at the end of each step.
         self._on_step: Any = bool
+        #: Called with each simulator whose ``with`` block begins inside this one's.
+        self._on_inner: Any = bool
         hook = functools.partial(_after_optimizer, weakref.ref(self))
         weakref.finalize(self, _dismiss, register_optimizer_step_post_hook(hook), self._link)
 
     def __enter__(self) -> Self:
+        if isinstance(outer := getattr(stand_in.get(), "__self__", None), Simulator):
+            outer._on_inner(self)
         self._exits.callback(stand_in.reset, stand_in.set(self._start))
         return self
 
@@ -177,7 +180,7 @@ class Simulator:
 
     def report(self) -> Report:
         """The prediction for all that has run so far."""
-        return Machine(self._so_far(), self._hardware, self._timings, group=True).play()
+        return _play(self._so_far(), self._hardware, self._timings)
 
     def save_history(self, path: str | os.PathLike[str]) -> None:
         """Write the commands so far, for `replay`."""
@@ -194,7 +197,23 @@ class Simulator:
         timings: Timings | None = None,
     ) -> Report:
         """The prediction for a saved history, on this hardware, without running the script."""
-        return Machine(History.load(path), profiles.load(hardware), timings or {}, True).play()
+        return _play(History.load(path), profiles.load(hardware), _checked(timings))
+
+
+def _checked(timings: Timings | None) -> Timings:
+    for name, timing in (timings := dict(timings or {})).items():
+        if not callable(timing) and not (isinstance(timing, int | float) and timing >= 0):
+            raise ValueError(f"the timing of {name!r} must be seconds or a function")
+    return timings
+
+
+def _play(history: History, hardware: Hardware, timings: Timings) -> Report:
+    names = {kernel.name for kernel in history.kernels}
+    for name in timings:
+        if name not in names:
+            message = f"timings has {name!r}, and nothing of that name ran.{nearest(name, names)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return Machine(history, hardware, timings, group=True).play()
 
 
 def _after_optimizer(simulator: weakref.ref[Simulator], optimizer: Any, *arguments: Any) -> None:
