@@ -45,7 +45,7 @@ def test_the_table_has_every_part(report):
     assert re.search(r"Step time +4 s \(the last of 2\)", text)
     assert "of 1 kB: DOES NOT FIT" in text and "größe=0-1" in text and "4 s (100%)" in text
     assert re.search(r"4 kB +1 +all_gather +größe +test_reports.py:\d+ +y.redistribute", text)
-    assert re.search(r"\nprint +1$", text)
+    assert re.search(r"\nprint +1$", text) and "Every rank is idle" not in text
     assert "\x1b" not in text and NAME.replace("\x1b", r"\x1b") in text
 
 
@@ -88,6 +88,8 @@ point("dblclick", 0.01);
 seen.zoomed = point("pointermove", 0.5);
 seen.hardware = document.querySelector("#headlines b").textContent;
 seen.ranks = document.querySelector("td").textContent;
+seen.range = [report.start, report.end];
+seen.legend = $("kinds").textContent;
 seen.hasMarkup = Boolean($("bold"));
 document.title = JSON.stringify(seen);
 </script>"""
@@ -96,6 +98,8 @@ document.title = JSON.stringify(seen);
 def test_the_page_draws_zooms_and_keeps_names_as_text(report, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
+    spans = report.ranks[0].spans
+    spans.append(spans[0]._replace(track="early", start=report.step_start - 1e-3, seconds=1e-3))
     report.save_html(page := tmp_path / "page.html")
     text = page.read_text(encoding="utf-8")
     assert not re.search(r"https?:|src=|href=", text)
@@ -111,3 +115,5 @@ def test_the_page_draws_zooms_and_keeps_names_as_text(report, tmp_path):
     assert seen["zoomed"].startswith("sin: 1 s")
     assert (seen["hardware"], seen["ranks"]) == (f"2 x {NAME}", f"größe=0-1{NAME}")
     assert not seen["hasMarkup"]
+    assert seen["range"] == [-1000, round(report.step_seconds * 1e6, 3)]
+    assert "previous step" in seen["legend"]

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import gzip
 import itertools
+import json
 import threading
 from pathlib import Path
 
@@ -101,6 +102,8 @@ def test_the_controller_paces_small_operators_unless_they_are_replayed():
         function(x)
         simulator.step()
         assert simulator.report().step_seconds == pytest.approx(seconds)
+        if seconds:
+            assert "waiting for the controller" in str(simulator.report())
 
 
 def test_views_count_once_and_frees_count():
@@ -142,7 +145,7 @@ def test_memory_is_told_by_category(options, share):
     assert (ranks.name, len(report.step_ends)) == ("dp=0-3", 2)
     assert ranks.peak_by_category["parameters"] == 320_000 // share
     assert ranks.peak_by_category["optimizer"] == 640_000 // share
-    assert max(sizes[1] for _, sizes in ranks.memory) == 320_000 // share
+    assert ranks.memory[-1][1][1] == 320_000 // share  # The gradients, at the step's end.
     assert sum(ranks.peak_by_category.values()) == ranks.peak
 
 
@@ -187,8 +190,51 @@ def test_a_pipeline_has_bubbles():
     assert (first.compute, last.compute) == pytest.approx((4 * 5 * product, 4 * 6 * product))
     assert report.seconds == pytest.approx((2 + 24 + 3) * product)
     assert (first.bubble, last.bubble) == pytest.approx((9 * product, 5 * product))
+    for ranks in report.ranks:  # The timeline shows all that the table counts.
+        assert sum(s.seconds for s in ranks.spans if s.kind == "bubble") == pytest.approx(
+            ranks.bubble
+        )
     labels = [label for label, _ in itertools.groupby(span.label for span in first.spans)]
     assert labels == ["", "pipeline"]  # The model is built outside the block.
+
+
+def test_a_stages_memory_has_its_unsummed_gradients_and_not_the_scripts_end():
+    simulator, mesh = simulated(pp=2, dp=2)
+    model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(4)))
+    pipeline = Pipeline(model, mesh, ["2"], microbatches=4, data_parallel="dp")
+    optimizer = torch.optim.AdamW(model.parameters())
+    pipeline.step(lambda part: model(part).square().sum(), torch.ones(8, 100))
+    optimizer.step()
+    optimizer.state.clear()
+    for ranks in simulator.report().ranks:
+        second_pass = min(span.start for span in ranks.spans if span.name == "add_")
+        assert max(sizes[1] for time, sizes in ranks.memory if time < second_pass) == 80_000
+        assert ranks.memory[-1][1][:3] == (80_000, 80_000, 160_000)
+
+
+def test_a_pipelines_trace_keeps_perfettos_rules(tmp_path):
+    report = pipelined("1f1b").report()
+    report.save_trace(file := tmp_path / "trace.json")
+    events = json.loads(file.read_bytes())["traceEvents"]
+    threads = [event for event in events if event["name"] == "thread_name"]
+    assert len({thread["tid"] for thread in threads}) == len(threads) > len(report.ranks)
+    for thread in threads:
+        assert (thread["tid"] == thread["pid"]) == (thread["args"]["name"] == "main")
+        own = (e for e in events if e["ph"] == "X" and e["tid"] == thread["tid"])
+        edges = [round(time * 1000) for e in own for time in (e["ts"], e["ts"] + e["dur"])]
+        assert edges == sorted(edges) and edges[0] >= 0
+    for pid in (1, 2):
+        totals = [e for e in events if e["name"] == "all memory" and e["pid"] == pid]
+        assert totals[-1]["ts"] == round(report.seconds * 1e9) / 1000
+
+
+def test_a_timing_that_names_nothing_is_pointed_out():
+    simulator, mesh = simulated(timings={"aten.sin": 1.0}, k=1)
+    ones(mesh, 2).sin()
+    with pytest.warns(RuntimeWarning, match="'aten.sin', and nothing .* nearest is 'sin'"):
+        simulator.report()
+    with pytest.raises(ValueError, match="timing of 'mm' must be seconds"):
+        Simulator.replay(FIXTURES / "format-1.history", timings={"mm": -1})
 
 
 @pytest.mark.parametrize("rows", [8, 11])
@@ -226,7 +272,17 @@ def test_a_history_replays_on_other_hardware(tmp_path):
     simulator.save_history(file := tmp_path / "run.history")
     assert Simulator.replay(file, simulator._hardware) == simulator.report()
     assert Simulator.replay(file, "h100").seconds < Simulator.replay(file, "a100").seconds
+    fields = json.loads(gzip.decompress(file.read_bytes()))
+
+    def changed(**changes):
+        return gzip.compress(json.dumps(fields | changes).encode(), 1)
+
     for content, message in (
+        (gzip.compress(b"3"), "has no format"),
+        (gzip.compress(b'{"format": 1}'), "'masks' is missing"),
+        (changed(meshes=[]), "more than the 0 ranks"),
+        (changed(kernels=[]), "that kernels does not have"),
+        (changed(events=[[99, 0, 0]]), "event 0 has an unknown action"),
         (b"x", "Not a gzipped"),
         (gzip.compress(b'{"format": 2}'), "format is 2"),
     ):
@@ -260,6 +316,9 @@ def test_a_profile_survives_being_written(tmp_path, name):
         ("float32 =", "fp32 =", "no field device.flops.fp32"),
         ("hop = 5e-06", "hop = -1", "between_hosts.hop must be a number at least 0"),
         ("format = 1", "", "format is missing"),
+        pytest.param("8e+10", "9" * 400, "device.memory must be a number", id="overflow"),
+        ("per_host = 8", "per_host = 8\nslowdowns.add_ = 2", "'add_', which is written 'add'"),
+        ("per_host = 8", "per_host = 8\nslowdowns.'aten.mm.default' = 2", "is written 'mm'"),
         ("per_host = 8", "per_host =\xa08", r"line 5.*per_host =\\xa08"),
         ("[controller]", "[controller", "line"),
     ],

@@ -1,7 +1,8 @@
-"""A report's last step as a Chrome trace, and as one web page. Both count from the step's start."""
+"""A report's last step as a Chrome trace, and as one web page."""
 
 from __future__ import annotations
 
+import itertools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,10 +32,13 @@ def to_trace(report: Report) -> str:
     def nanoseconds(time: float) -> int:
         return round((time - origin) * 1e9)
 
+    # Perfetto takes the thread that has its process's number for the main one.
+    tids = itertools.count(len(report.ranks) + 1)
     for pid, ranks in enumerate(report.ranks, 1):
-        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": ranks.name}})
-        for tid, (track, spans) in enumerate(_tracks(ranks).items(), 1):
-            where = {"pid": pid, "tid": tid}
+        for name, args in ("name", {"name": ranks.name}), ("sort_index", {"sort_index": pid}):
+            events.append({"ph": "M", "name": f"process_{name}", "pid": pid, "args": args})
+        for track, spans in _tracks(ranks).items():
+            where = {"pid": pid, "tid": pid if track == "main" else next(tids)}
             events.append({"ph": "M", "name": "thread_name", **where, "args": {"name": track}})
             for name, kind, _, start, seconds, line, label in spans:
                 # Rounding the ends, and not the length, keeps neighbours from overlapping.
@@ -42,14 +46,18 @@ def to_trace(report: Report) -> str:
                 when = {"ts": begin / 1e3, "dur": (end - begin) / 1e3}
                 args = {"line": line, "label": label}
                 events.append({"ph": "X", "name": name, "cat": kind, **where, **when, "args": args})
-        for time, sizes in dict(ranks.memory).items():
+        # A counter's plot ends at its last sample.
+        closing = [(report.step_ends[-1], sizes) for _, sizes in ranks.memory[-1:]]
+        for time, sizes in dict(ranks.memory + closing).items():
             counter = {"ph": "C", "name": "memory", "pid": pid, "ts": nanoseconds(time) / 1e3}
             events.append(counter | {"args": dict(zip(ranks.peak_by_category, sizes, strict=True))})
+            # Perfetto plots each category apart, on a scale of its own.
+            events.append(counter | {"name": "all memory", "args": {"bytes": sum(sizes)}})
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
 
 
 def to_html(report: Report) -> str:
-    origin = _origin(report)
+    origin = report.step_start
     #: Most spans repeat the words of another.
     words: dict[tuple[str, str, str, str], int] = {}
 
@@ -80,9 +88,11 @@ def to_html(report: Report) -> str:
     data = {
         "headlines": text.headlines(report),
         "tables": text.tables(report),
+        "advice": text.advice(report),
         "categories": [*report.ranks[0].peak_by_category] if report.ranks else [],
         "capacity": report.capacity,
-        "length": micros(report.step_ends[-1] - origin),
+        "start": micros(_origin(report) - origin),
+        "end": micros(report.step_seconds),
         "groups": groups,
         "words": [(name, kind, text.short_line(line), label) for name, kind, line, label in words],
     }

@@ -130,10 +130,11 @@ class SimulatedLink:
             kernel, specs, count, communicates = known
             outputs = (command[1],) if len(specs) == 1 else command[1]
             self._specs.update(zip(outputs, specs, strict=True))
-            line = self._line(step.site, communicates)
-            log(
-                (events.RUN, mask, stream, kernel, outputs, command[2 : 2 + count], line, is_single)
-            )
+            line, operands = self._line(step.site, communicates), command[2 : 2 + count]
+            if communicates and self.history.kernels[kernel].name == "gradients":
+                # A rank's own terms, which may have piled up all step and which no optimizer sees.
+                log((events.TAG, mask, stream, "gradients", operands))
+            log((events.RUN, mask, stream, kernel, outputs, operands, line, is_single))
         elif kind is int:
             if self._specs.pop(command, None) is not None:
                 log((events.FREE, mask, stream, command))

@@ -121,6 +121,8 @@ class Machine:
             self._now = finished + self._hardware.controller.round_trip
         elif action == events.STEP:
             self._step_ends.append(max(self._now, self._latest(self._ranks)))
+            for rank in self._ranks:
+                rank.memory.end_step()
         elif action == events.LABEL:
             self._label = event[3]
         for rank in () if action in (events.READ, events.STEP, events.LABEL) else ranks:
@@ -220,8 +222,10 @@ class Machine:
                 spent[span.kind] += max(span.start + span.seconds - max(span.start, start), 0)  # type: ignore[assignment]
         result.compute, result.communication = spent["compute"], spent["communication"]
         result.bubble = spent["bubble"]
-        if any(span.kind == "bubble" for span in rank.spans):  # It also waits for the last stage.
-            result.bubble += max(end - max(s.start + s.seconds for s in rank.spans), 0)
+        done = max((span.start + span.seconds for span in rank.spans), default=end)
+        if done < end and any(span.kind == "bubble" for span in rank.spans):
+            result.bubble += end - done  # It also waits for the last stage.
+            result.spans.append(Span("wait", "bubble", "main", done, end - done, "", ""))
         result.idle = max(end - start - result.compute - result.communication - result.bubble, 0)
         return result
 

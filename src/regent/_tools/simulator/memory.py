@@ -26,6 +26,8 @@ class Memory:
         self._by_id: dict[int, Storage] = {}
         self._borrowed: set[int] = set()
         self._changes: list[tuple[float, Storage, int]] = []
+        #: How many of those the script asked for before it ended its last step.
+        self._in_steps: int | None = None
 
     def storage(self, id_: int) -> Storage:
         """An empty one for a tensor that this rank does not have, as a transfer's receiver."""
@@ -108,16 +110,25 @@ class Memory:
         if load.scratch:
             self._set(self._new(load.scratch, start, _COMMUNICATION), 0, start + seconds)
 
+    def end_step(self) -> None:
+        self._in_steps = len(self._changes)
+
     def summary(
         self, start: float, end: float
     ) -> tuple[int, dict[str, int], list[tuple[float, tuple[int, ...]]]]:
-        """The peak, what it is made of, and the changes from `start` to `end`."""
+        """The peak, what it is made of, and the changes from `start` to `end`.
+
+        Those leave out what follows the last step, which a stage that ends early does before `end`.
+        """
         now, total, peak = [0] * len(CATEGORIES), 0, 0
         at_peak, series = tuple(now), [(start, tuple(now))]
-        for time, storage, change in sorted(self._changes, key=lambda each: each[0]):
+        for _, storage, change in sorted(self._changes, key=lambda each: each[0]):
             now[storage.category] += change
             if (total := total + change) > peak:
                 peak, at_peak = total, tuple(now)
+        now = [0] * len(CATEGORIES)
+        for time, storage, change in sorted(self._changes[: self._in_steps], key=lambda c: c[0]):
+            now[storage.category] += change
             if time < start:
                 series[0] = (start, tuple(now))
             elif time <= end:

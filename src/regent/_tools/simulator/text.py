@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 #: How many rows of a table the terminal shows.
 _ROWS = 16
+#: The share of a step from which idleness is pointed out.
+_MUCH_IDLE = 0.25
 
 
 class Table(NamedTuple):
@@ -56,6 +58,18 @@ def headlines(report: Report) -> list[tuple[str, str]]:
     ]
 
 
+def advice(report: Report) -> str:
+    """Faster devices would not shorten a step that even the busiest ranks spend idle."""
+    idle = min((ranks.idle for ranks in report.ranks), default=0) / (report.step_seconds or 1)
+    if idle < _MUCH_IDLE:
+        return ""
+    return (
+        f"Every rank is idle for {int(idle * 100)}% of the step or more, waiting for the "
+        "controller or another stream.\nThe controller issues operators one by one, except inside "
+        "regent.compile."
+    )
+
+
 def tables(report: Report) -> list[Table]:
     categories = [*report.ranks[0].peak_by_category] if report.ranks else []
     kinds = ["compute", "communication", "bubble", "idle"]
@@ -80,9 +94,9 @@ def tables(report: Report) -> list[Table]:
 
 
 def render(report: Report) -> str:
-    parts = [format_table([[*map(printable, row)] for row in headlines(report)])]
+    parts = [format_table([[*map(printable, row)] for row in headlines(report)]), advice(report)]
     for title, header, rows in tables(report):
         shown = format_table([[*map(printable, row)] for row in (header, *rows[:_ROWS])])
         more = f"\n... and {len(rows) - _ROWS:,} more" * (len(rows) > _ROWS)
         parts.append(f"{title}\n{shown}{more}")
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
