@@ -227,6 +227,14 @@ def test_hooks_see_each_microbatch_once_and_a_layer_may_miss_the_last(mesh, sche
     assert_close(regent.gather(gradients(model)), gradients(reference))
 
 
+def test_every_operator_of_a_step_has_a_line_of_the_script():
+    with regent.Simulator() as simulator, regent.proc_mesh(pp=2, dp=2) as mesh:
+        pipeline, model = split(Net(chain), mesh)
+        pipeline.step(loss_of(model), rows())
+    lines = {span.line for ranks in simulator.report().ranks for span in ranks.spans}
+    assert {line.partition(":")[0] for line in lines} == {__file__}
+
+
 def test_a_sequential_runs_a_custom_schedule_on_a_mesh_of_only_stages(mesh):
     reference = nn.Sequential(nn.Linear(4, 5), nn.ReLU(inplace=True), nn.Linear(5, 2)).double()
     schedule = Schedule(["0F1 0F0 0B0 0I1 0W1", "1F0 1F1 1I1 1I0 1W0 1W1"])

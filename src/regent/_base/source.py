@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
@@ -32,6 +33,8 @@ class _UserFiles(dict[str, bool]):
 
 
 _is_users = _UserFiles()
+#: On a thread that works for the script, the site that started it.
+started_at: ContextVar[tuple[Any, ...]] = ContextVar("started_at", default=())
 
 
 def call_site(skip: int = 2) -> Site:
@@ -42,9 +45,9 @@ def call_site(skip: int = 2) -> Site:
         code = frame.f_code
         site = (code, frame.f_lasti) + site  # noqa: RUF005  # Unpacking is slower.
         if _is_users[code.co_filename]:
-            break
+            return site
         frame = frame.f_back
-    return site
+    return started_at.get() + site
 
 
 def full_site() -> Site:

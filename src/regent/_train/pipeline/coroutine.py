@@ -14,6 +14,7 @@ import torch
 
 from regent._base import torch_private
 from regent._base.future import acquire_interruptibly
+from regent._base.source import call_site, started_at
 from regent._spmd.ambient import here
 from regent._tensor import draws
 from regent._tensor.activation import MeshMode
@@ -28,6 +29,7 @@ def start_thread(
 ) -> threading.Thread:
     """Run `body` under the calling thread's ambient state, other than its active mesh."""
     context, checking = contextvars.copy_context(), dict(vars(here))
+    context.run(started_at.set, call_site() or ())
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     casts = {device: torch.get_autocast_dtype(device) for device in _autocasting()}
     enter_modes = torch_private.inherited_modes(without=MeshMode)
