@@ -127,3 +127,11 @@ def test_running_out_of_memory_leaves_the_mesh_usable(gpus):
         with pytest.raises(regent.RemoteError, match="memory"):
             too_large.sum().item()
         assert torch.ones(3, device=gpus.device).sum().item() == 3
+
+
+def test_an_error_in_backward_names_the_line_that_called_it(gpus):
+    with gpus.activate():
+        x = torch.ones(1, device=gpus.device, requires_grad=True)
+        x.expand(2**42)[:1].sum().backward()  # The slice's gradient is as large as its base.
+        with pytest.raises(regent.RemoteError, match=r"sum\(\)\.backward\(\)"):
+            x.grad.item()

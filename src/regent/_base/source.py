@@ -20,6 +20,7 @@ Site: TypeAlias = tuple[Any, ...] | None
 
 _REGENT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = f"{os.sep}torch{os.sep}"
+_RUNS_BACKWARD = "_engine_run_backward"
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -47,7 +48,18 @@ def call_site(skip: int = 2) -> Site:
         if _is_users[code.co_filename]:
             return site
         frame = frame.f_back
-    return started_at.get() + site
+    return (started_at.get() or _backward_call(site)) + site
+
+
+def _backward_call(site: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A GPU's backward runs on a thread of autograd's own, while the script's waits for it."""
+    if not site or not (is_internal(path := site[0].co_filename) or _TORCH in path):
+        return ()
+    waiting = [f for f in sys._current_frames().values() if f.f_code.co_name == _RUNS_BACKWARD]
+    frame, outer = waiting[0] if len(waiting) == 1 else None, tuple[Any, ...]()
+    while frame is not None and not (outer and _is_users[outer[0].co_filename]):
+        frame, outer = frame.f_back, (frame.f_code, frame.f_lasti, *outer)
+    return outer
 
 
 def full_site() -> Site:
