@@ -14,6 +14,7 @@ from regent._tools.planning import solver
 from regent._tools.planning.lowering import lower
 from regent._tools.planning.plan import Plan
 from regent._tools.planning.program import Choice, Chosen, Programs
+from regent._tools.planning.step import Storage
 from regent._tools.planning.trial import Job
 
 #: The model of costs is no more exact than this, so the solver need not be.
@@ -34,9 +35,10 @@ class Candidate(NamedTuple):
     #: The best that it could do, which the engine may not reach.
     seconds: float
     peak: float
-    #: The bytes of parameters and optimizer state, which no way of running it can save.
-    stored: float
-    splits: tuple[str, ...] = ()
+    #: The bytes below which it is not worth simulating, such as its parameters and their state.
+    least: float
+    #: Of a pipeline: the part at which each stage begins, and then the number of parts.
+    bounds: tuple[int, ...] = ()
 
 
 @dataclass
@@ -62,8 +64,8 @@ class Space:
 
     #: The seconds that none of its candidates can beat.
     floor = 0.0
-    #: How many candidates that fit are worth simulating.
-    patience = math.inf
+    #: Whether later spaces are worth exploring only if nothing fits yet.
+    is_deep = False
 
     def __init__(
         self, job: Job, programs: Programs, pins: Mapping[str, Placements], effort: Effort
@@ -102,6 +104,18 @@ class Space:
     def can_shrink(self, family: Family) -> bool:
         """Whether a smaller budget may give another candidate."""
         return family.splits_weights
+
+    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Candidates so like it that only the simulator can tell which is faster."""
+        return iter(())
+
+    def held(self, candidate: Candidate) -> list[tuple[solver.Block, Storage]]:
+        """The memory of its fullest rank."""
+        blocks = self.programs.settled(candidate.chosen, candidate.family.full).blocks
+        return list(zip(blocks, self.programs.step.storages, strict=True))
+
+    def peak_of(self, candidate: Candidate) -> int:
+        return self.job.simulate(self.lower(candidate)).peak
 
     def _graph(self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]) -> solver.Graph:
         return self.programs.graph(choices, full)

@@ -29,9 +29,9 @@ from regent._rules.writes import schema_of
 from regent._tensor.sharded.placing import map_tensors
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor
-from regent._tools.planning.layers import clean_splits, repeated_layers, units
+from regent._tools.planning.layers import possible_splits, repeated_layers, units
 from regent._tools.planning.plan import Plan
-from regent._tools.planning.step import Node, Step, Storage, Tensor
+from regent._tools.planning.step import Home, Node, Step, Storage, Tensor
 from regent._tools.planning.trial import Job, Trial
 from regent._tools.simulator import history
 from regent._tools.simulator.link import Note
@@ -103,7 +103,8 @@ def _watch(model: nn.Module, reader: _Reader, mark: Any) -> None:
 class _Reader:
     def __init__(self, trial: Trial, pins: Mapping[str, Placements], mesh: tuple[int, ...]) -> None:
         self.step, self._mesh, self.layers = Step(), mesh, set(repeated_layers(trial.model))
-        self.units, self._calls, self._home = list(units(trial.model)), list[str](), ""
+        self.units, self._calls = list(units(trial.model)), list[str]()
+        self._home: Home = ""
         self._phase = self._layer = self._module = ""
         self._nodes: dict[Hashable, Node] = {}
         self._seen: Counter[Hashable] = Counter()
@@ -170,13 +171,14 @@ class _Reader:
 
     def leave(self, unit: str) -> None:
         """Backward has reached the input of `unit`, and goes on in the one called before it."""
-        if unit in self._calls:
-            self._home = ["", *self._calls][self._calls.index(unit)]
+        reached = self._home if isinstance(self._home, int) else -1
+        if numbers := [at for at in range(reached + 1) if self._calls[at] == unit]:
+            self._home = numbers[-1] - 1 if numbers[-1] else ""
 
     def cross(self, name: str, side: str, id_: int | None, needs_grad: bool) -> None:
         if (self._phase, side) == ("forward", "input") and name in self.units:
+            self._home = len(self._calls)
             self._calls.append(name)
-            self._home = name
         self._module = name if side == "input" else name.rpartition(".")[0]
         if name in self.layers and (side == "input" or self._phase == "forward"):
             self._layer = name if side == "input" else ""
@@ -204,9 +206,11 @@ class _Reader:
 
     def find_splits(self, model: nn.Module) -> None:
         step = self.step
-        step.splits = clean_splits(model, self.units, self._calls)
-        passed = itertools.accumulate(int(unit in step.splits) for unit in self.units)
-        step.part_of = {"": 0, **dict(zip(self.units, passed, strict=True))}
+        step.splits = possible_splits(model, self.units, self._calls)
+        step.part_of = {"": 0}
+        for homes, names in (self.units, self.units), (range(len(self._calls)), self._calls):
+            passed = itertools.accumulate(int(name in step.splits) for name in names)
+            step.part_of.update(zip(homes, passed, strict=True))
 
     # The stream.
 
@@ -265,6 +269,12 @@ class _Reader:
         node = self._node(key, Node("op", specs, outputs, problem, in_place, is_view))
         for position, at in enumerate(order):
             operands[at].uses.append((node, position, self._phase))
+            if (
+                self._phase == "forward"
+                and operands[at].is_weight
+                and (held := operands[at].storage)
+            ):
+                held.users.add(self._home)
         for at, slot in enumerate(slots):
             if slot and not slot.is_operand:
                 output = template.outputs[slot.position]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -45,17 +44,19 @@ def units(module: nn.Module, prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{key}"
 
 
-def clean_splits(model: nn.Module, names: Sequence[str], calls: Sequence[str]) -> list[str]:
-    """Those of the units `names` that have only earlier ones called before them, and later ones
-    after. `calls` are the units as one forward called them.
+def possible_splits(model: nn.Module, names: Sequence[str], calls: Sequence[str]) -> list[str]:
+    """The most of the units `names` that `calls` reach in order, and only once.
+
+    One that is out of that order runs on the stage that has been reached, with borrowed weights.
     """
+    position = {name: at for at, name in enumerate(names)}
+    runs: list[list[str]] = []
+    for name in dict.fromkeys(calls):
+        earlier = (run for run in runs if position[run[-1]] < position[name])
+        runs.append([*max(earlier, key=len, default=[]), name])
     uses = Counter(id(each) for _, each in model.named_modules(remove_duplicate=False))
-    positions = [*map(names.index, calls)]
-    before = [*itertools.accumulate(positions, max)]
-    after = [*itertools.accumulate(reversed(positions), min, initial=len(names))][::-1]
     return [
         name
-        for at, name in enumerate(calls)
-        if at and before[at - 1] < positions[at] < after[at + 1]
-        if uses[id(model.get_submodule(name))] == 1
+        for name in max(runs, key=len, default=[])[1:]
+        if calls.count(name) == uses[id(model.get_submodule(name))] == 1
     ]

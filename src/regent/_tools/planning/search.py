@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
-import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from regent._tensor.mesh import Mesh, no_mesh
 from regent._tensor.sharded.placing import map_tensors, place_of_mesh
 from regent._tensor.tensor import RemoteTensor
 from regent._tools.planning import solver
-from regent._tools.planning.candidates import Candidate, Effort, Space
+from regent._tools.planning.candidates import Candidate, Effort, Family, Space
 from regent._tools.planning.capture import capture
 from regent._tools.planning.plan import Plan, Predicted
 from regent._tools.planning.program import Programs
@@ -31,6 +31,8 @@ from regent._train.plan_reading import resolve, shardings_of
 
 #: How often a candidate that the simulator finds too large is solved again with less memory.
 _RETRIES = 3
+#: How many neighbours of the fastest candidate are simulated.
+_NEIGHBOURS = 3
 _LISTED = 5
 
 
@@ -85,8 +87,16 @@ def plan(
             raise ValueError(f"{name} is on a mesh already. Call plan before parallelize.")
     place = place_of_mesh(mesh)
     sizes, effort, state = place.grid.sizes, Effort(time_limit), random.getstate()
+    if isinstance(pins, Plan) and (pins.fully_shard or pins.pipeline):
+        raise ValueError(
+            "pins fix only placements, and this plan has fully_shard or pipeline, which the "
+            "planner chooses. Give dict(pins)."
+        )
     if pipeline is not None:
         axis_of(pipeline, mesh.names)
+        for key, each in pins.items() if isinstance(pins, Mapping) else ():
+            if isinstance(each, Mapping) and pipeline in each:
+                raise ValueError(f"pins place {key!r} on {pipeline!r}, which the stages lie along")
         place = place_of_mesh(mesh.slice(**{pipeline: 0}))
     shardings_of(tensors, resolve(pins, tensors, model, place)[0], (), place)
     try:
@@ -121,63 +131,94 @@ def _spaces(
     return [Space(job, programs, pins, effort)]
 
 
+class _Verdict(NamedTuple):
+    seconds: float
+    peak: int
+    plan: Plan
+    candidate: Candidate
+
+
 class _Search:
     """Simulates candidates in the order of their estimates, while one of them could win."""
 
     def __init__(self, limit: float, effort: Effort) -> None:
         self._limit, self._effort = limit, effort
         self._solved: list[Candidate] = []
-        self._judged: dict[str, tuple[float, int, Plan]] = {}
-        self._fastest = math.inf
+        self._queue: list[tuple[float, int, Candidate, int]] = []
+        self._judged: dict[str, _Verdict] = {}
+        #: From the fastest.
+        self._fitting: list[_Verdict] = []
+
+    @property
+    def _fastest(self) -> float:
+        return self._fitting[0].seconds if self._fitting else math.inf
 
     def best(self, spaces: Iterable[Space]) -> Plan:
         for space in spaces:
+            self._simulate(up_to=space.floor)
             if space.floor > self._fastest:
                 break
-            self._explore(space)
-        if not (fitting := self._fitting()):
+            for family in space.families():
+                self._offer(space, family, self._limit, _RETRIES)
+            if space.is_deep:
+                self._simulate()
+                if self._fitting:
+                    break
+        self._simulate()
+        if not self._fitting:
             leanest = min(self._solved, key=lambda candidate: candidate.peak)
-            peaks = [peak for _, peak, _ in self._judged.values()]
+            peaks = [verdict.peak for verdict in self._judged.values()]
             raise _no_fit(leanest, peaks, self._limit, self._effort)
-        seconds, peak, found = min(fitting, key=lambda each: each[:2])
+        self._refine()
+        seconds, peak, found, _ = self._fitting[0]
         return found._predict(Predicted(seconds, peak, round(self._effort.gap, 6)))
 
-    def _fitting(self) -> list[tuple[float, int, Plan]]:
-        return [each for each in self._judged.values() if each[1] <= self._limit]
+    def _judge(self, candidate: Candidate) -> _Verdict:
+        if (text := str(found := candidate.space.lower(candidate))) not in self._judged:
+            report = candidate.space.job.simulate(found)
+            self._judged[text] = _Verdict(report.step_seconds, report.peak, found, candidate)
+            if report.peak <= self._limit:
+                bisect.insort(self._fitting, self._judged[text], key=lambda each: each[:2])
+        return self._judged[text]
 
-    def _explore(self, space: Space) -> None:
-        limit, order = self._limit, itertools.count()
-        solved = [c for family in space.families() if (c := space.solve(family, limit))]
-        self._solved += solved
-        queue = sorted((c.seconds, next(order), c, _RETRIES) for c in solved)
-        enough = len(self._fitting()) + space.patience
-        while queue and queue[0][0] <= self._fastest and len(self._fitting()) < enough:
-            _, _, candidate, retries = heapq.heappop(queue)
-            if candidate.stored > limit:
+    def _offer(self, space: Space, family: Family, budget: float, retries: int) -> None:
+        if candidate := space.solve(family, budget):
+            heapq.heappush(self._queue, (candidate.seconds, len(self._solved), candidate, retries))
+            self._solved.append(candidate)
+
+    def _simulate(self, up_to: float = math.inf) -> None:
+        while self._queue and self._queue[0][0] <= min(up_to, self._fastest):
+            _, _, candidate, retries = heapq.heappop(self._queue)
+            if candidate.least > self._limit:
                 continue
-            if (text := str(found := space.lower(candidate))) not in self._judged:
-                report = space.job.simulate(found)
-                self._judged[text] = report.step_seconds, report.peak, found
-            seconds, peak, _ = self._judged[text]
-            if peak <= limit:
-                self._fastest = min(self._fastest, seconds)
-            elif retries and space.can_shrink(candidate.family):
-                budget = candidate.peak * limit / peak
-                if again := space.solve(candidate.family, budget):
-                    heapq.heappush(queue, (again.seconds, next(order), again, retries - 1))
+            space, family, peak = candidate.space, candidate.family, self._judge(candidate).peak
+            if peak > self._limit and retries and space.can_shrink(family):
+                self._offer(space, family, candidate.peak * self._limit / peak, retries - 1)
+
+    def _refine(self) -> None:
+        for _ in range(_NEIGHBOURS):
+            best = self._fitting[0].candidate
+            untried = [
+                each
+                for each in best.space.neighbours(best)
+                if each.seconds < self._fastest and each.least <= self._limit
+                if str(best.space.lower(each)) not in self._judged
+            ]
+            if not untried:
+                return
+            self._judge(min(untried, key=lambda each: each.seconds))
 
 
 def _no_fit(leanest: Candidate, peaks: list[int], limit: float, effort: Effort) -> ValueError:
-    space = leanest.space
-    graph = space.programs.settled(leanest.chosen, leanest.family.full)
+    held = leanest.space.held(leanest)
+    graph = solver.Graph([], [], [block for block, _ in held])
     point = solver.peak_of(graph, [0] * len(leanest.chosen))[1]
-    pairs = zip(graph.blocks, space.programs.step.storages, strict=True)
-    live = [(block.sizes[0], each) for block, each in pairs if block.start <= point < block.end]
+    live = [(block.sizes[0], each) for block, each in held if block.start <= point < block.end]
     rows = [
         f"  {int(size):>15,}  {storage.name}, {storage.like.spec}"
         for size, storage in heapq.nlargest(_LISTED, live, key=lambda pair: pair[0])
     ]
-    least = min(peaks) if peaks else space.job.simulate(space.lower(leanest)).peak
+    least = min(peaks) if peaks else leanest.space.peak_of(leanest)
     lines = [
         f"no plan that was found fits in {limit:,.0f} bytes a rank. The smallest that "
         f"was simulated needs {least:,}. The largest tensors at the peak, in bytes a rank:",

@@ -7,12 +7,12 @@ schedule is 1F1B, where a stage holds the activations of as many microbatches as
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from regent._base.grid import Grid
 from regent._rules.sharding.placements import Placements
@@ -22,12 +22,14 @@ from regent._tools.planning.candidates import Candidate, Effort, Family, Space
 from regent._tools.planning.capture import capture
 from regent._tools.planning.plan import Plan
 from regent._tools.planning.program import Choice, Chosen, Programs
-from regent._tools.planning.step import Storage
+from regent._tools.planning.step import Step, Storage
 from regent._tools.planning.trial import Job
 from regent._train.pipeline.batches import rows_in
 
-#: The numbers of microbatches that are tried, for each stage.
-_DEPTHS = (1, 2, 4, 8)
+#: More microbatches than this for each stage save little time, so they are tried only for memory.
+_DEEP = 8
+#: An estimate of memory is not expected to be too large by more than this factor.
+_MARGIN = 1.5
 
 
 @dataclass
@@ -78,29 +80,41 @@ def balance(parts: Sequence[Part], in_flight: Sequence[int], budget: float) -> l
 def staged_spaces(
     job: Job, axis: str, pins: Mapping[str, Placements], effort: Effort
 ) -> Iterator[Space]:
-    """One for each number of microbatches, from the fewest, so their floors rise."""
+    """From one microbatch a stage, doubling up to one a row, so their floors rise."""
     stages, rows = job.sizes[axis], rows_in(job.batch)
     grid = Grid.counting_from(0, job.sizes).slice({axis: slice(1)})
-    for count in sorted({min(depth * stages, rows) for depth in _DEPTHS}):
-        batch = map_tensors(functools.partial(_first_rows, math.ceil(rows / count)), job.batch)
-        step = capture(replace(job, batch=batch, sizes=grid.sizes), pins)
+
+    @functools.cache
+    def captured(size: int) -> Step:
+        try:
+            return capture(replace(_shortened(job, size), sizes=grid.sizes), pins)
+        except Exception as error:
+            error.add_note(f"The step was given a microbatch of {size} of the {rows} rows.")
+            raise
+
+    for count in sorted({min(stages << twice, rows) for twice in range(rows.bit_length() + 1)}):
+        try:
+            step = captured(math.ceil(rows / count))
+            captured(rows // count)
+        except Exception:
+            if count <= stages:
+                raise
+            continue  # It took larger ones. Batch normalisation, for one, refuses a single row.
         if len(step.splits) < stages - 1:
             raise ValueError(
-                f"{axis!r} has {stages} ranks, and the model can be cut into at most "
-                f"{len(step.splits) + 1} stages. A stage begins at a layer that has parameters, "
-                "and that the step calls once, in the order of named_modules()."
+                f"{axis!r} has {stages} ranks, and the model has too few layers at which a later "
+                f"stage can begin: {step.splits}. Such a layer has parameters, and the step calls "
+                "it once, in the order of named_modules()."
             )
         yield _Staged(job, Programs(step, grid, job.hardware), pins, effort, axis, count)
 
 
-def _first_rows(count: int, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[:count] if tensor.dim() else tensor
+def _shortened(job: Job, rows: int) -> Job:
+    return replace(job, batch=map_tensors(lambda t: t[:rows] if t.dim() else t, job.batch))
 
 
 class _Staged(Space):
     """The ways to run a step as `microbatches` that pass through stages along `axis`."""
-
-    patience = 2  # Simulating one takes as long as a step for each microbatch.
 
     def __init__(
         self,
@@ -117,6 +131,7 @@ class _Staged(Space):
         repeated = sum(node.count for node in programs.step.nodes if node.kind == "op")
         issued = programs.step.length + (microbatches - 1) * repeated
         self.floor = issued * job.hardware.controller.op
+        self.is_deep = microbatches >= _DEEP * job.sizes[axis]
 
     def can_shrink(self, family: Family) -> bool:
         return True
@@ -125,12 +140,16 @@ class _Staged(Space):
         turn = self.programs.step.turn
         return storage.start < turn and (storage.end is None or storage.end > turn)
 
+    def _part_of(self, storage: Storage) -> int:
+        owner = storage.like.storage if storage.is_kept else None
+        return self.programs.step.part_of[(owner or storage).home]
+
     def _graph(self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]) -> solver.Graph:
         """As the first stage would see it, if it had its even share of every layer."""
         graph, step, stages = super()._graph(choices, full), self.programs.step, self._in_flight
 
         def share(block: solver.Block, storage: Storage) -> solver.Block:
-            if storage.is_permanent or storage.is_gradient:
+            if storage.is_kept:
                 block, copies = block._replace(start=0, end=step.length + 1), 1
             else:
                 copies = stages[0] if self._is_saved(storage) else len(stages)
@@ -164,36 +183,64 @@ class _Staged(Space):
             part.seconds = blocking + max(compute, hidden)
         passing: list[list[solver.Block]] = [[] for _ in parts]
         for block, storage in zip(graph.blocks, step.storages, strict=True):
-            is_kept = storage.is_permanent or storage.is_gradient
-            at = step.part_of[(storage.like.storage or storage).home if is_kept else storage.home]
-            if is_kept:
+            at = self._part_of(storage)
+            if storage.is_kept:
                 parts[at].kept += block.sizes[0]
+                for other in {step.part_of[home] for home in storage.users} - {at}:
+                    parts[other].passing += 2 * block.sizes[0]  # A borrowed copy, and its gradient.
             elif self._is_saved(storage):
                 parts[at].saved += block.sizes[0]
             else:
                 passing[at].append(block)
         for part, blocks in zip(parts, passing, strict=True):
-            part.passing = solver.peak_of(graph._replace(blocks=blocks), only)[0]
+            part.passing += solver.peak_of(graph._replace(blocks=blocks), only)[0]
         return parts
 
     def _candidate(self, family: Family, chosen: Chosen, budget: float) -> Candidate:
-        step, rows = self.programs.step, rows_in(self.job.batch)
         parts = self._parts(chosen, family.full)
         starts = balance(parts, self._in_flight, budget)
-        stages = [parts[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
+        return self._cut(family, chosen, parts, (*starts, len(parts)))
+
+    def _cut(
+        self, family: Family, chosen: Chosen, parts: Sequence[Part], bounds: tuple[int, ...]
+    ) -> Candidate:
+        rows = rows_in(self.job.batch)
+        stages = [parts[a:b] for a, b in itertools.pairwise(bounds)]
         times, peaks = zip(*map(_totals, stages, self._in_flight), strict=True)
         # A stage waits for the first microbatch to reach it, and for the last to get back.
         loads = rows / math.ceil(rows / self._microbatches)  # The captured one is the largest.
         seconds = max(self.floor, *(sum(times[:at]) + loads * own for at, own in enumerate(times)))
         stored = max(sum(part.kept for part in stage) for stage in stages)
-        splits = tuple(step.splits[start - 1] for start in starts[1:])
-        return Candidate(self, family, chosen, seconds, max(peaks), stored, splits)
+        least = max(stored, max(peaks) / _MARGIN)
+        return Candidate(self, family, chosen, seconds, max(peaks), least, bounds)
+
+    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        """With one cut moved by one part, unless the controller sets the pace."""
+        family, chosen, bounds = candidate.family, candidate.chosen, candidate.bounds
+        if candidate.seconds > self.floor:
+            parts = self._parts(chosen, family.full)
+            for at, move in itertools.product(range(1, len(bounds) - 1), (-1, 1)):
+                if (moved := bounds[at] + move) not in bounds:
+                    yield self._cut(family, chosen, parts, (*bounds[:at], moved, *bounds[at + 1 :]))
+
+    def held(self, candidate: Candidate) -> list[tuple[solver.Block, Storage]]:
+        parts = self._parts(candidate.chosen, candidate.family.full)
+        stages = zip(itertools.pairwise(candidate.bounds), self._in_flight, strict=True)
+        _, first, end = max((_totals(parts[a:b], count)[1], a, b) for (a, b), count in stages)
+        return [pair for pair in super().held(candidate) if first <= self._part_of(pair[1]) < end]
+
+    def peak_of(self, candidate: Candidate) -> int:
+        """Once the pipeline is full, further microbatches take no more memory."""
+        rows, found = rows_in(self.job.batch), self.lower(candidate)
+        count = found.pipeline["microbatches"] = min(self._microbatches, 2 * len(self._in_flight))
+        job = _shortened(self.job, count * math.ceil(rows / self._microbatches))
+        return job.simulate(found).peak
 
     def lower(self, candidate: Candidate) -> Plan:
         found = super().lower(candidate)
         pipeline = {
             "axis": self._axis,
-            "splits": list(candidate.splits),
+            "splits": [self.programs.step.splits[at - 1] for at in candidate.bounds[1:-1]],
             "microbatches": self._microbatches,
             "data_parallel": list(found.batch),
         }

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from regent._rules.sharding.placements import Placements
 from regent._rules.sharding.strategy import Problem
 from regent._rules.specs import Spec
+
+#: The name of the model's unit that stores something, or the number of the call of a unit that
+#: computes it. It is empty for what comes before them all.
+Home: TypeAlias = str | int
 
 
 @dataclass(eq=False)
@@ -24,8 +29,8 @@ class Node:
     is_view: bool = False
     #: How many operators or tensors it stands for.
     count: int = 0
-    #: How many of those lie in each of the model's units, by name.
-    homes: Counter[str] = field(default_factory=Counter)
+    #: How many of those have each home.
+    homes: Counter[Home] = field(default_factory=Counter)
     #: Of a parameter: how many times the optimizer reads or writes a tensor of its size.
     passes: int = 0
     #: What the user requires of its first output.
@@ -57,13 +62,19 @@ class Storage:
     end: int | None = None
     itemsize: int = 0
     holders: int = 0
-    #: The unit of the model that made it.
-    home: str = ""
+    home: Home = ""
     is_gradient: bool = False
+    #: Of a parameter: where forward uses it.
+    users: set[Home] = field(default_factory=set)
 
     @property
     def is_permanent(self) -> bool:
         return self.start == 0 and self.end is None
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it lasts from one microbatch to the next."""
+        return self.is_permanent or self.is_gradient
 
 
 @dataclass
@@ -76,6 +87,6 @@ class Step:
     length: int = 0
     #: The point at which backward begins.
     turn: int = 0
-    #: The units at which a pipeline's stage could begin, and by unit how many of them it is past.
+    #: The units at which a pipeline's stage could begin, and by home how many of them it is past.
     splits: list[str] = field(default_factory=list)
-    part_of: dict[str, int] = field(default_factory=dict)
+    part_of: dict[Home, int] = field(default_factory=dict)

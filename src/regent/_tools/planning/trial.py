@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from regent._rules.sharding.placements import Placements, S
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.placing import distribute
+from regent._tensor.sharded.placing import distribute, map_tensors
 from regent._tools.planning.plan import Plan
 from regent._tools.simulator.hardware import Hardware
 from regent._tools.simulator.report import Report
@@ -66,7 +67,12 @@ class Trial:
         self.optimizer = job.optimizer(self.model.parameters())
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must make an Optimizer, and gave {self.optimizer!r}")
-        self.batch = job.batch if self._pipeline else distribute(job.batch, mesh, **plan.batch)
+        if self._pipeline:
+            rows = dict.fromkeys(plan.pipeline.get("data_parallel", ()), S(0))
+            place = functools.partial(_remote_if_differentiated, self._pipeline.meshes[0], rows)
+            self.batch = map_tensors(place, job.batch)
+        else:
+            self.batch = distribute(job.batch, mesh, **plan.batch)
 
     def differentiate(self) -> None:
         if self._pipeline:
@@ -79,6 +85,8 @@ class Trial:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
             is_tensor = isinstance(loss, torch.Tensor)
             got = f"a tensor of shape {list(loss.shape)}" if is_tensor else type(loss).__name__
+            if is_tensor and not loss.requires_grad:
+                got += " that needs none"
             raise TypeError(
                 "step(model, batch) must return the loss, one number that needs a gradient, "
                 f"and gave {got}"
@@ -88,6 +96,10 @@ class Trial:
     def update(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+def _remote_if_differentiated(mesh: Mesh, rows: Placements, tensor: torch.Tensor) -> Any:
+    return distribute(tensor, mesh, **rows) if tensor.requires_grad else tensor
 
 
 def _on_meta(model: nn.Module) -> nn.Module:
