@@ -156,19 +156,26 @@ class _Staged(Space):
             return block._replace(sizes=tuple(n * copies / len(stages) for n in block.sizes))
 
         blocks = list(map(share, graph.blocks, step.storages))
-        return self._per_microbatch(graph)._replace(blocks=blocks)
+        return self._per_microbatch(graph, full)._replace(blocks=blocks)
 
-    def _per_microbatch(self, graph: solver.Graph) -> solver.Graph:
-        """A parameter's time is the optimizer's, which steps once for all the microbatches."""
-        seconds = [
-            [each / self._microbatches for each in row] if node.kind == "parameter" else row
-            for node, row in zip(self.programs.step.nodes, graph.seconds, strict=True)
-        ]
-        return graph._replace(seconds=seconds)
+    def _per_microbatch(self, graph: solver.Graph, full: tuple[int, ...]) -> solver.Graph:
+        """The optimizer steps once for all of them. Gradients are summed once, unless `full`."""
+        share = 1 / self._microbatches
+        is_parameter = [node.kind == "parameter" for node in self.programs.step.nodes]
+
+        def priced(value: solver.Value) -> solver.Value:
+            if full or not any(is_parameter[use.node] for use in value.uses):
+                return value
+            prices = {pair: (a * share, b * share) for pair, (a, b) in value.conversions.items()}
+            return value._replace(conversions=prices)
+
+        rows = zip(graph.seconds, is_parameter, strict=True)
+        seconds = [[each * share for each in row] if is_once else row for row, is_once in rows]
+        return graph._replace(seconds=seconds, values=list(map(priced, graph.values)))
 
     def _parts(self, chosen: Chosen, full: tuple[int, ...]) -> list[Part]:
         step, only = self.programs.step, [0] * len(chosen)
-        graph = self._per_microbatch(self.programs.settled(chosen, full))
+        graph = self._per_microbatch(self.programs.settled(chosen, full), full)
         parts = [Part() for _ in range(len(step.splits) + 1)]
         # By node, and then by part: seconds of compute, that block, and that compute can hide.
         times = np.array([(row[0], 0.0, 0.0) for row in graph.seconds])
