@@ -37,7 +37,7 @@ def test_a_snapshot_names_the_lines_of_live_and_peak_storages(grid, tmp_path):
         record_memory_history(False)
         folders.append(dump_memory_snapshot(tmp_path))
         del old, view, result
-    assert grid._place.session.watcher is None
+    assert grid._place.session.outbox.watcher is None
     (first,), (second,) = (folder.glob("*rank-dp=1.json") for folder in folders)
     report = json.loads(first.read_text())
     live = {"return x.repeat(3)": 12_000, "kept = torch.ones(1000)": 4000, "": 40}

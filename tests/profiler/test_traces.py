@@ -102,7 +102,7 @@ def test_a_thread_that_has_ended_keeps_its_name(pair, tmp_path):
 def test_nothing_is_left_on_the_hit_path(pair, tmp_path):
     with profile(tmp_path):
         pass
-    assert pair._place.session.watcher is None
+    assert pair._place.session.outbox.watcher is None
     assert type(pair._place.route.queue) is list
 
 

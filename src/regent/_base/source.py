@@ -58,7 +58,7 @@ def _backward_call(site: tuple[Any, ...]) -> tuple[Any, ...]:
     waiting = [f for f in sys._current_frames().values() if f.f_code.co_name == _RUNS_BACKWARD]
     frame, outer = waiting[0] if len(waiting) == 1 else None, tuple[Any, ...]()
     while frame is not None and not (outer and _is_users[outer[0].co_filename]):
-        frame, outer = frame.f_back, (frame.f_code, frame.f_lasti, *outer)
+        outer, frame = (frame.f_code, frame.f_lasti, *outer), frame.f_back
     return outer
 
 

@@ -9,15 +9,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-import pickle
 import threading
 import time
 import traceback
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from regent._base.errors import RegentError
 from regent._base.future import Future
@@ -26,54 +25,16 @@ from regent._base.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, 
 from regent._base.pauses import stall_clock
 from regent._control import reports
 from regent._control.fleets import Fleet
-from regent._control.routes import END_OF_STREAM, Route
+from regent._control.links import Link
+from regent._control.outbox import Outbox
+from regent._control.routes import Route
 from regent._protocol import messages
-from regent._protocol.ledger import Effects, Entry, Ledger, Outcome, Record
-from regent._protocol.turns import Turns
+from regent._protocol.ledger import Entry, Ledger, Record
 from regent._protocol.watchdog import Silent, Watchdog
 from regent._rules.sharding.costs import Costs
 
 #: How long commands may sit in the queue, while the script is active and after it has been idle.
 _BUSY_TICK, _IDLE_TICK = 0.005, 0.025
-
-
-class Capacity(NamedTuple):
-    hosts: int
-    #: Of the poorest of them.
-    gpus: int
-    cores: int
-
-
-class Link(Protocol):
-    """A way to reach workers. Only `send`, `receive` and `close` are called on the pump."""
-
-    #: How long to keep it once it has no workers.
-    linger: float
-
-    def capacity(self) -> Capacity: ...
-
-    def prepare(self, launch: messages.Launch) -> messages.Launch:
-        """Get hosts ready for these workers, however long that takes. Returns what to send."""
-
-    def send(self, message: Any) -> None: ...
-
-    def receive(self, seconds: float) -> list[Any]:
-        """Wait for messages or a `wake`."""
-
-    def wake(self) -> None: ...
-
-    def close(self) -> None: ...
-
-    def disown(self) -> None:
-        """In a forked child: let go of what would keep the parent's workers alive."""
-
-
-class Watcher(Protocol):
-    """Has workers observe the batches that they run. It is called on the pump."""
-
-    def sending(self, seq: int, route: Route, entries: Sequence[Entry]) -> messages.Watch: ...
-
-    def done(self, done: messages.Done) -> None: ...
 
 
 _sessions: list[weakref.ref[Session]] = []
@@ -94,9 +55,6 @@ class Session:
         self.understudy: Any = None
         #: What to choose layouts by, if not the tensors' own device.
         self.costs: Costs | None = None
-        #: Each is shown every batch before it leaves, on the pump: its number, route and entries.
-        self.observers: list[Callable[[int, Route, Sequence[Entry]], None]] = []
-        self.watcher: Watcher | None = None
         self.queue: list[Entry] = []
         #: What routes append to: the queue, or something that passes entries on to it.
         self.inlet = self.queue
@@ -104,16 +62,13 @@ class Session:
         self.fleet_of: dict[int, Fleet] = {}
         self._fleets: list[Fleet] = []
         self._routes: dict[tuple[int, int], Route] = {}
-        self._turns = Turns()
         self._ledger = Ledger()
         self._watchdog = Watchdog(timeouts)
-        self._seqs = itertools.count(1)
-        self._epoch = 0
         self._exits: dict[int, Future[None]] = {}
-        self._in_flight: dict[int, tuple[Route, int, int]] = {}
         self._held_back: list[tuple[Route, Future[None]]] = []
         self._requests: deque[Callable[[], object]] = deque()
         self._lock = threading.RLock()
+        self.outbox = Outbox(self.send, self._ledger, self.fleet_of, self._lock, self._end_stream)
         self._ended = False
         self._idle_since = 0.0
         #: Calls that are about to start a mesh. The one that makes a session is the first.
@@ -286,7 +241,7 @@ class Session:
         for route, run in itertools.groupby(self.queue[:], itemgetter(0)):
             entries = list(run)
             while entries:
-                sent = self._send_batch(route, entries)
+                sent = self.outbox.send(route, entries)
                 del self.queue[:sent]
                 entries = entries[sent:]
         for _ in range(requests):
@@ -298,65 +253,9 @@ class Session:
         if not self._ended:
             self.link.send(message)
 
-    def _send_batch(self, route: Route, entries: list[Entry]) -> int:
-        """Send `entries` up to the first that somebody waits for, apart from the later work."""
-        counts: dict[Effects, int] = {}
-        questions: list[int] = []
-        for position, entry in enumerate(entries):
-            effects = entry[2]
-            counts[effects] = counts.get(effects, 0) + 1
-            if effects.answer or effects.ends_batch:
-                questions = [position] if effects.answer else []
-                entries = entries[: position + 1]
-                break
-        seq = next(self._seqs)
-        if route.mask & ~self._ledger.dead:
-            for observer in self.observers:
-                observer(seq, route, entries)
-            commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
-            after = self._turn(route, seq, counts) if route.fleets[0].device == "cuda" else ()
-            watcher = self.watcher
-            watch = watcher.sending(seq, route, entries) if watcher else None
-            self.send(
-                messages.Batch(seq, route.mask, self._epoch, commands, route.stream, after, watch)
-            )
-            route.count("messages")
-            route.count("bytes_via_controller", len(commands))
-            self._in_flight[seq] = (route, len(entries), len(commands))
-            self._add_backlog(route, len(entries), len(commands))
-        self._count(route, counts)
-        if END_OF_STREAM in counts:
-            with self._lock:
-                self._routes = {k: r for k, r in self._routes.items() if r.stream != route.stream}
-        self._deliver(self._ledger.sent(seq, route.mask, entries, questions, route.stream, counts))
-        return len(entries)
-
-    def _turn(self, route: Route, seq: int, counts: Iterable[Effects]) -> tuple[Any, ...]:
-        """The batches of other streams whose collectives have to be launched before this one's."""
-        if not any(effects.collectives or effects.uses_groups for effects in counts):
-            return ()
-        return self._turns.take(seq, route.stream, route.mask, self._in_flight)
-
-    def _count(self, route: Route, counts: Mapping[Effects, int]) -> None:
-        ops = 0
-        for effects, times in counts.items():
-            home = route.fleets[0]
-            if effects.grid is not None:
-                ops += times
-                if len(route.fleets) > 1:
-                    home = self.fleet_of[min(effects.grid.workers)]
-            home.counters["live_tensors"] += effects.creates * times
-            for kind, count in Counter(effects.collectives).items() if effects.collectives else ():
-                for fleet in route.fleets:
-                    fleet.collectives[kind] += count * times
-        route.count("ops", ops)
-
-    def _add_backlog(self, route: Route, commands: int, size: int) -> None:
-        route.backlog += commands
-        route.backlog_bytes += size
-        if route.blocked or route.congested:
-            with self._lock:
-                route.refresh()
+    def _end_stream(self, stream: int) -> None:
+        with self._lock:
+            self._routes = {k: route for k, route in self._routes.items() if route.stream != stream}
 
     def _release_waiters(self) -> None:
         held, self._held_back = self._held_back, []
@@ -383,23 +282,10 @@ class Session:
                 self._exited(worker, "was stopped before it had started")
         self._finish_if_gone(fleet)
 
-    @staticmethod
-    def _deliver(outcomes: Iterable[Outcome]) -> None:
-        for answer, cause, replies in outcomes:
-            answer(cause, replies)
-
     def _handle(self, message: Any) -> None:
         match message:
             case messages.Done():
-                route, commands, size = self._in_flight.pop(message.seq)
-                self._add_backlog(route, -commands, -size)
-                for _, _, reply in message.replies:
-                    route.count("bytes_via_controller", len(reply))
-                for fleet in route.fleets:
-                    fleet.finish_lines(message.workers)
-                if watcher := self.watcher:
-                    watcher.done(message)
-                self._deliver(self._ledger.done(message))
+                self.outbox.done(message)
             case messages.Pulse():
                 for beat in message.beats:
                     self._watchdog.heard(beat, time.monotonic())
@@ -412,8 +298,8 @@ class Session:
                 self.send(messages.Signal(1 << message.worker, messages.ECHOED))
             case messages.Exited():
                 self._exited(message.worker, message.reason)
-            case messages.Signal(token=messages.GroupBroken(epoch=self._epoch)):
-                self._epoch += 1
+            case messages.Signal(token=messages.GroupBroken(epoch=self.outbox.epoch)):
+                self.outbox.epoch += 1
 
     def _started(self, started: messages.Started) -> None:
         worker, fleet = started.worker, self.fleet_of[started.worker]
@@ -446,7 +332,7 @@ class Session:
         if not fleet.closing:  # Or they are blocked already.
             self._refresh_routes()
         self._watchdog.exited(worker)
-        self._deliver(self._ledger.lost(worker))
+        self.outbox.lost(worker)
         fleet.lost[worker]._complete(type(None))
 
         def fail() -> None:

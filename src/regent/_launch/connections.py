@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import zmq
 
 from regent._base.machine import usable_cores, visible_gpus
-from regent._control.session import Capacity
+from regent._control.links import Capacity
 from regent._launch import greetings
 from regent._launch.spawn import last_words, spawn
 from regent._transport import curve

@@ -22,7 +22,7 @@ from regent._actors.node import here
 from regent._base.errors import WorkerLostError
 from regent._base.grid import mask_of, workers_in
 from regent._base.limits import LINGER_SECONDS, timeouts
-from regent._control.session import Capacity
+from regent._control.links import Capacity
 from regent._launch import greetings, modules
 from regent._launch.connections import Connection, LocalConnection, RemoteConnection
 from regent._launch.launchers.base import Launcher

@@ -18,7 +18,8 @@ from regent._base.future import stream
 from regent._base.grid import as_integer
 from regent._base.limits import MAX_RANKS_PER_HOST
 from regent._control.keeper import stop_actors
-from regent._control.session import Capacity, Link, Session
+from regent._control.links import Capacity, Link
+from regent._control.session import Session
 from regent._debugger.desk import open_desk
 from regent._launch.hosts import HostsLink
 from regent._launch.launchers import choosing

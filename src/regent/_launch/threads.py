@@ -12,7 +12,7 @@ from typing import Any
 from regent._base.grid import workers_in
 from regent._base.limits import HEARTBEAT_SECONDS
 from regent._base.machine import usable_cores, visible_gpus
-from regent._control.session import Capacity
+from regent._control.links import Capacity
 from regent._debugger import hook
 from regent._protocol import messages
 from regent._protocol.tally import Tally

@@ -45,7 +45,7 @@ def capture(job: Job, pins: Mapping[str, Placements]) -> Step:
     def observe(seq: int, route: Any, entries: Sequence[Entry]) -> None:
         commands.extend(entry[1] for entry in entries)
 
-    simulator._session.observers.append(observe)
+    simulator._session.outbox.observers.append(observe)
     # Replicating pins give each pinned boundary an operator of its own to constrain.
     plan = Plan({key: dict.fromkeys(each, R) for key, each in pins.items() if ":" in str(key)})
     with job.trial(simulator, plan) as trial:

@@ -54,7 +54,7 @@ def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str]) -> Path:
     captures.forbid_waiting("a memory snapshot")
     asked = []
     for session in instruments.sessions("dump_memory_snapshot()"):
-        tap = session.watcher if isinstance(session.watcher, Tap) else Tap(session)
+        tap = session.outbox.watcher if isinstance(session.outbox.watcher, Tap) else Tap(session)
         for fleet, route in instruments.living(session):
             census = tap.censuses.get(fleet) or Instrument("census", session, route)
             asked.append((fleet, tap, census.ask("snapshot", route=route)))

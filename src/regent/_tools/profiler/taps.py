@@ -104,15 +104,15 @@ class Tap:
 
     @classmethod
     def of(cls, session: Session) -> Tap:
-        if not isinstance(tap := session.watcher, Tap):
+        if not isinstance(tap := session.outbox.watcher, Tap):
             session.flush()
-            tap = session.watcher = cls(session)
+            tap = session.outbox.watcher = cls(session)
         return tap
 
     def leave_if_unused(self) -> None:
         self.session.flush()
         if self._batches is None and not self.censuses:
-            self.session.watcher = None
+            self.session.outbox.watcher = None
 
     def start_tracing(self) -> dict[int, Traced]:
         """The batches, which it goes on adding to."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from regent._base.grid import Grid, workers_in
 from regent._base.source import Site, library_line, user_line
+from regent._control.links import Capacity
 from regent._control.routes import Route
-from regent._control.session import Capacity
 from regent._protocol import messages
 from regent._protocol.ledger import Entry, Step
 from regent._rules.specs import Spec

@@ -72,7 +72,7 @@ class Simulator:
         self._history = History(hosts or 1, gpus or self._hardware.device.per_host)
         self._link = SimulatedLink(self._history)
         self._session = Session(self._link)
-        self._session.observers.append(self._link.observe)
+        self._session.outbox.observers.append(self._link.observe)
         self._session.understudy = Understudy()
         self._session.costs = CPU_COSTS if self._hardware.device.is_cpu else GPU_COSTS
         self._session.may_leave()
