@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import gc
 import heapq
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -100,11 +102,22 @@ def plan(
         place = place_of_mesh(mesh.slice(**{pipeline: 0}))
     shardings_of(tensors, resolve(pins, tensors, model, place)[0], (), place)
     try:
-        with no_mesh.activate(), torch.random.fork_rng(devices=[]):
+        with no_mesh.activate(), torch.random.fork_rng(devices=[]), _rare_collections():
             job = Job(model, step, map_tensors(_blank, batch), optimizer, sizes, profile)
             return _Search(limit, effort).best(_spaces(job, pipeline, pins or {}, effort))
     finally:
         random.setstate(state)
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A history is many small objects and no garbage, which is slow to search again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _blank(tensor: torch.Tensor) -> torch.Tensor:
