@@ -41,6 +41,20 @@ def test_each_rank_logs_its_shard_in_stream_order(mesh, logged):
     assert last == ["INFO: tensor([2]) on 3", "WARNING: then", "tensor([12])"]
 
 
+def test_a_pending_sum_is_logged_finished(mesh, logged):
+    x = regent.distribute(torch.arange(4.0, requires_grad=True), mesh, dp=S(0))
+    with regent.strict():
+        log_remote("%.2f %s %s", x.mean(), [x.sum()], x.shape)
+    assert logged() == [["INFO: 1.50 [tensor(6.)] torch.Size([4])"]] * 4
+
+
+def test_a_shard_is_a_number_only_if_it_has_one_element(mesh, logged):
+    log_remote("%d", regent.distribute(torch.arange(2), mesh, dp=S(0)))
+    assert logged() == [["INFO: 0"]] * 2 + [["INFO: 1"]] * 2
+    with pytest.raises(ValueError, match="do not fit"):
+        log_remote("%d", regent.distribute(torch.arange(4), mesh, dp=S(0)))
+
+
 def test_logging_neither_waits_nor_draws_nor_minds_gradients(mesh, logged):
     x = regent.distribute(torch.ones((), requires_grad=True), mesh)
     trips, state = mesh.stats()["round_trips"], torch.get_rng_state()
@@ -117,6 +131,7 @@ def test_the_collectives_inside_dtensor_operators_are_logged(mesh, logged):
         (lambda: set_remote_log_level("loud"), ValueError, "'loud' is not a logging level"),
         (lambda: log_remote("a", level=None), TypeError, "a level is a number"),
         (lambda: log_remote("%s %s", 1), ValueError, "not enough arguments"),
+        (lambda: log_remote("%d", [1]), ValueError, "do not fit"),
         (lambda: log_remote(torch.ones(1)), TypeError, "must be a string"),
     ],
 )

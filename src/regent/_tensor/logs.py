@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 
+from regent._base import torch_private
 from regent._base.grid import Grid
 from regent._tensor.calls import Request
 from regent._tensor.remote import run
+from regent._tensor.sharded.placing import is_global, map_tensors
+from regent._tensor.sharded.redistribution import finished
+from regent._tensor.tensor import RemoteTensor
 
 _FUNCTIONS = "regent._worker.logs"
 
@@ -19,9 +23,11 @@ def log_remote(msg: str, /, *args: Any, level: int | str = logging.INFO) -> None
     """Log ``msg % args`` on every worker, after what was issued before. It does not wait.
 
     It runs on the mesh of the tensors among `args`, or else on the active mesh. Each rank
-    formats its own shard of them.
+    formats its own shard of them. A global tensor's pending sums are taken first.
     """
     _check_format(msg, args)
+    with torch.no_grad():
+        args = tuple(map(_summed, args))
     _send("log_remote", "emit", _level_number(level), msg, args)
 
 
@@ -31,6 +37,12 @@ def set_remote_log_level(level: int | str) -> None:
     At ``logging.DEBUG`` they log each call that a remote function makes on a process group.
     """
     _send("set_remote_log_level", "set_level", _level_number(level))
+
+
+def _summed(value: Any) -> Any:
+    if not any(map(is_global, torch_private.tree_leaves(value))):
+        return value  # Rebuilding it could change how it prints, as it would for a `torch.Size`.
+    return map_tensors(lambda tensor: finished(tensor, "log_remote"), value, RemoteTensor)
 
 
 def _send(name: str, function: str, *args: Any) -> None:
@@ -58,8 +70,14 @@ def _check_format(msg: object, args: Sequence[Any]) -> None:
     """Refuse at this line what every worker would complain of later."""
 
     def stand_in(value: Any) -> Any:
-        """Formatting a tensor would fetch it, and 0 suits every conversion."""
-        return value if value is None or isinstance(value, str | float) else 0
+        """Formatting a tensor, or what may hold one, would fetch it."""
+        if value is None or isinstance(value, str | float):
+            return value
+        if isinstance(value, torch.Tensor):
+            spec = value._handle.spec if isinstance(value, RemoteTensor) else None
+            count = spec.sharding.largest_shard if spec and spec.sharding else value.numel()
+            return 0 if count == 1 else torch.Tensor
+        return 0 if isinstance(value, SupportsFloat | SupportsIndex) else type(value)
 
     if not isinstance(msg, str):
         raise TypeError(
