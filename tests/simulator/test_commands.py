@@ -88,6 +88,12 @@ def test_a_bad_command_gets_one_line(line, message, capsys):
     assert message in error
 
 
+def test_a_link_to_nothing_is_refused_before_the_work(folder, capsys):
+    (folder / "link").symlink_to("nowhere/profile.toml")
+    assert regent("calibrate -o link") == 1
+    assert "link to nothing" in capsys.readouterr().err
+
+
 def test_calibrate_writes_a_profile_that_loads(monkeypatch, capsys):
     measured = hardware.load("a100")
     monkeypatch.setattr(fitting, "calibrate", lambda: measured)

@@ -50,6 +50,8 @@ def add_to(commands: Any) -> None:
 def _writable(name: str) -> Path:
     """Checked before the long work, and absolute because a script may change directory."""
     path = Path(name).expanduser().absolute()
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"cannot write {name}: it is a link to nothing")
     if path.is_dir():
         raise IsADirectoryError(f"cannot write {name}: it is a folder")
     if not path.parent.is_dir():
