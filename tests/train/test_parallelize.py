@@ -89,3 +89,34 @@ def test_meta_initialisation_spares_values_and_reports_what_it_missed(threads):
         regent.parallelize(model, threads, fully_shard="dp")
     assert_same(model[0].weight, kept)
     assert model.gain.isnan().all()
+
+
+@pytest.mark.parametrize("fully_shard", [None, "dp"])
+@pytest.mark.parametrize("is_frozen_meanwhile", [False, True])
+def test_earlier_gradient_hooks_still_run_and_can_be_removed(
+    threads, fully_shard, is_frozen_meanwhile
+):
+    def halve(parameter):
+        parameter.grad.mul_(0.5)
+
+    def clamp(grad):
+        if isinstance(grad, regent.RemoteTensor):
+            assert regent.type_of(grad) == regent.type_of(model.weight)
+        return grad.clamp(-0.1, 0.1)
+
+    model = copy.deepcopy(reference := nn.Linear(4, 4))
+    handles = [each.weight.register_hook(clamp) for each in (model, reference)]
+    for each in model, reference:
+        each.bias.register_hook(clamp).remove()
+        each.bias.register_post_accumulate_grad_hook(halve)
+    model.requires_grad_(not is_frozen_meanwhile)
+    regent.parallelize(model, threads, fully_shard=fully_shard).requires_grad_()
+    for _ in range(3):
+        x = torch.randn(6, 4)
+        model(regent.distribute(x, threads, dp=S(0))).square().sum().backward()
+        reference(x).square().sum().backward()
+        for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
+            assert regent.type_of(own.grad) == regent.type_of(own)
+            torch.testing.assert_close(regent.gather(own.grad), expected.grad)
+        while handles:
+            handles.pop().remove()

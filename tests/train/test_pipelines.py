@@ -210,7 +210,7 @@ def test_gradients_are_summed_over_ranks_once_however_many_microbatches(mesh, sc
 
 
 @schedules
-def test_hooks_see_each_microbatch_once_and_a_layer_may_miss_the_last(mesh, schedule):
+def test_a_layer_may_miss_the_last_microbatch(mesh, schedule):
     def forward(net, x):
         x = x @ (net.a.weight + net.twin)  # Autograd hands both the same gradient.
         return net.d(net.c(net.b(x + net.extra if len(x) == 3 else x)))
@@ -224,6 +224,69 @@ def test_hooks_see_each_microbatch_once_and_a_layer_may_miss_the_last(mesh, sche
     for part in batch.split([3, 2, 2]):
         (loss_of(reference)(part) * len(part) / 7).backward()
     assert regent.type_of(model.extra.grad) == {"dp": R}
+    assert_close(regent.gather(gradients(model)), gradients(reference))
+
+
+@schedules
+@pytest.mark.parametrize("fully_shard", [None, "dp"])
+@pytest.mark.parametrize("wrap", [lambda step: step, regent.compile], ids=["eager", "recorded"])
+def test_a_parameters_hooks_see_the_whole_gradient(mesh, schedule, fully_shard, wrap):
+    def normalise(parameter):
+        parameter.grad.div_(parameter.grad.norm())
+
+    reference = Net(chain)
+    reference.d.weight = reference.a.weight
+    pipeline, model = split(reference, mesh, schedule, fully_shard=fully_shard)
+    for each in model, reference:
+        for parameter in each.parameters():
+            parameter.register_hook(lambda grad: grad.clamp(-0.01, 0.02))
+        each.c.bias.register_post_accumulate_grad_hook(normalise)
+    step = wrap(lambda batch: pipeline.step(loss_of(model), batch))
+    for clears in False, False, True, False, False:
+        step(regent.distribute(batch := rows(), pipeline.meshes[0], dp=S(0)))
+        loss_of(reference)(batch).backward()
+        assert_close(regent.gather(gradients(model)), gradients(reference))
+        if clears:
+            model.zero_grad(), reference.zero_grad()
+
+
+def test_an_optimizer_in_a_hook_steps_once_and_survives_a_failed_step(mesh):
+    reference = Net(chain)
+    reference.d.weight = reference.a.weight
+    pipeline, model = split(reference, mesh)
+    optimizers = {
+        p: torch.optim.Adam([p]) for each in (model, reference) for p in each.parameters()
+    }
+
+    def update(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(update)
+    losses = [loss_of(model)] * 2
+    with pytest.raises(IndexError):
+        pipeline.step(lambda part: losses.pop()(part), rows())
+    for _ in range(2):
+        pipeline.step(loss_of(model), batch := rows())
+        loss_of(reference)(batch).backward()
+    assert_close(regent.gather(dict(model.state_dict())), dict(reference.state_dict()))
+
+
+@pytest.mark.parametrize("rows_that_use_it", [3, 2])
+def test_strict_mode_lets_partial_and_finished_gradients_add_up(mesh, rows_that_use_it):
+    def loss(net, x):
+        hidden = net.c(net.b(net.a(x)))
+        is_used = len(x) == rows_that_use_it
+        result = (net.d(hidden) if is_used else hidden).square().mean()
+        result = result.redistribute(dp=R) if net is model else result
+        return result if is_used else result + net.d.weight.square().sum()
+
+    pipeline, model = split(reference := Net(chain), mesh, "1f1b", splits=["c"])
+    with regent.strict():
+        pipeline.step(lambda x: loss(model, x), batch := rows())
+    for part in batch.split([3, 2, 2]):
+        (loss(reference, part) * len(part) / 7).backward()
     assert_close(regent.gather(gradients(model)), gradients(reference))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from regent._base import torch_private
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._tensor.places import Place
@@ -69,6 +70,7 @@ def _become(tensor: Any, copy: Any) -> None:
     grad = tensor.grad if tensor.is_leaf else None
     vars(copy).update({k: v for k, v in vars(tensor).items() if k not in vars(copy)})
     torch.utils.swap_tensors(tensor, copy)
+    torch_private.rebind_hooks(tensor)
     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.requires_grad:
         tensor.requires_grad_(True).requires_grad_(False)  # Hooked now, for when it is thawed.
     track_leaf(tensor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -115,6 +115,34 @@ def without_hooks(tensor: torch.Tensor) -> Iterator[None]:
         yield
     finally:
         hooks.update(kept)
+
+
+@contextlib.contextmanager
+def muted_hooks(leaf: torch.Tensor, ids: Collection[int]) -> Iterator[None]:
+    """The hooks with these `ids` do nothing meanwhile. They stay in order and removable."""
+    tables: Any = (leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {})
+    muted = [(table, key, table[key]) for table in tables for key in table if key in ids]
+    for table, key, _ in muted:
+        table[key] = lambda _: None
+    try:
+        yield
+    finally:
+        for table, key, hook in muted:
+            if key in table:
+                table[key] = hook
+
+
+def rebind_hooks(tensor: torch.Tensor) -> None:
+    """After `swap_tensors`, a tensor still lists its hooks, and autograd no longer runs them."""
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if (table := getattr(tensor, name)) is not None:
+            setattr(tensor, name, table)
+
+
+def run_hook_first(tensor: torch.Tensor, id_: int) -> None:
+    hooks: Any = tensor._backward_hooks
+    for key in [key for key in hooks if key != id_]:  # Autograd does not see `move_to_end`.
+        hooks[key] = hooks.pop(key)
 
 
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:

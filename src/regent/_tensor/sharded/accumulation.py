@@ -1,7 +1,7 @@
 """Sum the gradients of several backward passes on each rank, and over the ranks only once.
 
-Meanwhile ``.grad`` is a partial global tensor. That has the right value like any other, so hooks
-and errors need no care: only the time of the communication changes.
+Meanwhile ``.grad`` is a partial global tensor. That has the right value like any other, so an
+error needs no care: only the time of the communication changes.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import Spec
 from regent._tensor.places import Place
 from regent._tensor.sharded.buckets import reduce_gradient
@@ -28,11 +29,19 @@ class Accumulation:
         #: By id, the leaves whose ``.grad`` is partial: each with its goal and its hook.
         self._open: dict[int, tuple[torch.Tensor, Spec, Any]] = {}
 
-    def keeps(self, leaf: torch.Tensor, goal: Spec) -> bool:
-        """A gradient that is finished already stays so, or it would be needed twice over."""
-        if id(leaf) not in self._open and not self.is_last and leaf.grad is None:
-            hook = leaf.register_post_accumulate_grad_hook(self._added)
-            self._open[id(leaf)] = leaf, goal, hook
+    def keeps(self, leaf: Any, sharding: Sharding, goal: Spec) -> bool:
+        """Whether a gradient that is spread as `sharding` joins ``leaf.grad`` as it is.
+
+        A ``.grad`` that is finished already stays so, or it would be needed twice over.
+        """
+        if leaf.grad is None:
+            if not sharding.partial or sharding.finished() != sharding_in(place_of(leaf), goal):
+                return False
+            if id(leaf) not in self._open and not self.is_last:
+                hook = leaf.register_post_accumulate_grad_hook(self._added)
+                self._open[id(leaf)] = leaf, goal, hook
+        elif id(leaf) in self._open and sharding_of(leaf.grad) != sharding:
+            self._close(id(leaf), _finished)  # Or autograd's addition would have to communicate.
         return id(leaf) in self._open
 
     def _added(self, leaf: torch.Tensor) -> None:
@@ -49,7 +58,11 @@ class Accumulation:
         """Finish the leaves that their last pass did not reach."""
         with torch.no_grad():
             for key in list(self._open):
-                self._close(key, lambda grad, goal: moved(grad, goal, "gradients"))
+                self._close(key, _finished)
+
+
+def _finished(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
+    return moved(grad, goal, "gradients")
 
 
 #: By mesh and not by thread, since a GPU's backward runs on a thread of its own.
@@ -71,11 +84,9 @@ def accumulating(places: Iterable[Place]) -> Iterator[Accumulation]:
 
 def arriving(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
     """What autograd should add to the ``.grad`` of a leaf that is spread as `goal`."""
-    place = place_of(grad)
-    if accumulation := _accumulations.get(place):
+    if accumulation := _accumulations.get(place_of(grad)):
         leaf, sharding = getattr(torch_private.running_node(), "variable", None), sharding_of(grad)
-        is_only_summed = sharding.partial and sharding.finished() == sharding_in(place, goal)
-        if leaf is not None and is_only_summed and accumulation.keeps(leaf, goal):
+        if leaf is not None and accumulation.keeps(leaf, sharding, goal):
             # Autograd copies a first gradient that it cannot take over, which would finish it.
             return moved(grad, goal.spread(sharding), None) if leaf.grad is None else grad
     return reduce_gradient(grad, goal)

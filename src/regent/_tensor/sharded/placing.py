@@ -105,13 +105,19 @@ def _place_gradient(goal: Spec, grad: Any) -> Any:
 
 
 def track_leaf(leaf: RemoteTensor) -> None:
-    """Have the gradient of `leaf` arrive spread as the leaf is."""
+    """Have the gradient of `leaf` arrive spread as the leaf is, at the script's hooks too."""
     if leaf.requires_grad and leaf.is_leaf:
         for old in vars(leaf).pop("_placer", ()):
             old.remove()
         goal = copy_spec(leaf._handle.spec, sharding_of(leaf).finished())
         hook = torch.utils.hooks.unserializable_hook(functools.partial(_place_gradient, goal))
-        vars(leaf)["_placer"] = [leaf.register_hook(hook)]
+        vars(leaf)["_placer"] = [handle := leaf.register_hook(hook)]
+        torch_private.run_hook_first(leaf, handle.id)
+
+
+def script_hook_ids(leaf: RemoteTensor) -> set[int]:
+    own = {handle.id for handle in vars(leaf).get("_placer", ())}
+    return torch_private.gradient_hook_ids(leaf) - own
 
 
 # Onto a mesh

@@ -26,6 +26,7 @@ from regent._tensor.tensor import RemoteTensor
 from regent._train.pipeline.actions import Action, Kind
 from regent._train.pipeline.batches import Microbatches, Weight
 from regent._train.pipeline.coroutine import without_autocast
+from regent._train.pipeline.hooks import hooks_at_the_end
 from regent._train.pipeline.passage import Passage
 from regent._train.pipeline.schedule import Schedule
 from regent._train.pipeline.stages import Stages
@@ -78,6 +79,7 @@ class Pipeline:
         self._data_axes = as_names(data_parallel)
         for name in self._data_axes:
             axis_of(name, self.meshes[0].names)
+        self._module = module
         self._stages = Stages(module, splits, list(map(place_of_mesh, self.meshes)))
         self._stages.place(plan, fully_shard)
 
@@ -104,7 +106,7 @@ class Pipeline:
             raise RuntimeError("step computes gradients, and they are disabled. Use evaluate.")
         if self._training_order == self._forward_order:
             raise ValueError("the schedule has no backward, so it can only evaluate")
-        with self._run(batch, weight) as run:
+        with hooks_at_the_end(self._module.parameters()), self._run(batch, weight) as run:
             chosen = [index for index, share in enumerate(run.shares) if share]
             losses = run.issue(self._training_order, loss, chosen)
             with without_autocast():
