@@ -107,6 +107,7 @@ def run_grad(roots: Sequence[Any], seeds: Sequence[Any], targets: Sequence[Any])
 
 @contextlib.contextmanager
 def without_hooks(tensor: torch.Tensor) -> Iterator[None]:
+    """The hooks come back behind any that were registered meanwhile."""
     hooks: Any = tensor._backward_hooks or {}
     kept = dict(hooks)
     for key in kept:
@@ -137,12 +138,6 @@ def rebind_hooks(tensor: torch.Tensor) -> None:
     for name in "_backward_hooks", "_post_accumulate_grad_hooks":
         if (table := getattr(tensor, name)) is not None:
             setattr(tensor, name, table)
-
-
-def run_hook_first(tensor: torch.Tensor, id_: int) -> None:
-    hooks: Any = tensor._backward_hooks
-    for key in [key for key in hooks if key != id_]:  # Autograd does not see `move_to_end`.
-        hooks[key] = hooks.pop(key)
 
 
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:

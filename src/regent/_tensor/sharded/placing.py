@@ -111,8 +111,8 @@ def track_leaf(leaf: RemoteTensor) -> None:
             old.remove()
         goal = copy_spec(leaf._handle.spec, sharding_of(leaf).finished())
         hook = torch.utils.hooks.unserializable_hook(functools.partial(_place_gradient, goal))
-        vars(leaf)["_placer"] = [handle := leaf.register_hook(hook)]
-        torch_private.run_hook_first(leaf, handle.id)
+        with torch_private.without_hooks(leaf):  # So that it runs before them.
+            vars(leaf)["_placer"] = [leaf.register_hook(hook)]
 
 
 def script_hook_ids(leaf: RemoteTensor) -> set[int]:

@@ -79,7 +79,6 @@ class Pipeline:
         self._data_axes = as_names(data_parallel)
         for name in self._data_axes:
             axis_of(name, self.meshes[0].names)
-        self._module = module
         self._stages = Stages(module, splits, list(map(place_of_mesh, self.meshes)))
         self._stages.place(plan, fully_shard)
 
@@ -106,7 +105,7 @@ class Pipeline:
             raise RuntimeError("step computes gradients, and they are disabled. Use evaluate.")
         if self._training_order == self._forward_order:
             raise ValueError("the schedule has no backward, so it can only evaluate")
-        with hooks_at_the_end(self._module.parameters()), self._run(batch, weight) as run:
+        with hooks_at_the_end(self._stages.module.parameters()), self._run(batch, weight) as run:
             chosen = [index for index, share in enumerate(run.shares) if share]
             losses = run.issue(self._training_order, loss, chosen)
             with without_autocast():

@@ -48,7 +48,7 @@ class Stages:
         self.splits, self.places = splits, places
         #: The microbatch whose forward or backward is running.
         self.running: Passage | None = None
-        self._module = module
+        self.module = module
         self._modules = dict(module.named_modules(remove_duplicate=False))
         _check_splits(splits, self._modules)
         starts = itertools.accumulate(int(name in splits) for name in self._modules)
@@ -58,7 +58,7 @@ class Stages:
 
     def place(self, plan: Plan | None, fully_shard: Dims | None) -> None:
         """As `parallelize` does. An error leaves the module as it was."""
-        module, first, stored = self._module, self.places[0], stored_axes(plan, fully_shard)
+        module, first, stored = self.module, self.places[0], stored_axes(plan, fully_shard)
         axes = [placing.axis_of(name, first.grid.names) for name in stored]
         tensors = dict(module.named_parameters(remove_duplicate=False))
         tensors |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
