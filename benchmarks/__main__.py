@@ -30,9 +30,9 @@ def main():
         f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, "
         f"load {os.getloadavg()[0]:.1f}; medians of {args.rounds} rounds at scale {args.scale:g}"
     )
-    with Field() as field:
-        for name in args.sections or SECTIONS:
-            print()
+    for name in args.sections or SECTIONS:
+        print()
+        with Field() as field:  # Idle contestants use CPU, so none outlives its section.
             SECTIONS[name](field, args.rounds, args.scale)
     if args.chart and report.headlines:
         args.chart.write_text(chart.draw(report.headlines))

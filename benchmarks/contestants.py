@@ -117,7 +117,7 @@ class Contestant:
 
 
 class Field(contextlib.ExitStack):
-    """The long-lived contestants of one run, each started when first needed."""
+    """The contestants of one section, each started when first needed."""
 
     def __init__(self):
         super().__init__()
