@@ -36,7 +36,8 @@ from regent._tools.simulator.report import Report
 from regent._tools.simulator.simulator import Simulator
 
 _MOST_WORKERS = 8
-_ROUNDS, _STEPS = 9, 2
+#: Enough rounds that ten seconds of a slow or a fast machine do not set the medians.
+_ROUNDS, _STEPS = 27, 2
 
 
 class Reference:
