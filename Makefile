@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test test-cluster chaos lint docs sweep sweep-sharded sweep-rules sweep-types sweep-streams bench peers gpu-check
+.PHONY: setup demo test test-cluster chaos lint docs sweep sweep-sharded sweep-rules sweep-types sweep-streams zoo bench peers gpu-check
 
 setup: $(READY)
 
@@ -60,6 +60,10 @@ sweep-types: $(READY)
 # Random programs of streams, borrows and meshes, with injected errors. `make test` runs a sample.
 sweep-streams: $(READY)
 	$(BIN)/python -m tests.sweeps.streams $(ARGS)
+
+# Stock Transformers and Diffusers models against one process. `make test` runs a sample.
+zoo: $(READY)
+	$(BIN)/python -m tests.zoo $(ARGS)
 
 # Start-up is timed with bytecode in place, as pip leaves it, even where Python writes none.
 bench: $(READY)

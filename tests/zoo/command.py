@@ -1,0 +1,100 @@
+"""Compare stock models, parallelized, with one process. docs/models.md gives the method."""
+
+import argparse
+import contextlib
+import fnmatch
+import functools
+import gc
+import importlib
+import random
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+
+import regent
+from tests.zoo import catalog, forks, report
+from tests.zoo.compare import COLUMNS, Outcome, Verdict, judge
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+ONE_PROCESS = "one process"
+
+
+def make_parser():
+    parser = argparse.ArgumentParser(prog="python -m tests.zoo", description=__doc__)
+    add = parser.add_argument
+    add("globs", nargs="*", help="names or families of models, as in 'qwen*' or vision")
+    add("--sample", type=int, metavar="N", help="only N of them, drawn at random")
+    add("--seed", type=int, default=0, help="of the sample")
+    add("--column", action="append", choices=[*COLUMNS, ONE_PROCESS], help="only this column")
+    add("--jobs", type=int, default=1, metavar="N", help="how many processes run at once")
+    add("--timeout", type=float, default=300, help="seconds for one model in one column")
+    add("--verbose", action="store_true", help="list right models, tracebacks and differences")
+    add("--write", action="store_true", help="rewrite the results in docs/models.md")
+    return parser
+
+
+def matches(entry, glob):
+    return fnmatch.fnmatchcase(entry.name, glob) or fnmatch.fnmatchcase(entry.family, glob)
+
+
+def choose(globs=(), sample=None, seed=0):
+    found = catalog.entries()
+    for glob in globs:
+        if not any(matches(entry, glob) for entry in found):
+            raise LookupError(f"no model or family matches {glob!r}")
+    if globs:
+        found = [entry for entry in found if any(matches(entry, glob) for glob in globs)]
+    return found if sample is None else random.Random(seed).sample(found, min(sample, len(found)))
+
+
+def preload(entries):
+    """Import once what each forked process would. Nothing runs here, as threads do not fork."""
+    for entry in entries:
+        with contextlib.suppress(Exception):  # The model's own process reports it.
+            entry.model_class()
+    for name in dir(regent):
+        getattr(regent, name)
+    importlib.import_module("torch._dynamo")
+    gc.freeze()
+
+
+def main(argv=None):
+    parser = make_parser()
+    options = parser.parse_args(argv)
+    if options.jobs < 1 or (options.sample is not None and options.sample < 1):
+        parser.error("--jobs and --sample must be at least 1")
+    if options.write and (options.globs or options.sample or options.column):
+        parser.error("--write needs every model and every column")
+    try:
+        entries = choose(options.globs, options.sample, options.seed)
+    except LookupError as error:
+        parser.error(str(error))
+    columns = options.column or list(COLUMNS)
+
+    torch.set_num_threads(1)  # The models are small, and the workers are threads already.
+    if not options.verbose:
+        transformers.logging.set_verbosity_error()
+        warnings.simplefilter("ignore")
+    preload(entries)
+    tasks = {
+        (entry.name, column): functools.partial(judge, entry, COLUMNS.get(column))
+        for entry in entries
+        for column in columns
+    }
+    results = {entry.name: {} for entry in entries}
+    for (name, column), verdict in forks.run_each(tasks, options.jobs, options.timeout):
+        if isinstance(verdict, forks.Lost):
+            verdict = Verdict(Outcome.RAISES, verdict.reason)
+        results[name][column] = verdict
+        if options.verbose or verdict.outcome is not Outcome.RIGHT:
+            print(f"{name}, {column}: {verdict.outcome.value}. {verdict.reason}", flush=True)
+        if options.verbose and verdict.details:
+            print(verdict.details, flush=True)
+
+    for column in columns:
+        print(f"{column}: {report.totals(results, column)}, of {len(entries)} models")
+    if options.write:
+        report.write(PAGE, entries, results, columns)
+    return int(not report.passes(results, columns))
