@@ -57,13 +57,12 @@ def test_a_remote_function_gets_a_working_process_group(gpus):
     assert total(x, gpus.process_group("dp")).tolist() == whole.sum(0).tolist()
 
 
-def test_send_broadcast_and_ring(several_gpus):
-    mesh = several_gpus
-    x, whole = numbered(mesh, 3)
+def test_send_broadcast_and_ring(gpus):
+    x, whole = numbered(gpus, 3)
 
-    assert x.slice_mesh(dp=0).to_mesh(mesh.slice(dp=1)).tolist() == whole[0].tolist()
-    assert torch.equal(stacked(x.slice_mesh(dp=1).to_mesh(mesh)), whole[1].expand_as(whole))
-    assert torch.equal(stacked(x.to_mesh(mesh.rotate(dp=1))), whole)
+    assert x.slice_mesh(dp=0).to_mesh(gpus.slice(dp=1)).tolist() == whole[0].tolist()
+    assert torch.equal(stacked(x.slice_mesh(dp=1).to_mesh(gpus)), whole[1].expand_as(whole))
+    assert torch.equal(stacked(x.to_mesh(gpus.rotate(dp=1))), whole)
 
 
 def test_an_exception_on_one_rank_before_a_collective_hangs_nobody(gpus):
@@ -79,8 +78,8 @@ def test_an_exception_on_one_rank_before_a_collective_hangs_nobody(gpus):
     assert x.reduce("dp").tolist() == whole.sum(0).tolist()
 
 
-def test_a_killed_worker_is_reported(gpus):
-    with regent.proc_mesh(dp=gpus.size(), device=gpus.device) as mesh:
+def test_a_killed_worker_is_reported(start):
+    with start(dp=2) as mesh:
         x, whole = numbered(mesh, 3)
         assert x.reduce("dp").tolist() == whole.sum(0).tolist()
         os.kill(mesh.pids[-1], signal.SIGKILL)

@@ -119,10 +119,10 @@ def test_gradients_cross_to_the_per_rank_view_and_back(gpus):
     assert weight.grad.tolist() == [sum(range(1, gpus.size() + 1))] * 3
 
 
-def test_to_mesh_reshards_values_and_gradients(several_gpus):
+def test_to_mesh_reshards_values_and_gradients(gpus):
     whole = torch.randn(7, 5)
-    x = regent.distribute(whole.clone().requires_grad_(), several_gpus, dp=S(0))
-    y = x.to_mesh(several_gpus.slice(dp=slice(1, None)).rename(dp="tp"), tp=S(1))
+    x = regent.distribute(whole.clone().requires_grad_(), gpus, dp=S(0))
+    y = x.to_mesh(gpus.slice(dp=slice(1, None)).rename(dp="tp"), tp=S(1))
     y.square().sum().backward()
 
     assert_close(regent.gather(y), whole)

@@ -21,7 +21,7 @@ def placed(plain, mesh):
         return model.to(mesh.device)
 
 
-def test_each_worker_has_a_gpu_of_its_own(gpus):
+def test_workers_spread_over_the_gpus(gpus):
     def identify(t):
         return str(torch.cuda.get_device_properties(t.device).uuid)
 
@@ -31,7 +31,8 @@ def test_each_worker_has_a_gpu_of_its_own(gpus):
         regent.call_on_shard_and_fetch(identify, x, shard={"dp": rank})
         for rank in range(gpus.size())
     ]
-    assert len({future.result() for future in futures}) == gpus.size()
+    used = {future.result() for future in futures}
+    assert len(used) == min(gpus.size(), torch.cuda.device_count())
 
 
 def test_moving_between_devices_acts_on_the_workers(gpus):

@@ -22,10 +22,9 @@ kernels = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def stages(gpus):
-    with regent.proc_mesh(pp=min(gpus.size(), 2), device="cuda") as mesh:
-        yield mesh
+    return gpus.slice(dp=slice(0, 2)).rename(dp="pp")
 
 
 @kernels

@@ -15,8 +15,11 @@ def visible_gpus() -> int:
         return int(torch.cuda.device_count())
     found = importlib.util.find_spec("torch")
     library = os.path.join(os.path.dirname((found and found.origin) or ""), "lib/libtorch_cuda.so")
-    if not os.path.exists(library):
-        return 0
+    return gpus_by_driver() if os.path.exists(library) else 0
+
+
+def gpus_by_driver() -> int:
+    """Counted without starting CUDA, which would fix the order of the devices."""
     count = ctypes.c_uint()
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")  # Unlike CUDA's own driver, it survives a fork.

@@ -9,12 +9,14 @@ import math
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from regent._actors import supervision
 from regent._base.future import stream
+from regent._base.gpus import SHARE_GPUS
 from regent._base.grid import as_integer
 from regent._base.limits import MAX_RANKS_PER_HOST
 from regent._control.keeper import stop_actors
@@ -43,6 +45,7 @@ def proc_mesh(
     device: str | torch.device | None = None,
     launcher: Launcher | str | Sequence[str] | None = None,
     env: Mapping[str, str] | None = None,
+    share_gpus: bool = False,
     **sizes: int,
 ) -> Mesh:
     """Start worker processes and return their mesh.
@@ -58,6 +61,8 @@ def proc_mesh(
             default is what ``regent run`` was told, or else ``"local"``. Ranks go to its hosts in
             equal row-major blocks: to all of them, unless the first dimension is ``hosts``.
         env: Environment variables that workers get before they import torch.
+        share_gpus: Let several workers use one GPU, to try a script out on fewer than it needs.
+            NCCL then takes each worker for a host, and connects them by sockets, which is slow.
 
     The mesh is a context manager; leaving it calls `Mesh.close`.
     """
@@ -72,6 +77,8 @@ def proc_mesh(
             atexit.register(_close_at_exit)
         return link
 
+    if share_gpus:
+        env[SHARE_GPUS] = "1"
     return _start(choice, connect, sizes, None if device is None else str(device), env)
 
 
@@ -107,13 +114,20 @@ def _arrange(sizes: dict[str, int], room: Capacity, is_local: bool) -> tuple[dic
     return sizes, per_host
 
 
-def _choose_device(device: str | None, ranks: int, gpus: int) -> str:
-    if device == "cuda" and gpus < ranks:
+def _choose_device(device: str | None, ranks: int, gpus: int, shares: bool) -> str:
+    has_enough = gpus >= (1 if shares else ranks)
+    if device == "cuda" and not has_enough:
         raise ValueError(
             f"each of a host's {ranks} workers needs a GPU of its own, and torch sees {gpus}. "
-            "Use a smaller mesh, or device='cpu'."
+            f"Use a smaller mesh, {'share_gpus=True, ' * bool(gpus)}or device='cpu'."
         )
-    return device or ("cuda" if gpus >= ranks else "cpu")
+    if device is None and gpus and not has_enough:
+        warnings.warn(
+            f"a host's {ranks} workers will compute on the CPU, because torch sees only {gpus} "
+            "GPUs there. Pass device='cpu' if that is meant, or else share_gpus=True.",
+            stacklevel=4,
+        )
+    return device or ("cuda" if has_enough else "cpu")
 
 
 def _checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
@@ -152,7 +166,8 @@ def _start(
     try:
         room = session.link.capacity()
         sizes, per_host = _arrange(sizes, room, is_local or choice is None)
-        fleet = session.reserve(sizes, _choose_device(device, per_host, room.gpus))
+        device = _choose_device(device, per_host, room.gpus, SHARE_GPUS in env)
+        fleet = session.reserve(sizes, device)
     finally:
         session.may_leave()
     crew, preload = Crew(session, fleet), "torch" in sys.modules

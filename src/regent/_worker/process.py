@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from regent._actors import buffers, meshes, stores, vitals
 from regent._actors.node import here
+from regent._base import gpus
 from regent._base.limits import HEARTBEAT_SECONDS
 from regent._base.roles import become_worker_process
 from regent._debugger import hook
@@ -100,12 +101,8 @@ def _take_on_environment(worker: int, launch: Launch) -> None:
     if not launch.preload:  # For whoever imports torch first.
         os.environ["OMP_NUM_THREADS"] = str(launch.threads)
     if launch.device == "cuda":
-        # Each worker sees its own GPU as cuda:0, and the others too, which NCCL needs.
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = listed.split(",") if listed else [str(index) for index in range(launch.per_host)]
-        gpus.insert(0, gpus.pop(launch.workers[worker] % launch.per_host))
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        seat = launch.workers[worker] % launch.per_host
+        os.environ.update(gpus.environment(seat, f"{launch.job}-{worker}", os.environ))
 
 
 def _keep_freed_memory() -> None:
