@@ -80,23 +80,25 @@ def predict_by_faking(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[int]
 ) -> Prediction | None:
     """`predict` for any operator, at the price of running it on FakeTensors."""
-    try:
-        with torch_private.fake_tensors(), torch_private.outside_dispatcher():
-            operands, result = _call(schema, args, kwargs, Spec.empty)
-    except Exception as error:
-        if torch_private.needs_real_data(error):
-            return None
-        failure = error
-    else:
-        specs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Spec)]
-        if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:
-            result = _widen_statistics(result, specs)
-        if schema.name in _STATE_ON_HOST:
-            with torch_private.fake_tensors():
+    # Results are read in the block too. While any thread runs a kernel on FakeTensors, all of
+    # them claim to be on the meta device.
+    with torch_private.fake_tensors():
+        try:
+            with torch_private.outside_dispatcher():
+                operands, result = _call(schema, args, kwargs, Spec.empty)
+        except Exception as error:
+            if torch_private.needs_real_data(error):
+                return None
+            failure = error
+        else:
+            specs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Spec)]
+            if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:
+                result = _widen_statistics(result, specs)
+            if schema.name in _STATE_ON_HOST:
                 result = (*result[:2], *(t.to(CPU) for t in result[2:4]), *result[4:])
-        prediction = _summarise(result, operands, specs, written)
-        # Some shape functions return the wrong tensor for ``out=``, and cannot be trusted.
-        return None if prediction.outputs and schema.returns_operands else prediction
+            prediction = _summarise(result, operands, specs, written)
+            # Some shape functions return the wrong tensor for ``out=``, and cannot be trusted.
+            return None if prediction.outputs and schema.returns_operands else prediction
     _raise_as_eager(schema, args, kwargs, failure)
     return None
 
@@ -146,8 +148,7 @@ def _call(
 
 def _widen_statistics(result: Sequence[Any], specs: Sequence[Spec]) -> tuple[Any, ...]:
     widest = max(specs, key=lambda spec: spec.itemsize).dtype
-    with torch_private.fake_tensors():
-        return result[0], *(None if t is None else t.to(widest) for t in result[1:])
+    return result[0], *(None if t is None else t.to(widest) for t in result[1:])
 
 
 def _summarise(
@@ -183,7 +184,9 @@ def _raise_as_eager(
     def zeros(spec: Spec) -> torch.Tensor:
         return spec.view_of(torch.zeros(spec.nbytes, dtype=torch.uint8).untyped_storage())
 
-    with torch_private.suspend_modes(), torch.random.fork_rng([]), warnings.catch_warnings():
+    # Restoring the generator takes back other threads' draws too, so only a draw calls for it.
+    keep_generator = torch.random.fork_rng([], enabled=schema.random)
+    with torch_private.suspend_modes(), keep_generator, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _call(schema, args, kwargs, zeros)
 
