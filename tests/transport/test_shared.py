@@ -18,6 +18,11 @@ from tests.launch.support import PATIENCE, Gate, error_of, everywhere, hold_rank
 FOLDS = {"sum": torch.add, "max": torch.maximum, "product": torch.mul}
 
 
+def fold(reduction, data):
+    terms = data.float() if data.dtype == torch.bfloat16 else data
+    return functools.reduce(FOLDS[reduction], terms).to(data.dtype)
+
+
 def on_ranks(size, work):
     store = dist.HashStore()
     with ThreadPoolExecutor(size) as pool:
@@ -34,7 +39,7 @@ def test_random_sequences_give_the_bits_of_a_fold_in_rank_order(size):
 
     def work(group, rank):
         for data, reduction, root in cases:
-            own, folded = data[rank], functools.reduce(FOLDS[reduction], data)
+            own, folded = data[rank], fold(reduction, data)
             assert torch.equal(collectives.all_reduce(group, own, reduction), folded)
             assert torch.equal(collectives.all_reduce_(group, own.clone(), reduction), folded)
             assert torch.equal(collectives.reduce_scatter(group, own, reduction), folded[rank])
@@ -43,7 +48,7 @@ def test_random_sequences_give_the_bits_of_a_fold_in_rank_order(size):
             collectives.start_broadcast(group, copy := own.clone(), root)
             assert torch.equal(copy, data[root])
             collectives.start_sum(group, copy := own.clone(), root)
-            assert rank != root or torch.equal(copy, functools.reduce(torch.add, data))
+            assert rank != root or torch.equal(copy, fold("sum", data))
             for sender, receiver in ((a, b) for a in range(size) for b in range(size) if a != b):
                 if rank == sender:
                     collectives.send(group, own[receiver], receiver)

@@ -7,7 +7,6 @@ Every function takes contiguous tensors.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,10 @@ import torch
 import torch.distributed as dist
 
 from regent._base import torch_private
+from regent._transport.folds import Fold, fold_into, needs_widening
 from regent._transport.shared import SharedGroup
 
-_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
+_FOLDS: dict[str, Fold] = {
     "sum": torch.add,
     "product": torch.mul,
     "min": torch.minimum,
@@ -44,7 +44,9 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _fold(stacked: torch.Tensor, reduction: str) -> torch.Tensor:
-    return functools.reduce(_FOLDS[reduction], stacked.unbind(0))
+    if len(stacked) == 1:
+        return stacked[0]
+    return fold_into(stacked.unbind(0), _FOLDS[reduction], torch.empty_like(stacked[0]))
 
 
 def start(
@@ -64,7 +66,9 @@ def start(
     is_short = not rows.is_cuda and 0 < rows.nbytes * backend.size() <= _ONE_ROUND_BYTES
     native = reduces and reduction == "sum" and rows.dtype in _SUMMABLE and not is_short
     if native and kind == "all_reduce":
-        received, work = rows, backend.allreduce([_numbers(rows)])
+        widens = not rows.is_cuda and needs_widening(rows.dtype, backend.size())
+        received = rows.float() if widens else rows
+        work = backend.allreduce([_numbers(received)])
     elif native and rows.is_cuda:  # Gloo's own is an all-reduce, at twice the traffic.
         received = rows.new_empty((1, *rows.shape[1:]))
         work = torch_private.reduce_scatter_flat(backend, _numbers(received), _numbers(rows))
@@ -78,7 +82,7 @@ def start(
 
     def finish() -> torch.Tensor:
         work.wait()
-        return _fold(received, reduction)[None] if reduces else received
+        return _fold(received, reduction)[None].to(rows.dtype) if reduces else received
 
     return finish
 

@@ -14,16 +14,15 @@ import json
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from regent._base.machine import this_host
 from regent._transport import semaphores
+from regent._transport.folds import Fold, fold_into
 from regent._transport.semaphores import STRIDE, post, take
-
-Fold: TypeAlias = Callable[..., torch.Tensor]
 
 #: A slot stays in the cache between its writer and its readers.
 _LARGEST_SLOT, _SMALLEST_SLOT, _ALL_SLOTS = 512 << 10, 64 << 10, 4 << 20
@@ -109,30 +108,22 @@ class SharedGroup:
             return iter([tensors])
         return zip(*(tensor.split(step, -1) for tensor in tensors), strict=True)
 
-    @staticmethod
-    def _fold(terms: Sequence[torch.Tensor], fold: Fold, out: torch.Tensor) -> None:
-        if len(terms) == 1:
-            out.copy_(terms[0])
-            return
-        fold(terms[0], terms[1], out=out)
-        for term in terms[2:]:
-            fold(out, term, out=out)
-
     # Tensors are contiguous. Those of several ranks' pieces are [ranks, elements], others flat.
 
     def all_reduce(self, tensor: torch.Tensor, fold: Fold, out: torch.Tensor) -> None:
         """These two may have any one shape, and may be one tensor."""
         size, nbytes = self._size, tensor.nbytes
         if nbytes <= self._layout.slot and (size == 2 or nbytes * size <= _ONE_ROUND_BYTES):
-            return self._fold(self._share(tensor), fold, out)
+            fold_into(self._share(tensor), fold, out)
+            return
         for piece, target in self._cut(tensor.view(-1), out.view(-1)):
             terms = self._share(piece)
             if size == 2:
-                self._fold(terms, fold, target)
+                fold_into(terms, fold, target)
                 continue
             parts = [term.tensor_split(size)[self._rank] for term in terms]
             results = self._slots(piece.dtype, piece.shape)
-            self._fold(parts, fold, results[self._rank].tensor_split(size)[self._rank])
+            fold_into(parts, fold, results[self._rank].tensor_split(size)[self._rank])
             self._meet()
             for rank, part in enumerate(target.tensor_split(size)):
                 part.copy_(results[rank].tensor_split(size)[rank])
@@ -149,7 +140,7 @@ class SharedGroup:
 
     def reduce_scatter(self, rows: torch.Tensor, fold: Fold, out: torch.Tensor) -> None:
         for piece, target in self._cut(rows, out, rows=self._size):
-            self._fold([theirs[self._rank] for theirs in self._share(piece)], fold, target)
+            fold_into([theirs[self._rank] for theirs in self._share(piece)], fold, target)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         for (piece,) in self._cut(tensor):
@@ -164,7 +155,7 @@ class SharedGroup:
         for (piece,) in self._cut(tensor):
             terms = self._share(piece)
             if root == self._rank:
-                self._fold(terms, fold, piece)
+                fold_into(terms, fold, piece)
 
     def _label(self, sender: int, receiver: int, count: int) -> int:
         """The byte, beside a pair's semaphore, that says which slot has its transfer."""
