@@ -54,7 +54,10 @@ def test_autocast_with_clipping_follows_one_gpu(gpus):
     plain, tokens = language_model(), torch.randint(11, (8, 8))
     model = regent.parallelize(copy.deepcopy(plain), gpus, fully_shard="dp")
     norms = []
-    for each, x in ((model, regent.distribute(tokens, gpus, dp=S(0))), (plain.cuda(), tokens.cuda())):
+    for each, x in (
+        (model, regent.distribute(tokens, gpus, dp=S(0))),
+        (plain.cuda(), tokens.cuda()),
+    ):
         with torch.autocast("cuda", torch.bfloat16):
             loss = loss_of(each, x)
         loss.backward()
