@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from regent._base import torch_private
@@ -73,8 +74,17 @@ class Groups:
 
     def enter_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
+            self._drain()
             self.epoch = epoch
             self.close()
+
+    def _drain(self) -> None:
+        """Dropping or aborting an NCCL communicator cuts short the collectives that it has queued.
+
+        Each of those ends by itself: its peers join it, or send the signal that aborts it.
+        """
+        if any(device_type == "cuda" for _, device_type in self._backends):
+            torch.cuda.synchronize()
 
     def close(self) -> None:
         for key in self._backends:
@@ -161,6 +171,7 @@ class Groups:
 
     def abandon(self, groups: Sequence[Members], epoch: int | None = None) -> None:
         """Release the peers of a collective that this rank cannot join."""
+        self._drain()
         for members in groups:
             token = GroupBroken(members, self.epoch if epoch is None else epoch, self.stream)
             self.signal(token)
