@@ -6,6 +6,7 @@ per rank. All that can be wrong with a call shows in its key, so a hit needs no 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ from regent._tensor.sharded import explain
 from regent._tensor.sharded.detours import Detour, write_in_turn
 from regent._tensor.sharded.mirrors import addressable, any_mirrored
 from regent._tensor.sharded.redistribution import finished
+from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind, settle
 
 grad_enabled = torch.is_grad_enabled
@@ -114,9 +116,12 @@ def run(
             for tensor in tensors:
                 settle(tensor)
             return run(schema, args, kwargs, place, extra, shift)
-        plan = plan_call(schema, args, kwargs or {}, place)
+        plan = plan_call(schema, args, kwargs or {}, place, type(extra) is OnShards)
         remember(place, frozen, plan)
     if not isinstance(plan, Plan):
+        if isinstance(plan, Gather | CastShards):
+            on_shards = functools.partial(run, schema, args, kwargs, place, OnShards(extra), shift)
+            return plan.run(args, kwargs or {}, tensors, on_shards)
         return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
     if plan.simple and not open_captures:
         ids, cells = [], []

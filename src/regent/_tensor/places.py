@@ -75,6 +75,8 @@ class State:
     #: Why it must not be written, if so.
     read_only: str | None = None
     access: Access | None = None
+    #: The mesh axes that split it for storage only: see `sharded.storage_axes`.
+    storage_axes: tuple[int, ...] = ()
     dropped_at: Site = None
 
     def but(self, **changes: Any) -> State:
@@ -85,6 +87,7 @@ class State:
             "pending": self.pending,
             "read_only": self.read_only,
             "access": self.access,
+            "storage_axes": self.storage_axes,
         }
         return self.place.state(**(fields | changes))
 
@@ -172,8 +175,9 @@ class Place:
         pending: bool = False,
         read_only: str | None = None,
         access: Access | None = None,
+        storage_axes: tuple[int, ...] = (),
     ) -> State:
-        key = (view, kinds, known, pending, read_only, access)
+        key = (view, kinds, known, pending, read_only, access, storage_axes)
         return self._states.get(key) or self._states.setdefault(key, State(self, *key))
 
     def joined(self, states: Sequence[State], varying: Sequence[int] = ()) -> State:

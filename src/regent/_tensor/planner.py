@@ -25,6 +25,7 @@ from regent._tensor.places import Place, State
 from regent._tensor.plans import Plan
 from regent._tensor.sharded.detours import Detour
 from regent._tensor.sharded.planner import GlobalCall
+from regent._tensor.sharded.storage_axes import CastShards, Gather, plan_marked
 from regent._tensor.tensor import RemoteTensor
 from regent._tensor.verdicts import Outcome, type_per_rank
 from regent._transport import payload
@@ -53,8 +54,9 @@ class Answer(NamedTuple):
 
 
 def plan_call(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place
-) -> Plan | Observe | Resize | Answer | Detour:
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, on_shards: bool
+) -> Plan | Observe | Resize | Answer | Detour | Gather | CastShards:
+    """With `on_shards`, axes that are for storage only count like any others."""
     named = list(schema.operands(args, kwargs))
     written_names = schema.written(args, kwargs)
     written = tuple(index for index, (name, _) in enumerate(named) if name in written_names)
@@ -73,6 +75,8 @@ def plan_call(
     state, share = outcome.states[0], None
     if state is place.spread and handles:
         call = GlobalCall(schema, schema.named(*dataless), written, prediction, place)
+        if not on_shards and (marked := plan_marked(schema, call, handles, written, prediction)):
+            return marked
         choice = call.plan(random=seeding is not None)
         if isinstance(choice, Detour):
             return choice
@@ -145,7 +149,7 @@ def _outcome(
         states = []  # Only the dtype is inherited.
     is_random = schema.draws(args, kwargs)
     if place.joined(states) is place.spread:
-        retypes = {at: place.spread for at in written if states[at] is not place.spread}
+        retypes = {at: place.spread for at in written if states[at].view is not View.GLOBAL}
         return Seeding(place.grid, (), {}) if is_random else None, Outcome([place.spread], retypes)
     seeding, varying = draws.seeding(place, states) if is_random else (None, ())
     if states:

@@ -282,8 +282,28 @@ def outdate(cell: Cell) -> None:
     """Leave all that follow `cell` pending."""
     for follower in list(cell.followers or ()):
         if follower.handles:
-            defer(follower, _refresh)
-            outdate(follower)
+            expire(follower)
+
+
+def expire(cell: Cell) -> None:
+    """Have a storage that follows another refreshed before its next use."""
+    defer(cell, _refresh)
+    outdate(cell)
+
+
+class WriteWatch:
+    """Tells whether any of some storages has been written since."""
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self._follower = Cell(cells[0].state.place.spread, 0)  # It holds no data.
+        self._follower.handles = 1
+        for cell in cells:
+            cell.followers = cell.followers or weakref.WeakSet()
+            cell.followers.add(self._follower)
+
+    @property
+    def saw_write(self) -> bool:
+        return self._follower.state.pending
 
 
 def after_write(tensor: RemoteTensor) -> None:

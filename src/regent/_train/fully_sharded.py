@@ -1,8 +1,8 @@
-"""Full sharding: parameters are stored split, and are whole only while a block uses them.
+"""FSDP's schedule: which parameters to gather together, which ahead of time, and when to evict.
 
-Each block keeps a gathered twin of its parameters whose storage is emptied between uses. An
-emptied tensor is pending, so whatever backward saved of it brings the block back on first
-use. Gathering a block also starts the gather of the one that is due next.
+The module keeps its real parameters. They are marked as split for storage only, and the planner
+asks a block for the gathered copy of each one that an operator reads. All else here is a
+prediction from the last step, and a wrong one costs time, never a value.
 """
 
 from __future__ import annotations
@@ -11,244 +11,214 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+import torch
 from torch import nn
 
 from regent._base import torch_private
-from regent._base.source import call_site
+from regent._base.torch_private import in_backward
 from regent._control import captures
-from regent._protocol.ledger import Effects
-from regent._protocol.messages import Resize
-from regent._rules.sharding import layout
-from regent._rules.sharding.layout import Sharding
-from regent._spmd.settings import Trusted
-from regent._tensor.sharded.buckets import Bucket, kind_of
-from regent._tensor.sharded.redistribution import (
-    allocate,
-    copy_spec,
-    moved,
-    moves_between,
-    place_of,
-    sharding_of,
-)
-from regent._tensor.tensor import Cell, Link, RemoteTensor, defer, outdate, wrap
+from regent._tensor.sharded.gather_cache import GatherCache
+from regent._tensor.sharded.storage_axes import Gather, is_split, mark
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, WriteWatch, settle, wrap
 from regent._train.surrounding import surround
 
-_REASON = "fully sharded parameters"
-
-
-def _gathered(parameter: RemoteTensor, axes: Sequence[int]) -> Sharding:
-    sharding = sharding_of(parameter)
-    others = set(range(len(sharding.mesh))) - set(axes)
-    return sharding._replace(
-        cuts=tuple(layout.keep(c, others, sharding.mesh) for c in sharding.cuts)
-    )
-
-
-def _is_split(parameter: Any, axes: Sequence[int]) -> bool:
-    is_remote = isinstance(parameter, RemoteTensor)
-    return is_remote and sharding_of(parameter) != _gathered(parameter, axes)
+#: Where a module holds a parameter.
+Slot: TypeAlias = tuple[nn.Module, str]
 
 
 class _Block:
-    """One module, and the parameters that are gathered for the length of its forward."""
+    """The parameters that are gathered together, around one module's forward and backward."""
 
-    def __init__(
-        self, holders: list[tuple[nn.Module, str]], axes: Sequence[int], order: _Order
-    ) -> None:
-        self._holders, self._axes, self._order = holders, axes, order
-        self._parameters: list[Any] = []
-        self._twins: list[RemoteTensor] = []
-        self._buckets: list[Bucket] = []
-        self._snapshot: _Snapshot | None = None
-        self._running = False
-        self._resident = False
+    def __init__(self, slots: list[Slot], schedule: _Schedule) -> None:
+        self._slots, self._schedule = slots, schedule
+        self.cache = GatherCache(self._note_use)
+        #: What the slots last held: by storage, the slot's position and its tensor.
+        self._held: dict[Cell, tuple[int, weakref.ref[Handle]]] = {}
+        #: For each cast of one of those: its source's storage, and whether the two still agree.
+        self._casts: weakref.WeakKeyDictionary[Cell, tuple[Cell, WriteWatch]] = (
+            weakref.WeakKeyDictionary()
+        )
+        #: In forward and in backward: the dtype in which each slot was last read.
+        self.reads: tuple[dict[int, torch.dtype], dict[int, torch.dtype]] = ({}, {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Block:
-        twin = memo[id(self)] = _Block([], self._axes, self._order)
-        twin._order = copy.deepcopy(self._order, memo)
-        twin._holders = copy.deepcopy(self._holders, memo)
+        twin = memo[id(self)] = _Block([], self._schedule)
+        twin._schedule = copy.deepcopy(self._schedule, memo)
+        twin._slots = copy.deepcopy(self._slots, memo)
         return twin
 
-    def _held(self) -> list[Any]:
-        return [torch_private.parameters_of(module).get(name) for module, name in self._holders]
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return self._schedule.running(self)
 
-    def _split(self) -> list[Any]:
-        """Read anew each time, because the module may replace or convert its parameters."""
-        return list({id(p): p for p in self._held() if _is_split(p, self._axes)}.values())
+    def adopt(self) -> None:
+        """Read the slots anew, since the module may have been given other tensors."""
+        axes, self._held = self._schedule.axes, {}
+        for at, (module, name) in enumerate(self._slots):
+            tensor = torch_private.parameters_of(module).get(name)
+            tensor = None if tensor is None else torch_private.unwrapped(tensor)
+            if isinstance(tensor, RemoteTensor) and _can_be_stored(tensor._handle, axes):
+                mark(tensor._handle.cell, axes, self)
+                self._held.setdefault(tensor._handle.cell, (at, weakref.ref(tensor._handle)))
+                settle(tensor)  # A recording has to see the parameter, and not only its data.
 
-    def _track(self) -> None:
-        self._parameters = self._split()
-        specs = [copy_spec(p._handle.spec, _gathered(p, self._axes)) for p in self._parameters]
-        if specs != [twin._handle.spec for twin in self._twins]:
-            for twin in self._twins:
-                defer(twin._handle.cell, _gone)
-            with captures.uncaptured():
-                self._twins = list(map(allocate, map(place_of, self._parameters), specs))
-            for twin in self._twins:
-                Link(twin._handle.cell, read_only="is a gathered copy of a fully sharded parameter")
+    def prefetch(self) -> None:
+        forward, backward = self.reads
+        if not in_backward():
+            self.adopt()
+        requests = []
+        for at, reference in self._held.values():
+            handle = reference()
+            if handle is None or handle.cell.state.dropped_at or handle.cell.state.access:
+                continue
+            if not (in_backward() and backward):
+                requests.append((wrap(handle), forward.get(at) or _likely_dtype(handle)))
+            elif at in backward:
+                requests.append((wrap(handle), backward[at]))
+        self.cache.start(requests)
 
-    def fetch(self) -> None:
-        """Start gathering, unless that has been done."""
-        if self._resident:
-            return
-        self._track()
-        self._resident, self._snapshot = True, _Snapshot(self._parameters)
-        buckets: dict[Any, Bucket] = {}
-        for parameter, twin in zip(self._parameters, self._twins, strict=True):
-            spec = twin._handle.spec
-            *earlier, last = moves_between(
-                place_of(twin), spec, sharding_of(parameter), sharding_of(twin)
-            )
-            source = moved(parameter, last.before, _REASON) if earlier else parameter
-            bucket = buckets.setdefault(kind_of(last, spec), Bucket(place_of(twin), _REASON))
-            bucket.add(source, last, twin)
-        self._buckets = list(buckets.values())
-        for bucket in self._buckets:
-            bucket.start()
-        self._defer()
+    def gathered(self, tensor: RemoteTensor, plan: Gather) -> RemoteTensor | None:
+        schedule = self._schedule
+        if not ((schedule.active or in_backward()) and tensor._handle.covers_storage):
+            return None
+        # A view may be written, and that has to reach the cast that it is a view of.
+        source = tensor if plan.schema.is_view else self._source_of(tensor)
+        if not (schedule.active or plan.is_needed or self.cache.holds(source, tensor.dtype)):
+            return None
+        self._note_use(source, tensor.dtype)
+        return self.cache.copy_of(source, tensor)
 
-    def _defer(self) -> None:
-        use = weakref.WeakMethod(self._use)
-        for twin in self._twins:
-            defer(twin._handle.cell, lambda tensor: (use() or _gone)(tensor))
+    def _note_use(self, tensor: RemoteTensor, dtype: torch.dtype | None = None) -> None:
+        if self._schedule.active or in_backward():
+            self._schedule.reach(self)
+            if held := self._held.get(tensor._handle.cell):
+                self.reads[in_backward()][held[0]] = dtype or tensor.dtype
 
-    def _use(self, tensor: object) -> None:
-        """Something other than forward needs a twin, which is usually backward."""
-        self.fetch()
-        if torch_private.in_backward():
-            self._order.reached(self)
-        self._finish()
+    def note_cast(self, cast: RemoteTensor, source: RemoteTensor) -> None:
+        if source._handle.covers_storage:
+            cells = cast._handle.cell, source._handle.cell
+            self._casts[cells[0]] = cells[1], WriteWatch(cells)
 
-    def _finish(self) -> None:
-        for bucket in self._buckets:
-            bucket.finish()
-        self._buckets = []
-
-    def evict(self) -> None:
-        if not self._resident or self._running:
-            return
-        self._finish()
-        self._resident, self._snapshot = False, None
-        for twin in self._twins:
-            handle = twin._handle
-            place_of(twin).route.send(Resize(handle.id, 0), Effects("evict"), (), call_site())
-            outdate(handle.cell)
-        self._defer()
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        """The module holds the gathered twins for the length of the ``with`` block."""
-        if self._running:
-            yield
-            return
-        order, originals = self._order, self._held()
-        captures.with_reset(order.evict_all)  # A recording gathers all that it uses.
-        if self._snapshot is not None and not self._snapshot.matches(self._split()):
-            self.evict()
-        self.fetch()
-        order.began(self)
-        self._finish()
-        wholes = _Gather.apply(self, *self._parameters)
-        by_id = dict(zip(map(id, self._parameters), wholes, strict=True))
-        stand_ins = [by_id.get(id(original), original) for original in originals]
-        self._running, order.running = True, order.running + 1
-        try:
-            self._replace(originals, stand_ins)
-            yield
-        finally:
-            self._running, order.running = False, order.running - 1
-            self._replace(stand_ins, originals)
-            if not torch_private.in_backward():  # After recomputation, its own backward is next.
-                self.evict() if order.running else order.evict_all()
-
-    def _replace(self, before: Sequence[Any], after: Sequence[Any]) -> None:
-        for (module, name), old, new in zip(self._holders, before, after, strict=True):
-            if old is not new and torch_private.parameters_of(module).get(name) is old:
-                torch_private.parameters_of(module)[name] = new
+    def _source_of(self, tensor: RemoteTensor) -> RemoteTensor:
+        """The parameter that `tensor` is a cast of, which may be prefetched, or else itself."""
+        cell = tensor._handle.cell
+        if cell in self._casts and cell not in self._held:
+            source, watch = self._casts[cell]
+            if source in self._held and not watch.saw_write and (kept := self._held[source][1]()):
+                return wrap(kept)
+        return tensor
 
 
-class _Snapshot:
-    """Tells whether parameters are still what they were when their gather began."""
-
-    def __init__(self, parameters: Sequence[RemoteTensor]) -> None:
-        self._handles = [parameter._handle for parameter in parameters]
-        # A storage that holds nothing, and that a write to any parameter leaves pending.
-        self._witness = Cell(place_of(parameters[0]).spread, 0) if parameters else None
-        if self._witness is not None:
-            self._witness.handles = 1
-            for handle in self._handles:
-                handle.cell.followers = handle.cell.followers or weakref.WeakSet()
-                handle.cell.followers.add(self._witness)
-
-    def matches(self, parameters: Sequence[RemoteTensor]) -> bool:
-        written = self._witness is not None and self._witness.state.pending
-        return not written and self._handles == [parameter._handle for parameter in parameters]
+def _can_be_stored(handle: Handle, axes: Sequence[int]) -> bool:
+    spec, cell = handle.spec, handle.cell
+    is_own = handle.covers_storage and cell.link is None and cell.state.dropped_at is None
+    return is_own and is_split(spec, axes) and not (spec.conj or spec.neg)
 
 
-def _gone(tensor: object) -> None:
-    raise RuntimeError(
-        "this is a view of a fully sharded parameter that has since been converted or deleted"
-    )
+def _likely_dtype(handle: Handle) -> torch.dtype:
+    """Before a parameter's first use. Autocast casts matrices, and leaves norms' scales alone."""
+    spec, device = handle.spec, handle.spec.device.type
+    is_cast = torch.is_autocast_enabled(device) and spec.dtype == torch.float32
+    return torch.get_autocast_dtype(device) if is_cast and len(spec.shape) > 1 else spec.dtype
 
 
-class _Gather(Trusted):
-    """Gradients pass through as they are. The leaves' own hooks reduce and scatter them."""
+class _Schedule:
+    """Keeps gathered the root, the running blocks, the latest one and the one that is due next."""
 
-    @staticmethod
-    def forward(ctx: Any, block: _Block, *parameters: RemoteTensor) -> Any:
-        ctx.block, ctx.capture = block, captures.current()
-        ctx.save_for_backward(*parameters)
-        ctx.set_materialize_grads(False)
-        wholes = [wrap(twin._handle) for twin in block._twins]
-        pairs = zip(wholes, parameters, strict=True)
-        ctx.mark_non_differentiable(*(whole for whole, p in pairs if not p.requires_grad))
-        return tuple(wholes)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        _ = ctx.saved_tensors  # Raises if a parameter was written since forward.
-        ctx.block.evict()
-        return None, *grads
-
-
-class _Order:
-    """The order in which blocks last ran, which predicts the next."""
-
-    def __init__(self) -> None:
-        self.running = 0
-        self._neighbours: dict[tuple[_Block, int], _Block] = {}
-        self._latest: _Block | None = None
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
         #: The root is first.
         self.blocks: list[_Block] = []
+        #: The blocks whose forward is running, outermost first.
+        self.active: list[_Block] = []
+        #: In forward and in backward: the block that last came after each.
+        self._successors: tuple[dict[_Block, _Block | None], ...] = ({}, {})
+        self._resident: set[_Block] = set()
+        self._latest: _Block | None = None
+        self._is_in_backward = False
+        self._recorded_with: Any = None
 
-    def began(self, block: _Block) -> None:
-        if torch_private.in_backward():
-            return self.reached(block)
-        if self._latest is not None and self.running:
-            if self._neighbours.get((self._latest, 1)) is not block and (
-                capture := captures.current()
-            ):
-                capture.is_provisional = True  # The next run will gather this block earlier.
-            self._neighbours[self._latest, 1], self._neighbours[block, -1] = block, self._latest
-        self._latest = block
-        self.prefetch(block, 1)
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Schedule:
+        twin = memo[id(self)] = _Schedule(self.axes)
+        twin.blocks = copy.deepcopy(self.blocks, memo)
+        return twin
 
-    def reached(self, block: _Block) -> None:
-        """Backward has come to `block`, so it is done with the next, even if that is frozen."""
-        if (later := self._neighbours.get((block, 1))) is not None and block is not self.blocks[0]:
-            later.evict()
-        self.prefetch(block, -1)
-        torch_private.after_backward(self.evict_all)
+    @contextlib.contextmanager
+    def running(self, block: _Block) -> Iterator[None]:
+        if (capture := captures.current()) and self._reset not in capture.resets:
+            self._recorded_with = self._predictions()
+            captures.with_reset(self._reset)  # A recording gathers all that it uses.
+        if in_backward():  # A recomputation.
+            block.adopt()
+        elif self._is_in_backward and not self.active:  # That pass raised.
+            self._end_pass()
+        if block not in self.active:
+            self._advance(block)
+        self.active.append(block)
+        try:
+            yield
+        finally:
+            self.active.remove(block)
+            if in_backward():
+                pass  # After a recomputation, the block's own backward is next.
+            elif not self.active:
+                self._end_pass()
+            elif block not in self.active and self._successor(block) is not block:
+                self._evict(block)
 
-    def prefetch(self, block: _Block, direction: int) -> None:
-        if (neighbour := self._neighbours.get((block, direction))) is not None:
-            neighbour.fetch()
+    def reach(self, block: _Block) -> None:
+        """An operator reads one of the parameters of `block`."""
+        is_held = block in self._resident and block in (self._latest, self.blocks[0])
+        if not (is_held or block in self.active):
+            self._advance(block)
 
-    def evict_all(self) -> None:
+    def _advance(self, block: _Block) -> None:
+        root, is_backward = self.blocks[0], in_backward()
+        if is_backward and not self._is_in_backward:
+            self._is_in_backward = True
+            torch_private.after_backward(self._end_pass)
+        if self._latest is not None:
+            self._successors[is_backward][self._latest] = block
+        self._latest, successor = block, self._successor(block)
+        finished = self._resident.difference(self.active, (root, block, successor))
+        for other in filter(finished.__contains__, self.blocks):  # In an order that repeats.
+            self._evict(other)
+        for due in block, successor:
+            if due is not None and due not in self._resident:
+                self._resident.add(due)
+                due.prefetch()
+
+    def _evict(self, block: _Block) -> None:
+        self._resident.discard(block)
+        block.cache.evict()
+
+    def _successor(self, block: _Block) -> _Block | None:
+        forward, backward = self._successors
+        if not in_backward():
+            return forward.get(block)
+        if block in backward:
+            return backward[block]
+        earlier = (other for other in self.blocks[1:] if forward.get(other) is block)
+        return next(earlier, None)
+
+    def _end_pass(self) -> None:
+        if self._latest is not None and self._is_in_backward:
+            self._successors[True][self._latest] = None  # Earlier blocks needed no parameter.
+        self._latest, self._is_in_backward = None, False
         for block in self.blocks:
-            block.evict()
+            self._evict(block)
+
+    def _predictions(self) -> Any:
+        reads = [table.copy() for block in self.blocks for table in block.reads]
+        return [table.copy() for table in self._successors], reads
+
+    def _reset(self) -> None:
+        self._end_pass()
+        for block in self.blocks:
+            block.cache.clear()
+        if capture := captures.current():  # If it has learned, the next run will gather otherwise.
+            capture.is_provisional |= self._predictions() != self._recorded_with
 
 
 def _block_names(root: nn.Module) -> list[str]:
@@ -267,25 +237,19 @@ def _block_names(root: nn.Module) -> list[str]:
 
 
 def gather_on_use(root: nn.Module, axes: Sequence[int]) -> None:
-    """Hook `root`, whose parameters are split over `axes`, to gather them a block at a time.
-
-    A parameter that is used outside its block is still right, as any global tensor is.
-    """
-    names, order = _block_names(root), _Order()
-    holders: dict[int, list[tuple[str, nn.Module, str]]] = {}
+    """Have the parameters of `root`, which are split over `axes`, gathered a block at a time."""
+    names, schedule = _block_names(root), _Schedule(tuple(axes))
+    holders: dict[int, list[tuple[str, Slot]]] = {}
     for path, module in root.named_modules(remove_duplicate=False):
         block = max((n for n in names if not n or f"{path}.".startswith(f"{n}.")), key=len)
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if _is_split(parameter, axes):
-                holders.setdefault(id(parameter), []).append((block, module, name))
-    owned: dict[str, list[tuple[nn.Module, str]]] = {}
+            holders.setdefault(id(parameter), []).append((block, (module, name)))
+    owned: dict[str, dict[Slot, None]] = {"": {}}
     for uses in holders.values():
-        is_shared = len({block for block, _, _ in uses}) > 1
-        owner = "" if is_shared else uses[0][0]
-        owned.setdefault(owner, []).extend(
-            dict.fromkeys((module, name) for _, module, name in uses)
-        )
-    for path in names:
-        if path in owned or not path:
-            order.blocks.append(_Block(owned.get(path, []), axes, order))
-            surround(root.get_submodule(path), "forward", order.blocks[-1])
+        is_shared = len({block for block, _ in uses}) > 1
+        slots = owned.setdefault("" if is_shared else uses[0][0], {})
+        slots.update(dict.fromkeys(slot for _, slot in uses))
+    for path in filter(owned.__contains__, names):
+        schedule.blocks.append(_Block(list(owned[path]), schedule))
+        schedule.blocks[-1].adopt()
+        surround(root.get_submodule(path), "forward", schedule.blocks[-1])

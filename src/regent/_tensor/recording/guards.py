@@ -62,8 +62,7 @@ class Storage(NamedTuple):
 class _Captured(NamedTuple):
     handle: weakref.ref[Handle]
     moves: int
-    #: None for memory that the recording itself fills before each use.
-    storage: Storage | None
+    storage: Storage
 
 
 def _module_state(module: nn.Module) -> tuple[Any, ...]:
@@ -90,8 +89,7 @@ class Surroundings:
                     f"{recorder.name} drops a tensor from outside, or changes its shape or its "
                     "storage in place, and a replay would not. Do that outside the function."
                 )
-            is_scratch = cell.link is not None and not hasattr(cell.link, "base")
-            storage = None if is_scratch else Storage.of(cell, recorder, cell in written)
+            storage = Storage.of(cell, recorder, cell in written)
             self._captured.append(_Captured(weakref.ref(handle), handle.moves, storage))
             self.cells.append(cell)
             if cell in written and not tensor.is_inference():
@@ -111,7 +109,7 @@ class Surroundings:
         handles = []
         for reference, moves, storage in self._captured:
             handle = reference()
-            if handle is None or handle.moves != moves or (storage and not storage.admits(handle)):
+            if handle is None or handle.moves != moves or not storage.admits(handle):
                 return None
             handles.append(handle)
         for tensor, version in self._plain:
@@ -127,7 +125,7 @@ class Surroundings:
 
     def apply(self, handles: Sequence[Handle]) -> None:
         for (_, _, storage), handle in zip(self._captured, handles, strict=True):
-            if storage and (storage.is_written or storage.before is not storage.after):
+            if storage.is_written or storage.before is not storage.after:
                 storage.apply(handle)
         if self.counters:
             torch.autograd.graph.increment_version(self.counters)

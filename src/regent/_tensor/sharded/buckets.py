@@ -115,7 +115,8 @@ class Bucket:
             remember(place, key, finish_plan(place, self._reason, len(self._targets)))
         place.plans[key].issue(operands, notify=False)
         for target in self._targets:
-            ready(target._handle.cell)
+            if target._handle.cell.prepare == self.finish:  # Or its source has been written since.
+                ready(target._handle.cell)
         totals, self._ticket, self._targets, self._totals = self._totals, None, [], []
         for total, target in totals:
             ready(total._handle.cell)

@@ -78,6 +78,14 @@ class GlobalCall:
             return Expand(self._schema, answer.function, self._prediction)
         return None if is_whole else self._without_rule()
 
+    def is_product(self) -> bool:
+        """Whether its rule counts arithmetic, as those of matrix products and convolutions do."""
+        function = rule.find(self._schema) if self._prediction else None
+        if function is None or takes_lists(self._schema):
+            return False
+        answer = function(self._call(self._named, self._slots))
+        return isinstance(answer, Factors) and answer.work > 0
+
     def _call(self, named: Mapping[str, Any], slots: Sequence[Any]) -> Call:
         return Call(self._schema, named, [self._spec_at(slot) for slot in slots])
 
@@ -174,7 +182,9 @@ class GlobalCall:
 
     def _convert(self, needs: Sequence[Sharding]) -> Convert:
         current = [sharding_in(self._place, spec) for spec in self._specs]
-        targets = {at: need for at, need in enumerate(needs) if need != current[at]}
+        return self.convert({at: need for at, need in enumerate(needs) if need != current[at]})
+
+    def convert(self, targets: dict[int, Sharding]) -> Convert:
         remedies = functools.partial(self._remedies, targets)
         return Convert(self._schema, targets, self._written, self._viewed(), remedies)
 

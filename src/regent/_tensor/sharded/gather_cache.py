@@ -1,0 +1,163 @@
+"""Gathered copies of tensors that are split for storage only.
+
+A copy is a mirror of its tensor: a write to that makes it stale, and a write to a view of it goes
+back. Evicting a copy that still has views, as autograd may have saved, empties its storage. Their
+next use gathers it again.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from regent._base.source import call_site
+from regent._protocol.ledger import Effects
+from regent._protocol.messages import Resize
+from regent._rules.sharding import layout
+from regent._rules.sharding.layout import Cut
+from regent._rules.specs import Spec
+from regent._rules.writes import schema_of
+from regent._tensor.dispatch import run
+from regent._tensor.sharded.buckets import Bucket, kind_of
+from regent._tensor.sharded.mirrors import Mirror
+from regent._tensor.sharded.redistribution import (
+    allocate,
+    moved,
+    moves_between,
+    place_of,
+    sharding_of,
+    whole_storage,
+)
+from regent._tensor.sharded.storage_axes import OnShards, unsplit
+from regent._tensor.tensor import Cell, RemoteTensor, expire, wrap
+
+_REASON = "fully sharded parameters"
+_TO_COPY = schema_of(torch.ops.aten._to_copy.default)
+
+
+@functools.lru_cache(maxsize=4096)
+def _gathered_spec(spec: Spec, axes: tuple[int, ...], dtype: torch.dtype) -> Spec:
+    assert spec.sharding is not None
+    return Spec(spec.shape, spec.strides, dtype, spec.device).spread(unsplit(spec.sharding, axes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _cut_of_storage(spec: Spec) -> Cut | None:
+    """Which elements of a dense tensor's storage each rank holds. None for all."""
+    if spec.sharding is None:
+        return None
+    outermost_first = sorted(range(len(spec.shape)), key=lambda dim: -spec.strides[dim])
+    factors = [factor for dim in outermost_first for factor in spec.sharding.cuts[dim]]
+    return layout.join(factors, spec.sharding.mesh)
+
+
+class _GatheredCopy(Mirror):
+    def __init__(self, base: RemoteTensor, copy: RemoteTensor, cache: GatherCache) -> None:
+        super().__init__(base, copy, _REASON)
+        self._cache = weakref.ref(cache)
+        self.is_empty = False
+
+    def refresh(self, view: RemoteTensor) -> None:
+        cache, cell = self._cache(), view._handle.cell
+        if cache is None or not cache.restore(self.base, cell):
+            super().refresh(view)
+
+
+class GatherCache:
+    """Copies by storage and dtype. Every tensor that it is given has to cover its storage."""
+
+    def __init__(self, on_restore: Callable[[RemoteTensor], object]) -> None:
+        """`on_restore` is told of a tensor just before a view has its copy gathered again."""
+        self._on_restore = weakref.WeakMethod(on_restore)
+        self._copies: dict[tuple[Cell, torch.dtype], RemoteTensor] = {}
+        self._buckets: list[Bucket] = []
+
+    def holds(self, tensor: RemoteTensor, dtype: torch.dtype) -> bool:
+        copy = self._copies.get((tensor._handle.cell, dtype))
+        return copy is not None and not copy._handle.cell.state.pending
+
+    def start(self, requests: Iterable[tuple[RemoteTensor, torch.dtype]]) -> None:
+        """Begin to gather those that it lacks, in as few collectives as their dtypes allow."""
+        self.finish()
+        buckets: dict[Any, Bucket] = {}
+        for tensor, dtype in requests:
+            if self.holds(tensor, dtype):
+                continue
+            copy, place = self._target(tensor, dtype), place_of(tensor)
+            if dtype != tensor.dtype:  # Past the dispatcher, whose modes must not see a prefetch.
+                tensor = run(_TO_COPY, (tensor,), {"dtype": dtype}, extra=OnShards(None))
+            spec = copy._handle.spec
+            *earlier, last = moves_between(place, spec, sharding_of(tensor), sharding_of(copy))
+            source = moved(tensor, last.before, _REASON) if earlier else tensor
+            if (kind := (place, kind_of(last, spec))) not in buckets:
+                buckets[kind] = Bucket(place, _REASON)
+                self._buckets.append(buckets[kind])
+            buckets[kind].add(source, last, copy)
+        for bucket in self._buckets:
+            bucket.start()
+
+    def _target(self, tensor: RemoteTensor, dtype: torch.dtype) -> RemoteTensor:
+        cell = tensor._handle.cell
+        if (copy := self._copies.get((cell, dtype))) is None:
+            spec = _gathered_spec(tensor._handle.spec, cell.state.storage_axes, dtype)
+            copy = self._copies[cell, dtype] = allocate(cell.state.place, spec)
+            _GatheredCopy(tensor, copy, self)
+        _link(copy).is_empty = False
+        return copy
+
+    def finish(self) -> None:
+        while self._buckets:
+            self._buckets[-1].finish()
+            self._buckets.pop()
+
+    def copy_of(self, source: RemoteTensor, like: RemoteTensor) -> RemoteTensor | None:
+        """The copy of `source`, viewed as `like`, which has the same elements in the same order.
+
+        None if other axes would split that view differently from the copy.
+        """
+        self.finish()
+        if not self.holds(source, like.dtype):
+            self.start([(source, like.dtype)])
+            self.finish()
+        copy, handle = self._copies[source._handle.cell, like.dtype], like._handle
+        spec = _gathered_spec(handle.spec, handle.cell.state.storage_axes, like.dtype)
+        if spec is not copy._handle.spec:
+            if _cut_of_storage(spec) != _cut_of_storage(copy._handle.spec):
+                return None
+            copy = whole_storage(copy, spec)
+        return wrap(copy._handle, like)
+
+    def restore(self, tensor: RemoteTensor, cell: Cell) -> bool:
+        """Fill `cell` again, if it is still this cache's copy of `tensor`."""
+        copy = self._copies.get((tensor._handle.cell, tensor.dtype))
+        if copy is None or copy._handle.cell is not cell:
+            return False
+        expire(cell)
+        if (on_restore := self._on_restore()) is not None:
+            on_restore(tensor)
+        self.copy_of(tensor, tensor)
+        return True
+
+    def evict(self) -> None:
+        self.finish()
+        self._copies = {k: c for k, c in self._copies.items() if c._handle.cell.handles > 1}
+        for copy in self._copies.values():
+            if not _link(copy).is_empty and place_of(copy).route.usable:
+                handle, _link(copy).is_empty = copy._handle, True
+                place_of(copy).route.send(Resize(handle.id, 0), Effects("evict"), (), call_site())
+                expire(handle.cell)
+
+    def clear(self) -> None:
+        """Evict, and leave the copies that have views to gather themselves."""
+        self.evict()
+        self._copies.clear()
+
+
+def _link(copy: RemoteTensor) -> _GatheredCopy:
+    link = copy._handle.cell.link
+    assert isinstance(link, _GatheredCopy)
+    return link

@@ -1,0 +1,148 @@
+"""Mesh axes that split a tensor for storage only, as FSDP's do.
+
+The mark is a hint on a storage, and so on its views. A marked tensor is an ordinary global tensor,
+except that an operator which reads it may be given a gathered copy instead. Writes, views of the
+whole and narrowing casts stay on the shards, so those are all that autograd saves.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from regent._base.torch_private import in_backward
+from regent._rules.inference import Prediction
+from regent._rules.schemas import Schema, substitute
+from regent._rules.sharding import layout
+from regent._rules.sharding.layout import Sharding
+from regent._rules.specs import Spec
+from regent._tensor.sharded.detours import Convert, Detour
+from regent._tensor.sharded.planner import GlobalCall
+from regent._tensor.tensor import Cell, Handle, RemoteTensor
+
+
+class Gatherer(Protocol):
+    """Keeps the gathered copies of some marked storages."""
+
+    def gathered(self, tensor: RemoteTensor, plan: Gather) -> RemoteTensor | None:
+        """`tensor` unsplit along its storage axes, or None if its shards are to be used."""
+
+    def note_cast(self, cast: RemoteTensor, source: RemoteTensor) -> None: ...
+
+
+_gatherers: weakref.WeakKeyDictionary[Cell, weakref.ref[Gatherer]] = weakref.WeakKeyDictionary()
+
+
+def mark(cell: Cell, axes: tuple[int, ...], gatherer: Gatherer | None) -> None:
+    if cell.state.storage_axes != axes:
+        cell.state = cell.state.but(storage_axes=axes)
+    if gatherer is not None:
+        _gatherers[cell] = weakref.ref(gatherer)
+
+
+def _gatherer_of(tensor: RemoteTensor) -> Gatherer | None:
+    reference = _gatherers.get(tensor._handle.cell)
+    return None if reference is None else reference()
+
+
+def unsplit(sharding: Sharding, axes: Sequence[int]) -> Sharding:
+    others = set(range(len(sharding.mesh))) - set(axes)
+    cuts = tuple(layout.keep(cut, others, sharding.mesh) for cut in sharding.cuts)
+    return sharding._replace(cuts=cuts)
+
+
+def is_split(spec: Spec, axes: Sequence[int]) -> bool:
+    return spec.sharding is not None and not set(axes).isdisjoint(spec.sharding.split_axes)
+
+
+class OnShards(NamedTuple):
+    """Wraps the `extra` of a call that is to be planned as if nothing were marked."""
+
+    extra: Any
+
+
+@dataclass
+class Gather:
+    """The plan of a call that reads marked tensors. Each run asks their gatherers."""
+
+    schema: Schema
+    positions: Sequence[int]
+    #: Whether running on the shards would split a product, or communicate during backward.
+    is_needed: bool
+    #: Gathers for this call alone, where no gatherer does.
+    uncached: Convert | None = None
+
+    def run(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        tensors: Sequence[RemoteTensor],
+        on_shards: Callable[[], Any],
+    ) -> Any:
+        operands, is_changed = list(tensors), False
+        for at in self.positions:
+            gatherer = _gatherer_of(tensors[at])
+            if gatherer and (copy := gatherer.gathered(tensors[at], self)) is not None:
+                operands[at], is_changed = copy, True
+        if not is_changed:
+            return self.uncached.run(args, kwargs, tensors) if self.uncached else on_shards()
+        feed = iter(operands)
+        args, kwargs = substitute(RemoteTensor, lambda _: next(feed), args, kwargs)
+        return self.schema.op(*args, **kwargs)
+
+
+class CastShards:
+    """The plan of a cast to fewer bits, such as autocast's. A gather then moves fewer bytes."""
+
+    def run(
+        self, args: Any, kwargs: Any, tensors: Sequence[RemoteTensor], on_shards: Callable[[], Any]
+    ) -> Any:
+        (source,), cast = tensors, on_shards()
+        gatherer = _gatherer_of(source)
+        mark(cast._handle.cell, source._handle.cell.state.storage_axes, gatherer)
+        if gatherer is not None:
+            gatherer.note_cast(cast, source)
+        return cast
+
+
+def plan_marked(
+    schema: Schema,
+    call: GlobalCall,
+    handles: Sequence[Handle],
+    written: Sequence[int],
+    prediction: Prediction | None,
+) -> Gather | CastShards | None:
+    """None if the call is to be planned as usual."""
+    targets = {
+        at: unsplit(handle.spec.sharding, axes)
+        for at, handle in enumerate(handles)
+        if handle.spec.sharding and is_split(handle.spec, axes := handle.cell.state.storage_axes)
+    }
+    if not targets or schema.ignores_values or any(at in targets for at in written):
+        return None
+    source, outputs = handles[0].spec, prediction.outputs if prediction else ()
+
+    def fits() -> bool:
+        return not isinstance(call.plan(random=schema.random), Detour)
+
+    if len(handles) == len(outputs) == 1:
+        result = outputs[0].spec
+        if outputs[0].storage == 0 and _covers(result, source) and fits():
+            return None
+        if schema.name == "_to_copy" and _narrows(source, result):
+            return CastShards()
+    if call.is_product():
+        return Gather(schema, list(targets), True, call.convert(targets))
+    return Gather(schema, list(targets), in_backward() and not fits())
+
+
+def _covers(view: Spec, base: Spec) -> bool:
+    return view.dense and view.dtype == base.dtype and view.numel == base.numel
+
+
+def _narrows(source: Spec, result: Spec) -> bool:
+    floats = source.dtype.is_floating_point and result.dtype.is_floating_point
+    alike = source.device == result.device and source.same_layout(result)
+    return floats and alike and result.itemsize < source.itemsize
