@@ -94,7 +94,7 @@ def build(mesh, **options):
 
 
 def train(mesh, **state):
-    step(**state, **regent.distribute(dict(tokens=TOKENS, labels=TOKENS), mesh, dp=S(0)))
+    step(**state, **regent.distribute({"tokens": TOKENS, "labels": TOKENS}, mesh, dp=S(0)))
 
 
 TOKENS = torch.arange(40).view(5, 8) % 11

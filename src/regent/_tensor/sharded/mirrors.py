@@ -36,7 +36,7 @@ class Mirror(Link):
 
 
 def any_mirrored(tensors: Sequence[RemoteTensor], positions: Sequence[int]) -> bool:
-    return Mirror in [type(tensors[at]._handle.cell.link) for at in positions]
+    return any(isinstance(tensors[at]._handle.cell.link, Mirror) for at in positions)
 
 
 def _is_faithful(tensor: RemoteTensor) -> bool:
