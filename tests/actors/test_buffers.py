@@ -88,6 +88,18 @@ def test_bad_requests_are_refused_and_change_nothing():
     buffer.drop().get()
 
 
+@pytest.mark.parametrize(
+    ("shape", "offset"),
+    [((4, 2), None), ((3, 4), None), ((2, 3), None), ((6,), None), ((3, 4), 0), ((2, 3), 1)],
+)
+def test_data_of_another_shape_is_refused(shape, offset):
+    with RemoteBuffer(torch.arange(12).view(4, 3)) as buffer:
+        for copy in (buffer.read_into, buffer.write):
+            with pytest.raises(ValueError, match=r"data of shape .*int64\[4, 3\]"):
+                copy(torch.zeros(shape, dtype=torch.int64), offset)
+        assert buffer.read_into(torch.tensor([[0, 0, 0]]), 3).get().tolist() == [[3, 4, 5]]
+
+
 def test_a_handle_is_revoked_by_any_holder_or_with_its_actor(spawn, one, other):
     owner, holder = spawn(Owner, on=one), spawn(Counter, on=other)
     first, second = (owner.lend.call_one(lambda: torch.ones(2)).get() for _ in range(2))

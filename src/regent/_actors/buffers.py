@@ -156,11 +156,28 @@ class RemoteBuffer:
     def __exit__(self, *exception: object) -> None:
         self.drop().result()
 
-    def _stretches(self, data: Any, offset: int, verb: str) -> tuple[Any, list[Any]]:
+    def _require_shape(self, shape: tuple[int, ...], offset: int | None, verb: str) -> None:
+        """Elements go in row-major order, which would scramble rows of another length."""
+        own = self.shape
+        is_flat = len(shape) <= 1 or len(own) <= 1
+        if offset is None:
+            fits = shape == own or (is_flat and math.prod(shape) == math.prod(own))
+        else:
+            fits = is_flat or (shape[1:] == own[1:] and not offset % (math.prod(own[1:]) or 1))
+        if not fits:
+            where = "" if offset is None else f" at offset {offset:,}"
+            raise ValueError(
+                f"cannot {verb} data of shape {list(shape)}{where}: this is a {self}. For a part, "
+                "index the buffer first, as in buffer[:2, 1:], or give flat data and an offset."
+            )
+
+    def _stretches(self, data: Any, offset: int | None, verb: str) -> tuple[Any, list[Any]]:
         """`data` or else a row-major stand-in, and ``(box of the whole, view of that)`` pairs."""
         arrays.require_dtype(data, self.dtype)
-        sizes, count = [*map(len, self._window)], math.prod(data.shape)
-        if not 0 <= as_integer(offset, "offset") <= math.prod(sizes) - count:
+        offset = None if offset is None else as_integer(offset, "offset")
+        self._require_shape(tuple(data.shape), offset, verb)
+        sizes, count, offset = [*map(len, self._window)], math.prod(data.shape), offset or 0
+        if not 0 <= offset <= math.prod(sizes) - count:
             raise ValueError(
                 f"cannot {verb} {count:,} elements at offset {offset:,}: "
                 f"{self} has {math.prod(sizes):,}"
@@ -179,8 +196,11 @@ class RemoteBuffer:
             if found:
                 yield piece, [box for box, _ in found], [view for _, view in found]
 
-    def read_into(self, dst: Any, offset: int = 0) -> Future[Any]:
-        """Fill `dst` with the elements from `offset` on, row-major. The future gives `dst`."""
+    def read_into(self, dst: Any, offset: int | None = None) -> Future[Any]:
+        """Fill `dst`, which has the buffer's shape or is flat. The future gives `dst`.
+
+        With an `offset`, `dst` is flat or whole rows, and takes the row-major elements from there.
+        """
         target = arrays.checked(dst, "read_into", written=True)
         dense, pairs = self._stretches(target, offset, "read")
         shares = list(self._shares(pairs))
@@ -207,8 +227,8 @@ class RemoteBuffer:
         """A future for a new CPU tensor, or array, of all its elements."""
         return self.read_into(arrays.empty(self.shape, self.dtype))
 
-    def write(self, src: Any, offset: int = 0) -> Future[None]:
-        """Copy `src`, as it is now, over the elements from `offset` on, row-major."""
+    def write(self, src: Any, offset: int | None = None) -> Future[None]:
+        """The reverse of `read_into`. It copies `src` as it is now."""
         if self._is_copy:
             raise ValueError("this RemoteBuffer is a copy of a remote tensor, so it is read-only")
         _, pairs = self._stretches(arrays.checked(src, "write"), offset, "write")
