@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import regent
-from regent import RemoteError, call_on_shard_and_fetch, fetch_shard, inspect
+from regent import RemoteError, S, call_on_shard_and_fetch, fetch_shard, inspect
 
 
 @dataclasses.dataclass
@@ -53,6 +53,54 @@ def test_coordinates(grid):
         fetch_shard(number, {"dp": 0}, tp=0)
     with pytest.raises(TypeError, match="shard must map"):
         fetch_shard(number, 0)
+
+
+def test_without_coordinates_global_tensors_come_whole(grid, capsys):
+    whole = torch.arange(15.0).view(5, 3)
+    x = regent.distribute(whole, grid, dp=S(0), tp=S(1))
+    given = [x, Batch(x.mean(), "loss"), x.sum(1), regent.distribute(whole, grid)]
+    before = grid.stats()["collectives"]
+    future = fetch_shard(given)
+    assert grid.stats()["collectives"] == before
+    for found in (future.result(), call_on_shard_and_fetch(list, given).result()):
+        found[1] = found[1].x
+        assert_close(found, [whole, whole.mean(), whole.sum(1), whole])
+    assert_close(inspect([x, grid.rank()]), [whole, torch.tensor(0)])
+    regent.show(x.sum())
+    assert capsys.readouterr().out == "tensor(105.)\n"
+    last = {"dp": 1, "tp": 1}
+    assert_close(inspect(x, last), whole[3:, 2:])
+    assert_close(call_on_shard_and_fetch(torch.clone, x, shard=last).result(), whole[3:, 2:])
+
+
+def test_whole_values_may_be_on_several_meshes(grid):
+    halves = [regent.distribute(torch.arange(3), grid.slice(tp=at), dp=S(0)) for at in range(2)]
+    assert_close(inspect(halves), [torch.arange(3)] * 2)
+
+
+def test_a_whole_value_is_fetched_from_held_commands(threads):
+    def step(x):
+        return fetch_shard({"loss": x.mean(), "x": x})
+
+    compiled, x = regent.compile(step), regent.distribute(torch.arange(4.0), threads, dp=S(0))
+    with regent.coalescing():
+        held = step(x)
+        with pytest.raises(RuntimeError, match="waits for a value"):
+            held.result()
+    for future in [held, *(compiled(x) for _ in range(3))]:
+        assert_close(future.result(), {"loss": torch.tensor(1.5), "x": torch.arange(4.0)})
+
+
+def test_a_sharded_module_is_fetched_whole(threads):
+    model, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    wanted = model(x)
+    assert_close(inspect(regent.parallelize(model, threads, fully_shard="dp"))(x), wanted)
+
+
+def test_half_precision_terms_are_added_without_overflow(threads):
+    terms = torch.tensor([6e4, 6e4, -6e4, -5e4]).half()
+    x = regent.distribute(terms, threads, dp=S(0), tp=S(0))
+    assert inspect(x.sum()) == terms.sum()
 
 
 def test_one_fetch_takes_one_mesh(grid, pair):

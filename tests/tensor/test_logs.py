@@ -1,6 +1,7 @@
 """What workers log."""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,8 +45,8 @@ def test_each_rank_logs_its_shard_in_stream_order(mesh, logged):
 def test_a_pending_sum_is_logged_finished(mesh, logged):
     x = regent.distribute(torch.arange(4.0, requires_grad=True), mesh, dp=S(0))
     with regent.strict():
-        log_remote("%.2f %s %s", x.mean(), [x.sum()], x.shape)
-    assert logged() == [["INFO: 1.50 [tensor(6.)] torch.Size([4])"]] * 4
+        log_remote("%.2f %s %s", x.mean(), SimpleNamespace(n=x.sum()), x.shape)
+    assert logged() == [["INFO: 1.50 namespace(n=tensor(6.)) torch.Size([4])"]] * 4
 
 
 def test_a_shard_is_a_number_only_if_it_has_one_element(mesh, logged):

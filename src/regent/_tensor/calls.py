@@ -115,7 +115,6 @@ class Request:
             ) from error
         remedy = "Pass large data as tensors, or load it on the workers."
         check_message_size(len(self.payload), f"{name} with its arguments", remedy)
-        self.named = [(f"tensor{index}", tensor) for index, tensor in enumerate(self.tensors)]
         place = place or place_of(self.named) or active_place()
         if place is None:
             raise ValueError(
@@ -125,6 +124,10 @@ class Request:
         self.place = place
         self._any_view = range(len(self.tensors)) if any_view else self.dtensors - self._plain
         self.check()
+
+    @property
+    def named(self) -> list[tuple[str, torch.Tensor]]:
+        return [(f"tensor{index}", tensor) for index, tensor in enumerate(self.tensors)]
 
     def _reference(self, item: Any) -> Any:
         if isinstance(item, Placed):
@@ -164,6 +167,13 @@ class Request:
             self._references[id(item)] = (kind, len(found))
             found.append(item)
         return self._references[id(item)]
+
+    def replace_sharded(self, convert: Callable[[RemoteTensor], RemoteTensor]) -> None:
+        """Send ``convert(t)`` in place of each tensor that is split or has a sum pending."""
+        for at, tensor in enumerate(self.tensors):
+            is_sharded = isinstance(tensor, RemoteTensor) and tensor._handle.spec.sharding
+            if is_sharded and at not in self.dtensors:
+                self.tensors[at] = convert(tensor)  # type: ignore[arg-type]
 
     def may_write(self, tensors: Iterable[torch.Tensor]) -> None:
         """These belong to an object on the workers, so count them as written."""

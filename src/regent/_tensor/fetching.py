@@ -1,4 +1,4 @@
-"""Fetch values from one rank or from all."""
+"""Fetch values: whole, from one rank, or from all."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from regent._base.future import Future
+from regent._rules.sharding.layout import Sharding
 from regent._tensor import reads
 from regent._tensor.activation import active_place
 from regent._tensor.calls import Request
 from regent._tensor.places import Place
 from regent._tensor.remote import Remote, function_name
+from regent._tensor.sharded.redistribution import moved, place_of
 from regent._tensor.tensor import RemoteTensor
 from regent._transport import payload
 
@@ -47,9 +49,10 @@ def _coordinates(shard: Mapping[str, int] | None, coords: Mapping[str, int]) -> 
 
 
 def fetch_shard(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
-    """A future for one rank's copy of `obj`, as of now, with plain detached CPU tensors in it.
+    """A future for the value of `obj` as of now, with plain detached CPU tensors in it.
 
-    Give all the rank's coordinates, or none for the first rank. The fetch fails if what it
+    Without coordinates, a global tensor comes whole, and a per-rank one from the first rank. With
+    all of a rank's coordinates, each tensor is that rank's shard. The fetch fails if what it
     depends on failed on any rank.
     """
     place, tensors, build = _take_apart(obj)
@@ -57,7 +60,10 @@ def fetch_shard(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: i
         future: Future[Any] = Future()
         future._complete(lambda: build([]))
         return future
-    worker = place.grid.worker_at(_coordinates(shard, coords))
+    coordinates = _coordinates(shard, coords)
+    if tensors and not coordinates:
+        return reads.whole_values(tensors, build)
+    worker = place.grid.worker_at(coordinates)
     return reads.fetch(place, [worker], tensors, lambda rows: build(rows[0]))
 
 
@@ -84,7 +90,8 @@ def call_on_shard_and_fetch(
 ) -> Future[Any]:
     """Run `function` on one rank alone, and return a future for whatever it returns.
 
-    It runs only if its tensors are clean on every rank, and must not write to them.
+    Without `shard` it runs on the first rank, and gets global tensors whole. With it, it gets that
+    rank's shards. It runs only if its tensors are clean on every rank, and must not write to them.
     """
     function = function.function if isinstance(function, Remote) else function
     request = Request(function_name(function), function, args, kwargs, takes_global=True)
@@ -95,11 +102,19 @@ def fetch_from_shard(request: Request, shard: Mapping[str, int] | None) -> Futur
     if request.dtensors:
         raise TypeError(
             "this call runs on one rank, and a DTensor needs all of them. Pass the global tensor "
-            "itself to get that rank's piece, or use regent.remote."
+            "itself to get that rank's shard, or use regent.remote."
         )
     if request.groups:
         raise TypeError(
             "this call runs on one rank, so a collective in it would wait for ever. "
             "Use regent.remote to run on all ranks."
         )
-    return request.fetch_from(request.place.grid.worker_at(_coordinates(shard, {})))
+    coordinates = _coordinates(shard, {})
+    worker = request.place.grid.worker_at(coordinates)
+    if not coordinates:
+        request.replace_sharded(_replicated)
+    return request.fetch_from(worker)
+
+
+def _replicated(tensor: RemoteTensor) -> RemoteTensor:
+    return moved(tensor, Sharding.replicated(place_of(tensor).grid.shape, tensor.shape), None)

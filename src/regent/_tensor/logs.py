@@ -8,11 +8,9 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 
-from regent._base import torch_private
 from regent._base.grid import Grid
 from regent._tensor.calls import Request
 from regent._tensor.remote import run
-from regent._tensor.sharded.placing import is_global, map_tensors
 from regent._tensor.sharded.redistribution import finished
 from regent._tensor.tensor import RemoteTensor
 
@@ -26,8 +24,6 @@ def log_remote(msg: str, /, *args: Any, level: int | str = logging.INFO) -> None
     formats its own shard of them. A global tensor's pending sums are taken first.
     """
     _check_format(msg, args)
-    with torch.no_grad():
-        args = tuple(map(_summed, args))
     _send("log_remote", "emit", _level_number(level), msg, args)
 
 
@@ -39,12 +35,6 @@ def set_remote_log_level(level: int | str) -> None:
     _send("set_remote_log_level", "set_level", _level_number(level))
 
 
-def _summed(value: Any) -> Any:
-    if not any(map(is_global, torch_private.tree_leaves(value))):
-        return value  # Rebuilding it could change how it prints, as it would for a `torch.Size`.
-    return map_tensors(lambda tensor: finished(tensor, "log_remote"), value, RemoteTensor)
-
-
 def _send(name: str, function: str, *args: Any) -> None:
     def request(fleets: Sequence[Grid]) -> Request:
         path = f"{_FUNCTIONS}:{function}"
@@ -52,7 +42,9 @@ def _send(name: str, function: str, *args: Any) -> None:
 
     with torch.no_grad():
         place = request(()).place
-        run(request([fleet.grid for fleet in place.route.fleets]), "inspect")
+        call = request([fleet.grid for fleet in place.route.fleets])
+        call.replace_sharded(lambda tensor: finished(tensor, name))
+        run(call, "inspect")
 
 
 def _level_number(level: object) -> int:

@@ -16,9 +16,10 @@ import torch
 from regent._base import torch_private
 from regent._base.grid import as_integer
 from regent._tensor import draws
-from regent._tensor.fetching import fetch_shards
+from regent._tensor.fetching import fetch_shards, inspect
 from regent._tensor.mesh import get_active_mesh
 from regent._tensor.remote import remote
+from regent._tensor.sharded.placing import is_global
 from regent._tensor.tensor import RemoteTensor
 
 #: Keeps a per-rank state's generator apart from that of ``torch.manual_seed(first_ranks_seed)``.
@@ -55,7 +56,7 @@ def new_state(seed: int | torch.Tensor) -> State:
     salts = draws.NO_SALTS
     if isinstance(seed, RemoteTensor):
         place = seed._handle.cell.state.place
-        values = fetch_shards(seed).result()
+        values = [inspect(seed)] if is_global(seed) else fetch_shards(seed).result()
         with torch_private.no_dispatch():
             seeds = [as_integer(v.squeeze().tolist(), "the seed") for v in values]
         seed = seeds[0]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,13 +13,14 @@ import torch
 from regent._base import torch_private
 from regent._base.errors import RankMismatchError
 from regent._base.future import Future
-from regent._base.grid import format_coords, mask_of
+from regent._base.grid import Grid, format_coords, mask_of
 from regent._base.limits import check_message_size
 from regent._base.source import full_site
 from regent._control import captures, reports
 from regent._protocol.ledger import Cause, Effects
 from regent._rules.sharding.templates import piece_of
-from regent._rules.types import P, V
+from regent._rules.specs import CPU, Spec
+from regent._rules.types import P, V, View
 from regent._spmd.ambient import enforcing
 from regent._spmd.numbers import partial_read
 from regent._tensor.checks import check_call
@@ -112,23 +114,75 @@ def fetch(
 
 
 def whole_value(tensor: RemoteTensor) -> Future[torch.Tensor]:
-    """A global tensor, put together here from one holder of each piece."""
-    spec, place = tensor._handle.spec, tensor._handle.cell.state.place
-    grid, sharding = place.grid, spec.sharding
-    if sharding is None:
-        return fetch(place, grid.workers[:1], [tensor], lambda rows: rows[0][0])
-    workers = grid.group(grid.workers[0], [*sharding.partial_axes, *sharding.split_axes])
+    """A global tensor, put together here from one holder of each shard."""
+    return whole_values([tensor], lambda values: values[0])
 
-    def assemble(rows: list[list[torch.Tensor]]) -> torch.Tensor:
-        with torch_private.no_dispatch():
-            whole = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-            for worker, (piece,) in zip(workers, rows, strict=True):
-                box = sharding.box(whole, grid.point(worker))
-                is_first_term = not grid.index(worker, sharding.partial_axes)
-                (box.copy_ if is_first_term else box.add_)(piece.reshape(box.shape))
-        return whole
 
-    return fetch(place, workers, [tensor], assemble)
+def whole_values(
+    tensors: Sequence[RemoteTensor], decode: Callable[[list[torch.Tensor]], T]
+) -> Future[T]:
+    """The whole of each global tensor, and the first rank's copy of any other."""
+    states = [tensor._handle.cell.state for tensor in tensors]
+    if (capture := captures.current()) and capture.repeats:
+        with states[0].place.stream.activate():
+            return capture.fetch(tensors, lambda copies: whole_values(copies, decode))  # type: ignore[attr-defined, no-any-return, unused-ignore]
+    # "The first rank" has to mean one rank, so per-rank tensors share a mesh.
+    home = next((state.place for state in states if state.view is View.PER_RANK), None)
+    by_holders: dict[tuple[Place, tuple[int, ...]], list[int]] = {}
+    for at, (tensor, state) in enumerate(zip(tensors, states, strict=True)):
+        place = home if home and state.view is View.PER_RANK else state.place
+        sharding = tensor._handle.spec.sharding
+        axes = [*sharding.partial_axes, *sharding.split_axes] if sharding else []
+        holders = tuple(place.grid.group(place.grid.workers[0], axes))
+        by_holders.setdefault((place, holders), []).append(at)
+
+    def start(place: Place, holders: Sequence[int], members: list[int]) -> Future[dict[int, Any]]:
+        specs = [tensors[at]._handle.spec for at in members]
+
+        def assemble(rows: list[list[torch.Tensor]]) -> dict[int, torch.Tensor]:
+            return {
+                at: _assembled(spec, place.grid, dict(zip(holders, shards, strict=True)))
+                for at, spec, *shards in zip(members, specs, *rows, strict=True)
+            }
+
+        return fetch(place, holders, [tensors[at] for at in members], assemble)
+
+    parts = [start(*key, members) for key, members in by_holders.items()]
+
+    def finish() -> T:
+        values = {at: value for part in parts for at, value in part.result().items()}
+        return decode([values[at] for at in range(len(values))])
+
+    return _after(parts, finish)
+
+
+def _after(parts: Sequence[Future[Any]], produce: Callable[[], T]) -> Future[T]:
+    future: Future[T] = _Held() if captures.current() else Future()
+    finished = itertools.count(1)
+
+    def count() -> None:
+        if next(finished) == len(parts):
+            future._complete(produce)
+
+    for part in parts:
+        part._listen(count)
+    return future
+
+
+def _assembled(spec: Spec, grid: Grid, shards: Mapping[int, torch.Tensor]) -> torch.Tensor:
+    if (sharding := spec.sharding) is None:
+        return next(iter(shards.values()))
+    # A running sum in half precision could overflow where the total does not.
+    is_narrow = sharding.partial_axes and spec.dtype in (torch.float16, torch.bfloat16)
+    with torch_private.no_dispatch():
+        whole = torch.empty(
+            spec.shape, dtype=torch.float32 if is_narrow else spec.dtype, device=CPU
+        )
+        for worker, shard in shards.items():
+            box = sharding.box(whole, grid.point(worker))
+            is_first_term = not grid.index(worker, sharding.partial_axes)
+            (box.copy_ if is_first_term else box.add_)(shard.reshape(box.shape))
+        return whole.to(spec.dtype)
 
 
 def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool]:
