@@ -1,3 +1,6 @@
+import random as python_random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -133,3 +136,34 @@ def test_make_deterministic_reaches_the_workers(grid):
         assert enabled()
     with pytest.raises(ValueError, match="no mesh is active"):
         random.make_deterministic()
+
+
+def test_python_and_numpy_draw_from_the_scripts_seed(grid, threads):
+    uniform, normal = python_random.uniform, np.random.normal  # As after ``from ... import``.
+
+    @regent.remote
+    def draw(*_):
+        numbers = [python_random.random(), uniform(0, 1), np.random.rand(), normal()]
+        return torch.tensor([*numbers, torch.rand(())], dtype=torch.float64)
+
+    def draws(mesh, stream, seed):
+        torch.manual_seed(seed)
+        with mesh.activate(), stream.activate():
+            results = [draw(), draw(), draw(mesh.rank("dp"))]
+        return torch.stack([*map(torch.stack, regent.fetch_shards(results).result())])
+
+    before = python_random.random, python_random.getstate(), np.random.get_state()[1].tolist()
+    main, side = regent.get_active_stream(), regent.Stream("side")
+    drawn = draws(grid, main, 1)  # By rank, call and generator.
+    assert (drawn[0, :2] == drawn[:, :2]).all()
+    assert len(drawn[0].unique()) == drawn[0].numel()
+    assert torch.equal(drawn[0, 2], drawn[1, 2])
+    assert (drawn[0, 2] != drawn[2, 2]).all()
+    assert (draws(grid, main, 2) != drawn).all()
+    for mesh, stream in [(grid, main), (grid, side), (threads, main)]:
+        assert torch.equal(draws(mesh, stream, 1)[..., :4], drawn[..., :4])
+    assert before == (
+        python_random.random,
+        python_random.getstate(),
+        np.random.get_state()[1].tolist(),
+    )

@@ -1,8 +1,10 @@
 import copy
+import ctypes
 import dataclasses
 import os
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -322,3 +324,72 @@ def test_a_failure_before_a_collective_is_reported_and_the_group_recovers(pair):
 def test_groups_work_on_threads(threads):
     result = remote(all_reduce)(threads.process_idx(), threads.process_group("tp"))
     assert values(result) == [1, 1, 5, 5]
+
+
+@pytest.mark.parametrize(("fine", "alarm"), [(None, "diverged"), ([], ["nan"]), ({}, {"nan": 1})])
+def test_a_result_that_was_empty_once_need_not_be_again(pair, fine, alarm):
+    alone = remote(lambda t: fine if t.isfinite() else alarm)
+    beside = remote(lambda t: (t + 1, fine if t.isfinite() else alarm))
+    with pair.activate():
+        losses = [torch.tensor(value) for value in (1.0, 2.0, torch.nan, 3.0)]
+    assert [alone(loss) for loss in losses] == [fine, fine, alarm, fine]
+    assert [beside(loss)[1] for loss in losses] == [fine, fine, alarm, fine]
+
+
+def test_a_function_that_returns_no_value_waits_once(pair):
+    @remote
+    def clip(t):
+        if t.max() < 0:
+            return
+        with torch.no_grad():
+            t.clamp_(max=2)
+
+    x = row(pair)
+    assert [waits(pair, lambda: clip(x)) for _ in range(2)] == [1, 0]
+
+
+RAW_WRITES = {
+    "numpy": lambda t: t.detach().numpy().fill(7),
+    "asarray": lambda t: np.asarray(t[1:]).fill(7),
+    "dlpack": lambda t: torch.from_dlpack(t).fill_(7),
+    "pointer": lambda t: ctypes.memset(t.data_ptr(), 7, 4),
+    "storage": lambda t: t.untyped_storage().fill_(7),
+    "data": lambda t: t.data.fill_(7),
+}
+
+
+@pytest.mark.parametrize("how", RAW_WRITES)
+@pytest.mark.parametrize("kind", ["grid", "threads"])
+def test_a_write_past_the_version_counter_is_seen(request, kind, how):
+    mesh, write = request.getfixturevalue(kind), RAW_WRITES[how]
+
+    @remote
+    def on_rank_one(t, rank):
+        if rank == 1:
+            write(t)
+
+    with mesh.activate():
+        x, y, weight = torch.zeros(4), torch.zeros(4), torch.ones(4, requires_grad=True)
+    loss = (x * weight).sum()
+    on_rank_one(x, mesh.rank())
+    with pytest.raises(RankMismatchError):
+        x.tolist()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    remote(on_rank_one.function, propagate="inspect")(y, mesh.rank())
+    with pytest.raises(RemoteError, match="wrote to tensor argument 0"):
+        y.tolist()
+
+
+def test_the_first_call_shows_a_write_by_any_means(pair):
+    x = row(pair)
+    version = x._version
+    remote(lambda t: ctypes.memset(torch._C.TensorBase.data_ptr(t), 0, 16) and None)(x)
+    assert x._version > version
+
+
+def test_reading_through_numpy_is_no_write(pair):
+    total = remote(lambda t: torch.tensor(t.data.numpy().sum()))
+    x = row(pair)
+    assert [values(total(x)) for _ in range(2)] == [[6, 46]] * 2
+    assert x._version == 0

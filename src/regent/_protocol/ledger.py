@@ -48,6 +48,8 @@ class Effects:
     answer: Answer | None = None
     #: Whether it may make collectives of the script's own.
     uses_groups: bool = False
+    #: Whether it runs the script's code, which may turn out to have written what it reads.
+    is_function: bool = False
     #: Whether another stream goes on from here, and so must not wait for the rest of its batch.
     ends_batch: bool = False
     #: Whether it takes over a storage from another stream.
@@ -247,7 +249,7 @@ class Ledger:
     ) -> None:
         for position, effects, storages in _commands(record):
             if record.waiting:
-                for index in effects.writes:
+                for index in (*effects.writes, *(effects.reads if effects.is_function else ())):
                     poison[storages[index]] = _IN_DOUBT
                 continue
             found = [cause for i in effects.reads if (cause := poison.get(storages[i]))]

@@ -92,7 +92,7 @@ class Request:
         takes_global: bool = False,
         any_view: bool = False,
     ) -> None:
-        self.name = name
+        self.name, self.function = name, function
         self.tensors: list[torch.Tensor] = []
         self.groups: list[ProcessGroup] = []
         self._meshes: list[Place] = []
@@ -258,7 +258,7 @@ class Request:
         writes = (*viewed.union(signature.writes), *new_storages(outputs, len(operands)))
         effects = Effects(self.name, place.grid, range(len(operands)), writes, len(results))
         effects.mutates, effects.keeps = signature.writes, (*self.groups, *self.keeps)
-        effects.uses_groups = bool(self.groups)
+        effects.uses_groups, effects.is_function = bool(self.groups), True
         ids = tuple(result._handle.id for result in results)
         place.route.send(command(ids), effects, cells, full_site())
         for handle in (result._handle for result in results if result.numel()):
@@ -278,7 +278,7 @@ class Request:
                 cell.state = self.place.joined([cell.state, new])
                 torch.autograd.graph.increment_version(operand)
                 after_write(operand)
-            elif cell.state.known:  # A write through NumPy would have left no trace.
+            elif cell.state.known:  # If it writes after all, a read has to find that failure.
                 cell.state = cell.state.but(known=False)
 
     def send(self, signature: Signature, skeleton: bytes, state: State) -> Any:

@@ -13,11 +13,12 @@ from typing import Any, Literal, NoReturn, TypeAlias, overload
 import torch
 
 from regent._base import torch_private
-from regent._base.torch_private import tensor_paths, tree_leaves
+from regent._base.torch_private import tensor_paths
 from regent._control import captures
 from regent._rules.calls import LocalMesh, Signature, resolve_function
 from regent._rules.opaque import OpaqueRef
 from regent._rules.outputs import describe, fresh
+from regent._rules.results import has_plain_values, is_settled
 from regent._rules.specs import CPU, Spec
 from regent._rules.writes import WriteWatcher
 from regent._tensor.calls import ProcessGroup, Request
@@ -45,8 +46,8 @@ def function_name(function: Any) -> str:
 class Remote:
     """What `remote` returns. Calling it runs `function` on every rank."""
 
-    def __init__(self, function: Any, propagate: Propagate, name: str | None = None) -> None:
-        self._name = name or function_name(function)
+    def __init__(self, function: Any, propagate: Propagate) -> None:
+        self._name = function_name(function)
         if not (callable(propagate) or propagate in ("cached", "inspect", "mocked")):
             raise ValueError(
                 f"propagate must be a function, 'cached', 'inspect' or 'mocked'; got {propagate!r}"
@@ -69,11 +70,12 @@ class Remote:
         return run(Request(self._name, self.function, args, kwargs), self._propagate)
 
 
-def run(request: Request, propagate: Propagate) -> Any:
+def run(request: Request, propagate: Propagate, optional_tensors: bool = False) -> Any:
+    """With `optional_tensors`, a cached call's None is trusted to stay None, as a shape is."""
     if propagate == "inspect":
         return request.send(Signature((), ()), NO_RESULT, request.place.varying)
     if propagate == "cached":
-        return _call_cached(request)
+        return _call_cached(request, optional_tensors)
     signature, skeleton = _predict(request, propagate)
     loses_grad = signature.writes or any(
         o.spec.dtype.is_floating_point or o.spec.dtype.is_complex for o in signature.outputs
@@ -104,7 +106,8 @@ def remote(function: Any = None, *, propagate: Propagate = "cached") -> Any:
 
     Args:
         propagate: How the controller learns what the call returns and writes.
-            ``"cached"``: the first call with such arguments waits to see; later ones do not.
+            ``"cached"``: the first call with such arguments waits to see. Later ones do not, if
+            the result is all tensors or the function has no ``return`` of a value.
             ``"inspect"``: it returns None and writes nothing.
             ``"mocked"``: run the function itself on dataless tensors.
             A function: run that on dataless tensors.
@@ -126,7 +129,7 @@ def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     return pattern
 
 
-def _call_cached(request: Request) -> Any:
+def _call_cached(request: Request, optional_tensors: bool) -> Any:
     """The first call is the trial, and the real thing too, so no side effect happens twice."""
     place = request.place
     tensors: list[Any] = request.tensors
@@ -140,9 +143,11 @@ def _call_cached(request: Request) -> Any:
         # What a function returns may depend on the state of the objects that it is given.
         tuple(tensors[at]._handle.id for at in request.residents),
     )
-    if (signature := place.plans.get(key)) is not None:
+    signature, settled = place.plans.get(key, (None, False))
+    capture = captures.current()
+    if signature is not None and (settled or capture):
         return request.send(signature, signature.skeleton, place.varying)
-    if capture := captures.current():  # Nothing can be tried there, so it has to tell by itself.
+    if capture:  # Nothing can be tried there, so it has to tell by itself.
         if request.residents:
             capture.refuse(
                 f"needs an object on the workers to learn what {request.name} returns",
@@ -156,10 +161,8 @@ def _call_cached(request: Request) -> Any:
         return request.send(*_predict(request, "mocked"), place.varying)
     result, signature = request.observe(place.varying)
     # A plain value may depend on the data, so a call that returns one waits every time.
-    if all(
-        leaf is None or isinstance(leaf, torch.Tensor | OpaqueRef) for leaf in tree_leaves(result)
-    ):
-        remember(place, key, signature)
+    if not (has_plain_values(result) or place.plans.get(key) == (signature, False)):
+        remember(place, key, (signature, is_settled(request.function, result, optional_tensors)))
     return result
 
 

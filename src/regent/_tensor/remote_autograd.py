@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from regent._tensor.remote import Remote
+from regent._tensor.calls import Request
+from regent._tensor.remote import run
 from regent._tensor.sharded.dtensors import as_dtensor
 from regent._tensor.sharded.placing import as_global, is_global, map_tensors
 from regent._tensor.sharded.redistribution import place_of
@@ -125,12 +126,14 @@ def remote_autograd_function(cls: type[torch.autograd.Function]) -> type[torch.a
 def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
     """Autograd has to see bare tensors, so the class remembers which arguments were marked."""
     variant = functools.cache(functools.partial(_remote_class, cls))
-    run_forward = Remote(_forward, "cached", name=f"{cls.__name__}.forward")
-    run_backward = Remote(_backward, "cached", name=f"{cls.__name__}.backward")
+
+    def call(method: str, function: Any, *args: Any) -> Any:
+        request = Request(f"{cls.__name__}.{method}", function, (cls, *args), {})
+        return run(request, "cached", optional_tensors=True)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        result, saved, ctx.attributes, marks = run_forward(
-            cls, ctx.needs_input_grad, _marked(args, dtensors)
+        result, saved, ctx.attributes, marks = call(
+            "forward", _forward, ctx.needs_input_grad, _marked(args, dtensors)
         )
         outputs = list(result) if isinstance(result, tuple) else [result]
         marked: dict[str, list[Any]] = {}
@@ -162,7 +165,7 @@ def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
         for at, place in ctx.global_outputs.items():
             if given[at] is not None:
                 given[at] = as_dtensor(as_global(given[at], place, f"{cls.__name__}.backward"))
-        return run_backward(cls, ctx.needs_input_grad, saved, attributes, given)
+        return call("backward", _backward, ctx.needs_input_grad, saved, attributes, given)
 
     def apply(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _takes_ctx(cls):  # PyTorch gives such a function keywords and defaults.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import marshal
 import pkgutil
+import sys
 import types
 from typing import Any
 
@@ -29,4 +31,16 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (obj.__name__,)
         if type(obj).__name__ == "memory_format" and type(obj).__module__ == "torch":
             return by_name(obj)
+        if name := _global_draw(obj):  # A copy of the generator would repeat itself in each call.
+            return pkgutil.resolve_name, (name,)
         return super().reducer_override(obj)
+
+
+def _global_draw(obj: Any) -> str | None:
+    """The name of `obj`, if it is a method of Python's or NumPy's global generator."""
+    if isinstance(obj, types.MethodType | types.BuiltinMethodType):
+        for module in ("random", "numpy.random"):
+            namesake = getattr(sys.modules.get(module), obj.__name__, None)
+            if namesake is not None and inspect.unwrap(namesake) == obj:
+                return f"{module}:{obj.__name__}"
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,7 +27,9 @@ from regent._transport.groups import Groups
 from regent._transport.interrupts import Interrupted
 from regent._worker.conform import PredictionError, conform
 from regent._worker.dtensors import Conversions, local_outputs
+from regent._worker.generators import private_globals, seed_globals
 from regent._worker.process_groups import run_with_groups
+from regent._worker.raw_writes import RawWrites, watch_for_exposure
 from regent._worker.seeding import PrivateDraws, seed_process
 from regent._worker.values import Values
 
@@ -47,6 +50,7 @@ class Invocation:
         self._operands: list[torch.Tensor] = values.get(call.operands)
         self._versions = [torch_private.version(tensor) for tensor in self._operands]
         self._watcher: WriteWatcher | None = None
+        self._raw_writes = RawWrites({})
         self._conversions = Conversions(call, self._operands, groups.worker)
         self.worker = groups.worker
         self.log = log
@@ -67,7 +71,8 @@ class Invocation:
     def written(self) -> tuple[int, ...]:
         versions = zip(map(torch_private.version, self._operands), self._versions, strict=True)
         bumped = {index for index, (now, before) in enumerate(versions) if now != before}
-        return tuple(sorted(bumped.union(self._watcher.written if self._watcher else ())))
+        watched = self._watcher.written if self._watcher else ()
+        return tuple(sorted(bumped.union(watched, self._raw_writes.written)))
 
     def run(self) -> Any:
         """Returns what the controller asked to be told, if anything."""
@@ -147,10 +152,36 @@ class Invocation:
 
         if self._owns_process:
             sys.path.extend(entry for entry in settings.path if entry not in sys.path)
-        function, args, kwargs = payload.loads(call.payload, resolve)
-        function = resolve_function(function)
-        with self._ambient(settings):
-            return function(*args, **kwargs)
+        # Loading binds the names that the script imported from `random`, so it is inside this.
+        with contextlib.nullcontext() if self._owns_generators else private_globals(self.seed):
+            function, args, kwargs = payload.loads(call.payload, resolve)
+            function = resolve_function(function)
+            with self._watch_memory(function), self._ambient(settings):
+                return function(*args, **kwargs)
+
+    @functools.cached_property
+    def _owns_generators(self) -> bool:
+        """Other streams, actors and a local mesh's script draw from the process's too."""
+        return self._owns_process and not self._groups.stream and not roles.actors
+
+    def _watch_memory(self, function: Any) -> contextlib.AbstractContextManager[None]:
+        expected = self._call.expected
+        # To look at a GPU's memory is to wait for it, so that is left to calls that wait anyway.
+        watched = {
+            at: operand
+            for at, operand in enumerate(self._operands)
+            if expected is None or (operand.is_cpu and at not in expected.writes)
+        }
+        if not watched or getattr(function, "namespace", None) == "aten":
+            return contextlib.nullcontext()
+        self._raw_writes = RawWrites(watched)
+        if self._owns_process:
+            watch_for_exposure()
+        if expected is None or not self._owns_process:  # This finds a C extension's writes too.
+            for operand in watched.values():
+                if operand.is_cpu:
+                    self._raw_writes.expose(operand)
+        return self._raw_writes.watching()
 
     @contextlib.contextmanager
     def _ambient(self, settings: Settings) -> Iterator[None]:
@@ -163,8 +194,9 @@ class Invocation:
             stack.callback(setattr, role, "is_worker", role.is_worker)
             role.is_worker = True
             is_main = self._owns_process and not self._groups.stream  # Others run beside it.
-            if is_main and not roles.actors:  # Which draw from the process's generators.
+            if self._owns_generators:
                 seed_process(seed, self._groups.device_type)
+                seed_globals(seed)
                 if self._call.expected is None or self._call.groups:
                     self._watcher = WriteWatcher(self._operands)
             else:

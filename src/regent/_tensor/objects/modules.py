@@ -229,7 +229,7 @@ class OpaqueModule(nn.Module):
             ), None if wanted is None else OpaqueRef()
 
         def issue() -> Any:
-            return run(request, predict if propagator else "cached")
+            return run(request, predict if propagator else "cached", optional_tensors=True)
 
         if wanted is None:
             return issue()[0]

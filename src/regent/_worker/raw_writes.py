@@ -1,0 +1,90 @@
+"""Notice the writes that pass both the dispatcher and the version counter, as NumPy's do.
+
+Only the bytes show those, so operands are checksummed before and after the function. That is too
+slow for every call. So a call may leave it until the function asks for a tensor's memory, which is
+seen by wrapping the attributes that hand it out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._base.torch_private import storage_id
+from regent._rules.outputs import byte_offset
+from regent._rules.specs import Spec
+
+_METHODS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
+#: How much of a GPU's tensor is brought to the host at a time.
+_CHUNK_BYTES = 64 << 20
+
+_active: contextvars.ContextVar[RawWrites | None] = contextvars.ContextVar("raw", default=None)
+
+
+class RawWrites:
+    def __init__(self, operands: Mapping[int, torch.Tensor]) -> None:
+        """`operands` are those to watch, by position."""
+        self._operands = operands
+        self._unexposed: dict[int, list[int]] = {}
+        for at, operand in operands.items():
+            self._unexposed.setdefault(storage_id(operand), []).append(at)
+        self._checksums: dict[int, int] = {}
+        #: The positions of those that changed, once `watching` has ended.
+        self.written: list[int] = []
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """From here on, anything may write to the memory of `tensor`."""
+        with contextlib.suppress(RuntimeError):  # It has no storage.
+            for at in self._unexposed.pop(storage_id(tensor), ()):
+                self._checksums[at] = _checksum(self._operands[at])
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+            sums = self._checksums.items()
+            self.written = [at for at, before in sums if _checksum(self._operands[at]) != before]
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    storage, start = tensor.untyped_storage(), byte_offset(tensor)
+    stop, checksum = min(start + Spec.of(tensor).nbytes, storage.nbytes()), 0
+    for first in range(start, stop, _CHUNK_BYTES):
+        with torch_private.no_dispatch():
+            chunk = storage[first : min(first + _CHUNK_BYTES, stop)].cpu()
+        memory = (ctypes.c_char * chunk.nbytes()).from_address(chunk.data_ptr())
+        checksum = zlib.crc32(memory, checksum)
+    return checksum
+
+
+def _exposing(access: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(access)
+    def exposing(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if (watch := _active.get()) is not None:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith("regent."):  # The engine declares what it writes.
+                watch.expose(tensor)
+        return access(tensor, *args, **kwargs)
+
+    return exposing
+
+
+@functools.cache
+def watch_for_exposure() -> None:
+    """Have tensors call `RawWrites.expose`. Only for a process that is the worker's own."""
+    for name in _METHODS:
+        setattr(torch.Tensor, name, _exposing(getattr(torch.Tensor, name)))
+    data: Any = torch.Tensor.data  # Its result has a version counter of its own.
+    torch.Tensor.data = property(_exposing(data.__get__), data.__set__)  # type: ignore[assignment]
