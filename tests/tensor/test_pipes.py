@@ -372,3 +372,17 @@ def test_no_process_outlives_its_pipe_its_handle_its_worker_or_its_mesh(single):
     (thread,) = (thread for thread in before if thread.ident == worker)
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_closing_loses_nothing_that_was_sent(pair, tmp_path):
+    def sink(pipe):
+        while True:
+            number = pipe.recv()
+            (tmp_path / str(number)).touch()
+            if number < 3:
+                pipe.send(number)
+
+    with pair.slice(dp=0).activate(), regent.create_pipe(sink, max_messages=2) as pipe:
+        for number in range(5):
+            pipe.send(number)
+    assert len(list(tmp_path.iterdir())) == 5

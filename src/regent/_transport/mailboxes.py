@@ -12,7 +12,7 @@ import socket
 import threading
 from typing import Any
 
-_MESSAGE, _TAKEN, _NOTICE = range(3)
+_MESSAGE, _TAKEN, _IDLE, _NOTICE = range(4)
 
 
 class Mailbox:
@@ -25,6 +25,8 @@ class Mailbox:
         #: Those not yet taken, numbered from 0 in the order in which they were put.
         self.messages: dict[int, Any] = {}
         self.arrived = self.sent = self._taken_by_peer = 0
+        #: Whether the peer has sent, or waited for more, since it last took a message.
+        self._peer_went_on = True
         #: The peer's latest word. It needs no room, and never overtakes a message.
         self.notice: Any = None
 
@@ -40,14 +42,34 @@ class Mailbox:
             if kind == _MESSAGE:
                 self.messages[self.arrived] = content
                 self.arrived += 1
+                self._peer_went_on = True
             elif kind == _TAKEN:
                 self._taken_by_peer += 1
+                self._peer_went_on = False
+            elif kind == _IDLE:
+                self._peer_went_on = True
             else:
                 self.notice = content
             self.changed.notify_all()
 
     def has_room(self) -> bool:
-        return self.sent - self._taken_by_peer < self._capacity
+        return self.untaken < self._capacity
+
+    @property
+    def untaken(self) -> int:
+        return self.sent - self._taken_by_peer
+
+    def is_handled(self) -> bool:
+        """Whether the peer has taken all that was sent, and is done with the last of it."""
+        return not self.untaken and self._peer_went_on
+
+    def is_full(self) -> bool:
+        """Whether the peer can send no more."""
+        return len(self.messages) >= self._capacity
+
+    def announce_idle(self) -> None:
+        """This end is done with the messages that it has taken."""
+        self._write(_IDLE, None)
 
     def put(self, message: Any) -> None:
         """The caller has waited for room, and for its turn."""

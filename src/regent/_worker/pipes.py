@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -30,6 +31,8 @@ from regent._worker.functions import running
 
 #: The longest that a wait goes without looking whether the worker has been stopped.
 _POLL_SECONDS = 0.1
+#: How long closing waits for a producer to take its next message, or to finish with the last.
+_DRAIN_SECONDS = 60.0
 
 
 class _Producer:
@@ -213,7 +216,30 @@ def confirm(pipe: int, number: int) -> None:
         producer.fail(Status.SPOILED, "a value that the pipe was to send had failed")
 
 
-def stop(pipe: int) -> None:
+def stop(pipe: int, drain: bool) -> None:
     producer = _producer(pipe)
-    producer.stop()
-    producer.join()
+    try:
+        if drain and producer.status is Status.MORE:
+            _drain(producer)
+    finally:
+        producer.stop()
+        producer.join()
+
+
+def _drain(producer: _Producer) -> None:
+    """Wait until it has handled what it was sent, and raise if that would be lost."""
+    mailbox, left = producer.mailbox, None
+    while not mailbox.is_handled() and producer.status is Status.MORE:
+        if mailbox.untaken != left:
+            left, deadline = mailbox.untaken, time.monotonic() + _DRAIN_SECONDS
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"the pipe's producer has not finished with what it was sent, and took no message "
+                f"for {_DRAIN_SECONDS:.0f} s. To give that up, use close(drain=False)."
+            )
+        if mailbox.is_full():  # Nobody will receive these, and it needs the room.
+            for number in list(mailbox.messages):
+                mailbox.take(number)
+        producer.wait(lambda: mailbox.is_handled() or mailbox.is_full(), once=True)
+    if producer.status is Status.FAILED:
+        producer.explain()

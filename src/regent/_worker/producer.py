@@ -61,6 +61,7 @@ class ProducerPipe:
     def recv(self) -> Any:
         """Wait for this rank's part of the controller's next ``send``, with CPU tensors in it."""
         with self._receiving:
+            self._mailbox.announce_idle()
             with self._mailbox.changed:
                 self._mailbox.changed.wait_for(lambda: self._mailbox.arrived > self._received)
             outline, tensors = parcels.unpack(self._mailbox.take(self._received))

@@ -187,14 +187,14 @@ class Pipe(WithoutCoordinates):
             producers.stop(drain=True)
 
     def close(self, drain: bool = True) -> None:
-        """Finish the queued calls, and kill the producers. Closing twice is harmless.
+        """Let the producers handle what they were sent, and kill them. Closing twice is harmless.
 
         Without `drain` it kills them at once, and the calls that wait for them fail.
         """
         if self._open is not None:
             _forbid_in_a_block("closes a pipe", "Close it after the block.")
-            self._open[0].stop(drain)
-            self._open = None
+            (producers, _), self._open = self._open, None
+            producers.stop(drain)
 
     def __enter__(self) -> Self:
         return self

@@ -86,4 +86,4 @@ class Producers:
         for place in self._ends if drain else ():
             nothing = Request("pipe.close", int, (), {}, place, random=False)
             nothing.fetch_from_each(place.grid.workers).result()
-        self.ask("stop").result()
+        self.ask("stop", drain).result()
