@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -266,6 +267,7 @@ def _draw_apart(actor: ActorRunner) -> None:
     is_first = not roles.actors
     roles.actors.add(actor)
     if is_first and roles.process_device() is not None:
+        random.seed()
         if hasattr(torch := sys.modules.get("torch"), "seed"):
             torch.seed()  # type: ignore[union-attr, unused-ignore]
         if hasattr(numpy := sys.modules.get("numpy.random"), "seed"):
