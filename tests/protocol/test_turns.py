@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import regent
-from regent._protocol.turns import Turns
+from regent._protocol.turns import FlagTurns, Turns
 from tests.launch.support import PATIENCE, Gate, everywhere, hold_rank
 
 
@@ -47,3 +47,13 @@ def test_collectives_wait_their_turn_and_compute_does_not():
         assert second.result(PATIENCE) == 10 and everywhere(first) == [1, 1]
         results = [across_streams(mesh.rank() + torch.tensor(step)) for step in range(4)]
         assert [everywhere(result)[0] for result in results] == [1, 2, 3, 4]
+
+
+def test_a_batch_waits_for_other_streams_only_if_their_flags_differ():
+    turns, unfinished = FlagTurns(), {1, 2, 3, 4}
+    assert turns.take(1, 0, 0b11, "default", unfinished) == ()
+    assert turns.take(2, 1, 0b11, "default", unfinished) == ()
+    assert turns.take(3, 1, 0b01, "tf32", unfinished) == ((0, 1, 0b11),)
+    assert turns.take(4, 0, 0b10, "default", unfinished) == ()
+    assert turns.take(5, 0, 0b11, "default", unfinished) == ((1, 3, 0b01),)
+    assert turns.take(6, 0, 0b11, "default", {5}) == ()

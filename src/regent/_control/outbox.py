@@ -14,7 +14,7 @@ from regent._control.fleets import Fleet
 from regent._control.routes import END_OF_STREAM, Route
 from regent._protocol import messages
 from regent._protocol.ledger import Effects, Entry, Ledger, Outcome
-from regent._protocol.turns import Turns
+from regent._protocol.turns import FlagTurns, Turns
 
 
 class Watcher(Protocol):
@@ -43,15 +43,22 @@ class Outbox:
         #: How often the workers have had to rebuild their groups.
         self.epoch = 0
         self._turns = Turns()
+        self.flag_turns = FlagTurns()
         self._seqs = itertools.count(1)
         self._in_flight: dict[int, tuple[Route, int, int]] = {}
 
     def send(self, route: Route, entries: list[Entry]) -> int:
-        """Send `entries` up to the first that somebody waits for, apart from the later work."""
+        """Send `entries` up to the first that somebody waits for, or to a change of flags."""
         counts: dict[Effects, int] = {}
         questions: list[int] = []
+        flags: Any = None
         for position, entry in enumerate(entries):
             effects = entry[2]
+            if effects.flags is not flags and effects.flags is not None:
+                if flags is not None:
+                    entries = entries[:position]
+                    break
+                flags = effects.flags
             counts[effects] = counts.get(effects, 0) + 1
             if effects.answer or effects.ends_batch:
                 questions = [position] if effects.answer else []
@@ -63,11 +70,12 @@ class Outbox:
                 observer(seq, route, entries)
             commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
             after = self._turn(route, seq, counts) if route.fleets[0].device == "cuda" else ()
+            if flags is not None:
+                after += self.flag_turns.take(seq, route.stream, route.mask, flags, self._in_flight)
             watcher = self.watcher
             watch = watcher.sending(seq, route, entries) if watcher else None
-            self._send(
-                messages.Batch(seq, route.mask, self.epoch, commands, route.stream, after, watch)
-            )
+            fields = (commands, route.stream, after, watch, flags and flags.encoded)
+            self._send(messages.Batch(seq, route.mask, self.epoch, *fields))
             route.count("messages")
             route.count("bytes_via_controller", len(commands))
             self._in_flight[seq] = (route, len(entries), len(commands))

@@ -27,7 +27,7 @@ class Route:
     """
 
     __slots__ = (
-        *("_session", "backlog", "backlog_bytes", "blocked", "fleets", "mask", "queue", "stream"),
+        *("backlog", "backlog_bytes", "blocked", "fleets", "mask", "queue", "session", "stream"),
     )
 
     def __init__(self, mask: int, stream: int, fleets: Sequence[Fleet], session: Any) -> None:
@@ -35,7 +35,7 @@ class Route:
         self.stream = stream
         self.fleets = fleets
         self.queue: list[Entry] = session.inlet
-        self._session = session
+        self.session = session
         self.backlog = self.backlog_bytes = 0
         #: Closed, bereaved or too far behind: the one flag that the hot path tests.
         self.blocked = False
@@ -74,7 +74,7 @@ class Route:
     def wait(self) -> None:
         """Hand over the queue, and return once these workers have room for more."""
         self.check()
-        self._session.make_room(self)
+        self.session.make_room(self)
         self.check()
 
     def send(
@@ -98,11 +98,11 @@ class Route:
 
     def to(self, mask: int) -> Route:
         """The same stream of other workers."""
-        return self._session.route(mask, self.stream)  # type: ignore[no-any-return, unused-ignore]
+        return self.session.route(mask, self.stream)  # type: ignore[no-any-return, unused-ignore]
 
     def wake(self) -> None:
         """Have what is queued sent now."""
-        self._session.post()
+        self.session.post()
 
     def count(self, counter: str, amount: int = 1) -> None:
         for fleet in self.fleets:

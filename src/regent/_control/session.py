@@ -51,6 +51,8 @@ class Session:
         self.link = link
         #: Whether its workers exist only in a simulator.
         self.is_simulated: bool = getattr(link, "is_simulated", False)
+        #: Whether they are threads of this process.
+        self.is_local: bool = getattr(link, "is_local", False)
         #: In a simulator: what answers the calls that the script waits for.
         self.understudy: Any = None
         #: What to choose layouts by, if not the tensors' own device.
@@ -66,6 +68,7 @@ class Session:
         self._watchdog = Watchdog(timeouts)
         self._exits: dict[int, Future[None]] = {}
         self._held_back: list[tuple[Route, Future[None]]] = []
+        self._draining: list[tuple[list[int], Future[None]]] = []
         self._requests: deque[Callable[[], object]] = deque()
         self._lock = threading.RLock()
         self.outbox = Outbox(self.send, self._ledger, self.fleet_of, self._lock, self._end_stream)
@@ -176,6 +179,13 @@ class Session:
         self.post(lambda: sent._complete(type(None)))
         sent.result()
 
+    def drain(self) -> None:
+        """Wait until the workers have run every command so far that needs certain flags."""
+        if threading.current_thread() is not self._pump and (self.queue or self.unacknowledged()):
+            drained: Future[None] = Future()
+            self.post(lambda: self._draining.append((self.outbox.flag_turns.latest(), drained)))
+            drained.result()
+
     def shut_down(self) -> None:
         self.post(lambda: setattr(self, "_ended", True))
         self._pump.join()
@@ -264,6 +274,12 @@ class Session:
                 self._held_back.append((route, room))
             else:
                 room._complete(type(None))
+        draining, self._draining, log = self._draining, [], self._ledger.log
+        for seqs, drained in draining:
+            if any(seq in log and log[seq].waiting for seq in seqs) and not self._ended:
+                self._draining.append((seqs, drained))
+            else:
+                drained._complete(type(None))
         for fleet in self._fleets:
             if fleet.closing and not fleet.killed:
                 self._stop_if_drained(fleet)

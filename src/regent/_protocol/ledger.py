@@ -58,6 +58,8 @@ class Effects:
     whole: Any = None
     #: Of a replay.
     steps: Sequence[Step] = ()
+    #: The PyTorch flags that it has to run under. None if any will do.
+    flags: Any = None
 
     # The rest is for making a recording of the command.
 
@@ -73,6 +75,18 @@ class Effects:
 
 #: ``(route, command, effects, storages, site)``. The ledger ignores the first two.
 Entry: TypeAlias = tuple[Any, Any, Effects, Sequence[Any], Site]
+
+
+def by_flags(entries: Iterable[Entry]) -> Iterator[tuple[Any, list[Entry]]]:
+    """Cut `entries` wherever the flags change."""
+    flags, run = None, list[Entry]()
+    for entry in entries:
+        if flags is not None and entry[2].flags not in (None, flags):
+            yield flags, run
+            run = []
+        flags = entry[2].flags or flags
+        run.append(entry)
+    yield flags, run
 
 
 @dataclass(eq=False)

@@ -221,9 +221,11 @@ class Batch(NamedTuple):
     commands: bytes
     #: 0 is the main one.
     stream: int = 0
-    #: On GPUs: the ``(stream, seq, workers)`` whose collectives have to be launched before its own.
+    #: The ``(stream, seq, workers)`` of other streams' batches that have to run first.
     after: tuple[tuple[int, int, int], ...] = ()
     watch: Watch | None = None
+    #: The PyTorch flags that its commands run under, pickled. None if any will do.
+    flags: bytes | None = None
 
 
 class Signal(NamedTuple):

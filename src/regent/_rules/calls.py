@@ -33,7 +33,8 @@ class Settings(NamedTuple):
 
     seed: int
     seeding: Seeding
-    default_dtype: torch.dtype
+    #: None for the engine's own functions.
+    default_dtype: torch.dtype | None
     #: The dtype of each device type that has autocast on.
     autocast: tuple[tuple[str, torch.dtype], ...]
     path: tuple[str, ...]

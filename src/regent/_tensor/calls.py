@@ -22,7 +22,7 @@ from regent._rules.outputs import Output
 from regent._rules.sharding.placements import show
 from regent._rules.specs import CUDA, Spec
 from regent._rules.types import View
-from regent._tensor import draws, reads
+from regent._tensor import draws, flags, reads
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, place_of, require_gpus
 from regent._tensor.constants import check_upload, upload, warn_if_large
@@ -104,8 +104,11 @@ class Request:
         self.dtensors: set[int] = set()
         self._plain: set[int] = set()
         self._random, self._per_rank = random, not takes_global
-        #: The default dtype and the autocast settings, which the function will run under.
-        self.ambient = (torch.get_default_dtype(), autocast_settings())
+        # The engine's own functions draw nothing. Some wait for long, as a pipe's do, and must not
+        # hold up a change of flags.
+        is_operator = isinstance(function, str) and function.startswith("torch:ops.")
+        self.flags = flags.current if random or is_operator else None
+        self.autocast = autocast_settings()
         try:
             self.payload = payload.dumps((function, args, kwargs), self._reference)
         except Exception as error:
@@ -230,7 +233,8 @@ class Request:
         settings = Settings(
             draws.next_seed() if self._random else 0,
             seeding,
-            *self.ambient,
+            self.flags.values["default_dtype"] if self.flags else None,
+            self.autocast,
             tuple(sys.path),
             place.first_worker,
         )
@@ -259,6 +263,7 @@ class Request:
         effects = Effects(self.name, place.grid, range(len(operands)), writes, len(results))
         effects.mutates, effects.keeps = signature.writes, (*self.groups, *self.keeps)
         effects.uses_groups, effects.is_function = bool(self.groups), True
+        effects.flags = self.flags
         ids = tuple(result._handle.id for result in results)
         place.route.send(command(ids), effects, cells, full_site())
         for handle in (result._handle for result in results if result.numel()):
@@ -313,7 +318,7 @@ class Request:
         place, operands = self.place, self._operands()
         held = Resident(place.route)
         command = self._command(operands, held.id, None)
-        effects = Effects(self.name, place.grid, range(len(operands)), writes)
+        effects = Effects(self.name, place.grid, range(len(operands)), writes, flags=self.flags)
         effects.uses_groups = bool(self.groups)
         cells = [operand._handle.cell for operand in operands]
         written: Sequence[int] = range(len(operands))  # Until the workers say otherwise.
@@ -392,7 +397,9 @@ class Request:
             route = place.route if writes else place.route.to(mask)
             route.send([], effects, cells, full_site())
             place.session.flush()
-        effects = Effects(self.name, place.grid, everything, writes, keeps=self.keeps)
+        effects = Effects(
+            self.name, place.grid, everything, writes, keeps=self.keeps, flags=self.flags
+        )
         future = reads.ask(place, workers, command, effects, cells, decode)
         if writes:
             self._note_writes(operands, writes, place.varying)

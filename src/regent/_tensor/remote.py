@@ -139,7 +139,8 @@ def _call_cached(request: Request, optional_tensors: bool) -> Any:
         tuple((Spec.of(t), isinstance(t, RemoteTensor), t.requires_grad) for t in tensors),
         tuple(aliasing(tensors)),
         tuple((group._place.grid, group._axes) for group in request.groups),
-        request.ambient,
+        request.flags,
+        request.autocast,
         # What a function returns may depend on the state of the objects that it is given.
         tuple(tensors[at]._handle.id for at in request.residents),
     )

@@ -31,6 +31,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (obj.__name__,)
         if type(obj).__name__ == "memory_format" and type(obj).__module__ == "torch":
             return by_name(obj)
+        if isinstance(obj, type) and obj.__name__ == "SDPBackend":  # It goes by two names.
+            return pkgutil.resolve_name, ("torch.nn.attention:SDPBackend",)
         if name := _global_draw(obj):  # A copy of the generator would repeat itself in each call.
             return pkgutil.resolve_name, (name,)
         return super().reducer_override(obj)

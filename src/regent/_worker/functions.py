@@ -15,7 +15,6 @@ from regent._base import roles, torch_private
 from regent._base.grid import Grid
 from regent._base.limits import check_message_size
 from regent._base.logs import WorkerLog
-from regent._base.roles import role
 from regent._base.torch_private import tensor_paths
 from regent._protocol.messages import Adopt, Call, Verdict
 from regent._rules.calls import LocalMesh, Settings, Signature, resolve_function
@@ -25,6 +24,7 @@ from regent._transport import payload
 from regent._transport.collective_log import logged_collectives
 from regent._transport.groups import Groups
 from regent._transport.interrupts import Interrupted
+from regent._worker import flags
 from regent._worker.conform import PredictionError, conform
 from regent._worker.dtensors import Conversions, local_outputs
 from regent._worker.generators import private_globals, seed_globals
@@ -191,9 +191,6 @@ class Invocation:
             stack.enter_context(torch.enable_grad())
             for device_type, dtype in settings.autocast:
                 stack.enter_context(torch.autocast(device_type, dtype))
-            stack.callback(setattr, role, "is_worker", role.is_worker)
-            role.is_worker = True
-            is_main = self._owns_process and not self._groups.stream  # Others run beside it.
             if self._owns_generators:
                 seed_process(seed, self._groups.device_type)
                 seed_globals(seed)
@@ -201,9 +198,8 @@ class Invocation:
                     self._watcher = WriteWatcher(self._operands)
             else:
                 self._watcher = PrivateDraws(self._operands, torch.Generator().manual_seed(seed))
-            if is_main:
-                torch.set_default_dtype(settings.default_dtype)
-                stack.callback(torch.set_default_dtype, torch.float32)
+            if self._owns_process and settings.default_dtype is not None:
+                stack.enter_context(flags.holding({"default_dtype": settings.default_dtype}))
             stack.enter_context(self._watcher or contextlib.nullcontext())
             yield
 

@@ -15,8 +15,10 @@ from typing import Any
 
 import torch
 
+from regent._base.roles import role
 from regent._protocol.messages import Batch, Beat, Died, Done
 from regent._transport.interrupts import SHUTDOWN
+from regent._worker import flags
 from regent._worker.executor import Executor
 from regent._worker.watching import run_watched
 
@@ -31,6 +33,7 @@ class Lanes:
         crash: Callable[[BaseException], None],
     ) -> None:
         """`crash` ends the worker, whose other streams would wait for the faulty one for ever."""
+        flags.defaults()
         self.main = main
         self._acknowledge, self._crash = acknowledge, crash
         self._others: dict[int, tuple[Executor, queue.SimpleQueue[Batch | None]]] = {}
@@ -44,7 +47,9 @@ class Lanes:
         executor = executor or self.main
         if batch.after:
             self._take_turn(batch, executor)
-        done = executor.run(batch) if batch.watch is None else run_watched(executor, batch)
+        role.is_worker = True
+        with flags.under(batch.flags, executor.owns_process):
+            done = executor.run(batch) if batch.watch is None else run_watched(executor, batch)
         self._finished[batch.stream] = batch.seq
         self._owed.discard(batch.seq)
         if self._threads:
@@ -52,7 +57,6 @@ class Lanes:
         self._acknowledge(done)
 
     def _take_turn(self, batch: Batch, executor: Executor) -> None:
-        """NCCL needs every rank to launch its collectives in one order, whatever their streams."""
         earlier = [(s, seq) for s, seq, workers in batch.after if workers >> executor.worker & 1]
         executor.groups.interrupts.wait(
             (), lambda: all(self._finished.get(stream, 0) >= seq for stream, seq in earlier)

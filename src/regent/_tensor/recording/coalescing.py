@@ -10,6 +10,7 @@ from regent._control import captures
 from regent._control.captures import Capture
 from regent._protocol.ledger import Cause
 from regent._protocol.messages import EndStream
+from regent._tensor import flags
 from regent._tensor.places import State
 from regent._tensor.tensor import Cell
 
@@ -37,9 +38,7 @@ def coalescing() -> Iterator[None]:
         raise
     else:
         if capture.entries:
-            route = capture.entries[0][0]
-            route.queue.extend(capture.entries)
-            route.wake()
+            flags.enqueue(capture.entries)
     finally:
         capture.release()
 

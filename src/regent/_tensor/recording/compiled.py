@@ -19,7 +19,7 @@ from regent._base.torch_private import tree_flatten, tree_unflatten
 from regent._control import captures
 from regent._protocol.messages import Options
 from regent._spmd.ambient import here
-from regent._tensor import draws, streams
+from regent._tensor import draws, flags, streams
 from regent._tensor.activation import active_place, in_global_view
 from regent._tensor.calls import autocast_settings
 from regent._tensor.checks import check_call
@@ -123,7 +123,7 @@ class Compiled:
             return handle.spec, place, handle.partition, tensor.requires_grad, tensor.is_leaf
 
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_settings())
-        factories = (active_place(), in_global_view(), torch.get_default_dtype())
+        factories = (active_place(), in_global_view(), flags.current)
         chance = (draws.per_rank_dims.get(), draws.installed.salts)
         arguments = (*map(describe, leaves), *map(layout, tensors), *aliasing(tensors))
         return structure, arguments, modes, factories, chance, streams.active.get(), here.token

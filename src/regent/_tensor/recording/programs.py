@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import pickle
 from collections import Counter
@@ -12,8 +13,9 @@ from regent._base.limits import BATCH_COMMANDS
 from regent._base.source import Site
 from regent._control.routes import HOUSEKEEPING, Route
 from regent._protocol import messages
-from regent._protocol.ledger import Effects, Entry, Step
+from regent._protocol.ledger import Effects, Entry, Step, by_flags
 from regent._protocol.messages import Bind, Export, Extend, Replay, SeedSlot
+from regent._tensor import flags
 from regent._tensor.draws import Seed
 from regent._tensor.places import Resident, new_id
 from regent._tensor.tensor import Cell
@@ -46,9 +48,10 @@ def _with_slots(command: Any) -> Any:
 
 
 class _Part(NamedTuple):
-    """Consecutive steps on one stream."""
+    """Consecutive steps on one stream, under the same flags."""
 
     route: Route
+    flags: flags.Flags | None
     program: Resident
     steps: list[Step]
     collectives: Counter[str]
@@ -73,7 +76,8 @@ class Program:
         #: Workers look templates and groups up by id, so those must last.
         self._kept = {effects.keeps for _, _, effects, _, _ in entries}
         runs = itertools.groupby(steps, lambda entry: entry[0].stream)
-        self._parts = [_define(list(run), options) for _, run in runs]
+        self._parts = [_define(*part, options) for _, run in runs for part in by_flags(run)]
+        self._outer_flags = flags.current
         self._output_count = len(outputs)
         self._effects: list[Effects] = []
 
@@ -124,6 +128,7 @@ class Program:
                     collectives=part.collectives,
                     uses_groups=True,
                     steps=part.steps,
+                    flags=part.flags,
                 )
             )
 
@@ -135,17 +140,27 @@ class Program:
     def run(self, ids: Sequence[int], seeds: Sequence[int], cells: list[Cell], site: Site) -> None:
         """`ids` are the inputs' and then the outputs'. All parts enter the queue, or none."""
         if self._parts:
-            number, route = new_id(), self._parts[0].route
-            route.queue.extend(
+            number = new_id()
+            flags.enqueue(
                 [
                     (part.route, Replay(part.program.id, number, ids, seeds), effects, cells, site)
-                    for part, effects in zip(self._parts, self._effects, strict=True)
+                    for part, effects in zip(self._parts, self._effects_now(), strict=True)
                 ]
             )
-            route.wake()
+
+    def _effects_now(self) -> list[Effects]:
+        """A backward is recorded with its forward, and may be run under other flags."""
+        if (now := flags.current) is self._outer_flags:
+            return self._effects
+        return [
+            dataclasses.replace(effects, flags=now)
+            if effects.flags is self._outer_flags
+            else effects
+            for effects in self._effects
+        ]
 
 
-def _define(entries: Sequence[Entry], options: Any) -> _Part:
+def _define(under: flags.Flags | None, entries: Sequence[Entry], options: Any) -> _Part:
     first, mask = entries[0][0], 0
     collectives: Counter[str] = Counter()
     for route, _, effects, _, _ in entries:
@@ -160,4 +175,4 @@ def _define(entries: Sequence[Entry], options: Any) -> _Part:
         steps = pickle.dumps(piece, pickle.HIGHEST_PROTOCOL)
         route.send(Extend(program.id, steps, options), HOUSEKEEPING)
     steps_ = [Step(e.name, e.grid, site, e.whole) for _, _, e, _, site in entries]
-    return _Part(route, program, steps_, collectives)
+    return _Part(route, under, program, steps_, collectives)

@@ -406,6 +406,8 @@ def outline(draft: Draft) -> list[tuple[Any, str, Site]]:
             details = [effects.digest, *(repr(s) for s in scalars if type(s) is not Seed)]
         else:
             details = [type(command), getattr(command, "payload", None)]
-        steps.append(((route, details, *map(named, tensors_of(entry))), effects.name, site))
+        steps.append(
+            ((route, effects.flags, details, *map(named, tensors_of(entry))), effects.name, site)
+        )
     result = [shown(value) for value in (*draft.leaves, *draft.gradients)]
     return [*steps, ((result, draft.structure), "returning its result", None)]

@@ -1,0 +1,80 @@
+"""Follow the script's PyTorch flags, so that each command runs under those it was issued under.
+
+They are part of a plan's key and of a command's effects, and each batch names those of its
+commands. A local mesh's workers cannot have flags of their own, being threads of this process. So
+here a flag changes only once they have run what they were given.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from regent._base.roles import role
+from regent._base.torch_private.flags import FLAGS, read_all, watch
+from regent._control.session import open_sessions
+from regent._protocol.ledger import Entry, by_flags
+
+
+@dataclass(eq=False, frozen=True, slots=True)
+class Flags:
+    """The value of every flag. Equal ones are the same object."""
+
+    values: dict[str, Any]
+    encoded: bytes
+
+
+_interned: list[Flags] = []
+_lock = threading.RLock()
+
+
+def _intern(values: dict[str, Any]) -> Flags:
+    for flags in _interned:
+        if flags.values == values:
+            return flags
+    _interned.append(Flags(values, pickle.dumps(values)))
+    return _interned[-1]
+
+
+#: The script's flags now. Read it as ``flags.current``, because it is rebound.
+current = _intern(read_all())
+
+
+@contextlib.contextmanager
+def _changing(name: str) -> Iterator[None]:
+    global current
+    if role.is_worker and not type(role).is_worker:  # A local worker's change is not the script's.
+        yield
+        return
+    for session in open_sessions():
+        if session.is_local:
+            session.drain()
+    with _lock:
+        yield
+        current = _intern(current.values | {name: FLAGS[name].read()})
+
+
+watch(_changing)
+
+
+def enqueue(entries: Sequence[Entry]) -> None:
+    """Queue commands that were held back, during which the flags may have changed."""
+    route, now = entries[0][0], current
+    if not route.session.is_local or all(entry[2].flags in (None, now) for entry in entries):
+        route.queue.extend(entries)
+        return route.wake()
+    route.session.drain()
+    for flags, run in by_flags(entries):
+        wanted = {name: value for name, value in flags.values.items() if value != now.values[name]}
+        try:
+            for name, value in wanted.items():
+                FLAGS[name].write(value)
+            route.queue.extend(run)
+            route.session.drain()
+        finally:
+            for name in wanted:
+                FLAGS[name].write(now.values[name])
