@@ -174,3 +174,22 @@ def test_a_second_derivative_is_refused(pair):
 def test_only_functions_are_accepted():
     with pytest.raises(TypeError, match="subclass of"):
         remote_autograd_function(torch.relu)
+
+
+def test_a_gradient_penalty_is_not_taken_for_a_constant(pair):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 2)
+
+    with pair.activate():
+        x = torch.ones(2, requires_grad=True)
+        functions = [
+            regent.remote_autograd_function(Double).apply,
+            regent.grad_function(lambda x: (x * x, lambda grad: 2 * x * grad)),
+            regent.OpaqueModule(torch.nn.Tanh),
+        ]
+        for function in functions:
+            loss = function(x).sum()
+            (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+            with pytest.raises(RuntimeError, match="differentiate twice"):
+                (loss + grad.square().sum()).backward()

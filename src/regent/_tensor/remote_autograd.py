@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from regent._tensor.calls import Request
+from regent._tensor.gradients.once import once_differentiable
 from regent._tensor.remote import run
 from regent._tensor.sharded.dtensors import as_dtensor
 from regent._tensor.sharded.placing import as_global, is_global, map_tensors
@@ -156,7 +157,7 @@ def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
         ctx.global_outputs = {at: place_of(t) for at, t in enumerate(outputs) if is_global(t)}
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
         saved = _marked(ctx.saved_tensors, ctx.saved_dtensors)
         attributes, given = ctx.attributes, list(grads)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from regent._base.torch_private import tree_flatten, tree_leaves, tree_unflatten
+from regent._tensor.gradients.once import once_differentiable
 
 
 def grad_function(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
@@ -30,7 +31,7 @@ def grad_function(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Ca
                 return tuple(result) if isinstance(result, list) else result
         raise TypeError(f"{name} is a grad_function, so it must return (result, backward)")
 
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
         given = ctx.rebuild(ctx.saved_tensors)(*grads)
         results = tuple(given) if isinstance(given, tuple | list) else (given,)

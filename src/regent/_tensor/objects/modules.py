@@ -17,8 +17,10 @@ from regent._base.future import Future
 from regent._base.torch_private import storage_id
 from regent._rules.opaque import OpaqueRef
 from regent._rules.specs import Spec
+from regent._tensor import flags
 from regent._tensor.calls import Request
 from regent._tensor.fetching import fetch_from_shard
+from regent._tensor.gradients.once import once_differentiable
 from regent._tensor.objects.methods import OpaqueObject
 from regent._tensor.remote import run
 from regent._transport import payload
@@ -142,10 +144,11 @@ class _Call(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
         ticket, *sources = ctx.saved_tensors
         request = Request("OpaqueModule.backward", _backward, (ticket, grads), {}, random=False)
+        request.flags = flags.current
         specs = [Spec(source.shape, None, source.dtype, source.device) for source in sources]
         skeleton, _ = payload.split_tensors([source.detach() for source in sources])
         return None, None, *request.send_for(specs, skeleton, request.place.varying)
