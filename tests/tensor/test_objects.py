@@ -339,3 +339,22 @@ def test_a_recording_may_release_a_tensor_of_another_kind_of_mesh(pair, threads,
     before = threads.stats()["live_tensors"]
     assert on_each(step(pair.process_idx() * 0)) == [1, 1]
     assert threads.stats()["live_tensors"] <= before - 2
+
+
+def test_a_write_to_an_argument_of_an_earlier_call_raises(pair):
+    class Adder:
+        def __init__(self, total):
+            self.total = total.detach()
+
+        def add(self, amount, *_):
+            self.total += amount
+
+    with pair.activate():
+        total, rank = torch.zeros(2), pair.rank()
+        regent.OpaqueObject(Adder, torch.zeros(2)).call_method("add", rank)
+        adder = regent.OpaqueObject(Adder, total)
+        adder.call_method("add", rank, total)
+        with pytest.raises(regent.RankMismatchError):
+            total.tolist()
+        with pytest.raises(regent.RemoteError, match="kept from an earlier call"):
+            adder.call_method("add", rank)

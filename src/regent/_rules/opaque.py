@@ -66,3 +66,11 @@ class OpaqueRef:
 
     def __deepcopy__(self, memo: object) -> OpaqueRef:
         return self
+
+
+def memo_of(tensor: torch.Tensor) -> dict[str, Any] | None:
+    """On a worker, if `tensor` is an object's ticket: a dict that lasts as long as the object."""
+    if tensor.dtype is not torch.uint8 or tensor.layout != torch.strided:
+        return None
+    attributes = vars(tensor.untyped_storage())
+    return attributes if "_resident" in attributes else None

@@ -24,7 +24,7 @@ from regent._transport import payload
 from regent._transport.collective_log import logged_collectives
 from regent._transport.groups import Groups
 from regent._transport.interrupts import Interrupted
-from regent._worker import flags
+from regent._worker import flags, kept
 from regent._worker.conform import PredictionError, conform
 from regent._worker.dtensors import Conversions, local_outputs
 from regent._worker.generators import private_globals, seed_globals
@@ -79,10 +79,13 @@ class Invocation:
         call = self._call
         if call.reply and call.operands:
             self._await_verdict()
+        versions = kept.versions_of_given(self._operands)
         if call.groups:
             result, skeleton, tensors = run_with_groups(call, self._values, self._groups, self._job)
         else:
             result, skeleton, tensors = self._job([])
+        kept.require_unchanged(versions)
+        kept.note_given(self._operands, tensors)
         if call.expected is None:
             check_message_size(len(skeleton), "the result", "Return large data as tensors.")
             self._values.by_id[call.id] = tensors
