@@ -59,6 +59,7 @@ class _Worker(threading.Thread):
 
 class ThreadLink:
     linger = 0.0
+    is_local = True
 
     def __init__(self) -> None:
         self._stores = memory_stores()

@@ -18,9 +18,10 @@ from regent._base.torch_private import Op, dispatch_is_plain, graph_task
 from regent._control.captures import open_captures
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
+from regent._tensor import flags
 from regent._tensor.activation import MeshMode
 from regent._tensor.checks import last_refusal
-from regent._tensor.dispatch import default_dtype, grad_enabled, issue_simple, stream
+from regent._tensor.dispatch import grad_enabled, issue_simple, stream
 from regent._tensor.plans import Plan
 from regent._tensor.tensor import RemoteTensor
 
@@ -54,7 +55,7 @@ def _forward(inherited: Operator, op: Op | None) -> Operator:
             # These are the keys that `dispatch.run` builds, so it has made the plan, or will.
             a, kind, plan = self._handle, type(other), None
             state = a.cell.state
-            ambient = (grad_enabled(), default_dtype(), here.stance, graph_task() < 0, stream())
+            ambient = (grad_enabled(), flags.current, here.stance, graph_task() < 0, stream())
             key = (schema, None, *ambient, a.spec, state, False)
             if kind is RemoteTensor:
                 if not other.requires_grad:

@@ -24,7 +24,7 @@ from regent._rules.schemas import Schema, substitute
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
-from regent._tensor import draws, streams
+from regent._tensor import draws, flags, streams
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.constants import check_upload, upload, warn_if_large
@@ -39,7 +39,6 @@ from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind, settle
 
 grad_enabled = torch.is_grad_enabled
-default_dtype = torch.get_default_dtype
 stream = streams.active.get
 
 #: Stands in a key for a plain tensor. No plan has such a key.
@@ -89,7 +88,7 @@ def run(
     if open_captures and (capture := captures.current()):
         operands = (tensor for _, tensor in schema.operands(args, kwargs or {}))
         capture.see([tensor for tensor in operands if isinstance(tensor, RemoteTensor)])
-    key = [schema, extra, grad_enabled(), default_dtype(), here.stance, graph_task() < 0, stream()]
+    key = [schema, extra, grad_enabled(), flags.current, here.stance, graph_task() < 0, stream()]
     tensors: list[RemoteTensor] = []
     scalars: list[Any] = []
     for value, runtime in zip(args, schema.runtime):  # noqa: B905

@@ -17,10 +17,11 @@ from regent._protocol.messages import Define
 from regent._rules.checking import local
 from regent._rules.checking.operands import Violation
 from regent._rules.inference import Slot
-from regent._rules.templates import Template
+from regent._rules.templates import OpTemplate, Template
 from regent._spmd import reports
 from regent._spmd.ambient import enforcing
 from regent._spmd.settings import FIRST_USE, Lineage
+from regent._tensor import flags
 from regent._tensor.places import Place, Resident, State
 from regent._tensor.tensor import (
     Cell,
@@ -107,6 +108,7 @@ class Plan:
             digest=hash(encoded),
             template=template,
             keeps=self._resident,
+            flags=flags.current if isinstance(template, OpTemplate) else None,
         )
         self.partial_effects = self.effects
         if overwrites:

@@ -15,8 +15,9 @@ from regent._base.torch_private import Op, dispatch_is_plain, graph_task, increm
 from regent._control.captures import open_captures
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
+from regent._tensor import flags
 from regent._tensor.activation import MeshMode
-from regent._tensor.dispatch import default_dtype, grad_enabled, stream
+from regent._tensor.dispatch import grad_enabled, stream
 from regent._tensor.plans import Plan
 from regent._tensor.tensor import RemoteTensor
 
@@ -37,7 +38,7 @@ _DIRECT: dict[str, Op] = {
 def _issue(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether it could. The key is the one that `dispatch.run` builds."""
     records = grad_enabled()
-    key = [schema, None, records, default_dtype(), here.stance, graph_task() < 0, stream()]
+    key = [schema, None, records, flags.current, here.stance, graph_task() < 0, stream()]
     tensors, scalars = [], []
     for name, value in (*((None, value) for value in args), *kwargs.items()):
         if name is not None:
