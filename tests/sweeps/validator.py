@@ -100,7 +100,7 @@ def _compare(actual, expected, context):
 
 def _choices(problem, rng, most):
     """Each option on one axis, and a sample of pairs on two, in both orders and strided."""
-    options = problem.options()
+    options = problem.options(all_finite=True)
     choices = list(itertools.product(options, repeat=len(problem.mesh)))[1:]
     for choice in (
         choices if len(problem.mesh) == 1 else rng.sample(choices, min(most, len(choices)))

@@ -26,6 +26,7 @@ from regent._tensor.plans import Plan
 from regent._tensor.sharded.detours import Detour
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.sharded.storage_axes import CastShards, Gather, plan_marked
+from regent._tensor.sharded.sums import guarded
 from regent._tensor.tensor import RemoteTensor
 from regent._tensor.verdicts import Outcome, type_per_rank
 from regent._transport import payload
@@ -121,7 +122,7 @@ def plan_call(
         promote=promote,
         body=body and payload.dumps(body, lambda _: None),
     )
-    return Plan(
+    plan = Plan(
         template,
         state.but(known=known),
         prediction.result,
@@ -132,6 +133,7 @@ def plan_call(
         states=outcome.states if len(outcome.states) > 1 else (),
         lineage=outcome.lineage,
     )
+    return guarded(plan, schema, args, kwargs) if share else plan
 
 
 def _outcome(

@@ -27,6 +27,7 @@ from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import Cell, RemoteTensor
 from regent._transport import payload
+from regent._transport.folds import needs_widening
 
 T = TypeVar("T")
 
@@ -172,8 +173,7 @@ def _after(parts: Sequence[Future[Any]], produce: Callable[[], T]) -> Future[T]:
 def _assembled(spec: Spec, grid: Grid, shards: Mapping[int, torch.Tensor]) -> torch.Tensor:
     if (sharding := spec.sharding) is None:
         return next(iter(shards.values()))
-    # A running sum in half precision could overflow where the total does not.
-    is_narrow = sharding.partial_axes and spec.dtype in (torch.float16, torch.bfloat16)
+    is_narrow = sharding.partial_axes and needs_widening(spec.dtype, len(shards))
     with torch_private.no_dispatch():
         whole = torch.empty(
             spec.shape, dtype=torch.float32 if is_narrow else spec.dtype, device=CPU

@@ -114,6 +114,9 @@ class Factors:
     #: Floating-point operations for each combination of the labels' indices. 0 if moving the
     #: operands through memory is all that counts.
     work: float = 0
+    #: Whether the operands outside a linear set only select, or scale by a bounded amount.
+    #: Otherwise they may scale by infinity, which cannot be done to a sum term by term.
+    bounded: bool = False
 
 
 class Pieces(NamedTuple):

@@ -18,6 +18,7 @@ from regent._rules.sharding.costs import Costs
 from regent._rules.sharding.layout import Cut, Factor, MeshShape, Sharding
 from regent._rules.sharding.moves import estimate
 from regent._rules.sharding.rule import Call, Dims, Factors, Part
+from regent._rules.sharding.scaling import divides, is_moderate
 from regent._rules.specs import Spec
 
 
@@ -69,7 +70,17 @@ class Problem:
         groups = [
             frozenset(at for o in group for at in call.positions(o)) for group in factors.linear
         ]
-        self._passes = [Pass(group) for group in groups if group and self._keeps_sums(group)]
+        self._linear = [Pass(group) for group in groups if group and self._keeps_sums(group)]
+        self._passes = [each for each in self._linear if not self._may_blow_up(each.operands)]
+
+    def _may_blow_up(self, group: frozenset[int]) -> bool:
+        """Whether something that is not known to be moderate scales these operands."""
+        call, terms = self.call, group | self._once
+        others = [s.dtype for at, s in enumerate(call.operands) if at not in terms and s.numel]
+        is_inexact = any(dtype.is_floating_point or dtype.is_complex for dtype in others)
+        if (is_inexact and not self.factors.bounded) or (others and divides(call.name)):
+            return True
+        return not all(is_moderate(value) for value in call.args.values())
 
     def _keeps_sums(self, group: frozenset[int]) -> bool:
         """A sum survives no conversion but a widening one between floating types.
@@ -91,10 +102,10 @@ class Problem:
             for dtype, out in pairs
         )
 
-    def options(self) -> list[Option]:
-        """Everything that the rule allows along one axis."""
+    def options(self, all_finite: bool = False) -> list[Option]:
+        """Everything that the rule allows along one axis, or would if values were `all_finite`."""
         splits = [Split(label) for label in self.sizes if label not in self.factors.pieces_for]
-        return [None, *splits, *self._passes]
+        return [None, *splits, *(self._linear if all_finite else self._passes)]
 
     def offered(self, current: Sequence[Sharding]) -> dict[Hashable, list[Cut]]:
         """How the operands are split now, by label."""

@@ -32,6 +32,7 @@ from regent._tensor.sharded.detours import (
     takes_lists,
 )
 from regent._tensor.sharded.redistribution import costs_for, moves_between, sharding_in, traffic_of
+from regent._tensor.sharded.sums import widened
 
 
 class GlobalCall:
@@ -105,7 +106,8 @@ class GlobalCall:
         for strategy in problem.candidates(current, writes=bool(self._written)):
             needs = self._needs(strategy)
             if needs == self._current:
-                return Share.of(problem.mesh, strategy, factors, call.outputs)
+                share = Share.of(problem.mesh, strategy, factors, call.outputs)
+                return widened(self._schema, call, factors, strategy, self._prediction) or share
             if needs is not None:
                 possible.append((strategy, needs))
         costs = costs_for(self._specs[0], self._place)

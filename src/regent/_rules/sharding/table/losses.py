@@ -41,8 +41,8 @@ def _mean_nll(op: Any, args: Args) -> Results:
         valid = target != ignored
         terms = valid if weight is None else torch.where(valid, weight[target * valid], 0)
         count = terms.sum(dtype=torch.float32)
-    count = finished(count)
-    return loss / count, count
+    loss, count = finished(torch.stack([loss, count]))  # One collective takes both sums.
+    return loss / count, count.clone()
 
 
 @rule("nll_loss_forward", "nll_loss2d_forward", "nll_loss_backward", "nll_loss2d_backward")

@@ -9,12 +9,15 @@ import torch
 from torch.nn.functional import pad
 
 from regent._rules.sharding.rule import SEPARATELY, Call, Dims, Factors, Rule, rule, table
+from regent._rules.sharding.scaling import is_moderate
 from regent._rules.sharding.shard import Shard
 
 
 def _with_bias(left: Dims, right: Dims, out: Dims, call: Call, linear: bool = True) -> Factors:
     """``bias + left @ right``, where the bias broadcasts to the output."""
     bias = out[len(out) - len(call["self"].shape) :]
+    if not (is_moderate(call["alpha"]) and is_moderate(call["beta"])):  # Not term by term.
+        left, right = ([dim if dim in out else None for dim in dims] for dims in (left, right))
     return Factors(
         [bias, left, right], [out], linear=[(1,), (2,)] if linear else (), once=[0], work=2
     )

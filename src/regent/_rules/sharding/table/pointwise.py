@@ -42,6 +42,9 @@ _LINEAR: dict[str, Sequence[Sequence[str]]] = {
     "addcdiv": [("self", "tensor1")],
 }
 
+#: These scale a gradient by a slope that has no pole.
+_BOUNDED = {*_TAGGED_BACKWARDS, *_UNTAGGED_BACKWARDS} - {"logit_backward", "_prelu_kernel_backward"}
+
 #: Arguments that hold one number per tensor or per call, whatever their shape.
 _NUMBERS = {"scalars", "state_steps", "lr", "grad_scale", "found_inf"}
 _OPTIMIZERS = {"_fused_adam", "_fused_adamw", "_fused_adagrad", "_fused_sgd"}
@@ -64,6 +67,7 @@ def _elementwise(call: Call) -> Factors | None:
         {name: labels(spec) for name, spec in inputs.items()},
         [labels(spec) if spec else None for spec in outputs],
         linear=[names for names in sets if all(name in inputs for name in names)],
+        bounded=call.name in _BOUNDED,
     )
 
 

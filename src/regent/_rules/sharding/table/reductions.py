@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from regent._rules.sharding.rule import Call, Factors, labels, rule, table
+from regent._rules.sharding.table._accumulate import finished
 from regent._rules.specs import contiguous_strides
 
 
@@ -65,7 +66,10 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _mean(over: _Over, args: dict[str, Any]) -> Tensor:
-    return (over.of(torch.sum, args["self"], dtype=_wide(over.dtype)) / over.size).to(over.dtype)
+    total = over.of(torch.sum, args["self"], dtype=_wide(over.dtype))
+    if total.dtype == over.dtype:
+        return total / over.size
+    return (finished(total) / over.size).to(over.dtype)  # The cast would take the sum anyway.
 
 
 def _squared_magnitude(x: Tensor) -> Tensor:
