@@ -19,7 +19,7 @@ from regent._protocol.messages import Drop
 from regent._rules.sharding import placements
 from regent._rules.sharding.placements import Placement
 from regent._spmd.declarations import get_local_type
-from regent._tensor import arithmetic, communication, operators, reads, updates
+from regent._tensor import aliases, arithmetic, communication, operators, reads, updates
 from regent._tensor.activation import Activation
 from regent._tensor.borrows import Stream, is_borrowed, on_stream
 from regent._tensor.checks import check_call, require_gpus
@@ -223,7 +223,7 @@ class _Methods(RemoteTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as the plain tensor, so that what `torch.save` writes loads anywhere."""
-        value = reads.agreed_value(self)
+        value = aliases.to_save(self)
         with torch_private.no_dispatch():
             if torch_private.is_parameter_flagged(self):
                 value = torch.nn.Parameter(value, self.requires_grad)
@@ -240,15 +240,7 @@ class _Methods(RemoteTensor):
             raise RuntimeError(
                 "Only Tensors created explicitly by the user (graph leaves) support deepcopy"
             )
-        handle, data = self._handle, self.detach()
-        if self.is_conj() or self.is_neg() or handle.spec.sharding or handle.cell.link:
-            result = data.clone()
-        else:
-            key = (handle.cell, self.dtype)  # Views of one storage stay views of one copy.
-            if key not in memo:
-                length = handle.cell.nbytes // handle.spec.itemsize
-                memo[key] = data.as_strided((length,), (1,), 0).clone()
-            result = memo[key].as_strided(self.shape, self.stride(), self.storage_offset()).detach()
+        result = aliases.deep_copy(self, memo)
         memo[id(self)] = result.requires_grad_(self.requires_grad)
         if self.grad is not None and not torch_private.is_parameter_flagged(self):
             result.grad = copy.deepcopy(self.grad, memo)

@@ -38,6 +38,7 @@ _BINDERS: dict[type, Callable[[Any, Values, Groups], Bound]] = {
     TransferTemplate: BoundTransfer,
     sharded.ShardedOpTemplate: BoundShardedOp,
     sharded.AllocateTemplate: redistribution.BoundAllocate,
+    sharded.AliasTemplate: redistribution.BoundAlias,
     sharded.CrossTemplate: redistribution.BoundCross,
     sharded.MoveTemplate: redistribution.BoundMove,
     sharded.StartTemplate: redistribution.BoundStart,

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from regent._rules.outputs import byte_offset
 from regent._rules.sharding.layout import Point, Sharding
 from regent._rules.sharding.moves import COLLECTIVES, Move
 from regent._rules.sharding.templates import (
@@ -260,6 +261,13 @@ class BoundAllocate(Bound):
             self.values.by_id[command[1]] = output.spec.view_of(operands[0].untyped_storage())
         else:
             self.values.store([command[1]], allocate([output], []))
+
+
+class BoundAlias(BoundAllocate):
+    def run(self, command: Command) -> None:
+        tensor, *other = self.operands(command)
+        storage = other[0].untyped_storage() if other else tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
+        self.values.by_id[command[1]] = Spec.of(tensor).view_of(storage, byte_offset(tensor))
 
 
 class BoundCross(BoundAllocate):

@@ -58,6 +58,11 @@ class AllocateTemplate(GlobalTemplate):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AliasTemplate(GlobalTemplate):
+    """The first operand's view, of the second's storage or else of a copy of its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class CrossTemplate(GlobalTemplate):
     """The operand's piece as the output's piece, in the same memory if `shares`."""
 

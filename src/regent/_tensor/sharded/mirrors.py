@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import Spec
 from regent._tensor.sharded.redistribution import assign, moved, whole_storage
-from regent._tensor.tensor import Link, RemoteTensor, ready, wrap
+from regent._tensor.tensor import Cell, Handle, Link, RemoteTensor, ready, wrap
 
 
 class Mirror(Link):
@@ -33,6 +33,32 @@ class Mirror(Link):
     def written(self, view: RemoteTensor) -> None:
         assign(self.base, whole_storage(view, self._spec), f"writing through {self._reason}")
         ready(view._handle.cell)  # That write changed nothing that this copy holds.
+
+    def repeat(self, base: RemoteTensor, view: RemoteTensor) -> None:
+        """Make the storage of `view`, a copy of this one, a mirror of `base`."""
+        Mirror(base, whole_storage(view, self._spec), self._reason)
+
+    def in_base(self, offset: int) -> int:
+        """Where in the base's storage the byte at `offset` in this one belongs."""
+        base, itemsize = self.base._handle, self._spec.itemsize
+        found = base.offset
+        for stride, _, dim in reversed(_steps(self._spec)):
+            index, offset = divmod(offset, stride * itemsize)
+            found += index * base.spec.strides[dim] * itemsize
+        return found + offset
+
+
+def locate(handle: Handle) -> tuple[Cell, int, list[int]]:
+    """The storage, byte offset and strides that this tensor would have in one process."""
+    cell, offset, spec = handle.cell, handle.offset, handle.spec
+    strides = list(spec.strides)
+    while isinstance(link := cell.link, Mirror):
+        start = link.in_base(offset)
+        for _, _, dim in _steps(spec):
+            strides[dim] = link.in_base(offset + strides[dim] * spec.itemsize) - start
+            strides[dim] //= spec.itemsize
+        cell, offset = link.base._handle.cell, start
+    return cell, offset, strides
 
 
 def any_mirrored(tensors: Sequence[RemoteTensor], positions: Sequence[int]) -> bool:

@@ -1,0 +1,100 @@
+"""Copy and save tensors so that those which share memory still do.
+
+In one process both work on whole storages. No rank holds a global tensor's storage, and a view that
+needs communication lies in a mirror's, so here both follow the mirrors back to the base.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._rules.outputs import Output
+from regent._rules.sharding.templates import AliasTemplate
+from regent._rules.specs import CPU, Spec
+from regent._rules.types import View
+from regent._tensor import reads
+from regent._tensor.checks import check_call
+from regent._tensor.plans import Plan, remember
+from regent._tensor.sharded.mirrors import Mirror, locate
+from regent._tensor.sharded.redistribution import place_of
+from regent._tensor.tensor import RemoteTensor, wrap
+
+
+def deep_copy(tensor: RemoteTensor, memo: dict[Any, Any]) -> torch.Tensor:
+    """Its data, detached. PyTorch gives parameters and lazy conjugates memory of their own."""
+    handle, data = tensor._handle, tensor.detach()
+    cell, spec = handle.cell, handle.spec
+    is_apart = torch_private.is_parameter_flagged(tensor) or spec.conj or spec.neg
+    if is_apart or not spec.numel or not isinstance(cell.link, Mirror | None):
+        return data.clone()
+    if cell.state.view is View.GLOBAL:
+        return _copy_global(tensor, memo)
+    key = (cell, tensor.dtype)
+    if key not in memo:
+        memo[key] = data.as_strided((cell.nbytes // spec.itemsize,), (1,), 0).clone()
+    copy: torch.Tensor = memo[key].as_strided(spec.shape, spec.strides, tensor.storage_offset())
+    return copy.detach()
+
+
+def _copy_global(tensor: RemoteTensor, memo: dict[Any, Any]) -> RemoteTensor:
+    cell = tensor._handle.cell
+    check_call("deepcopy", [("tensor", tensor)], place_of(tensor))
+    if cell in memo:
+        return _alias([tensor, memo[cell]])
+    copy = _alias([tensor])
+    if isinstance(cell.link, Mirror):
+        base = _copy_global(cell.link.base, memo)
+        copy = wrap(copy._handle, base)
+        cell.link.repeat(base, copy)
+    memo[cell] = wrap(copy._handle, copy)
+    return copy
+
+
+def _alias(operands: list[RemoteTensor]) -> RemoteTensor:
+    handle, place = operands[0]._handle, place_of(operands[0])
+    count, nbytes = len(operands), handle.cell.nbytes if len(operands) == 1 else 0
+    offset = handle.offset if count == 1 else 0  # A view of an operand is shifted at each call.
+    key = ("alias", handle.spec, count, offset, nbytes)
+    if (plan := place.plans.get(key)) is None:
+        template = AliasTemplate(
+            name="deepcopy",
+            operand_count=count,
+            outputs=(Output(handle.spec, 1, offset, nbytes),),
+            reads=tuple(range(count)),
+            writes=(),
+            grid=place.grid,
+        )
+        remember(place, key, plan := Plan(template, place.spread, None))
+    results: list[RemoteTensor] = plan.issue(
+        operands, shift=handle.offset - operands[-1]._handle.offset
+    )
+    return results[0]
+
+
+#: The plain storages that stand for remote ones, for as long as a pickler holds on to them.
+_saving: weakref.WeakValueDictionary[Any, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def to_save(tensor: RemoteTensor) -> torch.Tensor:
+    """Its plain value, laid out as in one process, in one storage with the aliases saved with it.
+
+    Each tensor fills in its own elements, so none is stale and nothing else is fetched.
+    """
+    value, spec = reads.agreed_value(tensor), tensor._handle.spec
+    if spec.conj or spec.neg or not spec.numel:
+        return value
+    cell, offset, strides = locate(tensor._handle)
+    key = (threading.get_ident(), cell.root or cell, cell.nbytes, spec.dtype)
+    with torch_private.no_dispatch():
+        if (storage := _saving.get(key)) is None:
+            blank = torch.zeros(cell.nbytes, dtype=torch.uint8, device=CPU)
+            storage = _saving[key] = blank.untyped_storage()
+        result = Spec(spec.shape, strides, spec.dtype, CPU).view_of(storage, offset)
+        once = tuple(slice(None if stride else 1) for stride in strides)
+        result[once].copy_(value[once])
+    return result
