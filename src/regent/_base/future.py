@@ -12,6 +12,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
+from regent._base import exclusion
+
 T = TypeVar("T")
 
 _log = logging.getLogger("regent")
@@ -73,13 +75,14 @@ class Future(Generic[T]):
         gate = threading.Lock()
         gate.acquire()
         self._listen(gate.release)
-        if timeout is None:
-            acquire_interruptibly(gate)
-        elif not gate.acquire(timeout=_lock_timeout(timeout)):
-            with self._lock:
-                if not self._done:
-                    self._listeners.remove(gate.release)
-                    return False
+        with exclusion.released():
+            if timeout is None:
+                acquire_interruptibly(gate)
+            elif not gate.acquire(timeout=_lock_timeout(timeout)):
+                with self._lock:
+                    if not self._done:
+                        self._listeners.remove(gate.release)
+                        return False
         return True
 
     def _wait(self, timeout: float | None) -> None:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from regent._base import exclusion
 from regent._base.limits import BATCH_COMMANDS, MAX_BACKLOG_BYTES, MAX_BACKLOG_COMMANDS
 from regent._base.source import Site
 from regent._control import captures
@@ -74,8 +75,12 @@ class Route:
     def wait(self) -> None:
         """Hand over the queue, and return once these workers have room for more."""
         self.check()
+        if not exclusion.postpone(self._make_room):
+            self._make_room()
+            self.check()
+
+    def _make_room(self) -> None:
         self.session.make_room(self)
-        self.check()
 
     def send(
         self, command: Any, effects: Effects, storages: Sequence[Any] = (), site: Site = None

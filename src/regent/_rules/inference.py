@@ -80,8 +80,6 @@ def predict_by_faking(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[int]
 ) -> Prediction | None:
     """`predict` for any operator, at the price of running it on FakeTensors."""
-    # Results are read in the block too. While any thread runs a kernel on FakeTensors, all of
-    # them claim to be on the meta device.
     with torch_private.fake_tensors():
         try:
             with torch_private.outside_dispatcher():

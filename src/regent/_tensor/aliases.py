@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._rules.outputs import Output
 from regent._rules.sharding.templates import AliasTemplate
 from regent._rules.specs import CPU, Spec
@@ -41,6 +42,7 @@ def deep_copy(tensor: RemoteTensor, memo: dict[Any, Any]) -> torch.Tensor:
     return copy.detach()
 
 
+@exclusive
 def _copy_global(tensor: RemoteTensor, memo: dict[Any, Any]) -> RemoteTensor:
     cell = tensor._handle.cell
     check_call("deepcopy", [("tensor", tensor)], place_of(tensor))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from regent._base.errors import RankMismatchError
+from regent._base.exclusion import exclusive
 from regent._base.future import Future
 from regent._base.grid import Grid, format_coords, mask_of
 from regent._base.limits import check_message_size
@@ -272,6 +273,7 @@ class Request:
         self._note_writes(operands, signature.writes, state)
         return results
 
+    @exclusive
     def _note_writes(
         self, operands: Sequence[RemoteTensor], written: Sequence[int], state: State
     ) -> None:
@@ -280,7 +282,7 @@ class Request:
             if index in written and not cell.state.read_only:
                 new = self.place.varying if id(operand) in self._resident_ids else state
                 new = self.place.spread if index in self.dtensors else new
-                cell.state = self.place.joined([cell.state, new])
+                cell.state = self.place.joined([cell.state, new]).but(pending=cell.state.pending)
                 torch.autograd.graph.increment_version(operand)
                 after_write(operand)
             elif cell.state.known:  # If it writes after all, a read has to find that failure.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from regent._base.exclusion import exclusive
 from regent._rules import reductions
 from regent._rules.outputs import fresh
 from regent._rules.specs import Spec
@@ -19,6 +20,7 @@ from regent._tensor.plans import Plan, remember
 from regent._tensor.tensor import RemoteTensor, settle
 
 
+@exclusive
 def issue(
     tensor: RemoteTensor,
     axes: tuple[int, ...],
@@ -76,6 +78,7 @@ def check_in_place(tensor: RemoteTensor) -> None:
         )
 
 
+@exclusive
 def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> RemoteTensor:
     """Each rank's coordinates on `axes`, combined row-major."""
     if (key := ("coordinate", axes, device)) not in place.plans:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from regent._base.exclusion import exclusive
 from regent._base.grid import Dims, Grid
 from regent._base.torch_private import tree_leaves, tree_map_only
 from regent._rules import reductions
@@ -264,6 +265,7 @@ def _wiring(source: Place, senders: Grid, destination: Place) -> _Wiring:
     return wiring
 
 
+@exclusive
 def _reversed(wiring: _Wiring) -> _Wiring:
     key = ("adjoint", wiring)
     if key not in wiring.destination.plans:
@@ -272,6 +274,7 @@ def _reversed(wiring: _Wiring) -> _Wiring:
     return wiring.destination.plans[key]
 
 
+@exclusive
 def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
     settle(tensor)
     handle, source, destination = tensor._handle, wiring.source, wiring.destination

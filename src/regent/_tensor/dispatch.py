@@ -1,18 +1,20 @@
 """The hit path: turn an operator's call into a key, and its plan into one queued tuple.
 
-Nothing here flattens a pytree, formats a traceback, takes a lock, pickles, or does anything
-per rank. All that can be wrong with a call shows in its key, so a hit needs no checks.
+Nothing here flattens a pytree, formats a traceback, pickles, or does anything per rank. All that
+can be wrong with a call shows in its key, so a hit needs no checks. One that only makes a new
+tensor takes no lock either.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
 
-from regent._base import torch_private
+from regent._base import exclusion, torch_private
 from regent._base.limits import BATCH_COMMANDS
 from regent._base.source import call_site
 from regent._base.torch_private import graph_task, make_wrapper, tree_leaves
@@ -108,6 +110,40 @@ def run(
         return schema.op(*args, **(kwargs or {}))
 
     plan = place.plans.get(frozen := tuple(key))
+    if type(plan) is Plan and plan.simple and not open_captures:
+        ids, cells = [], []
+        for tensor in tensors:
+            ids.append(tensor._handle.id)
+            cells.append(tensor._handle.cell)
+        return issue_simple(plan, ids + scalars, cells)
+
+    with exclusion.lock:
+        if exclusion.holder != get_ident():  # Another thread may have outdated the key.
+            exclusion.holder = get_ident()
+            result = run(schema, args, kwargs, place, extra, shift)
+        elif type(plan) is Plan and plan.is_routine:
+            result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
+        else:
+            call = schema, args, kwargs, place, extra, shift
+            result = _run_in_steps(plan, frozen, tensors, scalars, *call)
+    if exclusion.postponed:
+        exclusion.catch_up()
+    return result
+
+
+def _run_in_steps(
+    plan: Any,
+    key: tuple[Any, ...],
+    tensors: list[RemoteTensor],
+    scalars: list[Any],
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    place: Place,
+    extra: Any,
+    shift: int,
+) -> Any:
+    """The rest of `run`, for a call that has no plan or takes more than issuing it."""
     if plan is None:
         if any(part is PLAIN for part in key):
             return _with_constants(schema, args, kwargs or {}, place, extra)
@@ -116,19 +152,12 @@ def run(
                 settle(tensor)
             return run(schema, args, kwargs, place, extra, shift)
         plan = plan_call(schema, args, kwargs or {}, place, type(extra) is OnShards)
-        remember(place, frozen, plan)
+        remember(place, key, plan)
     if not isinstance(plan, Plan):
         if isinstance(plan, Gather | CastShards):
             on_shards = functools.partial(run, schema, args, kwargs, place, OnShards(extra), shift)
             return plan.run(args, kwargs or {}, tensors, on_shards)
         return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
-    if plan.simple and not open_captures:
-        ids, cells = [], []
-        for tensor in tensors:
-            ids.append(tensor._handle.id)
-            cells.append(tensor._handle.cell)
-        return issue_simple(plan, ids + scalars, cells)
-
     if len(plan.writes) > 1 and any_mirrored(tensors, plan.writes):
         return write_in_turn(schema, args, kwargs or {}, [tensors[at] for at in plan.writes])
     if plan.seeded:
@@ -215,6 +244,8 @@ def _run_unplanned(
         for index, spec in plan.specs.items():
             resize(tensors[index], spec)
         return run(schema, args, kwargs, place, extra)
+    if any_mirrored(tensors, plan.written):  # Other threads may refresh a mirror during the wait.
+        return write_in_turn(schema, args, kwargs, [tensors[at] for at in plan.written])
     path = f"torch:ops.{schema}"
     request = Request(str(schema), path, args, kwargs, place, plan.random, takes_global=True)
     targets = [tensors[index] for index in plan.written]

@@ -12,6 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._base.grid import format_coords
 from regent._base.source import full_site
 from regent._protocol.ledger import Effects
@@ -107,6 +108,7 @@ class _Methods(RemoteTensor):
             return bool(cell.link.base.dropped)  # type: ignore[attr-defined]
         return cell.state.dropped_at is not None
 
+    @exclusive
     def drop(self) -> None:
         """Free this tensor and its aliases now. Using any of them afterwards is an error."""
         cell = self._handle.cell

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from regent._base.exclusion import exclusive
 from regent._base.limits import MAX_PLANS
 from regent._base.source import Site, call_site
 from regent._control import captures
@@ -71,6 +72,8 @@ class Plan:
         self.seeded = seeded
         #: Whether the controller computes the result too.
         self.known = known
+        #: Whether `issue` is all that a call takes.
+        self.is_routine = not (seeded or known or self.unfinished or len(self.writes) > 1)
         count = template.operand_count
         viewed = {output.storage for output in outputs if output.storage < count}
         writes = (*template.writes, *viewed, *new_storages(outputs, count))
@@ -127,8 +130,11 @@ class Plan:
         """
         if open_captures and (capture := captures.current()):
             capture.see(operands)
-        handles = [operand._handle for operand in operands]
-        cells: list[Cell] = [handle.cell for handle in handles]
+        handles, ids, cells = [], [], []
+        for operand in operands:
+            handles.append(handle := operand._handle)
+            ids.append(handle.id)
+            cells.append(handle.cell)
         for index in self.writes:
             if cells[index].kin and notify and not self._communicates:
                 self._guard_rivals(operands, index)
@@ -141,10 +147,11 @@ class Plan:
         for index in self.overwrites:
             if not handles[index].covers_storage:
                 effects = self.partial_effects
-        command = (self.id, out, *[handle.id for handle in handles], *scalars)
+        command = (self.id, out, *ids, *scalars)
         site = call_site(3)
         self.route.send(command, effects, cells, site)
-        retype(cells, self.retypes, self.writes, site)
+        if self.retypes:
+            retype(cells, self.retypes, self.writes, site)
         if self.lineage and len(cells) > len(handles):
             origins = self.lineage.trace(cells, site)
             for cell in cells[len(handles) :]:
@@ -190,6 +197,7 @@ def assemble(result: Any, outputs: Sequence[Any], operands: Sequence[Any]) -> An
     return result
 
 
+@exclusive
 def remember(place: Place, key: Any, plan: Any) -> None:
     plans = place.plans
     if len(plans) >= MAX_PLANS:

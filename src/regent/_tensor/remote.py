@@ -13,6 +13,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, overload
 import torch
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._base.torch_private import tensor_paths
 from regent._control import captures
 from regent._rules.calls import LocalMesh, Signature, resolve_function
@@ -201,6 +202,7 @@ def call_here(
     return result, watcher.written
 
 
+@exclusive
 def _predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
     if request.dtensors:
         _refuse_dtensors(request, "takes")

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._base.source import Site
 from regent._base.torch_private import make_wrapper
 from regent._control import captures
@@ -256,6 +257,13 @@ def settle(tensor: RemoteTensor) -> None:
     cell = tensor._handle.cell
     if open_captures and (capture := captures.current()):
         capture.see([tensor])
+    if cell.state.pending:
+        _prepare(tensor)
+
+
+@exclusive
+def _prepare(tensor: RemoteTensor) -> None:
+    cell = tensor._handle.cell
     if cell.state.pending and cell.prepare is not None:
         cell.prepare(tensor)
 
@@ -267,9 +275,10 @@ def _refresh(view: RemoteTensor) -> None:
     access = cell.state.access
     if access is not None:  # Filling in what it stands for is no write that a borrow forbids.
         cell.state = cell.state.but(access=None)
-    ready(cell)
+    cell.prepare = None  # It stays pending, or another thread could read it too early.
     try:
         cell.link.refresh(view)
+        ready(cell)
     except BaseException:
         defer(cell, _refresh)
         raise
@@ -306,6 +315,7 @@ class WriteWatch:
         return self._follower.state.pending
 
 
+@exclusive
 def after_write(tensor: RemoteTensor) -> None:
     note_write(tensor._handle)
     if (link := tensor._handle.cell.link) is not None:

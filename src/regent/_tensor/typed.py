@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from regent._base.errors import SpmdTypeError
+from regent._base.exclusion import exclusive
 from regent._rules.checking import axes as mesh_axes
 from regent._rules.checking.axes import MeshAxis, axis_through
 from regent._rules.checking.operands import Operand, Typed, Violation, partition_of
@@ -171,6 +172,7 @@ class Remote(Setting):
         return result
 
 
+@exclusive
 def _alias(tensor: RemoteTensor, place: Place) -> Handle:
     """A handle to the same memory with a cell of its own, on a mesh of the same workers."""
     settle(tensor)

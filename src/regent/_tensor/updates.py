@@ -6,11 +6,14 @@ a call whose plan exists is issued directly. Any other goes the usual way, which
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
 
+from regent._base import exclusion
 from regent._base.torch_private import Op, dispatch_is_plain, graph_task, increment_versions
 from regent._control.captures import open_captures
 from regent._rules.writes import schema_of
@@ -33,6 +36,7 @@ _DIRECT: dict[str, Op] = {
     "addcmul_": aten.addcmul_.default,
     "addcdiv_": aten.addcdiv_.default,
 }
+_UNNAMED = itertools.repeat(None)
 
 
 def _issue(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -40,7 +44,7 @@ def _issue(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     records = grad_enabled()
     key = [schema, None, records, flags.current, here.stance, graph_task() < 0, stream()]
     tensors, scalars = [], []
-    for name, value in (*((None, value) for value in args), *kwargs.items()):
+    for name, value in (*zip(_UNNAMED, args), *kwargs.items()):  # noqa: B905
         if name is not None:
             key.append(name)
         if (kind := type(value)) is RemoteTensor:
@@ -67,8 +71,14 @@ def _method(inherited: Callable[..., Any], op: Op) -> Callable[..., Any]:
 
     def method(*args: Any, **kwargs: Any) -> Any:
         is_plain = not (open_captures or args[0]._handle.cell.state.known)
-        if is_plain and dispatch_is_plain(MeshMode) and _issue(schema, args, kwargs):
-            return args[0]
+        if is_plain and dispatch_is_plain(MeshMode):
+            with exclusion.lock:
+                exclusion.holder = get_ident()
+                is_issued = _issue(schema, args, kwargs)
+            if exclusion.postponed:
+                exclusion.catch_up()
+            if is_issued:
+                return args[0]
         return inherited(*args, **kwargs)
 
     method.__name__, method.__doc__ = inherited.__name__, inherited.__doc__

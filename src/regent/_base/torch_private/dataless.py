@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from regent._base import exclusion
 from regent._base.torch_private.dispatch import suspend_modes
 
-_fake_lock = threading.RLock()
 _fake_mode: Any = None
 
 
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
-    """Make factories and operators work on metadata alone. The first use takes seconds."""
+    """Make factories and operators work on metadata alone. The first use takes seconds.
+
+    While a thread runs a kernel, all such tensors claim to be on the meta device. So they must
+    only be read under the lock that this block holds.
+    """
     global _fake_mode
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     log = logging.getLogger("torch._subclasses.fake_tensor")
-    with _fake_lock, suspend_modes():
+    with exclusion.held(), suspend_modes():
         if _fake_mode is None:
             _fake_mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
             _fake_mode.cache_enabled = False  # It is unbounded, and plans are the cache.

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
+from regent._base import exclusion, torch_private
 from regent._base.roles import role
 from regent._base.source import Site, user_frame
 from regent._spmd.ambient import here
@@ -60,7 +60,8 @@ class Coroutine:
     def close(self) -> None:
         if not sys.is_finalizing():  # A thread that wakes by then aborts the process.
             self._resumed.put(False)
-            self._thread.join()
+            with exclusion.released():  # The collector may have called this anywhere.
+                self._thread.join()
 
     def _wait(self) -> None:
         if not self._resumed.get():

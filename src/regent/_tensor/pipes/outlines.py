@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from regent._base import torch_private
+from regent._base import exclusion, torch_private
 from regent._base.errors import RankMismatchError, StallWarning
 from regent._base.future import Future
 from regent._base.grid import Grid, format_coords
@@ -72,9 +72,9 @@ class Description(WithoutCoordinates):
         if self._has_failed:
             raise RuntimeError("this pipe's describing generator raised earlier. Make a new pipe.")
         try:
-            with Activation(None), torch_private.fake_tensors():
-                example = next(self._examples)
-            with Activation(None):
+            with Activation(None), exclusion.held():
+                with torch_private.fake_tensors():
+                    example = next(self._examples)
                 return Outline.of(*parcels.take_apart(example))
         except StopIteration:
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from regent._base.exclusion import exclusive
 from regent._base.source import Site, full_site
 from regent._control import captures
 from regent._control.captures import Capture
@@ -12,7 +13,8 @@ from regent._protocol.ledger import Cause
 from regent._protocol.messages import EndStream
 from regent._tensor import flags
 from regent._tensor.places import State
-from regent._tensor.tensor import Cell
+from regent._tensor.recording.recordings import written_by
+from regent._tensor.tensor import Cell, outdate
 
 
 @contextlib.contextmanager
@@ -38,9 +40,18 @@ def coalescing() -> Iterator[None]:
         raise
     else:
         if capture.entries:
-            flags.enqueue(capture.entries)
+            _send(capture)
     finally:
         capture.release()
+
+
+@exclusive
+def _send(capture: Capture) -> None:
+    flags.enqueue(capture.entries)
+    # Other threads may have copied what the block writes, after it had marked their copies.
+    followed = [cell for cell in capture.outer if cell.followers]
+    for cell in written_by(capture.entries).intersection(followed) if followed else ():
+        outdate(cell)
 
 
 def require_borrows_ended(capture: Capture) -> None:

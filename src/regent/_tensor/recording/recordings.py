@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from regent._base.exclusion import exclusive
 from regent._base.future import Future
 from regent._base.source import Site, call_site
 from regent._base.torch_private import tree_unflatten
@@ -21,7 +22,8 @@ from regent._tensor.recording import passes
 from regent._tensor.recording.guards import Storage, Surroundings
 from regent._tensor.recording.programs import Program, is_step, tensors_of
 from regent._tensor.recording.recorder import PendingFetch, Recorder, get_grad, set_grad
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, wrap
+from regent._tensor.sharded.mirrors import Mirror
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, settle, wrap
 
 
 def written_by(entries: Sequence[Entry]) -> set[Cell]:
@@ -229,6 +231,7 @@ class Recording:
     def outer_leaves(self) -> list[Any]:
         return [reference() for reference in self._outer_leaves]
 
+    @exclusive
     def admit(
         self, arguments: Sequence[RemoteTensor]
     ) -> tuple[list[Any], list[Handle], list[Any]] | None:
@@ -260,6 +263,23 @@ class Recording:
         captured = self._around.hold()
         return None if captured is None else (inputs, captured, outer)
 
+    @exclusive
+    def _issue(
+        self, inputs: Sequence[RemoteTensor], captured: list[Handle], seeds: Any
+    ) -> list[Handle]:
+        handles = [tensor._handle for tensor in inputs]
+        for handle in (*handles, *captured):
+            if type(handle.cell.link) is Mirror:  # Another thread may have outdated it since.
+                with handle.cell.state.place.stream.activate():
+                    settle(wrap(handle))
+        values = [*handles, *captured, *self._routine.run(handles, seeds, call_site())]
+        self._around.apply(captured)
+        for tensor, described in zip(inputs, self._inputs, strict=True):
+            described.storage.apply(tensor._handle)
+            if described.storage.is_written and not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+        return values
+
     def run(
         self,
         inputs: Sequence[RemoteTensor],
@@ -269,13 +289,7 @@ class Recording:
     ) -> Any:
         if seeds is None:
             seeds = redraw(self._sources)
-        handles = [tensor._handle for tensor in inputs]
-        values = [*handles, *captured, *self._routine.run(handles, seeds, call_site())]
-        self._around.apply(captured)
-        for tensor, described in zip(inputs, self._inputs, strict=True):
-            described.storage.apply(tensor._handle)
-            if described.storage.is_written and not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
+        values = self._issue(inputs, captured, seeds)
         wrappers: dict[int, Any] = dict(enumerate(inputs))
 
         def tensor_at(at: int) -> RemoteTensor:

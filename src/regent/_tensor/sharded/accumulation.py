@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import Spec
 from regent._tensor.places import Place
@@ -82,6 +83,7 @@ def accumulating(places: Iterable[Place]) -> Iterator[Accumulation]:
         accumulation.close()
 
 
+@exclusive
 def arriving(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
     """What autograd should add to the ``.grad`` of a leaf that is spread as `goal`."""
     if accumulation := _accumulations.get(place_of(grad)):

@@ -5,12 +5,15 @@ The targets are pending meanwhile. Whatever uses one first makes the workers wai
 
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
 from typing import Any
 
 import torch
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._rules.outputs import fresh
 from regent._rules.sharding.moves import COLLECTIVES, Move
 from regent._rules.sharding.templates import FinishTemplate, StartTemplate
@@ -124,11 +127,23 @@ class Bucket:
 
 
 class _Gradients:
-    """The buckets of one mesh during one backward pass."""
+    """The buckets of one mesh during backward. Passes that run at once share them."""
 
     def __init__(self) -> None:
         self.filling: dict[Any, Bucket] = {}
         self.in_flight: Bucket | None = None
+        #: The threads whose passes have reached a leaf, and not ended.
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    def enter(self) -> None:
+        if (thread := threading.current_thread()) not in self.threads:
+            self.threads.add(thread)
+            torch_private.after_backward(functools.partial(self._leave, thread))
+
+    @exclusive
+    def _leave(self, thread: threading.Thread) -> None:
+        self.drain()
+        self.threads.discard(thread)
 
     def launch(self, bucket: Bucket) -> None:
         """At most two are under way, which bounds the memory that their buffers take."""
@@ -137,6 +152,7 @@ class _Gradients:
             self.in_flight.finish()
         self.in_flight = bucket
 
+    @exclusive
     def drain(self) -> None:
         for kind in list(self.filling):
             self.launch(self.filling.pop(kind))
@@ -148,12 +164,16 @@ class _Gradients:
 _gradients: weakref.WeakKeyDictionary[Place, _Gradients] = weakref.WeakKeyDictionary()
 
 
+@exclusive
 def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> RemoteTensor:
     """`grad` spread as `goal`. Its last collective shares a bucket and overlaps backward.
 
     Unless it `is_total`, autograd is about to add it to a leaf's ``.grad``.
     """
     place, reason = place_of(grad), "gradients"
+    state = _gradients.setdefault(place, _Gradients())
+    if torch_private.in_backward():
+        state.enter()
     moves = moves_between(place, goal, sharding_of(grad), sharding_in(place, goal))
     if not moves:
         return grad
@@ -162,7 +182,7 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> R
         return moved(grad, goal, reason)
     source = moved(grad, last.before, reason) if len(moves) > 1 or grad._handle.cell.link else grad
     settle(source)
-    state, kind = _gradients.setdefault(place, _Gradients()), kind_of(last, goal)
+    kind = kind_of(last, goal)
     if kind not in state.filling or state.filling[kind].started:
         state.filling[kind] = Bucket(place, reason)
         torch_private.after_backward(state.drain)
@@ -170,7 +190,7 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> R
     state.filling[kind].add(source, last, result)
     # Autograd may have handed the same tensor to others, who could write to it before it is read.
     defer(source._handle.cell, state.filling[kind].start)
-    if not is_total:
+    if not is_total and len(state.threads) == 1:
         _postpone_accumulation(state.filling[kind], result._handle)
     if state.filling[kind].nbytes >= BUCKET_BYTES:
         state.launch(state.filling.pop(kind))
@@ -201,22 +221,27 @@ class _LateAddition:
         self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
         torch_private.after_backward(self._remove)  # `autograd.grad` never runs the node.
 
+    @exclusive
     def _before(self, grads: Any) -> Any:
         (grad,) = grads
         if not isinstance(grad, RemoteTensor) or grad._handle.cell is not self._arriving():
             return None
         if not grad._handle.cell.state.pending or self._leaf.grad is not self._total:
             return None
+        if len(_gradients[self._bucket.place].threads) > 1:  # Another may be adding to it now.
+            return None
         self._bucket.add_later(self._total, grad)
         torch.autograd.graph.increment_version(self._total)
         self._leaf.grad = None
         return (wrap(self._total._handle),)
 
+    @exclusive
     def _after(self, *grads: Any) -> None:
         if getattr(self._leaf.grad, "_handle", None) is self._total._handle:
             self._leaf.grad = self._total
         self._remove()
 
+    @exclusive
     def _remove(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from regent._base.errors import SpmdTypeError
+from regent._base.exclusion import exclusive
 from regent._base.source import Site, call_site
 from regent._base.torch_private import tree_flatten, tree_unflatten
 from regent._rules.checking.conversions import local_type
@@ -62,6 +63,7 @@ def _per_rank(place: Place, types: Types) -> State:
     return place.state(View.PER_RANK, Kinds({name: by_name[str(name)] for name in place.axes}))
 
 
+@exclusive
 def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> RemoteTensor:
     settle(tensor)
     place, handle = state.place, tensor._handle
@@ -82,6 +84,7 @@ def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> Remo
     return place.plans[key].issue([tensor])[0]  # type: ignore[no-any-return, unused-ignore]
 
 
+@exclusive
 def _pieces(tensor: RemoteTensor, types: Types) -> RemoteTensor:
     place, handle = place_of(tensor), tensor._handle
     spec = piece_of(copy_spec(handle.spec, sharding_of(tensor)), (0,) * len(types))

@@ -10,9 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from regent._base.exclusion import exclusive
+from regent._control import captures
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import Spec
-from regent._tensor.sharded.redistribution import assign, moved, whole_storage
+from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
 from regent._tensor.tensor import Cell, Handle, Link, RemoteTensor, ready, wrap
 
 
@@ -31,8 +33,14 @@ class Mirror(Link):
         assign(whole_storage(view, self._spec), self.base, reason, notify=False)
 
     def written(self, view: RemoteTensor) -> None:
-        assign(self.base, whole_storage(view, self._spec), f"writing through {self._reason}")
-        ready(view._handle.cell)  # That write changed nothing that this copy holds.
+        reason, cell = f"writing through {self._reason}", view._handle.cell
+        if _may_be_stale(cell):
+            ready(cell)
+            own = moved(view, sharding_of(view), reason)
+            self.refresh(view)
+            assign(view, own, reason, notify=False)
+        assign(self.base, whole_storage(view, self._spec), reason)
+        ready(cell)  # That write changed nothing that this copy holds.
 
     def repeat(self, base: RemoteTensor, view: RemoteTensor) -> None:
         """Make the storage of `view`, a copy of this one, a mirror of `base`."""
@@ -46,6 +54,14 @@ class Mirror(Link):
             index, offset = divmod(offset, stride * itemsize)
             found += index * base.spec.strides[dim] * itemsize
         return found + offset
+
+
+def _may_be_stale(cell: Cell) -> bool:
+    """Whether another thread has written to the base since this mirror was refreshed, or still
+    can before a block sends the write. Then only the view's own elements must go back.
+    """
+    capture = captures.current()
+    return cell.state.pending or bool(capture and not capture.repeats and cell in capture.outer)
 
 
 def locate(handle: Handle) -> tuple[Cell, int, list[int]]:
@@ -100,6 +116,7 @@ def _with_gaps(spec: Spec) -> Spec:
     return Spec(spec.shape, tuple(strides), spec.dtype, spec.device)
 
 
+@exclusive
 def mirror(base: RemoteTensor, sharding: Sharding, reason: str) -> RemoteTensor:
     spec = base._handle.spec
     has_gaps = spec.numel and not (spec.dense or _overlaps(spec))

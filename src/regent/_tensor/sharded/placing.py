@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._base.grid import mask_of
 from regent._base.limits import LARGE_CONSTANT_BYTES, check_message_size
 from regent._base.source import call_site
@@ -254,6 +255,7 @@ def pin(tensor: RemoteTensor, placements: Placements) -> Any:
 # Between meshes
 
 
+@exclusive
 def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> RemoteTensor:
     source = place_of(tensor)
     if source is destination:

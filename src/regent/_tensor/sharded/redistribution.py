@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from regent._base.exclusion import exclusive
 from regent._rules.outputs import Output, fresh
 from regent._rules.sharding.costs import CPU_COSTS, GPU_COSTS, Costs
 from regent._rules.sharding.layout import Sharding, dense_strides
@@ -60,6 +61,7 @@ def traffic_of(moves: Sequence[Move], spec: Spec, place: Place) -> list[Traffic]
     ]
 
 
+@exclusive
 def _move(
     operands: list[RemoteTensor], goal: Spec, reason: str | None, notify: bool = True
 ) -> list[RemoteTensor]:
@@ -104,6 +106,7 @@ def moved(tensor: RemoteTensor, goal: Spec | Sharding, reason: str | None) -> Re
     return _move([tensor], goal, reason)[0]
 
 
+@exclusive
 def assign(target: RemoteTensor, source: RemoteTensor, reason: str, notify: bool = True) -> None:
     """Write `source`, of the same shape and dtype, to `target`, which keeps its sharding."""
     check_call(reason, [("target", target)], place_of(target), written=[0] * notify)
@@ -121,6 +124,7 @@ def finished(tensor: RemoteTensor, reason: str | None, keep_sums: bool = False) 
     return moved(tensor, sharding.finished(), reason)
 
 
+@exclusive
 def _allocation(place: Place, output: Output, operands: list[RemoteTensor]) -> Any:
     key = ("allocate", output.spec, len(operands))
     if key not in place.plans:

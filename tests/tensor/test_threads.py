@@ -1,0 +1,182 @@
+"""Several threads drive one mesh, and get what they would in one process."""
+
+import copy
+import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import regent
+from regent import S
+from regent._base import exclusion
+from regent._control import routes
+from regent._tensor.sharded import mirrors
+from tests.launch.support import PATIENCE, Gate, hold_rank
+
+
+@pytest.fixture(autouse=True)
+def _frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(2e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def together(work, count=4):
+    barrier = threading.Barrier(count)
+
+    def start(index):
+        barrier.wait(PATIENCE)
+        return work(index)
+
+    with ThreadPoolExecutor(count) as pool:
+        return [*pool.map(start, range(count), timeout=PATIENCE)]
+
+
+def coalesced(table, row, kept):
+    with regent.coalescing():
+        table[row].add_(3)
+
+
+WRITES = [
+    lambda table, row, kept: table[row].add_(1),
+    lambda table, row, kept: kept.add_(2),
+    lambda table, row, kept: kept[1:].neg_(),
+    lambda table, row, kept: table[row : row + 1, 2].copy_(kept.sum().remainder(7)),
+    lambda table, row, kept: table.__setitem__((row, 0), row),
+    lambda table, row, kept: table.index_fill_(0, torch.tensor([row]), 5),
+    lambda table, row, kept: torch._foreach_add_([kept[:1], table[row, 1:]], 1),
+    coalesced,
+]
+
+
+def test_no_write_to_a_row_is_lost(grid):
+    def run(table):
+        shared = table[:4]
+
+        def work(row):
+            draw, kept = random.Random(row), shared[row]
+            for _ in range(40):
+                draw.choice(WRITES)(table, row, kept)
+
+        together(work)
+        return table
+
+    table = torch.zeros(5, 3)
+    assert_close(regent.gather(run(regent.distribute(table, grid, dp=S(0), tp=S(1)))), run(table))
+
+
+def test_a_block_keeps_the_writes_made_while_it_was_open(pair):
+    table = regent.distribute(torch.zeros(3), pair, dp=S(0))
+    first = table[0]
+    with ThreadPoolExecutor(1) as pool:
+        with regent.coalescing():
+            first.add_(1)
+            pool.submit(lambda: table[1].add_(2)).result(PATIENCE)
+            last = pool.submit(lambda: table[2]).result(PATIENCE)
+        last.add_(3)
+    assert table.tolist() == [1, 2, 3]
+
+
+def test_no_write_of_a_replay_is_lost(pair):
+    table = regent.distribute(torch.zeros(4, 3), pair, dp=S(0))
+    rows, step = [table[row] for row in range(4)], regent.compile(lambda row: row.add_(1).sum())
+    for row in rows * 2:
+        step(row)
+    together(lambda at: [step(rows[at]) if at % 2 else rows[at].add_(1) for _ in range(50)])
+    assert table.tolist() == [[52] * 3] * 4
+
+
+def test_no_thread_reads_a_view_while_another_refreshes_it(pair, monkeypatch):
+    table = regent.distribute(torch.zeros(4), pair, dp=S(0))
+    view, refresh, read = table[1:], mirrors.Mirror.refresh, []
+    view + 1
+    table += 1
+
+    def interrupted(link, tensor):
+        read.append(pool.submit(lambda: view + 1))
+        with pytest.raises(TimeoutError):
+            read[0].result(0.05)
+        refresh(link, tensor)
+
+    monkeypatch.setattr(mirrors.Mirror, "refresh", interrupted)
+    with ThreadPoolExecutor(1) as pool:
+        assert (view + 1).tolist() == read[0].result(PATIENCE).tolist() == [2] * 3
+
+
+def test_a_write_that_waits_for_the_workers_keeps_those_made_meanwhile(threads):
+    @torch.library.custom_op("threads::bump", mutates_args=["x"])
+    def bump(x: torch.Tensor) -> torch.Tensor:
+        return x.add_(1).nonzero()
+
+    table = regent.distribute(torch.zeros(4, 3), threads, dp=S(0))
+    shared, add = table[:3], regent.remote(lambda t: t.add_(1).sum())
+    writes = [
+        lambda: table[0].add_(1),
+        lambda: bump(shared[1]),
+        lambda: bump(shared[2]),
+        lambda: add(regent.as_dtensor(table[3])),
+    ]
+    together(lambda row: [writes[row]() for _ in range(10)])
+    assert table.tolist() == [[10] * 3] * 4
+
+
+def test_plans_that_are_made_at_once_are_right(pair):
+    def work(index):
+        for size in range(1, 9):
+            x = torch.randn(size + 10 * index, 3)
+            placed = regent.distribute(x, pair, dp=S(0))
+            for f in (lambda t: t.cumsum(1), lambda t: t.flip(1), lambda t: t.var(1)):
+                result = f(placed)
+                assert result.device == x.device
+                assert_close(regent.gather(result), f(x))
+
+    together(work)
+
+
+def test_passes_that_run_at_once_add_up(pair):
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double()
+    placed, batches = regent.parallelize(copy.deepcopy(model), pair), torch.randn(4, 8, 6, 4)
+
+    def work(index):
+        for x in batches[index].double():
+            model(x).square().sum().backward()
+            placed(regent.distribute(x, pair, dp=S(0))).square().sum().backward()
+
+    together(work)
+    gradients = [[p.grad for p in each.parameters()] for each in (placed, model)]
+    assert_close(*regent.gather(gradients))
+
+
+def test_no_two_draws_are_the_same(pair):
+    x = regent.distribute(torch.zeros(4, dtype=torch.float64), pair, dp=S(0))
+    drawn = together(lambda _: [torch.rand_like(x) for _ in range(20)])
+    assert len({tuple(t.tolist()) for each in regent.gather(drawn) for t in each}) == 80
+
+
+@pytest.mark.parametrize("waits_for", ["a shape", "room"])
+def test_a_thread_that_waits_holds_up_no_other(pair, threads, monkeypatch, waits_for):
+    x, y = (regent.distribute(torch.ones(4), mesh, dp=S(0)) for mesh in (pair, threads))
+    released, waiting = exclusion.released, threading.Event()
+
+    def wait():
+        monkeypatch.setattr(exclusion, "released", lambda: waiting.set() or released())
+        if waits_for == "a shape":
+            return x.to_local().nonzero()
+        for _ in range(2 * routes.BATCH_COMMANDS):
+            x[1].add_(1)
+
+    with ThreadPoolExecutor(2) as pool, Gate() as gate:
+        hold_rank(gate, pair, dp=0)
+        gate.await_arrival()
+        monkeypatch.setattr(routes, "MAX_BACKLOG_COMMANDS", 10)
+        stuck = pool.submit(wait)
+        assert waiting.wait(PATIENCE)
+        assert pool.submit(lambda: y[1].add_(1).item()).result(PATIENCE) == 2
+        assert not stuck.done()
+    stuck.result()
