@@ -110,7 +110,7 @@ def train(rounds, width=64, rows=128):
         buffer = store.spawn("buffer", ReplayBuffer, capacity=6 * rows)
         generators = players.spawn("generator", Generator, width, buffer)
         feeders = trainer.spawn("feeder", Feeder, buffer)
-        with torch.device("meta"):  # Each rank initialises its own share.
+        with regent.deferred_init():  # Each rank initialises its own share.
             model = Model(width)
         regent.parallelize(model, trainer, fully_shard="dp")
         optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)

@@ -85,10 +85,10 @@ def test_meta_initialisation_spares_values_and_reports_what_it_missed(threads):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3, device="meta"))
     model.gain = nn.Parameter(torch.empty(3, device="meta"))
     kept = model[0].weight.detach().clone()
-    with pytest.warns(UserWarning, match="initialises gain, so"):
-        regent.parallelize(model, threads, fully_shard="dp")
+    regent.parallelize(model, threads, fully_shard="dp")
     assert_same(model[0].weight, kept)
-    assert model.gain.isnan().all()
+    with pytest.raises(regent.RegentError, match="gain has no values"):
+        model.gain.sum()
 
 
 @pytest.mark.parametrize("fully_shard", [None, "dp"])

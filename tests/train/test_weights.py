@@ -145,6 +145,85 @@ def test_a_tied_weight_is_stored_under_one_name(threads, file, kept):
     assert_close(state(model.body), values)
 
 
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("how", ["one parameter", "one memory"])
+def test_a_tied_weight_that_is_stored_twice_must_have_one_value(threads, file, strict, how):
+    model = regent.parallelize(tied(), threads, PLAN)
+    if how == "one memory":
+        model.head.weight = nn.Parameter(model.head.weight.data)
+    before, values = state(model), values_for(model)
+    save_file(values, file)
+    with pytest.raises(ValueError, match=r"different values.*head.weight = torch.nn.Parameter"):
+        regent.load_weights(model, file, strict)
+    assert_close(state(model), before)
+
+    untied = tied()
+    untied.head.weight = nn.Parameter(untied.head.weight.detach().clone())
+    regent.load_weights(regent.parallelize(untied, threads, PLAN), file, strict)
+    assert_close(state(untied), values)
+
+    values["body.embed.weight"][0, 0] = torch.nan
+    values["head.weight"] = values["body.embed.weight"].clone()
+    save_file(values | {"head.weight": values["head.weight"].double()}, file)
+    regent.load_weights(model, file, strict)
+    assert_close(state(model), values, equal_nan=True)
+
+
+def test_a_checkpoint_with_two_values_does_not_fit_a_tied_weight(threads, tmp_path):
+    source, model = tied(), regent.parallelize(tied(), threads, PLAN)
+    source.head.weight = nn.Parameter(source.head.weight.detach().clone())
+    regent.checkpoint.save(tmp_path, model=source)
+    regent.checkpoint.load(tmp_path, model=model)
+    assert_close(state(model), state(source))
+
+    source.head.weight.data[-1, -1] += 1
+    regent.checkpoint.save(tmp_path, model=source)
+    with pytest.raises(regent.checkpoint.CheckpointError, match="stored with different values"):
+        regent.checkpoint.load(tmp_path, model=model)
+    (snapshots := regent.checkpoint.Snapshots()).save(0, model=source)
+    with pytest.raises(regent.checkpoint.CheckpointError, match="stored with different values"):
+        snapshots.restore(model=model)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"weight": torch.float8_e4m3fn, "weight_scale_inv": torch.float32},
+        {"weight": torch.int8, "SCB": torch.float32},
+        {"weight": torch.int8, "weight.absmax": torch.float32},
+        {"qweight": torch.int32, "scales": torch.float16},
+    ],
+)
+def test_quantisation_scales_are_not_skipped(file, stored):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    model._keys_to_ignore_on_load_unexpected = ["scale"]
+    save_file({f"0.{k}": torch.ones(2, 2).to(dtype) for k, dtype in stored.items()}, file)
+    with pytest.raises(ValueError, match=f"quantised.* no place for 0.{list(stored)[1]}"):
+        regent.load_weights(model, file, strict=False)
+
+    others = {f"1.{k}": torch.ones(2, 2).to(dtype) for k, dtype in stored.items()}
+    save_file(others | {"0.weight": torch.ones(2, 2), "0.logit_scale": torch.ones(1)}, file)
+    assert len(regent.load_weights(model, file, strict=False).unexpected_keys) == 3
+
+
+def test_extra_state_and_what_the_index_leaves_out_are_loaded(tmp_path):
+    class Counting(nn.Linear):
+        count = 0
+
+        def get_extra_state(self):
+            return torch.tensor(self.count)
+
+        def set_extra_state(self, state):
+            self.count = int(state)
+
+    model = Counting(2, 2)
+    save_file(values := values_for(model), tmp_path / "a.safetensors")
+    index = {"weight_map": {"weight": "a.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert regent.load_weights(model, tmp_path) == ([], [])
+    assert_close(state(model), values)
+
+
 def test_a_base_model_loads_from_a_file_with_its_prefix_and_obsolete_keys(file):
     model = body()
     model.register_buffer("table", torch.ones(2), persistent=False)
@@ -152,7 +231,7 @@ def test_a_base_model_loads_from_a_file_with_its_prefix_and_obsolete_keys(file):
     values = values_for(model)
     extras = {"table": torch.zeros(2), "qkv.mask": torch.zeros(2)}
     save_file({f"body.{k}": v for k, v in (values | extras).items()}, file)
-    regent.load_weights(model, file)
+    assert sorted(regent.load_weights(model, file)[1]) == ["body.qkv.mask", "body.table"]
     assert_close(state(model), values)
     assert model.table.tolist() == [1, 1]
 

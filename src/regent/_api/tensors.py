@@ -52,5 +52,6 @@ from regent._tools.simulator.simulator import Simulator
 from regent._tools.verify import verify
 from regent._tools.visualize import visualize
 from regent._train.clipping import clip_grad_norm_
+from regent._train.deferred.context import deferred_init
 from regent._train.parallelize import parallelize
 from regent._train.weights import load_weights

@@ -26,7 +26,7 @@ from regent._rules.schemas import Schema, substitute
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
-from regent._tensor import draws, flags, streams
+from regent._tensor import draws, flags, streams, unfilled
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.constants import check_upload, upload, warn_if_large
@@ -145,6 +145,9 @@ def _run_in_steps(
 ) -> Any:
     """The rest of `run`, for a call that has no plan or takes more than issuing it."""
     if plan is None:
+        if any(map(unfilled.is_unfilled, tensors)):
+            again = functools.partial(run, schema, args, kwargs, place, extra, shift)
+            return unfilled.run(again, schema, args, kwargs or {})
         if any(part is PLAIN for part in key):
             return _with_constants(schema, args, kwargs or {}, place, extra)
         if any(tensor._handle.cell.state.pending for tensor in tensors):

@@ -24,6 +24,7 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.placing import distribute, gather, map_tensors
 from regent._tensor.tensor import RemoteTensor
 from regent._tools.tracing import Crossing, Tracer
+from regent._train.matching import has_memory
 from regent._train.parallelize import Plan, parallelize
 
 _LOSS = object()
@@ -144,10 +145,11 @@ def _check_module(module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"verify takes an nn.Module, got {type(module).__name__}")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if isinstance(tensor, RemoteTensor) or tensor.is_meta:
-            where = "the meta device" if tensor.is_meta else "a mesh"
+        if isinstance(tensor, RemoteTensor) or not has_memory(tensor):
+            where = "on a mesh" if isinstance(tensor, RemoteTensor) else "deferred"
+            where = "on the meta device" if tensor.is_meta else where
             raise ValueError(
-                f"verify needs a plain module with values, and {name} is on {where}. "
+                f"verify needs a plain module with values, and {name} is {where}. "
                 "Pass the module as it was before parallelize, and its plan."
             )
 

@@ -21,6 +21,7 @@ from regent._tensor.sharded.placing import (
 )
 from regent._tensor.sharded.redistribution import allocate, copy_spec
 from regent._tensor.tensor import RemoteTensor
+from regent._train.deferred.tensor import DeferredTensor
 
 
 def convert(tensors: Mapping[str, Any], shardings: Mapping[int, Sharding], place: Place) -> None:
@@ -56,7 +57,7 @@ def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
 
 
 def _copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tensor:
-    if tensor.is_meta:
+    if tensor.is_meta or isinstance(tensor, DeferredTensor):
         spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
         copy = allocate(place, copy_spec(spec, sharding))
     else:

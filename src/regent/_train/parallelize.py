@@ -17,7 +17,7 @@ from regent._tensor.sharded.placing import place_of_mesh
 from regent._train.conversion import convert
 from regent._train.decoding import generate_in_full
 from regent._train.fully_sharded import gather_on_use
-from regent._train.initialisation import initialise
+from regent._train.initialisation import initialise, survey
 from regent._train.plan_reading import Plan, resolve, shardings_of, stored_axes
 from regent._train.surrounding import surround
 
@@ -30,8 +30,8 @@ def parallelize(
     """Turn the parameters and buffers of `module` into global tensors on `mesh`, in place.
 
     Tied weights stay tied, and an optimizer made earlier stays valid if it has not stepped.
-    Tensors on the meta device are initialised on the workers, each rank making only its own
-    piece. For data parallelism, give the module a batch split with `distribute`. The module's
+    A model from `deferred_init` is initialised on the workers, each rank making only its own
+    shard. For data parallelism, give the module a batch split with `distribute`. The module's
     ``generate`` method, if it has one, runs with `mesh` active.
 
     Args:
@@ -59,10 +59,9 @@ def parallelize(
     shardings = shardings_of(tensors, chosen, stored, place)
 
     distinct = dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
-    blank = {name: tensor for name, tensor in distinct.items() if tensor.is_meta}
+    sources = survey(module, distinct, place)
     convert(distinct, shardings, place)
-    if blank:
-        initialise(module, blank, [t for name, t in distinct.items() if name not in blank], place)
+    initialise(module, distinct, sources)
     for target, boundary in boundaries:
         boundary.attach(target)
     if callable(getattr(module, "generate", None)):

@@ -1,6 +1,7 @@
 """Load safetensors files into a module, with each worker reading only what it holds.
 
-The controller reads headers alone, and checks them all before anything is written.
+The controller reads headers alone, and checks them all before anything is written. Only if a tied
+weight is stored twice does it read values, to compare them.
 """
 
 from __future__ import annotations
@@ -9,17 +10,15 @@ import itertools
 import json
 import math
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from regent._rules.calls import LocalMesh
 from regent._rules.sharding.layout import Point, Sharding
-from regent._rules.sharding.placements import nearest
 from regent._rules.types import View
 from regent._tensor.activation import Activation
 from regent._tensor.calls import Request
@@ -28,23 +27,12 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.sharded.redistribution import sharding_of
 from regent._tensor.tensor import RemoteTensor
+from regent._tensor.unfilled import overlooking
+from regent._train.matching import Stored, Unmatched, has_memory, match, some
 
 _NAME = "load_weights"
 #: Roughly how many elements of a file a reader has in memory at a time.
 BLOCK_ELEMENTS = 1 << 22
-
-
-class Unmatched(NamedTuple):
-    """The module's names that the files lack, and the files' names that the module lacks."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
-class _Stored(NamedTuple):
-    file: str
-    key: str
-    shape: tuple[int, ...]
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> Unmatched:
@@ -56,31 +44,35 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
     Args:
         path: A file, an index of several, or a folder that has either. The workers must see it
             at the same absolute path.
-        strict: Whether missing and unexpected names are errors. Wrong shapes always are.
+        strict: Whether missing and unexpected names are errors. Wrong shapes always are, and so
+            are different values for one tied weight, and quantisation scales that have no place.
 
     Returns:
         The names that were skipped, as ``missing_keys`` and ``unexpected_keys``.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"{_NAME} takes an nn.Module, got {type(module).__name__}")
-    loads = _match(module, _catalogue(Path(path).expanduser().absolute()), strict, path)
-    plain: list[tuple[torch.Tensor, _Stored]] = []
-    groups: dict[tuple[Place, bool], list[tuple[Any, _Stored]]] = {}
+    with torch.no_grad(), Activation(None):
+        found = _catalogue(Path(path).expanduser().absolute())
+        loads = match(module, found, strict, path, _contents)
+    plain: list[tuple[torch.Tensor, Stored]] = []
+    groups: dict[tuple[Place, bool], list[tuple[Any, Stored]]] = {}
     for tensor, stored in loads.pairs:
         if isinstance(tensor, RemoteTensor):
             state = tensor._handle.cell.state
             group = groups.setdefault((state.place, state.view is View.PER_RANK), [])
             group.append((tensor, stored))
-        elif tensor.is_meta:
+        elif not has_memory(tensor):
             raise ValueError(
-                f"{stored.key} would go to a meta tensor, which holds no data. "
+                f"{stored.key} would go to a tensor that has no memory. "
                 "Call regent.parallelize first."
             )
         else:
             plain.append((tensor, stored))
     with torch.no_grad(), Activation(None):
         for (place, _), group in groups.items():
-            check_call(_NAME, [(s.key, t) for t, s in group], place, range(len(group)))
+            with overlooking(tensor for tensor, _ in group):
+                check_call(_NAME, [(s.key, t) for t, s in group], place, range(len(group)))
             files = sorted({stored.file for _, stored in group})
             if not place.session.is_simulated:
                 Request(_NAME, _probe, (files,), {}, place, random=False).observe(place.constant)
@@ -88,10 +80,12 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
             _load_on(place, group)
         for tensor, stored in plain:
             _read(tensor, stored, Sharding.replicated((), stored.shape), ())
+        if loads.derived:
+            module.load_state_dict(loads.derived, strict=False)
     return loads.unmatched
 
 
-def _load_on(place: Place, group: Sequence[tuple[RemoteTensor, _Stored]]) -> None:
+def _load_on(place: Place, group: Sequence[tuple[RemoteTensor, Stored]]) -> None:
     for tensor, _ in group:
         tensor.zero_()  # Only a whole overwrite revives a tensor that an earlier failure spoiled.
     if place.session.is_simulated:
@@ -120,10 +114,21 @@ def _open(file: str) -> Any:
         raise ValueError(f"{file} is truncated, or is not a safetensors file: {error}") from None
 
 
-def _header(file: Path) -> dict[str, _Stored]:
+def _header(file: Path) -> dict[str, Stored]:
     with _open(str(file)) as opened:
         keys = opened.keys()
-        return {k: _Stored(str(file), k, tuple(opened.get_slice(k).get_shape())) for k in keys}
+        slices = {key: opened.get_slice(key) for key in keys}
+        return {
+            key: Stored(str(file), key, tuple(each.get_shape()), each.get_dtype())
+            for key, each in slices.items()
+        }
+
+
+def _contents(stored: Stored) -> Iterator[torch.Tensor]:
+    for boxes in blocks(Sharding.replicated((), stored.shape), ()):
+        with _open(stored.file) as opened:
+            for _, box in boxes:
+                yield opened.get_slice(stored.key)[box] if box else opened.get_tensor(stored.key)
 
 
 def _choose(folder: Path) -> Path:
@@ -137,7 +142,7 @@ def _choose(folder: Path) -> Path:
     raise FileNotFoundError(f"{folder} has no .safetensors file")
 
 
-def _catalogue(path: Path) -> dict[str, _Stored]:
+def _catalogue(path: Path) -> dict[str, Stored]:
     path = _choose(path) if path.is_dir() else path
     if path.suffix != ".json":
         return _header(path)
@@ -151,56 +156,14 @@ def _catalogue(path: Path) -> dict[str, _Stored]:
     for key, file in files.items():
         if key not in headers[file]:
             raise ValueError(f"{path} says that {key} is in {file.name}, and it is not")
-    return {key: headers[file][key] for key, file in files.items()}
-
-
-# Which tensor each belongs to
-
-
-class _Loads(NamedTuple):
-    pairs: list[tuple[torch.Tensor, _Stored]]
-    unmatched: Unmatched
-
-
-def _match(module: nn.Module, found: Mapping[str, _Stored], strict: bool, path: object) -> _Loads:
-    tensors = {n: t for n, t in module.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
-    # Older files store buffers that the model now computes, and Hugging Face lists some more.
-    known = {*tensors, *(name for name, _ in module.named_buffers(remove_duplicate=False))}
-    obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    named, unexpected = {}, []
-    for key, stored in found.items():
-        others = [name for name in (prefix + key, key.removeprefix(prefix)) if name not in found]
-        name = next((name for name in (key, *others) if name in known), None)
-        if name is not None:
-            named[name] = stored
-        elif not any(re.search(pattern, key) for pattern in obsolete):
-            unexpected.append(key)
-    pairs = {id(tensor): (tensor, named[name]) for name, tensor in tensors.items() if name in named}
-    missing = [name for name, tensor in tensors.items() if id(tensor) not in pairs]
-
-    problems = []
-    if misshapen := [
-        f"{name} is {list(tensor.shape)} in the module and {list(named[name].shape)} in the file"
-        for name, tensor in tensors.items()
-        if name in named and named[name].shape != tensor.shape
-    ]:
-        problems.append(f"wrong shapes: {some(misshapen)}.")
-    if strict and missing:
-        problems.append(f"missing: {some(missing)}.{nearest(missing[0], unexpected)}")
-    if strict and unexpected:
-        problems.append(f"unexpected: {some(unexpected)}.")
-    if problems:
-        remedy = "" if misshapen else " Pass strict=False to load the rest."
-        lines = "".join(f"\n  {problem}" for problem in problems)
-        raise ValueError(
-            f"{path} does not fit this {type(module).__name__}:{lines}\nNothing was loaded.{remedy}"
-        )
-    return _Loads(list(pairs.values()), Unmatched(missing, unexpected))
-
-
-def some(names: Sequence[str], limit: int = 6) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
+    found = {key: headers[file][key] for key, file in files.items()}
+    for stored in (stored for header in headers.values() for stored in header.values()):
+        first = found.setdefault(stored.key, stored)
+        if first is not stored and stored.key not in files:
+            raise ValueError(
+                f"{stored.key} is in {first.file} and in {stored.file}. Name one in {path}."
+            )
+    return found
 
 
 # On the workers
@@ -212,14 +175,14 @@ def _probe(files: Sequence[str]) -> None:
             pass
 
 
-def _read_pieces(mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor, _Stored, Sharding]]) -> None:
+def _read_pieces(mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor, Stored, Sharding]]) -> None:
     point = tuple(mesh.ranks.values())
     for piece, stored, sharding in jobs:
         if not any(point[axis] for axis in sharding.partial_axes):
             _read(piece, stored, sharding, point)
 
 
-def _read(piece: torch.Tensor, stored: _Stored, sharding: Sharding, point: Point) -> None:
+def _read(piece: torch.Tensor, stored: Stored, sharding: Sharding, point: Point) -> None:
     """Mapped pages stay in memory until the file is closed, so each block opens it anew."""
     for boxes in blocks(sharding, point):
         with _open(stored.file) as opened:

@@ -2,6 +2,7 @@
 
 from regent._base.torch_private.autograd import *
 from regent._base.torch_private.checkpoints import *
+from regent._base.torch_private.construction import *
 from regent._base.torch_private.dataless import *
 from regent._base.torch_private.dispatch import *
 from regent._base.torch_private.distributed import *

@@ -76,14 +76,19 @@ def is_parameter_flagged(tensor: torch.Tensor) -> bool:
     return bool(getattr(tensor, "_is_param", False))
 
 
+_vetoes: list[Callable[[torch.Tensor, torch.Tensor], bool]] = []
+
+
 def on_data_assignment(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
     """Let `allow` veto ``a.data = b`` where either is a dispatching subclass."""
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
-    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
-        return allow(target, source) and bool(decompose(op, (target, source), {}))
+    def kernel(*pair: torch.Tensor) -> bool:
+        return all(allows(*pair) for allows in _vetoes) and bool(decompose(op, pair, {}))
 
-    replace_formula(op, kernel)
+    if not _vetoes:
+        replace_formula(op, kernel)
+    _vetoes.append(allow)
 
 
 def branched_rng_state(seed: int) -> torch.Tensor:

@@ -18,6 +18,7 @@ from regent._rules.specs import Spec
 from regent._tools.simulator import history as events
 from regent._tools.simulator.history import History, Kernel, Load
 from regent._tools.simulator.kernels import Describer
+from regent._train.checkpoints.simulated import Simulations
 
 #: Linux has no pid this high, so a script that signals a simulated worker reaches no process.
 _NO_PROCESS = 10_000_000
@@ -91,6 +92,7 @@ class SimulatedLink:
             if type(command) is messages.Replay:
                 self._replay(command, stream, effects.steps)
             elif type(command) is list:
+                Simulations.were_read = True
                 self.finish_upload()
                 self.history.events.append((events.READ, mask, stream))
                 blank = pickle.dumps([None] * len(command))

@@ -35,6 +35,7 @@ from regent._tools.simulator.history import History
 from regent._tools.simulator.link import Note, SimulatedLink
 from regent._tools.simulator.machine import Machine, Timings
 from regent._tools.simulator.report import Report
+from regent._tools.simulator.savers import guard_savers, guarding_open
 from regent._tools.simulator.understudy import Understudy
 
 _SERVICES = (engine,)
@@ -68,6 +69,7 @@ class Simulator:
         for name, count in ("hosts", hosts), ("gpus", gpus):
             if count is not None and as_integer(count, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {count}")
+        guard_savers()
         self._hosts = hosts
         self._history = History(hosts or 1, gpus or self._hardware.device.per_host)
         self._link = SimulatedLink(self._history)
@@ -90,6 +92,7 @@ class Simulator:
         if isinstance(outer := getattr(stand_in.get(), "__self__", None), Simulator):
             outer._on_inner(self)
         self._exits.callback(stand_in.reset, stand_in.set(self._start))
+        self._exits.enter_context(guarding_open())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -101,6 +104,7 @@ class Simulator:
         return self._start({})
 
     def _start(self, sizes: dict[str, int]) -> Mesh:
+        guard_savers()
         history, session, sizes = self._history, self._session, checked_sizes(sizes)
         if sizes.keys() <= {"hosts"}:
             sizes = {"hosts": sizes.get("hosts", history.hosts), "gpus": history.per_host}

@@ -30,6 +30,7 @@ from regent._tensor.remote import NO_RESULT, aliasing, call_here, stand_ins
 from regent._tensor.tensor import Cell, RemoteTensor
 from regent._tools.simulator.cuda import CudaAsCpu
 from regent._tools.simulator.pipes import SimulatedProducers
+from regent._tools.simulator.savers import guard_savers, standing_in
 from regent._transport import payload
 
 #: The most bytes of zeros that one call is given.
@@ -47,6 +48,8 @@ class Understudy:
     producers = SimulatedProducers
     #: Surrounds every function that runs here in place of a worker.
     on_the_cpu = CudaAsCpu
+    #: Called when a module is placed, by which time its library has been imported.
+    guard_savers = staticmethod(guard_savers)
 
     def __init__(self) -> None:
         #: The memory of objects and of their tensors, or the call that will make it when needed.
@@ -169,7 +172,11 @@ def _operands(request: Request, worker: int) -> list[torch.Tensor]:
 
 
 def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _Trial:
-    result, written = call_here(request, "mocked", operands, worker)
+    token = standing_in.set(True)
+    try:
+        result, written = call_here(request, "mocked", operands, worker)
+    finally:
+        standing_in.reset(token)
     skeleton, results = payload.split_tensors(result)
     if any(map(torch_private.is_dtensor, results)):
         raise NotImplementedError(f"{request.name} returns DTensors, which cannot be simulated")

@@ -104,7 +104,7 @@ def save(path: str | os.PathLike[str], /, **state: Any) -> None:
         **state: Modules, optimizers, tensors, generators, pipes, objects with ``state_dict`` and
             ``load_state_dict``, and plain values.
     """
-    if skips_saving(state):
+    if skips_saving(state, path):
         return
     with on_the_controller():
         folder, taken = settled_folder(path), Taken(state)
@@ -121,7 +121,7 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
     Each rank keeps a copy of its share in CPU memory until it is written. A later save or load
     waits for this one, and so do `Mesh.close` and the script's exit.
     """
-    if skips_saving(state):
+    if skips_saving(state, path):
         return in_background(lambda: None)
     with on_the_controller():
         folder, taken = settled_folder(path), Taken(state)

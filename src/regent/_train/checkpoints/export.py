@@ -46,7 +46,7 @@ def export(
         path: A file that ends in ``.safetensors``, or else a folder. That gets
             ``model.safetensors`` and, from a Hugging Face model, its ``config.json``.
     """
-    if skips_saving(source):
+    if skips_saving(source, path):
         return
     target = Path(path).expanduser().absolute()
     is_file = target.suffix == ".safetensors"

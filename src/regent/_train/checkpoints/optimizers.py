@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from regent._train.checkpoints.chunks import CheckpointError
-from regent._train.weights import some
+from regent._train.matching import some
 
 
 def names_of(optimizer: Optimizer, state: Mapping[str, Any]) -> list[list[str]] | None:

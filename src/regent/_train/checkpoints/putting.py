@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +22,11 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor
+from regent._tensor.unfilled import overlooking
 from regent._train.checkpoints import chunks, optimizers, randomness, trees
 from regent._train.checkpoints.chunks import AtHand, CheckpointError, Saved, Stored
 from regent._train.checkpoints.taking import is_stateful, refuse_nested_objects, stacked
-from regent._train.weights import some
+from regent._train.matching import are_identical, has_memory, memory_of, some, tie_conflict
 from regent._transport import payload
 
 _NAME = "loading"
@@ -58,6 +59,8 @@ class Putting:
                 self._match(name, saved.trees[name], state.get(name))
             else:
                 self._problems.append(f"missing: {name}.{nearest(name, list(saved.trees))}")
+        if not self._problems:
+            self._merge_tied()
         if self._problems:
             lines = "".join(f"\n  {problem}" for problem in self._problems[:12])
             more = f"\n  and {len(self._problems) - 12} more" if self._problems[12:] else ""
@@ -85,6 +88,15 @@ class Putting:
             if not isinstance(target, torch.Tensor):
                 self.returned[name] = value
 
+    def _merge_tied(self) -> None:
+        """Fill each tensor once, however many names it has."""
+        firsts: dict[Hashable, _Fill] = {}
+        for fill in self._in_place:
+            first = firsts.setdefault(memory_of(fill.tensor), fill)
+            if first is not fill and not _hold_the_same(first, fill):
+                self._problems.append(tie_conflict(first.key, fill.key))
+        self._in_place = list(firsts.values())
+
     def _rebuild(self, name: str, tree: Any, model: Any, leaf: Callable[[str, Any], Any]) -> Any:
         leaves: dict[str, Any] = {}
         if trees.holds(model, torch.Tensor):
@@ -103,8 +115,8 @@ class Putting:
         for key, value in current.items():
             if key in tree and id(value) not in own:
                 others[key] = self._rebuild(f"{name}.{key}", tree[key], value, self._new_leaf)
-            elif key in tree and id(value) not in filled:  # Any name of a tied weight will do.
-                filled.add(id(value))
+            elif key in tree:
+                filled.add(id(value))  # Any name of a tied weight will do.
                 self._rebuild(f"{name}.{key}", tree[key], value, self._own_leaf)
         missing = [f"{name}.{k}" for k, v in current.items() if not (k in tree or id(v) in filled)]
         unexpected = [f"{name}.{key}" for key in tree if key not in current]
@@ -186,12 +198,13 @@ class Putting:
         if isinstance(tensor, RemoteTensor):
             state = tensor._handle.cell.state
             grid = state.place.grid
-            check_call(_NAME, [(key, tensor)], state.place, [0])
+            with overlooking([tensor]):
+                check_call(_NAME, [(key, tensor)], state.place, [0])
             fits = sizes.items() <= grid.sizes.items() and state.view is not View.GLOBAL
             if names and fits and own == shape[len(names) :]:
                 axes, own = grid.axes(names), shape
-        if tensor.is_meta:
-            self._problems.append(f"{key} is a meta tensor. Call regent.parallelize first.")
+        if not has_memory(tensor):
+            self._problems.append(f"{key} has no memory. Call regent.parallelize first.")
         elif own != shape and names:
             self._problems.append(
                 f"{key} was saved as a per-rank {list(shape[len(names) :])} that varies over "
@@ -219,6 +232,25 @@ class Putting:
             finish()
         if self._saved.random is not None:
             randomness.install(self._saved.random, self.places)
+
+
+def _hold_the_same(first: _Fill, second: _Fill) -> bool:
+    """What was saved tied is stored once. Anything else is compared a chunk at a time."""
+
+    def part(fill: _Fill, chunk: chunks.Chunk) -> torch.Tensor:
+        values = payload.plain_empty(chunk.sizes, fill.stored.form.dtype)
+        runs = [[(0, *span)] for span in zip(chunk.offsets, chunk.sizes, strict=True)]
+        chunks.read_into(values, fill.key, fill.stored, runs)
+        return values
+
+    def address(chunk: chunks.Chunk) -> object:
+        return id(chunk.where) if isinstance(chunk.where, AtHand) else chunk
+
+    if [*map(address, first.stored.chunks)] == [*map(address, second.stored.chunks)]:
+        return True
+    pairs = ((part(first, chunk), part(second, chunk)) for chunk in first.stored.chunks)
+    is_alike = first.stored.form.shape == second.stored.form.shape
+    return is_alike and are_identical(pairs, first.tensor.dtype)
 
 
 def _restore(target: Any, content: Any) -> None:

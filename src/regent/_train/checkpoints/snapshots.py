@@ -28,7 +28,7 @@ from regent._train.checkpoints.putting import Putting
 from regent._train.checkpoints.shelves import Lot, Shelved
 from regent._train.checkpoints.simulated import skips_saving
 from regent._train.checkpoints.taking import Cut, Piece, Taken
-from regent._train.weights import some
+from regent._train.matching import some
 
 #: Roughly the most that one message between two workers carries.
 _BATCH_BYTES = 32 << 20

@@ -18,7 +18,7 @@ from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor
 from regent._train import conversion
 from regent._train.fully_sharded import gather_on_use
-from regent._train.initialisation import initialise
+from regent._train.initialisation import initialise, survey
 from regent._train.pipeline.passage import Passage, bring_to_function
 from regent._train.plan_reading import Plan, resolve, shardings_of, stored_axes
 
@@ -68,14 +68,12 @@ class Stages:
         names = {id(tensor): name for name, tensor in reversed(tensors.items())}
         distinct = {name: tensor for name, tensor in tensors.items() if names[id(tensor)] == name}
         homes = {id_: self._stage_of[name.rpartition(".")[0]] for id_, name in names.items()}
-        blank = {name: tensor for name, tensor in distinct.items() if tensor.is_meta}
+        sources = survey(module, distinct, first)
         conversion.check_convertible(distinct.items())
         for stage, place in enumerate(self.places):
             own = {name: t for name, t in distinct.items() if homes[id(t)] == stage}
             conversion.convert(own, shardings, place)
-        if blank:  # With no mesh active, what an initialiser makes suits every stage.
-            kept = [tensor for name, tensor in distinct.items() if name not in blank]
-            initialise(module, blank, kept, None)
+        initialise(module, distinct, sources)
         for target, boundary in boundaries:
             place = self.places[self._stage_of[boundary.name]]
             dataclasses.replace(boundary, place=place).attach(target)

@@ -1,0 +1,1 @@
+"""Build a model with no data, and compute its values later, where they are to live."""
