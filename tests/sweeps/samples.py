@@ -13,7 +13,11 @@ CUDA_ONLY = {
         *("cudnn_batch_norm", "miopen_batch_norm"),
     )
     for suffix in ("", "_backward")
-} | {"aten._fused_rms_norm_backward"}
+} | {
+    "aten._fused_rms_norm_backward",
+    *("aten._thnn_fused_lstm_cell", "aten._thnn_fused_lstm_cell_backward_impl"),
+    *("aten._thnn_fused_gru_cell", "aten._thnn_fused_gru_cell_backward"),
+}
 
 
 def _randn(*shape):
@@ -29,6 +33,7 @@ def _differentiable():
         for mode in ("reflect", "replicate"):
             yield lambda x, mode=mode: functional.pad(x, [1, 1] * (x.dim() - 2), mode), x
     yield lambda x: functional.interpolate(x, 3, mode="bicubic", antialias=True), image
+    yield lambda v: torch._weight_norm(v, _randn(2, 1, 1, 1), 0), image
 
 
 def _direct():
@@ -72,6 +77,11 @@ def _direct():
     yield aten.random_.to, x, 9
     yield aten.native_dropout.default, x, 0.5, True
     yield aten.linalg__powsum.default, x, 2
+    words, padding = _randn(3, 4, 6), torch.arange(4) > torch.arange(3)[:, None]
+    attention = (6, 2, _randn(18, 6), _randn(18), _randn(6, 6), v)
+    rest = (False, False, 1e-5, v, v, v, v, _randn(6, 6), v, _randn(6, 6), v, padding, 1)
+    yield aten._native_multi_head_attention.default, words, words, words, *attention
+    yield aten._transformer_encoder_layer_fwd.default, words, *attention, *rest
     yield aten._is_any_true.default, x > 1
     yield aten._is_all_true.default, x > -1
 

@@ -93,15 +93,14 @@ def test_optimizer_variants(pair, kind, options):
     check(pair, program)
 
 
-def test_sparse_gradients_are_refused(pair):
+def test_sparse_gradients(pair):
     with pair.activate():
         table = nn.Embedding(4, 2, sparse=True)
-        optimizer = optim.SparseAdam(table.parameters())
-        loss = table(torch.tensor([1, 2])).sum()
-        with pytest.raises(NotImplementedError, match="remote tensors are dense"):
-            loss.backward()
-            optimizer.step()
-        assert table.weight.grad is None
+        before = table.weight.detach().clone()
+        table(torch.tensor([1, 2, 2])).sum().backward()
+        optim.SparseAdam(table.parameters(), lr=0.5).step()
+        moved = (before - table.weight).tolist()
+    assert moved == [pytest.approx([step] * 2, abs=1e-5) for step in (0, 0.5, 0.5, 0)]
 
 
 SCHEDULERS = {

@@ -12,7 +12,7 @@ from tests.sweeps.cases import copy_with_layout
 from tests.sweeps.compare import Outcome, Subject, judge
 
 ENTRIES = {entry.full_name: entry for entry in opinfo.entries()}
-#: Remote tensors are dense.
+#: Some of these differentiate a compressed sparse tensor, which cannot be remote.
 SPARSE = {name for name in ENTRIES if "sparse" in name}
 SAMPLE = random.Random(0).sample(sorted(ENTRIES.keys() - SPARSE), 40)
 
@@ -29,10 +29,10 @@ def test_an_entry_matches_eager_on_worker_processes(pair, name):
     assert verdict.outcome is Outcome.PASS, verdict.reason
 
 
-def test_a_sparse_result_is_refused():
-    verdict = opinfo.judge_on_new_mesh(ENTRIES["to_sparse"], cap=1)
+def test_the_gradient_of_a_compressed_sparse_tensor_is_refused():
+    verdict = opinfo.judge_on_new_mesh(ENTRIES["sparse.mm.reduce"], cap=1)
     assert verdict.outcome is Outcome.REFUSED
-    assert "remote tensors are dense" in verdict.reason
+    assert "needs a gradient" in verdict.reason
 
 
 def test_a_copy_keeps_strides_and_offset():
@@ -74,5 +74,5 @@ def test_the_sweep_catches_a_planted_fault(name, victim, variant):
 
 def test_the_command_fails_when_too_few_entries_pass(capsys):
     assert opinfo.main(["--samples", "1", "neg"]) == 0
-    assert opinfo.main(["--samples", "1", "neg", "to_sparse"]) == 1
+    assert opinfo.main(["--samples", "1", "neg", "sparse.mm.reduce"]) == 1
     assert "1 of 2 entries pass" in capsys.readouterr().out

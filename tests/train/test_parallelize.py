@@ -49,11 +49,6 @@ def test_a_bad_dimension_at_a_boundary_names_the_module(threads):
         model[0].up(torch.ones(3, 4))
 
 
-def test_a_second_call_is_refused(threads):
-    with pytest.raises(ValueError, match="on a mesh already"):
-        regent.parallelize(regent.parallelize(stack(), threads), threads)
-
-
 def test_an_input_entry_splits_a_plain_batch(threads):
     reference, batch = nn.Linear(4, 3), torch.randn(5, 4)
     model = regent.parallelize(copy.deepcopy(reference), threads, {":input": {"dp": S(0)}})

@@ -256,3 +256,21 @@ def _attention_backward(
     if not (fits and typed and _attends(query, key, value, dropout, attn_mask)):
         return None
     return tuple(_laid_out(x, _BY_POSITION) for x in (query, key, value))
+
+
+# PyTorch has no shape functions for these, which a GRU cell runs on a GPU.
+
+
+@_shape_of("_thnn_fused_gru_cell.default")
+def _gru_cell(gates: Spec, hidden_gates: Spec, state: Spec, *biases: Spec | None) -> Result:
+    rows, width = state.shape
+    if not gates.shape == hidden_gates.shape == (rows, 3 * width):
+        return None
+    return state.with_shape(state.shape), state.with_shape((rows, 5 * width))
+
+
+@_shape_of("_thnn_fused_gru_cell_backward.default")
+def _gru_cell_backward(grad: Spec, workspace: Spec, has_bias: bool) -> Result:
+    rows, width = grad.shape
+    gates, bias = grad.with_shape((rows, 3 * width)), grad.with_shape((3 * width,))
+    return gates, gates, grad.with_shape(grad.shape), bias, bias

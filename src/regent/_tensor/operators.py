@@ -18,11 +18,12 @@ from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._spmd.reports import without_frames
-from regent._tensor import draws, reads
+from regent._tensor import draws, reads, reshaping
 from regent._tensor.activation import MeshMode, active_place, in_global_view
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
+from regent._tensor.layers import bags, nested, packed, recurrent, rows, sparse
 from regent._tensor.tensor import RemoteTensor, rebind, wrap
 from regent._tensor.verdicts import replaces
 
@@ -111,6 +112,15 @@ def _on_remote_self(function: Callable[..., Any]) -> Handler:
     return handler
 
 
+def _on_any_remote(function: Callable[..., Any]) -> Handler:
+    def handler(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+        if any(isinstance(arg, RemoteTensor) for arg in args):
+            return function(*args, **kwargs)
+        return run(schema, args, kwargs)
+
+    return handler
+
+
 def _alias(tensor: RemoteTensor) -> RemoteTensor:
     return wrap(tensor._handle, tensor)
 
@@ -141,6 +151,39 @@ def _slice(
     length = len(range(start, end, step))
     shift = start * spec.strides[dim] * spec.itemsize
     return run(_SLICE, (tensor, dim, start, end, step), None, extra=length, shift=shift)
+
+
+def _index_select(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """A batch that is put in another order, as by length or by beam, stays split."""
+    result, (tensor, dim, _) = run(schema, args, kwargs), args
+    if result.shape == tensor.shape != () and (axes := rows.splitting(tensor, dim)):
+        return rows.split_sum(result, dim % tensor.dim(), axes, str(schema))
+    return result
+
+
+def _pack(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    padded, lengths, batch_first = args
+    if isinstance(padded, RemoteTensor):
+        return packed.pack(*args)
+    return schema.op(padded, rows.on_controller(lengths), batch_first)
+
+
+def _flatten_weights(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """A worker lays a recurrent layer's weights out for cuDNN when it runs the layer."""
+    first = args[0][0]
+    return first.new_empty(0) if isinstance(first, RemoteTensor) else run(schema, args, kwargs)
+
+
+def _fused_attention(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """Its shape function gives an empty tensor for the weights where its kernel gives none."""
+    output, weights = run(schema, args, kwargs)
+    return output, weights if schema.named(args, kwargs).get("need_weights", True) else None
+
+
+def _to_sparse(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    if isinstance(args[0], RemoteTensor):
+        return sparse.on_controller(schema.op, args, kwargs)
+    return run(schema, args, kwargs)
 
 
 def _resize(tensor: RemoteTensor, shape: Sequence[int], memory_format: Any = None) -> Any:
@@ -205,7 +248,12 @@ def _in_place_view(schema: Schema) -> Handler:
     forms = [getattr(packet, name) for name in packet.overloads()]  # Their names may differ.
     types = [argument.type for argument in schema.arguments]
     view = next(op for op in forms if [a.type for a in schema_of(op).arguments] == types)
-    return _on_remote_self(lambda t, *args: rebind(t, dispatch(None, view, (), (t, *args))))
+
+    def reshape(tensor: RemoteTensor, *args: Any) -> RemoteTensor:
+        reshaping.refuse_if_viewed(tensor, schema.name)
+        return rebind(tensor, dispatch(None, view, (), (tensor, *args)))
+
+    return _on_remote_self(reshape)
 
 
 _BY_NAME: dict[str, Handler] = {
@@ -222,10 +270,22 @@ _BY_NAME: dict[str, Handler] = {
     "set_": _on_remote_self(_set),
     "detach_": _on_remote_self(lambda tensor: tensor),
     "record_stream": _on_remote_self(lambda tensor, stream: None),
+    "index_select": _index_select,
+    "_pack_padded_sequence": _pack,
+    "_cudnn_rnn_flatten_weight": _flatten_weights,
+    "_nested_tensor_from_mask": _on_any_remote(nested.from_mask),
+    "_nested_tensor_from_mask_left_aligned": _on_any_remote(nested.is_left_aligned),
+    "_sparse_coo_tensor_with_dims_and_tensors": _on_any_remote(sparse.construct),
+    "_native_multi_head_attention": _fused_attention,
+    "_to_sparse": _to_sparse,
 }
 
 #: By ``id(op)``, because hashing an operator is a Python call. Operators are never freed.
 _handlers: dict[int, tuple[Schema, Handler | None]] = {}
+
+
+def _takes_out(schema: Schema) -> bool:
+    return any(argument.is_out for argument in schema.arguments)
 
 
 def _choose(op: Op) -> tuple[Schema, Handler | None]:
@@ -233,7 +293,7 @@ def _choose(op: Op) -> tuple[Schema, Handler | None]:
     handler: Handler | None = None
     if schema.composite:
         handler = _composite
-    elif schema.is_aten and schema.name in _BY_NAME:
+    elif schema.is_aten and schema.name in _BY_NAME and not _takes_out(schema):
         handler = _BY_NAME[schema.name]
     elif schema.is_aten and torch.Tag.inplace_view in op.tags:
         handler = _in_place_view(schema)
@@ -255,6 +315,14 @@ def dispatch(caller: Any, op: Op, types: Any, args: Any = (), kwargs: Any = None
         return handler(schema, args, kwargs or {}, caller if type(caller) is MeshMode else None)
     except SpmdTypeError as failure:
         raise without_frames(failure)  # noqa: B904
+    except (TypeError, NotImplementedError):
+        # Only dense operands are planned. Looking for others now costs the hit path nothing.
+        operands = [tensor for _, tensor in schema.operands(args, kwargs or {})]
+        is_nested = any(isinstance(tensor, nested.PaddedBatch) for tensor in operands)
+        is_remote = any(isinstance(t, RemoteTensor | sparse.Sparse) for t in operands)
+        if not (is_remote and (is_nested or any(map(sparse.is_sparse, operands)))):
+            raise
+    return (nested if is_nested else sparse).dispatch(op, args, kwargs or {})
 
 
 def _with_plain(op: Op, position: int) -> Callable[..., Any]:
@@ -268,17 +336,14 @@ def _with_plain(op: Op, position: int) -> Callable[..., Any]:
     return formula
 
 
-def _pad_packed(data: torch.Tensor, batch_sizes: torch.Tensor, *options: Any) -> Any:
-    """PyTorch's formula also writes the lengths straight into a new tensor's memory."""
-    if not isinstance(data, RemoteTensor):
-        return torch_private.decompose(_PAD_PACKED, (data, batch_sizes, *options), {})
-    batch_first, padding, total_length = options
-    sizes = batch_sizes.tolist()
-    padded = data.new_full((max(len(sizes), total_length), sizes[0], *data.shape[1:]), padding)
-    for step, rows in enumerate(data.split(sizes)):
-        padded[step, : len(rows)] = rows
-    lengths = torch.tensor([sum(size > row for size in sizes) for row in range(sizes[0])])
-    return padded.transpose(0, 1) if batch_first else padded, lengths
+def _inferring_size(indices: torch.Tensor, values: torch.Tensor, **options: Any) -> Any:
+    """PyTorch's formula for a sparse tensor with no size reads the largest indices' memory."""
+    if not isinstance(indices, RemoteTensor):
+        return torch_private.decompose(aten.sparse_coo_tensor.indices, (indices, values), options)
+    sizes = (indices.amax(1) + 1).tolist() if indices.numel() else [0] * len(indices)
+    return aten.sparse_coo_tensor.indices_size(
+        indices, values, [*sizes, *values.shape[1:]], **options
+    )
 
 
 def _matrix_rank_out(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
@@ -287,19 +352,25 @@ def _matrix_rank_out(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tens
     return out.resize_(rank.shape).copy_(rank)
 
 
-_PAD_PACKED = aten._pad_packed_sequence.default
 #: Composite operators that read an argument's memory, and which. They never reach `dispatch`.
 _READS_MEMORY = {
     aten.tensor_split.tensor_indices_or_sections: 1,
-    aten._pack_padded_sequence_backward.default: 2,
-    **{rnn.data: 1 for rnn in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)},
+    aten._validate_sparse_coo_tensor_args.default: 0,
+}
+_FORMULAS = {
+    **{op: _with_plain(op, position) for op, position in _READS_MEMORY.items()},
+    aten.sparse_coo_tensor.indices: _inferring_size,
+    **bags.FORMULAS,
+    **packed.FORMULAS,
+    **recurrent.FORMULAS,
 }
 
-torch_private.replace_formula(_PAD_PACKED, _pad_packed)
-for _op, _position in _READS_MEMORY.items():
-    torch_private.replace_formula(_op, _with_plain(_op, _position))
+for _op, _formula in _FORMULAS.items():
+    torch_private.replace_formula(_op, _formula)
 for _name in ("out", "out_tol_tensor", "atol_rtol_tensor_out", "atol_rtol_float_out"):
     torch_private.replace_formula(getattr(aten.linalg_matrix_rank, _name), _matrix_rank_out)
 
+for _name, _method in reshaping.METHODS.items():
+    setattr(RemoteTensor, _name, _method)
 MeshMode.__torch_dispatch__ = dispatch  # type: ignore[assignment, method-assign, unused-ignore]
 RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]

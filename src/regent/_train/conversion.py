@@ -1,4 +1,7 @@
-"""Turn plain tensors into global ones in place, so that every reference to them stays good."""
+"""Turn tensors into global ones on a mesh, in place, so that every reference to them stays good.
+
+A tensor that is on a mesh already moves, with its gradient and its optimizers' state.
+"""
 
 from __future__ import annotations
 
@@ -11,49 +14,76 @@ from torch import nn
 from regent._base import torch_private
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import CPU, CUDA, Spec
+from regent._tensor.layers.sparse import RemoteSparseTensor, is_sparse
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import (
-    is_global,
-    placed_copy,
-    require_global,
-    sharding_for,
-    track_leaf,
-)
-from regent._tensor.sharded.redistribution import allocate, copy_spec
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.placing import is_global, require_global, sharding_for, track_leaf
+from regent._tensor.sharded.redistribution import allocate, copy_spec, place_of, sharding_of
+from regent._tensor.tensor import RemoteTensor, rebind
 from regent._train.deferred.tensor import DeferredTensor
+from regent._train.moving import carried, move_optimizer_state, require_open
 
 
 def convert(tensors: Mapping[str, Any], shardings: Mapping[int, Sharding], place: Place) -> None:
     """Convert all of `tensors` or, on an error, none. `shardings` is keyed by their ids."""
+    tensors = {n: t for n, t in tensors.items() if not _stays(t, place, shardings[id(t)])}
     check_convertible(tensors.items())
     copies = [_copy(tensor, place, shardings[id(tensor)]) for tensor in tensors.values()]
+    moving = [tensor for tensor in tensors.values() if is_global(tensor)]
     for tensor, copy in zip(tensors.values(), copies, strict=True):
         _become(tensor, copy)
+    move_optimizer_state(moving)
+
+
+def release_derived_weights(module: nn.Module) -> None:
+    """Cut the graphs of weights that a hook computes before each forward, as `weight_norm`'s does.
+
+    They hold the parameters, which could then not be converted. Until the hook runs again, such a
+    weight is a plain tensor that needs a gradient, so that training with it is an error.
+    """
+    for owner in module.modules():
+        for name in torch_private.recomputed_attributes(owner):
+            if (weight := getattr(owner, name, None)) is not None and weight.grad_fn is not None:
+                setattr(owner, name, weight.detach().requires_grad_())
+
+
+def _stays(tensor: Any, place: Place, sharding: Sharding) -> bool:
+    if is_sparse(tensor) and not (tensor.is_sparse or tensor.requires_grad):
+        return True  # A compressed layout cannot be remote, and is copied where it is used.
+    return is_global(tensor) and place_of(tensor) is place and sharding_of(tensor) == sharding
 
 
 def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    owners: dict[int, str] = {}
+    owners: dict[Any, str] = {}
     for name, tensor in tensors:
-        if is_global(tensor):
-            raise ValueError(f"{name} is on a mesh already. Call parallelize once, on the root.")
-        if isinstance(tensor, RemoteTensor):
-            require_global(tensor, "parallelize")
-        elif (address := tensor.data_ptr()) and owners.setdefault(address, name) != name:
-            raise ValueError(
-                f"{owners[address]} and {name} share memory without being one tensor, and would "
-                "come apart. Tie them by assigning the same Parameter."
+        require_open(name, tensor)
+        if is_sparse(tensor) and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+            raise TypeError(
+                f"{name} is a sparse parameter, which cannot be placed. Make it a buffer or, to "
+                "train it, make its values the parameter and call torch.sparse_coo_tensor on them."
             )
-        Spec.of(tensor)
-        try:  # Only swapping tells whether anything else holds on to it.
-            stand_in = torch.empty(0, device="meta")
-            torch.utils.swap_tensors(tensor, stand_in)
-            torch.utils.swap_tensors(tensor, stand_in)
-        except RuntimeError as error:
+        if not is_sparse(tensor):
+            Spec.of(tensor)
+            if (address := _address(tensor)) and owners.setdefault(address, name) != name:
+                raise ValueError(
+                    f"{owners[address]} and {name} share memory without being one tensor, and "
+                    "would come apart. Tie them by assigning the same Parameter."
+                )
+        if not _is_placed(tensor) and torch_private.is_held(tensor):
             raise RuntimeError(
                 f"{name} cannot be converted in place while a view of it, or an autograd graph, is "
-                f"alive. Delete earlier outputs of the module first. ({error})"
-            ) from None
+                "alive. Delete earlier outputs of the module first."
+            )
+
+
+def _is_placed(tensor: torch.Tensor) -> bool:
+    return is_global(tensor) or isinstance(tensor, RemoteSparseTensor)
+
+
+def _address(tensor: torch.Tensor) -> Any:
+    if not isinstance(tensor, RemoteTensor):
+        return tensor.data_ptr()
+    require_global(tensor, "parallelize")
+    return is_global(tensor) and tensor.numel() and (tensor._handle.cell, tensor._handle.offset)
 
 
 def _copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tensor:
@@ -61,7 +91,9 @@ def _copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tenso
         spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
         copy = allocate(place, copy_spec(spec, sharding))
     else:
-        copy = placed_copy(tensor, place, sharding)
+        copy = carried(tensor, place, sharding)
+    if _is_placed(tensor):
+        return copy
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(copy, tensor.requires_grad)
     return copy.requires_grad_(tensor.requires_grad)
@@ -69,13 +101,39 @@ def _copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tenso
 
 def _become(tensor: Any, copy: Any) -> None:
     grad = tensor.grad if tensor.is_leaf else None
-    vars(copy).update({k: v for k, v in vars(tensor).items() if k not in vars(copy)})
-    torch.utils.swap_tensors(tensor, copy)
-    torch_private.rebind_hooks(tensor)
+    if isinstance(tensor, RemoteSparseTensor):
+        tensor.data = copy
+    elif is_global(tensor):
+        rebind(tensor, copy)
+    else:
+        _swap(tensor, copy)
+    if isinstance(tensor, RemoteSparseTensor):
+        return
     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.requires_grad:
         tensor.requires_grad_(True).requires_grad_(False)  # Hooked now, for when it is thawed.
     track_leaf(tensor)
     if grad is not None and not grad.is_meta:
-        place = tensor._handle.cell.state.place
+        place = place_of(tensor)
         sharding = tensor._handle.spec.sharding or sharding_for(place, tensor.shape, {})
-        tensor.grad = placed_copy(grad, place, sharding)
+        tensor.grad = carried(grad, place, sharding)
+
+
+def _swap(tensor: Any, copy: Any) -> None:
+    """Unlike `swap_tensors`, this allows weak references, such as a recurrent layer keeps.
+
+    They refer to the object, which stays the same.
+    """
+    if tensor.requires_grad and tensor.is_leaf:
+        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
+    attributes = vars(tensor) | vars(copy)
+    tensor.__class__, copy.__class__ = type(copy), type(tensor)
+    tensor.__dict__, copy.__dict__ = attributes, vars(tensor)
+    torch_private.exchange_tensors(tensor, copy)
+    torch_private.rebind_hooks(tensor)
+
+
+def _refuse_old_graph(grads: Any) -> None:
+    raise RuntimeError(
+        "this graph was recorded before its parameters were placed on a mesh, so its gradients "
+        "would be lost. Run forward again."
+    )

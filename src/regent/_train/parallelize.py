@@ -14,7 +14,7 @@ from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.sharded.placing import place_of_mesh
-from regent._train.conversion import convert
+from regent._train.conversion import convert, release_derived_weights
 from regent._train.decoding import generate_in_full
 from regent._train.fully_sharded import gather_on_use
 from regent._train.initialisation import initialise, survey
@@ -59,6 +59,7 @@ def parallelize(
     shardings = shardings_of(tensors, chosen, stored, place)
 
     distinct = dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
+    release_derived_weights(module)
     sources = survey(module, distinct, place)
     convert(distinct, shardings, place)
     initialise(module, distinct, sources)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+import regent._rules.kernels  # noqa: F401
 from regent._base import torch_private
 from regent._base.torch_private import Op, tree_leaves
 from regent._protocol.messages import SeedSlot

@@ -167,3 +167,21 @@ def outside_apply(wrapper: Callable[..., Any]) -> None:
         return wrapper(cls, functools.partial(inner, cls), args, kwargs)
 
     base.apply = classmethod(apply)
+
+
+def base_of(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_held(tensor: Any) -> bool:
+    """Whether a view or an autograd graph holds it, apart from a leaf's own node."""
+    holders = tensor._use_count() - 1
+    if holders == 1 and tensor.is_leaf and tensor.requires_grad:
+        node = torch.autograd.graph.get_gradient_edge(tensor).node  # Made now, if there is none.
+        return node is not None and tensor._use_count() > 2
+    return bool(holders)
+
+
+def exchange_tensors(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Exchange what two objects stand for. Views and graphs keep the tensor that they had."""
+    _C._swap_tensor_impl(a, b)

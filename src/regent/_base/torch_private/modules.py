@@ -45,6 +45,19 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def recomputed_attributes(module: torch.nn.Module) -> Iterator[str]:
+    """The weights that ``weight_norm``, ``spectral_norm`` or pruning make before each forward."""
+    from torch.nn.utils.prune import BasePruningMethod
+    from torch.nn.utils.spectral_norm import SpectralNorm
+    from torch.nn.utils.weight_norm import WeightNorm
+
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm | SpectralNorm):
+            yield hook.name
+        elif isinstance(hook, BasePruningMethod):
+            yield hook._tensor_name
+
+
 def enable_foreach(cls: type[torch.Tensor]) -> None:
     """Have optimizers and clipping treat `cls` as they do plain tensors on the same device."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers

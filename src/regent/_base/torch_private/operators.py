@@ -67,6 +67,21 @@ def custom_op_body(op: Op, device_type: str) -> Callable[..., Any] | None:
     return definition._init_fn
 
 
+def flattened_rnn_weights(
+    weights: Sequence[torch.Tensor], mode: str, hidden: int, projection: int, directions: int
+) -> list[torch.Tensor]:
+    """Copies of one recurrent layer's weights, laid out in one buffer as cuDNN reads them."""
+    from torch.backends.cudnn import rnn
+
+    copies = [weight.detach().clone() for weight in weights]
+    if torch._use_cudnn_rnn_flatten_weight():
+        kind = rnn.get_cudnn_mode(mode.upper())
+        sizes = (len(copies) // directions, copies[0].shape[1], kind, hidden, projection)
+        with torch.no_grad():
+            torch._cudnn_rnn_flatten_weight(copies, *sizes, 1, False, directions == 2)
+    return copies
+
+
 _library = torch.library.Library("aten", "IMPL")
 
 

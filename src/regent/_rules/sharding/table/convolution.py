@@ -112,3 +112,21 @@ table(
     }
 )
 table({f"max_unpool{space}d": functools.partial(_planes, space) for space in (2, 3)})
+table(
+    {f"fractional_max_pool{space}d_backward": functools.partial(_planes, space) for space in (2, 3)}
+)
+table({name: functools.partial(_planes, 3) for name in ("pixel_shuffle", "pixel_unshuffle")})
+
+
+@rule(
+    *("channel_shuffle", "fractional_max_pool2d", "fractional_max_pool3d"),
+    *(f"grid_sampler_{space}d{suffix}" for space in (2, 3) for suffix in ("", "_backward")),
+)
+def _by_image(call: Call) -> Factors | None:
+    """Every tensor has the batch first, and nothing else shards."""
+    tensors, first = [*call.operands, *call.outputs], call.operands[0]
+    is_unbatched = call.name.startswith("fractional") and len(first.shape) < int(call.name[-2]) + 2
+    if is_unbatched or any(t and t.shape[:1] != first.shape[:1] for t in tensors):
+        return None
+    dims = [["n", *[None] * (len(t.shape) - 1)] if t else [] for t in tensors]
+    return Factors(dims[: len(call.operands)], dims[len(call.operands) :])

@@ -1,4 +1,4 @@
-"""Factorisations, solvers and Fourier transforms. Only their batch dimensions shard through."""
+"""Factorisations, solvers, Fourier transforms and distances. Mostly, only batches shard."""
 
 from __future__ import annotations
 
@@ -36,3 +36,26 @@ def _batch_of_matrices(call: Call) -> Factors | None:
 def _fourier(call: Call) -> Factors:
     dims = labels(call["self"], without=call["dim"])
     return Factors([dims], [dims])
+
+
+@rule("_cdist_forward", "_cdist_backward")
+def _distances(call: Call) -> Factors | None:
+    """The batch shards, and so do the first set's points."""
+    first, second = call["x1"], call["x2"]
+    if first.shape[:-2] != second.shape[:-2] or not (first.numel and second.numel):
+        return None
+    dims = labels(first, without=[-1])
+    inputs = dict.fromkeys(("x1", "grad", "cdist"), dims) | {"x2": labels(second, [-2, -1])}
+    return Factors(inputs, [dims])
+
+
+@rule("_trilinear")
+def _trilinear(call: Call) -> Factors:
+    """A product of three tensors, each unsqueezed as `expand` says, summed over `sumdim`."""
+    count = len(call["i1"].shape) + len(call["expand1"])
+
+    def without(dims: list[int]) -> Dims:
+        return sorted(set(range(count)) - {dim % count for dim in dims})
+
+    inputs = [without(call[f"expand{n}"]) for n in (1, 2, 3)]
+    return Factors(inputs, [without(call["sumdim"])], linear=[[0], [1], [2]])

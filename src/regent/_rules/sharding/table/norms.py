@@ -1,4 +1,4 @@
-"""Softmax, and layer, RMS and group norm.
+"""Softmax, and layer, RMS, group and weight norm.
 
 Rows shard through. Where the normalised dimension is split, pieces reduce its statistics
 across ranks, so logits split by vocabulary are never gathered.
@@ -165,3 +165,14 @@ def _group_norm(call: Call) -> Factors | None:
         [dims, others, others],
         rewrite=functools.partial(_group_sizes, width),
     )
+
+
+@rule("_weight_norm_interface", "_weight_norm_interface_backward")
+def _weight_norm(call: Call) -> Factors | None:
+    """Each slice along `dim` has a length of its own."""
+    weight, dim = call.operands[0], call["dim"]
+    tensors = [*call.operands, *call.outputs]
+    if not weight.numel or any(not t or len(t.shape) != len(weight.shape) for t in tensors):
+        return None
+    dims: Dims = ["slice" if at == dim else None for at in range(len(weight.shape))]
+    return Factors([dims] * len(call.operands), [dims, dims], linear=[["grad_w"]])

@@ -1,0 +1,79 @@
+"""Embedding bags as a lookup and a sum, where their kernel would gather or need sparse memory."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._base import torch_private
+from regent._base.torch_private import Op
+from regent._rules.writes import schema_of
+from regent._spmd.settings import Trusted
+from regent._tensor.layers.rows import split_sum, splitting
+from regent._tensor.tensor import RemoteTensor
+
+aten = torch.ops.aten
+_SUM, _MEAN = 0, 1
+
+
+class _SplitBags(Trusted):
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor, axes: list[int]) -> Any:
+        result = split_sum(sums, 0, axes, "embedding_bag")
+        return result.clone() if result is sums else result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+def _by_lookup(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, ...]:
+    count, axes = len(offsets) - include_last_offset, splitting(indices, 0)
+    positions = torch.arange(len(indices), device=offsets.device)
+    # What precedes the first offset is in bag -1, which is an error as it is for the kernel.
+    bags = torch.searchsorted(offsets[:count].contiguous(), positions, right=True) - 1
+    skipped = -1 if padding_idx is None else range(len(weight))[padding_idx]
+    counted = indices != skipped
+    if include_last_offset:
+        counted = counted & (positions < offsets[-1])
+    rows = aten.embedding(weight, indices, skipped, scale_grad_by_freq, sparse)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+    rows = rows.masked_fill(~counted[:, None], 0)
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    sums = rows.new_zeros(count, rows.shape[1], dtype=wide).index_add(0, bags, rows.to(wide))
+    sums = _SplitBags.apply(sums, axes) if axes else sums
+    sizes = bags.new_zeros(count).index_add(0, bags, counted.long())
+    result = sums / sizes.clamp(min=1)[:, None] if mode == _MEAN else sums
+    return result.to(weight.dtype), bags, sizes, sizes
+
+
+def _embedding_bag(op: Op, *args: Any, **kwargs: Any) -> Any:
+    named = schema_of(op).named(args, kwargs)
+    weight, indices, mode = named["weight"], named["indices"], named.get("mode", _SUM)
+    is_split = splitting(indices, 0) or splitting(weight, 0) or splitting(weight, -1)
+    is_sparse = named.get("sparse") and any(isinstance(t, RemoteTensor) for t in (weight, indices))
+    # The kernel has its own way to break a tie for the maximum, and to count frequencies.
+    is_linear = mode in (_SUM, _MEAN) and not named.get("scale_grad_by_freq")
+    if (is_split or is_sparse) and is_linear and indices.dim() == 1:
+        return _by_lookup(**named)
+    return torch_private.decompose(op, args, kwargs)
+
+
+FORMULAS = {
+    op: functools.partial(_embedding_bag, op)
+    for op in (aten.embedding_bag.default, aten.embedding_bag.padding_idx)
+}

@@ -1,0 +1,126 @@
+"""LSTMs, GRUs and RNNs, as one operator for each layer, which a rule splits by batch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from regent._base import torch_private
+from regent._base.torch_private import Op, tree_leaves
+from regent._rules.kernels.recurrent import Cell, rnn_layer, rnn_layer_backward, run_layer
+from regent._spmd.settings import Trusted
+from regent._tensor.layers import packed
+from regent._tensor.layers.rows import on_controller, split_alike, splitting
+from regent._tensor.tensor import RemoteTensor
+
+aten = torch.ops.aten
+
+
+def _operands(cell: Cell, lengths: Tensor | None, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    end = 3 if cell.mode == "lstm" else 2
+    return tensors[0], lengths, list(tensors[1:end]), list(tensors[end:])
+
+
+def _backward(cell: Cell, grads: Any, x: Tensor, lengths: Any, state: Any, weights: Any) -> Any:
+    if splitting(x, 1):
+        # Given a choice, the planner would rather gather the batch than sum the weights'
+        # gradients. It does not know that those share a bucket, nor what a layer costs to run.
+        alike = functools.partial(split_alike, model=x, model_dim=1, reason=cell.mode)
+        grads, state = ([alike(tensor, 1) for tensor in group] for group in (grads, state))
+        lengths = None if lengths is None else alike(lengths, 0)
+    return rnn_layer_backward(list(grads), x, lengths, state, weights, *cell)
+
+
+class _Layer(Trusted):
+    @staticmethod
+    def forward(ctx: Any, cell: Cell, lengths: Tensor | None, *tensors: Tensor) -> Any:
+        ctx.cell, ctx.lengths = cell, lengths
+        ctx.save_for_backward(*tensors)
+        return tuple(rnn_layer(*_operands(cell, lengths, tensors), *cell))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled():
+            found = _backward(ctx.cell, grads, *_operands(ctx.cell, ctx.lengths, tensors))
+            return None, None, *(g if need else None for g, need in zip(found, needed, strict=True))
+        # To be differentiated again, it has to be made of PyTorch's operators.
+        views = [tensor.view_as(tensor) for tensor in tensors]  # A weight may be given twice.
+        results = run_layer(ctx.cell, *_operands(ctx.cell, ctx.lengths, views))
+        wanted = [view for view, need in zip(views, needed, strict=True) if need]
+        feed = iter(torch.autograd.grad(results, wanted, grads, create_graph=True))
+        return None, None, *(next(feed) if need else None for need in needed)
+
+
+def _layers(
+    mode: str,
+    x: Tensor,
+    lengths: Tensor | None,
+    first: Any,
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    count: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    state, directions = tree_leaves(first), 1 + bidirectional
+    if any(s.shape[:2] != (count * directions, x.shape[1]) for s in state) or len(weights) % count:
+        raise RuntimeError(
+            f"{mode} with {count} layers of {directions} directions, on a batch of {x.shape[1]}, "
+            f"got {len(weights)} weights and a state of shape {list(state[0].shape)}"
+        )
+    if not len(x):
+        raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
+    device, each, last = x.device.type, len(weights) // count, []
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    cell = Cell(mode, has_biases, autocast)
+    for at in range(count):
+        if at and dropout and train:
+            x = torch.dropout(x, dropout, train)
+        own = [s.narrow(0, at * directions, directions) for s in state] if count > 1 else state
+        x, *final = _Layer.apply(cell, lengths, x, *own, *weights[at * each : (at + 1) * each])
+        last.append(final)
+    return x, *(torch.cat(parts) if count > 1 else parts[0] for parts in zip(*last, strict=True))
+
+
+def _is_ours(*args: Any) -> bool:
+    """The transforms of ``torch.func``, and forward mode, need PyTorch's own formula."""
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+    return (
+        any(isinstance(tensor, RemoteTensor) for tensor in tensors)
+        and not torch_private.is_transforming()
+        and all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors)
+    )
+
+
+def _on_padded(mode: str, op: Op, x: Tensor, *args: Any) -> Any:
+    if not _is_ours(x, args):
+        return torch_private.decompose(op, (x, *args), {})
+    *options, batch_first = args
+    output, *last = _layers(mode, x.transpose(0, 1) if batch_first else x, None, *options)
+    return output.transpose(0, 1) if batch_first else output, *last
+
+
+def _on_packed(mode: str, op: Op, data: Tensor, batch_sizes: Tensor, *options: Any) -> Any:
+    batch_sizes = on_controller(batch_sizes)
+    if not _is_ours(data, options):
+        return torch_private.decompose(op, (data, batch_sizes, *options), {})
+    x, lengths = packed.pad(data, batch_sizes, False, 0, 0)
+    output, *last = _layers(mode, x, lengths, *options)
+    return aten._pack_padded_sequence(output, lengths, False)[0], *last
+
+
+FORMULAS = {
+    op: functools.partial(formula, mode, op)
+    for mode in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for op, formula in (
+        (getattr(aten, mode).input, _on_padded),
+        (getattr(aten, mode).data, _on_packed),
+    )
+}

@@ -1,0 +1,363 @@
+"""A sparse COO tensor whose indices and values are remote.
+
+It is the gradient of a ``sparse=True`` embedding, or a matrix such as a graph's. Products, and
+what optimizers do to gradients, are written with dense operators on those two tensors. Any other
+operator runs on the controller, which is always right.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regent._base import torch_private
+from regent._base.torch_private import Op, tree_leaves, tree_map_only
+from regent._rules.kernels.sparse import sparse_mm
+from regent._rules.specs import contiguous_strides
+from regent._rules.writes import schema_of
+from regent._tensor import reads
+from regent._tensor.constants import upload, warn_if_large
+from regent._tensor.layers.rows import split_sum, splitting
+from regent._tensor.places import Place
+from regent._tensor.sharded import explain
+from regent._tensor.sharded.detours import position
+from regent._tensor.sharded.redistribution import finished, moved, place_of, sharding_of
+from regent._tensor.tensor import RemoteTensor
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Entries:
+    """A sparse tensor's storage, which its aliases share."""
+
+    indices: Any
+    values: Any
+    is_coalesced: bool = False
+
+    def map(self, function: Callable[[Any], Any]) -> Entries:
+        return Entries(function(self.indices), function(self.values), self.is_coalesced)
+
+    @staticmethod
+    def of(tensor: Tensor) -> Entries:
+        if isinstance(tensor, RemoteSparseTensor):
+            return tensor.entries
+        with torch_private.no_dispatch():
+            coo = tensor.detach() if tensor.is_sparse else tensor.detach().to_sparse_coo()
+            return Entries(coo._indices(), coo._values(), coo.is_coalesced())
+
+
+class RemoteSparseTensor(Tensor):
+    __torch_function__ = torch_private.no_torch_function
+
+    entries: Entries
+
+    def __new__(cls, shape: Sequence[int], entries: Entries) -> RemoteSparseTensor:
+        dtype, device = entries.values.dtype, entries.values.device
+        self: RemoteSparseTensor = torch_private.make_wrapper(
+            cls, shape, dtype=dtype, layout=torch.sparse_coo, device=device
+        )
+        self.entries = entries
+        return self
+
+    def whole(self) -> Tensor:
+        """As a plain sparse tensor on the controller's CPU."""
+        plain = self.entries.map(reads.agreed_value)
+        with torch_private.no_dispatch():
+            known = {"is_coalesced": plain.is_coalesced, "check_invariants": False}
+            return torch.sparse_coo_tensor(plain.indices, plain.values, self.shape, **known)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        values = self.entries.values
+        return f"RemoteSparseTensor({list(self.shape)}, nnz={len(values)}, mesh={place_of(values)})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        source = _beside(self, source.detach())
+        torch_private.copy_metadata(self, source)
+        self.entries = source.entries
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch(op, args, kwargs or {})
+
+
+Sparse = RemoteSparseTensor
+
+
+def is_sparse(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout not in (torch.strided, torch.jagged)
+
+
+def _place(tensors: Sequence[Any]) -> Place | None:
+    dense = (t.entries.values if isinstance(t, Sparse) else t for t in tensors)
+    return next((place_of(t) for t in dense if isinstance(t, RemoteTensor)), None)
+
+
+def _beside(other: Tensor, tensor: Any) -> Any:
+    """`tensor`, copied to the mesh and device of `other` if it is plain."""
+    place = _place([other])
+    if isinstance(tensor, Sparse | RemoteTensor) or not isinstance(tensor, Tensor) or not place:
+        return tensor
+    if not is_sparse(tensor):
+        return upload(tensor, place).to(other.device)
+    return Sparse(tensor.shape, Entries.of(tensor).map(functools.partial(_beside, other)))
+
+
+def construct(
+    sparse_dim: int, dense_dim: int, size: Sequence[int], indices: Any, values: Any, **options: Any
+) -> Sparse:
+    """``_sparse_coo_tensor_with_dims_and_tensors``."""
+    if indices.shape != (sparse_dim, len(values)) or values.shape[1:] != tuple(size[sparse_dim:]):
+        raise RuntimeError(
+            f"indices of shape {list(indices.shape)} and values of shape {list(values.shape)} do "
+            f"not make a sparse tensor of size {list(size)}"
+        )
+    remote = values if isinstance(values, RemoteTensor) else indices
+    entries = Entries(indices, values, bool(options.get("is_coalesced")) or len(values) < 2)
+    return Sparse(size, entries.map(lambda tensor: _beside(remote, tensor.detach())))
+
+
+def _with_values(x: Sparse, values: Tensor) -> Sparse:
+    return Sparse(x.shape, Entries(x.entries.indices.clone(), values, x.entries.is_coalesced))
+
+
+def _become(x: Sparse, source: Sparse) -> Sparse:
+    vars(x.entries).update(vars(source.entries), values=source.entries.values.to(x.dtype))
+    return x
+
+
+def _coalesce(x: Sparse) -> Sparse:
+    indices, values = x.entries.indices, x.entries.values
+    sharding, sizes = sharding_of(indices), x.shape[: len(indices)]
+    if not sharding.is_replicated:
+        indices = moved(indices, sharding.replicated(sharding.mesh, indices.shape), "coalesce")
+    steps = contiguous_strides(sizes)
+    flat = sum(index * step for index, step in zip(indices, steps, strict=True))
+    keys, slots = torch.unique(flat, return_inverse=True)
+    sums = values.new_zeros(len(keys), *values.shape[1:]).index_add(0, slots, values)
+    indices = torch.stack([keys // step % size for step, size in zip(steps, sizes, strict=True)])
+    return Sparse(x.shape, Entries(indices, finished(sums, "coalesce"), is_coalesced=True))
+
+
+def _coalesced(x: Sparse, name: str) -> Entries:
+    if not x.entries.is_coalesced:
+        raise RuntimeError(f"Cannot get {name} on an uncoalesced tensor, call .coalesce() first")
+    return x.entries
+
+
+def _mark_coalesced(x: Sparse, flag: bool) -> Sparse:
+    x.entries.is_coalesced = flag
+    return x
+
+
+def _transpose(x: Sparse, a: int = 0, b: int = 1) -> Any:
+    if x.dim() != 2 or len(x.entries.indices) != 2 or {a % 2, b % 2} != {0, 1}:
+        return NotImplemented
+    return Sparse(x.shape[::-1], Entries(x.entries.indices.flip(0), x.entries.values.clone()))
+
+
+def _add_(x: Any, y: Any, alpha: Any = 1) -> Any:
+    if not isinstance(y, Sparse) or x.shape != y.shape:
+        return NotImplemented
+    indices, values = y.entries.indices, y.entries.values
+    values = (values if alpha == 1 else values * alpha).to(x.dtype)
+    if not isinstance(x, Sparse):
+        if len(indices) == 1:
+            return x.index_add_(0, indices[0], values)
+        return x.index_put_(tuple(indices), values, accumulate=True)
+    if len(indices) != len(x.entries.indices):
+        return NotImplemented
+    joined = Entries(
+        torch.cat([x.entries.indices, indices], 1), torch.cat([x.entries.values, values])
+    )
+    total = Sparse(x.shape, joined)
+    # A sum that is kept from step to step, such as momentum, must not grow without end.
+    is_crowded = len(joined.values) > 2 * math.prod(x.shape[: len(indices)])
+    return _become(x, _coalesce(total) if is_crowded else total)
+
+
+def _add(x: Tensor, y: Any, alpha: Any = 1) -> Any:
+    if not isinstance(y, Sparse):
+        return NotImplemented
+    return _add_(_beside(y, x).to(torch.result_type(x, y), copy=True), y, alpha)
+
+
+def _scale(op: Op, x: Any, factor: Any) -> Any:
+    if not isinstance(x, Sparse) or (isinstance(factor, Tensor) and factor.dim()):
+        return NotImplemented
+    values = op(x.entries.values, factor)
+    return x if schema_of(op).may_write else _with_values(x, values)
+
+
+def _zero_(x: Sparse) -> Sparse:
+    indices, values = x.entries.indices, x.entries.values
+    nothing = indices.new_empty(len(indices), 0), values.new_empty(0, *values.shape[1:])
+    return _become(x, Sparse(x.shape, Entries(*nothing, is_coalesced=True)))
+
+
+def _copy_(x: Any, source: Any, non_blocking: bool = False) -> Any:
+    if not (isinstance(x, Sparse) and isinstance(source, Sparse) and x.shape == source.shape):
+        return NotImplemented
+    return _become(x, source.clone())
+
+
+def _to_copy(x: Sparse, layout: Any = None, memory_format: Any = None, **options: Any) -> Any:
+    if layout not in (None, torch.sparse_coo):
+        return NotImplemented
+    values = aten._to_copy(x.entries.values, **options)
+    indices = x.entries.indices.to(values.device, copy=True)
+    return Sparse(x.shape, Entries(indices, values, x.entries.is_coalesced))
+
+
+def _mask(x: Any, mask: Sparse) -> Any:
+    if isinstance(x, Sparse) or x.shape != mask.shape:
+        return NotImplemented
+    return _with_values(mask, x[tuple(mask.entries.indices)])
+
+
+def _mm(a: Any, b: Any) -> Any:
+    sparse, dense = (a, b) if isinstance(a, Sparse) else (b, a)
+    if isinstance(dense, Sparse) or (a.dim(), b.dim(), len(sparse.entries.indices)) != (2, 2, 2):
+        return NotImplemented
+    if a.shape[1] != b.shape[0] or a.dtype != b.dtype:
+        raise RuntimeError(
+            f"cannot multiply {a.dtype}{list(a.shape)} by {b.dtype}{list(b.shape)}: the dtypes and "
+            "the inner sizes must agree"
+        )
+    if sparse is b:
+        return _mm(_transpose(b), a.t()).t().contiguous()
+    product = sparse_mm(a.entries.indices, a.entries.values, b, a.shape[0])
+    return split_sum(product, 0, splitting(b, 0), "a sparse product")
+
+
+def _addmm(bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    product = NotImplemented if isinstance(bias, Sparse) else _mm(a, b)
+    if product is NotImplemented:
+        return product
+    product = product if alpha == 1 else product * alpha
+    return product.add(bias, alpha=beta) if beta else product
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "detach": lambda x: Sparse(x.shape, x.entries),
+    "clone": lambda x, **_: Sparse(x.shape, x.entries.map(torch.clone)),
+    "_to_copy": _to_copy,
+    "copy_": _copy_,
+    "zero_": _zero_,
+    "_indices": lambda x: x.entries.indices.detach(),
+    "_values": lambda x: x.entries.values.detach(),
+    "indices": lambda x: _coalesced(x, "indices").indices.detach(),
+    "values": lambda x: _coalesced(x, "values").values.detach(),
+    "_nnz": lambda x: len(x.entries.values),
+    "sparse_dim": lambda x: len(x.entries.indices),
+    "dense_dim": lambda x: x.entries.values.dim() - 1,
+    "is_coalesced": lambda x: x.entries.is_coalesced,
+    "_coalesced_": _mark_coalesced,
+    "_coalesce": _coalesce,
+    "_to_dense": lambda x, *_, **__: _add_(x.entries.values.new_zeros(x.shape), x),
+    "sparse_mask": _mask,
+    "t": _transpose,
+    "transpose": _transpose,
+    "neg": lambda x: _with_values(x, -x.entries.values),
+    "add": _add,
+    "add_": _add_,
+    "sub": lambda x, y, alpha=1: _add(x, y, -alpha),
+    "sub_": lambda x, y, alpha=1: _add_(x, y, -alpha),
+    **{
+        n: functools.partial(_scale, getattr(aten, n).Tensor)
+        for n in ("mul", "mul_", "div", "div_")
+    },
+    "mm": _mm,
+    "mv": lambda a, v: _mm(a, v[:, None])[:, 0] if a.dense_dim() == 0 else NotImplemented,
+    "addmm": _addmm,
+    "_sparse_addmm": _addmm,
+}
+
+
+def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a call that has a sparse operand and a remote one, which may be the same."""
+    schema = schema_of(op)
+    if schema.composite:
+        return torch_private.decompose(op, args, kwargs)
+    if schema.name.startswith("_foreach_"):
+        return _one_by_one(op, args, kwargs)
+    operands, written = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
+    remote = next(t for _, t in operands if isinstance(t, Sparse | RemoteTensor))
+    plain = [(name, t) for name, t in operands if not isinstance(t, Sparse | RemoteTensor)]
+    if any(t.requires_grad and torch.is_grad_enabled() for _, t in plain):
+        raise TypeError(
+            f"{op} has a controller's tensor that needs a gradient, beside a sparse one. Put a "
+            "dense one on the mesh with regent.parallelize or regent.distribute. Make a sparse "
+            "one there, with torch.sparse_coo_tensor(indices, remote_values, size)."
+        )
+    rule = _RULES.get(schema.name) if schema.is_aten else None
+    is_usual = not {"out", "rounding_mode"} & kwargs.keys() and written.isdisjoint(dict(plain))
+    if rule and is_usual:
+        for _, tensor in plain:
+            warn_if_large(Entries.of(tensor).values if is_sparse(tensor) else tensor)
+        result = rule(*(_beside(remote, arg) for arg in args), **kwargs)
+        if result is not NotImplemented:
+            return result
+    return on_controller(op, args, kwargs)
+
+
+def _one_by_one(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    single = getattr(aten, schema_of(op).name.removeprefix("_foreach_"), None)
+    if single is None or any(isinstance(arg, Tensor) and arg.dim() for arg in args):
+        return on_controller(op, args, kwargs)
+    columns = ([tree_leaves(position(arg, at))[0] for arg in args] for at in range(len(args[0])))
+    results = [single(*column, **kwargs) for column in columns]
+    if not schema_of(op).may_write:
+        return results
+    torch.autograd.graph.increment_version(args[0])
+    return None
+
+
+def on_controller(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Fetch the operands, run the call here, and send back what it makes or writes."""
+    schema, copies = schema_of(op), {}
+    operands = [(n, t) for n, t in schema.operands(args, kwargs) if _place([t])]
+    explain.permit(f"communication here: {op} on a sparse tensor runs on the controller", ())
+    size = 0
+    for _, tensor in operands:
+        is_dense = isinstance(tensor, RemoteTensor)
+        copy = copies[id(tensor)] = reads.agreed_value(tensor) if is_dense else tensor.whole()  # type: ignore[arg-type, attr-defined]
+        size += (copy if is_dense else copy._values()).nbytes
+    explain.record_fallback(str(op), size)
+    written = schema.written(args, kwargs)
+    args, kwargs = tree_map_only(Tensor, lambda t: copies.get(id(t), t), (args, kwargs))
+    with torch_private.no_dispatch():
+        result = op(*args, **kwargs)
+    targets = {id(copies[id(t)]): t for name, t in operands if name in written}
+    for target in targets.values():
+        value = _beside(target, copies[id(target)])
+        if value.shape != target.shape:
+            raise NotImplementedError(f"{op} cannot resize a tensor on a mesh. Make a new one.")
+        _become(target, value) if isinstance(target, Sparse) else target.copy_(value)
+    given = {id(leaf) for leaf in tree_leaves((args, kwargs))}
+
+    def send(tensor: Tensor) -> Any:
+        if id(tensor) in given and written:
+            return targets.get(id(tensor), tensor)
+        if is_sparse(tensor) and not tensor.is_sparse:
+            return tensor  # Only the COO layout can be remote.
+        return _beside(operands[0][1], tensor)
+
+    return tree_map_only(Tensor, send, result)

@@ -1,0 +1,88 @@
+"""In-place reshapes, such as ``t_()``, of a tensor that shares its storage with views.
+
+To differentiate a view of a subclass, autograd repeats the view's operator on its base, which is
+wrong once the base has another shape. So the base is left as it is, and the script's object
+becomes a view of it. Only a method can do that, since beneath autograd it is too late.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._rules.specs import Spec
+from regent._tensor.tensor import RemoteTensor
+
+_VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
+
+
+def has_views(tensor: RemoteTensor) -> bool:
+    """Whether it is a base, and another tensor shares its storage."""
+    return tensor._handle.cell.handles > 1 and not torch_private.is_view(tensor)
+
+
+def refuse_if_viewed(tensor: RemoteTensor, name: str) -> None:
+    """For a reshape that autograd has already seen."""
+    if tensor.requires_grad and has_views(tensor) and torch_private.is_held(tensor):
+        raise RuntimeError(
+            f"{name} would give wrong gradients to the earlier views of this remote tensor. Delete "
+            "them first, or assign the result of the out-of-place operator."
+        )
+
+
+def _is_entangled(tensor: RemoteTensor) -> bool:
+    return torch_private.is_view(tensor) or (has_views(tensor) and torch_private.is_held(tensor))
+
+
+def _become_view(tensor: RemoteTensor, view: Callable[[Any], Any]) -> RemoteTensor:
+    with torch.enable_grad():  # As in one process, it keeps its history under `no_grad` too.
+        result = view(tensor)
+    attributes = dict(vars(tensor))
+    tensor._handle.moves += 1
+    torch_private.exchange_tensors(tensor, result)
+    vars(tensor).update(attributes, _handle=result._handle)
+    vars(result).update(attributes)
+    return tensor
+
+
+def _reshape(name: str) -> Callable[..., Any]:
+    in_place, out_of_place = getattr(torch.Tensor, f"{name}_"), getattr(torch.Tensor, name)
+
+    @functools.wraps(in_place)
+    def method(self: RemoteTensor, *args: Any, **kwargs: Any) -> Any:
+        base = torch_private.base_of(self)
+        # A leaf has to stay one, and a retained gradient is tied to the tensor as it is.
+        if (base.is_leaf and base.requires_grad) or self.retains_grad or not _is_entangled(self):
+            return in_place(self, *args, **kwargs)
+        return _become_view(self, lambda tensor: out_of_place(tensor, *args, **kwargs))
+
+    return method
+
+
+def _resize(name: str) -> Callable[..., Any]:
+    in_place = getattr(torch.Tensor, name)
+
+    @functools.wraps(in_place)
+    def method(self: RemoteTensor, *args: Any, **kwargs: Any) -> Any:
+        if self.requires_grad or not _is_entangled(self):
+            return in_place(self, *args, **kwargs)
+        handle, resized = self._handle, in_place(self.detach(), *args, **kwargs)
+        spec = Spec.of(resized)
+        if resized._handle is handle:
+            return self
+        base = torch_private.base_of(self)._handle
+        if handle.offset + spec.nbytes <= base.offset + base.spec.nbytes and base.spec.dense:
+            return _become_view(self, lambda tensor: tensor.as_strided(spec.shape, spec.strides))
+        return in_place(self, *args, **kwargs)  # No view of the base reaches that far.
+
+    return method
+
+
+METHODS = {
+    **{f"{name}_": _reshape(name) for name in _VIEWS},
+    **{name: _resize(name) for name in ("resize_", "resize_as_")},
+}
