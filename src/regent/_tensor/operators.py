@@ -357,7 +357,7 @@ _READS_MEMORY = {
     aten.tensor_split.tensor_indices_or_sections: 1,
     aten._validate_sparse_coo_tensor_args.default: 0,
 }
-_FORMULAS = {
+_FORMULAS: dict[Op, Callable[..., Any]] = {
     **{op: _with_plain(op, position) for op, position in _READS_MEMORY.items()},
     aten.sparse_coo_tensor.indices: _inferring_size,
     **bags.FORMULAS,

@@ -73,7 +73,7 @@ def _follow(optimizer: Optimizer, resharded: Collection[int]) -> None:
             state.update(tree_map_only(torch.Tensor, beside, dict(state)))
 
 
-def _beside(parameter: RemoteTensor, is_resharded: bool, value: Any) -> Any:
+def _beside(parameter: Any, is_resharded: bool, value: Any) -> Any:
     data = value.entries.values if isinstance(value, RemoteSparseTensor) else value
     place, is_like = place_of(parameter), value.shape == parameter.shape
     if not isinstance(data, RemoteTensor) or (

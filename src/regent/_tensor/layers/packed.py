@@ -9,6 +9,7 @@ Each operator is the other's backward, so gradients travel in the same way.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from regent._base import torch_private
+from regent._base.torch_private import Op
 from regent._control import captures
 from regent._rules.sharding.layout import Factor, Sharding, join
 from regent._spmd.settings import Trusted
@@ -137,7 +139,7 @@ def _pack_backward(grad: Tensor, shape: list[int], batch_sizes: Tensor, batch_fi
     return pad(grad, batch_sizes, batch_first, 0, shape[batch_first])[0]
 
 
-FORMULAS = {
+FORMULAS: dict[Op, Callable[..., Any]] = {
     aten._pad_packed_sequence.default: pad,
     aten._pack_padded_sequence_backward.default: _pack_backward,
 }

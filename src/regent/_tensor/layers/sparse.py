@@ -215,7 +215,7 @@ def _zero_(x: Sparse) -> Sparse:
 def _copy_(x: Any, source: Any, non_blocking: bool = False) -> Any:
     if not (isinstance(x, Sparse) and isinstance(source, Sparse) and x.shape == source.shape):
         return NotImplemented
-    return _become(x, source.clone())
+    return _become(x, Sparse(x.shape, source.entries.map(torch.clone)))
 
 
 def _to_copy(x: Sparse, layout: Any = None, memory_format: Any = None, **options: Any) -> Any:
