@@ -41,9 +41,9 @@ from regent._tensor.recording.compiled import compile
 from regent._tensor.remote import remote
 from regent._tensor.remote_autograd import remote_autograd_function
 from regent._tensor.sharded.crossing import from_local, local_map
+from regent._tensor.sharded.distribution import distribute, gather
 from regent._tensor.sharded.dtensors import as_dtensor
 from regent._tensor.sharded.explain import explain, strict
-from regent._tensor.sharded.placing import distribute, gather
 from regent._tensor.sharded.registry import register_rule
 from regent._tensor.tensor import RemoteTensor
 from regent._tools.planning.plan import Plan

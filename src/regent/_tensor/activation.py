@@ -37,6 +37,9 @@ _current: contextvars.ContextVar[tuple[Activation, ...]] = contextvars.ContextVa
 class Activation:
     """In force from its creation. As a context manager, it ends with the block."""
 
+    #: Whether the engine began it, around code that was written for plain tensors.
+    is_implicit = False
+
     def __init__(
         self, place: Place | None, global_view: bool = False, follows_stream: bool = True
     ) -> None:
@@ -104,6 +107,11 @@ def in_global_view() -> bool:
     """Whether factories are to make global tensors, and not constants that suit either view."""
     stack = _current.get()
     return bool(stack) and stack[-1].global_view
+
+
+def is_implicit() -> bool:
+    stack = _current.get()
+    return bool(stack) and stack[-1].is_implicit
 
 
 def _deactivate_after_fork() -> None:

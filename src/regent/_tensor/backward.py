@@ -17,7 +17,7 @@ import torch
 from regent._base import torch_private
 from regent._base.graphs import leaves_behind, nodes_behind
 from regent._control import captures
-from regent._tensor import streams
+from regent._tensor import mixing, streams
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.borrows import crossings
 from regent._tensor.places import Place
@@ -40,6 +40,8 @@ def remote_leaves(roots: Sequence[Any]) -> list[RemoteTensor]:
 
 
 def _follow(activation: Activation, thread: int, grads: Sequence[Any]) -> None:
+    if any(type(grad) is torch.Tensor for grad in grads) and mixing.transfers:
+        activation.place = None  # This part of forward ran on the controller.
     for place in _places(grads)[:1]:
         activation.place = place
         if threading.get_ident() == thread:  # On a GPU's thread, nothing would restore it.
@@ -58,6 +60,8 @@ def _make_seeds(make: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **
 
 def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
     places, capture = _places([*roots, *seeds]), captures.current()
+    if mixing.transfers and not places:
+        places = _places(remote_leaves(roots))[:1]
     if not (places or capture):
         return engine(roots, seeds, *args, **options)
     with contextlib.ExitStack() as stack:
@@ -65,7 +69,8 @@ def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **optio
             stack.enter_context(places[0].stream.activate())
             activation = stack.enter_context(Activation(places[0], follows_stream=False))
             follow = functools.partial(_follow, activation, threading.get_ident())
-            for node in nodes_behind(roots) if crossings or len(places) > 1 else ():
+            may_move = crossings or mixing.transfers or len(places) > 1
+            for node in nodes_behind(roots) if may_move else ():
                 stack.callback(node.register_prehook(follow).remove)
         if capture:  # Plain roots may lead to remote leaves, as a pipeline's do.
             capture.before_backward(roots, bool(options.get("accumulate_grad")))

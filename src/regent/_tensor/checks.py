@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 
 from regent._base.source import Site, full_site, user_line
-from regent._base.torch_private import in_backward
+from regent._base.torch_private import base_of, in_backward
 from regent._rules.types import View
 from regent._tensor import streams
 from regent._tensor.places import Access, Place
@@ -41,10 +41,12 @@ def check_call(
     differentiable: bool = True,
     per_rank: bool = False,
     any_view: Collection[int] = (),
+    mixable: Collection[int] = (),
 ) -> None:
     """Also brings pending operands up to date.
 
-    With `per_rank`, global ones are refused, except at the positions in `any_view`.
+    With `per_rank`, global ones are refused, except at the positions in `any_view`. Plain
+    ones may be written or need a gradient only at the positions in `mixable`.
     """
     problems = []
     remote = [tensor for _, tensor in operands if isinstance(tensor, RemoteTensor)]
@@ -58,7 +60,8 @@ def check_call(
                 tensor, index in written, per_rank and index not in any_view
             )
         else:
-            found = _plain_problem(tensor, index in written, needs_grad)
+            is_bound = index not in mixable
+            found = _plain_problem(tensor, is_bound and index in written, is_bound and needs_grad)
         if found:
             problems.append((index, *found))
     if problems:
@@ -114,9 +117,19 @@ def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> tup
     return None
 
 
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """Whether it is one, or a view of one."""
+    return isinstance(base_of(tensor), torch.nn.Parameter)
+
+
 def _plain_problem(tensor: torch.Tensor, written: bool, needs_grad: bool) -> tuple[str, str] | None:
     remedy = "Create it under mesh.activate()"
-    if written:
+    if needs_grad and is_parameter(tensor):
+        why = (
+            "that is a parameter. Place its module with regent.parallelize(module, mesh) or, for "
+            "one on each rank, create it under mesh.activate()."
+        )
+    elif written:
         why = f"that the call would write to. {remedy}, or fetch the other values with inspect()."
     elif needs_grad:
         why = f"that needs a gradient. {remedy}, or detach it."

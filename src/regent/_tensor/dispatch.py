@@ -22,14 +22,13 @@ from regent._control import captures
 from regent._control.captures import open_captures
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Resize as ResizeStorage
-from regent._rules.schemas import Schema, substitute
+from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
-from regent._tensor import draws, flags, streams, unfilled
+from regent._tensor import draws, flags, mixing, streams, unfilled
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
-from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
 from regent._tensor.plans import Plan, assemble, remember, retype
@@ -149,7 +148,7 @@ def _run_in_steps(
             again = functools.partial(run, schema, args, kwargs, place, extra, shift)
             return unfilled.run(again, schema, args, kwargs or {})
         if any(part is PLAIN for part in key):
-            return _with_constants(schema, args, kwargs or {}, place, extra)
+            return _with_plain(schema, args, kwargs or {}, place, extra)
         if any(tensor._handle.cell.state.pending for tensor in tensors):
             for tensor in tensors:
                 settle(tensor)
@@ -208,26 +207,18 @@ def _on_known_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, A
         return schema.op(*map(plain, args), **{name: plain(v) for name, v in kwargs.items()})
 
 
-def _with_constants(
+def _with_plain(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, extra: Any
 ) -> Any:
     """Run a call that mixes remote and plain tensors."""
-    named, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
-    written = [index for index, (name, _) in enumerate(named) if name in names]
-    remote = {i: t._handle for i, (_, t) in enumerate(named) if isinstance(t, RemoteTensor)}
-    all_known = all(h.cell.state.known and h.spec.numel == 1 for h in remote.values())
-    if written and all_known and remote.keys().isdisjoint(written):
+    operands, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
+    remote = [(name, t._handle) for name, t in operands if isinstance(t, RemoteTensor)]
+    is_known = all(h.cell.state.known and h.spec.numel == 1 for _, h in remote)
+    if names and is_known and not any(name in names for name, _ in remote):
         # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
         return _on_known_values(schema, args, kwargs)
-    check_call(str(schema), named, place, written)
-    plain = [tensor for index, (_, tensor) in enumerate(named) if index not in remote]
-    for tensor in plain:
-        check_upload(tensor, place)
-        if schema.name not in ("copy_", "_to_copy"):
-            warn_if_large(tensor)
-    copies = {id(tensor): upload(tensor, place) for tensor in plain}
-    args, kwargs = substitute(torch.Tensor, lambda t: copies.get(id(t), t), args, kwargs)
-    return run(schema, args, kwargs, place, extra)
+    on_workers = functools.partial(run, schema, place=place, extra=extra)
+    return mixing.run(on_workers, schema, args, kwargs, place)
 
 
 def _run_unplanned(

@@ -19,7 +19,7 @@ from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._spmd.reports import without_frames
 from regent._tensor import draws, reads, reshaping
-from regent._tensor.activation import MeshMode, active_place, in_global_view
+from regent._tensor.activation import MeshMode, active_place, in_global_view, is_implicit
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
@@ -79,8 +79,8 @@ def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     if isinstance(tensor, RemoteTensor) or tensor.is_meta:
         return tensor
     place = _factory_place(kwargs, mode)
-    if place is None:
-        return tensor
+    if place is None or (is_implicit() and not tensor.untyped_storage().resizable()):
+        return tensor  # One from `from_numpy` goes on sharing its array's memory.
     result = upload(tensor, place)
     if axes := draws.per_rank_axes(place):
         result._handle.cell.state = place.joined([], axes)

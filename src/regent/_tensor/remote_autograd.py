@@ -15,10 +15,11 @@ from typing import Any
 import torch
 
 from regent._tensor.calls import Request
+from regent._tensor.containers import map_tensors
 from regent._tensor.gradients.once import once_differentiable
 from regent._tensor.remote import run
 from regent._tensor.sharded.dtensors import as_dtensor
-from regent._tensor.sharded.placing import as_global, is_global, map_tensors
+from regent._tensor.sharded.placing import as_global, is_global
 from regent._tensor.sharded.redistribution import place_of
 from regent._transport.dtensors import AsDTensor
 

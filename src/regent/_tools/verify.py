@@ -20,8 +20,9 @@ from regent._base.grid import Dims
 from regent._base.tables import format_table
 from regent._rules.sharding.placements import Placements
 from regent._tensor.activation import Activation
+from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.placing import distribute, gather, map_tensors
+from regent._tensor.sharded.distribution import distribute, gather
 from regent._tensor.tensor import RemoteTensor
 from regent._tools.tracing import Crossing, Tracer
 from regent._train.matching import has_memory

@@ -8,15 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from regent._base.torch_private import tree_flatten, tree_unflatten
+from regent._base.torch_private import remove_forward_hooks, tree_flatten, tree_unflatten
 from regent._rules.sharding.placements import Placement
+from regent._tensor.containers import UNPLACED
 from regent._tensor.places import Place
+from regent._tensor.sharded.distribution import copy_to
 from regent._tensor.sharded.placing import (
     pin,
-    scatter,
     sharding_for,
 )
-from regent._tensor.tensor import RemoteTensor, needs_grad
+from regent._tensor.tensor import RemoteTensor
+
+
+def remove_boundaries(module: nn.Module) -> None:
+    remove_forward_hooks(module, lambda hook: type(getattr(hook, "__self__", None)) is Boundary)
 
 
 @dataclass
@@ -29,8 +34,8 @@ class Boundary:
     place: Place | None
     name: str
 
-    def __deepcopy__(self, memo: object) -> Boundary:
-        return self
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Boundary:
+        return Boundary(self.side, {}, None, self.name) if UNPLACED in memo else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Boundary, (self.side, {}, None, self.name)
@@ -63,14 +68,9 @@ class Boundary:
         return tree_unflatten([placed if leaf is tensor else leaf for leaf in leaves], structure)
 
     def _placed(self, tensor: torch.Tensor, place: Place) -> Any:
-        if not isinstance(tensor, RemoteTensor) and needs_grad(tensor):
-            raise TypeError(
-                f"LOCAL_TENSOR: the {self.side} of {self.name!r} is a controller's tensor that "
-                "needs a gradient. Use regent.distribute, or detach it."
-            )
         try:
             if isinstance(tensor, RemoteTensor):
                 return pin(tensor, self.placements)
-            return scatter(tensor, place, sharding_for(place, tensor.shape, self.placements))
+            return copy_to(tensor, place, sharding_for(place, tensor.shape, self.placements))
         except ValueError as error:
             raise ValueError(f"cannot place the {self.side} of {self.name!r}: {error}") from None

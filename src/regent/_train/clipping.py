@@ -25,7 +25,8 @@ from regent._tensor.calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.sharded.crossing import from_local
-from regent._tensor.sharded.placing import gather, to_mesh
+from regent._tensor.sharded.distribution import gather
+from regent._tensor.sharded.placing import to_mesh
 from regent._tensor.sharded.redistribution import finished, moved, place_of
 from regent._tensor.tensor import RemoteTensor
 from regent._tensor.typed import REMOTE

@@ -27,7 +27,8 @@ def convert(tensors: Mapping[str, Any], shardings: Mapping[int, Sharding], place
     """Convert all of `tensors` or, on an error, none. `shardings` is keyed by their ids."""
     tensors = {n: t for n, t in tensors.items() if not _stays(t, place, shardings[id(t)])}
     check_convertible(tensors.items())
-    copies = [_copy(tensor, place, shardings[id(tensor)]) for tensor in tensors.values()]
+    made: dict[Any, Any] = {}
+    copies = [_copy(name, t, place, shardings[id(t)], made) for name, t in tensors.items()]
     moving = [tensor for tensor in tensors.values() if is_global(tensor)]
     for tensor, copy in zip(tensors.values(), copies, strict=True):
         _become(tensor, copy)
@@ -53,7 +54,7 @@ def _stays(tensor: Any, place: Place, sharding: Sharding) -> bool:
 
 
 def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    owners: dict[Any, str] = {}
+    owners: dict[Any, tuple[str, Spec]] = {}
     for name, tensor in tensors:
         require_open(name, tensor)
         if is_sparse(tensor) and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
@@ -62,11 +63,11 @@ def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
                 "train it, make its values the parameter and call torch.sparse_coo_tensor on them."
             )
         if not is_sparse(tensor):
-            Spec.of(tensor)
-            if (address := _address(tensor)) and owners.setdefault(address, name) != name:
+            spec, address = Spec.of(tensor), _address(tensor)
+            if address and owners.setdefault(address, (name, spec))[1] != spec:
                 raise ValueError(
-                    f"{owners[address]} and {name} share memory without being one tensor, and "
-                    "would come apart. Tie them by assigning the same Parameter."
+                    f"{owners[address][0]} and {name} share memory in different layouts, and "
+                    "would come apart. Keep one as the parameter, and view it in forward."
                 )
         if not _is_placed(tensor) and torch_private.is_held(tensor):
             raise RuntimeError(
@@ -86,12 +87,20 @@ def _address(tensor: torch.Tensor) -> Any:
     return is_global(tensor) and tensor.numel() and (tensor._handle.cell, tensor._handle.offset)
 
 
-def _copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tensor:
+def _copy(
+    name: str, tensor: torch.Tensor, place: Place, sharding: Sharding, made: dict[Any, Any]
+) -> torch.Tensor:
+    """`made` has the earlier copies by address, so that tensors which share memory still do."""
     if tensor.is_meta or isinstance(tensor, DeferredTensor):
         spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
         copy = allocate(place, copy_spec(spec, sharding))
-    else:
+    elif is_sparse(tensor) or not (address := _address(tensor)):
         copy = carried(tensor, place, sharding)
+    elif address not in made:
+        made[address] = carried(tensor, place, sharding)
+        copy = made[address].detach()
+    elif sharding_of(copy := made[address].detach()) != sharding:
+        raise ValueError(f"the plan places {name} apart from a tensor whose memory it shares")
     if _is_placed(tensor):
         return copy
     if isinstance(tensor, nn.Parameter):

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from regent._base import torch_private
+from regent._base.exclusion import exclusive
 from regent._base.torch_private import in_backward
 from regent._control import captures
 from regent._tensor.sharded.gather_cache import GatherCache
@@ -31,8 +32,9 @@ Slot: TypeAlias = tuple[nn.Module, str]
 class _Block:
     """The parameters that are gathered together, around one module's forward and backward."""
 
-    def __init__(self, slots: list[Slot], schedule: _Schedule) -> None:
-        self._slots, self._schedule = slots, schedule
+    def __init__(self, module: nn.Module, schedule: Schedule) -> None:
+        self.module, self._schedule = module, schedule
+        self._slots: list[Slot] = []
         self.cache = GatherCache(self._note_use)
         #: What the slots last held: by storage, the slot's position and its tensor.
         self._held: dict[Cell, tuple[int, weakref.ref[Handle]]] = {}
@@ -44,13 +46,17 @@ class _Block:
         self.reads: tuple[dict[int, torch.dtype], dict[int, torch.dtype]] = ({}, {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Block:
-        twin = memo[id(self)] = _Block([], self._schedule)
-        twin._schedule = copy.deepcopy(self._schedule, memo)
-        twin._slots = copy.deepcopy(self._slots, memo)
+        twin = memo[id(self)] = _Block(self.module, self._schedule)
+        parts = self.module, self._schedule, self._slots
+        twin.module, twin._schedule, twin._slots = copy.deepcopy(parts, memo)
         return twin
 
-    def __call__(self) -> contextlib.AbstractContextManager[None]:
+    def __call__(self, arguments: object) -> contextlib.AbstractContextManager[None]:
         return self._schedule.running(self)
+
+    def own(self, slots: list[Slot]) -> None:
+        self._slots, self.reads = slots, ({}, {})
+        self.adopt()
 
     def adopt(self) -> None:
         """Read the slots anew, since the module may have been given other tensors."""
@@ -123,7 +129,7 @@ def _likely_dtype(handle: Handle) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_cast and len(spec.shape) > 1 else spec.dtype
 
 
-class _Schedule:
+class Schedule:
     """Keeps gathered the root, the running blocks, the latest one and the one that is due next."""
 
     def __init__(self, axes: tuple[int, ...]) -> None:
@@ -139,13 +145,30 @@ class _Schedule:
         self._is_in_backward = False
         self._recorded_with: Any = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Schedule:
-        twin = memo[id(self)] = _Schedule(self.axes)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Schedule:
+        twin = memo[id(self)] = Schedule(self.axes)
         twin.blocks = copy.deepcopy(self.blocks, memo)
         return twin
 
+    def cover(self, root: nn.Module) -> None:
+        """Give each parameter that `root` has now to a block."""
+        known = {block.module: block for block in self.blocks}
+        for module, slots in _slots_by_block(root).items():
+            if module not in known:
+                self.blocks.append(known.setdefault(module, _Block(module, self)))
+                surround(module, "forward", known[module])
+            known[module].own(slots)
+
     @contextlib.contextmanager
     def running(self, block: _Block) -> Iterator[None]:
+        self._enter(block)
+        try:
+            yield
+        finally:
+            self._leave(block)
+
+    @exclusive
+    def _enter(self, block: _Block) -> None:
         if (capture := captures.current()) and self._reset not in capture.resets:
             self._recorded_with = self._predictions()
             captures.with_reset(self._reset)  # A recording gathers all that it uses.
@@ -156,16 +179,16 @@ class _Schedule:
         if block not in self.active:
             self._advance(block)
         self.active.append(block)
-        try:
-            yield
-        finally:
-            self.active.remove(block)
-            if in_backward():
-                pass  # After a recomputation, the block's own backward is next.
-            elif not self.active:
-                self._end_pass()
-            elif block not in self.active and self._successor(block) is not block:
-                self._evict(block)
+
+    @exclusive
+    def _leave(self, block: _Block) -> None:
+        self.active.remove(block)
+        if in_backward():
+            pass  # After a recomputation, the block's own backward is next.
+        elif not self.active:
+            self._end_pass()
+        elif block not in self.active and self._successor(block) is not block:
+            self._evict(block)
 
     def reach(self, block: _Block) -> None:
         """An operator reads one of the parameters of `block`."""
@@ -202,6 +225,7 @@ class _Schedule:
         earlier = (other for other in self.blocks[1:] if forward.get(other) is block)
         return next(earlier, None)
 
+    @exclusive
     def _end_pass(self) -> None:
         if self._latest is not None and self._is_in_backward:
             self._successors[True][self._latest] = None  # Earlier blocks needed no parameter.
@@ -236,9 +260,9 @@ def _block_names(root: nn.Module) -> list[str]:
     return names
 
 
-def gather_on_use(root: nn.Module, axes: Sequence[int]) -> None:
-    """Have the parameters of `root`, which are split over `axes`, gathered a block at a time."""
-    names, schedule = _block_names(root), _Schedule(tuple(axes))
+def _slots_by_block(root: nn.Module) -> dict[nn.Module, list[Slot]]:
+    """The root, which is first, has the parameters that several blocks share."""
+    names = _block_names(root)
     holders: dict[int, list[tuple[str, Slot]]] = {}
     for path, module in root.named_modules(remove_duplicate=False):
         block = max((n for n in names if not n or f"{path}.".startswith(f"{n}.")), key=len)
@@ -249,7 +273,11 @@ def gather_on_use(root: nn.Module, axes: Sequence[int]) -> None:
         is_shared = len({block for block, _ in uses}) > 1
         slots = owned.setdefault("" if is_shared else uses[0][0], {})
         slots.update(dict.fromkeys(slot for _, slot in uses))
-    for path in filter(owned.__contains__, names):
-        schedule.blocks.append(_Block(list(owned[path]), schedule))
-        schedule.blocks[-1].adopt()
-        surround(root.get_submodule(path), "forward", schedule.blocks[-1])
+    return {root.get_submodule(path): list(owned[path]) for path in names if path in owned}
+
+
+def gather_on_use(root: nn.Module, axes: Sequence[int]) -> Schedule:
+    """Have the parameters of `root`, which are split over `axes`, gathered a block at a time."""
+    schedule = Schedule(tuple(axes))
+    schedule.cover(root)
+    return schedule

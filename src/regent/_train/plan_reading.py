@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -20,10 +20,19 @@ from regent._train.boundaries import Boundary
 Plan = Mapping[str, Placements]
 
 
+def _is_match(name: str, glob: str) -> bool:
+    """The dot lets ``*.mlp`` match a child of the root too."""
+    return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(f".{name}", glob)
+
+
+def entries_for(plan: Plan, names: Collection[str]) -> Plan:
+    """The part of `plan` that places some of the tensors with these `names`."""
+    return {glob: how for glob, how in plan.items() if any(_is_match(n, glob) for n in names)}
+
+
 def _matches(glob: str, names: Iterable[str], what: str, suffix: str = "") -> list[str]:
     names = list(names)
-    # The dot lets ``*.mlp`` match a child of the root too.
-    found = [n for n in names if fnmatch.fnmatchcase(n, glob) or fnmatch.fnmatchcase(f".{n}", glob)]
+    found = [name for name in names if _is_match(name, glob)]
     if not found:
         depth = glob.count(".") or 1
         tails = [f"*.{'.'.join(name.split('.')[-depth:])}" for name in names]

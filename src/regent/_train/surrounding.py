@@ -1,6 +1,7 @@
 """Run one method of one module inside a context.
 
-A pair of hooks would not do: PyTorch skips the second after Ctrl-C.
+A pair of hooks would not do: PyTorch skips the second after Ctrl-C, and both if a wrapper calls
+``forward`` itself.
 """
 
 from __future__ import annotations
@@ -13,25 +14,50 @@ from typing import Any
 
 from torch import nn
 
-Context = Callable[[], AbstractContextManager[Any]]
+from regent._tensor.containers import UNPLACED
+
+#: It is given ``[args, kwargs]``, and may replace them.
+Context = Callable[[list[Any]], AbstractContextManager[Any]]
 
 
 class _Surrounded:
-    def __init__(self, method: Any, context: Context) -> None:
-        functools.update_wrapper(self, method, updated=())  # Hugging Face reads the signature.
-        self._method, self._context = method, context
+    def __init__(self, module: nn.Module, name: str, own: Any, context: Context) -> None:
+        """`own` is what the instance had under `name`. If None, each call asks the class."""
+        self._module, self._name, self.own, self._context = module, name, own, context
+        functools.update_wrapper(self, self._method(), updated=())  # Libraries read its signature.
+
+    def _method(self) -> Any:
+        if self.own is not None:
+            return self.own
+        owner = type(self._module)
+        found = next(vars(base)[self._name] for base in owner.__mro__ if self._name in vars(base))
+        return found.__get__(self._module, owner) if hasattr(found, "__get__") else found
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._context():
-            return self._method(*args, **kwargs)
+        arguments: list[Any] = [args, kwargs]
+        with self._context(arguments):
+            return self._method()(*arguments[0], **arguments[1])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Surrounded:
-        return _Surrounded(copy.deepcopy(self._method, memo), copy.deepcopy(self._context, memo))
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        if UNPLACED in memo:
+            return copy.deepcopy(self._method(), memo)
+        module, own, context = copy.deepcopy((self._module, self.own, self._context), memo)
+        return _Surrounded(module, self._name, own, context)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the bare method, as the module's tensors pickle as plain ones."""
-        return functools.partial, (self._method,)
+        return functools.partial, (self._method(),)
 
 
 def surround(module: nn.Module, name: str, context: Context) -> None:
-    vars(module)[name] = _Surrounded(getattr(module, name), context)
+    is_inherited = name not in vars(module) and hasattr(type(module), name)
+    own = None if is_inherited else getattr(module, name)
+    vars(module)[name] = _Surrounded(module, name, own, context)
+
+
+def remove_surroundings(module: nn.Module) -> None:
+    attributes = vars(module)
+    for name in list(attributes):
+        while isinstance(attributes.get(name), _Surrounded):
+            if (own := attributes.pop(name).own) is not None:
+                attributes[name] = own

@@ -28,6 +28,28 @@ def hook_ids_and_children(module: torch.nn.Module) -> tuple[Iterator[int], Itera
     return itertools.chain.from_iterable(tables), module._modules.values()
 
 
+def remove_forward_hooks(module: torch.nn.Module, condition: Callable[[Any], bool]) -> None:
+    for table in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in table.items() if condition(hook)]:
+            del table[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def holds_any(module: Any, condition: Callable[[torch.Tensor], bool]) -> bool:
+    """Whether any parameter or buffer meets `condition`, ten times as fast as `parameters()`."""
+    waiting, seen = [module], {id(module), id(None)}
+    for owner in waiting:
+        for table in owner._parameters, owner._buffers:
+            for tensor in table.values():
+                if tensor is not None and condition(tensor):
+                    return True
+        for child in owner._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                waiting.append(child)
+    return False
+
+
 def module_hooks_behind(function: type) -> list[Callable[..., Any]] | None:
     """If `function` is being applied to install a module's backward hooks, those hooks."""
     if function is not torch.nn.modules._functions.BackwardHookFunction:

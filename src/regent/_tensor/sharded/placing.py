@@ -1,9 +1,9 @@
-"""Make global tensors, move them, and bring them back."""
+"""Make a global tensor, and move it within a mesh or to another."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -25,9 +25,10 @@ from regent._rules.sharding.templates import ReshardTemplate
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._rules.types import View
 from regent._spmd.settings import Trusted
-from regent._tensor import reads, streams
+from regent._tensor import streams
 from regent._tensor.borrows import crossings
 from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
 from regent._tensor.plans import Plan, remember
@@ -65,38 +66,15 @@ def place_of_mesh(mesh: object) -> Place:
     return mesh._active_place
 
 
-def map_tensors(function: Callable[[Any], Any], obj: Any, kind: type = torch.Tensor) -> Any:
-    """Map over containers, those that pytrees do not know included. Tied tensors stay tied."""
-    done: dict[int, Any] = {}
-
-    def once(tensor: Any) -> Any:
-        if id(tensor) not in done:
-            done[id(tensor)] = function(tensor)
-        return done[id(tensor)]
-
-    return _map_leaves(once, kind, obj)
-
-
-def _map_leaves(function: Callable[[Any], Any], kind: type, obj: Any) -> Any:
-    """Not a recursive closure, whose cycle would keep the results until the next collection."""
-
-    def leaf(value: Any) -> Any:
-        if isinstance(value, kind):
-            return function(value)
-        if hasattr(value, "items") and isinstance(getattr(value, "data", None), dict):
-            return type(value)(_map_leaves(function, kind, value.data))  # As a tokenizer returns.
-        return value
-
-    return torch_private.tree_map(leaf, obj)
-
-
 # Leaves
 
 
-def _place_gradient(goal: Spec, grad: Any) -> Any:
-    if not isinstance(grad, RemoteTensor):
+def _place_gradient(place: Place, goal: Spec, grad: Any) -> Any:
+    if grad is None or grad.shape != goal.shape:  # The leaf may have been reshaped in place.
         return None
-    if grad.shape != goal.shape:  # The leaf has been reshaped in place since.
+    if type(grad) is torch.Tensor and grad.layout == torch.strided and not grad.requires_grad:
+        grad = upload(grad, place)  # The leaf was written into a plain tensor.
+    if not isinstance(grad, RemoteTensor):
         return None
     require_global(grad, "the gradient of a global leaf")
     if grad.requires_grad:
@@ -111,7 +89,8 @@ def track_leaf(leaf: RemoteTensor) -> None:
         for old in vars(leaf).pop("_placer", ()):
             old.remove()
         goal = copy_spec(leaf._handle.spec, sharding_of(leaf).finished())
-        hook = torch.utils.hooks.unserializable_hook(functools.partial(_place_gradient, goal))
+        hook = functools.partial(_place_gradient, place_of(leaf), goal)
+        torch.utils.hooks.unserializable_hook(hook)
         with torch_private.without_hooks(leaf):  # So that it runs before them.
             vars(leaf)["_placer"] = [leaf.register_hook(hook)]
 
@@ -151,33 +130,6 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
         if len(data.data) > LARGE_CONSTANT_BYTES:
             route.wait()
     return result
-
-
-def distribute(obj: Any, mesh: Mesh, /, **placements: Placement) -> Any:
-    """Copy the plain tensors in `obj` to `mesh`, as global tensors on its device.
-
-    Each keyword places one mesh axis, as in ``dp=S(0)``; the others replicate. Axes that split
-    one dimension do so in the order given, outermost first. A tensor that requires a gradient
-    becomes a new leaf.
-    """
-    place = place_of_mesh(mesh)
-
-    def check(tensor: torch.Tensor) -> Sharding:
-        Spec.of(tensor)
-        if isinstance(tensor, RemoteTensor):
-            require_global(tensor, "distribute")
-        elif tensor.is_meta:
-            raise ValueError("a meta tensor has no data to distribute. Use regent.parallelize.")
-        return sharding_for(place, tensor.shape, placements)
-
-    def one(tensor: torch.Tensor) -> torch.Tensor:
-        result = placed_copy(tensor, place, check(tensor))
-        if isinstance(tensor, torch.nn.Parameter):
-            return torch.nn.Parameter(result, tensor.requires_grad)
-        return result.requires_grad_(tensor.requires_grad)
-
-    map_tensors(check, obj)
-    return map_tensors(one, obj)
 
 
 def placed_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTensor:
@@ -308,24 +260,12 @@ def to_mesh(tensor: RemoteTensor, dest: Mesh, placements: Placements) -> torch.T
     require_global(tensor, "to_mesh with placements")
     check_call("to_mesh", [("tensor", tensor)], place_of(tensor))
     destination = place_of_mesh(dest).on_stream(place_of(tensor).stream)
-    target = sharding_for(destination, tensor.shape, placements)
+    return resharded(tensor, destination, sharding_for(destination, tensor.shape, placements))
+
+
+def resharded(tensor: RemoteTensor, destination: Place, target: Sharding) -> torch.Tensor:
+    """A differentiable copy, on this mesh or another."""
     result: torch.Tensor = _Reshard.apply(tensor, destination, target)
     if result.grad_fn is not None:
         crossings.add(result.grad_fn)
     return result
-
-
-# Back to the controller
-
-
-def gather(obj: Any) -> Any:
-    """`obj` with each global tensor in it replaced by the whole, as a plain detached CPU tensor."""
-    futures: list[Any] = []
-
-    def request(tensor: RemoteTensor) -> Any:
-        require_global(tensor, "gather")
-        futures.append(reads.whole_value(tensor))
-
-    map_tensors(request, obj, RemoteTensor)
-    results = iter(futures)
-    return map_tensors(lambda _: next(results).result(), obj, RemoteTensor)

@@ -26,7 +26,7 @@ from regent._rules.specs import Spec
 from regent._rules.templates import Hole, OpTemplate, Template
 from regent._rules.types import R
 from regent._rules.writes import schema_of
-from regent._tensor.sharded.placing import map_tensors
+from regent._tensor.containers import map_tensors
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor
 from regent._tools.planning.layers import possible_splits, repeated_layers, units

@@ -17,8 +17,9 @@ from torch import nn
 from regent._base.grid import Grid
 from regent._rules.sharding.costs import CPU_COSTS
 from regent._rules.sharding.placements import Placements, axis_of
+from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh, no_mesh
-from regent._tensor.sharded.placing import map_tensors, place_of_mesh
+from regent._tensor.sharded.placing import place_of_mesh
 from regent._tensor.tensor import RemoteTensor
 from regent._tools.planning import solver
 from regent._tools.planning.candidates import Candidate, Effort, Family, Space

@@ -16,7 +16,7 @@ import numpy as np
 
 from regent._base.grid import Grid
 from regent._rules.sharding.placements import Placements
-from regent._tensor.sharded.placing import map_tensors
+from regent._tensor.containers import map_tensors
 from regent._tools.planning import solver
 from regent._tools.planning.candidates import Candidate, Effort, Family, Space
 from regent._tools.planning.capture import capture

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from regent._rules.sharding.placements import Placements, S
+from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.placing import distribute, map_tensors
+from regent._tensor.sharded.distribution import distribute
 from regent._tools.planning.plan import Plan
 from regent._tools.simulator.hardware import Hardware
 from regent._tools.simulator.report import Report

@@ -11,8 +11,9 @@ import torch
 
 from regent._rules.sharding.placements import S
 from regent._rules.types import R
+from regent._tensor.containers import map_tensors
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import is_global, map_tensors, scatter, sharding_for
+from regent._tensor.sharded.placing import is_global, scatter, sharding_for
 from regent._tensor.tensor import RemoteTensor, needs_grad
 from regent._train.pipeline.orders import even_ranges
 from regent._train.pipeline.transfers import StandIns, send, splits_of

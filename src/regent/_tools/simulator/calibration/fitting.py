@@ -26,7 +26,7 @@ from regent._rules.types import R
 from regent._tensor.calls import Request
 from regent._tensor.fetching import fetch_shards, inspect
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.placing import distribute
+from regent._tensor.sharded.distribution import distribute
 from regent._tools.simulator.calibration import probes, references
 from regent._tools.simulator.calibration.probes import median_seconds
 from regent._tools.simulator.calibration.references import Step

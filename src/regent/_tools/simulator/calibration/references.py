@@ -11,7 +11,7 @@ from torch import nn
 
 from regent._rules.sharding.placements import S
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.placing import distribute
+from regent._tensor.sharded.distribution import distribute
 from regent._train.parallelize import parallelize
 
 Step: TypeAlias = Callable[[], torch.Tensor]

@@ -1,0 +1,140 @@
+"""Run an operator that has both plain and remote operands.
+
+A plain operand is copied to the workers. A plain tensor that is written gets its value by a fetch,
+as in a copy from a GPU. Autograd has already recorded the call by now, so the graph spans both
+sides, and hooks bring each gradient to the side where its tensor is.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from regent._base import torch_private
+from regent._rules.schemas import Schema, substitute
+from regent._rules.types import View
+from regent._tensor import reads
+from regent._tensor.checks import check_call, is_parameter
+from regent._tensor.constants import check_upload, upload, warn_if_large
+from regent._tensor.places import Place
+from regent._tensor.sharded import explain
+from regent._tensor.tensor import RemoteTensor, needs_grad
+
+#: The roots that `parallelize` has placed.
+placed_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+#: Parts of the live graphs that span both sides. While there are none, backward need not look.
+transfers: weakref.WeakSet[Any] = weakref.WeakSet()
+_hooked_leaves = WeakIdKeyDictionary()
+
+
+def run(
+    on_workers: Callable[[Sequence[Any], Mapping[str, Any]], Any],
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    place: Place,
+) -> Any:
+    """`on_workers` makes the call once all of its operands are remote."""
+    named, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
+    tensors = [tensor for _, tensor in named]
+    written = [at for at, (name, _) in enumerate(named) if name in names]
+    remote = [tensor for tensor in tensors if isinstance(tensor, RemoteTensor)]
+    plain = {at: t for at, t in enumerate(tensors) if not isinstance(t, RemoteTensor)}
+    targets = [plain[at] for at in written if at in plain]
+
+    is_per_rank = any(t._handle.cell.state.view is View.PER_RANK for t in remote)
+    mixable = () if is_per_rank else [at for at, t in plain.items() if not _lacks_a_mesh(t)]
+    check_call(str(schema), named, place, written, mixable=mixable)
+    for tensor in filter(needs_grad, plain.values()):
+        _hook(tensor, _to_controller)
+    is_all_plain = len(targets) == len(written) > 0
+    if is_all_plain and schema.returns_operands:
+        for tensor in remote:
+            if needs_grad(tensor) and not tensor.is_leaf:  # A leaf has a hook of its own.
+                _hook(tensor, functools.partial(_to_workers, tensor._handle.cell.state.place))
+        return _on_controller(schema, args, kwargs, targets[0].device)
+
+    for tensor in plain.values():
+        check_upload(tensor, place)
+        if schema.name not in ("copy_", "_to_copy"):
+            warn_if_large(tensor)
+    copies = {id(tensor): upload(tensor, place) for tensor in plain.values()}
+    result = on_workers(*substitute(torch.Tensor, lambda t: copies.get(id(t), t), args, kwargs))
+    for target in targets:
+        value = _fetch(copies[id(target)], schema)
+        with torch_private.no_dispatch():
+            (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    if not targets:
+        return result
+    originals = {id(copies[id(target)]): target for target in targets}
+    return torch_private.tree_map(lambda output: originals.get(id(output), output), result)
+
+
+def _lacks_a_mesh(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter that would train on the controller, in no placed module."""
+    if not (needs_grad(tensor) and is_parameter(tensor)):
+        return False
+    base = torch_private.base_of(tensor)
+    return not any(own is base for module in placed_modules for own in module.parameters())
+
+
+def _on_controller(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
+) -> Any:
+    def value(tensor: RemoteTensor) -> torch.Tensor:
+        fetched = _fetch(tensor, schema)
+        with torch_private.no_dispatch():
+            return fetched.to(device) if tensor.is_cuda else fetched
+
+    args, kwargs = substitute(RemoteTensor, value, args, kwargs)
+    with torch_private.no_dispatch():
+        return schema.op(*args, **kwargs)
+
+
+def _fetch(tensor: RemoteTensor, schema: Schema) -> torch.Tensor:
+    if not tensor._handle.cell.state.known:
+        remedy = "Make the target remote: create it with new_zeros(), or under mesh.activate()."
+        explain.permit(f"a fetch here: {schema} writes to a plain tensor", [remedy])
+        nbytes = tensor.numel() * tensor.itemsize
+        explain.record([explain.Traffic("fetch", (), nbytes, 0.0)], str(schema))
+    return reads.agreed_value(tensor)
+
+
+# Gradients
+
+
+def _hook(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Have `convert` applied to the gradient of `tensor`, as it is before this call writes it."""
+    if tensor.grad_fn is not None:
+        hook: Any = functools.partial(_convert_one, convert, tensor.output_nr)
+        tensor.grad_fn.register_prehook(hook)
+    elif tensor not in _hooked_leaves:
+        hook = torch.utils.hooks.unserializable_hook(functools.partial(convert))
+        _hooked_leaves[tensor] = tensor.register_hook(hook)
+    else:
+        return
+    transfers.add(hook)
+
+
+def _convert_one(convert: Callable[[Any], Any], at: int, grads: Sequence[Any]) -> tuple[Any, ...]:
+    return (*grads[:at], convert(grads[at]), *grads[at + 1 :])
+
+
+def _to_controller(grad: Any) -> Any:
+    if not isinstance(grad, RemoteTensor):
+        return grad
+    with torch_private.no_dispatch():
+        blank = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device)
+    return blank.copy_(grad)
+
+
+def _to_workers(place: Place, grad: Any) -> Any:
+    if type(grad) is not torch.Tensor or grad.requires_grad:
+        return grad  # Each operator that it meets will take it along.
+    return upload(grad, place)

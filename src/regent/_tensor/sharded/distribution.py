@@ -1,0 +1,148 @@
+"""Copy the tensors in a batch, a result or a module to a mesh, and back to the controller."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from regent._base import torch_private
+from regent._rules.sharding.layout import Sharding
+from regent._rules.sharding.placements import Placement, Placements, S
+from regent._rules.specs import CPU, CUDA, Spec
+from regent._rules.types import R
+from regent._spmd.settings import Trusted
+from regent._tensor import mixing, reads
+from regent._tensor.containers import map_tensors, tensors_in
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import Place
+from regent._tensor.sharded import overlaps
+from regent._tensor.sharded.placing import (
+    place_of_mesh,
+    placed_copy,
+    require_global,
+    resharded,
+    scatter,
+    sharding_for,
+)
+from regent._tensor.sharded.redistribution import place_of, sharding_of
+from regent._tensor.tensor import RemoteTensor, needs_grad
+
+
+class _Scatter(Trusted):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
+        ctx.device = tensor.device
+        ctx.set_materialize_grads(False)
+        mixing.transfers.add(ctx)
+        return scatter(tensor, place, sharding)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        if isinstance(grad, RemoteTensor):
+            require_global(grad, "backward of distribute")
+            grad = _Fetched.apply(grad, [reads.whole_value(grad).result()], ctx.device)
+        return grad, None, None
+
+
+class _Fetched(Trusted):
+    """Joins a value that has been fetched to the graph of its tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: RemoteTensor, value: list[torch.Tensor], device: Any) -> Any:
+        ctx.home, ctx.device = (place_of(tensor), sharding_of(tensor).finished()), tensor.device
+        ctx.set_materialize_grads(False)
+        mixing.transfers.add(ctx)
+        with torch_private.no_dispatch():
+            return value[0].to(device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return None if grad is None else copy_to(grad, *ctx.home).to(ctx.device), None, None
+
+
+def copy_to(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
+    """A global copy on the mesh's device, through which gradients flow back."""
+    if not needs_grad(tensor):
+        return placed_copy(tensor, place, sharding)
+    if isinstance(tensor, RemoteTensor):
+        return resharded(tensor.to(CUDA if place.has_gpus else CPU), place, sharding)  # type: ignore[arg-type]
+    return _Scatter.apply(tensor, place, sharding)
+
+
+def _has_graph(tensor: torch.Tensor) -> bool:
+    return needs_grad(tensor) and not tensor.is_leaf
+
+
+def distribute(obj: Any, mesh: Mesh, /, **placements: Placement) -> Any:
+    """Copy the tensors in `obj` to `mesh`, as global tensors on its device.
+
+    Each keyword places one mesh axis, as in ``dp=S(0)``; the others replicate. Axes that split
+    one dimension do so in the order given, outermost first. A tensor with no dimensions stays
+    whole. Gradients flow back into a tensor that has a ``grad_fn``, while a leaf that requires one
+    becomes a new leaf. Tensors that share memory still do. `obj` may be or hold containers,
+    dataclasses and modules, which are copied.
+    """
+    place, tensors = place_of_mesh(mesh), tensors_in(obj, in_modules=True)
+    shardings = [_checked_sharding(tensor, place, placements) for tensor in tensors]
+    copies = copy_all(tensors, place, shardings, [_has_graph(tensor) for tensor in tensors])
+    return map_tensors(lambda tensor: copies[id(tensor)], obj, in_modules=True)
+
+
+def _checked_sharding(tensor: torch.Tensor, place: Place, placements: Placements) -> Sharding:
+    Spec.of(tensor)
+    if isinstance(tensor, RemoteTensor):
+        require_global(tensor, "distribute")
+    elif tensor.is_meta:
+        raise ValueError("a meta tensor has no data to distribute. Use regent.parallelize.")
+    if not tensor.dim():
+        placements = {axis: R if isinstance(how, S) else how for axis, how in placements.items()}
+    return sharding_for(place, tensor.shape, placements)
+
+
+def copy_all(
+    tensors: Sequence[torch.Tensor],
+    place: Place,
+    shardings: Sequence[Sharding],
+    keep_graphs: Sequence[bool],
+) -> dict[int, Any]:
+    """Global copies by the ids of `tensors`, which alias one another as those do."""
+    copies: dict[int, Any] = {}
+    first_at: dict[Any, torch.Tensor] = {}
+    for tensor, sharding, keeps_graph in zip(tensors, shardings, keep_graphs, strict=True):
+        region = overlaps.Region.of(tensor), tensor.is_conj(), tensor.is_neg()
+        first = first_at.setdefault(id(tensor) if keeps_graph else region, tensor)
+        if keeps_graph:
+            copies[id(tensor)] = copy_to(tensor, place, sharding)
+            continue
+        if first is tensor:
+            copy = placed_copy(tensor, place, sharding)
+        else:  # As a state dict has for tied weights.
+            copy = copies[id(first)].detach()
+        if isinstance(tensor, torch.nn.Parameter):
+            copies[id(tensor)] = torch.nn.Parameter(copy, tensor.requires_grad)
+        else:
+            copies[id(tensor)] = copy.requires_grad_(tensor.requires_grad)
+    for group in overlaps.overlapping(list(first_at.values())):
+        overlaps.link_remote(group, [copies[id(tensor)] for tensor in group])
+    return copies
+
+
+def gather(obj: Any) -> Any:
+    """`obj` with each global tensor in it replaced by the whole, as a plain CPU tensor.
+
+    Gradients flow back into a tensor that has a ``grad_fn``, and the copy of a leaf is detached.
+    Tensors that share memory still do. A module comes back as a copy that runs on the controller.
+    """
+    tensors = tensors_in(obj, RemoteTensor, in_modules=True)
+    for tensor in tensors:
+        require_global(tensor, "gather")
+    copies = {}
+    for tensor, future in [(tensor, reads.whole_value(tensor)) for tensor in tensors]:
+        value = future.result()
+        copies[id(tensor)] = _Fetched.apply(tensor, [value], CPU) if _has_graph(tensor) else value
+    for group in overlaps.overlapping(tensors):
+        shared = overlaps.share_plain(group, [copies[id(tensor)] for tensor in group])
+        copies.update(zip(map(id, group), shared, strict=True))
+    return map_tensors(lambda tensor: copies[id(tensor)], obj, RemoteTensor, in_modules=True)

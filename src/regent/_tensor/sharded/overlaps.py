@@ -1,0 +1,152 @@
+"""Keep tensors that share memory aliased when they are copied to a mesh or back.
+
+Windows of one sequence, such as inputs and their shifted labels, are distributed at every step and
+almost never written. So each gets shards of its own, and only a write makes them exchange values.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._base import torch_private
+from regent._rules.specs import CPU, Spec
+from regent._tensor.activation import Activation
+from regent._tensor.sharded.mirrors import locate
+from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
+from regent._tensor.tensor import Cell, Link, RemoteTensor, defer, outdate, ready
+
+
+class Region(NamedTuple):
+    """Where a tensor lies in its storage, in one process."""
+
+    storage: Any
+    #: In bytes.
+    start: int
+    spec: Spec
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Region:
+        if isinstance(tensor, RemoteTensor):
+            storage, start, strides = locate(tensor._handle)
+            return Region(storage, start, Spec(tensor.shape, tuple(strides), tensor.dtype, CPU))
+        spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CPU)
+        return Region(tensor.device, tensor.data_ptr(), spec)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.spec.nbytes
+
+    def within(self, flat: torch.Tensor, origin: int) -> torch.Tensor:
+        """Its part of `flat`, which has one element for each from the byte `origin` on."""
+        offset = (self.start - origin) // self.spec.itemsize
+        return flat.as_strided(self.spec.shape, self.spec.strides, offset)
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The groups of two or more that may share elements."""
+    by_storage: dict[Any, list[tuple[Region, torch.Tensor]]] = {}
+    for tensor in tensors if len(tensors) > 1 else ():
+        if tensor.numel():
+            region = Region.of(tensor)
+            by_storage.setdefault(region.storage, []).append((region, tensor))
+    groups: list[list[torch.Tensor]] = []
+    for members in by_storage.values():
+        reach = -1
+        for region, tensor in sorted(members, key=lambda member: member[0].start):
+            if region.start >= reach:
+                groups.append([])
+            groups[-1].append(tensor)
+            reach = max(reach, region.stop)
+    return [group for group in groups if len(group) > 1]
+
+
+def _are_alike(group: Sequence[torch.Tensor]) -> bool:
+    """Whether equal elements of memory mean equal values."""
+    return len({(t.dtype, t.is_conj(), t.is_neg()) for t in group}) == 1
+
+
+def share_plain(group: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> Sequence[Any]:
+    """The plain `copies` of `group`, moved into one storage in which they overlap as it does."""
+    if not _are_alike(group):
+        return copies
+    regions = [Region.of(tensor) for tensor in group]
+    origin, stop = min(r.start for r in regions), max(r.stop for r in regions)
+    with Activation(None):
+        flat = copies[0].new_empty((stop - origin) // copies[0].itemsize)
+        for region, copy in sorted(zip(regions, copies, strict=True), key=_is_differentiable):
+            once = tuple(slice(None if stride else 1) for stride in region.spec.strides)
+            region.within(flat, origin)[once].copy_(copy[once])
+        return [
+            region.within(flat if copy.requires_grad else flat.detach(), origin)
+            for region, copy in zip(regions, copies, strict=True)
+        ]
+
+
+def _is_differentiable(pair: tuple[Region, torch.Tensor]) -> bool:
+    return pair[1].requires_grad
+
+
+def link_remote(group: Sequence[torch.Tensor], copies: Sequence[RemoteTensor]) -> None:
+    """Have a write to one of the global `copies` of `group` reach the others."""
+    refusal = None
+    if not _are_alike(group) or any(copy.grad_fn is not None for copy in copies):
+        refusal = "was distributed with an alias that has another dtype, or a graph"
+    siblings: weakref.WeakSet[Cell] = weakref.WeakSet(copy._handle.cell for copy in copies)
+    for tensor, copy in zip(group, copies, strict=True):
+        _Overlap(copy, Region.of(tensor)._replace(storage=None), siblings, refusal)
+
+
+class _Overlap(Link):
+    def __init__(
+        self, copy: RemoteTensor, region: Region, group: weakref.WeakSet[Cell], refusal: str | None
+    ) -> None:
+        super().__init__(copy._handle.cell, read_only=refusal)
+        self._spec, self._region, self._group = copy._handle.spec, region, group
+        #: The values of those that have been written since its last use, oldest first.
+        self._unseen: dict[Region, RemoteTensor] = {}
+
+    def written(self, view: RemoteTensor) -> None:
+        whole = whole_storage(view, self._spec)
+        value = moved(whole, sharding_of(whole), _REASON)
+        for cell in self._group:
+            if isinstance(other := cell.link, _Overlap) and other is not self:
+                other._unseen.pop(self._region, None)
+                other._unseen[self._region] = value
+                defer(cell, _catch_up)
+                outdate(cell)
+
+
+_REASON = "a write to an overlapping tensor"
+
+
+def _catch_up(view: RemoteTensor) -> None:
+    cell = view._handle.cell
+    link = cell.link
+    assert isinstance(link, _Overlap)
+    ready(cell)
+    whole, unseen, link._unseen = whole_storage(view, link._spec), link._unseen, {}
+    for region, value in unseen.items():
+        is_shared, positions = _shared_elements(link._region, region)
+        if positions is not None:
+            with torch_private.suspend_modes(), torch.no_grad():
+                merged = value.flatten()[positions].where(is_shared, whole)
+            assign(whole, merged, _REASON, notify=False)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=2)
+def _shared_elements(target: Region, source: Region) -> tuple[Any, Any]:
+    """For each element of `target`: whether it is in `source`, and which that is, row-major."""
+    origin, stop = min(target.start, source.start), max(target.stop, source.stop)
+    with torch_private.no_dispatch():
+        cpu = functools.partial(torch.arange, device=CPU)
+        addresses = cpu((stop - origin) // target.spec.itemsize)
+        owners = torch.full_like(addresses, -1)
+        owners[source.within(addresses, origin).flatten()] = cpu(source.spec.numel)
+        positions = target.within(owners, origin)
+        is_shared = positions >= 0
+        return is_shared, positions.clamp(min=0) if is_shared.any() else None
