@@ -1,4 +1,4 @@
-"""The zoo's harness reports what goes wrong."""
+"""A seeded sample of the zoo is right, and its harness reports what goes wrong."""
 
 import dataclasses
 import os
@@ -12,6 +12,7 @@ import torch
 from tests.zoo import command, forks, report
 from tests.zoo.compare import COLUMNS, Column, Outcome, Verdict, judge, step
 
+SAMPLE = command.choose(["causal language"], sample=4) + command.choose(["encoder*"], sample=1)
 (GPT2,) = command.choose(["gpt2"])
 RIGHT, WRONG, RAISES, NOT_RUN = Outcome
 
@@ -19,6 +20,13 @@ RIGHT, WRONG, RAISES, NOT_RUN = Outcome
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize("column", COLUMNS)
+@pytest.mark.parametrize("entry", SAMPLE, ids=lambda entry: entry.name)
+def test_a_stock_model_gives_the_loss_and_gradients_of_one_process(entry, column):
+    verdict = judge(entry, COLUMNS[column])
+    assert verdict.outcome is RIGHT, verdict.details
 
 
 @pytest.mark.parametrize(
