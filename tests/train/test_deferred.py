@@ -258,6 +258,23 @@ def test_overwriting_all_of_it_makes_it_usable(threads, fill):
         model(torch.ones(4))
 
 
+def test_a_fully_sharded_model_needs_only_the_values_that_it_uses(threads, tmp_path):
+    def build():
+        model = nn.Sequential(Custom(), nn.Tanh())
+        model[0].spare = Custom()
+        return model
+
+    reference, x = build(), torch.randn(3, 4)
+    model = regent.parallelize(on_meta(build), threads, fully_shard="dp")
+    with pytest.raises(regent.RegentError, match=r"0.(weight|bias) has no values yet"):
+        model(x)
+    save_file(dict(reference[0].named_parameters("0", recurse=False)), tmp_path / "w.safetensors")
+    regent.load_weights(model, tmp_path, strict=False)
+    assert_close(regent.gather(model(x)), reference(x))
+    with pytest.raises(regent.RegentError, match=r"spare.weight has no values yet"):
+        model[0].spare.weight.sum()
+
+
 def test_a_checkpoint_fills_unknown_tensors_and_cannot_be_made_of_them(threads, tmp_path):
     regent.checkpoint.save(tmp_path, model=(reference := Custom()))
     model = unfilled(threads)

@@ -23,6 +23,7 @@ from regent._control import captures
 from regent._tensor.sharded.gather_cache import GatherCache
 from regent._tensor.sharded.storage_axes import Gather, is_split, mark
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, WriteWatch, settle, wrap
+from regent._tensor.unfilled import is_unfilled
 from regent._train.surrounding import surround
 
 #: Where a module holds a parameter.
@@ -67,7 +68,8 @@ class _Block:
             if isinstance(tensor, RemoteTensor) and _can_be_stored(tensor._handle, axes):
                 mark(tensor._handle.cell, axes, self)
                 self._held.setdefault(tensor._handle.cell, (at, weakref.ref(tensor._handle)))
-                settle(tensor)  # A recording has to see the parameter, and not only its data.
+                if not is_unfilled(tensor):
+                    settle(tensor)  # A recording has to see the parameter, and not only its data.
 
     def prefetch(self) -> None:
         forward, backward = self.reads

@@ -10,11 +10,13 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable
+from threading import get_ident
 from typing import Any
 
 import torch
 
 from regent._base.source import call_site
+from regent._base.torch_private import in_backward
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Resize
 from regent._rules.sharding import layout
@@ -33,7 +35,8 @@ from regent._tensor.sharded.redistribution import (
     whole_storage,
 )
 from regent._tensor.sharded.storage_axes import OnShards, unsplit
-from regent._tensor.tensor import Cell, RemoteTensor, expire, wrap
+from regent._tensor.tensor import Cell, RemoteTensor, expire, settle, wrap
+from regent._tensor.unfilled import is_unfilled
 
 _REASON = "fully sharded parameters"
 _TO_COPY = schema_of(torch.ops.aten._to_copy.default)
@@ -75,6 +78,12 @@ class GatherCache:
         self._on_restore = weakref.WeakMethod(on_restore)
         self._copies: dict[tuple[Cell, torch.dtype], RemoteTensor] = {}
         self._buckets: list[Bucket] = []
+        #: Those that have run forward with it.
+        self._threads: set[int] = set()
+
+    def _note_thread(self) -> None:
+        if not in_backward() and len(self._threads) < 2:
+            self._threads.add(get_ident())
 
     def holds(self, tensor: RemoteTensor, dtype: torch.dtype) -> bool:
         copy = self._copies.get((tensor._handle.cell, dtype))
@@ -85,7 +94,7 @@ class GatherCache:
         self.finish()
         buckets: dict[Any, Bucket] = {}
         for tensor, dtype in requests:
-            if self.holds(tensor, dtype):
+            if self.holds(tensor, dtype) or is_unfilled(tensor):  # A prefetch is no use of it.
                 continue
             copy, place = self._target(tensor, dtype), place_of(tensor)
             if dtype != tensor.dtype:  # Past the dispatcher, whose modes must not see a prefetch.
@@ -120,7 +129,9 @@ class GatherCache:
         None if other axes would split that view differently from the copy.
         """
         self.finish()
+        self._note_thread()
         if not self.holds(source, like.dtype):
+            settle(source)
             self.start([(source, like.dtype)])
             self.finish()
         copy, handle = self._copies[source._handle.cell, like.dtype], like._handle
@@ -145,6 +156,9 @@ class GatherCache:
     def evict(self) -> None:
         self.finish()
         self._copies = {k: c for k, c in self._copies.items() if c._handle.cell.handles > 1}
+        self._note_thread()
+        if len(self._threads) > 1:
+            return  # Another may be about to read a view, for which it takes no lock.
         for copy in self._copies.values():
             if not _link(copy).is_empty and place_of(copy).route.usable:
                 handle, _link(copy).is_empty = copy._handle, True
