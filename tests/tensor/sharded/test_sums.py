@@ -1,5 +1,6 @@
 """Pending sums give one process's result, whatever scales them and however narrow they are."""
 
+import copy
 import math
 import random
 
@@ -11,6 +12,8 @@ from torch.testing import assert_close
 
 import regent
 from regent import P, R, S
+from regent._rules.specs import CUDA, Spec
+from regent._tensor.sharded import sums
 from tests.tensor.sharded.support import collectives, numbers, spread
 
 INF = math.inf
@@ -137,8 +140,37 @@ def test_the_ranks_terms_are_added_in_float32(grid, dtype):
         assert result.tolist() == [32] * 4
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-def test_half_precision_gradients_share_one_bucket(threads, dtype):
+@pytest.mark.parametrize(
+    "layer", [nn.Linear(2, 2), nn.Conv1d(2, 2, 1), nn.LayerNorm(2), nn.PReLU(2)], ids=repr
+)
+def test_float16_gradients_whose_terms_overflow(threads, layer):
+    grad = torch.tensor([4e4, 4e4, -4e4, -3.2e4]).view(4, 1, 1).repeat(1, 2, 2)
+    grad[:, 1] = 0
+    x = torch.tensor([-1.0, 0.0]).repeat(4, 2, 1)
+    reference, model = copy.deepcopy(layer), copy.deepcopy(layer).half()
+    reference(x).backward(grad)
+    x, grad = regent.distribute((x.half(), grad.half()), threads, dp=S(0))
+    regent.parallelize(model, threads)(x).backward(grad)
+    for got, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(regent.gather(got.grad), expected.grad.half())
+
+
+def test_a_float16_product_whose_terms_overflow(threads):
+    x = torch.tensor([[6e4, 6e4, -6e4, -6e4]] * 2).half()
+    product = regent.distribute(x, threads, tp=S(1)) @ torch.ones(4, 2).half()
+    assert product.tolist() == [[0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])
+def test_on_gpus_a_flag_says_whether_terms_may_be_rounded(dtype, name):
+    flag = f"allow_{name}_reduced_precision_reduction"
+    for is_allowed in False, True:  # The default comes last.
+        setattr(torch.backends.cuda.matmul, flag, is_allowed)
+        assert sums._may_round(Spec((2, 2), (2, 1), dtype, CUDA)) == is_allowed
+
+
+def test_bfloat16_gradients_share_one_bucket(threads):
+    dtype = torch.bfloat16
     layers = nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 1)
     model = regent.parallelize(nn.Sequential(*layers).to(dtype), threads)
     loss = model(regent.distribute(torch.randn(6, 4).to(dtype), threads, dp=S(0))).square().sum()

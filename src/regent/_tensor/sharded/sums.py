@@ -16,6 +16,7 @@ from regent._rules.sharding import layout
 from regent._rules.sharding.rule import Call, Factors
 from regent._rules.sharding.scaling import divides, is_moderate
 from regent._rules.sharding.strategy import Strategy
+from regent._rules.specs import CPU, Spec
 from regent._tensor.plans import Plan, assemble
 from regent._tensor.sharded.detours import Convert, Detour, Expand
 from regent._tensor.tensor import RemoteTensor
@@ -76,12 +77,14 @@ def widened(
 ) -> Detour | None:
     """The call in float32, if each rank would round its own term of a result to half precision.
 
-    Products of matrices and gradients are left so, as in hand-written code. Those are the bulk of
-    training's traffic, and a gradient has to stay pending until it reaches its bucket.
+    Products of matrices and gradients are left so where that `_may_round`, as in hand-written code.
+    Those are the bulk of training's traffic, and a gradient has to stay pending until its bucket.
     """
-    output, sharding = call.outputs[0], strategy.outputs[0]
-    if not (prediction and schema.is_aten and output and sharding and output.dtype in _HALVES):
+    pairs = zip(call.outputs, strategy.outputs, strict=False)
+    pending = [(o, s) for o, s in pairs if o and s and s.partial and o.dtype in _HALVES]
+    if not (prediction and schema.is_aten and pending):
         return None
+    output, sharding = pending[0]
     summed = [
         label
         for label, cut in strategy.cuts.items()
@@ -91,16 +94,26 @@ def widened(
         summed = [label for label in summed if label not in factors.assisted]
     if not summed or factors.reduction in ("max", "min"):
         return None
-    if factors.work:
-        is_left = len(output.shape) > 1 and output.numel > 1
-    else:  # Writes that accumulate, such as `index_add`, round at each step in one process too.
-        is_left = bool(factors.once) or call.name == "_grouped_mm"
+    # Writes that accumulate, such as `index_add`, round at each step in one process too.
+    if (factors.once and not factors.work) or call.name == "_grouped_mm":
+        return None
+    is_product = factors.work and len(output.shape) > 1 and output.numel > 1
     # Both of these are in the key. Activation checkpointing repeats forward with gradients on.
     is_gradient = factors.linear and in_backward() and not torch.is_grad_enabled()
-    if is_left or is_gradient or "backward" in call.name:
+    if (is_product or is_gradient or "backward" in call.name) and _may_round(output):
         return None
     op = getattr(torch.ops.aten, call.name)
     return Expand(schema, functools.partial(_in_float32, op, output.dtype), prediction)
+
+
+def _may_round(result: Spec) -> bool:
+    """On a GPU these flags let one process do so too. Only float16 overflows for it."""
+    is_float16, matmul = result.dtype == torch.float16, torch.backends.cuda.matmul
+    if result.device == CPU:
+        return not is_float16
+    if is_float16:
+        return bool(matmul.allow_fp16_reduced_precision_reduction)
+    return bool(matmul.allow_bf16_reduced_precision_reduction)
 
 
 def _in_float32(op: Any, dtype: torch.dtype, named: dict[str, Any]) -> Any:
