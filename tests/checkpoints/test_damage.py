@@ -199,6 +199,20 @@ def test_a_controller_that_is_killed_at_any_step_leaves_one_whole(tmp_path):
     assert all(other.exists() for other in others)
 
 
+@pytest.mark.parametrize("later", ["save", "load", "close"])
+def test_a_background_failure_that_nobody_asked_for_raises_later(tmp_path, monkeypatch, later):
+    def fail(*args):
+        raise CheckpointError("the disk is full")
+
+    with regent.local_proc_mesh(dp=2) as mesh:
+        checkpoint.save(tmp_path, w=spread(mesh, 1))
+        monkeypatch.setattr(Draft, "commit", fail)
+        checkpoint.save_in_background(tmp_path, w=spread(mesh, 2))
+        with pytest.raises(CheckpointError, match=r"(?s)the disk is full.*background save"):
+            mesh.close() if later == "close" else getattr(checkpoint, later)(tmp_path, step=0)
+    assert stored(tmp_path) == {1}
+
+
 def test_two_saves_to_one_folder_do_not_mix(grid, tmp_path):
     with Gate() as gate:
         weight = spread(grid, 1)

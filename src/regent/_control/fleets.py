@@ -14,6 +14,26 @@ from regent._base.grid import Grid, format_coords
 from regent._protocol.messages import Launch, Printed
 
 
+class Errand(Future[None]):
+    """Background work that needs workers. A failure that nobody has asked for is raised later."""
+
+    #: Whether the script has been given the outcome, or has abandoned the work.
+    is_settled = False
+
+    def _wait(self, timeout: float | None) -> None:
+        super()._wait(timeout)
+        self.is_settled = True
+
+    def unseen_failure(self) -> BaseException | None:
+        """Wait. The loss of a worker does not count, since the mesh reports that."""
+        self._settles(None)
+        error = None if self.is_settled else self.exception()
+        if error is None or isinstance(error, WorkerLostError):
+            return None
+        error.add_note("This is from a background save, whose result was never asked for.")
+        return error
+
+
 @dataclass(eq=False)
 class Fleet:
     """Its first workers' ids also name their slots, which pass to the workers that replace them."""
@@ -40,7 +60,7 @@ class Fleet:
     #: The slots that a mesh has gone on without, so that it is whole without them.
     left_out: set[int] = field(default_factory=set)
     #: The script's background work that needs these workers. Closing waits for it.
-    errands: set[Future[None]] = field(default_factory=set)
+    errands: set[Errand] = field(default_factory=set)
     #: Completes with the errors that the script never saw.
     stopped: Future[list[RegentError]] = field(default_factory=Future)
     start_deadline: float = float("inf")
@@ -67,9 +87,8 @@ class Fleet:
         self.slots[worker], self.current[slot] = slot, worker
         self.mask |= 1 << worker
 
-    def stay_for(self, errand: Future[None]) -> None:
-        self.errands.add(errand)
-        errand._listen(lambda: self.errands.discard(errand))
+    def stay_for(self, errand: Errand) -> None:
+        self.errands = {errand, *(other for other in self.errands if not other.is_settled)}
 
     def coords(self, worker: int) -> dict[str, int]:
         return self.grid.coords(self.slots[worker])

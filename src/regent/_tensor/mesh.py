@@ -283,14 +283,16 @@ class Mesh(Placed, Shaped):
         jobs = [fleet.launch.job for fleet in fleets if fleet.launch]
         if drain:
             desk.release(jobs)
+        errands = [errand for fleet in fleets for errand in fleet.errands]
         try:
-            for errand in [each for fleet in fleets for each in fleet.errands.copy() if drain]:
-                errand._settles(None)
+            failures = [errand.unseen_failure() for errand in errands if drain]
             stop_actors(session, fleets, drain)
         except KeyboardInterrupt:
             drain = False
             raise
         finally:
+            for errand in errands:
+                errand.is_settled = True
             stopping = [session.stop(fleet, drain) for fleet in fleets]
         for activation in _activations():
             if activation.place is not None and set(activation.place.route.fleets) & set(fleets):
@@ -309,6 +311,8 @@ class Mesh(Placed, Shaped):
         if errors and drain:
             errors[0].add_note("No fetch reported this error, so closing the mesh does.")
             raise errors[0]
+        for failure in filter(None, failures):
+            raise failure
 
 
 def _deactivate(place: Place | None, name: str) -> None:

@@ -17,6 +17,7 @@ import torch
 
 from regent._base.future import Future
 from regent._control import captures
+from regent._control.fleets import Errand
 from regent._tensor.activation import Activation, active_place
 from regent._train.checkpoints import index, records, shelves
 from regent._train.checkpoints.folders import Draft
@@ -26,9 +27,9 @@ from regent._train.checkpoints.simulated import skips_saving
 from regent._train.checkpoints.taking import Cut, Taken
 
 _log = logging.getLogger("regent")
-#: The saves that are running in the background.
-_running: set[Future[None]] = set()
-os.register_at_fork(after_in_child=_running.clear)
+#: The background saves that no later save or load has waited for.
+_started: set[Errand] = set()
+os.register_at_fork(after_in_child=_started.clear)
 
 
 @contextlib.contextmanager
@@ -40,8 +41,8 @@ def on_the_controller() -> Iterator[bool]:
         yield was_active
 
 
-def in_background(work: Callable[[], None], delays_exit: bool = True) -> Future[None]:
-    future: Future[None] = Future()
+def in_background(work: Callable[[], None], delays_exit: bool = True) -> Errand:
+    future = Errand()
 
     def run() -> None:
         try:
@@ -61,8 +62,11 @@ def _raise(error: Exception) -> None:
 
 def settled_folder(path: str | os.PathLike[str]) -> Path:
     """Waits for background saves, which keeps them in order and their copies to one set."""
-    for future in list(_running):
-        future.exception()
+    for errand in list(_started):
+        failure = errand.unseen_failure()
+        _started.discard(errand)
+        if failure is not None:
+            raise failure
     return Path(path).expanduser().absolute()
 
 
@@ -119,7 +123,8 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
     """`save` the values as of now, while training goes on.
 
     Each rank keeps a copy of its share in CPU memory until it is written. A later save or load
-    waits for this one, and so do `Mesh.close` and the script's exit.
+    waits for this one, and so do `Mesh.close` and the script's exit. If it fails and the future is
+    never asked, the next save, load or close raises.
     """
     if skips_saving(state, path):
         return in_background(lambda: None)
@@ -153,8 +158,7 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
             shelves.discard(shares, lot[0], below=1)
             crews.clear()
 
-    _running.add(future := in_background(finish))
-    future._listen(lambda: _running.discard(future))
+    _started.add(future := in_background(finish))
     for fleet in fleets:
         fleet.stay_for(future)
     return future
