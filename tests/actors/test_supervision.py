@@ -137,6 +137,17 @@ def test_a_live_rank_restarts_in_its_own_process(spawn, pair):
         actors.run.call(lambda actors: actors.restart(), actors).get()
 
 
+def test_a_broadcast_to_a_stopped_actor_raises_until_it_is_restarted(spawn, pair):
+    actors = spawn(Counter, on=pair)
+    actors.slice(dp=0).stop()
+    with pytest.raises(ActorError, match="would be lost"):
+        actors.add.broadcast(5)
+    actors.slice(dp=1).add.broadcast(2)
+    actors.slice(dp=0).restart()
+    actors.add.broadcast(5)
+    assert actors.add.call().get().values() == [6, 8]
+
+
 @both_parents
 def test_an_owner_supervises_its_children(own, cls):
     port = regent.Port()

@@ -19,6 +19,7 @@ from regent._actors.ports import Port
 from regent._actors.runner import courier, log
 from regent._actors.values import ValueMesh
 from regent._actors.waits import Gathered, Pending, Trail
+from regent._base.errors import ActorError
 from regent._base.future import Future
 from regent._base.grid import Grid
 
@@ -58,6 +59,8 @@ class Team:
     ) -> None:
         self.target, self.name, self.grid, self.keeper = target, name, grid, keeper
         self.addresses, self.outlines = dict(addresses), outlines
+        #: In the owner's process, which alone can restart them: the slots that it has stopped.
+        self.stopped: set[int] = set()
         #: The ``(endpoint, number of arguments, *keywords)`` that are known to fit.
         self.accepted: set[tuple[Any, ...]] = set()
         self.turns = itertools.count(int.from_bytes(os.urandom(2)))
@@ -196,6 +199,9 @@ class Endpoint:
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
         """Call every actor, and want no reply. A failure goes to their owner's supervisor."""
+        if not self._team.stopped.isdisjoint(self._grid.workers):
+            name = self._team.name
+            raise ActorError(f"{name} was stopped, so a broadcast would be lost. Restart it first.")
         self._send(self._grid.workers, args, kwargs, _SILENT)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Replies[Any]:

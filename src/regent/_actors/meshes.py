@@ -181,6 +181,8 @@ class ActorMesh(Shaped):
         Calls already made are finished first, unless `drain` is false. Async endpoints that are
         still suspended five seconds later are cancelled.
         """
+        if self._team.nursery is not None:
+            self._team.stopped.update(self._slots.workers)
         return supervision.stop_lines(map(self._team.line, self._slots.workers), bool(drain))
 
     def restart(self, /, *args: Any, **kwargs: Any) -> Future[None]:
@@ -193,5 +195,6 @@ class ActorMesh(Shaped):
         if nursery is None:
             raise RuntimeError(f"only the process that spawned {self._team.name} can restart it")
         nursery.start(slots, (args, kwargs) if args or kwargs else None, revive=True)
+        self._team.stopped.difference_update(slots)
         pings = [self._team.line(slot).send("__ping__", encoding.NOTHING) for slot in slots]
         return Gathered(pings, lambda _: None)
