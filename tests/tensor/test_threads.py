@@ -55,6 +55,22 @@ WRITES = [
 ]
 
 
+def test_threads_share_a_fully_sharded_model(threads):
+    class Halves(nn.Linear):
+        def forward(self, x):
+            first, second = self.weight.chunk(2)  # Views of the gathered copy.
+            return torch.cat([x @ first.T, (x @ second.T).tanh()], 1) + self.bias
+
+    def run(model, batches):
+        together(lambda at: [model(batches[at]).sum().backward() for _ in range(6)])
+        return regent.gather([p.grad for p in model.parameters()])
+
+    reference, batches = nn.Sequential(Halves(4, 4), Halves(4, 4)), [*torch.randn(4, 3, 4)]
+    model = regent.parallelize(copy.deepcopy(reference), threads, fully_shard="dp")
+    got = run(model, regent.distribute(batches, threads, dp=S(0)))
+    assert_close(got, run(reference, batches), rtol=1e-4, atol=1e-4)
+
+
 def test_no_write_to_a_row_is_lost(grid):
     def run(table):
         shared = table[:4]
