@@ -157,6 +157,21 @@ def test_metadata_and_data_change_together(pair, change):
     assert_close(inspect(tensor + 0), plain)
 
 
+def test_data_that_would_have_to_share_a_plain_tensors_memory_is_refused(pair):
+    tensor, flat = on(pair, torch.zeros(2)), torch.arange(4.0)
+    with pytest.raises(regent.RegentError, match="part of a plain tensor"):
+        tensor.data = flat[2:]
+    tensor.data = flat.view(2, 2)
+    assert tensor.tolist() == [[0, 1], [2, 3]]
+    flat[0] = 7
+    with pytest.raises(regent.RegentError, match=r"(?s)did not reach.*tensor.data = flat.view"):
+        tensor.sum().item()
+    for total in 13, 17:  # As in a search that assigns each of its candidates.
+        tensor.data = flat
+        assert tensor.sum().item() == total
+        flat += 1
+
+
 def test_a_plain_tensor_cannot_take_remote_data(pair):
     plain = torch.ones(2)
     with pytest.raises(RuntimeError, match="incompatible tensor type"):

@@ -20,7 +20,15 @@ from regent._protocol.messages import Drop
 from regent._rules.sharding import placements
 from regent._rules.sharding.placements import Placement
 from regent._spmd.declarations import get_local_type
-from regent._tensor import aliases, arithmetic, communication, operators, reads, updates
+from regent._tensor import (
+    aliases,
+    arithmetic,
+    assignments,
+    communication,
+    operators,
+    reads,
+    updates,
+)
 from regent._tensor.activation import Activation
 from regent._tensor.borrows import Stream, is_borrowed, on_stream
 from regent._tensor.checks import check_call, require_gpus
@@ -260,7 +268,10 @@ class _Methods(RemoteTensor):
     def data(self, source: torch.Tensor) -> None:
         if not isinstance(source, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
-        rebind(self, _beside(self, source.detach()))
+        data = _beside(self, source.detach())
+        if not isinstance(source, RemoteTensor):
+            assignments.watch(source, data)
+        rebind(self, data)
         if placing.is_global(self):
             placing.track_leaf(self)
 

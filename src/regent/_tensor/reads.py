@@ -23,6 +23,7 @@ from regent._rules.specs import CPU, Spec
 from regent._rules.types import P, V, View
 from regent._spmd.ambient import enforcing
 from regent._spmd.numbers import partial_read
+from regent._tensor import assignments
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import Cell, RemoteTensor
@@ -53,6 +54,7 @@ def ask(
     session, capture = place.session, captures.current()
     if capture is not None and capture.repeats:
         captures.forbid_waiting(f"the result of {effects.name}")
+    assignments.require_unwritten()
     future: Future[T] = _Held() if capture else Future()
 
     def answer(cause: Cause | None, replies: dict[int, Any]) -> None:
