@@ -21,8 +21,9 @@ _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_
 
 
 def has_views(tensor: RemoteTensor) -> bool:
-    """Whether it is a base, and another tensor shares its storage."""
-    return tensor._handle.cell.handles > 1 and not torch_private.is_view(tensor)
+    """Whether it is a base, and another tensor shares its storage, or a mirror of that."""
+    cell = tensor._handle.cell
+    return bool(cell.handles > 1 or cell.followers) and not torch_private.is_view(tensor)
 
 
 def refuse_if_viewed(tensor: RemoteTensor, name: str) -> None:
