@@ -321,8 +321,22 @@ def test_deferred_tensors_are_refused_where_memory_is_needed(threads):
         regent.distribute(model.weight, threads)
     with pytest.raises(RuntimeError, match="incompatible"):
         torch.ones(2).data = model.bias.data
+
+
+@pytest.mark.parametrize("how", [deferred, on_meta, lambda build: build()])
+def test_parameters_that_share_memory_still_do(threads, how):
+    model = how(lambda: nn.Linear(2, 2))
     model.other = nn.Parameter(model.bias.data)
-    with pytest.raises(ValueError, match="share memory"):
+    regent.parallelize(model, threads, fully_shard="dp")
+    nn.init.ones_(model.bias)
+    assert model.other.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("how", [deferred, lambda build: build()])
+def test_a_parameter_that_is_part_of_another_is_refused(threads, how):
+    model = how(lambda: nn.Linear(2, 2))
+    model.other = nn.Parameter(model.weight.data[1])
+    with pytest.raises(ValueError, match="weight and other share memory"):
         regent.parallelize(model, threads)
 
 

@@ -16,6 +16,7 @@ from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._tensor.layers.sparse import RemoteSparseTensor, is_sparse
 from regent._tensor.places import Place
+from regent._tensor.sharded.overlaps import overlapping
 from regent._tensor.sharded.placing import is_global, require_global, sharding_for, track_leaf
 from regent._tensor.sharded.redistribution import allocate, copy_spec, place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor, rebind
@@ -55,6 +56,7 @@ def _stays(tensor: Any, place: Place, sharding: Sharding) -> bool:
 
 def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     owners: dict[Any, tuple[str, Spec]] = {}
+    dense: dict[torch.Tensor, str] = {}
     for name, tensor in tensors:
         require_open(name, tensor)
         if is_sparse(tensor) and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
@@ -65,15 +67,23 @@ def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not is_sparse(tensor):
             spec, address = Spec.of(tensor), _address(tensor)
             if address and owners.setdefault(address, (name, spec))[1] != spec:
-                raise ValueError(
-                    f"{owners[address][0]} and {name} share memory in different layouts, and "
-                    "would come apart. Keep one as the parameter, and view it in forward."
-                )
+                raise _would_come_apart(owners[address][0], name)
+            if spec.dense and not tensor.is_meta and address and owners[address][0] == name:
+                dense[tensor] = name
         if not _is_placed(tensor) and torch_private.is_held(tensor):
             raise RuntimeError(
                 f"{name} cannot be converted in place while a view of it, or an autograd graph, is "
                 "alive. Delete earlier outputs of the module first."
             )
+    for first, second, *_ in overlapping([*dense]):
+        raise _would_come_apart(dense[first], dense[second])
+
+
+def _would_come_apart(first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{first} and {second} share memory in different layouts, and would come apart. Keep one "
+        "as the parameter, and view it in forward."
+    )
 
 
 def _is_placed(tensor: torch.Tensor) -> bool:
@@ -81,6 +91,8 @@ def _is_placed(tensor: torch.Tensor) -> bool:
 
 
 def _address(tensor: torch.Tensor) -> Any:
+    if tensor.is_meta:  # Its pointer is only its offset.
+        return tensor.numel() and (torch_private.storage_id(tensor), tensor.storage_offset())
     if not isinstance(tensor, RemoteTensor):
         return tensor.data_ptr()
     require_global(tensor, "parallelize")
@@ -91,13 +103,10 @@ def _copy(
     name: str, tensor: torch.Tensor, place: Place, sharding: Sharding, made: dict[Any, Any]
 ) -> torch.Tensor:
     """`made` has the earlier copies by address, so that tensors which share memory still do."""
-    if tensor.is_meta or isinstance(tensor, DeferredTensor):
-        spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
-        copy = allocate(place, copy_spec(spec, sharding))
-    elif is_sparse(tensor) or not (address := _address(tensor)):
-        copy = carried(tensor, place, sharding)
+    if is_sparse(tensor) or not (address := _address(tensor)):
+        copy = _fresh_copy(tensor, place, sharding)
     elif address not in made:
-        made[address] = carried(tensor, place, sharding)
+        made[address] = _fresh_copy(tensor, place, sharding)
         copy = made[address].detach()
     elif sharding_of(copy := made[address].detach()) != sharding:
         raise ValueError(f"the plan places {name} apart from a tensor whose memory it shares")
@@ -106,6 +115,13 @@ def _copy(
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(copy, tensor.requires_grad)
     return copy.requires_grad_(tensor.requires_grad)
+
+
+def _fresh_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
+    if not (tensor.is_meta or isinstance(tensor, DeferredTensor)):
+        return carried(tensor, place, sharding)
+    spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
+    return allocate(place, copy_spec(spec, sharding))
 
 
 def _become(tensor: Any, copy: Any) -> None:

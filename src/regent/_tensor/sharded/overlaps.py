@@ -56,7 +56,7 @@ def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
             by_storage.setdefault(region.storage, []).append((region, tensor))
     groups: list[list[torch.Tensor]] = []
     for members in by_storage.values():
-        reach = -1
+        reach = min(region.start for region, _ in members)
         for region, tensor in sorted(members, key=lambda member: member[0].start):
             if region.start >= reach:
                 groups.append([])
