@@ -35,6 +35,42 @@ def test_what_forward_creates_is_remote_and_suits_both_views(pair):
     assert type(torch.ones(2)) is torch.Tensor
 
 
+def positions_and_masks():
+    mask, count = torch.tensor([[1, 1, 0], [1, 0, 0]]), torch.ones(())
+    positions = torch.arange(6).view(2, 3)[:, 1:].cumsum(-1) * count
+    count += 1
+    causal = torch.ones(3, 3, dtype=torch.bool).tril()[None] & mask[:, None].bool()
+    return positions.tolist(), bool(causal[0, 1:, :2].all()), mask.nonzero().tolist(), causal.sum()
+
+
+def test_reading_what_forward_made_from_nothing_waits_for_nobody(pair):
+    model = regent.parallelize(Calls(positions_and_masks), pair)
+    before = pair.stats()["round_trips"]
+    *read, total = model()
+    assert (read, pair.stats()["round_trips"]) == (list(positions_and_masks()[:3]), before)
+    assert regent.inspect(total) == total.item() == 8
+
+
+def test_a_written_or_much_derived_tensor_is_read_from_the_workers(pair):
+    def forward(x):
+        table, chain = torch.zeros(2, 3), torch.arange(2)
+        row, earlier = table[1], table + 1
+        table[:, :2] += x
+        for _ in range(200):
+            chain = chain + 1
+        return row.tolist(), earlier[1].tolist(), chain.tolist()
+
+    x = torch.ones(2, 2)
+    assert regent.parallelize(Calls(forward), pair, data_parallel="dp")(x) == forward(x)
+
+
+def test_a_model_that_branches_on_its_positions_can_be_recorded(pair):
+    tokens, model = torch.randint(20, (4, 6)), regent.parallelize(llama(), pair)
+    step = regent.compile(lambda x: model(x, use_cache=False).logits)
+    for x in tokens, tokens.flip(0), tokens.flip(1):
+        same(plain(step(regent.distribute(x, pair, dp=S(0)))), llama()(x).logits)
+
+
 def test_a_tensor_from_numpy_goes_on_sharing_its_array(pair):
     def forward():
         tensor = torch.from_numpy(array := np.zeros(2))

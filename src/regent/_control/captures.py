@@ -98,7 +98,7 @@ class Capture:
         for tensor in tensors:
             cell = tensor._handle.cell
             if cell not in self.cells and cell not in self.outer:
-                value = cell.value.clone() if cell.state.known else None
+                value = cell.value.clone() if cell.state.known is True else None
                 self.outer[cell] = Before(cell.state, cell.prepare, cell.origins, value)
 
     def see_plain(self, tensor: Any) -> None:

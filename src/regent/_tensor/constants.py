@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 
 import torch
@@ -13,6 +14,7 @@ from regent._control import captures
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Put
 from regent._rules.specs import CPU, Spec
+from regent._tensor.activation import is_implicit
 from regent._tensor.checks import require_gpus
 from regent._tensor.places import Place, new_id
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, wrap
@@ -41,6 +43,9 @@ def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
         cell = Cell(place.known if known else place.constant, spec.nbytes)
         if known:
             cell.value = payload.unpack(data)
+        elif is_implicit() and spec.device == CPU and spec.nbytes <= LARGE_CONSTANT_BYTES:
+            cell.state = place.constant.but(known="lazily")
+            cell.value = functools.partial(payload.unpack, data)
     id_ = new_id()
     effects = Effects("copying a tensor to the workers", place.grid, writes=(0,), creates=1)
     place.route.send(Put(id_, data), effects, (cell,), call_site())

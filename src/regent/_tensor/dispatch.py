@@ -17,7 +17,7 @@ import torch
 from regent._base import exclusion, torch_private
 from regent._base.limits import BATCH_COMMANDS
 from regent._base.source import call_site
-from regent._base.torch_private import graph_task, make_wrapper, tree_leaves
+from regent._base.torch_private import graph_task, make_wrapper, tree_leaves, tree_map_only
 from regent._control import captures
 from regent._control.captures import open_captures
 from regent._protocol.ledger import Effects
@@ -26,9 +26,10 @@ from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._spmd.ambient import here
-from regent._tensor import draws, flags, mixing, streams, unfilled
+from regent._tensor import derivations, draws, flags, mixing, streams, unfilled
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
+from regent._tensor.constants import upload
 from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
 from regent._tensor.plans import Plan, assemble, remember, retype
@@ -164,11 +165,13 @@ def _run_in_steps(
         return write_in_turn(schema, args, kwargs or {}, [tensors[at] for at in plan.writes])
     if plan.seeded:
         scalars.append(draws.next_seed(schema.named(args, kwargs or {}).get("generator")))
-    if plan.known:
+    if plan.known is True:
         place.route.check()
         values = _on_known_values(schema, args, kwargs or {})
     outputs = plan.issue(tensors, scalars, shift)
-    if plan.known and outputs:
+    if plan.known == "lazily":
+        derivations.note(schema, args, kwargs or {}, outputs)
+    elif plan.known and outputs:
         for output, value in zip(outputs, tree_leaves(values), strict=True):
             output._handle.cell.value = value
     if plan.unfinished:
@@ -238,6 +241,10 @@ def _run_unplanned(
         for index, spec in plan.specs.items():
             resize(tensors[index], spec)
         return run(schema, args, kwargs, place, extra)
+    known = [tensor._handle.cell.state.known for tensor in tensors]
+    if all(known) and "lazily" in known and schema.is_aten and not (plan.written or plan.random):
+        on_workers = functools.partial(_uploaded, place, tensors[0].device)
+        return tree_map_only(torch.Tensor, on_workers, derivations.evaluate(schema, args, kwargs))
     if any_mirrored(tensors, plan.written):  # Other threads may refresh a mirror during the wait.
         return write_in_turn(schema, args, kwargs, [tensors[at] for at in plan.written])
     path = f"torch:ops.{schema}"
@@ -257,6 +264,12 @@ def _run_unplanned(
     return result
 
 
+def _uploaded(place: Place, device: torch.device, value: torch.Tensor) -> Any:
+    result = upload(value, place)
+    return result if device.type == "cpu" else run(_TO_COPY, (result,), {"device": device})
+
+
+_TO_COPY = schema_of(torch.ops.aten._to_copy.default)
 _AS_STRIDED = schema_of(torch.ops.aten.as_strided.default)
 
 

@@ -61,7 +61,7 @@ def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
 def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """Factories and random operators, which depend on ambient state."""
     salts = draws.installed.salts if schema.random else None
-    ambient = (draws.per_rank_dims.get(), salts, in_global_view())
+    ambient = (draws.per_rank_dims.get(), salts, in_global_view(), is_implicit())
     device = kwargs.get("device")
     if device is not None and device.type == "meta":
         args = torch_private.tree_map_only(

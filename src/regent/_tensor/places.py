@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 from regent._base.grid import Grid, mask_of
 from regent._base.source import Site
@@ -61,6 +61,11 @@ class Access(enum.Enum):
     LENT = "may be neither read nor written"
 
 
+#: True if a storage holds one element, whose value the controller keeps up to date. "lazily" if
+#: the controller can work its value out until it is written: see `derivations`.
+Known: TypeAlias = bool | Literal["lazily"]
+
+
 @dataclass(eq=False, frozen=True, slots=True)
 class State:
     """The part of a plan's key that a tensor shares with its views. Interned by `Place`."""
@@ -68,8 +73,7 @@ class State:
     place: Place
     view: View
     kinds: Kinds
-    #: The storage holds one element, and the controller has its value.
-    known: bool = False
+    known: Known = False
     #: Its data is not there yet, or out of date. No plan has such a state in its key.
     pending: bool = False
     #: Why it must not be written, if so.
@@ -171,7 +175,7 @@ class Place:
         self,
         view: View,
         kinds: Kinds,
-        known: bool = False,
+        known: Known = False,
         pending: bool = False,
         read_only: str | None = None,
         access: Access | None = None,

@@ -19,9 +19,9 @@ from regent._rules.templates import Hole, OpTemplate, Seeding
 from regent._rules.types import View
 from regent._spmd.settings import Lineage
 from regent._tensor import draws
-from regent._tensor.activation import in_global_view
+from regent._tensor.activation import in_global_view, is_implicit
 from regent._tensor.checks import check_call, require_gpus
-from regent._tensor.places import Place, State
+from regent._tensor.places import Known, Place, State
 from regent._tensor.plans import Plan
 from regent._tensor.sharded.detours import Detour
 from regent._tensor.sharded.planner import GlobalCall
@@ -88,8 +88,11 @@ def plan_call(
     if schema.name in ("select", "slice", "as_strided"):
         outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
 
-    known = _stays_known(schema, [h.spec for h in handles], states, outputs, written, state)
-    retypes = _retypes(outcome, handles, outputs, known)
+    is_kept = _stays_known(schema, [h.spec for h in handles], states, outputs, written, state)
+    retypes = _retypes(outcome, handles, outputs, is_kept)
+    known: Known = is_kept
+    if not (is_kept or written) and _can_be_derived(schema, states, outputs, state):
+        known = "lazily"
     overwrites = [index for index in written if schema.overwrites(named[index][0])]
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
@@ -205,10 +208,30 @@ def _stays_known(
         and not schema.random
         and bool(new or written)
         and len(new) == len(outputs)
-        and all(operand.known for operand in states)
+        and all(operand.known is True for operand in states)
         and all(spec.numel == 1 and spec.device == CPU for spec in specs)
         and all(o.spec.numel == 1 and o.spec.device == CPU for o in new)
         and all(o.storage_bytes == o.spec.itemsize and not o.spec.conj for o in new)
+    )
+
+
+def _can_be_derived(
+    schema: Schema, states: Sequence[State], outputs: Sequence[Output], state: State
+) -> bool:
+    """Whether the controller could work the results out alone, and a placed module may want to."""
+    is_wanted = any(operand.known == "lazily" for operand in states) if states else is_implicit()
+    return (
+        is_wanted
+        and state.view is View.CONSTANT
+        and schema.is_aten
+        and not (schema.random or "empty" in schema.name or state.kinds.pinned)
+        and all(operand.known for operand in states)
+        and bool(outputs)
+        and all(o.storage == len(states) + at for at, o in enumerate(outputs))
+        and all(o.spec.dense and o.storage_bytes == o.spec.nbytes for o in outputs)
+        and not any(o.spec.conj or o.spec.neg for o in outputs)
+        # A GPU would round otherwise.
+        and all(o.spec.device == CPU or not o.spec.dtype.is_floating_point for o in outputs)
     )
 
 

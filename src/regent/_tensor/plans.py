@@ -23,7 +23,7 @@ from regent._spmd import reports
 from regent._spmd.ambient import enforcing
 from regent._spmd.settings import FIRST_USE, Lineage
 from regent._tensor import flags
-from regent._tensor.places import Place, Resident, State
+from regent._tensor.places import Known, Place, Resident, State
 from regent._tensor.tensor import (
     Cell,
     RemoteTensor,
@@ -49,7 +49,7 @@ class Plan:
         route: Route | None = None,
         collectives: Sequence[str] = (),
         seeded: bool = False,
-        known: bool = False,
+        known: Known = False,
         states: Sequence[State] = (),
         lineage: Lineage | None = None,
     ) -> None:

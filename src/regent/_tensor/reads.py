@@ -194,7 +194,7 @@ def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool
     handle = tensor._handle
     state = handle.cell.state
     grid = state.place.grid
-    if state.known and handle.spec.numel == 1:
+    if state.known:
         state.place.route.check()
         with torch_private.no_dispatch():
             return {grid.workers[0]: handle.known_value().clone()}, True
@@ -245,7 +245,7 @@ def item(tensor: RemoteTensor) -> Any:
         raise RuntimeError(
             f"a Tensor with {handle.spec.numel} elements cannot be converted to Scalar"
         )
-    if handle.cell.state.known and not (
+    if handle.cell.state.known is True and not (
         handle.cell.state.place.route.blocked or captures.open_captures
     ):
         value = handle.cell.value

@@ -37,8 +37,8 @@ class Cell:
     A cast shares its operand's memory under a new cell. The cells of one storage are kin.
     """
 
-    #: The one element, while `state.known`.
-    value: torch.Tensor
+    #: While `state.known`: the storage as a plain tensor, or a function that gives that.
+    value: Any
     #: Brings the data up to date, while `state.pending`. It is given the tensor that needs it.
     prepare: Callable[[RemoteTensor], None] | None = None
     #: Told of writes to this storage.
@@ -118,8 +118,11 @@ class Handle:
         return [cell for cell in others if overlap(cell.extent, self.extent)]
 
     def known_value(self) -> torch.Tensor:
-        """A plain view of the value that the controller holds."""
-        return self.cell.value.as_strided(self.spec.shape, self.spec.strides, 0)
+        """A plain view of the value that the controller knows."""
+        value = self.cell.value
+        storage: torch.Tensor = value if isinstance(value, torch.Tensor) else value()
+        start = self.offset // self.spec.itemsize
+        return storage.as_strided(self.spec.shape, self.spec.strides, start)
 
 
 class RemoteTensor(torch.Tensor):

@@ -1,0 +1,93 @@
+"""Work out on the controller, if the script reads it, a constant that a placed module made.
+
+Transformers builds positions with ``arange`` and then branches on them. The workers make such
+tensors, and the controller only notes how. So a read waits for nobody, can be recorded, and is
+right in a simulation, while a mask that is never read costs the controller nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._base import torch_private
+from regent._rules.schemas import Schema, substitute
+from regent._rules.specs import CPU, Spec
+from regent._tensor.tensor import RemoteTensor
+
+#: A longer chain of calls is forgotten, or a decoding loop's would grow without end.
+_DEEPEST = 64
+
+
+class _Call:
+    """An operator, and its operands as they were. Later writes to those do not reach it."""
+
+    def __init__(self, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._op, self.depth = schema.op, 0
+        self._args, self._kwargs = substitute(RemoteTensor, self._frozen, args, kwargs)
+        self._specs: list[Spec] = []
+
+    def _frozen(self, tensor: RemoteTensor) -> _Operand:
+        handle, value = tensor._handle, tensor._handle.cell.value
+        if isinstance(value, _Result):
+            self.depth = max(self.depth, value.call.depth + 1)
+        elif isinstance(value, torch.Tensor):
+            with torch_private.no_dispatch():
+                value = value.clone()
+        return _Operand(value, handle.spec, handle.offset)
+
+    def result(self, spec: Spec) -> _Result:
+        self._specs.append(spec)
+        return _Result(self, len(self._specs) - 1)
+
+    def run(self) -> Any:
+        with torch_private.no_dispatch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            args, kwargs = substitute(_Operand, _Operand.value, self._args, self._kwargs)
+            if kwargs.get("device") is not None:
+                kwargs = {**kwargs, "device": CPU}
+            return self._op(*args, **kwargs)
+
+    @functools.cached_property
+    def storages(self) -> list[torch.Tensor]:
+        values = [v for v in torch_private.tree_leaves(self.run()) if isinstance(v, torch.Tensor)]
+        with torch_private.no_dispatch():
+            pairs = zip(self._specs, values, strict=True)
+            return [spec.empty(CPU).copy_(value) for spec, value in pairs]
+
+
+class _Result(NamedTuple):
+    call: _Call
+    position: int
+
+    def __call__(self) -> torch.Tensor:
+        return self.call.storages[self.position]
+
+
+class _Operand:
+    def __init__(self, storage: Any, spec: Spec, offset: int) -> None:
+        self._storage, self._spec, self._offset = storage, spec, offset
+
+    def value(self) -> torch.Tensor:
+        storage = self._storage if isinstance(self._storage, torch.Tensor) else self._storage()
+        return self._spec.view_of(storage.untyped_storage(), self._offset)
+
+
+def note(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[RemoteTensor]
+) -> None:
+    """Have `outputs`, which are new, remember the call that made them from known operands."""
+    call = _Call(schema, args, kwargs)
+    for output in outputs:
+        cell = output._handle.cell
+        if call.depth < _DEEPEST:
+            cell.value = call.result(output._handle.spec)
+        else:
+            cell.state = cell.state.but(known=False)
+
+
+def evaluate(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The plain result of a call whose operands are all known."""
+    return _Call(schema, args, kwargs).run()
