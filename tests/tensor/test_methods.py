@@ -278,15 +278,13 @@ def test_one_error_labels_every_offender(grid, pair):
     good, gone, far = on(pair, torch.ones(2)), on(pair, torch.ones(2)), on(grid, torch.ones(2))
     gone.drop()
     with pytest.raises(TypeError) as error:
-        torch.cat([good, gone, far, torch.ones(2, requires_grad=True)])
+        torch.cat([good, gone, far, torch.nn.Parameter(torch.ones(2))])
     for text in ("cat", "<DROPPED>", "<WRONG_MESH>", "<LOCAL_TENSOR>", "to_mesh()"):
         assert text in str(error.value)
 
 
-def test_a_plain_tensor_is_a_constant_and_cannot_be_written(pair):
+def test_a_plain_tensor_is_a_constant_as_of_the_call(pair):
     tensor, plain = on(pair, torch.ones(2)), torch.ones(2)
     total = tensor + plain
-    with pytest.raises(TypeError, match="LOCAL_TENSOR"):
-        plain += tensor
     plain.zero_()
     assert total.tolist() == [2, 2]

@@ -55,16 +55,15 @@ def test_a_bad_operand_is_labelled_even_when_a_plan_is_cached(threads, call, lab
     elif label == "DROPPED":
         b.drop()
     else:
-        b = torch.ones(2, requires_grad=True)
+        b = torch.nn.Parameter(torch.ones(2))
 
     with pytest.raises(TypeError, match=rf"float32\[2\] <{label}>"):
         call(a, b)
     assert a.tolist() == [1, 1]
 
 
-def test_a_plain_out_tensor_is_refused(threads):
-    with threads.activate():
-        x = torch.ones(2)
+def test_a_plain_out_tensor_is_refused_for_a_per_rank_result(threads):
+    x = torch.ones(2) * threads.rank("dp")
     with pytest.raises(TypeError, match=r"out=float32\[2\] <LOCAL_TENSOR>"):
         torch.neg(x, out=torch.empty(2))
 

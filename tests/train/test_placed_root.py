@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import weakref
 
 import numpy as np
 import pytest
@@ -98,6 +99,13 @@ def test_a_second_call_replaces_the_first(grid, pair):
     y = regent.parallelize(model, grid, data_parallel="tp")(x)
     assert regent.type_of(y) == {"dp": R, "tp": S(0)}
     same(plain(y), wanted)
+
+
+def test_a_large_model_frees_those_that_were_deleted(pair, monkeypatch):
+    monkeypatch.setattr("regent._train.parallelize._LARGE_MODEL_BYTES", 0)
+    old = weakref.ref(regent.parallelize(nn.Linear(2, 2), pair).weight)
+    regent.parallelize(nn.Linear(2, 2), pair)
+    assert old() is None
 
 
 def test_a_lazy_module_is_refused_by_name(pair):

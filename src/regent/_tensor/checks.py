@@ -149,9 +149,13 @@ def _refuse(name: str, operands: Named, problems: Sequence[tuple[int, str, str]]
         if index < 8 or index in labels
     )
     reasons = (f"  {label}: {operands[index][0]} {why}" for index, label, why in problems)
-    last_refusal.message = "\n".join((f"cannot run {name}({shown})", *reasons))
-    last_refusal.site = full_site()
-    raise TypeError(last_refusal.message)
+    raise refusal("\n".join((f"cannot run {name}({shown})", *reasons)))
+
+
+def refusal(message: str) -> TypeError:
+    """An error that also reaches a script which wrote the call as a Python operator."""
+    last_refusal.message, last_refusal.site = message, full_site()
+    return TypeError(message)
 
 
 def require_gpus(place: Place) -> None:

@@ -84,7 +84,7 @@ def check(mesh, seed):
     *expected, expected_trace = execute(seed, torch.clone, gradients=seed % 2 == 1)
     *actual, trace = execute(seed, place, gradients=seed % 2 == 1)
     assert trace == expected_trace
-    torch.testing.assert_close(regent.gather(actual), expected, rtol=0, atol=0)
+    torch.testing.assert_close(regent.inspect(actual), expected, rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,7 @@ from regent._rules.kernels.sparse import sparse_mm
 from regent._rules.specs import contiguous_strides
 from regent._rules.writes import schema_of
 from regent._tensor import reads
+from regent._tensor.checks import refusal
 from regent._tensor.constants import upload, warn_if_large
 from regent._tensor.layers.rows import split_sum, splitting
 from regent._tensor.places import Place
@@ -302,7 +303,7 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     remote = next(t for _, t in operands if isinstance(t, Sparse | RemoteTensor))
     plain = [(name, t) for name, t in operands if not isinstance(t, Sparse | RemoteTensor)]
     if any(t.requires_grad and torch.is_grad_enabled() for _, t in plain):
-        raise TypeError(
+        raise refusal(
             f"{op} has a controller's tensor that needs a gradient, beside a sparse one. Put a "
             "dense one on the mesh with regent.parallelize or regent.distribute. Make a sparse "
             "one there, with torch.sparse_coo_tensor(indices, remote_values, size)."

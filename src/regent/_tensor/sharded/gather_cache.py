@@ -97,6 +97,7 @@ class GatherCache:
             if self.holds(tensor, dtype) or is_unfilled(tensor):  # A prefetch is no use of it.
                 continue
             copy, place = self._target(tensor, dtype), place_of(tensor)
+            tensor = _link(copy).base  # The request may be for another view of the storage.
             if dtype != tensor.dtype:  # Past the dispatcher, whose modes must not see a prefetch.
                 tensor = run(_TO_COPY, (tensor,), {"dtype": dtype}, extra=OnShards(None))
             spec = copy._handle.spec
