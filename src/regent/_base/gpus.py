@@ -20,8 +20,7 @@ def environment(seat: int, name: str, inherited: Mapping[str, str]) -> dict[str,
     # Regent aborts a broken communicator itself. PyTorch's watchdog would end the process.
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
     if SHARE_GPUS in inherited:
-        settings["NCCL_HOSTID"] = (
-            name  # NCCL refuses one GPU twice only within what it calls a host.
-        )
+        # NCCL refuses one GPU twice only within what it calls a host.
+        settings["NCCL_HOSTID"] = name
         defaults |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
     return {key: value for key, value in defaults.items() if key not in inherited} | settings
