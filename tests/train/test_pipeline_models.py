@@ -52,9 +52,9 @@ def counted(batch):
     return (batch["labels"][:, 1:] != -100).sum()
 
 
-def check(pipeline, model, reference, batch, given=None):
+def check(pipeline, model, reference, batch, given=None, weight=None):
     """Hugging Face computes the loss in float32, so that is the precision of all that follows."""
-    loss = pipeline.step(lambda part: model(**part).loss, given or batch, counted)
+    loss = pipeline.step(lambda part: model(**part).loss, given or batch, weight)
     expected = reference(**batch).loss
     expected.backward()
     assert_same(loss, expected.detach())
@@ -83,7 +83,7 @@ def gpt2_on(mesh, splits, schedule, reference, **options):
 def test_gpt2_has_one_process_s_loss_and_gradients(request, workers, schedule, splits):
     mesh, reference = request.getfixturevalue(workers), perturbed(models.gpt2)
     pipeline, model = gpt2_on(mesh, splits, schedule, reference)
-    check(pipeline, model, reference, text(7 if workers == "cube" else 6))
+    check(pipeline, model, reference, text(7 if workers == "cube" else 6), weight=counted)
     assert model.lm_head.weight is model.transformer.wte.weight
     assert model.transformer.wte.weight.mesh == mesh.slice(pp=0)
     assert model.transformer.ln_f.weight.mesh == mesh.slice(pp=1)
@@ -118,6 +118,28 @@ def test_llama_loads_into_meta_stages_and_trains_with_checkpointed_layers(cube, 
     pipeline = Pipeline(model, cube, ["model.layers.1"], "zero_bubble", plan=plan)
     regent.load_weights(model, tmp_path)
     check(pipeline, model, reference, text(4))
+
+
+def mixtral():
+    sizes = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 3}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 4}
+    router = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    config = hf.MixtralConfig(vocab_size=models.VOCABULARY, **sizes, **counts, **router)
+    return hf.MixtralForCausalLM(config)
+
+
+@pytest.mark.parametrize(
+    ("build", "schedule", "rows", "options"),
+    [
+        (lambda: models.llama(3), "1f1b", 3, {}),
+        (mixtral, "gpipe", 7, {"data_parallel": "dp", "fully_shard": "dp"}),
+    ],
+    ids=["llama", "mixtral"],
+)
+def test_three_stages_count_labels_and_routed_tokens(cube, build, schedule, rows, options):
+    mesh = cube.flatten("all").split(all=("pp", "dp"), dp=2).slice(pp=slice(0, 3))
+    model, splits = copy.deepcopy(reference := build()), ["model.layers.1", "model.layers.2"]
+    check(Pipeline(model, mesh, splits, schedule, **options), model, reference, text(rows))
 
 
 def test_evaluation_gives_the_loss_and_logits_and_no_gradients(cube):

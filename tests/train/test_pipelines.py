@@ -411,7 +411,7 @@ def test_per_rank_tensors_keep_their_types_and_gradients(mesh, schedule):
     reference, batch = Typed(), rows(6)
     pipeline, model = split(reference, mesh, schedule, ["cross"])
     loss = pipeline.step(model, batch)
-    expected = sum(reference(part) for part in batch.split(2)) / 3
+    expected = reference(batch)
     expected.backward()
     assert seen == [(mesh.slice(pp=1), [V, R, I, P])] * 3
     assert regent.type_of(scale.grad) == {"dp": P}
@@ -424,7 +424,7 @@ def test_factories_follow_the_stage_if_a_mesh_is_active(mesh):
     def forward(net, x):
         early = torch.arange(4.0)
         x = net.b(net.a(x))
-        late = torch.zeros(4, dtype=torch.float64).add_(x.mean(0).detach() * 0 + 2)
+        late = torch.zeros(4, dtype=torch.float64).add_(net.b.bias.detach() * 0 + 2)
         return net.d(net.c(x * early * late * outside))
 
     reference, batch, outside = Net(forward), rows(), torch.tensor([1.0, 2, 3, 4])

@@ -62,7 +62,9 @@ class Trial:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "no reset_parameters")
             if plan.pipeline:
-                self._pipeline = Pipeline(self.model, mesh, plan=plan, **plan.pipeline)
+                # Whether rows may be mixed is for the script to say, when it runs the plan.
+                options: dict[str, Any] = plan.pipeline | {"per_microbatch": True}
+                self._pipeline = Pipeline(self.model, mesh, plan=plan, **options)
             else:
                 parallelize(self.model, mesh, plan)
         self.optimizer = job.optimizer(self.model.parameters())

@@ -26,8 +26,9 @@ class Microbatches:
 
     def __init__(self, batch: Any, count: int, place: Place, data_axes: Sequence[str]) -> None:
         self._place, self._rows_over = place, dict.fromkeys(data_axes, S(0))
-        self._ranges = [rows for rows in even_ranges(rows_in(batch), count) if rows]
+        self.ranges = [rows for rows in even_ranges(rows_in(batch), count) if rows]
         self._splits: dict[int, dict[str, S]] = {}
+        self._wholes: dict[tuple[int, Place], torch.Tensor] = {}
         self._batch = map_tensors(self._whole_rows, batch)
         #: For a batch that needs a gradient.
         self.stand_ins = StandIns()
@@ -48,19 +49,37 @@ class Microbatches:
             self._splits[id(tensor)] = dict.fromkeys(rows, S(0))
         return tensor
 
-    def shares(self, weight: Weight | None) -> list[float]:
-        """Each part's share of the loss: by `weight`, or by rows if that is None or always 0."""
-        weights = [float(len(rows)) for rows in self._ranges]
-        if weight is not None:
-            parts = (map_tensors(functools.partial(_rows, r), self._batch) for r in self._ranges)
-            given = [float(value) for value in list(map(weight, parts))]
-            if not all(0 <= value < math.inf for value in given):
-                raise ValueError(f"weights must be finite and not negative, got {given}")
-            weights = given if any(given) else weights
-        return [value / sum(weights) for value in weights]
+    def weights(self, weight: Weight | None) -> Sequence[float | None]:
+        """Each part's fraction of the terms, if `weight` is given. By rows if it is always 0."""
+        if weight is None:
+            return [None] * len(self.ranges)
+        parts = (map_tensors(functools.partial(_rows, r), self._batch) for r in self.ranges)
+        given = [float(value) for value in list(map(weight, parts))]
+        if not all(0 <= value < math.inf for value in given):
+            raise ValueError(f"weights must be finite and not negative, got {given}")
+        given = given if any(given) else [float(len(rows)) for rows in self.ranges]
+        return [value / sum(given) for value in given]
 
-    def take(self, index: int) -> Any:
-        return map_tensors(functools.partial(self._placed, self._ranges[index]), self._batch)
+    def take(self, index: int, note: Callable[[torch.Tensor, Any], None]) -> Any:
+        """`note` is told each tensor, and a function that puts the whole batch's on a mesh."""
+
+        def part(tensor: torch.Tensor) -> torch.Tensor:
+            note(
+                placed := self._placed(self.ranges[index], tensor),
+                functools.partial(self._whole, tensor),
+            )
+            return placed
+
+        return map_tensors(part, self._batch)
+
+    def _whole(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        key = id(tensor), place
+        if key not in self._wholes:
+            if isinstance(tensor, RemoteTensor):
+                self._wholes[key] = send(tensor, place)
+            else:
+                self._wholes[key] = scatter(tensor, place, sharding_for(place, tensor.shape, {}))
+        return self._wholes[key]
 
     def _placed(self, rows: range, tensor: torch.Tensor) -> torch.Tensor:
         part = _rows(rows, tensor)

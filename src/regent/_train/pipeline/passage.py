@@ -7,25 +7,28 @@ of an earlier stage is brought over at first use, so nothing has to be traced or
 from __future__ import annotations
 
 import bisect
+import contextlib
 import contextvars
+import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regent._base import torch_private
 from regent._spmd.settings import Trusted
 from regent._tensor import draws
-from regent._tensor.activation import Activation
+from regent._tensor.activation import Activation, in_global_view
 from regent._tensor.places import Place
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import Cell, RemoteTensor
 from regent._train.pipeline.backward import StageGraph
 from regent._train.pipeline.coroutine import Coroutine
 from regent._train.pipeline.transfers import Cut, Inlet, Loans, Outlet, send
+from regent._train.pipeline.whole_batch.contributions import Contributions
+from regent._train.pipeline.whole_batch.functions import Calls, apply_custom, apply_own
 
 _on_this_thread: contextvars.ContextVar[Passage | None] = contextvars.ContextVar(
     "regent_passage", default=None
@@ -33,16 +36,23 @@ _on_this_thread: contextvars.ContextVar[Passage | None] = contextvars.ContextVar
 
 
 class Passage:
-    """`function` runs with each stage's mesh active, unless `global_view` is None."""
+    """`function` runs with each stage's mesh active, unless `global_view` is None.
+
+    `finish` makes the passage's result of the function's, on the last stage that was reached.
+    """
 
     def __init__(
         self,
         function: Callable[[], Any],
+        finish: Callable[[Passage, Any], Any],
         name: str,
         places: Sequence[Place],
         loans: Loans,
         global_view: bool | None,
+        contributions: Contributions,
     ) -> None:
+        self.contributions, self._finish = contributions, finish
+        contributions.bring = self.bring
         self._places, self._loans, self._global_view = places, loans, global_view
         self._is_training = torch.is_grad_enabled()
         self.coroutine = Coroutine(lambda: self._forward(function), name, draws.next_seed())
@@ -51,23 +61,50 @@ class Passage:
         #: One for each stage that has begun.
         self.graphs: list[StageGraph] = []
         self.result: Any = None
+        #: Whether its loss is waiting for the other microbatches' forwards.
+        self.is_waiting = False
         #: A tensor's successor, and the stage that made it. That has any later writes.
         self._copies = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
         self._aliases = _Aliases()
-        self._activation: Activation | None = None
+        #: Those that follow it from stage to stage.
+        self._activations: list[Activation] = []
 
     def _forward(self, function: Callable[[], Any]) -> None:
         active = None if self._global_view is None else self._places[0]
         token = _on_this_thread.set(self)
         try:
-            with Activation(active, bool(self._global_view)) as self._activation:
+            with Activation(active, bool(self._global_view)) as activation:
+                self._activations.append(activation)
                 self.graphs.append(StageGraph(torch_private.next_node_number()))
-                with _BringOperands(self):
+                with self.contributions.tracker, Calls(self.contributions, self._operands):
                     result = function()
-                self.result = torch_private.tree_map(self.bring, result)
+                self.result = self._finish(self, torch_private.tree_map(self.bring, result))
                 self._aliases.check()
         finally:
             _on_this_thread.reset(token)
+
+    @contextlib.contextmanager
+    def on_stages(self) -> Iterator[None]:
+        """Within the block, factories allocate on the running stage's mesh."""
+        with Activation(self._places[self.stage], in_global_view()) as activation:
+            activation.is_implicit = True
+            self._activations.append(activation)
+            yield
+
+    def wait(self) -> None:
+        """Pause until the first backward is due."""
+        self.is_waiting = True
+        self.coroutine.pause()
+        self.is_waiting = False
+
+    def close(self) -> None:
+        """Give the microbatch up."""
+        self.coroutine.close()
+        self.contributions.close()
+
+    def _operands(self, arguments: Any) -> Any:
+        self.coroutine.check()
+        return self.bring(arguments)
 
     def enter(self, stage: int, arguments: Any) -> Any:
         """Pause until `stage` is due. Its `arguments` are sent after the first of two pauses."""
@@ -76,8 +113,8 @@ class Passage:
             self.coroutine.pause()
             self.stage += 1
             self.graphs.append(StageGraph(torch_private.next_node_number()))
-            if self._activation is not None and self._activation.place is not None:
-                self._activation.place = self._places[self.stage]
+            for activation in self._activations:
+                activation.place = activation.place and self._places[self.stage]
             self.bring(arguments)
             self.coroutine.pause()
         return self.bring(arguments)
@@ -92,10 +129,20 @@ class Passage:
             return value if all(items[key] is value[key] for key in value) else items
         if not isinstance(value, RemoteTensor):
             return value
+        tracker = self.contributions.tracker
         with torch_private.no_overrides():
-            return self._brought(value, place or self._places[self.stage])
+            was, tracker.is_paused = tracker.is_paused, True
+            try:
+                copy = self._brought(value, place or self._places[self.stage])
+            finally:
+                tracker.is_paused = was
+            if copy is not value:
+                tracker.copied(value, copy)
+            return copy
 
     def _brought(self, tensor: RemoteTensor, place: Place) -> Any:
+        if tensor.is_leaf and tensor.requires_grad:
+            self._loans.on_use(tensor)
         while (successor := self._copies.get(tensor)) and successor[0] <= self.stage:
             tensor = successor[1]
         maker = self._maker(tensor)
@@ -150,29 +197,6 @@ class _Aliases:
             )
 
 
-#: They read no data, so they leave a tensor where it is.
-_METADATA = {
-    *("__get__", "__len__", "dim", "ndimension", "size", "numel", "nelement", "element_size"),
-    *("stride", "storage_offset", "is_contiguous", "is_conj", "is_neg", "is_inference"),
-    *("is_floating_point", "is_complex"),
-}
-_VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
-
-
-class _BringOperands(TorchFunctionMode):
-    def __init__(self, passage: Passage) -> None:
-        super().__init__()
-        self._passage = passage
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        is_view = name == "__get__" and getattr(func.__self__, "__name__", "") in _VIEW_PROPERTIES
-        if name not in _METADATA or is_view:
-            self._passage.coroutine.check()
-            args, kwargs = self._passage.bring((args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-
 def bring_to_function(cls: type, real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Function modes do not see a custom function's arguments, only what it does with them."""
     passage = _on_this_thread.get()
@@ -180,5 +204,18 @@ def bring_to_function(cls: type, real: Callable[..., Any], args: Any, kwargs: An
         return real(*args, **kwargs)
     if issubclass(cls, Trusted):  # It has been told which mesh its operands are on.
         with torch_private.no_overrides():
-            return real(*args, **kwargs)
-    return real(*passage.bring(args), **passage.bring(kwargs))
+            return apply_own(passage.contributions, real, args, kwargs)
+    return apply_custom(passage.contributions, real, passage.bring(args), passage.bring(kwargs))
+
+
+def noting_the_number(read: Callable[[RemoteTensor], Any]) -> Callable[[RemoteTensor], Any]:
+    """Nor do they see a remote tensor's ``item``."""
+
+    @functools.wraps(read)
+    def method(tensor: RemoteTensor) -> Any:
+        number, passage = read(tensor), _on_this_thread.get()
+        if passage is not None and not passage.contributions.tracker.is_paused:
+            passage.contributions.note_read(tensor, number)
+        return number
+
+    return method

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -19,13 +20,16 @@ from regent._tensor.tensor import RemoteTensor
 from regent._train import conversion
 from regent._train.fully_sharded import gather_on_use
 from regent._train.initialisation import initialise, survey
-from regent._train.pipeline.passage import Passage, bring_to_function
+from regent._train.pipeline.passage import Passage, bring_to_function, noting_the_number
 from regent._train.plan_reading import Plan, resolve, shardings_of, stored_axes
+from regent._train.surrounding import surround
 
 
 @functools.cache
 def _install() -> None:
-    """Programs without a pipeline pay for neither of these."""
+    """Programs without a pipeline pay for none of these."""
+    for name in ("item", "tolist", "__int__", "__float__"):
+        setattr(RemoteTensor, name, noting_the_number(getattr(RemoteTensor, name)))
     torch_private.outside_apply(bring_to_function)
     torch_private.subdivide_foreach_groups(  # One call cannot span two stages' meshes.
         lambda tensor: place_of(tensor) if isinstance(tensor, RemoteTensor) else None
@@ -83,6 +87,8 @@ class Stages:
             hook = _Entrance(self, stage, name in self.splits)
             layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         module.register_forward_pre_hook(_Guard(self), prepend=True)
+        if _is_callable(module):
+            surround(module, "forward", _OnStages(self))
         for name in self._outermost("") if axes else ():
             layer, stage = self._modules[name], self._stage_of[name]
             if all(homes[id(parameter)] == stage for parameter in layer.parameters()):
@@ -151,6 +157,17 @@ class _Entrance(_Hook):
         if torch_private.in_backward():
             return passage.bring(arguments, self.stages.places[self.stage])
         return passage.enter(self.stage, arguments) if self.is_split else passage.bring(arguments)
+
+
+@dataclasses.dataclass
+class _OnStages(_Hook):
+    """The context of the module's ``forward``, whose factories make remote tensors."""
+
+    stages: Stages
+
+    def __call__(self, *arguments: Any) -> contextlib.AbstractContextManager[None]:
+        passage = self.stages.running
+        return contextlib.nullcontext() if passage is None else passage.on_stages()
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ The autograd graph is cut wherever one does, so that each stage's backward can r
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -129,8 +130,10 @@ class Loans(StandIns):
     Each is sent once a step and its gradient returned once, so a tied weight remains one tensor.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_use: Callable[[RemoteTensor], None]) -> None:
         super().__init__()
+        #: To be told of each leaf that a stage uses, whichever mesh holds it.
+        self.on_use = on_use
         self._first_id = new_id()
         self._is_training = torch.is_grad_enabled()
         self._copies: dict[tuple[int, Place], tuple[RemoteTensor, Any]] = {}

@@ -1,0 +1,328 @@
+"""Follow each tensor's dependence on the batch through the operators of one microbatch."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from regent._base import torch_private
+from regent._rules.schemas import Schema
+from regent._rules.writes import schema_of
+from regent._tensor.places import new_id
+from regent._tensor.tensor import RemoteTensor
+from regent._train.pipeline.whole_batch.dependence import (
+    Dependence,
+    Formula,
+    Mixed,
+    Operand,
+    Rows,
+    Selection,
+    Term,
+    mixed,
+    overwritten,
+)
+from regent._train.pipeline.whole_batch.propagation import Operation
+
+#: Rows of a batch that an earlier step left on a module.
+left_behind = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
+_ZEROS = {"zeros", "zeros_like", "new_zeros"}
+_clock = itertools.count(1)
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    """What a tensor shares with its views."""
+
+    #: The `storage_key` of one that the microbatch did not make.
+    outside: Hashable | None = None
+    #: Whether `replay` can compute it for the whole batch.
+    is_replayable: bool = False
+    is_zero: bool = False
+    #: What has been written to it, when, and through which view.
+    written: Dependence = None
+    time: int = 0
+    writer: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """One tensor, and its copies on later stages."""
+
+    dependence: Dependence
+    storage: Storage
+    time: int = 0
+    #: The tensor itself, if the microbatch did not make it.
+    tensor: torch.Tensor | None = None
+
+
+def storage_key(tensor: torch.Tensor) -> Hashable:
+    if isinstance(tensor, RemoteTensor):
+        return tensor._handle.cell
+    return torch_private.storage_id(tensor) if tensor.layout == torch.strided else id(tensor)
+
+
+class Batch:
+    """What the microbatches of one step know of each other."""
+
+    def __init__(self, rows: int, per_microbatch: bool) -> None:
+        self.rows, self.per_microbatch = rows, per_microbatch
+        self.first_id = new_id()
+        #: Whether each tensor that any of them made depends on the batch.
+        self.made: dict[int, bool] = {}
+        #: Which of them last wrote its own data to each outside storage.
+        self.writers: dict[Hashable, int] = {}
+        self._plain_ids = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
+
+    def id_of(self, tensor: torch.Tensor) -> int:
+        if isinstance(tensor, RemoteTensor):
+            return tensor._handle.id
+        if (found := self._plain_ids.get(tensor)) is None:
+            found = self._plain_ids[tensor] = -new_id()
+        return found  # type: ignore[no-any-return, unused-ignore]
+
+
+class Tracker(torch_private.DispatchMode):
+    """While it is on the mode stack, it classifies every operator's results."""
+
+    def __init__(self, batch: Batch, index: int, rows: int, given_weight: float | None) -> None:
+        super().__init__()
+        self.batch, self._index, self.rows, self.share = batch, index, rows, rows / batch.rows
+        #: Its fraction of the terms of a mean whose count is not known, if the script has said.
+        self.given_weight = given_weight
+        self.per_microbatch = batch.per_microbatch
+        self.is_paused = False
+        #: Counts that the running call is to take for constants, as it will with their wholes.
+        self.counts: Collection[Value] = ()
+        #: The storages written, and whether anything was drawn, since these were last reset.
+        self.writes: list[Storage] = []
+        self.has_drawn = False
+        #: Told before an outside storage is first written. Says if the write stays private.
+        self.before_write: Callable[[Hashable], bool] = lambda key: False
+        #: Gives the fraction of the whole batch's selected elements that a mask picks here.
+        self.fraction: Callable[[Any], torch.Tensor | None] = lambda mask: None
+        #: Whether backward code has started another pass, or used a tensor of unknown origin.
+        self.is_lost, self._task = False, -1
+        self._values: dict[int, Value] = {}
+        self._outside: dict[Hashable, Storage] = {}
+        self._by_shape: dict[Any, list[tuple[int, Dependence]]] = {}
+
+    def close(self) -> None:
+        vars(self).pop("fraction", None)
+        for value in self._values.values():
+            value.dependence = value.storage.written = None
+        self._values.clear()
+        self._by_shape.clear()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = was
+
+    @contextlib.contextmanager
+    def in_backward(self) -> Iterator[None]:
+        """Gradients are weighted already, so here nothing counts as a mean by consent."""
+        self.is_lost, self._task = False, torch_private.graph_task()
+        self.per_microbatch = False
+        try:
+            with self:
+                yield
+        finally:
+            self.per_microbatch, self._task = self.batch.per_microbatch, -1
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self._task >= 0
+
+    # What reductions count for
+
+    def averaged(self, selection: Selection | None = None) -> Dependence:
+        if selection is None:
+            return Term(self.share, is_mean=True)
+        fraction = self.fraction(selection.mask) if selection.mask else None
+        if fraction is None:
+            return mixed("the number of terms is not computed from the batch alone", True)
+        return Term(fraction, is_mean=True)
+
+    def selected_by(self, mask: torch.Tensor) -> Selection:
+        value = self.value(mask)
+        return Selection((mask.detach(), value, value.storage.time))
+
+    # The table
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        id_ = self.batch.id_of(tensor)
+        if (value := self._values.get(id_)) is None:
+            value = self._values[id_] = self._first_sight(tensor, id_)
+        return value
+
+    def of(self, tensor: torch.Tensor) -> Dependence:
+        return self.now(self.value(tensor))
+
+    def now(self, value: Value) -> Dependence:
+        storage = value.storage
+        if storage.outside and self.batch.writers.get(storage.outside, self._index) != self._index:
+            return self.tolerated(mixed("another microbatch has written to a tensor"))
+        if storage.time > value.time:
+            value.dependence = self.tolerated(overwritten(value.dependence, storage.written))
+            value.time = storage.time
+        return value.dependence
+
+    def assign(self, tensor: torch.Tensor, dependence: Dependence) -> None:
+        """Correct what the rules have found."""
+        value = self.value(tensor)
+        value.dependence, value.time = dependence, value.storage.time
+        if value.tensor is None:
+            self.batch.made[self.batch.id_of(tensor)] = dependence is not None
+        if value.storage.writer == id(value):
+            value.storage.written = dependence
+
+    def add(
+        self, tensor: torch.Tensor, dependence: Dependence, storage: Storage | None = None
+    ) -> Value:
+        storage, id_ = storage or Storage(), self.batch.id_of(tensor)
+        value = self._values[id_] = Value(dependence, storage, storage.time)
+        self.batch.made[id_] = dependence is not None
+        self._by_shape.setdefault((tensor.shape, tensor.dtype), []).append((id_, dependence))
+        return value
+
+    def copied(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        """`copy` has the values of `source`, on another mesh or spread otherwise."""
+        value, id_ = self.value(source), self.batch.id_of(copy)
+        self._values[id_] = value
+        self.batch.made[id_] = value.tensor is None and value.dependence is not None
+
+    def _first_sight(self, tensor: torch.Tensor, id_: int) -> Value:
+        made, dependence = self.batch.made.get(id_), left_behind.get(tensor)
+        if (
+            made is None
+            and id_ > self.batch.first_id
+            and not isinstance(tensor, torch.nn.Parameter)
+        ):
+            return Value(self._by_likeness(tensor, id_), Storage())
+        if made:
+            dependence = mixed("a tensor of another microbatch is used, kept outside the module")
+        key = storage_key(tensor)
+        is_data = not (dependence or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+        storage = self._outside.setdefault(key, Storage(key, is_data))
+        return Value(dependence, storage, 0, tensor)
+
+    def _by_likeness(self, tensor: torch.Tensor, id_: int) -> Dependence:
+        """Plans and remote functions make tensors past the dispatcher, from ones of their shape."""
+        if torch_private.in_backward():
+            self.is_lost = True
+            return None
+        if isinstance(tensor, RemoteTensor) and tensor._handle.cell.state.read_only:
+            return None
+        alike = self._by_shape.get((tensor.shape, tensor.dtype), ())
+        earlier = [dependence for other, dependence in alike if other < id_]
+        if earlier and not isinstance(earlier[-1], Formula):
+            return earlier[-1]
+        if tensor.dim():
+            return None if len(tensor) % self.rows else Rows(((-tensor.dim(), 1),))
+        return self.tolerated(mixed("a remote function's reduction is not known", True))
+
+    def tolerated(self, dependence: Dependence, like: Rows | None = None) -> Dependence:
+        """What the script has allowed counts as rows if it is `like` some, or else as a mean."""
+        problem = dependence.nonlinear if isinstance(dependence, Formula) else dependence
+        if self.per_microbatch and isinstance(problem, Mixed):
+            weight = self.share if self.given_weight is None else self.given_weight
+            return like or Term(weight, is_mean=True)
+        return dependence
+
+    # The mode
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._task >= 0 and torch_private.graph_task() not in (self._task, -1):
+            self.is_lost = True
+        if self.is_paused or (self.is_lost and self._task >= 0):
+            return op(*args, **kwargs)
+        schema = schema_of(op)
+        if schema.composite:  # Autograd expands these, except in inference mode.
+            with self:
+                return torch_private.decompose(op, args, kwargs)
+        with torch_private.no_overrides():
+            return self._run(schema, args, kwargs)
+
+    def _run(self, schema: Schema, args: Any, kwargs: Any) -> Any:
+        operands = [self._operand(name, t) for name, t in schema.operands(args, kwargs)]
+        source = self.value(operands[0].tensor) if schema.is_view else None
+        targets = self._targets(schema, args, kwargs, operands) if schema.may_write else []
+        if schema.changes_view:  # The rules are to see the shape that it had.
+            operands[0] = operands[0]._replace(tensor=args[0].detach())
+        if schema.random and schema.draws(args, kwargs):
+            self.has_drawn = True
+        result = schema.op(*args, **kwargs)
+        outputs = _outputs(result) or [tensor for tensor, _ in targets]
+        found: list[Dependence] = [None] * len(outputs)
+        if outputs and any(operand.dependence for operand in operands):
+            found = Operation(schema, args, kwargs, operands, outputs, self).results()
+            found = [self._checked(d, t, operands) for d, t in zip(found, outputs, strict=False)]
+        for tensor, is_private in targets:
+            at = next((at for at, output in enumerate(outputs) if output is tensor), 0)
+            self._write(tensor, found[at], is_private)
+        for output, dependence in zip(outputs, found, strict=False):
+            if output is not None and self.batch.id_of(output) not in self._values:
+                storage = source.storage if source else Storage(is_zero=schema.name in _ZEROS)
+                self.add(output, dependence, storage)
+            elif output is not None and schema.changes_view:
+                self.assign(output, dependence)
+        return result
+
+    def _operand(self, name: str, tensor: torch.Tensor) -> Operand:
+        value = self.value(tensor)
+        dependence = None if value in self.counts else self.now(value)
+        return Operand(name, tensor, dependence, value.storage.is_zero)
+
+    def _checked(self, found: Dependence, output: Any, operands: Sequence[Operand]) -> Dependence:
+        if not self.per_microbatch or output is None:
+            return found
+        for _, tensor, rows, _ in operands:
+            if isinstance(rows, Rows) and output.dim() == tensor.dim():
+                return self.tolerated(found, rows)
+        return self.tolerated(found)
+
+    def _targets(
+        self, schema: Schema, args: Any, kwargs: Any, operands: Sequence[Operand]
+    ) -> list[tuple[torch.Tensor, bool]]:
+        """The tensors that a call will write, and whether no other microbatch will see that."""
+        names = () if schema.changes_view else schema.written(args, kwargs)
+        found = []
+        for tensor in (operand.tensor for operand in operands if operand.name in names):
+            key = self.value(tensor).storage.outside
+            found.append((tensor, key is None or self.before_write(key)))
+        return found
+
+    def _write(self, tensor: torch.Tensor, dependence: Dependence, is_private: bool) -> None:
+        value = self.value(tensor)
+        storage = value.storage
+        if self.per_microbatch and storage.outside:  # Such as running statistics.
+            dependence = None
+        elif storage.outside and is_private and self.has_drawn:
+            raise mixed("each of them draws its own").error("a buffer of the module")
+        elif not is_private and dependence is not None:
+            self.batch.writers[storage.outside] = self._index
+        is_alone = storage.writer in (0, id(value)) or storage.written is None
+        storage.written = dependence if is_alone else overwritten(storage.written, dependence)
+        storage.writer = id(value) if is_alone else -1
+        storage.is_replayable = storage.is_zero = False
+        value.dependence, value.time = dependence, next(_clock)
+        storage.time = value.time
+        self.writes.append(storage)
+
+
+def _outputs(result: Any) -> list[Any]:
+    if isinstance(result, torch.Tensor):
+        return [result]
+    items = result if isinstance(result, tuple | list) else ()
+    flat = [t for item in items for t in (item if isinstance(item, list) else [item])]
+    return [item for item in flat if item is None or isinstance(item, torch.Tensor)]
