@@ -92,3 +92,10 @@ def test_reordering_a_batch_leaves_it_split(threads):
     result = regent.distribute(x, threads, dp=S(0)).index_select(0, order)
     assert regent.type_of(result)["dp"] == S(0)
     torch.testing.assert_close(regent.gather(result), x[order])
+
+
+@pytest.mark.parametrize("placement", [regent.R, regent.S(1)])
+def test_the_output_that_a_plan_places_can_be_written_in_place(threads, placement):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 2))
+    plan = {"0:output": {"tp": placement}}
+    agree(threads, model, lambda m, x: backward(m(x)), torch.randn(6, 4), plan=plan)

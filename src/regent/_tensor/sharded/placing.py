@@ -151,28 +151,38 @@ def as_global(grad: torch.Tensor, place: Place, name: str) -> RemoteTensor:
 # Within a mesh
 
 
+class _WayBack:
+    """Brings a gradient to the placement that its tensor had before it was moved to `target`."""
+
+    def __init__(
+        self, tensor: RemoteTensor, target: Sharding, named: Collection[int], reason: str | None
+    ) -> None:
+        self._reason = reason or "backward of redistribute"
+        self._place, self._source = place_of(tensor), (source := sharding_of(tensor))
+        used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
+        self._untouched = set(range(len(source.mesh))) - used - set(named)
+
+    def __call__(self, grad: Any) -> Any:
+        if grad is None:
+            return None
+        grad = as_global(grad, self._place, self._reason)
+        # A sum that is pending along another axis can wait for the leaf's bucket.
+        waiting = tuple(p for p in sharding_of(grad).partial if p[0] in self._untouched)
+        return redistributed(grad, self._source._replace(partial=waiting), self._reason)
+
+
 class _Redistribute(Trusted):
     @staticmethod
     def forward(
         ctx: Any, tensor: RemoteTensor, target: Sharding, named: Collection[int], reason: str | None
     ) -> Any:
-        ctx.reason = reason or "backward of redistribute"
-        ctx.source = source = sharding_of(tensor)
-        ctx.place = place_of(tensor)
-        used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
-        ctx.untouched = set(range(len(source.mesh))) - used - set(named)
+        ctx.way_back = _WayBack(tensor, target, named, reason)
         ctx.set_materialize_grads(False)
-        return tensor.view_as(tensor) if source == target else moved(tensor, target, reason)
+        return moved(tensor, target, reason)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        if grad is None:
-            return None, None, None, None
-        grad = as_global(grad, ctx.place, ctx.reason)
-        # A sum that is pending along another axis can wait for the leaf's bucket.
-        waiting = tuple(p for p in sharding_of(grad).partial if p[0] in ctx.untouched)
-        grad = redistributed(grad, ctx.source._replace(partial=waiting), ctx.reason)
-        return grad, None, None, None
+        return ctx.way_back(grad), None, None, None
 
 
 def redistributed(tensor: RemoteTensor, target: Sharding, reason: str | None = None) -> Any:
@@ -201,7 +211,12 @@ def pin(tensor: RemoteTensor, placements: Placements) -> Any:
     if not needs_grad(tensor):
         return redistributed(tensor, target, "the plan")
     named = [names.index(name) for name in placements]
-    return _Redistribute.apply(tensor, target, named, "the plan")
+    if not is_global(tensor) or sharding_of(tensor) != target:
+        return _Redistribute.apply(tensor, target, named, "the plan")
+    view: Any = tensor.expand_as(tensor)  # A custom function's could not be written in place.
+    way_back = _WayBack(tensor, target, named, "the plan")
+    view.grad_fn.register_prehook(lambda grads: (way_back(grads[0]),))
+    return view
 
 
 # Between meshes
