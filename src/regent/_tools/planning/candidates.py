@@ -20,6 +20,9 @@ from regent._tools.planning.trial import Job
 #: The model of costs is no more exact than this, so the solver need not be.
 _TOLERANCE = 0.02
 
+#: How many seconds of the workers a second of the controller is worth, where it sets the pace.
+_CONTROLLER_WEIGHT = 10
+
 
 class Family(NamedTuple):
     #: The axes that are fully sharded.
@@ -100,6 +103,13 @@ class Space:
                 return None
             chosen = self._taken(choices, solution)
         return self._candidate(family, chosen, budget)
+
+    def with_fewer_operators(self, candidate: Candidate, budget: float) -> Candidate | None:
+        """For a step whose workers wait for the controller, so that their own time counts little."""
+        if not candidate.family.splits_weights:
+            return None
+        programs = self.programs.with_toll(_CONTROLLER_WEIGHT * self.job.hardware.controller.op)
+        return Space(self.job, programs, self._pins, self._effort).solve(candidate.family, budget)
 
     def can_shrink(self, family: Family) -> bool:
         """Whether a smaller budget may give another candidate."""

@@ -39,8 +39,9 @@ Chosen: TypeAlias = Mapping[Node, Choice]
 
 
 class Programs:
-    def __init__(self, step: Step, grid: Grid, hardware: Hardware) -> None:
-        self.step, self._hardware = step, hardware
+    def __init__(self, step: Step, grid: Grid, hardware: Hardware, toll: float = 0.0) -> None:
+        """Each conversion is priced `toll` seconds above what it takes the workers."""
+        self.step, self._hardware, self._toll = step, hardware, toll
         self._grid, self.names, self.mesh = grid, grid.names, grid.shape
         self._index = {node: at for at, node in enumerate(step.nodes)}
         self._groups = _groups(step)
@@ -54,6 +55,9 @@ class Programs:
         for tensor in (tensor for tensor in step.tensors if tensor.uses):
             key = tensor.node, tensor.output, tuple(tensor.uses), bool(tensor.crossings)
             self._tensors[alike.setdefault(key, tensor)] += 1
+
+    def with_toll(self, toll: float) -> Programs:
+        return Programs(self.step, self._grid, self._hardware, toll)
 
     def replicated(self) -> Chosen:
         def whole(spec: Spec) -> Sharding:
@@ -153,7 +157,8 @@ class Programs:
         was = [self.placement(source, axis) for axis in range(len(self.mesh))]
         axes = [a for a, p in enumerate(was) if p is not R and p != self.placement(target, a)]
         costs = self._links(tuple(axes or range(len(self.mesh))), share)
-        return self._hardware.device.overhead * share + estimate(source, target, itemsize, costs)
+        overhead = self._hardware.device.overhead + self._toll
+        return overhead * share + estimate(source, target, itemsize, costs)
 
     def _compute(self, node: Node, choice: Choice, stored: int) -> float:
         specs = [*node.inputs, *node.outputs]

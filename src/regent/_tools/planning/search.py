@@ -36,6 +36,8 @@ from regent._train.plan_reading import resolve, shardings_of
 _RETRIES = 3
 #: How many neighbours of the fastest candidate are simulated.
 _NEIGHBOURS = 3
+#: A step that takes this many times its estimate is waiting for the controller.
+_UNEXPLAINED = 1.25
 _LISTED = 5
 
 
@@ -210,6 +212,10 @@ class _Search:
                 self._offer(space, family, candidate.peak * self._limit / peak, retries - 1)
 
     def _refine(self) -> None:
+        best = self._fitting[0].candidate
+        is_waiting = self._fastest > _UNEXPLAINED * best.seconds
+        if is_waiting and (other := best.space.with_fewer_operators(best, self._limit)):
+            self._judge(other)
         for _ in range(_NEIGHBOURS):
             best = self._fitting[0].candidate
             untried = [

@@ -221,6 +221,9 @@ class _Staged(Space):
         least = max(stored, max(peaks) / _MARGIN)
         return Candidate(self, family, chosen, seconds, max(peaks), least, bounds)
 
+    def with_fewer_operators(self, candidate: Candidate, budget: float) -> None:
+        """Its number of microbatches is what decides the controller's time."""
+
     def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
         """With one cut moved by one part, unless the controller sets the pace."""
         family, chosen, bounds = candidate.family, candidate.chosen, candidate.bounds

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -59,14 +58,12 @@ class Trial:
     def __init__(self, job: Job, mesh: Mesh, plan: Plan) -> None:
         self._step, self.model = job.step, _on_meta(job.model)
         self._pipeline: Pipeline | None = None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "no reset_parameters")
-            if plan.pipeline:
-                # Whether rows may be mixed is for the script to say, when it runs the plan.
-                options: dict[str, Any] = plan.pipeline | {"per_microbatch": True}
-                self._pipeline = Pipeline(self.model, mesh, plan=plan, **options)
-            else:
-                parallelize(self.model, mesh, plan)
+        if plan.pipeline:
+            # Whether rows may be mixed is for the script to say, when it runs the plan.
+            options: dict[str, Any] = plan.pipeline | {"per_microbatch": True}
+            self._pipeline = Pipeline(self.model, mesh, plan=plan, **options)
+        else:
+            parallelize(self.model, mesh, plan)
         self.optimizer = job.optimizer(self.model.parameters())
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must make an Optimizer, and gave {self.optimizer!r}")
