@@ -181,7 +181,9 @@ CALLS = {
 
 
 def test_every_shape_function_has_random_calls():
-    assert {name.removeprefix("aten.") for name in SHAPES} <= CALLS.keys()
+    # These have no FakeTensor function and no CPU kernel to compare with. The GPU tests run them.
+    on_gpus = {"_thnn_fused_gru_cell.default", "_thnn_fused_gru_cell_backward.default"}
+    assert {name.removeprefix("aten.") for name in SHAPES} - on_gpus <= CALLS.keys()
 
 
 @pytest.mark.parametrize("device", [CPU, CUDA], ids=str)
