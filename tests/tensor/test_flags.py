@@ -190,6 +190,20 @@ def test_a_local_worker_may_set_a_flag_itself(threads):
     assert flags.current is before
 
 
+def test_a_function_with_a_process_group_gets_and_may_set_flags(threads):
+    def inside(group):
+        with sdpa_kernel(SDPBackend.MATH):
+            return torch.full((2,), 1e-40) * 2
+
+    torch.set_flush_denormal(True)
+    try:
+        with threads.activate():
+            result = regent.remote(inside)(threads.process_group("dp"))
+    finally:
+        torch.set_flush_denormal(False)
+    assert not result.any()
+
+
 def test_a_change_makes_plans_once(pair):
     x = pair.rank() + 1.0
 

@@ -7,6 +7,7 @@ first. An abandoned helper ends when its peers drop their side of the connection
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
 import threading
@@ -17,7 +18,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from regent._base.roles import role
+from regent._base.torch_private.flags import FLAGS
+
 T = TypeVar("T")
+_DENORMALS = FLAGS["flush_denormal"]
 
 #: Sent to a worker on a thread, which cannot be killed, to make it leave.
 SHUTDOWN = "shutdown"
@@ -85,7 +90,7 @@ class Interrupts:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             _start(functools.partial(_serve, self._jobs))
-        self._jobs.put(_on_this_cuda_stream(attempt))
+        self._jobs.put(_as_this_thread(attempt))
         self.wait(tokens, outcome.__len__)
         if not outcome:
             with self._changed:
@@ -108,17 +113,18 @@ class Interrupts:
             self._jobs = None
 
 
-def _on_this_cuda_stream(job: Callable[[], None]) -> Callable[[], None]:
-    """The current CUDA stream belongs to a thread, and the helper has to use its owner's."""
-    if not torch.cuda.is_initialized():
-        return job
-    stream = torch.cuda.current_stream()
+def _as_this_thread(job: Callable[[], None]) -> Callable[[], None]:
+    """The helper has to take on what belongs to its owner's thread."""
+    is_worker, flushes = role.is_worker, _DENORMALS.read()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
-    def on_stream() -> None:
-        with torch.cuda.stream(stream):
+    def as_owner() -> None:
+        role.is_worker = is_worker
+        _DENORMALS.write(flushes)
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
             job()
 
-    return on_stream
+    return as_owner
 
 
 def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
