@@ -105,7 +105,7 @@ class Space:
         return self._candidate(family, chosen, budget)
 
     def with_fewer_operators(self, candidate: Candidate, budget: float) -> Candidate | None:
-        """For a step whose workers wait for the controller, so that their own time counts little."""
+        """For a step whose workers wait for the controller, so that their time counts little."""
         if not candidate.family.splits_weights:
             return None
         programs = self.programs.with_toll(_CONTROLLER_WEIGHT * self.job.hardware.controller.op)
