@@ -1,8 +1,12 @@
 """PyTorch's OpInfo entries, made cheap to sample."""
 
-from torch.testing._internal import common_utils
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo import core
+import torch
+
+# Importing these forbids assignments to ``torch.backends`` flags, which other tests make.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_utils
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo import core
 
 __all__ = ["op_db"]
 
