@@ -125,3 +125,18 @@ def test_gradients_leave_in_buckets_during_backward(pair, monkeypatch, stored, k
 
     assert backward == [0, 0, 0, 1, 1, 1, 2]
     assert count(pair, kind) - start == 3
+
+
+def test_autocast_gathers_half_the_bytes(pair):
+    model, batch = deep(pair, "dp", layers=3)
+
+    def gathered(is_cast):
+        with regent.explain() as report:
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_cast):
+                loss = model(batch).float().square().sum()
+            loss.backward()
+        return sum(event.bytes for event in report if event.kind == "all_gather")
+
+    halves = [gathered(True), gathered(True)]
+    gathered(False)  # It prefetches in the dtype of the step before.
+    assert halves == [gathered(False) / 2] * 2

@@ -91,6 +91,11 @@ def test_forward_keeps_its_signature_and_follows_its_class(pair):
     assert model(1) == copy.deepcopy(model)(1) == 2
 
 
+def test_a_shallow_copy_runs_with_its_own_attributes(pair):
+    model = regent.parallelize(nn.Dropout(1.0), pair)
+    assert (copy.copy(model).eval()(torch.ones(1)).item(), model(torch.ones(1)).item()) == (1, 0)
+
+
 def test_a_second_call_replaces_the_first(grid, pair):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     x = torch.randn(6, 4)
@@ -173,8 +178,14 @@ def add_layers(model):
     mlp.up_proj = nn.Linear(16, 24, bias=False)
 
 
+def share_data(model):
+    first, second = (layer.mlp for layer in model.model.layers)
+    first.up_proj = nn.Linear(16, 24, bias=False)
+    first.up_proj.weight.data = second.up_proj.weight.data
+
+
 @OPTIONS
-@pytest.mark.parametrize("change", [resize, assign, add_layers])
+@pytest.mark.parametrize("change", [resize, assign, add_layers, share_data])
 def test_new_parameters_are_placed_by_the_plan(grid, change, stored):
     def outcome(model):
         model(tokens).logits.sum().item()

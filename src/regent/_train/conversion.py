@@ -136,7 +136,8 @@ def _become(tensor: Any, copy: Any) -> None:
         return
     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.requires_grad:
         tensor.requires_grad_(True).requires_grad_(False)  # Hooked now, for when it is thawed.
-    track_leaf(tensor)
+    if is_global(tensor):
+        track_leaf(tensor)
     if grad is not None and not grad.is_meta:
         place = place_of(tensor)
         sharding = tensor._handle.spec.sharding or sharding_for(place, tensor.shape, {})
@@ -162,3 +163,16 @@ def _refuse_old_graph(grads: Any) -> None:
         "this graph was recorded before its parameters were placed on a mesh, so its gradients "
         "would be lost. Run forward again."
     )
+
+
+def _assign_data(parameter: Any, source: Any) -> bool:
+    """``new.weight.data = placed.weight.data``: a plain parameter goes where its data is."""
+    if type(parameter) is not nn.Parameter or not isinstance(source, RemoteTensor):
+        return False
+    check_convertible([("a plain parameter that is given remote data", parameter)])
+    with torch.inference_mode(False):
+        _become(parameter, nn.Parameter(source.detach(), parameter.requires_grad))
+    return True
+
+
+torch_private.before_parameter_data_assignment(_assign_data)

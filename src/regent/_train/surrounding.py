@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 
+from regent._base.torch_private import calling_module
 from regent._tensor.containers import UNPLACED
 
 #: It is given ``[args, kwargs]``, and may replace them.
@@ -26,17 +28,21 @@ class _Surrounded:
         self._module, self._name, self.own, self._context = module, name, own, context
         functools.update_wrapper(self, self._method(), updated=())  # Libraries read its signature.
 
-    def _method(self) -> Any:
+    def _method(self, caller: nn.Module | None = None) -> Any:
+        """`caller` may be a shallow copy of the module, which shares this object."""
         if self.own is not None:
             return self.own
-        owner = type(self._module)
+        is_copy = caller is not None and vars(caller).get(self._name) is self
+        module = caller if is_copy and type(caller) is type(self._module) else self._module
+        owner = type(module)
         found = next(vars(base)[self._name] for base in owner.__mro__ if self._name in vars(base))
-        return found.__get__(self._module, owner) if hasattr(found, "__get__") else found
+        return found.__get__(module, owner) if hasattr(found, "__get__") else found
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments: list[Any] = [args, kwargs]
+        method = self._method(calling_module(sys._getframe(1)))
         with self._context(arguments):
-            return self._method()(*arguments[0], **arguments[1])
+            return method(*arguments[0], **arguments[1])
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if UNPLACED in memo:

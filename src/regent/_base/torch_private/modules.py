@@ -35,6 +35,23 @@ def remove_forward_hooks(module: torch.nn.Module, condition: Callable[[Any], boo
             module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
+def calling_module(frame: Any) -> Any:
+    """The module that is being called, if `frame` is where PyTorch calls its ``forward``."""
+    is_call = frame.f_code.co_qualname.startswith("Module._call_impl")
+    return frame.f_locals["self"] if is_call else None
+
+
+def before_parameter_data_assignment(handle: Callable[[Any, Any], bool]) -> None:
+    """Offer each ``parameter.data = source`` to `handle`, which says whether it has made it."""
+    inherited: Any = torch.Tensor.data
+
+    def assign(parameter: Any, source: Any) -> None:
+        if not handle(parameter, source):
+            inherited.__set__(parameter, source)
+
+    torch.nn.Parameter.data = property(inherited.__get__, assign)  # type: ignore[assignment]
+
+
 def holds_any(module: Any, condition: Callable[[torch.Tensor], bool]) -> bool:
     """Whether any parameter or buffer meets `condition`, ten times as fast as `parameters()`."""
     waiting, seen = [module], {id(module), id(None)}
