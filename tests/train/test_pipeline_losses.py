@@ -1,6 +1,7 @@
 """A pipeline's loss and gradients are the whole batch's, whatever the reductions, or it raises."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -93,6 +94,32 @@ def unpacks_the_shape(model, out, y):
     return 0.5 * out.view(rows * time, -1).square().sum() / (rows * time) + out.sum() / 2
 
 
+def adds_up_sizes(model, out, y):
+    rows = 0.0
+    for _ in range(3):
+        rows += out.shape[0]
+    return out.sum() / rows
+
+
+def passes_a_length_on(model, out, y):
+    def divided(tensor, count):
+        return tensor / count
+
+    pairs = len(y) * (len(y) + 1)
+    return divided(out, pairs).square().sum() + out.sum() / math.sqrt(out.shape[0])
+
+
+def detaches_a_sum_of_terms(model, out, y):
+    extra = entropy(out, y) + out.sum()
+    return extra + 2 * extra.detach()
+
+
+def adds_into_plain_tensors(model, out, y):
+    terms = torch.zeros(2, dtype=out.dtype)
+    terms[0], terms[1] = entropy(out, y), out.sum()
+    return terms.sum()
+
+
 def compares_pairs(model, out, y):
     chosen, rejected = torch.cat([out, out.square()]).sum((1, 2)).chunk(2)
     return -F.logsigmoid(chosen - rejected).mean()
@@ -140,10 +167,15 @@ RIGHT = {
     "by numel": lambda m, out, y: (out.square() / out.numel()).sum(),
     "by constant": lambda m, out, y: out.square().sum() / 6,
     "mean times rows": lambda m, out, y: out.square().mean() * out.size(0),
+    "by a float": lambda m, out, y: (out * (1.0 / out.shape[0])).sum() * out.shape[-1] ** -0.5,
+    "branch": lambda m, out, y: out.mean() if (y == 2).any() else out.sum(),
+    "vmap": lambda m, out, y: torch.vmap(lambda row: row.square().sum())(out).mean(),
+    "einsum": lambda m, out, y: torch.einsum("btc,btc->", out, F.instance_norm(out)),
     "time first": lambda m, out, y: out.transpose(0, 1).reshape(-1, 3).exp().mean(0).sum(),
 } | {
     function.__name__: function
     for function in (
+        *(adds_up_sizes, passes_a_length_on, detaches_a_sum_of_terms, adds_into_plain_tensors),
         *(adds_in_place, shifts_labels_in_place, divides_by_a_kept_length, unpacks_the_shape),
         *(divides_by_a_count_it_has_read, compares_pairs, sums_chunks, checkpoints_the_loss),
     )
@@ -155,7 +187,7 @@ def test_the_loss_s_own_reduction_weighs_the_microbatches(mesh, name):
     check(mesh, RIGHT[name])
 
 
-@pytest.mark.parametrize("name", ["three kinds", "time first", "unpacks_the_shape", "picked"])
+@pytest.mark.parametrize("name", ["three kinds", "time first", "unpacks_the_shape", "einsum"])
 def test_microbatches_of_one_row(mesh, name):
     check(mesh, RIGHT[name], rows=3, schedule="zero_bubble", fully_shard="dp")
 
@@ -197,9 +229,9 @@ def test_gpipe_waits_anyway(mesh):
 
 
 def test_microbatches_that_disagree_on_such_a_loss_raise(mesh):
-    pipeline, model = split(network(), mesh, "gpipe")
+    (pipeline, model), powers = split(network(), mesh, "gpipe"), iter([2, 4, 4])
     with pytest.raises(ValueError, match="different ways"):
-        pipeline.step(lambda x: model(x).mean() ** (2 if len(x) == 3 else 4), batch()[0])
+        pipeline.step(lambda x: model(x).mean() ** next(powers), batch()[0])
 
 
 def test_a_recorded_step_counts_each_batch_s_labels(mesh):
@@ -247,7 +279,10 @@ def contrasts(model, out, y):
 
 
 def divides_by_a_length_from_elsewhere(model, out, y):
-    return (lambda count: out.sum() / count)(len(y) * 11)
+    def count():
+        return len(y) * 11
+
+    return out.sum() / count()
 
 
 WRONG = {
@@ -260,6 +295,8 @@ WRONG = {
     "shuffled": (lambda m, out, y: (out * out[torch.randperm(len(y))]).mean(), "by position"),
     "first row": (lambda m, out, y: out[0].sum(), "by position"),
     "read": (lambda m, out, y: (out / out.std().item()).mean(), "a number that depends"),
+    "position": (lambda m, out, y: (out[:, 0, 0] * torch.arange(len(y))).sum(), "as a value"),
+    "array": (lambda m, out, y: out.sum() / (y > 0).numpy().sum(), "a number that depends"),
     "length": (divides_by_a_length_from_elsewhere, "may or may not"),
 }
 
@@ -274,6 +311,12 @@ def test_a_loss_that_microbatches_cannot_give_raises_at_its_line(mesh, name):
     assert any(f"{__file__}:{line} " in str(caught.value) for line in lines)
     assert "per_microbatch=True" in str(caught.value) or "weight=" in str(caught.value)
     assert set(gradients(model).values()) == {None}
+
+
+def test_mixing_is_seen_in_microbatches_of_one_row(mesh):
+    pipeline, model = split(network(), mesh)
+    with pytest.raises(ValueError, match="mul mixes the rows"):
+        pipeline.step(lambda x: torch.outer(*model(x)[:, 0, :2].T).mean(), batch(3)[0])
 
 
 def test_one_microbatch_may_mix_its_rows(mesh):

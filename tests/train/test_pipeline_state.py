@@ -76,6 +76,11 @@ def replaces_a_buffer(net, x):
     return out
 
 
+def rebuilds_a_layer(net, x):
+    net.last = nn.Sequential(net.layers[2], nn.Tanh())
+    return net.last(net.layers[:2](x))
+
+
 def adds_a_hook_once(net, x):
     if not net.calls:
         net.layers[1].register_forward_hook(lambda layer, args, out: out * 2)
@@ -93,6 +98,7 @@ def adds_a_hook_once(net, x):
         keeps_an_average,
         replaces_a_buffer,
         adds_a_hook_once,
+        rebuilds_a_layer,
     ],
 )
 def test_state_is_one_process_s_during_and_after_each_step(mesh, forward):

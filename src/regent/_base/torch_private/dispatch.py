@@ -50,6 +50,18 @@ def set_mode_stack(modes: Sequence[Any]) -> None:
         _python_dispatch._push_mode(mode)
 
 
+def call_without(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """With `mode` off the stack, if it is the innermost."""
+    count = _mode_count()
+    if not count or _mode_at(count - 1) is not mode:
+        return function(*args, **kwargs)
+    _python_dispatch._pop_mode()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _python_dispatch._push_mode(mode)
+
+
 def dispatch_is_plain(own_mode: type) -> bool:
     """Whether nothing but `own_mode` would see or alter an operator that needs no gradient."""
     modes = _mode_count()

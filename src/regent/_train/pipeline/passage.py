@@ -208,14 +208,17 @@ def bring_to_function(cls: type, real: Callable[..., Any], args: Any, kwargs: An
     return apply_custom(passage.contributions, real, passage.bring(args), passage.bring(kwargs))
 
 
-def noting_the_number(read: Callable[[RemoteTensor], Any]) -> Callable[[RemoteTensor], Any]:
-    """Nor do they see a remote tensor's ``item``."""
+def reading(read: Callable[..., Any]) -> Callable[..., Any]:
+    """Nor do they see a remote tensor's ``item`` or ``__bool__``."""
 
     @functools.wraps(read)
-    def method(tensor: RemoteTensor) -> Any:
-        number, passage = read(tensor), _on_this_thread.get()
-        if passage is not None and not passage.contributions.tracker.is_paused:
-            passage.contributions.note_read(tensor, number)
-        return number
+    def method(tensor: RemoteTensor, **options: Any) -> Any:
+        passage = _on_this_thread.get()
+        if passage is None or passage.contributions.tracker.is_paused:
+            return read(tensor, **options)
+        if read.__name__ == "__bool__":
+            return read(passage.contributions.tested(tensor))
+        passage.contributions.note_read(tensor, value := read(tensor, **options))
+        return value
 
     return method

@@ -17,7 +17,9 @@ import torch
 from regent._base.source import full_site, user_frame
 from regent._base.torch_private import tree_map
 from regent._tensor.activation import Activation
+from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.accumulation import Accumulation
+from regent._tensor.sharded.distribution import distribute
 from regent._tensor.tensor import RemoteTensor
 from regent._train.pipeline.actions import Action, Kind
 from regent._train.pipeline.batches import Microbatches, Weight
@@ -130,7 +132,7 @@ class Run:
         """Where the microbatch's backward is to start."""
         part = joining.part_of_loss(_checked(loss), passage.contributions)
         if part.expression is None:
-            return part.tensor.to(part.dtype)
+            return _remote(part.tensor, part)
         self._nonlinear[index] = part
         passage.wait()
         if self._totals is None:
@@ -139,7 +141,7 @@ class Run:
         # The values are the whole batch's, and the gradients reach this microbatch's terms.
         each = zip(self._totals, part.terms, strict=True)
         values = [send(v, part.place) + (t - t.detach()) if t.requires_grad else v for v, t in each]
-        return part.expression.evaluate(values, part.place).to(part.dtype)
+        return _remote(part.expression.evaluate(values, part.place), part)
 
     def _do(self, action: Action, passage: Passage) -> None:
         stage = action.stage
@@ -175,6 +177,13 @@ class Run:
             if passage.result.requires_grad:  # Unless the script has given it no weight.
                 passage.graphs[passage.stage].roots.append(passage.result)
             passage.result = passage.result.detach()
+
+
+def _remote(root: torch.Tensor, loss: joining.Part) -> torch.Tensor:
+    """The script may have added its terms up in a plain tensor."""
+    if not isinstance(root, RemoteTensor):
+        root = distribute(root, Mesh._of(loss.place))
+    return root.to(loss.dtype)
 
 
 def _parts(passage: Passage, result: Any) -> Any:
@@ -220,11 +229,11 @@ def _backward(kind: Kind, passage: Passage) -> None:
 
 
 def _checked(loss: object) -> torch.Tensor:
-    if not isinstance(loss, RemoteTensor) or loss.numel() != 1:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = (
-            f"shape {list(loss.shape)}" if isinstance(loss, RemoteTensor) else type(loss).__name__
+            f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         )
-        raise TypeError(f"the loss must be a remote tensor of one element, got {found}")
+        raise TypeError(f"the loss must be a tensor of one element, got {found}")
     if not loss.requires_grad:
         raise RuntimeError("the loss depends on nothing that requires a gradient")
     return loss

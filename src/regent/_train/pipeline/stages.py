@@ -20,7 +20,7 @@ from regent._tensor.tensor import RemoteTensor
 from regent._train import conversion
 from regent._train.fully_sharded import gather_on_use
 from regent._train.initialisation import initialise, survey
-from regent._train.pipeline.passage import Passage, bring_to_function, noting_the_number
+from regent._train.pipeline.passage import Passage, bring_to_function, reading
 from regent._train.plan_reading import Plan, resolve, shardings_of, stored_axes
 from regent._train.surrounding import surround
 
@@ -28,8 +28,8 @@ from regent._train.surrounding import surround
 @functools.cache
 def _install() -> None:
     """Programs without a pipeline pay for none of these."""
-    for name in ("item", "tolist", "__int__", "__float__"):
-        setattr(RemoteTensor, name, noting_the_number(getattr(RemoteTensor, name)))
+    for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__float__"):
+        setattr(RemoteTensor, name, reading(getattr(RemoteTensor, name)))
     torch_private.outside_apply(bring_to_function)
     torch_private.subdivide_foreach_groups(  # One call cannot span two stages' meshes.
         lambda tensor: place_of(tensor) if isinstance(tensor, RemoteTensor) else None

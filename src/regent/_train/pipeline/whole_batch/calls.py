@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from regent._base import torch_private
-from regent._train.pipeline.whole_batch import shapes
+from regent._train.pipeline.whole_batch import repeats, shapes
 from regent._train.pipeline.whole_batch.arguments import leaves, mapped
 from regent._train.pipeline.whole_batch.contributions import Contributions
 from regent._train.pipeline.whole_batch.dependence import (
@@ -30,6 +30,7 @@ from regent._train.pipeline.whole_batch.dependence import (
 from regent._train.pipeline.whole_batch.formulas import Leaf, Step
 from regent._train.pipeline.whole_batch.means import of_mean_loss
 from regent._train.pipeline.whole_batch.replay import Pattern
+from regent._train.pipeline.whole_batch.single_rows import with_two_rows
 from regent._train.pipeline.whole_batch.sizes import Size, plain, whole_of
 
 _SCALES = {"mul": 1, "multiply": 1, "div": -1, "divide": -1, "truediv": -1, "true_divide": -1}
@@ -38,7 +39,10 @@ _ARITHMETIC = {*_SCALES, "add", "sub", "rsub", "pow", "rdiv", "rtruediv", "clamp
 _LAYOUTS = {"view", "reshape", "expand", "split", "narrow", "repeat_interleave", "grouped_mm"}
 #: Their second argument lends only its shape or its dtype.
 _PATTERNS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
-_TAKE_NUMBERS = {*_ARITHMETIC, *shapes.SHAPING, "tensor"}
+_TAKE_NUMBERS = {
+    *(*_ARITHMETIC, *shapes.SHAPING, "eq", "ne", "lt", "le", "gt", "ge"),
+    *("tensor", "as_tensor", "randperm", "eye", "linspace"),
+}
 _TRACKED = (torch.Tensor, Size)
 
 
@@ -53,6 +57,17 @@ def _canonical(name: str) -> tuple[str, bool]:
     return stem[1:] if stem in ("radd", "rmul") else stem, stem == "setitem"
 
 
+def run(contributions: Contributions, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    tracker, (name, _) = contributions.tracker, _canonical(getattr(function, "__name__", ""))
+    with torch_private.no_overrides():
+        if name in _TAKE_NUMBERS:
+            args = contributions.reads.recognised(args)
+        signature = repeats.signature_of(tracker, function, args, kwargs)
+    if found := tracker.batch.repeats.get(signature):
+        return repeats.repeat(tracker, found, function, args, kwargs)
+    return Call(contributions, function, args, kwargs).run(signature)
+
+
 class Call:
     """One call of a torch function."""
 
@@ -61,9 +76,8 @@ class Call:
     ) -> None:
         self._contributions, self._tracker = contributions, contributions.tracker
         self._name, self._writes = _canonical(getattr(function, "__name__", ""))
-        if contributions.reads.all and self._name in _TAKE_NUMBERS:
-            args = contributions.reads.recognised(args, self._name in _ARITHMETIC)
         self._function, self._args, self._kwargs = function, args, kwargs
+        self._writes &= bool(args)
         found = leaves((args, kwargs), _TRACKED)
         self._sizes = [item for item in found if isinstance(item, Size)]
         self._tensors = [item for item in found if not isinstance(item, Size)]
@@ -76,7 +90,7 @@ class Call:
         #: Whether the call has got the microbatch's own counts or sizes, in place of the whole's.
         self._has_counts = self._has_sizes = False
 
-    def run(self) -> Any:
+    def run(self, signature: Hashable | None) -> Any:
         tracker = self._tracker
         with torch_private.no_overrides():
             taped = self._taped()
@@ -84,6 +98,7 @@ class Call:
                 self._take_counts()
             if self._sizes and self._name in _ARITHMETIC:
                 self._take_sizes()
+            doubled = self._with_two_rows()
             if self._writes and (self._has_terms or self._has_counts) and not self._has_rows:
                 self._input(self._args[0])
         tracker.writes, tracker.has_drawn = [], False
@@ -95,12 +110,16 @@ class Call:
             outputs = leaves([self._args[0] if self._writes else result])
             for at, output in enumerate(outputs):
                 found = tracker.of(output)
+                better = doubled[at] if len(doubled) == len(outputs) else None
+                if better and better != found:
+                    tracker.assign(output, found := better)
                 if (corrected := self._corrected(found, output, at)) is not found:
                     like = found if isinstance(found, Rows) else None
                     tracker.assign(output, tracker.tolerated(corrected, like))
             if taped and not tracker.has_drawn:
                 self._tape(taped, result)
-        self._contributions.reads.latest.clear()
+            elif signature and not (taped or (self._sizes and self._name in _ARITHMETIC)):
+                repeats.remember(tracker, signature, result)
         return result
 
     # Before the call
@@ -139,6 +158,13 @@ class Call:
         else:
             self._has_sizes = True
 
+    def _with_two_rows(self) -> list[Dependence]:
+        tracker = self._tracker
+        if tracker.rows > 1 or tracker.batch.rows == 1 or not self._has_rows:
+            return []
+        found = with_two_rows(tracker, self._function, (self._args, self._kwargs), self._writes)
+        return [None if tracker.per_microbatch and isinstance(of, Mixed) else of for of in found]
+
     def _may_change(self) -> bool:
         """Given weights are for the microbatch's own mean, so its divisor must stay."""
         is_weighted = self._tracker.given_weight is not None and self._name in _SCALES
@@ -156,6 +182,10 @@ class Call:
         name, args, kwargs = self._name, self._args, self._kwargs
         if kwargs.get("reduction") in ("mean", "batchmean") and self._has_rows:
             found = of_mean_loss(self._contributions, self._function, output, args, kwargs)
+        if name == "grad" and not all(map(self._is_plain_sum, leaves(args[:1]))):
+            return mixed("the gradient of a mean is taken, which depends on the number of rows")
+        if name == "setitem" and self._has_terms and not (self._has_rows or worst(self._given)):
+            found = self._assigned(found)
         if isinstance(found, Mixed):
             return found
         if isinstance(found, Term | Formula) and name in _SCALES and len(args) > 1:
@@ -166,18 +196,30 @@ class Call:
         is_unrecorded = isinstance(found, Formula) and found.step is None
         if is_unrecorded or self._has_counts or self._has_sizes:
             return self._recorded(found, at)
-        if self._tracker.rows == 1 and self._has_rows and name in ("view", "reshape", "flatten"):
-            return shapes.of_reshaped_row(name, output, found, self._given[0], args, kwargs)
         if self._sizes and found is None:
+            self._tracker.value(output).storage.has_positions = name == "arange"
             return shapes.of_sized(name, output, args, self._sizes)
         return found
 
+    def _assigned(self, found: Dependence) -> Dependence:
+        """Of a tensor that has had a reduction written into part of it."""
+        if isinstance(found, Term) and found.weighs(self._tracker.share):
+            return found
+        terms = [each for each in self._given if isinstance(each, Term | Formula)]
+        nonlinear = [each.nonlinear for each in terms if isinstance(each, Formula)]
+        if any(map(self._tracker.of, leaves(self._args[1:2]))):
+            nonlinear.append(mixed("a reduction over the rows is an index"))
+        is_mean, doubt = all(each.is_mean for each in terms), worst(each.doubt for each in terms)
+        return Formula(worst(nonlinear), is_mean, doubt)
+
+    def _is_plain_sum(self, tensor: torch.Tensor) -> bool:
+        found = self._tracker.of(tensor)
+        return found.weighs(1.0) if isinstance(found, Term) else not isinstance(found, REDUCED)
+
     def _doubted(self, found: Term | Formula, number: Any) -> Term | Formula:
-        if type(number) not in (int, float) or not number:
+        if found.is_mean or not self._contributions.reads.doubts(number):
             return found
-        if not self._contributions.reads.doubts(number, found.is_mean):
-            return found
-        why = f"a reduction is scaled by {number}, which may or may not depend on the microbatch"
+        why = f"a sum is scaled by {number}, which may or may not depend on the microbatch"
         return dataclasses.replace(found, doubt=mixed(why, lacks_count=True))
 
     def _recorded(self, found: Dependence, at: int) -> Dependence:
@@ -188,7 +230,9 @@ class Call:
             found = Formula(None, True, getattr(found, "doubt", None))
         elif self._name in _SCALES and (self._has_counts or self._has_sizes):
             found = dataclasses.replace(found, is_mean=True)
-        written = {value.storage for value in self._values[self._writes :]}
+        written = {value.storage for value in self._values}
+        if self._writes:  # That one has been copied before the call.
+            written.remove(self._values[0].storage)
         if self._has_rows or self._contributions.is_opaque or self._tracker.has_drawn:
             return found.unrecorded()
         if not written.isdisjoint(self._tracker.writes):
@@ -205,12 +249,13 @@ class Call:
             return whole_of(item) if self._has_sizes else plain(item)
         if id(item) not in self._inputs:
             given = next(of for t, of in zip(self._tensors, self._given, strict=True) if t is item)
-            self._inputs[id(item)] = (
-                given if isinstance(given, Formula) else self._copy(item, given)
-            )
+            self._inputs[id(item)] = self._copy(item, given)
         return self._inputs[id(item)]
 
     def _copy(self, tensor: torch.Tensor, given: Dependence) -> Any:
+        if isinstance(given, Formula):  # It has the same dependence once it is detached.
+            detached = Formula(step=Step(torch.detach, ((given,), {}), writes=False))
+            return given if tensor.requires_grad else detached
         with self._contributions.aside(), torch.set_grad_enabled(tensor.requires_grad):
             copy = tensor.clone()
         if isinstance(given, Term):

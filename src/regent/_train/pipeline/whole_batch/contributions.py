@@ -85,12 +85,21 @@ class Contributions:
         with self.aside(), torch.no_grad():
             return self.tape.whole(self.tracker.value(tensor), self.place_of(tensor))
 
-    def note_read(self, tensor: torch.Tensor, number: Any) -> None:
-        """The script has turned `tensor` into a Python `number`."""
-        if isinstance(self.tracker.of(tensor), REDUCED) and type(number) in (int, float):
-            whole = self.whole(tensor)
+    def tested(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What an ``if`` is to see, so that ``mask.all()`` takes the whole batch's branch."""
+        if self.tracker.per_microbatch or not isinstance(self.tracker.of(tensor), REDUCED):
+            return tensor
+        whole = self.whole(tensor) if self.may_change_calls() else None
+        return tensor if whole is None else whole
+
+    def note_read(self, tensor: torch.Tensor, value: Any) -> None:
+        """The script has turned `tensor` into a Python number, a list or an array."""
+        found, is_number = self.tracker.of(tensor), type(value) in (int, float)
+        whole = self.whole(tensor) if is_number and isinstance(found, REDUCED) else None
+        if found is not None:
             with self.aside():
-                self.reads.add(number, None if whole is None else whole.item())
+                known = None if whole is None else whole.item()
+            self.reads.add_number(value if is_number else None, known)
 
     def _fraction_selected(self, selection: Any) -> torch.Tensor | None:
         mask, value, time = selection

@@ -19,8 +19,8 @@ from regent._base import torch_private
 from regent._base.source import call_site
 from regent._base.torch_private.custom_backward import around_node
 from regent._tensor.sharded.placing import is_global
+from regent._train.pipeline.whole_batch import calls
 from regent._train.pipeline.whole_batch.arguments import leaves
-from regent._train.pipeline.whole_batch.calls import Call
 from regent._train.pipeline.whole_batch.contributions import Contributions
 from regent._train.pipeline.whole_batch.dependence import (
     REDUCED,
@@ -44,7 +44,7 @@ _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 
 
 class Calls(TorchFunctionMode):
-    """Runs each torch function as a `Call`, with the arguments that `prepare` returns."""
+    """Passes each torch function to `calls`, with the arguments that `prepare` returns."""
 
     def __init__(self, contributions: Contributions, prepare: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -57,14 +57,16 @@ class Calls(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _METADATA and attribute not in _VIEW_PROPERTIES:
             result = func(*args, **kwargs)
-            if attribute not in _MEASURES or not args:
+            if attribute not in _MEASURES or not args or torch_private.is_transforming():
                 return result
             dim = args[1] if len(args) > 1 else kwargs.get("dim")
             return measure(self._contributions, attribute, args[0], result, dim)
         args, kwargs = self._prepare((args, kwargs))
+        if torch_private.is_transforming():  # Only the operators see what vmap has wrapped.
+            return func(*args, **kwargs)
         if name in ("register_hook", "register_post_accumulate_grad_hook") and len(args) == 2:
             return _register(self._contributions, func, *args)
-        return Call(self._contributions, func, args, kwargs).run()
+        return calls.run(self._contributions, func, args, kwargs)
 
 
 def apply_own(
@@ -121,7 +123,7 @@ def apply_custom(
         elif any(values) and not (
             worst(values) or contributions.is_opaque or tracker.per_microbatch
         ):
-            step = Call(contributions, real, tuple(args), kwargs).step()
+            step = calls.Call(contributions, real, tuple(args), kwargs).step()
     was, contributions.is_opaque = contributions.is_opaque, True
     try:
         result = real(*args, **kwargs)

@@ -80,7 +80,11 @@ def part_of_loss(loss: torch.Tensor, contributions: Contributions) -> Part:
 
 def _take_for_mean(number: torch.Tensor, tracker: Tracker) -> None:
     """By giving weights, the script says that it is a mean whether or not that can be seen."""
-    if tracker.given_weight is not None and _lacks_count(tracker.of(number)):
+    found = tracker.of(number)
+    is_linear = isinstance(found, Term | Formula) and not getattr(found, "nonlinear", None)
+    if tracker.given_weight is not None and (
+        _lacks_count(found) or (is_linear and tracker.batch.needs_weight)
+    ):
         tracker.assign(number, Term(tracker.given_weight, is_mean=True))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -21,18 +21,28 @@ Dims: TypeAlias = tuple[tuple[int, int], ...]
 MIXES, REDUCES = "mixes", "reduces"
 
 
-def _spec(tensor: torch.Tensor) -> Spec:
-    return Spec(tensor.shape, None, tensor.dtype, tensor.device)
+class _Shape(NamedTuple):
+    """All that a rule may know of a tensor here. It is quicker to make than a `Spec`."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
 
-def _frozen(value: Any, is_runtime: bool) -> Any:
+def _frozen(value: Any, is_runtime: bool = False) -> Any:
     if isinstance(value, torch.Tensor):
-        return _spec(value)
+        return _Shape(value.shape, value.dtype, value.device)
     if isinstance(value, list | tuple):
-        return tuple(_frozen(item, is_runtime) for item in value)
+        return tuple([_frozen(item, is_runtime) for item in value])
     if isinstance(value, torch.Generator):
         return None
     return type(value)() if is_runtime and isinstance(value, int | float) else value
+
+
+def _thawed(value: Any) -> Any:
+    if isinstance(value, _Shape):
+        return Spec(value.shape, None, value.dtype, value.device)
+    return tuple(map(_thawed, value)) if type(value) is tuple else value
 
 
 def _labels(dim: Any) -> list[tuple[Any, int]]:
@@ -51,17 +61,17 @@ def follow(
 ) -> Any:
     """Each output's `Rows.dims`, `MIXES` or `REDUCES`. None if no rule covers the call."""
     frozen = tuple((k, _frozen(v, schema.runtime_names[k])) for k, v in named.items())
-    return _follow(schema, frozen, tuple(None if t is None else _spec(t) for t in outputs), dims)
+    return _follow(schema, frozen, _frozen(outputs), dims)
 
 
 @functools.lru_cache(maxsize=4096)
 def _follow(
     schema: Schema,
     named: tuple[tuple[str, Any], ...],
-    outputs: tuple[Spec | None, ...],
+    outputs: tuple[_Shape | None, ...],
     dims: tuple[Dims, ...],
 ) -> Any:
-    rule, call = find(schema), Call(schema, dict(named), outputs)
+    rule, call = find(schema), Call(schema, dict(_thawed(named)), _thawed(outputs))
     factors = rule(call) if rule and any(dims) and len(call.operands) == len(dims) else None
     if not isinstance(factors, Factors):
         return None
@@ -74,8 +84,9 @@ def _follow(
             labelled = inputs[at] if at < len(inputs) else None
             own = [(_labels(labelled[dim])[:1], n) for dim, n in candidates] if labelled else []
             found = {label: n for first, n in own for label, _ in first}
-            if not found and all(call.operands[at].shape[dim] == 1 for dim, _ in candidates):
-                continue  # The rule takes a single row for a dimension that broadcasts.
+            is_single = all(call.operands[at].shape[dim] == 1 for dim, _ in candidates)
+            if not found and is_single and call.operand_names[at].startswith("attn_"):
+                continue  # The rule takes a mask of one row for one that broadcasts.
             common = found if common is None else {k: n for k, n in common.items() if k in found}
     if not common:
         return MIXES

@@ -146,6 +146,7 @@ class ModuleState:
                 if value is not self._initial[at].get(key, _ABSENT):
                     what = f"the attribute {key!r}" if isinstance(key, str) else "an attribute"
                     what += f" of {name or 'the module'}"
+                    self._check_parameters(value, what)
                     items[key] = _as_parts(value, layer, key, contributions, what)
         for key, value in (written := self._written[index]).items():
             tensor = self._before[key][0]
@@ -154,6 +155,15 @@ class ModuleState:
                 found = Mixed("forward writes rows of the batch into it", None)
             contributions.tracker.add(value, found)
             written[key] = _detached(part_of(value, contributions, "a buffer of the module"))
+
+    def _check_parameters(self, value: Any, what: str) -> None:
+        found = value.parameters() if isinstance(value, nn.Module) else [value]
+        added = {id(each) for each in found if isinstance(each, nn.Parameter)}
+        if added and not added <= set(map(id, self._contents)):
+            raise RuntimeError(
+                f"forward sets {what} to a new layer or parameter, so every microbatch would train "
+                "its own. Make it before the first step."
+            )
 
     def commit(self, shares: Sequence[float]) -> None:
         """`shares` are the microbatches' fractions of the batch."""
@@ -187,11 +197,8 @@ def _as_parts(
     value: Any, layer: nn.Module, key: Any, contributions: Contributions, what: str
 ) -> Any:
     def one(item: Any) -> Any:
-        if isinstance(item, nn.Module | nn.Parameter) and item is value:
-            raise RuntimeError(
-                f"forward sets {what} to a new layer or parameter, so every microbatch would train "
-                "its own. Make it before the first step."
-            )
+        if isinstance(item, nn.Parameter):
+            return item
         if isinstance(item, torch.Tensor):
             return _detached(part_of(item, contributions, what))
         if isinstance(item, Size) and item.whole is not None:

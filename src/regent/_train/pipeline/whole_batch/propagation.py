@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -42,6 +41,8 @@ _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "view_copy"}
 _SCATTERS = {"index_add", "index_copy", "index_put", "_index_put_impl", "scatter", "scatter_add"}
 _ALONG = {"gather", "index_select", "index_fill", "scatter_reduce", *_SCATTERS}
 _BY_POSITION = {"cat", "slice", "sort", "split", "split_with_sizes", "unsafe_split"}
+#: These relate the elements along the last two dimensions, whatever their rules allow.
+_ON_MATRICES = ("tril", "triu", "_pdist", "linalg_pinv", "linalg_lstsq", "linalg_matrix")
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -58,12 +59,8 @@ class Operation:
         microbatch: Microbatch,
     ) -> None:
         self._schema, self._name = schema, schema.functional_name
-        self._args, self._kwargs, self._microbatch = args, kwargs, microbatch
+        self._named, self._microbatch = schema.named(args, kwargs), microbatch
         self._operands, self._outputs = operands, outputs
-
-    @functools.cached_property
-    def _named(self) -> dict[str, Any]:
-        return self._schema.named(self._args, self._kwargs)
 
     def results(self) -> list[Dependence]:
         """One for each output."""
@@ -125,6 +122,8 @@ class Operation:
             return self._reduced(selection)
         if name == "_grouped_mm" and (experts := self._operands[1]).tensor.dim() == 3:
             return self._mixes() if experts.dependence else first  # A token meets one matrix.
+        if name.startswith(_ON_MATRICES) and first.dims and all(at >= -2 for at, _ in first.dims):
+            return self._mixes()
         if name in _RESHAPES:
             return self._reshaped(first)
         if "indices" in self._schema.runtime_names and name != "embedding" and "index" in name:
@@ -185,8 +184,10 @@ class Operation:
         block = source.shape[dim] // rows.dims[0][1] or 1
         start = self._named.get("start") or 0
         is_aligned = self._named.get("step", 1) == 1 and not start % block
-        if is_aligned and len(set(sizes)) == 1 and not sizes[0] % block:
+        if is_aligned and len(set(sizes)) == 1 and sizes[0] and not sizes[0] % block:
             return Rows(((dim, sizes[0] // block or 1),), selection)
+        if not source.shape[dim]:
+            return rows
         if name != "slice":  # Chunks, whose sums add up to the sum of all.
             return Rows(((dim, 1),), Selection())
         if (
@@ -282,6 +283,8 @@ class Operation:
                 return self._reduced(selection)
         if self._name in ("histc", "bincount"):
             return Term()
+        if "unique" in self._name:
+            return self._mixes()
         along = self._named.get("dim")
         along = [along] if isinstance(along, int) else along or []
         if rows.dims and {at for at, _ in rows.dims} <= {

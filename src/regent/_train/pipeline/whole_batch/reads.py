@@ -1,167 +1,167 @@
-"""Plain Python numbers that the script has read from a microbatch.
+"""Recognise the plain numbers that the script has computed from a microbatch.
 
-``len``, ``int`` and ``float`` cannot return a `Size`. Such a number is recognised when it is used
-on the line that read it, or from the variable that it was assigned to. Any other number that could
-have been made of it is doubted, which raises if it has scaled the loss.
+``len(x)``, ``x.item()`` and ``1.0 / x.shape[0]`` cannot give a `Size`. So each read is noted at its
+place in the source, and a number that meets a tensor is traced to those, by `origins`. One that
+cannot be traced and may come from a read is doubted, which raises if it has scaled the loss.
 """
 
 from __future__ import annotations
 
+import ast
 import dis
-import functools
-import math
+import numbers
 import os
 import sys
-from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from regent._base.source import is_internal
-from regent._train.pipeline.whole_batch.sizes import sized
+from regent._train.pipeline.whole_batch.origins import Origin, Origins, local
+from regent._train.pipeline.whole_batch.sizes import Size, sized
+from regent._train.pipeline.whole_batch.syntax import node_at
 
-_TORCH = f"{os.sep}torch{os.sep}"
-_LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_TORCH, _PIPELINE = f"{os.sep}torch{os.sep}", f"{os.sep}pipeline{os.sep}"
+_READERS = {"len", "int", "float", "item", "numel", "tolist", "numpy"}
 
 
-def caller(through_regent: bool = True) -> FrameType | None:
+def caller(frame: FrameType | None = None, through_regent: bool = True) -> FrameType | None:
     """The script's or a library's frame that is running. None if Regent's own code is asking."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = frame or sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if not is_internal(path) and _TORCH not in path:
-            return frame
-        if not through_regent and is_internal(path) and f"{os.sep}pipeline{os.sep}" not in path:
+        if not is_internal(path):
+            if _TORCH not in path:
+                return frame
+        elif not through_regent and _PIPELINE not in path:
             return None
         frame = frame.f_back
     return None
-
-
-class Read(NamedTuple):
-    """A plain number that the script got from a microbatch."""
-
-    value: float
-    #: None if it is not known.
-    whole: float | None
-    code: CodeType
-    line: int
-    #: The id of the object whose method read it.
-    reader: int
 
 
 class Reads:
     """One microbatch's."""
 
     def __init__(self) -> None:
-        self.all: list[Read] = []
-        #: Those since the last operator, which an expression such as ``x / len(y)`` has just made.
-        self.latest: list[Read] = []
-        #: The functions that have been handed a `Size`, which ``1.0 / size`` turns into a float.
-        self.sized: set[CodeType] = set()
+        #: The latest value of each expression that has read from a tensor.
+        self._origins: dict[Any, Origin] = {}
+        #: The plain numbers among them: which function read each, on which line, for which object.
+        self._numbers: list[tuple[Origin, CodeType, int, int]] = []
+        #: The functions that have been handed a `Size`.
+        self._sized: set[CodeType] = set()
 
     def size(self, value: Any, whole: Any) -> Any:
-        return sized(value, whole, self.add)
+        return sized(value, whole, self.add_number)
 
-    def add(self, value: float, whole: float | None) -> None:
-        if value != whole and (frame := caller(through_regent=False)):
-            reader = id(frame.f_locals.get("self", self))
-            self.all.append(Read(value, whole, frame.f_code, frame.f_lineno, reader))
-            self.latest.append(self.all[-1])
+    def add_shape(self, frame: FrameType, shape: Any) -> None:
+        self._origins[_node(frame)[1]] = origin = Origin.of(shape)
+        if origin.is_read:
+            self._sized.add(frame.f_code)
 
-    def recognised(self, args: Any, is_arithmetic: bool) -> Any:
-        """A call's arguments, with a `Size` for a number that its expression shows to be one."""
-        frame = caller()
-        return args if frame is None else self._first_recognised(args, frame, is_arithmetic)
+    def add_number(self, value: Any, whole: Any) -> None:
+        """A `value` of None stands for a list or an array."""
+        if (value is None or value != whole) and (frame := caller(through_regent=False)):
+            origin, node = Origin(value, whole, True), _node(frame)[1]
+            if isinstance(node, ast.Call) and _name(node.func) in _READERS:
+                self._origins[node] = origin
+            self._numbers.append((origin, frame.f_code, frame.f_lineno, id(local(frame, "self"))))
 
-    def _first_recognised(self, items: Any, frame: FrameType, is_arithmetic: bool) -> Any:
-        for at, item in enumerate(items):
-            found = item
-            if type(item) in (tuple, list):
-                found = self._first_recognised(item, frame, is_arithmetic)
-            elif type(item) in (int, float):
-                found = self._recognised(item, frame, is_arithmetic)
-            if found is not item:
-                return type(items)([*items[:at], found, *items[at + 1 :]])
-        return items
+    def recognised(self, args: Any) -> Any:
+        """A call's arguments, with a `Size` for each number that comes from a read."""
+        if not (self._numbers or self._sized) or not _has_number(args) or not (frame := caller()):
+            return args
+        node = _node(frame)[1]
+        if isinstance(node, ast.Call):
+            return self._matched(frame, node.args, args)
+        return tuple(self._size(a, self._operand(frame, a)) if _is_number(a) else a for a in args)
 
-    def _recognised(self, number: float, frame: FrameType, is_arithmetic: bool) -> Any:
-        code, expression = frame.f_code, _expression(frame.f_code, frame.f_lasti)
-        operands = (*expression[:1], *expression[-1:]) if is_arithmetic else expression
-        names = _variables(operands, "LOAD")
-        for read in reversed(self.all):
-            is_same = number == read.value
-            if is_same and not float(number).is_integer():
-                return self.size(number, read.whole)
-            if read.code is not code:
-                continue
-            is_multiple = is_same or (is_arithmetic and _divides(read.value, number))
-            if is_multiple and read.line == frame.f_lineno and read in self.latest:
-                return self.size(
-                    number,
-                    read.whole and read.whole * (round(number / read.value) if number else 1),
-                )
-            stored = names & _variables(_line(code, read.line), "STORE")
-            if is_same and any(frame.f_locals.get(name) == number for name in stored):
-                return self.size(number, read.whole)
-        return number
+    def _matched(self, frame: FrameType, nodes: list[ast.expr], args: Any) -> Any:
+        """Counted from the end, since a method's first argument is not written."""
+        found = list(args)
+        for at, node in zip(range(len(found) - 1, -1, -1), reversed(nodes), strict=False):
+            if isinstance(node, ast.Starred):
+                break
+            if type(found[at]) in (tuple, list) and isinstance(node, ast.Tuple | ast.List):
+                found[at] = self._matched(frame, node.elts, found[at])
+            elif _is_number(found[at]):
+                found[at] = self._size(found[at], self._origin(frame, node, found[at]))
+        return type(args)(found)
 
-    def doubts(self, number: float, scales_a_mean: bool) -> bool:
-        """Whether a plain `number`, which scales a reduction, may come from a read."""
-        frame = caller()
-        if frame is None:
+    def _size(self, number: Any, origin: Origin) -> Any:
+        if not origin.is_read:
+            return number
+        number = int(number) if isinstance(number, numbers.Integral) else float(number)
+        return self.size(number, origin.whole if origin.value == number else None)
+
+    def _operand(self, frame: FrameType, number: Any) -> Origin:
+        """The origin of the `number` that the running operator or method takes."""
+        match _node(frame)[1]:
+            case ast.BinOp(left, _, right) | ast.Compare(left, _, [right]):
+                if (origin := self._origin(frame, right, number)).value == number:
+                    return origin
+                other = self._origin(frame, left, number)
+                return other if other.value == number else origin
+            case ast.AugAssign(value=node) | ast.Call(args=[*_, node]):
+                return self._origin(frame, node, number)
+        place = frame.f_code, frame.f_lineno  # Without the source, as at a prompt.
+        near = [origin for origin, *where, _ in self._numbers if tuple(where) == place]
+        return near[-1] if near else Origin()
+
+    def _origin(self, frame: FrameType, node: ast.expr, number: Any) -> Origin:
+        """A parameter is followed to the caller's argument."""
+        origin, code = Origins(frame, _node(frame)[0], self._origins).of(node), frame.f_code
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        passed = [
+            value for name in names & {*parameters} if _is_number(value := local(frame, name))
+        ]
+        outer = caller(frame.f_back) if passed and frame.f_back and not origin.is_read else None
+        if outer is None or not isinstance(call := _node(outer)[1], ast.Call):
+            return origin
+        for argument in [*call.args, *(keyword.value for keyword in call.keywords)]:
+            found = self._origin(outer, argument, number)
+            if found.is_read and found.value in passed:
+                return found if isinstance(node, ast.Name) else Origin(origin.value, None, True)
+        return origin
+
+    def doubts(self, number: Any) -> bool:
+        """Whether a plain `number`, which scales a sum, may come from a read after all."""
+        if not (self._numbers or self._sized) or not _is_number(number) or not (frame := caller()):
             return False
-        code = frame.f_code
-        if any(read.code is code and read.line == frame.f_lineno for read in self.latest):
-            return True
-        expression = _expression(code, frame.f_lasti)
-        if any(each.opname.startswith(_LITERALS) and each.argval == number for each in expression):
+        code, node = frame.f_code, _node(frame)[1]
+        operands = ast.iter_child_nodes(node) if node else ()
+        if any(isinstance(each, ast.Constant) and each.value == number for each in operands):
             return False
-        if type(number) is float and scales_a_mean:
-            return False
-        if type(number) is float and code in self.sized:
-            return True
-        near = [r for r in self.all if r.code is code or "-packages" not in r.code.co_filename]
-        counts = [read.value for read in near if float(read.value).is_integer()]
-        if not scales_a_mean:  # Any arithmetic could have made it of a count.
-            return bool(counts)
-        return any(_divides(count, number) for count in counts)
+        near = [o for o, at, *_ in self._numbers if at is code or "-packages" not in at.co_filename]
+        if self._operand(frame, number).value == number:
+            return any(origin.value == number != 1 for origin in near)
+        return code in self._sized or any(not isinstance(origin.value, float) for origin in near)
 
     def may_be_kept(self, owner: object, attribute: Any, number: Any) -> bool:
-        """Whether a `number` that a method of `owner` has stored may come from a read."""
-        return type(number) in (int, float) and any(
-            (read.reader == id(owner) and read.value == number)
-            or attribute in _variables(_line(read.code, read.line), "STORE_ATTR")
-            for read in self.all
+        """Whether a `number` that has been stored in an attribute may come from a read."""
+        return _is_number(number) and any(
+            (reader == id(owner) and origin.value == number) or _stores(code, line, attribute)
+            for origin, code, line, reader in self._numbers
         )
 
 
-def _divides(count: float, number: float) -> bool:
-    times = number / count if count else math.nan
-    return math.isfinite(times) and round(times) > 0 and math.isclose(times, round(times))
+def _node(frame: FrameType) -> Any:
+    return node_at(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
 
 
-@functools.lru_cache(maxsize=256)
-def _line(code: CodeType, line: int) -> tuple[dis.Instruction, ...]:
-    return tuple(each for each in dis.get_instructions(code) if _span(each)[0][0] == line)
+def _name(node: ast.expr) -> str:
+    return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
-@functools.lru_cache(maxsize=256)
-def _expression(code: CodeType, offset: int) -> tuple[dis.Instruction, ...]:
-    """The instructions that compute the operands of the one at `offset`."""
-    *earlier, last = (each for each in dis.get_instructions(code) if each.offset <= offset)
-    start, end = _span(last)
-    inside = (each for each in earlier if start <= _span(each)[0] and _span(each)[1] <= end)
-    return tuple(each for each in inside if each.opname != "PRECALL")
+def _is_number(item: Any) -> bool:
+    return isinstance(item, numbers.Real) and not isinstance(item, Size | bool)
 
 
-def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
-    line, end_line, column, end_column = (at or 0 for at in instruction.positions or (0,) * 4)
-    return (line, column), (end_line, end_column)
+def _has_number(items: Any) -> bool:
+    return any(_has_number(i) if type(i) in (tuple, list) else _is_number(i) for i in items)
 
 
-def _variables(instructions: Sequence[dis.Instruction], access: str) -> set[str]:
-    """The local variables that they load or store, or the attributes that they store."""
-    kinds = ("FAST", "DEREF", "STORE_ATTR")
-    each = [
-        i.argval for i in instructions if access in i.opname and any(k in i.opname for k in kinds)
-    ]
-    return {name for names in each for name in ([names] if isinstance(names, str) else names)}
+def _stores(code: CodeType, line: int, attribute: Any) -> bool:
+    return any(
+        each.opname == "STORE_ATTR" and each.argval == attribute and each.positions[0] == line  # type: ignore[index]
+        for each in dis.get_instructions(code)
+    )

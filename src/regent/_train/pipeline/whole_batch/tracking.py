@@ -26,6 +26,7 @@ from regent._train.pipeline.whole_batch.dependence import (
     Term,
     mixed,
     overwritten,
+    worst,
 )
 from regent._train.pipeline.whole_batch.propagation import Operation
 
@@ -44,6 +45,8 @@ class Storage:
     #: Whether `replay` can compute it for the whole batch.
     is_replayable: bool = False
     is_zero: bool = False
+    #: Whether it holds the rows' positions in the microbatch, which are good only as indices.
+    has_positions: bool = False
     #: What has been written to it, when, and through which view.
     written: Dependence = None
     time: int = 0
@@ -77,6 +80,10 @@ class Batch:
         self.made: dict[int, bool] = {}
         #: Which of them last wrote its own data to each outside storage.
         self.writers: dict[Hashable, int] = {}
+        #: Whether rows were followed past a point where only the script's weights make them right.
+        self.needs_weight = False
+        #: By signature, the dependence of a call's results.
+        self.repeats: dict[Hashable, list[Dependence]] = {}
         self._plain_ids = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
     def id_of(self, tensor: torch.Tensor) -> int:
@@ -163,6 +170,9 @@ class Tracker(torch_private.DispatchMode):
         if (value := self._values.get(id_)) is None:
             value = self._values[id_] = self._first_sight(tensor, id_)
         return value
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return self.batch.id_of(tensor) in self._values
 
     def of(self, tensor: torch.Tensor) -> Dependence:
         return self.now(self.value(tensor))
@@ -264,15 +274,19 @@ class Tracker(torch_private.DispatchMode):
         result = schema.op(*args, **kwargs)
         outputs = _outputs(result) or [tensor for tensor, _ in targets]
         found: list[Dependence] = [None] * len(outputs)
+        has_positions = not schema.ignores_values and any(map(self._has_positions, operands))
         if outputs and any(operand.dependence for operand in operands):
             found = Operation(schema, args, kwargs, operands, outputs, self).results()
+            if has_positions and outputs[0] is not None and outputs[0].is_floating_point():
+                found = [worst([of, mixed("a row's position is used as a value")]) for of in found]
             found = [self._checked(d, t, operands) for d, t in zip(found, outputs, strict=False)]
         for tensor, is_private in targets:
             at = next((at for at, output in enumerate(outputs) if output is tensor), 0)
             self._write(tensor, found[at], is_private)
         for output, dependence in zip(outputs, found, strict=False):
-            if output is not None and self.batch.id_of(output) not in self._values:
+            if output is not None and not self.knows(output):
                 storage = source.storage if source else Storage(is_zero=schema.name in _ZEROS)
+                storage.has_positions = has_positions
                 self.add(output, dependence, storage)
             elif output is not None and schema.changes_view:
                 self.assign(output, dependence)
@@ -283,11 +297,19 @@ class Tracker(torch_private.DispatchMode):
         dependence = None if value in self.counts else self.now(value)
         return Operand(name, tensor, dependence, value.storage.is_zero)
 
+    def _has_positions(self, operand: Operand) -> bool:
+        is_value = operand.dependence and operand.name not in ("index", "indices", "offs")
+        return bool(is_value) and self.value(operand.tensor).storage.has_positions
+
     def _checked(self, found: Dependence, output: Any, operands: Sequence[Operand]) -> Dependence:
-        if not self.per_microbatch or output is None:
+        if output is None or not isinstance(found, Mixed | Formula):
             return found
         for _, tensor, rows, _ in operands:
             if isinstance(rows, Rows) and output.dim() == tensor.dim():
+                is_weighted = self.given_weight is not None and not self.is_in_backward
+                if is_weighted and isinstance(found, Mixed) and found.lacks_count:
+                    self.batch.needs_weight = True
+                    return rows
                 return self.tolerated(found, rows)
         return self.tolerated(found)
 
