@@ -148,6 +148,7 @@ RIGHT = {
     "probabilities": lambda m, out, y: F.cross_entropy(out[:, 0], out[:, 1].softmax(-1)),
     "batchmean": lambda m, out, y: F.kl_div(out, out.detach().exp(), reduction="batchmean"),
     "mse": lambda m, out, y: F.mse_loss(out[..., 0], y.double()) + F.l1_loss(out, -out),
+    "weighted l1": lambda m, out, y: F.l1_loss(out, -out, reduction="sum", weight=out.exp()),
     "bce": lambda m, out, y: F.binary_cross_entropy_with_logits(out, out.detach().sigmoid() / 2),
     "mask": lambda m, out, y: (out[..., 0] * (y >= 0)).sum() / (y >= 0).sum(),
     "clamped mask": lambda m, out, y: each(out, y).sum() / (y >= 0).sum().clamp(min=1),

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from regent._base import torch_private
@@ -61,6 +63,8 @@ class Calls(TorchFunctionMode):
                 return result
             dim = args[1] if len(args) > 1 else kwargs.get("dim")
             return measure(self._contributions, attribute, args[0], result, dim)
+        if func is F.l1_loss and "weight" not in kwargs:  # PyTorch leaves it out of an override.
+            kwargs["weight"] = sys._getframe(2).f_locals.get("weight")
         args, kwargs = self._prepare((args, kwargs))
         if torch_private.is_transforming():  # Only the operators see what vmap has wrapped.
             return func(*args, **kwargs)
