@@ -99,3 +99,26 @@ def test_the_output_that_a_plan_places_can_be_written_in_place(threads, placemen
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 2))
     plan = {"0:output": {"tp": placement}}
     agree(threads, model, lambda m, x: backward(m(x)), torch.randn(6, 4), plan=plan)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fake_quantisation_sizes_its_statistics_at_the_first_call(threads):
+    def make():
+        model = nn.Sequential(nn.Linear(4, 3))
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+        return torch.ao.quantization.prepare_qat(model)
+
+    agree(threads, make, lambda m, x: backward(m(x), m(x * 2)), torch.randn(6, 4))
+
+
+@torch.library.custom_op("regent_tests::grow_", mutates_args=["x"])
+def grow_(x: torch.Tensor) -> None:
+    x.resize_(8).zero_()
+
+
+def test_a_kernel_that_resizes_its_operand_unannounced_is_an_error(threads):
+    with threads.activate():
+        x = torch.ones(2)
+    grow_(x)
+    with pytest.raises(regent.RemoteError, match="resized an operand"):
+        x.tolist()

@@ -116,6 +116,8 @@ def test_a_large_model_frees_those_that_were_deleted(pair, monkeypatch):
 def test_a_lazy_module_is_refused_by_name(pair):
     with pytest.raises(ValueError, match="lazy module"):
         regent.parallelize(nn.LazyLinear(2), pair)
+    with pytest.raises(ValueError, match="lazy module"):
+        regent.parallelize(nn.Sequential(), pair).append(nn.LazyLinear(2))(torch.ones(2))
 
 
 # data_parallel
@@ -144,6 +146,80 @@ def test_the_caller_sees_what_forward_did_to_its_arguments(pair):
     batch["y"].sum().backward()
     assert (list(batch), batch["x"] is x) == (["x", "scale", "y"], True)
     assert (x.tolist(), scale.grad.tolist()) == ([[5, 0]] * 4, [[5]] * 4)
+
+
+def returned(place):
+    model, state = place(Calls(lambda state: state.add_(1))), torch.zeros(4)
+    result = model(model(state))
+    return result is state, state
+
+
+def kept(place):
+    def forward(state=None):
+        model.state = model.state if state is None else state
+        return model.state.add_(1).sum()
+
+    model, state = place(Calls(forward)), torch.zeros(4)
+    model(state), model()
+    state *= 10
+    return model(), state
+
+
+def differentiated_inside(place):
+    def forward(x):
+        x.requires_grad_().square().sum().backward()
+        return (x * x.grad.clone() * x.scale).sum()
+
+    x = torch.arange(4.0)
+    x.scale = 3
+    place(Calls(forward))(x).backward()
+    return x.grad
+
+
+def a_parameter_as_input(place):
+    def forward(x):
+        x.data.clamp_(max=2)
+        return x.square().sum()
+
+    place(Calls(forward))(x := nn.Parameter(torch.arange(4.0))).backward()
+    return x.detach(), x.grad
+
+
+def transformed(place):
+    model, x = place(nn.Linear(3, 2)), torch.randn(4, 3)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, x.cos())
+        tangent = torch.autograd.forward_ad.unpack_dual(model(dual)).tangent.detach()
+    weights = {name: p.detach() for name, p in model.named_parameters()}
+    return tangent, torch.func.grad(lambda p: torch.func.functional_call(model, p, x).sum())(
+        weights
+    )
+
+
+def lent_weights(place):
+    model, teacher = place(nn.BatchNorm1d(3)), nn.BatchNorm1d(3)
+    tensors = dict([*teacher.named_parameters(), *teacher.named_buffers()])
+    torch.func.functional_call(model, tensors, torch.randn(4, 3)).exp().sum().backward()
+    return type(teacher.weight) is nn.Parameter, teacher.weight.grad, teacher.running_var
+
+
+@pytest.mark.parametrize(
+    "script",
+    [returned, kept, differentiated_inside, a_parameter_as_input, transformed, lent_weights],
+)
+def test_a_module_cannot_tell_that_its_arguments_were_split(pair, script):
+    def outcome(place):
+        torch.manual_seed(0)
+        return plain(script(place))
+
+    got = outcome(lambda model: regent.parallelize(model, pair, data_parallel="dp"))
+    same(got, outcome(lambda model: model))
+
+
+def test_an_argument_cannot_be_reshaped_in_place(pair):
+    model = regent.parallelize(Calls(lambda x: x.unsqueeze_(0)), pair, data_parallel="dp")
+    with pytest.raises(RuntimeError, match="reshaped an argument"):
+        model(torch.ones(4))
 
 
 def test_an_unknown_axis_is_refused_before_anything_is_placed(pair):

@@ -61,7 +61,8 @@ class Label:
 
 
 def storage_of(tensor: Tensor) -> Any:
-    return tensor.untyped_storage() if tensor.layout == torch.strided else None
+    is_dense = tensor.layout == torch.strided and torch_private.has_storage(tensor)
+    return tensor.untyped_storage() if is_dense else None
 
 
 def extent_of(tensor: Tensor) -> range:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -180,6 +181,17 @@ def _fused_attention(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | No
     return output, weights if schema.named(args, kwargs).get("need_weights", True) else None
 
 
+def _observe_and_quantise(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    """At its first call the kernel gives its statistics one element for each channel."""
+    named = schema.named(args, kwargs)
+    if named.get("per_row_fake_quant") and not named["running_min"].numel():
+        channels = named["self"].shape[named["ch_axis"]]
+        fills = {"running_min": math.inf, "running_max": -math.inf, "scale": 1, "zero_point": 0}
+        for name, fill in fills.items():
+            named[name].resize_(channels).fill_(fill)
+    return run(schema, args, kwargs)
+
+
 def _to_sparse(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     if isinstance(args[0], RemoteTensor):
         return sparse.on_controller(schema.op, args, kwargs)
@@ -277,6 +289,7 @@ _BY_NAME: dict[str, Handler] = {
     "_nested_tensor_from_mask_left_aligned": _on_any_remote(nested.is_left_aligned),
     "_sparse_coo_tensor_with_dims_and_tensors": _on_any_remote(sparse.construct),
     "_native_multi_head_attention": _fused_attention,
+    "_fused_moving_avg_obs_fq_helper": _observe_and_quantise,
     "_to_sparse": _to_sparse,
 }
 

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from regent._base.torch_private import remove_forward_hooks, tree_flatten, tree_unflatten
+from regent._base.torch_private import (
+    in_forward_mode,
+    is_transforming,
+    remove_forward_hooks,
+    tree_flatten,
+    tree_unflatten,
+)
 from regent._rules.sharding.placements import Placement
 from regent._tensor.containers import UNPLACED
 from regent._tensor.places import Place
@@ -68,6 +74,8 @@ class Boundary:
         return tree_unflatten([placed if leaf is tensor else leaf for leaf in leaves], structure)
 
     def _placed(self, tensor: torch.Tensor, place: Place) -> Any:
+        if is_transforming() or in_forward_mode():
+            return tensor  # A placement is only a hint, and its function has no rule for these.
         try:
             if isinstance(tensor, RemoteTensor):
                 return pin(tensor, self.placements)

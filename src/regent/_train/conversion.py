@@ -73,7 +73,8 @@ def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not _is_placed(tensor) and torch_private.is_held(tensor):
             raise RuntimeError(
                 f"{name} cannot be converted in place while a view of it, or an autograd graph, is "
-                "alive. Delete earlier outputs of the module first."
+                "alive. Delete earlier outputs of the module first. A TorchScript module holds its "
+                "parameters for good, so place the original."
             )
     for first, second, *_ in overlapping([*dense]):
         raise _would_come_apart(dense[first], dense[second])

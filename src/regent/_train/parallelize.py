@@ -30,6 +30,7 @@ from regent._train.boundaries import remove_boundaries
 from regent._train.conversion import convert, release_derived_weights
 from regent._train.data_parallel import split_by_rows
 from regent._train.decoding import generate_in_full
+from regent._train.deferred.tensor import DeferredTensor
 from regent._train.fully_sharded import Schedule, gather_on_use
 from regent._train.initialisation import initialise, survey
 from regent._train.plan_reading import Plan, entries_for, resolve, shardings_of, stored_axes
@@ -77,8 +78,7 @@ def parallelize(
     stored, data_axes = stored_axes(plan, fully_shard), as_names(data_parallel)
     axes = [placing.axis_of(name, place.grid.names) for name in (*stored, *data_axes)]
     tensors = _tensors_of(module)
-    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
-        raise ValueError(f"{lazy[0]} has no shape yet. Call a lazy module once, and then place it.")
+    _refuse_lazy(tensors)
     chosen, boundaries = resolve(plan, tensors, module, place)
     if (
         placed_modules
@@ -108,6 +108,11 @@ def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
 
 
+def _refuse_lazy(tensors: Mapping[str, torch.Tensor]) -> None:
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise ValueError(f"{lazy[0]} has no shape yet. Call a lazy module once, and then place it.")
+
+
 def _place(module: nn.Module, tensors: Mapping[str, Any], shardings: Any, place: Place) -> None:
     distinct = dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
     release_derived_weights(module)
@@ -117,13 +122,16 @@ def _place(module: nn.Module, tensors: Mapping[str, Any], shardings: Any, place:
 
 
 def _is_unplaced(tensor: torch.Tensor) -> bool:
-    """A parameter that is plain or a constant, or a plain buffer, unless it is held."""
+    """A plain or constant parameter, or a plain buffer with no alias, unless it is held."""
     if isinstance(tensor, RemoteTensor):
         is_stray = tensor._handle.cell.state.view is View.CONSTANT
         is_stray = is_stray and isinstance(tensor, nn.Parameter)
+    elif nn.parameter.is_lazy(tensor) or isinstance(tensor, DeferredTensor):
+        return True
     else:
         is_stray = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
-        is_stray = is_stray and (isinstance(tensor, nn.Parameter) or not tensor.requires_grad)
+        if is_stray and not isinstance(tensor, nn.Parameter):
+            is_stray = not (tensor.requires_grad or torch_private.shares_storage(tensor))
     if not is_stray or tensor.is_inference() or torch_private.base_of(tensor) is not tensor:
         return False
     return not torch_private.is_held(tensor)
@@ -148,7 +156,7 @@ class _Root:
         return replace(self, module=module, schedule=schedule)
 
     @contextlib.contextmanager
-    def __call__(self, arguments: list[Any]) -> Iterator[None]:
+    def __call__(self, arguments: list[Any]) -> Iterator[Any]:
         if not torch_private.is_transforming() and torch_private.holds_any(
             self.module, _is_unplaced
         ):
@@ -158,16 +166,19 @@ class _Root:
             activation.is_implicit = True
             if self.data_axes:
                 place = self.place.on_stream(streams.active.get())
-                with split_by_rows(arguments, place, self.data_axes):
-                    yield
+                with split_by_rows(arguments, place, self.data_axes) as finish:
+                    yield finish
             else:
-                yield
+                yield None
 
     @exclusive
     def _place_additions(self) -> None:
         """One that cannot be converted stays plain, which is slower and as right."""
+        if torch_private.in_functional_call():  # The tensors are the caller's.
+            return
         named = _tensors_of(self.module)
         added = {name: tensor for name, tensor in named.items() if _is_unplaced(tensor)}
+        _refuse_lazy(added)
         if capture := captures.current():
             plain = [name for name, tensor in added.items() if type(tensor) is nn.Parameter]
             if plain and capture.repeats:

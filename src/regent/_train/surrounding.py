@@ -18,7 +18,7 @@ from torch import nn
 from regent._base.torch_private import calling_module
 from regent._tensor.containers import UNPLACED
 
-#: It is given ``[args, kwargs]``, and may replace them.
+#: It is given ``[args, kwargs]``, and may replace them. It may give a function for the result.
 Context = Callable[[list[Any]], AbstractContextManager[Any]]
 
 
@@ -41,8 +41,9 @@ class _Surrounded:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments: list[Any] = [args, kwargs]
         method = self._method(calling_module(sys._getframe(1)))
-        with self._context(arguments):
-            return method(*arguments[0], **arguments[1])
+        with self._context(arguments) as finish:
+            result = method(*arguments[0], **arguments[1])
+            return result if finish is None else finish(result)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if UNPLACED in memo:

@@ -51,6 +51,8 @@ def unpack(payload: tuple[Any, ...]) -> torch.Tensor:
     shape, dtype, _, strides, data = payload
     with no_dispatch():
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+    if len(data) != tensor.nbytes:
+        raise RuntimeError(f"got {len(data)} bytes for a tensor of shape {list(shape)} and {dtype}")
     ctypes.memmove(tensor.data_ptr(), data, len(data))
     return tensor
 

@@ -24,7 +24,7 @@ from regent._rules.inference import Slot
 from regent._rules.outputs import byte_offset
 from regent._rules.specs import Spec
 from regent._rules.templates import Hole, OpTemplate, Template
-from regent._worker.conform import conform
+from regent._worker.conform import PredictionError, conform
 from regent._worker.seeding import draw
 from regent._worker.shortcuts import binding_for
 from regent._worker.values import Values
@@ -96,8 +96,16 @@ class BoundOp(Bound):
 
     def run(self, command: Command) -> None:
         """The checked run, which replaces itself once the results are known to conform."""
-        result = self._call(command)
         template, operands = self.template, self.operands(command)
+        shapes = {at: operands[at].shape for at in template.writes}
+        result = self._call(command)
+        for at, shape in shapes.items():
+            if operands[at].shape != shape:
+                raise PredictionError(
+                    f"{template.name} resized an operand from {list(shape)} to "
+                    f"{list(operands[at].shape)}, which the script would not see. Give it that "
+                    "shape beforehand."
+                )
         tensors, expected = [], list(template.outputs)
         if expected:
             pairs = zip(tree_leaves(template.result), tree_leaves(result), strict=True)

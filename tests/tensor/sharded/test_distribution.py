@@ -9,6 +9,8 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import regent
 from regent import R, S
@@ -82,6 +84,25 @@ def test_leaves_are_copied_apart(pair):
     assert (leaf.grad, placed.is_leaf, regent.gather(placed).requires_grad) == (None, True, False)
 
 
+def test_leaves_that_pytorch_makes_and_tangents_are_not_cut_off(pair):
+    def outcome(there, back):
+        def function(x):
+            return back(there(x).sin().cumsum(0))
+
+        x = torch.arange(4.0, requires_grad=True)
+        checkpoint(function, x * 2, use_reentrant=True).sum().backward()
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(x + 1, x * 3))).tangent
+        return x.grad, tangent, torch.autograd.functional.jacobian(function, x)
+
+    same(outcome(lambda x: rows(x, pair), regent.gather), outcome(torch.clone, torch.clone))
+
+
+def test_a_mesh_leaves_plain_batched_gradients_alone(pair):
+    jacobian = torch.autograd.functional.jacobian(torch.sin, torch.zeros(2), vectorize=True)
+    same(jacobian, torch.eye(2))
+
+
 VIEWS = [
     lambda x: x.detach(),
     lambda x: x[:, :-1],
@@ -103,6 +124,7 @@ def test_writes_reach_every_alias(pair, seed):
         return [view.tolist() for view in views]
 
     assert outcome(lambda views: rows(views, pair)) == outcome(list)
+    assert outcome(lambda views: regent.gather(rows(views, pair))) == outcome(list)
 
 
 def test_gather_keeps_views(pair):

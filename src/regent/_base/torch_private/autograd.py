@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,26 @@ graph_task: Callable[[], int] = _C._current_graph_task_id
 
 def in_backward() -> bool:
     return graph_task() >= 0
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may have tangents."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def _is_called_from(*modules: str) -> bool:
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
+
+
+def in_functional_call() -> bool:
+    """Whether some module's parameters have been swapped for a caller's tensors."""
+    return _is_called_from("torch.nn.utils.stateless")
+
+
+def may_stand_for_a_graph() -> bool:
+    """Whether PyTorch may have made a leaf by itself, to differentiate with respect to it."""
+    return in_backward() or _is_called_from("torch.autograd.functional", "torch.autograd.gradcheck")
 
 
 def running_node() -> Any:

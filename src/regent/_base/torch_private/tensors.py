@@ -33,6 +33,15 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor has its storage. The storage's Python object counts as one owner."""
+    return bool(_C._storage_Use_Count(storage_id(tensor)) > 2)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
 def generator_id(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined, unused-ignore]
 
@@ -45,6 +54,9 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while is_batched(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+outside_transforms = _C._DisableFuncTorch
 
 
 def is_transforming() -> bool:

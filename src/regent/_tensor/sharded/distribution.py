@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from regent._base import torch_private
 from regent._rules.sharding.layout import Sharding
@@ -72,7 +74,20 @@ def copy_to(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
 
 
 def _has_graph(tensor: torch.Tensor) -> bool:
-    return needs_grad(tensor) and not tensor.is_leaf
+    return needs_grad(tensor) and (not tensor.is_leaf or torch_private.may_stand_for_a_graph())
+
+
+def _replaced(obj: Any, kind: type, copy: Callable[[list[Any]], dict[int, Any]]) -> Any:
+    """`copy` gives replacements by id. What a transform has wrapped stays, and mixes as it is."""
+    tensors = [t for t in tensors_in(obj, kind, in_modules=True) if not torch_private.is_batched(t)]
+    with torch_private.outside_transforms():
+        is_dual = torch_private.in_forward_mode() and not torch_private.is_transforming()
+        pairs = {id(t): forward_ad.unpack_dual(t) for t in tensors if is_dual}
+        duals = {key: pair for key, pair in pairs.items() if pair.tangent is not None}
+        copies = copy([*(t for t in tensors if id(t) not in duals), *chain(*duals.values())])
+    for key, (primal, tangent) in duals.items():
+        copies[key] = forward_ad.make_dual(copies[id(primal)], copies[id(tangent)])
+    return map_tensors(lambda t: copies.get(id(t), t), obj, kind, in_modules=True)
 
 
 def distribute(obj: Any, mesh: Mesh, /, **placements: Placement) -> Any:
@@ -84,10 +99,13 @@ def distribute(obj: Any, mesh: Mesh, /, **placements: Placement) -> Any:
     becomes a new leaf. Tensors that share memory still do. `obj` may be or hold containers,
     dataclasses and modules, which are copied.
     """
-    place, tensors = place_of_mesh(mesh), tensors_in(obj, in_modules=True)
-    shardings = [_checked_sharding(tensor, place, placements) for tensor in tensors]
-    copies = copy_all(tensors, place, shardings, [_has_graph(tensor) for tensor in tensors])
-    return map_tensors(lambda tensor: copies[id(tensor)], obj, in_modules=True)
+    place = place_of_mesh(mesh)
+
+    def copy(tensors: list[torch.Tensor]) -> dict[int, Any]:
+        shardings = [_checked_sharding(tensor, place, placements) for tensor in tensors]
+        return copy_all(tensors, place, shardings, [_has_graph(tensor) for tensor in tensors])
+
+    return _replaced(obj, torch.Tensor, copy)
 
 
 def _checked_sharding(tensor: torch.Tensor, place: Place, placements: Placements) -> Sharding:
@@ -123,7 +141,7 @@ def copy_all(
         if isinstance(tensor, torch.nn.Parameter):
             copies[id(tensor)] = torch.nn.Parameter(copy, tensor.requires_grad)
         else:
-            copies[id(tensor)] = copy.requires_grad_(tensor.requires_grad)
+            copies[id(tensor)] = copy.requires_grad_() if tensor.requires_grad else copy
     for group in overlaps.overlapping(list(first_at.values())):
         overlaps.link_remote(group, [copies[id(tensor)] for tensor in group])
     return copies
@@ -135,7 +153,10 @@ def gather(obj: Any) -> Any:
     Gradients flow back into a tensor that has a ``grad_fn``, and the copy of a leaf is detached.
     Tensors that share memory still do. A module comes back as a copy that runs on the controller.
     """
-    tensors = tensors_in(obj, RemoteTensor, in_modules=True)
+    return _replaced(obj, RemoteTensor, _fetch_all)
+
+
+def _fetch_all(tensors: list[RemoteTensor]) -> dict[int, Any]:
     for tensor in tensors:
         require_global(tensor, "gather")
     copies = {}
@@ -145,4 +166,4 @@ def gather(obj: Any) -> Any:
     for group in overlaps.overlapping(tensors):
         shared = overlaps.share_plain(group, [copies[id(tensor)] for tensor in group])
         copies.update(zip(map(id, group), shared, strict=True))
-    return map_tensors(lambda tensor: copies[id(tensor)], obj, RemoteTensor, in_modules=True)
+    return copies

@@ -32,6 +32,9 @@ class Region(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> Region:
         if isinstance(tensor, RemoteTensor):
+            link = tensor._handle.cell.link
+            if isinstance(link, _Overlap) and tensor._handle.spec is link._spec:
+                return link._region._replace(storage=id(link._group))
             storage, start, strides = locate(tensor._handle)
             return Region(storage, start, Spec(tensor.shape, tuple(strides), tensor.dtype, CPU))
         spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CPU)
