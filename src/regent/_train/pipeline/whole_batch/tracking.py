@@ -267,8 +267,10 @@ class Tracker(torch_private.DispatchMode):
         operands = [self._operand(name, t) for name, t in schema.operands(args, kwargs)]
         source = self.value(operands[0].tensor) if schema.is_view else None
         targets = self._targets(schema, args, kwargs, operands) if schema.may_write else []
+        before = args
         if schema.changes_view:  # The rules are to see the shape that it had.
-            operands[0] = operands[0]._replace(tensor=args[0].detach())
+            before = (args[0].detach(), *args[1:])
+            operands[0] = operands[0]._replace(tensor=before[0])
         if schema.random and schema.draws(args, kwargs):
             self.has_drawn = True
         result = schema.op(*args, **kwargs)
@@ -276,7 +278,7 @@ class Tracker(torch_private.DispatchMode):
         found: list[Dependence] = [None] * len(outputs)
         has_positions = not schema.ignores_values and any(map(self._has_positions, operands))
         if outputs and any(operand.dependence for operand in operands):
-            found = Operation(schema, args, kwargs, operands, outputs, self).results()
+            found = Operation(schema, before, kwargs, operands, outputs, self).results()
             if has_positions and outputs[0] is not None and outputs[0].is_floating_point():
                 found = [worst([of, mixed("a row's position is used as a value")]) for of in found]
             found = [self._checked(d, t, operands) for d, t in zip(found, outputs, strict=False)]
