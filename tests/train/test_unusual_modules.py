@@ -1,5 +1,6 @@
 """No option changes what a module computes, whatever its forward does."""
 
+import functools
 import os
 import random
 
@@ -73,17 +74,22 @@ def stages():
         yield mesh
 
 
+def in_stages(stages, model, **options):
+    pipeline = Pipeline(model, stages, ["layers.1", "layers.2"], data_parallel="dp", **options)
+    return lambda batch: pipeline.step(lambda part: loss_of(model, part), batch)
+
+
+@pytest.mark.parametrize("name", sorted(LAYERS.keys() - STATEFUL))
+def test_each_layer_in_equal_microbatches(stages, name):
+    check([name] * 3, 0, lambda model: in_stages(stages, model, microbatches=3))
+
+
 @pytest.mark.parametrize("stored", [None, "dp"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_stacks_in_three_stages(stages, seed, stored):
     chance = random.Random(f"{seed} {stored}")
     names, microbatches = chance.sample(sorted(LAYERS), 3), chance.choice([1, 2, 3])
-
-    def place(model):
-        options = {"microbatches": microbatches, "data_parallel": "dp", "fully_shard": stored}
-        pipeline = Pipeline(model, stages, ["layers.1", "layers.2"], **options)
-        return lambda batch: pipeline.step(lambda part: loss_of(model, part), batch)
-
+    place = functools.partial(in_stages, stages, microbatches=microbatches, fully_shard=stored)
     try:
         check(names, seed, place)
     except (ValueError, RuntimeError) as error:

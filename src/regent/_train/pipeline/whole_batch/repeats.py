@@ -23,7 +23,9 @@ class _Unusual(Exception):
 
 def signature_of(tracker: Tracker, function: Any, args: Any, kwargs: Any) -> Hashable | None:
     """All that decides the dependence of the results. None if the call is not one to skip."""
-    if not (getattr(function, "__module__", None) or "torch").startswith("torch"):
+    home = getattr(function, "__module__", None) or "torch"
+    # A gradient depends on a graph, which its arguments' signature does not show.
+    if not home.startswith("torch") or home.startswith("torch.autograd") or tracker.is_in_backward:
         return None
     try:
         named = tuple([(key, _token(tracker, item)) for key, item in kwargs.items()])
