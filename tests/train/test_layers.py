@@ -122,3 +122,15 @@ def test_a_kernel_that_resizes_its_operand_unannounced_is_an_error(threads):
     grow_(x)
     with pytest.raises(regent.RemoteError, match="resized an operand"):
         x.tolist()
+
+
+@pytest.mark.parametrize("placements", [{}, {"dp": regent.S(0)}])
+def test_group_norm_of_a_batch_of_one_row(threads, placements):
+    def run(tokens, image):
+        mixed = (tokens.transpose(1, 2).reshape(1, 4, 3, 3) + image) / 2
+        return nn.functional.group_norm(mixed, 2)
+
+    inputs = torch.randn(1, 9, 4), torch.randn(1, 4, 3, 3)
+    for _ in range(2):
+        got = run(*regent.distribute(inputs, threads, **placements))
+        torch.testing.assert_close(regent.gather(got), run(*inputs))

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import keyword
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -18,13 +18,13 @@ import torch
 
 import regent._rules.kernels  # noqa: F401
 from regent._base import torch_private
-from regent._base.torch_private import Op, tree_leaves
+from regent._base.torch_private import Op, tree_flatten, tree_leaves, tree_unflatten
 from regent._protocol.messages import SeedSlot
 from regent._rules.inference import Slot
 from regent._rules.outputs import byte_offset
 from regent._rules.specs import Spec
 from regent._rules.templates import Hole, OpTemplate, Template
-from regent._worker.conform import PredictionError, conform
+from regent._worker.conform import PredictionError, conform, hides_format
 from regent._worker.seeding import draw
 from regent._worker.shortcuts import binding_for
 from regent._worker.values import Values
@@ -93,6 +93,7 @@ class BoundOp(Bound):
     op: Op | None = None
     #: The quickest function that makes the call, once `rehearse` has looked for one.
     _direct: Callable[..., Any] | None = None
+    _restriding: Callable[..., Any] | None = None
 
     def run(self, command: Command) -> None:
         """The checked run, which replaces itself once the results are known to conform."""
@@ -114,8 +115,11 @@ class BoundOp(Bound):
         for index in absent:  # Some kernels skip an output that their shape function reports.
             tensors[index] = expected[index].spec.empty().zero_()
         results, conformed = self._conform(tensors, operands)
-        self.values.store(self.output_ids(command), results)
+        specs = {at: o.spec for at, o in enumerate(expected) if hides_format(results[at], o.spec)}
+        self.values.store(self.output_ids(command), _restrided(list(results), specs))
         if conformed and not absent:
+            if specs:
+                self._restride_from_now_on(specs)
             self.is_proven = True
             self.run = self._compile(self._targets(_own_field) + "{}")  # type: ignore[method-assign, assignment]
 
@@ -128,6 +132,17 @@ class BoundOp(Bound):
                 offset = byte_offset(tensors[index]) - byte_offset(operands[output.storage])
                 expected[index] = output._replace(offset=offset)
         return conform(tensors, expected, operands)
+
+    def _restride_from_now_on(self, specs: Mapping[int, Spec]) -> None:
+        kernel, (slots, structure) = self._kernel(), tree_flatten(self.template.result)
+        leaves = [at for at, s in enumerate(slots) if isinstance(s, Slot) and not s.is_operand]
+        by_leaf = {leaves[at]: spec for at, spec in specs.items()}
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            results = tree_leaves(kernel(*args, **kwargs))
+            return tree_unflatten(_restrided(results, by_leaf), structure)
+
+        self._restriding, self._direct, self.op = run, run, None
 
     def _prepare(self) -> None:
         """Adapt the template to this rank."""
@@ -202,6 +217,9 @@ class BoundOp(Bound):
         return self._targets(field, LOCAL) + self._expression(self.op, field, scope.constant, LOCAL)
 
     def _function(self) -> Callable[..., Any]:
+        return self._restriding or self._kernel()
+
+    def _kernel(self) -> Callable[..., Any]:
         template = self.template
         if template.body is not None:
             return pickle.loads(template.body)
@@ -218,6 +236,12 @@ class BoundOp(Bound):
             return draw(op, args, kwargs, generators[device].manual_seed(seed ^ offset))
 
         return seeded
+
+
+def _restrided(tensors: list[Any], specs: Mapping[int, Spec]) -> list[Any]:
+    for at, spec in specs.items():
+        tensors[at] = tensors[at].as_strided(spec.shape, spec.strides)
+    return tensors
 
 
 def _fields(command: Command, scope: Scope) -> Field:

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 
 import torch
 
+from regent._base.torch_private import guess_memory_format
 from regent._rules.outputs import Output, describe
+from regent._rules.specs import Spec
 from regent._worker.values import allocate
 
 
@@ -45,3 +47,16 @@ def conform(
     for index, home in zip(moved, allocate([expected[i] for i in moved], operands), strict=True):
         results[index] = home.copy_(results[index])
     return results, False
+
+
+def hides_format(tensor: torch.Tensor, spec: Spec) -> bool:
+    """Whether kernels would take `tensor` for another memory format than the controller does.
+
+    They guess it from the strides, those of a size of 1 included, which other kernels set freely.
+    """
+    return (
+        tensor.dim() in (4, 5)
+        and tensor.stride() != spec.strides
+        and Spec.of(tensor).same_layout(spec)
+        and guess_memory_format(tensor) != guess_memory_format(spec.empty("meta"))
+    )

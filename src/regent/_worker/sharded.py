@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from regent._base.torch_private import Op, storage_id, tree_flatten, tree_leaves, tree_unflatten
-from regent._rules.inference import Slot
+from regent._base.torch_private import Op, storage_id, tree_flatten, tree_unflatten
 from regent._rules.outputs import Output
 from regent._rules.sharding.local import LocalCall
 from regent._rules.sharding.templates import ShardedOpTemplate
-from regent._rules.specs import Spec
 from regent._rules.writes import schema_of
 from regent._transport.groups import Groups
 from regent._worker.binding import BoundOp, resolve_op
@@ -22,7 +20,6 @@ from regent._worker.conform import PredictionError, conform
 from regent._worker.redistribution import localized
 from regent._worker.values import Values
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _custom: dict[tuple[str, bytes], tuple[Op, torch.library.Library]] = {}
 
 
@@ -67,8 +64,8 @@ class BoundShardedOp(BoundOp):
 
         self._local = run
 
-    def _function(self) -> Callable[..., Any]:
-        return self._local or super()._function()
+    def _kernel(self) -> Callable[..., Any]:
+        return self._local or super()._kernel()
 
     def _conform(
         self, tensors: list[torch.Tensor], operands: Sequence[torch.Tensor]
@@ -85,37 +82,4 @@ class BoundShardedOp(BoundOp):
         results, conformed = conform([tensors[at] for at in fresh], [*fresh.values()], operands)
         for at, result in zip(fresh, results, strict=True):
             tensors[at] = result
-        specs = [output.spec for output in self.template.outputs]
-        if odd := {at: s for at, s in enumerate(specs) if _hides_its_format(tensors[at], s)}:
-            if conformed:
-                self._restride_from_now_on(odd)
-            for at, spec in odd.items():
-                tensors[at] = tensors[at].as_strided(spec.shape, spec.strides)
         return tensors, conformed
-
-    def _restride_from_now_on(self, specs: Mapping[int, Spec]) -> None:
-        function, (slots, structure) = self._function(), tree_flatten(self.template.result)
-        leaves = [at for at, s in enumerate(slots) if isinstance(s, Slot) and not s.is_operand]
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            results = tree_leaves(function(*args, **kwargs))
-            for at, spec in specs.items():
-                results[leaves[at]] = results[leaves[at]].as_strided(spec.shape, spec.strides)
-            return tree_unflatten(results, structure)
-
-        self._local, self._direct, self.op = run, run, None
-
-
-def _hides_its_format(shard: torch.Tensor, spec: Spec) -> bool:
-    """Whether kernels could take `shard` for another memory format than that of `spec`.
-
-    They guess it from the strides, those of a size of 1 included, which other kernels set freely.
-    A shard of one row has such a size where the whole tensor has none.
-    """
-    channels_last = _CHANNELS_LAST.get(shard.dim())
-    return (
-        channels_last is not None
-        and shard.stride() != spec.strides
-        and shard.is_contiguous(memory_format=channels_last)
-        and Spec.of(shard).same_layout(spec)
-    )

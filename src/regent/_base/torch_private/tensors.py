@@ -38,6 +38,11 @@ def shares_storage(tensor: torch.Tensor) -> bool:
     return bool(_C._storage_Use_Count(storage_id(tensor)) > 2)
 
 
+def guess_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    """As kernels do, from its strides."""
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
 def has_storage(tensor: torch.Tensor) -> bool:
     return bool(_C._has_storage(tensor))
 
