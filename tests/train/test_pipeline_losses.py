@@ -125,6 +125,15 @@ def compares_pairs(model, out, y):
     return -F.logsigmoid(chosen - rejected).mean()
 
 
+def sorts_and_puts_back(model, out, y):
+    tokens, order = out.flatten(0, 1), y.flatten().argsort()
+    routed = tokens[order].tanh() * y.flatten()[order, None]
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order))
+    scattered = torch.zeros_like(tokens).index_add(0, order, routed)
+    return (routed[order.argsort()] * tokens + routed[inverse] * scattered).mean()
+
+
 def sums_chunks(model, out, y):
     chunks = zip(out.flatten(0, 1).split(4), y.flatten().split(4), strict=True)
     return sum(F.cross_entropy(a, b, reduction="sum") for a, b in chunks) / (y >= 0).sum()
@@ -177,6 +186,7 @@ RIGHT = {
     function.__name__: function
     for function in (
         *(adds_up_sizes, passes_a_length_on, detaches_a_sum_of_terms, adds_into_plain_tensors),
+        sorts_and_puts_back,
         *(adds_in_place, shifts_labels_in_place, divides_by_a_kept_length, unpacks_the_shape),
         *(divides_by_a_count_it_has_read, compares_pairs, sums_chunks, checkpoints_the_loss),
     )
@@ -294,6 +304,13 @@ WRONG = {
     "norm": (lambda m, out, y: out.norm(), "norm mixes the rows"),
     "rolled": (lambda m, out, y: (out * out.roll(1, 0)).mean(), "roll mixes the rows"),
     "shuffled": (lambda m, out, y: (out * out[torch.randperm(len(y))]).mean(), "by position"),
+    "sorted": (lambda m, out, y: (out[y[:, 0].argsort()] * out).mean(), "different orders"),
+    "sorted alone": (lambda m, out, y: (out[..., 0] * y.sort(0)[0]).sum(), "different orders"),
+    "interleaved": (
+        lambda m, out, y: (out.repeat(2, 1, 1) * out.repeat_interleave(2, 0)).mean(),
+        "different orders",
+    ),
+    "by label": (lambda m, out, y: (out[y[:, 0] * 0] * out).mean(), "not made of their positions"),
     "first row": (lambda m, out, y: out[0].sum(), "by position"),
     "read": (lambda m, out, y: (out / out.std().item()).mean(), "a number that depends"),
     "position": (lambda m, out, y: (out[:, 0, 0] * torch.arange(len(y))).sum(), "as a value"),

@@ -18,10 +18,12 @@ from regent._train.pipeline.whole_batch import repeats, shapes
 from regent._train.pipeline.whole_batch.arguments import leaves, mapped
 from regent._train.pipeline.whole_batch.contributions import Contributions
 from regent._train.pipeline.whole_batch.dependence import (
+    ANY,
     REDUCED,
     Dependence,
     Formula,
     Mixed,
+    Order,
     Rows,
     Term,
     mixed,
@@ -197,7 +199,9 @@ class Call:
         if is_unrecorded or self._has_counts or self._has_sizes:
             return self._recorded(found, at)
         if self._sizes and found is None:
-            self._tracker.value(output).storage.has_positions = name == "arange"
+            self._tracker.value(output).storage.order = Order(
+                ANY, ANY if name == "arange" else None
+            )
             return shapes.of_sized(name, output, args, self._sizes)
         return found
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,6 +64,26 @@ class Formula:
         return self.nonlinear or mixed("reductions of different kinds are added", lacks_count=True)
 
 
+#: The batch's own order, and that of a tensor which is only made to the size of the rows.
+BATCH, ANY = "batch", "any"
+
+
+class Order(NamedTuple):
+    """How a tensor's rows are arranged. Each sort makes an order of its own."""
+
+    rows: Hashable = BATCH
+    #: If it holds positions in the microbatch, which are good only as indices: in which order.
+    into: Hashable | None = None
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.rows not in (BATCH, ANY)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.into is None and not self.is_sorted
+
+
 class Operand(NamedTuple):
     """A tensor argument of an operator."""
 
@@ -71,6 +91,7 @@ class Operand(NamedTuple):
     tensor: torch.Tensor
     dependence: Dependence
     is_zero: bool = False
+    order: Order = Order()
 
 
 class Mixed(NamedTuple):

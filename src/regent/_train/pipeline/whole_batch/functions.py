@@ -102,7 +102,8 @@ def apply_own(
                 value = Rows() if output.dim() else mixed("its reduction is not known", True)
             elif isinstance(value, Formula):
                 value = value.unrecorded()
-            tracker.add(output, tracker.tolerated(value))
+            order = tracker.value(source).storage.order
+            tracker.add(output, tracker.tolerated(value)).storage.order = order
     return result
 
 

@@ -11,7 +11,14 @@ import torch
 from regent._tensor.places import Place
 from regent._train.pipeline.transfers import send
 from regent._train.pipeline.whole_batch.contributions import Contributions
-from regent._train.pipeline.whole_batch.dependence import Dependence, Formula, Mixed, Rows, Term
+from regent._train.pipeline.whole_batch.dependence import (
+    Dependence,
+    Formula,
+    Mixed,
+    Rows,
+    Term,
+    mixed,
+)
 from regent._train.pipeline.whole_batch.formulas import Expression
 from regent._train.pipeline.whole_batch.tracking import Tracker
 
@@ -43,6 +50,8 @@ def part_of(tensor: torch.Tensor, contributions: Contributions, what: str) -> Pa
     found = tracker.of(tensor)
     if isinstance(found, Term | Formula):
         found = tracker.tolerated(found.doubt) or found
+    if isinstance(found, Rows) and tracker.value(tensor).storage.order.is_sorted:
+        found = tracker.tolerated(mixed("its rows are sorted"), found)
     if isinstance(found, Formula) and found.step is None:
         found = found.unrecorded()
     if isinstance(found, Formula | Mixed) and (whole := contributions.whole(tensor)) is not None:

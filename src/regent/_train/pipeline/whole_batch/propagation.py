@@ -115,7 +115,7 @@ class Operation:
         ):
             return first
         if name in ("nonzero", "masked_select"):
-            _, mask, picked, _ = self._operands[-1]
+            _, mask, picked, *_ = self._operands[-1]
             selection = self._microbatch.selected_by(mask) if picked else selection
             return Rows(((-1 - (name == "nonzero"), 1),), selection)
         if name in ("sum", "mean") and first.dims and self._reduces(first.dims[0][0]):
@@ -205,7 +205,7 @@ class Operation:
             if not isinstance(index, Rows):
                 return mixed(f"{self._name} takes rows by position")
             if self._name in ("gather", "index_select"):
-                return Rows(((dim, 1),), index.selection)
+                return Rows(((dim, index.dims[0][1] if index.dims else 1),), index.selection)
             return base
         if self._name in ("index_add", "scatter_add") and base is None:
             given = by_name.get("src") or by_name.get("source") or index
@@ -273,7 +273,7 @@ class Operation:
 
     def _by_shape(self, selection: Selection | None) -> Dependence | list[Dependence]:
         """With no rule to say otherwise, an output that is as long as the rows holds them."""
-        _, source, rows, _ = next(each for each in self._operands if each.dependence)
+        _, source, rows, *_ = next(each for each in self._operands if each.dependence)
         assert isinstance(rows, Rows)
         if not self._outputs:
             return None

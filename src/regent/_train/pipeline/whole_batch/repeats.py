@@ -10,7 +10,7 @@ import torch
 from regent._base import torch_private
 from regent._base.torch_private.dispatch import call_without
 from regent._train.pipeline.whole_batch.arguments import leaves
-from regent._train.pipeline.whole_batch.dependence import Dependence, Rows
+from regent._train.pipeline.whole_batch.dependence import Dependence, Order, Rows
 from regent._train.pipeline.whole_batch.sizes import Size
 from regent._train.pipeline.whole_batch.tracking import Tracker, storage_key
 
@@ -41,9 +41,9 @@ def _token(tracker: Tracker, item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         value = tracker.value(item)
         found, storage = tracker.now(value), value.storage
-        if not _is_plain(found) or storage.is_zero or storage.has_positions:
+        if not _is_plain(found) or storage.is_zero or not storage.order.is_plain:
             raise _Unusual
-        return item.shape, item.dtype, found, storage.is_replayable
+        return item.shape, item.dtype, found, storage.is_replayable, storage.order
     if isinstance(item, tuple | list):
         return kind, *[_token(tracker, each) for each in item]
     if kind is slice:
@@ -58,8 +58,10 @@ def _is_plain(found: Dependence) -> bool:
 
 
 def remember(tracker: Tracker, signature: Hashable, result: Any) -> None:
-    found = [tracker.of(tensor) for tensor in leaves([result])]
-    if found and all(map(_is_plain, found)) and not tracker.writes:
+    values = [tracker.value(tensor) for tensor in leaves([result])]
+    found = [tracker.now(value) for value in values]
+    is_ordered = all(value.storage.order == Order() for value in values)
+    if found and is_ordered and all(map(_is_plain, found)) and not tracker.writes:
         tracker.batch.repeats[signature] = found
 
 

@@ -66,7 +66,7 @@ def _doubled(tracker: Tracker, item: Any) -> Any:
     if rows is not None:
         if not isinstance(rows, Rows) or len(rows.dims) != 1 or rows.selection:
             raise _Unknown
-        if tracker.value(item).storage.has_positions:
+        if not tracker.value(item).storage.order.is_plain:
             raise _Unknown
         shape[rows.dims[0][0]] *= 2
     return _Doubled(tuple(shape), item.dtype, rows, tracker.value(item).storage.is_zero)

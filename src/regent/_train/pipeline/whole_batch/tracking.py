@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from regent._train.pipeline.whole_batch.dependence import (
     Formula,
     Mixed,
     Operand,
+    Order,
     Rows,
     Selection,
     Term,
@@ -28,6 +29,7 @@ from regent._train.pipeline.whole_batch.dependence import (
     overwritten,
     worst,
 )
+from regent._train.pipeline.whole_batch.positions import interleaves, orders_of
 from regent._train.pipeline.whole_batch.propagation import Operation
 
 #: Rows of a batch that an earlier step left on a module.
@@ -45,8 +47,7 @@ class Storage:
     #: Whether `replay` can compute it for the whole batch.
     is_replayable: bool = False
     is_zero: bool = False
-    #: Whether it holds the rows' positions in the microbatch, which are good only as indices.
-    has_positions: bool = False
+    order: Order = field(default_factory=Order)
     #: What has been written to it, when, and through which view.
     written: Dependence = None
     time: int = 0
@@ -276,20 +277,24 @@ class Tracker(torch_private.DispatchMode):
         result = schema.op(*args, **kwargs)
         outputs = _outputs(result) or [tensor for tensor, _ in targets]
         found: list[Dependence] = [None] * len(outputs)
-        has_positions = not schema.ignores_values and any(map(self._has_positions, operands))
+        orders = [Order()]
         if outputs and any(operand.dependence for operand in operands):
             found = Operation(schema, before, kwargs, operands, outputs, self).results()
-            if has_positions and outputs[0] is not None and outputs[0].is_floating_point():
-                found = [worst([of, mixed("a row's position is used as a value")]) for of in found]
+            ordered = self._orders(schema, before, kwargs, operands, outputs[0], found[0])
+            if isinstance(ordered, Mixed):
+                found = [worst([of, ordered]) for of in found]
+            else:
+                orders = ordered
             found = [self._checked(d, t, operands) for d, t in zip(found, outputs, strict=False)]
         for tensor, is_private in targets:
             at = next((at for at, output in enumerate(outputs) if output is tensor), 0)
             self._write(tensor, found[at], is_private)
-        for output, dependence in zip(outputs, found, strict=False):
+            if isinstance(found[at], Rows):
+                self.value(tensor).storage.order = orders[min(at, len(orders) - 1)]
+        for at, (output, dependence) in enumerate(zip(outputs, found, strict=False)):
             if output is not None and not self.knows(output):
-                storage = source.storage if source else Storage(is_zero=schema.name in _ZEROS)
-                storage.has_positions = has_positions
-                self.add(output, dependence, storage)
+                new = Storage(is_zero=schema.name in _ZEROS, order=orders[min(at, len(orders) - 1)])
+                self.add(output, dependence, source.storage if source else new)
             elif output is not None and schema.changes_view:
                 self.assign(output, dependence)
         return result
@@ -297,16 +302,33 @@ class Tracker(torch_private.DispatchMode):
     def _operand(self, name: str, tensor: torch.Tensor) -> Operand:
         value = self.value(tensor)
         dependence = None if value in self.counts else self.now(value)
-        return Operand(name, tensor, dependence, value.storage.is_zero)
+        return Operand(name, tensor, dependence, value.storage.is_zero, value.storage.order)
 
-    def _has_positions(self, operand: Operand) -> bool:
-        is_value = operand.dependence and operand.name not in ("index", "indices", "offs")
-        return bool(is_value) and self.value(operand.tensor).storage.has_positions
+    def _orders(
+        self,
+        schema: Schema,
+        args: Any,
+        kwargs: Any,
+        operands: Sequence[Operand],
+        output: torch.Tensor | None,
+        found: Dependence,
+    ) -> list[Order] | Mixed:
+        if self.is_in_backward:  # A gradient's order is not known, and forward has been checked.
+            return [Order()]
+        if schema.pointwise and self.rows > 1 and (problem := interleaves(operands)):
+            return problem
+        first = operands[0].tensor
+        key = self.batch.id_of(first), self.value(first).storage.time
+        orders = orders_of(schema, schema.named(args, kwargs), operands, key, found)
+        is_real = output is not None and output.is_floating_point()
+        if is_real and not isinstance(orders, Mixed) and orders[0].into:
+            return mixed("a row's position is used as a value")
+        return orders
 
     def _checked(self, found: Dependence, output: Any, operands: Sequence[Operand]) -> Dependence:
         if output is None or not isinstance(found, Mixed | Formula):
             return found
-        for _, tensor, rows, _ in operands:
+        for _, tensor, rows, *_ in operands:
             if isinstance(rows, Rows) and output.dim() == tensor.dim():
                 is_weighted = self.given_weight is not None and not self.is_in_backward
                 if is_weighted and isinstance(found, Mixed) and found.lacks_count:
