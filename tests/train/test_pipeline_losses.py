@@ -311,6 +311,10 @@ WRONG = {
         "different orders",
     ),
     "by label": (lambda m, out, y: (out[y[:, 0] * 0] * out).mean(), "not made of their positions"),
+    "no rule": (lambda m, out, y: out.renorm(2, 1, 0.1).square().mean(), "may mix the rows"),
+    "strided": (lambda m, out, y: out.as_strided((2,), (1,)).sum(), "may mix the rows"),
+    "poured": (lambda m, out, y: out.masked_scatter(out > 0, -out).sum(), "mixes the rows"),
+    "table": (lambda m, out, y: (out.sum((1, 2)) * CLASSES[torch.arange(len(y))]).sum(), "a value"),
     "first row": (lambda m, out, y: out[0].sum(), "by position"),
     "read": (lambda m, out, y: (out / out.std().item()).mean(), "a number that depends"),
     "position": (lambda m, out, y: (out[:, 0, 0] * torch.arange(len(y))).sum(), "as a value"),
@@ -329,6 +333,51 @@ def test_a_loss_that_microbatches_cannot_give_raises_at_its_line(mesh, name):
     assert any(f"{__file__}:{line} " in str(caught.value) for line in lines)
     assert "per_microbatch=True" in str(caught.value) or "weight=" in str(caught.value)
     assert set(gradients(model).values()) == {None}
+
+
+def check_remotely(mesh, loss):
+    """`loss` takes the model, its output and a decorator that makes a function run remotely."""
+
+    def remotely(function):
+        return lambda x: regent.remote(function)(regent.as_dtensor(x.detach()))
+
+    def locally(function):
+        return lambda x: function(x.detach())
+
+    check(mesh, lambda m, out, y: loss(m, out, locally if type(out) is torch.Tensor else remotely))
+
+
+def test_a_remote_function_s_result_depends_on_what_its_arguments_do(mesh):
+    def loss(model, out, remotely):  # The weight has as many rows as the first microbatch.
+        return (out * remotely(torch.cos)(out)).mean() + remotely(torch.exp)(model[3].weight).sum()
+
+    check_remotely(mesh, loss)
+
+
+@pytest.mark.parametrize("reduce", [False, True])
+def test_a_remote_function_that_loses_the_rows_or_takes_a_reduction_raises(mesh, reduce):
+    def loss(model, out, remotely):
+        if reduce:
+            return out.sum() + remotely(torch.square)(out.mean())
+        return (out * remotely(lambda x: x.amax(0))(out)).sum()
+
+    with pytest.raises(ValueError, match="the remote function"):
+        check_remotely(mesh, loss)
+
+
+def test_a_custom_function_whose_backward_spans_stages_names_the_split(mesh):
+    class Reversible(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return model[3](model[2](x))
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad @ model[3].weight @ model[2].weight
+
+    pipeline, model = split(network(), mesh)
+    with pytest.raises(RuntimeError, match="begins inside the custom autograd function Reversible"):
+        pipeline.step(lambda x: Reversible.apply(model[1](model[0](x))).mean(), batch()[0])
 
 
 def test_mixing_is_seen_in_microbatches_of_one_row(mesh):

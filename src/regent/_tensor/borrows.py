@@ -29,6 +29,7 @@ from regent._tensor.tensor import (
     Handle,
     RemoteTensor,
     after_write,
+    announce,
     defer,
     needs_grad,
     note_write,
@@ -94,6 +95,7 @@ def _follower(handle: Handle, place: Place, access: Access | None) -> Handle:
     cell.arrival = (place.route, Collect(slot, alias.id, True), _ARRIVAL, (), site)
     cell.capture = captures.current()
     defer(cell, _collect)
+    announce([alias], [handle])
     return alias
 
 

@@ -29,7 +29,7 @@ from regent._tensor.checks import check_call, place_of, require_gpus
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, Placed, Resident, State, Unpicklable, new_id
 from regent._tensor.streams import Queue
-from regent._tensor.tensor import RemoteTensor, after_write, create, new_storages
+from regent._tensor.tensor import RemoteTensor, after_write, announce, create, new_storages
 from regent._transport import payload
 from regent._transport.dtensors import AsDTensor, dtensor_placements
 
@@ -258,6 +258,7 @@ class Request:
         cells = [operand._handle.cell for operand in operands]
         states = [place.spread if at in signature.spread else state for at in range(len(outputs))]
         results = create(outputs, operands, cells, states)
+        announce([t._handle for t in results], [t._handle for t in operands], self.name)
         # If the call fails, an output that views an operand can only be poisoned along with it.
         viewed = {output.storage for output in outputs if output.storage < len(operands)}
         writes = (*viewed.union(signature.writes), *new_storages(outputs, len(operands)))

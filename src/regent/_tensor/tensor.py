@@ -188,6 +188,17 @@ def rehome(handle: Handle, state: State) -> Cell:
     return cell
 
 
+#: Each is told of new tensors, what they are made of, and which remote or compiled function did it.
+observers: list[Callable[[Sequence[Handle], Sequence[Handle], str | None], None]] = []
+
+
+def announce(
+    results: Sequence[Handle], operands: Sequence[Handle], function: str | None = None
+) -> None:
+    for observer in observers:
+        observer(results, operands, function)
+
+
 def create(
     outputs: Sequence[Output],
     operands: Sequence[RemoteTensor],
@@ -208,6 +219,8 @@ def create(
         else:
             offset += operands[storage]._handle.offset if storage < len(operands) else 0
             results.append(wrap(Handle(new_id(), spec, cells[storage], offset), bases[storage]))
+    if observers:
+        announce([t._handle for t in results], [t._handle for t in operands])
     return results
 
 

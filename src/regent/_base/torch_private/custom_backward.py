@@ -12,9 +12,10 @@ import torch
 def around_node(node: Any, wrapper: Callable[..., Any]) -> None:
     """Have the engine call ``wrapper(backward, *grads)`` for one custom function's `node`."""
     real, weak = type(node).apply, weakref.ref(node)
+    earlier = vars(node).get("apply")
 
     def backward(*grads: Any) -> Any:
-        return real(weak(), *grads)
+        return earlier(*grads) if earlier else real(weak(), *grads)
 
     node.apply = lambda *grads: wrapper(backward, *grads)
 

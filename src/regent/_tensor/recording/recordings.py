@@ -23,7 +23,7 @@ from regent._tensor.recording.guards import Storage, Surroundings
 from regent._tensor.recording.programs import Program, is_step, tensors_of
 from regent._tensor.recording.recorder import PendingFetch, Recorder, get_grad, set_grad
 from regent._tensor.sharded.mirrors import Mirror
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, settle, wrap
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, announce, settle, wrap
 
 
 def written_by(entries: Sequence[Entry]) -> set[Cell]:
@@ -103,6 +103,7 @@ class Routine:
             if partition:
                 outputs[-1].partition = partition
         self._program.run([handle.id for handle in (*inputs, *outputs)], seeds, cells, site)
+        announce(outputs, inputs, "that was compiled")
         return outputs
 
 

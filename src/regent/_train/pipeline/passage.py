@@ -18,15 +18,17 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regent._base import torch_private
+from regent._base.torch_private.custom_backward import around_node
 from regent._spmd.settings import Trusted
 from regent._tensor import draws
 from regent._tensor.activation import Activation, in_global_view
 from regent._tensor.places import Place
 from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import Cell, RemoteTensor
+from regent._tensor.tensor import Cell, Handle, RemoteTensor
 from regent._train.pipeline.backward import StageGraph
 from regent._train.pipeline.coroutine import Coroutine
 from regent._train.pipeline.transfers import Cut, Inlet, Loans, Outlet, send
+from regent._train.pipeline.whole_batch.arguments import leaves
 from regent._train.pipeline.whole_batch.contributions import Contributions
 from regent._train.pipeline.whole_batch.functions import Calls, apply_custom, apply_own
 
@@ -205,7 +207,35 @@ def bring_to_function(cls: type, real: Callable[..., Any], args: Any, kwargs: An
     if issubclass(cls, Trusted):  # It has been told which mesh its operands are on.
         with torch_private.no_overrides():
             return apply_own(passage.contributions, real, args, kwargs)
-    return apply_custom(passage.contributions, real, passage.bring(args), passage.bring(kwargs))
+    first = passage.stage
+    result = apply_custom(passage.contributions, real, passage.bring(args), passage.bring(kwargs))
+    if passage.stage != first:
+        with torch_private.no_overrides():
+            node = next((t.grad_fn for t in leaves([result]) if t.grad_fn is not None), None)
+        if torch_private.function_of(node):
+            around_node(node, functools.partial(_across_stages, cls.__name__, passage.stage))
+    return result
+
+
+def _across_stages(name: str, stage: int, backward: Callable[..., Any], *grads: Any) -> Any:
+    """Backward can change stages only by calling the layers again, as a checkpoint's does."""
+    try:
+        return backward(*grads)
+    except TypeError as error:
+        if "WRONG_MESH" not in str(error):
+            raise
+        raise RuntimeError(
+            f"stage {stage} begins inside the custom autograd function {name}, whose backward uses "
+            "several stages' tensors at once. Split before or after the layers that it runs."
+        ) from error
+
+
+def note_sources(
+    results: Sequence[Handle], operands: Sequence[Handle], function: str | None
+) -> None:
+    """Plans, collectives and remote functions make tensors past the dispatcher."""
+    if (passage := _on_this_thread.get()) is not None:
+        passage.contributions.tracker.note_sources(results, operands, function)
 
 
 def reading(read: Callable[..., Any]) -> Callable[..., Any]:

@@ -52,13 +52,13 @@ def orders_of(
         return [Order(first.order.rows, first.order.rows)]
     if name in _INDEXING and isinstance(result, Rows) and (index := _row_index(named, operands)):
         return _indexed(name, first, index, [each for each in rows if each is not first])
-    if name == "copy":
-        rows = [each for each in rows if each is not first] or rows
+    if name == "embedding" and rows[-1].order.into is ANY:
+        return mixed("a row's position is used as a value")
     found = _common(name, rows)
     if isinstance(found, Mixed):
         return found
-    into = [each.order.into for each in rows if each.order.into and each.name not in _INDICES]
-    return [Order(found, found if into[:1] == [ANY] else next(iter(into), None))]
+    held = [each.order.into for each in rows if each.order.into and each.name not in _INDICES]
+    return [Order(found, found if held[:1] == [ANY] else next(iter(held), None))]
 
 
 def _is_along(operand: Operand, dim: int) -> bool:
@@ -92,7 +92,8 @@ def _indexed(
     if isinstance(own, Mixed):
         return own
     if name in _READS and base.dependence is None:  # A table is looked up.
-        return [Order(own)]
+        is_position = index.order.into is ANY
+        return mixed("a row's position is used as a value") if is_position else [Order(own)]
     if index.order.into is None:
         return mixed(f"{name} has an index of the rows that is not made of their positions")
     into = own if index.order.into is ANY else index.order.into

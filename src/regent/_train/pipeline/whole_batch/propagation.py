@@ -8,7 +8,9 @@ from typing import Any, Protocol
 
 import torch
 
+from regent._base.source import Site
 from regent._rules.schemas import Schema
+from regent._rules.sharding.rule import find
 from regent._train.pipeline.whole_batch.dependence import (
     Dependence,
     Formula,
@@ -43,6 +45,20 @@ _ALONG = {"gather", "index_select", "index_fill", "scatter_reduce", *_SCATTERS}
 _BY_POSITION = {"cat", "slice", "sort", "split", "split_with_sizes", "unsafe_split"}
 #: These relate the elements along the last two dimensions, whatever their rules allow.
 _ON_MATRICES = ("tril", "triu", "_pdist", "linalg_pinv", "linalg_lstsq", "linalg_matrix")
+#: These have no sharding rule, and treat each row of their first operand by itself.
+_ROW_BY_ROW = {
+    *("im2col", "col2im", "affine_grid_generator", "diag_embed", "bucketize", "_masked_softmax"),
+    *("poisson", "binomial", "_standard_gamma", "_sample_dirichlet", "rrelu_with_noise"),
+    *(
+        "_ctc_loss",
+        "_cudnn_ctc_loss",
+        "_cudnn_rnn",
+        "_embedding_bag",
+        "_embedding_bag_forward_only",
+    ),
+    *("_flash_attention_forward", "_efficient_attention_forward", "_cudnn_attention_forward"),
+    *("_scaled_mm", "_scaled_grouped_mm", "masked_scatter", "lift_fresh"),
+}
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -120,7 +136,7 @@ class Operation:
             return Rows(((-1 - (name == "nonzero"), 1),), selection)
         if name in ("sum", "mean") and first.dims and self._reduces(first.dims[0][0]):
             return self._reduced(selection)
-        if name == "_grouped_mm" and (experts := self._operands[1]).tensor.dim() == 3:
+        if "grouped_mm" in name and (experts := self._operands[1]).tensor.dim() == 3:
             return self._mixes() if experts.dependence else first  # A token meets one matrix.
         if name.startswith(_ON_MATRICES) and first.dims and all(at >= -2 for at, _ in first.dims):
             return self._mixes()
@@ -272,7 +288,7 @@ class Operation:
         return [Rows(each, selection) for each in found]
 
     def _by_shape(self, selection: Selection | None) -> Dependence | list[Dependence]:
-        """With no rule to say otherwise, an output that is as long as the rows holds them."""
+        """No rule covers the call. If rows stay apart, an output as long as them holds them."""
         _, source, rows, *_ = next(each for each in self._operands if each.dependence)
         assert isinstance(rows, Rows)
         if not self._outputs:
@@ -283,8 +299,11 @@ class Operation:
                 return self._reduced(selection)
         if self._name in ("histc", "bincount"):
             return Term()
-        if "unique" in self._name:
+        if "unique" in self._name or self._reads_across():
             return self._mixes()
+        if not (find(self._schema) or self._name in _ROW_BY_ROW or "backward" in self._name):
+            why = f"{self._name} may mix the rows, since regent.register_rule has given it no rule"
+            return mixed(why)
         along = self._named.get("dim")
         along = [along] if isinstance(along, int) else along or []
         if rows.dims and {at for at, _ in rows.dims} <= {
@@ -299,6 +318,36 @@ class Operation:
             return Rows(tuple((at - len(shape), n) for at, n in same), selection)
 
         return list(map(kept, self._outputs))
+
+    def _reads_across(self) -> bool:
+        """Whether rows are a table for every row to look in, or a source that is not used up."""
+        given = {each.name: each.tensor for each in self._operands if each.dependence}
+        if self._name == "diag_embed":
+            return given["self"].dim() == 1
+        if self._name == "masked_scatter":
+            return "source" not in given or given["source"].numel() >= math.prod(self._shape()) > 0
+        return not given.keys().isdisjoint(("weight", "boundaries"))
+
+
+def of_function(
+    name: str,
+    operands: Sequence[tuple[Dependence, Sequence[int]]],
+    shape: Sequence[int],
+    site: Site,
+) -> Dependence:
+    """A remote function's result, from the dependence and the shape of its arguments."""
+    if not all(isinstance(rows, Rows) for rows, _ in operands):
+        return Mixed(f"the remote function {name} takes a reduction over the rows", site)
+    for rows, before in operands:
+        assert isinstance(rows, Rows)
+        for dim, repeats in rows.dims:
+            at = dim + len(before)
+            is_dropped = before[dim] > 1 and (*before[:at], *before[at + 1 :]) == tuple(shape)
+            if tuple(shape[at : at + 1]) == (before[dim],) and not is_dropped:
+                return Rows(((at - len(shape), repeats),), rows.selection)
+        if not rows.dims and shape == before:
+            return rows
+    return Mixed(f"the remote function {name} does not keep the rows in place", site, not shape)
 
 
 def _dims_at(start: int, count: int, shape: Sequence[int]) -> list[tuple[int, int]]:

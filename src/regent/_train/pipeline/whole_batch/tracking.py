@@ -12,10 +12,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regent._base import torch_private
+from regent._base.source import call_site
 from regent._rules.schemas import Schema
 from regent._rules.writes import schema_of
 from regent._tensor.places import new_id
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import Handle, RemoteTensor
 from regent._train.pipeline.whole_batch.dependence import (
     Dependence,
     Formula,
@@ -30,7 +31,7 @@ from regent._train.pipeline.whole_batch.dependence import (
     worst,
 )
 from regent._train.pipeline.whole_batch.positions import interleaves, orders_of
-from regent._train.pipeline.whole_batch.propagation import Operation
+from regent._train.pipeline.whole_batch.propagation import Operation, of_function
 
 #: Rows of a batch that an earlier step left on a module.
 left_behind = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
@@ -118,14 +119,15 @@ class Tracker(torch_private.DispatchMode):
         self.is_lost, self._task = False, -1
         self._values: dict[int, Value] = {}
         self._outside: dict[Hashable, Storage] = {}
-        self._by_shape: dict[Any, list[tuple[int, Dependence]]] = {}
+        #: By id: the ids and shapes that a tensor was made of, and by which function and where.
+        self._sources: dict[int, Any] = {}
 
     def close(self) -> None:
         vars(self).pop("fraction", None)
         for value in self._values.values():
             value.dependence = value.storage.written = None
         self._values.clear()
-        self._by_shape.clear()
+        self._sources.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -202,7 +204,6 @@ class Tracker(torch_private.DispatchMode):
         storage, id_ = storage or Storage(), self.batch.id_of(tensor)
         value = self._values[id_] = Value(dependence, storage, storage.time)
         self.batch.made[id_] = dependence is not None
-        self._by_shape.setdefault((tensor.shape, tensor.dtype), []).append((id_, dependence))
         return value
 
     def copied(self, source: torch.Tensor, copy: torch.Tensor) -> None:
@@ -218,7 +219,10 @@ class Tracker(torch_private.DispatchMode):
             and id_ > self.batch.first_id
             and not isinstance(tensor, torch.nn.Parameter)
         ):
-            return Value(self._by_likeness(tensor, id_), Storage())
+            if not torch_private.in_backward():
+                return self._derived(id_, tensor.shape)
+            self.is_lost = True
+            return Value(None, Storage())
         if made:
             dependence = mixed("a tensor of another microbatch is used, kept outside the module")
         key = storage_key(tensor)
@@ -226,20 +230,32 @@ class Tracker(torch_private.DispatchMode):
         storage = self._outside.setdefault(key, Storage(key, is_data))
         return Value(dependence, storage, 0, tensor)
 
-    def _by_likeness(self, tensor: torch.Tensor, id_: int) -> Dependence:
-        """Plans and remote functions make tensors past the dispatcher, from ones of their shape."""
-        if torch_private.in_backward():
-            self.is_lost = True
-            return None
-        if isinstance(tensor, RemoteTensor) and tensor._handle.cell.state.read_only:
-            return None
-        alike = self._by_shape.get((tensor.shape, tensor.dtype), ())
-        earlier = [dependence for other, dependence in alike if other < id_]
-        if earlier and not isinstance(earlier[-1], Formula):
-            return earlier[-1]
-        if tensor.dim():
-            return None if len(tensor) % self.rows else Rows(((-tensor.dim(), 1),))
-        return self.tolerated(mixed("a remote function's reduction is not known", True))
+    def note_sources(
+        self, results: Sequence[Handle], operands: Sequence[Handle], function: str | None
+    ) -> None:
+        """The handles are not kept, since they would keep the workers' memory."""
+        sources = [(handle.id, handle.spec.shape) for handle in operands]
+        for result in results:
+            self._sources[result.id] = sources, function, function and call_site()
+
+    def _derived(self, id_: int, shape: Sequence[int]) -> Value:
+        """A tensor that the mode has not seen being made. One without sources is an upload."""
+        sources, function, site = self._sources.get(id_, ((), None, None))
+        given = [(self._values.get(key) or self._derived(key, of), of) for key, of in sources]
+        given = [(value, of) for value, of in given if self.now(value)]
+        if not given:
+            return Value(None, Storage())
+        value, before = given[0]
+        found = worst(self.now(each) for each, _ in given) or self.now(value)
+        if function and not isinstance(found, Mixed):
+            each = [(self.now(other), of) for other, of in given]
+            found = of_function(function, each, shape, site)
+        elif isinstance(found, Rows) and len(shape) != len(before):
+            found = Rows() if shape else mixed("its reduction is not known", True)
+        elif isinstance(found, Formula):
+            found = found.unrecorded()
+        like = Rows(((-len(shape), 1),)) if shape and not shape[0] % self.rows else None
+        return Value(self.tolerated(found, like), Storage(order=value.storage.order))
 
     def tolerated(self, dependence: Dependence, like: Rows | None = None) -> Dependence:
         """What the script has allowed counts as rows if it is `like` some, or else as a mean."""
