@@ -315,6 +315,7 @@ WRONG = {
     "strided": (lambda m, out, y: out.as_strided((2,), (1,)).sum(), "may mix the rows"),
     "poured": (lambda m, out, y: out.masked_scatter(out > 0, -out).sum(), "mixes the rows"),
     "table": (lambda m, out, y: (out.sum((1, 2)) * CLASSES[torch.arange(len(y))]).sum(), "a value"),
+    "listed": (lambda m, out, y: out.sum() * torch.tensor(y.tolist()).sum(), "Python or NumPy"),
     "first row": (lambda m, out, y: out[0].sum(), "by position"),
     "read": (lambda m, out, y: (out / out.std().item()).mean(), "a number that depends"),
     "position": (lambda m, out, y: (out[:, 0, 0] * torch.arange(len(y))).sum(), "as a value"),
@@ -378,6 +379,14 @@ def test_a_custom_function_whose_backward_spans_stages_names_the_split(mesh):
     pipeline, model = split(network(), mesh)
     with pytest.raises(RuntimeError, match="begins inside the custom autograd function Reversible"):
         pipeline.step(lambda x: Reversible.apply(model[1](model[0](x))).mean(), batch()[0])
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_gathered_rows_are_still_rows(mesh, detach):
+    def loss(model, out, y):
+        return out.mean() + regent.gather(out.detach() if detach else out).square().sum()
+
+    check(mesh, loss)
 
 
 def test_mixing_is_seen_in_microbatches_of_one_row(mesh):

@@ -147,6 +147,10 @@ def copy_all(
     return copies
 
 
+#: Each is told of a tensor that has been gathered, and of its plain copy.
+gather_observers: list[Callable[[RemoteTensor, torch.Tensor], None]] = []
+
+
 def gather(obj: Any) -> Any:
     """`obj` with each global tensor in it replaced by the whole, as a plain CPU tensor.
 
@@ -166,4 +170,7 @@ def _fetch_all(tensors: list[RemoteTensor]) -> dict[int, Any]:
     for group in overlaps.overlapping(tensors):
         shared = overlaps.share_plain(group, [copies[id(tensor)] for tensor in group])
         copies.update(zip(map(id, group), shared, strict=True))
+    for observer in gather_observers:
+        for tensor in tensors:
+            observer(tensor, copies[id(tensor)])
     return copies

@@ -30,7 +30,9 @@ from regent._train.pipeline.coroutine import Coroutine
 from regent._train.pipeline.transfers import Cut, Inlet, Loans, Outlet, send
 from regent._train.pipeline.whole_batch.arguments import leaves
 from regent._train.pipeline.whole_batch.contributions import Contributions
+from regent._train.pipeline.whole_batch.dependence import Formula
 from regent._train.pipeline.whole_batch.functions import Calls, apply_custom, apply_own
+from regent._train.pipeline.whole_batch.tracking import Storage
 
 _on_this_thread: contextvars.ContextVar[Passage | None] = contextvars.ContextVar(
     "regent_passage", default=None
@@ -236,6 +238,19 @@ def note_sources(
     """Plans, collectives and remote functions make tensors past the dispatcher."""
     if (passage := _on_this_thread.get()) is not None:
         passage.contributions.tracker.note_sources(results, operands, function)
+
+
+def note_gathered(tensor: RemoteTensor, copy: torch.Tensor) -> None:
+    passage = _on_this_thread.get()
+    if passage is not None and not (tracker := passage.contributions.tracker).is_paused:
+        with torch_private.no_overrides():
+            if found := tracker.of(tensor):
+                found = found.unrecorded() if isinstance(found, Formula) else found
+                tracker.add(
+                    copy,
+                    tracker.tolerated(found),
+                    Storage(order=tracker.value(tensor).storage.order),
+                )
 
 
 def reading(read: Callable[..., Any]) -> Callable[..., Any]:

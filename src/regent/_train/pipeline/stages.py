@@ -15,12 +15,19 @@ from regent._base import torch_private
 from regent._base.grid import Dims
 from regent._rules.sharding import placements as placing
 from regent._tensor.places import Place
+from regent._tensor.sharded.distribution import gather_observers
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor, observers
 from regent._train import conversion
 from regent._train.fully_sharded import gather_on_use
 from regent._train.initialisation import initialise, survey
-from regent._train.pipeline.passage import Passage, bring_to_function, note_sources, reading
+from regent._train.pipeline.passage import (
+    Passage,
+    bring_to_function,
+    note_gathered,
+    note_sources,
+    reading,
+)
 from regent._train.plan_reading import Plan, resolve, shardings_of, stored_axes
 from regent._train.surrounding import surround
 
@@ -31,6 +38,7 @@ def _install() -> None:
     for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__float__"):
         setattr(RemoteTensor, name, reading(getattr(RemoteTensor, name)))
     observers.append(note_sources)
+    gather_observers.append(note_gathered)
     torch_private.outside_apply(bring_to_function)
     torch_private.subdivide_foreach_groups(  # One call cannot span two stages' meshes.
         lambda tensor: place_of(tensor) if isinstance(tensor, RemoteTensor) else None

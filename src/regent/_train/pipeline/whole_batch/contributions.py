@@ -96,6 +96,8 @@ class Contributions:
         """The script has turned `tensor` into a Python number, a list or an array."""
         found, is_number = self.tracker.of(tensor), type(value) in (int, float)
         whole = self.whole(tensor) if is_number and isinstance(found, REDUCED) else None
+        if isinstance(found, Rows) and tensor.dim() and not is_number:
+            self.tracker.lengths_read.add(len(value))
         if found is not None:
             with self.aside():
                 known = None if whole is None else whole.item()

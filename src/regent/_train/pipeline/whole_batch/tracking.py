@@ -111,6 +111,8 @@ class Tracker(torch_private.DispatchMode):
         #: The storages written, and whether anything was drawn, since these were last reset.
         self.writes: list[Storage] = []
         self.has_drawn = False
+        #: Of the lists and arrays into which the script has read rows.
+        self.lengths_read: set[int] = set()
         #: Told before an outside storage is first written. Says if the write stays private.
         self.before_write: Callable[[Hashable], bool] = lambda key: False
         #: Gives the fraction of the whole batch's selected elements that a mask picks here.
@@ -302,6 +304,10 @@ class Tracker(torch_private.DispatchMode):
             else:
                 orders = ordered
             found = [self._checked(d, t, operands) for d, t in zip(found, outputs, strict=False)]
+        elif schema.name == "lift_fresh" and result.dim() and len(result) in self.lengths_read:
+            why = mixed("a tensor may be made of rows that Python or NumPy has worked on")
+            self.add(result, self.tolerated(why, Rows(((-result.dim(), 1),))))
+            self.has_drawn = True  # No replay could make it for the whole batch.
         for tensor, is_private in targets:
             at = next((at for at, output in enumerate(outputs) if output is tensor), 0)
             self._write(tensor, found[at], is_private)
