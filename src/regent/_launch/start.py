@@ -188,7 +188,7 @@ def _start(
         )
         session.launch(fleet, session.link.prepare(launch))
         if preload:
-            importlib.import_module("regent._tensor.engine")
+            importlib.import_module("regent._tensor.engine").install()
             importlib.import_module("regent._rules.inference").warm_up()
         for started in stream(fleet.started.values()):
             started.result()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
+from regent._base.torch_private import patches
 from regent._rules.checking.operands import Typed
 from regent._rules.sharding.placements import Placement, S
 from regent._rules.types import EQUAL, UNTYPED, I, P, R
@@ -87,22 +87,14 @@ def handler_of(cls: type) -> Callable[..., Any] | None:
 
 
 def install() -> None:
-    """Without grad mode ``to_local`` applies no autograd function, so it is wrapped itself."""
     if cls := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
-        _wrap_to_local(cls)
+        patches.around_to_local(cls, _to_local_without_grad)
 
 
-@functools.cache
-def _wrap_to_local(cls: Any) -> None:
-    real = cls.to_local
-
-    @functools.wraps(real)
-    def to_local(self: Any, *, grad_placements: Any = None) -> Any:
-        if torch.is_grad_enabled() or not is_type_checking():
-            return real(self, grad_placements=grad_placements)
-        return _to_local(lambda x, grads: real(x, grad_placements=grads), self, grad_placements)
-
-    cls.to_local = to_local
+def _to_local_without_grad(real: Any, tensor: Any, grad_placements: Any) -> Any:
+    if torch.is_grad_enabled() or not is_type_checking():
+        return real(tensor, grad_placements=grad_placements)
+    return _to_local(lambda x, grads: real(x, grad_placements=grads), tensor, grad_placements)
 
 
 def _bypass(real: Any, *args: Any, **kwargs: Any) -> Any:

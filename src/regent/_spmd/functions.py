@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
 from regent._base.source import full_site, user_line
-from regent._base.torch_private import in_backward, tree_leaves
+from regent._base.torch_private import in_backward, patches, tree_leaves
 from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
 from regent._rules.checking.operators import require_uniform_use, type_values
 from regent._rules.types import EQUAL, UNTYPED, P
@@ -346,4 +346,4 @@ def _refusal(problem: str, remedy: str) -> SpmdTypeError:
 
 @functools.cache
 def install() -> None:
-    torch_private.around_apply(_apply)
+    patches.around_apply(_apply)

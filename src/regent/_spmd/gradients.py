@@ -19,6 +19,7 @@ from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
 from regent._base.graphs import leaves_behind
 from regent._base.source import Site, call_site, user_line
+from regent._base.torch_private import patches
 from regent._rules.checking import local
 from regent._rules.checking.operands import Operand, Stance, Typed, Violation, severed, untyped
 from regent._rules.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
@@ -280,4 +281,4 @@ def install() -> None:
         _check_seeds(roots, seeds)
         return make(roots, seeds, **options)
 
-    torch_private.around_backward(make_seeds, _run_backward)
+    patches.around_backward(make_seeds, _run_backward)

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
 from regent._base.graphs import leaves_behind, nodes_behind
+from regent._base.torch_private import patches
 from regent._control import captures
 from regent._tensor import mixing, streams
 from regent._tensor.activation import Activation, active_place
@@ -95,4 +95,4 @@ def _register_hook(tensor: RemoteTensor, hook: Callable[[Any], Any]) -> Any:
 
 def install() -> None:
     RemoteTensor.register_hook = _register_hook  # type: ignore[method-assign, assignment]
-    torch_private.around_backward(_make_seeds, _run)
+    patches.around_backward(_make_seeds, _run)

@@ -1,16 +1,30 @@
-"""The part of a `Mesh` that needs torch. Importing it is what makes remote tensors work."""
+"""The part of a `Mesh` that needs torch."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from regent._base.exclusion import exclusive
 from regent._rules.calls import LocalMesh, Signature
 from regent._rules.outputs import fresh
 from regent._rules.specs import CPU, Spec
-from regent._tensor import activation, calls, collectives, dispatch, handover, methods, typed
+from regent._spmd import functions, gradients
+from regent._tensor import (
+    activation,
+    backward,
+    calls,
+    collectives,
+    dispatch,
+    flags,
+    handover,
+    methods,
+    operators,
+    typed,
+)
 from regent._tensor.places import Place
 from regent._transport import payload
 
@@ -18,6 +32,14 @@ __all__ = ["activation", "calls", "dispatch", "handover", "methods", "typed"]
 
 _INDEX = Signature((fresh(Spec((), (), torch.int64, CPU), 0),), (), paths=("",))
 _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
+
+
+@exclusive
+@functools.cache
+def install() -> None:
+    """Make the changes to PyTorch that remote tensors need."""
+    for part in flags, operators, methods, functions, gradients, backward:
+        part.install()
 
 
 def coordinate(place: Place, axes: tuple[int, ...]) -> torch.Tensor:

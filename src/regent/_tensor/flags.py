@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from regent._base.roles import role
-from regent._base.torch_private.flags import FLAGS, read_all, watch
+from regent._base.torch_private import patches
+from regent._base.torch_private.flags import FLAGS, read_all
 from regent._control.session import open_sessions
 from regent._protocol.ledger import Entry, by_flags
 
@@ -58,7 +59,10 @@ def _changing(name: str) -> Iterator[None]:
         current = _intern(current.values | {name: FLAGS[name].read()})
 
 
-watch(_changing)
+def install() -> None:
+    global current
+    current = _intern(read_all())
+    patches.around_flag_changes(_changing)
 
 
 def enqueue(entries: Sequence[Entry]) -> None:

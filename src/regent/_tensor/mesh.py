@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 import weakref
@@ -37,14 +38,23 @@ _COUNTERS = (
 )
 
 
+@functools.cache
 def _engine() -> Any:
     from regent._tensor import engine
 
+    engine.install()
     return engine
 
 
+def _activation() -> Any:
+    """For what needs no mesh, and so no change to PyTorch."""
+    from regent._tensor import activation
+
+    return activation
+
+
 def _activations() -> list[Activation]:
-    return _engine().activation.activations() if "regent._tensor.activation" in sys.modules else []
+    return _activation().activations() if "regent._tensor.activation" in sys.modules else []
 
 
 class Mesh(Placed, Shaped):
@@ -68,6 +78,7 @@ class Mesh(Placed, Shaped):
 
     @property
     def _active_place(self) -> Place:
+        _engine()  # The mesh may have started before torch was imported.
         return self._place.on_stream(streams.active.get())
 
     @property
@@ -330,7 +341,7 @@ class _NoMesh:
 
     def activate(self) -> Activation:
         """Suspend the active mesh, from now on or for a ``with`` block."""
-        return _engine().activation.Activation(None)
+        return _activation().Activation(None)
 
     def deactivate(self) -> None:
         """Undo `activate`."""
@@ -342,7 +353,7 @@ no_mesh = _NoMesh()
 
 def get_active_mesh() -> Mesh:
     """The mesh that factories allocate on. Raises `ValueError` if there is none."""
-    place = _engine().activation.active_place()
+    place = _activation().active_place()
     if place is None:
         raise ValueError("no mesh is active. Call mesh.activate() first.")
     return Mesh._of(place)

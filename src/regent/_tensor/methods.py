@@ -9,12 +9,12 @@ import copy
 from typing import Any, NoReturn
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regent._base import torch_private
 from regent._base.exclusion import exclusive
 from regent._base.grid import format_coords
 from regent._base.source import full_site
+from regent._base.torch_private import patches
 from regent._protocol.ledger import Effects
 from regent._protocol.messages import Drop
 from regent._rules.sharding import placements
@@ -307,19 +307,15 @@ def _move_loaded_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any)
                         state[name] = _beside(parameter, value)
 
 
-def _install() -> None:
-    register_optimizer_step_pre_hook(_move_loaded_state)
-    for name, member in (vars(_Methods) | arithmetic.operators() | updates.methods()).items():
-        if callable(member) or isinstance(member, property):
-            setattr(RemoteTensor, name, member)
-    torch_private.enable_foreach(RemoteTensor)
-    # A plain tensor that took a wrapper's storage would crash the process at its next use.
-    torch_private.on_data_assignment(
-        lambda target, source: isinstance(target, RemoteTensor) == isinstance(source, RemoteTensor)
-    )
+def install() -> None:
+    patches.before_optimizer_steps(_move_loaded_state)
+    patches.enable_foreach(RemoteTensor)
+    patches.keep_data_apart(RemoteTensor)
 
 
-_install()
+for _name, _member in (vars(_Methods) | arithmetic.operators() | updates.methods()).items():
+    if callable(_member) or isinstance(_member, property):
+        setattr(RemoteTensor, _name, _member)
 
 
 def type_of(tensor: torch.Tensor) -> dict[str, Placement]:

@@ -13,7 +13,7 @@ import torch
 
 from regent._base import torch_private
 from regent._base.errors import SpmdTypeError
-from regent._base.torch_private import Op
+from regent._base.torch_private import Op, patches
 from regent._rules.checking.operands import families
 from regent._rules.schemas import Schema
 from regent._rules.specs import Spec
@@ -378,10 +378,13 @@ _FORMULAS: dict[Op, Callable[..., Any]] = {
     **recurrent.FORMULAS,
 }
 
-for _op, _formula in _FORMULAS.items():
-    torch_private.replace_formula(_op, _formula)
-for _name in ("out", "out_tol_tensor", "atol_rtol_tensor_out", "atol_rtol_float_out"):
-    torch_private.replace_formula(getattr(aten.linalg_matrix_rank, _name), _matrix_rank_out)
+
+def install() -> None:
+    for op, formula in _FORMULAS.items():
+        patches.replace_formula(op, formula)
+    for name in ("out", "out_tol_tensor", "atol_rtol_tensor_out", "atol_rtol_float_out"):
+        patches.replace_formula(getattr(aten.linalg_matrix_rank, name), _matrix_rank_out)
+
 
 for _name, _method in reshaping.METHODS.items():
     setattr(RemoteTensor, _name, _method)

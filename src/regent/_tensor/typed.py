@@ -17,10 +17,10 @@ from regent._rules.checking.operands import Operand, Typed, Violation, partition
 from regent._rules.sharding.placements import axis_of
 from regent._rules.types import Axis, Kinds, View
 from regent._rules.writes import schema_of
-from regent._spmd import functions, gradients, reports
+from regent._spmd import reports
 from regent._spmd.ambient import unchecked
 from regent._spmd.settings import SETTINGS, Setting, Team, Trusted
-from regent._tensor import backward, collectives, reads
+from regent._tensor import collectives, reads
 from regent._tensor.borrows import crossings
 from regent._tensor.calls import ProcessGroup
 from regent._tensor.dispatch import run
@@ -220,6 +220,3 @@ def _regrouped(typed: Typed, source: Place, target: Place, ndim: int) -> Typed:
 
 
 REMOTE = SETTINGS[RemoteTensor] = Remote()
-functions.install()
-gradients.install()
-backward.install()

@@ -5,6 +5,7 @@ A tensor that is on a mesh already moves, with its gradient and its optimizers' 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from regent._base import torch_private
+from regent._base.torch_private import patches
 from regent._rules.sharding.layout import Sharding
 from regent._rules.specs import CPU, CUDA, Spec
 from regent._tensor.layers.sparse import RemoteSparseTensor, is_sparse
@@ -21,11 +23,12 @@ from regent._tensor.sharded.placing import is_global, require_global, sharding_f
 from regent._tensor.sharded.redistribution import allocate, copy_spec, place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor, rebind
 from regent._train.deferred.tensor import DeferredTensor
-from regent._train.moving import carried, move_optimizer_state, require_open
+from regent._train.moving import carried, meet_optimizer, move_optimizer_state, require_open
 
 
 def convert(tensors: Mapping[str, Any], shardings: Mapping[int, Sharding], place: Place) -> None:
     """Convert all of `tensors` or, on an error, none. `shardings` is keyed by their ids."""
+    _install()
     tensors = {n: t for n, t in tensors.items() if not _stays(t, place, shardings[id(t)])}
     check_convertible(tensors.items())
     made: dict[Any, Any] = {}
@@ -176,4 +179,7 @@ def _assign_data(parameter: Any, source: Any) -> bool:
     return True
 
 
-torch_private.before_parameter_data_assignment(_assign_data)
+@functools.cache
+def _install() -> None:
+    patches.before_parameter_data_assignment(_assign_data)
+    patches.before_optimizer_steps(meet_optimizer)

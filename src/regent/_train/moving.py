@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regent._base.errors import RegentError
 from regent._base.torch_private import tree_map_only
@@ -59,7 +58,7 @@ def move_optimizer_state(parameters: Iterable[torch.Tensor]) -> None:
             _follow(optimizer, moved)
 
 
-def _meet(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def meet_optimizer(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if optimizer not in _Moves.known:
         if _Moves.happened:
             _follow(optimizer, ())
@@ -84,6 +83,3 @@ def _beside(parameter: Any, is_resharded: bool, value: Any) -> Any:
     if data._handle.cell.state.known:  # A step count, which the controller reads without waiting.
         return upload(reads.agreed_value(data), place)
     return carried(value, place, sharding_of(parameter) if is_like else None)
-
-
-register_optimizer_step_pre_hook(_meet)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
-from regent._base.torch_private import storage_id
+from regent._base.torch_private import patches, storage_id
 from regent._rules.outputs import byte_offset
 from regent._rules.specs import Spec
 
@@ -84,7 +84,4 @@ def _exposing(access: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def watch_for_exposure() -> None:
     """Have tensors call `RawWrites.expose`. Only for a process that is the worker's own."""
-    for name in _METHODS:
-        setattr(torch.Tensor, name, _exposing(getattr(torch.Tensor, name)))
-    data: Any = torch.Tensor.data  # Its result has a version counter of its own.
-    torch.Tensor.data = property(_exposing(data.__get__), data.__set__)  # type: ignore[assignment]
+    patches.around_memory_access(_exposing, _METHODS)

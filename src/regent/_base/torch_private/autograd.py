@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -50,46 +48,6 @@ def running_node() -> Any:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, have `callback` run when it has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def around_apply(wrapper: Callable[..., Any]) -> None:
-    """Have ``wrapper(cls, real, args, kwargs)`` run for each ``apply`` of an autograd function.
-
-    It goes beneath ``Function.apply``, because libraries bind that method when they are imported.
-    """
-    base: Any = torch.autograd.function._SingleLevelFunction
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(cls, super(base, cls).apply, args, kwargs)
-
-    base.apply = classmethod(apply)
-    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
-        _apply_through_the_base()
-
-
-def _apply_through_the_base() -> None:
-    """From torch 2.14 on, ``Function.apply`` is compiled, and does not call its base class's."""
-    function: Any = torch.autograd.Function
-    compiled = vars(function)["apply"]
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if _C._are_functorch_transforms_active():
-            return compiled.__get__(None, cls)(*args, **kwargs)
-        if cls.setup_context is not function.setup_context:  # Such a forward gets its defaults.
-            (bound := inspect.signature(cls.forward).bind(*args, **kwargs)).apply_defaults()
-            args, kwargs = bound.args, bound.kwargs
-        return super(function, cls).apply(*args, **kwargs)
-
-    function.apply = classmethod(apply)
-
-
-def around_backward(make_seeds: Callable[..., Any], run: Callable[..., Any]) -> None:
-    """Wrap the two halves of `backward` and `grad` in every spelling. Each wrapper gets the
-    wrapped function, the roots, and the seeds: at first with None for one that was left out.
-    """
-    autograd: Any = torch.autograd
-    autograd._make_grads = functools.partial(make_seeds, autograd._make_grads)
-    autograd._engine_run_backward = functools.partial(run, autograd._engine_run_backward)
 
 
 #: Nodes are numbered in the order in which their thread made them. Leaves' come after all.
@@ -177,17 +135,6 @@ def only_saves(function: type) -> bool:
 def gradient_shape(edge: torch.autograd.graph.GradientEdge) -> Sequence[int]:
     """The shape to which the engine sums what flows along `edge`."""
     return edge.node._input_metadata[edge.output_nr].shape  # type: ignore[no-any-return, unused-ignore]
-
-
-def outside_apply(wrapper: Callable[..., Any]) -> None:
-    """Put ``wrapper(cls, real, args, kwargs)`` around the one that `around_apply` installed."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-    inner = vars(base)["apply"].__func__
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(cls, functools.partial(inner, cls), args, kwargs)
-
-    base.apply = classmethod(apply)
 
 
 def base_of(tensor: Any) -> Any:

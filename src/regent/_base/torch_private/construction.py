@@ -32,17 +32,6 @@ def is_transient_buffer(root: torch.nn.Module, name: str) -> bool:
     return own in root.get_submodule(path)._non_persistent_buffers_set
 
 
-def replace_trunc_normal(kind: type, function: Callable[..., torch.Tensor]) -> None:
-    """Have ``nn.init.trunc_normal_`` call `function` for tensors of `kind`."""
-    init: Any = torch.nn.init
-    inherited = init._no_grad_trunc_normal_
-
-    def choose(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return (function if isinstance(tensor, kind) else inherited)(tensor, *args, **kwargs)
-
-    init._no_grad_trunc_normal_ = choose
-
-
 def is_dispatch_bypassed() -> bool:
     """Whether this is inside `no_dispatch`."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)

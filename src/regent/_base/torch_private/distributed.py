@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from regent._base.torch_private.patches import per_thread_groups
 
 _C: Any = torch._C
 
@@ -133,22 +134,6 @@ def is_functional_collective(function: type) -> bool:
     )
 
 
-class _PerThreadWorld(threading.local):
-    """Stands in for c10d's table of groups, and lets a thread shadow its entries."""
-
-    def __init__(self, shared: Any) -> None:
-        vars(self).update(_shared=shared)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._shared, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._shared, name, value)
-
-
-_world_lock = threading.Lock()
-
-
 @contextlib.contextmanager
 def registered(
     groups: Sequence[tuple[dist.ProcessGroup, Sequence[int]]], rank: int, world_size: int
@@ -158,9 +143,7 @@ def registered(
     `dist.get_rank`, ``src=`` and ``dst=`` need a default group. Ours has no backend, so that
     a collective which forgets ``group=`` raises instead of doing nothing.
     """
-    with _world_lock:
-        if not isinstance(c10d._world, _PerThreadWorld):
-            c10d._world = _PerThreadWorld(c10d._world)  # type: ignore[assignment]
+    world = per_thread_groups()
     default = process_group(rank, world_size, {})
     members = dict([*groups, (default, range(world_size))])
     configs = {
@@ -174,7 +157,7 @@ def registered(
         "pg_names": {group: f"regent-{id(group)}" for group in members},
         "pg_backend_config": configs,
     }
-    vars(c10d._world).update(shadows)
+    vars(world).update(shadows)
     for group in dict(groups):  # Functional collectives find a group by its name.
         _C._distributed_c10d._register_process_group(group.group_name, group)
     try:
@@ -183,4 +166,4 @@ def registered(
         for group in dict(groups):
             _C._distributed_c10d._unregister_process_group(group.group_name)
         for name in shadows:
-            del vars(c10d._world)[name]
+            del vars(world)[name]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+
+from regent._base.torch_private.patches import lock_dtensor_inference
 
 
 def is_dtensor_class(cls: type) -> bool:
@@ -64,16 +65,6 @@ def _identify(mesh: Any, identity: Any) -> DeviceMesh:
     return mesh
 
 
-_inference_lock = threading.RLock()
-
-
-def _allow_threads() -> None:
-    """Streams and local workers are threads, and DTensor infers shapes unlocked unless told."""
-    from torch.distributed.tensor._sharding_prop import ShardingPropagator
-
-    ShardingPropagator._fake_mode_lock = _inference_lock  # type: ignore[assignment, unused-ignore]
-
-
 @functools.lru_cache(256)
 def _mesh_over(
     device_type: str,
@@ -82,7 +73,7 @@ def _mesh_over(
     rank: int,
     group_names: tuple[str, ...],
 ) -> Any:
-    _allow_threads()
+    lock_dtensor_inference()
     names, shape = zip(*sizes, strict=True)
     layout = torch.tensor(ranks, device="cpu").view(shape)
     mesh: Any = DeviceMesh(device_type, layout, mesh_dim_names=names, _init_backend=False)

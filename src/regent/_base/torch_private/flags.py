@@ -1,13 +1,8 @@
-"""PyTorch's process-wide flags that decide what a kernel computes.
-
-Reading them all takes about as long as issuing an operator, and PyTorch announces no change. So
-`watch` wraps the setters, which every public way to change a flag ends in.
-"""
+"""PyTorch's process-wide flags that decide what a kernel computes."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 _C: Any = torch._C
-#: As they were before `watch`.
+#: As they were before `patches.around_flag_changes`.
 _SETTERS = {name: getattr(_C, name) for name in dir(_C) if "set_" in name}
 
 
@@ -112,30 +107,3 @@ FLAGS: dict[str, Flag] = {name: flag for name, flag in _FLAGS.items() if flag is
 
 def read_all() -> dict[str, Any]:
     return {name: flag.read() for name, flag in FLAGS.items()}
-
-
-def watch(around: Callable[[str], contextlib.AbstractContextManager[None]]) -> None:
-    """From now on, whatever sets a flag does so inside ``around(name)``."""
-
-    def wrap(owner: Any, attribute: str, name: str) -> None:
-        setter = getattr(owner, attribute)
-
-        @functools.wraps(setter)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with around(name):
-                return setter(*args, **kwargs)
-
-        setattr(owner, attribute, watched)
-        for descriptor in descriptors.get(setter, ()):
-            descriptor.setter = watched
-
-    # Properties such as ``cudnn.enabled`` took their setters when torch was imported.
-    descriptors: dict[Any, list[Any]] = {}
-    for backend in vars(torch.backends.m).values():  # type: ignore[attr-defined]
-        for descriptor in vars(type(backend)).values():
-            if hasattr(descriptor, "setter") and type(descriptor) is not property:
-                descriptors.setdefault(descriptor.setter, []).append(descriptor)
-    for name, flag in FLAGS.items():
-        for attribute in flag.setters:
-            wrap(_C, attribute, name)
-    wrap(torch, "set_flush_denormal", "flush_denormal")

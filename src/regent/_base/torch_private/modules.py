@@ -41,17 +41,6 @@ def calling_module(frame: Any) -> Any:
     return frame.f_locals["self"] if is_call else None
 
 
-def before_parameter_data_assignment(handle: Callable[[Any, Any], bool]) -> None:
-    """Offer each ``parameter.data = source`` to `handle`, which says whether it has made it."""
-    inherited: Any = torch.Tensor.data
-
-    def assign(parameter: Any, source: Any) -> None:
-        if not handle(parameter, source):
-            inherited.__set__(parameter, source)
-
-    torch.nn.Parameter.data = property(inherited.__get__, assign)  # type: ignore[assignment]
-
-
 def holds_any(module: Any, condition: Callable[[torch.Tensor], bool]) -> bool:
     """Whether any parameter or buffer meets `condition`, ten times as fast as `parameters()`."""
     waiting, seen = [module], {id(module), id(None)}
@@ -95,33 +84,3 @@ def recomputed_attributes(module: torch.nn.Module) -> Iterator[str]:
             yield hook.name
         elif isinstance(hook, BasePruningMethod):
             yield hook._tensor_name
-
-
-def enable_foreach(cls: type[torch.Tensor]) -> None:
-    """Have optimizers and clipping treat `cls` as they do plain tensors on the same device."""
-    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
-    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
-
-    for_optimizers.append(cls)
-    for_clipping.append(cls)
-
-
-def subdivide_foreach_groups(key: Callable[[torch.Tensor], Any]) -> None:
-    """Have optimizers give one foreach or fused call only parameters of equal `key`."""
-    optimizer: Any = torch.optim.Optimizer
-    by_device = optimizer._group_tensors_by_device_and_dtype
-
-    def grouped(lists: Any, with_indices: bool = False) -> Any:
-        parts: dict[Any, list[int]] = {}
-        for index, tensor in enumerate(() if torch.compiler.is_compiling() else lists[0]):
-            parts.setdefault(key(tensor), []).append(index)
-        if len(parts) < 2:
-            return by_device(lists, with_indices)
-        groups = {}
-        for part, indices in parts.items():
-            chosen = [[items[index] for index in indices] if items else [] for items in lists]
-            for (device, dtype), (tensors, at) in by_device(chosen, with_indices).items():
-                groups[device, (dtype, part)] = tensors, [indices[index] for index in at]
-        return groups
-
-    optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)

@@ -80,11 +80,3 @@ def flattened_rnn_weights(
         with torch.no_grad():
             torch._cudnn_rnn_flatten_weight(copies, *sizes, 1, False, directions == 2)
     return copies
-
-
-_library = torch.library.Library("aten", "IMPL")
-
-
-def replace_formula(op: Op, formula: Callable[..., Any]) -> None:
-    """Expand a composite operator with `formula` wherever a subclass or a mode is involved."""
-    _library.impl(op, formula, "PythonTLSSnapshot")

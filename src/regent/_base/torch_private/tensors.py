@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from regent._base.torch_private.dispatch import no_dispatch
-from regent._base.torch_private.operators import decompose, replace_formula
 
 _C: Any = torch._C
 
@@ -91,21 +90,6 @@ def beneath_vmap(function: Callable[..., torch.Tensor], tensor: torch.Tensor) ->
 
 def is_parameter_flagged(tensor: torch.Tensor) -> bool:
     return bool(getattr(tensor, "_is_param", False))
-
-
-_vetoes: list[Callable[[torch.Tensor, torch.Tensor], bool]] = []
-
-
-def on_data_assignment(allow: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
-    """Let `allow` veto ``a.data = b`` where either is a dispatching subclass."""
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def kernel(*pair: torch.Tensor) -> bool:
-        return all(allows(*pair) for allows in _vetoes) and bool(decompose(op, pair, {}))
-
-    if not _vetoes:
-        replace_formula(op, kernel)
-    _vetoes.append(allow)
 
 
 def branched_rng_state(seed: int) -> torch.Tensor:

@@ -103,6 +103,7 @@ class Recorder(Capture):
             stack.enter_context(_PlainWatch(self))
             stack.enter_context(_gradients_watched())
             stack.callback(register_module_forward_pre_hook(self._note_module).remove)
+            stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
             yield
         self.variables.ignore_changed()
         self.drew_in_python = chance != _python_random_state()
@@ -314,6 +315,3 @@ def _refuse_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) 
             "A replay would freeze its step count and learning rate. Compile the forward and "
             "backward, and call optimizer.step() after that function.",
         )
-
-
-register_optimizer_step_pre_hook(_refuse_optimizer)

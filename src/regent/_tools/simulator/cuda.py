@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from regent._base.torch_private import patches
 from regent._tensor.tensor import RemoteTensor
 
 
@@ -35,20 +36,9 @@ class CudaAsCpu(TorchFunctionMode):
 @contextlib.contextmanager
 def cuda_as_cpu() -> Iterator[None]:
     """It changes PyTorch for the whole process, so it is for a process that only simulates."""
-    start_autocast = torch.autocast.__init__
-
-    def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
-        start_autocast(self, device_type, dtype, *args, **kwargs)
 
     def stay(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return tensor
 
-    with (
-        mock.patch.object(torch.autocast, "__init__", autocast),
-        mock.patch.object(RemoteTensor, "cuda", stay),
-        mock.patch.object(torch.cuda, "synchronize", lambda device=None: None),
-        CudaAsCpu(),
-    ):
+    with patches.without_cuda_runtime(), mock.patch.object(RemoteTensor, "cuda", stay), CudaAsCpu():
         yield

@@ -1,7 +1,7 @@
 """Keep other libraries' savers from writing a simulation's zeros.
 
 They truncate or delete the old file before they look at a tensor, so they have to be stopped on
-entry. Scripts import them by name, so each function is changed in place.
+entry.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ import io
 import operator
 import os
 import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from regent._base.torch_private import patches
 from regent._launch.start import stand_in
 from regent._train.checkpoints.simulated import Simulations, skips_saving, warn_of_skipping
 
@@ -57,14 +57,10 @@ def guard_savers() -> None:
 
 
 def _guard(saver: Any, position: int, suffix: str) -> None:
-    original = types.FunctionType(
-        saver.__code__, saver.__globals__, saver.__name__, saver.__defaults__, saver.__closure__
-    )
-    original.__kwdefaults__ = saver.__kwdefaults__
     signature = inspect.signature(saver)
     parameter = list(signature.parameters)[position]
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def guarded(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         file = arguments.pop(parameter)
         if isinstance(file, str | os.PathLike):
@@ -77,12 +73,7 @@ def _guard(saver: Any, position: int, suffix: str) -> None:
             return None
         return original(*args, **kwargs)
 
-    def entry(*args: Any, _guarded: Any = None, **kwargs: Any) -> Any:
-        return _guarded(*args, **kwargs)
-
-    saver.__code__ = entry.__code__.replace(co_freevars=saver.__code__.co_freevars)
-    saver.__defaults__, saver.__kwdefaults__ = None, {"_guarded": guarded}
-    saver.__signature__ = signature
+    patches.around_function(saver, lambda original: functools.partial(guarded, original))
 
 
 @contextlib.contextmanager

@@ -38,8 +38,6 @@ from regent._tools.simulator.report import Report
 from regent._tools.simulator.savers import guard_savers, guarding_open
 from regent._tools.simulator.understudy import Understudy
 
-_SERVICES = (engine,)
-
 
 class Simulator:
     """Runs a script on meshes that have no workers, and predicts its time and memory.
@@ -69,6 +67,7 @@ class Simulator:
         for name, count in ("hosts", hosts), ("gpus", gpus):
             if count is not None and as_integer(count, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {count}")
+        engine.install()
         guard_savers()
         self._hosts = hosts
         self._history = History(hosts or 1, gpus or self._hardware.device.per_host)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
-from regent._base.torch_private import Op
+from regent._base.torch_private import Op, patches
 from regent._rules.writes import schema_of
 from regent._train.deferred.tensor import DeferredTensor, computed, record
 
@@ -80,10 +81,10 @@ def _trunc_normal(
         return tensor.copy_(values.mul_(std * math.sqrt(2)).add_(mean).clamp_(a, b))
 
 
-torch_private.replace_trunc_normal(DeferredTensor, _trunc_normal)
-torch_private.on_data_assignment(
-    lambda target, source: isinstance(target, DeferredTensor) == isinstance(source, DeferredTensor)
-)
+@functools.cache
+def _install() -> None:
+    patches.replace_trunc_normal(DeferredTensor, _trunc_normal)
+    patches.keep_data_apart(DeferredTensor)
 
 
 @contextlib.contextmanager
@@ -94,5 +95,6 @@ def deferred_init() -> Iterator[None]:
     The values depend on the seed at construction, and not on the mesh or the plan. Changes that
     the script makes to the model before placing it are recorded too.
     """
+    _install()
     with _DataAssignments(), _Factories():
         yield

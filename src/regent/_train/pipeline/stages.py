@@ -13,6 +13,7 @@ from torch import nn
 
 from regent._base import torch_private
 from regent._base.grid import Dims
+from regent._base.torch_private import patches
 from regent._rules.sharding import placements as placing
 from regent._tensor.places import Place
 from regent._tensor.sharded.distribution import gather_observers
@@ -39,8 +40,8 @@ def _install() -> None:
         setattr(RemoteTensor, name, reading(getattr(RemoteTensor, name)))
     observers.append(note_sources)
     gather_observers.append(note_gathered)
-    torch_private.outside_apply(bring_to_function)
-    torch_private.subdivide_foreach_groups(  # One call cannot span two stages' meshes.
+    patches.around_apply(bring_to_function)
+    patches.subdivide_foreach_groups(  # One call cannot span two stages' meshes.
         lambda tensor: place_of(tensor) if isinstance(tensor, RemoteTensor) else None
     )
 
