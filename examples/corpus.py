@@ -1,6 +1,5 @@
 """Text to train on, and random batches of it. Nothing here knows about Regent."""
 
-import codecs
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,27 +18,16 @@ def read_text(path: Path) -> str:
     Raises `ValueError`, worded for the user, if there is nothing to train on.
     """
     try:
-        raw = path.read_bytes()
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    encoding = "utf-8-sig"
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path} is not UTF-8 text: line {line} has the byte "
-            f"{error.object[error.start]:#04x}. Save it as UTF-8."
-        ) from None
+        raise ValueError(f"{path} is not UTF-8 text: {error}. Save it as UTF-8.") from None
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text: it has NUL bytes. Save it as UTF-8.")
     if not text.strip():
         raise ValueError(f"{path} is empty. Give a file with some text in it.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 class ByteTokenizer:

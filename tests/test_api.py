@@ -18,7 +18,7 @@ PUBLIC = """
     Borrow ControllerRemoteClass Future GradGenerator I Mesh OpaqueModule OpaqueObject OpaqueRef P
     Pipe R RankMismatchError RegentError RemoteError RemoteTensor S SpmdTypeError StallWarning
     Stream V WorkerLostError WorkerRemoteClass as_dtensor call_on_shard_and_fetch clip_grad_norm_
-    checkpoint deferred_init
+    checkpoint deferred_init errors
     coalescing compile create_pipe distribute explain fetch_shard fetch_shards from_local gather
     get_active_mesh get_active_stream grad_function grad_generator gradient_execution_order inspect
     load_weights local_map local_proc_mesh log_remote no_mesh opaque_method parallelize pipelining
@@ -29,6 +29,10 @@ PUBLIC = """
 MODULES = {
     "regent": PUBLIC,
     "regent.checkpoint": "CheckpointError Snapshots export load save save_in_background",
+    "regent.errors": """
+        BorrowedError BorrowedWriteError DroppedError OperandError PlainTensorError ReadOnlyError
+        RequiresGradError WrongMeshError WrongStreamError WrongViewError
+    """,
     "regent.launchers": "Addresses Job Launcher Ray Slurm Torchrun",
     "regent.pipelining": "Pipeline Schedule",
     "regent.plans": "gpt2 llama",

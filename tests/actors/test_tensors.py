@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import regent
-from regent import Actor, ActorError, RemoteError, S, endpoint
+from regent import Actor, ActorError, RemoteError, S, endpoint, errors
 from regent._transport import cargo
 from tests.actors.cast import Counter
 from tests.launch.support import PATIENCE, Gate, everywhere, fail_on, hold_rank
@@ -122,7 +122,7 @@ def test_a_broadcast_of_a_poisoned_tensor_goes_to_the_supervisor(spawn, grid, on
 def test_a_tensor_of_other_processes_is_refused(spawn, pair, threads):
     actors = spawn(Counter)
     for tensor in (pair.rank(), threads.rank()):
-        with pytest.raises(TypeError, match=r"WRONG_MESH.*to_mesh"):
+        with pytest.raises(errors.WrongMeshError, match=r"to_mesh"):
             actors.echo.call(tensor)
     with pytest.raises(TypeError, match="RemoteBuffer"):
         regent.Port().send(pair.rank())

@@ -8,7 +8,7 @@ import corpus
 TEXT = "Première ligne.\nSecond line.\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_byte_order_marks_and_line_ends_make_no_difference(tmp_path, encoding, line_end):
     path = tmp_path / "book.txt"
@@ -21,8 +21,9 @@ def test_byte_order_marks_and_line_ends_make_no_difference(tmp_path, encoding, l
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"one\ntw\xe9\n", "not UTF-8 text: line 2 has the byte 0xe9"),
-        (b"\xef\xbb\xbfone\ntw\xe9\n", "not UTF-8 text: line 2 has the byte 0xe9"),
+        (b"one\ntw\xe9\n", "not UTF-8 text: .*byte 0xe9 in position 6"),
+        (b"\xef\xbb\xbfone\ntw\xe9\n", "not UTF-8 text: .*byte 0xe9 in position 6"),
+        (TEXT.encode("utf-16"), "not UTF-8 text: .*Save it as UTF-8"),
         ("no mark".encode("utf-16-le"), "not UTF-8 text: it has NUL bytes"),
     ],
 )

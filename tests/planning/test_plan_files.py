@@ -1,6 +1,7 @@
 """A plan can be read, edited, saved and loaded."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ def test_the_first_format_loads_and_is_what_a_plan_prints():
     }
     assert (plan.fully_shard, plan.batch) == (("dp",), {"dp": S(0)})
     assert plan.predicted == (0.25, 3_449_480, 0.0)
-    assert f"{plan}\n" == FIXTURE.read_text()
+    assert tomllib.loads(str(plan)) == tomllib.loads(FIXTURE.read_text())
 
 
 def test_a_plan_with_stages_loads_and_is_what_it_prints():
@@ -31,7 +32,7 @@ def test_a_plan_with_stages_loads_and_is_what_it_prints():
         "microbatches": 12,
         "data_parallel": ["dp"],
     }
-    assert f"{plan}\n" == STAGED.read_text()
+    assert tomllib.loads(str(plan)) == tomllib.loads(STAGED.read_text())
     edited = plan.copy()
     edited.pipeline["splits"][0] = "h.1"
     assert (edited != plan, edited.predicted, plan.predicted.peak) == (True, None, 1000)

@@ -24,6 +24,7 @@ import regent
 from regent import S
 from regent._tensor.reads import whole_value
 from regent._tensor.sharded.placing import is_global
+from regent.errors import BorrowedError, BorrowedWriteError, DroppedError
 from tests.launch.support import PATIENCE, Gate, hold_rank
 
 STREAMS = 3
@@ -48,10 +49,10 @@ class Rights:
 
     def refusal(self, writes):
         if self.ended:
-            return "DROPPED"
+            return DroppedError
         if any(not loan.rights.read_only for loan in self.loans):
-            return "BORROWED"
-        return "MUTATING_BORROW" if writes and (self.read_only or self.loans) else None
+            return BorrowedError
+        return BorrowedWriteError if writes and (self.read_only or self.loans) else None
 
 
 @dataclass(eq=False)
@@ -403,7 +404,7 @@ class Distributed:
 
     def trespass(self, a, writes, label):
         x = self.tensors[a]
-        with pytest.raises(TypeError, match=rf"\b{label}"):
+        with pytest.raises(label):
             x.add_(1) if writes else x.neg()
 
     def coalesce(self, steps, results):

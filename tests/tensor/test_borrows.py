@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import regent
-from regent import I, P, R, S, V, spmd
+from regent import I, P, R, S, V, errors, spmd
 from regent._tensor.sharded.placing import is_global
 from tests.launch.support import PATIENCE, Gate, error_of, everywhere, fail_on, hold_rank
 from tests.tensor.stream_support import held_tensors, value_of
@@ -40,10 +40,6 @@ def x(request, mesh):
     return whole if request.param == "global" else whole.view(16).view(4, 4)
 
 
-def refused(label):
-    return pytest.raises(TypeError, match=rf"\b{label}: ")
-
-
 def holds(tensor, expected):
     return torch.equal(value_of(tensor), expected)
 
@@ -61,11 +57,11 @@ def test_both_sides_read_and_neither_writes_during_a_read_only_borrow(x, side):
     with borrow:
         assert alias.stream is side and alias.mesh == x.mesh
         assert holds(x * 2, DATA * 2)
-        with refused("MUTATING_BORROW") as caught:
+        with pytest.raises(errors.BorrowedWriteError) as caught:
             x.add_(0)
         with side.activate():
             assert holds(alias * 3, DATA * 3)
-            with refused("MUTATING_BORROW"):
+            with pytest.raises(errors.BorrowedWriteError):
                 alias.add_(0)
     assert "alias, borrow = side.borrow(x)" in str(caught.value)
     assert holds(x.add_(1), DATA + 1)
@@ -74,7 +70,7 @@ def test_both_sides_read_and_neither_writes_during_a_read_only_borrow(x, side):
 def test_writing_resumes_after_the_last_of_several_borrows(x, side, third):
     borrows = [stream.borrow(x)[1] for stream in (side, side, third)]
     for borrow in borrows:
-        with refused("MUTATING_BORROW"):
+        with pytest.raises(errors.BorrowedWriteError):
             x.zero_()
         borrow.drop()
     assert holds(x.zero_(), DATA * 0)
@@ -85,7 +81,7 @@ def test_only_the_borrower_reads_and_writes_during_a_mutable_borrow(x, side):
     alias, borrow = side.borrow(x, mutable=True)
     with borrow:
         for use in (x.neg, x.zero_, x.t, lambda: value_of(x), lambda: x + 1):
-            with refused("BORROWED") as caught:
+            with pytest.raises(errors.BorrowedError) as caught:
                 use()
             assert "side.borrow(x, mutable=True)" in str(caught.value)
         assert "lent" in repr(x)
@@ -112,12 +108,12 @@ def test_restrictions_cover_views_from_before_and_during_the_borrow(x, side, len
     with side.borrow(family[lent])[1]:
         family += [x[1], x[:, 2]]
         for member in family:
-            with refused("MUTATING_BORROW"):
+            with pytest.raises(errors.BorrowedWriteError):
                 member.add_(5)
         assert holds(family[2], DATA[:, 1]) and holds(x, DATA)
     with side.borrow(family[lent], mutable=True)[1]:
         for member in family:
-            with refused("BORROWED"):
+            with pytest.raises(errors.BorrowedError):
                 member.neg()
     expected = DATA.clone()
     plain = [expected, expected.t(), expected[:, 1], expected[1], expected[:, 2]]
@@ -179,7 +175,7 @@ def test_a_number_that_the_controller_knew_follows_the_borrowers_write(mesh, sid
         count = torch.tensor(3)
     alias, borrow = side.borrow(count, mutable=True)
     with borrow, side.activate():
-        with refused("BORROWED"):
+        with pytest.raises(errors.BorrowedError):
             count.item()
         alias += 1
     assert count.item() == 4
@@ -191,10 +187,10 @@ def test_nested_borrows_restore_the_exact_permissions(x, side, third):
         inner_alias, inner = third.borrow(alias, mutable=True)
         with inner, third.activate():
             inner_alias.add_(1)
-        with third.borrow(alias)[1], refused("MUTATING_BORROW"):
+        with third.borrow(alias)[1], pytest.raises(errors.BorrowedWriteError):
             alias.add_(1)
         alias.add_(1)
-    with refused("BORROWED"):
+    with pytest.raises(errors.BorrowedError):
         x.neg()
     outer.drop()
     assert holds(x, DATA + 2)
@@ -204,7 +200,7 @@ def test_nested_borrows_restore_the_exact_permissions(x, side, third):
         with pytest.raises(RuntimeError, match="cannot be borrowed mutably"):
             third.borrow(alias, mutable=True)
         third.borrow(alias)[1].drop()
-        with refused("MUTATING_BORROW"):
+        with pytest.raises(errors.BorrowedWriteError):
             alias.add_(1)
 
 
@@ -227,7 +223,7 @@ def test_dropping_drops_the_alias_and_its_views_and_is_harmless_twice(x, side):
         borrow.drop()
         for view in views:
             assert view.dropped
-            with refused("DROPPED") as caught:
+            with pytest.raises(errors.DroppedError) as caught:
                 view.neg()
             assert "borrow.drop()" in str(caught.value)
             view.drop()
@@ -236,7 +232,7 @@ def test_dropping_drops_the_alias_and_its_views_and_is_harmless_twice(x, side):
 
 def test_a_dropped_or_plain_tensor_cannot_be_borrowed(x, side):
     x.drop()
-    with refused("DROPPED"):
+    with pytest.raises(errors.DroppedError):
         side.borrow(x)
     with pytest.raises(TypeError, match="only a remote tensor"):
         side.borrow(DATA)
@@ -436,11 +432,11 @@ def test_restrictions_cover_casts_from_before_and_during_the_borrow(mesh, side):
     with side.borrow(family[1])[1]:
         family += [cast(tensor), spmd.reinterpret_mesh(tensor, mesh.rename(dp="rows"))]
         for member in family:
-            with refused("MUTATING_BORROW"):
+            with pytest.raises(errors.BorrowedWriteError):
                 member.mul_(2)
     with side.borrow(tensor, mutable=True)[1]:
         for member in family:
-            with refused("BORROWED"):
+            with pytest.raises(errors.BorrowedError):
                 member.neg()
     for member in family:
         member.mul_(2)
@@ -461,11 +457,11 @@ def test_casts_of_an_alias_and_their_loans_end_with_it(mesh, side, third):
 def test_the_pieces_of_a_global_tensor_share_its_restrictions(mesh, side):
     whole = regent.distribute(DATA, mesh, tp=S(0))
     pieces = whole.to_local()
-    with side.borrow(pieces)[1], refused("MUTATING_BORROW"):
+    with side.borrow(pieces)[1], pytest.raises(errors.BorrowedWriteError):
         whole.zero_()
     alias, borrow = side.borrow(whole, mutable=True)
     with borrow:
-        with refused("BORROWED"):
+        with pytest.raises(errors.BorrowedError):
             pieces.neg()
         with side.activate():
             theirs = alias.add_(1).to_local()
@@ -486,7 +482,7 @@ def test_gradients_return_to_the_owners_stream(x, side):
 
 def test_autograd_notices_a_write_through_a_mutable_borrow(x, side):
     weight = x.clone().requires_grad_()
-    with refused("REQUIRES_GRAD"):
+    with pytest.raises(errors.RequiresGradError):
         side.borrow(weight, mutable=True)
     loss = (weight * x).sum()
     alias, borrow = side.borrow(x, mutable=True)

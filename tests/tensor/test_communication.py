@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import regent
-from regent import R, V
+from regent import R, V, errors
 from regent._transport.collectives import _ONE_ROUND_BYTES
 
 FOLDS = {
@@ -159,11 +159,11 @@ def test_out_receives_the_result(pair):
         (lambda t: t.to(torch.float8_e5m2).reduce("dp"), TypeError, "little arithmetic"),
         (lambda t: t.reduce("dp", out=t[0]), ValueError, "out must be"),
         (lambda t: t.reduce("dp", out=[0]), TypeError, "out must be"),
-        (lambda t: t.reduce("dp", out=torch.ones(3)), TypeError, "LOCAL_TENSOR"),
+        (lambda t: t.reduce("dp", out=torch.ones(3)), errors.PlainTensorError, None),
         (lambda t: t.reduce_("dp", out=t), ValueError, "itself"),
         (lambda t: t.reduce_("dp", "stack"), ValueError, "changes the shape"),
         (lambda t: t.expand(2, 3).reduce_("dp"), RuntimeError, "single memory location"),
-        (lambda t: regent.reduce_([t, torch.ones(1)], "dp"), TypeError, "LOCAL_TENSOR"),
+        (lambda t: regent.reduce_([t, torch.ones(1)], "dp"), errors.PlainTensorError, None),
         (lambda t: regent.reduce_([t, t.long()], "dp", "avg"), TypeError, "cannot average"),
         (lambda t: t.to_mesh("dp"), TypeError, "must be a Mesh"),
         (lambda t: t.to_mesh(t.mesh.slice(dp=0)), ValueError, "slice_mesh"),

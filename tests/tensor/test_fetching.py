@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import regent
-from regent import RemoteError, S, call_on_shard_and_fetch, fetch_shard, inspect
+from regent import RemoteError, S, call_on_shard_and_fetch, errors, fetch_shard, inspect
 
 
 @dataclasses.dataclass
@@ -104,7 +104,7 @@ def test_half_precision_terms_are_added_without_overflow(threads):
 
 
 def test_one_fetch_takes_one_mesh(grid, pair):
-    with pytest.raises(TypeError, match="WRONG_MESH"):
+    with pytest.raises(errors.WrongMeshError):
         inspect((grid.process_idx(), pair.process_idx()))
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import regent
-from regent import R, RankMismatchError, RemoteTensor, V, inspect
+from regent import R, RankMismatchError, RemoteTensor, V, errors, inspect
 
 
 def on(mesh, plain):
@@ -270,7 +270,7 @@ def test_use_after_drop_shows_the_drop(pair, use):
         tensor = torch.ones(1)
     use(tensor)
     tensor.drop()
-    with pytest.raises(TypeError, match=r"(?s)DROPPED.*tensor\.drop\(\)"):
+    with pytest.raises(errors.DroppedError, match=r"(?s)tensor\.drop\(\)"):
         use(tensor)
 
 
@@ -279,7 +279,7 @@ def test_one_error_labels_every_offender(grid, pair):
     gone.drop()
     with pytest.raises(TypeError) as error:
         torch.cat([good, gone, far, torch.nn.Parameter(torch.ones(2))])
-    for text in ("cat", "<DROPPED>", "<WRONG_MESH>", "<LOCAL_TENSOR>", "to_mesh()"):
+    for text in ("cat", "<dropped>", "<wrong mesh>", "<plain>", "to_mesh()"):
         assert text in str(error.value)
 
 

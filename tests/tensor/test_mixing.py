@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import regent
-from regent import S
+from regent import S, errors
 
 same = torch.testing.assert_close
 
@@ -105,7 +105,7 @@ def test_a_parameter_of_no_placed_module_names_parallelize(pair, bias):
 
 def test_per_rank_values_cannot_go_into_a_plain_tensor(pair):
     total = torch.zeros(())
-    with pytest.raises(TypeError, match="LOCAL_TENSOR"):
+    with pytest.raises(errors.PlainTensorError):
         total += pair.rank("dp")
-    with pytest.raises(TypeError, match="LOCAL_TENSOR"):
+    with pytest.raises(errors.PlainTensorError):
         pair.rank("dp") * total.requires_grad_()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import regent
-from regent import OpaqueModule, OpaqueObject, OpaqueRef
+from regent import OpaqueModule, OpaqueObject, OpaqueRef, errors
 
 
 @pytest.fixture(params=["pair", "threads"])
@@ -125,7 +125,7 @@ def test_letting_go_of_the_handle_frees_the_state(mesh, kind, how):
     assert read(alive, len) == 1
     if how == "drop":
         handle.drop()
-        with pytest.raises(TypeError, match="DROPPED"):
+        with pytest.raises(errors.DroppedError):
             read(handle)
     else:
         del handle
@@ -135,7 +135,7 @@ def test_letting_go_of_the_handle_frees_the_state(mesh, kind, how):
 def test_a_reference_belongs_to_its_mesh(grid, pair):
     with pair.activate():
         ref = regent.remote(lambda: OpaqueRef(1))()
-    with pytest.raises(TypeError, match="WRONG_MESH"):
+    with pytest.raises(errors.WrongMeshError):
         regent.remote(lambda r, t: None)(ref, grid.rank("tp"))
 
 

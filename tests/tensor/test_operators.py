@@ -44,15 +44,15 @@ def test_a_shape_that_differs_between_ranks_is_refused(threads):
     [torch.add, lambda a, b: a + b, lambda a, b: a.add_(b), lambda a, b: torch.cat([a, b])],
     ids=["function", "operator", "in place", "list"],
 )
-@pytest.mark.parametrize("label", ["WRONG_MESH", "DROPPED", "LOCAL_TENSOR"])
+@pytest.mark.parametrize("label", ["wrong mesh", "dropped", "plain"])
 def test_a_bad_operand_is_labelled_even_when_a_plan_is_cached(threads, call, label):
     with threads.slice(tp=0).activate():
         a, b = torch.ones(2), torch.ones(2)
     call(a.clone(), b)
-    if label == "WRONG_MESH":
+    if label == "wrong mesh":
         with threads.slice(tp=1).activate():
             b = torch.ones(2)
-    elif label == "DROPPED":
+    elif label == "dropped":
         b.drop()
     else:
         b = torch.nn.Parameter(torch.ones(2))
@@ -64,7 +64,7 @@ def test_a_bad_operand_is_labelled_even_when_a_plan_is_cached(threads, call, lab
 
 def test_a_plain_out_tensor_is_refused_for_a_per_rank_result(threads):
     x = torch.ones(2) * threads.rank("dp")
-    with pytest.raises(TypeError, match=r"out=float32\[2\] <LOCAL_TENSOR>"):
+    with pytest.raises(TypeError, match=r"out=float32\[2\] <plain>"):
         torch.neg(x, out=torch.empty(2))
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import regent
-from regent import RankMismatchError, RemoteError, inspect, remote
+from regent import RankMismatchError, RemoteError, errors, inspect, remote
 
 MODES = ["cached", "mocked"]
 
@@ -231,12 +231,16 @@ def test_a_failure_shows_the_functions_line(pair):
         (lambda t: remote(abs, propagate="cache"), ValueError, "propagate must be"),
         (lambda t: remote("torch.missing")(t), RemoteError, "missing"),
         (lambda t: remote(max)(t, threading.Lock()), TypeError, "picklable"),
-        (lambda t: remote(abs)(t.requires_grad_()), TypeError, "REQUIRES_GRAD"),
-        (lambda t: remote(abs, propagate="mocked")(t.requires_grad_()), TypeError, "REQUIRES_GRAD"),
-        (lambda t: remote(lambda a, b: b.add_(a))(t, torch.ones(4)), TypeError, "LOCAL_TENSOR"),
+        (lambda t: remote(abs)(t.requires_grad_()), errors.RequiresGradError, None),
+        (
+            lambda t: remote(abs, propagate="mocked")(t.requires_grad_()),
+            errors.RequiresGradError,
+            None,
+        ),
+        (lambda t: remote(lambda a, b: b.add_(a))(t, torch.ones(4)), errors.PlainTensorError, None),
         (lambda t: remote(torch.nonzero, propagate="mocked")(t), TypeError, "needs values"),
         (lambda t: remote(lambda a: a.to_sparse())(t), RemoteError, "dense"),
-        (lambda t: remote(max)(t, t.mesh.slice(dp=0)), TypeError, "WRONG_MESH"),
+        (lambda t: remote(max)(t, t.mesh.slice(dp=0)), errors.WrongMeshError, None),
     ],
 )
 def test_misuse(pair, call, error, text):
@@ -290,7 +294,7 @@ def test_a_group_involves_only_its_members(grid):
     column = grid.slice(tp=1)
     for group in (column.process_group("dp"), grid.process_group("dp")):
         assert values(remote(all_reduce)(column.process_idx(), group)) == [4, 4]
-    with pytest.raises(TypeError, match="WRONG_MESH"):
+    with pytest.raises(errors.WrongMeshError):
         remote(all_reduce)(column.process_idx(), grid.process_group("tp"))
 
 
@@ -304,7 +308,7 @@ def test_groups_are_distinct_and_can_be_dropped(pair):
     gone, kept = pair.process_group("dp"), pair.process_group("dp")
     gone.drop()
     gone.drop()
-    with pytest.raises(TypeError, match="DROPPED"):
+    with pytest.raises(errors.DroppedError):
         remote(all_reduce)(pair.rank("dp"), gone)
     assert values(remote(all_reduce)(pair.rank("dp"), kept)) == [1, 1]
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import regent
-from regent import R, S
+from regent import R, S, errors
 from regent._worker.executor import Executor
 from tests.launch.support import (
     PATIENCE,
@@ -124,7 +124,7 @@ def test_a_tensor_of_another_stream_is_refused_although_a_plan_exists(
     else:
         tensor = (threads.rank() + torch.ones(2, 2)).clone()
     use(tensor), use(tensor)
-    with side.activate(), pytest.raises(TypeError, match=r"WRONG_STREAM.*'main'.*'side'.*borrow"):
+    with side.activate(), pytest.raises(errors.WrongStreamError, match=r"'main'.*'side'.*borrow"):
         use(tensor)
 
 
@@ -132,7 +132,7 @@ def test_a_refusal_labels_only_the_tensor_of_the_other_stream(threads, side):
     ours = threads.rank()
     with side.activate(), pytest.raises(TypeError) as caught:
         threads.rank() + ours
-    assert "self=int64[], other=int64[] <WRONG_STREAM>" in str(caught.value)
+    assert "self=int64[], other=int64[] <wrong stream>" in str(caught.value)
 
 
 def test_a_fetch_runs_on_its_tensors_stream_and_waits_for_no_other(mesh, side):

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import regent
-from regent import I, P, R, S, V, spmd
+from regent import I, P, R, S, V, errors, spmd
 from regent.pipelining import Pipeline, Schedule
 
 schedules = pytest.mark.parametrize("schedule", ["interleaved", "zero_bubble"])
@@ -594,7 +594,7 @@ def test_a_bad_step_is_refused(mesh):
         (ValueError, "same number of rows", lambda: pipeline.step(loss, (rows(3), rows(4)))),
         (ValueError, "at least one", lambda: pipeline.step(loss, rows(0))),
         (ValueError, "not negative", lambda: pipeline.step(loss, rows(), lambda x: -1)),
-        (TypeError, "LOCAL_TENSOR", lambda: pipeline.step(loss, rows().requires_grad_())),
+        (errors.PlainTensorError, None, lambda: pipeline.step(loss, rows().requires_grad_())),
         (TypeError, r"one element, got shape \[3, 4\]", lambda: pipeline.step(model, rows())),
         (TypeError, "returned a int", lambda: pipeline.evaluate(lambda x: len(model(x)), rows())),
         (RuntimeError, "Use evaluate", torch.no_grad()(lambda: pipeline.step(loss, rows()))),

@@ -19,7 +19,7 @@ from regent._actors.ports import Port
 from regent._actors.runner import courier, log
 from regent._actors.values import ValueMesh
 from regent._actors.waits import Gathered, Pending, Trail
-from regent._base.errors import ActorError
+from regent._base.errors import ActorError, WrongMeshError
 from regent._base.future import Future
 from regent._base.grid import Grid
 
@@ -87,8 +87,8 @@ class Team:
     def engine(self) -> Engine:
         keeper: Any = here.targets.get(self.keeper[1])
         if keeper is None:
-            raise TypeError(
-                f"WRONG_MESH: {self.name} is not on an open mesh of this script, so it cannot "
+            raise WrongMeshError(
+                f"{self.name} is not on an open mesh of this script, so it cannot "
                 "take or return remote tensors. Pass a RemoteBuffer instead."
             )
         return keeper.instance.engine()

@@ -102,3 +102,68 @@ class StallWarning(RuntimeWarning):
     """Workers have made no progress for a long time."""
 
     __module__ = "regent"
+
+
+class OperandError(RegentError, TypeError):
+    """A call was refused for one of its operands, and has changed nothing.
+
+    The message marks every operand that is at fault. The class is that of the first.
+    """
+
+    __module__ = "regent.errors"
+    #: What the message marks such an operand with.
+    _label = ""
+
+
+class WrongMeshError(OperandError):
+    """A tensor, group or object is on another mesh than the call."""
+
+    __module__, _label = "regent.errors", "wrong mesh"
+
+
+class WrongStreamError(OperandError):
+    """A tensor belongs to another stream than the call."""
+
+    __module__, _label = "regent.errors", "wrong stream"
+
+
+class WrongViewError(OperandError):
+    """A global tensor is in a per-rank call, or the reverse."""
+
+    __module__, _label = "regent.errors", "wrong view"
+
+
+class DroppedError(OperandError):
+    """A tensor, group or object has been dropped."""
+
+    __module__, _label = "regent.errors", "dropped"
+
+
+class PlainTensorError(OperandError):
+    """A plain tensor is where only a remote one can be."""
+
+    __module__, _label = "regent.errors", "plain"
+
+
+class BorrowedError(OperandError):
+    """A tensor is used while another stream has borrowed it mutably."""
+
+    __module__, _label = "regent.errors", "borrowed"
+
+
+class BorrowedWriteError(OperandError):
+    """A tensor is written during a borrow that only allows reading."""
+
+    __module__, _label = "regent.errors", "borrowed read-only"
+
+
+class ReadOnlyError(OperandError):
+    """A tensor is written where the write could not reach its aliases."""
+
+    __module__, _label = "regent.errors", "read-only"
+
+
+class RequiresGradError(OperandError):
+    """A tensor needs a gradient, and the call has no backward."""
+
+    __module__, _label = "regent.errors", "needs a gradient"

@@ -44,7 +44,7 @@ def _raise_if_refused() -> None:
     frame = sys._getframe(2)
     if (frame.f_code, frame.f_lasti) in steps(last_refusal.site):
         last_refusal.site = None
-        raise TypeError(last_refusal.message)
+        raise last_refusal.kind(last_refusal.message)
 
 
 def _forward(inherited: Operator, op: Op | None) -> Operator:

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import torch
 
+from regent._base.errors import RequiresGradError
 from regent._base.source import Site, call_site, full_site, user_frame, user_line
 from regent._control import captures
 from regent._control.routes import FREE
@@ -65,8 +66,8 @@ class Stream(streams.Queue):
         if not isinstance(tensor, RemoteTensor):
             raise TypeError(f"only a remote tensor can be borrowed, got {type(tensor).__name__}")
         if mutable and needs_grad(tensor):
-            raise TypeError(
-                "REQUIRES_GRAD: autograd could not follow a write through a mutable borrow. "
+            raise RequiresGradError(
+                "autograd could not follow a write through a mutable borrow. "
                 "Detach the tensor, or borrow it under torch.no_grad()."
             )
         borrow = Borrow(tensor, self, bool(mutable))

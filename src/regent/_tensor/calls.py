@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from regent._base.errors import RankMismatchError
+from regent._base.errors import DroppedError, RankMismatchError, WrongMeshError
 from regent._base.exclusion import exclusive
 from regent._base.future import Future
 from regent._base.grid import Grid, format_coords, mask_of
@@ -67,14 +67,14 @@ class ProcessGroup(Unpicklable):
 
     def _check(self, place: Place) -> None:
         if self._dropped:
-            raise TypeError(f"DROPPED: {self} was dropped. Make another with process_group().")
+            raise DroppedError(f"{self} was dropped. Make another with process_group().")
         grid, callers = self._place.grid, set(place.grid.workers)
         if place.session is not self._place.session or (
             place is not self._place
             and not all(w in grid and callers >= set(grid.group(w, self._axes)) for w in callers)
         ):
-            raise TypeError(
-                f"WRONG_MESH: the call runs on {place}, which does not consist of whole groups of "
+            raise WrongMeshError(
+                f"the call runs on {place}, which does not consist of whole groups of "
                 f"{self}. Make the group from the mesh that the call runs on."
             )
 
@@ -200,8 +200,8 @@ class Request:
             group._check(place)
         for mesh in self._meshes:
             if mesh.session is not place.session or place.route.mask & ~mesh.route.mask:
-                raise TypeError(
-                    f"WRONG_MESH: {self.name} runs on {place}, and not all of its ranks are in the "
+                raise WrongMeshError(
+                    f"{self.name} runs on {place}, and not all of its ranks are in the "
                     f"argument {mesh}. Pass a mesh that contains them."
                 )
 

@@ -8,6 +8,18 @@ from typing import NoReturn
 
 import torch
 
+from regent._base.errors import (
+    BorrowedError,
+    BorrowedWriteError,
+    DroppedError,
+    OperandError,
+    PlainTensorError,
+    ReadOnlyError,
+    RequiresGradError,
+    WrongMeshError,
+    WrongStreamError,
+    WrongViewError,
+)
 from regent._base.source import Site, full_site, user_line
 from regent._base.torch_private import base_of, in_backward
 from regent._rules.types import View
@@ -16,11 +28,14 @@ from regent._tensor.places import Access, Place
 from regent._tensor.tensor import RemoteTensor, settle
 
 Named = Sequence[tuple[str, torch.Tensor]]
+#: The kind of error, and the rest of a sentence about the operand.
+Problem = tuple[type[OperandError], str]
 
 
 class _LastRefusal(threading.local):
     """PyTorch's operators turn any TypeError into NotImplemented. Ours is recovered from here."""
 
+    kind = OperandError
     message = ""
     site: Site = None
 
@@ -71,46 +86,46 @@ def check_call(
         settle(tensor)
 
 
-def _borrow_problem(tensor: RemoteTensor, written: bool) -> tuple[str, str] | None:
+def _borrow_problem(tensor: RemoteTensor, written: bool) -> Problem | None:
     cell = tensor._handle.cell
     if cell.state.access is None or (cell.state.access is Access.SHARED and not written):
         return None
     where = f"during the borrow at\n    {user_line(cell.borrows[-1])}\n    Drop that first"
     if cell.state.access is Access.LENT:
-        return "BORROWED", f"belongs to another stream {where}."
-    return "MUTATING_BORROW", f"cannot be written {where}, or borrow with mutable=True."
+        return BorrowedError, f"belongs to another stream {where}."
+    return BorrowedWriteError, f"cannot be written {where}, or borrow with mutable=True."
 
 
-def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> tuple[str, str] | None:
+def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> Problem | None:
     state = tensor._handle.cell.state
     if per_rank and state.view is View.GLOBAL:
-        return "WRONG_VIEW", (
+        return WrongViewError, (
             "is a global tensor in a per-rank call. Take its pieces with to_local(), or make the "
             "others global with from_local(). A remote function also takes as_dtensor(tensor)."
         )
     if written and state.read_only:
-        return "READ_ONLY", f"{state.read_only}, so a write to it would be lost. Clone it first."
+        return ReadOnlyError, f"{state.read_only}, so a write to it would be lost. Clone it first."
     return None
 
 
-def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> tuple[str, str] | None:
+def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> Problem | None:
     state = tensor._handle.cell.state
     if state.dropped_at is not None:
         where = user_line(state.dropped_at)
-        return "DROPPED", f"was dropped at\n    {where}\n    Drop it later, or recompute it."
+        return DroppedError, f"was dropped at\n    {where}\n    Drop it later, or recompute it."
     wanted = place.stream if in_backward() else streams.active.get()
     if state.place.stream is not wanted:
-        return "WRONG_STREAM", (
+        return WrongStreamError, (
             f"belongs to {state.place.stream}, and the call runs on {wanted}. Activate its stream, "
             "or lend it with stream.borrow(tensor)."
         )
     if state.place is not place and state.place is not place.on_stream(wanted):
         twin = "another " if repr(state.place) == repr(place) else ""
-        return "WRONG_MESH", (
+        return WrongMeshError, (
             f"is on {twin}{state.place}, and the call runs on {place}. Move it with to_mesh()."
         )
     if loses_grad:
-        return "REQUIRES_GRAD", (
+        return RequiresGradError, (
             "needs a gradient, and this call has no backward. Detach it, call under "
             "torch.no_grad(), or use regent.remote_autograd_function."
         )
@@ -122,7 +137,7 @@ def is_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(base_of(tensor), torch.nn.Parameter)
 
 
-def _plain_problem(tensor: torch.Tensor, written: bool, needs_grad: bool) -> tuple[str, str] | None:
+def _plain_problem(tensor: torch.Tensor, written: bool, needs_grad: bool) -> Problem | None:
     remedy = "Create it under mesh.activate()"
     if needs_grad and is_parameter(tensor):
         why = (
@@ -137,25 +152,27 @@ def _plain_problem(tensor: torch.Tensor, written: bool, needs_grad: bool) -> tup
         why = f"with no data of its own to send. {remedy}."
     else:
         return None
-    return "LOCAL_TENSOR", f"is a controller's tensor {why}"
+    return PlainTensorError, f"is a controller's tensor {why}"
 
 
-def _refuse(name: str, operands: Named, problems: Sequence[tuple[int, str, str]]) -> NoReturn:
-    labels = {index: f" <{label}>" for index, label, _ in problems}
+def _refuse(
+    name: str, operands: Named, problems: Sequence[tuple[int, type[OperandError], str]]
+) -> NoReturn:
+    labels = {index: f" <{kind._label}>" for index, kind, _ in problems}
     shown = ", ".join(
         f"{argument}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
         f"{labels.get(index, '')}"
         for index, (argument, tensor) in enumerate(operands)
         if index < 8 or index in labels
     )
-    reasons = (f"  {label}: {operands[index][0]} {why}" for index, label, why in problems)
-    raise refusal("\n".join((f"cannot run {name}({shown})", *reasons)))
+    reasons = (f"  {operands[index][0]}{labels[index]} {why}" for index, _, why in problems)
+    raise refusal(problems[0][1], "\n".join((f"cannot run {name}({shown})", *reasons)))
 
 
-def refusal(message: str) -> TypeError:
+def refusal(kind: type[OperandError], message: str) -> OperandError:
     """An error that also reaches a script which wrote the call as a Python operator."""
-    last_refusal.message, last_refusal.site = message, full_site()
-    return TypeError(message)
+    last_refusal.kind, last_refusal.message, last_refusal.site = kind, message, full_site()
+    return kind(message)
 
 
 def require_gpus(place: Place) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from regent._base.errors import PlainTensorError
 from regent._base.exclusion import exclusive
 from regent._base.grid import Dims, Grid
 from regent._base.torch_private import tree_leaves, tree_map_only
@@ -362,8 +363,8 @@ def all_ranks(tensor: RemoteTensor) -> MeshSlice:
 def _refuse_plain(tree: Any, method: str) -> None:
     def refuse_plain(leaf: Any) -> None:
         if not isinstance(leaf, RemoteTensor):
-            raise TypeError(
-                f"LOCAL_TENSOR: {method} works on remote tensors, and was given a controller's "
+            raise PlainTensorError(
+                f"{method} works on remote tensors, and was given a controller's "
                 "tensor. Create it under mesh.activate()."
             )
 

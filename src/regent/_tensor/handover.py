@@ -11,6 +11,7 @@ import torch
 from regent._actors import buffers, deposits, dtensors
 from regent._actors.buffers import Piece
 from regent._actors.encoding import Shards
+from regent._base.errors import WrongMeshError
 from regent._base.future import Future
 from regent._base.grid import Grid
 from regent._control import captures
@@ -61,8 +62,8 @@ class Engine:
         place = place_of(shards.tensors[0])
         place.route.check()
         if place.session is not self._keeper.session or any(w not in place.grid for w in workers):
-            raise TypeError(
-                f"WRONG_MESH: a tensor on {place} has no shard in the process of some of these "
+            raise WrongMeshError(
+                f"a tensor on {place} has no shard in the process of some of these "
                 "actors. Move it with to_mesh(), or pass regent.RemoteBuffer(tensor)."
             )
         everything = range(len(place.grid.shape))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import regent
-from regent import I, P, R, S, V, inspect, spmd
+from regent import I, P, R, S, V, errors, inspect, spmd
 from regent._base import limits
 
 
@@ -177,7 +177,7 @@ def test_what_escapes_is_dropped_unless_it_is_returned(mesh):
     regent.compile(leaky)(x)
     assert [tensor.dropped for tensor in (*kept, x)] == [True, True, False, False]
     assert inspect(kept[2]).tolist() == [3, 3]
-    with pytest.raises(TypeError, match="DROPPED"):
+    with pytest.raises(errors.DroppedError):
         kept[0] + 1
 
 
@@ -312,12 +312,12 @@ def test_drops_and_borrows_are_checked_at_each_replay(mesh):
     compiled(x)
     with (
         regent.Stream("side").borrow(captured)[1],
-        pytest.raises(TypeError, match="MUTATING_BORROW"),
+        pytest.raises(errors.BorrowedWriteError),
     ):
         compiled(x)
     assert inspect(compiled(x)).tolist() == [9, 9]
     x.drop()
-    with pytest.raises(TypeError, match="DROPPED"):
+    with pytest.raises(errors.DroppedError):
         compiled(x)
 
 
@@ -365,7 +365,7 @@ def test_a_refusal_names_the_line(mesh):
 
 def test_bad_arguments_are_refused(grid):
     compiled = regent.compile(lambda x: x)
-    with pytest.raises(TypeError, match=r"LOCAL_TENSOR.*distribute"):
+    with pytest.raises(errors.PlainTensorError, match=r"distribute"):
         compiled(torch.ones(2))
     with pytest.raises(TypeError, match="must be hashable"):
         compiled({1, 2})
@@ -535,5 +535,5 @@ def test_a_write_to_what_a_compiled_call_saved_is_an_error(mesh):
 
 def test_a_captured_tensor_with_a_history_is_refused(mesh):
     doubled = torch.ones(2, requires_grad=True) * 2
-    with pytest.raises(TypeError, match=r"(?s)REQUIRES_GRAD.*Pass it as an argument"):
+    with pytest.raises(errors.RequiresGradError, match=r"(?s)Pass it as an argument"):
         regent.compile(lambda: doubled.sum())()

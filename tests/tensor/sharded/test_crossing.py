@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import regent
-from regent import I, P, R, S, SpmdTypeError, V, spmd
+from regent import I, P, R, S, SpmdTypeError, V, errors, spmd
 from tests.tensor.sharded.support import numbers
 
 
@@ -209,7 +209,7 @@ def test_an_unevenly_flattened_tensor_can_be_split_evenly(mesh):
 def test_pieces_are_read_only_and_show_later_writes(mesh):
     tensor = regent.distribute(torch.zeros(4), mesh, tp=S(0))
     pieces = tensor.to_local()
-    with pytest.raises(TypeError, match="READ_ONLY"):
+    with pytest.raises(errors.ReadOnlyError):
         pieces[:1].add_(1)
     tensor += 1
     assert pieces.tolist() == [1, 1]
@@ -247,7 +247,7 @@ def test_backward_notices_a_write_to_saved_pieces(mesh):
 )
 def test_the_views_never_mix(mesh, mix):
     whole = regent.distribute(numbers(2), mesh)
-    with pytest.raises(TypeError, match="WRONG_VIEW"):
+    with pytest.raises(errors.WrongViewError):
         mix(whole, whole.to_local() * mesh.rank("tp"))
 
 
@@ -258,7 +258,7 @@ def test_a_constant_joins_the_view_that_first_writes_to_it(mesh):
     assert (constant + mesh.rank("tp")).shape == (constant + whole).shape
     constant += whole
     assert_close(regent.gather(constant), regent.gather(whole))
-    with pytest.raises(TypeError, match="WRONG_VIEW"):
+    with pytest.raises(errors.WrongViewError):
         constant + mesh.rank("tp")
 
 
@@ -269,7 +269,7 @@ def test_factories_can_make_global_tensors(mesh):
         assert mapped(made[0]).tolist() == [2] * 4
     for tensor in made:
         assert regent.type_of(tensor) == {"tp": R}
-        with pytest.raises(TypeError, match="WRONG_VIEW"):
+        with pytest.raises(errors.WrongViewError):
             tensor + mesh.rank("tp")
 
 

@@ -198,8 +198,8 @@ def test_bad_arguments_are_refused(threads):
         (lambda: as_dtensor(threads.rank("dp")), "per-rank"),
         (lambda: as_dtensor(torch.ones(2)), "use distribute"),
         (lambda: as_dtensor(torch.nn.Linear(1, 1)), "named_parameters"),
-        (lambda: remote(torch.add)(as_dtensor(x), x), "WRONG_VIEW(.|\n)*as_dtensor"),
-        (lambda: remote(torch.neg)(as_dtensor(learning)), "REQUIRES_GRAD"),
+        (lambda: remote(torch.add)(as_dtensor(x), x), "wrong view(.|\n)*as_dtensor"),
+        (lambda: remote(torch.neg)(as_dtensor(learning)), "needs a gradient"),
         (lambda: remote(torch.neg, propagate="mocked")(as_dtensor(x)), "propagate='cached'"),
         (lambda: regent.call_on_shard_and_fetch(torch.neg, as_dtensor(x)), "one rank"),
     ]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import regent
-from regent import P, R, S
+from regent import P, R, S, errors
 from tests.launch.support import PATIENCE, Gate, error_of, fail_on, hold_rank
 
 
@@ -110,7 +110,7 @@ def test_dropping_any_alias_drops_them_all(threads, victim):
 
     for alias in aliases:
         assert alias.dropped and "dropped" in repr(alias)
-        with pytest.raises(TypeError, match="DROPPED"):
+        with pytest.raises(errors.DroppedError):
             alias + 1
         alias.drop()
     del base, aliases, alias

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from regent._base import torch_private
+from regent._base.errors import PlainTensorError
 from regent._base.torch_private import Op, tree_leaves, tree_map_only
 from regent._rules.kernels.sparse import sparse_mm
 from regent._rules.specs import contiguous_strides
@@ -304,9 +305,10 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     plain = [(name, t) for name, t in operands if not isinstance(t, Sparse | RemoteTensor)]
     if any(t.requires_grad and torch.is_grad_enabled() for _, t in plain):
         raise refusal(
+            PlainTensorError,
             f"{op} has a controller's tensor that needs a gradient, beside a sparse one. Put a "
             "dense one on the mesh with regent.parallelize or regent.distribute. Make a sparse "
-            "one there, with torch.sparse_coo_tensor(indices, remote_values, size)."
+            "one there, with torch.sparse_coo_tensor(indices, remote_values, size).",
         )
     rule = _RULES.get(schema.name) if schema.is_aten else None
     is_usual = not {"out", "rounding_mode"} & kwargs.keys() and written.isdisjoint(dict(plain))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from regent._base.errors import PlainTensorError
 from regent._base.limits import MAX_RECORDINGS
 from regent._base.source import Site, format_site, full_site
 from regent._base.torch_private import tree_flatten, tree_unflatten
@@ -103,8 +104,8 @@ class Compiled:
             return tensor
         place = active_place()
         if place is None:
-            raise TypeError(
-                f"LOCAL_TENSOR: {self._name} is compiled, and was given a controller's tensor, "
+            raise PlainTensorError(
+                f"{self._name} is compiled, and was given a controller's tensor, "
                 "whose values a recording would freeze. Place it first, with regent.distribute."
             )
         check_call(self._name, [("argument", tensor)], place)

@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regent._base import torch_private
+from regent._base.errors import RequiresGradError
 from regent._base.future import Future
 from regent._base.source import full_site, is_internal, user_line
 from regent._base.torch_private import storage_id, tree_leaves
@@ -129,8 +130,8 @@ class Recorder(Capture):
             self.captured.setdefault(handle.id, (handle, tensor))
             node = tensor.grad_fn if torch.is_grad_enabled() else None
             if node is not None and not self._made_node(node):
-                raise TypeError(
-                    f"REQUIRES_GRAD: {self.name} uses a tensor that was computed outside it and "
+                raise RequiresGradError(
+                    f"{self.name} uses a tensor that was computed outside it and "
                     f"needs a gradient.\n  {user_line(full_site())}\nPass it as an argument."
                 )
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from regent._base import torch_private
+from regent._base.errors import WrongViewError
 from regent._base.exclusion import exclusive
 from regent._base.grid import mask_of
 from regent._base.limits import LARGE_CONSTANT_BYTES, check_message_size
@@ -50,8 +51,8 @@ def is_global(tensor: object) -> bool:
 
 def require_global(tensor: RemoteTensor, name: str) -> None:
     if tensor._handle.cell.state.view is View.PER_RANK:
-        raise TypeError(
-            f"WRONG_VIEW: {name} works on global tensors, and this one is per-rank. "
+        raise WrongViewError(
+            f"{name} works on global tensors, and this one is per-rank. "
             "Say how its pieces make a whole with regent.from_local."
         )
 

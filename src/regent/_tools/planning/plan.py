@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 import os
 import re
@@ -102,16 +101,23 @@ class Plan(dict[str, dict[str, Placement]]):
         return self._text(self.predicted)
 
     def _text(self, figures: Predicted | None) -> str:
-        axes = ", ".join(map(_quoted, as_names(self.fully_shard)))
-        lines = [f"format = {FORMAT}", f"fully_shard = [{axes}]", f"batch = {_inline(self.batch)}"]
+        import tomlkit  # Only writing needs it.
+
+        def inline(pairs: Mapping[str, Any]) -> Any:
+            (table := tomlkit.inline_table()).update(pairs)
+            return table
+
+        def placed(placements: Placements) -> Any:
+            return inline({axis: str(each) for axis, each in placements.items()})
+
+        fields = {"format": FORMAT, "fully_shard": as_names(self.fully_shard)}
+        fields["batch"] = placed(self.batch)
         if figures:
-            shown = ", ".join(f"{name} = {value:_}" for name, value in figures._asdict().items())
-            lines.append(f"predicted = {{ {shown} }}")
+            fields["predicted"] = inline(figures._asdict())
         if self.pipeline:
-            settings = (f"{_key(key)} = {_literal(each)}" for key, each in self.pipeline.items())
-            lines += ["", "[pipeline]", *settings]
-        entries = (f"{_quoted(glob)} = {_inline(each)}" for glob, each in self.items())
-        return "\n".join([*lines, "", "[placements]", *entries])
+            fields["pipeline"] = self.pipeline
+        fields["placements"] = {glob: placed(each) for glob, each in self.items()}
+        return tomlkit.dumps(fields).rstrip()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as text."""
@@ -125,29 +131,6 @@ class Plan(dict[str, dict[str, Placement]]):
             return _parse(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
         except ValueError as error:
             raise ValueError(f"{path} is not a plan, in UTF-8 TOML: {error}") from None
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_]+", name) else _quoted(name)
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_literal, value))}]"
-    if isinstance(value, str) or type(value) is int:
-        return _quoted(value) if isinstance(value, str) else str(value)
-    raise TypeError(
-        f"a plan's pipeline holds names, lists of them and whole numbers, not {value!r}"
-    )
-
-
-def _inline(placements: Placements) -> str:
-    pairs = [f"{_key(axis)} = {_quoted(str(each))}" for axis, each in placements.items()]
-    return f"{{ {', '.join(pairs)} }}" if pairs else "{}"
 
 
 def _parse(table: dict[str, Any]) -> Plan:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
-import json
 import math
 import os
 import re
@@ -75,21 +73,14 @@ class Hardware:
         return Costs(network.launch, network.hop, bandwidth, memory, flops)
 
     def to_toml(self) -> str:
-        lines = [f"format = {FORMAT}", f"name = {json.dumps(self.name, ensure_ascii=False)}"]
+        import tomlkit  # Only writing needs it.
 
-        def write(title: str, table: Mapping[str, Any]) -> None:
-            lines.append(f"\n[{title}]")
-            for key, value in table.items():
-                if not isinstance(value, Mapping):
-                    shown = f"{value:.4g}" if isinstance(value, float) else json.dumps(value)
-                    lines.append(f"{key} = {shown}")
-            for key, value in table.items():
-                if isinstance(value, Mapping) and value:
-                    write(f"{title}.{key}", value)
+        def rounded(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: rounded(each) for key, each in value.items() if each != {}}
+            return tomlkit.value(f"{value:.4g}") if isinstance(value, float) else value
 
-        for title in _SECTIONS:
-            write(title, vars(getattr(self, title)))
-        return "\n".join(lines) + "\n"
+        return tomlkit.dumps({"format": FORMAT} | rounded(dataclasses.asdict(self)))
 
 
 #: A shipped profile's name, a file, or a profile itself.
@@ -116,21 +107,19 @@ def load(source: HardwareLike) -> Hardware:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it has more than {_MAX_BYTES:,} bytes")
-        data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return _parse(_read_toml(data.decode("utf-16" if is_wide else "utf-8-sig")))
+        return _parse(_read_toml(path.read_text(encoding="utf-8-sig")))
     except ValueError as error:
         raise ValueError(f"{path} is not a hardware profile: {error}") from None
 
 
 def _read_toml(text: str) -> dict[str, Any]:
     """A syntax error quotes its line, with invisible characters spelled out."""
-    lines = re.split(r"\r\n?|\n", text)
     try:
-        return tomllib.loads("\n".join(lines))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         if found := re.search(r"at line (\d+)", str(error)):
-            raise ValueError(f"{error}: {lines[int(found[1]) - 1][:100]!a}") from None
+            line = text.split("\n")[int(found[1]) - 1]
+            raise ValueError(f"{error}: {line[:100]!a}") from None
         raise
 
 

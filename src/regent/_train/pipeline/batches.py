@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from regent._base.errors import PlainTensorError
 from regent._rules.sharding.placements import S
 from regent._rules.types import R
 from regent._tensor.containers import map_tensors
@@ -37,8 +38,8 @@ class Microbatches:
         """One transfer and one gather, after which each rank can take its rows of any part."""
         if not isinstance(tensor, RemoteTensor):
             if needs_grad(tensor):
-                raise TypeError(
-                    "LOCAL_TENSOR: the batch has a controller's tensor that needs a gradient. "
+                raise PlainTensorError(
+                    "the batch has a controller's tensor that needs a gradient. "
                     "Use regent.distribute, or detach it."
                 )
             return tensor
