@@ -36,6 +36,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.import_cycles
 
 # Rewrites docs/reference.md. `make test` fails while that is out of date.
 docs: $(READY)

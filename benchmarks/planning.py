@@ -11,8 +11,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import regent
 from benchmarks.report import target
 from regent import Plan, S
-from regent._tools.planning.trial import Job
-from regent._tools.simulator import hardware
+from regent._autoplan.trial import Job
+from regent._simulator import hardware
 
 TARGET_SECONDS = 15
 SIZES = {"dp": 8, "tp": 8}

@@ -14,7 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 import regent
 from benchmarks.report import target
 from regent import S
-from regent._tools.simulator.calibration.fitting import calibrate
+from regent._simulator.calibration.fitting import calibrate
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 #: Memory is filled when it is allocated and returned when it is freed, so resident means in use.

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import regent
-from regent._tensor import draws
+from regent._tensor import rng
 from tests import scheduling
 
 # The tensors are small and the cores are shared, so a pool of threads would only spin.
@@ -49,7 +49,7 @@ def _small_heap():
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    draws._per_rank_seeds.clear()  # Every test draws the same seeds, for other purposes.
+    rng._per_rank_seeds.clear()  # Every test draws the same seeds, for other purposes.
     regent.random.manual_seed(0)
     torch.manual_seed(0)
 

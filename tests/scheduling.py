@@ -7,10 +7,10 @@ import os
 LONG = (
     "tests/examples/test_train.py",
     "tests/test_install.py",
-    "tests/train/test_pipeline_models.py",
+    "tests/parallel/test_pipeline_models.py",
     "tests/launch/test_endings.py",
     "tests/test_docs.py",
-    "tests/tensor/test_pipes.py",
+    "tests/remote/test_pipes.py",
     "tests/spmd/test_tensor_parallel.py",
     "tests/spmd/test_debug_mode.py",
 )
@@ -25,10 +25,10 @@ ON_ONE_CORE = (
     "tests/tensor/test_everyday.py",
     "tests/tensor/test_opinfo.py",
     "tests/tensor/test_programs.py",
-    "tests/tools/",
-    "tests/train/",
+    "tests/verify/",
+    "tests/parallel/",
 )
-EXCEPT = ("tests/tensor/sharded/test_failures.py", "tests/train/test_pipelines.py")
+EXCEPT = ("tests/tensor/sharded/test_failures.py", "tests/parallel/test_pipelines.py")
 
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 

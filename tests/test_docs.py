@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import regent
-from regent._tools.cli.main import make_parser
+from regent._cli.main import make_parser
 from tests.markdown import ROOT, examples
 
 DOCS = ROOT / "docs"

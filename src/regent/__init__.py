@@ -6,10 +6,12 @@ The public names load on first use, because most need torch, and agents and acto
 import typing as _typing
 
 from regent import spmd as spmd  # Its classes name it as their module, so it has to be there.
-from regent._base import lazy as _lazy
-from regent._base.version import VERSION as _VERSION
+from regent._common import lazy as _lazy
+from regent._common import moved as _moved
+from regent._common.version import VERSION as _VERSION
 
 __version__ = _VERSION
+_moved.redirect()
 
 if _typing.TYPE_CHECKING:
     from regent._api.control import *  # noqa: F403

@@ -2,7 +2,7 @@
 
 import sys
 
-from regent._tools.cli.main import main
+from regent._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,6 +1,6 @@
 """The errors for a call that cannot take one of its operands. Each is a `TypeError`."""
 
-from regent._base.errors import (
+from regent._common.errors import (
     BorrowedError,
     BorrowedWriteError,
     DroppedError,

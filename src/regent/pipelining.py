@@ -1,6 +1,6 @@
 """Pipeline parallelism: split a module into stages, and schedule microbatches through them."""
 
-from regent._train.pipeline.pipeline import Pipeline
-from regent._train.pipeline.schedule import Schedule
+from regent._parallel.pipeline.pipeline import Pipeline
+from regent._parallel.pipeline.schedule import Schedule
 
 __all__ = ["Pipeline", "Schedule"]

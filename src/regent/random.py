@@ -1,6 +1,6 @@
 """Random state across the ranks of a mesh."""
 
-from regent._tensor.random import (
+from regent._remote.random import (
     get_state,
     make_deterministic,
     manual_seed,

@@ -9,7 +9,7 @@ import pytest
 
 import regent
 from regent import Actor, ActorError, endpoint
-from regent._base import limits
+from regent._common import limits
 from tests.actors.cast import AsyncCounter, Counter
 
 SOON = 15

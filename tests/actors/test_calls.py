@@ -11,7 +11,7 @@ import pytest
 
 import regent
 from regent import Actor, ActorError, endpoint
-from regent._base import limits
+from regent._common import limits
 from tests.actors.cast import AsyncCounter, Counter
 from tests.launch.support import PATIENCE, Gate, everywhere
 

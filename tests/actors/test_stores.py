@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 import regent
+from regent import _torch
 from regent._actors import stores
 from regent._actors.node import here
 from regent._actors.store_client import RemoteStore
-from regent._base import torch_private
 
 PATIENCE = timedelta(seconds=30)
 
@@ -77,7 +77,7 @@ def test_gloo_connects_through_a_store_that_only_cpp_holds(address, store):
     def total(rank):
         prefixed = dist.PrefixStore("p", RemoteStore(address, store.name, PATIENCE))
         gc.collect(0)
-        backend, value = torch_private.gloo_backend(prefixed, rank, 2, PATIENCE), torch.ones(1)
+        backend, value = _torch.gloo_backend(prefixed, rank, 2, PATIENCE), torch.ones(1)
         backend.allreduce([value]).wait()
         return value.item()
 

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from regent._launch import greetings, keys
-from regent._tools.cli.main import main
+from regent._cli.main import main
+from regent._launch import handshake, keys
 from tests.hosts.conftest import Loopback
 
 
@@ -32,7 +32,7 @@ def test_an_unknown_launcher_fails(capsys):
 def test_every_agent_s_fault_is_named(capsys, monkeypatch):
     own = Loopback(hosts=1)
     keys.write_key().write_bytes(own.key)
-    monkeypatch.setitem(greetings.versions(), "Regent", "0.0")
+    monkeypatch.setitem(handshake.versions(), "Regent", "0.0")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         absent = f"127.0.0.1:{unused.getsockname()[1]}"

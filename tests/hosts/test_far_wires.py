@@ -6,9 +6,9 @@ import queue
 import pytest
 
 from regent._launch import keys
-from regent._transport import curve
-from regent._transport.cargo import Cargo
-from regent._transport.far_wires import Exchange
+from regent._rpc import curve
+from regent._rpc.buffers import Cargo
+from regent._rpc.remote_connections import Exchange
 from tests.launch.support import PATIENCE
 
 

@@ -14,8 +14,8 @@ import zmq
 
 import regent
 from regent import S, WorkerLostError
-from regent._launch import greetings, keys, modules
-from regent._transport import curve
+from regent._launch import handshake, keys, modules
+from regent._rpc import curve
 from tests.actors.cast import Counter
 from tests.hosts.conftest import Loopback
 from tests.launch.support import PATIENCE, ends, everywhere, fail_on, timeouts
@@ -63,7 +63,7 @@ def test_a_failure_on_one_host_releases_the_others(spread):
 
 def test_strangers_are_refused_and_disturb_nothing(spread, launcher, tmp_path):
     address = next(iter(launcher.agents))
-    endpoint, marker = greetings.split_address(address), tmp_path / "unpickled"
+    endpoint, marker = handshake.split_address(address), tmp_path / "unpickled"
     bait = f"cos\nmkdir\n(V{marker}\ntR.".encode()
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"CURVE".ljust(52, b"\0")
     oversized = greeting + b"\x06" + struct.pack(">Q", 1 << 40)
@@ -83,15 +83,15 @@ def test_strangers_are_refused_and_disturb_nothing(spread, launcher, tmp_path):
             assert monitor.poll(PATIENCE * 1000)
             curve.hang_up(unencrypted, monitor)
         with pytest.raises(ConnectionError, match="it has another key"):
-            greetings.ask(address, curve.Key(keys.new_key()), "stop")
+            handshake.ask(address, curve.Key(keys.new_key()), "stop")
         half_right = curve.Key(keys.new_key())  # It knows the agent's public key, and no more.
         half_right.server = curve.Key(launcher.key).server
         with pytest.raises(ConnectionError, match="it has another key"):
-            greetings.ask(address, half_right, "stop")
+            handshake.ask(address, half_right, "stop")
         assert total(spread) == 6
         assert silent.recv(1)
     assert not marker.exists()
-    assert greetings.ask(address, curve.Key(launcher.key), "describe")["workers"] == 2
+    assert handshake.ask(address, curve.Key(launcher.key), "describe")["workers"] == 2
 
 
 def test_the_key_is_in_no_command_line_or_environment(spread, launcher):
@@ -110,7 +110,7 @@ def key_file(launcher, tmp_path):
 
 @pytest.mark.parametrize("name", ["Python", "torch", "Regent"])
 def test_another_version_is_refused_by_name(spread, launcher, key_file, monkeypatch, name):
-    monkeypatch.setitem(greetings.versions(), name, "0.0")
+    monkeypatch.setitem(handshake.versions(), name, "0.0")
     with pytest.raises(RuntimeError, match=rf"other versions: {name} \S+ there and 0.0 here"):
         regent.proc_mesh(launcher=regent.launchers.Addresses([*launcher.agents], key_file=key_file))
 

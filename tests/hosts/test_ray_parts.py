@@ -7,9 +7,9 @@ import types
 import pytest
 
 import regent
-from regent._launch import greetings, keys
+from regent._launch import handshake, keys
 from regent._launch.launchers import on_ray, ray_host
-from regent._transport.curve import Key
+from regent._rpc.curve import Key
 
 HEAD, PLAIN, FOUR, EIGHT = {}, {"CPU": 8}, {"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 8}
 
@@ -66,6 +66,6 @@ def test_a_host_takes_only_the_key_that_was_announced():
     with ray_host.sending(key, *host.open_letterbox("127.0.0.1")):
         address = host.start_agent(ray_host.digest(key), False, 30)
     try:
-        assert greetings.ask(address, Key(key), "describe")["gpus"] == 0
+        assert handshake.ask(address, Key(key), "describe")["gpus"] == 0
     finally:
         host.stop_agent()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from regent._cli.main import main
 from regent._launch.launchers.slurm import batch, commands, records
-from regent._tools.cli.main import main
 from regent.launchers import Job, Slurm
 
 AWKWARD = "a b'c\"d $(touch run) `touch run` $nl %j\n#SBATCH --hold\r\nEND\n\udcffé"
@@ -144,5 +144,5 @@ def test_kill_spares_another_job_with_the_same_id_and_keeps_the_record_if_unsure
 
 
 def test_the_launchers_import_no_torch():
-    check = "import sys, regent.launchers, regent._tools.cli.main; sys.exit('torch' in sys.modules)"
+    check = "import sys, regent.launchers, regent._cli.main; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

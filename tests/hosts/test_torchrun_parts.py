@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import regent
-from regent._launch import greetings, keys
+from regent._launch import handshake, keys
 from regent._launch.launchers import on_torchrun
 from regent._launch.launchers.torchrun_ranks import Leader, follow
-from regent._transport import curve
+from regent._rpc import curve
 
 KEY = keys.new_key()
 
 
 def agent_pid(address):
-    dialled, answer = greetings.dial(address, curve.Key(KEY), {"ask": "describe"}, is_patient=True)
+    dialled, answer = handshake.dial(address, curve.Key(KEY), {"ask": "describe"}, is_patient=True)
     curve.hang_up(*dialled)
     return answer["pid"]
 
@@ -48,7 +48,7 @@ def test_ranks_keep_their_agents_until_they_hear_the_status():
         ]
         try:
             [address] = leader.agents(30)
-            connection, answer = greetings.dial(address, curve.Key(KEY), {"ask": "describe"})
+            connection, answer = handshake.dial(address, curve.Key(KEY), {"ask": "describe"})
             os.kill(answer["pid"], signal.SIGKILL)
             assert connection[1].poll(30_000)
             curve.hang_up(*connection)

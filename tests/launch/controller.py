@@ -15,7 +15,7 @@ import tempfile
 import torch
 
 import regent
-from regent._rules.inference import warm_up
+from regent._ir.inference import warm_up
 
 
 def start(gate_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from regent._base import gpus
+from regent._common import gpus
 from regent._launch.start import _choose_device
 
 

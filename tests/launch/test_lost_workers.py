@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import regent
-from regent._control import session
+from regent._session import session
 from tests.launch.support import (
     PATIENCE,
     Gate,

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import regent
-from regent._base import limits
-from regent._control import routes, session
+from regent._common import limits
 from regent._launch import start, threads
+from regent._session import routes, session
 from tests.launch.support import PATIENCE, Gate, ends, everywhere, hold_rank, on_worker
 
 pytestmark = pytest.mark.usefixtures("grid")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import regent
-from regent._tools.profiler import chrome, clocks
+from regent._profiler import chrome, clocks
 from regent.profiler import Schedule, profile, record_function
 
 
@@ -147,9 +147,9 @@ def test_replays_and_streams_are_traced_step_by_step(pair, tmp_path):
 
 def test_a_host_with_another_clock_is_aligned(grid, tmp_path):
     def skew():
-        from regent._worker import watching
+        from regent._worker import observation
 
-        watching.monotonic_ns = lambda: time.monotonic_ns() - 3600 * 10**9
+        observation.monotonic_ns = lambda: time.monotonic_ns() - 3600 * 10**9
 
     with regent.proc_mesh(dp=1, device="cpu") as mesh, mesh.activate():
         regent.remote(skew)()

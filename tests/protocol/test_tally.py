@@ -1,7 +1,7 @@
 import pytest
 
+from regent._protocol.acknowledgements import Tally
 from regent._protocol.messages import Done
-from regent._protocol.tally import Tally
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import regent
-from regent._protocol.turns import FlagTurns, Turns
+from regent._protocol.stream_order import FlagTurns, Turns
 from tests.launch.support import PATIENCE, Gate, everywhere, hold_rank
 
 

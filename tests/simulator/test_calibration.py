@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from regent import Simulator
-from regent._tools.cli.main import main
-from regent._tools.simulator import hardware
-from regent._tools.simulator.calibration import fitting, references
-from regent._tools.simulator.hardware import Device, Hardware, Network
+from regent._cli.main import main
+from regent._simulator import hardware
+from regent._simulator.calibration import fitting, references
+from regent._simulator.hardware import Device, Hardware, Network
 from tests.simulator.test_simulator import ones, simulated
 
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from regent._tools.cli.main import main
-from regent._tools.simulator import hardware
-from regent._tools.simulator.calibration import fitting
+from regent._cli.main import main
+from regent._simulator import hardware
+from regent._simulator.calibration import fitting
 
 SCRIPT = """
 import sys, torch, regent

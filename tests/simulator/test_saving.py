@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import regent
 from regent import S, Simulator
-from regent._train.checkpoints.simulated import Simulations
+from regent._checkpoint.simulated import Simulations
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,9 @@ from torch import nn
 
 import regent
 from regent import R, S, Simulator
-from regent._tools.simulator import hardware
-from regent._tools.simulator.hardware import Controller, Device, Hardware, Network
-from regent._tools.simulator.machine import Machine
+from regent._simulator import hardware
+from regent._simulator.hardware import Controller, Device, Hardware, Network
+from regent._simulator.machine import Machine
 from regent.pipelining import Pipeline
 
 FIXTURES = Path(__file__).parent / "fixtures"

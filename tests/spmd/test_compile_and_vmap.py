@@ -5,8 +5,7 @@ import functools
 import pytest
 import torch
 
-from regent import I, P, R, S, SpmdTypeError, V, spmd
-from regent._base import torch_private
+from regent import I, P, R, S, SpmdTypeError, V, _torch, spmd
 from tests.spmd.ranks import BOTH, on_plain_tensors
 
 compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -34,7 +33,7 @@ def test_compiled_collectives_give_the_values_and_gradients_of_one_process(threa
     def run(rank, groups):
         if rank < 2:
             x = WHOLE.clone().requires_grad_()
-            with torch_private.suspend_modes():  # A worker watches what a remote function writes.
+            with _torch.suspend_modes():  # A worker watches what a remote function writes.
                 y = (compiled(everything) if rank else everything)(x, groups["tp"])
                 return y.detach(), *torch.autograd.grad(y, x, WHOLE[1:])
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from regent import I, P, R, S, SpmdTypeError, V, spmd
-from regent._spmd import claims
+from regent._spmd import debug_checks
 from regent.spmd import PartitionSpec, rules
 from tests.spmd.ranks import on_plain_tensors
 
@@ -37,7 +37,7 @@ class Rank:
 def outcome(scenario, rank, local):
     with warnings.catch_warnings(record=True) as caught, spmd.typecheck(local=local, debug=True):
         warnings.simplefilter("always")
-        claims.warn_once.cache_clear()
+        debug_checks.warn_once.cache_clear()
         try:
             scenario(rank)
         except SpmdTypeError as failure:

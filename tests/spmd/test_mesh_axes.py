@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import regent
 from regent import I, P, R, S, SpmdTypeError, V, spmd
-from regent._rules.checking.axes import axis_through
+from regent._typecheck.axes import axis_through
 from regent.spmd import MeshAxis, PartitionSpec
 from tests.spmd.ranks import BOTH, collect, on_plain_tensors, spread
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from regent._rules.checking import conversions, local
 from regent._spmd import converting, gradients, operators
+from regent._typecheck import conversions, local
 from tests.sweeps import ranks, types
 
 

@@ -20,8 +20,8 @@ import torch
 import regent
 import tensor_parallel
 from regent import I, P, R, S, V, spmd
-from regent._rules.checking import conversions
 from regent._spmd import collectives
+from regent._typecheck import conversions
 
 EXAMPLE = tensor_parallel.__file__
 COLLECTIVES = {n for n in dir(spmd) if getattr(spmd, n) is getattr(collectives, n, None)}

@@ -9,7 +9,7 @@ import traceback
 import torch
 
 import regent
-from tests.train.models import MODELS, check, ways
+from tests.parallel.models import MODELS, check, ways
 
 
 def main(names):

@@ -19,8 +19,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from regent._rules.sharding.rule import RULES, key_for
-from regent._rules.writes import schema_of
+from regent._ir.writes import schema_of
+from regent._sharding.rule import RULES, key_for
 from tests.sweeps.samples import CUDA_ONLY, direct_calls
 from tests.sweeps.validator import WrongRule, validate
 

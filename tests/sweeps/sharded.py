@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 import regent
-from regent._tensor.sharded.detours import Expand
+from regent._tensor.sharded.fallbacks import Expand
 from regent._tensor.sharded.planner import GlobalCall
 from tests.sweeps.cases import Case
 from tests.sweeps.compare import Subject, Verdict, judge

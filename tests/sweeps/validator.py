@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import regent._rules.sharding.table  # noqa: F401
-from regent._rules.sharding import layout
-from regent._rules.sharding.layout import Factor
-from regent._rules.sharding.local import LocalCall, Share
-from regent._rules.sharding.rule import Call, Pieces, find
-from regent._rules.sharding.strategy import Problem, Split
-from regent._rules.specs import Spec
-from regent._rules.writes import schema_of
+import regent._sharding.ops  # noqa: F401
+from regent._ir import layout
+from regent._ir.layout import Factor
+from regent._ir.specs import Spec
+from regent._ir.writes import schema_of
+from regent._sharding.local import LocalCall, Share
+from regent._sharding.rule import Call, Pieces, find
+from regent._sharding.strategy import Problem, Split
 from tests.sweeps.spreading import terms_of
 
 MESHES = [(2,), (3,), (4,), (2, 2), (2, 3)]

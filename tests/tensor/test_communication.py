@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import regent
 from regent import R, V, errors
-from regent._transport.collectives import _ONE_ROUND_BYTES
+from regent._comm.collectives import _ONE_ROUND_BYTES
 
 FOLDS = {
     "sum": lambda t: t.sum(0, dtype=t.dtype),

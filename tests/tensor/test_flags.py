@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import regent
 from regent import RemoteError, S, inspect, remote
-from regent._base.torch_private.flags import FLAGS, read_all
 from regent._tensor import flags
+from regent._torch.flags import FLAGS, read_all
 from tests.launch.support import PATIENCE
 
 DENORMAL = 1e-40

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import regent
+from regent._rpc import payload
 from regent._tensor import plans
-from regent._transport import payload
 
 
 @pytest.fixture

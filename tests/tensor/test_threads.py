@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import regent
 from regent import S
-from regent._base import exclusion
-from regent._control import routes
+from regent._common import locking
+from regent._session import routes
 from regent._tensor.sharded import mirrors
 from tests.launch.support import PATIENCE, Gate, hold_rank
 
@@ -178,10 +178,10 @@ def test_no_two_draws_are_the_same(pair):
 @pytest.mark.parametrize("waits_for", ["a shape", "room"])
 def test_a_thread_that_waits_holds_up_no_other(pair, threads, monkeypatch, waits_for):
     x, y = (regent.distribute(torch.ones(4), mesh, dp=S(0)) for mesh in (pair, threads))
-    released, waiting = exclusion.released, threading.Event()
+    released, waiting = locking.released, threading.Event()
 
     def wait():
-        monkeypatch.setattr(exclusion, "released", lambda: waiting.set() or released())
+        monkeypatch.setattr(locking, "released", lambda: waiting.set() or released())
         if waits_for == "a shape":
             return x.to_local().nonzero()
         for _ in range(2 * routes.BATCH_COMMANDS):

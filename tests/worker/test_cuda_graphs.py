@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from regent._base.torch_private import DispatchMode
-from regent._rules.specs import Spec
+from regent._ir.specs import Spec
+from regent._torch import DispatchMode
 from regent._worker.cuda_graphs import Graphed
 
 

@@ -37,7 +37,7 @@ def require_dtype(data: Any, dtype: Any) -> None:
 def empty(shape: Sequence[int], dtype: Any) -> Any:
     if type(dtype).__module__ != "torch":
         return sys.modules["numpy"].empty(shape, dtype)
-    from regent._transport import payload
+    from regent._rpc import payload
 
     return payload.plain_empty(shape, dtype)
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from regent._actors import arrays, waits
-from regent._actors.lines import service
+from regent._actors.call_queues import service
 from regent._actors.node import Address, here
 from regent._actors.runner import Runner, courier
-from regent._base.future import Future
-from regent._base.grid import as_integer
+from regent._common.future import Future
+from regent._common.grid import as_integer
 
 _MEMORY = "memory"
 Box: TypeAlias = tuple[slice, ...]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from regent._actors.hosting import running
-from regent._actors.worlds import World, checked_timeout, world_of
-from regent._base.grid import Grid
-from regent._rules.sharding.layout import Sharding
-from regent._transport.dtensors import to_dtensor
+from regent._actors.process_groups import World, checked_timeout, world_of
+from regent._comm.dtensors import to_dtensor
+from regent._common.grid import Grid
+from regent._ir.layout import Sharding
 
 
 def arrive(piece: torch.Tensor, sharding: Sharding, slots: Grid) -> torch.Tensor:

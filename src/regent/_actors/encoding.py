@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from regent._transport.cargo import Cargo, Parts
-from regent._transport.pickling import CodePickler
+from regent._rpc.buffers import Cargo, Parts
+from regent._rpc.pickling import CodePickler
 
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 #: A packet has room for the sizes of this many buffers. Further ones go into the pickle.
@@ -56,7 +56,7 @@ class _Pickler(CodePickler):
         if (own := getattr(kind, "_reduce_for_actors", None)) is not None:
             return own(obj, self._shards)
         if kind.__name__ == "Tensor" and kind is getattr(sys.modules.get("torch"), "Tensor", None):
-            from regent._transport import payload
+            from regent._rpc import payload
 
             return payload.reduce_to_buffer(obj)
         if kind.__name__ == "DTensor" and kind.__module__.startswith("torch."):

@@ -11,17 +11,17 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from regent._actors import declarations, encoding
+from regent._actors.call_queues import Call, Callee, Keeper, Line, service
 from regent._actors.encoding import Shards
 from regent._actors.hosting import HOST, Options
-from regent._actors.lines import Call, Callee, Keeper, Line, service
 from regent._actors.node import Address, Outcome, here
 from regent._actors.ports import Port
 from regent._actors.runner import courier, log
 from regent._actors.values import ValueMesh
 from regent._actors.waits import Gathered, Pending, Trail
-from regent._base.errors import ActorError, WrongMeshError
-from regent._base.future import Future
-from regent._base.grid import Grid
+from regent._common.errors import ActorError, WrongMeshError
+from regent._common.future import Future
+from regent._common.grid import Grid
 
 T = TypeVar("T")
 

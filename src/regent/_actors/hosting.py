@@ -10,17 +10,17 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from regent._actors import declarations, deposits, encoding, waits
-from regent._actors.lines import Callee
+from regent._actors import declarations, encoding, handoff, waits
+from regent._actors.call_queues import Callee
 from regent._actors.node import Address, Letter, Outcome, Target, here
 from regent._actors.ports import Port, ResponsePort
 from regent._actors.runner import Runner, failure, log
 from regent._actors.surrounding import surrounded
 from regent._actors.values import Point
-from regent._base import roles
-from regent._base.grid import Grid
-from regent._transport.cargo import Cargo
-from regent._transport.wires import Wire
+from regent._common import roles
+from regent._common.grid import Grid
+from regent._rpc.buffers import Cargo
+from regent._rpc.local_connections import Wire
 
 SPAWNER, HOST = "spawner", "host"
 
@@ -112,7 +112,7 @@ class ActorRunner(Runner):
 
     def _arguments(self, letter: Letter, ticket: bytes | None) -> Any:
         parts, letter.parts = letter.parts, ()
-        shards = () if ticket is None else deposits.take((ticket, self.identity.slot))
+        shards = () if ticket is None else handoff.take((ticket, self.identity.slot))
         return encoding.loads(parts, shards)
 
     def _load(self) -> None:
@@ -181,7 +181,7 @@ class ActorRunner(Runner):
     def _wrap(self, letter: Letter, result: Any) -> Cargo:
         options = letter.options or _ORDINARY
         if options.keep is not None:
-            deposits.put((options.keep, self.identity.slot), _snapshot(result))
+            handoff.put((options.keep, self.identity.slot), _snapshot(result))
         elif options.port is not None:
             options.port.send(result)
         elif not options.is_silent:
@@ -201,7 +201,7 @@ class ActorRunner(Runner):
 
     def _turn_away(self, letter: Letter) -> None:
         if letter.options and letter.options.shards:
-            deposits.discard((letter.options.shards, self.identity.slot))
+            handoff.discard((letter.options.shards, self.identity.slot))
         if self._fatality is None:
             return super()._turn_away(letter)
         letter.reply(failure(*self._fatality), Outcome.ENDED)
@@ -228,7 +228,8 @@ class ActorRunner(Runner):
 
 def _snapshot(result: Any) -> Callable[[], Any]:
     """The actor may change what it returned before a stream has collected it."""
-    from regent._transport import dtensors, payload
+    from regent._comm import dtensors
+    from regent._rpc import payload
 
     skeleton, tensors = payload.split_tensors(result)
     copies = dtensors.settled_copies(tensors)
@@ -252,7 +253,7 @@ class _Host(Target):
             ends = [actor.stop(*rest) for actor in self._actors_in(slot)]
             return waits.Gathered(ends, list, outlasts_failures=True)._listen(letter.reply)
         if letter.method == "spoil":
-            deposits.put((rest[0], slot), functools.partial(_raise, *rest[1:]))
+            handoff.put((rest[0], slot), functools.partial(_raise, *rest[1:]))
         letter.reply()
 
     @staticmethod

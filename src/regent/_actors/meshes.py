@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from regent._actors import declarations, encoding, supervision
+from regent._actors.call_queues import Keeper
 from regent._actors.endpoints import Endpoint, Team
 from regent._actors.hosting import SPAWNER, Identity
-from regent._actors.lines import Keeper
 from regent._actors.node import Address
 from regent._actors.waits import Gathered
-from regent._base.future import Future
-from regent._base.grid import Grid
-from regent._base.shaped import Shaped
-from regent._transport.cargo import Cargo
+from regent._common.future import Future
+from regent._common.grid import Grid
+from regent._common.shaped import Shaped
+from regent._rpc.buffers import Cargo
 
 
 class Processes(Shaped):

@@ -15,13 +15,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from regent._actors import encoding
-from regent._base.machine import this_host
-from regent._transport.cargo import Cargo, Parts
-from regent._transport.wires import Switchboard, Wire
+from regent._common.machine import this_host
+from regent._rpc.buffers import Cargo, Parts
+from regent._rpc.local_connections import Switchboard, Wire
 
 if TYPE_CHECKING:
-    from regent._transport.curve import Key
-    from regent._transport.far_wires import Exchange
+    from regent._rpc.curve import Key
+    from regent._rpc.remote_connections import Exchange
 
 CALL, REPLY, PROBE = range(3)
 #: A controller's socket is named this, then its pid, by which ``regent status`` finds it.
@@ -113,7 +113,7 @@ class Node:
 
     def join(self, key: Key, interface: str, port: int = 0) -> None:
         """Also listen for, and call, the holders of `key` on other hosts."""
-        from regent._transport.far_wires import Exchange
+        from regent._rpc.remote_connections import Exchange
 
         with self._lock:
             if key.realm not in self._exchanges:

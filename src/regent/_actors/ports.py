@@ -11,11 +11,11 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from regent._actors import encoding
-from regent._actors.lines import PORT, Callee, Line, error_from
+from regent._actors.call_queues import PORT, Callee, Line, error_from
 from regent._actors.node import Address, Letter, Target, here
 from regent._actors.runner import courier
-from regent._base.future import Future
-from regent._base.tracebacks import Raised
+from regent._common.future import Future
+from regent._common.tracebacks import Raised
 
 T = TypeVar("T")
 

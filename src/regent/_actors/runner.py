@@ -15,11 +15,11 @@ from typing import Any
 
 from regent._actors import encoding, waits
 from regent._actors.node import Letter, Outcome, Target, here
-from regent._base import limits
-from regent._base.future import Future
-from regent._base.tracebacks import Raised
-from regent._transport.cargo import Cargo
-from regent._transport.wires import Wire, guarded
+from regent._common import limits
+from regent._common.future import Future
+from regent._common.tracebacks import Raised
+from regent._rpc.buffers import Cargo
+from regent._rpc.local_connections import Wire, guarded
 
 log = logging.getLogger("regent")
 _END = object()

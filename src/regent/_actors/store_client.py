@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from regent._actors.lines import Call, service
+from regent._actors.call_queues import Call, service
 from regent._actors.node import Address
 from regent._actors.stores import STORES
-from regent._base.errors import RegentError
-from regent._transport.wires import Wire
+from regent._common.errors import RegentError
+from regent._rpc.local_connections import Wire
 
 _LOOK_SECONDS = 0.25
 #: C++ holds only its own half of a store, which is useless without the Python half.

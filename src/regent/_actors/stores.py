@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from regent._actors import encoding
-from regent._actors.lines import service
+from regent._actors.call_queues import service
 from regent._actors.node import Address, Letter, Outcome, Target, here
 from regent._actors.runner import failure
-from regent._base.future import Future
-from regent._transport.wires import Wire
+from regent._common.future import Future
+from regent._rpc.local_connections import Wire
 
 STORES = "stores"
 _PARKED = object()

@@ -19,12 +19,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from regent._actors import declarations, encoding, waits
+from regent._actors.call_queues import Call, Line
 from regent._actors.hosting import ActorRunner
-from regent._actors.lines import Call, Line
 from regent._actors.node import Outcome
 from regent._actors.runner import Runner
-from regent._base.errors import ActorError, RegentError
-from regent._base.future import Future
+from regent._common.errors import ActorError, RegentError
+from regent._common.future import Future
 
 #: How long a script that has been interrupted for a failure has to unwind.
 _UNWIND_SECONDS = 15.0

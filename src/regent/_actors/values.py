@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Generic, Self, TypeVar
 
-from regent._base.grid import Grid
-from regent._base.shaped import Shaped
+from regent._common.grid import Grid
+from regent._common.shaped import Shaped
 
 T = TypeVar("T")
 

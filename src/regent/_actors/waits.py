@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
-from regent._base.errors import ActorError
-from regent._base.future import Future
+from regent._common.errors import ActorError
+from regent._common.future import Future
 
 T = TypeVar("T")
 

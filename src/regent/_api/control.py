@@ -8,7 +8,8 @@ from regent._actors.meshes import ActorMesh
 from regent._actors.ports import Port
 from regent._actors.supervision import ActorFailure, supervise
 from regent._actors.values import ValueMesh
-from regent._base.errors import (
+from regent._checkpoint.recovery import recovering
+from regent._common.errors import (
     ActorError,
     RankMismatchError,
     RegentError,
@@ -17,8 +18,7 @@ from regent._base.errors import (
     StallWarning,
     WorkerLostError,
 )
-from regent._base.future import Future, stream
-from regent._base.limits import set_timeouts
+from regent._common.future import Future, stream
+from regent._common.limits import set_timeouts
 from regent._launch.start import local_proc_mesh, proc_mesh
 from regent._tensor.mesh import Mesh, get_active_mesh, no_mesh
-from regent._train.recovery import recovering

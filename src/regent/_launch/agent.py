@@ -26,14 +26,14 @@ from typing import Any
 
 import zmq
 
-from regent._base.grid import mask_of, workers_in
-from regent._base.limits import HEARTBEAT_SECONDS, LINGER_SECONDS, MAX_RANKS_PER_HOST
+from regent._common.grid import mask_of, workers_in
+from regent._common.limits import HEARTBEAT_SECONDS, LINGER_SECONDS, MAX_RANKS_PER_HOST
 from regent._launch.loop import Loop
 from regent._launch.spawn import last_words, spawn
 from regent._protocol import messages
-from regent._protocol.tally import Tally
-from regent._transport.channels import Channel
-from regent._transport.sockets import Inbox, Outbox
+from regent._protocol.acknowledgements import Tally
+from regent._rpc.channels import Channel
+from regent._rpc.sockets import Inbox, Outbox
 
 
 @dataclass(eq=False)

@@ -11,12 +11,12 @@ from typing import Any, Protocol
 
 import zmq
 
-from regent._base.machine import usable_cores, visible_gpus
-from regent._control.links import Capacity
-from regent._launch import greetings
+from regent._common.machine import usable_cores, visible_gpus
+from regent._launch import handshake
 from regent._launch.spawn import last_words, spawn
-from regent._transport import curve
-from regent._transport.sockets import Inbox, Outbox, private_directory
+from regent._rpc import curve
+from regent._rpc.sockets import Inbox, Outbox, private_directory
+from regent._session.links import Capacity
 
 
 class Connection(Protocol):
@@ -100,9 +100,9 @@ class RemoteConnection:
     shares_socket = True
 
     def __init__(self, address: str, key: curve.Key, session: str, is_patient: bool) -> None:
-        request = {"ask": "join", "versions": greetings.versions(), "session": session}
-        (self._socket, self._monitor), answer = greetings.dial(address, key, request, is_patient)
-        if differences := greetings.mismatches(answer["versions"]):
+        request = {"ask": "join", "versions": handshake.versions(), "session": session}
+        (self._socket, self._monitor), answer = handshake.dial(address, key, request, is_patient)
+        if differences := handshake.mismatches(answer["versions"]):
             self.close()
             raise RuntimeError(
                 f"the agent at {address} runs other versions: {'; '.join(differences)}. "

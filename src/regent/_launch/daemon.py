@@ -23,14 +23,14 @@ from typing import Any
 
 import zmq
 
-from regent._base.limits import HEARTBEAT_SECONDS
-from regent._base.machine import usable_cores, visible_gpus
-from regent._launch import greetings, keys, modules
+from regent._common.limits import HEARTBEAT_SECONDS
+from regent._common.machine import usable_cores, visible_gpus
+from regent._launch import handshake, keys, modules
 from regent._launch.agent import Agent, raise_file_limit
 from regent._launch.loop import Loop
 from regent._protocol import messages
-from regent._transport import curve
-from regent._transport.sockets import private_directory
+from regent._rpc import curve
+from regent._rpc.sockets import private_directory
 
 _SIOCGIFADDR = 0x8915
 #: A worker that starts a mesh of its own must not take these for its orders.
@@ -44,7 +44,7 @@ def interface_with(ip: str) -> str | None:
                 found = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
                 if socket.inet_ntoa(found[20:24]) == ip:
                     return name
-    return "lo" if greetings.is_loopback(ip) else None
+    return "lo" if handshake.is_loopback(ip) else None
 
 
 @dataclass(eq=False)
@@ -60,9 +60,9 @@ class _Tenant:
 class Daemon:
     def __init__(self, key: curve.Key, listen: str) -> None:
         """`listen` is ``host:port``. The host ``0.0.0.0`` is every interface, and port 0 any."""
-        host, port = greetings.split_address(listen)
+        host, port = handshake.split_address(listen)
         self._key, self._loop = key, Loop()
-        self._router = key.serve(f"tcp://{greetings.resolve(host)}:{port or '*'}")
+        self._router = key.serve(f"tcp://{handshake.resolve(host)}:{port or '*'}")
         self.address: str = self._router.last_endpoint.decode().removeprefix("tcp://")  # type: ignore[union-attr, unused-ignore]
         self._tenants: dict[bytes, _Tenant] = {}
         self._is_ending = False
@@ -128,7 +128,7 @@ class Daemon:
                 tenant.is_gone = True
 
     def _answer(self, identity: bytes, request: dict[str, Any]) -> dict[str, Any]:
-        if request["ask"] == "join" and not greetings.mismatches(request["versions"]):
+        if request["ask"] == "join" and not handshake.mismatches(request["versions"]):
             self._admit(identity, request["session"], request["ip"])
         for other, tenant in self._tenants.items():
             if request["ask"] == "stop":
@@ -136,7 +136,7 @@ class Daemon:
             elif request["ask"] == "bounce":
                 tenant.agent.kill_workers()
         return {
-            "versions": greetings.versions(),
+            "versions": handshake.versions(),
             "name": socket.gethostname(),
             "pid": os.getpid(),
             "gpus": self._gpus,

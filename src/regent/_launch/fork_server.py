@@ -16,8 +16,8 @@ import traceback
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-from regent._base.grid import workers_in
-from regent._base.interpreters import import_quickly
+from regent._common.grid import workers_in
+from regent._common.interpreters import import_quickly
 from regent._protocol.messages import Exited, Launch, Stop
 from regent._worker.process import serve
 

@@ -19,16 +19,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from regent._actors.node import here
-from regent._base.errors import WorkerLostError
-from regent._base.grid import mask_of, workers_in
-from regent._base.limits import LINGER_SECONDS, timeouts
-from regent._control.links import Capacity
-from regent._launch import greetings, modules
+from regent._common.errors import WorkerLostError
+from regent._common.grid import mask_of, workers_in
+from regent._common.limits import LINGER_SECONDS, timeouts
+from regent._launch import handshake, modules
 from regent._launch.connections import Connection, LocalConnection, RemoteConnection
 from regent._launch.launchers.base import Launcher
 from regent._protocol import messages
-from regent._protocol.tally import Tally
-from regent._transport import curve
+from regent._protocol.acknowledgements import Tally
+from regent._rpc import curve
+from regent._session.links import Capacity
 
 
 @dataclass(eq=False)
@@ -85,15 +85,15 @@ class HostsLink:
             raise ValueError(
                 f"{wanted or 1} hosts are wanted, and {launcher!r} has {len(addresses)}"
             )
-        ips = [greetings.resolve(greetings.split_address(address)[0]) for address in addresses]
-        if len(set(map(greetings.is_loopback, ips))) > 1:
+        ips = [handshake.resolve(handshake.split_address(address)[0]) for address in addresses]
+        if len(set(map(handshake.is_loopback, ips))) > 1:
             raise ValueError(f"other hosts could not reach the loopback address among {addresses}")
         self._hosts += [_Host(*pair) for pair in enumerate(addresses[:wanted])]
         self._spares += addresses[len(self._hosts) :]
         self._key = curve.Key(launcher.key)
         with ThreadPoolExecutor(min(len(self._hosts), 64)) as pool:
             list(pool.map(lambda host: self._dial(host, host.address, True), self._hosts))
-        here.join(self._key, greetings.own_ip(ips[0]))
+        here.join(self._key, handshake.own_ip(ips[0]))
 
     def _dial(self, host: _Host, address: str, is_patient: bool) -> None:
         connection = RemoteConnection(address, self._key, f"{self._id}/{host.number}", is_patient)

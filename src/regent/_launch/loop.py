@@ -5,7 +5,7 @@ from __future__ import annotations
 import select
 from collections.abc import Callable
 
-from regent._transport.channels import Channel
+from regent._rpc.channels import Channel
 
 
 class Loop:

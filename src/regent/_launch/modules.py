@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from regent._base.limits import MAX_MODULE_BYTES
+from regent._common.limits import MAX_MODULE_BYTES
 
 #: For each of the script's own entries of ``sys.path``, its files' contents by relative path.
 Bundle: TypeAlias = Sequence[tuple[str, dict[str, bytes]]]

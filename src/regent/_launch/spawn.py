@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 from typing import Any
 
-from regent._base.interpreters import command_line
+from regent._common.interpreters import command_line
 
 
 def spawn(module: str, *arguments: object, log: str, **options: Any) -> subprocess.Popen[bytes]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import importlib
 import math
 import os
@@ -12,21 +13,21 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from regent._actors import supervision
-from regent._base.future import stream
-from regent._base.gpus import SHARE_GPUS
-from regent._base.grid import as_integer
-from regent._base.limits import MAX_RANKS_PER_HOST
-from regent._control.keeper import stop_actors
-from regent._control.links import Capacity, Link
-from regent._control.session import Session
-from regent._debugger.desk import open_desk
+from regent._actors.debugger.server import open_desk
+from regent._common.future import stream
+from regent._common.gpus import SHARE_GPUS
+from regent._common.grid import as_integer
+from regent._common.limits import MAX_RANKS_PER_HOST
 from regent._launch.hosts import HostsLink
 from regent._launch.launchers import choosing
 from regent._launch.launchers.base import Launcher
 from regent._protocol.messages import Launch
+from regent._session.links import Capacity, Link
+from regent._session.session import Session
+from regent._session.supervisor import stop_actors
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Crew, Place
 
@@ -38,6 +39,14 @@ _sessions: dict[Hashable, Session] = {}
 _lock = threading.Lock()
 #: What starts meshes instead, inside a simulator's ``with`` block.
 stand_in: ContextVar[Callable[[dict[str, int]], Mesh] | None] = ContextVar("mesh", default=None)
+
+
+@functools.cache
+def load_engine() -> Any:
+    from regent._launch import engine
+
+    engine.install()
+    return engine
 
 
 def proc_mesh(
@@ -161,7 +170,7 @@ def _start(
         if choice not in _sessions or not _sessions[choice].stays():
             if ended := _sessions.pop(choice, None):
                 ended.shut_down()  # Its launcher has to be closed before it is started again.
-            _sessions[choice] = Session(connect())
+            _sessions[choice] = Session(connect(), load_engine)
         session, controller = _sessions[choice], open_desk()
     try:
         room = session.link.capacity()
@@ -188,8 +197,8 @@ def _start(
         )
         session.launch(fleet, session.link.prepare(launch))
         if preload:
-            importlib.import_module("regent._tensor.engine").install()
-            importlib.import_module("regent._rules.inference").warm_up()
+            load_engine()
+            importlib.import_module("regent._ir.inference").warm_up()
         for started in stream(fleet.started.values()):
             started.result()
     except BaseException:

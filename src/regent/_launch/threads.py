@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from regent._base.grid import workers_in
-from regent._base.limits import HEARTBEAT_SECONDS
-from regent._base.machine import usable_cores, visible_gpus
-from regent._control.links import Capacity
-from regent._debugger import hook
+from regent._actors.debugger import hook
+from regent._comm.groups import Groups, Stores, memory_stores
+from regent._common.grid import workers_in
+from regent._common.limits import HEARTBEAT_SECONDS
+from regent._common.machine import usable_cores, visible_gpus
 from regent._protocol import messages
-from regent._protocol.tally import Tally
-from regent._transport.groups import Groups, Stores, memory_stores
-from regent._transport.interrupts import SHUTDOWN, Interrupts, join_helpers
+from regent._protocol.acknowledgements import Tally
+from regent._rpc.interrupts import SHUTDOWN, Interrupts, join_helpers
+from regent._session.links import Capacity
 from regent._worker.executor import Executor
 from regent._worker.functions import running
-from regent._worker.lanes import Lanes
+from regent._worker.streams import Lanes
 
 
 def _running_worker() -> int | None:

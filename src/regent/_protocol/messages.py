@@ -12,7 +12,7 @@ import pickle
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from regent._base.grid import Grid
+from regent._common.grid import Grid
 
 
 def encode(message: Any) -> bytes:

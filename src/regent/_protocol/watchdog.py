@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
 
-from regent._base.grid import mask_of, workers_in
-from regent._base.limits import HEARTBEAT_SECONDS, Timeouts
-from regent._base.source import Site
-from regent._protocol.ledger import Record
+from regent._common.call_sites import Site
+from regent._common.grid import mask_of, workers_in
+from regent._common.limits import HEARTBEAT_SECONDS, Timeouts
+from regent._protocol.failures import Record
 from regent._protocol.messages import Beat
 
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regent._rules.types import EQUAL, I, Kinds
+from regent._ir.types import EQUAL, I, Kinds
 from regent._spmd import replicas
 from regent._spmd.reruns import Call, Sample, Untestable
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regent._base.torch_private import in_backward
-from regent._rules.checking.operands import Setup, Stance
-from regent._rules.types import CONSTANT, Kinds
+from regent._ir.types import CONSTANT, Kinds
+from regent._torch import in_backward
+from regent._typecheck.operands import Setup, Stance
 
 
 class CurrentMesh(NamedTuple):

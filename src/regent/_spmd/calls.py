@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from regent._base.errors import SpmdTypeError
-from regent._base.torch_private import tree_leaves
-from regent._rules.checking import partitions
-from regent._rules.checking.operands import Violation
-from regent._rules.types import Kinds, V, widest
-from regent._spmd import labels, numbers, operators, registry, rehearsals, reports
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import Kinds, V, widest
+from regent._spmd import labels, meta_trace, numbers, operators, registry, reports
 from regent._spmd.ambient import changed, enforcing, here, unchecked
 from regent._spmd.composites import CORRECTIONS
 from regent._spmd.numbers import Scalar, live
 from regent._spmd.plain import PLAIN
+from regent._spmd.quoting import is_library
 from regent._spmd.settings import setting_of
+from regent._torch import tree_leaves
+from regent._typecheck import partitions
+from regent._typecheck.operands import Violation
 
 _READS = {
     *(Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__index__),
@@ -35,7 +36,7 @@ _SET_DATA = vars(Tensor.__base__)["data"].__set__
 #: These read the tensors in a list where no mode sees it.
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _SPECIAL = {*_READS, *_UNCHECKED, *_FROM_LISTS, _SET_DATA}
-_GLOBAL = {*CORRECTIONS, *rehearsals.FLATTENING}
+_GLOBAL = {*CORRECTIONS, *meta_trace.FLATTENING}
 
 
 class CallMode(TorchFunctionMode):
@@ -75,7 +76,7 @@ def watching() -> Iterator[None]:
 def _is_ours(failure: BaseException) -> bool:
     """Whether no frame of the script's lies below, as one of a backward hook would."""
     step = failure.__traceback__
-    while step and reports.is_library(step.tb_frame):
+    while step and is_library(step.tb_frame):
         step = step.tb_next
     return step is None
 
@@ -84,8 +85,8 @@ def _globally(func: Any, args: Any, kwargs: Any) -> Any:
     """For the calls about whose shards the operators say too little."""
     if registry.unchecked_code and _inside_unchecked_code():
         return _carefully(func, args, kwargs)
-    if func in rehearsals.FLATTENING:
-        return _carefully(functools.partial(rehearsals.call, func), args, kwargs)
+    if func in meta_trace.FLATTENING:
+        return _carefully(functools.partial(meta_trace.call, func), args, kwargs)
     result = _carefully(func, args, kwargs)
     if setting_of(result).is_typed(result):
         CORRECTIONS[func](result, *args, **kwargs)
@@ -103,7 +104,7 @@ def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
             return func(*args, **kwargs)
     if func in _READS and setting_of(args[0]) is PLAIN and (label := labels.existing(args[0])):
         asker = sys._getframe(2)
-        if label.cell.kinds.partial or not reports.is_library(asker):
+        if label.cell.kinds.partial or not is_library(asker):
             return numbers.read(func, args[0], label.cell.kinds)
     leaves = numbers.given((args, kwargs)) if live.count else ()
     typed = [leaf.kinds for leaf in leaves if isinstance(leaf, Scalar)]

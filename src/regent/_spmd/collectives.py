@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._rules.checking import conversions
-from regent._rules.checking.conversions import (
+from regent import _torch
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import I, P, R, V
+from regent._sharding.placements import Placement, S
+from regent._spmd import converting, reports
+from regent._spmd.settings import Team
+from regent._spmd.steps import Pieces, Step
+from regent._typecheck import conversions
+from regent._typecheck.conversions import (
     EXCHANGE,
     GATHER,
     PICK,
@@ -23,11 +28,6 @@ from regent._rules.checking.conversions import (
     dimension,
     normal,
 )
-from regent._rules.sharding.placements import Placement, S
-from regent._rules.types import I, P, R, V
-from regent._spmd import converting, reports
-from regent._spmd.settings import Team
-from regent._spmd.steps import Pieces, Step
 
 Options = Mapping[str, Any] | None
 _BACKWARD_OPTIONS = ("op_dtype", "out_dtype", "async_op", "backward_options")
@@ -252,21 +252,21 @@ def _apply(
 def _run(
     conversion: Conversion, step: Step, axis: Any, team: Team, in_place: bool, x: Tensor
 ) -> Tensor:
-    if torch_private.is_transforming():  # No dimension is negative, so a last one shifts none.
+    if _torch.is_transforming():  # No dimension is negative, so a last one shifts none.
         again = functools.partial(_run, conversion, step, axis, team, in_place)
-        return torch_private.beneath_vmap(again, x)
+        return _torch.beneath_vmap(again, x)
     _require_backward_dtype(conversion.function, step, x)
     return converting.apply(conversion, step, x, axis, team, in_place)
 
 
 def _whole_batch(x: Tensor) -> Tensor:
-    return torch_private.unwrapped(x) if torch_private.is_transforming() else x
+    return _torch.unwrapped(x) if _torch.is_transforming() else x
 
 
 def _require_tensor(x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"expected a tensor, got {type(x).__name__}")
-    if not torch.compiler.is_compiling() and torch_private.is_dtensor(x):
+    if not torch.compiler.is_compiling() and _torch.is_dtensor(x):
         raise SpmdTypeError("a DTensor has placements. Redistribute it, or pass its to_local().")
 
 

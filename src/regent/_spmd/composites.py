@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from regent._rules.checking import partitions
-from regent._rules.checking.operands import Typed, partition_of
-from regent._rules.types import P, V
+from regent._ir.types import P, V
 from regent._spmd.settings import setting_of
+from regent._typecheck import partitions
+from regent._typecheck.operands import Typed, partition_of
 
 
 def _typed(tensor: Tensor) -> Typed:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base.source import call_site
-from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking import conversions, local
-from regent._rules.checking.conversions import GATHER, KEEP, SCATTER, SUM, Conversion
-from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
-from regent._rules.types import UNTYPED, Axis, Kinds, P, R, V
+from regent._common.call_sites import call_site
+from regent._ir.types import UNTYPED, Axis, Kinds, P, R, V
 from regent._spmd import replicas, reports, reruns, steps
 from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.plain import PLAIN
 from regent._spmd.settings import Setting, Team, setting_of
 from regent._spmd.steps import Differentiable, Step, Stepper
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck import conversions, local
+from regent._typecheck.conversions import GATHER, KEEP, SCATTER, SUM, Conversion
+from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation
 
 
 @functools.lru_cache(maxsize=4096)

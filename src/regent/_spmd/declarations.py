@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking.conversions import local_type
-from regent._rules.checking.operands import Operand, Typed, Violation, partition_of
-from regent._rules.sharding.placements import Placement, S
-from regent._rules.types import EQUAL, Axis, AxisType, Kinds, P, V
+from regent import _torch
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import EQUAL, Axis, AxisType, Kinds, P, V
+from regent._sharding.placements import Placement, S
 from regent._spmd import generators, replicas, reports
 from regent._spmd.ambient import enforcing, here
 from regent._spmd.groups import normalize_axis
 from regent._spmd.settings import Setting, setting_of
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck.conversions import local_type
+from regent._typecheck.operands import Operand, Typed, Violation, partition_of
 
 T = TypeVar("T")
 #: While a function's hook runs: the ids of the tensors that it has accounted for.
@@ -166,14 +166,14 @@ def stated(tensor: Tensor, types: Sequence[Any]) -> Typed:
 
 def _holder(tensor: Tensor) -> Tensor:
     """Inside ``vmap``, the types of a remote example are those of its whole batch."""
-    batch = torch_private.unwrapped(tensor) if isinstance(tensor, Tensor) else tensor
+    batch = _torch.unwrapped(tensor) if isinstance(tensor, Tensor) else tensor
     return batch if setting_of(batch).gradual else tensor
 
 
 def _annotatable(tensor: object) -> Setting:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"only tensors have SPMD types, and this is a {type(tensor).__name__}")
-    if torch_private.is_dtensor(tensor):
+    if _torch.is_dtensor(tensor):
         raise SpmdTypeError("a DTensor has placements, not SPMD types. Annotate its to_local().")
     if _holder(tensor) is not tensor:
         raise SpmdTypeError("inside vmap, only assert_type can declare a remote tensor")
@@ -225,7 +225,7 @@ def declare(tensor: Tensor, claim: Typed, op: str = "assert_type") -> None:
     try:
         typed = refined(operand, claim, setting.setup(tensor).checks_shards)
     except Violation as violation:
-        if not torch_private.in_backward():
+        if not _torch.in_backward():
             raise reports.error(violation, op, [tensor], [operand]) from None
         return overwrite(tensor, claim, "declares it")  # Types in backward are only estimates.
     if typed != operand.typed:
@@ -344,7 +344,7 @@ def mutate_type(tensor: T, axis: Any = None, *, src: Any, dst: Any) -> T:
     for name, kind in claim.kinds.by_axis.items():
         found, dim = kinds.on(name), operand.typed.shards().get(name)
         agrees = found is kind and (dim is None or claim.shards().get(name, dim) == dim)
-        if not agrees and name not in kinds.loose and not torch_private.in_backward():
+        if not agrees and name not in kinds.loose and not _torch.in_backward():
             problem = f"{{call}} expects {_escaped(claim)}, but {{0}} is {_escaped(operand.typed)}."
             violation = Violation(name, [0], problem, "The new type would be a guess.")
             raise reports.error(violation, "mutate_type", [target], [operand])

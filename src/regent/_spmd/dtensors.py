@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._base.torch_private import patches
-from regent._rules.checking.operands import Typed
-from regent._rules.sharding.placements import Placement, S
-from regent._rules.types import EQUAL, UNTYPED, I, P, R
+from regent import _torch
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import EQUAL, UNTYPED, I, P, R
+from regent._sharding.placements import Placement, S
 from regent._spmd import declarations
 from regent._spmd.ambient import is_type_checking, unchecked
 from regent._spmd.declarations import PartitionSpec, axes_of, spec_of
 from regent._spmd.plain import PLAIN
+from regent._torch import patches
+from regent._typecheck.operands import Typed
 
 
 def dtensor_placement_to_spmd_type(placement: Any, grad_placement: Any = None) -> Placement:
@@ -79,7 +79,7 @@ def _to_local(real: Any, whole: Any, grads: Any) -> Any:
 
 def handler_of(cls: type) -> Callable[..., Any] | None:
     """For one of DTensor's autograd functions, what runs in place of ``apply``."""
-    role = torch_private.dtensor_role(cls)
+    role = _torch.dtensor_role(cls)
     if role is None:
         return None
     handlers: dict[str, Callable[..., Any]] = {"from_local": _from_local, "to_local": _to_local}

@@ -13,17 +13,26 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._base.source import full_site, user_line
-from regent._base.torch_private import in_backward, patches, tree_leaves
-from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation
-from regent._rules.checking.operators import require_uniform_use, type_values
-from regent._rules.types import EQUAL, UNTYPED, P
-from regent._spmd import claims, declarations, dtensors, gradients, raw, registry, reports, rules
+from regent import _torch
+from regent._common.call_sites import full_site, user_line
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import EQUAL, UNTYPED, P
+from regent._spmd import (
+    debug_checks,
+    declarations,
+    dtensors,
+    gradients,
+    raw,
+    registry,
+    reports,
+    rules,
+)
 from regent._spmd.ambient import changed, enforcing, here, unchecked
+from regent._spmd.meta_reference import typed_by_reference
 from regent._spmd.settings import Origins, Setting, Trusted, setting_of
-from regent._spmd.stand_ins import typed_by_reference
+from regent._torch import in_backward, patches, tree_leaves
+from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation
+from regent._typecheck.operators import require_uniform_use, type_values
 
 T = TypeVar("T")
 #: Given the arguments and the result of a function, it types the latter.
@@ -45,7 +54,7 @@ def _apply(cls: Any, real: Callable[..., Any], args: Any, kwargs: Mapping[str, A
         setting.is_typed(t) for t in tensors if setting_of(t) is setting
     ):
         return real(*args, **kwargs)  # In the global view there is nothing to get wrong.
-    if torch_private.is_functional_collective(cls):
+    if _torch.is_functional_collective(cls):
         return raw.differentiate(real, *args)
     if handler := dtensors.handler_of(cls):
         return handler(real, *args, **kwargs)
@@ -86,7 +95,9 @@ class _Application:
             raise TypeError(f"{self._name}.apply takes no keyword arguments while it is checked")
         if here.debug and enforcing():
             names = {id(tensor): name for name, tensor in tensor_arguments(self._cls, args)}
-            return claims.verified(self._name, lambda *a: declared(a), self._real, args, {}, names)
+            return debug_checks.verified(
+                self._name, lambda *a: declared(a), self._real, args, {}, names
+            )
         return declared(args)
 
     def _declaration(self) -> Callable[[Sequence[Any]], Any] | None:
@@ -139,7 +150,7 @@ class _Application:
 
     def _undeclared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         cls = self._cls
-        hooks = torch_private.module_hooks_behind(cls)
+        hooks = _torch.module_hooks_behind(cls)
         unknown = [hook for hook in hooks or () if hook not in registry.local_hooks]
         is_strict = here.checking and here.strict and enforcing()
         if unknown and here.checking and enforcing():
@@ -148,7 +159,7 @@ class _Application:
                 "a gradient means.",
                 "If it does not, say so with register_local_backward_hook.",
             )
-        is_builtin = hooks is not None or cls is CheckpointFunction or torch_private.only_saves(cls)
+        is_builtin = hooks is not None or cls is CheckpointFunction or _torch.only_saves(cls)
         if is_strict and not is_builtin:
             raise _refusal(
                 f"{self._name} is an autograd function that nothing is declared about.",
@@ -258,7 +269,7 @@ def _follow_sum(argument: Tensor, output: Tensor) -> None:
 
 
 def _is_recomputing() -> bool:
-    node = torch_private.running_node()
+    node = _torch.running_node()
     return node is not None and node.name() == f"{CheckpointFunction.__name__}Backward"
 
 

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 
 import torch
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._rules.types import EQUAL, UNTYPED, Axis, AxisType, Kinds, P, R
+from regent import _torch
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, Kinds, P, R
 
 #: A generator has neither attributes nor weak references, so a declared one is kept alive.
 _declared: dict[int, tuple[torch.Generator, Kinds]] = {}
 
 
 def kinds_of(generator: torch.Generator) -> Kinds:
-    return _declared.get(torch_private.generator_id(generator), (None, UNTYPED))[1]
+    return _declared.get(_torch.generator_id(generator), (None, UNTYPED))[1]
 
 
 def default_for(device: torch.device) -> torch.Generator:
@@ -36,4 +36,4 @@ def declare(generator: torch.Generator, types: Mapping[Axis, AxisType], overwrit
                 f'this generator was declared {kinds.by_axis[axis]} on axis "{axis}", not {kind}. '
                 "After seeding it anew, say so with mutate_type."
             )
-    _declared[torch_private.generator_id(generator)] = (generator, kinds.declare(wanted))
+    _declared[_torch.generator_id(generator)] = (generator, kinds.declare(wanted))

@@ -15,17 +15,17 @@ from typing import Any
 
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._base.graphs import leaves_behind
-from regent._base.source import Site, call_site, user_line
-from regent._base.torch_private import patches
-from regent._rules.checking import local
-from regent._rules.checking.operands import Operand, Stance, Typed, Violation, severed, untyped
-from regent._rules.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
+from regent import _torch
+from regent._common.autograd_graphs import leaves_behind
+from regent._common.call_sites import Site, call_site, user_line
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
 from regent._spmd import replicas, reports
 from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.settings import setting_of
+from regent._torch import patches
+from regent._typecheck import local
+from regent._typecheck.operands import Operand, Stance, Typed, Violation, severed, untyped
 
 #: Live autograd nodes behind which typed leaves may lie, although the loss is not typed.
 gateways: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -195,7 +195,7 @@ def _stamp(source: Tensor, grad: Tensor, with_views: bool = False) -> None:
     if wanted == found and not (here.debug or grad.requires_grad):
         return
     estimate = found.kinds if setting.tracks_backward() else Kinds({})
-    if torch_private.has_gradient_hooks(source):  # One of them may have summed it already.
+    if _torch.has_gradient_hooks(source):  # One of them may have summed it already.
         summed = [axis for axis in wanted.kinds.axes(P) if estimate.on(axis) in EQUAL]
         wanted = wanted._replace(kinds=wanted.kinds.declare(dict.fromkeys(summed, R)))
     equal = Kinds({axis: wanted.kinds.by_axis[axis] for axis in wanted.kinds.axes(*EQUAL)})

@@ -10,11 +10,11 @@ import torch.distributed
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._rules.checking.axes import MeshAxis, flattened, offsets_of
-from regent._rules.sharding.placements import nearest
+from regent import _torch
+from regent._common.errors import SpmdTypeError
+from regent._sharding.placements import nearest
 from regent._spmd.ambient import here
+from regent._typecheck.axes import MeshAxis, flattened, offsets_of
 
 dist: Any = torch.distributed
 
@@ -57,7 +57,7 @@ def group_of(axis: Any) -> ProcessGroup:
     for key, group in groups.items():  # Under torch.compile a layout may be symbolic, and no key.
         if key == wanted.layout:
             return group
-    for group, ranks in torch_private.known_groups():
+    for group, ranks in _torch.known_groups():
         if [rank - ranks[0] for rank in ranks] == offsets_of(wanted):
             return group
     raise ValueError(f"this rank is in no process group along {wanted}. Create one, and pass it.")
@@ -84,12 +84,12 @@ class GroupTeam:
 
     def gather(self, tensor: Tensor) -> Tensor:
         rows = tensor.new_empty(self.size * tensor.numel())
-        torch_private.all_gather_single(dist)(rows, _flat(tensor), group=self.group)
+        _torch.all_gather_single(dist)(rows, _flat(tensor), group=self.group)
         return rows.view(self.size, *tensor.shape)
 
     def scatter(self, rows: Tensor) -> Tensor:
         piece = rows.new_empty(rows.numel() // self.size)
-        torch_private.reduce_scatter_single(dist)(piece, _flat(rows), group=self.group)
+        _torch.reduce_scatter_single(dist)(piece, _flat(rows), group=self.group)
         return piece.view(rows.shape[1:])
 
     def exchange(self, rows: Tensor) -> Tensor:

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._rules.checking.operands import Partition
-from regent._rules.specs import overlap, span
-from regent._rules.types import UNTYPED, Kinds
+from regent import _torch
+from regent._ir.specs import overlap, span
+from regent._ir.types import UNTYPED, Kinds
 from regent._spmd.settings import Origins
+from regent._typecheck.operands import Partition
 
 ATTRIBUTE = "_spmd"
 
@@ -61,7 +61,7 @@ class Label:
 
 
 def storage_of(tensor: Tensor) -> Any:
-    is_dense = tensor.layout == torch.strided and torch_private.has_storage(tensor)
+    is_dense = tensor.layout == torch.strided and _torch.has_storage(tensor)
     return tensor.untyped_storage() if is_dense else None
 
 
@@ -74,7 +74,7 @@ def extent_of(tensor: Tensor) -> range:
 
 def existing(tensor: Tensor) -> Label | None:
     """The tensor's label. One that has none takes that of the memory it views, if that is clear."""
-    tensor = torch_private.unwrapped(tensor)
+    tensor = _torch.unwrapped(tensor)
     label: Label | None = vars(tensor).get(ATTRIBUTE)
     if label or (first := getattr(storage_of(tensor), ATTRIBUTE, None)) is None:
         return label or None
@@ -113,7 +113,7 @@ def label_new(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partiti
 
 
 def separate(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partition) -> Label:
-    tensor = torch_private.unwrapped(tensor)
+    tensor = _torch.unwrapped(tensor)
     cell, storage = Cell(kinds, origins), storage_of(tensor)
     cell.extent, cell.layout = extent_of(tensor), (tensor.shape, partition)
     label = attach(tensor, cell, partition)
@@ -126,14 +126,14 @@ def separate(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partitio
 
 
 def covers(tensor: Tensor) -> bool:
-    tensor = torch_private.unwrapped(tensor)
+    tensor = _torch.unwrapped(tensor)
     extent, storage = label_of(tensor).cell.extent, storage_of(tensor)
     whole = len(extent) if extent is not None else storage.nbytes() if storage is not None else 0
     return tensor.numel() * tensor.element_size() == len(extent_of(tensor)) == whole
 
 
 def rivals(tensor: Tensor) -> list[Cell]:
-    tensor = torch_private.unwrapped(tensor)
+    tensor = _torch.unwrapped(tensor)
     cell = label_of(tensor).cell
     others = [other for other in cell.kin or () if other is not cell and other.labels]
     return [other for other in others if overlap(other.extent, extent_of(tensor))]

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base.errors import SpmdTypeError
-from regent._base.torch_private import tree_leaves
-from regent._rules.checking.operands import Stance
-from regent._rules.types import AxisType
-from regent._spmd import claims, declarations, replicas
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import AxisType
+from regent._spmd import debug_checks, declarations, replicas
 from regent._spmd.ambient import changed, enforcing, here
 from regent._spmd.declarations import PartitionSpec, SpmdType
 from regent._spmd.settings import setting_of
+from regent._torch import tree_leaves
+from regent._typecheck.operands import Stance
 
 
 class _Infer:
@@ -101,7 +101,7 @@ def local_map(
                 name = getattr(function, "__name__", "local_map")
                 names = {id(arg): f"argument {at}" for at, arg in enumerate(args)}
                 names |= {id(arg): key for key, arg in kwargs.items()}
-                return claims.verified(name, locally, function, args, kwargs, names)
+                return debug_checks.verified(name, locally, function, args, kwargs, names)
             return locally(*args, **kwargs)
 
         return mapped

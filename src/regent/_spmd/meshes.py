@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from regent._base.errors import SpmdTypeError
-from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking.axes import MeshAxis
-from regent._rules.specs import contiguous_strides
+from regent._common.errors import SpmdTypeError
+from regent._ir.specs import contiguous_strides
 from regent._spmd import reports
 from regent._spmd.ambient import NO_MESH, CurrentMesh, changed, here, is_type_checking
 from regent._spmd.declarations import PartitionSpec, axes_of, has_local_type, spec_of
 from regent._spmd.groups import normalize_axis
 from regent._spmd.plain import axes_in
 from regent._spmd.settings import setting_of
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck.axes import MeshAxis
 
 
 def normalize_mesh(axes: Any) -> frozenset[MeshAxis]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from regent._rules.checking.operands import Stance
 from regent._spmd import dtensors, functions, gradients
 from regent._spmd.ambient import changed, here, is_type_checking, unchecked
 from regent._spmd.calls import watching
 from regent._spmd.mapping import Infer, check_tree
 from regent._spmd.operators import log
+from regent._typecheck.operands import Stance
 
 
 @contextlib.contextmanager

@@ -13,15 +13,15 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
-from regent._base.errors import SpmdTypeError
-from regent._base.source import full_site
-from regent._base.torch_private import tree_leaves
-from regent._rules.checking.operands import Operand, Violation
-from regent._rules.types import EQUAL, AxisType, Kinds, P, V, widest
+from regent._common.call_sites import full_site
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import EQUAL, AxisType, Kinds, P, V, widest
 from regent._spmd import reports
 from regent._spmd.ambient import changed, enforcing, here
 from regent._spmd.groups import normalize_axis
 from regent._spmd.settings import setting_of
+from regent._torch import tree_leaves
+from regent._typecheck.operands import Operand, Violation
 
 #: How many there are. While there is none, no call needs its arguments searched for one.
 live = SimpleNamespace(count=0)

@@ -16,25 +16,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._base.limits import MAX_PLANS
-from regent._base.source import full_site, user_line
-from regent._base.torch_private import Op, graph_task, in_backward, tree_leaves
-from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking import local
-from regent._rules.checking.operands import Operand, Stance, Typed, Violation, families
-from regent._rules.checking.operators import TypedCall, Verdict, origin_note, type_call
-from regent._rules.inference import predicted_specs
-from regent._rules.schemas import Schema, substitute
-from regent._rules.specs import Spec
-from regent._rules.types import CONSTANT, UNTYPED, Kinds, R, V, widest
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._common.call_sites import full_site, user_line
+from regent._common.errors import SpmdTypeError
+from regent._common.limits import MAX_PLANS
+from regent._ir.inference import predicted_specs
+from regent._ir.schemas import Schema, substitute
+from regent._ir.specs import Spec
+from regent._ir.types import CONSTANT, UNTYPED, Kinds, R, V, widest
+from regent._ir.writes import schema_of
 from regent._spmd import generators, labels, numbers, raw, replicas, reports
 from regent._spmd.ambient import enforcing, here
 from regent._spmd.labels import ATTRIBUTE, Label, label_new, label_of
 from regent._spmd.plain import PLAIN, CheckerMode
 from regent._spmd.settings import SETTINGS, Lineage, Setting, setting_of
+from regent._torch import Op, graph_task, in_backward, tree_leaves
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck import local
+from regent._typecheck.operands import Operand, Stance, Typed, Violation, families
+from regent._typecheck.operators import TypedCall, Verdict, origin_note, type_call
 
 aten = torch.ops.aten
 log = logging.getLogger("regent.spmd")
@@ -45,7 +45,7 @@ Handler = Callable[[Op, Sequence[Any], Mapping[str, Any]], Any]
 class _Operator:
     def __init__(self, op: Op) -> None:
         self.schema = schema = schema_of(op)
-        self.run = torch_private.fast_callable(op)
+        self.run = _torch.fast_callable(op)
         self.handler: Handler | None = raw.handler_of(op) or _HANDLERS.get(op.overloadpacket)
         self.writes = schema.may_write
         if schema.by_position and self.writes:
@@ -105,7 +105,7 @@ class OperatorMode(CheckerMode):
 
 
 def _on_subclasses(operator: _Operator, types: Any, args: Any, kwargs: Any) -> Any:
-    if any(map(torch_private.is_dtensor_class, types)):
+    if any(map(_torch.is_dtensor_class, types)):
         return operator.run(*args, **kwargs)
     setting = next((SETTINGS[kind] for kind in types if kind in SETTINGS), None)
     if setting is None:

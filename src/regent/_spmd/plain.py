@@ -8,18 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking.axes import MeshAxis
-from regent._rules.checking.operands import Operand, Partition, Typed, Violation
-from regent._rules.types import Axis, Kinds
+from regent import _torch
+from regent._ir.types import Axis, Kinds
 from regent._spmd import labels, reports
 from regent._spmd.ambient import here
 from regent._spmd.groups import DatalessTeam, GroupTeam, group_of, normalize_axis
 from regent._spmd.settings import SETTINGS, Setting, Team, setting_of
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck.axes import MeshAxis
+from regent._typecheck.operands import Operand, Partition, Typed, Violation
 
 
-class CheckerMode(torch_private.DispatchMode):
+class CheckerMode(_torch.DispatchMode):
     """Base of the mode that types operators, so that its presence can be told from here."""
 
 
@@ -67,7 +67,7 @@ class Plain(Setting):
             raise reports.error(violation, "relabelling to the current mesh", [tensor]) from None
 
     def operand(self, tensor: Tensor, name: str = "x") -> Operand:
-        with torch_private.no_overrides():
+        with _torch.no_overrides():
             spec, typed = self.spec(tensor), self.on_current_mesh(tensor)
             return Operand(name, spec, *typed, tensor.requires_grad, labels.covers(tensor))
 
@@ -80,17 +80,17 @@ class Plain(Setting):
 
     def remember_partition(self, tensor: Tensor, partition: Partition) -> None:
         """For ``nn.Parameter(tensor)``, which makes an alias that no mode sees."""
-        if partition and not torch_private.is_batched(tensor) and self.covers(tensor):
+        if partition and not _torch.is_batched(tensor) and self.covers(tensor):
             labels.label_of(tensor).cell.layout = (tensor.shape, partition)
 
     def separate(self, tensor: Tensor) -> None:
         old = labels.label_of(tensor)
         old.cell.kinds = old.cell.kinds.but(blank=False)
-        with torch_private.no_overrides():
+        with _torch.no_overrides():
             labels.separate(tensor, old.cell.kinds, old.cell.origins, old.partition)
 
     def covers(self, tensor: Tensor) -> bool:
-        with torch_private.no_overrides():
+        with _torch.no_overrides():
             return labels.covers(tensor)
 
     def rivals(self, tensor: Tensor) -> list[Kinds]:
@@ -114,7 +114,7 @@ class Plain(Setting):
         return result
 
     def tracks_backward(self) -> bool:
-        return any(isinstance(mode, CheckerMode) for mode in torch_private.mode_stack())
+        return any(isinstance(mode, CheckerMode) for mode in _torch.mode_stack())
 
     @contextlib.contextmanager
     def lend(self, tensor: Tensor, typed: Typed, note: str) -> Iterator[None]:
@@ -124,7 +124,7 @@ class Plain(Setting):
         try:
             yield
         finally:
-            vars(torch_private.unwrapped(tensor))[labels.ATTRIBUTE] = own
+            vars(_torch.unwrapped(tensor))[labels.ATTRIBUTE] = own
 
 
 def _names_axes(mapping: Mapping[Any, Any]) -> bool:

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._base.source import full_site, user_line
-from regent._base.torch_private import Op, tree_leaves
-from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking import conversions, local
-from regent._rules.checking.conversions import Conversion
-from regent._rules.checking.operands import Operand, Setup, Stance, Typed, Violation, partition_of
-from regent._rules.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V, widest
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._common.call_sites import full_site, user_line
+from regent._common.errors import SpmdTypeError
+from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V, widest
+from regent._ir.writes import schema_of
 from regent._spmd import converting, labels, reports
 from regent._spmd.ambient import changed, enforcing
 from regent._spmd.plain import PLAIN
+from regent._torch import Op, tree_leaves
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck import conversions, local
+from regent._typecheck.conversions import Conversion
+from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation, partition_of
 
 
 class _Form(NamedTuple):
@@ -41,7 +41,7 @@ _FORMS = {
 
 
 def handler_of(op: Op) -> Callable[[Op, Sequence[Any], Mapping[str, Any]], Any] | None:
-    if op.namespace not in ("c10d", *torch_private.FUNCTIONAL_COLLECTIVES):
+    if op.namespace not in ("c10d", *_torch.FUNCTIONAL_COLLECTIVES):
         return None
     name = op.overloadpacket.__name__.replace("_", "")
     if "barrier" in name:
@@ -81,7 +81,7 @@ def _refuse(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 def _collective(form: _Form, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     named = schema_of(op).named(args, kwargs)
-    group, reduction = torch_private.group_and_reduction(named)
+    group, reduction = _torch.group_and_reduction(named)
     is_functional = op.namespace != "c10d"
     buffers = [] if not is_functional or "out" not in named else [named["out"]]
     sources = tree_leaves(args[0])

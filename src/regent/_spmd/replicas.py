@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from regent._rules.checking.operands import Violation
-from regent._rules.types import EQUAL
+from regent._ir.types import EQUAL
 from regent._spmd import reports
 from regent._spmd.ambient import unchecked
 from regent._spmd.settings import Team, setting_of
+from regent._typecheck.operands import Violation
 
 
 def check(tensor: Tensor, op: str) -> None:

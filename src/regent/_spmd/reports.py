@@ -9,18 +9,17 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from regent._base.errors import RedistributeError, SpmdTypeError
-from regent._base.source import Site, full_site, user_frame
-from regent._rules.checking import fixes
-from regent._rules.checking.axes import MeshAxis
-from regent._rules.checking.operands import Misplaced, Operand, Setup, Violation
-from regent._rules.checking.operators import TypedCall, type_call
-from regent._rules.sharding.placements import S
-from regent._rules.types import EQUAL, Axis, P
-from regent._spmd import wording
+from regent._common.call_sites import Site, full_site, user_frame
+from regent._common.errors import RedistributeError, SpmdTypeError
+from regent._ir.types import EQUAL, Axis, P
+from regent._sharding.placements import S
+from regent._spmd import quoting
 from regent._spmd.ambient import here
 from regent._spmd.settings import Setting, setting_of
-from regent._spmd.wording import is_library as is_library
+from regent._typecheck import fixes
+from regent._typecheck.axes import MeshAxis
+from regent._typecheck.operands import Misplaced, Operand, Setup, Violation
+from regent._typecheck.operators import TypedCall, type_call
 
 F = TypeVar("F", bound=Callable[..., Any])
 Retry = Callable[[Sequence[Operand]], object]
@@ -51,11 +50,11 @@ class _Report:
     def __init__(
         self, violation: Violation, op: str, tensors: Sequence[Any], operands: Sequence[Operand]
     ) -> None:
-        self._violation, self._op, self._tensors = violation, wording.public_name(op), tensors
+        self._violation, self._op, self._tensors = violation, quoting.public_name(op), tensors
         self._operands = operands[: len(tensors)]
         self._culprits = [at for at in dict.fromkeys(violation.culprits) if at < len(tensors)]
-        frame = wording.caller()
-        known = wording.named_tensors(frame)
+        frame = quoting.caller()
+        known = quoting.named_tensors(frame)
         by_identity = {id(tensor): name for name, tensor in reversed(known)}
         self._variables = [by_identity.get(id(tensor)) for tensor in tensors]
         self._names = [
@@ -69,9 +68,9 @@ class _Report:
                 self._bases[at], self._names[at] = base, f"a view of {base}"
         self._others = ["the number"] * (len(operands) - len(tensors)) + ["its result"]
         is_function = self._op.replace(".", "_").isidentifier()
-        quote = wording.running(frame) if is_function else None
+        quote = quoting.running(frame) if is_function else None
         self._call = quote or self._op
-        if quote and wording.is_delegated(frame):
+        if quote and quoting.is_delegated(frame):
             self._call = f"{self._op}, inside {quote},"
 
     def fill(self, text: str) -> str:

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.torch_private import storage_id, tree_leaves, tree_map_only
-from regent._rules.checking.axes import MeshAxis
-from regent._rules.checking.operands import Typed
-from regent._rules.types import Axis
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._ir.types import Axis
+from regent._ir.writes import schema_of
 from regent._spmd import generators
 from regent._spmd.settings import Team, setting_of
+from regent._torch import storage_id, tree_leaves, tree_map_only
+from regent._typecheck.axes import MeshAxis
+from regent._typecheck.operands import Typed
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ def team_of(tensor: Tensor, axis: Any) -> Team:
     return setting.team(tensor, axis)
 
 
-class _Guard(torch_private.DispatchMode):
+class _Guard(_torch.DispatchMode):
     def __init__(self, own: Sequence[Tensor], restore: contextlib.ExitStack) -> None:
         super().__init__()
         #: The memory that the rerun may write to. Holding the tensors keeps the keys unique.
@@ -122,7 +122,7 @@ class _Guard(torch_private.DispatchMode):
         named = schema.named(args, kwargs)
         written = [named.get(name) for name in schema.written(args, kwargs)]
         if "process_group" in named or "group_name" in named:
-            axis = MeshAxis.of(torch_private.group_and_reduction(named)[0])
+            axis = MeshAxis.of(_torch.group_and_reduction(named)[0])
             if any(isinstance(a, MeshAxis) and not axis.isorthogonal(a) for a in whole):
                 raise Untestable("it communicates through torch.distributed itself")
             written += args[:1] if op.namespace == "c10d" and "barrier" not in schema.name else ()
@@ -160,12 +160,12 @@ def _strided(tree: Any) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _rewound(generator: torch.Generator) -> Iterator[None]:
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         state = generator.get_state()
     try:
         yield
     finally:
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             generator.set_state(state)
 
 

@@ -19,20 +19,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import RegentError, SpmdTypeError
-from regent._base.torch_private import tree_leaves, tree_map_only
-from regent._rules.checking.axes import MeshAxis, offsets_of
-from regent._rules.checking.operands import Typed
-from regent._rules.sharding.placements import Placement, S
-from regent._rules.specs import contiguous_strides
-from regent._rules.types import EQUAL, Axis, I, P, R, V
-from regent._spmd import declarations, functions, wholes
+from regent import _torch
+from regent._common.errors import RegentError, SpmdTypeError
+from regent._ir.specs import contiguous_strides
+from regent._ir.types import EQUAL, Axis, I, P, R, V
+from regent._sharding.placements import Placement, S
+from regent._spmd import declarations, full_tensor, functions
 from regent._spmd.ambient import unchecked
 from regent._spmd.declarations import SpmdType, spec_of
 from regent._spmd.meshes import set_current_mesh
 from regent._spmd.modes import typecheck
 from regent._spmd.plain import PLAIN
+from regent._torch import tree_leaves, tree_map_only
+from regent._typecheck.axes import MeshAxis, offsets_of
+from regent._typecheck.operands import Typed
 
 #: For each tensor argument, its type on each axis.
 Placements: TypeAlias = dict[str, dict[str, Placement]]
@@ -167,8 +167,8 @@ class _World:
             index, size = self.coordinates[rank][at], axis.size()
             first = rank - index * self._strides[at]
             own = dist.PrefixStore(f"{name}/{first}", store)
-            backend = torch_private.gloo_backend(own, index, size, _PATIENCE)
-            group = torch_private.process_group(index, size, {"cpu": backend})
+            backend = _torch.gloo_backend(own, index, size, _PATIENCE)
+            group = _torch.process_group(index, size, {"cpu": backend})
             groups[name] = group, [first + offset for offset in offsets_of(axis)]
         return groups
 
@@ -184,7 +184,7 @@ class _World:
         """Yields the rank's process groups, by name."""
         own = self._groups[rank] if self._groups else {}
         groups = {name: group for name, (group, _) in own.items()}
-        known = torch_private.registered(list(own.values()), rank, len(self.coordinates))
+        known = _torch.registered(list(own.values()), rank, len(self.coordinates))
         with known if own else contextlib.nullcontext(), set_current_mesh(groups or self.axes):
             yield groups
 
@@ -235,7 +235,7 @@ class _Check:
         with self._world.as_rank(0) as groups:
             inputs = {n: declarations.stated(t, [placements[n]]) for n, t in self.tensors.items()}
             for (name, typed), axis in itertools.product(inputs.items(), self._axes):
-                if axis.size() > 1 and not wholes.has_whole(typed, axis):
+                if axis.size() > 1 and not full_tensor.has_whole(typed, axis):
                     raise ValueError(f'{name} needs R, I, P or S(dim) on axis "{axis}"')
             args = _prepared(self._pieces(inputs)[0], groups)
             result = tree_map_only(Tensor, _untyped_copy, self._whole)
@@ -277,7 +277,7 @@ class _Check:
             if fault := self._fault([result[at] for result in results], typed, whole):
                 raise RuleCheckError(
                     f"given {given}, the hook of {self._cls.__name__} says that output {at} is "
-                    f"{wholes.shown(typed, self._axes)}, but {fault}."
+                    f"{full_tensor.shown(typed, self._axes)}, but {fault}."
                 )
 
     def _fault(self, pieces: Sequence[Tensor], typed: Typed, whole: Tensor) -> str | None:
@@ -285,11 +285,11 @@ class _Check:
             return "its shape differs between the ranks"
         axes = [axis for axis in self._axes if axis.size() > 1]
         rows = torch.stack(list(pieces)).view([*(axis.size() for axis in axes), *pieces[0].shape])
-        if vague := [axis for axis in axes if not wholes.has_whole(typed, axis)]:
+        if vague := [axis for axis in axes if not full_tensor.has_whole(typed, axis)]:
             return f'that does not say how its pieces along "{vague[0]}" join'
 
         def fits(typed: Typed) -> bool:
-            found = wholes.assembled(rows, axes, typed)
+            found = full_tensor.assembled(rows, axes, typed)
             equal = [at for at, axis in enumerate(axes) if typed.kinds.on(axis) in EQUAL]
             return (
                 all(torch.allclose(rows, rows.narrow(at, 0, 1), 0, 0, True) for at in equal)
@@ -299,6 +299,6 @@ class _Check:
 
         if fits(typed):
             return None
-        if truth := next(filter(fits, wholes.layouts(axes, pieces[0].dim())), None):
-            return f"it is {wholes.shown(truth, axes)}"
+        if truth := next(filter(fits, full_tensor.layouts(axes, pieces[0].dim())), None):
+            return f"it is {full_tensor.shown(truth, axes)}"
         return "its pieces do not make up what forward gives on whole tensors"

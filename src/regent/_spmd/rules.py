@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base.errors import SpmdTypeError
-from regent._rules.checking import conversions
-from regent._rules.checking.conversions import EXCHANGE, GATHER, PICK, PLACE, SCATTER, Conversion
-from regent._rules.checking.facts import of_einsum
-from regent._rules.checking.operands import Operand, Partition, Setup, Typed, Violation
-from regent._rules.checking.operators import type_values
-from regent._rules.sharding.placements import Placement, S
-from regent._rules.specs import CPU, Spec
-from regent._rules.types import UNTYPED, Kinds, P, V
+from regent._common.errors import SpmdTypeError
+from regent._ir.specs import CPU, Spec
+from regent._ir.types import UNTYPED, Kinds, P, V
+from regent._sharding.placements import Placement, S
 from regent._spmd import declarations, replicas, reports
 from regent._spmd.ambient import enforcing, here
 from regent._spmd.settings import setting_of
+from regent._typecheck import conversions
+from regent._typecheck.conversions import EXCHANGE, GATHER, PICK, PLACE, SCATTER, Conversion
+from regent._typecheck.facts import of_einsum
+from regent._typecheck.operands import Operand, Partition, Setup, Typed, Violation
+from regent._typecheck.operators import type_values
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.source import Site, call_site
-from regent._rules.checking.operands import Operand, Partition, Setup, Typed
-from regent._rules.specs import Spec
-from regent._rules.types import Axis, Kinds
+from regent import _torch
+from regent._common.call_sites import Site, call_site
+from regent._ir.specs import Spec
+from regent._ir.types import Axis, Kinds
 from regent._spmd import ambient
+from regent._typecheck.operands import Operand, Partition, Setup, Typed
 
 #: For each axis, the line where its type arose, and what that line did.
 Origins: TypeAlias = Mapping[Axis, tuple[Site, str]]
@@ -135,9 +135,7 @@ class Setting:
 
     def typed(self, tensor: Tensor) -> Typed:
         label = self.label(tensor)
-        return Typed(
-            label.cell.kinds, None if torch_private.is_batched(tensor) else label.partition
-        )
+        return Typed(label.cell.kinds, None if _torch.is_batched(tensor) else label.partition)
 
     def has_typed_leaves(self, root: Tensor) -> bool:
         return self.is_typed(root)
@@ -158,7 +156,7 @@ class Setting:
         self.store(tensor, typed.kinds)
         label = self.label(tensor)
         label.cell.origins = origins
-        if not torch_private.is_batched(tensor):
+        if not _torch.is_batched(tensor):
             label.partition = typed.partition
 
     def use(self, tensor: Tensor, kinds: Kinds) -> None:

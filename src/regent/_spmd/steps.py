@@ -12,17 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regent._rules.checking.conversions import (
-    EXCHANGE,
-    FIRST,
-    GATHER,
-    KEEP,
-    PICK,
-    PLACE,
-    SCATTER,
-    SUM,
-)
 from regent._spmd.settings import Team, Trusted
+from regent._typecheck.conversions import EXCHANGE, FIRST, GATHER, KEEP, PICK, PLACE, SCATTER, SUM
 
 
 class Pieces(NamedTuple):

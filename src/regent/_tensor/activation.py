@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-from regent._base import torch_private
+from regent import _torch
 from regent._tensor import streams
 from regent._tensor.places import Place
 
 
-class MeshMode(torch_private.DispatchMode):
+class MeshMode(_torch.DispatchMode):
     """Catches the operators that have no remote operand. `dispatch` supplies the handler.
 
     Modes belong to a thread, so one is on the stack while any of the thread's tasks has a mesh
@@ -49,11 +49,11 @@ class Activation:
         self.global_view = global_view
         #: None once it has ended, so that tasks which inherited it look past it.
         self._thread: int | None = threading.get_ident()
-        modes = torch_private.mode_stack()
+        modes = _torch.mode_stack()
         self._mode = next((mode for mode in modes if isinstance(mode, MeshMode)), None)
         if self._mode is None and place is not None:
             self._mode = MeshMode()
-            torch_private.set_mode_stack([self._mode, *modes])  # Beneath the user's own modes.
+            _torch.set_mode_stack([self._mode, *modes])  # Beneath the user's own modes.
         if self._mode is not None:
             self._mode.activations.append(self)
         self._token = _current.set((*_current.get(), self))
@@ -83,8 +83,8 @@ class Activation:
         if mode is not None:
             mode.activations.remove(self)
             if not mode.activations:
-                others = [other for other in torch_private.mode_stack() if other is not mode]
-                torch_private.set_mode_stack(others)
+                others = [other for other in _torch.mode_stack() if other is not mode]
+                _torch.set_mode_stack(others)
 
 
 def activations() -> list[Activation]:

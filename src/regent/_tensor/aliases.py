@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.exclusion import exclusive
-from regent._rules.outputs import Output
-from regent._rules.sharding.templates import AliasTemplate
-from regent._rules.specs import CPU, Spec
-from regent._rules.types import View
+from regent import _torch
+from regent._common.locking import exclusive
+from regent._ir.outputs import Output
+from regent._ir.specs import CPU, Spec
+from regent._ir.types import View
+from regent._sharding.templates import AliasTemplate
 from regent._tensor import reads
 from regent._tensor.checks import check_call
 from regent._tensor.plans import Plan, remember
@@ -30,7 +30,7 @@ def deep_copy(tensor: RemoteTensor, memo: dict[Any, Any]) -> torch.Tensor:
     """Its data, detached. PyTorch gives parameters and lazy conjugates memory of their own."""
     handle, data = tensor._handle, tensor.detach()
     cell, spec = handle.cell, handle.spec
-    is_apart = torch_private.is_parameter_flagged(tensor) or spec.conj or spec.neg
+    is_apart = _torch.is_parameter_flagged(tensor) or spec.conj or spec.neg
     if is_apart or not spec.numel or not isinstance(cell.link, Mirror | None):
         return data.clone()
     if cell.state.view is View.GLOBAL:
@@ -92,7 +92,7 @@ def to_save(tensor: RemoteTensor) -> torch.Tensor:
         return value
     cell, offset, strides = locate(tensor._handle)
     key = (threading.get_ident(), cell.root or cell, cell.nbytes, spec.dtype)
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         if (storage := _saving.get(key)) is None:
             blank = torch.zeros(cell.nbytes, dtype=torch.uint8, device=CPU)
             storage = _saving[key] = blank.untyped_storage()

@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 
-from regent._base.source import steps
-from regent._base.torch_private import Op, dispatch_is_plain, graph_task
-from regent._control.captures import open_captures
-from regent._rules.writes import schema_of
+from regent._common.call_sites import steps
+from regent._ir.writes import schema_of
+from regent._session.captures import open_captures
 from regent._spmd.ambient import here
 from regent._tensor import flags
 from regent._tensor.activation import MeshMode
@@ -24,6 +23,7 @@ from regent._tensor.checks import last_refusal
 from regent._tensor.dispatch import grad_enabled, issue_simple, stream
 from regent._tensor.plans import Plan
 from regent._tensor.tensor import RemoteTensor
+from regent._torch import Op, dispatch_is_plain, graph_task
 
 aten = torch.ops.aten
 Operator = Callable[[Any, Any], Any]

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from regent._base import torch_private
-from regent._base.errors import RegentError
-from regent._base.source import Site, call_site, user_line
+from regent import _torch
+from regent._common.call_sites import Site, call_site, user_line
+from regent._common.errors import RegentError
 from regent._tensor.tensor import Cell, RemoteTensor
 
 
@@ -28,7 +28,7 @@ _sources: dict[Cell, _Source] = {}
 
 def watch(source: torch.Tensor, copy: RemoteTensor) -> None:
     """`copy` is about to become a remote tensor's ``.data``, in place of the plain `source`."""
-    base = torch_private.base_of(source)
+    base = _torch.base_of(source)
     if source.nbytes < base.nbytes:
         raise RegentError(
             "a remote tensor's .data cannot be part of a plain tensor, since writes to one would "
@@ -38,7 +38,7 @@ def watch(source: torch.Tensor, copy: RemoteTensor) -> None:
     if not base.is_inference():
         cell = copy._handle.cell
         reference = weakref.ref(base, lambda _: _sources.pop(cell, None))
-        _sources[cell] = _Source(reference, torch_private.version(base), call_site())
+        _sources[cell] = _Source(reference, _torch.version(base), call_site())
 
 
 def require_unwritten() -> None:
@@ -46,7 +46,7 @@ def require_unwritten() -> None:
     for cell, (reference, version, site) in _sources.copy().items():
         if (base := reference()) is None or not cell.handles:
             _sources.pop(cell, None)
-        elif torch_private.version(base) != version:
+        elif _torch.version(base) != version:
             _sources.pop(cell, None)
             raise RegentError(
                 "a plain tensor was written after it became a remote tensor's .data, and the write "

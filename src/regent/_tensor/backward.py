@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from regent._base.graphs import leaves_behind, nodes_behind
-from regent._base.torch_private import patches
-from regent._control import captures
+from regent._common.autograd_graphs import leaves_behind, nodes_behind
+from regent._session import captures
 from regent._tensor import mixing, streams
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.borrows import crossings
 from regent._tensor.places import Place
 from regent._tensor.tensor import RemoteTensor
+from regent._torch import patches
 
 
 def _places(tensors: Sequence[Any]) -> list[Place]:

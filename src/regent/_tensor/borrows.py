@@ -14,13 +14,13 @@ from typing import Any, Self
 
 import torch
 
-from regent._base.errors import RequiresGradError
-from regent._base.source import Site, call_site, full_site, user_frame, user_line
-from regent._control import captures
-from regent._control.routes import FREE
-from regent._protocol.ledger import Effects, Entry
+from regent._common.call_sites import Site, call_site, full_site, user_frame, user_line
+from regent._common.errors import RequiresGradError
+from regent._ir.types import View
+from regent._protocol.failures import Effects, Entry
 from regent._protocol.messages import Collect, Drop, Post
-from regent._rules.types import View
+from regent._session import captures
+from regent._session.routes import FREE
 from regent._spmd.settings import Trusted, setting_of
 from regent._tensor import streams
 from regent._tensor.checks import check_call

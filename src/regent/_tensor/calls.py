@@ -8,30 +8,30 @@ from typing import Any
 
 import torch
 
-from regent._base.errors import DroppedError, RankMismatchError, WrongMeshError
-from regent._base.exclusion import exclusive
-from regent._base.future import Future
-from regent._base.grid import Grid, format_coords, mask_of
-from regent._base.limits import check_message_size
-from regent._base.source import full_site
-from regent._control import captures
+from regent._comm.dtensors import AsDTensor, dtensor_placements
+from regent._common.call_sites import full_site
+from regent._common.errors import DroppedError, RankMismatchError, WrongMeshError
+from regent._common.future import Future
+from regent._common.grid import Grid, format_coords, mask_of
+from regent._common.limits import check_message_size
+from regent._common.locking import exclusive
+from regent._ir.calls import Settings, Signature
+from regent._ir.opaque import OpaqueRef
+from regent._ir.outputs import Output
+from regent._ir.specs import CUDA, Spec
+from regent._ir.types import View
 from regent._protocol import messages
-from regent._protocol.ledger import Cause, Effects
-from regent._rules.calls import Settings, Signature
-from regent._rules.opaque import OpaqueRef
-from regent._rules.outputs import Output
-from regent._rules.sharding.placements import show
-from regent._rules.specs import CUDA, Spec
-from regent._rules.types import View
-from regent._tensor import draws, flags, reads
+from regent._protocol.failures import Cause, Effects
+from regent._rpc import payload
+from regent._session import captures
+from regent._sharding.placements import show
+from regent._tensor import flags, reads, rng
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, place_of, require_gpus
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, Placed, Resident, State, Unpicklable, new_id
 from regent._tensor.streams import Queue
 from regent._tensor.tensor import RemoteTensor, after_write, announce, create, new_storages
-from regent._transport import payload
-from regent._transport.dtensors import AsDTensor, dtensor_placements
 
 
 class ProcessGroup(Unpicklable):
@@ -230,9 +230,9 @@ class Request:
     ) -> messages.Call:
         place = self.place
         states = [t._handle.cell.state for at, t in enumerate(operands) if at not in self.dtensors]
-        seeding, _ = draws.seeding(place, states)
+        seeding, _ = rng.seeding(place, states)
         settings = Settings(
-            draws.next_seed() if self._random else 0,
+            rng.next_seed() if self._random else 0,
             seeding,
             self.flags.values["default_dtype"] if self.flags else None,
             self.autocast,

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import torch
 
-from regent._base.errors import (
+from regent._common.call_sites import Site, full_site, user_line
+from regent._common.errors import (
     BorrowedError,
     BorrowedWriteError,
     DroppedError,
@@ -20,12 +21,11 @@ from regent._base.errors import (
     WrongStreamError,
     WrongViewError,
 )
-from regent._base.source import Site, full_site, user_line
-from regent._base.torch_private import base_of, in_backward
-from regent._rules.types import View
+from regent._ir.types import View
 from regent._tensor import streams
 from regent._tensor.places import Access, Place
 from regent._tensor.tensor import RemoteTensor, settle
+from regent._torch import base_of, in_backward
 
 Named = Sequence[tuple[str, torch.Tensor]]
 #: The kind of error, and the rest of a sentence about the operand.

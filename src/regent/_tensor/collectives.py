@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from regent._base.exclusion import exclusive
-from regent._rules import reductions
-from regent._rules.outputs import fresh
-from regent._rules.specs import Spec
-from regent._rules.templates import CoordinateTemplate, ReduceTemplate
-from regent._rules.types import R, V, View
+from regent._common.locking import exclusive
+from regent._ir.outputs import fresh
+from regent._ir.specs import Spec
+from regent._ir.templates import CoordinateTemplate, ReduceTemplate
+from regent._ir.types import R, V, View
 from regent._spmd.settings import Lineage
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.plans import Plan, remember
 from regent._tensor.tensor import RemoteTensor, settle
+from regent._typecheck import reductions
 
 
 @exclusive

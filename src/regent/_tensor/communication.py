@@ -8,15 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from regent._base.errors import PlainTensorError
-from regent._base.exclusion import exclusive
-from regent._base.grid import Dims, Grid
-from regent._base.torch_private import tree_leaves, tree_map_only
-from regent._rules import reductions
-from regent._rules.checking.operands import Operand, Typed, Violation, severed
-from regent._rules.outputs import fresh
-from regent._rules.templates import TransferTemplate
-from regent._rules.types import Kinds, P, R, V, View
+from regent._common.errors import PlainTensorError
+from regent._common.grid import Dims, Grid
+from regent._common.locking import exclusive
+from regent._ir.outputs import fresh
+from regent._ir.templates import TransferTemplate
+from regent._ir.types import Kinds, P, R, V, View
 from regent._spmd import converting, reports
 from regent._spmd.ambient import enforcing, unchecked
 from regent._spmd.settings import Trusted
@@ -29,6 +26,9 @@ from regent._tensor.plans import Plan, remember
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor, needs_grad, settle
 from regent._tensor.typed import REMOTE
+from regent._torch import tree_leaves, tree_map_only
+from regent._typecheck import reductions
+from regent._typecheck.operands import Operand, Typed, Violation, severed
 
 
 def _typed(name: str, tensor: RemoteTensor, rule: Callable[[Kinds, bool], Kinds]) -> Kinds | None:

@@ -7,18 +7,18 @@ import warnings
 
 import torch
 
-from regent._base import torch_private
-from regent._base.limits import LARGE_CONSTANT_BYTES, check_message_size
-from regent._base.source import call_site, user_frame
-from regent._control import captures
-from regent._protocol.ledger import Effects
+from regent import _torch
+from regent._common.call_sites import call_site, user_frame
+from regent._common.limits import LARGE_CONSTANT_BYTES, check_message_size
+from regent._ir.specs import CPU, Spec
+from regent._protocol.failures import Effects
 from regent._protocol.messages import Put
-from regent._rules.specs import CPU, Spec
+from regent._rpc import payload
+from regent._session import captures
 from regent._tensor.activation import is_implicit
 from regent._tensor.checks import require_gpus
 from regent._tensor.places import Place, new_id
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, wrap
-from regent._transport import payload
 
 #: Larger uploads are handed over at once, so that the backlog's byte limit sees them.
 _QUEUED_BYTES = 1 << 16
@@ -36,7 +36,7 @@ def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
     check_upload(tensor, place)
     if capture := captures.current():
         capture.see_plain(tensor)
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         data = payload.pack(tensor)
         spec = data.spec
         known = spec.numel == 1 and spec.device == CPU

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from regent._base import torch_private
+from regent import _torch
 
 #: In the memo of a ``deepcopy`` that is to leave out the hooks which tie a module to its mesh.
 UNPLACED = "unplaced"
@@ -80,10 +80,10 @@ class _Mapping:
         if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
             fields = {f.name: getattr(obj, f.name, None) for f in dataclasses.fields(obj)}
             return self._updated(obj, fields, object.__setattr__)
-        items, structure = torch_private.tree_flatten(obj, is_leaf=lambda item: item is not obj)
+        items, structure = _torch.tree_flatten(obj, is_leaf=lambda item: item is not obj)
         replaced = [self.visit(item) for item in items]
         is_same = all(map(operator.is_, items, replaced))
-        return obj if is_same else torch_private.tree_unflatten(replaced, structure)
+        return obj if is_same else _torch.tree_unflatten(replaced, structure)
 
     def _updated(self, obj: Any, items: dict[Any, Any], store: Callable[..., None]) -> Any:
         changes = [(k, new) for k, old in items.items() if (new := self.visit(old)) is not old]

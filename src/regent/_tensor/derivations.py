@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regent._base import torch_private
-from regent._rules.schemas import Schema, substitute
-from regent._rules.specs import CPU, Spec
+from regent import _torch
+from regent._ir.schemas import Schema, substitute
+from regent._ir.specs import CPU, Spec
 from regent._tensor.tensor import RemoteTensor
 
 #: A longer chain of calls is forgotten, or a decoding loop's would grow without end.
@@ -35,7 +35,7 @@ class _Call:
         if isinstance(value, _Result):
             self.depth = max(self.depth, value.call.depth + 1)
         elif isinstance(value, torch.Tensor):
-            with torch_private.no_dispatch():
+            with _torch.no_dispatch():
                 value = value.clone()
         return _Operand(value, handle.spec, handle.offset)
 
@@ -44,7 +44,7 @@ class _Call:
         return _Result(self, len(self._specs) - 1)
 
     def run(self) -> Any:
-        with torch_private.no_dispatch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with _torch.no_dispatch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             args, kwargs = substitute(_Operand, _Operand.value, self._args, self._kwargs)
             if kwargs.get("device") is not None:
                 kwargs = {**kwargs, "device": CPU}
@@ -52,8 +52,8 @@ class _Call:
 
     @functools.cached_property
     def storages(self) -> list[torch.Tensor]:
-        values = [v for v in torch_private.tree_leaves(self.run()) if isinstance(v, torch.Tensor)]
-        with torch_private.no_dispatch():
+        values = [v for v in _torch.tree_leaves(self.run()) if isinstance(v, torch.Tensor)]
+        with _torch.no_dispatch():
             pairs = zip(self._specs, values, strict=True)
             return [spec.empty(CPU).copy_(value) for spec, value in pairs]
 

@@ -14,19 +14,19 @@ from typing import Any
 
 import torch
 
-from regent._base import exclusion, torch_private
-from regent._base.limits import BATCH_COMMANDS
-from regent._base.source import call_site
-from regent._base.torch_private import graph_task, make_wrapper, tree_leaves, tree_map_only
-from regent._control import captures
-from regent._control.captures import open_captures
-from regent._protocol.ledger import Effects
+from regent import _torch
+from regent._common import locking
+from regent._common.call_sites import call_site
+from regent._common.limits import BATCH_COMMANDS
+from regent._ir.schemas import Schema
+from regent._ir.specs import Spec
+from regent._ir.writes import schema_of
+from regent._protocol.failures import Effects
 from regent._protocol.messages import Resize as ResizeStorage
-from regent._rules.schemas import Schema
-from regent._rules.specs import Spec
-from regent._rules.writes import schema_of
+from regent._session import captures
+from regent._session.captures import open_captures
 from regent._spmd.ambient import here
-from regent._tensor import derivations, draws, flags, mixing, streams, unfilled
+from regent._tensor import derivations, flags, mixing, rng, streams, uninitialised
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
@@ -34,11 +34,12 @@ from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
 from regent._tensor.plans import Plan, assemble, remember, retype
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.detours import Detour, write_in_turn
+from regent._tensor.sharded.fallbacks import Detour, write_in_turn
 from regent._tensor.sharded.mirrors import addressable, any_mirrored
 from regent._tensor.sharded.redistribution import finished
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind, settle
+from regent._torch import graph_task, make_wrapper, tree_leaves, tree_map_only
 
 grad_enabled = torch.is_grad_enabled
 stream = streams.active.get
@@ -117,17 +118,17 @@ def run(
             cells.append(tensor._handle.cell)
         return issue_simple(plan, ids + scalars, cells)
 
-    with exclusion.lock:
-        if exclusion.holder != get_ident():  # Another thread may have outdated the key.
-            exclusion.holder = get_ident()
+    with locking.lock:
+        if locking.holder != get_ident():  # Another thread may have outdated the key.
+            locking.holder = get_ident()
             result = run(schema, args, kwargs, place, extra, shift)
         elif type(plan) is Plan and plan.is_routine:
             result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
         else:
             call = schema, args, kwargs, place, extra, shift
             result = _run_in_steps(plan, frozen, tensors, scalars, *call)
-    if exclusion.postponed:
-        exclusion.catch_up()
+    if locking.postponed:
+        locking.catch_up()
     return result
 
 
@@ -145,9 +146,9 @@ def _run_in_steps(
 ) -> Any:
     """The rest of `run`, for a call that has no plan or takes more than issuing it."""
     if plan is None:
-        if any(map(unfilled.is_unfilled, tensors)):
+        if any(map(uninitialised.is_unfilled, tensors)):
             again = functools.partial(run, schema, args, kwargs, place, extra, shift)
-            return unfilled.run(again, schema, args, kwargs or {})
+            return uninitialised.run(again, schema, args, kwargs or {})
         if any(part is PLAIN for part in key):
             return _with_plain(schema, args, kwargs or {}, place, extra)
         if any(tensor._handle.cell.state.pending for tensor in tensors):
@@ -164,7 +165,7 @@ def _run_in_steps(
     if len(plan.writes) > 1 and any_mirrored(tensors, plan.writes):
         return write_in_turn(schema, args, kwargs or {}, [tensors[at] for at in plan.writes])
     if plan.seeded:
-        scalars.append(draws.next_seed(schema.named(args, kwargs or {}).get("generator")))
+        scalars.append(rng.next_seed(schema.named(args, kwargs or {}).get("generator")))
     if plan.known is True:
         place.route.check()
         values = _on_known_values(schema, args, kwargs or {})
@@ -206,7 +207,7 @@ def _on_known_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, A
             return [plain(item) for item in value]
         return value._handle.known_value() if isinstance(value, RemoteTensor) else value
 
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         return schema.op(*map(plain, args), **{name: plain(v) for name, v in kwargs.items()})
 
 

@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from regent._base.roles import role
-from regent._base.torch_private import patches
-from regent._base.torch_private.flags import FLAGS, read_all
-from regent._control.session import open_sessions
-from regent._protocol.ledger import Entry, by_flags
+from regent._common.roles import role
+from regent._protocol.failures import Entry, by_flags
+from regent._session.session import open_sessions
+from regent._torch import patches
+from regent._torch.flags import FLAGS, read_all
 
 
 @dataclass(eq=False, frozen=True, slots=True)

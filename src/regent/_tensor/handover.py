@@ -8,26 +8,27 @@ from typing import Any
 
 import torch
 
-from regent._actors import buffers, deposits, dtensors
+from regent._actors import buffers, dtensors, handoff
 from regent._actors.buffers import Piece
 from regent._actors.encoding import Shards
-from regent._base.errors import WrongMeshError
-from regent._base.future import Future
-from regent._base.grid import Grid
-from regent._control import captures
-from regent._control.keeper import Keeper
-from regent._rules.calls import LocalMesh
-from regent._rules.types import View
-from regent._tensor import remote, streams
+from regent._comm.dtensors import AsDTensor, dtensor_placements
+from regent._common.errors import WrongMeshError
+from regent._common.future import Future
+from regent._common.grid import Grid
+from regent._ir.calls import LocalMesh
+from regent._ir.types import View
+from regent._rpc import payload
+from regent._session import captures
+from regent._session.supervisor import Keeper
+from regent._tensor import streams
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
+from regent._tensor.dry_runs import predict_fresh
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.sharded.placing import is_global, require_global
 from regent._tensor.sharded.redistribution import finished, place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor
-from regent._transport import payload
-from regent._transport.dtensors import AsDTensor, dtensor_placements
 
 
 def _ready(tensor: RemoteTensor) -> RemoteTensor:
@@ -94,7 +95,7 @@ class Engine:
                 "Declare it with @endpoint(propagate='wait')."
             )
         example.tensors = [_like_a_shard(t) if is_global(t) else t for t in example.tensors]
-        signature, skeleton = remote.predict_fresh(example)
+        signature, skeleton = predict_fresh(example)
         send(ticket)
         return request.send(signature, skeleton, place.varying)
 
@@ -145,14 +146,14 @@ RemoteTensor._publish = _publish  # type: ignore[attr-defined]
 # On the workers
 
 
-def _deposit(mesh: LocalMesh, keys: Mapping[int, deposits.Key], shards: list[torch.Tensor]) -> None:
+def _deposit(mesh: LocalMesh, keys: Mapping[int, handoff.Key], shards: list[torch.Tensor]) -> None:
     """Copies, because the stream goes on while the actor works."""
     copies = payload.settled_copies(shards)
-    deposits.put(keys[mesh.rank()], lambda: copies)
+    handoff.put(keys[mesh.rank()], lambda: copies)
 
 
 def _collect(mesh: LocalMesh, ticket: bytes, slots: Sequence[int]) -> Any:
-    return deposits.take((ticket, slots[mesh.rank()]))
+    return handoff.take((ticket, slots[mesh.rank()]))
 
 
 def _lend(mesh: LocalMesh, keys: Mapping[int, bytes], piece: torch.Tensor, leading: int) -> None:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import warnings
 import weakref
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Self
 
+from regent._actors.debugger import server
 from regent._actors.meshes import ActorMesh, Processes
 from regent._actors.node import here
-from regent._base.errors import WorkerLostError
-from regent._base.grid import Dims, Grid
-from regent._base.shaped import Shaped
-from regent._base.tables import format_table
-from regent._control.keeper import Keeper, stop_actors
-from regent._debugger import desk
+from regent._common.errors import WorkerLostError
+from regent._common.grid import Dims, Grid
+from regent._common.shaped import Shaped
+from regent._common.tables import format_table
+from regent._session.supervisor import Keeper, stop_actors
 from regent._tensor import streams
 from regent._tensor.places import Place, Placed
 
@@ -36,14 +35,6 @@ _COUNTERS = (
     "plan_misses",
     "round_trips",
 )
-
-
-@functools.cache
-def _engine() -> Any:
-    from regent._tensor import engine
-
-    engine.install()
-    return engine
 
 
 def _activation() -> Any:
@@ -76,9 +67,12 @@ class Mesh(Placed, Shaped):
         mesh._place = place.on_stream(streams.MAIN)
         return cls._meshes.setdefault(mesh._place, mesh)
 
+    def _engine(self) -> Any:
+        return self._place.session.load_engine()
+
     @property
     def _active_place(self) -> Place:
-        _engine()  # The mesh may have started before torch was imported.
+        self._engine()  # The mesh may have started before torch was imported.
         return self._place.on_stream(streams.active.get())
 
     @property
@@ -120,7 +114,7 @@ class Mesh(Placed, Shaped):
 
     def rank(self, dims: Dims | None = None, *more: str) -> torch.Tensor:
         """Each rank's coordinate, as a remote int64 scalar. Several names combine row-major."""
-        return _engine().coordinate(self._active_place, self._axes(dims, more))
+        return self._engine().coordinate(self._active_place, self._axes(dims, more))
 
     @property
     def ranks(self) -> dict[str, torch.Tensor]:
@@ -132,13 +126,13 @@ class Mesh(Placed, Shaped):
 
     def process_idx(self) -> torch.Tensor:
         """Each rank's position among all the workers that were started with it."""
-        return _engine().process_number(self, self._active_place)
+        return self._engine().process_number(self, self._active_place)
 
     def process_group(self, dims: Dims) -> ProcessGroup:
         """A handle that, passed to a remote function, becomes the `torch.distributed` group of
         the ranks that differ only along `dims`, numbered row-major in the order given.
         """
-        return _engine().calls.ProcessGroup(self._place, self._place.grid.axes(dims))
+        return self._engine().calls.ProcessGroup(self._place, self._place.grid.axes(dims))
 
     # Activation
 
@@ -148,7 +142,7 @@ class Mesh(Placed, Shaped):
         They make constants, which suit both views, or with `global_view` replicated global tensors.
         """
         self._place.route.check()
-        return _engine().activation.Activation(self._place, bool(global_view))
+        return self._engine().activation.Activation(self._place, bool(global_view))
 
     def deactivate(self) -> None:
         """Undo this thread's or task's latest `activate` of this mesh."""
@@ -167,7 +161,8 @@ class Mesh(Placed, Shaped):
     def _processes(self) -> Processes:
         if self._place.session.is_simulated:
             raise NotImplementedError(f"actors need processes, and {self} is simulated")
-        keeper = Keeper.of(self._place.session, lambda keeper: _engine().handover.Engine(keeper))
+        load_engine = self._place.session.load_engine  # The keeper must not keep this mesh.
+        keeper = Keeper.of(self._place.session, lambda own: load_engine().handover.Engine(own))
         return keeper.offer(self._place.grid, self._place.crews)
 
     def _reduce_for_actors(self, shards: object) -> Any:
@@ -293,7 +288,7 @@ class Mesh(Placed, Shaped):
         fleets = [fleet for fleet in route.fleets if not (fleet.disowned or fleet.stopped.done())]
         jobs = [fleet.launch.job for fleet in fleets if fleet.launch]
         if drain:
-            desk.release(jobs)
+            server.release(jobs)
         errands = [errand for fleet in fleets for errand in fleet.errands]
         try:
             failures = [errand.unseen_failure() for errand in errands if drain]
@@ -315,7 +310,7 @@ class Mesh(Placed, Shaped):
                 session.stop(fleet, drain=False)
             raise
         finally:
-            desk.release(jobs)  # Workers on threads cannot be killed.
+            server.release(jobs)  # Workers on threads cannot be killed.
         for fleet in fleets:
             if drain and fleet.unseen_loss is not None:
                 warnings.warn(str(fleet.loss(fleet.unseen_loss)), RuntimeWarning, stacklevel=3)

@@ -10,15 +10,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from regent._base import torch_private
-from regent._base.exclusion import exclusive
-from regent._base.grid import format_coords
-from regent._base.source import full_site
-from regent._base.torch_private import patches
-from regent._protocol.ledger import Effects
+from regent import _torch
+from regent._common.call_sites import full_site
+from regent._common.grid import format_coords
+from regent._common.locking import exclusive
+from regent._protocol.failures import Effects
 from regent._protocol.messages import Drop
-from regent._rules.sharding import placements
-from regent._rules.sharding.placements import Placement
+from regent._sharding import placements
+from regent._sharding.placements import Placement
 from regent._spmd.declarations import get_local_type
 from regent._tensor import (
     aliases,
@@ -35,11 +34,12 @@ from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Access, State
-from regent._tensor.sharded import crossing, placing
+from regent._tensor.sharded import local_view, placing
 from regent._tensor.sharded.mirrors import Mirror
 from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor, outdate, rebind, settle
 from regent._tensor.windows import Pieces
+from regent._torch import patches
 
 del operators  # Importing it connects the dispatcher.
 
@@ -82,7 +82,7 @@ class _Methods(RemoteTensor):
         return self._handle.cell.state.place.stream  # type: ignore[return-value]
 
     redistribute = placing.redistribute
-    to_local = crossing.to_local
+    to_local = local_view.to_local
 
     def to_mesh(
         self, dest: Mesh, stream: Stream | None = None, **placements: Placement
@@ -164,13 +164,13 @@ class _Methods(RemoteTensor):
 
     def tolist(self) -> Any:
         value = reads.agreed_value(self)
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             return value.tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         """A read-only copy, because a write to it could not reach the workers."""
         value = reads.agreed_value(self)
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             array = value.requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
@@ -198,7 +198,7 @@ class _Methods(RemoteTensor):
         if self.dim() == 0:
             values, same = reads.distinct_values(self)
             if same:
-                with torch_private.no_dispatch():
+                with _torch.no_dispatch():
                     return format(next(iter(values.values())).item())
         return object.__format__(self, format_spec)
 
@@ -221,7 +221,7 @@ class _Methods(RemoteTensor):
         if spec.sharding is not None and spec.numel * spec.itemsize > _PRINTED_BYTES:
             return f"RemoteTensor({spec}, {notes})"
         values, same = reads.distinct_values(self)
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             shown = {w: repr(v) for w, v in list(values.items())[: 1 if same else 8]}
         if same:
             return f"{next(iter(shown.values()))[:-1]}, {notes})"
@@ -234,8 +234,8 @@ class _Methods(RemoteTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as the plain tensor, so that what `torch.save` writes loads anywhere."""
         value = aliases.to_save(self)
-        with torch_private.no_dispatch():
-            if torch_private.is_parameter_flagged(self):
+        with _torch.no_dispatch():
+            if _torch.is_parameter_flagged(self):
                 value = torch.nn.Parameter(value, self.requires_grad)
             vars(value).update(_attributes(self))
             return value.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
@@ -252,7 +252,7 @@ class _Methods(RemoteTensor):
             )
         result = aliases.deep_copy(self, memo)
         memo[id(self)] = result.requires_grad_(self.requires_grad)
-        if self.grad is not None and not torch_private.is_parameter_flagged(self):
+        if self.grad is not None and not _torch.is_parameter_flagged(self):
             result.grad = copy.deepcopy(self.grad, memo)
         extras = {
             name: value for name, value in vars(self).items() if name not in ("_handle", "_placer")

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from regent._base import torch_private
-from regent._rules.schemas import Schema, substitute
-from regent._rules.types import View
+from regent import _torch
+from regent._ir.schemas import Schema, substitute
+from regent._ir.types import View
 from regent._tensor import reads
 from regent._tensor.checks import check_call, is_parameter
 from regent._tensor.constants import check_upload, upload, warn_if_large
@@ -68,19 +68,19 @@ def run(
     result = on_workers(*substitute(torch.Tensor, lambda t: copies.get(id(t), t), args, kwargs))
     for target in targets:
         value = _fetch(copies[id(target)], schema)
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
     if not targets:
         return result
     originals = {id(copies[id(target)]): target for target in targets}
-    return torch_private.tree_map(lambda output: originals.get(id(output), output), result)
+    return _torch.tree_map(lambda output: originals.get(id(output), output), result)
 
 
 def _lacks_a_mesh(tensor: torch.Tensor) -> bool:
     """Whether it is a parameter that would train on the controller, in no placed module."""
     if not (needs_grad(tensor) and is_parameter(tensor)):
         return False
-    base = torch_private.base_of(tensor)
+    base = _torch.base_of(tensor)
     return not any(own is base for module in placed_modules for own in module.parameters())
 
 
@@ -89,11 +89,11 @@ def _on_controller(
 ) -> Any:
     def value(tensor: RemoteTensor) -> torch.Tensor:
         fetched = _fetch(tensor, schema)
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             return fetched.to(device) if tensor.is_cuda else fetched
 
     args, kwargs = substitute(RemoteTensor, value, args, kwargs)
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         return schema.op(*args, **kwargs)
 
 
@@ -129,7 +129,7 @@ def _convert_one(convert: Callable[[Any], Any], at: int, grads: Sequence[Any]) -
 def _to_controller(grad: Any) -> Any:
     if not isinstance(grad, RemoteTensor):
         return grad
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         blank = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device)
     return blank.copy_(grad)
 

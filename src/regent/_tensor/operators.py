@@ -11,22 +11,22 @@ from typing import Any, TypeAlias
 
 import torch
 
-from regent._base import torch_private
-from regent._base.errors import SpmdTypeError
-from regent._base.torch_private import Op, patches
-from regent._rules.checking.operands import families
-from regent._rules.schemas import Schema
-from regent._rules.specs import Spec
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._common.errors import SpmdTypeError
+from regent._ir.schemas import Schema
+from regent._ir.specs import Spec
+from regent._ir.writes import schema_of
 from regent._spmd.reports import without_frames
-from regent._tensor import draws, reads, reshaping
+from regent._tensor import reads, reshaping, rng
 from regent._tensor.activation import MeshMode, active_place, in_global_view, is_implicit
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
 from regent._tensor.layers import bags, nested, packed, recurrent, rows, sparse
+from regent._tensor.operator_types import replaces
 from regent._tensor.tensor import RemoteTensor, rebind, wrap
-from regent._tensor.verdicts import replaces
+from regent._torch import Op, patches
+from regent._typecheck.operands import families
 
 aten = torch.ops.aten
 
@@ -61,13 +61,11 @@ def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
 
 def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """Factories and random operators, which depend on ambient state."""
-    salts = draws.installed.salts if schema.random else None
-    ambient = (draws.per_rank_dims.get(), salts, in_global_view(), is_implicit())
+    salts = rng.installed.salts if schema.random else None
+    ambient = (rng.per_rank_dims.get(), salts, in_global_view(), is_implicit())
     device = kwargs.get("device")
     if device is not None and device.type == "meta":
-        args = torch_private.tree_map_only(
-            RemoteTensor, lambda t: t._handle.spec.empty("meta"), args
-        )
+        args = _torch.tree_map_only(RemoteTensor, lambda t: t._handle.spec.empty("meta"), args)
     place = None
     if not any(schema.operands(args, kwargs)) or (device is not None and device.type == "cuda"):
         place = _factory_place(kwargs, mode)
@@ -83,7 +81,7 @@ def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     if place is None or (is_implicit() and not tensor.untyped_storage().resizable()):
         return tensor  # One from `from_numpy` goes on sharing its array's memory.
     result = upload(tensor, place)
-    if axes := draws.per_rank_axes(place):
+    if axes := rng.per_rank_axes(place):
         result._handle.cell.state = place.joined([], axes)
     elif in_global_view() and result.dim():
         result._handle.cell.state = place.spread
@@ -93,13 +91,13 @@ def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
 def _composite(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """Autograd expands these, so they only get here when it is bypassed, as in inference mode."""
     if mode is None:
-        return torch_private.decompose(schema.op, args, kwargs)
-    outer = torch_private.mode_stack()
-    torch_private.set_mode_stack([*outer, mode])
+        return _torch.decompose(schema.op, args, kwargs)
+    outer = _torch.mode_stack()
+    _torch.set_mode_stack([*outer, mode])
     try:
-        return torch_private.decompose(schema.op, args, kwargs)
+        return _torch.decompose(schema.op, args, kwargs)
     finally:
-        torch_private.set_mode_stack(outer)
+        _torch.set_mode_stack(outer)
 
 
 def _on_remote_self(function: Callable[..., Any]) -> Handler:
@@ -229,7 +227,7 @@ def _set(tensor: RemoteTensor, source: Any = None, *geometry: Any) -> Any:
 def _check_factorisation(info: RemoteTensor, *args: Any, **kwargs: Any) -> None:
     """A failed check on a worker would spoil no tensor, and the script would use the garbage."""
     values, _ = reads.distinct_values(info)
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         for value in values.values():
             aten._linalg_check_errors(value, *args, **kwargs)
 
@@ -344,7 +342,7 @@ def _with_plain(op: Op, position: int) -> Callable[..., Any]:
     def formula(*args: Any, **kwargs: Any) -> Any:
         if isinstance(args[position], RemoteTensor):
             args = (*args[:position], reads.agreed_value(args[position]), *args[position + 1 :])
-        return torch_private.decompose(op, args, kwargs)
+        return _torch.decompose(op, args, kwargs)
 
     return formula
 
@@ -352,7 +350,7 @@ def _with_plain(op: Op, position: int) -> Callable[..., Any]:
 def _inferring_size(indices: torch.Tensor, values: torch.Tensor, **options: Any) -> Any:
     """PyTorch's formula for a sparse tensor with no size reads the largest indices' memory."""
     if not isinstance(indices, RemoteTensor):
-        return torch_private.decompose(aten.sparse_coo_tensor.indices, (indices, values), options)
+        return _torch.decompose(aten.sparse_coo_tensor.indices, (indices, values), options)
     sizes = (indices.amax(1) + 1).tolist() if indices.numel() else [0] * len(indices)
     return aten.sparse_coo_tensor.indices_size(
         indices, values, [*sizes, *values.shape[1:]], **options

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Self, TypeAlias
 
-from regent._base.grid import Grid, mask_of
-from regent._base.source import Site
-from regent._control import status
-from regent._control.fleets import Fleet
-from regent._control.routes import HOUSEKEEPING, Route
-from regent._control.session import Session
-from regent._rules.types import Axis, AxisType, Kinds, R, V, View, widest
+from regent._common.call_sites import Site
+from regent._common.grid import Grid, mask_of
+from regent._ir.types import Axis, AxisType, Kinds, R, V, View, widest
+from regent._session import status
+from regent._session.routes import HOUSEKEEPING, Route
+from regent._session.session import Session
+from regent._session.worker_groups import Fleet
 from regent._tensor.streams import MAIN, Queue
 
 #: Ids of tensors, templates, groups and calls. None is ever used twice.

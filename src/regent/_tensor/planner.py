@@ -8,28 +8,28 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regent._base import torch_private
-from regent._rules.inference import Prediction, Slot, predict
-from regent._rules.outputs import Output
-from regent._rules.schemas import Schema, substitute
-from regent._rules.sharding.local import Share
-from regent._rules.sharding.templates import ShardedOpTemplate, pickle_share
-from regent._rules.specs import CPU, CUDA, Spec
-from regent._rules.templates import Hole, OpTemplate, Seeding
-from regent._rules.types import View
+from regent import _torch
+from regent._ir.inference import Prediction, Slot, predict
+from regent._ir.outputs import Output
+from regent._ir.schemas import Schema, substitute
+from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.templates import Hole, OpTemplate, Seeding
+from regent._ir.types import View
+from regent._rpc import payload
+from regent._sharding.local import Share
+from regent._sharding.templates import ShardedOpTemplate, pickle_share
 from regent._spmd.settings import Lineage
-from regent._tensor import draws
+from regent._tensor import rng
 from regent._tensor.activation import in_global_view, is_implicit
 from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.operator_types import Outcome, type_per_rank
 from regent._tensor.places import Known, Place, State
 from regent._tensor.plans import Plan
-from regent._tensor.sharded.detours import Detour
+from regent._tensor.sharded.fallbacks import Detour
+from regent._tensor.sharded.pending_sums import guarded
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.sharded.storage_axes import CastShards, Gather, plan_marked
-from regent._tensor.sharded.sums import guarded
 from regent._tensor.tensor import RemoteTensor
-from regent._tensor.verdicts import Outcome, type_per_rank
-from regent._transport import payload
 
 NUMBERS = (int, float, bool, complex)
 
@@ -103,12 +103,10 @@ def plan_call(
         and _hides_default_dtype(schema, args, kwargs, named, prediction)
     ):
         return Observe(outcome, written, seeding is not None)  # Such a call carries the default.
-    body = torch_private.custom_op_body(
-        schema.op, (handles[0].spec.device if handles else CPU).type
-    )
+    body = _torch.custom_op_body(schema.op, (handles[0].spec.device if handles else CPU).type)
     make: Any = OpTemplate
     if share is not None:
-        signature, pickled = str(torch_private.schema(schema.op)), pickle_share(share)
+        signature, pickled = str(_torch.schema(schema.op)), pickle_share(share)
         make = functools.partial(
             ShardedOpTemplate, grid=place.grid, share=pickled, signature=signature
         )
@@ -156,10 +154,10 @@ def _outcome(
     if place.joined(states) is place.spread:
         retypes = {at: place.spread for at in written if states[at].view is not View.GLOBAL}
         return Seeding(place.grid, (), {}) if is_random else None, Outcome([place.spread], retypes)
-    seeding, varying = draws.seeding(place, states) if is_random else (None, ())
+    seeding, varying = rng.seeding(place, states) if is_random else (None, ())
     if states:
         return seeding, type_per_rank(schema, args, kwargs, place, prediction, varying)
-    state = place.joined([], varying or draws.per_rank_axes(place))
+    state = place.joined([], varying or rng.per_rank_axes(place))
     if not tensors and state is place.constant and in_global_view() and _is_sizeable(args):
         return seeding, Outcome([place.spread], {})
     lineage = Lineage.of(state.kinds, [], "makes it for each rank")
@@ -306,7 +304,7 @@ def _hides_default_dtype(
     inputs = [_inexact(tensor) for name, tensor in named if not schema.overwrites(name)]
     if all(inputs) or (any(inputs) and not schema.name.startswith("_foreach_")):
         return False
-    leaves = torch_private.tree_leaves((args, kwargs))
+    leaves = _torch.tree_leaves((args, kwargs))
     return (
         any(type(leaf) in (float, complex) for leaf in leaves)
         or any(_inexact(tensor) for _, tensor in named)

@@ -7,18 +7,17 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from regent._base.exclusion import exclusive
-from regent._base.limits import MAX_PLANS
-from regent._base.source import Site, call_site
-from regent._control import captures
-from regent._control.captures import open_captures
-from regent._control.routes import HOUSEKEEPING, Route
-from regent._protocol.ledger import Effects
+from regent._common.call_sites import Site, call_site
+from regent._common.limits import MAX_PLANS
+from regent._common.locking import exclusive
+from regent._ir.inference import Slot
+from regent._ir.templates import OpTemplate, Template
+from regent._protocol.failures import Effects
 from regent._protocol.messages import Define
-from regent._rules.checking import local
-from regent._rules.checking.operands import Violation
-from regent._rules.inference import Slot
-from regent._rules.templates import OpTemplate, Template
+from regent._rpc import payload
+from regent._session import captures
+from regent._session.captures import open_captures
+from regent._session.routes import HOUSEKEEPING, Route
 from regent._spmd import reports
 from regent._spmd.ambient import enforcing
 from regent._spmd.settings import FIRST_USE, Lineage
@@ -32,7 +31,8 @@ from regent._tensor.tensor import (
     new_storages,
     wrapper_arguments,
 )
-from regent._transport import payload
+from regent._typecheck import local
+from regent._typecheck.operands import Violation
 
 
 class Plan:

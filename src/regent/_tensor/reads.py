@@ -10,25 +10,25 @@ from typing import Any, TypeVar
 
 import torch
 
-from regent._base import torch_private
-from regent._base.errors import RankMismatchError
-from regent._base.future import Future
-from regent._base.grid import Grid, format_coords, mask_of
-from regent._base.limits import check_message_size
-from regent._base.source import full_site
-from regent._control import captures, reports
-from regent._protocol.ledger import Cause, Effects
-from regent._rules.sharding.templates import piece_of
-from regent._rules.specs import CPU, Spec
-from regent._rules.types import P, V, View
+from regent import _torch
+from regent._comm.reductions import needs_widening
+from regent._common.call_sites import full_site
+from regent._common.errors import RankMismatchError
+from regent._common.future import Future
+from regent._common.grid import Grid, format_coords, mask_of
+from regent._common.limits import check_message_size
+from regent._ir.specs import CPU, Spec
+from regent._ir.types import P, V, View
+from regent._protocol.failures import Cause, Effects
+from regent._rpc import payload
+from regent._session import captures, reports
+from regent._sharding.templates import piece_of
 from regent._spmd.ambient import enforcing
 from regent._spmd.numbers import partial_read
 from regent._tensor import assignments
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import Cell, RemoteTensor
-from regent._transport import payload
-from regent._transport.folds import needs_widening
 
 T = TypeVar("T")
 
@@ -176,7 +176,7 @@ def _assembled(spec: Spec, grid: Grid, shards: Mapping[int, torch.Tensor]) -> to
     if (sharding := spec.sharding) is None:
         return next(iter(shards.values()))
     is_narrow = sharding.partial_axes and needs_widening(spec.dtype, len(shards))
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         whole = torch.empty(
             spec.shape, dtype=torch.float32 if is_narrow else spec.dtype, device=CPU
         )
@@ -196,13 +196,13 @@ def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool
     grid = state.place.grid
     if state.known:
         state.place.route.check()
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             return {grid.workers[0]: handle.known_value().clone()}, True
     if handle.spec.sharding is not None:
         return {grid.workers[0]: whole_value(tensor).result()}, True
     workers = grid.group(grid.workers[0], state.positions(V, P))
     values = fetch(state.place, workers, [tensor], lambda rows: [v for (v,) in rows]).result()
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         same = all(_identical(values[0], value) for value in values[1:])
     return dict(zip(workers, values, strict=True)), same
 
@@ -220,7 +220,7 @@ def agreed_value(tensor: RemoteTensor) -> torch.Tensor:
     if same:
         return first
     grid = tensor._handle.cell.state.place.grid
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         shown = "".join(
             f"\n  {format_coords(grid.coords(worker))}: {_preview(value)}"
             for worker, value in list(values.items())[:8]
@@ -251,5 +251,5 @@ def item(tensor: RemoteTensor) -> Any:
         value = handle.cell.value
     else:
         value = agreed_value(tensor)
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         return value.item()

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._rules.specs import Spec
+from regent import _torch
+from regent._ir.specs import Spec
 from regent._tensor.tensor import RemoteTensor
 
 _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
@@ -23,12 +23,12 @@ _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_
 def has_views(tensor: RemoteTensor) -> bool:
     """Whether it is a base, and another tensor shares its storage, or a mirror of that."""
     cell = tensor._handle.cell
-    return bool(cell.handles > 1 or cell.followers) and not torch_private.is_view(tensor)
+    return bool(cell.handles > 1 or cell.followers) and not _torch.is_view(tensor)
 
 
 def refuse_if_viewed(tensor: RemoteTensor, name: str) -> None:
     """For a reshape that autograd has already seen."""
-    if tensor.requires_grad and has_views(tensor) and torch_private.is_held(tensor):
+    if tensor.requires_grad and has_views(tensor) and _torch.is_held(tensor):
         raise RuntimeError(
             f"{name} would give wrong gradients to the earlier views of this remote tensor. Delete "
             "them first, or assign the result of the out-of-place operator."
@@ -36,7 +36,7 @@ def refuse_if_viewed(tensor: RemoteTensor, name: str) -> None:
 
 
 def _is_entangled(tensor: RemoteTensor) -> bool:
-    return torch_private.is_view(tensor) or (has_views(tensor) and torch_private.is_held(tensor))
+    return _torch.is_view(tensor) or (has_views(tensor) and _torch.is_held(tensor))
 
 
 def _become_view(tensor: RemoteTensor, view: Callable[[Any], Any]) -> RemoteTensor:
@@ -44,7 +44,7 @@ def _become_view(tensor: RemoteTensor, view: Callable[[Any], Any]) -> RemoteTens
         result = view(tensor)
     attributes = dict(vars(tensor))
     tensor._handle.moves += 1
-    torch_private.exchange_tensors(tensor, result)
+    _torch.exchange_tensors(tensor, result)
     vars(tensor).update(attributes, _handle=result._handle)
     vars(result).update(attributes)
     return tensor
@@ -55,7 +55,7 @@ def _reshape(name: str) -> Callable[..., Any]:
 
     @functools.wraps(in_place)
     def method(self: RemoteTensor, *args: Any, **kwargs: Any) -> Any:
-        base = torch_private.base_of(self)
+        base = _torch.base_of(self)
         # A leaf has to stay one, and a retained gradient is tied to the tensor as it is.
         if (base.is_leaf and base.requires_grad) or self.retains_grad or not _is_entangled(self):
             return in_place(self, *args, **kwargs)
@@ -75,7 +75,7 @@ def _resize(name: str) -> Callable[..., Any]:
         spec = Spec.of(resized)
         if resized._handle is handle:
             return self
-        base = torch_private.base_of(self)._handle
+        base = _torch.base_of(self)._handle
         if handle.offset + spec.nbytes <= base.offset + base.spec.nbytes and base.spec.dense:
             return _become_view(self, lambda tensor: tensor.as_strided(spec.shape, spec.strides))
         return in_place(self, *args, **kwargs)  # No view of the base reaches that far.

@@ -6,8 +6,8 @@ import contextvars
 import itertools
 from typing import Any, NoReturn, Self
 
-from regent._control.routes import END_OF_STREAM, Route
 from regent._protocol.messages import EndStream
+from regent._session.routes import END_OF_STREAM, Route
 
 _numbers = itertools.count()
 

@@ -16,19 +16,19 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.exclusion import exclusive
-from regent._base.source import Site
-from regent._base.torch_private import make_wrapper
-from regent._control import captures
-from regent._control.captures import open_captures
-from regent._control.routes import FREE
-from regent._rules.checking.operands import Partition
-from regent._rules.outputs import Output
-from regent._rules.specs import Spec, overlap
-from regent._rules.types import EQUAL, Kinds, View, widest
+from regent import _torch
+from regent._common.call_sites import Site
+from regent._common.locking import exclusive
+from regent._ir.outputs import Output
+from regent._ir.specs import Spec, overlap
+from regent._ir.types import EQUAL, Kinds, View, widest
+from regent._session import captures
+from regent._session.captures import open_captures
+from regent._session.routes import FREE
 from regent._spmd.settings import Origins
 from regent._tensor.places import State, new_id
+from regent._torch import make_wrapper
+from regent._typecheck.operands import Partition
 
 
 class Cell:
@@ -131,7 +131,7 @@ class RemoteTensor(torch.Tensor):
     # Its methods are in `methods`.
 
     __module__ = "regent"
-    __torch_function__ = torch_private.no_torch_function
+    __torch_function__ = _torch.no_torch_function
 
     _handle: Handle
 
@@ -154,20 +154,20 @@ def wrap(handle: Handle, base: torch.Tensor | None = None) -> RemoteTensor:
     """A new wrapper for `handle`, which PyTorch sees as a view of `base` if that is given."""
     spec = handle.spec
     if base is not None and torch.is_inference_mode_enabled() != base.is_inference():
-        with torch.inference_mode(base.is_inference()), torch_private.no_dispatch():
+        with torch.inference_mode(base.is_inference()), _torch.no_dispatch():
             return wrap(handle, base)
     tensor: RemoteTensor = make_wrapper(*wrapper_arguments(spec, handle.offset))
     tensor._handle = handle
     if spec.conj or spec.neg:
         spec.flag(tensor)
     if base is not None:
-        torch_private.share_storage(tensor, base)
+        _torch.share_storage(tensor, base)
     return tensor
 
 
 def rebind(tensor: RemoteTensor, source: RemoteTensor, is_temporary: bool = False) -> RemoteTensor:
     """Make `tensor` denote what `source` does, keeping its identity and autograd state."""
-    torch_private.copy_metadata(tensor, source)
+    _torch.copy_metadata(tensor, source)
     tensor._handle.moves += not is_temporary
     tensor._handle = source._handle
     return tensor

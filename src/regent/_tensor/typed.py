@@ -9,14 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from regent._base.errors import SpmdTypeError
-from regent._base.exclusion import exclusive
-from regent._rules.checking import axes as mesh_axes
-from regent._rules.checking.axes import MeshAxis, axis_through
-from regent._rules.checking.operands import Operand, Typed, Violation, partition_of
-from regent._rules.sharding.placements import axis_of
-from regent._rules.types import Axis, Kinds, View
-from regent._rules.writes import schema_of
+from regent._common.errors import SpmdTypeError
+from regent._common.locking import exclusive
+from regent._ir.types import Axis, Kinds, View
+from regent._ir.writes import schema_of
+from regent._sharding.placements import axis_of
 from regent._spmd import reports
 from regent._spmd.ambient import unchecked
 from regent._spmd.settings import SETTINGS, Setting, Team, Trusted
@@ -27,6 +24,9 @@ from regent._tensor.dispatch import run
 from regent._tensor.places import Place, Placed, State
 from regent._tensor.tensor import Handle, RemoteTensor, outdate, rehome, settle, wrap
 from regent._tensor.windows import Window
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck.axes import MeshAxis, axis_through
+from regent._typecheck.operands import Operand, Typed, Violation, partition_of
 
 _ALIAS = schema_of(torch.ops.aten.alias.default)
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from regent._base import exclusion
-from regent._base.torch_private import Op, dispatch_is_plain, graph_task, increment_versions
-from regent._control.captures import open_captures
-from regent._rules.writes import schema_of
+from regent._common import locking
+from regent._ir.writes import schema_of
+from regent._session.captures import open_captures
 from regent._spmd.ambient import here
 from regent._tensor import flags
 from regent._tensor.activation import MeshMode
 from regent._tensor.dispatch import grad_enabled, stream
 from regent._tensor.plans import Plan
 from regent._tensor.tensor import RemoteTensor
+from regent._torch import Op, dispatch_is_plain, graph_task, increment_versions
 
 aten = torch.ops.aten
 
@@ -72,11 +72,11 @@ def _method(inherited: Callable[..., Any], op: Op) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
         is_plain = not (open_captures or args[0]._handle.cell.state.known)
         if is_plain and dispatch_is_plain(MeshMode):
-            with exclusion.lock:
-                exclusion.holder = get_ident()
+            with locking.lock:
+                locking.holder = get_ident()
                 is_issued = _issue(schema, args, kwargs)
-            if exclusion.postponed:
-                exclusion.catch_up()
+            if locking.postponed:
+                locking.catch_up()
             if is_issued:
                 return args[0]
         return inherited(*args, **kwargs)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from regent._base.source import call_site
-from regent._protocol.ledger import Effects
+from regent._common.call_sites import call_site
+from regent._protocol.failures import Effects
 from regent._tensor.checks import check_call
 from regent._tensor.tensor import Link, RemoteTensor
 

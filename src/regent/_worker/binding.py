@@ -16,14 +16,14 @@ from typing import Any
 
 import torch
 
-import regent._rules.kernels  # noqa: F401
-from regent._base import torch_private
-from regent._base.torch_private import Op, tree_flatten, tree_leaves, tree_unflatten
+import regent._ir.kernels  # noqa: F401
+from regent import _torch
+from regent._ir.inference import Slot
+from regent._ir.outputs import byte_offset
+from regent._ir.specs import Spec
+from regent._ir.templates import Hole, OpTemplate, Template
 from regent._protocol.messages import SeedSlot
-from regent._rules.inference import Slot
-from regent._rules.outputs import byte_offset
-from regent._rules.specs import Spec
-from regent._rules.templates import Hole, OpTemplate, Template
+from regent._torch import Op, tree_flatten, tree_leaves, tree_unflatten
 from regent._worker.conform import PredictionError, conform, hides_format
 from regent._worker.seeding import draw
 from regent._worker.shortcuts import binding_for
@@ -201,7 +201,7 @@ class BoundOp(Bound):
                 _ = self._call
                 self._direct = function = self._function()
                 op = resolve_op(self.template.name)
-                if function is torch_private.fast_callable(op):
+                if function is _torch.fast_callable(op):
                     find = self._compile("return {}", lambda *a, **k: binding_for(op, a, k))
                     self._direct, self.op = find(command), op
 
@@ -225,7 +225,7 @@ class BoundOp(Bound):
             return pickle.loads(template.body)
         op = resolve_op(template.name)
         if template.seeding is None:
-            return torch_private.fast_callable(op)
+            return _torch.fast_callable(op)
         offset = template.seeding.offset(self.worker)
         generators: dict[torch.device, torch.Generator] = {}
 

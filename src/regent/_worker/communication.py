@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from regent._rules.templates import CoordinateTemplate, ReduceTemplate, Template, TransferTemplate
-from regent._transport import collectives
-from regent._transport.groups import Groups, Members
+from regent._comm import collectives
+from regent._comm.groups import Groups, Members
+from regent._ir.templates import CoordinateTemplate, ReduceTemplate, Template, TransferTemplate
 from regent._worker.binding import Bound, Command
 from regent._worker.values import Values, require_memory
 

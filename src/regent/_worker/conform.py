@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import torch
 
-from regent._base.torch_private import guess_memory_format
-from regent._rules.outputs import Output, describe
-from regent._rules.specs import Spec
+from regent._ir.outputs import Output, describe
+from regent._ir.specs import Spec
+from regent._torch import guess_memory_format
 from regent._worker.values import allocate
 
 

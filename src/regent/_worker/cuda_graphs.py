@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._rules.specs import Spec, span
+from regent._ir.specs import Spec, span
 
 #: Two captures at once could be handed the same stream.
 _capturing = threading.Lock()

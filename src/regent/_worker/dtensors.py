@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.grid import Grid
-from regent._base.torch_private import storage_id
+from regent import _torch
+from regent._comm.dtensors import from_dtensor, to_dtensor
+from regent._common.grid import Grid
+from regent._ir.calls import Signature
+from regent._ir.layout import Sharding, dense_strides
+from regent._ir.outputs import Output, describe
+from regent._ir.specs import Spec
 from regent._protocol.messages import Call
-from regent._rules.calls import Signature
-from regent._rules.outputs import Output, describe
-from regent._rules.sharding.layout import Sharding, dense_strides
-from regent._rules.sharding.templates import piece_of
-from regent._rules.specs import Spec
-from regent._transport.dtensors import from_dtensor, to_dtensor
+from regent._sharding.templates import piece_of
+from regent._torch import storage_id
 from regent._worker.conform import PredictionError
 
 
@@ -41,7 +41,7 @@ class Conversions:
         grid, device = self._grid, spec.device.type
         if device not in self._meshes:
             ranks = tuple(worker - self._first for worker in grid.workers)
-            mesh = torch_private.device_mesh(device, ranks, grid.sizes, groups)
+            mesh = _torch.device_mesh(device, ranks, grid.sizes, groups)
             self._meshes[device] = stack.enter_context(mesh)
         if index not in self._given:
             sharding = spec.sharding or Sharding.replicated(grid.shape, spec.shape)
@@ -59,12 +59,12 @@ class Conversions:
         self._dtensors.clear()
         pieces = []
         for at, result in enumerate(results):
-            if torch_private.is_dtensor(result):
+            if _torch.is_dtensor(result):
                 piece, sharding = from_dtensor(result, self._grid, self._worker)
                 whole = Spec(result.shape, result.stride(), piece.dtype, piece.device)
                 self._returned[at] = whole.spread(sharding)
                 result = piece
-            pieces.append(torch_private.awaited(result).detach())
+            pieces.append(_torch.awaited(result).detach())
         if not (self._given or self._returned):
             return pieces
         users = Counter(map(storage_id, (*self._operands, *pieces)))

@@ -10,25 +10,25 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from regent._base.logs import WorkerLog, process_log
-from regent._base.tracebacks import Raised
+from regent._comm.groups import Groups
+from regent._common.logs import WorkerLog, process_log
+from regent._common.tracebacks import Raised
+from regent._ir.outputs import fresh
+from regent._ir.templates import CoordinateTemplate, OpTemplate, ReduceTemplate, TransferTemplate
 from regent._protocol import messages
 from regent._protocol.messages import Batch, Done, Failure
-from regent._rules.outputs import fresh
-from regent._rules.sharding import templates as sharded
-from regent._rules.templates import CoordinateTemplate, OpTemplate, ReduceTemplate, TransferTemplate
-from regent._transport import payload
-from regent._transport.groups import Groups
-from regent._transport.interrupts import discard
+from regent._rpc import payload
+from regent._rpc.interrupts import discard
+from regent._sharding import templates as sharded
 from regent._worker import instruments, redistribution
 from regent._worker.binding import Bound, BoundOp, Command
 from regent._worker.communication import BoundCoordinate, BoundReduce, BoundTransfer
 from regent._worker.functions import Invocation, adopt
-from regent._worker.mail import Mail
 from regent._worker.process_groups import failed_at
-from regent._worker.programs import Program
+from regent._worker.replay import Program
 from regent._worker.resharding import BoundReshard
 from regent._worker.sharded import BoundShardedOp
+from regent._worker.stream_events import Mail
 from regent._worker.values import Values, require_memory
 
 _BINDERS: dict[type, Callable[[Any, Values, Groups], Bound]] = {

@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from regent._base import roles
-from regent._base.torch_private.flags import FLAGS, read_all
+from regent._common import roles
+from regent._torch.flags import FLAGS, read_all
 
 #: First called as the worker starts.
 defaults = functools.cache(read_all)

@@ -11,20 +11,21 @@ from typing import Any
 
 import torch
 
-from regent._base import roles, torch_private
-from regent._base.grid import Grid
-from regent._base.limits import check_message_size
-from regent._base.logs import WorkerLog
-from regent._base.torch_private import tensor_paths
+from regent import _torch
+from regent._comm.collective_log import logged_collectives
+from regent._comm.groups import Groups
+from regent._common import roles
+from regent._common.grid import Grid
+from regent._common.limits import check_message_size
+from regent._common.logs import WorkerLog
+from regent._ir.calls import LocalMesh, Settings, Signature, resolve_function
+from regent._ir.outputs import Output
+from regent._ir.writes import WriteWatcher
 from regent._protocol.messages import Adopt, Call, Verdict
-from regent._rules.calls import LocalMesh, Settings, Signature, resolve_function
-from regent._rules.outputs import Output
-from regent._rules.writes import WriteWatcher
-from regent._transport import payload
-from regent._transport.collective_log import logged_collectives
-from regent._transport.groups import Groups
-from regent._transport.interrupts import Interrupted
-from regent._worker import flags, kept
+from regent._rpc import payload
+from regent._rpc.interrupts import Interrupted
+from regent._torch import tensor_paths
+from regent._worker import flags, retained_tensors
 from regent._worker.conform import PredictionError, conform
 from regent._worker.dtensors import Conversions, local_outputs
 from regent._worker.generators import private_globals, seed_globals
@@ -48,7 +49,7 @@ class Invocation:
         self._groups = groups
         self._owns_process = owns_process
         self._operands: list[torch.Tensor] = values.get(call.operands)
-        self._versions = [torch_private.version(tensor) for tensor in self._operands]
+        self._versions = [_torch.version(tensor) for tensor in self._operands]
         self._watcher: WriteWatcher | None = None
         self._raw_writes = RawWrites({})
         self._conversions = Conversions(call, self._operands, groups.worker)
@@ -69,7 +70,7 @@ class Invocation:
 
     @property
     def written(self) -> tuple[int, ...]:
-        versions = zip(map(torch_private.version, self._operands), self._versions, strict=True)
+        versions = zip(map(_torch.version, self._operands), self._versions, strict=True)
         bumped = {index for index, (now, before) in enumerate(versions) if now != before}
         watched = self._watcher.written if self._watcher else ()
         return tuple(sorted(bumped.union(watched, self._raw_writes.written)))
@@ -79,13 +80,13 @@ class Invocation:
         call = self._call
         if call.reply and call.operands:
             self._await_verdict()
-        versions = kept.versions_of_given(self._operands)
+        versions = retained_tensors.versions_of_given(self._operands)
         if call.groups:
             result, skeleton, tensors = run_with_groups(call, self._values, self._groups, self._job)
         else:
             result, skeleton, tensors = self._job([])
-        kept.require_unchanged(versions)
-        kept.note_given(self._operands, tensors)
+        retained_tensors.require_unchanged(versions)
+        retained_tensors.note_given(self._operands, tensors)
         if call.expected is None:
             check_message_size(len(skeleton), "the result", "Return large data as tensors.")
             self._values.by_id[call.id] = tensors

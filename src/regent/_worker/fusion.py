@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regent._base.roles import role
+from regent._common.roles import role
+from regent._ir.outputs import Output
 from regent._protocol.messages import Bind, Export, Options
-from regent._rules.outputs import Output
 from regent._worker.binding import LOCAL, Bound, BoundOp, Command, Scope
 from regent._worker.conform import conform
 from regent._worker.cuda_graphs import Graphed, Pool

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from regent._base.grid import Grid, format_coords
-from regent._base.logs import FORMAT, WorkerLog, process_log
+from regent._common.grid import Grid, format_coords
+from regent._common.logs import FORMAT, WorkerLog, process_log
 from regent._worker.functions import running
 
 

@@ -19,14 +19,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from regent._base.interpreters import command_line
-from regent._rules.calls import LocalMesh
-from regent._rules.opaque import OpaqueRef
-from regent._rules.sharding.placements import S
-from regent._transport import parcels
-from regent._transport.interrupts import Interrupted
-from regent._transport.mailboxes import Mailbox
-from regent._transport.parcels import Job, Outline, Start, Status
+from regent._common.interpreters import command_line
+from regent._ir.calls import LocalMesh
+from regent._ir.opaque import OpaqueRef
+from regent._rpc import pipe_messages
+from regent._rpc.interrupts import Interrupted
+from regent._rpc.pipe_messages import Job, Outline, Start, Status
+from regent._rpc.pipe_socket import Mailbox
+from regent._sharding.placements import S
 from regent._worker.functions import running
 
 #: The longest that a wait goes without looking whether the worker has been stopped.
@@ -45,7 +45,7 @@ class _Producer:
             descriptors = line.fileno(), data.fileno()
             # In a session of its own: a signal to the worker's group must not end the warden.
             self._warden = subprocess.Popen(
-                command_line("regent._worker.warden", *descriptors, capacity, self._pid),
+                command_line("regent._worker.subreaper", *descriptors, capacity, self._pid),
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 start_new_session=True,
@@ -164,7 +164,7 @@ def peek(pipe: int, first: int) -> tuple[list[Outline], Status]:
         producer.wait(lambda: mailbox.arrived > first, once=True)
         waiting = [mailbox.messages[number] for number in range(first, mailbox.arrived)]
         status = producer.status
-    return [*map(parcels.outline_of, waiting)], status
+    return [*map(pipe_messages.outline_of, waiting)], status
 
 
 def explain(pipe: int, number: int) -> None:
@@ -187,7 +187,7 @@ def take(
     if not producer.wait(lambda: producer.mailbox.arrived > number):
         producer.explain()
     try:
-        outline, tensors = parcels.unpack(producer.mailbox.take(number))
+        outline, tensors = pipe_messages.unpack(producer.mailbox.take(number))
         if described is not None and not outline.matches(described):
             raise ValueError(
                 f"message {number} of the pipe is {outline}, but {described} was described. "
@@ -205,8 +205,8 @@ def put(end: OpaqueRef, number: int, value: Any) -> None:
     producer.wait(lambda: mailbox.sent == number and mailbox.has_room())
     if producer.status is not Status.MORE:
         producer.explain()
-    skeleton, tensors = parcels.take_apart(value)
-    mailbox.put(parcels.pack(Outline.of(skeleton, tensors), tensors))
+    skeleton, tensors = pipe_messages.take_apart(value)
+    mailbox.put(pipe_messages.pack(Outline.of(skeleton, tensors), tensors))
 
 
 def confirm(pipe: int, number: int) -> None:

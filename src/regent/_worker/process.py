@@ -17,18 +17,18 @@ import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from regent._actors import buffers, meshes, stores, vitals
+from regent._actors import buffers, meshes, status, stores
+from regent._actors.debugger import hook
 from regent._actors.node import here
-from regent._base import gpus
-from regent._base.limits import HEARTBEAT_SECONDS
-from regent._base.roles import become_worker_process
-from regent._debugger import hook
+from regent._common import gpus
+from regent._common.limits import HEARTBEAT_SECONDS
+from regent._common.roles import become_worker_process
 from regent._protocol.messages import ECHOED, Batch, Beat, Launch, Started, decode, encode
-from regent._transport.channels import Channel
+from regent._rpc.channels import Channel
 from regent._worker.output import Output
 
 if TYPE_CHECKING:
-    from regent._worker.lanes import Lanes
+    from regent._worker.streams import Lanes
 
 #: Importing them registers their services.
 _SERVICES = (buffers, meshes, stores)
@@ -78,7 +78,7 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     if launch.network is not None:
         here.join(*launch.network)
     engine = _Engine(worker, launch, directory, tell)
-    vitals.serve(lambda: engine.lanes.vitals() if engine.lanes else {})
+    status.serve(lambda: engine.lanes.vitals() if engine.lanes else {})
     if launch.preload:
         engine.start()
     signals.send(encode(Started(worker, os.getpid(), here.address, for_signals=True)))

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from regent._base import torch_private
-from regent._base.grid import mask_of
+from regent import _torch
+from regent._comm import collectives
+from regent._comm.groups import Groups, Members
+from regent._common.grid import mask_of
 from regent._protocol.messages import Call, CallFailed, Died, Signal
-from regent._transport import collectives
-from regent._transport.groups import Groups, Members
-from regent._transport.interrupts import Interrupted, discard
+from regent._rpc.interrupts import Interrupted, discard
 from regent._worker.values import Values
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def run_with_groups(
                     groups.abort_on(id_, held[id_], tokens)
             ranks = [(held[id_], [peer - first for peer in teams[id_]]) for id_ in teams]
             world_size = max(call.grid.workers) - first + 1
-            with torch_private.registered(ranks, worker - first, world_size):
+            with _torch.registered(ranks, worker - first, world_size):
                 return job([held[id_] for id_ in teams])
         except BaseException as error:
             error._failed_at = time.time()  # type: ignore[attr-defined]
@@ -78,7 +78,7 @@ def run_with_groups(
 def _connect(groups: Groups, members: Members, generation: Hashable) -> dist.ProcessGroup:
     kinds = sorted({"cpu", groups.device_type})
     backends = {kind: groups.connect(members, kind, generation) for kind in kinds}
-    return torch_private.process_group(members.index(groups.worker), len(members), backends)
+    return _torch.process_group(members.index(groups.worker), len(members), backends)
 
 
 def _agree(groups: Groups, teams: dict[int, Members], failed: bool) -> list[int]:

@@ -16,13 +16,13 @@ from typing import Any
 import cloudpickle
 import torch
 
-from regent._base.source import is_internal
-from regent._rules.calls import resolve_function
-from regent._rules.sharding import placements
-from regent._rules.sharding.layout import Sharding
-from regent._transport import parcels, payload
-from regent._transport.mailboxes import Mailbox
-from regent._transport.parcels import Outline, Start, Status
+from regent._common.call_sites import is_internal
+from regent._ir.calls import resolve_function
+from regent._ir.layout import Sharding
+from regent._rpc import payload, pipe_messages
+from regent._rpc.pipe_messages import Outline, Start, Status
+from regent._rpc.pipe_socket import Mailbox
+from regent._sharding import placements
 
 
 class ProducerPipe:
@@ -43,16 +43,16 @@ class ProducerPipe:
             if self._skipped:
                 self._skipped -= 1
                 return
-        skeleton, tensors = parcels.take_apart(value)
+        skeleton, tensors = pipe_messages.take_apart(value)
         outline = Outline.of(skeleton, tensors)
         if self._job.placements:
             checksum = 0
             for tensor in tensors:
-                checksum = zlib.crc32(parcels.elements(tensor), checksum)
+                checksum = zlib.crc32(pipe_messages.elements(tensor), checksum)
             outline = outline._replace(checksum=checksum)
             if self._job.is_whole:
                 tensors = [*map(self._own_piece, tensors)]
-        parcel = parcels.pack(outline, tensors)
+        parcel = pipe_messages.pack(outline, tensors)
         with self._sending:
             with self._mailbox.changed:
                 self._mailbox.changed.wait_for(self._mailbox.has_room)
@@ -64,7 +64,7 @@ class ProducerPipe:
             self._mailbox.announce_idle()
             with self._mailbox.changed:
                 self._mailbox.changed.wait_for(lambda: self._mailbox.arrived > self._received)
-            outline, tensors = parcels.unpack(self._mailbox.take(self._received))
+            outline, tensors = pipe_messages.unpack(self._mailbox.take(self._received))
             self._received += 1
         return payload.loads(outline.skeleton, tensors.__getitem__)
 

@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.torch_private import patches, storage_id
-from regent._rules.outputs import byte_offset
-from regent._rules.specs import Spec
+from regent import _torch
+from regent._ir.outputs import byte_offset
+from regent._ir.specs import Spec
+from regent._torch import patches, storage_id
 
 _METHODS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
 #: How much of a GPU's tensor is brought to the host at a time.
@@ -62,7 +62,7 @@ def _checksum(tensor: torch.Tensor) -> int:
     storage, start = tensor.untyped_storage(), byte_offset(tensor)
     stop, checksum = min(start + Spec.of(tensor).nbytes, storage.nbytes()), 0
     for first in range(start, stop, _CHUNK_BYTES):
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             chunk = storage[first : min(first + _CHUNK_BYTES, stop)].cpu()
         memory = (ctypes.c_char * chunk.nbytes()).from_address(chunk.data_ptr())
         checksum = zlib.crc32(memory, checksum)

@@ -15,10 +15,14 @@ from typing import Any
 
 import torch
 
-from regent._rules.outputs import byte_offset
-from regent._rules.sharding.layout import Point, Sharding
-from regent._rules.sharding.moves import COLLECTIVES, Move
-from regent._rules.sharding.templates import (
+from regent._comm import collectives
+from regent._comm.groups import Groups
+from regent._comm.shared_memory import SharedGroup
+from regent._ir.layout import Point, Sharding
+from regent._ir.outputs import byte_offset
+from regent._ir.specs import Spec, contiguous_strides, span
+from regent._sharding.redistribution import COLLECTIVES, Move
+from regent._sharding.templates import (
     CrossTemplate,
     FinishTemplate,
     GlobalTemplate,
@@ -26,10 +30,6 @@ from regent._rules.sharding.templates import (
     StartTemplate,
     local_outputs,
 )
-from regent._rules.specs import Spec, contiguous_strides, span
-from regent._transport import collectives
-from regent._transport.groups import Groups
-from regent._transport.shared import SharedGroup
 from regent._worker.binding import Bound, Command
 from regent._worker.communication import BoundCommunication
 from regent._worker.values import Values, allocate

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from regent._base.grid import Grid
-from regent._rules.sharding.layout import Cut, MeshShape, Point, Sharding, axes_of, owned_indices
-from regent._rules.sharding.templates import ReshardTemplate
-from regent._transport import collectives
-from regent._transport.groups import Groups
+from regent._comm import collectives
+from regent._comm.groups import Groups
+from regent._common.grid import Grid
+from regent._ir.layout import Cut, MeshShape, Point, Sharding, axes_of, owned_indices
+from regent._sharding.templates import ReshardTemplate
 from regent._worker.binding import Command
 from regent._worker.communication import BoundCommunication
 from regent._worker.redistribution import localized

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from regent._base.torch_private import Op, is_dataless
-from regent._rules.specs import CPU
-from regent._rules.writes import WriteWatcher, schema_of
+from regent._ir.specs import CPU
+from regent._ir.writes import WriteWatcher, schema_of
+from regent._torch import Op, is_dataless
 
 #: Streams are threads, so another could seed them between one's seeding and its draw.
 _default_generators = threading.RLock()

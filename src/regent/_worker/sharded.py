@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from regent._base.torch_private import Op, storage_id, tree_flatten, tree_unflatten
-from regent._rules.outputs import Output
-from regent._rules.sharding.local import LocalCall
-from regent._rules.sharding.templates import ShardedOpTemplate
-from regent._rules.writes import schema_of
-from regent._transport.groups import Groups
+from regent._comm.groups import Groups
+from regent._ir.outputs import Output
+from regent._ir.writes import schema_of
+from regent._sharding.local import LocalCall
+from regent._sharding.templates import ShardedOpTemplate
+from regent._torch import Op, storage_id, tree_flatten, tree_unflatten
 from regent._worker.binding import BoundOp, resolve_op
 from regent._worker.conform import PredictionError, conform
 from regent._worker.redistribution import localized

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.torch_private import Op
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._ir.writes import schema_of
+from regent._torch import Op
 
 
 class _Dispatched(Exception):
     """Stops a trial before its kernel runs."""
 
 
-class _Probe(torch_private.DispatchMode):
+class _Probe(_torch.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise _Dispatched(op, schema_of(op).named(args, kwargs or {}))
 
@@ -46,9 +46,9 @@ def _dispatched(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def binding_for(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
     """A function that is seen to turn these arguments into this very call, or else `op` itself."""
-    own = torch_private.fast_callable(op)
+    own = _torch.fast_callable(op)
     if op.namespace == "aten" and (expected := _dispatched(own, args, kwargs)):
-        for candidate in torch_private.bindings_named(op.overloadpacket.__name__):
+        for candidate in _torch.bindings_named(op.overloadpacket.__name__):
             if _dispatched(candidate, args, kwargs) == expected:
                 return candidate
     return own

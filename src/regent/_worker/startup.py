@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 import torch
 
 from regent._actors.store_client import RemoteStore
+from regent._comm.groups import Groups, Stores, file_stores
 from regent._protocol.messages import Done, Launch
-from regent._transport.groups import Groups, Stores, file_stores
-from regent._transport.interrupts import Interrupts
+from regent._rpc.interrupts import Interrupts
 from regent._worker.executor import Executor
-from regent._worker.lanes import Lanes
+from regent._worker.streams import Lanes
 
 
 def start_engine(worker: int, launch: Launch, directory: str, tell: Callable[[Any], None]) -> Lanes:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from regent._base.torch_private import storage_id
-from regent._rules.outputs import Output, byte_offset
+from regent._ir.outputs import Output, byte_offset
+from regent._torch import storage_id
 
 
 class Values:

@@ -5,7 +5,7 @@ Only the registration decorators load with this module. The rest loads on first 
 
 import typing as _typing
 
-from regent._base import lazy as _lazy
+from regent._common import lazy as _lazy
 from regent._spmd.registry import *  # noqa: F403
 
 if _typing.TYPE_CHECKING:

@@ -2,16 +2,15 @@
 
 import regent.spmd.checker as checker
 import regent.spmd.rules as rules
-from regent._base.errors import RedistributeError, SpmdTypeError
-from regent._rules.checking.axes import MeshAxis
-from regent._rules.sharding.placements import S
-from regent._rules.sharding.placements import S as Shard
-from regent._rules.types import AxisType as PerMeshAxisLocalSpmdType
-from regent._rules.types import I, P, R, V
-from regent._rules.types import I as Invariant
-from regent._rules.types import P as Partial
-from regent._rules.types import R as Replicate
-from regent._rules.types import V as Varying
+from regent._common.errors import RedistributeError, SpmdTypeError
+from regent._ir.types import AxisType as PerMeshAxisLocalSpmdType
+from regent._ir.types import I, P, R, V
+from regent._ir.types import I as Invariant
+from regent._ir.types import P as Partial
+from regent._ir.types import R as Replicate
+from regent._ir.types import V as Varying
+from regent._sharding.placements import S
+from regent._sharding.placements import S as Shard
 from regent._spmd.ambient import is_type_checking
 from regent._spmd.collectives import (
     all_gather,
@@ -68,3 +67,4 @@ from regent._spmd.modes import (
 )
 from regent._spmd.numbers import Scalar
 from regent._spmd.registry import *  # noqa: F403
+from regent._typecheck.axes import MeshAxis

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from regent._rules.sharding.rule import RULES, SEPARATELY, Rule
+from regent._sharding.rule import RULES, SEPARATELY, Rule
 from tests.sweeps import opinfo, sharded
 from tests.sweeps.compare import Outcome, judge
 from tests.sweeps.spreading import terms_of

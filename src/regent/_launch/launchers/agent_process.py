@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from regent._base.limits import STOP_SECONDS
+from regent._common.limits import STOP_SECONDS
 
 
 class AgentProcess:

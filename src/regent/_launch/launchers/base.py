@@ -6,8 +6,8 @@ import abc
 import os
 from collections.abc import Sequence
 
-from regent._base.grid import as_integer
-from regent._launch import greetings, keys
+from regent._common.grid import as_integer
+from regent._launch import handshake, keys
 
 
 class Launcher(abc.ABC):
@@ -67,7 +67,7 @@ class Addresses(Launcher):
         if isinstance(addresses, str):
             raise TypeError(f"addresses must be a list, as in [{addresses!r}]")
         self.addresses = [
-            f"{host}:{port}" for host, port in map(greetings.split_address, addresses)
+            f"{host}:{port}" for host, port in map(handshake.split_address, addresses)
         ]
         if not self.addresses:
             raise ValueError("the list of agents' addresses is empty")

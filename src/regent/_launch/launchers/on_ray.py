@@ -16,7 +16,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from regent._base.limits import STOP_SECONDS
+from regent._common.limits import STOP_SECONDS
 from regent._launch.launchers import ray_host
 from regent._launch.launchers.base import Launcher
 

@@ -19,8 +19,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
-from regent._base.limits import START_SECONDS
-from regent._launch import greetings, keys
+from regent._common.limits import START_SECONDS
+from regent._launch import handshake, keys
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.torchrun_ranks import KeptAgent, Leader, follow
 
@@ -116,11 +116,11 @@ def _meet() -> Callable[[int], None]:
         timeout=datetime.timedelta(seconds=START_SECONDS),
         wait_for_workers=False,
     )
-    ip = greetings.own_ip(rank.store_host)
+    ip = handshake.own_ip(rank.store_host)
     if rank.number == rank.total - 1:
         store.set("regent/last", ip)
-    if greetings.is_loopback(ip):  # Many hosts resolve their own name so, and others may be far.
-        ip = greetings.own_ip(store.get("regent/last").decode())
+    if handshake.is_loopback(ip):  # Many hosts resolve their own name so, and others may be far.
+        ip = handshake.own_ip(store.get("regent/last").decode())
     if rank.number:
         nonce, address = store.get(f"regent/{rank.number}").decode().split()
         store.delete_key(f"regent/{rank.number}")  # The store may outlast a restart of the job.

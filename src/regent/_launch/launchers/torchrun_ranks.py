@@ -14,9 +14,9 @@ import threading
 
 import zmq
 
-from regent._base.limits import HEARTBEAT_SECONDS
+from regent._common.limits import HEARTBEAT_SECONDS
 from regent._launch.launchers.agent_process import AgentProcess
-from regent._transport import curve
+from regent._rpc import curve
 
 _FAREWELL_MILLISECONDS = 5_000
 

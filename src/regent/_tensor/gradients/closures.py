@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base.torch_private import tree_flatten, tree_leaves, tree_unflatten
 from regent._tensor.gradients.once import once_differentiable
+from regent._torch import tree_flatten, tree_leaves, tree_unflatten
 
 
 def grad_function(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:

@@ -17,9 +17,10 @@ from typing import Any
 
 import torch
 
-from regent._base import exclusion, torch_private
-from regent._base.roles import role
-from regent._base.source import Site, user_frame
+from regent import _torch
+from regent._common import locking
+from regent._common.call_sites import Site, user_frame
+from regent._common.roles import role
 from regent._spmd.ambient import here
 from regent._tensor.activation import MeshMode
 
@@ -60,7 +61,7 @@ class Coroutine:
     def close(self) -> None:
         if not sys.is_finalizing():  # A thread that wakes by then aborts the process.
             self._resumed.put(False)
-            with exclusion.released():  # The collector may have called this anywhere.
+            with locking.released():  # The collector may have called this anywhere.
                 self._thread.join()
 
     def _wait(self) -> None:
@@ -93,7 +94,7 @@ def _caller_at(site: Site) -> Callable[[Callable[[], None]], None]:
 def _like_this_thread() -> contextlib.AbstractContextManager[None]:
     """A block that gives another thread what autograd would take from this one."""
     checking, is_worker = dict(vars(here)), role.is_worker
-    modes = [mode for mode in torch_private.mode_stack() if not isinstance(mode, MeshMode)]
+    modes = [mode for mode in _torch.mode_stack() if not isinstance(mode, MeshMode)]
     devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
     blocks: list[Any] = [torch.autocast(name, torch.get_autocast_dtype(name)) for name in devices]
     if torch.cuda.is_initialized():
@@ -108,8 +109,8 @@ def _like_this_thread() -> contextlib.AbstractContextManager[None]:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             for each in blocks:
                 stack.enter_context(each)
-            torch_private.set_mode_stack(modes)
-            stack.callback(torch_private.set_mode_stack, [])
+            _torch.set_mode_stack(modes)
+            stack.callback(_torch.set_mode_stack, [])
             yield
 
     return block()

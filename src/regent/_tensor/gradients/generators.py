@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from regent._base import torch_private
-from regent._base.source import Site, call_site
-from regent._base.torch_private import storage_id, tree_flatten, tree_unflatten
-from regent._control import captures
+from regent import _torch
+from regent._common.call_sites import Site, call_site
+from regent._session import captures
 from regent._spmd.gradients import typed_result
 from regent._tensor.backward import stream_of
 from regent._tensor.gradients.coroutine import Coroutine
 from regent._tensor.gradients.order import Graph
+from regent._torch import storage_id, tree_flatten, tree_unflatten
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -47,7 +47,7 @@ def grad_generator(
     seeds = [grad_roots] if isinstance(grad_roots, Tensor) else list(grad_roots or ())
     if seeds and len(seeds) != len(outputs):
         raise ValueError(f"there are {len(outputs)} roots, but {len(seeds)} grad_roots")
-    made = torch_private.make_seeds(outputs, seeds or [None] * len(outputs))
+    made = _torch.make_seeds(outputs, seeds or [None] * len(outputs))
     return _Pass(outputs, made, targets).gradients(call_site())
 
 
@@ -115,7 +115,7 @@ def _nodes(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 def _edge(tensor: Tensor) -> GradientEdge:
-    with torch_private.no_dispatch():  # It makes a view, which no worker need hear of.
+    with _torch.no_dispatch():  # It makes a view, which no worker need hear of.
         return get_gradient_edge(tensor)
 
 
@@ -183,7 +183,7 @@ class _Pass:
             for node in self._graph.forks():
                 stack.callback(node.register_hook(self._note_fork).remove)
             edges = [self._edges[key] for key in keys]
-            results = torch_private.run_grad(self._roots, self._seeds, edges)
+            results = _torch.run_grad(self._roots, self._seeds, edges)
         for key, result in zip(keys, results, strict=True):
             if key in self._missing:  # An in-place operator left its hooks on an earlier node.
                 self._keep(key, result)
@@ -191,12 +191,12 @@ class _Pass:
     def _watch(self, key: int, target: Any) -> Any:
         """``autograd.grad`` takes a gradient before its hooks if backward goes on, else after."""
         goes_on = self._graph.goes_on_from(self._edges[key].node)
-        with torch_private.without_hooks(target) if goes_on else contextlib.nullcontext():
+        with _torch.without_hooks(target) if goes_on else contextlib.nullcontext():
             return target.register_hook(functools.partial(self._arrive, key))
 
     def _note_task(self, grads: object = None) -> None:
         if self._task is None:
-            self._task = torch_private.graph_task()
+            self._task = _torch.graph_task()
 
     def _note_fork(self, passed_on: Sequence[Tensor | None], received: object) -> None:
         storages = [storage_id(grad) for grad in passed_on if _has_storage(grad)]
@@ -212,8 +212,8 @@ class _Pass:
         if threading.get_ident() != self._thread:
             return None
         self._note_task()
-        is_ours = torch_private.graph_task() == self._task
-        if not is_ours or torch_private.running_node() is not self._edges[key].node:
+        is_ours = _torch.graph_task() == self._task
+        if not is_ours or _torch.running_node() is not self._edges[key].node:
             return None
         self._hooks[key].remove()
         target = self._keep(key, grad)

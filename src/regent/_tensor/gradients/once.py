@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from regent._transport.payload import plain_empty
+from regent._rpc.payload import plain_empty
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:

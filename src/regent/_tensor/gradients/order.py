@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from regent._base.torch_private import node_number, set_node_number
+from regent._torch import node_number, set_node_number
 
 #: Sequence numbers stay below this, which leaves the bits above for a priority.
 _NUMBERS = 1 << 40

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.torch_private import Op
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._ir.writes import schema_of
 from regent._spmd.settings import Trusted
 from regent._tensor.layers.rows import split_sum, splitting
 from regent._tensor.tensor import RemoteTensor
+from regent._torch import Op
 
 aten = torch.ops.aten
 _SUM, _MEAN = 0, 1
@@ -70,7 +70,7 @@ def _embedding_bag(op: Op, *args: Any, **kwargs: Any) -> Any:
     is_linear = mode in (_SUM, _MEAN) and not named.get("scale_grad_by_freq")
     if (is_split or is_sparse) and is_linear and indices.dim() == 1:
         return _by_lookup(**named)
-    return torch_private.decompose(op, args, kwargs)
+    return _torch.decompose(op, args, kwargs)
 
 
 FORMULAS = {

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.torch_private import Op, tree_leaves, tree_map_only
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._ir.writes import schema_of
+from regent._torch import Op, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ _KEY_PADDING = 1
 
 
 class PaddedBatch(Tensor):
-    __torch_function__ = torch_private.no_torch_function
+    __torch_function__ = _torch.no_torch_function
     is_nested = True  # Attention then takes its fast path or raises, and never drops the mask.
 
     padded: Tensor
@@ -35,7 +35,7 @@ class PaddedBatch(Tensor):
     padding: Tensor
 
     def __new__(cls, padded: Tensor, padding: Tensor) -> PaddedBatch:
-        self: PaddedBatch = torch_private.make_wrapper(
+        self: PaddedBatch = _torch.make_wrapper(
             cls, padded.shape, padded.stride(), dtype=padded.dtype, device=padded.device
         )
         self.padded, self.padding = padded, padding

@@ -16,15 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.torch_private import Op
-from regent._control import captures
-from regent._rules.sharding.layout import Factor, Sharding, join
+from regent import _torch
+from regent._ir.layout import Factor, Sharding, join
+from regent._session import captures
 from regent._spmd.settings import Trusted
 from regent._tensor.layers.rows import on_controller, split_sum, splitting
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.redistribution import allocate, assign, place_of
 from regent._tensor.tensor import RemoteTensor, defer, ready
+from regent._torch import Op
 
 aten = torch.ops.aten
 _REASON = "a packed sequence"
@@ -32,7 +32,7 @@ _REASON = "a packed sequence"
 
 def _occupied(batch_sizes: Tensor) -> Tensor:
     """``[time, batch]``: where a sequence has not ended. Packing keeps these, in order."""
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         return torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
 
 
@@ -72,7 +72,7 @@ class _Unpacked:
 def pack(padded: Any, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """``_pack_padded_sequence``, beneath autograd. The batch sizes stay on the controller."""
     padded, lengths = padded.transpose(0, 1) if batch_first else padded, on_controller(lengths)
-    with torch_private.no_dispatch():  # PyTorch checks the lengths, on a batch with no features.
+    with _torch.no_dispatch():  # PyTorch checks the lengths, on a batch with no features.
         blank = torch.empty(padded.shape[:2], dtype=torch.bool, device="cpu")
         kept, batch_sizes = aten._pack_padded_sequence(blank, lengths, False)
     if len(batch_sizes) > len(padded):
@@ -115,7 +115,7 @@ def pad(
     batch_sizes = on_controller(batch_sizes)
     if not isinstance(data, RemoteTensor):
         arguments = (data, batch_sizes, batch_first, value, total_length)
-        return torch_private.decompose(aten._pad_packed_sequence.default, arguments, {})  # type: ignore[no-any-return, unused-ignore]
+        return _torch.decompose(aten._pad_packed_sequence.default, arguments, {})  # type: ignore[no-any-return, unused-ignore]
     if 0 < total_length < len(batch_sizes):
         raise RuntimeError(
             f"total_length is {total_length}, and the longest sequence has {len(batch_sizes)} steps"
@@ -135,7 +135,7 @@ def pad(
 def _pack_backward(grad: Tensor, shape: list[int], batch_sizes: Tensor, batch_first: bool) -> Any:
     if not isinstance(grad, RemoteTensor):
         arguments = (grad, shape, on_controller(batch_sizes), batch_first)
-        return torch_private.decompose(aten._pack_padded_sequence_backward.default, arguments, {})
+        return _torch.decompose(aten._pack_padded_sequence_backward.default, arguments, {})
     return pad(grad, batch_sizes, batch_first, 0, shape[batch_first])[0]
 
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from regent._base import torch_private
-from regent._base.torch_private import Op, tree_leaves
-from regent._rules.kernels.recurrent import Cell, rnn_layer, rnn_layer_backward, run_layer
+from regent import _torch
+from regent._ir.kernels.recurrent import Cell, rnn_layer, rnn_layer_backward, run_layer
 from regent._spmd.settings import Trusted
 from regent._tensor.layers import packed
 from regent._tensor.layers.rows import on_controller, split_alike, splitting
 from regent._tensor.tensor import RemoteTensor
+from regent._torch import Op, tree_leaves
 
 aten = torch.ops.aten
 
@@ -94,14 +94,14 @@ def _is_ours(*args: Any) -> bool:
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
     return (
         any(isinstance(tensor, RemoteTensor) for tensor in tensors)
-        and not torch_private.is_transforming()
+        and not _torch.is_transforming()
         and all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors)
     )
 
 
 def _on_padded(mode: str, op: Op, x: Tensor, *args: Any) -> Any:
     if not _is_ours(x, args):
-        return torch_private.decompose(op, (x, *args), {})
+        return _torch.decompose(op, (x, *args), {})
     *options, batch_first = args
     output, *last = _layers(mode, x.transpose(0, 1) if batch_first else x, None, *options)
     return output.transpose(0, 1) if batch_first else output, *last
@@ -110,7 +110,7 @@ def _on_padded(mode: str, op: Op, x: Tensor, *args: Any) -> Any:
 def _on_packed(mode: str, op: Op, data: Tensor, batch_sizes: Tensor, *options: Any) -> Any:
     batch_sizes = on_controller(batch_sizes)
     if not _is_ours(data, options):
-        return torch_private.decompose(op, (data, batch_sizes, *options), {})
+        return _torch.decompose(op, (data, batch_sizes, *options), {})
     x, lengths = packed.pad(data, batch_sizes, False, 0, 0)
     output, *last = _layers(mode, x, lengths, *options)
     return aten._pack_padded_sequence(output, lengths, False)[0], *last

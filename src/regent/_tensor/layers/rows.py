@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._control import captures
-from regent._rules.sharding.layout import Factor, Sharding, axes_of, join
+from regent import _torch
+from regent._ir.layout import Factor, Sharding, axes_of, join
+from regent._session import captures
 from regent._tensor import reads
 from regent._tensor.constants import upload
 from regent._tensor.sharded import explain
@@ -59,5 +59,5 @@ def on_controller(tensor: torch.Tensor) -> torch.Tensor:
         return reads.agreed_value(tensor)
     if capture := captures.current():
         capture.see_plain(tensor)
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         return tensor.cpu()

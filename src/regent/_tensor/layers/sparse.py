@@ -16,21 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regent._base import torch_private
-from regent._base.errors import PlainTensorError
-from regent._base.torch_private import Op, tree_leaves, tree_map_only
-from regent._rules.kernels.sparse import sparse_mm
-from regent._rules.specs import contiguous_strides
-from regent._rules.writes import schema_of
+from regent import _torch
+from regent._common.errors import PlainTensorError
+from regent._ir.kernels.sparse import sparse_mm
+from regent._ir.specs import contiguous_strides
+from regent._ir.writes import schema_of
 from regent._tensor import reads
 from regent._tensor.checks import refusal
 from regent._tensor.constants import upload, warn_if_large
 from regent._tensor.layers.rows import split_sum, splitting
 from regent._tensor.places import Place
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.detours import position
+from regent._tensor.sharded.fallbacks import position
 from regent._tensor.sharded.redistribution import finished, moved, place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor
+from regent._torch import Op, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -50,19 +50,19 @@ class Entries:
     def of(tensor: Tensor) -> Entries:
         if isinstance(tensor, RemoteSparseTensor):
             return tensor.entries
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             coo = tensor.detach() if tensor.is_sparse else tensor.detach().to_sparse_coo()
             return Entries(coo._indices(), coo._values(), coo.is_coalesced())
 
 
 class RemoteSparseTensor(Tensor):
-    __torch_function__ = torch_private.no_torch_function
+    __torch_function__ = _torch.no_torch_function
 
     entries: Entries
 
     def __new__(cls, shape: Sequence[int], entries: Entries) -> RemoteSparseTensor:
         dtype, device = entries.values.dtype, entries.values.device
-        self: RemoteSparseTensor = torch_private.make_wrapper(
+        self: RemoteSparseTensor = _torch.make_wrapper(
             cls, shape, dtype=dtype, layout=torch.sparse_coo, device=device
         )
         self.entries = entries
@@ -71,7 +71,7 @@ class RemoteSparseTensor(Tensor):
     def whole(self) -> Tensor:
         """As a plain sparse tensor on the controller's CPU."""
         plain = self.entries.map(reads.agreed_value)
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             known = {"is_coalesced": plain.is_coalesced, "check_invariants": False}
             return torch.sparse_coo_tensor(plain.indices, plain.values, self.shape, **known)  # type: ignore[arg-type]
 
@@ -92,7 +92,7 @@ class RemoteSparseTensor(Tensor):
     @data.setter
     def data(self, source: Tensor) -> None:
         source = _beside(self, source.detach())
-        torch_private.copy_metadata(self, source)
+        _torch.copy_metadata(self, source)
         self.entries = source.entries
 
     @classmethod
@@ -297,7 +297,7 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a call that has a sparse operand and a remote one, which may be the same."""
     schema = schema_of(op)
     if schema.composite:
-        return torch_private.decompose(op, args, kwargs)
+        return _torch.decompose(op, args, kwargs)
     if schema.name.startswith("_foreach_"):
         return _one_by_one(op, args, kwargs)
     operands, written = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
@@ -346,7 +346,7 @@ def on_controller(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     explain.record_fallback(str(op), size)
     written = schema.written(args, kwargs)
     args, kwargs = tree_map_only(Tensor, lambda t: copies.get(id(t), t), (args, kwargs))
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         result = op(*args, **kwargs)
     targets = {id(copies[id(t)]): t for name, t in operands if name in written}
     for target in targets.values():

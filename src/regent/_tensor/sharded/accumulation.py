@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.exclusion import exclusive
-from regent._rules.sharding.layout import Sharding
-from regent._rules.specs import Spec
+from regent import _torch
+from regent._common.locking import exclusive
+from regent._ir.layout import Sharding
+from regent._ir.specs import Spec
 from regent._tensor.places import Place
 from regent._tensor.sharded.buckets import reduce_gradient
 from regent._tensor.sharded.redistribution import moved, place_of, sharding_in, sharding_of
@@ -87,7 +87,7 @@ def accumulating(places: Iterable[Place]) -> Iterator[Accumulation]:
 def arriving(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
     """What autograd should add to the ``.grad`` of a leaf that is spread as `goal`."""
     if accumulation := _accumulations.get(place_of(grad)):
-        leaf, sharding = getattr(torch_private.running_node(), "variable", None), sharding_of(grad)
+        leaf, sharding = getattr(_torch.running_node(), "variable", None), sharding_of(grad)
         if leaf is not None and accumulation.keeps(leaf, sharding, goal):
             # Autograd copies a first gradient that it cannot take over, which would finish it.
             return moved(grad, goal.spread(sharding), None) if leaf.grad is None else grad

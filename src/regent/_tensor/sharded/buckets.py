@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.exclusion import exclusive
-from regent._rules.outputs import fresh
-from regent._rules.sharding.moves import COLLECTIVES, Move
-from regent._rules.sharding.templates import FinishTemplate, StartTemplate
-from regent._rules.specs import CPU, Spec
+from regent import _torch
+from regent._common.locking import exclusive
+from regent._ir.outputs import fresh
+from regent._ir.specs import CPU, Spec
+from regent._sharding.redistribution import COLLECTIVES, Move
+from regent._sharding.templates import FinishTemplate, StartTemplate
 from regent._tensor.places import Place
 from regent._tensor.plans import Plan, remember
 from regent._tensor.sharded import explain
@@ -138,7 +138,7 @@ class _Gradients:
     def enter(self) -> None:
         if (thread := threading.current_thread()) not in self.threads:
             self.threads.add(thread)
-            torch_private.after_backward(functools.partial(self._leave, thread))
+            _torch.after_backward(functools.partial(self._leave, thread))
 
     @exclusive
     def _leave(self, thread: threading.Thread) -> None:
@@ -172,7 +172,7 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> R
     """
     place, reason = place_of(grad), "gradients"
     state = _gradients.setdefault(place, _Gradients())
-    if torch_private.in_backward():
+    if _torch.in_backward():
         state.enter()
     moves = moves_between(place, goal, sharding_of(grad), sharding_in(place, goal))
     if not moves:
@@ -185,7 +185,7 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> R
     kind = kind_of(last, goal)
     if kind not in state.filling or state.filling[kind].started:
         state.filling[kind] = Bucket(place, reason)
-        torch_private.after_backward(state.drain)
+        _torch.after_backward(state.drain)
     result = allocate(place, goal)
     state.filling[kind].add(source, last, result)
     # Autograd may have handed the same tensor to others, who could write to it before it is read.
@@ -202,7 +202,7 @@ def _postpone_accumulation(bucket: Bucket, arriving: Handle) -> None:
 
     The bucket adds instead, and autograd is handed the total as if it were a first gradient.
     """
-    node = torch_private.running_node()
+    node = _torch.running_node()
     leaf: Any = getattr(node, "variable", None)
     if leaf is None or not isinstance(total := leaf.grad, RemoteTensor) or torch.is_grad_enabled():
         return
@@ -219,7 +219,7 @@ class _LateAddition:
         self._leaf, self._total = node.variable, node.variable.grad
         self._bucket, self._arriving = bucket, weakref.ref(arriving.cell)
         self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
-        torch_private.after_backward(self._remove)  # `autograd.grad` never runs the node.
+        _torch.after_backward(self._remove)  # `autograd.grad` never runs the node.
 
     @exclusive
     def _before(self, grads: Any) -> Any:

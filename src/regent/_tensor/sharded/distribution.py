@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from regent._base import torch_private
-from regent._rules.sharding.layout import Sharding
-from regent._rules.sharding.placements import Placement, Placements, S
-from regent._rules.specs import CPU, CUDA, Spec
-from regent._rules.types import R
+from regent import _torch
+from regent._ir.layout import Sharding
+from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.types import R
+from regent._sharding.placements import Placement, Placements, S
 from regent._spmd.settings import Trusted
 from regent._tensor import mixing, reads
 from regent._tensor.containers import map_tensors, tensors_in
@@ -56,7 +56,7 @@ class _Fetched(Trusted):
         ctx.home, ctx.device = (place_of(tensor), sharding_of(tensor).finished()), tensor.device
         ctx.set_materialize_grads(False)
         mixing.transfers.add(ctx)
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             return value[0].to(device)
 
     @staticmethod
@@ -74,14 +74,14 @@ def copy_to(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
 
 
 def _has_graph(tensor: torch.Tensor) -> bool:
-    return needs_grad(tensor) and (not tensor.is_leaf or torch_private.may_stand_for_a_graph())
+    return needs_grad(tensor) and (not tensor.is_leaf or _torch.may_stand_for_a_graph())
 
 
 def _replaced(obj: Any, kind: type, copy: Callable[[list[Any]], dict[int, Any]]) -> Any:
     """`copy` gives replacements by id. What a transform has wrapped stays, and mixes as it is."""
-    tensors = [t for t in tensors_in(obj, kind, in_modules=True) if not torch_private.is_batched(t)]
-    with torch_private.outside_transforms():
-        is_dual = torch_private.in_forward_mode() and not torch_private.is_transforming()
+    tensors = [t for t in tensors_in(obj, kind, in_modules=True) if not _torch.is_batched(t)]
+    with _torch.outside_transforms():
+        is_dual = _torch.in_forward_mode() and not _torch.is_transforming()
         pairs = {id(t): forward_ad.unpack_dual(t) for t in tensors if is_dual}
         duals = {key: pair for key, pair in pairs.items() if pair.tangent is not None}
         copies = copy([*(t for t in tensors if id(t) not in duals), *chain(*duals.values())])

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from regent._comm.dtensors import AsDTensor, dtensor_placements
 from regent._tensor.containers import map_tensors
 from regent._tensor.sharded.placing import require_global
 from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor
-from regent._transport.dtensors import AsDTensor, dtensor_placements
 
 
 def as_dtensor(obj: Any) -> Any:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from regent._base.errors import RegentError
-from regent._base.source import Site, call_site, steps, user_frame, user_line
-from regent._base.tables import format_table
+from regent._common.call_sites import Site, call_site, steps, user_frame, user_line
+from regent._common.errors import RegentError
+from regent._common.tables import format_table
 
 
 class Traffic(NamedTuple):

@@ -15,14 +15,13 @@ from typing import Any
 
 import torch
 
-from regent._base.source import call_site
-from regent._base.torch_private import in_backward
-from regent._protocol.ledger import Effects
+from regent._common.call_sites import call_site
+from regent._ir import layout
+from regent._ir.layout import Cut
+from regent._ir.specs import Spec
+from regent._ir.writes import schema_of
+from regent._protocol.failures import Effects
 from regent._protocol.messages import Resize
-from regent._rules.sharding import layout
-from regent._rules.sharding.layout import Cut
-from regent._rules.specs import Spec
-from regent._rules.writes import schema_of
 from regent._tensor.dispatch import run
 from regent._tensor.sharded.buckets import Bucket, kind_of
 from regent._tensor.sharded.mirrors import Mirror
@@ -36,7 +35,8 @@ from regent._tensor.sharded.redistribution import (
 )
 from regent._tensor.sharded.storage_axes import OnShards, unsplit
 from regent._tensor.tensor import Cell, RemoteTensor, expire, settle, wrap
-from regent._tensor.unfilled import is_unfilled
+from regent._tensor.uninitialised import is_unfilled
+from regent._torch import in_backward
 
 _REASON = "fully sharded parameters"
 _TO_COPY = schema_of(torch.ops.aten._to_copy.default)

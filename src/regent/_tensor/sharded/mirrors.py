@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from regent._base.exclusion import exclusive
-from regent._control import captures
-from regent._rules.sharding.layout import Sharding
-from regent._rules.specs import Spec
+from regent._common.locking import exclusive
+from regent._ir.layout import Sharding
+from regent._ir.specs import Spec
+from regent._session import captures
 from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
 from regent._tensor.tensor import Cell, Handle, Link, RemoteTensor, ready, wrap
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regent._base import torch_private
-from regent._rules.specs import CPU, Spec
+from regent import _torch
+from regent._ir.specs import CPU, Spec
 from regent._tensor.activation import Activation
 from regent._tensor.sharded.mirrors import locate
 from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
@@ -136,7 +136,7 @@ def _catch_up(view: RemoteTensor) -> None:
     for region, value in unseen.items():
         is_shared, positions = _shared_elements(link._region, region)
         if positions is not None:
-            with torch_private.suspend_modes(), torch.no_grad():
+            with _torch.suspend_modes(), torch.no_grad():
                 merged = value.flatten()[positions].where(is_shared, whole)
             assign(whole, merged, _REASON, notify=False)  # type: ignore[arg-type]
 
@@ -145,7 +145,7 @@ def _catch_up(view: RemoteTensor) -> None:
 def _shared_elements(target: Region, source: Region) -> tuple[Any, Any]:
     """For each element of `target`: whether it is in `source`, and which that is, row-major."""
     origin, stop = min(target.start, source.start), max(target.stop, source.stop)
-    with torch_private.no_dispatch():
+    with _torch.no_dispatch():
         cpu = functools.partial(torch.arange, device=CPU)
         addresses = cpu((stop - origin) // target.spec.itemsize)
         owners = torch.full_like(addresses, -1)

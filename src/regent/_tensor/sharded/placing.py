@@ -8,23 +8,24 @@ from typing import Any
 
 import torch
 
-from regent._base import torch_private
-from regent._base.errors import WrongViewError
-from regent._base.exclusion import exclusive
-from regent._base.grid import mask_of
-from regent._base.limits import LARGE_CONSTANT_BYTES, check_message_size
-from regent._base.source import call_site
-from regent._control import captures
-from regent._protocol.ledger import Effects
+from regent import _torch
+from regent._common.call_sites import call_site
+from regent._common.errors import WrongViewError
+from regent._common.grid import mask_of
+from regent._common.limits import LARGE_CONSTANT_BYTES, check_message_size
+from regent._common.locking import exclusive
+from regent._ir.layout import Sharding
+from regent._ir.outputs import fresh
+from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.types import View
+from regent._protocol.failures import Effects
 from regent._protocol.messages import Put
-from regent._rules.outputs import fresh
-from regent._rules.sharding import placements as placing
-from regent._rules.sharding.layout import Sharding
-from regent._rules.sharding.local import local_spec
-from regent._rules.sharding.placements import Placement, Placements
-from regent._rules.sharding.templates import ReshardTemplate
-from regent._rules.specs import CPU, CUDA, Spec
-from regent._rules.types import View
+from regent._rpc import payload
+from regent._session import captures
+from regent._sharding import placements as placing
+from regent._sharding.local import local_spec
+from regent._sharding.placements import Placement, Placements
+from regent._sharding.templates import ReshardTemplate
 from regent._spmd.settings import Trusted
 from regent._tensor import streams
 from regent._tensor.borrows import crossings
@@ -42,7 +43,6 @@ from regent._tensor.sharded.redistribution import (
     sharding_of,
 )
 from regent._tensor.tensor import Cell, Handle, RemoteTensor, needs_grad, settle, wrap
-from regent._transport import payload
 
 
 def is_global(tensor: object) -> bool:
@@ -92,13 +92,13 @@ def track_leaf(leaf: RemoteTensor) -> None:
         goal = copy_spec(leaf._handle.spec, sharding_of(leaf).finished())
         hook = functools.partial(_place_gradient, place_of(leaf), goal)
         torch.utils.hooks.unserializable_hook(hook)
-        with torch_private.without_hooks(leaf):  # So that it runs before them.
+        with _torch.without_hooks(leaf):  # So that it runs before them.
             vars(leaf)["_placer"] = [leaf.register_hook(hook)]
 
 
 def script_hook_ids(leaf: RemoteTensor) -> set[int]:
     own = {handle.id for handle in vars(leaf).get("_placer", ())}
-    return torch_private.gradient_hook_ids(leaf) - own
+    return _torch.gradient_hook_ids(leaf) - own
 
 
 # Onto a mesh
@@ -122,7 +122,7 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
     result = wrap(Handle(id_, spec, cell, 0))
     for turn, ((is_zero, _), workers) in enumerate(holders.items()):
         point, route = grid.point(workers[0]), place.route.to(mask_of(workers))
-        with torch_private.no_dispatch():
+        with _torch.no_dispatch():
             piece = local_spec(spec, sharding, point).empty(CPU)
             piece.zero_() if is_zero else piece.copy_(sharding.shard(tensor.detach(), point))
             data = payload.pack(piece)._replace(device_type=device.type)

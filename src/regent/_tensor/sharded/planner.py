@@ -10,19 +10,19 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import regent._rules.sharding.table  # noqa: F401
-from regent._base import torch_private
-from regent._rules.inference import Prediction, Slot
-from regent._rules.schemas import Schema
-from regent._rules.sharding import placements, rule
-from regent._rules.sharding.layout import Sharding
-from regent._rules.sharding.local import Share
-from regent._rules.sharding.moves import cheapest
-from regent._rules.sharding.rule import Call, Factors, Pieces
-from regent._rules.sharding.strategy import Problem, Strategy
-from regent._rules.specs import Spec
+import regent._sharding.ops  # noqa: F401
+from regent import _torch
+from regent._ir.inference import Prediction, Slot
+from regent._ir.layout import Sharding
+from regent._ir.schemas import Schema
+from regent._ir.specs import Spec
+from regent._sharding import placements, rule
+from regent._sharding.local import Share
+from regent._sharding.redistribution import cheapest
+from regent._sharding.rule import Call, Factors, Pieces
+from regent._sharding.strategy import Problem, Strategy
 from regent._tensor.places import Place
-from regent._tensor.sharded.detours import (
+from regent._tensor.sharded.fallbacks import (
     Convert,
     Detour,
     Expand,
@@ -31,8 +31,8 @@ from regent._tensor.sharded.detours import (
     position,
     takes_lists,
 )
+from regent._tensor.sharded.pending_sums import widened
 from regent._tensor.sharded.redistribution import costs_for, moves_between, sharding_in, traffic_of
-from regent._tensor.sharded.sums import widened
 
 
 class GlobalCall:
@@ -160,7 +160,7 @@ class GlobalCall:
 
     def _without_rule(self) -> Detour:
         schema, prediction = self._schema, self._prediction
-        decomposition = torch_private.decomposition(schema.op)
+        decomposition = _torch.decomposition(schema.op)
         is_pure = prediction and not self._written and not self._viewed() and not schema.random
         if prediction and is_pure and decomposition and schema not in expanding.get():
             gather = self._gather()

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from regent._base.exclusion import exclusive
-from regent._rules.outputs import Output, fresh
-from regent._rules.sharding.costs import CPU_COSTS, GPU_COSTS, Costs
-from regent._rules.sharding.layout import Sharding, dense_strides
-from regent._rules.sharding.moves import COLLECTIVES, Move, cheapest
-from regent._rules.sharding.templates import AllocateTemplate, MoveTemplate
-from regent._rules.specs import CPU, Spec
-from regent._rules.types import View
+from regent._common.locking import exclusive
+from regent._ir.layout import Sharding, dense_strides
+from regent._ir.outputs import Output, fresh
+from regent._ir.specs import CPU, Spec
+from regent._ir.types import View
+from regent._sharding.costs import CPU_COSTS, GPU_COSTS, Costs
+from regent._sharding.redistribution import COLLECTIVES, Move, cheapest
+from regent._sharding.templates import AllocateTemplate, MoveTemplate
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place

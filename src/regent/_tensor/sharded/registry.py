@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from regent._base import torch_private
-from regent._rules.sharding.placements import nearest
-from regent._rules.sharding.rule import RULES, Rule, key_of
+from regent import _torch
+from regent._sharding.placements import nearest
+from regent._sharding.rule import RULES, Rule, key_of
 from regent._tensor.places import Place
 
 
@@ -34,7 +34,7 @@ def register_rule(
         whole: Labels that must not be split, separated by spaces.
         once: Positions of terms, such as a bias, that one rank alone must add to a sum.
     """
-    operator = torch_private.as_operator(op)
+    operator = _torch.as_operator(op)
     if operator is None:
         raise TypeError(f"expected a custom_op or an operator under torch.ops, got {op!r}")
     rule = Rule(notation, linear=linear, whole=whole, once=once)

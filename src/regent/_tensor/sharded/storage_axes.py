@@ -12,15 +12,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from regent._base.torch_private import in_backward
-from regent._rules.inference import Prediction
-from regent._rules.schemas import Schema, substitute
-from regent._rules.sharding import layout
-from regent._rules.sharding.layout import Sharding
-from regent._rules.specs import Spec
-from regent._tensor.sharded.detours import Convert, Detour
+from regent._ir import layout
+from regent._ir.inference import Prediction
+from regent._ir.layout import Sharding
+from regent._ir.schemas import Schema, substitute
+from regent._ir.specs import Spec
+from regent._tensor.sharded.fallbacks import Convert, Detour
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.tensor import Cell, Handle, RemoteTensor
+from regent._torch import in_backward
 
 
 class Gatherer(Protocol):

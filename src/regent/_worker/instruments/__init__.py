@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from regent._protocol.messages import Measure
-from regent._worker.instruments.board import Board
-from regent._worker.instruments.census import Census
 from regent._worker.instruments.kernels import Kernels
+from regent._worker.instruments.memory_tracker import Census
 from regent._worker.instruments.stopwatch import Stopwatch
+from regent._worker.instruments.tensorboard import Board
 
 _KINDS: dict[str, Callable[[Any], Any]] = {
     "board": lambda executor: Board(),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from regent._base.grid import as_integer
+from regent._common.grid import as_integer
 
 #: One task on each node, which outlives the others.
 STEP_FLAGS = (

@@ -6,8 +6,8 @@ import shutil
 import time
 from collections.abc import Sequence
 
-from regent._base.interpreters import command_line
-from regent._base.limits import START_SECONDS
+from regent._common.interpreters import command_line
+from regent._common.limits import START_SECONDS
 from regent._launch import keys
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm import commands, records

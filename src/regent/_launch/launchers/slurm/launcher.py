@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from regent._base.limits import timeouts
+from regent._common.limits import timeouts
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm import commands
 from regent._launch.launchers.slurm.steps import Placed, Step

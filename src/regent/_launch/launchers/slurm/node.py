@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from regent._base.interpreters import command_line
-from regent._launch import greetings, keys
+from regent._common.interpreters import command_line
+from regent._launch import handshake, keys
 from regent._launch.daemon import Daemon
 from regent._launch.launchers.slurm import commands, records
-from regent._transport.curve import Key
+from regent._rpc.curve import Key
 
 
 def main(folder: str | None = None, listen: str | None = None) -> None:
@@ -56,7 +56,7 @@ def _ip_toward(host: str, is_controller: bool = True) -> str:
     is_alone = os.environ.get("SLURM_JOB_NUM_NODES") == "1" and is_controller
     for landmark in _landmarks(host):
         with contextlib.suppress(OSError):
-            if not greetings.is_loopback(ip := greetings.own_ip(landmark)) or is_alone:
+            if not handshake.is_loopback(ip := handshake.own_ip(landmark)) or is_alone:
                 return ip
     return "127.0.0.1"
 

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from regent._base.interpreters import command_line
+from regent._common.interpreters import command_line
 from regent._launch.launchers.slurm import commands
 
 #: Both report in a line, and last until their input ends.

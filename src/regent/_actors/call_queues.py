@@ -1,0 +1,280 @@
+"""This process's calls to one target: in order, and bounded in number and size."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import time
+import warnings
+import weakref
+from collections import deque
+from typing import Any, NamedTuple, NoReturn
+
+from regent._actors import encoding
+from regent._actors.node import CALL, PROBE, Address, Outcome, here
+from regent._actors.waits import Pending, Trail, current
+from regent._common import limits
+from regent._common.errors import ActorError, StallWarning, WorkerLostError
+from regent._common.future import Future
+from regent._common.grid import format_coords
+from regent._common.stall_clock import stall_clock
+from regent._common.tracebacks import Raised
+from regent._rpc.buffers import MAPPED_BYTES, Cargo, Parts
+from regent._rpc.local_connections import Wire
+
+_ids = itertools.count(1)
+#: An actor with this many unfinished calls will not miss the next for a moment.
+_BUSY_CALLS = 64
+#: How long an error waits to learn how a process died.
+_INQUEST_SECONDS = 5.0
+#: How long a reply says anything about an actor's load or health.
+_STALE_SECONDS = 0.25
+
+
+class Keeper(NamedTuple):
+    """The service, on a controller, that knows and can replace the process in `slot`."""
+
+    address: Address
+    target: str
+    slot: int
+
+    def ask(self, method: str, *args: Any) -> Call:
+        return service(self.address, self.target).ask(method, self.slot, *args)
+
+
+class Callee(NamedTuple):
+    """How errors speak of a target. A service has no name, and its errors pass as they are."""
+
+    name: str = ""
+    coords: tuple[tuple[str, int], ...] = ()
+    keeper: Keeper | None = None
+
+    def label(self, method: str = "") -> str:
+        name = f"{self.name}.{method}" if method and not method.startswith("__") else self.name
+        return f"{name} at {format_coords(dict(self.coords))}" if self.coords else name
+
+
+PORT = Callee("the port")
+
+
+def error_from(raised: Raised, callee: Callee, method: str) -> BaseException:
+    original = raised.original()
+    if original is not None and not callee.name:
+        return original
+    what = f"the constructor of {callee.label()}" if method == "__init__" else callee.label(method)
+    on_worker = raised.text()
+    message = f"{what or method} failed: {raised.summary}\n\nThe actor's traceback:\n{on_worker}"
+    return ActorError(message.rstrip(), original, dict(callee.coords), on_worker)
+
+
+class Call(Pending[Any]):
+    wire: Wire | None = None
+    has_failed = False
+    outcome: int | None = None
+
+    def __init__(self, line: Line, method: str, cost: int) -> None:
+        Future.__init__(self)
+        self.id, self.line, self.method, self.cost = next(_ids), line, method, cost
+
+    def answer(self, outcome: int, backlog: int, parts: Parts | OSError) -> None:
+        line = self.line
+        line.backlog = backlog and (backlog, time.monotonic())
+        if self.method not in ("__watch__", "__stop__", "__init__") or outcome:
+            line.is_down = outcome > Outcome.RAISED and self.id > line.born
+        if outcome:
+            self.outcome = outcome
+            self.fail(functools.partial(self._raise, outcome, parts))
+        else:
+            line.forget(self)
+            self._complete(functools.partial(encoding.loads, parts))
+
+    def abandon(self) -> None:
+        self.line.is_down = self.id > self.line.born
+        self.fail(self._raise_loss)
+
+    def fail(self, produce: Any) -> None:
+        self.has_failed = True
+        self.line.forget(self)
+        self._complete(produce)
+
+    def _raise(self, outcome: int, parts: Parts | OSError) -> NoReturn:
+        callee, content = self.line.callee, encoding.loads(parts)
+        if outcome == Outcome.REFUSED:
+            raise ActorError(
+                f"{callee.label() or 'the target'} {content}", None, dict(callee.coords)
+            )
+        method, raised = content
+        raise error_from(raised, callee, method)
+
+    def _raise_loss(self) -> NoReturn:
+        callee, reason, was_closed = self.line.callee, "cannot be reached", False
+        if callee.keeper is not None:
+            try:
+                reason, was_closed = callee.keeper.ask("inquest").result(_INQUEST_SECONDS)
+            except Exception:
+                reason = "is gone"
+        error = WorkerLostError(
+            f"the process of {callee.label() or 'a peer'} {reason}", dict(callee.coords)
+        )
+        error._was_closed = was_closed
+        raise error
+
+    def _callees(self) -> list[str]:
+        return [] if self._done else [self.line.callee.label(self.method) or self.method]
+
+    def _probe(self, trail: Trail) -> None:
+        if self.wire is not None and not self._done:
+            self.wire.send((PROBE, self.id, self.line.target, "", trail), encoding.NOTHING)
+
+
+class _Held(NamedTuple):
+    #: None if `after` is to give the target's new address.
+    call: Call | None
+    header: tuple[Any, ...]
+    cargo: Cargo
+    after: Future[Any] | None
+
+
+class Line:
+    _lines: weakref.WeakValueDictionary[tuple[str, str], Line] = weakref.WeakValueDictionary()
+    _creation = threading.RLock()
+
+    def __init__(self, address: Address, target: str, callee: Callee) -> None:
+        self.address, self.target, self.callee = address, target, callee
+        self.pending: dict[int, Call] = {}
+        #: How many calls, anybody's, the target had yet to finish at its latest reply, and when.
+        self.backlog: Any = 0
+        #: Whether its latest call found it gone.
+        self.is_down = False
+        #: Earlier calls than this were for an actor that has been restarted since.
+        self.born = 0
+        self.has_dropped = False
+        self._pinged = 0.0
+        self._nbytes = 0
+        self._held: deque[_Held] = deque()
+        self._lock = threading.RLock()
+
+    @classmethod
+    def to(cls, address: Address, target: str, callee: Callee) -> Line:
+        """All references to a target share one, which is what keeps their calls in order."""
+        with cls._creation:
+            line = cls._lines.get((address.name, target))
+            if line is None:
+                line = cls._lines[address.name, target] = cls(address, target, callee)
+            elif callee.keeper is None:  # It has nobody to ask where a replacement listens.
+                line.address = address
+            return line
+
+    def ask(self, method: str, *args: Any) -> Call:
+        return self.send(method, encoding.dump_arguments(method, args, {}, per_rank=False)[0])
+
+    def send(
+        self,
+        method: str,
+        cargo: Cargo,
+        options: Any = None,
+        after: Future[Any] | None = None,
+        via: str | None = None,
+    ) -> Call:
+        """With `after`, it and all later calls wait for that, and it fails if that does.
+
+        The engine's own calls, whose names start with two underscores, take no room.
+        """
+        if here.is_forked:
+            here.open()
+        call = Call(self, method, max(cargo.nbytes, MAPPED_BYTES) if cargo.file else cargo.nbytes)
+        takes_room = not method.startswith("__")
+        if takes_room and self._is_full():
+            self._wait_for_room()
+        header = (CALL, call.id, via or self.target, method, options)
+        with self._lock:
+            if self.address.endpoints and not self._held:
+                self._follow()
+            if takes_room:
+                self.pending[call.id] = call
+                self._nbytes += call.cost
+            if after is None and not self._held:
+                self._transmit(call, header, cargo)
+                return call
+            self._held.append(_Held(call, header, cargo, after))
+        if after is not None:
+            after._listen(lambda: here.soon(self._release))
+        return call
+
+    def _follow(self) -> None:
+        """On a cluster, the process that replaces a lost one listens somewhere else."""
+        if self.callee.keeper is not None and here.has_lost(self.address):
+            found = self.callee.keeper.ask("locate")
+            self._held.append(_Held(None, (), encoding.NOTHING, found))
+            found._listen(lambda: here.soon(self._release))
+
+    def _transmit(self, call: Call, header: tuple[Any, ...], cargo: Cargo) -> None:
+        try:
+            wire = call.wire = here.wire_to(self.address)
+        except OSError as error:
+            return call.fail(functools.partial(_raise, error))
+        here.expected[call.id] = call
+        wire.send(header, cargo, len(self.pending) > _BUSY_CALLS)
+        if wire.is_lost and here.expected.pop(call.id, None) is not None:
+            call.abandon()
+
+    def _release(self) -> None:
+        with self._lock:
+            while self._held and ((after := self._held[0].after) is None or after.done()):
+                call, header, cargo, _ = self._held.popleft()
+                has_failed = after is not None and after.exception() is not None
+                if call is None:
+                    self.address = self.address if has_failed else after.result()  # type: ignore[union-attr]
+                elif has_failed:
+                    call.fail(after.result)  # type: ignore[union-attr]
+                else:
+                    self._transmit(call, header, cargo)
+
+    def forget(self, call: Call) -> None:
+        with self._lock:
+            if self.pending.pop(call.id, None):
+                self._nbytes -= call.cost
+
+    def load(self) -> tuple[bool, int]:
+        """Lower is better. An actor that was down is asked now and then whether it is back."""
+        now = time.monotonic()
+        if self.is_down and now - self._pinged > _STALE_SECONDS:
+            self._pinged = now
+            self.send("__ping__", encoding.NOTHING)
+        count, when = self.backlog or (0, now)
+        return self.is_down, max(len(self.pending), count if now - when < _STALE_SECONDS else 0)
+
+    def _is_full(self) -> bool:
+        return len(self.pending) >= limits.MAILBOX_CALLS or self._nbytes >= limits.MAILBOX_BYTES
+
+    def _wait_for_room(self) -> None:
+        started, patience = stall_clock.now(), limits.timeouts.stall_warning
+
+        def has_room() -> bool:
+            nonlocal patience
+            if (waited := stall_clock.now() - started) > patience:
+                patience = float("inf")
+                message = f"the mailbox of {self.callee.label()} has been full for {waited:.0f} s"
+                warnings.warn(message, StallWarning, stacklevel=7)
+            sender = self.callee == PORT and self._is_full() and current.get()
+            if sender and min(waited, time.monotonic() - sender.stopped_at) > limits.CANCEL_SECONDS:
+                raise ActorError(  # The port's maker may be waiting for that stop.
+                    f"{sender.label} is being stopped, and this port is full. "
+                    "Receive its values before you stop the sender or close its mesh."
+                )
+            return not self._is_full()
+
+        while not has_room():
+            with self._lock:
+                oldest = next(iter(self.pending.values()), None)
+            if oldest is not None:
+                oldest._block(has_room)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def service(address: Address, target: str) -> Line:
+    return Line.to(address, target, Callee())

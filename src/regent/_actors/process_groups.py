@@ -1,0 +1,237 @@
+"""The default `torch.distributed` group of a mesh of actors.
+
+A rank that raises may have skipped a collective. Its peers would wait for it, or pair theirs with
+its next one and get a wrong answer. So any failure breaks the group on every rank, until they all
+set up a new one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from regent import _torch
+from regent._actors.hosting import ActorRunner, running
+from regent._actors.store_client import RemoteStore
+from regent._actors.values import Point
+from regent._comm.collective_log import logged_collectives
+from regent._common import limits, roles
+from regent._common.future import Future
+from regent._common.logs import process_log
+from regent._rpc.interrupts import discard
+
+#: How long a rank has, after a peer's failure, to finish a collective that the peer did join.
+_GRACE_SECONDS = 1.0
+_DESTROY_SECONDS = 5.0
+
+
+class World:
+    """One rank's side of one group. A process has one at most."""
+
+    current: World | None = None
+    _claim = threading.Lock()
+    mesh: DeviceMesh
+
+    def __init__(self, runner: ActorRunner, backend: str | None, timeout: timedelta) -> None:
+        identity, self._device = runner.identity, roles.process_device() or "cpu"
+        self.runner, self.backend = runner, backend
+        #: Made for the constructor's arguments, and not yet asked for.
+        self.is_implicit = False
+        self._rank = Point.of(identity.grid, identity.slot).rank
+        self._dims: dict[dist.ProcessGroup, list[str]] = {}
+        self._fault, self._is_closed = "", False
+        self._lock = threading.Lock()
+        with World._claim:
+            _require_vacancy()
+            World.current = self
+        settings = {
+            "RANK": str(self._rank),
+            "WORLD_SIZE": str(len(identity.grid.workers)),
+            "LOCAL_RANK": "0",
+            "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or "lo",
+        }
+        self._environment = {name: os.environ.get(name) for name in settings}
+        os.environ.update(settings)
+        self._store = RemoteStore(identity.controller, "", timeout, lambda: runner._is_abandoned)
+        runner.belongings[self] = self.close
+        try:
+            self._connect(timeout)
+        except BaseException as error:
+            self._fail("init_process_group", error)
+            self.close()
+            raise
+        runner.surround, runner.after_failure = self._surround, self._fail
+
+    def _connect(self, timeout: timedelta) -> None:
+        identity, store = self.runner.identity, self._store
+        grid, size = identity.grid, len(identity.grid.workers)
+        try:
+            while not self._meet(size):
+                store.post("leave", self._rank)
+        except dist.DistStoreError as error:
+            raise dist.DistStoreError(
+                f"init_process_group has to be called on all {size} ranks of {identity.name}, "
+                f"and they did not all come: {error}"
+            ) from None
+        store.post("watch", self._rank).add_callback(self._heard)
+        backend = self.backend or ("cpu:gloo,cuda:nccl" if self._device == "cuda" else "gloo")
+        dist.init_process_group(
+            backend, store=store, rank=self._rank, world_size=size, timeout=timeout
+        )
+        names = tuple(grid.names)
+        self.mesh = init_device_mesh(self._device, grid.shape or (1,), mesh_dim_names=names or None)
+        self._dims = {self.mesh.get_group(name): [name] for name in names}
+        self._dims[_torch.default_group()] = list(names)
+        self.set_timeout(timeout)
+
+    def _meet(self, size: int) -> bool:
+        """False if it met an actor that is being replaced, whose successor has yet to come."""
+        store, team = self._store, self.runner.identity.target.rpartition("-")[0]
+        store.name = store.request("meet", team, self._rank, size)
+        stays = not self.runner._is_abandoned
+        if not stays or store.add("staying", 1) == size:
+            store.set("complete", "yes" if stays else "no")
+        if not stays:
+            raise dist.DistStoreError("this actor was stopped")
+        return store.get("complete") == b"yes"
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._store.set_timeout(timeout)
+        for group in self._dims:
+            _torch.set_group_timeout(group, timeout)
+
+    @contextlib.contextmanager
+    def _surround(self) -> Iterator[None]:
+        try:
+            with logged_collectives(process_log, self._dims):
+                yield
+        except RuntimeError as error:
+            if self._fault:  # What gloo says of a closed connection does not tell why.
+                error.add_note(
+                    f"The process group is broken, because {self._fault}. "
+                    "Call regent.init_process_group() again on every rank."
+                )
+            raise
+
+    def _fail(self, method: str, error: BaseException) -> None:
+        callee = self.runner.identity.callee
+        self._fault = self._fault or f"{callee.label(method)} raised {type(error).__name__}"
+        self._store.post("spoil", self._fault)
+        self._sever()
+
+    def _heard(self, watch: Future[str | None]) -> None:
+        """A dead peer's sockets close by themselves, but NCCL does not notice that."""
+        if fault := "the process of rank 0 is gone" if watch.exception() else watch.result():
+            self._fault = fault  # The first of all, of which this rank's own may be an effect.
+            timer = threading.Timer(_GRACE_SECONDS, self._sever)
+            timer.daemon = True
+            timer.start()
+
+    def _sever(self) -> None:
+        with self._lock:
+            if not self._is_closed:
+                for group, _ in _torch.known_groups():
+                    _torch.sever(group)
+
+    def close(self) -> None:
+        """Objects such as DDP may still hold the groups, so their connections are cut too."""
+        runner = self.runner
+        if runner._fatality is not None:
+            self._fail(*runner._fatality)
+        with self._lock:
+            self._is_closed = True
+        groups = [group for group, _ in _torch.known_groups()]
+        destroying = threading.Thread(target=_destroy, name="regent-destroy", daemon=True)
+        destroying.start()
+        destroying.join(_DESTROY_SECONDS)
+        for group in groups:
+            _torch.sever(group)
+        destroying.join(_DESTROY_SECONDS)
+        _torch.forget_device_meshes()
+        self._dims = {}
+        discard(groups)
+        self._store.post("leave", self._rank)
+        self._store.close()
+        for name, value in self._environment.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        runner.belongings.pop(self, None)
+        runner.surround, runner.after_failure = contextlib.nullcontext, None
+        World.current = None
+
+
+def _destroy() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _require_vacancy() -> None:
+    if roles.process_device() is None:
+        raise RuntimeError(
+            "a process has one default process group, and the workers of local_proc_mesh are "
+            "threads of one process. Spawn these actors on a proc_mesh."
+        )
+    if World.current is not None:
+        raise RuntimeError(
+            f"a process has one default process group, and {World.current.runner.label} has this "
+            "one's. Wait for its stop() first, or spawn these actors on other processes."
+        )
+    if dist.is_initialized():
+        raise RuntimeError(
+            "torch.distributed already has a default group in this process. "
+            "Call torch.distributed.destroy_process_group() first."
+        )
+
+
+def world_of(runner: ActorRunner) -> World | None:
+    world = World.current
+    return world if world is not None and world.runner is runner else None
+
+
+def checked_timeout(timeout: timedelta | float | None) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    seconds = limits.PROCESS_GROUP_SECONDS if seconds is None else seconds
+    if not isinstance(seconds, int | float) or not 0.001 <= seconds < math.inf:
+        raise ValueError(f"timeout must be a positive timedelta or seconds, got {timeout!r}")
+    return timedelta(seconds=seconds)
+
+
+def init_process_group(
+    backend: str | None = None, timeout: timedelta | float | None = None
+) -> DeviceMesh:
+    """Set up the default `torch.distributed` group over the running actor's mesh.
+
+    Every rank calls it, in the constructor or in an endpoint. The group lasts until the actor
+    stops, and breaks if any rank's endpoint raises or its process dies. Calling it again replaces
+    the group with a fresh one.
+
+    Args:
+        backend: As in `torch.distributed`. By default gloo, and on a GPU mesh NCCL beside it.
+        timeout: How long to wait for the other ranks, here and in a collective. A timedelta or
+            seconds; ten minutes by default.
+
+    Returns:
+        A `DeviceMesh` with the dimensions of the mesh that the actor was spawned on.
+    """
+    runner, limit = running("init_process_group"), checked_timeout(timeout)
+    if not isinstance(backend, str | None):
+        raise TypeError(f"backend must be a name such as 'gloo', got {backend!r}")
+    if (world := world_of(runner)) is not None:
+        if world.is_implicit and runner.instance is None:
+            if backend not in (None, dist.get_backend()):
+                raise ValueError(
+                    "the constructor's DTensor arguments are on a group with the default backend. "
+                    f"To use {backend!r}, pass them to an endpoint instead."
+                )
+            world.is_implicit = False
+            world.set_timeout(limit)
+            return world.mesh
+        world.close()
+    return World(runner, backend, limit).mesh

@@ -1,0 +1,95 @@
+"""Turn a strategy for every operator into what `parallelize` can be told."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from torch import nn
+
+from regent._autoplan.plan import Plan
+from regent._autoplan.program import Chosen, Programs
+from regent._autoplan.step import Tensor
+from regent._ir.types import P, R
+from regent._sharding.placements import Placement, Placements, S
+
+_Entries = dict[str, dict[str, Placement]]
+
+
+def lower(
+    programs: Programs,
+    chosen: Chosen,
+    full: Sequence[int],
+    model: nn.Module,
+    pins: Mapping[str, Placements],
+) -> Plan:
+    step = programs.step
+    entries: _Entries = {}
+    batch = {}
+    for axis, name in enumerate(programs.names):
+        owners = set()
+        for path, tensor in step.parameters.items():
+            placement = programs.placement(chosen[tensor.node].outputs[0], axis)
+            if placement is not R:
+                owners.add(path.rpartition(".")[0])
+                if name not in tensor.node.pins:
+                    entries.setdefault(path, {})[name] = placement
+        for tensor in step.tensors:
+            if tensor.node.kind == "batch":
+                if programs.placement(chosen[tensor.node].outputs[0], axis) is not R:
+                    batch[name] = S(0)
+            elif pin := _boundary(programs, chosen, tensor, axis, owners):
+                key, placement = pin
+                if not any(name in each and _covers(given, key) for given, each in pins.items()):
+                    entries.setdefault(key, {})[name] = placement
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    names += [name for name, _ in model.named_buffers(remove_duplicate=False)]
+    for name, _ in model.named_modules(remove_duplicate=False):
+        names += [f"{name}:input", f"{name}:output"]
+    merged = _abbreviated(entries, names)
+    for key, placements in pins.items():
+        merged[key] = {**merged.get(key, {}), **placements}
+    return Plan(merged, [programs.names[axis] for axis in full], batch)
+
+
+def _boundary(
+    programs: Programs, chosen: Chosen, tensor: Tensor, axis: int, owners: Collection[str]
+) -> tuple[str, Placement] | None:
+    """The pin, if any, that a tensor needs. `owners` are the modules with split parameters."""
+    forward = [(node, at) for node, at, phase in tensor.uses if phase == "forward"]
+    if not tensor.crossings or not forward or not tensor.needs_grad:
+        return None
+    made = programs.placement(chosen[tensor.node].outputs[tensor.output], axis)
+    needs = Counter(programs.placement(chosen[node].inputs[at], axis) for node, at in forward)
+    ((needed, _),) = needs.most_common(1)
+    takers = [name for name, side in tensor.crossings if side == "input"]
+    givers = [name for name, side in tensor.crossings if side == "output"]
+    if needed is R and made is not P and any(name in owners for name in takers):
+        # Each split weight gives a term of its gradient. The pin sums them once, together.
+        return f"{takers[0]}:input", R
+    if needed == made or needed is P:
+        return None
+    return (f"{givers[0]}:output" if givers else f"{takers[0]}:input"), needed
+
+
+def _covers(pattern: str, key: str) -> bool:
+    is_alike = (":" in pattern) == (":" in key)
+    return is_alike and any(fnmatch.fnmatchcase(each, pattern) for each in (key, f".{key}"))
+
+
+def _abbreviated(entries: _Entries, names: Sequence[str]) -> _Entries:
+    """With ``*`` for the layers' numbers, wherever all that this matches is placed alike."""
+    found: _Entries = {}
+    verdicts: dict[str, bool] = {}
+    for key, placements in entries.items():
+        exact = glob.escape(key)
+        pattern = re.sub(r"(?<![^.])\d+(?=[.:])", "*", exact)
+        if pattern != exact and pattern not in verdicts:
+            tail = pattern.rpartition("*")[2].rpartition("]")[2]
+            matched = (n for n in names if n.endswith(tail) and _covers(pattern, n))
+            verdicts[pattern] = all(entries.get(name) == placements for name in matched)
+        found[pattern if verdicts.get(pattern) else exact] = placements
+    return found

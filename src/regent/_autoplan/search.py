@@ -1,0 +1,250 @@
+"""Search for a plan: solve for candidates, and let the simulator judge them."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import gc
+import heapq
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from regent._autoplan import solver
+from regent._autoplan.candidates import Candidate, Effort, Family, Space
+from regent._autoplan.capture import capture
+from regent._autoplan.plan import Plan, Predicted
+from regent._autoplan.program import Programs
+from regent._autoplan.staging import staged_spaces
+from regent._autoplan.trial import Job
+from regent._common.grid import Grid
+from regent._parallel.plan_reading import resolve, shardings_of
+from regent._sharding.costs import CPU_COSTS
+from regent._sharding.placements import Placements, axis_of
+from regent._simulator import hardware as profiles
+from regent._simulator.hardware import Device, Hardware, HardwareLike, Network
+from regent._tensor.containers import map_tensors
+from regent._tensor.mesh import Mesh, no_mesh
+from regent._tensor.sharded.placing import place_of_mesh
+from regent._tensor.tensor import RemoteTensor
+
+#: How often a candidate that the simulator finds too large is solved again with less memory.
+_RETRIES = 3
+#: How many neighbours of the fastest candidate are simulated.
+_NEIGHBOURS = 3
+#: A step that takes this many times its estimate is waiting for the controller.
+_UNEXPLAINED = 1.25
+_LISTED = 5
+
+
+def plan(
+    model: nn.Module,
+    step: Callable[[Any, Any], torch.Tensor],
+    mesh: Mesh,
+    memory_limit: float | None = None,
+    *,
+    batch: Any,
+    optimizer: Callable[[Any], torch.optim.Optimizer] = torch.optim.AdamW,
+    pins: Mapping[str, Placements] | None = None,
+    pipeline: str | None = None,
+    hardware: HardwareLike | None = None,
+    time_limit: float = 60.0,
+) -> Plan:
+    """Find a fast way to train `model` on `mesh`, as a `Plan` for `parallelize`.
+
+    It works on a copy of the model that has no data, and sends nothing to the mesh.
+
+    Args:
+        model: Not yet parallelized. It may be on the meta device.
+        step: ``step(model, batch)`` returns the loss. Backward and the optimizer's step follow.
+        memory_limit: Bytes of tensors for each rank. By default, the device's memory.
+        batch: An example of a whole batch: a tensor, or a container of them.
+        optimizer: Makes the optimizer from the parameters.
+        pins: A partial plan, which the result includes.
+        pipeline: A mesh axis to lay stages along. The plan is then for a `Pipeline`, and has its
+            splits and its number of microbatches.
+        hardware: As for `Simulator`. By default an H100, or rough figures for real CPU workers.
+        time_limit: Seconds for the solver, after which it settles for the best so far.
+
+    Raises:
+        ValueError: If no plan that was found fits. It names the largest tensors.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"plan takes an nn.Module, got {type(model).__name__}")
+    for name, function in ("step", step), ("optimizer", optimizer):
+        if not callable(function):
+            raise TypeError(f"{name} must be a function or a class, got {type(function).__name__}")
+    profile = _hardware_of(mesh) if hardware is None else profiles.load(hardware)
+    limit = profile.device.memory if memory_limit is None else memory_limit
+    for name, amount in ("memory_limit", limit), ("time_limit", time_limit):
+        if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount > 0:
+            raise ValueError(f"{name} must be a number above 0, got {amount!r}")
+    tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    if not any(parameter.requires_grad for parameter in tensors.values()):
+        raise ValueError("the model has no parameter to train")
+    tensors |= dict(model.named_buffers(remove_duplicate=False))
+    for name, tensor in tensors.items():
+        if isinstance(tensor, RemoteTensor):
+            raise ValueError(f"{name} is on a mesh already. Call plan before parallelize.")
+    place = place_of_mesh(mesh)
+    sizes, effort, state = place.grid.sizes, Effort(time_limit), random.getstate()
+    if isinstance(pins, Plan) and (pins.fully_shard or pins.pipeline):
+        raise ValueError(
+            "pins fix only placements, and this plan has fully_shard or pipeline, which the "
+            "planner chooses. Give dict(pins)."
+        )
+    if pipeline is not None:
+        axis_of(pipeline, mesh.names)
+        for key, each in pins.items() if isinstance(pins, Mapping) else ():
+            if isinstance(each, Mapping) and pipeline in each:
+                raise ValueError(f"pins place {key!r} on {pipeline!r}, which the stages lie along")
+        place = place_of_mesh(mesh.slice(**{pipeline: 0}))
+    shardings_of(tensors, resolve(pins, tensors, model, place)[0], (), place)
+    try:
+        with no_mesh.activate(), torch.random.fork_rng(devices=[]), _rare_collections():
+            job = Job(model, step, map_tensors(_blank, batch), optimizer, sizes, profile)
+            return _Search(limit, effort).best(_spaces(job, pipeline, pins or {}, effort))
+    finally:
+        random.setstate(state)
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A history is many small objects and no garbage, which is slow to search again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _blank(tensor: torch.Tensor) -> torch.Tensor:
+    zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return zeros.requires_grad_(tensor.requires_grad)
+
+
+def _hardware_of(mesh: Mesh) -> Hardware:
+    place = place_of_mesh(mesh)
+    if place.has_gpus or place.session.costs not in (None, CPU_COSTS):
+        return profiles.load("h100")
+    costs, count = CPU_COSTS, len(place.grid.workers)
+    device = Device(count, 2.0**62, costs.memory, {"float32": costs.flops}, is_cpu=True)
+    network = Network(costs.network, launch=costs.launch, hop=costs.hop)
+    return Hardware("CPU", device, network, network)
+
+
+def _spaces(
+    job: Job, axis: str | None, pins: Mapping[str, Placements], effort: Effort
+) -> Iterable[Space]:
+    if axis is not None:
+        return staged_spaces(job, axis, pins, effort)
+    programs = Programs(capture(job, pins), Grid.counting_from(0, job.sizes), job.hardware)
+    return [Space(job, programs, pins, effort)]
+
+
+class _Verdict(NamedTuple):
+    seconds: float
+    peak: int
+    plan: Plan
+    candidate: Candidate
+
+
+class _Search:
+    """Simulates candidates in the order of their estimates, while one of them could win."""
+
+    def __init__(self, limit: float, effort: Effort) -> None:
+        self._limit, self._effort = limit, effort
+        self._solved: list[Candidate] = []
+        self._queue: list[tuple[float, int, Candidate, int]] = []
+        self._judged: dict[str, _Verdict] = {}
+        #: From the fastest.
+        self._fitting: list[_Verdict] = []
+
+    @property
+    def _fastest(self) -> float:
+        return self._fitting[0].seconds if self._fitting else math.inf
+
+    def best(self, spaces: Iterable[Space]) -> Plan:
+        for space in spaces:
+            self._simulate(up_to=space.floor)
+            if space.floor > self._fastest:
+                break
+            for family in space.families():
+                self._offer(space, family, self._limit, _RETRIES)
+            if space.is_deep:
+                self._simulate()
+                if self._fitting:
+                    break
+        self._simulate()
+        if not self._fitting:
+            leanest = min(self._solved, key=lambda candidate: candidate.peak)
+            peaks = [verdict.peak for verdict in self._judged.values()]
+            raise _no_fit(leanest, peaks, self._limit, self._effort)
+        self._refine()
+        seconds, peak, found, _ = self._fitting[0]
+        return found._predict(Predicted(seconds, peak, round(self._effort.gap, 6)))
+
+    def _judge(self, candidate: Candidate) -> _Verdict:
+        if (text := str(found := candidate.space.lower(candidate))) not in self._judged:
+            report = candidate.space.job.simulate(found)
+            self._judged[text] = _Verdict(report.step_seconds, report.peak, found, candidate)
+            if report.peak <= self._limit:
+                bisect.insort(self._fitting, self._judged[text], key=lambda each: each[:2])
+        return self._judged[text]
+
+    def _offer(self, space: Space, family: Family, budget: float, retries: int) -> None:
+        if candidate := space.solve(family, budget):
+            heapq.heappush(self._queue, (candidate.seconds, len(self._solved), candidate, retries))
+            self._solved.append(candidate)
+
+    def _simulate(self, up_to: float = math.inf) -> None:
+        while self._queue and self._queue[0][0] <= min(up_to, self._fastest):
+            _, _, candidate, retries = heapq.heappop(self._queue)
+            if candidate.least > self._limit:
+                continue
+            space, family, peak = candidate.space, candidate.family, self._judge(candidate).peak
+            if peak > self._limit and retries and space.can_shrink(family):
+                self._offer(space, family, candidate.peak * self._limit / peak, retries - 1)
+
+    def _refine(self) -> None:
+        best = self._fitting[0].candidate
+        is_waiting = self._fastest > _UNEXPLAINED * best.seconds
+        if is_waiting and (other := best.space.with_fewer_operators(best, self._limit)):
+            self._judge(other)
+        for _ in range(_NEIGHBOURS):
+            best = self._fitting[0].candidate
+            untried = [
+                each
+                for each in best.space.neighbours(best)
+                if each.seconds < self._fastest and each.least <= self._limit
+                if str(best.space.lower(each)) not in self._judged
+            ]
+            if not untried:
+                return
+            self._judge(min(untried, key=lambda each: each.seconds))
+
+
+def _no_fit(leanest: Candidate, peaks: list[int], limit: float, effort: Effort) -> ValueError:
+    held = leanest.space.held(leanest)
+    graph = solver.Graph([], [], [block for block, _ in held])
+    point = solver.peak_of(graph, [0] * len(leanest.chosen))[1]
+    live = [(block.sizes[0], each) for block, each in held if block.start <= point < block.end]
+    rows = [
+        f"  {int(size):>15,}  {storage.name}, {storage.like.spec}"
+        for size, storage in heapq.nlargest(_LISTED, live, key=lambda pair: pair[0])
+    ]
+    least = min(peaks) if peaks else leanest.space.peak_of(leanest)
+    lines = [
+        f"no plan that was found fits in {limit:,.0f} bytes a rank. The smallest that "
+        f"was simulated needs {least:,}. The largest tensors at the peak, in bytes a rank:",
+        *rows,
+        "Use more ranks, a smaller batch, or activation checkpointing.",
+    ]
+    if effort.seconds <= 0:
+        lines.append("The solver ran out of time, so a larger time_limit may help too.")
+    return ValueError("\n".join(lines))

@@ -1,1 +1,0 @@
-"""Mesh geometry, futures, errors and limits: what every other layer may import."""

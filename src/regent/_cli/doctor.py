@@ -1,0 +1,189 @@
+"""``regent doctor``"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import resource
+import shutil
+import socket
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import zmq
+
+from regent._cli import submitting
+from regent._cli.scripts import positive
+from regent._common.machine import usable_cores, visible_gpus
+from regent._launch import handshake, keys
+from regent._launch.launchers import choosing
+from regent._launch.launchers.base import Launcher
+from regent._launch.launchers.slurm.launcher import Slurm
+from regent._rpc.curve import Key
+from regent._rpc.sockets import private_directory
+
+_OLDEST_TORCH = (2, 11)
+_FEWEST_FILES = 1024
+_LEAST_SPACE = 64 << 20
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("doctor", help="check this set-up, and say what to fix")
+    parser.add_argument("--launcher", help="also run a small mesh with it, as `regent run` would")
+    parser.add_argument("--hosts", type=positive, help="how many hosts to use")
+    submitting.take_request(parser)
+    parser.set_defaults(handle=_doctor)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    if arguments.launcher is not None:
+        os.environ["REGENT_LAUNCHER"] = arguments.launcher
+    if arguments.hosts is not None:
+        os.environ["REGENT_HOSTS"] = str(arguments.hosts)
+    choice = choosing.normalise(None)
+    if submitting.is_for_slurm(arguments):
+        choice = Slurm(choosing.hosts_asked(), **vars(submitting.request_of(arguments)))
+    choosing.before_script()
+    passed = [_report(subject, check) for subject, check in _LOCAL_CHECKS.items()]
+    if os.environ.get("REGENT_LAUNCHER"):
+        passed.append(_examine_launcher(choice))
+    return 0 if all(passed) else 1
+
+
+def _report(subject: str, check: Callable[[], str]) -> bool:
+    """A check returns what it found, or raises an error that says what to fix."""
+    try:
+        verdict, finding = "ok", check()
+    except Exception as error:
+        verdict, finding = "FAIL", str(error) or repr(error)
+    print(f"{verdict:<5}{subject}: {finding}".replace("\n", "\n       "), flush=True)
+    return verdict == "ok"
+
+
+def _versions() -> str:
+    versions = handshake.versions()
+    torch = versions["torch"]
+    if torch == "none" or tuple(map(int, torch.split(".")[:2])) < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        raise RuntimeError(f"torch is {torch}. Run: pip install 'torch>={oldest}'")
+    if not zmq.has("curve"):
+        raise RuntimeError("this ZeroMQ cannot encrypt. Install pyzmq from its wheel.")
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _devices() -> str:
+    found = f"{(gpus := visible_gpus())} GPUs, {usable_cores()} cores"
+    if not gpus and os.path.exists("/dev/nvidia0"):
+        found += ". To use this host's GPU, check CUDA_VISIBLE_DEVICES and that torch has CUDA."
+    return found
+
+
+def _key_file() -> str:
+    if not (file := keys.key_path()).exists() and not os.environ.get("REGENT_KEY_FILE"):
+        return "none. Only agents that you start by hand need one, which `regent key` makes."
+    keys.read_key()
+    return str(file)
+
+
+def _limits() -> str:
+    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= files < _FEWEST_FILES:
+        raise OSError(f"only {files} files can be open. Raise `ulimit -Hn` to {_FEWEST_FILES}.")
+    return f"{files} open files"
+
+
+def _temporary_folder() -> str:
+    folder = private_directory()
+    parent = os.path.dirname(folder)
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.bind(os.path.join(folder, "probe"))
+    except OSError as error:
+        raise OSError(f"{parent} holds no sockets: {error}. Set TMPDIR to a local disk.") from None
+    finally:
+        shutil.rmtree(folder)
+    if (free := shutil.disk_usage(parent).free) < _LEAST_SPACE:
+        raise OSError(f"{parent} has only {free >> 20} MiB free. Make room, or set TMPDIR.")
+    return f"{parent}, {free >> 20:,} MiB free"
+
+
+def _launchers() -> str:
+    present = {
+        "ray": importlib.util.find_spec("ray"),
+        "slurm": all(map(shutil.which, ("srun", "sbatch", "squeue", "scancel", "scontrol"))),
+        "torchrun": importlib.util.find_spec("torch"),
+    }
+    found = ", ".join(["local", "addresses", *(name for name in present if present[name])])
+    missing = ", ".join(name for name in present if not present[name])
+    return f"{found}; not installed: {missing}" if missing else found
+
+
+_LOCAL_CHECKS = {
+    "versions": _versions,
+    "devices": _devices,
+    "key file": _key_file,
+    "limits": _limits,
+    "temporary folder": _temporary_folder,
+    "launchers": _launchers,
+}
+
+
+class _Held(Launcher):
+    """Keeps one set of agents for every check, so that none waits in a queue again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.real: Launcher | None = None
+        self.addresses: Sequence[str] = ()
+
+    def open(self, choice: Hashable) -> str:
+        self.real = choosing.make(choice, None)
+        if self.real is None:
+            return "this host"
+        self.addresses = self.real.start()
+        self.hosts, self.key = self.real.hosts, self.real.key
+        return f"{self.real!r} has {len(self.addresses)} agents"
+
+    def start(self) -> Sequence[str]:
+        return self.addresses
+
+
+def _examine_launcher(choice: Hashable) -> bool:
+    held = _Held()
+    try:
+        if not _report("launcher", partial(held.open, choice)):
+            return False
+        with ThreadPoolExecutor(64) as pool:
+            asked = {each: pool.submit(_agent, each, Key(held.key)) for each in held.addresses}
+            reached = [_report(f"agent {each}", found.result) for each, found in asked.items()]
+        return all(reached) and _examine_mesh(held if held.real else "local")
+    finally:
+        if held.real is not None:
+            held.real.close()
+
+
+def _agent(address: str, key: Key) -> str:
+    try:
+        answer = handshake.ask(address, key, "describe")
+    except ConnectionError as error:
+        raise ConnectionError(
+            f"{error}. Check that it runs, with this key, and that no firewall is in the way."
+        ) from None
+    if differences := handshake.mismatches(answer["versions"]):
+        raise RuntimeError(f"{'; '.join(differences)}. Install the same versions on every host.")
+    return f"{answer['name']}, {answer['gpus']} GPUs, {answer['cores']} cores, the same versions"
+
+
+def _examine_mesh(launcher: Launcher | str) -> bool:
+    from regent._cli.trial import Trial
+
+    trial = Trial()
+    try:
+        return _report("mesh", partial(trial.start, launcher)) and all(
+            [_report("actor call", trial.actor_call), _report("collective", trial.collective)]
+        )
+    finally:
+        trial.close()

@@ -1,0 +1,120 @@
+"""``regent job``"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from regent._cli import submitting
+from regent._launch import handshake, keys
+from regent._launch.launchers.slurm import jobs, records
+from regent._rpc.curve import Key
+
+
+def add_to(commands: Any) -> None:
+    job = commands.add_parser("job", help="reserve Slurm hosts that scripts can connect to")
+    actions = job.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    create = actions.add_parser("create", help="reserve hosts, for launcher='job:NAME'")
+    create.add_argument("specs", nargs="+", metavar="NAME:HOSTS[:TYPE]", help="TYPE is a partition")
+    submitting.take_request(create, wait="return once the agents are running")
+    create.set_defaults(handle=_create)
+
+    describe = actions.add_parser("describe", help="show a job and its agents, or all jobs")
+    describe.add_argument("name", nargs="?")
+    describe.set_defaults(handle=_describe)
+
+    for name, handle, summary in (
+        ("stop", _halt, "end the workers and disconnect their scripts, but keep the hosts"),
+        ("bounce", _halt, "kill the workers, for their scripts to restart with mesh.repair()"),
+        ("kill", _kill, "give up the hosts, and forget the job"),
+    ):
+        action = actions.add_parser(name, help=summary)
+        action.add_argument("name")
+        action.set_defaults(handle=handle, request=name)
+
+
+def _parse(spec: str) -> tuple[str, int, str]:
+    name, hosts, partition = [*spec.split(":", 2), "", ""][:3]
+    if not hosts.isdecimal() or int(hosts) < 1:
+        raise ValueError(f"a job is NAME:HOSTS or NAME:HOSTS:TYPE, as in train:2:gpu; got {spec!r}")
+    records.folder_of(name)
+    return name, int(hosts), partition
+
+
+def _create(arguments: argparse.Namespace) -> None:
+    wanted = {}
+    for name, hosts, partition in map(_parse, arguments.specs):
+        if name in wanted:
+            raise ValueError(f"the job {name!r} is listed twice")
+        wanted[name] = (name, hosts, submitting.request_of(arguments, partition))
+    if arguments.dry_run:
+        return print(*(jobs.batch(*job) for job in wanted.values()), sep="\n")
+    made = []
+    with contextlib.ExitStack() as undo:  # All of them or none.
+        for job in wanted.values():
+            made.append(jobs.create(*job))
+            undo.callback(jobs.kill, made[-1])
+        undo.pop_all()
+    for record in made:
+        print(
+            f"Submitted {record.name} as Slurm job {record.slurm_id}. "
+            f"Use it with --launcher {shlex.quote(f'job:{record.name}')}",
+            flush=True,
+        )
+    for record in made if arguments.wait else ():
+        jobs.agents(record, through_queue=True)
+
+
+def _ask(record: records.Record, addresses: list[str], request: str) -> dict[str, Any]:
+    """Each agent's answer, or its `ConnectionError`. One that is lost holds up no other."""
+    key = Key(keys.read_key(record.folder / "key"))
+    with ThreadPoolExecutor(64) as pool:
+        asked = {each: pool.submit(handshake.ask, each, key, request) for each in addresses}
+    return {address: answer.exception() or answer.result() for address, answer in asked.items()}
+
+
+def _describe(arguments: argparse.Namespace) -> int:
+    if arguments.name is not None:
+        _show(records.load(arguments.name))
+        return 0
+    if not (names := records.names()):
+        print("There are no jobs.")
+    failures = 0
+    for name in names:
+        try:
+            _show(records.load(name))
+        except ValueError as error:
+            print(f"{name}: {error}")
+            failures += 1
+    return min(failures, 1)
+
+
+def _show(record: records.Record) -> None:
+    status, place = jobs.status(record), f" in {record.partition}" if record.partition else ""
+    print(f"{record.name}: {status}, Slurm job {record.slurm_id}, {record.hosts} hosts{place}")
+    print(f"  log: {record.folder / 'log'}")
+    addresses = record.addresses() if status.state == "RUNNING" else []
+    for address, answer in _ask(record, addresses, "describe").items():
+        if isinstance(answer, dict):
+            counts = (f"{answer[what]} {what}" for what in ("gpus", "controllers", "workers"))
+            print(f"  {answer['name']} at {address}: {', '.join(counts)}")
+        else:
+            print(f"  {answer}")
+
+
+def _halt(arguments: argparse.Namespace) -> None:
+    record = records.load(arguments.name)
+    answers = _ask(record, jobs.agents(record), arguments.request).values()
+    if errors := [str(answer) for answer in answers if not isinstance(answer, dict)]:
+        raise ConnectionError(f"not every host was reached: {'; '.join(errors)}")
+    done = "Stopped" if arguments.request == "stop" else "Bounced"
+    print(f"{done} the workers of {record.name}. Its hosts are still reserved.")
+
+
+def _kill(arguments: argparse.Namespace) -> None:
+    jobs.kill(record := records.load(arguments.name))
+    print(f"Killed {record.name}, Slurm job {record.slurm_id}.")

@@ -1,0 +1,1 @@
+"""Collectives, process groups and shared memory: how ranks exchange tensors."""

@@ -1,0 +1,214 @@
+"""Collectives and transfers between the CPU ranks of one host, through memory that they share.
+
+Data moves in rounds. In each, a rank fills a slot of its own, waits until all have, and reads the
+others'. It has two slots and takes them in turn: a peer has finished reading one by the time that
+it has filled its next. Reductions fold in the order of the ranks, so every rank gets the same bits,
+every time. Transfers have slots and semaphores of their own, so they involve only their two ranks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import mmap
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from regent._comm import semaphores
+from regent._comm.reductions import Fold, fold_into
+from regent._comm.semaphores import STRIDE, post, take
+from regent._common.machine import this_host
+
+#: A slot stays in the cache between its writer and its readers.
+_LARGEST_SLOT, _SMALLEST_SLOT, _ALL_SLOTS = 512 << 10, 64 << 10, 4 << 20
+#: Up to this much, for all the ranks together, each folds everything instead of a part.
+_ONE_ROUND_BYTES = 128 << 10
+_REMEMBERED_VIEWS = 256
+_REFUSAL = 1 << 20
+
+
+class _Layout:
+    """Where things are in the memory of a group of `size` ranks."""
+
+    def __init__(self, size: int) -> None:
+        self.slot = min(max(_ALL_SLOTS // size // 4096 * 4096, _SMALLEST_SLOT), _LARGEST_SLOT)
+        #: Semaphores: two for each rank's rounds, two for its outgoing slots, one for each pair.
+        self.arrivals, self.vacancies = STRIDE, STRIDE * (1 + 2 * size)
+        self.deliveries = STRIDE * (1 + 4 * size)
+        self.data = -(-(self.deliveries + STRIDE * size * size) // 4096) * 4096
+        self.total = self.data + 4 * size * self.slot
+
+
+class SharedGroup:
+    def __init__(self, memory: mmap.mmap, rank: int, size: int) -> None:
+        self._rank, self._size, self._layout = rank, size, _Layout(size)
+        self._memory, self._bytes = memory, torch.frombuffer(memory, dtype=torch.uint8)
+        #: ``look_up(is_waiting)`` raises if this rank should not wait any longer.
+        self.look_up: Callable[[bool], None] = lambda is_waiting: None
+        arrivals = [
+            [self._at(self._layout.arrivals, 2 * k + t) for k in range(size)] for t in (0, 1)
+        ]
+        self._own = [each.pop(rank) for each in arrivals]
+        self._peers, self._turn = arrivals, 0
+        self._views: dict[Any, list[list[torch.Tensor]]] = {}
+        #: Transfers so far: all that it has sent, and by peer those sent and received.
+        self._posted, self._sent, self._received = 0, [0] * size, [0] * size
+
+    def size(self) -> int:
+        return self._size
+
+    def _at(self, start: int, index: int) -> ctypes.c_void_p:
+        return semaphores.at(self._bytes.data_ptr() + start + STRIDE * index)
+
+    def initialise(self) -> None:
+        size = self._size
+        for index in range(4 * size + size * size):
+            semaphores.initialise(self._at(STRIDE, index), 2 * size <= index < 4 * size)
+
+    def _slot(self, rank: int, number: int) -> torch.Tensor:
+        start = self._layout.data + (4 * rank + number) * self._layout.slot
+        return self._bytes[start : start + self._layout.slot]
+
+    def _slots(self, dtype: torch.dtype, shape: tuple[int, ...]) -> list[torch.Tensor]:
+        """Every rank's slot for the next round, each as such a tensor."""
+        if (views := self._views.get((dtype, shape))) is None:
+            if len(self._views) >= _REMEMBERED_VIEWS:
+                self._views.clear()
+            count = torch.Size(shape).numel()
+            views = self._views[dtype, shape] = [
+                [self._slot(k, turn).view(dtype)[:count].view(shape) for k in range(self._size)]
+                for turn in (0, 1)
+            ]
+        return views[self._turn]
+
+    def _meet(self) -> None:
+        turn, peers = self._turn, self._peers[self._turn]
+        self._turn = 1 - turn
+        for peer in peers:
+            post(peer)
+        for _ in peers:
+            take(self._own[turn], self.look_up)
+
+    def _share(self, piece: torch.Tensor) -> list[torch.Tensor]:
+        """One round: every rank's `piece`, which stay valid until the next."""
+        slots = self._slots(piece.dtype, piece.shape)
+        slots[self._rank].copy_(piece)
+        self._meet()
+        return slots
+
+    def _cut(self, *tensors: torch.Tensor, rows: int = 1) -> Iterator[Sequence[torch.Tensor]]:
+        """Matching stretches of their last dimensions, of which `rows` fit into a slot."""
+        step = self._layout.slot // rows // tensors[0].itemsize
+        if tensors[0].shape[-1] <= step:
+            return iter([tensors])
+        return zip(*(tensor.split(step, -1) for tensor in tensors), strict=True)
+
+    # Tensors are contiguous. Those of several ranks' pieces are [ranks, elements], others flat.
+
+    def all_reduce(self, tensor: torch.Tensor, fold: Fold, out: torch.Tensor) -> None:
+        """These two may have any one shape, and may be one tensor."""
+        size, nbytes = self._size, tensor.nbytes
+        if nbytes <= self._layout.slot and (size == 2 or nbytes * size <= _ONE_ROUND_BYTES):
+            fold_into(self._share(tensor), fold, out)
+            return
+        for piece, target in self._cut(tensor.view(-1), out.view(-1)):
+            terms = self._share(piece)
+            if size == 2:
+                fold_into(terms, fold, target)
+                continue
+            parts = [term.tensor_split(size)[self._rank] for term in terms]
+            results = self._slots(piece.dtype, piece.shape)
+            fold_into(parts, fold, results[self._rank].tensor_split(size)[self._rank])
+            self._meet()
+            for rank, part in enumerate(target.tensor_split(size)):
+                part.copy_(results[rank].tensor_split(size)[rank])
+
+    def all_gather(self, tensor: torch.Tensor, out: torch.Tensor) -> None:
+        for piece, target in self._cut(tensor, out):
+            for row, theirs in zip(target, self._share(piece), strict=True):
+                row.copy_(theirs)
+
+    def all_to_all(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        for piece, target in self._cut(rows, out, rows=self._size):
+            for row, theirs in zip(target, self._share(piece), strict=True):
+                row.copy_(theirs[self._rank])
+
+    def reduce_scatter(self, rows: torch.Tensor, fold: Fold, out: torch.Tensor) -> None:
+        for piece, target in self._cut(rows, out, rows=self._size):
+            fold_into([theirs[self._rank] for theirs in self._share(piece)], fold, target)
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        for (piece,) in self._cut(tensor):
+            slot = self._slots(piece.dtype, piece.shape)[root]
+            if root == self._rank:
+                slot.copy_(piece)
+            self._meet()
+            if root != self._rank:
+                piece.copy_(slot)
+
+    def reduce(self, tensor: torch.Tensor, fold: Fold, root: int) -> None:
+        for (piece,) in self._cut(tensor):
+            terms = self._share(piece)
+            if root == self._rank:
+                fold_into(terms, fold, piece)
+
+    def _label(self, sender: int, receiver: int, count: int) -> int:
+        """The byte, beside a pair's semaphore, that says which slot has its transfer."""
+        pair = self._layout.deliveries + STRIDE * (sender * self._size + receiver)
+        return pair + STRIDE - 1 - count % 2
+
+    def send(self, data: torch.Tensor, peer: int) -> None:
+        """Of bytes. It returns once the last of them are in a slot."""
+        layout, rank = self._layout, self._rank
+        for (piece,) in self._cut(data):
+            number = self._posted % 2
+            take(self._at(layout.vacancies, 2 * rank + number), self.look_up)
+            self._slot(rank, 2 + number)[: len(piece)].copy_(piece)
+            self._memory[self._label(rank, peer, self._sent[peer])] = number
+            self._posted, self._sent[peer] = self._posted + 1, self._sent[peer] + 1
+            post(self._at(layout.deliveries, rank * self._size + peer))
+
+    def receive(self, data: torch.Tensor, peer: int) -> None:
+        layout, rank = self._layout, self._rank
+        for (piece,) in self._cut(data):
+            take(self._at(layout.deliveries, peer * self._size + rank), self.look_up)
+            number = self._memory[self._label(peer, rank, self._received[peer])]
+            self._received[peer] += 1
+            piece.copy_(self._slot(peer, 2 + number)[: len(piece)])
+            post(self._at(layout.vacancies, 2 * peer + number))
+
+
+def connect(store: dist.Store, rank: int, size: int) -> SharedGroup | None:
+    """None, on every rank, unless all share a host and there is memory to spare.
+
+    The first rank makes a file with no name, which the others open through ``/proc``. So nothing is
+    left behind, however they end. All its pages are claimed now, since a later shortage would kill.
+    """
+    total, group = _Layout(size).total, None
+    with contextlib.ExitStack() as stack:
+        if not rank:
+            offer = {}
+            with contextlib.suppress(OSError):
+                folder = os.environ.get("REGENT_SHM_DIR", "/dev/shm")
+                stack.callback(os.close, file := os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600))
+                os.posix_fallocate(file, 0, total)
+                os.pwrite(file, (token := os.urandom(16).hex()).encode(), 0)
+                (made := SharedGroup(mmap.mmap(file, total), rank, size)).initialise()
+                path, group = f"/proc/{os.getpid()}/fd/{file}", made
+                offer = {"host": this_host(), "path": path, "token": token}
+            store.set("shared/offer", json.dumps(offer))
+        elif (offer := json.loads(store.get("shared/offer"))).get("host") == this_host():
+            with contextlib.suppress(OSError), open(offer["path"], "r+b", buffering=0) as opened:
+                if os.pread(opened.fileno(), 32, 0) == offer["token"].encode():
+                    group = SharedGroup(mmap.mmap(opened.fileno(), total), rank, size)
+        refusals, votes = divmod(
+            store.add("shared/votes", 1 + _REFUSAL * (group is None)), _REFUSAL
+        )
+        if votes == size:
+            store.set("shared/refusals", str(refusals))
+        return None if int(store.get("shared/refusals")) else group

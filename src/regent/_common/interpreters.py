@@ -1,0 +1,34 @@
+"""The command line that runs one of the engine's own programs in a new interpreter."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import sys
+from typing import Any
+
+# The user's script is never imported again, so it needs no ``__main__`` guard.
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
+    "from regent._common.interpreters import import_quickly; "
+    "import_quickly(sys.argv[1]).main(*sys.argv[3:])"
+)
+
+
+def import_quickly(module: str) -> Any:
+    """Importing torch makes no garbage worth looking for, and the collector's search takes a fifth
+    of the time. Freezing what it did make keeps collections in forks from copying every page.
+    """
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def command_line(module: str, *arguments: object) -> list[str]:
+    """Runs ``module.main(*arguments)``, given as strings, with this process's import path."""
+    path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
+    return [sys.executable, "-P", "-c", _BOOTSTRAP, module, path, *map(str, arguments)]

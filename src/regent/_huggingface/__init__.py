@@ -1,0 +1,1 @@
+"""What Regent knows of Hugging Face's models."""

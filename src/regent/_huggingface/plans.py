@@ -1,0 +1,66 @@
+"""Tensor-parallel plans for Hugging Face models.
+
+Attention and the MLP each split their first matrices by output and their last by input, so each
+ends in one sum. Pinning their input too finishes its gradient once, after the terms from all the
+first matrices have been added.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from regent._ir.types import R
+from regent._sharding.placements import Placement, S
+
+_Plan = dict[str, dict[str, Placement]]
+
+
+def gpt2(tp: str = "tp", sequence_parallel: bool = False) -> _Plan:
+    """Split the heads and MLPs of a Hugging Face GPT-2 over the mesh axis `tp`.
+
+    A layer makes two all-reduces forward and two backward. With `sequence_parallel`, what lies
+    between attention and MLP is split by token, and each all-reduce becomes a reduce-scatter and
+    an all-gather.
+    """
+    plan: dict[str, Placement] = {
+        "*.attn.c_attn.weight": S(1, groups=3),
+        "*.attn.c_attn.bias": S(0, groups=3),
+        "*.attn.c_proj.weight": S(0),
+        "*.mlp.c_fc.weight": S(1),
+        "*.mlp.c_fc.bias": S(0),
+        "*.mlp.c_proj.weight": S(0),
+        "*.attn:input": R,
+        "*.mlp:input": R,
+    }
+    between = S(1) if sequence_parallel else R
+    plan |= {"*.attn.c_proj:output": between, "*.mlp.c_proj:output": between}
+    if sequence_parallel:
+        plan |= {"*.h.0:input": between, "*.ln_f:output": R}
+    return _over(tp, plan)
+
+
+def llama(tp: str = "tp", sequence_parallel: bool = False) -> _Plan:
+    """Split the heads and MLPs of a Hugging Face Llama over the mesh axis `tp`.
+
+    A layer makes two all-reduces forward and two backward, if the axis divides the number of
+    key and value heads. With `sequence_parallel`, what lies between attention and MLP is split by
+    token, and each all-reduce becomes a reduce-scatter and an all-gather.
+    """
+    plan: dict[str, Placement] = {
+        **{f"*.{name}_proj.*": S(0) for name in ("q", "k", "v", "gate", "up")},
+        "*.o_proj.weight": S(1),
+        "*.down_proj.weight": S(1),
+        "*.self_attn:input": R,
+        "*.mlp:input": R,
+    }
+    between = S(1) if sequence_parallel else R
+    plan |= {"*.o_proj:output": between, "*.down_proj:output": between}
+    if sequence_parallel:
+        plan |= {"*.layers.0:input": between, "*.norm:output": R}
+    return _over(tp, plan)
+
+
+def _over(axis: str, plan: Mapping[str, Placement]) -> _Plan:
+    if not isinstance(axis, str):
+        raise TypeError(f"tp is the name of a mesh axis, got {axis!r}")
+    return {glob: {axis: placement} for glob, placement in plan.items()}

@@ -1,0 +1,1 @@
+"""Tensors' metadata, operators' schemas and templates, as pure functions of them."""

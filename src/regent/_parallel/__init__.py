@@ -1,0 +1,1 @@
+"""Place models on meshes: plans, FSDP, pipelines and clipping."""

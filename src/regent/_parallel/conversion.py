@@ -1,0 +1,185 @@
+"""Turn tensors into global ones on a mesh, in place, so that every reference to them stays good.
+
+A tensor that is on a mesh already moves, with its gradient and its optimizers' state.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from regent import _torch
+from regent._ir.layout import Sharding
+from regent._ir.specs import CPU, CUDA, Spec
+from regent._parallel.deferred.tensor import DeferredTensor
+from regent._parallel.moving import carried, meet_optimizer, move_optimizer_state, require_open
+from regent._tensor.layers.sparse import RemoteSparseTensor, is_sparse
+from regent._tensor.places import Place
+from regent._tensor.sharded.overlaps import overlapping
+from regent._tensor.sharded.placing import is_global, require_global, sharding_for, track_leaf
+from regent._tensor.sharded.redistribution import allocate, copy_spec, place_of, sharding_of
+from regent._tensor.tensor import RemoteTensor, rebind
+from regent._torch import patches
+
+
+def convert(tensors: Mapping[str, Any], shardings: Mapping[int, Sharding], place: Place) -> None:
+    """Convert all of `tensors` or, on an error, none. `shardings` is keyed by their ids."""
+    _install()
+    tensors = {n: t for n, t in tensors.items() if not _stays(t, place, shardings[id(t)])}
+    check_convertible(tensors.items())
+    made: dict[Any, Any] = {}
+    copies = [_copy(name, t, place, shardings[id(t)], made) for name, t in tensors.items()]
+    moving = [tensor for tensor in tensors.values() if is_global(tensor)]
+    for tensor, copy in zip(tensors.values(), copies, strict=True):
+        _become(tensor, copy)
+    move_optimizer_state(moving)
+
+
+def release_derived_weights(module: nn.Module) -> None:
+    """Cut the graphs of weights that a hook computes before each forward, as `weight_norm`'s does.
+
+    They hold the parameters, which could then not be converted. Until the hook runs again, such a
+    weight is a plain tensor that needs a gradient, so that training with it is an error.
+    """
+    for owner in module.modules():
+        for name in _torch.recomputed_attributes(owner):
+            if (weight := getattr(owner, name, None)) is not None and weight.grad_fn is not None:
+                setattr(owner, name, weight.detach().requires_grad_())
+
+
+def _stays(tensor: Any, place: Place, sharding: Sharding) -> bool:
+    if is_sparse(tensor) and not (tensor.is_sparse or tensor.requires_grad):
+        return True  # A compressed layout cannot be remote, and is copied where it is used.
+    return is_global(tensor) and place_of(tensor) is place and sharding_of(tensor) == sharding
+
+
+def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    owners: dict[Any, tuple[str, Spec]] = {}
+    dense: dict[torch.Tensor, str] = {}
+    for name, tensor in tensors:
+        require_open(name, tensor)
+        if is_sparse(tensor) and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+            raise TypeError(
+                f"{name} is a sparse parameter, which cannot be placed. Make it a buffer or, to "
+                "train it, make its values the parameter and call torch.sparse_coo_tensor on them."
+            )
+        if not is_sparse(tensor):
+            spec, address = Spec.of(tensor), _address(tensor)
+            if address and owners.setdefault(address, (name, spec))[1] != spec:
+                raise _would_come_apart(owners[address][0], name)
+            if spec.dense and not tensor.is_meta and address and owners[address][0] == name:
+                dense[tensor] = name
+        if not _is_placed(tensor) and _torch.is_held(tensor):
+            raise RuntimeError(
+                f"{name} cannot be converted in place while a view of it, or an autograd graph, is "
+                "alive. Delete earlier outputs of the module first. A TorchScript module holds its "
+                "parameters for good, so place the original."
+            )
+    for first, second, *_ in overlapping([*dense]):
+        raise _would_come_apart(dense[first], dense[second])
+
+
+def _would_come_apart(first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{first} and {second} share memory in different layouts, and would come apart. Keep one "
+        "as the parameter, and view it in forward."
+    )
+
+
+def _is_placed(tensor: torch.Tensor) -> bool:
+    return is_global(tensor) or isinstance(tensor, RemoteSparseTensor)
+
+
+def _address(tensor: torch.Tensor) -> Any:
+    if tensor.is_meta:  # Its pointer is only its offset.
+        return tensor.numel() and (_torch.storage_id(tensor), tensor.storage_offset())
+    if not isinstance(tensor, RemoteTensor):
+        return tensor.data_ptr()
+    require_global(tensor, "parallelize")
+    return is_global(tensor) and tensor.numel() and (tensor._handle.cell, tensor._handle.offset)
+
+
+def _copy(
+    name: str, tensor: torch.Tensor, place: Place, sharding: Sharding, made: dict[Any, Any]
+) -> torch.Tensor:
+    """`made` has the earlier copies by address, so that tensors which share memory still do."""
+    if is_sparse(tensor) or not (address := _address(tensor)):
+        copy = _fresh_copy(tensor, place, sharding)
+    elif address not in made:
+        made[address] = _fresh_copy(tensor, place, sharding)
+        copy = made[address].detach()
+    elif sharding_of(copy := made[address].detach()) != sharding:
+        raise ValueError(f"the plan places {name} apart from a tensor whose memory it shares")
+    if _is_placed(tensor):
+        return copy
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(copy, tensor.requires_grad)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _fresh_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
+    if not (tensor.is_meta or isinstance(tensor, DeferredTensor)):
+        return carried(tensor, place, sharding)
+    spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
+    return allocate(place, copy_spec(spec, sharding))
+
+
+def _become(tensor: Any, copy: Any) -> None:
+    grad = tensor.grad if tensor.is_leaf else None
+    if isinstance(tensor, RemoteSparseTensor):
+        tensor.data = copy
+    elif is_global(tensor):
+        rebind(tensor, copy)
+    else:
+        _swap(tensor, copy)
+    if isinstance(tensor, RemoteSparseTensor):
+        return
+    if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.requires_grad:
+        tensor.requires_grad_(True).requires_grad_(False)  # Hooked now, for when it is thawed.
+    if is_global(tensor):
+        track_leaf(tensor)
+    if grad is not None and not grad.is_meta:
+        place = place_of(tensor)
+        sharding = tensor._handle.spec.sharding or sharding_for(place, tensor.shape, {})
+        tensor.grad = carried(grad, place, sharding)
+
+
+def _swap(tensor: Any, copy: Any) -> None:
+    """Unlike `swap_tensors`, this allows weak references, such as a recurrent layer keeps.
+
+    They refer to the object, which stays the same.
+    """
+    if tensor.requires_grad and tensor.is_leaf:
+        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
+    attributes = vars(tensor) | vars(copy)
+    tensor.__class__, copy.__class__ = type(copy), type(tensor)
+    tensor.__dict__, copy.__dict__ = attributes, vars(tensor)
+    _torch.exchange_tensors(tensor, copy)
+    _torch.rebind_hooks(tensor)
+
+
+def _refuse_old_graph(grads: Any) -> None:
+    raise RuntimeError(
+        "this graph was recorded before its parameters were placed on a mesh, so its gradients "
+        "would be lost. Run forward again."
+    )
+
+
+def _assign_data(parameter: Any, source: Any) -> bool:
+    """``new.weight.data = placed.weight.data``: a plain parameter goes where its data is."""
+    if type(parameter) is not nn.Parameter or not isinstance(source, RemoteTensor):
+        return False
+    check_convertible([("a plain parameter that is given remote data", parameter)])
+    with torch.inference_mode(False):
+        _become(parameter, nn.Parameter(source.detach(), parameter.requires_grad))
+    return True
+
+
+@functools.cache
+def _install() -> None:
+    patches.before_parameter_data_assignment(_assign_data)
+    patches.before_optimizer_steps(meet_optimizer)

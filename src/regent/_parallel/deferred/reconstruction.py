@@ -1,0 +1,115 @@
+"""Work out what a plain meta model's constructors would have put in its tensors.
+
+Nothing recorded them, so only two cases can be known. PyTorch's own layers fill themselves by
+``reset_parameters``, and a Transformers model is a function of its config. Either holds only if no
+other constructor surrounds the module, because that one may have written anything. And a tensor's
+version tells whether the script has since written to it, or replaced it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from regent import _torch
+from regent._parallel.deferred.context import deferred_init
+
+#: A tensor of the model, and one that has or defers its value. None if that is not known.
+_Findings = Iterator[tuple[torch.Tensor, torch.Tensor | None]]
+
+
+def reconstruct(module: nn.Module) -> dict[int, torch.Tensor | None]:
+    """By id, for each tensor that the meta device left without values, those if they are known."""
+    values: dict[int, torch.Tensor | None] = {}
+    for tensor, value in _visit(module, False, set()):
+        if values.setdefault(id(tensor), value) is not value:
+            values[id(tensor)] = None  # The script tied it, and either layer may have made it.
+    return values
+
+
+def _visit(module: nn.Module, is_surrounded: bool, seen: set[tuple[int, bool]]) -> _Findings:
+    if (id(module), is_surrounded) in seen or not any(t.is_meta for t in _named(module).values()):
+        return
+    seen.add((id(module), is_surrounded))
+    if _follows_from_config(module):
+        yield from _from_config(module, is_surrounded)
+    elif not is_surrounded and _reset_of(module) and all(map(_is_stock, module.modules())):
+        yield from _from_resets(module)
+    else:
+        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        yield from ((tensor, None) for tensor in own if tensor.is_meta)
+        for child in module.children():
+            yield from _visit(child, is_surrounded or not _is_stock(module), seen)
+
+
+def _named(module: nn.Module) -> dict[str, Any]:
+    parameters: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False))
+    return parameters | dict(module.named_buffers(remove_duplicate=False))
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__init__.__module__.startswith("torch.nn.")
+
+
+def _reset_of(module: nn.Module) -> Callable[[], object] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def _follows_from_config(module: nn.Module) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if not isinstance(module, base):
+        return False
+    constructor = type(module).__init__
+    is_the_librarys = constructor.__module__.startswith("transformers.")
+    return is_the_librarys or len(inspect.signature(constructor).parameters) == 2
+
+
+def _writes(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else _torch.version(tensor)
+
+
+def _is_as_built(tensor: torch.Tensor, fresh: torch.Tensor) -> bool:
+    if tensor.shape != fresh.shape:
+        return False
+    if isinstance(tensor, nn.Parameter):
+        return _writes(tensor) == _writes(fresh)
+    return _writes(tensor) in (0, _writes(fresh))  # ``Module.to`` replaces a buffer.
+
+
+def _from_resets(module: nn.Module) -> _Findings:
+    tensors = {id(tensor): tensor for tensor in _named(module).values()}
+    with torch.device("cpu"), deferred_init():
+        fresh = {key: torch.empty(t.shape, dtype=t.dtype) for key, t in tensors.items()}
+        twin = _torch.with_tensors(module, lambda tensor: fresh[id(tensor)])
+        for child in reversed(list(twin.modules())):  # A parent may refine its children's.
+            if reset := _reset_of(child):
+                reset()
+    for key, tensor in tensors.items():
+        if tensor.is_meta:
+            yield tensor, fresh[key] if _is_as_built(tensor, fresh[key]) else None
+
+
+def _from_config(model: Any, is_surrounded: bool) -> _Findings:
+    """Within another model, only the buffers that no file stores, such as rotary frequencies."""
+    untouched, values = {}, {}
+    with contextlib.suppress(TypeError):  # Its constructor needs more than the config.
+        with torch.device("meta"):
+            untouched = _named(type(model)(copy.deepcopy(model.config)))
+        with torch.device("cpu"), deferred_init():
+            values = _named(type(model)(copy.deepcopy(model.config)))
+    for name, tensor in _named(model).items():
+        is_as_built = name in values and _is_as_built(tensor, untouched[name])
+        if tensor.is_meta:
+            is_trusted = not is_surrounded or _torch.is_transient_buffer(model, name)
+            yield tensor, values[name] if is_as_built and is_trusted else None
+        elif (
+            is_as_built and not untouched[name].is_meta and _writes(values[name]) > _writes(tensor)
+        ):
+            yield tensor, None  # ``torch.FloatTensor`` gave it memory, and nothing initialised it.

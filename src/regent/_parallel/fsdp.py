@@ -1,0 +1,285 @@
+"""FSDP's schedule: which parameters to gather together, which ahead of time, and when to evict.
+
+The module keeps its real parameters. They are marked as split for storage only, and the planner
+asks a block for the gathered copy of each one that an operator reads. All else here is a
+prediction from the last step, and a wrong one costs time, never a value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from regent import _torch
+from regent._common.locking import exclusive
+from regent._parallel.method_wrappers import surround
+from regent._session import captures
+from regent._tensor.sharded.gather_cache import GatherCache
+from regent._tensor.sharded.storage_axes import Gather, is_split, mark
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, WriteWatch, settle, wrap
+from regent._tensor.uninitialised import is_unfilled
+from regent._torch import in_backward
+
+#: Where a module holds a parameter.
+Slot: TypeAlias = tuple[nn.Module, str]
+
+
+class _Block:
+    """The parameters that are gathered together, around one module's forward and backward."""
+
+    def __init__(self, module: nn.Module, schedule: Schedule) -> None:
+        self.module, self._schedule = module, schedule
+        self._slots: list[Slot] = []
+        self.cache = GatherCache(self._note_use)
+        #: What the slots last held: by storage, the slot's position and its tensor.
+        self._held: dict[Cell, tuple[int, weakref.ref[Handle]]] = {}
+        #: For each cast of one of those: its source's storage, and whether the two still agree.
+        self._casts: weakref.WeakKeyDictionary[Cell, tuple[Cell, WriteWatch]] = (
+            weakref.WeakKeyDictionary()
+        )
+        #: In forward and in backward: the dtype in which each slot was last read.
+        self.reads: tuple[dict[int, torch.dtype], dict[int, torch.dtype]] = ({}, {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Block:
+        twin = memo[id(self)] = _Block(self.module, self._schedule)
+        parts = self.module, self._schedule, self._slots
+        twin.module, twin._schedule, twin._slots = copy.deepcopy(parts, memo)
+        return twin
+
+    def __call__(self, arguments: object) -> contextlib.AbstractContextManager[None]:
+        return self._schedule.running(self)
+
+    def own(self, slots: list[Slot]) -> None:
+        self._slots, self.reads = slots, ({}, {})
+        self.adopt()
+
+    def adopt(self) -> None:
+        """Read the slots anew, since the module may have been given other tensors."""
+        axes, self._held = self._schedule.axes, {}
+        for at, (module, name) in enumerate(self._slots):
+            tensor = _torch.parameters_of(module).get(name)
+            tensor = None if tensor is None else _torch.unwrapped(tensor)
+            if isinstance(tensor, RemoteTensor) and _can_be_stored(tensor._handle, axes):
+                mark(tensor._handle.cell, axes, self)
+                self._held.setdefault(tensor._handle.cell, (at, weakref.ref(tensor._handle)))
+                if not is_unfilled(tensor):
+                    settle(tensor)  # A recording has to see the parameter, and not only its data.
+
+    def prefetch(self) -> None:
+        forward, backward = self.reads
+        if not in_backward():
+            self.adopt()
+        requests = []
+        for at, reference in self._held.values():
+            handle = reference()
+            if handle is None or handle.cell.state.dropped_at or handle.cell.state.access:
+                continue
+            if not (in_backward() and backward):
+                requests.append((wrap(handle), forward.get(at) or _likely_dtype(handle)))
+            elif at in backward:
+                requests.append((wrap(handle), backward[at]))
+        self.cache.start(requests)
+
+    def gathered(self, tensor: RemoteTensor, plan: Gather) -> RemoteTensor | None:
+        schedule = self._schedule
+        if not ((schedule.active or in_backward()) and tensor._handle.covers_storage):
+            return None
+        # A view may be written, and that has to reach the cast that it is a view of.
+        source = tensor if plan.schema.is_view else self._source_of(tensor)
+        if not (schedule.active or plan.is_needed or self.cache.holds(source, tensor.dtype)):
+            return None
+        self._note_use(source, tensor.dtype)
+        return self.cache.copy_of(source, tensor)
+
+    def _note_use(self, tensor: RemoteTensor, dtype: torch.dtype | None = None) -> None:
+        if self._schedule.active or in_backward():
+            self._schedule.reach(self)
+            if held := self._held.get(tensor._handle.cell):
+                self.reads[in_backward()][held[0]] = dtype or tensor.dtype
+
+    def note_cast(self, cast: RemoteTensor, source: RemoteTensor) -> None:
+        if source._handle.covers_storage:
+            cells = cast._handle.cell, source._handle.cell
+            self._casts[cells[0]] = cells[1], WriteWatch(cells)
+
+    def _source_of(self, tensor: RemoteTensor) -> RemoteTensor:
+        """The parameter that `tensor` is a cast of, which may be prefetched, or else itself."""
+        cell = tensor._handle.cell
+        if cell in self._casts and cell not in self._held:
+            source, watch = self._casts[cell]
+            if source in self._held and not watch.saw_write and (kept := self._held[source][1]()):
+                return wrap(kept)
+        return tensor
+
+
+def _can_be_stored(handle: Handle, axes: Sequence[int]) -> bool:
+    spec, cell = handle.spec, handle.cell
+    is_own = handle.covers_storage and cell.link is None and cell.state.dropped_at is None
+    return is_own and is_split(spec, axes) and not (spec.conj or spec.neg)
+
+
+def _likely_dtype(handle: Handle) -> torch.dtype:
+    """Before a parameter's first use. Autocast casts matrices, and leaves norms' scales alone."""
+    spec, device = handle.spec, handle.spec.device.type
+    is_cast = torch.is_autocast_enabled(device) and spec.dtype == torch.float32
+    return torch.get_autocast_dtype(device) if is_cast and len(spec.shape) > 1 else spec.dtype
+
+
+class Schedule:
+    """Keeps gathered the root, the running blocks, the latest one and the one that is due next."""
+
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+        #: The root is first.
+        self.blocks: list[_Block] = []
+        #: The blocks whose forward is running, outermost first.
+        self.active: list[_Block] = []
+        #: In forward and in backward: the block that last came after each.
+        self._successors: tuple[dict[_Block, _Block | None], ...] = ({}, {})
+        self._resident: set[_Block] = set()
+        self._latest: _Block | None = None
+        self._is_in_backward = False
+        self._recorded_with: Any = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Schedule:
+        twin = memo[id(self)] = Schedule(self.axes)
+        twin.blocks = copy.deepcopy(self.blocks, memo)
+        return twin
+
+    def cover(self, root: nn.Module) -> None:
+        """Give each parameter that `root` has now to a block."""
+        known = {block.module: block for block in self.blocks}
+        for module, slots in _slots_by_block(root).items():
+            if module not in known:
+                self.blocks.append(known.setdefault(module, _Block(module, self)))
+                surround(module, "forward", known[module])
+            known[module].own(slots)
+
+    @contextlib.contextmanager
+    def running(self, block: _Block) -> Iterator[None]:
+        self._enter(block)
+        try:
+            yield
+        finally:
+            self._leave(block)
+
+    @exclusive
+    def _enter(self, block: _Block) -> None:
+        if (capture := captures.current()) and self._reset not in capture.resets:
+            self._recorded_with = self._predictions()
+            captures.with_reset(self._reset)  # A recording gathers all that it uses.
+        if in_backward():  # A recomputation.
+            block.adopt()
+        elif self._is_in_backward and not self.active:  # That pass raised.
+            self._end_pass()
+        if block not in self.active:
+            self._advance(block)
+        self.active.append(block)
+
+    @exclusive
+    def _leave(self, block: _Block) -> None:
+        self.active.remove(block)
+        if in_backward():
+            pass  # After a recomputation, the block's own backward is next.
+        elif not self.active:
+            self._end_pass()
+        elif block not in self.active and self._successor(block) is not block:
+            self._evict(block)
+
+    def reach(self, block: _Block) -> None:
+        """An operator reads one of the parameters of `block`."""
+        is_held = block in self._resident and block in (self._latest, self.blocks[0])
+        if not (is_held or block in self.active):
+            self._advance(block)
+
+    def _advance(self, block: _Block) -> None:
+        root, is_backward = self.blocks[0], in_backward()
+        if is_backward and not self._is_in_backward:
+            self._is_in_backward = True
+            _torch.after_backward(self._end_pass)
+        if self._latest is not None:
+            self._successors[is_backward][self._latest] = block
+        self._latest, successor = block, self._successor(block)
+        finished = self._resident.difference(self.active, (root, block, successor))
+        for other in filter(finished.__contains__, self.blocks):  # In an order that repeats.
+            self._evict(other)
+        for due in block, successor:
+            if due is not None and due not in self._resident:
+                self._resident.add(due)
+                due.prefetch()
+
+    def _evict(self, block: _Block) -> None:
+        self._resident.discard(block)
+        block.cache.evict()
+
+    def _successor(self, block: _Block) -> _Block | None:
+        forward, backward = self._successors
+        if not in_backward():
+            return forward.get(block)
+        if block in backward:
+            return backward[block]
+        earlier = (other for other in self.blocks[1:] if forward.get(other) is block)
+        return next(earlier, None)
+
+    @exclusive
+    def _end_pass(self) -> None:
+        if self._latest is not None and self._is_in_backward:
+            self._successors[True][self._latest] = None  # Earlier blocks needed no parameter.
+        self._latest, self._is_in_backward = None, False
+        for block in self.blocks:
+            self._evict(block)
+
+    def _predictions(self) -> Any:
+        reads = [table.copy() for block in self.blocks for table in block.reads]
+        return [table.copy() for table in self._successors], reads
+
+    def _reset(self) -> None:
+        self._end_pass()
+        for block in self.blocks:
+            block.cache.clear()
+        if capture := captures.current():  # If it has learned, the next run will gather otherwise.
+            capture.is_provisional |= self._predictions() != self._recorded_with
+
+
+def _block_names(root: nn.Module) -> list[str]:
+    """The root, and the members of its outermost lists of layers."""
+    names = [""]
+    for name, module in root.named_modules():
+        inside = any(block and f"{name}.".startswith(f"{block}.") for block in names)
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not inside:
+            members = [
+                (k, m)
+                for k, m in module.named_children()
+                if type(m).forward is not nn.Module.forward
+            ]
+            names += [f"{name}.{key}".lstrip(".") for key, _ in members]
+    return names
+
+
+def _slots_by_block(root: nn.Module) -> dict[nn.Module, list[Slot]]:
+    """The root, which is first, has the parameters that several blocks share."""
+    names = _block_names(root)
+    holders: dict[int, list[tuple[str, Slot]]] = {}
+    for path, module in root.named_modules(remove_duplicate=False):
+        block = max((n for n in names if not n or f"{path}.".startswith(f"{n}.")), key=len)
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders.setdefault(id(parameter), []).append((block, (module, name)))
+    owned: dict[str, dict[Slot, None]] = {"": {}}
+    for uses in holders.values():
+        is_shared = len({block for block, _ in uses}) > 1
+        slots = owned.setdefault("" if is_shared else uses[0][0], {})
+        slots.update(dict.fromkeys(slot for _, slot in uses))
+    return {root.get_submodule(path): list(owned[path]) for path in names if path in owned}
+
+
+def gather_on_use(root: nn.Module, axes: Sequence[int]) -> Schedule:
+    """Have the parameters of `root`, which are split over `axes`, gathered a block at a time."""
+    schedule = Schedule(tuple(axes))
+    schedule.cover(root)
+    return schedule

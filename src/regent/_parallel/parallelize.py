@@ -1,0 +1,191 @@
+"""Place a module on a mesh, by a plan that stands beside the model instead of in it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from regent import _torch
+from regent._common.grid import Dims, as_names
+from regent._common.locking import exclusive
+from regent._ir.types import View
+from regent._parallel.boundaries import remove_boundaries
+from regent._parallel.conversion import convert, release_derived_weights
+from regent._parallel.data_parallel import split_by_rows
+from regent._parallel.decoding import generate_in_full
+from regent._parallel.deferred.tensor import DeferredTensor
+from regent._parallel.fsdp import Schedule, gather_on_use
+from regent._parallel.initialisation import initialise, survey
+from regent._parallel.method_wrappers import remove_surroundings, surround
+from regent._parallel.plan_reading import Plan, entries_for, resolve, shardings_of, stored_axes
+from regent._session import captures
+from regent._sharding import placements as placing
+from regent._tensor import streams
+from regent._tensor.activation import Activation, in_global_view
+from regent._tensor.mesh import Mesh
+from regent._tensor.mixing import placed_modules
+from regent._tensor.places import Place
+from regent._tensor.sharded.placing import place_of_mesh
+from regent._tensor.tensor import RemoteTensor
+
+M = TypeVar("M", bound=nn.Module)
+
+#: Before placing a model of this size, it is worth looking for deleted ones to free.
+_LARGE_MODEL_BYTES = 64 << 20
+
+
+def parallelize(
+    module: M,
+    mesh: Mesh,
+    plan: Plan | None = None,
+    fully_shard: Dims | None = None,
+    *,
+    data_parallel: Dims | None = None,
+) -> M:
+    """Turn the parameters and buffers of `module` into global tensors on `mesh`, in place.
+
+    Tied weights stay tied, and optimizers stay valid. A model from `deferred_init` is initialised
+    on the workers, each rank making only its own shard. The module's ``forward`` and ``generate``
+    run with `mesh` active, and first place any parameter that has been added since. A second call
+    replaces the first, and may name another mesh.
+
+    Args:
+        plan: Maps globs to ``{axis: placement}``. A glob names parameters or buffers, which
+            replicate over the axes that it leaves out, or ends in ``:input`` or ``:output`` and
+            names modules, whose first tensor argument or result is then redistributed.
+        fully_shard: Mesh axes over which to store every parameter split, and so its gradient
+            and optimizer state. Each layer is gathered for its forward and backward alone.
+            By default, those of the plan, if it is a `regent.Plan`.
+        data_parallel: Mesh axes over which to split the module's plain tensor arguments by rows.
+            Those that do not have the batch's number of rows stay whole.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"parallelize takes an nn.Module, got {type(module).__name__}")
+    if getattr(plan, "pipeline", None):
+        raise ValueError(
+            "this plan has stages. Write Pipeline(module, mesh, plan=plan, **plan.pipeline)."
+        )
+    place = place_of_mesh(mesh)
+    place.route.check()
+    stored, data_axes = stored_axes(plan, fully_shard), as_names(data_parallel)
+    axes = [placing.axis_of(name, place.grid.names) for name in (*stored, *data_axes)]
+    tensors = _tensors_of(module)
+    _refuse_lazy(tensors)
+    chosen, boundaries = resolve(plan, tensors, module, place)
+    if (
+        placed_modules
+        and sum(t.numel() * t.itemsize for t in tensors.values()) > _LARGE_MODEL_BYTES
+    ):
+        gc.collect()  # A placed module refers to itself, so only the collector frees its shards.
+    _place(module, tensors, shardings_of(tensors, chosen, stored, place), place)
+
+    for owner in module.modules():
+        remove_boundaries(owner)
+        remove_surroundings(owner)
+    for target, boundary in boundaries:
+        boundary.attach(target)
+    schedule = gather_on_use(module, axes[: len(stored)]) if stored else None
+    root = _Root(module, place, dict(plan or {}), stored, data_axes, schedule)
+    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+        surround(module, "forward", root)
+    if callable(getattr(module, "generate", None)):
+        if place.session.is_simulated and hasattr(module, "generation_config"):
+            vars(module)["generate"] = functools.partial(generate_in_full, module)
+        surround(module, "generate", root)
+    return module
+
+
+def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
+def _refuse_lazy(tensors: Mapping[str, torch.Tensor]) -> None:
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise ValueError(f"{lazy[0]} has no shape yet. Call a lazy module once, and then place it.")
+
+
+def _place(module: nn.Module, tensors: Mapping[str, Any], shardings: Any, place: Place) -> None:
+    distinct = dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
+    release_derived_weights(module)
+    sources = survey(module, distinct, place)
+    convert(distinct, shardings, place)
+    initialise(module, distinct, sources)
+
+
+def _is_unplaced(tensor: torch.Tensor) -> bool:
+    """A plain or constant parameter, or a plain buffer with no alias, unless it is held."""
+    if isinstance(tensor, RemoteTensor):
+        is_stray = tensor._handle.cell.state.view is View.CONSTANT
+        is_stray = is_stray and isinstance(tensor, nn.Parameter)
+    elif nn.parameter.is_lazy(tensor) or isinstance(tensor, DeferredTensor):
+        return True
+    else:
+        is_stray = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
+        if is_stray and not isinstance(tensor, nn.Parameter):
+            is_stray = not (tensor.requires_grad or _torch.shares_storage(tensor))
+    if not is_stray or tensor.is_inference() or _torch.base_of(tensor) is not tensor:
+        return False
+    return not _torch.is_held(tensor)
+
+
+@dataclass
+class _Root:
+    """The context of a placed module's ``forward`` and ``generate``."""
+
+    module: nn.Module
+    place: Place
+    plan: Plan
+    stored: Sequence[str]
+    data_axes: Sequence[str]
+    schedule: Schedule | None
+
+    def __post_init__(self) -> None:
+        placed_modules.add(self.module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Root:
+        module, schedule = copy.deepcopy((self.module, self.schedule), memo)
+        return replace(self, module=module, schedule=schedule)
+
+    @contextlib.contextmanager
+    def __call__(self, arguments: list[Any]) -> Iterator[Any]:
+        if not _torch.is_transforming() and _torch.holds_any(self.module, _is_unplaced):
+            self._place_additions()
+        # Its factories make constants, which also suit any per-rank code that the module has.
+        with Activation(self.place, in_global_view()) as activation:
+            activation.is_implicit = True
+            if self.data_axes:
+                place = self.place.on_stream(streams.active.get())
+                with split_by_rows(arguments, place, self.data_axes) as finish:
+                    yield finish
+            else:
+                yield None
+
+    @exclusive
+    def _place_additions(self) -> None:
+        """One that cannot be converted stays plain, which is slower and as right."""
+        if _torch.in_functional_call():  # The tensors are the caller's.
+            return
+        named = _tensors_of(self.module)
+        added = {name: tensor for name, tensor in named.items() if _is_unplaced(tensor)}
+        _refuse_lazy(added)
+        if capture := captures.current():
+            plain = [name for name, tensor in added.items() if type(tensor) is nn.Parameter]
+            if plain and capture.repeats:
+                remedy = "Call the module once outside, or call regent.parallelize again."
+                capture.refuse(f"has to place {plain[0]}, a new parameter,", remedy)
+            return
+        chosen, _ = resolve(entries_for(self.plan, added), added, self.module, self.place)
+        shardings = shardings_of(added, chosen, self.stored, self.place)
+        with torch.inference_mode(False), Activation(None):
+            _place(self.module, added, shardings, self.place)
+        if self.schedule is not None:
+            self.schedule.cover(self.module)

@@ -1,0 +1,160 @@
+"""One stage's backward for one microbatch: whole, or for the inputs now and the weights later.
+
+A *fork* is a node that leads both to the stage's inputs and, by another edge, only to weights,
+as a linear layer's does. The first half runs the nodes that lead to the inputs, and keeps the
+gradients that reach forks. The second calls each fork again for its other edges alone, and goes
+on from those. So nothing is computed twice, however weights are shared.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from regent import _torch
+from regent._common.autograd_graphs import nodes_behind
+from regent._parallel.pipeline.transfers import Cut, plain_scalar
+from regent._spmd import gradients
+from regent._spmd.settings import Trusted
+
+Node = Any
+
+
+@dataclass
+class _Fork:
+    node: Node
+    #: The edges that lead only to weights, by position.
+    edges: dict[int, GradientEdge]
+    received: Sequence[torch.Tensor | None]
+
+
+class StageGraph:
+    """The part of a microbatch's autograd graph that one stage made."""
+
+    def __init__(self, first_node: int) -> None:
+        self.first_node = first_node
+        #: What the stage's inputs hang from.
+        self.anchor = plain_scalar().requires_grad_()
+        #: Scalars: the loss, and an outlet for each tensor that a later stage took.
+        self.roots: list[torch.Tensor] = []
+        self.arriving: list[Cut] = []
+        self.leaving: list[Cut] = []
+        self._forks: list[_Fork] = []
+        self._flows: list[tuple[GradientEdge, torch.Tensor]] = []
+
+    def backward(self) -> None:
+        self._whole(list(nodes_behind(self.roots)))
+
+    def input_backward(self) -> None:
+        nodes = list(nodes_behind(self.roots))
+        if self._is_joined(nodes):  # The earlier stage cannot wait for what flows that way.
+            return self._whole(nodes)
+        on_path = _leading_to(get_gradient_edge(self.anchor).node, nodes)
+        now = [root for root in self.roots if root.grad_fn in on_path]
+        self.roots = [root for root in self.roots if root.grad_fn not in on_path]
+        hooks = [
+            node.register_hook(functools.partial(self._keep, node, edges))
+            for node in nodes
+            if node in on_path and (edges := _edges_leaving(on_path, node))
+        ]
+        try:
+            _run(now, retain_graph=True, inputs=[self.anchor])
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def weight_backward(self) -> None:
+        roots, forks, flows = self.roots, self._forks, self._flows
+        self.roots, self._forks, self._flows = [], [], []
+        if forks:
+            wanted = [edge for fork in forks for edge in fork.edges.values()]
+            _during_backward(wanted, lambda: _call_forks(forks, flows))
+        # Per-rank leaves behind the bare edges get their types while a gateway is alive.
+        gateway = _Call.apply(plain_scalar().requires_grad_(), bool).grad_fn
+        gradients.gateways.add(gateway)
+        _run(roots, flows)
+
+    def _whole(self, nodes: list[Node]) -> None:
+        roots, self.roots = self.roots, []
+        _run(roots, retain_graph=self._is_joined(nodes))
+
+    def _is_joined(self, nodes: list[Node]) -> bool:
+        """Whether a tensor of an earlier stage was used without a cut, as by its ``to_local``."""
+        return any(_torch.node_number(node) < self.first_node for node in nodes)
+
+    def _keep(self, node: Node, edges: dict[int, GradientEdge], made: Any, received: Any) -> None:
+        if isinstance(node, BackwardCFunction):  # It cannot be asked for only some gradients.
+            self._flows += _along(edges, made)
+        else:
+            self._forks.append(_Fork(node, edges, received))
+
+
+def _leading_to(goal: Node, nodes: list[Node]) -> set[Node]:
+    users: dict[Node, list[Node]] = {}
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            users.setdefault(earlier, []).append(node)
+    found, frontier = {goal}, [goal]
+    while frontier:
+        new = set(users.get(frontier.pop(), ())) - found
+        found |= new
+        frontier += new
+    return found
+
+
+def _edges_leaving(path: set[Node], node: Node) -> dict[int, GradientEdge]:
+    pairs = enumerate(node.next_functions)
+    return {at: GradientEdge(to, nr) for at, (to, nr) in pairs if to is not None and to not in path}
+
+
+def _along(edges: dict[int, GradientEdge], made: Any) -> list[tuple[GradientEdge, torch.Tensor]]:
+    return [
+        (edge, made[at].sum_to_size(_torch.gradient_shape(edge)))
+        for at, edge in edges.items()
+        if made[at] is not None
+    ]
+
+
+def _call_forks(forks: list[_Fork], flows: list[tuple[GradientEdge, torch.Tensor]]) -> None:
+    while forks:
+        fork = forks.pop(0)
+        made = fork.node(*fork.received)
+        flows += _along(fork.edges, made if isinstance(made, tuple) else (made,))
+
+
+class _Call(Trusted):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, function: Callable[[], object]) -> torch.Tensor:
+        ctx.function = function
+        return plain_scalar()
+
+    @staticmethod
+    def backward(ctx: Any, seed: torch.Tensor) -> Any:
+        ctx.function()
+        return None, None
+
+
+def _during_backward(wanted: list[GradientEdge], function: Callable[[], None]) -> None:
+    """Call `function` inside a pass that asks for `wanted` and has no way to reach them.
+
+    A node computes only the gradients that the running pass asks for.
+    """
+    anchor = plain_scalar().requires_grad_()
+    root, inputs = _Call.apply(anchor, function), [get_gradient_edge(anchor), *wanted]
+    torch.autograd.grad(root, inputs, plain_scalar(), allow_unused=True)
+
+
+def _run(
+    roots: list[torch.Tensor], flows: Sequence[tuple[GradientEdge, Any]] = (), **options: Any
+) -> None:
+    """An outlet ignores its seed. The loss's is left out, so that its type is checked."""
+    pairs: list[Any] = [(r, plain_scalar() if type(r) is torch.Tensor else None) for r in roots]
+    if pairs or flows:
+        outputs, seeds = zip(*pairs, *flows, strict=True)
+        torch.autograd.backward(outputs, seeds, **options)

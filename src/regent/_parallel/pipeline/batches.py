@@ -1,0 +1,109 @@
+"""Cut a batch into microbatches on the first stage's mesh."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from regent._common.errors import PlainTensorError
+from regent._ir.types import R
+from regent._parallel.pipeline.orders import even_ranges
+from regent._parallel.pipeline.transfers import StandIns, send, splits_of
+from regent._sharding.placements import S
+from regent._tensor.containers import map_tensors
+from regent._tensor.places import Place
+from regent._tensor.sharded.placing import is_global, scatter, sharding_for
+from regent._tensor.tensor import RemoteTensor, needs_grad
+
+Weight = Callable[[Any], Any]
+
+
+class Microbatches:
+    """Rows are dealt as evenly as they go. With fewer rows than `count` there are fewer parts."""
+
+    def __init__(self, batch: Any, count: int, place: Place, data_axes: Sequence[str]) -> None:
+        self._place, self._rows_over = place, dict.fromkeys(data_axes, S(0))
+        self.ranges = [rows for rows in even_ranges(rows_in(batch), count) if rows]
+        self._splits: dict[int, dict[str, S]] = {}
+        self._wholes: dict[tuple[int, Place], torch.Tensor] = {}
+        self._batch = map_tensors(self._whole_rows, batch)
+        #: For a batch that needs a gradient.
+        self.stand_ins = StandIns()
+
+    def _whole_rows(self, tensor: Any) -> Any:
+        """One transfer and one gather, after which each rank can take its rows of any part."""
+        if not isinstance(tensor, RemoteTensor):
+            if needs_grad(tensor):
+                raise PlainTensorError(
+                    "the batch has a controller's tensor that needs a gradient. "
+                    "Use regent.distribute, or detach it."
+                )
+            return tensor
+        tensor = send(tensor, self._place)
+        if is_global(tensor):
+            rows = {a: how for a, how in splits_of(tensor, self._place).items() if how.dim == 0}
+            tensor = tensor.redistribute(**dict.fromkeys(rows, R))
+            self._splits[id(tensor)] = dict.fromkeys(rows, S(0))
+        return tensor
+
+    def weights(self, weight: Weight | None) -> Sequence[float | None]:
+        """Each part's fraction of the terms, if `weight` is given. By rows if it is always 0."""
+        if weight is None:
+            return [None] * len(self.ranges)
+        parts = (map_tensors(functools.partial(_rows, r), self._batch) for r in self.ranges)
+        given = [float(value) for value in list(map(weight, parts))]
+        if not all(0 <= value < math.inf for value in given):
+            raise ValueError(f"weights must be finite and not negative, got {given}")
+        given = given if any(given) else [float(len(rows)) for rows in self.ranges]
+        return [value / sum(given) for value in given]
+
+    def take(self, index: int, note: Callable[[torch.Tensor, Any], None]) -> Any:
+        """`note` is told each tensor, and a function that puts the whole batch's on a mesh."""
+
+        def part(tensor: torch.Tensor) -> torch.Tensor:
+            note(
+                placed := self._placed(self.ranges[index], tensor),
+                functools.partial(self._whole, tensor),
+            )
+            return placed
+
+        return map_tensors(part, self._batch)
+
+    def _whole(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        key = id(tensor), place
+        if key not in self._wholes:
+            if isinstance(tensor, RemoteTensor):
+                self._wholes[key] = send(tensor, place)
+            else:
+                self._wholes[key] = scatter(tensor, place, sharding_for(place, tensor.shape, {}))
+        return self._wholes[key]
+
+    def _placed(self, rows: range, tensor: torch.Tensor) -> torch.Tensor:
+        part = _rows(rows, tensor)
+        if not isinstance(tensor, RemoteTensor):
+            splits = self._rows_over if part.dim() else {}
+            return scatter(part, self._place, sharding_for(self._place, part.shape, splits))
+        if splits := self._splits.get(id(tensor), {}):
+            part = part.redistribute(**splits)
+        return self.stand_ins.of(part if splits else part.clone())
+
+
+def _rows(rows: range, tensor: torch.Tensor) -> Any:
+    return tensor[rows.start : rows.stop] if tensor.dim() else tensor
+
+
+def rows_in(batch: Any) -> int:
+    shapes: list[list[int]] = []
+    map_tensors(lambda tensor: shapes.append(list(tensor.shape)), batch)
+    lengths = {shape[0] for shape in shapes if shape}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(
+            "a batch is cut along the first dimension of its tensors, so they need the same "
+            f"number of rows, at least one; got shapes {shapes}. Let the function close over any "
+            "tensor that every microbatch needs whole."
+        )
+    return lengths.pop()

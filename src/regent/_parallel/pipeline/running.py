@@ -1,0 +1,239 @@
+"""Run a schedule on one batch.
+
+The controller issues all ranks' actions in the order in which a simulation starts them. Every
+worker sees its part of that one order, so no two can wait for each other.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from regent._common.call_sites import full_site, user_frame
+from regent._parallel.pipeline.actions import Action, Kind
+from regent._parallel.pipeline.batches import Microbatches, Weight
+from regent._parallel.pipeline.coroutine import without_autocast
+from regent._parallel.pipeline.microbatch import Passage
+from regent._parallel.pipeline.stages import Stages
+from regent._parallel.pipeline.transfers import Loans, send
+from regent._parallel.pipeline.whole_batch import joining
+from regent._parallel.pipeline.whole_batch.contributions import Contributions
+from regent._parallel.pipeline.whole_batch.module_state import ModuleState
+from regent._parallel.pipeline.whole_batch.tracking import Batch, Tracker
+from regent._tensor.activation import Activation
+from regent._tensor.mesh import Mesh
+from regent._tensor.sharded.accumulation import Accumulation
+from regent._tensor.sharded.distribution import distribute
+from regent._tensor.tensor import RemoteTensor
+from regent._torch import tree_map
+
+_FORWARDS = (Kind.FORWARD, Kind.SEND_FORWARD)
+_FOR_WEIGHTS = (Kind.BACKWARD, Kind.WEIGHT_BACKWARD)
+_warned: dict[Any, Any] = {}
+
+
+class Run:
+    """One batch on its way through the stages."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        loans: Loans,
+        microbatches: Microbatches,
+        accumulation: Accumulation,
+        weight: Weight | None,
+        per_microbatch: bool,
+        global_view: bool | None,
+    ) -> None:
+        self._stages, self._loans, self._microbatches = stages, loans, microbatches
+        self._accumulation, self._global_view = accumulation, global_view
+        self._weights, ranges = microbatches.weights(weight), microbatches.ranges
+        self._shares = [len(rows) / ranges[-1].stop for rows in ranges]
+        per_microbatch |= len(ranges) == 1
+        self._batch = Batch(ranges[-1].stop, per_microbatch)
+        self._state = ModuleState(stages.module, is_sequential=per_microbatch)
+        self._is_training = torch.is_grad_enabled()
+        #: By microbatch, a loss that is not linear in its reductions, and their whole values.
+        self._nonlinear: dict[int, joining.Part] = {}
+        self._totals: list[torch.Tensor] | None = None
+
+    def step(self, order: Sequence[Action], loss: Callable[[Any], Any]) -> torch.Tensor:
+        losses = [send(each, self._stages.places[-1]) for each in self._issue(order, loss)]
+        with without_autocast():
+            self._loans.backward()
+            self._microbatches.stand_ins.backward()
+        return functools.reduce(torch.add, losses if self._totals is None else losses[:1])
+
+    def evaluate(self, order: Sequence[Action], function: Callable[[Any], Any]) -> Any:
+        return tree_map(self._joined, *self._issue(order, function))
+
+    def _joined(self, *parts: Any) -> Any:
+        if all(part is None for part in parts):
+            return None
+        if not all(isinstance(part, joining.Part) for part in parts):
+            kind = "int" if isinstance(parts[0], int) else type(parts[0]).__name__
+            raise TypeError(f"evaluate can join only tensors, and the function returned a {kind}")
+        return send(joining.joined(parts, self._shares, "a result"), self._stages.places[-1])
+
+    def _issue(self, order: Sequence[Action], function: Callable[[Any], Any]) -> list[Any]:
+        """Each microbatch's result. A small batch has fewer of them than the schedule."""
+        pending = deque(action for action in order if action.microbatch < len(self._shares))
+        last = {action.microbatch: action for action in pending}
+        closing = {action.stage: action for action in pending if action.kind in _FOR_WEIGHTS}
+        passages: dict[int, Passage] = {}
+        results, is_reordered = {}, False
+        try:
+            while pending:
+                action = pending.popleft()
+                index = action.microbatch
+                self._accumulation.is_last = action is closing.get(action.stage)
+                if index not in passages:
+                    passages[index] = self._passage(function, index)
+                self._stages.running = passages[index]
+                with self._state.of(index):
+                    self._do(action, passages[index])
+                if self._nonlinear and not is_reordered:
+                    pending, is_reordered = _forwards_first(pending, self._nonlinear[index]), True
+                if action is last[index]:
+                    with torch.no_grad():
+                        self._state.finish(index, passages[index].contributions)
+                    passages[index].contributions.close()
+                    results[index] = passages.pop(index).result
+        except Exception as error:
+            error.add_note(f"In stage {action.stage}, microbatch {index}, at action {action}.")
+            raise
+        finally:
+            self._stages.running, self._accumulation.is_last = None, True
+            self._nonlinear.clear()
+            while passages:
+                passages.popitem()[1].close()
+        with torch.no_grad():
+            self._state.commit(self._shares)
+        return [results[index] for index in sorted(results)]
+
+    def _passage(self, function: Callable[[Any], Any], index: int) -> Passage:
+        places, rows = self._stages.places, len(self._microbatches.ranges[index])
+        tracker = Tracker(self._batch, index, rows, self._weights[index])
+        tracker.before_write = functools.partial(self._state.before_write, index)
+        contributions = Contributions(tracker, places[-1])
+        inputs = [self._microbatches.take(index, contributions.add_input)]
+        finish = functools.partial(self._root, index) if self._is_training else _parts
+        name, view = f"regent-microbatch-{index}", self._global_view
+        return Passage(
+            lambda: function(inputs.pop()), finish, name, places, self._loans, view, contributions
+        )
+
+    def _root(self, index: int, passage: Passage, loss: object) -> torch.Tensor:
+        """Where the microbatch's backward is to start."""
+        part = joining.part_of_loss(_checked(loss), passage.contributions)
+        if part.expression is None:
+            return _remote(part.tensor, part)
+        self._nonlinear[index] = part
+        passage.wait()
+        if self._totals is None:
+            parts = [self._nonlinear.get(each) for each in range(len(self._shares))]
+            self._totals = joining.totals(parts, "the loss")
+        # The values are the whole batch's, and the gradients reach this microbatch's terms.
+        each = zip(self._totals, part.terms, strict=True)
+        values = [send(v, part.place) + (t - t.detach()) if t.requires_grad else v for v, t in each]
+        return _remote(part.expression.evaluate(values, part.place), part)
+
+    def _do(self, action: Action, passage: Passage) -> None:
+        stage = action.stage
+        if passage.is_waiting:
+            if action.kind in _FORWARDS:
+                return
+            passage.coroutine.resume()
+            self._end_forward(passage)
+        if action.kind is Kind.FORWARD:
+            self._send_to(stage, passage)
+            self._forward(stage, passage)
+        elif action.kind is Kind.SEND_FORWARD:
+            self._send_to(stage + 1, passage)
+        elif stage < len(passage.graphs):
+            passage.stage = stage
+            with without_autocast(), Activation(self._stages.places[stage]):
+                _backward(action.kind, passage)
+
+    def _send_to(self, stage: int, passage: Passage) -> None:
+        if passage.stage < stage:
+            passage.coroutine.resume()
+
+    def _forward(self, stage: int, passage: Passage) -> None:
+        if not passage.coroutine.finished:
+            self._stages.forward(stage, passage.coroutine.resume)
+            if passage.coroutine.finished:
+                self._end_forward(passage)
+
+    def _end_forward(self, passage: Passage) -> None:
+        if unreached := self._stages.splits[passage.stage :]:
+            _warn(f"the forward ended without reaching {unreached[0]!r}")
+        if self._is_training:
+            if passage.result.requires_grad:  # Unless the script has given it no weight.
+                passage.graphs[passage.stage].roots.append(passage.result)
+            passage.result = passage.result.detach()
+
+
+def _remote(root: torch.Tensor, loss: joining.Part) -> torch.Tensor:
+    """The script may have added its terms up in a plain tensor."""
+    if not isinstance(root, RemoteTensor):
+        root = distribute(root, Mesh._of(loss.place))
+    return root.to(loss.dtype)
+
+
+def _parts(passage: Passage, result: Any) -> Any:
+    def part(item: Any) -> Any:
+        if not isinstance(item, torch.Tensor):
+            return item
+        return joining.part_of_result(item, passage.contributions)
+
+    return tree_map(part, result)
+
+
+def _forwards_first(pending: deque[Action], loss: joining.Part) -> deque[Action]:
+    """No backward can start before every microbatch has added to the reductions of `loss`."""
+    reordered = deque(sorted(pending, key=lambda action: action.kind not in _FORWARDS))
+    if reordered != pending:
+        assert loss.expression is not None
+        why = loss.expression.formula.unrecorded()
+        _warn(
+            f"every forward runs before any backward, which takes the memory of 'gpipe': {why.why}."
+            f"\n{why.lines()}\nChoose that schedule, or pass per_microbatch=True to the Pipeline "
+            "to average the values that each microbatch gives."
+        )
+    return reordered
+
+
+def _warn(message: str) -> None:
+    frame = user_frame(full_site())
+    warnings.warn_explicit(
+        message, UserWarning, frame.filename, frame.lineno or 0, registry=_warned
+    )
+
+
+def _backward(kind: Kind, passage: Passage) -> None:
+    graph = passage.graphs[passage.stage]
+    if kind is Kind.WEIGHT_BACKWARD:
+        return graph.weight_backward()
+    for cut in graph.leaving if kind is Kind.SEND_BACKWARD else graph.arriving:
+        cut.send_back()
+    if kind is Kind.BACKWARD:
+        graph.backward()
+    elif kind is Kind.INPUT_BACKWARD:
+        graph.input_backward()
+
+
+def _checked(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = (
+            f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        )
+        raise TypeError(f"the loss must be a tensor of one element, got {found}")
+    if not loss.requires_grad:
+        raise RuntimeError("the loss depends on nothing that requires a gradient")
+    return loss

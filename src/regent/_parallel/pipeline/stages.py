@@ -1,0 +1,192 @@
+"""Cut a module into stages by layer names, and place each stage on its mesh."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from regent import _torch
+from regent._common.grid import Dims
+from regent._parallel import conversion
+from regent._parallel.fsdp import gather_on_use
+from regent._parallel.initialisation import initialise, survey
+from regent._parallel.method_wrappers import surround
+from regent._parallel.pipeline.microbatch import (
+    Passage,
+    bring_to_function,
+    note_gathered,
+    note_sources,
+    reading,
+)
+from regent._parallel.plan_reading import Plan, resolve, shardings_of, stored_axes
+from regent._sharding import placements as placing
+from regent._tensor.places import Place
+from regent._tensor.sharded.distribution import gather_observers
+from regent._tensor.sharded.redistribution import place_of
+from regent._tensor.tensor import RemoteTensor, observers
+from regent._torch import patches
+
+
+@functools.cache
+def _install() -> None:
+    """Programs without a pipeline pay for none of these."""
+    for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__float__"):
+        setattr(RemoteTensor, name, reading(getattr(RemoteTensor, name)))
+    observers.append(note_sources)
+    gather_observers.append(note_gathered)
+    patches.around_apply(bring_to_function)
+    patches.subdivide_foreach_groups(  # One call cannot span two stages' meshes.
+        lambda tensor: place_of(tensor) if isinstance(tensor, RemoteTensor) else None
+    )
+
+
+class _Layers(nn.ModuleList):
+    """One stage's layers, as a root whose forward `gather_on_use` can prefetch and evict in."""
+
+    def forward(self, run: Callable[[], None]) -> None:
+        run()
+
+
+class Stages:
+    """A module belongs to the last split at or before it in ``named_modules()``, and a tensor to
+    the first module that has it.
+    """
+
+    def __init__(self, module: nn.Module, splits: Sequence[str], places: Sequence[Place]) -> None:
+        self.splits, self.places = splits, places
+        #: The microbatch whose forward or backward is running.
+        self.running: Passage | None = None
+        self.module = module
+        self._modules = dict(module.named_modules(remove_duplicate=False))
+        _check_splits(splits, self._modules)
+        starts = itertools.accumulate(int(name in splits) for name in self._modules)
+        self._stage_of = dict(zip(self._modules, starts, strict=True))
+        self._layers = [_Layers() for _ in places]
+        _install()
+
+    def place(self, plan: Plan | None, fully_shard: Dims | None) -> None:
+        """As `parallelize` does. An error leaves the module as it was."""
+        module, first, stored = self.module, self.places[0], stored_axes(plan, fully_shard)
+        axes = [placing.axis_of(name, first.grid.names) for name in stored]
+        tensors = dict(module.named_parameters(remove_duplicate=False))
+        tensors |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+        chosen, boundaries = resolve(plan, tensors, module, first)
+        shardings = shardings_of(tensors, chosen, stored, first)
+
+        names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        distinct = {name: tensor for name, tensor in tensors.items() if names[id(tensor)] == name}
+        homes = {id_: self._stage_of[name.rpartition(".")[0]] for id_, name in names.items()}
+        sources = survey(module, distinct, first)
+        conversion.check_convertible(distinct.items())
+        for stage, place in enumerate(self.places):
+            own = {name: t for name, t in distinct.items() if homes[id(t)] == stage}
+            conversion.convert(own, shardings, place)
+        initialise(module, distinct, sources)
+        for target, boundary in boundaries:
+            place = self.places[self._stage_of[boundary.name]]
+            dataclasses.replace(boundary, place=place).attach(target)
+
+        for name in dict.fromkeys([*self._outermost(""), *self.splits]):
+            layer, stage = self._modules[name], self._stage_of[name]
+            hook = _Entrance(self, stage, name in self.splits)
+            layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+        module.register_forward_pre_hook(_Guard(self), prepend=True)
+        if _is_callable(module):
+            surround(module, "forward", _OnStages(self))
+        for name in self._outermost("") if axes else ():
+            layer, stage = self._modules[name], self._stage_of[name]
+            if all(homes[id(parameter)] == stage for parameter in layer.parameters()):
+                self._layers[stage].append(layer)
+        for layers in self._layers if axes else ():
+            gather_on_use(layers, axes)
+
+    def _outermost(self, parent: str) -> Iterator[str]:
+        """The names of the largest callable modules that lie within one stage."""
+        for key, child in self._modules[parent].named_children():
+            name = f"{parent}.{key}".lstrip(".")
+            spans = any(split.startswith(f"{name}.") for split in self.splits)
+            yield from self._outermost(name) if spans or not _is_callable(child) else [name]
+
+    def forward(self, stage: int, run: Callable[[], None]) -> None:
+        self._layers[stage].forward(run)
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _check_splits(splits: Sequence[str], modules: dict[str, nn.Module]) -> None:
+    names = list(modules)[1:]
+    for split in splits:
+        if split not in names:
+            raise ValueError(f"the module has no layer {split!r}.{placing.nearest(split, names)}")
+        if not _is_callable(modules[split]):
+            raise ValueError(
+                f"{split!r} is never called, so no stage can begin at it. Name a layer."
+            )
+        if others := [n for n in names if n != split and modules[n] is modules[split]]:
+            raise ValueError(f"{split!r} is also {others[0]!r}, so it marks no one place to split")
+    for earlier, later in itertools.pairwise(splits):
+        if names.index(earlier) >= names.index(later):
+            raise ValueError(
+                f"splits go in the order of named_modules(), and {later!r} is not after {earlier!r}"
+            )
+
+
+class _Hook:
+    """A copy of the module shares its hooks, and an unpickled one, which is plain, has none."""
+
+    def __deepcopy__(self, memo: object) -> _Hook:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+    def __call__(self, module: nn.Module, *arguments: Any) -> Any:
+        return None
+
+
+@dataclasses.dataclass
+class _Entrance(_Hook):
+    """Brings a layer its arguments, and begins a stage if the layer is a split."""
+
+    stages: Stages
+    stage: int
+    is_split: bool
+
+    def __call__(self, module: nn.Module, *arguments: Any) -> Any:
+        passage = self.stages.running
+        if passage is None:
+            return None
+        if _torch.in_backward():
+            return passage.bring(arguments, self.stages.places[self.stage])
+        return passage.enter(self.stage, arguments) if self.is_split else passage.bring(arguments)
+
+
+@dataclasses.dataclass
+class _OnStages(_Hook):
+    """The context of the module's ``forward``, whose factories make remote tensors."""
+
+    stages: Stages
+
+    def __call__(self, *arguments: Any) -> contextlib.AbstractContextManager[None]:
+        passage = self.stages.running
+        return contextlib.nullcontext() if passage is None else passage.on_stages()
+
+
+@dataclasses.dataclass
+class _Guard(_Hook):
+    stages: Stages
+
+    def __call__(self, module: nn.Module, *arguments: Any) -> None:
+        if self.stages.running is None and len(set(self.stages.places)) > 1:
+            raise RuntimeError(
+                "this module is split over a pipeline. Call it in the function that you give to "
+                "Pipeline.step or Pipeline.evaluate."
+            )

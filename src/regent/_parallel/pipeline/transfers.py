@@ -1,0 +1,152 @@
+"""How a tensor gets to another stage, and its gradient back.
+
+The autograd graph is cut wherever one does, so that each stage's backward can run by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from regent import _torch
+from regent._ir.types import View
+from regent._sharding.placements import S
+from regent._spmd import gradients
+from regent._spmd.ambient import unchecked
+from regent._spmd.settings import Trusted
+from regent._tensor.activation import Activation
+from regent._tensor.mesh import Mesh
+from regent._tensor.methods import type_of
+from regent._tensor.places import Place, new_id
+from regent._tensor.sharded.placing import is_global
+from regent._tensor.sharded.redistribution import place_of
+from regent._tensor.tensor import Link, RemoteTensor
+
+
+def splits_of(tensor: torch.Tensor, place: Place) -> dict[str, S]:
+    """How a global tensor is split along the axes that `place` has."""
+    types = type_of(tensor).items()
+    return {axis: how for axis, how in types if isinstance(how, S) and axis in place.grid.names}
+
+
+def send(tensor: Any, place: Place) -> Any:
+    """`tensor` on `place`, with its splits or its types. Data goes between stages only here."""
+    if not isinstance(tensor, RemoteTensor) or place_of(tensor) is place:
+        return tensor
+    remote: Any = tensor
+    if is_global(tensor):
+        return remote.to_mesh(Mesh._of(place), **splits_of(tensor, place))
+    grid, worker = place_of(tensor).grid, place.grid.workers[0]
+    coords = grid.coords(worker) if worker in grid.workers else {}
+    own = {axis: at for axis, at in coords.items() if axis not in place.grid.names}
+    copy = remote.slice_mesh(**own).to_mesh(Mesh._of(place))
+    if tensor._handle.cell.state.view is View.CONSTANT:
+        copy._handle.cell.state = place.constant
+    return copy
+
+
+def plain_scalar() -> torch.Tensor:
+    with _torch.no_dispatch():
+        return torch.zeros((), device="cpu")
+
+
+# Activations
+
+
+class Cut:
+    """Joins the two ends of a severed edge. It holds only the gradient, on its way back."""
+
+    def __init__(self, home: Place) -> None:
+        self._home = home
+        self.gradient: torch.Tensor | None = None
+
+    def send_back(self) -> None:
+        with torch.no_grad(), unchecked():
+            self.gradient = send(self.gradient, self._home)
+
+
+class Outlet(Trusted):
+    """Ends the earlier stage's graph in a plain scalar, so that the activation can be freed."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: RemoteTensor, cut: Cut) -> torch.Tensor:
+        ctx.cut = cut
+        if not is_global(tensor):
+            gradients.gateways.add(ctx)
+        return plain_scalar()
+
+    @staticmethod
+    def backward(ctx: Any, seed: torch.Tensor) -> Any:
+        gradient, ctx.cut.gradient = ctx.cut.gradient, None
+        return gradient, None
+
+
+class Inlet(Trusted):
+    """Starts the later stage's graph from `anchor`. A leaf would refuse writes in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, data: torch.Tensor, cut: Cut) -> torch.Tensor:
+        ctx.cut = cut
+        ctx.set_materialize_grads(False)
+        return data.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        if grad is not None:
+            earlier = ctx.cut.gradient
+            ctx.cut.gradient = grad if earlier is None else send(earlier, place_of(grad)) + grad
+        return None, None, None
+
+
+# Tensors that serve a whole step
+
+
+class StandIns:
+    """Leaves that gather gradients during a step, in place of tensors that get them at its end."""
+
+    def __init__(self) -> None:
+        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        self._pairs.append((tensor, tensor.detach().requires_grad_()))
+        return self._pairs[-1][1]
+
+    def backward(self) -> None:
+        used: list[Any] = [(t, leaf.grad) for t, leaf in self._pairs if leaf.grad is not None]
+        self._pairs = []
+        if used:
+            tensors, grads = zip(*used, strict=True)
+            with Activation(place_of(tensors[0])):
+                torch.autograd.backward(tensors, grads)
+
+
+class Loans(StandIns):
+    """Copies of the weights and buffers that a stage uses and another mesh holds.
+
+    Each is sent once a step and its gradient returned once, so a tied weight remains one tensor.
+    """
+
+    def __init__(self, on_use: Callable[[RemoteTensor], None]) -> None:
+        super().__init__()
+        #: To be told of each leaf that a stage uses, whichever mesh holds it.
+        self.on_use = on_use
+        self._first_id = new_id()
+        self._is_training = torch.is_grad_enabled()
+        self._copies: dict[tuple[int, Place], tuple[RemoteTensor, Any]] = {}
+
+    def covers(self, tensor: RemoteTensor) -> bool:
+        """Whether `tensor` outlives a microbatch."""
+        return tensor.is_leaf and (tensor.requires_grad or tensor._handle.id < self._first_id)
+
+    def borrow(self, tensor: RemoteTensor, place: Place) -> Any:
+        key = (id(tensor), place)
+        if key not in self._copies:
+            with torch.set_grad_enabled(self._is_training):
+                copy = send(tensor, place)
+            Link(copy._handle.cell, read_only="is a copy of a tensor that another stage holds")
+            self._copies[key] = tensor, self.of(copy)
+        return self._copies[key][1]

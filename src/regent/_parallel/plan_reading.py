@@ -1,0 +1,110 @@
+"""Match a plan against a module. Nothing here changes the module, so an error leaves it whole."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from regent._common.grid import Dims, as_names
+from regent._ir.layout import Sharding
+from regent._ir.types import P
+from regent._parallel.boundaries import Boundary
+from regent._sharding import placements as placing
+from regent._sharding.placements import Placement, Placements, S
+from regent._tensor.places import Place
+from regent._tensor.sharded.placing import sharding_for
+
+Plan = Mapping[str, Placements]
+
+
+def _is_match(name: str, glob: str) -> bool:
+    """The dot lets ``*.mlp`` match a child of the root too."""
+    return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(f".{name}", glob)
+
+
+def entries_for(plan: Plan, names: Collection[str]) -> Plan:
+    """The part of `plan` that places some of the tensors with these `names`."""
+    return {glob: how for glob, how in plan.items() if any(_is_match(n, glob) for n in names)}
+
+
+def _matches(glob: str, names: Iterable[str], what: str, suffix: str = "") -> list[str]:
+    names = list(names)
+    found = [name for name in names if _is_match(name, glob)]
+    if not found:
+        depth = glob.count(".") or 1
+        tails = [f"*.{'.'.join(name.split('.')[-depth:])}" for name in names]
+        choices = [name + suffix for name in (*names, *(tails if glob.startswith("*") else ()))]
+        hint = placing.nearest(glob + suffix, choices)
+        raise ValueError(f"the plan's {glob + suffix!r} matches no {what}.{hint}")
+    return found
+
+
+def stored_axes(plan: Plan | None, fully_shard: Dims | None) -> tuple[str, ...]:
+    """The axes to shard fully over: those given, or else those that a `regent.Plan` names."""
+    return as_names(getattr(plan, "fully_shard", None) if fully_shard is None else fully_shard)
+
+
+def resolve(
+    plan: Plan | None, tensors: Mapping[str, Any], module: nn.Module, place: Place
+) -> tuple[dict[int, dict[str, Placement]], list[tuple[nn.Module, Boundary]]]:
+    if not isinstance(plan, Mapping | None):
+        raise TypeError(f"a plan maps globs to placements, and this is a {type(plan).__name__}")
+    chosen: dict[int, dict[str, Placement]] = {}
+    sources: dict[tuple[int, str], str] = {}
+    boundaries = []
+    modules = dict(module.named_modules(remove_duplicate=False))
+    for key, placements in (plan or {}).items():
+        if not (isinstance(key, str) and isinstance(placements, Mapping)):
+            raise TypeError(
+                f"a plan maps 'glob' to {{axis: placement}}, got {key!r}: {placements!r}"
+            )
+        glob, colon, side = key.partition(":")
+        if colon:
+            if side not in ("input", "output"):
+                hint = placing.nearest(key, [f"{glob}:input", f"{glob}:output"])
+                raise ValueError(f"{key!r} must end in ':input' or ':output'.{hint}")
+            for axis, placement in placements.items():
+                placing.axis_of(axis, place.grid.names)
+                if not isinstance(placement, S):
+                    sharding_for(place, (), {axis: placement})
+            found = _matches(glob, modules, "module", colon + side)
+            for target, name in {modules[name]: name for name in found}.items():
+                boundaries.append((target, Boundary(side, dict(placements), place, name)))
+            continue
+        for name in _matches(glob, tensors, "parameter or buffer"):
+            mine = chosen.setdefault(id(tensors[name]), {})
+            for axis, placement in placements.items():
+                earlier = sources.setdefault((id(tensors[name]), axis), key)
+                if mine.setdefault(axis, placement) != placement:
+                    raise ValueError(
+                        f"{earlier!r} and {key!r} place {name}, or a tensor tied to it, "
+                        f"differently over {axis!r}: {mine[axis]} and {placement}"
+                    )
+    return chosen, boundaries
+
+
+def shardings_of(
+    tensors: Mapping[str, Any],
+    chosen: Mapping[int, Placements],
+    stored: Sequence[str],
+    place: Place,
+) -> dict[int, Sharding]:
+    shardings = {}
+    for name, tensor in tensors.items():
+        placements = dict(chosen.get(id(tensor), {}))
+        if isinstance(tensor, nn.Parameter) and tensor.dim():
+            if taken := [axis for axis in stored if isinstance(placements.get(axis), S)]:
+                raise ValueError(
+                    f"the plan splits {name} over {taken[0]!r}, which fully_shard uses"
+                )
+            placements |= {axis: S(0) for axis in stored if axis not in placements}
+        if P in placements.values():
+            raise ValueError(f"{name} cannot be stored as a pending sum. Use R or S(dim).")
+        try:
+            shardings[id(tensor)] = sharding_for(place, tensor.shape, placements)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cannot place {name}: {error}") from None
+    return shardings

@@ -1,0 +1,311 @@
+"""Work out which values a failure has spoiled, and when a fetch may be answered.
+
+The log of unacknowledged commands is the dependency graph. While all is well, batches are
+trimmed from it unread. After a failure they are walked first, in program order, into a map
+of poisoned storages, which outlives the log and forgets a storage when the script does.
+
+Batches on disjoint workers share no data, and neither do those on different streams until one
+collects from another. So they are trimmed independently.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from regent._common.call_sites import Site
+from regent._common.grid import Grid
+from regent._protocol.messages import Done, Failure
+
+Answer: TypeAlias = Callable[["Cause | None", dict[int, Any]], None]
+
+
+class Step(NamedTuple):
+    """One command of a recording, for the sake of its failure."""
+
+    name: str
+    grid: Grid | None
+    site: Site
+    whole: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Effects:
+    """What a command does to the storages listed beside it, by position in that list."""
+
+    name: str
+    grid: Grid | None = None
+    reads: Sequence[int] = ()
+    #: Includes new storages. One that is written and not read is wholly overwritten.
+    writes: Sequence[int] = ()
+    #: The change in the number of live tensors.
+    creates: int = 0
+    collectives: Iterable[str] = ()
+    #: Told the outcome, and each worker's reply, once nothing it depends on is in doubt.
+    answer: Answer | None = None
+    #: Whether it may make collectives of the script's own.
+    uses_groups: bool = False
+    #: Whether it runs the script's code, which may turn out to have written what it reads.
+    is_function: bool = False
+    #: Whether another stream goes on from here, and so must not wait for the rest of its batch.
+    ends_batch: bool = False
+    #: Whether it takes over a storage from another stream.
+    collects: bool = False
+    #: The whole tensor's spec, for an upload of one rank's piece and for a per-rank collective.
+    whole: Any = None
+    #: Of a replay.
+    steps: Sequence[Step] = ()
+    #: The PyTorch flags that it has to run under. None if any will do.
+    flags: Any = None
+
+    # The rest is for making a recording of the command.
+
+    #: Of `writes`, those whose values it changes. None for all.
+    mutates: Sequence[int] | None = None
+    #: How many tensors a template takes, a hash of the template, and the template.
+    operands: int = 0
+    digest: int = 0
+    template: Any = None
+    #: Whatever has to stay on the workers for the command to run again.
+    keeps: Any = None
+
+
+#: ``(route, command, effects, storages, site)``. The ledger ignores the first two.
+Entry: TypeAlias = tuple[Any, Any, Effects, Sequence[Any], Site]
+
+
+def by_flags(entries: Iterable[Entry]) -> Iterator[tuple[Any, list[Entry]]]:
+    """Cut `entries` wherever the flags change."""
+    flags, run = None, list[Entry]()
+    for entry in entries:
+        if flags is not None and entry[2].flags not in (None, flags):
+            yield flags, run
+            run = []
+        flags = entry[2].flags or flags
+        run.append(entry)
+    yield flags, run
+
+
+@dataclass(eq=False)
+class Cause:
+    """Why a value is poisoned: a command raised, or a worker was lost."""
+
+    order: tuple[int, int]
+    failure: Failure | None = None
+    name: str = ""
+    grid: Grid | None = None
+    site: Site = None
+    lost_worker: int | None = None
+    #: Whether the script has been shown it.
+    reported: bool = False
+
+
+class Outcome(NamedTuple):
+    answer: Answer
+    cause: Cause | None
+    replies: dict[int, Any]
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """One batch in the log."""
+
+    seq: int
+    workers: int
+    entries: Sequence[Entry]
+    #: Positions of the entries that still await an answer.
+    questions: list[int]
+    waiting: int
+    stream: int = 0
+    #: Whether it may depend on earlier batches of other streams, and later ones of those on it.
+    follows_others: bool = False
+    leads_others: bool = False
+    failures: dict[int, Failure] = field(default_factory=dict)
+    replies: dict[int, dict[int, Any]] = field(default_factory=dict)
+    lost_worker: int | None = None
+
+
+def _commands(record: Record) -> Iterator[tuple[int, Effects, list[Any]]]:
+    """Several objects may stand for one storage, and then they name one of them as `root`."""
+    for position, (_, _, effects, storages, _) in enumerate(record.entries):
+        yield position, effects, [getattr(storage, "root", None) or storage for storage in storages]
+
+
+#: Marks, during a look ahead, a storage whose writer some rank has yet to acknowledge.
+_IN_DOUBT = Cause((-1, -1))
+#: For each worker, so that one mesh's errors cannot crowd out another's.
+_MAX_UNREPORTED = 20
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.log: dict[int, Record] = {}
+        self.poison: MutableMapping[Any, Cause] = weakref.WeakKeyDictionary()
+        self.dead = 0
+        self._causes: list[Cause] = []
+        self._pending_causes: dict[tuple[int, int], Cause] = {}
+
+    def sent(
+        self,
+        seq: int,
+        workers: int,
+        entries: Sequence[Entry],
+        questions: list[int],
+        stream: int = 0,
+        kinds: Iterable[Effects] = (),
+    ) -> list[Outcome]:
+        """`kinds` are the distinct effects among `entries`."""
+        record = self.log[seq] = Record(seq, workers, entries, questions, workers, stream)
+        for effects in kinds:
+            if effects.collects or effects.steps:  # A replay's parts answer for each other.
+                record.follows_others = True
+                record.leads_others |= bool(effects.steps)
+        if workers & self.dead:
+            self._abandon(record, (workers & self.dead).bit_length() - 1)
+            return self._advance()
+        return self._fail_early() if questions and self.poison else []
+
+    def done(self, done: Done) -> list[Outcome]:
+        record = self.log.get(done.seq)
+        if record is None or not record.waiting:
+            return []
+        record.waiting &= ~done.workers
+        for failure in done.failures:
+            rival = record.failures.get(failure.position, failure)
+            first = min(failure, rival, key=lambda f: (not f.raised, f.blame, f.worker))
+            spoiled = tuple({*failure.spoiled, *rival.spoiled})
+            record.failures[failure.position] = first._replace(spoiled=spoiled)
+        for worker, position, reply in done.replies:
+            record.replies.setdefault(position, {})[worker] = reply
+        return self._advance()
+
+    def lost(self, worker: int) -> list[Outcome]:
+        """Fail all that `worker` had yet to acknowledge, without waiting for its peers."""
+        self.dead |= 1 << worker
+        for record in self.log.values():
+            if record.waiting >> worker & 1:
+                self._abandon(record, worker)
+        return self._advance() + self._fail_early()
+
+    def busy(self, workers: int) -> bool:
+        """Whether `workers` owe anything but housekeeping, which has no site."""
+        records = (record for record in self.log.values() if record.workers & workers)
+        return any(entry[4] for record in records for entry in record.entries)
+
+    def take_unreported(self, workers: int) -> list[Cause]:
+        """The failures on `workers` that the script never saw, earliest first."""
+        taken = [c for c in self._causes if c.failure and workers >> c.failure.worker & 1]
+        self._causes = [cause for cause in self._causes if cause not in taken]
+        return sorted((cause for cause in taken if not cause.reported), key=lambda c: c.order)
+
+    @staticmethod
+    def _abandon(record: Record, worker: int) -> None:
+        record.waiting, record.lost_worker = 0, worker
+
+    def _advance(self) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        # The workers with a batch that has to stay: by stream, on any, and on all.
+        held_up: dict[int, int] = {}
+        on_any = on_all = 0
+        horizon = None
+        for record in list(self.log.values()):
+            own = held_up.get(record.stream, 0)
+            ahead = on_any if record.follows_others else own | on_all
+            if record.waiting or record.workers & ahead:
+                held_up[record.stream] = own | record.workers
+                on_any |= record.workers
+                on_all |= record.workers if record.leads_others else 0
+                if record.questions and not record.waiting:
+                    horizon = record
+                continue
+            del self.log[record.seq]
+            if self.poison or record.failures or record.lost_worker is not None:
+                self._walk(record, self.poison, outcomes, final=True)
+            else:
+                outcomes += [self._answer(record, at, None) for at in list(record.questions)]
+        if horizon is not None:
+            self._look_ahead(horizon, outcomes)
+        return outcomes
+
+    def _fail_early(self) -> list[Outcome]:
+        """Answer the questions that depend on a lost worker, however busy the survivors are."""
+        outcomes: list[Outcome] = []
+        losses = {s: cause for s, cause in self.poison.items() if cause.lost_worker is not None}
+        for record in self.log.values():
+            if not losses and record.lost_worker is None:
+                continue
+            for position, effects, storages in _commands(record):
+                cause = next(filter(None, (losses.get(storages[i]) for i in effects.reads)), None)
+                if record.lost_worker is not None:
+                    cause = Cause((record.seq, position), lost_worker=record.lost_worker)
+                for index in effects.writes:
+                    if cause:
+                        losses[storages[index]] = cause
+                    else:
+                        losses.pop(storages[index], None)
+                if cause and position in record.questions:
+                    outcomes.append(self._answer(record, position, cause))
+        return outcomes
+
+    def _look_ahead(self, horizon: Record, outcomes: list[Outcome]) -> None:
+        """Answer the questions that are queued behind slow work which they do not depend on."""
+        scratch: Any = ChainMap({}, self.poison)
+        for record in self.log.values():
+            self._walk(record, scratch, outcomes, final=False)
+            if record is horizon:
+                break
+
+    def _walk(
+        self, record: Record, poison: MutableMapping[Any, Any], out: list[Outcome], final: bool
+    ) -> None:
+        for position, effects, storages in _commands(record):
+            if record.waiting:
+                for index in (*effects.writes, *(effects.reads if effects.is_function else ())):
+                    poison[storages[index]] = _IN_DOUBT
+                continue
+            found = [cause for i in effects.reads if (cause := poison.get(storages[i]))]
+            cause = min(found, key=lambda c: c.order) if found else None
+            if record.lost_worker is not None and cause in (None, _IN_DOUBT):
+                cause = Cause((record.seq, position), lost_worker=record.lost_worker)
+            writes = effects.writes
+            if failure := record.failures.get(position):
+                writes = (*writes, *failure.spoiled)
+                if failure.raised:
+                    cause = cause or self._cause(record, position, final)
+            for index in writes:
+                if cause or not final:
+                    poison[storages[index]] = cause
+                else:
+                    poison.pop(storages[index], None)
+            if cause is not _IN_DOUBT and position in record.questions:
+                out.append(self._answer(record, position, cause))
+
+    def _cause(self, record: Record, position: int, final: bool) -> Cause:
+        """The one `Cause` for this failure, however many walks pass over it."""
+        _, _, effects, _, site = record.entries[position]
+        order = (record.seq, position)
+        failure = record.failures[position]
+        step = Step(effects.name, effects.grid, site)
+        cause = Cause(
+            order, failure, *(step if failure.step is None else effects.steps[failure.step])[:3]
+        )
+        if not final:
+            return self._pending_causes.setdefault(order, cause)
+        cause = self._pending_causes.pop(order, cause)
+        self._causes = [old for old in self._causes if not old.reported]
+        kept = sum(
+            1 for old in self._causes if old.failure and old.failure.worker == failure.worker
+        )
+        if kept < _MAX_UNREPORTED:
+            self._causes.append(cause)
+        return cause
+
+    @staticmethod
+    def _answer(record: Record, position: int, cause: Cause | None) -> Outcome:
+        record.questions.remove(position)
+        answer = record.entries[position][2].answer
+        assert answer is not None
+        return Outcome(answer, cause, record.replies.pop(position, {}))

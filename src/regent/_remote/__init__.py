@@ -1,0 +1,1 @@
+"""The script's own code on the workers: functions, objects and pipes."""

@@ -1,0 +1,120 @@
+"""Fetch values: whole, from one rank, or from all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from regent._common.future import Future
+from regent._ir.layout import Sharding
+from regent._remote.functions import Remote, function_name
+from regent._rpc import payload
+from regent._tensor import reads
+from regent._tensor.activation import active_place
+from regent._tensor.calls import Request
+from regent._tensor.places import Place
+from regent._tensor.sharded.redistribution import moved, place_of
+from regent._tensor.tensor import RemoteTensor
+
+Build = Callable[[Sequence[torch.Tensor]], Any]
+
+
+def _take_apart(obj: Any) -> tuple[Place | None, list[RemoteTensor], Build]:
+    """The remote tensors in `obj`, and a function that rebuilds it around their values."""
+    if isinstance(obj, RemoteTensor):
+        return obj._handle.cell.state.place, [obj], lambda values: values[0]
+    try:
+        skeleton, tensors = payload.split_tensors(obj)
+    except Exception as error:
+        raise TypeError(f"cannot fetch this value: {error}. Fetch its tensors alone.") from error
+    remote = {index: t for index, t in enumerate(tensors) if isinstance(t, RemoteTensor)}
+    plain = {index: t.detach().clone() for index, t in enumerate(tensors) if index not in remote}
+    positions = list(remote)
+
+    def build(values: Sequence[torch.Tensor]) -> Any:
+        return payload.loads(skeleton, (plain | dict(zip(positions, values, strict=True))).get)
+
+    place = next((t._handle.cell.state.place for t in remote.values()), None)
+    return place or active_place(), list(remote.values()), build
+
+
+def _coordinates(shard: Mapping[str, int] | None, coords: Mapping[str, int]) -> Mapping[str, int]:
+    if shard is not None and coords:
+        raise ValueError("give the coordinates either as shard={...} or as keywords, not as both")
+    if shard is not None and not isinstance(shard, Mapping):
+        raise TypeError(f"shard must map dimensions to coordinates, got {shard!r}")
+    return shard or coords
+
+
+def fetch_shard(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
+    """A future for the value of `obj` as of now, with plain detached CPU tensors in it.
+
+    Without coordinates, a global tensor comes whole, and a per-rank one from the first rank. With
+    all of a rank's coordinates, each tensor is that rank's shard. The fetch fails if what it
+    depends on failed on any rank.
+    """
+    place, tensors, build = _take_apart(obj)
+    if place is None:
+        future: Future[Any] = Future()
+        future._complete(lambda: build([]))
+        return future
+    coordinates = _coordinates(shard, coords)
+    if tensors and not coordinates:
+        return reads.whole_values(tensors, build)
+    worker = place.grid.worker_at(coordinates)
+    return reads.fetch(place, [worker], tensors, lambda rows: build(rows[0]))
+
+
+def fetch_shards(obj: Any) -> Future[list[Any]]:
+    """A future for the list of every rank's copy of `obj`, row-major."""
+    place, tensors, build = _take_apart(obj)
+    if place is None:
+        raise ValueError("this value holds no remote tensor, and no mesh is active")
+    return reads.fetch(place, place.grid.workers, tensors, lambda rows: [*map(build, rows)])
+
+
+def inspect(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: int) -> Any:
+    """`fetch_shard`, and wait for the value."""
+    return fetch_shard(obj, shard, **coords).result()
+
+
+def show(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: int) -> None:
+    """`inspect`, and print the value."""
+    print(inspect(obj, shard, **coords))
+
+
+def call_on_shard_and_fetch(
+    function: Any, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+) -> Future[Any]:
+    """Run `function` on one rank alone, and return a future for whatever it returns.
+
+    Without `shard` it runs on the first rank, and gets global tensors whole. With it, it gets that
+    rank's shards. It runs only if its tensors are clean on every rank, and must not write to them.
+    """
+    function = function.function if isinstance(function, Remote) else function
+    request = Request(function_name(function), function, args, kwargs, takes_global=True)
+    return fetch_from_shard(request, shard)
+
+
+def fetch_from_shard(request: Request, shard: Mapping[str, int] | None) -> Future[Any]:
+    if request.dtensors:
+        raise TypeError(
+            "this call runs on one rank, and a DTensor needs all of them. Pass the global tensor "
+            "itself to get that rank's shard, or use regent.remote."
+        )
+    if request.groups:
+        raise TypeError(
+            "this call runs on one rank, so a collective in it would wait for ever. "
+            "Use regent.remote to run on all ranks."
+        )
+    coordinates = _coordinates(shard, {})
+    worker = request.place.grid.worker_at(coordinates)
+    if not coordinates:
+        request.replace_sharded(_replicated)
+    return request.fetch_from(worker)
+
+
+def _replicated(tensor: RemoteTensor) -> RemoteTensor:
+    return moved(tensor, Sharding.replicated(place_of(tensor).grid.shape, tensor.shape), None)

@@ -1,0 +1,212 @@
+"""The two ways to know what a pipe's next message looks like: be told, or ask ahead of time."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from regent import _torch
+from regent._common import locking
+from regent._common.call_sites import full_site, user_frame
+from regent._common.errors import RankMismatchError, StallWarning
+from regent._common.future import Future
+from regent._common.grid import Grid, format_coords
+from regent._common.limits import timeouts
+from regent._common.stall_clock import stall_clock
+from regent._ir.layout import Sharding
+from regent._remote.pipes.producers import Producers
+from regent._rpc import payload, pipe_messages
+from regent._rpc.pipe_messages import Job, Outline, Status
+from regent._sharding.placements import S
+from regent._tensor.activation import Activation
+from regent._tensor.places import Place
+from regent._tensor.sharded.placing import sharding_for
+
+
+class WithoutCoordinates:
+    """A pipe as the controller has it, which is no one rank's."""
+
+    @property
+    def ranks(self) -> NoReturn:
+        """Only a producer's end has `ranks` and `sizes`. Here they raise ValueError."""
+        raise ValueError("only a producer has coordinates. Read ranks and sizes inside it.")
+
+    sizes = ranks
+
+
+class Description(WithoutCoordinates):
+    """Runs a describing generator on dataless tensors, and is the pipe that it is given."""
+
+    def __init__(
+        self, describe: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._sent: deque[Outline] = deque()
+        self._has_failed = False
+        with Activation(None):
+            self._examples = describe(self, *args, **kwargs)
+        if not inspect.isgenerator(self._examples):
+            raise ValueError(
+                "a pipe's description must be a generator, which yields an example of each "
+                "message. To do without one, use regent.create_pipe."
+            )
+
+    def send(self, value: Any) -> NoReturn:
+        raise RuntimeError("a describing generator cannot send. Yield an example instead.")
+
+    def recv(self) -> Any:
+        if not self._sent:
+            raise RuntimeError("the producer would wait here for a value. Send it before recv().")
+        outline = self._sent.popleft()
+        layouts = zip(outline.shapes, outline.dtypes, strict=True)
+        stand_ins = [torch.empty(shape, dtype=dtype) for shape, dtype in layouts]
+        return payload.loads(outline.skeleton, stand_ins.__getitem__)
+
+    def note_sent(self, outline: Outline) -> None:
+        self._sent.append(outline)
+
+    def next(self) -> Outline | None:
+        if self._has_failed:
+            raise RuntimeError("this pipe's describing generator raised earlier. Make a new pipe.")
+        try:
+            with Activation(None), locking.held():
+                with _torch.fake_tensors():
+                    example = next(self._examples)
+                return Outline.of(*pipe_messages.take_apart(example))
+        except StopIteration:
+            return None
+        except BaseException:
+            self._has_failed = True
+            raise
+
+
+class Lookahead:
+    """The outlines of the messages that have reached the workers."""
+
+    def __init__(self, producers: Producers, capacity: int) -> None:
+        self._producers, self._grid = producers, producers.place.grid
+        self._low_water = capacity // 2
+        #: A row for each message that every rank has, and what each rank has after those.
+        self._rows: deque[Sequence[Outline]] = deque()
+        self._after = [Status.MORE] * len(self._grid.workers)
+        self._is_ahead = [False] * len(self._grid.workers)
+        self._known = 0
+        self._asking: Future[list[Any]] | None = None
+
+    def next(self) -> Sequence[Outline] | None:
+        """Every rank's outline of the next message, until `advance`. None at the end."""
+        warn_at = stall_clock.now() + timeouts.stall_warning
+        while not self._rows:
+            if self._has_ended():
+                return None
+            self._ask()
+            self._hear()
+            if stall_clock.now() > warn_at and not self._rows:
+                warn_at = float("inf")
+                self._warn()
+        return self._rows[0]
+
+    def advance(self) -> None:
+        self._rows.popleft()
+        if self._asking is not None and self._asking.done():
+            self._hear()
+        if len(self._rows) <= self._low_water and all(s is Status.MORE for s in self._after):
+            self._ask()
+
+    def rewind(self) -> None:
+        self._producers.ask("rewind")
+        self._after = [Status.MORE] * len(self._after)
+
+    def _ask(self) -> None:
+        self._asking = self._asking or self._producers.ask("peek", self._known)
+
+    def _hear(self) -> None:
+        assert self._asking is not None
+        replies, self._asking = self._asking.result(), None
+        rows = list(zip(*(outlines for outlines, _ in replies), strict=False))
+        self._rows += rows
+        self._known += len(rows)
+        self._is_ahead = [len(outlines) > len(rows) for outlines, _ in replies]
+        self._after = [Status.MORE if len(o) > len(rows) else status for o, status in replies]
+
+    def _has_ended(self) -> bool:
+        if Status.SPOILED in self._after:
+            self._producers.raise_if_spoiled()
+        if Status.SPOILED in self._after or Status.FAILED in self._after:
+            self._producers.ask("explain", self._known).result()
+        if Status.ENDED in self._after and any(self._is_ahead):
+            ended, going = self._after.index(Status.ENDED), self._is_ahead.index(True)
+            raise RankMismatchError(
+                f"the pipe's data ended on rank {_rank(self._grid, ended)} after {self._known} "
+                f"messages, and goes on for rank {_rank(self._grid, going)}. Give every rank as "
+                "many, as DistributedSampler does."
+            )
+        return all(status is Status.ENDED for status in self._after)
+
+    def _warn(self) -> None:
+        states = enumerate(zip(self._after, self._is_ahead, strict=True))
+        late = [_rank(self._grid, at) for at, state in states if state == (Status.MORE, False)]
+        message = f"no message for {timeouts.stall_warning:.0f} s from the producer of rank "
+        frame = user_frame(full_site())
+        warnings.warn_explicit(
+            message + "; ".join(late), StallWarning, frame.filename, frame.lineno or 0
+        )
+
+
+def _rank(grid: Grid, position: int) -> str:
+    return format_coords(grid.coords(grid.workers[position]))
+
+
+def agree(row: Sequence[Outline], place: Place, job: Job, number: int) -> list[Sharding] | None:
+    """Check that the ranks' outlines make one value. With placements, say how each is spread."""
+    grid = place.grid
+
+    def refuse(a: int, b: int, problem: str, remedy: str) -> NoReturn:
+        shown = "".join(f"\n  {_rank(grid, at)}: {row[at]}" for at in (a, b))
+        raise RankMismatchError(f"message {number} of the pipe {problem}:{shown}\n{remedy}")
+
+    splits = {} if job.is_whole else job.placements
+    axes = [at for at, name in enumerate(grid.names) if isinstance(splits.get(name), S)]
+    replicas: dict[int, int] = {}
+    for at, (worker, outline) in enumerate(zip(grid.workers, row, strict=True)):
+        if not outline.same_structure(row[0]):
+            remedy = "Only tensors' elements may differ. Turn the rest into tensors, or drop it."
+            refuse(0, at, "differs between ranks in structure, dtype or a plain value", remedy)
+        first = replicas.setdefault(grid.index(worker, axes), at)
+        if outline.shapes != row[first].shapes:
+            refuse(first, at, "differs between ranks in shape", "Pad it, or drop the last batch.")
+        if outline.checksum != row[first].checksum:
+            remedy = "Make it depend only on the coordinates along axes that are placed with S."
+            refuse(first, at, "has other values on ranks that are to get equal data", remedy)
+    if not job.placements:
+        return None
+    shardings = []
+    for index, shape in enumerate(row[0].shapes):
+        sharding = sharding_for(place, shape, job.placements)
+        if axes:
+            pieces = [outline.shapes[index] for outline in row]
+            sharding = sharding_for(place, _joined(pieces, grid, job), job.placements)
+            for at, worker in enumerate(grid.workers):
+                if sharding.local_shape(grid.point(worker)) != pieces[at]:
+                    remedy = "Give the ranks equal pieces, or cut them as torch.chunk would."
+                    other = at or len(pieces) - 1
+                    refuse(0, other, "has pieces that make no global tensor", remedy)
+        shardings.append(sharding)
+    return shardings
+
+
+def _joined(pieces: Sequence[tuple[int, ...]], grid: Grid, job: Job) -> list[int]:
+    """The shape that `pieces`, one for each rank, concatenate to."""
+    shape, by_worker = list(pieces[0]), dict(zip(grid.workers, pieces, strict=True))
+    axes: dict[int, list[int]] = {}
+    for name, placement in job.placements.items():
+        if isinstance(placement, S):
+            axes.setdefault(placement.dim % len(shape), []).append(grid.names.index(name))
+    for dim, along in axes.items():
+        line = [by_worker[worker] for worker in grid.group(grid.workers[0], along)]
+        shape[dim] = sum(piece[dim] for piece in line if len(piece) == len(shape))
+    return shape

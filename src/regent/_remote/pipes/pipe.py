@@ -1,0 +1,280 @@
+"""The public pipe, and the two ways to make one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+
+from regent._common.grid import as_integer
+from regent._common.limits import check_message_size
+from regent._ir.opaque import OpaqueRef
+from regent._ir.specs import Spec
+from regent._ir.types import AxisType, I, R
+from regent._remote.functions import function_name
+from regent._remote.pipes.outlines import Description, Lookahead, WithoutCoordinates, agree
+from regent._remote.pipes.producers import Producers
+from regent._rpc import payload, pipe_messages
+from regent._rpc.pipe_messages import Job, Outline, Position
+from regent._session import captures
+from regent._sharding.placements import Placement, S, axis_of
+from regent._tensor.activation import Activation, active_place
+from regent._tensor.calls import ProcessGroup
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import Placed
+from regent._tensor.streams import Queue
+from regent._tensor.tensor import RemoteTensor
+
+MAX_MESSAGES = 50
+
+
+class Pipe(WithoutCoordinates):
+    """A producer process beside each worker. Get one from `create_pipe` or `remote_generator`.
+
+    The producers stop when it is closed or released, or when the mesh closes.
+    """
+
+    __module__ = "regent"
+
+    def __init__(
+        self,
+        source: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        max_messages: int,
+        placements: Mapping[str, Placement],
+        describe: Callable[..., Any] | None = None,
+    ) -> None:
+        _forbid_in_a_block("makes a pipe", "Make it before the block.")
+        place = active_place()
+        if place is None:
+            raise ValueError("a pipe needs an active mesh. Make it under mesh.activate().")
+        if as_integer(max_messages, "max_messages") < 1:
+            raise ValueError(f"max_messages must be at least 1, got {max_messages}")
+        for name, placement in placements.items():
+            axis_of(name, place.grid.names)
+            if not (isinstance(placement, S) or placement in (R, I)):
+                raise TypeError(f"a pipe's placement is S(dim) or R; got {name}={placement!r}")
+        is_whole = _is_iterable(source)
+        if is_whole and (args or kwargs):
+            raise TypeError("an iterable takes no arguments, only placements such as dp=S(0)")
+        self._name = type(source).__name__ if is_whole else function_name(source)
+        pickled = _pickled(self._name, (source, args, kwargs))
+        self._job = Job(pickled, is_whole, placements, torch.get_default_dtype())
+        self._describe = describe and functools.partial(Description, describe, args, kwargs)
+        self._place, self._capacity = place, max_messages
+        self._start(None)
+
+    def _start(self, resume: Position | None) -> None:
+        description = self._describe() if self._describe else None
+        _, passes, messages = resume or ((), 0, 0)
+        if description is not None:
+            for _ in range(messages):
+                description.next()
+        understudy = self._place.session.understudy
+        start = understudy.producers if understudy else Producers
+        producers = start(self._place, self._job._replace(resume=resume), self._capacity)
+        self._place, self._description = producers.place, description
+        self._open: tuple[Producers, Lookahead] | None
+        self._open = producers, Lookahead(producers, self._capacity)
+        self._received = self._sent = 0
+        self._passes, self._in_this_pass = passes, messages
+        self._has_ended = False
+
+    def __repr__(self) -> str:
+        return f"Pipe({self._name} on {self._place}{'' if self._open else ', closed'})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self} has meaning only in this process. Pass what it receives instead.")
+
+    @property
+    def mesh(self) -> Mesh:
+        """The mesh whose ranks receive the messages."""
+        return Mesh._of(self._place)
+
+    def _parts(self) -> tuple[Producers, Lookahead]:
+        _forbid_in_a_block(
+            "uses a pipe", "Receive outside it and pass the value as an argument, or send a result."
+        )
+        if self._open is None:
+            raise RuntimeError(f"{self} can no longer be used")
+        self._place.route.check()
+        return self._open
+
+    def recv(self) -> Any:
+        """The next message, with remote tensors on the active stream and the mesh's device.
+
+        With a description this returns at once. Without, it waits until the producers have sent
+        the message, but not for the workers' queued work. Raises `EOFError` at the end.
+        """
+        producers, lookahead = self._parts()
+        if self._description is None:
+            row = lookahead.next()
+        else:
+            example = self._description.next()
+            row = example and [example] * len(self._place.grid.workers)
+        if row is None:
+            self._has_ended = True
+            raise EOFError(f"{self} has ended, after {self._received} messages")
+        outline, shardings = row[0], agree(row, self._place, self._job, self._received)
+        shapes = outline.shapes if shardings is None else [s.shape for s in shardings]
+        layouts = zip(shapes, outline.dtypes, strict=True)
+        specs = [Spec(shape, None, dtype, producers.device) for shape, dtype in layouts]
+        if shardings is not None:
+            specs = [spec.spread(s) for spec, s in zip(specs, shardings, strict=True)]
+        is_described = self._description is not None
+        value = producers.take(self._received, outline, specs, shardings is not None, is_described)
+        self._received += 1
+        self._in_this_pass += 1
+        if not is_described:
+            lookahead.advance()
+        return value
+
+    def __iter__(self) -> Iterator[Any]:
+        """The remaining messages. After the last, another loop goes through the source again."""
+        _, lookahead = self._parts()
+        if self._has_ended and self._description is None:
+            self._has_ended = False
+            self._passes, self._in_this_pass = self._passes + 1, 0
+            lookahead.rewind()
+        try:
+            while True:
+                yield self.recv()
+        except EOFError:
+            if not self._has_ended:
+                raise
+
+    def send(self, value: Any) -> None:
+        """Give each producer its rank's copy of `value`, once that is known to be clean on all.
+
+        It returns at once. While a producer's queue is full, the active stream waits.
+        """
+        producers, _ = self._parts()
+        with Activation(None):
+            skeleton, tensors = pipe_messages.take_apart(value)
+        places = (t._handle.cell.state.place for t in tensors if isinstance(t, RemoteTensor))
+        if other := next((mesh for mesh in map(Mesh._of, places) if mesh != self.mesh), None):
+            raise ValueError(f"{self} cannot send a tensor that is on {other}. Use to_mesh().")
+        producers.put(self._sent, value)
+        self._sent += 1
+        if self._description is not None:
+            self._description.note_sent(Outline.of(skeleton, tensors))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last message that was received, for a checkpoint."""
+        producers, _ = self._parts()
+        if self._sent:
+            raise RuntimeError(f"{self} has been sent values, so its position cannot be resumed")
+        passes, messages = self._passes, self._in_this_pass
+        if self._has_ended and self._description is None:
+            passes, messages = passes + 1, 0
+        is_portable = self._job.is_whole and len(producers.seeds) == 1
+        sizes = None if is_portable else tuple(self._place.grid.sizes.items())
+        return {"seeds": producers.seeds, "passes": passes, "messages": messages, "mesh": sizes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Start new producers with the saved seeds. They go through all that came before."""
+        producers, _ = self._parts()
+        if state["mesh"] not in (None, tuple(self._place.grid.sizes.items())):
+            raise ValueError(
+                f"each rank had data of its own on a mesh of {dict(state['mesh'])}, so its "
+                f"position means nothing for {self}"
+            )
+        if state != self.state_dict():
+            self._start(Position(tuple(state["seeds"]), state["passes"], state["messages"]))
+            producers.stop(drain=True)
+
+    def close(self, drain: bool = True) -> None:
+        """Let the producers handle what they were sent, and kill them. Closing twice is harmless.
+
+        Without `drain` it kills them at once, and the calls that wait for them fail.
+        """
+        if self._open is not None:
+            _forbid_in_a_block("closes a pipe", "Close it after the block.")
+            (producers, _), self._open = self._open, None
+            producers.stop(drain)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An exception abandons the queued calls, so that Ctrl-C is prompt."""
+        self.close(drain=error is None)
+
+
+def _forbid_in_a_block(problem: str, remedy: str) -> None:
+    if capture := captures.current():
+        capture.refuse(problem, remedy)
+
+
+def _is_iterable(source: Any) -> bool:
+    indexed = hasattr(source, "__getitem__") and not callable(source)
+    return not isinstance(source, str) and (isinstance(source, Iterable) or indexed)
+
+
+def _pickled(name: str, source: Any) -> bytes:
+    handles: list[str] = []
+
+    def reference(item: Any) -> bool | None:
+        if isinstance(item, RemoteTensor | OpaqueRef | Placed | ProcessGroup | Queue | Pipe):
+            handles.append(type(item).__name__)
+            return True
+        return None
+
+    try:
+        with Activation(None):
+            pickled = payload.dumps(source, reference)
+    except Exception as error:
+        raise TypeError(
+            f"cannot send {name} to the producers: {error}. Pass a function that makes it there."
+        ) from error
+    if handles:
+        raise ValueError(
+            f"a producer is a process of its own, so {name} cannot take a {handles[0]} with it. "
+            "Make its data outside mesh.activate(), or use pipe.send()."
+        )
+    check_message_size(len(pickled), name, "Pass a function that loads the data.")
+    return pickled
+
+
+def create_pipe(
+    source: Any, /, *args: Any, max_messages: int = MAX_MESSAGES, **kwargs: Any
+) -> Pipe:
+    """Start a producer process for each rank of the active mesh. Messages may have any shape.
+
+    Args:
+        source: An iterable such as a ``DataLoader``, which every producer goes through with the
+            same seed. Or a function, or its dotted path, called as ``source(pipe, *args,
+            **kwargs)``, which gives one rank's own data. It reads ``pipe.ranks`` and
+            ``pipe.sizes``, and returns an iterable, yields, or calls ``pipe.send``.
+        max_messages: How many may wait to be received, in each direction.
+        **kwargs: Those that are placements, as in ``dp=S(0)``, make the tensors global: each rank
+            keeps its piece of an iterable's, and a function's are the pieces. Ranks along the
+            other axes must get equal data. With no placements, tensors are per-rank.
+    """
+    placements = {name: p for name, p in kwargs.items() if isinstance(p, S | AxisType)}
+    others = {name: value for name, value in kwargs.items() if name not in placements}
+    return Pipe(source, args, others, max_messages, placements)
+
+
+def remote_generator(
+    producer: Callable[..., Any] | str, /, max_messages: int = MAX_MESSAGES, **placements: Placement
+) -> Callable[[Callable[..., Any]], Callable[..., Pipe]]:
+    """Decorate a generator that describes `producer`, so that ``recv`` never has to wait.
+
+    Calling the result starts a pipe, as `create_pipe` does. Both functions get a pipe and the
+    call's arguments. The generator runs here on dataless tensors, and yields an example of each
+    message that one rank's producer sends.
+    """
+    function_name(producer)
+
+    def decorate(describe: Callable[..., Any]) -> Callable[..., Pipe]:
+        @functools.wraps(describe)
+        def start(*args: Any, **kwargs: Any) -> Pipe:
+            return Pipe(producer, args, kwargs, max_messages, placements, describe)
+
+        return start
+
+    return decorate

@@ -1,0 +1,89 @@
+"""The controller's hold on a pipe's producers.
+
+Questions go on a side stream, so that their answers do not wait for the compute queue. Each stream
+that moves data has a reference of its own, which a failed call spoils.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from regent._common.future import Future
+from regent._ir.calls import Signature
+from regent._ir.opaque import OpaqueRef
+from regent._ir.specs import CPU, CUDA, Spec
+from regent._remote.fetching import fetch_shard
+from regent._remote.functions import NO_RESULT, new_ref
+from regent._rpc.pipe_messages import Job, Outline
+from regent._tensor import streams
+from regent._tensor.calls import Request
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import Place, new_id
+
+#: The functions are named, because this layer cannot import the worker's.
+_FUNCTIONS = "regent._worker.pipes"
+
+
+class Producers:
+    def __init__(self, place: Place, job: Job, capacity: int) -> None:
+        self.place = place.on_stream(streams.MAIN)
+        self.device = CUDA if place.has_gpus else CPU
+        self._id = new_id()
+        self._side = place.on_stream(streams.Queue("pipe"))
+        self._ends: dict[Place, OpaqueRef] = {}
+        arguments = (self._id, job, Mesh._of(place), capacity)
+        with self._side.stream.activate():
+            function, draws = f"{_FUNCTIONS}:start", job.resume is None
+            request = Request("create_pipe", function, arguments, {}, self._side, draws)
+            self._owner, _ = request.observe(self._side.varying)
+
+    def _request(self, name: str, place: Place, function: str, *args: Any) -> Request:
+        request = Request(f"pipe.{name}", f"{_FUNCTIONS}:{function}", args, {}, place, random=False)
+        request.keeps = (self._owner,)  # It is freed on another stream, which may be far ahead.
+        return request
+
+    def _end(self) -> tuple[Place, OpaqueRef]:
+        place = self.place.on_stream(streams.active.get())
+        if place not in self._ends:
+            self._ends[place] = new_ref(self._request("recv", place, "attach", self._id))
+        return place, self._ends[place]
+
+    def ask(self, function: str, *args: Any) -> Future[list[Any]]:
+        """Every rank's answer."""
+        request = self._request("recv", self._side, function, self._id, *args)
+        return request.fetch_from_each(self.place.grid.workers)
+
+    @functools.cached_property
+    def seeds(self) -> tuple[int, ...]:
+        """Each rank's, or one if they are all the same."""
+        seeds = self.ask("seed_of").result()
+        return tuple(seeds if len(set(seeds)) > 1 else seeds[:1])
+
+    def take(
+        self, number: int, outline: Outline, specs: Sequence[Spec], spread: bool, check: bool
+    ) -> Any:
+        place, end = self._end()
+        arguments = (end, number, outline if check else None, self.device)
+        request = self._request("recv", place, "take", *arguments)
+        return request.send_for(specs, outline.skeleton, place.spread if spread else place.varying)
+
+    def put(self, number: int, value: Any) -> None:
+        place, end = self._end()
+        self._request("send", place, "put", end, number, value).fetch_from_each(place.grid.workers)
+        confirm = self._request("send", place, "confirm", self._id, number)
+        confirm.send(Signature((), ()), NO_RESULT, place.varying)
+
+    def raise_if_spoiled(self) -> None:
+        for end in self._ends.values():
+            fetch_shard(end).result()
+
+    def stop(self, drain: bool) -> None:
+        """Returns once the processes are gone. With `drain`, queued calls come first."""
+        if not self.place.route.usable:  # The survivors' producers stop when this is released.
+            return
+        for place in self._ends if drain else ():
+            nothing = Request("pipe.close", int, (), {}, place, random=False)
+            nothing.fetch_from_each(place.grid.workers).result()
+        self.ask("stop", drain).result()

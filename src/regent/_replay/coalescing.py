@@ -1,0 +1,96 @@
+"""Send a block's commands together, or undo the block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from regent._common.call_sites import Site, full_site
+from regent._common.locking import exclusive
+from regent._protocol.failures import Cause
+from regent._protocol.messages import EndStream
+from regent._replay.recordings import written_by
+from regent._session import captures
+from regent._session.captures import Capture
+from regent._tensor import flags
+from regent._tensor.places import State
+from regent._tensor.tensor import Cell, outdate
+
+
+@contextlib.contextmanager
+def coalescing() -> Iterator[None]:
+    """Hold this block's commands, and send them together when the outermost block ends.
+
+    Nothing in it can wait for the workers, though it can start fetches. If it raises, none of its
+    commands run, and the tensors that it made are dropped.
+    """
+    if captures.current():
+        yield
+        return
+    capture = Capture()
+    try:
+        with capture.collecting():
+            yield
+            require_borrows_ended(capture)
+        for route in dict.fromkeys(entry[0] for entry in capture.entries if entry[4]):
+            if route.blocked:
+                route.wait()
+    except BaseException:
+        abandon(capture, full_site())
+        raise
+    else:
+        if capture.entries:
+            _send(capture)
+    finally:
+        capture.release()
+
+
+@exclusive
+def _send(capture: Capture) -> None:
+    flags.enqueue(capture.entries)
+    # Other threads may have copied what the block writes, after it had marked their copies.
+    followed = [cell for cell in capture.outer if cell.followers]
+    for cell in written_by(capture.entries).intersection(followed) if followed else ():
+        outdate(cell)
+
+
+def require_borrows_ended(capture: Capture) -> None:
+    for borrow in filter(None, (reference() for reference in capture.borrows)):
+        if borrow._is_open:
+            raise RuntimeError(
+                f"a borrow that began inside {capture.name} has to end there: {borrow}"
+            )
+
+
+def abandon(capture: Capture, site: Site) -> None:
+    """Leave everything outside the block as the block found it."""
+    for borrow in filter(None, (reference() for reference in capture.borrows)):
+        if borrow._is_open:
+            borrow._end(site, is_abandoned=True)
+    drop_survivors(capture, site)
+    for cell, before in capture.outer.items():
+        was_collected = before.state.pending and before.prepare and cell.link is None
+        if not was_collected:
+            cell.state, cell.prepare, cell.origins = before[:3]
+        if before.value is not None:
+            cell.value = before.value
+    for _, _, effects, _, _ in capture.entries:
+        if effects.answer is not None:
+            effects.answer(Cause((0, 0), name=capture.name, site=site), {})
+    free_outer(capture)
+
+
+def free_outer(capture: Capture) -> None:
+    """Of the commands that will not be sent, the frees of what came from outside still must be."""
+    for entry in capture.entries:
+        if type(entry[1]) in (int, EndStream) and entry[1] not in capture.made and not entry[3]:
+            entry[0].release(entry)
+
+
+def drop_survivors(capture: Capture, site: Site) -> None:
+    """The block's tensors that are still around have nothing behind them on the workers."""
+    for made in capture.made.values():
+        if (handle := made.handle()) is not None:
+            state = handle.cell.state
+            dead = Cell(State(state.place, state.view, state.kinds, dropped_at=site), 0)
+            handle.cell.handles, dead.handles, handle.cell = handle.cell.handles - 1, 1, dead

@@ -1,0 +1,230 @@
+"""Differentiate a compiled call from outside, by a second recording of its backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from regent import _torch
+from regent._common.autograd_graphs import nodes_behind
+from regent._common.call_sites import call_site
+from regent._ir.specs import Spec
+from regent._replay.programs import is_step, tensors_of
+from regent._replay.recorder import Recorder
+from regent._replay.recordings import Routine
+from regent._session import captures
+from regent._spmd import gradients
+from regent._spmd.ambient import unchecked
+from regent._spmd.settings import Trusted
+from regent._tensor.activation import Activation
+from regent._tensor.backward import remote_leaves
+from regent._tensor.borrows import crossings
+from regent._tensor.sharded.placing import as_global, is_global
+from regent._tensor.sharded.redistribution import allocate, copy_spec, moved, place_of, sharding_of
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, settle, wrap
+from regent._tensor.typed import REMOTE
+
+
+def _blank_gradient(output: RemoteTensor) -> RemoteTensor:
+    place = place_of(output)
+    if is_global(output):
+        return allocate(place, copy_spec(output._handle.spec, sharding_of(output).finished()))
+    with unchecked(), place.stream.activate():
+        blank: Any = torch.empty_like(output.detach(), memory_format=torch.contiguous_format)
+    dual = gradients.dual(output)
+    REMOTE.store(blank, dual.kinds, is_claim=False)
+    blank._handle.partition = dual.partition
+    return blank  # type: ignore[no-any-return, unused-ignore]
+
+
+def _scaled_paths(outputs: Sequence[RemoteTensor]) -> set[frozenset[int]]:
+    """For each node that multiplies by values of the forward, the outputs that it serves."""
+    served: dict[Any, set[int]] = {}
+    for at, output in enumerate(outputs if len(outputs) > 1 else ()):
+        for node in nodes_behind([output]):
+            served.setdefault(node, set()).add(at)
+    return {
+        frozenset(users)
+        for node, users in served.items()
+        if _torch.saves_tensors(node)
+        and not issubclass(_torch.function_of(node) or object, Trusted)
+    }
+
+
+class Backward:
+    """Records, straight after the forward, how `outputs` pass gradients to the leaves."""
+
+    def __init__(
+        self, recorder: Recorder, arguments: Sequence[RemoteTensor], outputs: Sequence[RemoteTensor]
+    ) -> None:
+        self._outputs: list[Any] = list(outputs)
+        for reset in recorder.resets:
+            reset()
+        #: Where the forward's commands end.
+        self.start = len(recorder.entries)
+        self._blanks: list[Any] = [_blank_gradient(output) for output in outputs]
+        self._first = len(recorder.entries)
+        leaves = remote_leaves(outputs)
+        twins = set(map(id, arguments))
+        leaves = [
+            leaf for leaf in leaves if id(leaf) in twins or leaf._handle.id not in recorder.made
+        ]
+        self._leaves: list[Any] = leaves
+        reached = [set(map(id, remote_leaves([output]))) for output in outputs]
+        #: For each leaf, the outputs that depend on it.
+        self._dependents = [
+            {at for at, ids in enumerate(reached) if id(leaf) in ids} for leaf in leaves
+        ]
+        self._scaled = _scaled_paths(outputs)
+        self._grads: list[Any] = []
+        with contextlib.ExitStack() as stack:
+            for leaf in leaves:  # Their hooks run when the real gradient arrives.
+                stack.enter_context(_torch.without_hooks(leaf))
+            if leaves:
+                self._grads += torch.autograd.grad(outputs, leaves, self._blanks, allow_unused=True)
+        with unchecked():
+            self._grads = [self._owned(grad, recorder) for grad in self._grads]
+
+    def _owned(self, grad: Any, recorder: Recorder) -> Any:
+        """A gradient that this part makes, and that stands for nothing else."""
+        if grad is None:
+            return None
+        cell = grad._handle.cell
+        is_passed_on = any(cell.root or cell is blank._handle.cell for blank in self._blanks)
+        with place_of(grad).stream.activate():
+            is_own = cell in recorder.cells and not (
+                cell.link or cell.state.pending or is_passed_on
+            )
+            return grad if is_own else grad.clone()
+
+    def bind(
+        self,
+        recorder: Recorder,
+        position: Callable[[int], int],
+        learner: Callable[[RemoteTensor], int],
+        captured: Sequence[Cell],
+        options: Any,
+    ) -> Backward:
+        """Ask the forward, through `position`, for the values that this part needs."""
+        entries, blanks = recorder.entries[self._first :], [t._handle.id for t in self._blanks]
+        mentions = [tensors_of(entry) for entry in filter(is_step, entries)]
+        own = {id_ for _, made in mentions for id_ in made}.union(blanks)
+        used = dict.fromkeys(id_ for ids, _ in mentions for id_ in ids if id_ not in own)
+        saved = [id_ for id_ in used if id_ in recorder.made]
+        read = {cells[at] for _, _, effects, cells, _ in entries for at in effects.reads}
+        grads = list(dict.fromkeys(grad._handle.id for grad in self._grads if grad is not None))
+        self._routine = Routine(recorder, entries, [*blanks, *saved], grads, captured, options)
+        self._saved = [position(id_) for id_ in saved]
+        self._captured = [position(id_) for id_ in used if id_ in recorder.captured]
+        self._specs = [(place_of(t), t._handle.spec, is_global(t)) for t in self._blanks]
+        self._results = [None if g is None else grads.index(g._handle.id) for g in self._grads]
+        self._reads_output = [output._handle.cell in read for output in self._outputs]
+        self._outputs = [position(output._handle.id) for output in self._outputs]
+        self._leaves = [learner(leaf) for leaf in self._leaves]
+        self._resets = list(recorder.resets)
+        del self._blanks, self._grads
+        return self
+
+    def attach(
+        self,
+        inputs: Sequence[RemoteTensor],
+        learners: Sequence[RemoteTensor],
+        values: Sequence[Handle],
+        seeds: Sequence[int],
+        tensor_at: Callable[[int], RemoteTensor],
+    ) -> dict[int, RemoteTensor]:
+        """The differentiable outputs of one run, by their positions among its values."""
+        leaves = [learners[at] for at in self._leaves]
+        saved, captured = ([values[at] for at in kept] for kept in (self._saved, self._captured))
+        needed = {handle.cell for handle in (*saved, *captured)}
+        watched = [t for t in (*inputs, *leaves) if t._handle.cell in needed]
+        outputs = [wrap(values[at]) for at in self._outputs]
+        results = _Call.apply((self, saved, captured, seeds, watched, outputs), *leaves)
+        if any(place_of(t) is not place_of(outputs[0]) for t in (*leaves, *outputs)):
+            crossings.add(results[0].grad_fn)
+        if not all(map(is_global, leaves)):
+            gradients.gateways.add(results[0].grad_fn)
+        return dict(zip(self._outputs, results, strict=True))
+
+    def run(self, grads: Sequence[Any], saved: Sequence[Handle], seeds: Sequence[int]) -> list[Any]:
+        if capture := captures.current():
+            capture.refuse("differentiates an earlier compiled call", "Make that call inside too.")
+        for reset in self._resets:
+            reset()
+        given = [
+            _conformed(grad, *described) for grad, described in zip(grads, self._specs, strict=True)
+        ]
+        handles = self._routine.run([*(t._handle for t in given), *saved], seeds, call_site())
+        wrappers = [wrap(handle) for handle in handles]
+        # An optimizer skips a parameter without a gradient, and decays one with zeros.
+        used = {at for at, grad in enumerate(grads) if grad is not None}
+        results = [
+            None if at is None or used.isdisjoint(dependents) else wrappers[at]
+            for at, dependents in zip(self._results, self._dependents, strict=True)
+        ]
+        self._require_harmless_zeros(used, results)
+        return results
+
+    def _require_harmless_zeros(self, used: set[int], results: Sequence[Any]) -> None:
+        """Eager skips an unused output. Here it gets zeros, and 0 times infinity is NaN."""
+        skipped = list(filter(used.isdisjoint, self._scaled))
+        for grad, dependents in zip(results, self._dependents, strict=True) if skipped else ():
+            users = next((each for each in skipped if each <= dependents), None)
+            if grad is not None and users and _has_nan(grad):
+                raise RuntimeError(
+                    "a gradient of a compiled call has NaN, which may come from its differentiable "
+                    f"result {min(users)}. Nothing uses that, but a recording cannot leave it out. "
+                    "Detach it inside the function, or run backward there."
+                )
+
+
+def _has_nan(tensor: RemoteTensor) -> bool:
+    with unchecked(), place_of(tensor).stream.activate():
+        found = tensor.isnan().any()
+        return bool(found) if is_global(found) else REMOTE.any_rank(found)
+
+
+def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:
+    """`grad`, laid out as the gradient was that backward was recorded with."""
+    if spread:
+        if grad is None:
+            return allocate(place, spec).zero_()  # type: ignore[return-value]
+        grad = as_global(grad, place, "backward of a compiled function")
+        settle(grad)
+        is_ready = grad._handle.spec is spec and grad._handle.covers_storage
+        return grad if is_ready else moved(grad, spec, "backward of a compiled function")
+    if isinstance(grad, RemoteTensor) and grad._handle.spec is spec and grad._handle.covers_storage:
+        settle(grad)
+        return grad
+    with Activation(place, follows_stream=False):
+        blank: Any = torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
+    return blank if grad is None else blank.copy_(grad)  # type: ignore[no-any-return, unused-ignore]
+
+
+class _Call(Trusted):
+    @staticmethod
+    def forward(ctx: Any, run: tuple[Any, ...], *leaves: RemoteTensor) -> Any:
+        ctx.backward_, saved, captured, ctx.seeds, watched, outputs = run
+        read = [
+            out
+            for out, is_read in zip(outputs, ctx.backward_._reads_output, strict=True)
+            if is_read
+        ]
+        ctx.count = len(saved)
+        # Saved tensors are freed after backward, and raise there if they were overwritten.
+        ctx.save_for_backward(*map(wrap, (*saved, *captured)), *watched, *read)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "create_graph=True cannot pass through a compiled call, whose backward is a "
+                "recording. Take that gradient inside the compiled function."
+            )
+        saved = [tensor._handle for tensor in ctx.saved_tensors[: ctx.count]]
+        return None, *ctx.backward_.run(grads, saved, ctx.seeds)

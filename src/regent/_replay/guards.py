@@ -1,0 +1,137 @@
+"""What has to be as it was for a replay to give what running the function would."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from regent import _torch
+from regent._ir.types import P, V, View
+from regent._replay.recorder import Recorder
+from regent._tensor.places import State
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, note_write, settle, wrap
+
+
+class Storage(NamedTuple):
+    """What a recording needs of one storage from outside, and what it does to it."""
+
+    #: Either will do at the start. The second is what a run leaves.
+    before: State
+    after: State
+    is_stable: bool
+    is_written: bool
+    #: A weak reference to the `Link` that its writes were recorded for, if any.
+    link: Any
+
+    @staticmethod
+    def of(cell: Cell, recorder: Recorder, is_written: bool) -> Storage:
+        before, after = (s.but(pending=False) for s in (recorder.outer[cell].state, cell.state))
+        same_data = before.view is after.view and all(
+            before.positions(kind) == after.positions(kind) for kind in (V, P)
+        )
+        # Autograd's first use of a leaf, or the first write to zeros, changes no command.
+        same_types = before.view is View.CONSTANT or before.types == after.types
+        took_sums = before.kinds.blank and any(made.kinds.partial for made in recorder.cells)
+        is_stable = same_data and same_types and not took_sums
+        link = weakref.ref(cell.link) if is_written and cell.link else None
+        return Storage(before, after, is_stable, is_written, link)
+
+    def admits(self, handle: Handle) -> bool:
+        cell = handle.cell
+        if cell.state.pending:
+            with cell.state.place.stream.activate():
+                settle(wrap(handle))
+        if cell.state.known:
+            cell.state = cell.state.but(known=False)
+        if self.is_written and cell.link is not (self.link and self.link()):
+            return False
+        return cell.state is self.before or (self.is_stable and cell.state is self.after)
+
+    def apply(self, handle: Handle) -> None:
+        cell = handle.cell
+        if not cell.state.pending:
+            cell.state = self.after
+        if self.is_written and (cell.followers or cell.kin):
+            note_write(handle)
+
+
+class _Captured(NamedTuple):
+    handle: weakref.ref[Handle]
+    moves: int
+    storage: Storage
+
+
+def _module_state(module: nn.Module) -> tuple[Any, ...]:
+    tensors = _torch.tensors_of(module)
+    return module.training, [(id(t), t is not None and t.requires_grad) for t in tensors]
+
+
+def _learning(tensor: torch.Tensor) -> set[Any] | None:
+    return _torch.gradient_hook_ids(tensor) if tensor.requires_grad else None
+
+
+class Surroundings:
+    """The tensors and modules that a function uses without being given them."""
+
+    def __init__(self, recorder: Recorder, written: set[Cell]) -> None:
+        self._captured = []
+        #: Wrappers without data that share the version counters of what is written.
+        self.counters: list[torch.Tensor] = []
+        self.cells: list[Cell] = []
+        for handle, tensor in recorder.captured.values():
+            cell = handle.cell
+            if tensor._handle is not handle or cell.state.dropped_at is not None:
+                raise RuntimeError(
+                    f"{recorder.name} drops a tensor from outside, or changes its shape or its "
+                    "storage in place, and a replay would not. Do that outside the function."
+                )
+            storage = Storage.of(cell, recorder, cell in written)
+            self._captured.append(_Captured(weakref.ref(handle), handle.moves, storage))
+            self.cells.append(cell)
+            if cell in written and not tensor.is_inference():
+                self.counters.append(_counter(tensor))
+        self._plain = list(recorder.plain.values())
+        self._modules = [(weakref.ref(m), _module_state(m)) for m in recorder.variables.modules]
+        self._variables = recorder.variables
+        self._learning = [
+            (weakref.ref(tensor), _learning(tensor)) for _, tensor in recorder.captured.values()
+        ]
+        self._resets = list(recorder.resets)
+
+    def hold(self) -> list[Handle] | None:
+        """The captured tensors, if everything is as it was."""
+        for reset in self._resets:
+            reset()
+        handles = []
+        for reference, moves, storage in self._captured:
+            handle = reference()
+            if handle is None or handle.moves != moves or not storage.admits(handle):
+                return None
+            handles.append(handle)
+        for tensor, version in self._plain:
+            if _torch.version(tensor) != version:
+                return None
+        for alive, state in self._modules:
+            if (module := alive()) is not None and _module_state(module) != state:
+                return None
+        for wrapper, learning in self._learning:
+            if (leaf := wrapper()) is not None and _learning(leaf) != learning:
+                return None
+        return handles if self._variables.are_unchanged() else None
+
+    def apply(self, handles: Sequence[Handle]) -> None:
+        for (_, _, storage), handle in zip(self._captured, handles, strict=True):
+            if storage.is_written or storage.before is not storage.after:
+                storage.apply(handle)
+        if self.counters:
+            torch.autograd.graph.increment_version(self.counters)
+
+
+def _counter(tensor: RemoteTensor) -> torch.Tensor:
+    alias: Any = tensor.detach()
+    del alias._handle
+    return alias

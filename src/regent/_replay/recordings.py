@@ -1,0 +1,428 @@
+"""A recording: a function's commands, what they need from outside, and what they leave."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._common.call_sites import Site, call_site
+from regent._common.future import Future
+from regent._common.locking import exclusive
+from regent._ir.specs import Spec
+from regent._protocol.failures import Entry
+from regent._replay import passes
+from regent._replay.guards import Storage, Surroundings
+from regent._replay.programs import Program, is_step, tensors_of
+from regent._replay.recorder import PendingFetch, Recorder, get_grad, set_grad
+from regent._spmd.settings import Trusted
+from regent._tensor.places import State, new_id
+from regent._tensor.rng import Seed, redraw
+from regent._tensor.sharded.mirrors import Mirror
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, announce, settle, wrap
+from regent._torch import tree_unflatten
+from regent._typecheck.operands import Partition
+
+
+def written_by(entries: Sequence[Entry]) -> set[Cell]:
+    return {
+        cells[at]
+        for _, _, effects, cells, _ in entries
+        for at in (effects.writes if effects.mutates is None else effects.mutates)
+    }
+
+
+def _overwritten_first(entries: Sequence[Entry]) -> set[Cell]:
+    """The storages whose earlier contents, and so whose earlier failures, do not matter."""
+    read: set[Cell] = set()
+    overwritten: set[Cell] = set()
+    for _, _, effects, cells, _ in entries:
+        read.update(cells[at] for at in effects.reads if cells[at] not in overwritten)
+        overwritten.update(cells[at] for at in effects.writes if cells[at] not in read)
+    return overwritten
+
+
+class _Result(NamedTuple):
+    spec: Spec
+    #: A position among the inputs' storages, then the captured ones, and then the new ones.
+    storage: int
+    #: From the input's own offset, or else from the start of the storage.
+    offset: int
+    partition: Partition
+
+
+class Routine:
+    """A `Program` with the means to make its outputs on the controller."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        entries: Sequence[Entry],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        captured: Sequence[Cell],
+        options: Any,
+    ) -> None:
+        made = recorder.made
+        cells = [*(made[id_].cell for id_ in inputs), *captured]
+        self._shared, self._captured = len(cells), list(captured)
+        self._new: list[tuple[State, int, Any]] = []
+        self._results = []
+        for id_ in outputs:
+            reference, spec, cell, offset = made[id_]
+            if cell not in cells:
+                cells.append(cell)
+                state = cell.state.place.state(cell.state.view, cell.kinds)
+                self._new.append((state, cell.nbytes, cell.origins))
+            at, handle = cells.index(cell), reference()
+            offset -= made[inputs[at]].offset if at < len(inputs) else 0
+            self._results.append(_Result(spec, at, offset, handle.partition if handle else None))
+        homes = {id_: each.cell.state.place.route for id_, each in made.items()}
+        steps = passes.improve([*filter(is_step, entries)], outputs, homes)
+        self._program = Program(steps, inputs, outputs, homes, options)
+        written, fresh = written_by(entries), _overwritten_first(entries)
+        # What was written through a cast or a borrow is known by its root.
+        roots = {cell.root or cell for cell in written}
+        outer = list(enumerate(cells[: self._shared]))
+        writes = [at for at, cell in outer if (cell.root or cell) in roots]
+        reads = [at for at, cell in outer if cell not in fresh]
+        self._program.declare(recorder.name, reads, [*writes, *range(self._shared, len(cells))])
+
+    def run(self, inputs: Sequence[Handle], seeds: Sequence[int], site: Site) -> list[Handle]:
+        self._program.make_room()
+        cells = [*(handle.cell for handle in inputs), *self._captured]
+        for state, nbytes, origins in self._new:
+            cells.append(Cell(state, nbytes))
+            cells[-1].origins = origins
+        outputs = []
+        for spec, at, offset, partition in self._results:
+            start = inputs[at].offset if at < len(inputs) else 0
+            outputs.append(Handle(new_id(), spec, cells[at], start + offset))
+            if partition:
+                outputs[-1].partition = partition
+        self._program.run([handle.id for handle in (*inputs, *outputs)], seeds, cells, site)
+        announce(outputs, inputs, "that was compiled")
+        return outputs
+
+
+class _Input(NamedTuple):
+    spec: Spec
+    storage: Storage
+    covers: bool
+    #: Its offset, if a command addresses its storage directly.
+    offset: int | None
+    #: The captured storage that it is in, if any.
+    within: Cell | None
+
+
+class _Gradient(NamedTuple):
+    #: The leaf's position among the arguments and then the outer leaves.
+    leaf: int
+    is_touched: bool
+    takes_earlier: bool
+    #: Where among the values its gradient is after a run.
+    value: int | None
+
+
+class Draft(NamedTuple):
+    """What one run of the function left, before anything is sent."""
+
+    recorder: Recorder
+    #: The stand-ins for the tensor arguments.
+    arguments: list[RemoteTensor]
+    leaves: list[Any]
+    structure: Any
+    #: The gradient that the function left on each of the recorder's leaves.
+    gradients: list[RemoteTensor | None]
+    #: For a function that is differentiated from outside: see `differentiation`.
+    backward: Any
+
+
+class Recording:
+    """A run has a list of values: the inputs, the captured tensors, and then the outputs."""
+
+    def __init__(self, draft: Draft, sources: Sequence[Any], options: Any) -> None:
+        recorder, backward = draft.recorder, draft.backward
+        leaves = list(recorder.leaves.values())
+        inputs = [t._handle for t in draft.arguments] + [
+            leaf.proxy for leaf in leaves if leaf.proxy
+        ]
+        entries = recorder.entries[: backward.start] if backward else recorder.entries
+        written = written_by(entries)
+        written |= {
+            cell for cell in recorder.outer for w in written if w.root is (cell.root or cell)
+        }
+        self._around = Surroundings(recorder, written)
+        self._captured_roots = {cell.root or cell for cell in self._around.cells}
+        self._sources = sources
+        addressed = {
+            cells[0]
+            for _, _, effects, cells, _ in recorder.entries
+            if cells and effects.name in ("aten.as_strided.default", "allocate", "resize_")
+        }
+        self._inputs = [
+            _Input(
+                handle.spec,
+                Storage.of(handle.cell, recorder, handle.cell in written),
+                handle.covers_storage,
+                handle.offset if handle.cell in addressed else None,
+                self._within(handle.cell),
+            )
+            for handle in inputs
+        ]
+        known = [*(handle.id for handle in inputs), *recorder.captured]
+        positions = {id_: at for at, id_ in enumerate(known)}
+
+        def position(id_: int) -> int:
+            return positions.setdefault(id_, len(positions))
+
+        def value(tensor: RemoteTensor) -> int:
+            return position(tensor._handle.id)
+
+        self._structure = draft.structure
+        self._fetches = [(f.fetch, [*map(value, f.copies)], f.callbacks) for f in recorder.fetches]
+        self._leaves = [
+            _Value(value(leaf))
+            if isinstance(leaf, RemoteTensor)
+            else _Fetch(recorder.fetches.index(leaf))
+            if isinstance(leaf, PendingFetch) and leaf in recorder.fetches
+            else _Plain(leaf.clone())
+            if type(leaf) is torch.Tensor and recorder.owns(leaf)
+            else leaf
+            for leaf in draft.leaves
+        ]
+        learners = {id(tensor): at for at, tensor in enumerate(draft.arguments)}
+        self._argument_count = len(learners)
+        #: Weak, so that replacing one frees it, and that is noticed.
+        self._outer_leaves: list[weakref.ref[RemoteTensor]] = []
+
+        def learner(leaf: RemoteTensor) -> int:
+            if id(leaf) not in learners:
+                self._outer_leaves.append(weakref.ref(leaf))
+            return learners.setdefault(id(leaf), len(learners))
+
+        self._gradients = [
+            _Gradient(
+                learner(leaf.tensor),
+                leaf.is_touched,
+                leaf.proxy is not None,
+                None if grad is None else value(grad),
+            )
+            for leaf, grad in zip(leaves, draft.gradients, strict=True)
+        ]
+        self.backward = backward and backward.bind(
+            recorder, position, learner, self._around.cells, options
+        )
+        #: The results that need a gradient, although no backward is recorded for them.
+        self._spent = {
+            value(leaf)
+            for leaf in (() if backward else draft.leaves)
+            if isinstance(leaf, RemoteTensor) and leaf.grad_fn and value(leaf) >= len(known)
+        }
+        outputs = list(positions)[len(known) :]
+        ids = [handle.id for handle in inputs]
+        self._routine = Routine(recorder, entries, ids, outputs, self._around.cells, options)
+
+    def _within(self, cell: Cell) -> Cell | None:
+        root = cell.root or cell
+        return root if root in self._captured_roots else None
+
+    def outer_leaves(self) -> list[Any]:
+        return [reference() for reference in self._outer_leaves]
+
+    @exclusive
+    def admit(
+        self, arguments: Sequence[RemoteTensor]
+    ) -> tuple[list[Any], list[Handle], list[Any]] | None:
+        """What `run` takes, if this recording is right for those tensors as they are."""
+        inputs, outer = list(arguments), self.outer_leaves()
+        if any(leaf is None for leaf in outer):
+            return None
+        learners = [*arguments, *outer]
+        for leaf, is_touched, takes_earlier, _ in self._gradients:
+            if is_touched:
+                earlier = get_grad(learners[leaf])
+                if isinstance(earlier, RemoteTensor) != takes_earlier:
+                    return None
+                inputs += [earlier] * takes_earlier
+            if not (learners[leaf].requires_grad or is_touched):
+                return None
+        for tensor, (spec, storage, covers, offset, within) in zip(
+            inputs, self._inputs, strict=True
+        ):
+            handle = tensor._handle
+            if (
+                handle.spec is not spec
+                or handle.covers_storage != covers
+                or offset not in (None, handle.offset)
+                or self._within(handle.cell) is not within
+                or not storage.admits(handle)
+            ):
+                return None
+        captured = self._around.hold()
+        return None if captured is None else (inputs, captured, outer)
+
+    @exclusive
+    def _issue(
+        self, inputs: Sequence[RemoteTensor], captured: list[Handle], seeds: Any
+    ) -> list[Handle]:
+        handles = [tensor._handle for tensor in inputs]
+        for handle in (*handles, *captured):
+            if type(handle.cell.link) is Mirror:  # Another thread may have outdated it since.
+                with handle.cell.state.place.stream.activate():
+                    settle(wrap(handle))
+        values = [*handles, *captured, *self._routine.run(handles, seeds, call_site())]
+        self._around.apply(captured)
+        for tensor, described in zip(inputs, self._inputs, strict=True):
+            described.storage.apply(tensor._handle)
+            if described.storage.is_written and not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+        return values
+
+    def run(
+        self,
+        inputs: Sequence[RemoteTensor],
+        captured: list[Handle],
+        outer: Sequence[RemoteTensor],
+        seeds: Any = None,
+    ) -> Any:
+        if seeds is None:
+            seeds = redraw(self._sources)
+        values = self._issue(inputs, captured, seeds)
+        wrappers: dict[int, Any] = dict(enumerate(inputs))
+
+        def tensor_at(at: int) -> RemoteTensor:
+            if at not in wrappers:
+                cell = values[at].cell
+                aliases = (t for t in wrappers.values() if t._handle.cell is cell)
+                wrappers[at] = wrap(values[at], next(aliases, None) if cell.handles > 1 else None)
+            return wrappers[at]  # type: ignore[no-any-return, unused-ignore]
+
+        learners = [*inputs[: self._argument_count], *outer]
+        if self.backward:
+            wrappers |= self.backward.attach(inputs, learners, values, seeds, tensor_at)
+        if (
+            self._spent
+            and (anchor := next((t for t in learners if t.requires_grad), None)) is not None
+        ):
+            wrappers |= {at: _Spent.apply([tensor_at(at)], anchor) for at in self._spent}
+        if self._gradients:
+            self._deliver(
+                learners,
+                [g.value if g.value is None else tensor_at(g.value) for g in self._gradients],
+            )
+        futures = [_start(fetch, map(tensor_at, at), calls) for fetch, at, calls in self._fetches]
+        leaves = [
+            tensor_at(leaf.position)
+            if type(leaf) is _Value
+            else futures[leaf.position]
+            if type(leaf) is _Fetch
+            else leaf.tensor.clone()
+            if type(leaf) is _Plain
+            else leaf
+            for leaf in self._leaves
+        ]
+        return tree_unflatten(leaves, self._structure), leaves, futures
+
+    def _deliver(self, learners: Sequence[RemoteTensor], grads: Sequence[Any]) -> None:
+        sums: dict[Any, tuple[list[Any], list[Any]]] = {}
+        onward: tuple[list[Any], list[Any]] = ([], [])
+        for (leaf, is_touched, _, _), grad in zip(self._gradients, grads, strict=True):
+            tensor = learners[leaf]
+            if grad is None and not is_touched:
+                continue
+            if not tensor.is_leaf:
+                pair, first = onward, tensor
+            elif is_touched or (first := get_grad(tensor)) is None:
+                set_grad(tensor, grad)
+                continue
+            else:
+                pair = sums.setdefault(
+                    (grad._handle.cell.state.place, grad._handle.cell.state.view), ([], [])
+                )
+            if grad is not None:
+                pair[0].append(first)
+                pair[1].append(grad)
+        for (place, _), (totals, terms) in sums.items():
+            with torch.no_grad(), place.stream.activate():
+                torch._foreach_add_(totals, terms)
+        if onward[0]:
+            torch.autograd.backward(*onward)
+
+
+class _Value(NamedTuple):
+    position: int
+
+
+class _Fetch(NamedTuple):
+    position: int
+
+
+class _Plain(NamedTuple):
+    """A result that the function made on the controller. Each caller gets a copy of its own."""
+
+    tensor: torch.Tensor
+
+
+class _Spent(Trusted):
+    """Detaching the result instead would leave its term out of a later backward, silently."""
+
+    @staticmethod
+    def forward(ctx: Any, result: list[RemoteTensor], anchor: RemoteTensor) -> Any:
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        raise RuntimeError(
+            "this differentiates a result of a compiled function that ran backward itself. "
+            "Run every backward inside it, or every one outside, or detach the result."
+        )
+
+
+def _start(fetch: Any, tensors: Any, callbacks: Sequence[Any]) -> Future[Any]:
+    future: Future[Any] = fetch(list(tensors))
+    for callback in callbacks:
+        future.add_callback(callback)
+    return future
+
+
+def first_difference(old: Sequence[Any], new: Sequence[Any]) -> int | None:
+    pairs = zip(old, new, strict=False)
+    at = next((at for at, (a, b) in enumerate(pairs) if a[0] != b[0]), min(len(old), len(new)))
+    return at if at < max(len(old), len(new)) else None
+
+
+def outline(draft: Draft) -> list[tuple[Any, str, Site]]:
+    """What a run did, in a form that two runs can be compared by: each step, its name and line."""
+    recorder = draft.recorder
+    numbers: dict[int, Any] = {
+        t._handle.id: ("argument", at) for at, t in enumerate(draft.arguments)
+    }
+
+    def named(ids: Sequence[int]) -> list[Any]:
+        return [
+            numbers.setdefault(i, ("own", len(numbers))) if i in recorder.made else i for i in ids
+        ]
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, RemoteTensor):
+            return named([value._handle.id])
+        if isinstance(value, torch.Tensor):
+            return value.shape, value.tolist()
+        return repr(value) if isinstance(value, int | float | complex | str) else type(value)
+
+    steps = []
+    for entry in filter(is_step, recorder.entries):
+        route, command, effects, _, site = entry
+        if type(command) is tuple:
+            scalars = command[2 + effects.operands :]
+            details = [effects.digest, *(repr(s) for s in scalars if type(s) is not Seed)]
+        else:
+            details = [type(command), getattr(command, "payload", None)]
+        steps.append(
+            ((route, effects.flags, details, *map(named, tensors_of(entry))), effects.name, site)
+        )
+    result = [shown(value) for value in (*draft.leaves, *draft.gradients)]
+    return [*steps, ((result, draft.structure), "returning its result", None)]

@@ -1,0 +1,1 @@
+"""Sockets and serialisation: how processes exchange messages."""

@@ -1,1 +1,0 @@
-"""Pure functions of tensor metadata. Nothing here knows that workers exist."""

@@ -1,0 +1,177 @@
+"""Hold back the commands of a block, to send them together or to make a recording of them.
+
+This sits beneath the routes, so it knows handles and cells only by their attributes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+from regent._common.call_sites import full_site, user_line
+from regent._protocol.failures import Entry
+
+#: Those of all threads. The hot path only asks whether there is any.
+open_captures: list[Capture] = []
+_current: contextvars.ContextVar[Capture | None] = contextvars.ContextVar("capture", default=None)
+
+
+class Made(NamedTuple):
+    """A tensor that the block made. It may be gone."""
+
+    handle: weakref.ref[Any]
+    spec: Any
+    cell: Any
+    offset: int
+
+
+class Before(NamedTuple):
+    """A storage from outside, as the block found it."""
+
+    state: Any
+    prepare: Any
+    origins: Any
+    value: Any
+
+
+class Capture:
+    #: What the script calls the block.
+    name = "regent.coalescing()"
+    #: Whether the commands will run again, without the Python that made them.
+    repeats = False
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.made: dict[int, Made] = {}
+        self.cells: set[Any] = set()
+        self.outer: dict[Any, Before] = {}
+        #: Borrows that began in the block.
+        self.borrows: list[Any] = []
+        #: What has to wait for its end, because it might free what the block uses.
+        self.postponed: list[Callable[[], object]] = []
+        #: Each returns state that exists for one step at a time to rest.
+        self.resets: dict[Callable[[], None], None] = {}
+        #: Whether the block learned something that makes its next run issue other commands.
+        self.is_provisional = False
+        self.is_open = False
+        self.runs_backward = 0
+        self._survivors: list[Any] = []
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        token = _current.set(self)
+        self.is_open = True
+        open_captures.append(self)
+        try:
+            yield
+        finally:
+            try:
+                for reset in list(self.resets):
+                    reset()
+            finally:
+                # None of them may be freed before it is known whether the workers will have it.
+                self._survivors = [made.handle() for made in list(self.made.values())]
+                self.is_open = False
+                open_captures.remove(self)
+                _current.reset(token)
+
+    def uses(self, queue: list[Entry]) -> bool:
+        """Whether its commands are for that session. The collector frees any session's tensors."""
+        return bool(self.entries) and self.entries[0][0].queue is queue
+
+    def add(self, entry: Entry) -> None:
+        if self.entries and not self.uses(entry[0].queue):
+            self.refuse("uses a local mesh and a process mesh", "Give each a block of its own.")
+        self.entries.append(entry)
+
+    def make(self, handle: Any) -> None:
+        self.made[handle.id] = Made(weakref.ref(handle), handle.spec, handle.cell, handle.offset)
+        if handle.cell.handles == 1 and handle.cell not in self.outer:
+            self.cells.add(handle.cell)
+
+    def see(self, tensors: Iterable[Any]) -> None:
+        """`tensors` are about to be used."""
+        for tensor in tensors:
+            cell = tensor._handle.cell
+            if cell not in self.cells and cell not in self.outer:
+                value = cell.value.clone() if cell.state.known is True else None
+                self.outer[cell] = Before(cell.state, cell.prepare, cell.origins, value)
+
+    def see_plain(self, tensor: Any) -> None:
+        """The values of a controller's tensor are about to become part of a command."""
+
+    def before_backward(self, roots: Any, accumulates: bool) -> None:
+        """Backward is about to start from `roots`."""
+
+    def seed(self, generator: Any, draw: Callable[[], int]) -> int:
+        return draw()
+
+    def refuse(self, problem: str, remedy: str) -> NoReturn:
+        raise RuntimeError(
+            f"this line {problem} inside {self.name}.\n  {user_line(full_site())}\n{remedy}"
+        )
+
+    def release(self) -> None:
+        """Do what was postponed. The block's commands are in the queue by now, or never will be."""
+        self._survivors = []
+        while self.postponed:
+            later(self.postponed.pop(0))
+
+
+def current() -> Capture | None:
+    if not open_captures:
+        return None
+    capture = _current.get()
+    if capture is None and threading.current_thread().name.startswith("Dummy"):
+        from regent._torch import in_backward
+
+        if in_backward():  # Autograd runs a GPU's backward on a thread of its own.
+            return next((each for each in open_captures if each.runs_backward), None)
+    return capture if capture is not None and capture.is_open else None
+
+
+def later(action: Callable[[], object]) -> None:
+    """Do `action` once no block is open. Safe in a finalizer."""
+    try:
+        open_captures[-1].postponed.append(action)
+    except IndexError:
+        action()
+
+
+@contextlib.contextmanager
+def uncaptured() -> Iterator[None]:
+    """Commands in this block happen once, and at once."""
+    capture = current()
+    if capture is not None:
+        capture.is_open = False
+    runs_backward, token = capture.runs_backward if capture else 0, _current.set(None)
+    try:
+        if capture is not None:
+            capture.runs_backward = 0
+        yield
+    finally:
+        _current.reset(token)
+        if capture is not None:
+            capture.is_open, capture.runs_backward = True, runs_backward
+
+
+def with_reset(reset: Callable[[], None]) -> None:
+    """Have `reset` run around the enclosing block, and before each replay of it."""
+    capture = current()
+    if capture is not None and reset not in capture.resets:
+        with uncaptured():
+            reset()
+        capture.resets[reset] = None
+
+
+def forbid_waiting(what: str) -> None:
+    if capture := current():
+        capture.refuse(
+            f"waits for {what}",
+            "Its commands leave only when it ends. Return the tensor, or a future from "
+            "regent.fetch_shard, and read it afterwards. For a branch, use torch.where.",
+        )

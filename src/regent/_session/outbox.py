@@ -1,0 +1,134 @@
+"""Batches, from when they leave the queue until they are acknowledged. Only the pump calls it."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from operator import itemgetter
+from typing import Any, Protocol
+
+from regent._protocol import messages
+from regent._protocol.failures import Effects, Entry, Ledger, Outcome
+from regent._protocol.stream_order import FlagTurns, Turns
+from regent._session.routes import END_OF_STREAM, Route
+from regent._session.worker_groups import Fleet
+
+
+class Watcher(Protocol):
+    """Has workers observe the batches that they run. It is called on the pump."""
+
+    def sending(self, seq: int, route: Route, entries: Sequence[Entry]) -> messages.Watch: ...
+
+    def done(self, done: messages.Done) -> None: ...
+
+
+class Outbox:
+    def __init__(
+        self,
+        send: Callable[[Any], None],
+        ledger: Ledger,
+        fleet_of: Mapping[int, Fleet],
+        lock: AbstractContextManager[Any],
+        end_stream: Callable[[int], None],
+    ) -> None:
+        """`lock` guards the routes' flags."""
+        self._send, self._ledger, self._lock, self._end_stream = send, ledger, lock, end_stream
+        self._fleet_of = fleet_of
+        #: Each is shown every batch before it leaves: its number, route and entries.
+        self.observers: list[Callable[[int, Route, Sequence[Entry]], None]] = []
+        self.watcher: Watcher | None = None
+        #: How often the workers have had to rebuild their groups.
+        self.epoch = 0
+        self._turns = Turns()
+        self.flag_turns = FlagTurns()
+        self._seqs = itertools.count(1)
+        self._in_flight: dict[int, tuple[Route, int, int]] = {}
+
+    def send(self, route: Route, entries: list[Entry]) -> int:
+        """Send `entries` up to the first that somebody waits for, or to a change of flags."""
+        counts: dict[Effects, int] = {}
+        questions: list[int] = []
+        flags: Any = None
+        for position, entry in enumerate(entries):
+            effects = entry[2]
+            if effects.flags is not flags and effects.flags is not None:
+                if flags is not None:
+                    entries = entries[:position]
+                    break
+                flags = effects.flags
+            counts[effects] = counts.get(effects, 0) + 1
+            if effects.answer or effects.ends_batch:
+                questions = [position] if effects.answer else []
+                entries = entries[: position + 1]
+                break
+        seq = next(self._seqs)
+        if route.mask & ~self._ledger.dead:
+            for observer in self.observers:
+                observer(seq, route, entries)
+            commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
+            after = self._turn(route, seq, counts) if route.fleets[0].device == "cuda" else ()
+            if flags is not None:
+                after += self.flag_turns.take(seq, route.stream, route.mask, flags, self._in_flight)
+            watcher = self.watcher
+            watch = watcher.sending(seq, route, entries) if watcher else None
+            fields = (commands, route.stream, after, watch, flags and flags.encoded)
+            self._send(messages.Batch(seq, route.mask, self.epoch, *fields))
+            route.count("messages")
+            route.count("bytes_via_controller", len(commands))
+            self._in_flight[seq] = (route, len(entries), len(commands))
+            self._add_backlog(route, len(entries), len(commands))
+        _count(route, counts, self._fleet_of)
+        if END_OF_STREAM in counts:
+            self._end_stream(route.stream)
+        _deliver(self._ledger.sent(seq, route.mask, entries, questions, route.stream, counts))
+        return len(entries)
+
+    def done(self, done: messages.Done) -> None:
+        route, commands, size = self._in_flight.pop(done.seq)
+        self._add_backlog(route, -commands, -size)
+        for _, _, reply in done.replies:
+            route.count("bytes_via_controller", len(reply))
+        for fleet in route.fleets:
+            fleet.finish_lines(done.workers)
+        if watcher := self.watcher:
+            watcher.done(done)
+        _deliver(self._ledger.done(done))
+
+    def lost(self, worker: int) -> None:
+        _deliver(self._ledger.lost(worker))
+
+    def _turn(self, route: Route, seq: int, counts: Iterable[Effects]) -> tuple[Any, ...]:
+        """The batches of other streams whose collectives have to be launched before this one's."""
+        if not any(effects.collectives or effects.uses_groups for effects in counts):
+            return ()
+        return self._turns.take(seq, route.stream, route.mask, self._in_flight)
+
+    def _add_backlog(self, route: Route, commands: int, size: int) -> None:
+        route.backlog += commands
+        route.backlog_bytes += size
+        if route.blocked or route.congested:
+            with self._lock:
+                route.refresh()
+
+
+def _count(route: Route, counts: Mapping[Effects, int], fleet_of: Mapping[int, Fleet]) -> None:
+    ops = 0
+    for effects, times in counts.items():
+        home = route.fleets[0]
+        if effects.grid is not None:
+            ops += times
+            if len(route.fleets) > 1:
+                home = fleet_of[min(effects.grid.workers)]
+        home.counters["live_tensors"] += effects.creates * times
+        for kind, count in Counter(effects.collectives).items() if effects.collectives else ():
+            for fleet in route.fleets:
+                fleet.collectives[kind] += count * times
+    route.count("ops", ops)
+
+
+def _deliver(outcomes: Iterable[Outcome]) -> None:
+    for answer, cause, replies in outcomes:
+        answer(cause, replies)

@@ -1,0 +1,66 @@
+"""Word a failure or a stall for the user: which rank, which line, and what it was doing."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+
+from regent._common.call_sites import format_site, user_frame, user_line
+from regent._common.errors import RegentError, RemoteError, StallWarning
+from regent._common.grid import format_coords
+from regent._common.tracebacks import Raised
+from regent._protocol.failures import Cause
+from regent._protocol.watchdog import Stall
+from regent._session.worker_groups import Fleet
+
+
+def error_for(cause: Cause, fleets: Mapping[int, Fleet], unpickle: bool = True) -> RegentError:
+    """The exception to raise for `cause`, which then counts as seen."""
+    cause.reported = True
+    failure = cause.failure
+    if failure is None and cause.lost_worker is None:
+        return RegentError(f"this fetch never ran, because {cause.name} raised")
+    if failure is None:
+        assert cause.lost_worker is not None
+        return fleets[cause.lost_worker].loss(cause.lost_worker)
+    worker = failure.worker
+    grid = cause.grid
+    coords = grid.coords(worker) if grid and worker in grid else fleets[worker].coords(worker)
+    raised = Raised(failure.summary, failure.frames, failure.context, failure.exception)
+    on_worker, on_controller = raised.text(), format_site(cause.site)
+    original = raised.original() if unpickle else None
+    rank = f"rank {format_coords(coords)}" if coords else fleets[worker].label(worker)
+    message = (
+        f"{cause.name} failed on {rank}: {failure.summary}\n  {user_line(cause.site)}\n\n"
+        f"The controller's call:\n{on_controller}\nThe worker's traceback:\n{on_worker}"
+    )
+    return RemoteError(message.rstrip(), original, coords, on_controller, on_worker)
+
+
+def print_unseen(fleet: Fleet, causes: Sequence[Cause], fleets: Mapping[int, Fleet]) -> None:
+    """Runs on the pump, which must not wait for the imports that unpickling may need."""
+    errors = [error_for(cause, fleets, unpickle=False) for cause in causes]
+    if fleet.unseen_loss is not None:
+        errors.append(fleet.loss(fleet.unseen_loss))
+    for error in errors:
+        _print(f"regent.{type(error).__name__}: {error}")
+
+
+def _print(text: str) -> None:
+    with contextlib.suppress(Exception):  # The script may have closed or removed the stream.
+        print(text, file=sys.stderr, flush=True)
+
+
+def warn_of(stall: Stall, fleets: Mapping[int, Fleet]) -> None:
+    ranks = "; ".join(
+        f"{fleets[worker].label(worker)} is {'still running it' if alive else 'not responding'}"
+        for worker, alive in stall.lagging.items()
+    )
+    message = f"no progress for {stall.seconds:.0f} s at {user_line(stall.site)}: {ranks}"
+    frame = user_frame(stall.site)
+    try:
+        warnings.warn_explicit(message, StallWarning, frame.filename, frame.lineno or 0)
+    except Exception:  # Warnings are errors, and this thread has nobody to raise to.
+        _print(f"StallWarning: {message}")

@@ -1,0 +1,397 @@
+"""The controller's one background thread, and all the state that only it touches.
+
+The script's threads append to a queue and post requests. This thread, the pump, owns the
+link, the ledger and the watchdog. So the hot path takes no lock, and a Ctrl-C, which only
+the main thread gets, can never leave a batch half sent.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from regent._common.errors import RegentError
+from regent._common.future import Future
+from regent._common.grid import Grid, workers_in
+from regent._common.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, timeouts
+from regent._common.stall_clock import stall_clock
+from regent._protocol import messages
+from regent._protocol.failures import Entry, Ledger, Record
+from regent._protocol.watchdog import Silent, Watchdog
+from regent._session import reports
+from regent._session.links import Link
+from regent._session.outbox import Outbox
+from regent._session.routes import Route
+from regent._session.worker_groups import Fleet
+from regent._sharding.costs import Costs
+
+#: How long commands may sit in the queue, while the script is active and after it has been idle.
+_BUSY_TICK, _IDLE_TICK = 0.005, 0.025
+
+
+_sessions: list[weakref.ref[Session]] = []
+
+
+def open_sessions() -> list[Session]:
+    """This process's sessions that have real workers, oldest first."""
+    sessions = filter(None, (reference() for reference in _sessions[:]))
+    return [s for s in sessions if s.fleets() and not (s.is_simulated or s._ended)]
+
+
+class Session:
+    def __init__(self, link: Link, load_engine: Callable[[], Any]) -> None:
+        self.link = link
+        #: Gives the part of a mesh that needs torch, which a script of actors never loads.
+        self.load_engine = load_engine
+        #: Whether its workers exist only in a simulator.
+        self.is_simulated: bool = getattr(link, "is_simulated", False)
+        #: Whether they are threads of this process.
+        self.is_local: bool = getattr(link, "is_local", False)
+        #: In a simulator: what answers the calls that the script waits for.
+        self.understudy: Any = None
+        #: What to choose layouts by, if not the tensors' own device.
+        self.costs: Costs | None = None
+        self.queue: list[Entry] = []
+        #: What routes append to: the queue, or something that passes entries on to it.
+        self.inlet = self.queue
+        #: Every worker there has been, for the sake of error messages.
+        self.fleet_of: dict[int, Fleet] = {}
+        self._fleets: list[Fleet] = []
+        self._routes: dict[tuple[int, int], Route] = {}
+        self._ledger = Ledger()
+        self._watchdog = Watchdog(timeouts)
+        self._exits: dict[int, Future[None]] = {}
+        self._held_back: list[tuple[Route, Future[None]]] = []
+        self._draining: list[tuple[list[int], Future[None]]] = []
+        self._requests: deque[Callable[[], object]] = deque()
+        self._lock = threading.RLock()
+        self.outbox = Outbox(self.send, self._ledger, self.fleet_of, self._lock, self._end_stream)
+        self._ended = False
+        self._idle_since = 0.0
+        #: Calls that are about to start a mesh. The one that makes a session is the first.
+        self._visitors = 1
+        self._pump = threading.Thread(target=self._run, name="regent-pump", daemon=True)
+        self._pump.start()
+        _sessions.append(weakref.ref(self, _sessions.remove))
+
+    # Called from the script's threads.
+
+    def reserve(self, sizes: Mapping[str, int], device: str) -> Fleet:
+        """Number the workers of a new mesh."""
+        with self._lock:
+            if self._ended:
+                raise RuntimeError("no mesh can be started, because the script is exiting")
+            grid = Grid.counting_from(len(self.fleet_of), sizes)
+            fleet = Fleet(grid, device)
+            self.fleet_of.update(dict.fromkeys(grid.workers, fleet))
+            self._fleets = [*self._fleets, fleet]
+            return fleet
+
+    def stays(self) -> bool:
+        """Until `may_leave`, do not end for lack of a mesh. False if it has ended already."""
+        with self._lock:
+            self._visitors += not self._ended
+            return not self._ended
+
+    def may_leave(self) -> None:
+        with self._lock:
+            self._visitors -= 1
+            self._idle_since = time.monotonic()
+
+    def fleets(self) -> list[Fleet]:
+        return self._fleets
+
+    def route(self, mask: int, stream: int = 0) -> Route:
+        if route := self._routes.get((mask, stream)):
+            return route
+        with self._lock:
+            fleets = list(dict.fromkeys(self.fleet_of[worker] for worker in workers_in(mask)))
+            return self._routes.setdefault((mask, stream), Route(mask, stream, fleets, self))
+
+    def set_inlet(self, inlet: Any) -> None:
+        with self._lock:
+            self.inlet = inlet
+            for route in self._routes.values():
+                route.queue = inlet
+
+    def unacknowledged(self) -> list[Record]:
+        """It does without the pump, so that it works whatever is stuck."""
+        return [record for record in list(self._ledger.log.values()) if record.waiting]
+
+    def latest_beat(self, worker: int) -> messages.Beat | None:
+        return self._watchdog.latest(worker)
+
+    def post(self, request: Callable[[], object] = bool) -> None:
+        """Have the pump send all that is queued and then call `request`."""
+        with self._lock:
+            self._requests.append(request)
+            if self._ended:
+                self._serve()
+                return
+        self.link.wake()
+
+    def launch(self, fleet: Fleet, launch: messages.Launch) -> None:
+        fleet.launch, fleet.start_deadline = launch, time.monotonic() + START_SECONDS
+        self.post(lambda: self.send(launch))
+
+    def replace(self, fleet: Fleet, workers: Sequence[int]) -> None:
+        """End what is left of `workers`, and wait until their successors start or fail to."""
+        for worker in workers:
+            self.post(functools.partial(self._evict, worker))
+        for worker in workers:
+            self._exits.setdefault(worker, Future()).result()
+        first, positions = fleet.grid.workers[0], {}
+        if fleet.launch is not None and not (self._ended or fleet.closing):
+            wanted = {worker: fleet.slots[worker] - first for worker in workers}
+            self.link.prepare(fleet.launch._replace(workers=wanted))
+        with self._lock:
+            if self._ended or fleet.closing or fleet.launch is None:
+                raise RuntimeError(f"the mesh ({fleet.grid}) is closed")
+            for slot in (fleet.slots[w] for w in workers if fleet.current[fleet.slots[w]] == w):
+                fleet.enlist(worker := len(self.fleet_of), slot)
+                self.fleet_of[worker], positions[worker] = fleet, slot - first
+            if positions:
+                fleet.unseen_loss = None
+                self.launch(fleet, fleet.launch._replace(workers=positions))
+            successors = [fleet.current[fleet.slots[worker]] for worker in workers]
+        for worker in successors:
+            fleet.started[worker]._settles(None)
+
+    def _evict(self, worker: int) -> None:
+        fleet = self.fleet_of[worker]
+        if worker not in fleet.exited:
+            self._give_up(worker, "stopped answering")
+
+    def stop(self, fleet: Fleet, drain: bool) -> Future[list[RegentError]]:
+        fleet.closing = True
+        self._refresh_routes()
+        self.post(bool if drain else lambda: self._kill(fleet))
+        return fleet.stopped
+
+    def flush(self) -> None:
+        sent: Future[None] = Future()
+        self.post(lambda: sent._complete(type(None)))
+        sent.result()
+
+    def drain(self) -> None:
+        """Wait until the workers have run every command so far that needs certain flags."""
+        if threading.current_thread() is not self._pump and (self.queue or self.unacknowledged()):
+            drained: Future[None] = Future()
+            self.post(lambda: self._draining.append((self.outbox.flag_turns.latest(), drained)))
+            drained.result()
+
+    def shut_down(self) -> None:
+        self.post(lambda: setattr(self, "_ended", True))
+        self._pump.join()
+
+    def disown(self) -> None:
+        self._ended, self._lock = True, threading.RLock()
+        self.link.disown()
+        self.queue.clear()
+        for fleet in self._fleets:
+            fleet.disowned = True
+        self._refresh_routes()
+
+    def make_room(self, route: Route) -> None:
+        room: Future[None] = Future()
+        self.post(lambda: self._held_back.append((route, room)))
+        room.result()
+
+    def _refresh_routes(self) -> None:
+        with self._lock:
+            for route in self._routes.values():
+                route.refresh()
+
+    # The pump.
+
+    def _run(self) -> None:
+        reason = "was stopped as the controller exited"
+        try:
+            self._pump_until_idle()
+        except BaseException:
+            reason = f"was stopped by a fault in Regent:\n{traceback.format_exc()}"
+        with self._lock:
+            self._ended = True
+            try:
+                self.link.close()
+            finally:
+                for fleet in self._fleets:
+                    for worker in fleet.slots:
+                        self._exited(worker, reason)
+                self._serve()
+
+    def _pump_until_idle(self) -> None:
+        last_flush = next_check = time.monotonic()
+        while not self._ended:
+            tick = min(max((time.monotonic() - last_flush) / 4, _BUSY_TICK), _IDLE_TICK)
+            for message in self.link.receive(tick):
+                self._handle(message)
+            now = time.monotonic()
+            if self._requests or (self.queue and now - last_flush >= _BUSY_TICK):
+                last_flush = now
+                self._serve()
+            else:
+                self._release_waiters()
+            if now >= next_check:
+                next_check = now + HEARTBEAT_SECONDS
+                self._check(now)
+            if not self._fleets and now >= self._idle_since + self.link.linger:
+                with self._lock:
+                    self._ended = not (self._fleets or self._visitors)
+
+    def _serve(self) -> None:
+        """Nothing leaves its queue early, so a fault here strands nobody who waits for it."""
+        requests = len(self._requests)
+        for route, run in itertools.groupby(self.queue[:], itemgetter(0)):
+            entries = list(run)
+            while entries:
+                sent = self.outbox.send(route, entries)
+                del self.queue[:sent]
+                entries = entries[sent:]
+        for _ in range(requests):
+            self._requests.popleft()()
+        self._release_waiters()
+
+    def send(self, message: Any) -> None:
+        """Only for the pump, and the answers that it calls."""
+        if not self._ended:
+            self.link.send(message)
+
+    def _end_stream(self, stream: int) -> None:
+        with self._lock:
+            self._routes = {k: route for k, route in self._routes.items() if route.stream != stream}
+
+    def _release_waiters(self) -> None:
+        held, self._held_back = self._held_back, []
+        for route, room in held:
+            if route.congested and route.usable:
+                self._held_back.append((route, room))
+            else:
+                room._complete(type(None))
+        draining, self._draining, log = self._draining, [], self._ledger.log
+        for seqs, drained in draining:
+            if any(seq in log and log[seq].waiting for seq in seqs) and not self._ended:
+                self._draining.append((seqs, drained))
+            else:
+                drained._complete(type(None))
+        for fleet in self._fleets:
+            if fleet.closing and not fleet.killed:
+                self._stop_if_drained(fleet)
+
+    def _stop_if_drained(self, fleet: Fleet) -> None:
+        queued = any(entry[0].mask & fleet.mask and entry[4] for entry in self.queue[:])
+        if not queued and not self._ledger.busy(fleet.mask):
+            self._kill(fleet)
+
+    def _kill(self, fleet: Fleet) -> None:
+        fleet.killed = True
+        fleet.exit_deadlines = dict.fromkeys(fleet.slots, time.monotonic() + STOP_SECONDS)
+        self.send(messages.Stop(fleet.mask))
+        for worker in list(fleet.slots):
+            if worker not in fleet.pids:  # It may never be forked, so never be reported.
+                self._exited(worker, "was stopped before it had started")
+        self._finish_if_gone(fleet)
+
+    def _handle(self, message: Any) -> None:
+        match message:
+            case messages.Done():
+                self.outbox.done(message)
+            case messages.Pulse():
+                for beat in message.beats:
+                    self._watchdog.heard(beat, time.monotonic())
+            case messages.Printed():
+                self.fleet_of[message.worker].echo(message)
+            case messages.Started():
+                self._started(message)
+            case messages.Flush():
+                self.fleet_of[message.worker].finish_lines(1 << message.worker)
+                self.send(messages.Signal(1 << message.worker, messages.ECHOED))
+            case messages.Exited():
+                self._exited(message.worker, message.reason)
+            case messages.Signal(token=messages.GroupBroken(epoch=self.outbox.epoch)):
+                self.outbox.epoch += 1
+
+    def _started(self, started: messages.Started) -> None:
+        worker, fleet = started.worker, self.fleet_of[started.worker]
+        fleet.pids[worker] = started.pid
+        if worker not in fleet.losses:
+            if not self.is_simulated:
+                self._watchdog.started(worker, time.monotonic())
+            fleet.addresses[fleet.slots[worker]] = started.address
+            fleet.started[worker]._complete(type(None))
+
+    def _exited(self, worker: int, reason: str) -> None:
+        fleet = self.fleet_of[worker]
+        if worker in fleet.exited:
+            return
+        fleet.finish_lines(1 << worker)
+        fleet.exited.add(worker)
+        self._lose(worker, "was stopped when its mesh closed" if fleet.killed else reason)
+        self._exits.setdefault(worker, Future())._complete(type(None))
+        self._finish_if_gone(fleet)
+
+    def _lose(self, worker: int, reason: str) -> None:
+        fleet = self.fleet_of[worker]
+        if worker in fleet.losses:
+            return
+        if fleet.killed:
+            fleet.spared.add(worker)
+        else:
+            fleet.unseen_loss = worker
+        fleet.losses[worker] = reason
+        if not fleet.closing:  # Or they are blocked already.
+            self._refresh_routes()
+        self._watchdog.exited(worker)
+        self.outbox.lost(worker)
+        fleet.lost[worker]._complete(type(None))
+
+        def fail() -> None:
+            raise fleet.loss(worker)
+
+        if not fleet.started[worker].done():
+            fleet.started[worker]._complete(fail)
+
+    def _finish_if_gone(self, fleet: Fleet) -> None:
+        if not fleet.killed or len(fleet.exited) < len(fleet.slots) or fleet.stopped.done():
+            return
+        causes = self._ledger.take_unreported(fleet.mask)
+        with self._lock:
+            self._fleets = [other for other in self._fleets if other is not fleet]
+            self._routes = {key: r for key, r in self._routes.items() if r.mask & ~fleet.mask}
+        self._idle_since = time.monotonic()
+        if fleet.unattended:
+            reports.print_unseen(fleet, causes, self.fleet_of)
+            causes = []
+        fleet.stopped._complete(lambda: [reports.error_for(c, self.fleet_of) for c in causes])
+
+    def _check(self, now: float) -> None:
+        owed = () if stall_clock.is_paused or self.is_simulated else self._ledger.log.values()
+        for event in self._watchdog.check(owed, now):
+            if isinstance(event, Silent):
+                self._give_up(event.worker, f"sent no heartbeat for {event.seconds:.0f} s")
+            elif event.fatal:
+                for worker in event.lagging:
+                    self._give_up(worker, f"made no progress for {event.seconds:.0f} s")
+            else:
+                reports.warn_of(event, self.fleet_of)
+        for fleet in self._fleets:
+            if now > fleet.start_deadline:
+                fleet.start_deadline = float("inf")
+                for late in [w for w, start in list(fleet.started.items()) if not start.done()]:
+                    self._give_up(late, f"did not start within {START_SECONDS:.0f} s")
+            for worker, deadline in fleet.exit_deadlines.items():
+                if now > deadline:  # The kernel, or a stopped fork server, holds it.
+                    self._exited(worker, "did not end when it was killed")
+
+    def _give_up(self, worker: int, reason: str) -> None:
+        self._lose(worker, f"{reason}, so it was killed")
+        self.fleet_of[worker].exit_deadlines.setdefault(worker, time.monotonic() + STOP_SECONDS)
+        self.send(messages.Stop(1 << worker))

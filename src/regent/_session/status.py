@@ -1,0 +1,170 @@
+"""The controller's answer to ``regent status``: what each rank is doing, and whom it waits for.
+
+Workers say where they are in the command stream, and the log says what is there. For one that
+does not answer, its last heartbeat stands in. Nothing here needs the script or the pump to move.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from regent._actors import status
+from regent._actors.call_queues import Call, service
+from regent._actors.node import here
+from regent._actors.runner import Runner
+from regent._common.call_sites import user_line
+from regent._common.grid import format_coords, workers_in
+from regent._protocol.failures import Record
+from regent._session.session import Session, open_sessions
+from regent._session.worker_groups import Fleet
+
+STATUS = "status"
+_ANSWER_SECONDS = 1.0
+
+
+class Task(NamedTuple):
+    """What one stream or one actor is doing."""
+
+    name: str
+    line: str
+    waits_for: list[str]
+
+
+class Rank(NamedTuple):
+    coords: str
+    pid: int | None
+    state: str
+    tasks: list[Task]
+    #: Commands and actors' calls that it has yet to finish.
+    backlog: int
+    #: Bytes, by kind, of what is known.
+    memory: dict[str, int]
+
+
+class _Survey:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        asked = {w: self._ask(f, w) for f in session.fleets() for w in list(f.current.values())}
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        self._vitals: dict[int, dict[str, Any]] = {}
+        self._silent: set[int] = set()
+        for worker, call in asked.items():
+            if call and call._settles(deadline - time.monotonic()) and not call.has_failed:
+                self._vitals[worker] = call.result()
+            elif call:
+                self._silent.add(worker)
+        self._log = session.unacknowledged()
+        for worker in asked.keys() - self._vitals.keys():
+            self._vitals[worker] = self._from_beat(worker)
+
+    @staticmethod
+    def _ask(fleet: Fleet, worker: int) -> Call | None:
+        address = fleet.addresses.get(fleet.slots[worker])
+        if address is None or worker in fleet.losses:
+            return None
+        return service(address, status.VITALS).ask("read")
+
+    def _from_beat(self, worker: int) -> dict[str, Any]:
+        beat, fleet = self._session.latest_beat(worker), self._session.fleet_of[worker]
+        if beat is None:
+            return {}
+        last, position = beat.progress[:2]
+        found: dict[str, Any] = {"finished": {record.stream: last for record in self._log}}
+        if record := next((r for r in self._log if r.waiting >> worker & 1 and r.seq > last), None):
+            peers = list(workers_in(record.workers)) if beat.waits_for_peers else None
+            at = position if record.seq == last + 1 else 0
+            found["streams"] = {record.stream: ((record.seq, at), peers)}
+        if fleet.addresses.get(fleet.slots[worker]) is None:  # It is a thread of this process.
+            found["actors"] = status.actors()
+        return found
+
+    def _owed(self, worker: int) -> list[tuple[Record, int]]:
+        """Its unfinished batches, each with the position that it has reached."""
+        found, owed = self._vitals.get(worker, {}), []
+        positions = dict(place for place, _ in found.get("streams", {}).values())
+        for record in self._log:
+            finished = found.get("finished", {}).get(record.stream, 0)
+            if record.waiting >> worker & 1 and record.seq > finished:
+                owed.append((record, positions.get(record.seq, 0)))
+        return owed
+
+    def _label(self, worker: int, home: Fleet) -> str:
+        fleet = self._session.fleet_of[worker]
+        return format_coords(fleet.coords(worker)) if fleet is home else fleet.label(worker)
+
+    def _laggards(self, worker: int, record: Record, at: int, peers: Sequence[int]) -> list[str]:
+        """The peers that have yet to join it or, if all have, all of them."""
+        others = [peer for peer in peers if peer != worker]
+
+        def lags(peer: int) -> bool:
+            place, waits = self._vitals.get(peer, {}).get("streams", {}).get(record.stream, (0, 0))
+            has_joined = place == (record.seq, at) and waits is not None
+            owes = any((r.seq, position) <= (record.seq, at) for r, position in self._owed(peer))
+            return peer in self._silent or (owes and not has_joined)
+
+        home = self._session.fleet_of[worker]
+        labels = [self._label(peer, home) for peer in [*filter(lags, others)] or others]
+        return labels or ["another stream, or the controller"]
+
+    def _commands(self, fleet: Fleet, worker: int) -> list[Task]:
+        streams, tasks = self._vitals[worker].get("streams", {}), []
+        for record, at in self._owed(worker):
+            (seq, _), peers = streams.get(record.stream, ((0, 0), None))
+            if seq == record.seq:
+                rest = record.entries[at:] or record.entries
+                _, _, effects, _, site = next((entry for entry in rest if entry[4]), rest[0])
+                name = effects.name + f" (stream {record.stream})" * bool(record.stream)
+                waits = [] if peers is None else self._laggards(worker, record, at, peers)
+                tasks.append(Task(name, user_line(site) if site else "", waits))
+        if not tasks and fleet.device == "cuda":  # Its thread runs ahead of its GPU.
+            batches = (record for record in self._log if record.waiting >> worker & 1)
+            if entry := next((e for r in batches for e in r.entries if e[4]), None):
+                tasks.append(Task(f"kernels from {entry[2].name} on", user_line(entry[4]), []))
+        return tasks
+
+    def rank(self, fleet: Fleet, worker: int) -> Rank:
+        coords, pid = format_coords(fleet.coords(worker)), fleet.pids.get(worker)
+        if worker in fleet.losses:
+            return Rank(
+                coords, pid, "lost", [Task(fleet.losses[worker].splitlines()[0], "", [])], 0, {}
+            )
+        found = self._vitals.setdefault(worker, {})
+        tasks = self._commands(fleet, worker)
+        backlog = sum(1 for r, at in self._owed(worker) for entry in r.entries[at:] if entry[4])
+        for slot, name, methods, unfinished, callees in found.get("actors", ()):
+            if slot == fleet.slots[worker]:
+                backlog += unfinished
+                if methods:
+                    names = ", ".join(f"{name}.{method}" for method in dict.fromkeys(methods))
+                    tasks.append(Task(names, "", list(dict.fromkeys(callees))))
+        if pid is None or worker in self._silent:
+            state = "starting" if pid is None else "not responding"
+        elif tasks:
+            state = "waiting" if all(task.waits_for for task in tasks) else "running"
+        else:
+            state = "idle"
+        kinds = ("tensors", "gpu", "resident")
+        memory = {kind: found[kind] for kind in kinds if found.get(kind) is not None}
+        return Rank(coords, pid, state, tasks, backlog, memory)
+
+
+class _Status:
+    def meshes(self) -> list[tuple[str, list[Rank]]]:
+        meshes = []
+        for session in open_sessions():
+            survey = _Survey(session)
+            for fleet in session.fleets():
+                ranks = [survey.rank(fleet, worker) for worker in list(fleet.current.values())]
+                meshes.append((f"Mesh({fleet.grid}) on {fleet.device}", ranks))
+        return meshes
+
+
+_runner = Runner(_Status())
+
+
+def serve() -> None:
+    """Its thread starts now, because a job may get stuck at exit, when none can be started."""
+    here.targets[STATUS] = _runner
+    _runner.start()

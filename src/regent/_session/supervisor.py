@@ -1,0 +1,108 @@
+"""What actors ask of the controller: how a process died, and for another in its place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from regent._actors import stores, supervision
+from regent._actors.call_queues import service
+from regent._actors.hosting import HOST
+from regent._actors.meshes import Processes
+from regent._actors.node import Address, here
+from regent._actors.runner import Runner, courier
+from regent._actors.waits import Gathered
+from regent._common.grid import Grid
+from regent._session.session import Session
+from regent._session.worker_groups import Fleet
+
+#: The members of a communicator find each other through the controller's store.
+_SERVICES = (stores,)
+#: How long a mesh that is abandoned waits for its actors to clean up.
+_CLEANUP_SECONDS = 2.0
+#: How long after a process has hung up its agent may take to say why.
+_REPORT_SECONDS = 2.0
+
+
+class Keeper:
+    """One for each session whose processes have been offered to actors."""
+
+    _keepers: dict[Session, Keeper] = {}
+
+    def __init__(self, session: Session, engine: Callable[[Keeper], Any]) -> None:
+        self.session = session
+        self._engine = engine
+        self._target = f"keeper-{os.urandom(12).hex()}"
+        #: The claims on those fleets, which keep them alive with no `Mesh` in the script.
+        self.crews: dict[Fleet, Any] = {}
+        here.targets[self._target] = self._runner = Runner(self)
+        for runner in (self._runner, courier):  # No thread can be started at exit.
+            runner.start()
+
+    @classmethod
+    def of(cls, session: Session, engine: Callable[[Keeper], Any]) -> Keeper:
+        return cls._keepers.get(session) or cls._keepers.setdefault(session, cls(session, engine))
+
+    def engine(self) -> Any:
+        return self._engine(self)
+
+    def offer(self, grid: Grid, crews: Sequence[Any]) -> Processes:
+        self.crews.update({crew.fleet: crew for crew in crews})
+        fleet_of = self.session.fleet_of
+        slots = [fleet_of[worker].slots[worker] for worker in grid.workers]
+        addresses = {slot: fleet_of[slot].address(slot) for slot in slots}
+        return Processes(grid.with_workers(slots), addresses, (here.address, self._target))
+
+    def current(self, slot: int) -> int:
+        return self.session.fleet_of[slot].current[slot]
+
+    def _is_reachable(self, slot: int) -> bool:
+        ping = service(self.session.fleet_of[slot].address(slot), HOST).ask("ping", slot)
+        return not (ping._settles(_REPORT_SECONDS) and ping.has_failed)
+
+    # The methods that other processes call.
+
+    def inquest(self, slot: int) -> tuple[str, bool]:
+        """The rest of a sentence about the slot's latest loss, and whether it was meant."""
+        fleet, worker = self.session.fleet_of[slot], self.current(slot)
+        if worker not in fleet.losses and not self._is_reachable(slot):
+            fleet.lost[worker]._settles(_REPORT_SECONDS)
+        lost = [old for old in list(fleet.losses) if fleet.slots[old] == slot]
+        if not lost:
+            return "cannot be reached", fleet.closing
+        fleet.unseen_loss = None
+        return f"(pid {fleet.pids.get(lost[-1])}) {fleet.losses[lost[-1]]}", lost[
+            -1
+        ] in fleet.spared
+
+    def locate(self, slot: int) -> Address:
+        return self.session.fleet_of[slot].address(slot)
+
+    def revive(self, slot: int) -> Address:
+        fleet, worker = self.session.fleet_of[slot], self.current(slot)
+        if worker in fleet.losses or not self._is_reachable(slot):
+            fleet.lost[worker]._settles(_REPORT_SECONDS)
+            self.session.replace(fleet, [worker])
+        fleet.started[self.current(slot)].result()
+        return fleet.address(slot)
+
+
+def stop_actors(session: Session, fleets: Sequence[Fleet], drain: bool) -> None:
+    """End the actors on `fleets`, the latest first, since they may call earlier ones."""
+    keeper = Keeper._keepers.get(session)
+    fleets = [fleet for fleet in fleets if keeper and keeper.crews.pop(fleet, None)]
+    if keeper is None or not fleets:
+        return
+    slots = {slot: fleet.address(slot) for fleet in fleets for slot in fleet.current}
+    for guardian in reversed(list(supervision.root.belongings)):
+        if isinstance(guardian, supervision.Guardian):
+            lives = list(guardian.lives.items())
+            own = [slot for slot, life in lives if life.line.address == slots.get(slot)]
+            if drain:
+                guardian.stop(own, drain).result()
+            guardian.dismiss(own)
+    calls = [service(at, HOST).ask("stop_all", slot, drain) for slot, at in slots.items()]
+    Gathered(calls, list, outlasts_failures=True)._settles(None if drain else _CLEANUP_SECONDS)
+    if drain:
+        supervision.settle()

@@ -1,0 +1,126 @@
+"""A session's record of the workers that one `proc_mesh` call started."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+from regent._actors.node import Address, here
+from regent._common.errors import RegentError, WorkerLostError
+from regent._common.future import Future
+from regent._common.grid import Grid, format_coords
+from regent._protocol.messages import Launch, Printed
+
+
+class Errand(Future[None]):
+    """Background work that needs workers. A failure that nobody has asked for is raised later."""
+
+    #: Whether the script has been given the outcome, or has abandoned the work.
+    is_settled = False
+
+    def _wait(self, timeout: float | None) -> None:
+        super()._wait(timeout)
+        self.is_settled = True
+
+    def unseen_failure(self) -> BaseException | None:
+        """Wait. The loss of a worker does not count, since the mesh reports that."""
+        self._settles(None)
+        error = None if self.is_settled else self.exception()
+        if error is None or isinstance(error, WorkerLostError):
+            return None
+        error.add_note("This is from a background save, whose result was never asked for.")
+        return error
+
+
+@dataclass(eq=False)
+class Fleet:
+    """Its first workers' ids also name their slots, which pass to the workers that replace them."""
+
+    #: Of slots.
+    grid: Grid
+    device: str
+    launch: Launch | None = None
+    #: The slot of every worker that it has had, and the latest worker in each slot.
+    slots: dict[int, int] = field(default_factory=dict)
+    current: dict[int, int] = field(default_factory=dict)
+    addresses: dict[int, Address | None] = field(default_factory=dict)
+    pids: dict[int, int] = field(default_factory=dict)
+    #: Why each worker that is gone went.
+    losses: dict[int, str] = field(default_factory=dict)
+    exited: set[int] = field(default_factory=set)
+    counters: Counter[str] = field(default_factory=Counter)
+    collectives: Counter[str] = field(default_factory=Counter)
+    #: For each worker: done when it has started or failed to, and when it is lost.
+    started: dict[int, Future[None]] = field(default_factory=dict)
+    lost: dict[int, Future[None]] = field(default_factory=dict)
+    #: The workers that lasted until the mesh closed.
+    spared: set[int] = field(default_factory=set)
+    #: The slots that a mesh has gone on without, so that it is whole without them.
+    left_out: set[int] = field(default_factory=set)
+    #: The script's background work that needs these workers. Closing waits for it.
+    errands: set[Errand] = field(default_factory=set)
+    #: Completes with the errors that the script never saw.
+    stopped: Future[list[RegentError]] = field(default_factory=Future)
+    start_deadline: float = float("inf")
+    #: For each worker that was killed, when to stop waiting for word of its exit.
+    exit_deadlines: dict[int, float] = field(default_factory=dict)
+    #: It takes no more commands, and stops once those it has are done.
+    closing: bool = False
+    killed: bool = False
+    #: No `close` call waits for it to stop, so the errors that nobody saw are printed instead.
+    unattended: bool = False
+    #: This process is a fork of the one that started it.
+    disowned: bool = False
+    #: A worker whose loss the script has not been told of.
+    unseen_loss: int | None = None
+    _unfinished_lines: dict[tuple[int, str], str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.mask = 0
+        for worker in self.grid.workers:
+            self.enlist(worker, worker)
+
+    def enlist(self, worker: int, slot: int) -> None:
+        self.started[worker], self.lost[worker] = Future(), Future()
+        self.slots[worker], self.current[slot] = slot, worker
+        self.mask |= 1 << worker
+
+    def stay_for(self, errand: Errand) -> None:
+        self.errands = {errand, *(other for other in self.errands if not other.is_settled)}
+
+    def coords(self, worker: int) -> dict[str, int]:
+        return self.grid.coords(self.slots[worker])
+
+    def address(self, slot: int) -> Address:
+        return self.addresses[slot] or here.address
+
+    def label(self, worker: int) -> str:
+        pid = f" (pid {self.pids[worker]})" if worker in self.pids else ""
+        return f"rank {format_coords(self.coords(worker))}{pid}"
+
+    def loss(self, worker: int) -> WorkerLostError:
+        self.unseen_loss = None
+        message = f"{self.label(worker)} {self.losses[worker]}"
+        if worker in self.pids and not self.killed:
+            message += "\nIts tensors are gone. Use mesh.repair(), or a slice without it."
+        return WorkerLostError(message, self.coords(worker))
+
+    def echo(self, printed: Printed) -> None:
+        """Write a worker's finished lines to whatever this process's stream is now."""
+        source = (printed.worker, printed.stream)
+        text = self._unfinished_lines.pop(source, "") + printed.text
+        *lines, rest = text.split("\n")
+        if rest:
+            self._unfinished_lines[source] = rest
+        label = format_coords(self.coords(printed.worker))
+        with contextlib.suppress(Exception):  # The script may have closed or removed it.
+            stream = getattr(sys, printed.stream)
+            stream.write("".join(f"[{label}] {line}\n" for line in lines))
+            stream.flush()
+
+    def finish_lines(self, workers: int) -> None:
+        for worker, stream in list(self._unfinished_lines):
+            if workers >> worker & 1:
+                self.echo(Printed(worker, stream, "\n"))

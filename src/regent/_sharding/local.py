@@ -1,0 +1,120 @@
+"""Run one rank's share of a strategy. Workers and the rule validator both use this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._ir import layout
+from regent._ir.layout import MeshShape, Point, Sharding
+from regent._ir.schemas import Schema
+from regent._ir.specs import Spec
+from regent._sharding.rule import Factors
+from regent._sharding.shard import Shard
+from regent._sharding.strategy import Strategy
+from regent._torch import tree_leaves
+
+
+def local_spec(spec: Spec, sharding: Sharding, point: Point) -> Spec:
+    shape = sharding.local_shape(point)
+    strides = layout.dense_strides(shape, spec.strides)
+    return Spec(shape, strides, spec.dtype, spec.device, spec.conj, spec.neg)
+
+
+def identity(reduction: str, dtype: torch.dtype) -> Any:
+    if reduction in ("sum", "product") or dtype == torch.bool:
+        return reduction in ("product", "min")
+    if dtype.is_floating_point:
+        return float("inf") if reduction == "min" else float("-inf")
+    return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
+
+
+class Share(NamedTuple):
+    """What every rank needs to work out its part of a call."""
+
+    mesh: MeshShape
+    strategy: Strategy
+    rewrite: Callable[[Shard], Mapping[str, Any]] | None
+    local: Callable[[Shard, dict[str, Any]], Any] | None
+    #: The whole outputs, as in `Call.outputs`.
+    outputs: Sequence[Spec | None]
+
+    @staticmethod
+    def of(mesh: MeshShape, strategy: Strategy, factors: Factors, outputs: Any) -> Share:
+        return Share(mesh, strategy, factors.rewrite, factors.local, outputs)
+
+
+class LocalCall:
+    """One rank's part of a call."""
+
+    def __init__(self, schema: Schema, share: Share, point: Point) -> None:
+        strategy = share.strategy
+        self._schema, self._share = schema, share
+        self._shard = Shard(
+            share.mesh, point, strategy.cuts, strategy.inputs, strategy.outputs, self._kernel
+        )
+        self._outs = [argument.name for argument in schema.arguments if argument.is_out]
+        self._defaults = {
+            argument.name: argument.default_value
+            for argument in schema.arguments
+            if argument.has_default_value() and not argument.kwarg_only
+        }
+        #: Kernels do odd things with empty tensors, so a rank that holds nothing runs none.
+        self._idle = any(not self._shard.size(label) for label in strategy.cuts)
+        self._silenced = [at for at, axes in strategy.once if any(point[axis] for axis in axes)]
+        #: The arguments that differ on this rank.
+        self.changes = dict(share.rewrite(self._shard)) if share.rewrite and not self._idle else {}
+        #: Whether the kernel itself, given `changes`, is all there is to it.
+        self.is_direct = not (self._idle or self._silenced or share.local)
+
+    def _kernel(self, args: Mapping[str, Any]) -> Any:
+        given = [a for a in self._schema.arguments if a.name in args]
+        named = {a.name: args[a.name] for a in given if a.kwarg_only}
+        return self._schema.op(*[args[a.name] for a in given if not a.kwarg_only], **named)
+
+    def __call__(self, named: Mapping[str, Any], seed: int = 0) -> list[torch.Tensor | None]:
+        """One result per output. Operands that the call writes are written."""
+        args = {**self._defaults, **named, **self.changes}
+        targets = [args[name] for name in self._outs]
+        if not targets and self._schema.name != self._schema.functional_name:
+            targets = [next(iter(named.values()))]
+        targets = tree_leaves(targets)
+        if self._idle:
+            results = self._nothing()
+            if targets and not self._outs:
+                return targets
+        else:
+            self._silence(args)
+            self._shard.seed = seed
+            local = self._share.local
+            result = local(self._shard, args) if local else self._kernel(args)
+            results = targets if result is None else tree_leaves(result)
+        for target, value in zip(targets, results, strict=False):
+            if value is not target:
+                target.copy_(value)
+        return targets or results
+
+    def _silence(self, args: dict[str, Any]) -> None:
+        at = 0
+        for argument in self._schema.arguments if self._silenced else ():
+            value = args.get(argument.name)
+            items = list(value) if isinstance(value, list) else [value]
+            for index, item in enumerate(items):
+                if isinstance(item, torch.Tensor):
+                    items[index] = torch.zeros_like(item) if at in self._silenced else item
+                    at += 1
+            if argument.name in args:
+                args[argument.name] = items if isinstance(value, list) else items[0]
+
+    def _nothing(self) -> list[torch.Tensor | None]:
+        results: list[torch.Tensor | None] = []
+        for spec, sharding in zip(self._share.outputs, self._shard.outputs, strict=True):
+            if spec is None or sharding is None:
+                results.append(None)
+            else:
+                reduction = sharding.partial[0][1] if sharding.partial else "sum"
+                piece = local_spec(spec, sharding, self._shard.point).empty()
+                results.append(piece.fill_(identity(reduction, spec.dtype)))
+        return results

@@ -1,0 +1,132 @@
+"""Convolution, pooling and upsampling. Batch and channels split, and space stays whole.
+
+A convolution's channels are ``(g i)`` going in and ``(g o)`` coming out, for groups ``g``.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from regent._sharding.ops._accumulate import holds_first
+from regent._sharding.rule import Call, Dim, Dims, Factors, Part, labels, rule, table
+from regent._sharding.shard import Shard
+
+
+def _convolution_dims(call: Call) -> dict[str, Dims] | None:
+    x, weight, groups = call["input"], call["weight"], call["groups"]
+    if len(x.shape) != len(weight.shape) or not (x.numel and weight.numel):
+        return None
+    first, second = ("i", "o") if call["transposed"] else ("o", "i")
+    sizes = {first: weight.shape[0] // groups, second: weight.shape[1]}
+    channels: dict[str, Dim] = {
+        label: label if groups == 1 else [Part("g", groups), Part(label, size)]
+        for label, size in sizes.items()
+    }
+    space = [None] * (len(x.shape) - 2)
+    return {
+        "input": ["n", channels["i"], *space],
+        "weight": [channels[first], second, *space],
+        "bias": [channels["o"]],
+        "grad_output": ["n", channels["o"], *space],
+    }
+
+
+def _work(call: Call, output: Any) -> int:
+    positions = (call["input"] if call["transposed"] else output).shape[2:]
+    return 2 * math.prod(positions) * math.prod(call["weight"].shape[2:])
+
+
+def _groups(shard: Shard) -> dict[str, Any]:
+    return {"groups": shard.size("g")} if shard.is_split("g") else {}
+
+
+@rule("convolution", "_convolution")
+def _convolution(call: Call) -> Factors | None:
+    if (dims := _convolution_dims(call)) is None:
+        return None
+    linear = [("input",), ("weight",)]
+    return Factors(
+        dims,
+        [dims["grad_output"]],
+        linear=linear,
+        once=["bias"],
+        rewrite=_groups,
+        work=_work(call, call.outputs[0]),
+    )
+
+
+def _groups_and_bias(shard: Shard) -> dict[str, Any]:
+    return _groups(shard) | ({"bias_sizes": shard.shape(2)} if shard.outputs[2] else {})
+
+
+def _bias_gradient_once(shard: Shard, args: dict[str, Any]) -> Any:
+    """Ranks that split the input channels all compute the same gradient of the bias."""
+    *grads, bias = shard.kernel(args)
+    return *grads, bias if holds_first(shard, "i") else torch.zeros_like(bias)
+
+
+@rule("convolution_backward")
+def _convolution_backward(call: Call) -> Factors | None:
+    if (dims := _convolution_dims(call)) is None:
+        return None
+    outputs = [dims["input"], dims["weight"], dims["bias"]]
+    work = _work(call, call["grad_output"]) * sum(map(bool, call.outputs[:2]))
+    local = _bias_gradient_once if call.outputs[2] else None
+    return Factors(dims, outputs, rewrite=_groups_and_bias, local=local, work=work)
+
+
+def _input_size(shard: Shard) -> dict[str, Any]:
+    return {"input_size": shard.shape()}
+
+
+def _planes(space: int, call: Call) -> Factors:
+    """Each plane of `space` dimensions is treated alone, and indices count within it."""
+    dims = labels(call.operands[0], without=range(-space, 0))
+    rewrite = _input_size if "input_size" in call.args else None
+    return Factors([dims] * len(call.operands), [dims] * len(call.outputs), rewrite=rewrite)
+
+
+_BY_PLANE = {
+    1: ["upsample_linear1d", "upsample_nearest1d", "_upsample_nearest_exact1d"],
+    2: [
+        *("avg_pool2d", "_adaptive_avg_pool2d", "max_pool2d_with_indices", "adaptive_max_pool2d"),
+        *("upsample_nearest2d", "_upsample_nearest_exact2d"),
+        *("upsample_bilinear2d", "_upsample_bilinear2d_aa"),
+        *("upsample_bicubic2d", "_upsample_bicubic2d_aa"),
+    ],
+    3: [
+        *("avg_pool3d", "_adaptive_avg_pool3d", "max_pool3d_with_indices", "adaptive_max_pool3d"),
+        *("upsample_nearest3d", "_upsample_nearest_exact3d", "upsample_trilinear3d"),
+    ],
+}
+table(
+    {
+        name + suffix: functools.partial(_planes, space)
+        for space, names in _BY_PLANE.items()
+        for name in names
+        for suffix in ("", "_backward")
+    }
+)
+table({f"max_unpool{space}d": functools.partial(_planes, space) for space in (2, 3)})
+table(
+    {f"fractional_max_pool{space}d_backward": functools.partial(_planes, space) for space in (2, 3)}
+)
+table({name: functools.partial(_planes, 3) for name in ("pixel_shuffle", "pixel_unshuffle")})
+
+
+@rule(
+    *("channel_shuffle", "fractional_max_pool2d", "fractional_max_pool3d"),
+    *(f"grid_sampler_{space}d{suffix}" for space in (2, 3) for suffix in ("", "_backward")),
+)
+def _by_image(call: Call) -> Factors | None:
+    """Every tensor has the batch first, and nothing else shards."""
+    tensors, first = [*call.operands, *call.outputs], call.operands[0]
+    is_unbatched = call.name.startswith("fractional") and len(first.shape) < int(call.name[-2]) + 2
+    if is_unbatched or any(t and t.shape[:1] != first.shape[:1] for t in tensors):
+        return None
+    dims = [["n", *[None] * (len(t.shape) - 1)] if t else [] for t in tensors]
+    return Factors(dims[: len(call.operands)], dims[len(call.operands) :])

@@ -1,0 +1,236 @@
+"""Views, and their backward, ``_scatter`` and ``_copy`` forms.
+
+A dimension that a view only moves keeps its label. One that it cuts into stays whole.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from regent._ir.specs import Spec
+from regent._sharding.rule import (
+    SEPARATELY,
+    Call,
+    Dim,
+    Factors,
+    Part,
+    Rule,
+    RuleFunction,
+    labels,
+    rule,
+    table,
+)
+from regent._sharding.shard import Shard
+
+_LINEAR = [(0,)]
+
+
+def view_rule(*names: str) -> Callable[[RuleFunction], RuleFunction]:
+    """Register a function for views and for their ``_copy`` forms."""
+    parsed = [name.partition(".") for name in names]
+    return rule(*names, *(f"{name}_copy{dot}{overload}" for name, dot, overload in parsed))
+
+
+def result(call: Call) -> Spec:
+    output = call.outputs[0]
+    assert output is not None
+    return output
+
+
+def _local_shape(argument: str, shard: Shard) -> dict[str, Any]:
+    return {argument: shard.shape()}
+
+
+table(
+    {
+        f"{name}{suffix}": Rule(notation, linear=SEPARATELY)
+        for name, notation in {
+            "_conj": "... -> ...",
+            "_neg_view": "... -> ...",
+            "view_as_real": "... -> ... _",
+            "view_as_complex": "... _ -> ...",
+        }.items()
+        for suffix in ("", "_copy")
+    }
+)
+
+
+def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """For each dimension, the product of the sizes before it, and through it."""
+    return list(itertools.pairwise(math.prod(shape[:end]) for end in range(len(shape) + 1)))
+
+
+def _common_factors(before: Sequence[int], after: Sequence[int]) -> list[list[Dim]]:
+    """Labels for two shapes of the same elements, of which there is at least one.
+
+    Two dimensions share the factor that runs from the least common multiple of their spans'
+    starts to the greatest common divisor of their ends, if the one divides the other.
+    """
+    sides = _spans(before), _spans(after)
+    shared: list[tuple[int, int, tuple[int, int]]] = []
+    for i, (start, end) in enumerate(sides[0]):
+        overlaps = [
+            (math.lcm(start, other_start), math.gcd(end, other_end), (i, j))
+            for j, (other_start, other_end) in enumerate(sides[1])
+        ]
+        overlaps = [(low, high, pair) for low, high, pair in overlaps if high % low == 0]
+        if start < end:
+            shared += [(low, high, pair) for low, high, pair in overlaps if low < high]
+        elif overlaps:  # A batch of one can be split too. It goes to a dimension like it, if any.
+            taken = {j for _, _, (_, j) in shared}
+            shared.append(min(overlaps, key=lambda o: (after[o[2][1]] > 1, o[2][1] in taken)))
+
+    def parts(side: int, dim: int) -> list[Part]:
+        (reached, end), found = sides[side][dim], []
+        for low, high, pair in shared:
+            if pair[side] == dim:
+                found += [Part(None, low // reached), Part(pair, high // low)]
+                reached = high
+        found.append(Part(None, end // reached))
+        return [part for part in found if part != (None, 1)] or [Part(None, 1)]
+
+    return [[parts(side, dim) for dim in range(len(sides[side]))] for side in (0, 1)]
+
+
+def _view_as_shard(shard: Shard, args: dict[str, Any]) -> Any:
+    return args["self"].view(shard.shape())
+
+
+@view_rule("view")
+@rule("_unsafe_view", "_reshape_alias", "_reshape_copy")
+def _reshape(call: Call) -> Factors:
+    source, output = call["self"], result(call)
+    if not source.numel:
+        return Factors([], [None], _LINEAR)
+    before, after = _common_factors(source.shape, output.shape)
+    if call.name == "_reshape_alias":  # Its strides are those of the whole tensor.
+        return Factors([before], [after], _LINEAR, local=_view_as_shard)
+    return Factors([before], [after], _LINEAR, rewrite=partial(_local_shape, "size"))
+
+
+@view_rule("view.dtype")
+def _reinterpret(call: Call) -> Factors:
+    source = call["self"]
+    dims = labels(source, without=[] if source.itemsize == result(call).itemsize else [-1])
+    return Factors([dims], [dims])
+
+
+@view_rule("t")
+def _reverse(call: Call) -> Factors:
+    dims = labels(call["self"])
+    return Factors([dims], [dims[::-1]], _LINEAR)
+
+
+@view_rule("transpose.int")
+def _transpose(call: Call) -> Factors:
+    dims, a, b = labels(call["self"]), call["dim0"], call["dim1"]
+    swapped = list(dims)
+    if dims:
+        swapped[a], swapped[b] = dims[b], dims[a]
+    return Factors([dims], [swapped], _LINEAR)
+
+
+@view_rule("permute")
+def _permute(call: Call) -> Factors:
+    dims = labels(call["self"])
+    return Factors([dims], [[dims[dim] for dim in call["dims"]]], _LINEAR)
+
+
+@view_rule("unsqueeze")
+def _unsqueeze(call: Call) -> Factors:
+    dims = labels(result(call), without=[call["dim"]])
+    return Factors([_labelled(dims)], [dims], _LINEAR)
+
+
+def _labelled(dims: Sequence[Dim]) -> list[Dim]:
+    return [dim for dim in dims if dim is not None]
+
+
+def _squeeze_only(dims: list[int], copy: bool, shard: Shard, args: dict[str, Any]) -> Any:
+    squeeze = torch.ops.aten.squeeze_copy if copy else torch.ops.aten.squeeze
+    return squeeze.dims(args["self"], dims)
+
+
+@view_rule("squeeze")
+def _squeeze(call: Call) -> Factors:
+    """A shard may have size 1 where the whole tensor does not, and must keep that dimension."""
+    source = call["self"]
+    asked = call.get("dim", range(len(source.shape)))
+    asked = [asked] if isinstance(asked, int) else list(asked)
+    gone = [dim for dim in asked if not source.shape or source.shape[dim] == 1]
+    dims = labels(source, without=gone)
+    local = None if gone == asked else partial(_squeeze_only, gone, call.name != "squeeze")
+    return Factors([dims], [_labelled(dims)], _LINEAR, local=local)
+
+
+@view_rule("expand")
+def _expand(call: Call) -> Factors:
+    source, output = call["self"], result(call)
+    dims = [
+        dim if source.shape[dim] == output.shape[dim] else None
+        for dim in range(-len(source.shape), 0)
+    ]
+    new = [None] * (len(output.shape) - len(dims))
+    return Factors([dims], [[*new, *dims]], _LINEAR, rewrite=partial(_local_shape, "size"))
+
+
+#: Labels for a tensor and for a window on it, given the call and their two specs.
+_Window = Callable[[Call, Spec, Spec], tuple[list[Dim], list[Dim]]]
+
+
+def _select(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
+    dims = labels(base, without=[call["dim"]])
+    return dims, _labelled(dims)
+
+
+def _slice(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
+    """Bounds that cover a whole dimension are clamped to cover any piece of it."""
+    covers = base.shape == view.shape and call["step"] == 1
+    dims = labels(base, without=[] if covers else [call["dim"]])
+    return dims, dims
+
+
+def _diagonal(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
+    dims = labels(base, without=[call["dim1"], call["dim2"]])
+    return dims, [*_labelled(dims), None]
+
+
+def _unfold(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
+    dims = labels(base, without=[call.get("dimension", call.get("dim"))])
+    return dims, [*dims, None]
+
+
+def _read(window: _Window, call: Call) -> Factors:
+    base, view = window(call, call["self"], result(call))
+    return Factors([base], [view], _LINEAR)
+
+
+def _embed(window: _Window, call: Call) -> Factors | None:
+    gradient = call.operands[0]
+    base, view = window(call, result(call), gradient)
+    if len(view) != len(gradient.shape):  # It is broadcast.
+        return None
+    return Factors([view], [base], _LINEAR, rewrite=partial(_local_shape, "input_sizes"))
+
+
+def _write(window: _Window, call: Call) -> Factors:
+    base, view = window(call, call["self"], call["src"])
+    return Factors([base, view], [base], [(0, 1)])
+
+
+for _name, _overload, _window in (
+    ("select", ".int", _select),
+    ("slice", ".Tensor", _slice),
+    ("diagonal", "", _diagonal),
+    ("unfold", "", _unfold),
+):
+    view_rule(_name + _overload)(partial(_read, _window))
+    table({f"{_name}_backward": partial(_embed, _window)})
+    if _window is not _unfold:
+        table({f"{_name}_scatter": partial(_write, _window)})

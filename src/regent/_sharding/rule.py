@@ -1,0 +1,256 @@
+"""How a rule is stated, and the table of rules.
+
+A rule labels each dimension of each tensor. Dimensions with one label are split alike, and
+the kernel then runs on the shards as it would on whole tensors. Splitting a label that an
+output lacks leaves that output partial. An unlabelled dimension is never split.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from regent._ir.schemas import Schema, functional_name
+from regent._ir.specs import Spec
+from regent._sharding.shard import Shard
+from regent._torch import Op
+
+
+class Part(NamedTuple):
+    """One factor of a dimension that is a product, as each of the two in ``(3 h)``."""
+
+    label: Hashable | None
+    size: int
+
+
+#: A label, None, or a list of parts. A dimension of size 1 whose label is larger elsewhere
+#: broadcasts, and counts as None.
+Dim: TypeAlias = Hashable | list[Part] | None
+Dims: TypeAlias = Sequence[Dim]
+#: An operand, by its position among the call's tensors or by its argument's name.
+Operand: TypeAlias = int | str
+
+
+class Runtime(NamedTuple):
+    """What a rule sees of a number that changes from call to call under one plan."""
+
+    type: type
+
+
+class Call:
+    """A call as rules see it. In-place and ``out=`` calls look like their functional form."""
+
+    def __init__(
+        self, schema: Schema, named: Mapping[str, Any], outputs: Sequence[Spec | None]
+    ) -> None:
+        self.op: Op = schema.op
+        self.name = schema.functional_name
+        #: One per returned tensor. None where a tensor could be returned and is not.
+        self.outputs = list(outputs)
+        self.args: dict[str, Any] = {}
+        for argument in schema.arguments:
+            if not argument.is_out:
+                value = named.get(argument.name, argument.default_value)
+                self.args[argument.name] = _hide(value, schema.runtime_names[argument.name])
+        listed = [(n, v if isinstance(v, list) else [v]) for n, v in self.args.items()]
+        found = [(name, x) for name, values in listed for x in values if isinstance(x, Spec)]
+        #: Its tensors in order, and the name of the argument that each came in.
+        self.operands = [spec for _, spec in found]
+        self.operand_names = [name for name, _ in found]
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument, defaults filled in. A tensor is a `Spec`."""
+        return self.args[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.args.get(name, default)
+
+    def positions(self, operand: Operand) -> list[int]:
+        if isinstance(operand, int):
+            return [operand]
+        return [at for at, name in enumerate(self.operand_names) if name == operand]
+
+
+def _hide(value: Any, runtime: bool) -> Any:
+    if isinstance(value, list | tuple):
+        return [_hide(item, runtime) for item in value]
+    return Runtime(type(value)) if runtime and isinstance(value, int | float | complex) else value
+
+
+@dataclass(frozen=True)
+class Factors:
+    """What a rule says of one call."""
+
+    #: Labels for each operand in order, or by argument name. Operands left out are whole.
+    inputs: Sequence[Dims] | Mapping[str, Dims]
+    #: Labels for each of `Call.outputs`.
+    outputs: Sequence[Dims | None]
+    #: Sets of operands in which the call is jointly linear while the others stay fixed. If
+    #: all of a set are partial sums, so are the outputs.
+    linear: Sequence[Sequence[Operand]] = ()
+    #: Terms such as a bias. Where the output is a partial sum, one rank alone adds them.
+    once: Sequence[Operand] = ()
+    #: What completes an output that lacks a split label: sum, max, min or product.
+    reduction: str = "sum"
+    #: The arguments that differ by rank, such as sizes. Called once per plan and rank.
+    rewrite: Callable[[Shard], Mapping[str, Any]] | None = None
+    #: ``local(shard, args)`` runs in place of the kernel. `args` is by name, with shards in it.
+    local: Callable[[Shard, dict[str, Any]], Any] | None = None
+    #: The labels whose splitting `local` is there to handle. The kernel alone would get it wrong.
+    assisted: Collection[Any] = ()
+    #: The labels that the kernel averages over, so that on a shard it gives that shard's mean.
+    averaged: Collection[Any] = ()
+    #: If an operand arrives split on one of these labels, `pieces` runs instead. It takes the
+    #: arguments by name and is written with other operators, on whole tensors.
+    pieces_for: Collection[Any] = ()
+    pieces: Callable[[dict[str, Any]], Any] | None = None
+    #: Positions of outputs whose values nothing reads, such as the seed of a dropout that is
+    #: off. They count as replicated.
+    unread: Collection[int] = ()
+    #: Floating-point operations for each combination of the labels' indices. 0 if moving the
+    #: operands through memory is all that counts.
+    work: float = 0
+    #: Whether the operands outside a linear set only select, or scale by a bounded amount.
+    #: Otherwise they may scale by infinity, which cannot be done to a sum term by term.
+    bounded: bool = False
+
+
+class Pieces(NamedTuple):
+    """A rule's answer that the call is always to be written with other operators."""
+
+    function: Callable[[dict[str, Any]], Any]
+
+
+#: None means that the rule does not cover this call.
+RuleFunction: TypeAlias = Callable[[Call], Factors | Pieces | None]
+
+SEPARATELY, JOINTLY = "separately", "jointly"
+_TOKEN = re.compile(r"\.\.\.|\w+|\S")
+
+
+class Rule:
+    """A rule in notation, such as ``Rule("m k, k n -> m n", linear=SEPARATELY)``.
+
+    Words label dimensions, ``_`` is a dimension that stays whole, and ``...`` is any number of
+    dimensions, aligned from the right as in broadcasting.
+    """
+
+    def __init__(
+        self,
+        notation: str,
+        *,
+        linear: str | Sequence[Sequence[Operand]] = (),
+        whole: str = "",
+        **options: Any,
+    ) -> None:
+        sides = notation.split("->")
+        if len(sides) != 2:
+            raise ValueError(f"a rule reads 'inputs -> outputs', and {notation!r} does not")
+        self._notation = notation
+        self._inputs, self._outputs = ([_words(t, notation) for t in s.split(",")] for s in sides)
+        self._whole = {"_", *whole.split()}
+        if isinstance(linear, str):
+            every = range(len(self._inputs))
+            if linear not in (SEPARATELY, JOINTLY):
+                raise ValueError(f"linear must be {SEPARATELY!r}, {JOINTLY!r} or sets of operands")
+            linear = [every] if linear == JOINTLY else [(at,) for at in every]
+        self._options = {"linear": linear, **options}
+        Factors((), (), **self._options)  # Refuses unknown options now.
+
+    def __call__(self, call: Call) -> Factors:
+        if (len(call.operands), len(call.outputs)) != (len(self._inputs), len(self._outputs)):
+            raise ValueError(
+                f"the rule {self._notation!r} does not fit {call.op}, which took "
+                f"{len(call.operands)} tensors and gave {len(call.outputs)}"
+            )
+        inputs = list(map(self._dims, self._inputs, call.operands))
+        return Factors(inputs, list(map(self._dims, self._outputs, call.outputs)), **self._options)
+
+    def _dims(self, words: list[str], spec: Spec | None) -> Dims:
+        if spec is None:
+            return ()
+        spare = len(spec.shape) - len(words) + 1
+        if spare < 0 or ("..." not in words and spare != 1):
+            raise ValueError(
+                f"{' '.join(words)!r} in the rule {self._notation!r} does not fit {spec}"
+            )
+        dims: list[Dim] = []
+        for word in words:
+            dims += range(-spare, 0) if word == "..." else [None if word in self._whole else word]
+        return dims
+
+
+def _words(text: str, notation: str) -> list[str]:
+    words: list[str] = _TOKEN.findall(text)
+    for word in words:
+        if word != "..." and not word.isidentifier():
+            raise ValueError(f"unexpected {word!r} in the rule {notation!r}")
+    named = [word for word in words if word != "_"]
+    if len(set(named)) < len(named):
+        raise ValueError(f"a label appears twice on one tensor in the rule {notation!r}")
+    return words
+
+
+#: By operator name, or by ``name.overload``, which takes precedence.
+RULES: dict[str, RuleFunction] = {}
+
+
+def key_of(op: Any) -> str:
+    """The table's key for an operator or a packet of them."""
+    parts = str(op).split(".")
+    return ".".join([parts[0], functional_name(parts[1]), *parts[2:]])
+
+
+def rule(*names: str) -> Callable[[RuleFunction], RuleFunction]:
+    """Register a function for ATen operators, such as ``"sum"`` or ``"max.dim"``."""
+
+    def register(function: RuleFunction) -> RuleFunction:
+        table(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def table(rules: Mapping[str, RuleFunction]) -> None:
+    for name, function in rules.items():
+        key = f"aten.{name}"
+        assert key not in RULES, f"{name} has two rules"
+        RULES[key] = function
+
+
+def find(schema: Schema) -> RuleFunction | None:
+    return RULES.get(key_for(schema) or "")
+
+
+def key_for(schema: Schema) -> str | None:
+    """The key of the overload, of the overload that it is the ``out=`` form of, or of all."""
+    key = key_of(schema.op)
+    packet, _, overload = key.rpartition(".")
+    if any(argument.is_out for argument in schema.arguments):
+        key = f"{packet}.{_functional_overload(schema) or overload}"
+    if key in RULES or packet in RULES:
+        return key if key in RULES else packet
+    if schema.name.startswith(("_foreach_", "_fused_")):
+        return "aten.<foreach>"
+    return "aten.<pointwise>" if schema.pointwise else None
+
+
+def _functional_overload(schema: Schema) -> str | None:
+    wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
+    packet = schema.op.overloadpacket
+    for name in packet.overloads():
+        op = getattr(packet, name)
+        if isinstance(op, Op) and [(a.name, str(a.type)) for a in Schema(op).arguments] == wanted:
+            return str(name)
+    return None
+
+
+def labels(spec: Spec | torch.Tensor, without: Collection[int] = ()) -> list[Dim]:
+    """``-ndim, ..., -1``, so that tensors align as in broadcasting; None at dims `without`."""
+    ndim = len(spec.shape)
+    unsplit = {dim % ndim for dim in without} if ndim else set()
+    return [None if dim in unsplit else dim - ndim for dim in range(ndim)]

@@ -1,0 +1,246 @@
+"""Turn a rule into strategies, and choose among them.
+
+Along each mesh axis a call does one thing: replicates, splits one label, or passes partial
+sums through. A strategy is one such option per axis.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from regent._ir import layout
+from regent._ir.layout import Cut, Factor, MeshShape, Sharding
+from regent._ir.specs import Spec
+from regent._sharding.costs import Costs
+from regent._sharding.redistribution import estimate
+from regent._sharding.rule import Call, Dims, Factors, Part
+from regent._sharding.scaling import divides, is_moderate
+
+
+class Split(NamedTuple):
+    label: Hashable
+
+
+class Pass(NamedTuple):
+    """These operands are partial sums, and so is every output."""
+
+    operands: frozenset[int]
+
+
+#: None replicates.
+Option: TypeAlias = Split | Pass | None
+Parts: TypeAlias = list[list[Part]]
+
+
+class Strategy(NamedTuple):
+    inputs: tuple[Sharding, ...]
+    outputs: tuple[Sharding | None, ...]
+    cuts: dict[Hashable, Cut]
+    #: ``(operand, axes)``: only the first rank along the axes adds this replicated term.
+    once: tuple[tuple[int, tuple[int, ...]], ...]
+
+
+class Problem:
+    """A rule applied to one call on one mesh."""
+
+    def __init__(self, call: Call, factors: Factors, mesh: MeshShape) -> None:
+        self.call, self.factors, self.mesh = call, factors, mesh
+        given = factors.inputs
+        if isinstance(given, Mapping):
+            inputs = [given.get(name) for name in call.operand_names]
+        else:
+            inputs = [*given, *[None] * (len(call.operands) - len(given))]
+        specs = [*call.operands, *call.outputs]
+        parts = list(map(_parts, [*inputs, *factors.outputs], specs))
+        assert len(parts) == len(specs), f"the rule of {call.op} misses an output"
+        #: The size of each label that can be split.
+        self.sizes = _sizes(parts, call)
+        for part_list in itertools.chain.from_iterable(parts):
+            part_list[:] = [
+                part if self.sizes.get(part.label) == part.size else Part(None, part.size)
+                for part in part_list
+            ]
+        self.inputs, self.outputs = parts[: len(inputs)], parts[len(inputs) :]
+        self._once = {at for operand in factors.once for at in call.positions(operand)}
+        groups = [
+            frozenset(at for o in group for at in call.positions(o)) for group in factors.linear
+        ]
+        self._linear = [Pass(group) for group in groups if group and self._keeps_sums(group)]
+        self._passes = [each for each in self._linear if not self._may_blow_up(each.operands)]
+
+    def _may_blow_up(self, group: frozenset[int]) -> bool:
+        """Whether something that is not known to be moderate scales these operands."""
+        call, terms = self.call, group | self._once
+        others = [s.dtype for at, s in enumerate(call.operands) if at not in terms and s.numel]
+        is_inexact = any(dtype.is_floating_point or dtype.is_complex for dtype in others)
+        if (is_inexact and not self.factors.bounded) or (others and divides(call.name)):
+            return True
+        return not all(is_moderate(value) for value in call.args.values())
+
+    def _keeps_sums(self, group: frozenset[int]) -> bool:
+        """A sum survives no conversion but a widening one between floating types.
+
+        Nor is float16 scaled term by term, where a term can overflow although the sum would not.
+        """
+        only_moves = self.call.op.is_view or self.call.name in ("_unsafe_view", "clone")
+        if not only_moves and any(out and out.dtype == torch.float16 for out in self.call.outputs):
+            return False
+        pairs = itertools.product([self.call.operands[at].dtype for at in group], self.call.outputs)
+        return all(
+            out is None
+            or out.dtype == dtype != torch.bool  # A sum of booleans is never left pending.
+            or (
+                dtype.is_floating_point
+                and out.dtype.is_floating_point
+                and dtype.itemsize < out.itemsize
+            )
+            for dtype, out in pairs
+        )
+
+    def options(self, all_finite: bool = False) -> list[Option]:
+        """Everything that the rule allows along one axis, or would if values were `all_finite`."""
+        splits = [Split(label) for label in self.sizes if label not in self.factors.pieces_for]
+        return [None, *splits, *(self._linear if all_finite else self._passes)]
+
+    def offered(self, current: Sequence[Sharding]) -> dict[Hashable, list[Cut]]:
+        """How the operands are split now, by label."""
+        offers: dict[Hashable, list[Cut]] = {}
+        for dims, sharding in zip(self.inputs, current, strict=True):
+            for parts, cut in zip(dims, sharding.cuts, strict=True):
+                if len(cut) > 1 or cut[0].axes:
+                    cuts = layout.split(cut, [part.size for part in parts], self.mesh) or ()
+                    for (label, _), piece in zip(parts, cuts, strict=False):
+                        if label is not None and layout.axes_of(piece):
+                            offers.setdefault(label, []).append(piece)
+        return offers
+
+    def candidates(self, current: Sequence[Sharding], writes: bool = True) -> Iterator[Strategy]:
+        """The strategies that keep some of what the operands have, the most faithful first.
+
+        Unless the call `writes`, it is never worth gathering a label that every output has.
+        """
+        offers = self.offered(current)
+        kept = set() if writes else set(offers)
+        for dims, spec in zip(self.outputs, self.call.outputs, strict=True):
+            if spec is not None:
+                kept &= {part.label for parts in dims for part in parts}
+        per_axis: list[list[Option]] = []
+        for axis in range(len(self.mesh)):
+            splits = [
+                k for k, cuts in offers.items() if any(axis in layout.axes_of(c) for c in cuts)
+            ]
+            sums = {at for at, s in enumerate(current) if (axis, "sum") in s.partial}
+            passes = [option for option in self._passes if option.operands <= sums]
+            per_axis.append([*map(Split, splits), *passes, *[None] * kept.isdisjoint(splits)])
+        for choice in itertools.product(*per_axis):
+            wanted = _axes_by_label(choice)
+            ways = [self._cuts_for(label, axes, offers[label]) for label, axes in wanted.items()]
+            for cuts in itertools.product(*ways):
+                if strategy := self.strategy(choice, dict(zip(wanted, cuts, strict=True)), current):
+                    yield strategy
+
+    def _cuts_for(self, label: Hashable, axes: list[int], offers: list[Cut]) -> list[Cut]:
+        covering = [cut for cut in offers if set(axes) <= set(layout.axes_of(cut))]
+        kept = dict.fromkeys(layout.keep(cut, axes, self.mesh) for cut in covering)
+        return list(kept) or [(Factor(self.sizes[label], tuple(axes)),)]
+
+    def strategy(
+        self,
+        choice: Sequence[Option],
+        split: Mapping[Hashable, Cut] | None = None,
+        current: Sequence[Sharding] = (),
+    ) -> Strategy | None:
+        """The strategy that takes these options, or None if they do not go together."""
+        cuts = {label: layout.whole(size) for label, size in self.sizes.items()}
+        by_label = _axes_by_label(choice)
+        cuts |= split or {k: (Factor(self.sizes[k], tuple(v)),) for k, v in by_label.items()}
+        passing = [(axis, o) for axis, o in enumerate(choice) if isinstance(o, Pass)]
+        outputs: list[Sharding | None] = []
+        summed: set[int] = set()
+        for at, (dims, spec) in enumerate(zip(self.outputs, self.call.outputs, strict=True)):
+            if at in self.factors.unread:
+                outputs.append(Sharding.replicated(self.mesh, spec.shape) if spec else None)
+                continue
+            present = {part.label for parts in dims for part in parts}
+            lost = [
+                axis for label, axes in by_label.items() if label not in present for axis in axes
+            ]
+            reduction = self.factors.reduction
+            if spec is not None and reduction == "sum" and spec.dtype == torch.bool:
+                reduction = "max"  # The same thing, but it is never left pending.
+            if spec is not None and lost and passing and reduction != "sum":
+                return None
+            partial = [(axis, reduction) for axis in lost] + [(axis, "sum") for axis, _ in passing]
+            outputs.append(self._sharding(dims, cuts, partial) if spec else None)
+            summed.update(axis for axis, how in partial if spec and how == "sum")
+        inputs, once = [], []
+        for at, dims in enumerate(self.inputs):
+            sums = {axis for axis, option in passing if at in option.operands}
+            sharding = self._sharding(dims, cuts, [])
+            if at in self._once:
+                free = summed - sums - set(sharding.split_axes)
+                # A rank with an empty piece runs no kernel, and would drop its share of the term.
+                if current and Sharding(self.mesh, tuple(cuts.values())).is_even:
+                    sums |= free.intersection(current[at].partial_axes)
+                if free - sums:
+                    once.append((at, tuple(sorted(free - sums))))
+            inputs.append(sharding._replace(partial=tuple((axis, "sum") for axis in sorted(sums))))
+        return Strategy(tuple(inputs), tuple(outputs), cuts, tuple(once))
+
+    def _sharding(
+        self, dims: Parts, cuts: Mapping[Hashable, Cut], partial: list[tuple[int, str]]
+    ) -> Sharding:
+        def cut(parts: list[Part]) -> Cut:
+            pieces = [cuts.get(label) or layout.whole(size) for label, size in parts]
+            return (
+                pieces[0] if len(pieces) == 1 else layout.join(itertools.chain(*pieces), self.mesh)
+            )
+
+        return Sharding(self.mesh, tuple(map(cut, dims)), tuple(sorted(partial)))
+
+    def seconds(self, strategy: Strategy, current: Sequence[Sharding], costs: Costs) -> float:
+        """Redistributing the operands, computing, and completing what is left partial."""
+        total, traffic = 0.0, 0
+        for spec, now, wanted in zip(self.call.operands, current, strategy.inputs, strict=True):
+            total += estimate(now, wanted, spec.itemsize, costs) if now != wanted else 0
+            traffic += wanted.largest_shard * spec.itemsize
+        for out, sharding in zip(self.call.outputs, strategy.outputs, strict=True):
+            if out and sharding and sharding.partial:
+                total += estimate(sharding, sharding.finished(), out.itemsize, costs)
+        origin = (0,) * len(self.mesh)
+        volume = math.prod(
+            layout.local_size(cut, self.mesh, origin) for cut in strategy.cuts.values()
+        )
+        return total + costs.compute(2 * volume, traffic)
+
+
+def _axes_by_label(choice: Sequence[Option]) -> dict[Hashable, list[int]]:
+    wanted: dict[Hashable, list[int]] = {}
+    for axis, option in enumerate(choice):
+        if isinstance(option, Split):
+            wanted.setdefault(option.label, []).append(axis)
+    return wanted
+
+
+def _parts(dims: Dims | None, spec: Spec | None) -> Parts:
+    if spec is None:
+        return []
+    pairs = zip([None] * len(spec.shape) if dims is None else dims, spec.shape, strict=True)
+    return [list(dim) if isinstance(dim, list) else [Part(dim, size)] for dim, size in pairs]
+
+
+def _sizes(tensors: Sequence[Parts], call: Call) -> dict[Hashable, int]:
+    seen: dict[Hashable, set[int]] = {}
+    for dims in tensors:
+        for label, size in itertools.chain.from_iterable(dims):
+            if label is not None:
+                seen.setdefault(label, set()).add(size)
+    for label, sizes in seen.items():
+        if len(sizes - {1}) > 1:
+            raise ValueError(f"the rule of {call.op} gives {label!r} the sizes {sorted(sizes)}")
+    return {label: max(sizes) for label, sizes in seen.items() if 0 not in sizes}

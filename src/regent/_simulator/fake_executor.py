@@ -1,0 +1,186 @@
+"""Answer the calls that a script waits for, which no simulated worker can.
+
+One rank's part of the call runs in this process: on dataless tensors if that is enough, and
+otherwise on zeros. The command that is then simulated is an ordinary predicted call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from regent import _torch
+from regent._common.call_sites import full_site, user_frame
+from regent._common.future import Future
+from regent._common.roles import role
+from regent._ir.calls import Signature
+from regent._ir.opaque import OpaqueRef
+from regent._ir.outputs import describe
+from regent._ir.specs import Spec
+from regent._remote.functions import NO_RESULT
+from regent._rpc import payload
+from regent._sharding.templates import piece_of
+from regent._simulator.cuda import CudaAsCpu
+from regent._simulator.pipes import SimulatedProducers
+from regent._simulator.savers import guard_savers, standing_in
+from regent._tensor import reads
+from regent._tensor.calls import Request
+from regent._tensor.dry_runs import aliasing, call_here, stand_ins
+from regent._tensor.places import State
+from regent._tensor.tensor import Cell, RemoteTensor
+
+#: The most bytes of zeros that one call is given.
+MAX_ZEROS = 2 << 30
+
+
+class _Trial(NamedTuple):
+    signature: Signature
+    results: list[torch.Tensor]
+    #: Whether the results may belong to an object, which later calls must find them in.
+    has_objects: bool
+
+
+class Understudy:
+    producers = SimulatedProducers
+    #: Surrounds every function that runs here in place of a worker.
+    on_the_cpu = CudaAsCpu
+    #: Called when a module is placed, by which time its library has been imported.
+    guard_savers = staticmethod(guard_savers)
+
+    def __init__(self) -> None:
+        #: The memory of objects and of their tensors, or the call that will make it when needed.
+        self._kept: weakref.WeakKeyDictionary[Cell, torch.UntypedStorage | Request]
+        self._kept = weakref.WeakKeyDictionary()
+        self._announced: set[tuple[str, str]] = set()
+
+    def defer(self, ticket: RemoteTensor, request: Request) -> None:
+        self._kept[ticket._handle.cell] = request
+
+    def observe(
+        self, request: Request, state: State, writes: Sequence[int]
+    ) -> tuple[Any, Signature]:
+        place = request.place
+        signature, results, has_objects = self._try(request, place.grid.workers[0])
+        signature = signature._replace(writes=tuple(sorted({*signature.writes, *writes})))
+        request.check(signature.writes)
+        assert signature.skeleton is not None
+        result = request.send(signature, signature.skeleton, state)
+        if has_objects:
+            for remote, own in zip(payload.split_tensors(result)[1], results, strict=True):
+                self._kept[remote._handle.cell] = own.untyped_storage()  # type: ignore[attr-defined]
+        reads.fetch(place, place.grid.workers[:1], [], list).result()
+        return result, signature
+
+    def fetch(
+        self, request: Request, workers: Sequence[int], pick: Callable[[list[Any]], Any]
+    ) -> Future[Any]:
+        trial: _Trial | Exception
+        try:
+            trial = self._try(request, workers[0])
+        except Exception as error:
+            trial = error
+
+        def decode(_: object) -> Any:
+            if isinstance(trial, Exception):
+                raise trial
+            zeros = [payload.plain_zeros(each.shape, each.dtype) for each in trial.results]
+            value = payload.loads(trial.signature.skeleton or b"", zeros.__getitem__)
+            return pick([value] * len(workers))
+
+        request.send(Signature((), ()), NO_RESULT, request.place.varying)
+        return reads.fetch(request.place, workers, [], decode)
+
+    def _try(self, request: Request, worker: int) -> _Trial:
+        if request.dtensors:
+            raise NotImplementedError(
+                f"{request.name} takes DTensors, which cannot be simulated. Pass its pieces, with "
+                "regent.local_map."
+            )
+        # An operator gets here only once a dataless run has failed, and an object needs memory.
+        if not (request.residents or request.name.startswith("aten.")):
+            self._announce(request, "dataless tensors")
+            with contextlib.suppress(Exception), _torch.fake_tensors():
+                if not (trial := _run(request, _operands(request, worker), worker)).has_objects:
+                    return trial
+        return self._on_zeros(request, worker)
+
+    def _on_zeros(self, request: Request, worker: int) -> _Trial:
+        if (size := sum(spec.nbytes for spec in _pieces(request, worker))) > MAX_ZEROS:
+            raise NotImplementedError(
+                f"{request.name} cannot be simulated: it needs values, and its arguments would be "
+                f"{size:,} bytes of zeros. Make it a remote function with a propagate function."
+            )
+        self._announce(request, "zeros")
+        with _as_a_worker():
+            operands = _operands(request, worker)
+            for at, tensor in enumerate(request.tensors):
+                operands[at] = self._filled(operands[at], tensor, worker)
+            try:
+                return _run(request, operands, worker)
+            except Exception as error:
+                error.add_note(f"The simulator ran {request.name} here, with zeros for its data.")
+                raise
+
+    def _filled(self, operand: torch.Tensor, tensor: torch.Tensor, worker: int) -> torch.Tensor:
+        if not isinstance(tensor, RemoteTensor):
+            return operand.copy_(tensor.detach()) if tensor.is_contiguous() else tensor.clone()
+        handle = tensor._handle
+        if isinstance(kept := self._kept.get(handle.cell), Request):
+            kept = self._on_zeros(kept, worker).results[0].untyped_storage()
+            self._kept[handle.cell] = kept
+        if kept is not None:
+            start = handle.offset // operand.element_size()
+            return operand.set_(kept, start, operand.shape, operand.stride())
+        operand.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+        if handle.cell.state.known and operand.numel() == 1:
+            operand.copy_(handle.known_value())
+        return operand
+
+    def _announce(self, request: Request, data: str) -> None:
+        if (request.name, data) not in self._announced:
+            frame = user_frame(full_site())
+            outcome = "Its side effects are real, and its result may differ on real data."
+            if request.name.startswith("aten."):
+                outcome = "The size of its result may differ on real data."
+            message = f"the simulator runs {request.name} in this process, on {data}. {outcome}"
+            warnings.warn_explicit(message, RuntimeWarning, frame.filename, frame.lineno or 0)
+            self._announced.add((request.name, data))
+
+
+@contextlib.contextmanager
+def _as_a_worker() -> Iterator[None]:
+    was_worker, role.is_worker = role.is_worker, True
+    try:
+        with _torch.suspend_modes(), torch.random.fork_rng([]):
+            yield
+    finally:
+        role.is_worker = was_worker
+
+
+def _pieces(request: Request, worker: int) -> list[Spec]:
+    point = request.place.grid.point(worker)
+    specs = (t._handle.spec if isinstance(t, RemoteTensor) else Spec.of(t) for t in request.tensors)
+    return [piece_of(spec, point) for spec in specs]
+
+
+def _operands(request: Request, worker: int) -> list[torch.Tensor]:
+    return stand_ins(_pieces(request, worker), aliasing(request.tensors))
+
+
+def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _Trial:
+    token = standing_in.set(True)
+    try:
+        result, written = call_here(request, "mocked", operands, worker)
+    finally:
+        standing_in.reset(token)
+    skeleton, results = payload.split_tensors(result)
+    if any(map(_torch.is_dtensor, results)):
+        raise NotImplementedError(f"{request.name} returns DTensors, which cannot be simulated")
+    # The name is in the pickle wherever in the result a reference is nested.
+    has_objects = bool(request.residents) or OpaqueRef.__name__.encode() in skeleton
+    return _Trial(Signature(describe(results, operands), written, skeleton), results, has_objects)

@@ -1,0 +1,194 @@
+"""Work out, from a template and the rule table, what each rank has to do to run it."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from regent._common.grid import Grid, mask_of
+from regent._ir import layout
+from regent._ir.inference import Slot
+from regent._ir.layout import Point
+from regent._ir.outputs import Output
+from regent._ir.specs import Spec
+from regent._ir.templates import Hole, OpTemplate, ReduceTemplate, Template, TransferTemplate
+from regent._ir.writes import schema_of
+from regent._sharding import rule
+from regent._sharding import templates as sharded
+from regent._sharding.redistribution import COLLECTIVES, Move
+from regent._sharding.strategy import Problem
+from regent._sharding.templates import local_outputs, piece_of
+from regent._simulator.history import Kernel, Load, Traffic
+from regent._torch import tree_leaves, tree_map
+from regent._typecheck import reductions
+from regent._worker.binding import resolve_op
+
+#: These read about as much of their first operand as they write.
+_PICKS = ("embedding", "index_select", "gather", "index", "nll_loss_forward")
+
+
+def _size(spec: Spec) -> int:
+    return min(spec.nbytes, spec.numel * spec.itemsize)
+
+
+def _dtype(specs: Iterable[Spec]) -> str:
+    floating = (spec.dtype for spec in specs if spec.dtype.is_floating_point)
+    return str(next(floating, "float32")).removeprefix("torch.")
+
+
+def _storages(outputs: Sequence[Output]) -> tuple[tuple[int, int], ...]:
+    return tuple((output.storage, output.storage_bytes) for output in outputs)
+
+
+class Describer:
+    def __init__(self, host_of: Callable[[int], int]) -> None:
+        self._host_of = host_of
+
+    def describe(
+        self, template: Template, operands: Sequence[Spec], grid: Grid | None, mask: int
+    ) -> Kernel:
+        """`mask` has the ranks that run it, and `grid` is their mesh unless it is a transfer."""
+        outputs = [output.spec for output in template.outputs]
+        name = template.name.split(".")[1] if template.name.count(".") == 2 else template.name
+        if isinstance(template, sharded.ReshardTemplate | TransferTemplate):
+            return Kernel(name, "send", _dtype(operands), self._transfer(template, operands[0]))
+        kind, flops = "op", _flops(template, operands) if isinstance(template, OpTemplate) else None
+        traffic = self._traffic(template, operands)
+        if isinstance(template, sharded.StartTemplate | sharded.FinishTemplate):
+            kind = "start" if traffic else "finish"
+        elif traffic:
+            kind = "move"
+
+        def load(mask: int, point: Point) -> Load:
+            own = local_outputs(template.outputs, point, template.operand_count)
+            touched = _touched(name, template, [piece_of(s, point) for s in operands], own)
+            scratch = max((each.buffers for each in traffic), default=0)
+            if kind == "move" and traffic[-1].kind == "all_reduce" and len(traffic) == 1:
+                is_packed = isinstance(template, sharded.MoveTemplate) and not own
+                scratch *= is_packed  # Otherwise the buffer is the result.
+            return Load(
+                mask, flops(point) if flops else 0.0, touched, _storages(own), scratch, traffic
+            )
+
+        ranks = _alike(getattr(template, "grid", grid), [*operands, *outputs], mask)
+        return Kernel(name, kind, _dtype([*operands, *outputs]), tuple(load(*r) for r in ranks))
+
+    def function(
+        self, name: str, outputs: Sequence[Output], count: int, grid: Grid, mask: int
+    ) -> Kernel:
+        """A remote function, of which only the outputs are known."""
+        specs = [output.spec for output in outputs]
+        loads = (
+            Load(own, outputs=_storages(local_outputs(outputs, point, count)))
+            for own, point in _alike(grid, specs, mask)
+        )
+        return Kernel(name, "function", _dtype(specs), tuple(loads))
+
+    def _along(self, kind: str, grid: Grid, axes: Sequence[int], nbytes: int) -> Traffic:
+        team = grid.group(grid.workers[0], axes)
+        over = ", ".join(grid.names[axis] for axis in axes)
+        return Traffic(kind, over, len(team), len(set(map(self._host_of, team))), nbytes)
+
+    def _traffic(self, template: Template, operands: Sequence[Spec]) -> tuple[Traffic, ...]:
+        if isinstance(template, ReduceTemplate):
+            ranks, stacks = template.grid.size(template.axes), template.reduction == "stack"
+            kind = reductions.collective_kind(template.reduction, template.scatter)
+            nbytes = _size(operands[0]) * (ranks if stacks else 1)
+            return (self._along(kind, template.grid, template.axes, nbytes),) * (ranks > 1)
+        if not isinstance(template, sharded.MoveTemplate | sharded.StartTemplate):
+            return ()
+        itemsize = operands[0].itemsize
+        moves: Sequence[Move] = [move for move in template.moves if move.kind in COLLECTIVES]
+        found = [self._along(m.kind, template.grid, m.axes, m.nbytes(itemsize)) for m in moves]
+        if isinstance(template, sharded.StartTemplate):
+            return (found[0]._replace(nbytes=sum(each.nbytes for each in found)),)
+        return tuple(found)
+
+    def _transfer(self, template: Any, sent: Spec) -> tuple[Load, ...]:
+        pairs: Iterable[tuple[int, int]]
+        if isinstance(template, TransferTemplate):
+            senders, receivers = {s for s, _ in template.edges}, set(template.receivers)
+            pairs, grid = template.edges, None
+        else:
+            senders, receivers = set(template.source.workers), set(template.grid.workers)
+            pairs, grid = (
+                zip(template.source.workers, template.grid.workers, strict=False),
+                template.grid,
+            )
+        is_far = any(self._host_of(a) != self._host_of(b) for a, b in pairs)
+        alike = _alike(grid, [template.outputs[0].spec], mask_of(receivers))
+        outputs = [local_outputs(template.outputs, point, 1) for _, point in alike]
+        # The busiest rank sets the time: the largest receiver, or a sender that serves several.
+        piece = sent.sharding.largest_shard * sent.itemsize if sent.sharding else 0
+        nbytes = max(piece, *(own[0].storage_bytes for own in outputs))
+        traffic = (Traffic("send", "", 2, 1 + is_far, nbytes),)
+        loads = [
+            Load(mask, 0.0, 0, _storages(own), 0, traffic)
+            for (mask, _), own in zip(alike, outputs, strict=True)
+        ]
+        only_send = mask_of(senders - receivers)
+        return (*loads, Load(only_send, traffic=traffic)) if only_send else tuple(loads)
+
+
+def _alike(grid: Grid | None, specs: Sequence[Spec], mask: int) -> list[tuple[int, Point]]:
+    """The sets of ranks whose pieces of `specs` have equal shapes, each with one's coordinates."""
+    uneven = [spec.sharding for spec in specs if spec.sharding and not spec.sharding.is_even]
+    if grid is None or not uneven:
+        return [(mask, (0,) * len(grid.shape) if grid else ())]
+    axes = sorted({axis for sharding in uneven for axis in sharding.split_axes})
+    others = [axis for axis in range(len(grid.shape)) if axis not in axes]
+    found: dict[Any, tuple[int, Point]] = {}
+    for worker in grid.group(grid.workers[0], axes):
+        point = grid.point(worker)
+        key = tuple(sharding.local_shape(point) for sharding in uneven)
+        ranks, example = found.get(key, (0, point))
+        found[key] = ranks | mask_of(grid.group(worker, others)), example
+    return [(ranks & mask, point) for ranks, point in found.values() if ranks & mask]
+
+
+def _touched(name: str, template: Template, pieces: Sequence[Spec], own: Sequence[Output]) -> int:
+    new = sum(_size(o.spec) for o in own if o.storage >= template.operand_count)
+    written = new + sum(_size(pieces[at]) for at in template.writes)
+    if isinstance(template, sharded.StartTemplate):  # Its finish serves buckets of any size.
+        shards = (m.before.largest_shard + m.after.largest_shard for m in template.moves)
+        return 2 * sum(shards) * pieces[0].itemsize
+    moves_nothing = isinstance(template, sharded.AllocateTemplate | sharded.FinishTemplate)
+    if "empty" in name or moves_nothing or not written:
+        return 0
+    reads = [_size(pieces[at]) for at in template.reads]
+    if name in _PICKS and reads:
+        reads[0] = min(reads[0], written)
+    return written + sum(reads)
+
+
+def _flops(template: OpTemplate, operands: Sequence[Spec]) -> Callable[[Point], float] | None:
+    """By the operator's rule, whose labels' sizes multiply."""
+    if template.body is not None:
+        return None
+    schema = schema_of(resolve_op(template.name))
+    if (function := rule.find(schema)) is None or schema.pointwise or not schema.returns:
+        return None
+
+    def fill(node: Any) -> Any:
+        if isinstance(node, Hole):
+            return operands[node.position] if node.is_tensor else 1.0
+        return node
+
+    def spec_at(slot: Any) -> Spec | None:
+        if not isinstance(slot, Slot):
+            return None
+        return operands[slot.position] if slot.is_operand else template.outputs[slot.position].spec
+
+    named = tree_map(fill, schema.named(template.args, template.kwargs))
+    call = rule.Call(schema, named, [*map(spec_at, tree_leaves(template.result))])
+    factors = function(call)
+    if not isinstance(factors, rule.Factors) or not factors.work:
+        return None
+    if not isinstance(template, sharded.ShardedOpTemplate):
+        total = factors.work * math.prod(Problem(call, factors, ()).sizes.values())
+        return lambda point: total
+    share = pickle.loads(template.share)
+    cuts, work = share.strategy.cuts.values(), factors.work
+    return lambda point: work * math.prod(layout.local_size(c, share.mesh, point) for c in cuts)

@@ -1,0 +1,238 @@
+"""Play a history on some hardware.
+
+A command waits only for what the script issued before it, so one pass in program order gives every
+time, and nothing can deadlock. Ranks that no mask tells apart are played once. A collective waits
+for all the ranks that were sent it, so the result is the same however they are grouped.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from regent._common.grid import Grid, workers_in
+from regent._simulator import history as events
+from regent._simulator.figures import Communication, Ranks, Span
+from regent._simulator.hardware import Hardware
+from regent._simulator.history import History, Kernel, Load, Traffic
+from regent._simulator.memory import Memory
+from regent._simulator.report import Report
+
+#: Seconds by the name of an operator or a remote function, or a function of ``(flops, bytes)``.
+Timings: TypeAlias = Mapping[str, float | Callable[[float, int], float]]
+
+
+class _Rank:
+    def __init__(self, mask: int, name: str) -> None:
+        self.mask = mask
+        self.result = Ranks(name, tuple(workers_in(mask)))
+        self.memory = Memory()
+        self.clocks: defaultdict[int, float] = defaultdict(float)
+        #: When the links along each set of dimensions are next free, and each ticket is ready.
+        self.links: defaultdict[str, float] = defaultdict(float)
+        self.tickets: dict[int, float] = {}
+        self.mail: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self.spans: list[Span] = []
+        self.traffic: defaultdict[tuple[str, str, str], list[Any]] = defaultdict(
+            lambda: [0, 0, 0.0]
+        )
+
+
+def partition(everyone: int, masks: Iterable[int]) -> list[int]:
+    parts = [everyone]
+    for mask in set(masks):
+        parts = [piece for part in parts for piece in (part & mask, part & ~mask) if piece]
+    return sorted(parts, key=lambda part: part & -part)
+
+
+def _describe(grids: Sequence[Grid], mask: int) -> str:
+    def spell(indices: set[int]) -> str:
+        runs = itertools.groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0])
+        ends = [[index for _, index in run] for _, run in runs]
+        return "+".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else str(r[0]) for r in ends)
+
+    workers = list(workers_in(mask))
+    number, grid = next((at, grid) for at, grid in enumerate(grids) if workers[0] in grid)
+    columns = zip(grid.names, zip(*map(grid.point, workers), strict=True), strict=True)
+    text = ", ".join(f"{name}={spell(set(column))}" for name, column in columns)
+    return f"mesh {number}: {text}" if len(grids) > 1 else text
+
+
+class Machine:
+    def __init__(self, history: History, hardware: Hardware, timings: Timings, group: bool) -> None:
+        self._history, self._hardware, self._timings = history, hardware, timings
+        grids: list[Grid] = []
+        for sizes in history.meshes:
+            grids.append(Grid.counting_from(sum(len(grid.workers) for grid in grids), sizes))
+        count = sum(len(grid.workers) for grid in grids)
+        # A read, and the pieces of an upload, are addressed to some ranks and change none of them.
+        used = {
+            e[1] for e in history.events if e[0] not in (events.READ, events.STEP, events.LABEL)
+        }
+        masks = [history.masks[at] for at in used]
+        masks += [load.mask for kernel in history.kernels for load in kernel.loads]
+        masks += [(1 << grid.workers[-1] + 1) - 1 for grid in grids]
+        parts = partition((1 << count) - 1, masks) if group else [1 << at for at in range(count)]
+        self._ranks = [_Rank(part, _describe(grids, part)) for part in parts if part]
+        self._reached = [[r for r in self._ranks if r.mask & mask] for mask in history.masks]
+        self._work: dict[int, list[tuple[_Rank, Load, float, list[float]]]] = {}
+        #: When the controller issues its next command.
+        self._now = 0.0
+        # Where every core has a worker, the controller's time is taken from theirs.
+        device = hardware.device
+        is_crowded = device.is_cpu and count >= device.per_host and history.hosts == 1
+        self._theft = hardware.controller.op / count if is_crowded else 0.0
+        self._crowding = 1 + device.contention * (min(count, history.per_host) - 1)
+        self._label = ""
+        self._step_ends: list[float] = []
+        self._untimed: Counter[str] = Counter()
+
+    def play(self) -> Report:
+        log = self._history.events
+        ends = [at for at, event in enumerate(log) if event[0] == events.STEP] or [len(log)]
+        first, last = [-1, *ends][-2:]
+        for at, event in enumerate(log):
+            if event[0] == events.RUN:
+                self._run(event, first < at < last)
+            else:
+                self._other(event)
+        seconds = max(self._now, self._latest(self._ranks))
+        step_ends = self._step_ends or [seconds]
+        window = [0.0, *step_ends][-2:]
+        return Report(
+            self._hardware.name,
+            int(self._hardware.device.memory),
+            seconds,
+            step_ends,
+            [self._summarise(rank, *window) for rank in self._ranks],
+            self._communication(),
+            dict(self._untimed),
+        )
+
+    @staticmethod
+    def _latest(ranks: Iterable[_Rank]) -> float:
+        return max((clock for rank in ranks for clock in rank.clocks.values()), default=0.0)
+
+    def _other(self, event: Any) -> None:
+        action, ranks, stream = event[0], self._reached[event[1]], event[2]
+        if action == events.READ:
+            finished = max(self._now, *(rank.clocks[stream] for rank in ranks))
+            self._now = finished + self._hardware.controller.round_trip
+        elif action == events.STEP:
+            self._step_ends.append(max(self._now, self._latest(self._ranks)))
+            for rank in self._ranks:
+                rank.memory.end_step()
+        elif action == events.LABEL:
+            self._label = event[3]
+        for rank in () if action in (events.READ, events.STEP, events.LABEL) else ranks:
+            memory, time = rank.memory, rank.clocks[stream]
+            if action == events.FREE:
+                memory.free(event[3], time)
+            elif action == events.ALIAS:
+                memory.name(event[3], memory.storage(event[4]), time)
+            elif action == events.TAG:
+                memory.tag(event[4], event[3])
+            elif action == events.RESIZE:
+                memory.resize(event[3], event[4], time)
+            elif action == events.DROP:
+                memory.drop(event[3], time)
+            elif action == events.POST:
+                rank.mail[event[3]].append((time, memory.hold(event[4])))
+            elif action == events.COLLECT:
+                posted, storage = rank.mail[event[3]].popleft()
+                rank.clocks[stream] = time = max(time, posted)
+                if event[5]:
+                    memory.name(event[4], storage, time, is_borrowed=True)
+                memory.release(storage, time)
+
+    def _seconds(self, kernel: Kernel, load: Load) -> float:
+        if (given := self._timings.get(kernel.name)) is not None:
+            return float(given(load.flops, load.touched) if callable(given) else given)
+        device, costs = self._hardware.device, self._hardware.costs(kernel.dtype)
+        parts = costs.compute(load.flops, 0), costs.compute(0, load.touched)
+        roofline = sum(parts) if device.is_cpu else max(parts)  # A core waits for its memory.
+        slowdown = device.slowdowns.get(kernel.name.rstrip("_"), 1.0)
+        return (device.overhead + roofline * slowdown) * self._crowding
+
+    def _travel(self, traffic: Traffic) -> float:
+        costs = self._hardware.costs(ranks=traffic.ranks, hosts=traffic.hosts)
+        return costs.collective(traffic.kind, traffic.ranks, traffic.nbytes)
+
+    def _run(self, event: Any, is_shown: bool) -> None:
+        _, _, stream, number, outputs, operands, line, is_single = event
+        kernel = self._history.kernels[number]
+        if (work := self._work.get(number)) is None:
+            work = self._work[number] = [
+                (rank, load, self._seconds(kernel, load), [*map(self._travel, load.traffic)])
+                for load in kernel.loads
+                for rank in self._ranks
+                if rank.mask & load.mask
+            ]
+        kind, text = kernel.kind, self._history.lines[line]
+        self._now += self._hardware.controller.op * is_single
+        if kind == "function" and is_shown and kernel.name not in self._timings:
+            self._untimed[kernel.name] += 1
+        together = self._now
+        if work[0][3]:
+            together = max(together, *(rank.clocks[stream] for rank, *_ in work))
+        for rank, load, seconds, travels in work:
+            before = rank.clocks[stream]
+            start = max(before, self._now)
+            seconds += self._theft * is_single
+            kept = None
+            if kind == "finish":
+                start = max(start, rank.tickets.pop(operands[0], 0.0))
+                rank.memory.restore(operands[1:], start)
+            elif kind == "start":
+                over = load.traffic[0].over
+                leaves = max(together + seconds, rank.links[over])
+                rank.tickets[outputs[0]] = rank.links[over] = leaves + travels[0]
+                kept = load.scratch
+                if self._hardware.device.is_cpu:  # The same cores do the sending.
+                    seconds += travels[0]
+                    kept = kept if load.traffic[0].hosts > 1 else load.traffic[0].received
+            elif travels:
+                start, seconds = together, seconds + sum(travels)
+            rank.clocks[stream] = start + seconds
+            rank.memory.run(load, outputs, operands, start, seconds, kept)
+            if not is_shown:
+                continue
+            track, own = f"stream {stream}" if stream else "main", max(before, self._now)
+            if start > own:
+                wait = "bubble" if kind == "send" else "communication"
+                rank.spans.append(Span("wait", wait, track, own, start - own, text, self._label))
+            what = "communication" if kind in ("move", "start", "finish", "send") else "compute"
+            rank.spans.append(Span(kernel.name, what, track, start, seconds, text, self._label))
+            if kind == "start":
+                name = load.traffic[0].kind
+                rank.spans.append(
+                    Span(name, what, f"network {over}", leaves, travels[0], text, self._label)
+                )
+            for traffic, travel in zip(load.traffic, travels, strict=True):
+                totals = rank.traffic[text, traffic.kind, traffic.over]
+                totals[:] = totals[0] + 1, totals[1] + traffic.nbytes, totals[2] + travel
+
+    def _summarise(self, rank: _Rank, start: float, end: float) -> Ranks:
+        result, spent = rank.result, Counter[str]()
+        result.peak, result.peak_by_category, result.memory = rank.memory.summary(start, end)
+        result.spans = rank.spans
+        for span in rank.spans:
+            if span.track == "main":  # A stage may have begun while another ended the step before.
+                spent[span.kind] += max(span.start + span.seconds - max(span.start, start), 0)  # type: ignore[assignment]
+        result.compute, result.communication = spent["compute"], spent["communication"]
+        result.bubble = spent["bubble"]
+        done = max((span.start + span.seconds for span in rank.spans), default=end)
+        if done < end and any(span.kind == "bubble" for span in rank.spans):
+            result.bubble += end - done  # It also waits for the last stage.
+            result.spans.append(Span("wait", "bubble", "main", done, end - done, "", ""))
+        result.idle = max(end - start - result.compute - result.communication - result.bubble, 0)
+        return result
+
+    def _communication(self) -> list[Communication]:
+        busiest: dict[Any, Communication] = {}
+        for key, totals in (item for rank in self._ranks for item in rank.traffic.items()):
+            row = Communication(*key, *totals)
+            busiest[key] = max(row, busiest.get(key, row), key=lambda each: each.seconds)
+        return sorted(busiest.values(), key=lambda row: (-row.seconds, row))

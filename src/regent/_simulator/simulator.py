@@ -1,0 +1,229 @@
+"""The public simulator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from regent._common.grid import as_integer
+from regent._common.limits import MAX_SIMULATED_RANKS
+from regent._launch.start import checked_sizes, load_engine, stand_in
+from regent._protocol.messages import Launch
+from regent._session.routes import HOUSEKEEPING
+from regent._session.session import Session
+from regent._sharding.costs import CPU_COSTS, GPU_COSTS
+from regent._sharding.placements import nearest
+from regent._simulator import hardware as profiles
+from regent._simulator import history as events
+from regent._simulator.fake_executor import Understudy
+from regent._simulator.graph import to_dot
+from regent._simulator.hardware import Hardware, HardwareLike
+from regent._simulator.history import History
+from regent._simulator.link import Note, SimulatedLink
+from regent._simulator.machine import Machine, Timings
+from regent._simulator.report import Report
+from regent._simulator.savers import guard_savers, guarding_open
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import Crew, Place
+from regent._tensor.tensor import RemoteTensor
+
+
+class Simulator:
+    """Runs a script on meshes that have no workers, and predicts its time and memory.
+
+    Shapes, placements and types are checked as ever, and nothing is computed: **every value that is
+    read is zero**, except one-element constants. Inside ``with Simulator(...):``, `proc_mesh` gives
+    simulated meshes too, so a script needs no change.
+
+    Args:
+        hosts: How many. By default, as many as the meshes need.
+        gpus: How many each host has. By default, what the profile says.
+        hardware: ``"h100"``, ``"a100"``, or a profile's file.
+        timings: By the name of an operator, such as ``"mm"``, or of a remote function: its seconds,
+            or a function of its FLOPs and bytes that gives them.
+    """
+
+    __module__ = "regent"
+
+    def __init__(
+        self,
+        hosts: int | None = None,
+        gpus: int | None = None,
+        hardware: HardwareLike = "h100",
+        timings: Timings | None = None,
+    ) -> None:
+        self._hardware, self._timings = profiles.load(hardware), _checked(timings)
+        for name, count in ("hosts", hosts), ("gpus", gpus):
+            if count is not None and as_integer(count, name) < 1:
+                raise ValueError(f"{name} must be at least 1, got {count}")
+        load_engine()
+        guard_savers()
+        self._hosts = hosts
+        self._history = History(hosts or 1, gpus or self._hardware.device.per_host)
+        self._link = SimulatedLink(self._history)
+        self._session = Session(self._link, load_engine)
+        self._session.outbox.observers.append(self._link.observe)
+        self._session.understudy = Understudy()
+        self._session.costs = CPU_COSTS if self._hardware.device.is_cpu else GPU_COSTS
+        self._session.may_leave()
+        self._pace_setter: weakref.ref[Any] | None = None
+        self._label = ""
+        self._exits = contextlib.ExitStack()
+        #: Called at the end of each step.
+        self._on_step: Any = bool
+        #: Called with each simulator whose ``with`` block begins inside this one's.
+        self._on_inner: Any = bool
+        hook = functools.partial(_after_optimizer, weakref.ref(self))
+        weakref.finalize(self, _dismiss, register_optimizer_step_post_hook(hook), self._link)
+
+    def __enter__(self) -> Self:
+        if isinstance(outer := getattr(stand_in.get(), "__self__", None), Simulator):
+            outer._on_inner(self)
+        self._exits.callback(stand_in.reset, stand_in.set(self._start))
+        self._exits.enter_context(guarding_open())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exits.close()
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        """All the devices, as ``hosts`` by ``gpus``. Use its `Mesh.split` to name other axes."""
+        return self._start({})
+
+    def _start(self, sizes: dict[str, int]) -> Mesh:
+        guard_savers()
+        history, session, sizes = self._history, self._session, checked_sizes(sizes)
+        if sizes.keys() <= {"hosts"}:
+            sizes = {"hosts": sizes.get("hosts", history.hosts), "gpus": history.per_host}
+        if "gpus" in sizes and "hosts" not in sizes:
+            sizes = {"hosts": 1} | sizes
+        total = len(session.fleet_of) + math.prod(sizes.values())
+        if total > MAX_SIMULATED_RANKS:
+            raise ValueError(
+                f"a simulator has at most {MAX_SIMULATED_RANKS:,} ranks, not {total:,}"
+            )
+        if total > (self._hosts or math.inf) * history.per_host:
+            raise ValueError(
+                f"the meshes need {total:,} devices, and the simulator has "
+                f"{history.hosts:,} hosts of {history.per_host}"
+            )
+        history.hosts = self._hosts or -(-total // history.per_host)
+        fleet = session.reserve(sizes, "cpu")
+        crew, workers = Crew(session, fleet), {worker: worker for worker in fleet.grid.workers}
+        launch = Launch(workers, history.per_host, "", "cpu", 1, False, {}, {}, [], "")
+        session.launch(fleet, launch._replace(sizes=tuple(sizes.items())))
+        fleet.started[fleet.grid.workers[-1]].result()
+        return Mesh._of(Place.of(fleet.grid, (crew,)))
+
+    def _note(self, action: int, *fields: Any) -> None:
+        for fleet in self._session.fleets()[:1]:
+            route = self._session.route(fleet.mask)
+            route.queue.append((route, Note(action, fields), HOUSEKEEPING, (), None))
+
+    def _tag(self, category: str, tensors: Iterable[Any]) -> None:
+        by_place: dict[Place, list[int]] = {}
+        for tensor in filter(self._owns, tensors):
+            by_place.setdefault(tensor._handle.cell.state.place, []).append(tensor._handle.id)
+        for place, ids in by_place.items():
+            note = Note(events.TAG, (category, ids))
+            place.route.queue.append((place.route, note, HOUSEKEEPING, (), None))
+
+    def _owns(self, tensor: Any) -> bool:
+        is_remote = isinstance(tensor, RemoteTensor)
+        return is_remote and tensor._handle.cell.state.place.session is self._session
+
+    def _optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if not any(map(self._owns, parameters)):
+            return
+        self._tag("parameters", parameters)
+        self._tag("gradients", (parameter.grad for parameter in parameters))
+        self._tag("optimizer", (t for state in optimizer.state.values() for t in state.values()))
+        if self._pace_setter is None or self._pace_setter() is None:
+            self._pace_setter = weakref.ref(optimizer)
+        if self._pace_setter() is optimizer:
+            self.step()
+
+    def step(self) -> None:
+        """End a step here. The first optimizer's ``step()`` does that by itself."""
+        self._note(events.STEP)
+        self._on_step()
+
+    @contextlib.contextmanager
+    def set_meta(self, label: str) -> Iterator[None]:
+        """Label the operators of a ``with`` block, in traces and in the graph."""
+        if not isinstance(label, str):
+            raise TypeError(f"a label must be a string, got {label!r}")
+        outer = self._label
+        try:
+            self._label = f"{outer}/{label}" if outer else label
+            self._note(events.LABEL, self._label)
+            yield
+        finally:
+            self._label = outer
+            self._note(events.LABEL, outer)
+
+    def _so_far(self) -> History:
+        self._session.post(self._link.finish_upload)
+        self._session.flush()
+        lists = {name: v[:] for name, v in vars(self._history).items() if isinstance(v, list)}
+        return History(self._history.hosts, self._history.per_host, **lists)
+
+    def report(self) -> Report:
+        """The prediction for all that has run so far."""
+        return _play(self._so_far(), self._hardware, self._timings)
+
+    def save_history(self, path: str | os.PathLike[str]) -> None:
+        """Write the commands so far, for `replay`."""
+        self._so_far().save(path)
+
+    def save_graph(self, path: str | os.PathLike[str]) -> None:
+        """Write the last step's operations for Graphviz, grouped by their `set_meta` labels."""
+        Path(path).write_text(to_dot(self._so_far()), encoding="utf-8")
+
+    @staticmethod
+    def replay(
+        path: str | os.PathLike[str],
+        hardware: HardwareLike = "h100",
+        timings: Timings | None = None,
+    ) -> Report:
+        """The prediction for a saved history, on this hardware, without running the script."""
+        return _play(History.load(path), profiles.load(hardware), _checked(timings))
+
+
+def _checked(timings: Timings | None) -> Timings:
+    for name, timing in (timings := dict(timings or {})).items():
+        if not callable(timing) and not (isinstance(timing, int | float) and timing >= 0):
+            raise ValueError(f"the timing of {name!r} must be seconds or a function")
+    return timings
+
+
+def _play(history: History, hardware: Hardware, timings: Timings) -> Report:
+    names = {kernel.name for kernel in history.kernels}
+    for name in timings:
+        if name not in names:
+            message = f"timings has {name!r}, and nothing of that name ran.{nearest(name, names)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return Machine(history, hardware, timings, group=True).play()
+
+
+def _after_optimizer(simulator: weakref.ref[Simulator], optimizer: Any, *arguments: Any) -> None:
+    if (alive := simulator()) is not None:
+        alive._optimizer_stepped(optimizer)
+
+
+def _dismiss(hook: Any, link: SimulatedLink) -> None:
+    """Its session ends once its meshes are gone too."""
+    hook.remove()
+    link.linger = 0.0

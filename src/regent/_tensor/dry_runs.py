@@ -1,0 +1,125 @@
+"""Run a remote function on the controller, on dataless tensors, to learn what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from regent import _torch
+from regent._common.locking import exclusive
+from regent._ir.calls import LocalMesh, Signature, resolve_function
+from regent._ir.outputs import describe, fresh
+from regent._ir.specs import Spec
+from regent._ir.writes import WriteWatcher
+from regent._rpc import payload
+from regent._tensor.calls import ProcessGroup, Request
+from regent._tensor.tensor import RemoteTensor
+from regent._torch import tensor_paths
+
+
+def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    """For each tensor, the first that shares its storage, and its distance from that one."""
+    first: dict[Any, tuple[int, int]] = {}
+    pattern = []
+    for index, tensor in enumerate(tensors):
+        handle = tensor._handle if isinstance(tensor, RemoteTensor) else None
+        storage, offset = (handle.cell, handle.offset) if handle else (index, 0)
+        owner, start = first.setdefault(storage, (index, offset))
+        pattern.append((owner, offset - start))
+    return pattern
+
+
+def call_here(
+    request: Request, propagate: Any, operands: Sequence[torch.Tensor], worker: int
+) -> tuple[Any, tuple[int, ...]]:
+    """Run it as `worker` would, with groups that send nothing. Also says what it wrote."""
+    place, first = request.place, request.place.first_worker
+    teams: list[tuple[Any, list[int]]] = []
+
+    def group(handle: ProcessGroup) -> Any:
+        members = handle._place.grid.group(worker, handle._axes)
+        rank, size = members.index(worker), len(members)
+        backends = {"cpu": _torch.stand_in_backend(rank, size)}
+        teams.append((_torch.process_group(rank, size, backends), [m - first for m in members]))
+        return teams[-1][0]
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())  # Dataless collectives draw from it.
+        arguments = [operand.detach() for operand in operands]
+        function, args, kwargs = request.load(
+            arguments, group, lambda grid: LocalMesh.of(grid, worker, first)
+        )
+        if teams:
+            size = max(place.grid.workers) - first + 1
+            stack.enter_context(_torch.registered(teams, worker - first, size))
+        function = resolve_function(function) if propagate == "mocked" else propagate
+        if understudy := place.session.understudy:
+            stack.enter_context(understudy.on_the_cpu())
+        stack.enter_context(torch.enable_grad())
+        watcher = stack.enter_context(WriteWatcher(operands))
+        result = function(*args, **kwargs)
+    return result, watcher.written
+
+
+@exclusive
+def predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
+    if request.dtensors:
+        _refuse_dtensors(request, "takes")
+    specs = [Spec.of(tensor) for tensor in request.tensors]
+    with _torch.fake_tensors():
+        operands = stand_ins(specs, aliasing(request.tensors))
+        try:
+            result, written = call_here(request, propagate, operands, request.place.grid.workers[0])
+        except Exception as error:
+            if not _torch.needs_real_data(error):
+                raise
+            raise TypeError(
+                f"predicting {request.name} needs values, and dataless tensors have none "
+                f"({error!r}). Give it a propagate function, or use propagate='cached' "
+                "and, inside a compiled function, call it once before."
+            ) from error
+    skeleton, results = payload.split_tensors(result)
+    if any(map(_torch.is_dtensor, results)):
+        _refuse_dtensors(request, "returns")
+    paths = tensor_paths(result)
+    return Signature(describe(results, operands), written, paths=paths), skeleton
+
+
+def _refuse_dtensors(request: Request, verb: str) -> NoReturn:
+    raise TypeError(
+        f"{request.name} {verb} DTensors, which cannot be predicted on dataless tensors. "
+        "Use propagate='cached', or 'inspect' if it returns and writes nothing."
+    )
+
+
+def stand_ins(specs: Sequence[Spec], shared: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
+    """Uninitialised tensors that share storages as the real ones do."""
+    extents: dict[int, tuple[int, int]] = {}
+    for spec, (owner, offset) in zip(specs, shared, strict=True):
+        low, high = extents.get(owner, (0, 0))
+        extents[owner] = (min(low, offset // 16 * 16), max(high, offset + spec.nbytes))
+    storages = {
+        owner: torch.empty(
+            (high - low + 31) // 16 * 16, dtype=torch.uint8, device=specs[owner].device
+        )
+        for owner, (low, high) in extents.items()
+    }
+    tensors = []
+    for spec, (owner, offset) in zip(specs, shared, strict=True):
+        start = (offset - extents[owner][0]) // spec.itemsize
+        flat = storages[owner].view(spec.dtype)
+        tensors.append(spec.flag(flat.as_strided(spec.shape, spec.strides, start)))
+    return tensors
+
+
+def predict_fresh(request: Request) -> tuple[Signature, bytes]:
+    """What the request's function returns, as new tensors that alias nothing."""
+    signature, skeleton = predict(request, "mocked")
+    specs = [output.spec.with_shape(output.spec.shape) for output in signature.outputs]
+    return Signature(
+        tuple(map(fresh, specs, range(len(specs)))), (), paths=signature.paths
+    ), skeleton

@@ -1,0 +1,124 @@
+"""Keep a sum from staying pending where its terms would not add up to one process's result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from regent._ir import layout
+from regent._ir.inference import Prediction
+from regent._ir.schemas import Schema
+from regent._ir.specs import CPU, Spec
+from regent._sharding.rule import Call, Factors
+from regent._sharding.scaling import divides, is_moderate
+from regent._sharding.strategy import Strategy
+from regent._tensor.plans import Plan, assemble
+from regent._tensor.sharded.fallbacks import Convert, Detour, Expand
+from regent._tensor.tensor import RemoteTensor
+from regent._torch import in_backward
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+# Scaling by numbers
+
+
+@dataclass
+class _Scale(Detour):
+    """Numbers are not part of a plan's key, so each call's own decide which way it goes."""
+
+    term_by_term: Plan
+    sum_first: Convert
+
+    def run(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[RemoteTensor]
+    ) -> Any:
+        plan, numbers = self.term_by_term, _numbers(self.schema, args, kwargs)
+        is_divisor = divides(self.schema.name)
+        if all(is_moderate(number, is_divisor) for number in numbers):
+            return assemble(plan.result, plan.issue(tensors, numbers), tensors)
+        return self.sum_first.run(args, kwargs, tensors)
+
+
+def _numbers(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those that travel with the call, in order."""
+    return [
+        item
+        for name, value in schema.named(args, kwargs).items()
+        if schema.runtime_names[name]
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if isinstance(item, int | float | complex)
+    ]
+
+
+def guarded(
+    plan: Plan, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Plan | Detour:
+    """`plan`, which has to look at its numbers first if it applies them to a pending sum."""
+    if not (schema.pointwise and _numbers(schema, args, kwargs)):
+        return plan
+    tensors: list[Any] = [tensor for _, tensor in schema.operands(args, kwargs)]
+    shardings = enumerate(tensor._handle.spec.sharding for tensor in tensors)
+    if not (finished := {at: s.finished() for at, s in shardings if s and s.partial}):
+        return plan
+    remedies = ["a pending sum is scaled by infinity or divided by zero: redistribute it first"]
+    return _Scale(schema, plan, Convert(schema, finished, plan.writes, (), remedies.copy))
+
+
+# Half precision
+
+
+def widened(
+    schema: Schema, call: Call, factors: Factors, strategy: Strategy, prediction: Prediction | None
+) -> Detour | None:
+    """The call in float32, if each rank would round its own term of a result to half precision.
+
+    Products of matrices and gradients are left so where that `_may_round`, as in hand-written code.
+    Those are the bulk of training's traffic, and a gradient has to stay pending until its bucket.
+    """
+    pairs = zip(call.outputs, strategy.outputs, strict=False)
+    pending = [(o, s) for o, s in pairs if o and s and s.partial and o.dtype in _HALVES]
+    if not (prediction and schema.is_aten and pending):
+        return None
+    output, sharding = pending[0]
+    summed = [
+        label
+        for label, cut in strategy.cuts.items()
+        if not set(layout.axes_of(cut)).isdisjoint(sharding.partial_axes)
+    ]
+    if call.get("reduction", 0) == 0:  # Other than in a loss, one rank has the only such term.
+        summed = [label for label in summed if label not in factors.assisted]
+    if not summed or factors.reduction in ("max", "min"):
+        return None
+    # Writes that accumulate, such as `index_add`, round at each step in one process too.
+    if (factors.once and not factors.work) or call.name == "_grouped_mm":
+        return None
+    is_product = factors.work and len(output.shape) > 1 and output.numel > 1
+    # Both of these are in the key. Activation checkpointing repeats forward with gradients on.
+    is_gradient = factors.linear and in_backward() and not torch.is_grad_enabled()
+    if (is_product or is_gradient or "backward" in call.name) and _may_round(output):
+        return None
+    op = getattr(torch.ops.aten, call.name)
+    return Expand(schema, functools.partial(_in_float32, op, output.dtype), prediction)
+
+
+def _may_round(result: Spec) -> bool:
+    """On a GPU these flags let one process do so too. Only float16 overflows for it."""
+    is_float16, matmul = result.dtype == torch.float16, torch.backends.cuda.matmul
+    if result.device == CPU:
+        return not is_float16
+    if is_float16:
+        return bool(matmul.allow_fp16_reduced_precision_reduction)
+    return bool(matmul.allow_bf16_reduced_precision_reduction)
+
+
+def _in_float32(op: Any, dtype: torch.dtype, named: dict[str, Any]) -> Any:
+    """Casting the result back is what takes the sum."""
+    if "dtype" in named:
+        return op(**named | {"self": named["self"].to(dtype), "dtype": torch.float32})
+    narrow = [n for n, v in named.items() if isinstance(v, torch.Tensor) and v.dtype in _HALVES]
+    return op(**named | {name: named[name].float() for name in narrow})

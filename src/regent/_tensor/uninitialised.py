@@ -1,0 +1,80 @@
+"""Tensors that have memory and no values yet. Reading one raises, until it is wholly overwritten.
+
+Such a storage is pending, so no plan fits it and every use settles it, which is what raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from regent._common.errors import RegentError
+from regent._ir.schemas import Schema
+from regent._tensor.tensor import Cell, Handle, RemoteTensor, defer, ready
+from regent._torch import tree_leaves
+
+#: Operators whose result has no values if their operand has none.
+COPIES = ("clone", "_to_copy")
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    message: str
+
+    def __call__(self, tensor: RemoteTensor) -> NoReturn:
+        raise RegentError(self.message)
+
+
+def mark(tensor: RemoteTensor, message: str) -> None:
+    """Have any read of the storage of `tensor` raise with `message`."""
+    defer(tensor._handle.cell, _Refusal(message))
+
+
+def is_unfilled(tensor: object) -> bool:
+    return isinstance(tensor, RemoteTensor) and type(tensor._handle.cell.prepare) is _Refusal
+
+
+def _chain(tensor: RemoteTensor) -> Iterator[Handle]:
+    """Its handle and, if it is in a mirror, those of the bases that a write goes through to."""
+    base: Any = tensor
+    while is_unfilled(base):
+        yield base._handle
+        base = getattr(base._handle.cell.link, "base", None)
+
+
+@contextlib.contextmanager
+def overlooking(tensors: Iterable[Any]) -> Iterator[dict[Cell, Any]]:
+    """Allow any use of `tensors` in a block. A cell removed from the result counts as filled."""
+    cells: dict[Cell, Any] = {h.cell: h.cell.prepare for t in tensors for h in _chain(t)}
+    for cell in cells:
+        ready(cell)
+    try:
+        yield cells
+    finally:
+        for cell, refusal in cells.items():
+            defer(cell, refusal)
+
+
+def run(
+    call: Callable[[], Any], schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Make a call with unfilled operands, if it needs none of their values."""
+    operands: list[tuple[str, Any]] = [*schema.operands(args, kwargs)]
+    operands = [(name, tensor) for name, tensor in operands if is_unfilled(tensor)]
+    passes_on = schema.is_view or schema.name in COPIES
+    overwritten: list[Handle] = []
+    for name, tensor in operands:
+        handles = list(_chain(tensor))
+        if schema.overwrites(name) and all(handle.covers_storage for handle in handles):
+            overwritten += handles
+        elif not (passes_on or schema.ignores_values):
+            tensor._handle.cell.prepare(tensor)
+    with overlooking(tensor for _, tensor in operands) as cells:
+        result = call()
+        for handle in overwritten:
+            cells.pop(handle.cell, None)
+        for output in tree_leaves(result) if passes_on else ():
+            cells.setdefault(output._handle.cell, cells[operands[0][1]._handle.cell])
+    return result

@@ -1,1 +1,0 @@
-"""Tools that look at a program, and that no program needs."""

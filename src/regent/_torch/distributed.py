@@ -1,0 +1,169 @@
+"""Backends, process groups and the table that c10d keeps of them."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from regent._torch.patches import per_thread_groups
+
+_C: Any = torch._C
+
+
+def gloo_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timeout
+    interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    devices = [gloo.create_device(interface=name) for name in interfaces]
+    options._devices = devices or [gloo.create_device(hostname="127.0.0.1")]
+    return gloo(store, rank, size, options)
+
+
+def nccl_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined, unused-ignore]
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)
+
+
+def all_gather_flat(backend: Any, output: torch.Tensor, piece: torch.Tensor) -> Any:
+    return backend._allgather_base(output, piece)
+
+
+def reduce_scatter_flat(backend: Any, output: torch.Tensor, whole: torch.Tensor) -> Any:
+    return backend._reduce_scatter_base(output, whole)
+
+
+def stand_in_backend(rank: int, size: int) -> Any:
+    return _C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def process_group(rank: int, size: int, backends: dict[str, Any]) -> dist.ProcessGroup:
+    """A group over `backends`, keyed by device type, that no global table knows of."""
+    group: Any = dist.ProcessGroup(dist.HashStore(), rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
+    for device_type, backend in backends.items():
+        kind = getattr(group.BackendType, backend.name().upper(), group.BackendType.CUSTOM)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(device_type), kind, backend)
+    group._set_group_name(f"regent-{id(group)}")
+    return group
+
+
+def all_gather_single(module: Any) -> Callable[..., Any]:
+    return getattr(module, "all_gather_single", None) or module.all_gather_into_tensor
+
+
+def reduce_scatter_single(module: Any) -> Callable[..., Any]:
+    return getattr(module, "reduce_scatter_single", None) or module.reduce_scatter_tensor
+
+
+def known_groups() -> list[tuple[dist.ProcessGroup, list[int]]]:
+    """The groups that this rank is in, each with its members."""
+    groups = c10d._world.pg_group_ranks.items()
+    return [(group, list(ranks)) for group, ranks in groups if isinstance(group, dist.ProcessGroup)]
+
+
+def default_group() -> dist.ProcessGroup:
+    return c10d._get_default_group()
+
+
+def _backends(group: Any) -> list[Any]:
+    backends = (group._get_backend(device) for device in group._device_types)
+    return list(dict.fromkeys(getattr(backend, "wrapped_pg", backend) for backend in backends))
+
+
+def set_group_timeout(group: dist.ProcessGroup, timeout: datetime.timedelta) -> None:
+    for backend in _backends(group):
+        if setter := getattr(
+            backend, "set_timeout", getattr(backend, "_set_default_timeout", None)
+        ):
+            setter(timeout)
+
+
+#: The first of some tags under which nobody sends.
+_UNUSED_TAG = 0x7E6E0000
+
+
+def sever(group: dist.ProcessGroup) -> None:
+    """End the group's pending and future operations with an error, whoever still holds it.
+
+    Gloo's ``abort`` does nothing. But when a receive times out, gloo closes the connections to all
+    peers, so we let one time out on each of its devices.
+    """
+    for backend in _backends(group):
+        if backend.name() != "gloo":
+            with contextlib.suppress(RuntimeError):
+                backend.abort()
+            continue
+        for tag in range(_UNUSED_TAG, _UNUSED_TAG + len(backend.options._devices)):
+            for peer in set(range(group.size())) - {group.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    receipt = backend.recv([torch.empty(1, device="cpu")], peer, tag)
+                    receipt.wait(datetime.timedelta(milliseconds=1))
+
+
+def group_and_reduction(named: dict[str, Any]) -> tuple[dist.ProcessGroup, str]:
+    """Of a collective operator's arguments. The reduction is ``"sum"`` if it has none."""
+    group = named["process_group" if "process_group" in named else "group_name"]
+    if isinstance(group, str):
+        group = c10d._resolve_process_group(group)  # type: ignore[arg-type, unused-ignore]
+    elif isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    reduction = named.get("reduce_op", "sum")
+    if not isinstance(reduction, str):
+        reduction = dist.ReduceOp.RedOpType(reduction.op()).name  # type: ignore[call-arg, attr-defined, unused-ignore]
+    return group, reduction.lower()
+
+
+#: The namespaces of their operators.
+FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+
+
+def is_functional_collective(function: type) -> bool:
+    """Whether `function` is the autograd function that PyTorch generates for one."""
+    return function.__name__.removeprefix("GeneratedBackwardFor_").startswith(
+        FUNCTIONAL_COLLECTIVES
+    )
+
+
+@contextlib.contextmanager
+def registered(
+    groups: Sequence[tuple[dist.ProcessGroup, Sequence[int]]], rank: int, world_size: int
+) -> Iterator[None]:
+    """Make `groups`, each with its members' global ranks, known to this thread's c10d calls.
+
+    `dist.get_rank`, ``src=`` and ``dst=`` need a default group. Ours has no backend, so that
+    a collective which forgets ``group=`` raises instead of doing nothing.
+    """
+    world = per_thread_groups()
+    default = process_group(rank, world_size, {})
+    members = dict([*groups, (default, range(world_size))])
+    configs = {
+        group: ",".join(f"{d.type}:{group._get_backend(d).name()}" for d in group._device_types)
+        for group in members
+    }
+    shadows = {
+        "default_pg": default,
+        "pg_group_ranks": {g: {r: k for k, r in enumerate(ranks)} for g, ranks in members.items()},
+        "pg_map": {g: (config.rpartition(":")[2], None) for g, config in configs.items()},
+        "pg_names": {group: f"regent-{id(group)}" for group in members},
+        "pg_backend_config": configs,
+    }
+    vars(world).update(shadows)
+    for group in dict(groups):  # Functional collectives find a group by its name.
+        _C._distributed_c10d._register_process_group(group.group_name, group)
+    try:
+        yield
+    finally:
+        for group in dict(groups):
+            _C._distributed_c10d._unregister_process_group(group.group_name)
+        for name in shadows:
+            del vars(world)[name]

@@ -1,0 +1,294 @@
+"""Every change that Regent makes to PyTorch. docs/architecture.md lists them.
+
+Importing Regent makes none. Each is made by the first feature that needs it, which supplies the
+behaviour, and each leaves calls on plain tensors as they were.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.distributed import distributed_c10d as c10d
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from regent._torch.flags import FLAGS
+from regent._torch.operators import Op, decompose
+
+_C: Any = torch._C
+
+# Autograd
+
+
+def around_apply(wrapper: Callable[..., Any]) -> None:
+    """Have ``wrapper(cls, real, args, kwargs)`` run for each ``apply`` of an autograd function.
+
+    No mode sees that call. The patch goes beneath ``Function.apply``, because libraries bind that
+    method when they are imported. A later wrapper goes around an earlier one.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    earlier = getattr(vars(base).get("apply"), "__func__", None)
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        real = functools.partial(earlier, cls) if earlier else super(base, cls).apply
+        return wrapper(cls, real, args, kwargs)
+
+    base.apply = classmethod(apply)
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        _apply_through_the_base()
+
+
+def _apply_through_the_base() -> None:
+    """From torch 2.14 on, ``Function.apply`` is compiled, and does not call its base class's."""
+    function: Any = torch.autograd.Function
+    compiled = vars(function)["apply"]
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if _C._are_functorch_transforms_active():
+            return compiled.__get__(None, cls)(*args, **kwargs)
+        if cls.setup_context is not function.setup_context:  # Such a forward gets its defaults.
+            (bound := inspect.signature(cls.forward).bind(*args, **kwargs)).apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        return super(function, cls).apply(*args, **kwargs)
+
+    function.apply = classmethod(apply)
+
+
+def around_backward(make_seeds: Callable[..., Any], run: Callable[..., Any]) -> None:
+    """Wrap the two halves of `backward` and `grad` in every spelling. Each wrapper gets the
+    wrapped function, the roots, and the seeds: at first with None for one that was left out.
+    """
+    autograd: Any = torch.autograd
+    autograd._make_grads = functools.partial(make_seeds, autograd._make_grads)
+    autograd._engine_run_backward = functools.partial(run, autograd._engine_run_backward)
+
+
+# Operators and tensors
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def replace_formula(op: Op, formula: Callable[..., Any]) -> None:
+    """Expand a composite operator with `formula` wherever a subclass or a mode is involved.
+
+    Some of PyTorch's own read a tensor's memory, and never reach the dispatcher.
+    """
+    _library.impl(op, formula, "PythonTLSSnapshot")
+
+
+_wrapper_classes: list[type] = []
+
+
+def keep_data_apart(kind: type) -> None:
+    """Refuse ``a.data = b`` if just one of the two is of `kind`.
+
+    A plain tensor that took a wrapper's storage would crash the process at its next use.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(a: torch.Tensor, b: torch.Tensor) -> bool:
+        are_alike = all(isinstance(a, each) == isinstance(b, each) for each in _wrapper_classes)
+        return are_alike and bool(decompose(op, (a, b), {}))
+
+    if not _wrapper_classes:
+        replace_formula(op, kernel)
+    _wrapper_classes.append(kind)
+
+
+def before_parameter_data_assignment(handle: Callable[[Any, Any], bool]) -> None:
+    """Offer each ``parameter.data = source`` to `handle`, which says whether it has made it."""
+    inherited: Any = torch.Tensor.data
+
+    def assign(parameter: Any, source: Any) -> None:
+        if not handle(parameter, source):
+            inherited.__set__(parameter, source)
+
+    torch.nn.Parameter.data = property(inherited.__get__, assign)  # type: ignore[assignment]
+
+
+def around_memory_access(wrap: Callable[[Any], Any], methods: Iterable[str]) -> None:
+    """Wrap `methods` of all tensors, and ``.data``. A write through those bumps no version."""
+    for name in methods:
+        setattr(torch.Tensor, name, wrap(getattr(torch.Tensor, name)))
+    data: Any = torch.Tensor.data
+    torch.Tensor.data = property(wrap(data.__get__), data.__set__)  # type: ignore[assignment]
+
+
+def replace_trunc_normal(kind: type, function: Callable[..., torch.Tensor]) -> None:
+    """Have ``trunc_normal_`` call `function` for tensors of `kind`. Its own reads values."""
+    init: Any = torch.nn.init
+    inherited = init._no_grad_trunc_normal_
+
+    def choose(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return (function if isinstance(tensor, kind) else inherited)(tensor, *args, **kwargs)
+
+    init._no_grad_trunc_normal_ = choose
+
+
+# Optimizers
+
+
+def before_optimizer_steps(hook: Callable[[torch.optim.Optimizer, Any, Any], None]) -> None:
+    """Have every optimizer call `hook` first. Optimizers do not announce themselves otherwise."""
+    register_optimizer_step_pre_hook(hook)
+
+
+def enable_foreach(cls: type[torch.Tensor]) -> None:
+    """Have optimizers and clipping treat `cls` as they do plain tensors on the same device."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
+
+
+def subdivide_foreach_groups(key: Callable[[torch.Tensor], Any]) -> None:
+    """Have optimizers give one foreach or fused call only parameters of equal `key`."""
+    optimizer: Any = torch.optim.Optimizer
+    by_device = optimizer._group_tensors_by_device_and_dtype
+
+    def grouped(lists: Any, with_indices: bool = False) -> Any:
+        parts: dict[Any, list[int]] = {}
+        for index, tensor in enumerate(() if torch.compiler.is_compiling() else lists[0]):
+            parts.setdefault(key(tensor), []).append(index)
+        if len(parts) < 2:
+            return by_device(lists, with_indices)
+        groups = {}
+        for part, indices in parts.items():
+            chosen = [[items[index] for index in indices] if items else [] for items in lists]
+            for (device, dtype), (tensors, at) in by_device(chosen, with_indices).items():
+                groups[device, (dtype, part)] = tensors, [indices[index] for index in at]
+        return groups
+
+    optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)
+
+
+# Flags
+
+
+def around_flag_changes(around: Callable[[str], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on, whatever sets a flag does so inside ``around(name)``.
+
+    PyTorch announces no change, and reading every flag takes as long as issuing an operator.
+    """
+
+    def wrap(owner: Any, attribute: str, name: str) -> None:
+        setter = getattr(owner, attribute)
+
+        @functools.wraps(setter)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with around(name):
+                return setter(*args, **kwargs)
+
+        setattr(owner, attribute, watched)
+        for descriptor in descriptors.get(setter, ()):
+            descriptor.setter = watched
+
+    # Properties such as ``cudnn.enabled`` took their setters when torch was imported.
+    descriptors: dict[Any, list[Any]] = {}
+    for backend in vars(torch.backends.m).values():  # type: ignore[attr-defined]
+        for descriptor in vars(type(backend)).values():
+            if hasattr(descriptor, "setter") and type(descriptor) is not property:
+                descriptors.setdefault(descriptor.setter, []).append(descriptor)
+    for name, flag in FLAGS.items():
+        for attribute in flag.setters:
+            wrap(_C, attribute, name)
+    wrap(torch, "set_flush_denormal", "flush_denormal")
+
+
+# torch.distributed
+
+
+class _PerThreadWorld(threading.local):
+    """Stands in for c10d's table of groups, and lets a thread shadow its entries."""
+
+    def __init__(self, shared: Any) -> None:
+        vars(self).update(_shared=shared)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shared, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._shared, name, value)
+
+
+_world_lock = threading.Lock()
+
+
+def per_thread_groups() -> Any:
+    """Give each thread its own entries in c10d's table of groups. A stream is a thread."""
+    with _world_lock:
+        if not isinstance(c10d._world, _PerThreadWorld):
+            c10d._world = _PerThreadWorld(c10d._world)  # type: ignore[assignment]
+    return c10d._world
+
+
+_inference_lock = threading.RLock()
+
+
+def lock_dtensor_inference() -> None:
+    """Streams and local workers are threads, and DTensor infers shapes unlocked unless told."""
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
+
+    ShardingPropagator._fake_mode_lock = _inference_lock  # type: ignore[assignment, unused-ignore]
+
+
+@functools.cache
+def around_to_local(dtensor: Any, wrapper: Callable[..., Any]) -> None:
+    """Have ``DTensor.to_local`` call ``wrapper(real, self, grad_placements)``.
+
+    Without grad mode it applies no autograd function, so `around_apply` does not see it.
+    """
+    real = dtensor.to_local
+
+    @functools.wraps(real)
+    def to_local(self: Any, *, grad_placements: Any = None) -> Any:
+        return wrapper(real, self, grad_placements)
+
+    dtensor.to_local = to_local
+
+
+# Simulation
+
+
+def around_function(function: Any, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    """Replace a function with ``wrap(function)`` in place, since scripts import it by name."""
+    original = types.FunctionType(
+        function.__code__,
+        function.__globals__,
+        function.__name__,
+        function.__defaults__,
+        function.__closure__,
+    )
+    original.__kwdefaults__, signature = function.__kwdefaults__, inspect.signature(function)
+
+    def entry(*args: Any, _wrapped: Any = None, **kwargs: Any) -> Any:
+        return _wrapped(*args, **kwargs)
+
+    function.__code__ = entry.__code__.replace(co_freevars=function.__code__.co_freevars)
+    function.__defaults__, function.__kwdefaults__ = None, {"_wrapped": wrap(original)}
+    function.__signature__ = signature
+
+
+@contextlib.contextmanager
+def without_cuda_runtime() -> Iterator[None]:
+    """Have autocast take "cuda" for "cpu", and ``cuda.synchronize`` do nothing, in a block."""
+    start_autocast = torch.autocast.__init__
+
+    def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        start_autocast(self, device_type, dtype, *args, **kwargs)
+
+    with (
+        mock.patch.object(torch.autocast, "__init__", autocast),
+        mock.patch.object(torch.cuda, "synchronize", lambda device=None: None),
+    ):
+        yield

@@ -1,1 +1,0 @@
-"""Training on a mesh, built on global tensors."""

@@ -1,1 +1,0 @@
-"""Moving bytes: control sockets, tensor payloads and collectives."""

@@ -1,0 +1,170 @@
+"""The local rules: each axis is typed by itself, from the types of the values that are read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from regent._ir.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
+from regent._typecheck.facts import Facts
+from regent._typecheck.operands import Operand, Setup, Stance, Violation, untyped
+
+_OWN_RANK = "Each rank holds one term of a sum"
+
+
+def result_on(
+    axis: Axis,
+    operands: Sequence[Operand],
+    read: Collection[int],
+    facts: Callable[[], Facts | None],
+    setup: Setup,
+) -> AxisType | None:
+    """The type on `axis` of what is computed from the operands at the positions `read`."""
+    column: dict[int, AxisType] = {}
+    for at in read:
+        if kind := operands[at].kinds.on(axis):
+            column[at] = kind
+        elif setup.strict and not setup.gradual:
+            raise untyped(axis, at)
+    wanted = {at for at in column if setup.needs_grad(operands[at])}
+    require_uniform(axis, column, wanted)
+    partial = {at for at, kind in column.items() if kind is P}
+    if partial:
+        blank = {at for at in read if operands[at].kinds.blank or not operands[at].spec.numel}
+        unread = set(range(len(operands))) - set(read)
+        if _passes_sums(column, partial - blank, blank | unread, facts()):
+            return P
+        if partial - blank:
+            raise _not_linear(axis, column, sorted(partial - blank), facts())
+        column |= dict.fromkeys(partial, R)
+    if V in column.values():
+        return V
+    # What needs no gradient adapts to what does.
+    kinds = {column[at] for at in wanted} or set(column.values())
+    return I if kinds == {I} else R if kinds else None
+
+
+def require_uniform(axis: Axis, column: Mapping[int, AxisType], wanted: Collection[int]) -> None:
+    """Nothing sums the gradient of an I, so every rank has to use it in the same way."""
+    for invariant in (at for at in wanted if column[at] is I):
+        for at, kind in column.items():
+            if kind in (V, P) or (kind is R and at in wanted):
+                raise Violation(
+                    axis,
+                    [invariant, at],
+                    "{call} mixes {0}, which is Invariant on axis {axis}, with {1}, which is "
+                    f"{kind.value}.",
+                    "Each rank would get only its own part of the gradient of {0}, and nothing "
+                    "would add the parts up.",
+                )
+
+
+def _passes_sums(
+    column: Mapping[int, AxisType], partial: set[int], spare: set[int], facts: Facts | None
+) -> bool:
+    """`spare` operands are zeros, empty or overwritten, so they may count as terms too."""
+    if facts is None:
+        return False
+    others = {kind for at, kind in column.items() if at not in partial and at not in spare}
+    if facts.once and partial == facts.once and others == {V}:
+        return True  # A bias that is itself a sum, added to the terms of a product.
+    groups = (group | facts.once for group in facts.linear)
+    varies = any(kind is V for kind in column.values())
+    return not varies and any(partial <= group <= partial | spare for group in groups)
+
+
+def _not_linear(
+    axis: Axis, column: Mapping[int, AxisType], partial: Sequence[int], facts: Facts | None
+) -> Violation:
+    first = partial[0]
+    groups = [group | facts.once for group in facts.linear] if facts else []
+    groups = [group for group in groups if first in group]
+    varying = [at for at, kind in column.items() if kind is V]
+    if groups and varying:
+        return Violation(
+            axis,
+            [first, varying[0]],
+            "{call} mixes {0}, which is Partial on axis {axis}, with {1}, which is Varying.",
+            _OWN_RANK + ", and each term would meet a different value.",
+        )
+    for group in groups:
+        if group >= set(partial) and (terms := sorted(group & column.keys() - set(partial))):
+            return Violation(
+                axis,
+                [first, terms[0]],
+                "{call} adds {1} to {0}, which is Partial on axis {axis}.",
+                _OWN_RANK + ", so {1} would be counted once for each rank.",
+            )
+    if groups and len(partial) > 1:
+        return Violation(
+            axis,
+            partial[:2],
+            "{call} multiplies {0} by {1}, and both are Partial on axis {axis}.",
+            _OWN_RANK + ", and the product of two sums is not the sum of the ranks' products.",
+        )
+    return Violation(
+        axis,
+        [first],
+        "{call} needs finished values, but {0} is Partial on axis {axis}.",
+        _OWN_RANK + ", and {op}(a) + {op}(b) is not {op}(a + b).",
+    )
+
+
+def written_on(
+    axis: Axis,
+    at: int,
+    target: Operand,
+    value: AxisType | None,
+    setup: Setup,
+    *,
+    erased: bool,
+    differentiable: bool,
+) -> AxisType | None:
+    """The type of `target` once a `value` is written to it. With `erased`, nothing of it stays."""
+    kinds = target.kinds
+    before = kinds.on(axis)
+    if value is None or before is None or before is value:
+        return value or before
+    is_loose = axis in kinds.loose
+    pinned = target.requires_grad or (kinds.pinned and setup.stance is not Stance.TRANSPARENT)
+    is_fixed = pinned and not is_loose
+    if P in (before, value):
+        if is_fixed or not (kinds.blank or (erased and is_loose)):
+            raise Violation(
+                axis,
+                [at],
+                f"{{call}} writes a value that is {value.value} on axis {{axis}} to {{0}}, which "
+                f"is {before.value}.",
+                "Its views, and what is left of it, would be taken for what they are not.",
+                "Assign the result to a new name instead.",
+            )
+        return value
+    if before is V or (value in EQUAL and not differentiable):
+        return before
+    if is_fixed:
+        raise Violation(
+            axis,
+            [at],
+            f"{{call}} would turn {{0}}, which has a gradient, from {before.value} to "
+            f"{value.value} on axis {{axis}}.",
+            "Its replicas would drift apart." if value is V else "Its gradient would be scaled.",
+            "Assign the result to a new name instead.",
+        )
+    return value
+
+
+def require_unshared(at: int, before: Kinds, after: Kinds, rivals: Sequence[Kinds]) -> None:
+    """A cast shares its operand's memory, under types that a write must leave true."""
+    for rival in rivals:
+        for axis, kind in after.by_axis.items():
+            theirs = rival.declared(axis)
+            breaks = rival.by_axis.get(axis) in EQUAL and kind not in EQUAL
+            if breaks or (theirs and before.on(axis) is not kind):
+                raise Violation(
+                    axis,
+                    [at],
+                    f"{{call}} would leave {{0}} {kind.value} on axis {{axis}}, but a cast shares "
+                    f"its memory with a tensor that is {rival.by_axis[axis].value}.",
+                    "The type of that tensor would no longer describe its data.",
+                    "Write to a clone, or delete the other tensor first. A view at an index that "
+                    "differs by rank is such a cast too: write with index_put or torch.where.",
+                )

@@ -1,0 +1,337 @@
+"""Type one call of an operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._ir.schemas import Schema
+from regent._ir.specs import CPU, Spec
+from regent._ir.types import CONSTANT, EQUAL, UNTYPED, Axis, AxisType, Kinds, P, R, V, widest
+from regent._typecheck import local
+from regent._typecheck.facts import Facts, look_up
+from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation, severed
+from regent._typecheck.partitions import Flow
+
+_NUMBER = Spec((), (), torch.float64, CPU)
+Outputs = Callable[[], Sequence[Spec | None] | None]
+
+
+class Verdict(NamedTuple):
+    #: Output ``i`` has the types at ``i % len(results)``. A view keeps its operand's `Kinds`.
+    results: tuple[Typed, ...]
+    #: What the call changes about its operands, by position.
+    retypes: dict[int, Typed]
+
+
+class TypedCall(NamedTuple):
+    """A call whose arguments, by name, have an `Operand` for each tensor."""
+
+    schema: Schema
+    named: Mapping[str, Any]
+    #: Predicts the outputs. Few verdicts need them.
+    outputs: Outputs
+    #: The types of the numbers among the arguments.
+    numbers: Kinds = CONSTANT
+    #: The types of the generator, if the call draws and ranks are not seeded by their types.
+    generator: Kinds | None = None
+
+    @property
+    def operands(self) -> list[Operand]:
+        """The tensors in order, and then the numbers. Violations count these."""
+        return [*self.tensors, *self._numbers()]
+
+    @property
+    def tensors(self) -> list[Operand]:
+        listed = (v if type(v) is list else [v] for v in self.named.values())
+        return [item for items in listed for item in items if isinstance(item, Operand)]
+
+    def _numbers(self) -> list[Operand]:
+        """One that stands where a tensor could is an operand to the rule table too."""
+        slots = [a.name for a in self.schema.arguments if str(a.type) == "Tensor"]
+        names = [name for name in slots if isinstance(self.named.get(name), int | float | complex)]
+        if not names and self.numbers is not CONSTANT:
+            names = [""]
+        return [Operand(name, _NUMBER, self.numbers) for name in names]
+
+    def with_tensors(self, tensors: Sequence[Any]) -> TypedCall:
+        feed = iter(tensors)
+
+        def one(value: Any) -> Any:
+            if type(value) is list:
+                return [one(item) for item in value]
+            return next(feed) if isinstance(value, Operand) else value
+
+        return self._replace(named={name: one(value) for name, value in self.named.items()})
+
+    def facts(self) -> Facts | None:
+        numbers = {operand.name: operand.spec for operand in self._numbers() if operand.name}
+        named = {**self.with_tensors([t.spec for t in self.tensors]).named, **numbers}
+        return look_up(self.schema, named, [o.name for o in self.operands], self.outputs())
+
+
+def type_call(call: TypedCall, setup: Setup) -> Verdict:
+    """Raises `Violation`, except where the stance is unchecked."""
+    lengths = {len(v) for v in call.named.values() if type(v) is list and v}
+    if not call.schema.by_position or len(lengths) != 1:
+        return _Typing(call, setup).verdict()
+    return _in_turn(call, lengths.pop(), setup)
+
+
+def _in_turn(call: TypedCall, length: int, setup: Setup) -> Verdict:
+    """The positions of an optimizer's lists are separate calls, and need not be typed alike.
+
+    Each sees what the earlier ones did to the views that it shares with them.
+    """
+    given, results = call.tensors, []
+    tensors = list(given)
+    numbered = call.with_tensors([t._replace(name=str(at)) for at, t in enumerate(given)])
+    for index in range(length):
+        at = [int(operand.name) for operand in _position(numbered, index, length).tensors]
+        single = _position(call, index, length).with_tensors([tensors[i] for i in at])
+        try:
+            verdict = _Typing(single, setup).verdict()
+        except Violation as violation:
+            at += range(len(given), len(call.operands))
+            violation.culprits = tuple(at[culprit] for culprit in violation.culprits)
+            raise
+        results.append(verdict.results[0])
+        for position, typed in verdict.retypes.items():
+            changed = tensors[at[position]] = tensors[at[position]]._replace(**typed._asdict())
+            if changed.family is not None:
+                family = changed.family
+                tensors = [
+                    t._replace(kinds=typed.kinds) if t.family == family else t for t in tensors
+                ]
+    retypes = {at: new.typed for at, new in enumerate(tensors) if new.typed != given[at].typed}
+    return Verdict(tuple(results), retypes)
+
+
+def _position(call: TypedCall, index: int, length: int) -> TypedCall:
+    def outputs() -> Sequence[Spec | None] | None:
+        specs = call.outputs()
+        return specs and specs[index:][:1]
+
+    named = {k: v[index:][:1] if type(v) is list else v for k, v in call.named.items()}
+    return call._replace(named=named, outputs=outputs)
+
+
+def origin_note(call: TypedCall, verdict: Verdict) -> str:
+    """What the call did, for an error that is about one of the types it made."""
+    before = {axis for operand in call.operands for axis in operand.kinds.axes(P)}
+    if summed := [axis for axis in verdict.results[0].kinds.axes(P) if axis not in before]:
+        return f'sums over a dimension sharded over "{summed[0]}"'
+    return "computes it" if call.tensors else "makes it"
+
+
+def type_values(operands: Sequence[Operand], facts: Facts | None, setup: Setup) -> Typed:
+    """The type of one value that is computed from `operands` as `facts` describe."""
+    if setup.stance is Stance.UNCHECKED:
+        return Typed(widest(operand.kinds for operand in operands))
+    operands, read = _after_use(operands, setup), range(len(operands))
+    types = {
+        axis: local.result_on(axis, operands, read, lambda: facts, setup)
+        for axis in _axes(operands, setup)
+    }
+    kinds = _kinds(types, operands, setup)
+    if not (setup.is_global and facts):
+        return Typed(kinds)
+    flow = Flow(operands, read, setup)
+    flow.require_placed()
+    return flow.outputs(facts, kinds)[0]
+
+
+def require_uniform_use(operands: Sequence[Operand], setup: Setup) -> None:
+    """What can be asked of any function: that no differentiable I meets another type in it."""
+    operands = _after_use(operands, setup)
+    for axis in _axes(operands, setup):
+        column = {at: kind for at, o in enumerate(operands) if (kind := o.kinds.on(axis))}
+        local.require_uniform(axis, column, [at for at in column if setup.needs_grad(operands[at])])
+
+
+def _axes(operands: Sequence[Operand], setup: Setup) -> list[Axis]:
+    return list(dict.fromkeys([*setup.axes, *(a for o in operands for a in o.kinds.by_axis)]))
+
+
+def _after_use(operands: Sequence[Operand], setup: Setup) -> list[Operand]:
+    for at, operand in enumerate(operands):
+        if operand.kinds.severed and setup.needs_grad(operand):
+            raise severed(at)
+    return [o._replace(kinds=o.kinds.used()) if setup.needs_grad(o) else o for o in operands]
+
+
+def _kinds(
+    types: Mapping[Axis, AxisType | None], sources: Sequence[Operand], setup: Setup
+) -> Kinds:
+    everything = [source.kinds for source in sources]
+    by_axis = {axis: kind for axis, kind in types.items() if kind}
+    return Kinds(
+        by_axis,
+        loose=[a for a in widest(everything).loose if by_axis.get(a) in (R, V)],
+        means=[axis for kinds in everything for axis in kinds.means],
+        constant=all(kinds.constant for kinds in everything),
+        pinned=any(map(setup.needs_grad, sources)),
+    )
+
+
+class _Typing:
+    def __init__(self, call: TypedCall, setup: Setup) -> None:
+        self._call, self._schema, self._setup = call, call.schema, setup
+        self._given = self._operands = call.operands
+        # Fused Adagrad says that it writes its step counts, and only reads them.
+        names = call.schema.written((), call.named) - {"state_steps"}
+        count = 0 if call.schema.changes_view else len(call.tensors)
+        self._written = [at for at in range(count) if self._given[at].name in names]
+        self._erased = [at for at in self._written if call.schema.overwrites(self._given[at].name)]
+        self._read = [at for at in range(len(self._given)) if at not in self._erased]
+        self._facts = functools.cache(call.facts)
+
+    def verdict(self) -> Verdict:
+        if self._setup.stance is Stance.UNCHECKED:
+            return self._unchecked()
+        if self._schema.ignores_values or not self._call.tensors:
+            return self._created()
+        self._operands = _after_use(self._given, self._setup)
+        results = self._placed(self._view() if self._schema.is_view else self._computed())
+        retypes = {at: self._operands[at].typed for at in range(len(self._call.tensors))}
+        for at in self._written:
+            retypes[at] = self._write(at, results[0])
+        if self._schema.changes_view:
+            retypes[0] = retypes[0]._replace(partition=results[0].partition)
+        return self._verdict(results, retypes)
+
+    def _verdict(self, results: Sequence[Typed], retypes: Mapping[int, Typed]) -> Verdict:
+        changed = {at: new for at, new in retypes.items() if new != self._given[at].typed}
+        return Verdict(tuple(results), changed)
+
+    def _unchecked(self) -> Verdict:
+        schema, operands = self._schema, self._operands
+        sources = [operands[at].kinds for at in self._read]
+        kinds = widest(sources)
+        if not self._call.tensors and (schema.random or schema.leaves_empty):
+            kinds = self._call.generator or UNTYPED
+        elif schema.ignores_values and not schema.makes_blank:
+            kinds = kinds.declare(dict.fromkeys(kinds.axes(P), R))
+        retypes = {}
+        for at in self._written:
+            target = operands[at]
+            after = widest([target.kinds, *sources]).but(pinned=target.kinds.pinned)
+            after = after.but(blank=schema.makes_blank and (target.covers or target.kinds.blank))
+            retypes[at] = Typed(after, target.partition)
+        return self._verdict([Typed(kinds.but(blank=schema.makes_blank))], retypes)
+
+    def _created(self) -> Verdict:
+        """Factories, and tensors made in the image of another."""
+        schema, setup, tensors = self._schema, self._setup, self._call.tensors
+        numbers = self._call.numbers
+        inherits = bool(tensors) and (setup.gradual or not schema.name.startswith("new_"))
+        if inherits:
+            pattern = tensors[0].kinds
+            kinds = Kinds(pattern.by_axis, pattern.loose, pattern.means, constant=pattern.constant)
+            if not schema.makes_blank:  # Ones on every rank are not terms that add up to one.
+                kinds = kinds.declare(dict.fromkeys(kinds.axes(P), R))
+        elif schema.leaves_empty or schema.random:
+            kinds = UNTYPED
+        else:
+            kinds = Kinds(dict.fromkeys(_axes(tensors, setup), R), constant=True)
+        kinds = self._drawn(kinds.declare(dict.fromkeys(numbers.axes(V, P), V)), not inherits)
+        partition = tensors[0].partition if inherits else None
+        result = Typed(kinds.but(blank=schema.makes_blank), partition)
+        return self._verdict([result], dict.fromkeys(self._written, result))
+
+    def _view(self) -> Kinds:
+        """Any selection of elements is linear. Reading their bits as another dtype is not."""
+        if self._schema.op is torch.ops.aten.view.dtype or self._call.numbers is not CONSTANT:
+            return self._computed()
+        return self._operands[0].kinds
+
+    def _computed(self) -> Kinds:
+        operands, setup = self._operands, self._setup
+        types = {
+            axis: local.result_on(axis, operands, self._read, self._facts, setup)
+            for axis in _axes(operands, setup)
+        }
+        if not self._read:  # It fills its target, which only zeros leave a valid sum.
+            target = operands[self._written[0]].kinds
+            keeps = self._schema.makes_blank
+            types = {a: R if k is P and not keeps else k for a, k in target.by_axis.items()}
+            return self._drawn(_kinds(types, [operands[self._written[0]]], setup), False)
+        return self._drawn(_kinds(types, [operands[at] for at in self._read], setup), False)
+
+    def _drawn(self, kinds: Kinds, adopts: bool) -> Kinds:
+        """Draws are equal only from a generator that the ranks share, and differ only otherwise."""
+        generator = self._call.generator
+        if generator is None:
+            return kinds
+        for axis in dict.fromkeys([*kinds.by_axis, *generator.by_axis]):
+            drawn, kind = generator.on(axis), kinds.on(axis)
+            if drawn is V:
+                column = {at: k for at, o in enumerate(self._operands) if (k := o.kinds.on(axis))}
+                wanted = [at for at in column if self._setup.needs_grad(self._operands[at])]
+                if kind is P or any(column[at] is not R and column[at] is not V for at in wanted):
+                    raise _unshared(axis, kind or R)
+            elif drawn and kind is V:
+                raise Violation(
+                    axis,
+                    [0],
+                    "{call} is Varying on axis {axis}, but draws from a generator shared along it.",
+                    "Every rank would draw the same numbers for different elements.",
+                    "Use a generator that is seeded by rank, and declare it V.",
+                )
+            elif not drawn and kind in EQUAL and self._setup.strict:
+                raise _unshared(axis, kind)
+            if drawn is V or (drawn and adopts):
+                kinds = kinds.declare({axis: V if drawn is V else R})
+        return kinds.but(constant=False)
+
+    def _placed(self, kinds: Kinds) -> list[Typed]:
+        if not self._setup.is_global:
+            return [Typed(kinds)]
+        blank = [at for at in self._written if self._operands[at].kinds.blank]
+        flow = Flow(self._operands, [at for at in self._read if at not in blank], self._setup)
+        if not self._schema.is_view:
+            flow.require_placed()
+        return flow.outputs(self._facts(), kinds) if flow.matters and self._read else [Typed(kinds)]
+
+    def _write(self, at: int, result: Typed) -> Typed:
+        target, setup = self._operands[at], self._setup
+        value = result.kinds
+        sources = [index for index in self._read if setup.needs_grad(self._operands[index])]
+        erased = at in self._erased and target.covers
+        by_axis = {}
+        for axis in dict.fromkeys([*target.kinds.by_axis, *value.by_axis]):
+            if target.kinds.on(axis) is V:
+                column = {i: k for i in [*sources, at] if (k := self._operands[i].kinds.on(axis))}
+                local.require_uniform(axis, column, [i for i in sources if i in column])
+            kind = local.written_on(
+                axis, at, target, value.on(axis), setup, erased=erased, differentiable=bool(sources)
+            )
+            if kind:
+                by_axis[axis] = kind
+        after = target.kinds.but(
+            by_axis=by_axis,
+            loose=target.kinds.loose & value.loose,
+            means=value.means,
+            blank=self._schema.makes_blank and (target.covers or target.kinds.blank),
+            constant=target.kinds.constant and value.constant,
+            pinned=target.kinds.pinned or bool(sources),
+        )
+        if target.requires_grad:  # Initialising a parameter declares nothing about it.
+            loose = [axis for axis in target.kinds.loose if by_axis[axis] in (R, V)]
+            after = after.but(loose=loose, blank=False)
+        adopts = len(self._written) == 1 and result.partition and not target.typed.shards()
+        return Typed(after, result.partition if adopts else target.partition)
+
+
+def _unshared(axis: Axis, kind: AxisType) -> Violation:
+    return Violation(
+        axis,
+        [0],
+        f"{{call}} has to be {kind.value} on axis {{axis}}, but its generator is not declared "
+        "shared along it.",
+        "Ranks that were seeded differently would draw different values.",
+        "Seed the ranks alike, and say so: assert_type(torch.default_generator, {{{axis}: R}}).",
+    )

@@ -1,0 +1,337 @@
+"""The global check: running on shards must give the shards of running on whole tensors.
+
+Shapes and size arguments are local, so the rule is asked about the local call, and each axis
+is followed from the label that it shards in an operand to that label in the outputs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from regent._ir.types import Axis, Kinds, P, V
+from regent._sharding.rule import Part
+from regent._sharding.strategy import Parts
+from regent._typecheck.facts import Facts
+from regent._typecheck.operands import Operand, Partition, Setup, Typed, Violation, partition_of
+
+#: Axes, and then how many local elements follow them.
+Run: TypeAlias = tuple[tuple[Axis, ...], int]
+#: The entry of a dimension that was only broadcast, and so goes with any sharding. Where such a
+#: dimension was flattened with others, it stands for the axes of its run.
+FREE = Ellipsis
+_WRONG = "Running it on the shards would not give the shards of running it on whole tensors."
+_LOCAL = "To work on the shards as they are, use local_map."
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A dimension into which a sharded one was flattened behind another.
+
+    Composite operators do that on their way to a matrix product, and undo it afterwards.
+    """
+
+    runs: tuple[Run, ...]
+
+
+def _runs(entry: Any, size: int) -> list[Run]:
+    return list(entry.runs) if isinstance(entry, Strided) else [(entry, size)]
+
+
+def _entry(runs: Sequence[Run]) -> Any:
+    merged: list[Run] = []
+    for axes, size in runs:
+        if axes == (FREE,) and size == 1:
+            continue
+        if merged and not axes:
+            merged[-1] = (merged[-1][0], merged[-1][1] * size)
+        elif axes or size > 1:
+            merged.append((axes, size))
+    return Strided(tuple(merged)) if len(merged) > 1 else merged[0][0] if merged else ()
+
+
+def _axes(entry: Any) -> list[Axis]:
+    runs = () if entry is FREE else _runs(entry, 0)
+    return [axis for axes, _ in runs for axis in axes if axis is not FREE]
+
+
+def _bound(entry: Any) -> Any:
+    """`entry`, with its free runs taken to be whole."""
+    if not isinstance(entry, Strided):
+        return entry
+    return _entry([(() if FREE in axes else axes, size) for axes, size in entry.runs])
+
+
+def _fits(entry: Any, wanted: Any) -> bool:
+    if _bound(entry) == wanted:
+        return True
+    if _bound(entry) == entry:
+        return False
+    pieces = _split(wanted, [Part(None, size) for _, size in entry.runs])
+    return pieces is not None and all(
+        FREE in axes or axes == piece for (axes, _), piece in zip(entry.runs, pieces, strict=True)
+    )
+
+
+def _split(entry: Any, parts: Sequence[Part]) -> list[Any] | None:
+    """The entry of each factor of a dimension."""
+    entry = entry if len(parts) == 1 else _bound(entry)
+    if len(parts) == 1 or not _axes(entry):
+        return [entry, *[()] * (len(parts) - 1)]
+    left, entries = _runs(entry, math.prod(part.size for part in parts)), []
+    for _, size in parts[:-1]:
+        taken = [left.pop(0)] if size == 1 and left and left[0][1] == 1 else []
+        while size > 1:
+            axes, length = left[0]
+            if size % length and length % size:
+                return None
+            if size % length:
+                left[0], length = ((), length // size), size
+            else:
+                del left[0]
+            taken.append((axes, length))
+            size //= length
+        entries.append(_entry(taken))
+    return [*entries, _entry(left)]
+
+
+def settled(partition: Partition) -> Partition:
+    """What a script may see of a partition. Raises if a sharded dimension is left buried."""
+    entries = []
+    for entry in map(_bound, partition or ()):
+        if isinstance(entry, Strided) and any(size > 1 for _, size in entry.runs[:-1]):
+            raise Violation(
+                entry.runs[-1][0][0],
+                [0],
+                "{call} puts a dimension sharded over {axis} behind another one.",
+                "The rank's elements are then no single piece of the result's dimension.",
+                "Keep the sharded dimension outermost, or apart. " + _LOCAL,
+            )
+        entries.append(tuple(_axes(entry)))
+    return partition_of(entries)
+
+
+def flattened(shape: Sequence[int], entries: Sequence[Any], span: slice) -> list[Any]:
+    """The entries once the dimensions in `span` are one."""
+    merged = _entry(list(zip(entries[span], shape[span], strict=True)))
+    return [*entries[: span.start], merged, *entries[span.stop :]]
+
+
+def inferred(
+    shape: Sequence[int], entries: Sequence[Any], sizes: Sequence[int], found: list[Any], dim: int
+) -> list[Any]:
+    """The entries `found` for a reshape to `sizes`, given that `dim` was written as -1.
+
+    A piece of length n that becomes ``(1, n)`` fits either dimension being the sharded one. If
+    the 1 is new and inferred, it is what grows with the whole tensor: a rank has one head.
+    """
+
+    def ones_before(lengths: Sequence[int], end: int) -> int:
+        return len(list(itertools.takewhile(lambda size: size == 1, reversed(lengths[:end]))))
+
+    inner = next((at for at in range(dim, len(sizes)) if found[at] or sizes[at] > 1), dim)
+    if inner == dim or not found[inner] or found[inner] not in entries:
+        return found
+    if ones_before(sizes, inner) <= ones_before(shape, entries.index(found[inner])):
+        return found
+    return [*found[:dim], found[inner], *[()] * (inner - dim), *found[inner + 1 :]]
+
+
+def _entries(operand: Operand, setup: Setup) -> list[Any]:
+    """An operand's entries on the axes that are checked."""
+
+    def checked(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+        varying = (FREE, *operand.kinds.axes(V))
+        return tuple(axis for axis in axes if axis in varying and setup.checks_shards(axis))
+
+    spec, given = operand.spec, operand.partition or ()
+    entries = []
+    for dim, size in enumerate(spec.shape):
+        entry = given[dim] if len(given) == len(spec.shape) else ()
+        if entry is not FREE:
+            entry = _entry([(checked(axes), length) for axes, length in _runs(entry, size)])
+        entries.append(entry or (FREE if size > 1 and not spec.strides[dim] else ()))
+    return entries
+
+
+class Flow:
+    """Follows the operands' shards through one call."""
+
+    def __init__(self, operands: Sequence[Operand], read: Sequence[int], setup: Setup) -> None:
+        """Operands outside `read` are only overwritten, and take any sharding if they have none."""
+        self._operands, self._read, self._setup = operands, read, setup
+        self._entries = [_entries(operand, setup) for operand in operands]
+        for at, operand in enumerate(operands):
+            if at not in read and not any(self._entries[at]) and self._is_open(operand):
+                self._entries[at] = [FREE] * len(operand.spec.shape)
+        #: An operand that each axis shards.
+        self._sharded = {
+            axis: at for at, dims in enumerate(self._entries) for e in dims for axis in _axes(e)
+        }
+
+    @staticmethod
+    def _is_open(target: Operand) -> bool:
+        return target.kinds.blank or not target.kinds.by_axis.keys() - target.kinds.loose
+
+    @property
+    def matters(self) -> bool:
+        return bool(self._sharded) or any(FREE in self._entries[at] for at in self._read)
+
+    def require_placed(self) -> None:
+        """Every V axis has to shard a dimension."""
+        for at in self._read:
+            kinds = self._operands[at].kinds
+            placed = {axis for entry in self._entries[at] for axis in _axes(entry)}
+            for axis in filter(self._setup.checks_shards, set(kinds.axes(V)) - placed):
+                if axis in kinds.means and axis in self._sharded:
+                    raise Violation(
+                        axis,
+                        [at, self._sharded[axis]],
+                        "{call} combines {0}, each rank's own mean over {axis}, with shards.",
+                        "One process would use the mean of the whole tensor.",
+                        "Sum the means with all_reduce, and divide by the size of the axis.",
+                    )
+                if axis not in kinds.means and self._setup.strict:
+                    raise Violation(
+                        axis,
+                        [at],
+                        "{call} needs to know which dimension of {0} is sharded over {axis}.",
+                        "In global mode the ranks' values are pieces of one tensor.",
+                        "Declare it, as in assert_type({0}, {{{axis}: S(0)}}). " + _LOCAL,
+                    )
+
+    def outputs(self, facts: Facts | None, kinds: Kinds) -> list[Typed]:
+        """Refine the local types of the outputs."""
+        if facts is None:
+            for axis, at in self._sharded.items():
+                raise Violation(
+                    axis,
+                    [at],
+                    "{call} has no rule for {0}, which is sharded over {axis}.",
+                    "Nothing says that it treats the shards as it would the whole tensor.",
+                    "For an operator of your own, use regent.register_rule. " + _LOCAL,
+                )
+            return [Typed(kinds)]
+        by_label = self._by_label(facts)
+        return [self._output(parts, by_label, facts, kinds) for parts in facts.outputs]
+
+    def _by_label(self, facts: Facts) -> dict[Hashable, Any]:
+        kept = {part.label for dims in facts.outputs for parts in dims or () for part in parts}
+        holders: dict[Hashable, list[tuple[int, Any]]] = {}
+        for at, entries in enumerate(self._entries):
+            dims = facts.inputs.get(at)
+            if dims is None and at not in self._read:
+                continue
+            for dim, entry in enumerate(entries):
+                parts = dims[dim] if dims else [Part(None, 0)]
+                pieces = _split(entry, parts)
+                for (label, size), piece in zip(parts, pieces or [entry], strict=False):
+                    is_whole = label in facts.whole and label not in facts.averaged
+                    if _axes(piece) and (pieces is None or label is None or is_whole):
+                        raise _needs_whole(_axes(piece)[0], at, dim)
+                    if label is not None and (piece or size > 1 or label not in kept):
+                        holders.setdefault(label, []).append((at, piece))
+        by_label: dict[Hashable, Any] = {}
+        owners: dict[Axis, tuple[Hashable, int]] = {}
+        for label, held in holders.items():
+            bound = [(at, entry) for at, entry in held if entry is not FREE]
+            first, finest = max(bound, key=lambda h: len(_axes(h[1])), default=(0, FREE))
+            by_label[label] = _bound(finest)
+            for at, entry in bound:
+                if not _fits(entry, by_label[label]):
+                    raise _mismatch(first, by_label[label], at, entry)
+            for axis in _axes(by_label[label]):
+                other, at = owners.setdefault(axis, (label, first))
+                if other != label:
+                    raise Violation(
+                        axis,
+                        [at, first],
+                        "{call} needs {0} and {1} sharded alike, but {axis} shards a different "
+                        "dimension of each.",
+                        "Each rank would compute only its diagonal block of the result.",
+                    )
+        return by_label
+
+    def _output(
+        self, dims: Parts | None, by_label: dict[Hashable, Any], facts: Facts, kinds: Kinds
+    ) -> Typed:
+        if dims is None:
+            return Typed(kinds)
+        present = {part.label for parts in dims for part in parts}
+        summed, means = [], set(kinds.means)
+        for label, entry in by_label.items():
+            for axis in _axes(entry):
+                if label in present:
+                    if kinds.on(axis) is P:
+                        raise self._not_a_sum(axis)
+                elif label in facts.averaged:
+                    means.add(axis)
+                else:
+                    self._require_sum(axis, facts)
+                    summed.append(axis)
+        entries = []
+        for parts in dims:
+            found = [by_label.get(part.label, ()) for part in parts]
+            runs = [
+                run
+                for entry, part in zip(found, parts, strict=True)
+                for run in _runs((FREE,) if entry is FREE else entry, part.size)
+            ]
+            is_free = _entry(runs) == (FREE,) or all(entry is FREE for entry in found)
+            entries.append(FREE if is_free else _entry(runs))
+        return Typed(
+            kinds.declare(dict.fromkeys(summed, P)).but(means=means), partition_of(entries)
+        )
+
+    def _require_sum(self, axis: Axis, facts: Facts) -> None:
+        if not facts.sums:
+            raise Violation(
+                axis,
+                [self._sharded[axis]],
+                "{call} reduces a dimension of {0} that is sharded over {axis}.",
+                "Each rank would see only its own elements, and only a sum can be left pending.",
+            )
+        for at in sorted(facts.once):
+            kinds = self._operands[at].kinds
+            if kinds.on(axis) is not P and not kinds.blank:
+                raise Violation(
+                    axis,
+                    [at],
+                    "{call} leaves a sum pending over {axis}, and adds {0} to every term.",
+                    "It would be counted once for each rank.",
+                    "Add it after the sum is finished.",
+                )
+
+    def _not_a_sum(self, axis: Axis) -> Violation:
+        partial = [at for at in self._read if self._operands[at].kinds.on(axis) is P]
+        return Violation(
+            axis,
+            [partial[0], self._sharded[axis]],
+            "{call} adds {0}, which is Partial on axis {axis}, to a result sharded as {1} is.",
+            "Each rank would add its own term alone.",
+        )
+
+
+def _needs_whole(axis: Axis, at: int, dim: int) -> Violation:
+    return Violation(
+        axis,
+        [at],
+        f"{{call}} needs dimension {dim} of {{0}} whole, but it is sharded over {{axis}}.",
+        _WRONG,
+        _LOCAL,
+    )
+
+
+def _mismatch(first: int, wanted: Any, second: int, found: Any) -> Violation:
+    missing = [axis for axis in _axes(wanted) if axis not in _axes(found)]
+    how = "is not" if missing else "has its axes in another order"
+    return Violation(
+        (missing or _axes(wanted) or _axes(found))[0],
+        [first, second],
+        f"{{call}} pairs a dimension of {{0}} that is sharded over {{axis}} with one of {{1}} that "
+        f"{how}.",
+        "Elements would meet that do not belong together.",
+    )

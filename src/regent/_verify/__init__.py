@@ -1,0 +1,1 @@
+"""Check a parallel step against one process, and draw who holds what."""

@@ -1,0 +1,141 @@
+"""A worker's streams. Each has a thread, an executor and communicators of its own.
+
+A command waits only for what came before it in the script: on its own stream, on another that
+posted to it, or on peers that got the same commands in the same order. So the earliest
+unfinished command can always run, and nothing deadlocks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from regent._common.roles import role
+from regent._protocol.messages import Batch, Beat, Died, Done
+from regent._rpc.interrupts import SHUTDOWN
+from regent._worker import flags
+from regent._worker.executor import Executor
+from regent._worker.observation import run_watched
+
+
+class Lanes:
+    """The main stream runs on the caller's thread, through `run`. The others through `submit`."""
+
+    def __init__(
+        self,
+        main: Executor,
+        acknowledge: Callable[[Done], None],
+        crash: Callable[[BaseException], None],
+    ) -> None:
+        """`crash` ends the worker, whose other streams would wait for the faulty one for ever."""
+        flags.defaults()
+        self.main = main
+        self._acknowledge, self._crash = acknowledge, crash
+        self._others: dict[int, tuple[Executor, queue.SimpleQueue[Batch | None]]] = {}
+        self._lock = threading.Lock()
+        #: The last batch that each stream has finished, and those that it has yet to.
+        self._finished: dict[int, int] = {}
+        self._owed: set[int] = set()
+        self._threads: list[threading.Thread] = []
+
+    def run(self, batch: Batch, executor: Executor | None = None) -> None:
+        executor = executor or self.main
+        if batch.after:
+            self._take_turn(batch, executor)
+        role.is_worker = True
+        with flags.under(batch.flags, executor.owns_process):
+            done = executor.run(batch) if batch.watch is None else run_watched(executor, batch)
+        self._finished[batch.stream] = batch.seq
+        self._owed.discard(batch.seq)
+        if self._threads:
+            executor.groups.interrupts.notify()
+        self._acknowledge(done)
+
+    def _take_turn(self, batch: Batch, executor: Executor) -> None:
+        earlier = [(s, seq) for s, seq, workers in batch.after if workers >> executor.worker & 1]
+        executor.groups.interrupts.wait(
+            (), lambda: all(self._finished.get(stream, 0) >= seq for stream, seq in earlier)
+        )
+
+    def submit(self, batch: Batch) -> None:
+        with self._lock:
+            if batch.stream not in self._others:
+                self._open(batch.stream)
+            self._owed.add(batch.seq)
+            self._others[batch.stream][1].put(batch)
+
+    def _open(self, stream: int) -> None:
+        executor = self.main.for_stream(stream)
+        # Finalizers run in any order, so frees may trail the end of their stream.
+        executor.has_ended = stream in self._finished
+        self._others[stream] = (executor, queue.SimpleQueue())
+        name = f"regent-stream-{stream}"
+        thread = threading.Thread(target=self._serve, args=[stream], name=name, daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+
+    def _serve(self, stream: int) -> None:
+        executor, batches = self._others[stream]
+        on_gpu = executor.groups.device_type == "cuda"
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+                while (batch := batches.get()) and not executor.groups.interrupts.is_raised(()):
+                    self.run(batch, executor)
+                    del batch
+                    with self._lock:
+                        if executor.has_ended and batches.empty():
+                            del self._others[stream]
+                            break
+        except BaseException as error:
+            self._crash(error)
+        executor.disconnect()
+
+    def _executors(self) -> list[Executor]:
+        return [self.main, *(executor for executor, _ in list(self._others.values()))]
+
+    def signal(self, token: Hashable) -> None:
+        for executor in self._executors():
+            executor.groups.signal(token)
+
+    def beat(self) -> Beat:
+        """The progress of the stream that is furthest behind. May be called from any thread."""
+        busy = [executor for executor in self._executors() if executor.running]
+        if not busy:
+            owed = list(self._owed)
+            finished = min(owed) - 1 if owed else max(list(self._finished.values()), default=0)
+            return Beat(self.main.worker, (finished, 0, 0), False)
+        oldest = min(busy, key=lambda executor: executor.running)
+        progress = (oldest.running - 1, oldest.position, oldest.ticks)
+        return Beat(self.main.worker, progress, oldest.groups.interrupts.waiting)
+
+    def vitals(self) -> dict[str, Any]:
+        """Where each stream is, and what the tensors take. May be called from any thread."""
+        streams = {}
+        for executor in self._executors():
+            if seq := executor.running:
+                interrupts = executor.groups.interrupts
+                peers = [token.worker for token in interrupts.tokens if type(token) is Died]
+                streams[executor.groups.stream] = (
+                    (seq, executor.position),
+                    peers if interrupts.waiting else None,
+                )
+        on_gpu = self.main.groups.device_type == "cuda"
+        return {
+            "streams": streams,
+            "finished": dict(self._finished),
+            "tensors": self.main.values.nbytes(),
+            "gpu": torch.cuda.memory_allocated() if on_gpu else None,
+        }
+
+    def close(self) -> None:
+        self.signal(SHUTDOWN)
+        for _, batches in list(self._others.values()):
+            batches.put(None)
+        for thread in self._threads:
+            thread.join(timeout=0.5)
+        self.main.close()

@@ -1,0 +1,70 @@
+"""The small process that stands between a worker and its producer, and ends the producer.
+
+The producer runs the user's code, so it cannot be trusted to notice anything: it may hold the
+interpreter's lock for ever, or have a `DataLoader`'s processes of its own. The warden imports no
+torch and only watches. When the lifeline closes, or either process ends, it kills the producer's
+whole group and reaps it. So once the warden is gone, all of them are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from regent._common.interpreters import import_quickly
+from regent._rpc.pipe_socket import Mailbox
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_POLL_MILLISECONDS = 100
+
+
+def main(lifeline: str, data: str, capacity: str, worker_pid: str) -> NoReturn:
+    line, connection = socket.socket(fileno=int(lifeline)), socket.socket(fileno=int(data))
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    producer = os.fork()
+    if not producer:
+        line.close()
+        _become_producer(Mailbox(connection, int(capacity)))
+    with contextlib.suppress(OSError):  # Whichever of the two comes first does it.
+        os.setpgid(producer, producer)
+    poller, ended, status = select.poll(), 0, 0
+    poller.register(line, select.POLLIN)
+    # A fork of the worker may keep the lifeline open after the worker's death.
+    while not ended and os.getppid() == int(worker_pid) and not poller.poll(_POLL_MILLISECONDS):
+        ended, status = os.waitpid(producer, os.WNOHANG)
+    with contextlib.suppress(OSError):
+        os.killpg(producer, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-producer, 0)
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    with contextlib.suppress(OSError):
+        line.sendall(b"%d" % os.waitstatus_to_exitcode(status))
+    os._exit(0)
+
+
+def _become_producer(mailbox: Mailbox) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # It listens from the start, so that the worker does not wait for the import of torch.
+        threading.Thread(target=mailbox.listen, daemon=True).start()
+        import_quickly("regent._worker.producer").produce(mailbox)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))

@@ -1,0 +1,174 @@
+"""Training goes on from the workers' memory, with the weights of an unbroken run."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+import regent
+from regent import S, checkpoint
+from regent._checkpoint import memory_store
+from regent._checkpoint.members import Member
+from tests.checkpoint.support import PLAN, Run, assert_identical, kill
+from tests.launch.support import Gate, everywhere, fail_on, hold_rank, on_worker
+
+
+@pytest.fixture
+def mesh(grid):
+    with regent.proc_mesh(dp=3, device="cpu") as own:
+        yield own
+
+
+def spread(mesh, value):
+    return regent.distribute(torch.arange(7.0) + value, mesh, dp=S(0))
+
+
+def restored(snapshots, mesh):
+    weight = spread(mesh, -100)
+    step = snapshots.restore(w=weight)
+    assert weight.tolist() == [step + at for at in range(7)]
+    return step
+
+
+def held(mesh, snapshots):
+    """For each rank, the bytes that it has of each snapshot."""
+    owner = snapshots._owner
+
+    def count():
+        memory_store.ask(memory_store.here.address, memory_store.SHELF, "drop", b"", 0, 0).result()
+        lots = [lot for (whose, _), lot in memory_store._lots.items() if whose == owner]
+        return [sum(chunk.nbytes for chunk in lot.values()) for lot in lots]
+
+    return on_worker(mesh, count)
+
+
+def test_the_loop_ends_with_the_weights_of_an_unbroken_run(mesh):
+    def train(mesh, faults):
+        snapshots = checkpoint.Snapshots(every=2)
+        while True:
+            fault = faults.pop(0) if faults else (None, None)
+            try:
+                run = Run(mesh, fully_shard="dp", dropout=0.3)
+                step = snapshots.restore(**run.state) or 0
+                while step < 6:
+                    run.train()
+                    snapshots.save(step := step + 1, **run.state)
+                    if step == fault[0]:
+                        os.kill(mesh.pids[fault[1]], signal.SIGKILL)
+                return run.weights()
+            except regent.WorkerLostError:
+                mesh = mesh.repair()
+
+    unbroken = train(mesh, [])
+    assert_identical(train(mesh, [(1, 0), (4, 1), (5, 2)]), unbroken)
+
+
+def test_each_loss_in_turn_is_survived_with_no_snapshot_between(mesh):
+    snapshots = checkpoint.Snapshots()
+    snapshots.save(3, w=spread(mesh, 3), note="kept")
+    snapshots.wait()
+    for rank in range(3):
+        kill(mesh, rank)
+        mesh = mesh.repair()
+        assert restored(snapshots, mesh) == 3
+    assert snapshots.values == {"note": "kept"}
+    kill(mesh, 0)
+    assert restored(snapshots, mesh.slice(dp=slice(1, 3))) == 3
+    kill(mesh, 1)
+    assert restored(snapshots, mesh.slice(dp=slice(2, 3))) == 3
+    kill(mesh, 2)
+    with pytest.raises(checkpoint.CheckpointError, match=r"step 3 was lost, with rank dp=2"):
+        restored(snapshots, mesh.repair())
+
+
+@pytest.mark.parametrize("moment", ["stock", "_fetch"])
+def test_a_death_during_a_save_or_a_restore_leaves_the_last_snapshot(mesh, moment):
+    def arm():
+        def die(*args):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        setattr(memory_store, moment, die)
+
+    snapshots = checkpoint.Snapshots()
+    snapshots.save(1, w=spread(mesh, 1))
+    snapshots.wait()
+    on_worker(mesh, arm)
+    with pytest.raises(regent.WorkerLostError, match="dp=0"):
+        snapshots.save(2, w=spread(mesh, 2))
+        snapshots.wait()
+    on_worker(mesh := mesh.repair(), arm)
+    with pytest.raises(regent.WorkerLostError, match="dp=0"):
+        restored(snapshots, mesh)
+    assert restored(snapshots, mesh.repair()) == 1
+
+
+def test_a_replacement_draws_with_the_seed_of_the_rank_that_it_replaces(mesh):
+    def draw():
+        with mesh.activate():
+            return everywhere(torch.rand(2))
+
+    regent.random.manual_seed(mesh.process_idx() + 42)
+    snapshots = checkpoint.Snapshots()
+    snapshots.save(1, w=spread(mesh, 1))
+    snapshots.wait()
+    expected = draw()
+    kill(mesh, 1)
+    restored(snapshots, mesh := mesh.repair())
+    assert draw() == expected
+
+
+def test_saving_does_not_wait_and_a_spoiled_snapshot_replaces_nothing(grid):
+    snapshots = checkpoint.Snapshots(every=2)
+    snapshots.save(1, w=spread(grid, 1))
+    assert snapshots.restore(w=spread(grid, 0)) is None
+    weight = spread(grid, 2)
+    with Gate() as gate:
+        hold_rank(gate, grid, dp=0, tp=0)
+        snapshots.save(2, w=weight)
+        weight += 1
+    with grid.activate():
+        snapshots.save(4, w=fail_on(torch.ones(7), grid, dp=1, tp=1))
+    with pytest.raises(regent.RemoteError, match="injected"):
+        snapshots.wait()
+    assert restored(snapshots, grid) == 2
+
+
+def test_two_copies_are_kept_and_none_passes_the_controller(grid):
+    snapshots, whole = checkpoint.Snapshots(), torch.randn(1024, 1024)
+    weight = regent.distribute(whole, grid, dp=S(0), tp=S(1))
+    fresh = regent.distribute(torch.zeros_like(whole), grid, tp=S(0))
+    before = grid.stats()["bytes_via_controller"]
+    for step in range(3):
+        snapshots.save(step, w=weight)
+    assert snapshots.restore(w=fresh) == 2
+    assert grid.stats()["bytes_via_controller"] - before < 50_000
+    assert torch.equal(regent.gather(fresh), whole)
+    kept = [held(grid.slice(dp=dp, tp=tp), snapshots) for dp in range(2) for tp in range(2)]
+    assert [len(lots) for lots in kept] == [1] * 4
+    assert sum(lots[0] for lots in kept) == 2 * whole.nbytes
+
+
+def test_the_second_copy_is_on_another_host(grid, monkeypatch):
+    def host(member):
+        return member.fleet.coords(member.worker)["dp"]
+
+    monkeypatch.setattr(Member, "host", property(host))
+    snapshots, whole = checkpoint.Snapshots(), torch.ones(4, 4)
+    state = {axis: regent.distribute(whole, grid, **{axis: S(0)}) for axis in grid.names}
+    snapshots.save(0, **state)
+    snapshots.wait()
+    for piece, keepers in snapshots._complete.kept:
+        assert sorted(map(host, keepers)) == [0, 1]
+        assert set(keepers) <= set(piece.holders) or len({*map(host, piece.holders)}) == 1
+
+
+@pytest.mark.parametrize("where", ["threads", "plain"])
+def test_other_kinds_of_mesh(request, grid, where):
+    mesh = request.getfixturevalue("threads") if where == "threads" else None
+    run, snapshots = Run(mesh, mesh and PLAN).train(), checkpoint.Snapshots()
+    snapshots.save(1, **run.state)
+    expected = run.train().weights()
+    other = Run(mesh or grid, fully_shard="dp", seed=1)
+    assert snapshots.restore(**other.state) == 1
+    torch.testing.assert_close(other.train().weights(), expected)

@@ -1,0 +1,92 @@
+"""The redistribution planner, with its moves carried out on simulated ranks."""
+
+import itertools
+import random
+
+import torch
+
+from regent import P, R, S
+from regent._ir import layout
+from regent._ir.layout import Factor, Sharding
+from regent._sharding.costs import CPU_COSTS
+from regent._sharding.placements import place
+from regent._sharding.redistribution import COLLECTIVES, cheapest
+from regent._worker.redistribution import Step
+
+MESH, FACTORS = (2, 3, 2), ((3, 2), (5,), (2, 2))
+POINTS = list(itertools.product(*map(range, MESH)))
+
+
+def random_sharding(rng):
+    sizes = [(rng.choice([dim, dim[::-1], (torch.Size(dim).numel(),)])) for dim in FACTORS]
+    cuts, partial = [[Factor(size) for size in dim] for dim in sizes], []
+    for axis in rng.sample(range(3), rng.randint(1, 3)):
+        if rng.random() < 0.25:
+            partial.append((axis, "sum"))
+        else:
+            cut = rng.choice(cuts)
+            at = rng.randrange(len(cut))
+            cut[at] = Factor(cut[at].size, (*cut[at].axes, axis))
+    return Sharding(MESH, tuple(layout.join(cut, MESH) for cut in cuts), tuple(sorted(partial)))
+
+
+def peers(point, axes):
+    return [p for p in POINTS if all(p[a] == point[a] for a in range(3) if a not in axes)]
+
+
+def carry_out(move, pieces):
+    steps = {point: Step(move, point) for point in POINTS}
+    if move.kind not in COLLECTIVES:
+        return {point: steps[point].without_peers(pieces[point]) for point in POINTS}
+    sent, results = {}, {}
+    for point, step in steps.items():
+        sent[point] = torch.zeros(move.ranks if move.joins else 1, step.length)
+        step.pack(pieces[point], sent[point])
+    for point, step in steps.items():
+        row = point[move.axes[0]] if move.joins else 0
+        rows = torch.stack([sent[peer][row] for peer in peers(point, move.axes)])
+        rows = rows if move.leaves else rows.sum(0, keepdim=True)
+        results[point] = step.unpack(rows, torch.empty(step.shape))
+    return results
+
+
+def test_random_plans_deliver_each_rank_its_piece():
+    rng, whole = random.Random(0), torch.arange(120.0).view(6, 5, 4)
+    kinds = set()
+    for _ in range(100):
+        source, target = random_sharding(rng), random_sharding(rng)
+        pieces = {}
+        for point in POINTS:
+            pieces[point] = source.shard(whole, point)
+            for axis in source.partial_axes:  # Weights that add up to one.
+                pieces[point] = pieces[point] * (-1 if point[axis] else MESH[axis])
+        for move in cheapest(source, target, 4, CPU_COSTS)[1]:
+            pieces = carry_out(move, pieces)
+            kinds.add(move.kind)
+        for point in POINTS:
+            total = sum(pieces[peer] for peer in peers(point, target.partial_axes))
+            assert torch.equal(total, target.shard(whole, point)), (source, target)
+    assert kinds == {*COLLECTIVES, "slice", "zero"}
+
+
+def plan(before, after):
+    whole = Sharding.replicated((4, 4), (4096, 4096))
+    source, target = (place(whole, "ab", dict(zip("ab", p, strict=True))) for p in (before, after))
+    return [move.kind for move in cheapest(source, target, 4, CPU_COSTS)[1]]
+
+
+def test_one_change_is_one_move():
+    assert plan((S(0), R), (S(0), R)) == []
+    assert plan((S(0), R), (R, R)) == ["all_gather"]
+    assert plan((R, R), (S(0), R)) == ["slice"]
+    assert plan((S(0), R), (S(1), R)) == ["all_to_all"]
+    assert plan((P, R), (S(0), R)) == ["reduce_scatter"]
+    assert plan((P, P), (R, R)) == ["all_reduce"]
+    assert plan((R, R), (P, R)) == ["zero"]
+
+
+def test_it_shrinks_first_and_gathers_last():
+    assert plan((S(0), R), (R, S(1))) == ["slice", "all_gather"]
+    assert plan((P, R), (R, S(1))) == ["slice", "all_reduce"]
+    assert plan((S(0), P), (R, R)) == ["all_reduce", "all_gather"]
+    assert plan((S(0), P), (R, S(1))) == ["reduce_scatter", "all_gather"]
