@@ -14,7 +14,7 @@ import regent
 
 COMMAND = """
 import sys
-from regent._tools.cli.main import main
+from regent._cli.main import main
 code = main(["status", *sys.argv[1:]])
 assert "torch" not in sys.modules
 sys.exit(code)

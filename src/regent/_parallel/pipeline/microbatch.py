@@ -18,6 +18,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regent import _torch
+from regent._common.errors import WrongMeshError
 from regent._parallel.pipeline.backward import StageGraph
 from regent._parallel.pipeline.coroutine import Coroutine
 from regent._parallel.pipeline.transfers import Cut, Inlet, Loans, Outlet, send
@@ -223,9 +224,7 @@ def _across_stages(name: str, stage: int, backward: Callable[..., Any], *grads: 
     """Backward can change stages only by calling the layers again, as a checkpoint's does."""
     try:
         return backward(*grads)
-    except TypeError as error:
-        if "WRONG_MESH" not in str(error):
-            raise
+    except WrongMeshError as error:
         raise RuntimeError(
             f"stage {stage} begins inside the custom autograd function {name}, whose backward uses "
             "several stages' tensors at once. Split before or after the layers that it runs."
