@@ -11,7 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import regent
 from benchmarks.report import target
 from regent import Plan, S
-from regent._autoplan.trial import Job
+from regent._autoplan.trial import PlanningJob
 from regent._simulator import hardware
 
 TARGET_SECONDS = 15
@@ -56,7 +56,7 @@ def main(rows=ROWS):
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     target(f"planning, with {cpu:.1f} s of CPU", wall, "<=", TARGET_SECONDS, "s")
     print(f"  its plan: {plan.predicted.step_seconds:.3f} s a step")
-    job = Job(model, step, batch, torch.optim.AdamW, SIZES, hardware.load("h100"))
+    job = PlanningJob(model, step, batch, torch.optim.AdamW, SIZES, hardware.load("h100"))
     fitting = []
     for name, written in by_hand().items():
         report = job.simulate(written)

@@ -13,7 +13,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 import regent
 from regent import Plan, R, S
-from regent._autoplan.trial import Job
+from regent._autoplan.trial import PlanningJob
 from regent._simulator import hardware
 from tests import memory
 from train import small_gpt2
@@ -83,7 +83,7 @@ def test_it_is_no_slower_than_plans_written_by_hand(kind, rows):
     model, batch, sizes = model.bfloat16(), torch.zeros(rows, 1024, dtype=torch.int64), {"tp": 4}
     with regent.Simulator(), regent.proc_mesh(**sizes) as mesh:
         plan = regent.plan(model, language, mesh, batch=batch)
-    job = Job(model, language, batch, torch.optim.AdamW, sizes, hardware.load("h100"))
+    job = PlanningJob(model, language, batch, torch.optim.AdamW, sizes, hardware.load("h100"))
     split = {"tp": S(0)}
     for written in Plan(batch=split), Plan({}, "tp", split), Plan(getattr(regent.plans, kind)()):
         assert plan.predicted.step_seconds <= job.simulate(written).step_seconds

@@ -11,8 +11,8 @@ from torch import nn
 from regent._autoplan import solver
 from regent._autoplan.capture import capture
 from regent._autoplan.program import Programs
-from regent._autoplan.solver import Block, Graph, Use, Value
-from regent._autoplan.trial import Job
+from regent._autoplan.solver import Allocation, ChoiceGraph, Edge, Use
+from regent._autoplan.trial import PlanningJob
 from regent._common.grid import Grid
 from regent._simulator import hardware
 
@@ -25,10 +25,10 @@ def random_graph(rng):
         uses = [Use(user, rng.choices("abc", k=counts[user]), rng.random() < 0.1) for user in users]
         pairs = [pair for pair in itertools.permutations("abc", 2) if rng.random() < 0.9]
         conversions = {pair: (rng.random(), rng.choice([0, 4 * rng.random()])) for pair in pairs}
-        values.append(Value(node, rng.choices("abc", k=count), uses, conversions))
+        values.append(Edge(node, rng.choices("abc", k=count), uses, conversions))
         sizes = [rng.randint(1, 9) for _ in range(count)]
-        blocks.append(Block(node, node + rng.randint(1, 4), node, sizes))
-    return Graph([[rng.random() for _ in range(count)] for count in counts], values, blocks)
+        blocks.append(Allocation(node, node + rng.randint(1, 4), node, sizes))
+    return ChoiceGraph([[rng.random() for _ in range(count)] for count in counts], values, blocks)
 
 
 def everything(graph):
@@ -65,7 +65,7 @@ def test_it_equals_exhaustive_search_on_captured_steps(seed):
         return (x @ model[0]).sum()
 
     sizes, profile = {"k": 4}, hardware.load("a100")
-    job = Job(model, step, torch.empty(rows, inner), torch.optim.Adam, sizes, profile)
+    job = PlanningJob(model, step, torch.empty(rows, inner), torch.optim.Adam, sizes, profile)
     programs = Programs(capture(job, {}), Grid.counting_from(0, sizes), profile)
     graph = programs.graph(programs.choices(programs.replicated(), 0, True), ())
     assert math.prod(map(len, graph.seconds)) > 1000
@@ -73,6 +73,6 @@ def test_it_equals_exhaustive_search_on_captured_steps(seed):
 
 
 def test_uses_share_a_conversion_and_compute_hides_only_its_own_length():
-    value = Value(0, "a", [Use(1, "b"), Use(2, "b")], {("a", "b"): (1.0, 10.0)})
-    assert solver.solve(Graph([[1.0], [1.0], [1.0]], [value], [])).seconds == 11
-    assert solver.solve(Graph([[10.0], [1.0], [1.0]], [value], [])).seconds == 13
+    value = Edge(0, "a", [Use(1, "b"), Use(2, "b")], {("a", "b"): (1.0, 10.0)})
+    assert solver.solve(ChoiceGraph([[1.0], [1.0], [1.0]], [value], [])).seconds == 11
+    assert solver.solve(ChoiceGraph([[10.0], [1.0], [1.0]], [value], [])).seconds == 13

@@ -14,8 +14,8 @@ from regent import Plan, S
 from regent._autoplan import staging
 from regent._autoplan.candidates import Effort
 from regent._autoplan.layers import possible_splits, units
-from regent._autoplan.staging import Part, balance, staged_spaces
-from regent._autoplan.trial import Job
+from regent._autoplan.staging import StageCost, balance, staged_spaces
+from regent._autoplan.trial import PlanningJob
 from regent._simulator import hardware
 from regent.pipelining import Pipeline
 from train import small_gpt2
@@ -45,7 +45,7 @@ def planned(model, step, sizes, *args, **options):
 @pytest.mark.parametrize("seed", range(40))
 def test_balancing_equals_exhaustive_search(seed):
     draw = random.Random(seed).randint
-    parts = [Part(*(draw(0, 9) for _ in range(4))) for _ in range(draw(4, 9))]
+    parts = [StageCost(*(draw(0, 9) for _ in range(4))) for _ in range(draw(4, 9))]
     in_flight, budget = [min(left, 3) for left in range(draw(1, 4), 0, -1)], draw(20, 90)
 
     def judge(starts):
@@ -75,7 +75,7 @@ def test_the_demo_gets_stages_that_give_the_single_process_gradients(grid):
 def test_it_finds_the_best_of_all_splits_and_microbatches():
     model, batch = layers(16384, 8192, 2048, 2048, 6144), torch.empty(6, 512, 2048)
     plan = planned(model, squares, {"pp": 3}, batch=batch)
-    job = Job(model, squares, batch, torch.optim.AdamW, {"pp": 3}, H100)
+    job = PlanningJob(model, squares, batch, torch.optim.AdamW, {"pp": 3}, H100)
     times = [
         job.simulate(Plan(pipeline={"splits": splits, "microbatches": count})).step_seconds
         for splits in itertools.combinations("1234", 2)
@@ -99,7 +99,7 @@ def test_it_is_no_slower_than_even_stages_of_a_ready_plan():
         model = LlamaForCausalLM(LlamaConfig(**shape, vocab_size=128_000)).bfloat16()
     batch, sizes = torch.zeros(4, 4096, dtype=torch.int64), {"pp": 2, "tp": 2}
     plan = planned(model, language, sizes, batch=batch)
-    job = Job(model, language, batch, torch.optim.AdamW, sizes, H100)
+    job = PlanningJob(model, language, batch, torch.optim.AdamW, sizes, H100)
     even = Plan(regent.plans.llama(), pipeline={"splits": ["model.layers.2"], "microbatches": 4})
     assert plan.predicted.step_seconds <= job.simulate(even).step_seconds
 
@@ -140,7 +140,7 @@ def test_a_head_that_is_defined_first_gets_the_single_process_gradients(threads)
 def test_a_layer_that_is_called_again_costs_the_stage_that_calls_it():
     with torch.device("meta"):
         model = Chain("abc", "abca", 4096)
-    job = Job(model, squares, torch.zeros(2, 64, 4096), torch.optim.SGD, {"pp": 2}, H100)
+    job = PlanningJob(model, squares, torch.zeros(2, 64, 4096), torch.optim.SGD, {"pp": 2}, H100)
     space = next(staged_spaces(job, "pp", {}, Effort(60)))
     _, second, last = space._parts(space.programs.replicated(), ())
     assert last.seconds > 1.5 * second.seconds
@@ -156,7 +156,7 @@ def test_candidates_with_hopeful_estimates_do_not_crowd_out_a_faster_one():
     weights = {"*.0.weight": {"tp": S(0)}, "*.0.bias": {"tp": S(0)}, "*.2.weight": {"tp": S(1)}}
     stages = {"splits": ["1"], "microbatches": 2, "data_parallel": ["dp"]}
     written = Plan(weights | {"*.2:output": {"tp": regent.R}}, pipeline=stages)
-    job = Job(model, step, batch, torch.optim.AdamW, sizes, H100)
+    job = PlanningJob(model, step, batch, torch.optim.AdamW, sizes, H100)
     assert plan.predicted.step_seconds <= job.simulate(written).step_seconds
     assert plan.predicted.step_seconds == job.simulate(plan).step_seconds
 

@@ -10,7 +10,7 @@ import torch
 
 import regent
 from regent import S, checkpoint
-from regent._checkpoint.folders import Draft
+from regent._checkpoint.folders import PendingSave
 from regent.checkpoint import CheckpointError
 from tests.checkpoint.support import PLAN, Run, assert_identical
 from tests.launch.support import Gate, fail_on, hold_rank, on_worker
@@ -206,7 +206,7 @@ def test_a_background_failure_that_nobody_asked_for_raises_later(tmp_path, monke
 
     with regent.local_proc_mesh(dp=2) as mesh:
         checkpoint.save(tmp_path, w=spread(mesh, 1))
-        monkeypatch.setattr(Draft, "commit", fail)
+        monkeypatch.setattr(PendingSave, "commit", fail)
         checkpoint.save_in_background(tmp_path, w=spread(mesh, 2))
         with pytest.raises(CheckpointError, match=r"(?s)the disk is full.*background save"):
             mesh.close() if later == "close" else getattr(checkpoint, later)(tmp_path, step=0)
@@ -219,7 +219,7 @@ def test_two_saves_to_one_folder_do_not_mix(grid, tmp_path):
         hold_rank(gate, grid, dp=0, tp=0)
         saving = checkpoint.save_in_background(tmp_path, w=weight)
         with pytest.raises(CheckpointError, match="another save is writing"):
-            Draft(tmp_path)
+            PendingSave(tmp_path)
     checkpoint.save(tmp_path, w=spread(grid, 2))
     assert saving.done()
     assert stored(tmp_path) == {2}

@@ -8,14 +8,14 @@ import pytest
 from regent._launch import keys
 from regent._rpc import curve
 from regent._rpc.buffers import Cargo
-from regent._rpc.remote_connections import Exchange
+from regent._rpc.remote_connections import RemoteListener
 from tests.launch.support import PATIENCE
 
 
 class End:
     def __init__(self, key):
         self.events = queue.SimpleQueue()
-        self.exchange = Exchange(key, "127.0.0.1", 0, self)
+        self.exchange = RemoteListener(key, "127.0.0.1", 0, self)
 
     def heard(self, wire, header, parts):
         self.events.put((wire, header, [*map(bytes, parts)]))

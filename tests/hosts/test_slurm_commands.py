@@ -45,9 +45,9 @@ def lab():
 def test_text_stays_text_in_a_job_and_in_its_dry_run(fake):
     fake("sbatch", 'printf "%s\\0" "$@" >flags; cat >script; sh script >said; echo "7;cluster"')
     words = [AWKWARD, "", "\n", "\\", "*"]
-    request = commands.Request(AWKWARD, gpus=2, time=5)
+    request = commands.Resources(AWKWARD, gpus=2, time=5)
     command = ["sh", "-c", 'printf "%s\\0" "$@"', "sh", *words]
-    job = batch.Batch(AWKWARD, 2, request, command, Path("/100%j"))
+    job = batch.BatchScript(AWKWARD, 2, request, command, Path("/100%j"))
     for submit in (job.submit, lambda: subprocess.run(["sh", "-c", str(job)], check=True)):
         submit()
         flags, said = (os.fsdecode(Path(n).read_bytes()).split("\0") for n in ("flags", "said"))
@@ -109,7 +109,7 @@ def test_srun_s_failure_is_passed_on(fake):
 
 def test_a_record_of_format_1_opens(lab):
     record = records.load("lab")
-    assert record == records.Record("lab", "4242", 2, "gpu")
+    assert record == records.JobRecord("lab", "4242", 2, "gpu")
     assert record.addresses() == ["127.0.0.1:40001", "127.0.0.1:40002"]
 
 

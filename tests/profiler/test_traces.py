@@ -82,7 +82,7 @@ def test_kernels_that_overlap_on_a_stream_cross_no_slice():
     common = {"name": "gemm", "tid": 7, "dur": 50, "args": {"correlation": 1}}
     events = [{"cat": "kernel", "ts": ts, **common} for ts in (940, 900, 990, 920)]
     events.append({"cat": "cuda_runtime", "ts": 110, **common})
-    threads = {7: ("main stream", [chrome._Span(100, 200, {})])}
+    threads = {7: ("main stream", [chrome._TraceSlice(100, 200, {})])}
     chrome.Trace(0, [])._add_kernels(process, events, threads, 0)
     first, second, third, fourth = (e["tid"] for e in slices(process.events, "kernel"))
     assert first == fourth and len({first, second, third}) == 3
@@ -181,7 +181,7 @@ def test_a_kernel_takes_the_line_of_the_command_that_launched_it():
         {"cat": "cuda_runtime", "ts": 110, "args": {"correlation": 1}, **common},
         {"cat": "kernel", "ts": 150, "args": {"correlation": 0}, **common},
     ]
-    threads = {7: ("main stream", [chrome._Span(100, 200, line)])}
+    threads = {7: ("main stream", [chrome._TraceSlice(100, 200, line)])}
     chrome.Trace(0, [])._add_kernels(process, events, threads, 0)
     assert [e["args"]["line"] for e in slices(process.events, "kernel")] == ["train.py:3"]
     assert [e["ph"] for e in process.events if e.get("cat") == "launch"] == ["s", "f"]

@@ -1,13 +1,13 @@
 """The watchdog, on a clock that the test turns."""
 
 from regent._common.limits import HEARTBEAT_SECONDS, Timeouts
-from regent._protocol.failures import Record
+from regent._protocol.failures import LoggedBatch
 from regent._protocol.messages import Beat
 from regent._protocol.watchdog import Silent, Watchdog
 
 
 def batch(seq, workers, *sites):
-    return Record(seq, workers, [(None, None, None, (), site) for site in sites], [], workers)
+    return LoggedBatch(seq, workers, [(None, None, None, (), site) for site in sites], [], workers)
 
 
 def working(worker, position=0):

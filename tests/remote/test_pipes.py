@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import regent
 from regent import R, S
 from regent._remote.pipes.outlines import agree
-from regent._rpc.pipe_messages import Job, Outline, take_apart
+from regent._rpc.pipe_messages import Outline, ProducerJob, take_apart
 
 
 def local_producers():
@@ -239,7 +239,7 @@ def test_ranks_that_disagree_on_a_message_are_named(threads, message, placements
     for skeleton, tensors in (take_apart(message(dp, tp)) for dp in (0, 1) for tp in (0, 1)):
         row.append(Outline.of(skeleton, tensors)._replace(checksum=int(tensors[0].flatten()[0])))
     with pytest.raises(regent.RankMismatchError, match=rf"(?s){problem}.*dp=0, tp=0: .*dp="):
-        agree(row, threads._place, Job(b"", False, placements, torch.float32), 0)
+        agree(row, threads._place, ProducerJob(b"", False, placements, torch.float32), 0)
 
 
 def test_a_described_pipe_never_waits_and_reports_a_wrong_shape(single):

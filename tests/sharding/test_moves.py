@@ -11,7 +11,7 @@ from regent._ir.layout import Factor, Sharding
 from regent._sharding.costs import CPU_COSTS
 from regent._sharding.placements import place
 from regent._sharding.redistribution import COLLECTIVES, cheapest
-from regent._worker.redistribution import Step
+from regent._worker.redistribution import LocalMove
 
 MESH, FACTORS = (2, 3, 2), ((3, 2), (5,), (2, 2))
 POINTS = list(itertools.product(*map(range, MESH)))
@@ -35,7 +35,7 @@ def peers(point, axes):
 
 
 def carry_out(move, pieces):
-    steps = {point: Step(move, point) for point in POINTS}
+    steps = {point: LocalMove(move, point) for point in POINTS}
     if move.kind not in COLLECTIVES:
         return {point: steps[point].without_peers(pieces[point]) for point in POINTS}
     sent, results = {}, {}

@@ -18,7 +18,7 @@ from regent._ir.layout import Factor
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
 from regent._sharding.local import LocalCall, Share
-from regent._sharding.rule import Call, Pieces, find
+from regent._sharding.rule import Call, Decompose, find
 from regent._sharding.strategy import Problem, Split
 from tests.sweeps.spreading import terms_of
 
@@ -135,7 +135,7 @@ def validate(op, args, kwargs=None, *, meshes=MESHES, seed=0, most=4, rule=None)
     factors = rule(call)
     if factors is None:
         return Verdict("none")
-    pieces = factors.function if isinstance(factors, Pieces) else factors.pieces
+    pieces = factors.function if isinstance(factors, Decompose) else factors.pieces
     if pieces is not None and not schema.draws(args, kwargs or {}):
         given = kernel.copies()
         results = tree_leaves(pieces(kernel.filled(given)))
@@ -147,7 +147,7 @@ def validate(op, args, kwargs=None, *, meshes=MESHES, seed=0, most=4, rule=None)
         ]:
             if wanted is not None:
                 _compare(actual, wanted, f"the pieces of {op}")
-    if isinstance(factors, Pieces):
+    if isinstance(factors, Decompose):
         return Verdict("pieces")
     verdict = Verdict("rule")
     for mesh in meshes:

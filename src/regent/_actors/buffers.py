@@ -21,7 +21,7 @@ _MEMORY = "memory"
 Box: TypeAlias = tuple[slice, ...]
 
 
-class Piece(NamedTuple):
+class BufferShard(NamedTuple):
     """The part of a buffer that one process holds."""
 
     address: Address
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     runs: Sequence[Sequence[tuple[int, int, int]]]
 
 
-class _Memory:
+class _LentMemory:
     def __init__(self) -> None:
         self._lent: dict[bytes, tuple[Any, Runner | None]] = {}
 
@@ -56,7 +56,7 @@ class _Memory:
             owner.belongings.pop(key, None)
 
 
-memory = _Memory()
+memory = _LentMemory()
 here.targets[_MEMORY] = Runner(memory)
 
 
@@ -78,7 +78,7 @@ def _flat_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[r
             start += count
 
 
-def _overlaps(piece: Piece, wanted: Sequence[range]) -> Iterator[tuple[Box, Box]]:
+def _overlaps(piece: BufferShard, wanted: Sequence[range]) -> Iterator[tuple[Box, Box]]:
     """``(where in the piece, where in wanted)`` for each box that the two share."""
     by_dim = []
     for runs, want in zip(piece.runs, wanted, strict=True):
@@ -116,7 +116,7 @@ class RemoteBuffer:
         else:
             memory.lend(key, data := arrays.checked(data, "RemoteBuffer"), waits.current.get())
             shape = data.shape
-            self._pieces = [Piece(here.address, key, [[(0, 0, size)] for size in shape])]
+            self._pieces = [BufferShard(here.address, key, [[(0, 0, size)] for size in shape])]
         self.dtype = data.dtype
         self._window = tuple(map(range, shape))
         #: The dimensions that indexing has left.
@@ -190,7 +190,7 @@ class RemoteBuffer:
             at += math.prod(shape)
         return dense, pairs
 
-    def _shares(self, pairs: Sequence[Any]) -> Iterator[tuple[Piece, list[Box], list[Any]]]:
+    def _shares(self, pairs: Sequence[Any]) -> Iterator[tuple[BufferShard, list[Box], list[Any]]]:
         for piece in self._pieces:
             found = [(a, view[(*b, ...)]) for box, view in pairs for a, b in _overlaps(piece, box)]
             if found:

@@ -12,7 +12,7 @@ from collections import deque
 from typing import Any, NamedTuple, NoReturn
 
 from regent._actors import encoding
-from regent._actors.node import CALL, PROBE, Address, Outcome, here
+from regent._actors.node import CALL, PROBE, Address, CallOutcome, here
 from regent._actors.waits import Pending, Trail, current
 from regent._common import limits
 from regent._common.errors import ActorError, StallWarning, WorkerLostError
@@ -32,14 +32,14 @@ _INQUEST_SECONDS = 5.0
 _STALE_SECONDS = 0.25
 
 
-class Keeper(NamedTuple):
+class SupervisorClient(NamedTuple):
     """The service, on a controller, that knows and can replace the process in `slot`."""
 
     address: Address
     target: str
     slot: int
 
-    def ask(self, method: str, *args: Any) -> Call:
+    def ask(self, method: str, *args: Any) -> PendingCall:
         return service(self.address, self.target).ask(method, self.slot, *args)
 
 
@@ -48,7 +48,7 @@ class Callee(NamedTuple):
 
     name: str = ""
     coords: tuple[tuple[str, int], ...] = ()
-    keeper: Keeper | None = None
+    keeper: SupervisorClient | None = None
 
     def label(self, method: str = "") -> str:
         name = f"{self.name}.{method}" if method and not method.startswith("__") else self.name
@@ -68,7 +68,7 @@ def error_from(raised: Raised, callee: Callee, method: str) -> BaseException:
     return ActorError(message.rstrip(), original, dict(callee.coords), on_worker)
 
 
-class Call(Pending[Any]):
+class PendingCall(Pending[Any]):
     wire: Wire | None = None
     has_failed = False
     outcome: int | None = None
@@ -81,7 +81,7 @@ class Call(Pending[Any]):
         line = self.line
         line.backlog = backlog and (backlog, time.monotonic())
         if self.method not in ("__watch__", "__stop__", "__init__") or outcome:
-            line.is_down = outcome > Outcome.RAISED and self.id > line.born
+            line.is_down = outcome > CallOutcome.RAISED and self.id > line.born
         if outcome:
             self.outcome = outcome
             self.fail(functools.partial(self._raise, outcome, parts))
@@ -100,7 +100,7 @@ class Call(Pending[Any]):
 
     def _raise(self, outcome: int, parts: Parts | OSError) -> NoReturn:
         callee, content = self.line.callee, encoding.loads(parts)
-        if outcome == Outcome.REFUSED:
+        if outcome == CallOutcome.REFUSED:
             raise ActorError(
                 f"{callee.label() or 'the target'} {content}", None, dict(callee.coords)
             )
@@ -128,9 +128,9 @@ class Call(Pending[Any]):
             self.wire.send((PROBE, self.id, self.line.target, "", trail), encoding.NOTHING)
 
 
-class _Held(NamedTuple):
+class _HeldCall(NamedTuple):
     #: None if `after` is to give the target's new address.
-    call: Call | None
+    call: PendingCall | None
     header: tuple[Any, ...]
     cargo: Cargo
     after: Future[Any] | None
@@ -142,7 +142,7 @@ class Line:
 
     def __init__(self, address: Address, target: str, callee: Callee) -> None:
         self.address, self.target, self.callee = address, target, callee
-        self.pending: dict[int, Call] = {}
+        self.pending: dict[int, PendingCall] = {}
         #: How many calls, anybody's, the target had yet to finish at its latest reply, and when.
         self.backlog: Any = 0
         #: Whether its latest call found it gone.
@@ -152,7 +152,7 @@ class Line:
         self.has_dropped = False
         self._pinged = 0.0
         self._nbytes = 0
-        self._held: deque[_Held] = deque()
+        self._held: deque[_HeldCall] = deque()
         self._lock = threading.RLock()
 
     @classmethod
@@ -166,7 +166,7 @@ class Line:
                 line.address = address
             return line
 
-    def ask(self, method: str, *args: Any) -> Call:
+    def ask(self, method: str, *args: Any) -> PendingCall:
         return self.send(method, encoding.dump_arguments(method, args, {}, per_rank=False)[0])
 
     def send(
@@ -176,14 +176,16 @@ class Line:
         options: Any = None,
         after: Future[Any] | None = None,
         via: str | None = None,
-    ) -> Call:
+    ) -> PendingCall:
         """With `after`, it and all later calls wait for that, and it fails if that does.
 
         The engine's own calls, whose names start with two underscores, take no room.
         """
         if here.is_forked:
             here.open()
-        call = Call(self, method, max(cargo.nbytes, MAPPED_BYTES) if cargo.file else cargo.nbytes)
+        call = PendingCall(
+            self, method, max(cargo.nbytes, MAPPED_BYTES) if cargo.file else cargo.nbytes
+        )
         takes_room = not method.startswith("__")
         if takes_room and self._is_full():
             self._wait_for_room()
@@ -197,7 +199,7 @@ class Line:
             if after is None and not self._held:
                 self._transmit(call, header, cargo)
                 return call
-            self._held.append(_Held(call, header, cargo, after))
+            self._held.append(_HeldCall(call, header, cargo, after))
         if after is not None:
             after._listen(lambda: here.soon(self._release))
         return call
@@ -206,10 +208,10 @@ class Line:
         """On a cluster, the process that replaces a lost one listens somewhere else."""
         if self.callee.keeper is not None and here.has_lost(self.address):
             found = self.callee.keeper.ask("locate")
-            self._held.append(_Held(None, (), encoding.NOTHING, found))
+            self._held.append(_HeldCall(None, (), encoding.NOTHING, found))
             found._listen(lambda: here.soon(self._release))
 
-    def _transmit(self, call: Call, header: tuple[Any, ...], cargo: Cargo) -> None:
+    def _transmit(self, call: PendingCall, header: tuple[Any, ...], cargo: Cargo) -> None:
         try:
             wire = call.wire = here.wire_to(self.address)
         except OSError as error:
@@ -231,7 +233,7 @@ class Line:
                 else:
                     self._transmit(call, header, cargo)
 
-    def forget(self, call: Call) -> None:
+    def forget(self, call: PendingCall) -> None:
         with self._lock:
             if self.pending.pop(call.id, None):
                 self._nbytes -= call.cost

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from regent._actors.hosting import running
-from regent._actors.process_groups import World, checked_timeout, world_of
+from regent._actors.process_groups import DefaultGroup, checked_timeout, world_of
 from regent._comm.dtensors import to_dtensor
 from regent._common.grid import Grid
 from regent._ir.layout import Sharding
@@ -28,7 +28,7 @@ def arrive(piece: torch.Tensor, sharding: Sharding, slots: Grid) -> torch.Tensor
                 "regent.init_process_group() on every rank first, as in its constructor."
             )
         # A constructor's arguments exist before it can ask for the group.
-        world = World(runner, None, checked_timeout(None))
+        world = DefaultGroup(runner, None, checked_timeout(None))
         world.is_implicit = True
     strides = torch.empty(sharding.shape, device="meta").stride()
     return to_dtensor(piece.contiguous(), sharding, strides, world.mesh)

@@ -40,7 +40,7 @@ def _shard(index: int) -> Any:
     return _arrived.get()[index]
 
 
-class _Pickler(CodePickler):
+class _ArgumentPickler(CodePickler):
     def __init__(self, file: io.BytesIO, buffers: list[memoryview], shards: Shards | None) -> None:
         def set_aside(buffer: pickle.PickleBuffer) -> bool:
             if stays := len(buffers) >= _MAX_BUFFERS:
@@ -72,7 +72,7 @@ def dumps(value: Any, shards: Shards | None = None) -> Cargo:
     if type(value) in _PLAIN:
         return Cargo(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
     file, buffers = io.BytesIO(), list[memoryview]()
-    _Pickler(file, buffers, shards).dump(value)
+    _ArgumentPickler(file, buffers, shards).dump(value)
     return Cargo(file.getvalue(), buffers)
 
 

@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from regent._actors import declarations, encoding
-from regent._actors.call_queues import Call, Callee, Keeper, Line, service
+from regent._actors.call_queues import Callee, Line, PendingCall, SupervisorClient, service
 from regent._actors.encoding import Shards
-from regent._actors.hosting import HOST, Options
-from regent._actors.node import Address, Outcome, here
+from regent._actors.hosting import HOST, CallOptions
+from regent._actors.node import Address, CallOutcome, here
 from regent._actors.ports import Port
 from regent._actors.runner import courier, log
 from regent._actors.values import ValueMesh
@@ -25,10 +25,10 @@ from regent._common.grid import Grid
 
 T = TypeVar("T")
 
-_SILENT = Options(is_silent=True)
+_SILENT = CallOptions(is_silent=True)
 
 
-class Engine(Protocol):
+class TensorServices(Protocol):
     """What actors need of the tensor engine, on the controller of their processes."""
 
     def hand_over(self, shards: Shards, slots: Sequence[int]) -> Future[Any]:
@@ -40,10 +40,10 @@ class Engine(Protocol):
         """Remote tensors for what the actors deposit under the ticket that `send` is given."""
 
 
-class Team:
+class ActorGroup:
     """What all references to the actors of one `spawn` share, within a process."""
 
-    _teams: weakref.WeakValueDictionary[str, Team] = weakref.WeakValueDictionary()
+    _teams: weakref.WeakValueDictionary[str, ActorGroup] = weakref.WeakValueDictionary()
     #: Only in the owner's process.
     nursery: Any = None
     rules: Mapping[str, Any] = {}
@@ -77,14 +77,14 @@ class Team:
     def line(self, slot: int) -> Line:
         if slot not in self._lines:
             coords = tuple(self.grid.coords(slot).items())
-            callee = Callee(self.name, coords, Keeper(*self.keeper, slot))
+            callee = Callee(self.name, coords, SupervisorClient(*self.keeper, slot))
             self._lines[slot] = Line.to(self.addresses[slot], self.target_of(slot), callee)
         return self._lines[slot]
 
     def move(self, slot: int, address: Address) -> None:
         self.addresses[slot] = self.line(slot).address = address
 
-    def engine(self) -> Engine:
+    def engine(self) -> TensorServices:
         keeper: Any = here.targets.get(self.keeper[1])
         if keeper is None:
             raise WrongMeshError(
@@ -97,12 +97,12 @@ class Team:
         return self.engine().hand_over(shards, slots)
 
 
-def _team(target: str, *fields: Any) -> Team:
-    return Team._teams.get(target) or Team(target, *fields)
+def _team(target: str, *fields: Any) -> ActorGroup:
+    return ActorGroup._teams.get(target) or ActorGroup(target, *fields)
 
 
 class _Arrival(Pending[T]):
-    def __init__(self, unanswered: set[Call]) -> None:
+    def __init__(self, unanswered: set[PendingCall]) -> None:
         super().__init__()
         self._unanswered = unanswered
 
@@ -114,12 +114,12 @@ class _Arrival(Pending[T]):
 class Replies(Generic[T]):
     """What `Endpoint.stream` returns. Iterate over it, with or without ``async``."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[PendingCall]) -> None:
         unanswered = set(calls)
         self._arrivals = [_Arrival[T](unanswered) for _ in calls]
         waiting = iter(self._arrivals)
 
-        def arrive(call: Call) -> None:
+        def arrive(call: PendingCall) -> None:
             unanswered.discard(call)
             next(waiting)._complete(call.result)
 
@@ -137,7 +137,7 @@ class Replies(Generic[T]):
 class Endpoint:
     """One endpoint of a mesh of actors. Calls from one process reach each actor in order."""
 
-    def __init__(self, team: Team, grid: Grid, name: str) -> None:
+    def __init__(self, team: ActorGroup, grid: Grid, name: str) -> None:
         self._team, self._grid, self._name = team, grid, name
 
     def __repr__(self) -> str:
@@ -154,8 +154,8 @@ class Endpoint:
         slots: Sequence[int],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        options: Options | None = None,
-    ) -> list[Call]:
+        options: CallOptions | None = None,
+    ) -> list[PendingCall]:
         team, name, ready = self._team, self._name, None
         if (form := (name, len(args), *kwargs)) not in team.accepted:
             declarations.check_arguments(f"{team.name}.{name}", team.outlines[name], args, kwargs)
@@ -164,7 +164,7 @@ class Endpoint:
         cargo, shards = encoding.dump_arguments(name, args, kwargs)
         if shards is not None:
             ready = team.hand_over(shards, slots)
-            options = (options or Options())._replace(shards=shards.ticket)
+            options = (options or CallOptions())._replace(shards=shards.ticket)
         calls = [team.line(slot).send(name, cargo, options, ready) for slot in slots]
         for call in calls if options and options.is_silent else ():
             call._listen(functools.partial(_mention_if_lost, call, ready))
@@ -219,7 +219,7 @@ class Endpoint:
             )
 
         def send(ticket: bytes) -> None:
-            calls = self._send(slots, args, kwargs, Options(keep=ticket))
+            calls = self._send(slots, args, kwargs, CallOptions(keep=ticket))
             for slot, call in zip(slots, calls, strict=True):
                 call._listen(functools.partial(_spoil_if_failed, call, slot, ticket))
 
@@ -227,17 +227,17 @@ class Endpoint:
         return engine.collect(name, self._grid, rule, (args, kwargs), send)
 
 
-def _mention_if_lost(call: Call, ready: Future[Any] | None) -> None:
+def _mention_if_lost(call: PendingCall, ready: Future[Any] | None) -> None:
     """A broadcast that its actor never saw has no other way to be heard of."""
     line = call.line
     if ready is not None and call.wire is None:
         courier.submit(lambda: line.ask("__unsent__", call.method, call.exception()))
-    elif call.outcome == Outcome.REFUSED and not line.has_dropped:
+    elif call.outcome == CallOutcome.REFUSED and not line.has_dropped:
         line.has_dropped = True
         log.warning("a broadcast to %s was dropped: it was stopped", line.callee.label(call.method))
 
 
-def _spoil_if_failed(call: Call, slot: int, ticket: bytes) -> None:
+def _spoil_if_failed(call: PendingCall, slot: int, ticket: bytes) -> None:
     """Or the stream would wait for ever."""
     if call.has_failed:
         host = service(call.line.address, HOST)
@@ -262,13 +262,13 @@ def send(
     if selection not in ("all", "choose"):
         raise ValueError(f"selection must be 'all' or 'choose', got {selection!r}")
     slots = endpoint._grid.workers if selection == "all" else [endpoint._least_loaded()]
-    options = _SILENT if port is None else Options(port=port)
+    options = _SILENT if port is None else CallOptions(port=port)
     for call in endpoint._send(slots, tuple(args), dict(kwargs or {}), options):
         if port is not None:
             call._listen(functools.partial(_forward_if_failed, call, port))
 
 
-def _forward_if_failed(call: Call, port: Port[Any]) -> None:
+def _forward_if_failed(call: PendingCall, port: Port[Any]) -> None:
     if call.has_failed:
         courier.submit(lambda: port.exception(call.exception()))  # type: ignore[arg-type]
 

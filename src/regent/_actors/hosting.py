@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from regent._actors import declarations, encoding, handoff, waits
 from regent._actors.call_queues import Callee
-from regent._actors.node import Address, Letter, Outcome, Target, here
+from regent._actors.node import Address, CallOutcome, CallTarget, IncomingCall, here
 from regent._actors.ports import Port, ResponsePort
 from regent._actors.runner import Runner, failure, log
 from regent._actors.surrounding import surrounded
@@ -25,7 +25,7 @@ from regent._rpc.local_connections import Wire
 SPAWNER, HOST = "spawner", "host"
 
 
-class Options(NamedTuple):
+class CallOptions(NamedTuple):
     """What is unusual about a call."""
 
     #: Under which its remote tensors have been deposited.
@@ -57,11 +57,11 @@ class Identity(NamedTuple):
         return Callee(self.name, tuple(self.grid.coords(self.slot).items()))
 
 
-_ORDINARY = Options()
+_ORDINARY = CallOptions()
 
 
 class ActorRunner(Runner):
-    def __init__(self, life: Letter, predecessor: Runner | None) -> None:
+    def __init__(self, life: IncomingCall, predecessor: Runner | None) -> None:
         """`life` is the owner's call of the constructor, which is answered when the actor ends."""
         super().__init__(None)
         self.identity: Identity = life.options
@@ -72,13 +72,13 @@ class ActorRunner(Runner):
         self.after_failure: Callable[[str, BaseException], None] | None = None
         self._life, self._predecessor = life, predecessor
         #: The owner's other open call, which a failed broadcast answers.
-        self._watch: Letter | None = None
+        self._watch: IncomingCall | None = None
         self._endpoints: dict[str, Any] = {}
         self._constructor: Callable[[], Any] = type(None)
         #: What ended it, and in which method.
         self._fatality: tuple[str, BaseException] | None = None
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, letter: IncomingCall) -> None:
         if letter.method == "__stop__":
             self._unfinished.add((letter.wire, letter.id))
             self.stop(drain=letter.options)._listen(letter.reply)
@@ -86,7 +86,7 @@ class ActorRunner(Runner):
             self._watch = letter
             self.ended._listen(self._tell_owner)
         elif letter.method == "__unsent__":
-            self._tell_owner(failure(*encoding.loads(letter.parts)[0]), Outcome.RAISED)
+            self._tell_owner(failure(*encoding.loads(letter.parts)[0]), CallOutcome.RAISED)
             letter.reply()
         else:
             super().deliver(letter)
@@ -110,7 +110,7 @@ class ActorRunner(Runner):
             watch.reply(*reply)
         return watch is not None
 
-    def _arguments(self, letter: Letter, ticket: bytes | None) -> Any:
+    def _arguments(self, letter: IncomingCall, ticket: bytes | None) -> Any:
         parts, letter.parts = letter.parts, ()
         shards = () if ticket is None else handoff.take((ticket, self.identity.slot))
         return encoding.loads(parts, shards)
@@ -137,7 +137,7 @@ class ActorRunner(Runner):
         self._constructor = type(None)
         here.leave_if_forked()
 
-    def _invoke(self, letter: Letter) -> Any:
+    def _invoke(self, letter: IncomingCall) -> Any:
         args, kwargs = self._arguments(letter, letter.options and letter.options.shards)
         method = self._endpoints[letter.method]
         if method._regent_endpoint.explicit_response_port:
@@ -148,7 +148,7 @@ class ActorRunner(Runner):
             result = method(self.instance, *args, **kwargs)
         return surrounded(result, self.surround) if type(result) is types.CoroutineType else result
 
-    def _open_port(self, letter: Letter) -> Port[Any]:
+    def _open_port(self, letter: IncomingCall) -> Port[Any]:
         """Whichever comes first answers the call: a value, an exception or the actor's end."""
 
         def settle(result: Any, error: BaseException | None) -> None:
@@ -164,7 +164,7 @@ class ActorRunner(Runner):
         self.belongings[letter] = turn_away
         return port
 
-    def _respond(self, letter: Letter, result: Any, error: BaseException | None) -> None:
+    def _respond(self, letter: IncomingCall, result: Any, error: BaseException | None) -> None:
         if letter.port is None:
             self._answer(letter, result, error)
         elif error is not None and letter in self.belongings:
@@ -174,11 +174,11 @@ class ActorRunner(Runner):
         if error is not None and self.after_failure is not None:
             self.after_failure(letter.method, error)
 
-    def _answer(self, letter: Letter, result: Any, error: BaseException | None) -> None:
+    def _answer(self, letter: IncomingCall, result: Any, error: BaseException | None) -> None:
         here.before_reply()
         super()._respond(letter, result, error)
 
-    def _wrap(self, letter: Letter, result: Any) -> Cargo:
+    def _wrap(self, letter: IncomingCall, result: Any) -> Cargo:
         options = letter.options or _ORDINARY
         if options.keep is not None:
             handoff.put((options.keep, self.identity.slot), _snapshot(result))
@@ -188,23 +188,23 @@ class ActorRunner(Runner):
             return encoding.dumps(result)
         return encoding.NOTHING
 
-    def _complain(self, letter: Letter, error: BaseException) -> None:
+    def _complain(self, letter: IncomingCall, error: BaseException) -> None:
         options = letter.options or _ORDINARY
         if options.port is not None:
             options.port._fail(error, self.identity.callee, letter.method)
             return letter.reply()
         if options.is_silent and not self._tell_owner(
-            failure(letter.method, error), Outcome.RAISED
+            failure(letter.method, error), CallOutcome.RAISED
         ):
             log.error("another broadcast to %s failed", self.label, exc_info=error)
         super()._complain(letter, error)
 
-    def _turn_away(self, letter: Letter) -> None:
+    def _turn_away(self, letter: IncomingCall) -> None:
         if letter.options and letter.options.shards:
             handoff.discard((letter.options.shards, self.identity.slot))
         if self._fatality is None:
             return super()._turn_away(letter)
-        letter.reply(failure(*self._fatality), Outcome.ENDED)
+        letter.reply(failure(*self._fatality), CallOutcome.ENDED)
 
     def _clean_up(self) -> Any:
         cleanup = getattr(self.instance, "__cleanup__", None)
@@ -218,7 +218,7 @@ class ActorRunner(Runner):
             self._life.reply()
             here.soon(self._unregister)
         else:  # It stays, to tell later callers why.
-            self._life.reply(failure(*self._fatality), Outcome.ENDED)
+            self._life.reply(failure(*self._fatality), CallOutcome.ENDED)
         super()._finish()
 
     def _unregister(self) -> None:
@@ -236,18 +236,18 @@ def _snapshot(result: Any) -> Callable[[], Any]:
     return lambda: payload.loads(skeleton, copies.__getitem__)
 
 
-class _Spawner(Target):
+class _Spawner(CallTarget):
     """It runs on the reading thread, so the actor is there for the calls that follow."""
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, letter: IncomingCall) -> None:
         target = letter.options.target
         runner = ActorRunner(letter, here.targets.get(target))  # type: ignore[arg-type]
         here.targets[target] = runner
         runner.start()
 
 
-class _Host(Target):
-    def deliver(self, letter: Letter) -> None:
+class _HostService(CallTarget):
+    def deliver(self, letter: IncomingCall) -> None:
         (slot, *rest), _ = encoding.loads(letter.parts)
         if letter.method == "stop_all":
             ends = [actor.stop(*rest) for actor in self._actors_in(slot)]
@@ -279,7 +279,7 @@ def _raise(error: BaseException) -> NoReturn:
     raise error
 
 
-here.targets.update({SPAWNER: _Spawner(), HOST: _Host()})
+here.targets.update({SPAWNER: _Spawner(), HOST: _HostService()})
 
 
 def running(name: str) -> ActorRunner:

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from regent._actors import declarations, encoding, supervision
-from regent._actors.call_queues import Keeper
-from regent._actors.endpoints import Endpoint, Team
+from regent._actors.call_queues import SupervisorClient
+from regent._actors.endpoints import ActorGroup, Endpoint
 from regent._actors.hosting import SPAWNER, Identity
 from regent._actors.node import Address
 from regent._actors.waits import Gathered
@@ -50,7 +50,7 @@ class Processes(Shaped):
         if not (isinstance(cls, type) and issubclass(cls, declarations.Actor)):
             raise TypeError(f"spawn takes a subclass of regent.Actor, got {cls!r}")
         target, outlines = f"actor-{os.urandom(12).hex()}", declarations.outlines(cls)
-        team = Team(target, name, self._slots, self._addresses, self._keeper, outlines)
+        team = ActorGroup(target, name, self._slots, self._addresses, self._keeper, outlines)
         nursery = _Nursery(team, cls)
         nursery.start(self._slots.workers, (args, kwargs), revive=False)
         return ActorMesh._of(team, self._slots)
@@ -65,7 +65,7 @@ class _Birth(NamedTuple):
 class _Nursery:
     """The owner's means of starting a team's actors. It lasts while any of them may need it."""
 
-    def __init__(self, team: Team, cls: type) -> None:
+    def __init__(self, team: ActorGroup, cls: type) -> None:
         self._team, self._cls = team, cls
         self._births: dict[int, _Birth] = {}
         self.guardian = supervision.Guardian(team.name, self._slice_at)
@@ -89,7 +89,7 @@ class _Nursery:
         if revive:
             self.guardian.stop(slots, drain=False)
             self.guardian.dismiss(slots)
-            revivals = {slot: Keeper(*team.keeper, slot).ask("revive") for slot in slots}
+            revivals = {slot: SupervisorClient(*team.keeper, slot).ask("revive") for slot in slots}
             for slot, revival in revivals.items():
                 team.move(slot, revival.result())
         if arguments is not None:
@@ -126,14 +126,14 @@ class ActorMesh(Shaped):
     """
 
     __module__ = "regent"
-    _team: Team
+    _team: ActorGroup
     _slots: Grid
 
     def __init__(self) -> None:
         raise TypeError("an ActorMesh comes from mesh.spawn(name, Class, ...)")
 
     @classmethod
-    def _of(cls, team: Team, grid: Grid) -> Self:
+    def _of(cls, team: ActorGroup, grid: Grid) -> Self:
         mesh = object.__new__(cls)
         mesh._team, mesh._slots = team, grid
         vars(mesh).update({name: Endpoint(team, grid, name) for name in team.outlines})

@@ -21,7 +21,7 @@ from regent._rpc.local_connections import Switchboard, Wire
 
 if TYPE_CHECKING:
     from regent._rpc.curve import Key
-    from regent._rpc.remote_connections import Exchange
+    from regent._rpc.remote_connections import RemoteListener
 
 CALL, REPLY, PROBE = range(3)
 #: A controller's socket is named this, then its pid, by which ``regent status`` finds it.
@@ -36,7 +36,7 @@ class Address(NamedTuple):
     endpoints: tuple[tuple[str, str], ...] = ()
 
 
-class Outcome(enum.IntEnum):
+class CallOutcome(enum.IntEnum):
     RETURNED = 0
     #: The cargo is a `Raised`.
     RAISED = 1
@@ -46,7 +46,7 @@ class Outcome(enum.IntEnum):
     ENDED = 3
 
 
-class Letter:
+class IncomingCall:
     """A call, as its receiver has it."""
 
     __slots__ = ("id", "method", "options", "parts", "port", "wire")
@@ -64,13 +64,13 @@ class Letter:
         self.wire.send((REPLY, self.id, int(outcome), backlog), cargo)
 
     def refuse(self, reason: str) -> None:
-        self.reply(encoding.dumps(reason), Outcome.REFUSED)
+        self.reply(encoding.dumps(reason), CallOutcome.REFUSED)
 
 
-class Target:
+class CallTarget:
     """Its methods are called on a reading thread, which they must not block."""
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, letter: IncomingCall) -> None:
         raise NotImplementedError
 
     def probe(self, wire: Wire, call: int, trail: tuple[Any, ...]) -> None:
@@ -88,16 +88,16 @@ class Expected(Protocol):
     def abandon(self) -> None: ...
 
 
-class Node:
+class RpcNode:
     def __init__(self) -> None:
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, CallTarget] = {}
         self.expected: dict[int, Expected] = {}
         #: Called before an endpoint's reply leaves.
         self.before_reply: Callable[[], object] = bool
         self.is_forked = False
         self._name = ""
         self._board: Switchboard | None = None
-        self._exchanges: dict[str, Exchange] = {}
+        self._exchanges: dict[str, RemoteListener] = {}
         self._wires: dict[Address, Wire] = {}
         self._past_traffic: Counter[Address] = Counter()
         self._lock = threading.RLock()
@@ -113,11 +113,11 @@ class Node:
 
     def join(self, key: Key, interface: str, port: int = 0) -> None:
         """Also listen for, and call, the holders of `key` on other hosts."""
-        from regent._rpc.remote_connections import Exchange
+        from regent._rpc.remote_connections import RemoteListener
 
         with self._lock:
             if key.realm not in self._exchanges:
-                self._exchanges[key.realm] = Exchange(key, interface, port, self)
+                self._exchanges[key.realm] = RemoteListener(key, interface, port, self)
 
     @property
     def address(self) -> Address:
@@ -171,9 +171,11 @@ class Node:
             if target is not None:
                 target.probe(wire, id_, options)
         elif target is None:
-            Letter(wire, id_, method, options, parts).refuse("was stopped, or its process replaced")
+            IncomingCall(wire, id_, method, options, parts).refuse(
+                "was stopped, or its process replaced"
+            )
         else:
-            letter = Letter(wire, id_, method, options, parts)
+            letter = IncomingCall(wire, id_, method, options, parts)
             try:
                 target.deliver(letter)
             except Exception as error:  # Such as a process that can start no more threads.
@@ -199,5 +201,5 @@ class Node:
                 wire.is_lost = True
 
 
-here = Node()
+here = RpcNode()
 os.register_at_fork(after_in_child=here.disown)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from regent._actors import encoding
 from regent._actors.call_queues import PORT, Callee, Line, error_from
-from regent._actors.node import Address, Letter, Target, here
+from regent._actors.node import Address, CallTarget, IncomingCall, here
 from regent._actors.runner import courier
 from regent._common.future import Future
 from regent._common.tracebacks import Raised
@@ -35,7 +35,7 @@ class _Receipt(Future[Any]):
     Or a loop that calls ``recv`` with a timeout would lose a value for each time that ran out.
     """
 
-    def __init__(self, queue: _Queue, port: Port[Any]) -> None:
+    def __init__(self, queue: _PortQueue, port: Port[Any]) -> None:
         super().__init__()
         #: It keeps the port open until its value has been seen.
         self._port: Port[Any] | None = port
@@ -88,16 +88,16 @@ class _Receipt(Future[Any]):
         return super().done()
 
 
-class _Queue(Target):
+class _PortQueue(CallTarget):
     """A sender is answered when its value is taken, so a full port holds it up."""
 
     def __init__(self) -> None:
         #: A value that was given back has no letter left to answer.
-        self.values: deque[tuple[Letter | None, Callable[[], Any]]] = deque()
+        self.values: deque[tuple[IncomingCall | None, Callable[[], Any]]] = deque()
         self.takers: deque[_Receipt] = deque()
         self.lock = threading.RLock()
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, letter: IncomingCall) -> None:
         self.values.append((letter, functools.partial(_open, letter.method, letter.parts)))
         self.match()
 
@@ -129,10 +129,10 @@ class Port(Generic[T]):
     """
 
     __module__ = "regent"
-    _queue: _Queue | None = None
+    _queue: _PortQueue | None = None
 
     def __init__(self) -> None:
-        queue, target = _Queue(), f"port-{os.urandom(12).hex()}"
+        queue, target = _PortQueue(), f"port-{os.urandom(12).hex()}"
         self._line = Line.to(here.address, target, PORT)
         here.targets[target] = self._queue = queue
         weakref.finalize(self, here.open().chores.add, lambda: queue.close(target)).atexit = False  # type: ignore[misc, unused-ignore]
@@ -160,7 +160,7 @@ class Port(Generic[T]):
         return self._queue.take(self)
 
 
-class ResponsePort(Port[Any], Target):
+class ResponsePort(Port[Any], CallTarget):
     """The original settles its call on the spot, so the actor's next step cannot overtake that."""
 
     def __init__(self, settle: Callable[[Any, BaseException | None], None]) -> None:
@@ -178,7 +178,7 @@ class ResponsePort(Port[Any], Target):
         here.open()
         self._settle(None, error)
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, letter: IncomingCall) -> None:
         def forward() -> None:
             try:
                 value = _open(letter.method, letter.parts)

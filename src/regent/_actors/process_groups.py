@@ -32,10 +32,10 @@ _GRACE_SECONDS = 1.0
 _DESTROY_SECONDS = 5.0
 
 
-class World:
+class DefaultGroup:
     """One rank's side of one group. A process has one at most."""
 
-    current: World | None = None
+    current: DefaultGroup | None = None
     _claim = threading.Lock()
     mesh: DeviceMesh
 
@@ -48,9 +48,9 @@ class World:
         self._dims: dict[dist.ProcessGroup, list[str]] = {}
         self._fault, self._is_closed = "", False
         self._lock = threading.Lock()
-        with World._claim:
+        with DefaultGroup._claim:
             _require_vacancy()
-            World.current = self
+            DefaultGroup.current = self
         settings = {
             "RANK": str(self._rank),
             "WORLD_SIZE": str(len(identity.grid.workers)),
@@ -164,7 +164,7 @@ class World:
             os.environ.update({} if value is None else {name: value})
         runner.belongings.pop(self, None)
         runner.surround, runner.after_failure = contextlib.nullcontext, None
-        World.current = None
+        DefaultGroup.current = None
 
 
 def _destroy() -> None:
@@ -178,9 +178,10 @@ def _require_vacancy() -> None:
             "a process has one default process group, and the workers of local_proc_mesh are "
             "threads of one process. Spawn these actors on a proc_mesh."
         )
-    if World.current is not None:
+    if DefaultGroup.current is not None:
+        owner = DefaultGroup.current.runner.label
         raise RuntimeError(
-            f"a process has one default process group, and {World.current.runner.label} has this "
+            f"a process has one default process group, and {owner} has this "
             "one's. Wait for its stop() first, or spawn these actors on other processes."
         )
     if dist.is_initialized():
@@ -190,8 +191,8 @@ def _require_vacancy() -> None:
         )
 
 
-def world_of(runner: ActorRunner) -> World | None:
-    world = World.current
+def world_of(runner: ActorRunner) -> DefaultGroup | None:
+    world = DefaultGroup.current
     return world if world is not None and world.runner is runner else None
 
 
@@ -234,4 +235,4 @@ def init_process_group(
             world.set_timeout(limit)
             return world.mesh
         world.close()
-    return World(runner, backend, limit).mesh
+    return DefaultGroup(runner, backend, limit).mesh

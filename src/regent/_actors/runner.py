@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from regent._actors import encoding, waits
-from regent._actors.node import Letter, Outcome, Target, here
+from regent._actors.node import CallOutcome, CallTarget, IncomingCall, here
 from regent._common import limits
 from regent._common.future import Future
 from regent._common.tracebacks import Raised
@@ -29,7 +29,7 @@ def failure(method: str, error: BaseException) -> Cargo:
     return encoding.dumps((method, Raised.of(error)))
 
 
-class Runner(Target, waits.Waiter):
+class Runner(CallTarget, waits.Waiter):
     """As it is, it runs one of the engine's services. Its thread starts with its first call."""
 
     def __init__(self, instance: Any, is_async: bool = False) -> None:
@@ -57,7 +57,7 @@ class Runner(Target, waits.Waiter):
                 self.thread = threading.Thread(None, self._run, f"regent-{self.label}", daemon=True)
                 self.thread.start()
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, letter: IncomingCall) -> None:
         self._unfinished.add((letter.wire, letter.id))
         if not self.submit(letter):
             self._skip(letter)
@@ -84,7 +84,7 @@ class Runner(Target, waits.Waiter):
             self.pass_probe(trail)
             for task, future in self.awaited.copy().items():
                 work = self._tasks.get(task)
-                if type(work) is Letter and (work.wire, work.id) == (wire, call):
+                if type(work) is IncomingCall and (work.wire, work.id) == (wire, call):
                     step = (b"%d" % id(task), self.label)
                     if step not in trail:
                         future._probe((*trail, step))
@@ -92,7 +92,9 @@ class Runner(Target, waits.Waiter):
     def activity(self) -> tuple[list[str], int, list[str]]:
         """The methods that it is in, its unfinished calls, and the calls that it waits for."""
         if self._is_async:
-            methods = [work.method for work in list(self._tasks.values()) if type(work) is Letter]
+            methods = [
+                work.method for work in list(self._tasks.values()) if type(work) is IncomingCall
+            ]
         else:
             methods = [self._latest] if self._unfinished else []
         blocked = self.blocked
@@ -111,11 +113,11 @@ class Runner(Target, waits.Waiter):
     def _construct(self) -> None:
         """Runs next, inside the event loop if there is one."""
 
-    def _invoke(self, letter: Letter) -> Any:
+    def _invoke(self, letter: IncomingCall) -> Any:
         args, kwargs = encoding.loads(letter.parts)
         return getattr(self.instance, letter.method)(*args, **kwargs)
 
-    def _respond(self, letter: Letter, result: Any, error: BaseException | None) -> None:
+    def _respond(self, letter: IncomingCall, result: Any, error: BaseException | None) -> None:
         if error is None:
             try:
                 return letter.reply(self._wrap(letter, result), 0, len(self._unfinished))
@@ -123,13 +125,13 @@ class Runner(Target, waits.Waiter):
                 error = TypeError(f"its result cannot be sent: {problem}")
         self._complain(letter, error)
 
-    def _wrap(self, letter: Letter, result: Any) -> Cargo:
+    def _wrap(self, letter: IncomingCall, result: Any) -> Cargo:
         return encoding.dumps(result)
 
-    def _complain(self, letter: Letter, error: BaseException) -> None:
-        letter.reply(failure(letter.method, error), Outcome.RAISED, len(self._unfinished))
+    def _complain(self, letter: IncomingCall, error: BaseException) -> None:
+        letter.reply(failure(letter.method, error), CallOutcome.RAISED, len(self._unfinished))
 
-    def _turn_away(self, letter: Letter) -> None:
+    def _turn_away(self, letter: IncomingCall) -> None:
         letter.refuse("was stopped")
 
     def _clean_up(self) -> Any:
@@ -236,21 +238,21 @@ class Runner(Target, waits.Waiter):
             self._conclude(work, result, None)
 
     def _begin(self, work: Any) -> Any:
-        if type(work) is not Letter:
+        if type(work) is not IncomingCall:
             return work()
         self._latest = work.method
         return None if work.method == "__ping__" else self._invoke(work)
 
     def _conclude(self, work: Any, result: Any, error: BaseException | None) -> None:
         here.leave_if_forked()
-        if type(work) is Letter:
+        if type(work) is IncomingCall:
             self._unfinished.discard((work.wire, work.id))
             self._respond(work, result, error)
         elif error is not None:
             log.error("%s raised outside any call", self.label, exc_info=error)
 
     def _skip(self, work: Any) -> None:
-        if type(work) is Letter:
+        if type(work) is IncomingCall:
             self._unfinished.discard((work.wire, work.id))
             self._turn_away(work)
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from regent._actors.call_queues import Call, service
+from regent._actors.call_queues import PendingCall, service
 from regent._actors.node import Address
 from regent._actors.stores import STORES
 from regent._common.errors import RegentError
@@ -46,7 +46,7 @@ class RemoteStore(dist.Store):
         """Call it when no communicator needs the store. Its entries stay; see `stores.free`."""
         _open.discard(self)
 
-    def post(self, method: str, *args: Any) -> Call:
+    def post(self, method: str, *args: Any) -> PendingCall:
         """Make a request of the service, without waiting."""
         return self._line.ask(method, self.name, *args)
 

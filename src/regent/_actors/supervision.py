@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from regent._actors import declarations, encoding, waits
-from regent._actors.call_queues import Call, Line
+from regent._actors.call_queues import Line, PendingCall
 from regent._actors.hosting import ActorRunner
-from regent._actors.node import Outcome
+from regent._actors.node import CallOutcome
 from regent._actors.runner import Runner
 from regent._common.errors import ActorError, RegentError
 from regent._common.future import Future
@@ -136,20 +136,20 @@ class Guardian:
         self.owner.start()
         self._name, self._slice_at = name, slice_at
         #: The open call of each rank's constructor.
-        self.lives: dict[int, Call] = {}
+        self.lives: dict[int, PendingCall] = {}
 
-    def watch(self, slot: int, line: Line, life: Call) -> None:
+    def watch(self, slot: int, line: Line, life: PendingCall) -> None:
         self.lives[slot] = life
         self.owner.belongings.setdefault(self, self._stop_all)
         for call in (life, line.send("__watch__", encoding.NOTHING)):
             call._listen(functools.partial(self._heard, slot, life, call))
 
-    def _heard(self, slot: int, life: Call, call: Call) -> None:
+    def _heard(self, slot: int, life: PendingCall, call: PendingCall) -> None:
         if self.lives.get(slot) is not life:
             return
         if call is life and not call.has_failed:
             self.dismiss([slot])
-        elif call is life or call.outcome == Outcome.RAISED:
+        elif call is life or call.outcome == CallOutcome.RAISED:
             self.owner.submit(functools.partial(self._report, slot, life, call))
 
     def dismiss(self, slots: Iterable[int]) -> None:
@@ -166,7 +166,7 @@ class Guardian:
     def _stop_all(self) -> None:
         self.stop(list(self.lives), drain=True).result()
 
-    def _report(self, slot: int, life: Call, call: Call) -> Any:
+    def _report(self, slot: int, life: PendingCall, call: PendingCall) -> Any:
         error: Any = call.exception()
         if getattr(error, "_was_closed", False):
             return self.dismiss([slot] * (self.lives.get(slot) is life))

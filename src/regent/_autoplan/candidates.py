@@ -13,8 +13,8 @@ from regent._autoplan import solver
 from regent._autoplan.lowering import lower
 from regent._autoplan.plan import Plan
 from regent._autoplan.program import Choice, Chosen, Programs
-from regent._autoplan.step import Storage
-from regent._autoplan.trial import Job
+from regent._autoplan.step import StepStorage
+from regent._autoplan.trial import PlanningJob
 from regent._sharding.placements import Placements
 
 #: The model of costs is no more exact than this, so the solver need not be.
@@ -51,7 +51,7 @@ class Effort:
     seconds: float
     gap: float = 0.0
 
-    def solve(self, graph: solver.Graph, room: float) -> solver.Solution | None:
+    def solve(self, graph: solver.ChoiceGraph, room: float) -> solver.Solution | None:
         started = time.monotonic()
         solution = solver.solve(graph, room, self.seconds, _TOLERANCE)
         self.seconds -= time.monotonic() - started
@@ -71,7 +71,7 @@ class Space:
     is_deep = False
 
     def __init__(
-        self, job: Job, programs: Programs, pins: Mapping[str, Placements], effort: Effort
+        self, job: PlanningJob, programs: Programs, pins: Mapping[str, Placements], effort: Effort
     ) -> None:
         self.job, self.programs, self._pins, self._effort = job, programs, pins, effort
         self._axes = [axis for axis, size in enumerate(programs.mesh) if size > 1]
@@ -119,7 +119,7 @@ class Space:
         """Candidates so like it that only the simulator can tell which is faster."""
         return iter(())
 
-    def held(self, candidate: Candidate) -> list[tuple[solver.Block, Storage]]:
+    def held(self, candidate: Candidate) -> list[tuple[solver.Allocation, StepStorage]]:
         """The memory of its fullest rank."""
         blocks = self.programs.settled(candidate.chosen, candidate.family.full).blocks
         return list(zip(blocks, self.programs.step.storages, strict=True))
@@ -127,7 +127,9 @@ class Space:
     def peak_of(self, candidate: Candidate) -> int:
         return self.job.simulate(self.lower(candidate)).peak
 
-    def _graph(self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]) -> solver.Graph:
+    def _graph(
+        self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
+    ) -> solver.ChoiceGraph:
         return self.programs.graph(choices, full)
 
     def _candidate(self, family: Family, chosen: Chosen, budget: float) -> Candidate:

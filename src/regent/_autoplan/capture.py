@@ -17,8 +17,8 @@ from torch import nn
 
 from regent._autoplan.layers import possible_splits, repeated_layers, units
 from regent._autoplan.plan import Plan
-from regent._autoplan.step import Home, Node, Step, Storage, Tensor
-from regent._autoplan.trial import Job, Trial
+from regent._autoplan.step import CapturedStep, Home, StepNode, StepStorage, Tensor
+from regent._autoplan.trial import PlanningJob, SimulatedStep
 from regent._ir.inference import Slot
 from regent._ir.specs import Spec
 from regent._ir.templates import Hole, OpTemplate, Template
@@ -39,7 +39,7 @@ from regent._torch import tree_leaves, tree_map
 from regent._worker.binding import resolve_op
 
 
-def capture(job: Job, pins: Mapping[str, Placements]) -> Step:
+def capture(job: PlanningJob, pins: Mapping[str, Placements]) -> CapturedStep:
     simulator, commands = job.simulator(), list[Any]()
 
     def observe(seq: int, route: Any, entries: Sequence[Entry]) -> None:
@@ -101,12 +101,14 @@ def _watch(model: nn.Module, reader: _Reader, mark: Any) -> None:
 
 
 class _Reader:
-    def __init__(self, trial: Trial, pins: Mapping[str, Placements], mesh: tuple[int, ...]) -> None:
-        self.step, self._mesh, self.layers = Step(), mesh, set(repeated_layers(trial.model))
+    def __init__(
+        self, trial: SimulatedStep, pins: Mapping[str, Placements], mesh: tuple[int, ...]
+    ) -> None:
+        self.step, self._mesh, self.layers = CapturedStep(), mesh, set(repeated_layers(trial.model))
         self.units, self._calls = list(units(trial.model)), list[str]()
         self._home: Home = ""
         self._phase = self._layer = self._module = ""
-        self._nodes: dict[Hashable, Node] = {}
+        self._nodes: dict[Hashable, StepNode] = {}
         self._seen: Counter[Hashable] = Counter()
         self._live: dict[int | None, Tensor] = {}
         self._problems: dict[int, tuple[Problem | None, list[int], list[Any]]] = {}
@@ -123,7 +125,7 @@ class _Reader:
             pinned, spec = chosen.get(id(parameter), {}), parameter._handle.spec
             layer = next((each for each in self.layers if name.startswith(f"{each}.")), "")
             key = _any_number(layer), name.removeprefix(layer), spec, str(pinned)
-            node = self._node(key, Node("parameter", [spec], [spec], pins=pinned))
+            node = self._node(key, StepNode("parameter", [spec], [spec], pins=pinned))
             self.step.parameters[name] = self._make(_id(parameter), name, spec, node, 0)
             self.step.parameters[name].is_weight = True
         self._home = ""
@@ -131,11 +133,11 @@ class _Reader:
             self._constant(_id(buffer), name, buffer._handle.spec)
         inputs: list[Any] = []
         map_tensors(inputs.append, trial.batch)
-        node = self._node("batch", Node("batch", [], [each._handle.spec for each in inputs]))
+        node = self._node("batch", StepNode("batch", [], [each._handle.spec for each in inputs]))
         for at, each in enumerate(inputs):
             self._make(_id(each), "the batch", each._handle.spec, node, at)
 
-    def _node(self, key: Hashable, node: Node) -> Node:
+    def _node(self, key: Hashable, node: StepNode) -> StepNode:
         if self._nodes.setdefault(key, node) is node:
             self.step.nodes.append(node)
         self._nodes[key].count += 1
@@ -143,12 +145,12 @@ class _Reader:
         return self._nodes[key]
 
     def _make(
-        self, id_: int | None, name: str, spec: Spec, node: Node, at: int, base: Any = None
+        self, id_: int | None, name: str, spec: Spec, node: StepNode, at: int, base: Any = None
     ) -> Tensor:
         tensor = self._live[id_] = Tensor(name, spec, node, at)
         self.step.tensors.append(tensor)
         if base is None:
-            tensor.storage = Storage(name, tensor, self.step.length, itemsize=spec.itemsize)
+            tensor.storage = StepStorage(name, tensor, self.step.length, itemsize=spec.itemsize)
             tensor.storage.home = self._home
             self.step.storages.append(tensor.storage)
         else:
@@ -157,7 +159,7 @@ class _Reader:
         return tensor
 
     def _constant(self, id_: int | None, name: str, spec: Spec) -> None:
-        self._make(id_, name, spec, self._node(spec, Node("constant", [], [spec])), 0)
+        self._make(id_, name, spec, self._node(spec, StepNode("constant", [], [spec])), 0)
 
     # What the marks call.
 
@@ -266,7 +268,7 @@ class _Reader:
         is_view = not template.writes and all(o.storage < len(operands) for o in template.outputs)
         is_view = is_view or "_unsafe_view" in template.name
         specs = [operands[at].spec for at in order]
-        node = self._node(key, Node("op", specs, outputs, problem, in_place, is_view))
+        node = self._node(key, StepNode("op", specs, outputs, problem, in_place, is_view))
         for position, at in enumerate(order):
             operands[at].uses.append((node, position, self._phase))
             if (

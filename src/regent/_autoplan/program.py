@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from regent._autoplan import solver
-from regent._autoplan.step import Node, Step, Storage, Tensor
+from regent._autoplan.step import CapturedStep, StepNode, StepStorage, Tensor
 from regent._common.grid import Grid
 from regent._ir import layout
 from regent._ir.layout import Cut, Sharding
@@ -35,11 +35,13 @@ class Choice(NamedTuple):
     cuts: Mapping[Hashable, Cut] = {}
 
 
-Chosen: TypeAlias = Mapping[Node, Choice]
+Chosen: TypeAlias = Mapping[StepNode, Choice]
 
 
 class Programs:
-    def __init__(self, step: Step, grid: Grid, hardware: Hardware, toll: float = 0.0) -> None:
+    def __init__(
+        self, step: CapturedStep, grid: Grid, hardware: Hardware, toll: float = 0.0
+    ) -> None:
         """Each conversion is priced `toll` seconds above what it takes the workers."""
         self.step, self._hardware, self._toll = step, hardware, toll
         self._grid, self.names, self.mesh = grid, grid.names, grid.shape
@@ -95,7 +97,7 @@ class Programs:
             return None
         return after if after.largest_shard < sharding.largest_shard else None
 
-    def _of_parameter(self, node: Node, now: Choice, axis: int, splits: bool) -> list[Choice]:
+    def _of_parameter(self, node: StepNode, now: Choice, axis: int, splits: bool) -> list[Choice]:
         (sharding,), name = now.inputs, self.names[axis]
         found: list[Sharding | None] = [sharding]
         if name in node.pins:
@@ -110,7 +112,7 @@ class Programs:
         split = tuple(each and self._split(each, axis, S(0)) for each in now.outputs)
         return [now, Choice((), split)] if all(split) else [now]
 
-    def _of_operator(self, node: Node, now: Choice, axis: int) -> list[Choice]:
+    def _of_operator(self, node: StepNode, now: Choice, axis: int) -> list[Choice]:
         if (problem := node.problem) is None:
             return [now]
         groups = tuple(tuple(sorted(self._groups[node, label])) for label in problem.sizes)
@@ -128,7 +130,7 @@ class Programs:
             return kept or found
         return found
 
-    def _extend(self, node: Node, problem: Problem, now: Choice, axis: int) -> Iterator[Choice]:
+    def _extend(self, node: StepNode, problem: Problem, now: Choice, axis: int) -> Iterator[Choice]:
         # A mean runs as a sum and a division, which is as good as splitting its label.
         means = [Split(label) for label in problem.sizes if label in problem.factors.averaged]
         for option in dict.fromkeys([*problem.options(), *means]):
@@ -160,7 +162,7 @@ class Programs:
         overhead = self._hardware.device.overhead + self._toll
         return overhead * share + estimate(source, target, itemsize, costs)
 
-    def _compute(self, node: Node, choice: Choice, stored: int) -> float:
+    def _compute(self, node: StepNode, choice: Choice, stored: int) -> float:
         specs = [*node.inputs, *node.outputs]
         pairs = zip(specs, (*choice.inputs, *choice.outputs), strict=True)
         sizes = [min(s.nbytes, each.largest_shard * s.itemsize) for s, each in pairs if s and each]
@@ -178,7 +180,7 @@ class Programs:
 
     def _value(
         self, tensor: Tensor, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
-    ) -> solver.Value:
+    ) -> solver.Edge:
         made = [choice.outputs[tensor.output] for choice in choices[self._index[tensor.node]]]
         uses = []
         for node, at, _ in dict.fromkeys(tensor.uses):
@@ -205,7 +207,7 @@ class Programs:
             else:
                 blocking, hidden = self._convert(source, target, itemsize, 1.0), 0.0
             conversions[source, target] = weight * blocking, weight * hidden
-        return solver.Value(self._index[tensor.node], made, uses, conversions)
+        return solver.Edge(self._index[tensor.node], made, uses, conversions)
 
     def _reduction(
         self, source: Sharding, target: Sharding, itemsize: int, full: tuple[int, ...]
@@ -222,7 +224,7 @@ class Programs:
             return seconds, 0.0
         return self._hardware.costs().compute(0, 2 * nbytes), seconds
 
-    def nbytes(self, storage: Storage, choice: Choice, full: Collection[int]) -> float:
+    def nbytes(self, storage: StepStorage, choice: Choice, full: Collection[int]) -> float:
         """Of one rank's piece."""
         like = storage.like
         sharding = choice.outputs[like.output]
@@ -231,7 +233,9 @@ class Programs:
             count //= math.prod(self.mesh[axis] for axis in full)
         return count * storage.itemsize
 
-    def graph(self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]) -> solver.Graph:
+    def graph(
+        self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
+    ) -> solver.ChoiceGraph:
         """With parameters fully sharded over the axes `full`."""
         stored = math.prod(self.mesh[axis] for axis in full)
         seconds = [
@@ -244,21 +248,23 @@ class Programs:
             if (key := (at, storage.like.output, storage.itemsize)) not in known:
                 known[key] = tuple(self.nbytes(storage, choice, full) for choice in choices[at])
             end = self.step.length + 1 if storage.end is None else storage.end
-            blocks.append(solver.Block(storage.start, end, at, known[key]))
-        return solver.Graph(seconds, [self._value(t, choices, full) for t in self._tensors], blocks)
+            blocks.append(solver.Allocation(storage.start, end, at, known[key]))
+        return solver.ChoiceGraph(
+            seconds, [self._value(t, choices, full) for t in self._tensors], blocks
+        )
 
-    def settled(self, chosen: Chosen, full: tuple[int, ...]) -> solver.Graph:
+    def settled(self, chosen: Chosen, full: tuple[int, ...]) -> solver.ChoiceGraph:
         """The graph in which each node has its one choice."""
         return self.graph([[choice] for choice in chosen.values()], full)
 
 
-def _groups(step: Step) -> Mapping[tuple[Node, Hashable], set[int]]:
+def _groups(step: CapturedStep) -> Mapping[tuple[StepNode, Hashable], set[int]]:
     """By node and label, or by parameter and dimension: into how many blocks it is chunked.
 
     An operator that takes a dimension apart, as into query, key and value, needs each block split.
     That carries over to every dimension that the rules tie to it.
     """
-    groups: defaultdict[tuple[Node, Hashable], set[int]] = defaultdict(set)
+    groups: defaultdict[tuple[StepNode, Hashable], set[int]] = defaultdict(set)
     ties = set()
     for tensor in step.tensors:
         ends = [(tensor.node, tensor.output, False), *((n, at, True) for n, at, _ in tensor.uses)]

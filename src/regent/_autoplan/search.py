@@ -20,7 +20,7 @@ from regent._autoplan.capture import capture
 from regent._autoplan.plan import Plan, Predicted
 from regent._autoplan.program import Programs
 from regent._autoplan.staging import staged_spaces
-from regent._autoplan.trial import Job
+from regent._autoplan.trial import PlanningJob
 from regent._common.grid import Grid
 from regent._parallel.plan_reading import resolve, shardings_of
 from regent._sharding.costs import CPU_COSTS
@@ -106,7 +106,7 @@ def plan(
     shardings_of(tensors, resolve(pins, tensors, model, place)[0], (), place)
     try:
         with no_mesh.activate(), torch.random.fork_rng(devices=[]), _rare_collections():
-            job = Job(model, step, map_tensors(_blank, batch), optimizer, sizes, profile)
+            job = PlanningJob(model, step, map_tensors(_blank, batch), optimizer, sizes, profile)
             return _Search(limit, effort).best(_spaces(job, pipeline, pins or {}, effort))
     finally:
         random.setstate(state)
@@ -139,7 +139,7 @@ def _hardware_of(mesh: Mesh) -> Hardware:
 
 
 def _spaces(
-    job: Job, axis: str | None, pins: Mapping[str, Placements], effort: Effort
+    job: PlanningJob, axis: str | None, pins: Mapping[str, Placements], effort: Effort
 ) -> Iterable[Space]:
     if axis is not None:
         return staged_spaces(job, axis, pins, effort)
@@ -147,7 +147,7 @@ def _spaces(
     return [Space(job, programs, pins, effort)]
 
 
-class _Verdict(NamedTuple):
+class _SimulatedPlan(NamedTuple):
     seconds: float
     peak: int
     plan: Plan
@@ -161,9 +161,9 @@ class _Search:
         self._limit, self._effort = limit, effort
         self._solved: list[Candidate] = []
         self._queue: list[tuple[float, int, Candidate, int]] = []
-        self._judged: dict[str, _Verdict] = {}
+        self._judged: dict[str, _SimulatedPlan] = {}
         #: From the fastest.
-        self._fitting: list[_Verdict] = []
+        self._fitting: list[_SimulatedPlan] = []
 
     @property
     def _fastest(self) -> float:
@@ -189,10 +189,10 @@ class _Search:
         seconds, peak, found, _ = self._fitting[0]
         return found._predict(Predicted(seconds, peak, round(self._effort.gap, 6)))
 
-    def _judge(self, candidate: Candidate) -> _Verdict:
+    def _judge(self, candidate: Candidate) -> _SimulatedPlan:
         if (text := str(found := candidate.space.lower(candidate))) not in self._judged:
             report = candidate.space.job.simulate(found)
-            self._judged[text] = _Verdict(report.step_seconds, report.peak, found, candidate)
+            self._judged[text] = _SimulatedPlan(report.step_seconds, report.peak, found, candidate)
             if report.peak <= self._limit:
                 bisect.insort(self._fitting, self._judged[text], key=lambda each: each[:2])
         return self._judged[text]
@@ -231,7 +231,7 @@ class _Search:
 
 def _no_fit(leanest: Candidate, peaks: list[int], limit: float, effort: Effort) -> ValueError:
     held = leanest.space.held(leanest)
-    graph = solver.Graph([], [], [block for block, _ in held])
+    graph = solver.ChoiceGraph([], [], [block for block, _ in held])
     point = solver.peak_of(graph, [0] * len(leanest.chosen))[1]
     live = [(block.sizes[0], each) for block, each in held if block.start <= point < block.end]
     rows = [

@@ -29,7 +29,7 @@ class Use(NamedTuple):
     is_rigid: bool = False
 
 
-class Value(NamedTuple):
+class Edge(NamedTuple):
     node: int
     states: Sequence[Hashable]
     uses: Sequence[Use]
@@ -38,7 +38,7 @@ class Value(NamedTuple):
     conversions: Mapping[tuple[Hashable, Hashable], tuple[float, float]]
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     """Memory that is held from `start` up to `end`, with a size for each of a node's choices."""
 
     start: int
@@ -47,11 +47,11 @@ class Block(NamedTuple):
     sizes: Sequence[float]
 
 
-class Graph(NamedTuple):
+class ChoiceGraph(NamedTuple):
     #: The compute time of each choice of each node.
     seconds: Sequence[Sequence[float]]
-    values: Sequence[Value]
-    blocks: Sequence[Block]
+    values: Sequence[Edge]
+    blocks: Sequence[Allocation]
 
 
 class Solution(NamedTuple):
@@ -62,14 +62,14 @@ class Solution(NamedTuple):
     gap: float
 
 
-def seconds_of(graph: Graph, choices: Sequence[int]) -> float:
+def seconds_of(graph: ChoiceGraph, choices: Sequence[int]) -> float:
     """The objective. It is infinite if the choices need a forbidden conversion."""
     compute = sum(row[choice] for row, choice in zip(graph.seconds, choices, strict=True))
     prices = [converting(value, choices) for value in graph.values]
     return sum(blocks for blocks, _ in prices) + max(compute, sum(hides for _, hides in prices))
 
 
-def converting(value: Value, choices: Sequence[int]) -> tuple[float, float]:
+def converting(value: Edge, choices: Sequence[int]) -> tuple[float, float]:
     """The seconds of a value's conversions: those that block, and those that compute can hide."""
     made = value.states[choices[value.node]]
     needs = [(use.states[choices[use.node]], use.is_rigid) for use in value.uses]
@@ -80,7 +80,7 @@ def converting(value: Value, choices: Sequence[int]) -> tuple[float, float]:
     return sum(blocks for blocks, _ in prices), sum(hides for _, hides in prices)
 
 
-def peak_of(graph: Graph, choices: Sequence[int]) -> tuple[float, int]:
+def peak_of(graph: ChoiceGraph, choices: Sequence[int]) -> tuple[float, int]:
     """The most memory that is held, and when."""
     changes = [0.0] * (max((block.end for block in graph.blocks), default=0) + 1)
     for start, end, node, sizes in graph.blocks:
@@ -90,7 +90,7 @@ def peak_of(graph: Graph, choices: Sequence[int]) -> tuple[float, int]:
     return max(held), held.index(max(held))
 
 
-def _undominated(graph: Graph) -> list[list[int]]:
+def _undominated(graph: ChoiceGraph) -> list[list[int]]:
     """Drop a choice if another has the same states, and takes no more time or memory."""
     states: list[list[Sequence[Hashable]]] = [[] for _ in graph.seconds]
     amounts: list[set[tuple[float, ...]]] = [{tuple(row)} for row in graph.seconds]
@@ -112,10 +112,10 @@ def _undominated(graph: Graph) -> list[list[int]]:
     return kept
 
 
-class _Program:
+class _IntegerProgram:
     """Columns from 0 to 1, of which the first are the binary choices, and sparse rows."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: ChoiceGraph) -> None:
         self._graph = graph
         self._costs: list[float] = []
         self._rows: list[tuple[float, float, Mapping[int, float]]] = []
@@ -139,13 +139,13 @@ class _Program:
         self._costs.append(seconds / self._unit)
         return len(self._costs) - 1
 
-    def _by_state(self, end: Value | Use) -> dict[Hashable, dict[int, float]]:
+    def _by_state(self, end: Edge | Use) -> dict[Hashable, dict[int, float]]:
         found: dict[Hashable, dict[int, float]] = {}
         for choice, column in self._picks[end.node].items():
             found.setdefault(end.states[choice], {})[column] = -1
         return found
 
-    def _add_value(self, value: Value) -> None:
+    def _add_value(self, value: Edge) -> None:
         shared: dict[tuple[Hashable, Hashable], int] = {}
         is_shared = sum(not use.is_rigid for use in value.uses) > 1
         for use in value.uses:
@@ -219,7 +219,7 @@ class _Program:
 
 
 def solve(
-    graph: Graph,
+    graph: ChoiceGraph,
     limit: float = math.inf,
     time_limit: float = math.inf,
     tolerance: float = _TOLERANCE,
@@ -228,7 +228,7 @@ def solve(
 
     Memory is bounded only at the points where a solution has been seen to exceed it.
     """
-    deadline, program = time.monotonic() + time_limit, _Program(graph)
+    deadline, program = time.monotonic() + time_limit, _IntegerProgram(graph)
     bounded: set[int] = set()
     # Each round leaves time for another, since its solution may turn out not to fit.
     while found := program.run(max(deadline - time.monotonic(), 0.0) / 2, tolerance):

@@ -19,8 +19,8 @@ from regent._autoplan.candidates import Candidate, Effort, Family, Space
 from regent._autoplan.capture import capture
 from regent._autoplan.plan import Plan
 from regent._autoplan.program import Choice, Chosen, Programs
-from regent._autoplan.step import Step, Storage
-from regent._autoplan.trial import Job
+from regent._autoplan.step import CapturedStep, StepStorage
+from regent._autoplan.trial import PlanningJob
 from regent._common.grid import Grid
 from regent._parallel.pipeline.batches import rows_in
 from regent._sharding.placements import Placements
@@ -33,7 +33,7 @@ _MARGIN = 1.5
 
 
 @dataclass
-class Part:
+class StageCost:
     """For one microbatch, in seconds and bytes."""
 
     seconds: float = 0.0
@@ -45,13 +45,13 @@ class Part:
     passing: float = 0.0
 
 
-def _totals(parts: Sequence[Part], in_flight: int) -> tuple[float, float]:
+def _totals(parts: Sequence[StageCost], in_flight: int) -> tuple[float, float]:
     """The seconds and the bytes of a stage."""
     held = sum(part.kept + in_flight * part.saved for part in parts)
     return sum(part.seconds for part in parts), held + max(part.passing for part in parts)
 
 
-def balance(parts: Sequence[Part], in_flight: Sequence[int], budget: float) -> list[int]:
+def balance(parts: Sequence[StageCost], in_flight: Sequence[int], budget: float) -> list[int]:
     """Where each stage begins, so that the slowest is as fast as it can be within `budget`.
 
     If nothing is within it, the largest stage is as small as it can be.
@@ -78,14 +78,14 @@ def balance(parts: Sequence[Part], in_flight: Sequence[int], budget: float) -> l
 
 
 def staged_spaces(
-    job: Job, axis: str, pins: Mapping[str, Placements], effort: Effort
+    job: PlanningJob, axis: str, pins: Mapping[str, Placements], effort: Effort
 ) -> Iterator[Space]:
     """From one microbatch a stage, doubling up to one a row, so their floors rise."""
     stages, rows = job.sizes[axis], rows_in(job.batch)
     grid = Grid.counting_from(0, job.sizes).slice({axis: slice(1)})
 
     @functools.cache
-    def captured(size: int) -> Step:
+    def captured(size: int) -> CapturedStep:
         try:
             return capture(replace(_shortened(job, size), sizes=grid.sizes), pins)
         except Exception as error:
@@ -109,7 +109,7 @@ def staged_spaces(
         yield _Staged(job, Programs(step, grid, job.hardware), pins, effort, axis, count)
 
 
-def _shortened(job: Job, rows: int) -> Job:
+def _shortened(job: PlanningJob, rows: int) -> PlanningJob:
     return replace(job, batch=map_tensors(lambda t: t[:rows] if t.dim() else t, job.batch))
 
 
@@ -118,7 +118,7 @@ class _Staged(Space):
 
     def __init__(
         self,
-        job: Job,
+        job: PlanningJob,
         programs: Programs,
         pins: Mapping[str, Placements],
         effort: Effort,
@@ -136,19 +136,21 @@ class _Staged(Space):
     def can_shrink(self, family: Family) -> bool:
         return True
 
-    def _is_saved(self, storage: Storage) -> bool:
+    def _is_saved(self, storage: StepStorage) -> bool:
         turn = self.programs.step.turn
         return storage.start < turn and (storage.end is None or storage.end > turn)
 
-    def _part_of(self, storage: Storage) -> int:
+    def _part_of(self, storage: StepStorage) -> int:
         owner = storage.like.storage if storage.is_kept else None
         return self.programs.step.part_of[(owner or storage).home]
 
-    def _graph(self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]) -> solver.Graph:
+    def _graph(
+        self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
+    ) -> solver.ChoiceGraph:
         """As the first stage would see it, if it had its even share of every layer."""
         graph, step, stages = super()._graph(choices, full), self.programs.step, self._in_flight
 
-        def share(block: solver.Block, storage: Storage) -> solver.Block:
+        def share(block: solver.Allocation, storage: StepStorage) -> solver.Allocation:
             if storage.is_kept:
                 block, copies = block._replace(start=0, end=step.length + 1), 1
             else:
@@ -158,12 +160,14 @@ class _Staged(Space):
         blocks = list(map(share, graph.blocks, step.storages))
         return self._per_microbatch(graph, full)._replace(blocks=blocks)
 
-    def _per_microbatch(self, graph: solver.Graph, full: tuple[int, ...]) -> solver.Graph:
+    def _per_microbatch(
+        self, graph: solver.ChoiceGraph, full: tuple[int, ...]
+    ) -> solver.ChoiceGraph:
         """The optimizer steps once for all of them. Gradients are summed once, unless `full`."""
         share = 1 / self._microbatches
         is_parameter = [node.kind == "parameter" for node in self.programs.step.nodes]
 
-        def priced(value: solver.Value) -> solver.Value:
+        def priced(value: solver.Edge) -> solver.Edge:
             if full or not any(is_parameter[use.node] for use in value.uses):
                 return value
             prices = {pair: (a * share, b * share) for pair, (a, b) in value.conversions.items()}
@@ -173,10 +177,10 @@ class _Staged(Space):
         seconds = [[each * share for each in row] if is_once else row for row, is_once in rows]
         return graph._replace(seconds=seconds, values=list(map(priced, graph.values)))
 
-    def _parts(self, chosen: Chosen, full: tuple[int, ...]) -> list[Part]:
+    def _parts(self, chosen: Chosen, full: tuple[int, ...]) -> list[StageCost]:
         step, only = self.programs.step, [0] * len(chosen)
         graph = self._per_microbatch(self.programs.settled(chosen, full), full)
-        parts = [Part() for _ in range(len(step.splits) + 1)]
+        parts = [StageCost() for _ in range(len(step.splits) + 1)]
         # By node, and then by part: seconds of compute, that block, and that compute can hide.
         times = np.array([(row[0], 0.0, 0.0) for row in graph.seconds])
         for value in graph.values:
@@ -188,7 +192,7 @@ class _Staged(Space):
                 totals[step.part_of[home]] += own * count / node.count
         for part, (compute, blocking, hidden) in zip(parts, totals.tolist(), strict=True):
             part.seconds = blocking + max(compute, hidden)
-        passing: list[list[solver.Block]] = [[] for _ in parts]
+        passing: list[list[solver.Allocation]] = [[] for _ in parts]
         for block, storage in zip(graph.blocks, step.storages, strict=True):
             at = self._part_of(storage)
             if storage.is_kept:
@@ -209,7 +213,7 @@ class _Staged(Space):
         return self._cut(family, chosen, parts, (*starts, len(parts)))
 
     def _cut(
-        self, family: Family, chosen: Chosen, parts: Sequence[Part], bounds: tuple[int, ...]
+        self, family: Family, chosen: Chosen, parts: Sequence[StageCost], bounds: tuple[int, ...]
     ) -> Candidate:
         rows = rows_in(self.job.batch)
         stages = [parts[a:b] for a, b in itertools.pairwise(bounds)]
@@ -233,7 +237,7 @@ class _Staged(Space):
                 if (moved := bounds[at] + move) not in bounds:
                     yield self._cut(family, chosen, parts, (*bounds[:at], moved, *bounds[at + 1 :]))
 
-    def held(self, candidate: Candidate) -> list[tuple[solver.Block, Storage]]:
+    def held(self, candidate: Candidate) -> list[tuple[solver.Allocation, StepStorage]]:
         parts = self._parts(candidate.chosen, candidate.family.full)
         stages = zip(itertools.pairwise(candidate.bounds), self._in_flight, strict=True)
         _, first, end = max((_totals(parts[a:b], count)[1], a, b) for (a, b), count in stages)

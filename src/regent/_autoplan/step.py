@@ -17,7 +17,7 @@ Home: TypeAlias = str | int
 
 
 @dataclass(eq=False)
-class Node:
+class StepNode:
     #: ``parameter``, ``batch``, ``constant`` or ``op``.
     kind: str
     inputs: list[Spec]
@@ -41,11 +41,11 @@ class Node:
 class Tensor:
     name: str
     spec: Spec
-    node: Node
+    node: StepNode
     output: int
     #: ``(node, which input, phase)``. A parameter's node uses its gradient.
-    uses: list[tuple[Node, int, str]] = field(default_factory=list)
-    storage: Storage | None = None
+    uses: list[tuple[StepNode, int, str]] = field(default_factory=list)
+    storage: StepStorage | None = None
     #: Whether it is a parameter, or a view of one.
     is_weight: bool = False
     #: ``(module, side)`` wherever it is a module's first argument or result, in order.
@@ -54,7 +54,7 @@ class Tensor:
 
 
 @dataclass(eq=False)
-class Storage:
+class StepStorage:
     name: str
     #: It is split as this is.
     like: Tensor
@@ -78,10 +78,10 @@ class Storage:
 
 
 @dataclass
-class Step:
-    nodes: list[Node] = field(default_factory=list)
+class CapturedStep:
+    nodes: list[StepNode] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
-    storages: list[Storage] = field(default_factory=list)
+    storages: list[StepStorage] = field(default_factory=list)
     parameters: dict[str, Tensor] = field(default_factory=dict)
     #: The number of operators, which are the points of its schedule.
     length: int = 0

@@ -26,7 +26,7 @@ from regent._tensor.sharded.distribution import distribute
 
 
 @dataclass
-class Job:
+class PlanningJob:
     """What is to be planned."""
 
     model: nn.Module
@@ -49,13 +49,13 @@ class Job:
             return simulator.report()
 
     @contextlib.contextmanager
-    def trial(self, simulator: Simulator, plan: Plan) -> Iterator[Trial]:
+    def trial(self, simulator: Simulator, plan: Plan) -> Iterator[SimulatedStep]:
         with simulator._start(self.sizes) as mesh, torch.enable_grad():
-            yield Trial(self, mesh, plan)
+            yield SimulatedStep(self, mesh, plan)
 
 
-class Trial:
-    def __init__(self, job: Job, mesh: Mesh, plan: Plan) -> None:
+class SimulatedStep:
+    def __init__(self, job: PlanningJob, mesh: Mesh, plan: Plan) -> None:
         self._step, self.model = job.step, _on_meta(job.model)
         self._pipeline: Pipeline | None = None
         if plan.pipeline:

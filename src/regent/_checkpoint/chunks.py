@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
     where: Readable
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     #: Of a per-rank tensor, the mesh axes that it varies along. They are its first dimensions.
@@ -59,8 +59,8 @@ class Form(NamedTuple):
     was_remote: bool = False
 
 
-class Stored(NamedTuple):
-    form: Form
+class StoredTensor(NamedTuple):
+    form: TensorForm
     chunks: Sequence[Chunk]
 
 
@@ -70,7 +70,7 @@ class Saved(NamedTuple):
     #: How errors speak of it.
     title: str
     trees: Mapping[str, Any]
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, StoredTensor]
     values: Mapping[str, Callable[[], Any]]
     #: The names of what was neither an object nor held a tensor.
     plain: Sequence[str]
@@ -97,7 +97,7 @@ def _shared(chunk: Chunk, runs: Runs) -> list[tuple[Box, Box]]:
     return [(tuple(pair[0] for pair in box), tuple(pair[1] for pair in box)) for box in boxes]
 
 
-def parts(key: str, stored: Stored, runs: Runs) -> Iterator[tuple[Box, torch.Tensor]]:
+def parts(key: str, stored: StoredTensor, runs: Runs) -> Iterator[tuple[Box, torch.Tensor]]:
     """Where in the piece each part of it goes, and its values. One chunk is held at a time."""
     for chunk in stored.chunks:
         if boxes := _shared(chunk, runs):
@@ -111,7 +111,7 @@ def parts(key: str, stored: Stored, runs: Runs) -> Iterator[tuple[Box, torch.Ten
                 yield here, data[there].detach()
 
 
-def read_into(piece: torch.Tensor, key: str, stored: Stored, runs: Runs) -> None:
+def read_into(piece: torch.Tensor, key: str, stored: StoredTensor, runs: Runs) -> None:
     for here, values in parts(key, stored, runs):
         piece[here].copy_(values)
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from regent._checkpoint import index, memory_store, records
-from regent._checkpoint.folders import Draft
+from regent._checkpoint.folders import PendingSave
 from regent._checkpoint.loading import Putting
 from regent._checkpoint.members import Member, members_of, plain_errors, results
-from regent._checkpoint.saving import Cut, Taken
+from regent._checkpoint.saving import LiveChunk, Taken
 from regent._checkpoint.simulated import skips_saving
 from regent._common.future import Future
 from regent._session import captures
@@ -70,9 +70,9 @@ def settled_folder(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def _shares(taken: Taken) -> dict[Member, list[Cut]]:
+def _shares(taken: Taken) -> dict[Member, list[LiveChunk]]:
     """Of the ranks that have a piece, the one with the least to write so far writes it."""
-    shares: dict[Member, list[Cut]] = {}
+    shares: dict[Member, list[LiveChunk]] = {}
     load: Counter[Member] = Counter()
     for piece in sorted(taken.pieces, key=lambda piece: len(piece.holders)):
         if piece.holders:
@@ -87,10 +87,10 @@ def _encoded(taken: Taken) -> list[tuple[Any, Any]]:
 
 
 def _commit(
-    draft: Draft,
+    draft: PendingSave,
     taken: Taken,
     own: Iterable[tuple[Any, Any]],
-    others: Sequence[Mapping[Any, records.Record] | None],
+    others: Sequence[Mapping[Any, records.ChunkRecord] | None],
 ) -> None:
     written = records.write(draft.stem, own)
     for theirs in others:
@@ -113,7 +113,7 @@ def save(path: str | os.PathLike[str], /, **state: Any) -> None:
     with on_the_controller():
         folder, taken = settled_folder(path), Taken(state)
         own = itertools.chain(_encoded(taken), taken.own_chunks())
-        with contextlib.closing(Draft(folder)) as draft:
+        with contextlib.closing(PendingSave(folder)) as draft:
             writes = taken.hand_over(_shares(taken), functools.partial(records.write, draft.stem))
             rows = results(writes, taken.members)
             _commit(draft, taken, own, [written for row in rows for written in row])
@@ -131,7 +131,7 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
     with on_the_controller():
         folder, taken = settled_folder(path), Taken(state)
         own, shares = [*_encoded(taken), *taken.own_chunks()], _shares(taken)
-        draft, lot = Draft(folder), (os.urandom(12), 0)
+        draft, lot = PendingSave(folder), (os.urandom(12), 0)
         try:
             copies = taken.hand_over(shares, functools.partial(memory_store.stock, lot))
         except BaseException:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from regent._checkpoint import chunks, disk, folders, index
-from regent._checkpoint.chunks import CheckpointError, Saved, Stored
+from regent._checkpoint.chunks import CheckpointError, Saved, StoredTensor
 from regent._checkpoint.records import writing
 from regent._checkpoint.simulated import skips_saving
 from regent._rpc import payload
@@ -71,11 +71,11 @@ def export(
         folders.sync(file.parent)
 
 
-def _weights(saved: Saved, name: str) -> dict[str, Stored]:
+def _weights(saved: Saved, name: str) -> dict[str, StoredTensor]:
     if not isinstance(tree := saved.trees.get(name), Mapping):
         hint = nearest(name, list(saved.trees))
         raise CheckpointError(f"{saved.title} has no module named {name}.{hint}")
-    distinct: dict[Any, tuple[str, Stored]] = {}
+    distinct: dict[Any, tuple[str, StoredTensor]] = {}
     for label, key in tree.items():
         if isinstance(key, str) and (stored := saved.tensors.get(key)) is not None:
             if stored.form.dtype not in _DTYPES:
@@ -85,7 +85,7 @@ def _weights(saved: Saved, name: str) -> dict[str, Stored]:
     return dict(sorted(distinct.values(), key=lambda pair: -pair[1].form.dtype.itemsize))
 
 
-def _write(stream: BinaryIO, weights: Mapping[str, Stored]) -> None:
+def _write(stream: BinaryIO, weights: Mapping[str, StoredTensor]) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, ((shape, dtype, *_), _) in weights.items():

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from regent._checkpoint import index
 from regent._checkpoint.chunks import CheckpointError
-from regent._checkpoint.records import Record, writing
+from regent._checkpoint.records import ChunkRecord, writing
 
 _OURS = re.compile(r"regent-[0-9a-f]{12}(-[0-9a-f]{8}\.distcp|\.index)")
 
@@ -35,7 +35,7 @@ def make(folder: Path) -> None:
         sync(folder.parent)
 
 
-class Draft:
+class PendingSave:
     """One save's claim on a folder, until `close`."""
 
     def __init__(self, folder: Path) -> None:
@@ -77,7 +77,7 @@ class Draft:
                     (self._folder / name).unlink()
         return True
 
-    def commit(self, content: bytes, records: Iterable[Record]) -> None:
+    def commit(self, content: bytes, records: Iterable[ChunkRecord]) -> None:
         for name in {record.file for record in records}:
             if not os.path.isfile(name):
                 raise CheckpointError(

@@ -20,8 +20,8 @@ import torch
 
 from regent import _torch
 from regent._checkpoint import trees
-from regent._checkpoint.chunks import CheckpointError, Chunk, Form, Saved, Stored
-from regent._checkpoint.records import Record
+from regent._checkpoint.chunks import CheckpointError, Chunk, Saved, StoredTensor, TensorForm
+from regent._checkpoint.records import ChunkRecord
 from regent._checkpoint.saving import Taken
 
 NAME = ".metadata"
@@ -40,7 +40,7 @@ _ALLOWED = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and (module, name) not in _ALLOWED:
@@ -48,7 +48,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def encode(taken: Taken, records: Mapping[int | str, Record]) -> bytes:
+def encode(taken: Taken, records: Mapping[int | str, ChunkRecord]) -> bytes:
     """`records` has each chunk by its number, and each plain value by its key."""
     from torch.distributed.checkpoint import metadata as dcp
 
@@ -93,7 +93,7 @@ def _unpickle(file: Path) -> Any:
         if hashlib.sha256(data[: seal.start()]).hexdigest().encode() != seal[2]:
             raise CheckpointError(f"{file} was altered: its checksum is wrong")
     try:
-        index = _Unpickler(io.BytesIO(data)).load()
+        index = _IndexUnpickler(io.BytesIO(data)).load()
     except Exception as error:
         raise CheckpointError(f"{file} is truncated, or is not an index: {error}") from None
     if not seal and hasattr(index, "regent"):
@@ -110,7 +110,7 @@ def read(folder: Path) -> tuple[Saved, set[str]]:
         raise CheckpointError(f"{folder / NAME} is not a whole index: {error!r}") from None
 
 
-def _read_value(key: str, record: Record) -> Any:
+def _read_value(key: str, record: ChunkRecord) -> Any:
     try:
         return record.read()
     except CheckpointError as error:
@@ -123,7 +123,7 @@ def _interpret(index: Any, folder: Path) -> Saved:
     own = getattr(index, "regent", {})
     checksums, remote = own.get("checksums", {}), own.get("remote", {})
 
-    def record(key: str, offsets: Any = None) -> Record:
+    def record(key: str, offsets: Any = None) -> ChunkRecord:
         info = index.storage_data[MetadataIndex(key, offsets)]
         name = info.relative_path
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -131,7 +131,7 @@ def _interpret(index: Any, folder: Path) -> Saved:
         if getattr(info, "transform_descriptors", None):
             raise CheckpointError(f"{key} in {folder} is compressed, which Regent cannot read")
         checksum = checksums.get((name, info.offset))
-        return Record(str(folder / name), info.offset, info.length, checksum)
+        return ChunkRecord(str(folder / name), info.offset, info.length, checksum)
 
     tensors, values = {}, {}
     for key, entry in index.state_dict_metadata.items():
@@ -141,8 +141,10 @@ def _interpret(index: Any, folder: Path) -> Saved:
         boxes = [(tuple(c.offsets), tuple(c.sizes)) for c in entry.chunks if 0 not in c.sizes]
         if sum(math.prod(sizes) for _, sizes in boxes) != math.prod(entry.size):
             raise CheckpointError(f"the chunks of {key} in {folder} do not make a whole tensor")
-        form = Form(tuple(entry.size), entry.properties.dtype, remote.get(key, ()), key in remote)
-        tensors[key] = Stored(form, [Chunk(*box, record(key, box[0])) for box in boxes])
+        form = TensorForm(
+            tuple(entry.size), entry.properties.dtype, remote.get(key, ()), key in remote
+        )
+        tensors[key] = StoredTensor(form, [Chunk(*box, record(key, box[0])) for box in boxes])
     if own:
         return Saved(str(folder), own["trees"], tensors, values, own["plain"], own["random"])
     paths = index.planner_data or {}

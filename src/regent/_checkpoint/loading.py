@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from regent._checkpoint import chunks, optimizers, rng_state, trees
-from regent._checkpoint.chunks import AtHand, CheckpointError, Saved, Stored
+from regent._checkpoint.chunks import AtHand, CheckpointError, Saved, StoredTensor
 from regent._checkpoint.saving import is_stateful, refuse_nested_objects, stacked
 from regent._checkpoint.weight_matching import (
     are_identical,
@@ -41,7 +41,7 @@ _NAME = "loading"
 class _Fill(NamedTuple):
     tensor: Any
     key: str
-    stored: Stored
+    stored: StoredTensor
     #: The mesh axes along which each rank takes its own entry of the saved stack.
     axes: tuple[int, ...]
 
@@ -291,7 +291,7 @@ def _fill(fills: Sequence[_Fill], write: bool = True) -> None:
         request.observe(place.joined([], axes), range(len(request.tensors)))
 
 
-def _read(piece: torch.Tensor | None, key: str, stored: Stored, runs: chunks.Runs) -> None:
+def _read(piece: torch.Tensor | None, key: str, stored: StoredTensor, runs: chunks.Runs) -> None:
     if piece is not None:
         return chunks.read_into(piece[(None,) * (len(runs) - piece.dim())], key, stored, runs)
     for _ in chunks.parts(key, stored, runs):
@@ -299,7 +299,7 @@ def _read(piece: torch.Tensor | None, key: str, stored: Stored, runs: chunks.Run
 
 
 def _read_pieces(
-    mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor | None, str, Stored, Sharding]]
+    mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor | None, str, StoredTensor, Sharding]]
 ) -> None:
     point = tuple(mesh.ranks.values())
     for piece, key, stored, sharding in jobs:

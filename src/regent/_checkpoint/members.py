@@ -12,7 +12,7 @@ from regent._checkpoint.chunks import CheckpointError
 from regent._common.errors import ActorError, RemoteError, WorkerLostError
 from regent._common.future import Future
 from regent._common.grid import format_coords
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 from regent._tensor.places import Place
 
 _POLL_SECONDS = 0.05
@@ -25,7 +25,7 @@ UNREACHABLE = (WorkerLostError, ActorError, ConnectionError)
 class Member(NamedTuple):
     """One process. Its replacement is another member, with none of its memory."""
 
-    fleet: Fleet
+    fleet: WorkerGroup
     worker: int
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from regent._actors.call_queues import Call, service
+from regent._actors.call_queues import PendingCall, service
 from regent._actors.node import Address, here
 from regent._actors.runner import Runner
 from regent._checkpoint import records
@@ -25,7 +25,7 @@ Lot: TypeAlias = tuple[bytes, int]
 _lots: dict[Lot, dict[int, torch.Tensor]] = {}
 
 
-def ask(address: Address, target: str, method: str, *args: Any) -> Call:
+def ask(address: Address, target: str, method: str, *args: Any) -> PendingCall:
     line = service(address, target)
     line.address = address  # A replacement has the same name, and may listen elsewhere.
     return line.ask(method, *args)
@@ -87,7 +87,7 @@ class _Porter:
 
 
 class _Scribe:
-    def write(self, lot: Lot, stem: str, numbers: Sequence[int]) -> dict[int, records.Record]:
+    def write(self, lot: Lot, stem: str, numbers: Sequence[int]) -> dict[int, records.ChunkRecord]:
         return records.write(stem, ((number, _lots[lot].pop(number)) for number in numbers))
 
 

@@ -54,7 +54,7 @@ def encode_value(key: str, value: Any) -> bytes:
     return data
 
 
-class Record(NamedTuple):
+class ChunkRecord(NamedTuple):
     file: str
     offset: int
     length: int
@@ -92,13 +92,13 @@ def writing(path: object) -> Iterator[None]:
         raise CheckpointError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def write(stem: str, items: Iterable[tuple[Any, torch.Tensor | bytes]]) -> dict[Any, Record]:
+def write(stem: str, items: Iterable[tuple[Any, torch.Tensor | bytes]]) -> dict[Any, ChunkRecord]:
     """Make a new file whose name starts with `stem`. It is on the disk when this returns."""
     path, records = f"{stem}-{os.urandom(4).hex()}.distcp", {}
     with writing(path), open(path, "xb") as file:
         for label, item in items:
             data = item if isinstance(item, bytes) else encode(item)
-            records[label] = Record(path, file.tell(), len(data), zlib.crc32(data))
+            records[label] = ChunkRecord(path, file.tell(), len(data), zlib.crc32(data))
             file.write(data)
         file.flush()
         os.fsync(file.fileno())

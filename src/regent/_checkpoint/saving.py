@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from regent._checkpoint import optimizers, rng_state, trees
-from regent._checkpoint.chunks import Box, Chunk, Form, Readable, Stored, cpu_copy
+from regent._checkpoint.chunks import Box, Chunk, Readable, StoredTensor, TensorForm, cpu_copy
 from regent._checkpoint.members import Member, members_of
 from regent._checkpoint.weights import blocks
 from regent._common.future import Future
@@ -57,7 +57,7 @@ def stacked(sharding: Sharding, axes: Sequence[int]) -> Sharding:
     return Sharding(sharding.mesh, (*leading, *sharding.cuts), sharding.partial)
 
 
-class Cut(NamedTuple):
+class LiveChunk(NamedTuple):
     """A chunk that is still part of a live tensor."""
 
     number: int
@@ -67,11 +67,11 @@ class Cut(NamedTuple):
     there: Box
 
 
-class Piece(NamedTuple):
+class SavedShard(NamedTuple):
     """Elements that each of `holders` has. With no holders, the controller has them."""
 
     holders: Sequence[Member]
-    cuts: Sequence[Cut]
+    cuts: Sequence[LiveChunk]
     nbytes: int
 
 
@@ -91,9 +91,9 @@ class Taken:
         self.paths = {key: path for key, (path, _) in leaves.items()}
         self.random = rng_state.capture()
         self.values: dict[str, Any] = {}
-        self.pieces: list[Piece] = []
+        self.pieces: list[SavedShard] = []
         self._tensors: list[Any] = []
-        self._forms: list[Form] = []
+        self._forms: list[TensorForm] = []
         self._positions: dict[str, int] = {}
         self._numbers = itertools.count()
         self._places: dict[Place, list[Member]] = {}
@@ -134,12 +134,12 @@ class Taken:
         else:
             sharding, shares = Sharding.replicated((), tensor.shape), [((), [])]
         self._tensors.append(tensor)
-        self._forms.append(Form(sharding.shape, tensor.dtype, names, was_remote))
+        self._forms.append(TensorForm(sharding.shape, tensor.dtype, names, was_remote))
         for point, holders in shares:
             boxes = itertools.chain.from_iterable(blocks(sharding, point))
-            if cuts := [Cut(next(self._numbers), position, *box) for box in boxes]:
+            if cuts := [LiveChunk(next(self._numbers), position, *box) for box in boxes]:
                 count = torch.Size(sharding.local_shape(point)).numel()
-                self.pieces.append(Piece(holders, cuts, count * tensor.dtype.itemsize))
+                self.pieces.append(SavedShard(holders, cuts, count * tensor.dtype.itemsize))
 
     def own_chunks(self) -> Numbered:
         """Copies of the chunks that the controller has, each made when it is asked for."""
@@ -147,7 +147,7 @@ class Taken:
         return _copies(dict(enumerate(self._tensors)), cuts)
 
     def hand_over(
-        self, shares: Mapping[Member, Sequence[Cut]], receive: Callable[[Numbered], Any]
+        self, shares: Mapping[Member, Sequence[LiveChunk]], receive: Callable[[Numbered], Any]
     ) -> list[Future[list[Any]]]:
         """Queue ``receive(its chunks)`` on each rank, to run if the tensors are clean on all.
 
@@ -173,9 +173,9 @@ class Taken:
         """Let go of the live tensors, whose chunks have been handed over."""
         self._tensors, self._places = [], {}
 
-    def stored(self, where: Callable[[int], Readable]) -> dict[str, Stored]:
+    def stored(self, where: Callable[[int], Readable]) -> dict[str, StoredTensor]:
         """Every tensor by key, given where each chunk went. Tied ones share their entry."""
-        entries = [Stored(form, []) for form in self._forms]
+        entries = [StoredTensor(form, []) for form in self._forms]
         chunks: list[Any] = [entry.chunks for entry in entries]
         for piece in self.pieces:
             for number, at, _, there in piece.cuts:
@@ -205,7 +205,7 @@ def _identity(key: str, tensor: torch.Tensor) -> Any:
 
 
 def _copies(
-    tensors: Mapping[int, torch.Tensor], cuts: Sequence[Cut]
+    tensors: Mapping[int, torch.Tensor], cuts: Sequence[LiveChunk]
 ) -> Iterator[tuple[int, torch.Tensor]]:
     for number, at, here, _ in cuts:
         piece = tensors[at]
@@ -215,7 +215,7 @@ def _copies(
 def _hand_over(
     mesh: LocalMesh,
     tensors: Mapping[int, torch.Tensor],
-    orders: Sequence[Sequence[Cut]],
+    orders: Sequence[Sequence[LiveChunk]],
     receive: Callable[[Numbered], Any],
 ) -> Any:
     cuts = orders[mesh.rank()]

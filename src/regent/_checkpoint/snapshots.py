@@ -23,7 +23,7 @@ from regent._checkpoint.disk import in_background, on_the_controller
 from regent._checkpoint.loading import Putting
 from regent._checkpoint.members import Member, members_of, plain_errors, results
 from regent._checkpoint.memory_store import Lot, Shelved
-from regent._checkpoint.saving import Cut, Piece, Taken
+from regent._checkpoint.saving import LiveChunk, SavedShard, Taken
 from regent._checkpoint.simulated import skips_saving
 from regent._checkpoint.weight_matching import some
 from regent._common.future import Future
@@ -34,8 +34,8 @@ from regent._tensor.calls import Request
 _BATCH_BYTES = 32 << 20
 
 
-class _Kept(NamedTuple):
-    piece: Piece
+class _KeptShard(NamedTuple):
+    piece: SavedShard
     keepers: list[Member]
 
 
@@ -44,7 +44,7 @@ class _Snapshot(NamedTuple):
     lot: Lot
     taken: Taken
     own: dict[int, Readable]
-    kept: list[_Kept]
+    kept: list[_KeptShard]
 
     def saved(self) -> Saved:
         where = dict(self.own)
@@ -64,13 +64,13 @@ class _Chooser:
         self._members = members
         self._load: Counter[Member] = Counter()
 
-    def pick(self, candidates: Sequence[Member], piece: Piece) -> Member:
+    def pick(self, candidates: Sequence[Member], piece: SavedShard) -> Member:
         chosen = min(candidates, key=self._load.__getitem__)
         self._load[chosen] += piece.nbytes
         return chosen
 
     def another(
-        self, keepers: Sequence[Member], piece: Piece, holders: Sequence[Member] = ()
+        self, keepers: Sequence[Member], piece: SavedShard, holders: Sequence[Member] = ()
     ) -> Member | None:
         """Who else should keep it, if anyone: on another host first, and then one that has it."""
         hosts = {keeper.host for keeper in keepers}
@@ -84,7 +84,7 @@ class _Chooser:
         return None
 
 
-def _send(lot: Lot, moves: Sequence[tuple[_Kept, Member]], members: Sequence[Member]) -> None:
+def _send(lot: Lot, moves: Sequence[tuple[_KeptShard, Member]], members: Sequence[Member]) -> None:
     """Have each member copy a piece from its first keeper, and then list it as a keeper."""
     batches: dict[tuple[Member, Member, int], list[int]] = {}
     sent: Counter[tuple[Member, Member]] = Counter()
@@ -147,9 +147,11 @@ class Snapshots:
             self._count += 1
             snapshot = _Snapshot(step, (self._owner, self._count), taken, own, [])
             chooser, moves = _Chooser(taken.members), []
-            shares: dict[Member, list[Cut]] = {}
+            shares: dict[Member, list[LiveChunk]] = {}
             for piece in (piece for piece in taken.pieces if piece.holders):
-                snapshot.kept.append(kept := _Kept(piece, [chooser.pick(piece.holders, piece)]))
+                snapshot.kept.append(
+                    kept := _KeptShard(piece, [chooser.pick(piece.holders, piece)])
+                )
                 second = chooser.another(kept.keepers, piece, piece.holders)
                 if second is not None and second in piece.holders:
                     kept.keepers.append(second)

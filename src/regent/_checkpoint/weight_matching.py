@@ -26,7 +26,7 @@ class Unmatched(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     file: str
     key: str
     shape: tuple[int, ...]
@@ -40,7 +40,7 @@ class Stored(NamedTuple):
 
 
 class Loads(NamedTuple):
-    pairs: list[tuple[torch.Tensor, Stored]]
+    pairs: list[tuple[torch.Tensor, StoredWeight]]
     #: Entries of the state dict that only ``load_state_dict`` can put back, such as extra state.
     derived: dict[str, torch.Tensor]
     unmatched: Unmatched
@@ -76,10 +76,10 @@ def tie_conflict(first: str, second: str) -> str:
 
 def match(
     module: nn.Module,
-    found: Mapping[str, Stored],
+    found: Mapping[str, StoredWeight],
     strict: bool,
     path: object,
-    blocks: Callable[[Stored], Iterator[torch.Tensor]],
+    blocks: Callable[[StoredWeight], Iterator[torch.Tensor]],
 ) -> Loads:
     """`blocks` reads a stored tensor, which is needed only if a tied weight is stored twice."""
     tensors = {n: t for n, t in module.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
@@ -91,7 +91,7 @@ def match(
 
     # Older files store buffers that the model now computes, and Hugging Face lists some more.
     obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    named: dict[str, Stored] = {}
+    named: dict[str, StoredWeight] = {}
     skipped, unexpected = [], []
     for key, stored in found.items():
         name = next((name for name in spellings(key) if name in tensors or name in buffers), None)
@@ -148,7 +148,7 @@ def _owner(key: str) -> str:
     return re.sub(r"(^|\.)(weight\..*|[^.]*)$", "", key)
 
 
-def _scales(keys: Sequence[str], found: Mapping[str, Stored]) -> list[str]:
+def _scales(keys: Sequence[str], found: Mapping[str, StoredWeight]) -> list[str]:
     quantised = {_owner(key) for key, stored in found.items() if stored.is_quantised}
     patterns = (_MAY_BE_A_SCALE if _owner(key) in quantised else _IS_A_SCALE for key in keys)
     return [k for k, p in zip(keys, patterns, strict=True) if p.search(k.removeprefix(_owner(k)))]

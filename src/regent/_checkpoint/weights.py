@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from regent._checkpoint.weight_matching import Stored, Unmatched, has_memory, match, some
+from regent._checkpoint.weight_matching import StoredWeight, Unmatched, has_memory, match, some
 from regent._ir.calls import LocalMesh
 from regent._ir.layout import Point, Sharding
 from regent._ir.types import View
@@ -55,8 +55,8 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
     with torch.no_grad(), Activation(None):
         found = _catalogue(Path(path).expanduser().absolute())
         loads = match(module, found, strict, path, _contents)
-    plain: list[tuple[torch.Tensor, Stored]] = []
-    groups: dict[tuple[Place, bool], list[tuple[Any, Stored]]] = {}
+    plain: list[tuple[torch.Tensor, StoredWeight]] = []
+    groups: dict[tuple[Place, bool], list[tuple[Any, StoredWeight]]] = {}
     for tensor, stored in loads.pairs:
         if isinstance(tensor, RemoteTensor):
             state = tensor._handle.cell.state
@@ -85,7 +85,7 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
     return loads.unmatched
 
 
-def _load_on(place: Place, group: Sequence[tuple[RemoteTensor, Stored]]) -> None:
+def _load_on(place: Place, group: Sequence[tuple[RemoteTensor, StoredWeight]]) -> None:
     for tensor, _ in group:
         tensor.zero_()  # Only a whole overwrite revives a tensor that an earlier failure spoiled.
     if place.session.is_simulated:
@@ -114,17 +114,17 @@ def _open(file: str) -> Any:
         raise ValueError(f"{file} is truncated, or is not a safetensors file: {error}") from None
 
 
-def _header(file: Path) -> dict[str, Stored]:
+def _header(file: Path) -> dict[str, StoredWeight]:
     with _open(str(file)) as opened:
         keys = opened.keys()
         slices = {key: opened.get_slice(key) for key in keys}
         return {
-            key: Stored(str(file), key, tuple(each.get_shape()), each.get_dtype())
+            key: StoredWeight(str(file), key, tuple(each.get_shape()), each.get_dtype())
             for key, each in slices.items()
         }
 
 
-def _contents(stored: Stored) -> Iterator[torch.Tensor]:
+def _contents(stored: StoredWeight) -> Iterator[torch.Tensor]:
     for boxes in blocks(Sharding.replicated((), stored.shape), ()):
         with _open(stored.file) as opened:
             for _, box in boxes:
@@ -142,7 +142,7 @@ def _choose(folder: Path) -> Path:
     raise FileNotFoundError(f"{folder} has no .safetensors file")
 
 
-def _catalogue(path: Path) -> dict[str, Stored]:
+def _catalogue(path: Path) -> dict[str, StoredWeight]:
     path = _choose(path) if path.is_dir() else path
     if path.suffix != ".json":
         return _header(path)
@@ -175,14 +175,16 @@ def _probe(files: Sequence[str]) -> None:
             pass
 
 
-def _read_pieces(mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor, Stored, Sharding]]) -> None:
+def _read_pieces(
+    mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor, StoredWeight, Sharding]]
+) -> None:
     point = tuple(mesh.ranks.values())
     for piece, stored, sharding in jobs:
         if not any(point[axis] for axis in sharding.partial_axes):
             _read(piece, stored, sharding, point)
 
 
-def _read(piece: torch.Tensor, stored: Stored, sharding: Sharding, point: Point) -> None:
+def _read(piece: torch.Tensor, stored: StoredWeight, sharding: Sharding, point: Point) -> None:
     """Mapped pages stay in memory until the file is closed, so each block opens it anew."""
     for boxes in blocks(sharding, point):
         with _open(stored.file) as opened:

@@ -131,7 +131,7 @@ _LOCAL_CHECKS = {
 }
 
 
-class _Held(Launcher):
+class _KeptAgents(Launcher):
     """Keeps one set of agents for every check, so that none waits in a queue again."""
 
     def __init__(self) -> None:
@@ -152,7 +152,7 @@ class _Held(Launcher):
 
 
 def _examine_launcher(choice: Hashable) -> bool:
-    held = _Held()
+    held = _KeptAgents()
     try:
         if not _report("launcher", partial(held.open, choice)):
             return False
@@ -178,9 +178,9 @@ def _agent(address: str, key: Key) -> str:
 
 
 def _examine_mesh(launcher: Launcher | str) -> bool:
-    from regent._cli.trial import Trial
+    from regent._cli.trial import HealthTrial
 
-    trial = Trial()
+    trial = HealthTrial()
     try:
         return _report("mesh", partial(trial.start, launcher)) and all(
             [_report("actor call", trial.actor_call), _report("collective", trial.collective)]

@@ -69,7 +69,7 @@ def _create(arguments: argparse.Namespace) -> None:
         jobs.agents(record, through_queue=True)
 
 
-def _ask(record: records.Record, addresses: list[str], request: str) -> dict[str, Any]:
+def _ask(record: records.JobRecord, addresses: list[str], request: str) -> dict[str, Any]:
     """Each agent's answer, or its `ConnectionError`. One that is lost holds up no other."""
     key = Key(keys.read_key(record.folder / "key"))
     with ThreadPoolExecutor(64) as pool:
@@ -93,7 +93,7 @@ def _describe(arguments: argparse.Namespace) -> int:
     return min(failures, 1)
 
 
-def _show(record: records.Record) -> None:
+def _show(record: records.JobRecord) -> None:
     status, place = jobs.status(record), f" in {record.partition}" if record.partition else ""
     print(f"{record.name}: {status}, Slurm job {record.slurm_id}, {record.hosts} hosts{place}")
     print(f"  log: {record.folder / 'log'}")

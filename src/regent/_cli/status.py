@@ -15,7 +15,7 @@ from regent._actors.node import CONTROLLER, Address, here, this_host
 from regent._cli.scripts import positive
 from regent._common.errors import RegentError
 from regent._common.tables import format_table
-from regent._session.status import STATUS, Rank, Task
+from regent._session.status import STATUS, RankStatus, Task
 
 _PATIENCE_SECONDS = 10
 _MOST_NAMES = 4
@@ -85,7 +85,7 @@ def _some(names: Sequence[str]) -> str:
     return "; ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
 
 
-def _table(ranks: Sequence[Rank]) -> str:
+def _table(ranks: Sequence[RankStatus]) -> str:
     kinds = list(dict.fromkeys(kind for rank in ranks for kind in rank.memory))
     rows = [["rank", "pid", "state", "backlog", *kinds, "waits for", "running"]]
     for rank in ranks:

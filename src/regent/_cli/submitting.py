@@ -12,7 +12,7 @@ from pathlib import Path
 
 from regent._launch.launchers import choosing
 from regent._launch.launchers.slurm import commands
-from regent._launch.launchers.slurm.batch import Batch
+from regent._launch.launchers.slurm.batch import BatchScript
 
 _POLL_SECONDS = 2.0
 
@@ -37,8 +37,8 @@ def take_request(parser: argparse.ArgumentParser, wait: str | None = None) -> No
     )
 
 
-def request_of(arguments: argparse.Namespace, partition: str | None = None) -> commands.Request:
-    return commands.Request(
+def request_of(arguments: argparse.Namespace, partition: str | None = None) -> commands.Resources:
+    return commands.Resources(
         partition or arguments.partition, arguments.gpus, arguments.time, arguments.slurm or ()
     )
 
@@ -66,7 +66,7 @@ def submit(arguments: argparse.Namespace) -> int | None:
         print(f"# Inside an allocation nothing is submitted.\n{shlex.join(command)}")
         return 0
     log = Path(f"regent-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log").absolute()
-    batch = Batch(script.name, hosts, request_of(arguments), command, log)
+    batch = BatchScript(script.name, hosts, request_of(arguments), command, log)
     if arguments.dry_run:
         print(batch)
         return 0
@@ -81,7 +81,7 @@ def submit(arguments: argparse.Namespace) -> int | None:
         return 130
 
 
-def _follow(job: str, batch: Batch) -> int:
+def _follow(job: str, batch: BatchScript) -> int:
     """Show the log as it grows. ``sbatch --wait`` would show nothing, and polls too."""
     shown, before = 0, None
     while True:

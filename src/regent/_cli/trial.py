@@ -14,7 +14,7 @@ from regent._launch.start import proc_mesh
 _PATIENCE_SECONDS = 60
 
 
-class Probe(Actor):
+class HealthProbe(Actor):
     @endpoint
     def host(self) -> str:
         return socket.gethostname()
@@ -24,7 +24,7 @@ class Probe(Actor):
         return f"{socket.gethostname()} reached {other.host.call_one().result(_PATIENCE_SECONDS)}"
 
 
-class Trial:
+class HealthTrial:
     _mesh: Any = None
 
     def start(self, launcher: Launcher | str) -> str:
@@ -37,7 +37,7 @@ class Trial:
         return str(self._mesh)
 
     def actor_call(self) -> str:
-        probes, sizes = self._mesh.spawn("probe", Probe), self._mesh.sizes
+        probes, sizes = self._mesh.spawn("probe", HealthProbe), self._mesh.sizes
         first = probes.slice(**dict.fromkeys(sizes, 0))
         last = probes.slice(**{name: size - 1 for name, size in sizes.items()})
         try:

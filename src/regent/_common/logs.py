@@ -12,7 +12,7 @@ import sys
 FORMAT = "%(levelname)s: %(message)s"
 
 
-class _Output(logging.Handler):
+class _LogHandler(logging.Handler):
     label = ""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -28,7 +28,7 @@ class WorkerLog(logging.Logger):
 
     def __init__(self) -> None:
         super().__init__("regent.worker", logging.INFO)
-        self._output = _Output()
+        self._output = _LogHandler()
         self._output.setFormatter(logging.Formatter(FORMAT))
         self.addHandler(self._output)
 

@@ -33,7 +33,7 @@ from regent._launch.spawn import last_words, spawn
 from regent._protocol import messages
 from regent._protocol.acknowledgements import Tally
 from regent._rpc.channels import Channel
-from regent._rpc.sockets import Inbox, Outbox
+from regent._rpc.sockets import Inbox, SendSocket
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class _Server:
     last_used: float = 0.0
 
 
-class _Output:
+class _OutputPipe:
     """A named pipe that a worker's stdout or stderr writes to."""
 
     def __init__(self, path: str, worker: int, stream: str) -> None:
@@ -70,9 +70,9 @@ class _Output:
 
 
 @dataclass
-class _Worker:
+class _WorkerProcess:
     server: _Server
-    outputs: list[_Output]
+    outputs: list[_OutputPipe]
     commands: Channel | None = None
     signals: Channel | None = None
     pid: int | None = None
@@ -97,7 +97,7 @@ class Agent:
         self._listener.listen(2 * MAX_RANKS_PER_HOST)
         self._tally = Tally()
         self._servers: dict[Hashable, _Server] = {}
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, _WorkerProcess] = {}
         self._beats: dict[int, messages.Beat] = {}
         self._pulse_due = 0.0
         #: What it is watching, each with the way to close it.
@@ -159,7 +159,7 @@ class Agent:
             if message is not None:
                 self._send(message)
 
-    def _workers_of(self, server: _Server) -> dict[int, _Worker]:
+    def _workers_of(self, server: _Server) -> dict[int, _WorkerProcess]:
         return {id_: worker for id_, worker in self._workers.items() if worker.server is server}
 
     def _stop(self, stop: messages.Stop) -> None:
@@ -224,7 +224,7 @@ class Agent:
             for output in sender.outputs:
                 self._echo(output)
 
-    def _echo(self, output: _Output) -> None:
+    def _echo(self, output: _OutputPipe) -> None:
         self._tell(output.read())
 
     def _greet(self, started: messages.Started, channel: Channel) -> None:
@@ -251,10 +251,10 @@ class Agent:
         server = self._servers[key]
         for worker in launch.workers:
             paths = {name: f"{self.directory}/{worker}.{name}" for name in ("stdout", "stderr")}
-            outputs = [_Output(path, worker, name) for name, path in paths.items()]
+            outputs = [_OutputPipe(path, worker, name) for name, path in paths.items()]
             for output in outputs:
                 self._watch(output.descriptor, functools.partial(self._echo, output), output.close)
-            self._workers[worker] = _Worker(server, outputs)
+            self._workers[worker] = _WorkerProcess(server, outputs)
         with contextlib.suppress(OSError):  # Its death is reported when its end is read.
             server.connection.send(launch)
 
@@ -312,7 +312,7 @@ def main(directory: str, lifeline: str) -> None:
     """The agent of the controller's own host."""
     raise_file_limit()
     context, loop, ended = zmq.Context(), Loop(), list[bool]()
-    inbox, outbox = Inbox(context, directory, "agent"), Outbox(context, directory, "controller")
+    inbox, outbox = Inbox(context, directory, "agent"), SendSocket(context, directory, "controller")
     agent = Agent(loop, directory, lambda message: outbox.send(messages.encode(message)))
 
     def hear() -> None:

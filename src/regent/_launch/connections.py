@@ -15,7 +15,7 @@ from regent._common.machine import usable_cores, visible_gpus
 from regent._launch import handshake
 from regent._launch.spawn import last_words, spawn
 from regent._rpc import curve
-from regent._rpc.sockets import Inbox, Outbox, private_directory
+from regent._rpc.sockets import Inbox, SendSocket, private_directory
 from regent._session.links import Capacity
 
 
@@ -63,7 +63,7 @@ class LocalConnection:
             undo.pop_all()
         self._context = zmq.Context()
         self._inbox = Inbox(self._context, self._directory, "controller")
-        self._outbox = Outbox(self._context, self._directory, "agent")
+        self._outbox = SendSocket(self._context, self._directory, "agent")
         self.news, self.ending = self._inbox.descriptor, self._lifeline.fileno()
 
     def send(self, frame: bytes) -> None:

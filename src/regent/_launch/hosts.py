@@ -32,7 +32,7 @@ from regent._session.links import Capacity
 
 
 @dataclass(eq=False)
-class _Host:
+class _AgentHost:
     number: int
     address: str
     #: What the script's threads go by. The pump uses it once it has moved to `live`.
@@ -50,18 +50,18 @@ class HostsLink:
         """With no launcher there is one host, this one."""
         self._launcher = launcher
         self._id = os.urandom(8).hex()
-        self._hosts: list[_Host] = []
+        self._hosts: list[_AgentHost] = []
         self._spares: deque[str] = deque()
         #: For each `proc_mesh` call, the host of each block of its workers.
-        self._seats: dict[str, list[_Host]] = {}
-        self._arrivals: deque[_Host] = deque()
+        self._seats: dict[str, list[_AgentHost]] = {}
+        self._arrivals: deque[_AgentHost] = deque()
         self._preparing = threading.Lock()
         #: Its "workers" are hosts. `_addressees` has each open batch's real ones.
         self._tally = Tally()
         self._addressees: dict[int, int] = {}
         self._news: list[Any] = []
-        self._unchecked: set[_Host] = set()
-        self._sources: dict[int, _Host] = {}
+        self._unchecked: set[_AgentHost] = set()
+        self._sources: dict[int, _AgentHost] = {}
         heard, rung = os.pipe()
         self._bell, self._clapper = io.FileIO(heard, "r"), io.FileIO(rung, "w")
         os.set_blocking(rung, False)
@@ -78,7 +78,7 @@ class HostsLink:
 
     def _open(self) -> None:
         if (launcher := self._launcher) is None:
-            self._hosts.append(_Host(0, ""))
+            self._hosts.append(_AgentHost(0, ""))
             return self._arrive(self._hosts[0], LocalConnection())
         addresses, wanted = list(launcher.start()), launcher.hosts
         if len(addresses) < (wanted or 1):
@@ -88,19 +88,19 @@ class HostsLink:
         ips = [handshake.resolve(handshake.split_address(address)[0]) for address in addresses]
         if len(set(map(handshake.is_loopback, ips))) > 1:
             raise ValueError(f"other hosts could not reach the loopback address among {addresses}")
-        self._hosts += [_Host(*pair) for pair in enumerate(addresses[:wanted])]
+        self._hosts += [_AgentHost(*pair) for pair in enumerate(addresses[:wanted])]
         self._spares += addresses[len(self._hosts) :]
         self._key = curve.Key(launcher.key)
         with ThreadPoolExecutor(min(len(self._hosts), 64)) as pool:
             list(pool.map(lambda host: self._dial(host, host.address, True), self._hosts))
         here.join(self._key, handshake.own_ip(ips[0]))
 
-    def _dial(self, host: _Host, address: str, is_patient: bool) -> None:
+    def _dial(self, host: _AgentHost, address: str, is_patient: bool) -> None:
         connection = RemoteConnection(address, self._key, f"{self._id}/{host.number}", is_patient)
         host.address = address
         self._arrive(host, connection)
 
-    def _arrive(self, host: _Host, connection: Connection) -> None:
+    def _arrive(self, host: _AgentHost, connection: Connection) -> None:
         host.connection = connection
         self._arrivals.append(host)
 
@@ -124,7 +124,7 @@ class HostsLink:
                     self._revive(host)
         return launch
 
-    def _revive(self, host: _Host) -> None:
+    def _revive(self, host: _AgentHost) -> None:
         if self._launcher is None:
             return self._arrive(host, LocalConnection())
         lost = host.address
@@ -181,7 +181,7 @@ class HostsLink:
             if finished := self._tally.sent(message.seq, reached):
                 self._finish(finished)
 
-    def _post(self, message: Any, but: _Host | None = None) -> int:
+    def _post(self, message: Any, but: _AgentHost | None = None) -> int:
         """Send to the hosts of the message's workers, and return those as a mask."""
         frame, reached = messages.encode(message), 0
         for host in self._hosts:
@@ -190,7 +190,7 @@ class HostsLink:
                 reached |= 1 << host.number
         return reached
 
-    def _write(self, host: _Host, frame: bytes) -> None:
+    def _write(self, host: _AgentHost, frame: bytes) -> None:
         if (connection := host.live) is not None:
             connection.send(frame)
             if connection.shares_socket:
@@ -226,7 +226,7 @@ class HostsLink:
         news, self._news = self._news, []
         return news
 
-    def _read(self, host: _Host) -> None:
+    def _read(self, host: _AgentHost) -> None:
         for message in map(messages.decode, host.live.drain() if host.live else ()):
             host.silence, kind = 0.0, type(message)
             if kind is messages.Done:
@@ -241,14 +241,14 @@ class HostsLink:
                     self._post(message, but=host)
                 self._news.append(message)
 
-    def _bury(self, host: _Host, exited: messages.Exited) -> None:
+    def _bury(self, host: _AgentHost, exited: messages.Exited) -> None:
         """Its own agent has told the workers of that host."""
         host.workers &= ~(1 << exited.worker)
         self._news.append(exited)
         if others := sum(other.workers for other in self._hosts if other is not host):
             self._post(messages.Signal(others, messages.Died(exited.worker)))
 
-    def _check(self, host: _Host) -> None:
+    def _check(self, host: _AgentHost) -> None:
         if host.live is not None and (reason := host.live.obituary()):
             self._read(host)
             self._lose(host, reason)
@@ -261,7 +261,7 @@ class HostsLink:
                     host, f"lost {host.live.name}, which was silent for {host.silence:.0f} s"
                 )
 
-    def _lose(self, host: _Host, reason: str) -> None:
+    def _lose(self, host: _AgentHost, reason: str) -> None:
         if (connection := host.live) is None:
             return
         for source in (connection.news, connection.ending):

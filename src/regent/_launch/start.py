@@ -25,7 +25,7 @@ from regent._launch.hosts import HostsLink
 from regent._launch.launchers import choosing
 from regent._launch.launchers.base import Launcher
 from regent._protocol.messages import Launch
-from regent._session.links import Capacity, Link
+from regent._session.links import Capacity, WorkerLink
 from regent._session.session import Session
 from regent._session.supervisor import stop_actors
 from regent._tensor.mesh import Mesh
@@ -79,7 +79,7 @@ def proc_mesh(
     if device is not None and str(device) not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
 
-    def connect() -> Link:
+    def connect() -> WorkerLink:
         link = HostsLink(choosing.make(choice, sizes.get("hosts")))
         if choice is not None:  # Queued work has to finish before the launcher's exit handlers run.
             atexit.unregister(_close_at_exit)
@@ -158,7 +158,7 @@ def _threads_per_worker(ranks: int, cores: int, environ: Mapping[str, str]) -> i
 
 def _start(
     choice: Hashable,
-    connect: Callable[[], Link],
+    connect: Callable[[], WorkerLink],
     sizes: dict[str, int],
     device: str | None,
     env: dict[str, str],

@@ -28,7 +28,7 @@ def _running_worker() -> int | None:
     return None if invocation is None else invocation.worker
 
 
-class _Worker(threading.Thread):
+class _WorkerThread(threading.Thread):
     def __init__(self, worker: int, stores: Stores, report: Callable[[Any], None]) -> None:
         super().__init__(name=f"regent-worker-{worker}", daemon=True)
         groups = Groups(worker, "cpu", stores, Interrupts(), report)
@@ -64,7 +64,7 @@ class ThreadLink:
     def __init__(self) -> None:
         self._stores = memory_stores()
         self._tally = Tally()
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, _WorkerThread] = {}
         self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pulse_due = 0.0
 
@@ -74,7 +74,7 @@ class ThreadLink:
     def prepare(self, launch: messages.Launch) -> messages.Launch:
         return launch
 
-    def _alive(self, mask: int) -> list[_Worker]:
+    def _alive(self, mask: int) -> list[_WorkerThread]:
         return [self._workers[worker] for worker in workers_in(mask & self._tally.alive)]
 
     def send(self, message: Any) -> None:
@@ -89,7 +89,7 @@ class ThreadLink:
             case messages.Launch():
                 hook.install(message, _running_worker)
                 for id_ in message.workers:
-                    self._workers[id_] = _Worker(id_, self._stores, self._news.put)
+                    self._workers[id_] = _WorkerThread(id_, self._stores, self._news.put)
                     self._workers[id_].start()
                     self._tally.started(id_)
                     self._news.put(messages.Started(id_, os.getpid()))

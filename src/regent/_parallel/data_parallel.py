@@ -24,7 +24,7 @@ from regent._tensor.places import Place
 from regent._tensor.sharded.distribution import copy_all
 from regent._tensor.sharded.placing import sharding_for
 from regent._tensor.sharded.redistribution import whole_storage
-from regent._tensor.tensor import Link, RemoteTensor, WriteWatch, needs_grad
+from regent._tensor.tensor import RemoteTensor, StorageLink, WriteWatch, needs_grad
 
 
 def _batch_rows(tensors: Sequence[torch.Tensor]) -> int:
@@ -44,7 +44,7 @@ def split_by_rows(
     arguments: list[Any], place: Place, axes: Sequence[str]
 ) -> Iterator[Callable[[Any], Any] | None]:
     """Gives a function that puts the originals back in the call's result."""
-    for kept in list(_Kept.alive):
+    for kept in list(_KeptArgument.alive):
         kept.catch_up()
     sized = [tensor for tensor in tensors_in(arguments) if not tensor.is_nested and tensor.dim()]
     plain = list(filter(_can_be_split, sized))
@@ -85,7 +85,7 @@ def _hand_back(original: torch.Tensor, copy: RemoteTensor, is_written: bool) -> 
             accumulate(_plain_like(original, copy.grad))
         copy.register_hook(lambda grad: accumulate(_plain_like(original, grad)))
     if copy._handle.cell.link is None and not (captures.current() or original.is_inference()):
-        _Kept(original, copy)
+        _KeptArgument(original, copy)
 
 
 def _plain_like(model: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -94,10 +94,10 @@ def _plain_like(model: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return blank.copy_(value.detach())
 
 
-class _Kept(Link):
+class _KeptArgument(StorageLink):
     """Keeps a copy that has outlived its call in step with the original."""
 
-    alive: weakref.WeakSet[_Kept] = weakref.WeakSet()
+    alive: weakref.WeakSet[_KeptArgument] = weakref.WeakSet()
 
     def __init__(self, original: torch.Tensor, copy: RemoteTensor) -> None:
         super().__init__(copy._handle.cell)

@@ -22,7 +22,7 @@ from regent._parallel.method_wrappers import surround
 from regent._session import captures
 from regent._tensor.sharded.gather_cache import GatherCache
 from regent._tensor.sharded.storage_axes import Gather, is_split, mark
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, WriteWatch, settle, wrap
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, WriteWatch, settle, wrap
 from regent._tensor.uninitialised import is_unfilled
 from regent._torch import in_backward
 
@@ -30,24 +30,24 @@ from regent._torch import in_backward
 Slot: TypeAlias = tuple[nn.Module, str]
 
 
-class _Block:
+class _ParameterGroup:
     """The parameters that are gathered together, around one module's forward and backward."""
 
-    def __init__(self, module: nn.Module, schedule: Schedule) -> None:
+    def __init__(self, module: nn.Module, schedule: GatherSchedule) -> None:
         self.module, self._schedule = module, schedule
         self._slots: list[Slot] = []
         self.cache = GatherCache(self._note_use)
         #: What the slots last held: by storage, the slot's position and its tensor.
-        self._held: dict[Cell, tuple[int, weakref.ref[Handle]]] = {}
+        self._held: dict[StorageMeta, tuple[int, weakref.ref[TensorRef]]] = {}
         #: For each cast of one of those: its source's storage, and whether the two still agree.
-        self._casts: weakref.WeakKeyDictionary[Cell, tuple[Cell, WriteWatch]] = (
+        self._casts: weakref.WeakKeyDictionary[StorageMeta, tuple[StorageMeta, WriteWatch]] = (
             weakref.WeakKeyDictionary()
         )
         #: In forward and in backward: the dtype in which each slot was last read.
         self.reads: tuple[dict[int, torch.dtype], dict[int, torch.dtype]] = ({}, {})
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Block:
-        twin = memo[id(self)] = _Block(self.module, self._schedule)
+    def __deepcopy__(self, memo: dict[int, Any]) -> _ParameterGroup:
+        twin = memo[id(self)] = _ParameterGroup(self.module, self._schedule)
         parts = self.module, self._schedule, self._slots
         twin.module, twin._schedule, twin._slots = copy.deepcopy(parts, memo)
         return twin
@@ -118,37 +118,37 @@ class _Block:
         return tensor
 
 
-def _can_be_stored(handle: Handle, axes: Sequence[int]) -> bool:
+def _can_be_stored(handle: TensorRef, axes: Sequence[int]) -> bool:
     spec, cell = handle.spec, handle.cell
     is_own = handle.covers_storage and cell.link is None and cell.state.dropped_at is None
     return is_own and is_split(spec, axes) and not (spec.conj or spec.neg)
 
 
-def _likely_dtype(handle: Handle) -> torch.dtype:
+def _likely_dtype(handle: TensorRef) -> torch.dtype:
     """Before a parameter's first use. Autocast casts matrices, and leaves norms' scales alone."""
     spec, device = handle.spec, handle.spec.device.type
     is_cast = torch.is_autocast_enabled(device) and spec.dtype == torch.float32
     return torch.get_autocast_dtype(device) if is_cast and len(spec.shape) > 1 else spec.dtype
 
 
-class Schedule:
+class GatherSchedule:
     """Keeps gathered the root, the running blocks, the latest one and the one that is due next."""
 
     def __init__(self, axes: tuple[int, ...]) -> None:
         self.axes = axes
         #: The root is first.
-        self.blocks: list[_Block] = []
+        self.blocks: list[_ParameterGroup] = []
         #: The blocks whose forward is running, outermost first.
-        self.active: list[_Block] = []
+        self.active: list[_ParameterGroup] = []
         #: In forward and in backward: the block that last came after each.
-        self._successors: tuple[dict[_Block, _Block | None], ...] = ({}, {})
-        self._resident: set[_Block] = set()
-        self._latest: _Block | None = None
+        self._successors: tuple[dict[_ParameterGroup, _ParameterGroup | None], ...] = ({}, {})
+        self._resident: set[_ParameterGroup] = set()
+        self._latest: _ParameterGroup | None = None
         self._is_in_backward = False
         self._recorded_with: Any = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Schedule:
-        twin = memo[id(self)] = Schedule(self.axes)
+    def __deepcopy__(self, memo: dict[int, Any]) -> GatherSchedule:
+        twin = memo[id(self)] = GatherSchedule(self.axes)
         twin.blocks = copy.deepcopy(self.blocks, memo)
         return twin
 
@@ -157,12 +157,12 @@ class Schedule:
         known = {block.module: block for block in self.blocks}
         for module, slots in _slots_by_block(root).items():
             if module not in known:
-                self.blocks.append(known.setdefault(module, _Block(module, self)))
+                self.blocks.append(known.setdefault(module, _ParameterGroup(module, self)))
                 surround(module, "forward", known[module])
             known[module].own(slots)
 
     @contextlib.contextmanager
-    def running(self, block: _Block) -> Iterator[None]:
+    def running(self, block: _ParameterGroup) -> Iterator[None]:
         self._enter(block)
         try:
             yield
@@ -170,7 +170,7 @@ class Schedule:
             self._leave(block)
 
     @exclusive
-    def _enter(self, block: _Block) -> None:
+    def _enter(self, block: _ParameterGroup) -> None:
         if (capture := captures.current()) and self._reset not in capture.resets:
             self._recorded_with = self._predictions()
             captures.with_reset(self._reset)  # A recording gathers all that it uses.
@@ -183,7 +183,7 @@ class Schedule:
         self.active.append(block)
 
     @exclusive
-    def _leave(self, block: _Block) -> None:
+    def _leave(self, block: _ParameterGroup) -> None:
         self.active.remove(block)
         if in_backward():
             pass  # After a recomputation, the block's own backward is next.
@@ -192,13 +192,13 @@ class Schedule:
         elif block not in self.active and self._successor(block) is not block:
             self._evict(block)
 
-    def reach(self, block: _Block) -> None:
+    def reach(self, block: _ParameterGroup) -> None:
         """An operator reads one of the parameters of `block`."""
         is_held = block in self._resident and block in (self._latest, self.blocks[0])
         if not (is_held or block in self.active):
             self._advance(block)
 
-    def _advance(self, block: _Block) -> None:
+    def _advance(self, block: _ParameterGroup) -> None:
         root, is_backward = self.blocks[0], in_backward()
         if is_backward and not self._is_in_backward:
             self._is_in_backward = True
@@ -214,11 +214,11 @@ class Schedule:
                 self._resident.add(due)
                 due.prefetch()
 
-    def _evict(self, block: _Block) -> None:
+    def _evict(self, block: _ParameterGroup) -> None:
         self._resident.discard(block)
         block.cache.evict()
 
-    def _successor(self, block: _Block) -> _Block | None:
+    def _successor(self, block: _ParameterGroup) -> _ParameterGroup | None:
         forward, backward = self._successors
         if not in_backward():
             return forward.get(block)
@@ -278,8 +278,8 @@ def _slots_by_block(root: nn.Module) -> dict[nn.Module, list[Slot]]:
     return {root.get_submodule(path): list(owned[path]) for path in names if path in owned}
 
 
-def gather_on_use(root: nn.Module, axes: Sequence[int]) -> Schedule:
+def gather_on_use(root: nn.Module, axes: Sequence[int]) -> GatherSchedule:
     """Have the parameters of `root`, which are split over `axes`, gathered a block at a time."""
-    schedule = Schedule(tuple(axes))
+    schedule = GatherSchedule(tuple(axes))
     schedule.cover(root)
     return schedule

@@ -22,7 +22,7 @@ from regent._parallel.conversion import convert, release_derived_weights
 from regent._parallel.data_parallel import split_by_rows
 from regent._parallel.decoding import generate_in_full
 from regent._parallel.deferred.tensor import DeferredTensor
-from regent._parallel.fsdp import Schedule, gather_on_use
+from regent._parallel.fsdp import GatherSchedule, gather_on_use
 from regent._parallel.initialisation import initialise, survey
 from regent._parallel.method_wrappers import remove_surroundings, surround
 from regent._parallel.plan_reading import Plan, entries_for, resolve, shardings_of, stored_axes
@@ -146,7 +146,7 @@ class _Root:
     plan: Plan
     stored: Sequence[str]
     data_axes: Sequence[str]
-    schedule: Schedule | None
+    schedule: GatherSchedule | None
 
     def __post_init__(self) -> None:
         placed_modules.add(self.module)

@@ -17,16 +17,16 @@ from typing import Any, NamedTuple
 from regent._profiler import clocks, files
 from regent._profiler.instruments import MEASURING
 from regent._profiler.taps import Labels, Tap, Traced
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 Event = dict[str, Any]
-Rank = tuple[Fleet, int]
+Rank = tuple[WorkerGroup, int]
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 #: An issue is a moment, and an arrow has to start in a slice. One so short can cross no other.
 _ISSUE_NANOSECONDS = 1
 
 
-class Region(NamedTuple):
+class TraceRegion(NamedTuple):
     name: str
     line: str
     thread: str
@@ -34,7 +34,7 @@ class Region(NamedTuple):
     end: int
 
 
-class _Span(NamedTuple):
+class _TraceSlice(NamedTuple):
     start: int
     end: int
     args: dict[str, Any]
@@ -61,7 +61,7 @@ class _Process:
             self._describe("thread_name", self._tracks[track], name=track)
         return {"pid": self._pid, "tid": self._tracks[track], "ts": (time - self._origin) / 1000}
 
-    def add(self, track: str, kind: str, name: str, span: _Span) -> Event:
+    def add(self, track: str, kind: str, name: str, span: _TraceSlice) -> Event:
         """Returns where the slice starts, for arrows."""
         at, duration = self.at(track, span.start), (span.end - span.start) / 1000
         self.events.append(
@@ -69,7 +69,7 @@ class _Process:
         )
         return at
 
-    def lane(self, track: str, span: _Span) -> str:
+    def lane(self, track: str, span: _TraceSlice) -> str:
         """`track`, or a spare one if `span` would not nest there. Ask in order, outermost first."""
         lanes, number = self._lanes[track], 0
         for ends in lanes:
@@ -89,14 +89,14 @@ def _arrow(number: int, name: str, tail: Event, head: Event) -> list[Event]:
     return [{"ph": "s", **common, **tail}, {"ph": "f", "bp": "e", **common, **head}]
 
 
-def _within(spans: Sequence[_Span], time: int) -> _Span | None:
+def _within(spans: Sequence[_TraceSlice], time: int) -> _TraceSlice | None:
     """`spans` are in order, and do not overlap."""
     at = bisect.bisect_right(spans, time, key=lambda span: span.start) - 1
     return spans[at] if at >= 0 and time <= spans[at].end else None
 
 
 class Trace:
-    def __init__(self, origin: int, regions: Sequence[Region]) -> None:
+    def __init__(self, origin: int, regions: Sequence[TraceRegion]) -> None:
         self._origin, self._regions = origin, sorted(regions, key=lambda r: (r.start, -r.end))
         self._controller = _Process(1, "controller", origin)
         self._ranks: list[_Process] = []
@@ -104,7 +104,7 @@ class Trace:
         self._numbers = itertools.count(1)
         self._clocks: dict[str, dict[str, float]] = {}
         for name, line, thread, start, end in self._regions:
-            span = _Span(start, end, {"line": line})
+            span = _TraceSlice(start, end, {"line": line})
             self._controller.add(self._controller.lane(thread, span), "region", name, span)
 
     @property
@@ -139,15 +139,15 @@ class Trace:
         for position, (time, thread) in enumerate(batch.issues):
             if batch.labels[position]:
                 name, line, code = labels.describe(batch.labels[position])
-                span = _Span(time, time + _ISSUE_NANOSECONDS, {"line": line, "code": code})
+                span = _TraceSlice(time, time + _ISSUE_NANOSECONDS, {"line": line, "code": code})
                 issues[position] = self._controller.add(thread, "issue", name, span)
         return issues
 
     def _add_commands(
         self, process: _Process, runs: Sequence[Any], labels: Labels, shift: int
-    ) -> dict[int, tuple[str, list[_Span]]]:
+    ) -> dict[int, tuple[str, list[_TraceSlice]]]:
         """Returns the track and the innermost spans of each of the rank's threads."""
-        threads: dict[int, tuple[str, list[_Span]]] = {}
+        threads: dict[int, tuple[str, list[_TraceSlice]]] = {}
         issued: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
         for batch, issues, thread, spans in runs:
             track = f"stream {batch.route.stream}" if batch.route.stream else "main stream"
@@ -156,7 +156,7 @@ class Trace:
                 name, line, code = labels.describe(batch.labels[position], step)
                 if name == MEASURING:
                     continue
-                span = _Span(start + shift, end + shift, {"line": line, "code": code})
+                span = _TraceSlice(start + shift, end + shift, {"line": line, "code": code})
                 name = f"{fused} compiled operators" if fused else name
                 head = process.add(track, "op" if step is None else "replayed", name, span)
                 if not innermost or innermost[-1].start < span.start:  # A replay follows its steps.
@@ -176,7 +176,7 @@ class Trace:
         for region in self._regions:
             first, last = (bisect.bisect(commands, (time,)) for time in (region.start, region.end))
             if first < last:
-                span = _Span(commands[first][1], commands[last - 1][2], {"line": region.line})
+                span = _TraceSlice(commands[first][1], commands[last - 1][2], {"line": region.line})
                 covered.append((span, region.name))
         for span, name in sorted(covered, key=lambda each: (each[0].start, -each[0].end)):
             process.add(process.lane(f"{track}: regions", span), "region", name, span)
@@ -185,7 +185,7 @@ class Trace:
         self,
         process: _Process,
         events: Sequence[Event],
-        threads: Mapping[int, tuple[str, list[_Span]]],
+        threads: Mapping[int, tuple[str, list[_TraceSlice]]],
         shift: int,
     ) -> None:
         """A kernel belongs to the command during which it was launched. Others are left out."""
@@ -202,7 +202,7 @@ class Trace:
                 source = next((span.args for span in found if span), None)
             if source is None:
                 continue
-            span = _Span(start, start + event["dur"], args | source)
+            span = _TraceSlice(start, start + event["dur"], args | source)
             at = process.add(process.lane(track, span), event["cat"], event["name"], span)
             if tail is not None:
                 process.events += _arrow(next(self._numbers), "launch", tail, at)

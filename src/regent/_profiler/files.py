@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from regent._common.grid import format_coords
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 
 def directory(path: object, argument: str) -> Path:
@@ -32,7 +32,7 @@ def new_folder(parent: Path, kind: str) -> Path:
         return folder
 
 
-def rank_names(ranks: Iterable[tuple[Fleet, int]]) -> dict[tuple[Fleet, int], str]:
+def rank_names(ranks: Iterable[tuple[WorkerGroup, int]]) -> dict[tuple[WorkerGroup, int], str]:
     """Such as ``rank dp=0 tp=1``, with the mesh or process if that would be ambiguous."""
     ranks = list(ranks)
     meshes, names = {fleet: at for at, fleet in enumerate(dict(ranks))}, {}

@@ -15,7 +15,7 @@ from regent._protocol.messages import Measure
 from regent._session import reports
 from regent._session.routes import Route
 from regent._session.session import Session, open_sessions
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 from regent._tensor.places import Resident
 
 #: The name of every instrument's commands, which traces leave out.
@@ -59,7 +59,7 @@ def sessions(what: str) -> list[Session]:
     return found
 
 
-def living(session: Session) -> Iterator[tuple[Fleet, Route]]:
+def living(session: Session) -> Iterator[tuple[WorkerGroup, Route]]:
     """Each open mesh, with the main stream of the workers that it has left."""
     for fleet in session.fleets():
         workers = [w for w in list(fleet.current.values()) if w not in fleet.losses]

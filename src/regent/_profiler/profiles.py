@@ -14,13 +14,13 @@ from regent._common.call_sites import call_site, user_frame
 from regent._common.errors import WorkerLostError
 from regent._common.limits import HEARTBEAT_SECONDS
 from regent._profiler import files, instruments
-from regent._profiler.chrome import Rank, Region, Trace
+from regent._profiler.chrome import Rank, Trace, TraceRegion
 from regent._profiler.instruments import Instrument
 from regent._profiler.schedule import Schedule
 from regent._profiler.taps import Tap, Traced
 from regent._session import captures
 from regent._session.session import open_sessions
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 #: Round trips to idle workers, which bound their clocks' offsets closely.
 _PINGS = 5
@@ -36,10 +36,10 @@ class _Cycle:
     """It warms up from its making, and records from `activate`."""
 
     def __init__(self, kernels: bool | None) -> None:
-        self.regions: list[Region] = []
+        self.regions: list[TraceRegion] = []
         self.origin = 0
         self._taps: dict[Tap, dict[int, Traced]] = {}
-        self._kernels: dict[Fleet, Instrument] = {}
+        self._kernels: dict[WorkerGroup, Instrument] = {}
         for session in open_sessions():
             for fleet, route in instruments.living(session):
                 if kernels or (kernels is None and fleet.device == "cuda"):
@@ -160,7 +160,7 @@ class profile:
     def _note(self, name: str, line: str, start: int) -> None:
         if (cycle := self._cycle) and cycle.origin:
             start, thread = max(start, cycle.origin), threading.current_thread().name
-            cycle.regions.append(Region(name, line, thread, start, monotonic_ns()))
+            cycle.regions.append(TraceRegion(name, line, thread, start, monotonic_ns()))
 
     def _end_cycle(self, waits: bool) -> None:
         cycle, self._cycle = self._cycle, None

@@ -14,23 +14,23 @@ from typing import NamedTuple
 from regent._common.call_sites import Site, steps, user_frame
 from regent._common.future import Future
 from regent._profiler.instruments import MEASURING, Instrument
-from regent._protocol.failures import Entry, Step
-from regent._protocol.messages import SPANS, Done, Watch
+from regent._protocol.failures import Entry, RecordedCommand
+from regent._protocol.messages import SPANS, Done, ObserveBatch
 from regent._session.routes import Route
 from regent._session.session import Session
 
 
-class Label(NamedTuple):
+class CommandLabel(NamedTuple):
     name: str
     site: Site
-    steps: Sequence[Step] = ()
+    steps: Sequence[RecordedCommand] = ()
 
 
 class Labels:
     """Numbers each distinct operator and call site. 0 stands for all the unknown ones."""
 
     def __init__(self) -> None:
-        self._labels = [Label("", None)]
+        self._labels = [CommandLabel("", None)]
         self._numbers: dict[object, int] = {}
         self._described: dict[tuple[int, int | None], tuple[str, str, str]] = {}
 
@@ -42,7 +42,7 @@ class Labels:
         key = (effects.name, id(effects.steps), *((id(code), at) for code, at in steps(site)))
         if key not in self._numbers:
             self._numbers[key] = len(self._labels)
-            self._labels.append(Label(effects.name, site, effects.steps))
+            self._labels.append(CommandLabel(effects.name, site, effects.steps))
         return self._numbers[key]
 
     def describe(self, number: int, step: int | None = None) -> tuple[str, str, str]:
@@ -128,14 +128,14 @@ class Tap:
         self._stamper = self._batches = None
         self.leave_if_unused()
 
-    def sending(self, seq: int, route: Route, entries: Sequence[Entry]) -> Watch:
+    def sending(self, seq: int, route: Route, entries: Sequence[Entry]) -> ObserveBatch:
         labels, batches, stamper = [*map(self.labels.number, entries)], self._batches, self._stamper
         if batches is not None:
             stamps = (stamper.stamps if stamper is not None else None) or {}
             issues = [stamps.pop(id(e), (monotonic_ns(), "unknown")) for e in entries]
             batches[seq] = Traced(route, labels, issues, monotonic_ns())
         census = self.censuses.get(route.fleets[0])
-        return Watch(labels, batches is not None, census.id if census else 0)
+        return ObserveBatch(labels, batches is not None, census.id if census else 0)
 
     def done(self, done: Done) -> None:
         if batch := (self._batches or {}).get(done.seq):

@@ -23,7 +23,7 @@ from regent._protocol.messages import Done, Failure
 Answer: TypeAlias = Callable[["Cause | None", dict[int, Any]], None]
 
 
-class Step(NamedTuple):
+class RecordedCommand(NamedTuple):
     """One command of a recording, for the sake of its failure."""
 
     name: str
@@ -57,7 +57,7 @@ class Effects:
     #: The whole tensor's spec, for an upload of one rank's piece and for a per-rank collective.
     whole: Any = None
     #: Of a replay.
-    steps: Sequence[Step] = ()
+    steps: Sequence[RecordedCommand] = ()
     #: The PyTorch flags that it has to run under. None if any will do.
     flags: Any = None
 
@@ -103,14 +103,14 @@ class Cause:
     reported: bool = False
 
 
-class Outcome(NamedTuple):
+class FetchOutcome(NamedTuple):
     answer: Answer
     cause: Cause | None
     replies: dict[int, Any]
 
 
 @dataclass(eq=False, slots=True)
-class Record:
+class LoggedBatch:
     """One batch in the log."""
 
     seq: int
@@ -128,7 +128,7 @@ class Record:
     lost_worker: int | None = None
 
 
-def _commands(record: Record) -> Iterator[tuple[int, Effects, list[Any]]]:
+def _commands(record: LoggedBatch) -> Iterator[tuple[int, Effects, list[Any]]]:
     """Several objects may stand for one storage, and then they name one of them as `root`."""
     for position, (_, _, effects, storages, _) in enumerate(record.entries):
         yield position, effects, [getattr(storage, "root", None) or storage for storage in storages]
@@ -142,7 +142,7 @@ _MAX_UNREPORTED = 20
 
 class Ledger:
     def __init__(self) -> None:
-        self.log: dict[int, Record] = {}
+        self.log: dict[int, LoggedBatch] = {}
         self.poison: MutableMapping[Any, Cause] = weakref.WeakKeyDictionary()
         self.dead = 0
         self._causes: list[Cause] = []
@@ -156,9 +156,9 @@ class Ledger:
         questions: list[int],
         stream: int = 0,
         kinds: Iterable[Effects] = (),
-    ) -> list[Outcome]:
+    ) -> list[FetchOutcome]:
         """`kinds` are the distinct effects among `entries`."""
-        record = self.log[seq] = Record(seq, workers, entries, questions, workers, stream)
+        record = self.log[seq] = LoggedBatch(seq, workers, entries, questions, workers, stream)
         for effects in kinds:
             if effects.collects or effects.steps:  # A replay's parts answer for each other.
                 record.follows_others = True
@@ -168,7 +168,7 @@ class Ledger:
             return self._advance()
         return self._fail_early() if questions and self.poison else []
 
-    def done(self, done: Done) -> list[Outcome]:
+    def done(self, done: Done) -> list[FetchOutcome]:
         record = self.log.get(done.seq)
         if record is None or not record.waiting:
             return []
@@ -182,7 +182,7 @@ class Ledger:
             record.replies.setdefault(position, {})[worker] = reply
         return self._advance()
 
-    def lost(self, worker: int) -> list[Outcome]:
+    def lost(self, worker: int) -> list[FetchOutcome]:
         """Fail all that `worker` had yet to acknowledge, without waiting for its peers."""
         self.dead |= 1 << worker
         for record in self.log.values():
@@ -202,11 +202,11 @@ class Ledger:
         return sorted((cause for cause in taken if not cause.reported), key=lambda c: c.order)
 
     @staticmethod
-    def _abandon(record: Record, worker: int) -> None:
+    def _abandon(record: LoggedBatch, worker: int) -> None:
         record.waiting, record.lost_worker = 0, worker
 
-    def _advance(self) -> list[Outcome]:
-        outcomes: list[Outcome] = []
+    def _advance(self) -> list[FetchOutcome]:
+        outcomes: list[FetchOutcome] = []
         # The workers with a batch that has to stay: by stream, on any, and on all.
         held_up: dict[int, int] = {}
         on_any = on_all = 0
@@ -230,9 +230,9 @@ class Ledger:
             self._look_ahead(horizon, outcomes)
         return outcomes
 
-    def _fail_early(self) -> list[Outcome]:
+    def _fail_early(self) -> list[FetchOutcome]:
         """Answer the questions that depend on a lost worker, however busy the survivors are."""
-        outcomes: list[Outcome] = []
+        outcomes: list[FetchOutcome] = []
         losses = {s: cause for s, cause in self.poison.items() if cause.lost_worker is not None}
         for record in self.log.values():
             if not losses and record.lost_worker is None:
@@ -250,7 +250,7 @@ class Ledger:
                     outcomes.append(self._answer(record, position, cause))
         return outcomes
 
-    def _look_ahead(self, horizon: Record, outcomes: list[Outcome]) -> None:
+    def _look_ahead(self, horizon: LoggedBatch, outcomes: list[FetchOutcome]) -> None:
         """Answer the questions that are queued behind slow work which they do not depend on."""
         scratch: Any = ChainMap({}, self.poison)
         for record in self.log.values():
@@ -259,7 +259,11 @@ class Ledger:
                 break
 
     def _walk(
-        self, record: Record, poison: MutableMapping[Any, Any], out: list[Outcome], final: bool
+        self,
+        record: LoggedBatch,
+        poison: MutableMapping[Any, Any],
+        out: list[FetchOutcome],
+        final: bool,
     ) -> None:
         for position, effects, storages in _commands(record):
             if record.waiting:
@@ -283,12 +287,12 @@ class Ledger:
             if cause is not _IN_DOUBT and position in record.questions:
                 out.append(self._answer(record, position, cause))
 
-    def _cause(self, record: Record, position: int, final: bool) -> Cause:
+    def _cause(self, record: LoggedBatch, position: int, final: bool) -> Cause:
         """The one `Cause` for this failure, however many walks pass over it."""
         _, _, effects, _, site = record.entries[position]
         order = (record.seq, position)
         failure = record.failures[position]
-        step = Step(effects.name, effects.grid, site)
+        step = RecordedCommand(effects.name, effects.grid, site)
         cause = Cause(
             order, failure, *(step if failure.step is None else effects.steps[failure.step])[:3]
         )
@@ -304,8 +308,8 @@ class Ledger:
         return cause
 
     @staticmethod
-    def _answer(record: Record, position: int, cause: Cause | None) -> Outcome:
+    def _answer(record: LoggedBatch, position: int, cause: Cause | None) -> FetchOutcome:
         record.questions.remove(position)
         answer = record.entries[position][2].answer
         assert answer is not None
-        return Outcome(answer, cause, record.replies.pop(position, {}))
+        return FetchOutcome(answer, cause, record.replies.pop(position, {}))

@@ -52,14 +52,14 @@ class Drop(NamedTuple):
     id: int
 
 
-class Resize(NamedTuple):
+class ResizeStorage(NamedTuple):
     """Change the size of a tensor's storage."""
 
     id: int
     nbytes: int
 
 
-class Call(NamedTuple):
+class CallFunction(NamedTuple):
     """Run a Python function."""
 
     id: Any
@@ -71,7 +71,7 @@ class Call(NamedTuple):
     #: What the controller predicted, or None to hold the results under `id` and describe them.
     expected: Any
     outputs: tuple[int, ...] = ()
-    #: Reply with the result itself, once the controller has sent a `Verdict` on the operands.
+    #: Reply with the result itself, once the controller has sent an `OperandVerdict`.
     reply: bool = False
     #: The id, grid and axes of each process group among the arguments.
     groups: tuple[tuple[int, Grid, tuple[int, ...]], ...] = ()
@@ -109,7 +109,7 @@ class EndStream(NamedTuple):
     """Nothing more will come on this stream."""
 
 
-class Options(NamedTuple):
+class ReplayOptions(NamedTuple):
     """How workers may speed a recording up."""
 
     backend: str | None = None
@@ -122,7 +122,7 @@ class Extend(NamedTuple):
     id: int
     #: A pickled list of ``(workers, command)``.
     steps: bytes
-    options: Options
+    options: ReplayOptions
 
 
 class Replay(NamedTuple):
@@ -198,7 +198,7 @@ class Launch(NamedTuple):
     network: Any = None
 
 
-class Watch(NamedTuple):
+class ObserveBatch(NamedTuple):
     """Asks a worker to observe a batch as it runs it."""
 
     #: For each command, a number that the controller knows its name and line by. 0 to ignore it.
@@ -223,7 +223,7 @@ class Batch(NamedTuple):
     stream: int = 0
     #: The ``(stream, seq, workers)`` of other streams' batches that have to run first.
     after: tuple[tuple[int, int, int], ...] = ()
-    watch: Watch | None = None
+    watch: ObserveBatch | None = None
     #: The PyTorch flags that its commands run under, pickled. None if any will do.
     flags: bytes | None = None
 
@@ -259,7 +259,7 @@ class CallFailed(NamedTuple):
     tag: str = "call"
 
 
-class Verdict(NamedTuple):
+class OperandVerdict(NamedTuple):
     call: int
     clean: bool
     tag: str = "verdict"

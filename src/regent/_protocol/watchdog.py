@@ -10,7 +10,7 @@ from typing import NamedTuple
 from regent._common.call_sites import Site
 from regent._common.grid import mask_of, workers_in
 from regent._common.limits import HEARTBEAT_SECONDS, Timeouts
-from regent._protocol.failures import Record
+from regent._protocol.failures import LoggedBatch
 from regent._protocol.messages import Beat
 
 
@@ -28,7 +28,7 @@ class Silent(NamedTuple):
 
 
 @dataclass
-class _Watch:
+class _WorkerProgress:
     beat: Beat
     heard: float
     #: When it last moved on to another command, or had none to run.
@@ -39,11 +39,11 @@ class _Watch:
 class Watchdog:
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
-        self._watches: dict[int, _Watch] = {}
+        self._watches: dict[int, _WorkerProgress] = {}
         self._checked: float | None = None
 
     def started(self, worker: int, now: float) -> None:
-        self._watches[worker] = _Watch(Beat(worker, (0, 0), False), now, now)
+        self._watches[worker] = _WorkerProgress(Beat(worker, (0, 0), False), now, now)
 
     def exited(self, worker: int) -> None:
         self._watches.pop(worker, None)
@@ -58,9 +58,9 @@ class Watchdog:
         watch = self._watches.get(worker)
         return watch.beat if watch else None
 
-    def check(self, log: Iterable[Record], now: float) -> list[Stall | Silent]:
+    def check(self, log: Iterable[LoggedBatch], now: float) -> list[Stall | Silent]:
         self._forgive_our_own_absence(now)
-        owed: dict[int, list[Record]] = {}
+        owed: dict[int, list[LoggedBatch]] = {}
         for record in log:
             for worker in workers_in(record.waiting):
                 watch = self._watches.get(worker)
@@ -89,7 +89,7 @@ class Watchdog:
                 watch.heard, watch.moved = min(watch.heard + gap, now), min(watch.moved + gap, now)
 
     def _stall(
-        self, owed: dict[int, list[Record]], now: float, limit: float, fatal: bool
+        self, owed: dict[int, list[LoggedBatch]], now: float, limit: float, fatal: bool
     ) -> Stall | None:
         watches = {worker: self._watches[worker] for worker in owed}
         stuck = {w: watch for w, watch in watches.items() if now - watch.moved > limit}

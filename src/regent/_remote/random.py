@@ -27,28 +27,28 @@ _PER_RANK_MARK = 0x5BD1E995_9E3779B9
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class RandomState:
     """What every rank will draw next, on its CPU and on its GPU."""
 
     _generator: torch.Tensor
     _salts: rng.Salts
 
 
-def get_state() -> State:
+def get_state() -> RandomState:
     """Capture the state, without waiting for the workers."""
-    return State(torch.get_rng_state(), rng.installed.salts)
+    return RandomState(torch.get_rng_state(), rng.installed.salts)
 
 
-def set_state(state: State) -> None:
+def set_state(state: RandomState) -> None:
     """Restore a state, so that the draws which followed it come again."""
-    if not isinstance(state, State):
+    if not isinstance(state, RandomState):
         raise TypeError(f"expected a state from get_state or new_state, got {type(state).__name__}")
     with _torch.no_dispatch():
         torch.set_rng_state(state._generator)
     rng.installed.latest = state._salts
 
 
-def new_state(seed: int | torch.Tensor) -> State:
+def new_state(seed: int | torch.Tensor) -> RandomState:
     """A state made from `seed`, leaving the current one alone.
 
     A remote integer scalar gives each rank its own seed, as in ``mesh.process_idx() + 42``.
@@ -64,7 +64,9 @@ def new_state(seed: int | torch.Tensor) -> State:
             seed ^= _PER_RANK_MARK
             by_worker = dict(zip(place.grid.workers, seeds, strict=True))
             salts = rng.Salts(place.session, by_worker, place.first_worker, seed % 2**64)
-    return State(torch.Generator().manual_seed(as_integer(seed, "the seed")).get_state(), salts)
+    return RandomState(
+        torch.Generator().manual_seed(as_integer(seed, "the seed")).get_state(), salts
+    )
 
 
 def manual_seed(seed: int | torch.Tensor) -> None:

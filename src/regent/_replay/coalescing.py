@@ -14,7 +14,7 @@ from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor import flags
 from regent._tensor.places import State
-from regent._tensor.tensor import Cell, outdate
+from regent._tensor.tensor import StorageMeta, outdate
 
 
 @contextlib.contextmanager
@@ -92,5 +92,5 @@ def drop_survivors(capture: Capture, site: Site) -> None:
     for made in capture.made.values():
         if (handle := made.handle()) is not None:
             state = handle.cell.state
-            dead = Cell(State(state.place, state.view, state.kinds, dropped_at=site), 0)
+            dead = StorageMeta(State(state.place, state.view, state.kinds, dropped_at=site), 0)
             handle.cell.handles, dead.handles, handle.cell = handle.cell.handles - 1, 1, dead

@@ -16,12 +16,12 @@ import torch
 from regent._common.call_sites import Site, format_site, full_site
 from regent._common.errors import PlainTensorError
 from regent._common.limits import MAX_RECORDINGS
-from regent._protocol.messages import Options
+from regent._protocol.messages import ReplayOptions
 from regent._remote.functions import function_name
 from regent._replay.coalescing import abandon, drop_survivors, free_outer, require_borrows_ended
-from regent._replay.differentiation import Backward
+from regent._replay.differentiation import RecordedBackward
 from regent._replay.recorder import Recorder, get_grad
-from regent._replay.recordings import Draft, Recording, first_difference, outline
+from regent._replay.recordings import RawRecording, Recording, first_difference, outline
 from regent._replay.variables import Variables
 from regent._session import captures
 from regent._spmd.ambient import here
@@ -39,7 +39,7 @@ _VARIANTS = 8
 
 
 @dataclass(eq=False)
-class _Entry:
+class _CacheEntry:
     recording: Recording
     #: What it did, until a second run has been seen to do the same.
     unverified: list[tuple[Any, str, Site]] | None
@@ -57,11 +57,11 @@ def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], 
 class Compiled:
     """What `compile` returns."""
 
-    def __init__(self, function: Callable[..., Any], verify: bool, options: Options) -> None:
+    def __init__(self, function: Callable[..., Any], verify: bool, options: ReplayOptions) -> None:
         self._name = function_name(function)
         functools.update_wrapper(self, function, updated=())
         self._function, self._verify, self._options = function, verify, options
-        self._cache: OrderedDict[Any, list[_Entry]] = OrderedDict()
+        self._cache: OrderedDict[Any, list[_CacheEntry]] = OrderedDict()
         self._misses_in_a_row = 0
         self._drew_in_python = False
 
@@ -83,7 +83,7 @@ class Compiled:
                 f"the arguments of {self._name} decide which recording runs, so they must be "
                 f"hashable, or tensors in lists, tuples and dicts: {error}"
             ) from None
-        entry: _Entry | None
+        entry: _CacheEntry | None
         for entry in entries:
             if admitted := entry.recording.admit(tensors):
                 if entry.unverified is None:
@@ -126,7 +126,12 @@ class Compiled:
         return structure, arguments, modes, factories, chance, streams.active.get(), here.token
 
     def _record(
-        self, key: Any, leaves: Any, structure: Any, tensors: Sequence[Any], earlier: _Entry | None
+        self,
+        key: Any,
+        leaves: Any,
+        structure: Any,
+        tensors: Sequence[Any],
+        earlier: _CacheEntry | None,
     ) -> Any:
         for tensor in tensors:
             with tensor._handle.cell.state.place.stream.activate():
@@ -167,12 +172,14 @@ class Compiled:
         free_outer(recorder)
         recorder.release()
         if not recorder.is_provisional:
-            self._remember(key, _Entry(recording, steps if self._verify and not earlier else None))
+            self._remember(
+                key, _CacheEntry(recording, steps if self._verify and not earlier else None)
+            )
         return result
 
     def _draft(
         self, recorder: Recorder, leaves: Any, structure: Any, tensors: Sequence[Any]
-    ) -> Draft:
+    ) -> RawRecording:
         twins = {id(tensor): recorder.proxy(tensor) for tensor in tensors}
         for tensor in tensors:
             if tensor.requires_grad:
@@ -209,12 +216,12 @@ class Compiled:
         flowing = {id(t): t for t in results if isinstance(t, RemoteTensor) and needs_grad(t)}
         outputs = [t for t in flowing.values() if t.grad_fn is not None]
         backward = (
-            Backward(recorder, arguments, outputs)
+            RecordedBackward(recorder, arguments, outputs)
             if outputs and not recorder.ran_backward
             else None
         )
         require_borrows_ended(recorder)
-        return Draft(recorder, arguments, results, shape, gradients, backward)
+        return RawRecording(recorder, arguments, results, shape, gradients, backward)
 
     def _check_python_draws(self, recorder: Recorder) -> None:
         """Once may have been an import or another thread, so that run is only not kept."""
@@ -226,7 +233,7 @@ class Compiled:
                 "not. Draw with torch on the mesh, or outside and pass the result as an argument."
             )
 
-    def _compare(self, earlier: _Entry, steps: list[tuple[Any, str, Site]], key: Any) -> None:
+    def _compare(self, earlier: _CacheEntry, steps: list[tuple[Any, str, Site]], key: Any) -> None:
         old = earlier.unverified or []
         if (at := first_difference(old, steps)) is None:
             return
@@ -243,7 +250,7 @@ class Compiled:
             "Pass whatever changes from call to call as an argument, a number as a tensor."
         )
 
-    def _remember(self, key: Any, entry: _Entry) -> None:
+    def _remember(self, key: Any, entry: _CacheEntry) -> None:
         self._cache[key] = [entry, *self._cache.get(key, ())][:_VARIANTS]
         self._cache.move_to_end(key)
         while sum(map(len, self._cache.values())) > MAX_RECORDINGS:
@@ -297,4 +304,4 @@ def compile(
         raise TypeError(f"compile takes a function or a module, got {type(function).__name__}")
     if backend is not None and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(f"unknown backend {backend!r}; torch has {torch.compiler.list_backends()}")
-    return Compiled(function, bool(verify), Options(backend, bool(cuda_graph)))
+    return Compiled(function, bool(verify), ReplayOptions(backend, bool(cuda_graph)))

@@ -24,7 +24,7 @@ from regent._tensor.backward import remote_leaves
 from regent._tensor.borrows import crossings
 from regent._tensor.sharded.placing import as_global, is_global
 from regent._tensor.sharded.redistribution import allocate, copy_spec, moved, place_of, sharding_of
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, settle, wrap
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, settle, wrap
 from regent._tensor.typed import REMOTE
 
 
@@ -54,7 +54,7 @@ def _scaled_paths(outputs: Sequence[RemoteTensor]) -> set[frozenset[int]]:
     }
 
 
-class Backward:
+class RecordedBackward:
     """Records, straight after the forward, how `outputs` pass gradients to the leaves."""
 
     def __init__(
@@ -105,9 +105,9 @@ class Backward:
         recorder: Recorder,
         position: Callable[[int], int],
         learner: Callable[[RemoteTensor], int],
-        captured: Sequence[Cell],
+        captured: Sequence[StorageMeta],
         options: Any,
-    ) -> Backward:
+    ) -> RecordedBackward:
         """Ask the forward, through `position`, for the values that this part needs."""
         entries, blanks = recorder.entries[self._first :], [t._handle.id for t in self._blanks]
         mentions = [tensors_of(entry) for entry in filter(is_step, entries)]
@@ -132,7 +132,7 @@ class Backward:
         self,
         inputs: Sequence[RemoteTensor],
         learners: Sequence[RemoteTensor],
-        values: Sequence[Handle],
+        values: Sequence[TensorRef],
         seeds: Sequence[int],
         tensor_at: Callable[[int], RemoteTensor],
     ) -> dict[int, RemoteTensor]:
@@ -142,14 +142,16 @@ class Backward:
         needed = {handle.cell for handle in (*saved, *captured)}
         watched = [t for t in (*inputs, *leaves) if t._handle.cell in needed]
         outputs = [wrap(values[at]) for at in self._outputs]
-        results = _Call.apply((self, saved, captured, seeds, watched, outputs), *leaves)
+        results = _ReplayFunction.apply((self, saved, captured, seeds, watched, outputs), *leaves)
         if any(place_of(t) is not place_of(outputs[0]) for t in (*leaves, *outputs)):
             crossings.add(results[0].grad_fn)
         if not all(map(is_global, leaves)):
             gradients.gateways.add(results[0].grad_fn)
         return dict(zip(self._outputs, results, strict=True))
 
-    def run(self, grads: Sequence[Any], saved: Sequence[Handle], seeds: Sequence[int]) -> list[Any]:
+    def run(
+        self, grads: Sequence[Any], saved: Sequence[TensorRef], seeds: Sequence[int]
+    ) -> list[Any]:
         if capture := captures.current():
             capture.refuse("differentiates an earlier compiled call", "Make that call inside too.")
         for reset in self._resets:
@@ -204,7 +206,7 @@ def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:
     return blank if grad is None else blank.copy_(grad)  # type: ignore[no-any-return, unused-ignore]
 
 
-class _Call(Trusted):
+class _ReplayFunction(Trusted):
     @staticmethod
     def forward(ctx: Any, run: tuple[Any, ...], *leaves: RemoteTensor) -> Any:
         ctx.backward_, saved, captured, ctx.seeds, watched, outputs = run

@@ -13,10 +13,10 @@ from regent import _torch
 from regent._ir.types import P, V, View
 from regent._replay.recorder import Recorder
 from regent._tensor.places import State
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, note_write, settle, wrap
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, note_write, settle, wrap
 
 
-class Storage(NamedTuple):
+class StorageGuard(NamedTuple):
     """What a recording needs of one storage from outside, and what it does to it."""
 
     #: Either will do at the start. The second is what a run leaves.
@@ -24,11 +24,11 @@ class Storage(NamedTuple):
     after: State
     is_stable: bool
     is_written: bool
-    #: A weak reference to the `Link` that its writes were recorded for, if any.
+    #: A weak reference to the `StorageLink` that its writes were recorded for, if any.
     link: Any
 
     @staticmethod
-    def of(cell: Cell, recorder: Recorder, is_written: bool) -> Storage:
+    def of(cell: StorageMeta, recorder: Recorder, is_written: bool) -> StorageGuard:
         before, after = (s.but(pending=False) for s in (recorder.outer[cell].state, cell.state))
         same_data = before.view is after.view and all(
             before.positions(kind) == after.positions(kind) for kind in (V, P)
@@ -38,9 +38,9 @@ class Storage(NamedTuple):
         took_sums = before.kinds.blank and any(made.kinds.partial for made in recorder.cells)
         is_stable = same_data and same_types and not took_sums
         link = weakref.ref(cell.link) if is_written and cell.link else None
-        return Storage(before, after, is_stable, is_written, link)
+        return StorageGuard(before, after, is_stable, is_written, link)
 
-    def admits(self, handle: Handle) -> bool:
+    def admits(self, handle: TensorRef) -> bool:
         cell = handle.cell
         if cell.state.pending:
             with cell.state.place.stream.activate():
@@ -51,7 +51,7 @@ class Storage(NamedTuple):
             return False
         return cell.state is self.before or (self.is_stable and cell.state is self.after)
 
-    def apply(self, handle: Handle) -> None:
+    def apply(self, handle: TensorRef) -> None:
         cell = handle.cell
         if not cell.state.pending:
             cell.state = self.after
@@ -60,9 +60,9 @@ class Storage(NamedTuple):
 
 
 class _Captured(NamedTuple):
-    handle: weakref.ref[Handle]
+    handle: weakref.ref[TensorRef]
     moves: int
-    storage: Storage
+    storage: StorageGuard
 
 
 def _module_state(module: nn.Module) -> tuple[Any, ...]:
@@ -77,11 +77,11 @@ def _learning(tensor: torch.Tensor) -> set[Any] | None:
 class Surroundings:
     """The tensors and modules that a function uses without being given them."""
 
-    def __init__(self, recorder: Recorder, written: set[Cell]) -> None:
+    def __init__(self, recorder: Recorder, written: set[StorageMeta]) -> None:
         self._captured = []
         #: Wrappers without data that share the version counters of what is written.
         self.counters: list[torch.Tensor] = []
-        self.cells: list[Cell] = []
+        self.cells: list[StorageMeta] = []
         for handle, tensor in recorder.captured.values():
             cell = handle.cell
             if tensor._handle is not handle or cell.state.dropped_at is not None:
@@ -89,7 +89,7 @@ class Surroundings:
                     f"{recorder.name} drops a tensor from outside, or changes its shape or its "
                     "storage in place, and a replay would not. Do that outside the function."
                 )
-            storage = Storage.of(cell, recorder, cell in written)
+            storage = StorageGuard.of(cell, recorder, cell in written)
             self._captured.append(_Captured(weakref.ref(handle), handle.moves, storage))
             self.cells.append(cell)
             if cell in written and not tensor.is_inference():
@@ -102,7 +102,7 @@ class Surroundings:
         ]
         self._resets = list(recorder.resets)
 
-    def hold(self) -> list[Handle] | None:
+    def hold(self) -> list[TensorRef] | None:
         """The captured tensors, if everything is as it was."""
         for reset in self._resets:
             reset()
@@ -123,7 +123,7 @@ class Surroundings:
                 return None
         return handles if self._variables.are_unchanged() else None
 
-    def apply(self, handles: Sequence[Handle]) -> None:
+    def apply(self, handles: Sequence[TensorRef]) -> None:
         for (_, _, storage), handle in zip(self._captured, handles, strict=True):
             if storage.is_written or storage.before is not storage.after:
                 storage.apply(handle)

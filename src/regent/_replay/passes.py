@@ -23,9 +23,9 @@ from regent._sharding.costs import GPU_COSTS
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.templates import AllocateTemplate, MoveTemplate
 from regent._tensor.places import Place, new_id
-from regent._tensor.plans import Plan
+from regent._tensor.plans import OpPlan
 from regent._tensor.sharded import buckets
-from regent._tensor.tensor import Cell
+from regent._tensor.tensor import StorageMeta
 
 #: Collectives are merged up to this size, for all their ranks together. Within it, sums on CPUs
 #: fold in the order of the ranks whatever their size, so merging changes no bit.
@@ -44,7 +44,7 @@ def improve(
     entries: Sequence[Entry], outputs: Collection[int], homes: dict[int, Route]
 ) -> list[Entry]:
     """`homes` gains the tensors that this adds."""
-    schedule = _Schedule(homes)
+    schedule = _CollectiveScheduler(homes)
     for entry in _without_dead(entries, outputs):
         schedule.add(entry)
     return schedule.finish()
@@ -145,7 +145,7 @@ def _overlaps(place: Place) -> bool:
     return place.has_gpus or is_spread or place.session.costs is GPU_COSTS
 
 
-class _Schedule:
+class _CollectiveScheduler:
     """Each collective stays open until a step depends on it. Small ones that are open together are
     merged. They start once their operands are there, and are waited for just before that step.
     """
@@ -207,14 +207,14 @@ class _Schedule:
         if len(members) == 1 and not (start < len(window) and _overlaps(place)):
             return
 
-        def step(plan: Plan, made: Any, operands: Sequence[int], cells: Sequence[Any]) -> Entry:
+        def step(plan: OpPlan, made: Any, operands: Sequence[int], cells: Sequence[Any]) -> Entry:
             return place.route, (plan.id, made, *operands), plan.effects, cells, site
 
         ticket, name = new_id(), members[0].entry[2].name
         self._homes[ticket] = place.route
         sent, targets = [m.entry[3][0] for m in members], [m.entry[3][-1] for m in members]
         starting = buckets.start_plan(place, name, tuple(member.move for member in members))
-        receipt = Cell(place.spread, 0)
+        receipt = StorageMeta(place.spread, 0)
         window.insert(start, step(starting, ticket, [m.source for m in members], [*sent, receipt]))
         for member, cell in zip(members, targets, strict=True):
             if member.target != member.source:
@@ -232,9 +232,9 @@ class _Schedule:
         return not (sources.isdisjoint(made) and group.reads.isdisjoint(changed))
 
 
-def _allocation(place: Place, spec: Spec) -> Plan:
+def _allocation(place: Place, spec: Spec) -> OpPlan:
     outputs = (fresh(spec, 0),)
     template = AllocateTemplate(
         name="empty", operand_count=0, outputs=outputs, reads=(), writes=(), grid=place.grid
     )
-    return Plan(template, place.spread)
+    return OpPlan(template, place.spread)

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from regent._common.call_sites import Site
 from regent._common.limits import BATCH_COMMANDS
 from regent._protocol import messages
-from regent._protocol.failures import Effects, Entry, Step, by_flags
+from regent._protocol.failures import Effects, Entry, RecordedCommand, by_flags
 from regent._protocol.messages import Bind, Export, Extend, Replay, SeedSlot
 from regent._session.routes import HOUSEKEEPING, Route
 from regent._tensor import flags
 from regent._tensor.places import Resident, new_id
 from regent._tensor.rng import Seed
-from regent._tensor.tensor import Cell
+from regent._tensor.tensor import StorageMeta
 
 
 def tensors_of(entry: Entry) -> tuple[Sequence[int], Sequence[int]]:
@@ -27,7 +27,7 @@ def tensors_of(entry: Entry) -> tuple[Sequence[int], Sequence[int]]:
     if type(command) is tuple:
         made = command[1]
         return command[2 : 2 + effects.operands], made if type(made) is list else [made]
-    if type(command) is messages.Call:
+    if type(command) is messages.CallFunction:
         return command.operands, command.outputs
     if type(command) is messages.Put or (type(command) is messages.Collect and command.makes):
         return (), [command.id]
@@ -42,18 +42,18 @@ def is_step(entry: Entry) -> bool:
 def _with_slots(command: Any) -> Any:
     if type(command) is tuple and type(command[-1]) is Seed:
         return (*command[:-1], SeedSlot(command[-1].slot))
-    if type(command) is messages.Call and type(seed := command.settings.seed) is Seed:
+    if type(command) is messages.CallFunction and type(seed := command.settings.seed) is Seed:
         return command._replace(settings=command.settings._replace(seed=SeedSlot(seed.slot)))
     return command
 
 
-class _Part(NamedTuple):
+class _Segment(NamedTuple):
     """Consecutive steps on one stream, under the same flags."""
 
     route: Route
     flags: flags.Flags | None
     program: Resident
-    steps: list[Step]
+    steps: list[RecordedCommand]
     collectives: Counter[str]
 
 
@@ -137,7 +137,9 @@ class Program:
             if part.route.blocked or len(part.route.queue) >= BATCH_COMMANDS:
                 part.route.wait()
 
-    def run(self, ids: Sequence[int], seeds: Sequence[int], cells: list[Cell], site: Site) -> None:
+    def run(
+        self, ids: Sequence[int], seeds: Sequence[int], cells: list[StorageMeta], site: Site
+    ) -> None:
         """`ids` are the inputs' and then the outputs'. All parts enter the queue, or none."""
         if self._parts:
             number = new_id()
@@ -160,7 +162,7 @@ class Program:
         ]
 
 
-def _define(under: flags.Flags | None, entries: Sequence[Entry], options: Any) -> _Part:
+def _define(under: flags.Flags | None, entries: Sequence[Entry], options: Any) -> _Segment:
     first, mask = entries[0][0], 0
     collectives: Counter[str] = Counter()
     for route, _, effects, _, _ in entries:
@@ -174,5 +176,5 @@ def _define(under: flags.Flags | None, entries: Sequence[Entry], options: Any) -
         piece = [(entry[0].mask, entry[1]) for entry in entries[start : start + BATCH_COMMANDS]]
         steps = pickle.dumps(piece, pickle.HIGHEST_PROTOCOL)
         route.send(Extend(program.id, steps, options), HOUSEKEEPING)
-    steps_ = [Step(e.name, e.grid, site, e.whole) for _, _, e, _, site in entries]
-    return _Part(route, under, program, steps_, collectives)
+    steps_ = [RecordedCommand(e.name, e.grid, site, e.whole) for _, _, e, _, site in entries]
+    return _Segment(route, under, program, steps_, collectives)

@@ -29,7 +29,7 @@ from regent._session.captures import Capture
 from regent._tensor.backward import remote_leaves
 from regent._tensor.places import new_id
 from regent._tensor.rng import Seed, branch, draw_seeds
-from regent._tensor.tensor import Handle, RemoteTensor, wrap
+from regent._tensor.tensor import RemoteTensor, TensorRef, wrap
 from regent._torch import storage_id, tree_leaves
 
 _GRAD: Any = torch.Tensor.grad
@@ -38,7 +38,7 @@ set_grad: Callable[[Any, Any], None] = _GRAD.__set__
 
 
 @dataclass(eq=False)
-class Leaf:
+class RecordedLeaf:
     """A tensor whose ``.grad`` the function changes.
 
     Normally it is recorded with that cleared, and each run's gradient is added to what is there.
@@ -49,7 +49,7 @@ class Leaf:
     earlier: RemoteTensor | None
     is_touched: bool = False
     #: What stands for `earlier` in the commands, once it is touched.
-    proxy: Handle | None = None
+    proxy: TensorRef | None = None
 
 
 class PendingFetch(Future[Any]):
@@ -79,10 +79,10 @@ class Recorder(Capture):
         super().__init__()
         self.name = f"the compiled function {name}"
         #: The tensors from outside, by id, with a wrapper of each that shares its version counter.
-        self.captured: dict[int, tuple[Handle, RemoteTensor]] = {}
+        self.captured: dict[int, tuple[TensorRef, RemoteTensor]] = {}
         self.plain: dict[int, tuple[torch.Tensor, int]] = {}
         self.variables = variables
-        self.leaves: dict[int, Leaf] = {}
+        self.leaves: dict[int, RecordedLeaf] = {}
         self.fetches: list[PendingFetch] = []
         #: For each generator: its state at the start, and the distinct seeds drawn from it.
         self.draws: dict[int, tuple[torch.Generator, torch.Tensor, list[int]]] = {}
@@ -116,7 +116,7 @@ class Recorder(Capture):
         handle = tensor._handle
         Capture.see(self, [tensor])
         self._forget_value(handle.cell)
-        stand_in = Handle(new_id(), handle.spec, handle.cell, handle.offset)
+        stand_in = TensorRef(new_id(), handle.spec, handle.cell, handle.offset)
         stand_in.partition = handle.partition
         return wrap(stand_in, tensor)
 
@@ -214,11 +214,11 @@ class Recorder(Capture):
 
     def adopt_leaf(self, twin: RemoteTensor, earlier: Any) -> None:
         """`twin` stands for an argument whose ``.grad`` is `earlier`."""
-        self.leaves[id(twin)] = Leaf(twin, earlier)
+        self.leaves[id(twin)] = RecordedLeaf(twin, earlier)
 
-    def _leaf(self, tensor: RemoteTensor) -> Leaf | None:
+    def _leaf(self, tensor: RemoteTensor) -> RecordedLeaf | None:
         if id(tensor) not in self.leaves and tensor._handle.id not in self.made:
-            self.leaves[id(tensor)] = Leaf(tensor, get_grad(tensor))
+            self.leaves[id(tensor)] = RecordedLeaf(tensor, get_grad(tensor))
             set_grad(tensor, None)
         return self.leaves.get(id(tensor))
 

@@ -14,19 +14,19 @@ from regent._common.locking import exclusive
 from regent._ir.specs import Spec
 from regent._protocol.failures import Entry
 from regent._replay import passes
-from regent._replay.guards import Storage, Surroundings
+from regent._replay.guards import StorageGuard, Surroundings
 from regent._replay.programs import Program, is_step, tensors_of
 from regent._replay.recorder import PendingFetch, Recorder, get_grad, set_grad
 from regent._spmd.settings import Trusted
 from regent._tensor.places import State, new_id
 from regent._tensor.rng import Seed, redraw
 from regent._tensor.sharded.mirrors import Mirror
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, announce, settle, wrap
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, announce, settle, wrap
 from regent._torch import tree_unflatten
 from regent._typecheck.operands import Partition
 
 
-def written_by(entries: Sequence[Entry]) -> set[Cell]:
+def written_by(entries: Sequence[Entry]) -> set[StorageMeta]:
     return {
         cells[at]
         for _, _, effects, cells, _ in entries
@@ -34,17 +34,17 @@ def written_by(entries: Sequence[Entry]) -> set[Cell]:
     }
 
 
-def _overwritten_first(entries: Sequence[Entry]) -> set[Cell]:
+def _overwritten_first(entries: Sequence[Entry]) -> set[StorageMeta]:
     """The storages whose earlier contents, and so whose earlier failures, do not matter."""
-    read: set[Cell] = set()
-    overwritten: set[Cell] = set()
+    read: set[StorageMeta] = set()
+    overwritten: set[StorageMeta] = set()
     for _, _, effects, cells, _ in entries:
         read.update(cells[at] for at in effects.reads if cells[at] not in overwritten)
         overwritten.update(cells[at] for at in effects.writes if cells[at] not in read)
     return overwritten
 
 
-class _Result(NamedTuple):
+class _RemoteResult(NamedTuple):
     spec: Spec
     #: A position among the inputs' storages, then the captured ones, and then the new ones.
     storage: int
@@ -62,7 +62,7 @@ class Routine:
         entries: Sequence[Entry],
         inputs: Sequence[int],
         outputs: Sequence[int],
-        captured: Sequence[Cell],
+        captured: Sequence[StorageMeta],
         options: Any,
     ) -> None:
         made = recorder.made
@@ -78,7 +78,9 @@ class Routine:
                 self._new.append((state, cell.nbytes, cell.origins))
             at, handle = cells.index(cell), reference()
             offset -= made[inputs[at]].offset if at < len(inputs) else 0
-            self._results.append(_Result(spec, at, offset, handle.partition if handle else None))
+            self._results.append(
+                _RemoteResult(spec, at, offset, handle.partition if handle else None)
+            )
         homes = {id_: each.cell.state.place.route for id_, each in made.items()}
         steps = passes.improve([*filter(is_step, entries)], outputs, homes)
         self._program = Program(steps, inputs, outputs, homes, options)
@@ -90,16 +92,16 @@ class Routine:
         reads = [at for at, cell in outer if cell not in fresh]
         self._program.declare(recorder.name, reads, [*writes, *range(self._shared, len(cells))])
 
-    def run(self, inputs: Sequence[Handle], seeds: Sequence[int], site: Site) -> list[Handle]:
+    def run(self, inputs: Sequence[TensorRef], seeds: Sequence[int], site: Site) -> list[TensorRef]:
         self._program.make_room()
         cells = [*(handle.cell for handle in inputs), *self._captured]
         for state, nbytes, origins in self._new:
-            cells.append(Cell(state, nbytes))
+            cells.append(StorageMeta(state, nbytes))
             cells[-1].origins = origins
         outputs = []
         for spec, at, offset, partition in self._results:
             start = inputs[at].offset if at < len(inputs) else 0
-            outputs.append(Handle(new_id(), spec, cells[at], start + offset))
+            outputs.append(TensorRef(new_id(), spec, cells[at], start + offset))
             if partition:
                 outputs[-1].partition = partition
         self._program.run([handle.id for handle in (*inputs, *outputs)], seeds, cells, site)
@@ -109,12 +111,12 @@ class Routine:
 
 class _Input(NamedTuple):
     spec: Spec
-    storage: Storage
+    storage: StorageGuard
     covers: bool
     #: Its offset, if a command addresses its storage directly.
     offset: int | None
     #: The captured storage that it is in, if any.
-    within: Cell | None
+    within: StorageMeta | None
 
 
 class _Gradient(NamedTuple):
@@ -126,7 +128,7 @@ class _Gradient(NamedTuple):
     value: int | None
 
 
-class Draft(NamedTuple):
+class RawRecording(NamedTuple):
     """What one run of the function left, before anything is sent."""
 
     recorder: Recorder
@@ -143,7 +145,7 @@ class Draft(NamedTuple):
 class Recording:
     """A run has a list of values: the inputs, the captured tensors, and then the outputs."""
 
-    def __init__(self, draft: Draft, sources: Sequence[Any], options: Any) -> None:
+    def __init__(self, draft: RawRecording, sources: Sequence[Any], options: Any) -> None:
         recorder, backward = draft.recorder, draft.backward
         leaves = list(recorder.leaves.values())
         inputs = [t._handle for t in draft.arguments] + [
@@ -165,7 +167,7 @@ class Recording:
         self._inputs = [
             _Input(
                 handle.spec,
-                Storage.of(handle.cell, recorder, handle.cell in written),
+                StorageGuard.of(handle.cell, recorder, handle.cell in written),
                 handle.covers_storage,
                 handle.offset if handle.cell in addressed else None,
                 self._within(handle.cell),
@@ -184,11 +186,11 @@ class Recording:
         self._structure = draft.structure
         self._fetches = [(f.fetch, [*map(value, f.copies)], f.callbacks) for f in recorder.fetches]
         self._leaves = [
-            _Value(value(leaf))
+            _RecordedTensor(value(leaf))
             if isinstance(leaf, RemoteTensor)
             else _Fetch(recorder.fetches.index(leaf))
             if isinstance(leaf, PendingFetch) and leaf in recorder.fetches
-            else _Plain(leaf.clone())
+            else _PlainResult(leaf.clone())
             if type(leaf) is torch.Tensor and recorder.owns(leaf)
             else leaf
             for leaf in draft.leaves
@@ -225,7 +227,7 @@ class Recording:
         ids = [handle.id for handle in inputs]
         self._routine = Routine(recorder, entries, ids, outputs, self._around.cells, options)
 
-    def _within(self, cell: Cell) -> Cell | None:
+    def _within(self, cell: StorageMeta) -> StorageMeta | None:
         root = cell.root or cell
         return root if root in self._captured_roots else None
 
@@ -235,7 +237,7 @@ class Recording:
     @exclusive
     def admit(
         self, arguments: Sequence[RemoteTensor]
-    ) -> tuple[list[Any], list[Handle], list[Any]] | None:
+    ) -> tuple[list[Any], list[TensorRef], list[Any]] | None:
         """What `run` takes, if this recording is right for those tensors as they are."""
         inputs, outer = list(arguments), self.outer_leaves()
         if any(leaf is None for leaf in outer):
@@ -266,8 +268,8 @@ class Recording:
 
     @exclusive
     def _issue(
-        self, inputs: Sequence[RemoteTensor], captured: list[Handle], seeds: Any
-    ) -> list[Handle]:
+        self, inputs: Sequence[RemoteTensor], captured: list[TensorRef], seeds: Any
+    ) -> list[TensorRef]:
         handles = [tensor._handle for tensor in inputs]
         for handle in (*handles, *captured):
             if type(handle.cell.link) is Mirror:  # Another thread may have outdated it since.
@@ -284,7 +286,7 @@ class Recording:
     def run(
         self,
         inputs: Sequence[RemoteTensor],
-        captured: list[Handle],
+        captured: list[TensorRef],
         outer: Sequence[RemoteTensor],
         seeds: Any = None,
     ) -> Any:
@@ -316,11 +318,11 @@ class Recording:
         futures = [_start(fetch, map(tensor_at, at), calls) for fetch, at, calls in self._fetches]
         leaves = [
             tensor_at(leaf.position)
-            if type(leaf) is _Value
+            if type(leaf) is _RecordedTensor
             else futures[leaf.position]
             if type(leaf) is _Fetch
             else leaf.tensor.clone()
-            if type(leaf) is _Plain
+            if type(leaf) is _PlainResult
             else leaf
             for leaf in self._leaves
         ]
@@ -352,7 +354,7 @@ class Recording:
             torch.autograd.backward(*onward)
 
 
-class _Value(NamedTuple):
+class _RecordedTensor(NamedTuple):
     position: int
 
 
@@ -360,7 +362,7 @@ class _Fetch(NamedTuple):
     position: int
 
 
-class _Plain(NamedTuple):
+class _PlainResult(NamedTuple):
     """A result that the function made on the controller. Each caller gets a copy of its own."""
 
     tensor: torch.Tensor
@@ -394,7 +396,7 @@ def first_difference(old: Sequence[Any], new: Sequence[Any]) -> int | None:
     return at if at < max(len(old), len(new)) else None
 
 
-def outline(draft: Draft) -> list[tuple[Any, str, Site]]:
+def outline(draft: RawRecording) -> list[tuple[Any, str, Site]]:
     """What a run did, in a form that two runs can be compared by: each step, its name and line."""
     recorder = draft.recorder
     numbers: dict[int, Any] = {

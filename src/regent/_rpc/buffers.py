@@ -79,7 +79,7 @@ class File:
         self.used = time.monotonic()
 
 
-class _Pool:
+class _FilePool:
     """The latest files. Filling one again is many times faster than faulting in a new one."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class _Pool:
             self._files = [f for f in self._files if time.monotonic() - f.used < _POOL_SECONDS]
 
 
-pool = _Pool()
+pool = _FilePool()
 
 
 class Cargo:

@@ -19,7 +19,7 @@ from regent._sharding.placements import Placement
 Parcel: TypeAlias = tuple[bytes, list[bytes]]
 
 
-class Status(enum.Enum):
+class ProducerStatus(enum.Enum):
     """What follows the messages that a producer has sent."""
 
     MORE = enum.auto()
@@ -39,7 +39,7 @@ class Position(NamedTuple):
     messages: int
 
 
-class Job(NamedTuple):
+class ProducerJob(NamedTuple):
     """What a producer is to do."""
 
     #: The pickled ``(source, args, kwargs)``.
@@ -54,7 +54,7 @@ class Job(NamedTuple):
 class Start(NamedTuple):
     """A worker's first words to its producer."""
 
-    job: Job
+    job: ProducerJob
     mesh: LocalMesh
     seed: int
     threads: int

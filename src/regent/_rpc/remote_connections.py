@@ -23,7 +23,7 @@ _ROLL_CALL_SECONDS = 1.0
 class _FarWire(Wire):
     socket: zmq.Socket[bytes]
 
-    def __init__(self, exchange: Exchange, identity: list[bytes]) -> None:
+    def __init__(self, exchange: RemoteListener, identity: list[bytes]) -> None:
         super().__init__()
         self.identity = identity
         self._exchange = exchange
@@ -45,7 +45,7 @@ class _FarWire(Wire):
                 self._exchange.forget(self)
 
 
-class Exchange:
+class RemoteListener:
     """Listens on one interface for the holders of `key`, and dials them."""
 
     def __init__(self, key: curve.Key, interface: str, port: int, listener: Listener) -> None:

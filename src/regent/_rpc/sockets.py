@@ -44,7 +44,7 @@ class Inbox:
         return frames
 
 
-class Outbox:
+class SendSocket:
     def __init__(self, context: zmq.Context[Any], directory: str, name: str) -> None:
         self.socket = context.socket(zmq.PUSH)
         self.socket.setsockopt(zmq.SNDHWM, 0)

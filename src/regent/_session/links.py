@@ -14,7 +14,7 @@ class Capacity(NamedTuple):
     cores: int
 
 
-class Link(Protocol):
+class WorkerLink(Protocol):
     """A way to reach workers. Only `send`, `receive` and `close` are called on the pump."""
 
     #: How long to keep it once it has no workers.

@@ -11,16 +11,18 @@ from operator import itemgetter
 from typing import Any, Protocol
 
 from regent._protocol import messages
-from regent._protocol.failures import Effects, Entry, Ledger, Outcome
+from regent._protocol.failures import Effects, Entry, FetchOutcome, Ledger
 from regent._protocol.stream_order import FlagTurns, Turns
 from regent._session.routes import END_OF_STREAM, Route
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 
 class Watcher(Protocol):
     """Has workers observe the batches that they run. It is called on the pump."""
 
-    def sending(self, seq: int, route: Route, entries: Sequence[Entry]) -> messages.Watch: ...
+    def sending(
+        self, seq: int, route: Route, entries: Sequence[Entry]
+    ) -> messages.ObserveBatch: ...
 
     def done(self, done: messages.Done) -> None: ...
 
@@ -30,7 +32,7 @@ class Outbox:
         self,
         send: Callable[[Any], None],
         ledger: Ledger,
-        fleet_of: Mapping[int, Fleet],
+        fleet_of: Mapping[int, WorkerGroup],
         lock: AbstractContextManager[Any],
         end_stream: Callable[[int], None],
     ) -> None:
@@ -114,7 +116,9 @@ class Outbox:
                 route.refresh()
 
 
-def _count(route: Route, counts: Mapping[Effects, int], fleet_of: Mapping[int, Fleet]) -> None:
+def _count(
+    route: Route, counts: Mapping[Effects, int], fleet_of: Mapping[int, WorkerGroup]
+) -> None:
     ops = 0
     for effects, times in counts.items():
         home = route.fleets[0]
@@ -129,6 +133,6 @@ def _count(route: Route, counts: Mapping[Effects, int], fleet_of: Mapping[int, F
     route.count("ops", ops)
 
 
-def _deliver(outcomes: Iterable[Outcome]) -> None:
+def _deliver(outcomes: Iterable[FetchOutcome]) -> None:
     for answer, cause, replies in outcomes:
         answer(cause, replies)

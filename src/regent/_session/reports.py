@@ -13,10 +13,12 @@ from regent._common.grid import format_coords
 from regent._common.tracebacks import Raised
 from regent._protocol.failures import Cause
 from regent._protocol.watchdog import Stall
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 
-def error_for(cause: Cause, fleets: Mapping[int, Fleet], unpickle: bool = True) -> RegentError:
+def error_for(
+    cause: Cause, fleets: Mapping[int, WorkerGroup], unpickle: bool = True
+) -> RegentError:
     """The exception to raise for `cause`, which then counts as seen."""
     cause.reported = True
     failure = cause.failure
@@ -39,7 +41,9 @@ def error_for(cause: Cause, fleets: Mapping[int, Fleet], unpickle: bool = True) 
     return RemoteError(message.rstrip(), original, coords, on_controller, on_worker)
 
 
-def print_unseen(fleet: Fleet, causes: Sequence[Cause], fleets: Mapping[int, Fleet]) -> None:
+def print_unseen(
+    fleet: WorkerGroup, causes: Sequence[Cause], fleets: Mapping[int, WorkerGroup]
+) -> None:
     """Runs on the pump, which must not wait for the imports that unpickling may need."""
     errors = [error_for(cause, fleets, unpickle=False) for cause in causes]
     if fleet.unseen_loss is not None:
@@ -53,7 +57,7 @@ def _print(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def warn_of(stall: Stall, fleets: Mapping[int, Fleet]) -> None:
+def warn_of(stall: Stall, fleets: Mapping[int, WorkerGroup]) -> None:
     ranks = "; ".join(
         f"{fleets[worker].label(worker)} is {'still running it' if alive else 'not responding'}"
         for worker, alive in stall.lagging.items()

@@ -12,7 +12,7 @@ from regent._common.limits import BATCH_COMMANDS, MAX_BACKLOG_BYTES, MAX_BACKLOG
 from regent._protocol.failures import Effects, Entry
 from regent._session import captures
 from regent._session.captures import open_captures
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 #: The effects of freeing a tensor, and of commands that touch none.
 FREE = Effects("free", creates=-1)
@@ -31,7 +31,7 @@ class Route:
         *("backlog", "backlog_bytes", "blocked", "fleets", "mask", "queue", "session", "stream"),
     )
 
-    def __init__(self, mask: int, stream: int, fleets: Sequence[Fleet], session: Any) -> None:
+    def __init__(self, mask: int, stream: int, fleets: Sequence[WorkerGroup], session: Any) -> None:
         self.mask = mask
         self.stream = stream
         self.fleets = fleets
@@ -50,7 +50,7 @@ class Route:
     def usable(self) -> bool:
         return not any(f.closing or f.disowned or self.lost(f) for f in self.fleets)
 
-    def lost(self, fleet: Fleet) -> list[int]:
+    def lost(self, fleet: WorkerGroup) -> list[int]:
         return [worker for worker in list(fleet.losses) if self.mask >> worker & 1]
 
     def refresh(self) -> None:

@@ -24,13 +24,13 @@ from regent._common.grid import Grid, workers_in
 from regent._common.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, timeouts
 from regent._common.stall_clock import stall_clock
 from regent._protocol import messages
-from regent._protocol.failures import Entry, Ledger, Record
+from regent._protocol.failures import Entry, Ledger, LoggedBatch
 from regent._protocol.watchdog import Silent, Watchdog
 from regent._session import reports
-from regent._session.links import Link
+from regent._session.links import WorkerLink
 from regent._session.outbox import Outbox
 from regent._session.routes import Route
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 from regent._sharding.costs import Costs
 
 #: How long commands may sit in the queue, while the script is active and after it has been idle.
@@ -47,7 +47,7 @@ def open_sessions() -> list[Session]:
 
 
 class Session:
-    def __init__(self, link: Link, load_engine: Callable[[], Any]) -> None:
+    def __init__(self, link: WorkerLink, load_engine: Callable[[], Any]) -> None:
         self.link = link
         #: Gives the part of a mesh that needs torch, which a script of actors never loads.
         self.load_engine = load_engine
@@ -63,8 +63,8 @@ class Session:
         #: What routes append to: the queue, or something that passes entries on to it.
         self.inlet = self.queue
         #: Every worker there has been, for the sake of error messages.
-        self.fleet_of: dict[int, Fleet] = {}
-        self._fleets: list[Fleet] = []
+        self.fleet_of: dict[int, WorkerGroup] = {}
+        self._fleets: list[WorkerGroup] = []
         self._routes: dict[tuple[int, int], Route] = {}
         self._ledger = Ledger()
         self._watchdog = Watchdog(timeouts)
@@ -84,13 +84,13 @@ class Session:
 
     # Called from the script's threads.
 
-    def reserve(self, sizes: Mapping[str, int], device: str) -> Fleet:
+    def reserve(self, sizes: Mapping[str, int], device: str) -> WorkerGroup:
         """Number the workers of a new mesh."""
         with self._lock:
             if self._ended:
                 raise RuntimeError("no mesh can be started, because the script is exiting")
             grid = Grid.counting_from(len(self.fleet_of), sizes)
-            fleet = Fleet(grid, device)
+            fleet = WorkerGroup(grid, device)
             self.fleet_of.update(dict.fromkeys(grid.workers, fleet))
             self._fleets = [*self._fleets, fleet]
             return fleet
@@ -106,7 +106,7 @@ class Session:
             self._visitors -= 1
             self._idle_since = time.monotonic()
 
-    def fleets(self) -> list[Fleet]:
+    def fleets(self) -> list[WorkerGroup]:
         return self._fleets
 
     def route(self, mask: int, stream: int = 0) -> Route:
@@ -122,7 +122,7 @@ class Session:
             for route in self._routes.values():
                 route.queue = inlet
 
-    def unacknowledged(self) -> list[Record]:
+    def unacknowledged(self) -> list[LoggedBatch]:
         """It does without the pump, so that it works whatever is stuck."""
         return [record for record in list(self._ledger.log.values()) if record.waiting]
 
@@ -138,11 +138,11 @@ class Session:
                 return
         self.link.wake()
 
-    def launch(self, fleet: Fleet, launch: messages.Launch) -> None:
+    def launch(self, fleet: WorkerGroup, launch: messages.Launch) -> None:
         fleet.launch, fleet.start_deadline = launch, time.monotonic() + START_SECONDS
         self.post(lambda: self.send(launch))
 
-    def replace(self, fleet: Fleet, workers: Sequence[int]) -> None:
+    def replace(self, fleet: WorkerGroup, workers: Sequence[int]) -> None:
         """End what is left of `workers`, and wait until their successors start or fail to."""
         for worker in workers:
             self.post(functools.partial(self._evict, worker))
@@ -170,7 +170,7 @@ class Session:
         if worker not in fleet.exited:
             self._give_up(worker, "stopped answering")
 
-    def stop(self, fleet: Fleet, drain: bool) -> Future[list[RegentError]]:
+    def stop(self, fleet: WorkerGroup, drain: bool) -> Future[list[RegentError]]:
         fleet.closing = True
         self._refresh_routes()
         self.post(bool if drain else lambda: self._kill(fleet))
@@ -286,12 +286,12 @@ class Session:
             if fleet.closing and not fleet.killed:
                 self._stop_if_drained(fleet)
 
-    def _stop_if_drained(self, fleet: Fleet) -> None:
+    def _stop_if_drained(self, fleet: WorkerGroup) -> None:
         queued = any(entry[0].mask & fleet.mask and entry[4] for entry in self.queue[:])
         if not queued and not self._ledger.busy(fleet.mask):
             self._kill(fleet)
 
-    def _kill(self, fleet: Fleet) -> None:
+    def _kill(self, fleet: WorkerGroup) -> None:
         fleet.killed = True
         fleet.exit_deadlines = dict.fromkeys(fleet.slots, time.monotonic() + STOP_SECONDS)
         self.send(messages.Stop(fleet.mask))
@@ -359,7 +359,7 @@ class Session:
         if not fleet.started[worker].done():
             fleet.started[worker]._complete(fail)
 
-    def _finish_if_gone(self, fleet: Fleet) -> None:
+    def _finish_if_gone(self, fleet: WorkerGroup) -> None:
         if not fleet.killed or len(fleet.exited) < len(fleet.slots) or fleet.stopped.done():
             return
         causes = self._ledger.take_unreported(fleet.mask)

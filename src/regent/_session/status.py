@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from regent._actors import status
-from regent._actors.call_queues import Call, service
+from regent._actors.call_queues import PendingCall, service
 from regent._actors.node import here
 from regent._actors.runner import Runner
 from regent._common.call_sites import user_line
 from regent._common.grid import format_coords, workers_in
-from regent._protocol.failures import Record
+from regent._protocol.failures import LoggedBatch
 from regent._session.session import Session, open_sessions
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 STATUS = "status"
 _ANSWER_SECONDS = 1.0
@@ -32,7 +32,7 @@ class Task(NamedTuple):
     waits_for: list[str]
 
 
-class Rank(NamedTuple):
+class RankStatus(NamedTuple):
     coords: str
     pid: int | None
     state: str
@@ -60,7 +60,7 @@ class _Survey:
             self._vitals[worker] = self._from_beat(worker)
 
     @staticmethod
-    def _ask(fleet: Fleet, worker: int) -> Call | None:
+    def _ask(fleet: WorkerGroup, worker: int) -> PendingCall | None:
         address = fleet.addresses.get(fleet.slots[worker])
         if address is None or worker in fleet.losses:
             return None
@@ -80,7 +80,7 @@ class _Survey:
             found["actors"] = status.actors()
         return found
 
-    def _owed(self, worker: int) -> list[tuple[Record, int]]:
+    def _owed(self, worker: int) -> list[tuple[LoggedBatch, int]]:
         """Its unfinished batches, each with the position that it has reached."""
         found, owed = self._vitals.get(worker, {}), []
         positions = dict(place for place, _ in found.get("streams", {}).values())
@@ -90,11 +90,13 @@ class _Survey:
                 owed.append((record, positions.get(record.seq, 0)))
         return owed
 
-    def _label(self, worker: int, home: Fleet) -> str:
+    def _label(self, worker: int, home: WorkerGroup) -> str:
         fleet = self._session.fleet_of[worker]
         return format_coords(fleet.coords(worker)) if fleet is home else fleet.label(worker)
 
-    def _laggards(self, worker: int, record: Record, at: int, peers: Sequence[int]) -> list[str]:
+    def _laggards(
+        self, worker: int, record: LoggedBatch, at: int, peers: Sequence[int]
+    ) -> list[str]:
         """The peers that have yet to join it or, if all have, all of them."""
         others = [peer for peer in peers if peer != worker]
 
@@ -108,7 +110,7 @@ class _Survey:
         labels = [self._label(peer, home) for peer in [*filter(lags, others)] or others]
         return labels or ["another stream, or the controller"]
 
-    def _commands(self, fleet: Fleet, worker: int) -> list[Task]:
+    def _commands(self, fleet: WorkerGroup, worker: int) -> list[Task]:
         streams, tasks = self._vitals[worker].get("streams", {}), []
         for record, at in self._owed(worker):
             (seq, _), peers = streams.get(record.stream, ((0, 0), None))
@@ -124,10 +126,10 @@ class _Survey:
                 tasks.append(Task(f"kernels from {entry[2].name} on", user_line(entry[4]), []))
         return tasks
 
-    def rank(self, fleet: Fleet, worker: int) -> Rank:
+    def rank(self, fleet: WorkerGroup, worker: int) -> RankStatus:
         coords, pid = format_coords(fleet.coords(worker)), fleet.pids.get(worker)
         if worker in fleet.losses:
-            return Rank(
+            return RankStatus(
                 coords, pid, "lost", [Task(fleet.losses[worker].splitlines()[0], "", [])], 0, {}
             )
         found = self._vitals.setdefault(worker, {})
@@ -147,11 +149,11 @@ class _Survey:
             state = "idle"
         kinds = ("tensors", "gpu", "resident")
         memory = {kind: found[kind] for kind in kinds if found.get(kind) is not None}
-        return Rank(coords, pid, state, tasks, backlog, memory)
+        return RankStatus(coords, pid, state, tasks, backlog, memory)
 
 
-class _Status:
-    def meshes(self) -> list[tuple[str, list[Rank]]]:
+class _StatusService:
+    def meshes(self) -> list[tuple[str, list[RankStatus]]]:
         meshes = []
         for session in open_sessions():
             survey = _Survey(session)
@@ -161,7 +163,7 @@ class _Status:
         return meshes
 
 
-_runner = Runner(_Status())
+_runner = Runner(_StatusService())
 
 
 def serve() -> None:

@@ -15,7 +15,7 @@ from regent._actors.runner import Runner, courier
 from regent._actors.waits import Gathered
 from regent._common.grid import Grid
 from regent._session.session import Session
-from regent._session.worker_groups import Fleet
+from regent._session.worker_groups import WorkerGroup
 
 #: The members of a communicator find each other through the controller's store.
 _SERVICES = (stores,)
@@ -25,23 +25,23 @@ _CLEANUP_SECONDS = 2.0
 _REPORT_SECONDS = 2.0
 
 
-class Keeper:
+class ProcessSupervisor:
     """One for each session whose processes have been offered to actors."""
 
-    _keepers: dict[Session, Keeper] = {}
+    _keepers: dict[Session, ProcessSupervisor] = {}
 
-    def __init__(self, session: Session, engine: Callable[[Keeper], Any]) -> None:
+    def __init__(self, session: Session, engine: Callable[[ProcessSupervisor], Any]) -> None:
         self.session = session
         self._engine = engine
         self._target = f"keeper-{os.urandom(12).hex()}"
         #: The claims on those fleets, which keep them alive with no `Mesh` in the script.
-        self.crews: dict[Fleet, Any] = {}
+        self.crews: dict[WorkerGroup, Any] = {}
         here.targets[self._target] = self._runner = Runner(self)
         for runner in (self._runner, courier):  # No thread can be started at exit.
             runner.start()
 
     @classmethod
-    def of(cls, session: Session, engine: Callable[[Keeper], Any]) -> Keeper:
+    def of(cls, session: Session, engine: Callable[[ProcessSupervisor], Any]) -> ProcessSupervisor:
         return cls._keepers.get(session) or cls._keepers.setdefault(session, cls(session, engine))
 
     def engine(self) -> Any:
@@ -88,9 +88,9 @@ class Keeper:
         return fleet.address(slot)
 
 
-def stop_actors(session: Session, fleets: Sequence[Fleet], drain: bool) -> None:
+def stop_actors(session: Session, fleets: Sequence[WorkerGroup], drain: bool) -> None:
     """End the actors on `fleets`, the latest first, since they may call earlier ones."""
-    keeper = Keeper._keepers.get(session)
+    keeper = ProcessSupervisor._keepers.get(session)
     fleets = [fleet for fleet in fleets if keeper and keeper.crews.pop(fleet, None)]
     if keeper is None or not fleets:
         return

@@ -35,7 +35,7 @@ class Errand(Future[None]):
 
 
 @dataclass(eq=False)
-class Fleet:
+class WorkerGroup:
     """Its first workers' ids also name their slots, which pass to the workers that replace them."""
 
     #: Of slots.

@@ -20,7 +20,7 @@ from regent._sharding.shard import Shard
 from regent._torch import Op
 
 
-class Part(NamedTuple):
+class DimFactor(NamedTuple):
     """One factor of a dimension that is a product, as each of the two in ``(3 h)``."""
 
     label: Hashable | None
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 #: A label, None, or a list of parts. A dimension of size 1 whose label is larger elsewhere
 #: broadcasts, and counts as None.
-Dim: TypeAlias = Hashable | list[Part] | None
+Dim: TypeAlias = Hashable | list[DimFactor] | None
 Dims: TypeAlias = Sequence[Dim]
 #: An operand, by its position among the call's tensors or by its argument's name.
 Operand: TypeAlias = int | str
@@ -119,14 +119,14 @@ class Factors:
     bounded: bool = False
 
 
-class Pieces(NamedTuple):
+class Decompose(NamedTuple):
     """A rule's answer that the call is always to be written with other operators."""
 
     function: Callable[[dict[str, Any]], Any]
 
 
 #: None means that the rule does not cover this call.
-RuleFunction: TypeAlias = Callable[[Call], Factors | Pieces | None]
+RuleFunction: TypeAlias = Callable[[Call], Factors | Decompose | None]
 
 SEPARATELY, JOINTLY = "separately", "jointly"
 _TOKEN = re.compile(r"\.\.\.|\w+|\S")

@@ -18,7 +18,7 @@ from regent._ir.layout import Cut, Factor, MeshShape, Sharding
 from regent._ir.specs import Spec
 from regent._sharding.costs import Costs
 from regent._sharding.redistribution import estimate
-from regent._sharding.rule import Call, Dims, Factors, Part
+from regent._sharding.rule import Call, DimFactor, Dims, Factors
 from regent._sharding.scaling import divides, is_moderate
 
 
@@ -26,15 +26,15 @@ class Split(NamedTuple):
     label: Hashable
 
 
-class Pass(NamedTuple):
+class PassesPartial(NamedTuple):
     """These operands are partial sums, and so is every output."""
 
     operands: frozenset[int]
 
 
 #: None replicates.
-Option: TypeAlias = Split | Pass | None
-Parts: TypeAlias = list[list[Part]]
+Option: TypeAlias = Split | PassesPartial | None
+Parts: TypeAlias = list[list[DimFactor]]
 
 
 class Strategy(NamedTuple):
@@ -62,7 +62,7 @@ class Problem:
         self.sizes = _sizes(parts, call)
         for part_list in itertools.chain.from_iterable(parts):
             part_list[:] = [
-                part if self.sizes.get(part.label) == part.size else Part(None, part.size)
+                part if self.sizes.get(part.label) == part.size else DimFactor(None, part.size)
                 for part in part_list
             ]
         self.inputs, self.outputs = parts[: len(inputs)], parts[len(inputs) :]
@@ -70,7 +70,9 @@ class Problem:
         groups = [
             frozenset(at for o in group for at in call.positions(o)) for group in factors.linear
         ]
-        self._linear = [Pass(group) for group in groups if group and self._keeps_sums(group)]
+        self._linear = [
+            PassesPartial(group) for group in groups if group and self._keeps_sums(group)
+        ]
         self._passes = [each for each in self._linear if not self._may_blow_up(each.operands)]
 
     def _may_blow_up(self, group: frozenset[int]) -> bool:
@@ -159,7 +161,7 @@ class Problem:
         cuts = {label: layout.whole(size) for label, size in self.sizes.items()}
         by_label = _axes_by_label(choice)
         cuts |= split or {k: (Factor(self.sizes[k], tuple(v)),) for k, v in by_label.items()}
-        passing = [(axis, o) for axis, o in enumerate(choice) if isinstance(o, Pass)]
+        passing = [(axis, o) for axis, o in enumerate(choice) if isinstance(o, PassesPartial)]
         outputs: list[Sharding | None] = []
         summed: set[int] = set()
         for at, (dims, spec) in enumerate(zip(self.outputs, self.call.outputs, strict=True)):
@@ -195,7 +197,7 @@ class Problem:
     def _sharding(
         self, dims: Parts, cuts: Mapping[Hashable, Cut], partial: list[tuple[int, str]]
     ) -> Sharding:
-        def cut(parts: list[Part]) -> Cut:
+        def cut(parts: list[DimFactor]) -> Cut:
             pieces = [cuts.get(label) or layout.whole(size) for label, size in parts]
             return (
                 pieces[0] if len(pieces) == 1 else layout.join(itertools.chain(*pieces), self.mesh)
@@ -231,7 +233,7 @@ def _parts(dims: Dims | None, spec: Spec | None) -> Parts:
     if spec is None:
         return []
     pairs = zip([None] * len(spec.shape) if dims is None else dims, spec.shape, strict=True)
-    return [list(dim) if isinstance(dim, list) else [Part(dim, size)] for dim, size in pairs]
+    return [list(dim) if isinstance(dim, list) else [DimFactor(dim, size)] for dim, size in pairs]
 
 
 def _sizes(tensors: Sequence[Parts], call: Call) -> dict[Hashable, int]:

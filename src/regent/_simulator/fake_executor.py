@@ -32,20 +32,20 @@ from regent._tensor import reads
 from regent._tensor.calls import Request
 from regent._tensor.dry_runs import aliasing, call_here, stand_ins
 from regent._tensor.places import State
-from regent._tensor.tensor import Cell, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, StorageMeta
 
 #: The most bytes of zeros that one call is given.
 MAX_ZEROS = 2 << 30
 
 
-class _Trial(NamedTuple):
+class _ZeroRunResult(NamedTuple):
     signature: Signature
     results: list[torch.Tensor]
     #: Whether the results may belong to an object, which later calls must find them in.
     has_objects: bool
 
 
-class Understudy:
+class FakeExecutor:
     producers = SimulatedProducers
     #: Surrounds every function that runs here in place of a worker.
     on_the_cpu = CudaAsCpu
@@ -54,7 +54,7 @@ class Understudy:
 
     def __init__(self) -> None:
         #: The memory of objects and of their tensors, or the call that will make it when needed.
-        self._kept: weakref.WeakKeyDictionary[Cell, torch.UntypedStorage | Request]
+        self._kept: weakref.WeakKeyDictionary[StorageMeta, torch.UntypedStorage | Request]
         self._kept = weakref.WeakKeyDictionary()
         self._announced: set[tuple[str, str]] = set()
 
@@ -79,7 +79,7 @@ class Understudy:
     def fetch(
         self, request: Request, workers: Sequence[int], pick: Callable[[list[Any]], Any]
     ) -> Future[Any]:
-        trial: _Trial | Exception
+        trial: _ZeroRunResult | Exception
         try:
             trial = self._try(request, workers[0])
         except Exception as error:
@@ -95,7 +95,7 @@ class Understudy:
         request.send(Signature((), ()), NO_RESULT, request.place.varying)
         return reads.fetch(request.place, workers, [], decode)
 
-    def _try(self, request: Request, worker: int) -> _Trial:
+    def _try(self, request: Request, worker: int) -> _ZeroRunResult:
         if request.dtensors:
             raise NotImplementedError(
                 f"{request.name} takes DTensors, which cannot be simulated. Pass its pieces, with "
@@ -109,7 +109,7 @@ class Understudy:
                     return trial
         return self._on_zeros(request, worker)
 
-    def _on_zeros(self, request: Request, worker: int) -> _Trial:
+    def _on_zeros(self, request: Request, worker: int) -> _ZeroRunResult:
         if (size := sum(spec.nbytes for spec in _pieces(request, worker))) > MAX_ZEROS:
             raise NotImplementedError(
                 f"{request.name} cannot be simulated: it needs values, and its arguments would be "
@@ -172,7 +172,7 @@ def _operands(request: Request, worker: int) -> list[torch.Tensor]:
     return stand_ins(_pieces(request, worker), aliasing(request.tensors))
 
 
-def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _Trial:
+def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _ZeroRunResult:
     token = standing_in.set(True)
     try:
         result, written = call_here(request, "mocked", operands, worker)
@@ -183,4 +183,6 @@ def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _Tr
         raise NotImplementedError(f"{request.name} returns DTensors, which cannot be simulated")
     # The name is in the pickle wherever in the result a reference is nested.
     has_objects = bool(request.residents) or OpaqueRef.__name__.encode() in skeleton
-    return _Trial(Signature(describe(results, operands), written, skeleton), results, has_objects)
+    return _ZeroRunResult(
+        Signature(describe(results, operands), written, skeleton), results, has_objects
+    )

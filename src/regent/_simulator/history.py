@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 FORMAT = 1
 
 
-class Traffic(NamedTuple):
+class SimulatedTraffic(NamedTuple):
     """One collective, or with the kind ``send`` one transfer."""
 
     kind: str
@@ -51,7 +51,7 @@ class Load(NamedTuple):
     outputs: tuple[tuple[int, int], ...] = ()
     #: Bytes of buffers that last while it runs or, for a start, as long as its output does.
     scratch: int = 0
-    traffic: tuple[Traffic, ...] = ()
+    traffic: tuple[SimulatedTraffic, ...] = ()
 
 
 class Kernel(NamedTuple):
@@ -135,5 +135,5 @@ class History:
 
 
 def _load(mask: str, flops: float, touched: int, outputs: Any, scratch: int, traffic: Any) -> Load:
-    moves = tuple(Traffic(*each) for each in traffic)
+    moves = tuple(SimulatedTraffic(*each) for each in traffic)
     return Load(int(mask, 16), flops, touched, tuple(map(tuple, outputs)), scratch, moves)

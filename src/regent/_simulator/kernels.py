@@ -20,7 +20,7 @@ from regent._sharding import templates as sharded
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.strategy import Problem
 from regent._sharding.templates import local_outputs, piece_of
-from regent._simulator.history import Kernel, Load, Traffic
+from regent._simulator.history import Kernel, Load, SimulatedTraffic
 from regent._torch import tree_leaves, tree_map
 from regent._typecheck import reductions
 from regent._worker.binding import resolve_op
@@ -86,12 +86,14 @@ class Describer:
         )
         return Kernel(name, "function", _dtype(specs), tuple(loads))
 
-    def _along(self, kind: str, grid: Grid, axes: Sequence[int], nbytes: int) -> Traffic:
+    def _along(self, kind: str, grid: Grid, axes: Sequence[int], nbytes: int) -> SimulatedTraffic:
         team = grid.group(grid.workers[0], axes)
         over = ", ".join(grid.names[axis] for axis in axes)
-        return Traffic(kind, over, len(team), len(set(map(self._host_of, team))), nbytes)
+        return SimulatedTraffic(kind, over, len(team), len(set(map(self._host_of, team))), nbytes)
 
-    def _traffic(self, template: Template, operands: Sequence[Spec]) -> tuple[Traffic, ...]:
+    def _traffic(
+        self, template: Template, operands: Sequence[Spec]
+    ) -> tuple[SimulatedTraffic, ...]:
         if isinstance(template, ReduceTemplate):
             ranks, stacks = template.grid.size(template.axes), template.reduction == "stack"
             kind = reductions.collective_kind(template.reduction, template.scatter)
@@ -123,7 +125,7 @@ class Describer:
         # The busiest rank sets the time: the largest receiver, or a sender that serves several.
         piece = sent.sharding.largest_shard * sent.itemsize if sent.sharding else 0
         nbytes = max(piece, *(own[0].storage_bytes for own in outputs))
-        traffic = (Traffic("send", "", 2, 1 + is_far, nbytes),)
+        traffic = (SimulatedTraffic("send", "", 2, 1 + is_far, nbytes),)
         loads = [
             Load(mask, 0.0, 0, _storages(own), 0, traffic)
             for (mask, _), own in zip(alike, outputs, strict=True)

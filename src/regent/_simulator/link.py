@@ -13,7 +13,7 @@ from regent._common.call_sites import Site, library_line, user_line
 from regent._common.grid import Grid, workers_in
 from regent._ir.specs import Spec
 from regent._protocol import messages
-from regent._protocol.failures import Entry, Step
+from regent._protocol.failures import Entry, RecordedCommand
 from regent._session.links import Capacity
 from regent._session.routes import Route
 from regent._simulator import history as events
@@ -98,7 +98,7 @@ class SimulatedLink:
                 blank = pickle.dumps([None] * len(command))
                 replies += [(worker, position, blank) for worker in workers_in(route.mask)]
             else:
-                step = Step(effects.name, effects.grid, site, effects.whole)
+                step = RecordedCommand(effects.name, effects.grid, site, effects.whole)
                 self._record(command, mask, stream, step, True)
         self._replies.append(replies)
 
@@ -123,7 +123,9 @@ class SimulatedLink:
         self.history.kernels.append(kernel)
         return len(self.history.kernels) - 1
 
-    def _record(self, command: Any, mask: int, stream: int, step: Step, is_single: bool) -> None:
+    def _record(
+        self, command: Any, mask: int, stream: int, step: RecordedCommand, is_single: bool
+    ) -> None:
         kind, log = type(command), self.history.events.append
         if self._upload and (kind is not messages.Put or command.id != self._upload[0]):
             self.finish_upload()
@@ -146,7 +148,7 @@ class SimulatedLink:
             self._templates[command.id] = pickle.loads(command.template)
         elif kind is messages.Put:
             self._put(command, mask, stream, step)
-        elif kind is messages.Call:
+        elif kind is messages.CallFunction:
             self._call(command, mask, stream, step, is_single)
         elif kind is messages.Extend:
             self._programs.setdefault(command.id, []).extend(pickle.loads(command.steps))
@@ -158,7 +160,7 @@ class SimulatedLink:
             log((events.COLLECT, mask, stream, command.slot, command.id, command.makes))
         elif kind is messages.Drop:
             log((events.DROP, mask, stream, command.id))
-        elif kind is messages.Resize:
+        elif kind is messages.ResizeStorage:
             log((events.RESIZE, mask, stream, command.id, command.nbytes))
         elif kind is Note:
             log((command.action, mask, stream, *command.fields))
@@ -173,7 +175,7 @@ class SimulatedLink:
         self._kernels[command[0]] = (self._add(kernel), specs, len(operands), communicates)
         return self._kernels[command[0]]
 
-    def _put(self, put: messages.Put, mask: int, stream: int, step: Step) -> None:
+    def _put(self, put: messages.Put, mask: int, stream: int, step: RecordedCommand) -> None:
         self._upload = self._upload or (put.id, stream, self._line(step.site, False), {})
         pieces, size = self._upload[3], put.payload.spec.nbytes
         pieces[size] = pieces.get(size, 0) | self.history.masks[mask]
@@ -188,7 +190,12 @@ class SimulatedLink:
             self.history.events.append((events.RUN, mask, stream, kernel, (id_,), (), line, True))
 
     def _call(
-        self, call: messages.Call, mask: int, stream: int, step: Step, is_single: bool
+        self,
+        call: messages.CallFunction,
+        mask: int,
+        stream: int,
+        step: RecordedCommand,
+        is_single: bool,
     ) -> None:
         outputs, ranks = call.expected.outputs, self.history.masks[mask]
         kernel = self._describer.function(step.name, outputs, len(call.operands), call.grid, ranks)
@@ -196,7 +203,9 @@ class SimulatedLink:
         fields = (self._add(kernel), call.outputs, call.operands, self._line(step.site, False))
         self.history.events.append((events.RUN, mask, stream, *fields, is_single))
 
-    def _replay(self, replay: messages.Replay, stream: int, steps: Sequence[Step]) -> None:
+    def _replay(
+        self, replay: messages.Replay, stream: int, steps: Sequence[RecordedCommand]
+    ) -> None:
         self.finish_upload()
         for (workers, command), step in zip(self._programs[replay.id], steps, strict=False):
             mask = self._mask(workers)

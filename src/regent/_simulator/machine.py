@@ -16,19 +16,19 @@ from regent._common.grid import Grid, workers_in
 from regent._simulator import history as events
 from regent._simulator.figures import Communication, Ranks, Span
 from regent._simulator.hardware import Hardware
-from regent._simulator.history import History, Kernel, Load, Traffic
-from regent._simulator.memory import Memory
+from regent._simulator.history import History, Kernel, Load, SimulatedTraffic
+from regent._simulator.memory import SimulatedMemory
 from regent._simulator.report import Report
 
 #: Seconds by the name of an operator or a remote function, or a function of ``(flops, bytes)``.
 Timings: TypeAlias = Mapping[str, float | Callable[[float, int], float]]
 
 
-class _Rank:
+class _SimulatedRank:
     def __init__(self, mask: int, name: str) -> None:
         self.mask = mask
         self.result = Ranks(name, tuple(workers_in(mask)))
-        self.memory = Memory()
+        self.memory = SimulatedMemory()
         self.clocks: defaultdict[int, float] = defaultdict(float)
         #: When the links along each set of dimensions are next free, and each ticket is ready.
         self.links: defaultdict[str, float] = defaultdict(float)
@@ -75,9 +75,9 @@ class Machine:
         masks += [load.mask for kernel in history.kernels for load in kernel.loads]
         masks += [(1 << grid.workers[-1] + 1) - 1 for grid in grids]
         parts = partition((1 << count) - 1, masks) if group else [1 << at for at in range(count)]
-        self._ranks = [_Rank(part, _describe(grids, part)) for part in parts if part]
+        self._ranks = [_SimulatedRank(part, _describe(grids, part)) for part in parts if part]
         self._reached = [[r for r in self._ranks if r.mask & mask] for mask in history.masks]
-        self._work: dict[int, list[tuple[_Rank, Load, float, list[float]]]] = {}
+        self._work: dict[int, list[tuple[_SimulatedRank, Load, float, list[float]]]] = {}
         #: When the controller issues its next command.
         self._now = 0.0
         # Where every core has a worker, the controller's time is taken from theirs.
@@ -112,7 +112,7 @@ class Machine:
         )
 
     @staticmethod
-    def _latest(ranks: Iterable[_Rank]) -> float:
+    def _latest(ranks: Iterable[_SimulatedRank]) -> float:
         return max((clock for rank in ranks for clock in rank.clocks.values()), default=0.0)
 
     def _other(self, event: Any) -> None:
@@ -156,7 +156,7 @@ class Machine:
         slowdown = device.slowdowns.get(kernel.name.rstrip("_"), 1.0)
         return (device.overhead + roofline * slowdown) * self._crowding
 
-    def _travel(self, traffic: Traffic) -> float:
+    def _travel(self, traffic: SimulatedTraffic) -> float:
         costs = self._hardware.costs(ranks=traffic.ranks, hosts=traffic.hosts)
         return costs.collective(traffic.kind, traffic.ranks, traffic.nbytes)
 
@@ -214,7 +214,7 @@ class Machine:
                 totals = rank.traffic[text, traffic.kind, traffic.over]
                 totals[:] = totals[0] + 1, totals[1] + traffic.nbytes, totals[2] + travel
 
-    def _summarise(self, rank: _Rank, start: float, end: float) -> Ranks:
+    def _summarise(self, rank: _SimulatedRank, start: float, end: float) -> Ranks:
         result, spent = rank.result, Counter[str]()
         result.peak, result.peak_by_category, result.memory = rank.memory.summary(start, end)
         result.spans = rank.spans

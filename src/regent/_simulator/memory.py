@@ -12,7 +12,7 @@ _ACTIVATIONS, _COMMUNICATION = (CATEGORIES.index(c) for c in ("activations", "co
 
 
 @dataclass(eq=False, slots=True)
-class Storage:
+class SimulatedStorage:
     nbytes: int
     #: What it goes back to, once it has been emptied and is gathered into again.
     full: int
@@ -21,29 +21,31 @@ class Storage:
     holders: int = 0
 
 
-class Memory:
+class SimulatedMemory:
     def __init__(self) -> None:
-        self._by_id: dict[int, Storage] = {}
+        self._by_id: dict[int, SimulatedStorage] = {}
         self._borrowed: set[int] = set()
-        self._changes: list[tuple[float, Storage, int]] = []
+        self._changes: list[tuple[float, SimulatedStorage, int]] = []
         #: How many of those the script asked for before it ended its last step.
         self._in_steps: int | None = None
 
-    def storage(self, id_: int) -> Storage:
+    def storage(self, id_: int) -> SimulatedStorage:
         """An empty one for a tensor that this rank does not have, as a transfer's receiver."""
-        return self._by_id.get(id_) or Storage(0, 0)
+        return self._by_id.get(id_) or SimulatedStorage(0, 0)
 
-    def hold(self, id_: int) -> Storage:
+    def hold(self, id_: int) -> SimulatedStorage:
         storage = self.storage(id_)
         storage.holders += 1
         return storage
 
-    def release(self, storage: Storage, time: float) -> None:
+    def release(self, storage: SimulatedStorage, time: float) -> None:
         storage.holders -= 1
         if not storage.holders:
             self._set(storage, 0, time)
 
-    def name(self, id_: int, storage: Storage, time: float, is_borrowed: bool = False) -> None:
+    def name(
+        self, id_: int, storage: SimulatedStorage, time: float, is_borrowed: bool = False
+    ) -> None:
         storage.holders += 1
         self.free(id_, time)
         self._by_id[id_] = storage
@@ -62,13 +64,13 @@ class Memory:
             if not is_borrowed or other in self._borrowed:
                 self.free(other, time)
 
-    def _set(self, storage: Storage, nbytes: int, time: float) -> None:
+    def _set(self, storage: SimulatedStorage, nbytes: int, time: float) -> None:
         if nbytes != storage.nbytes:
             self._changes.append((time, storage, nbytes - storage.nbytes))
             storage.nbytes = nbytes
 
-    def _new(self, nbytes: int, time: float, category: int = _ACTIVATIONS) -> Storage:
-        self._set(storage := Storage(0, nbytes, category), nbytes, time)
+    def _new(self, nbytes: int, time: float, category: int = _ACTIVATIONS) -> SimulatedStorage:
+        self._set(storage := SimulatedStorage(0, nbytes, category), nbytes, time)
         return storage
 
     def resize(self, id_: int, nbytes: int, time: float) -> None:
@@ -99,7 +101,7 @@ class Memory:
         if kept is not None:
             self.name(outputs[0], ticket := self._new(load.scratch, start, _COMMUNICATION), start)
             return self._set(ticket, kept, start + seconds)
-        new: dict[int, Storage] = {}
+        new: dict[int, SimulatedStorage] = {}
         for id_, (owner, nbytes) in zip(outputs, load.outputs, strict=False):
             if owner < len(operands):
                 storage = self.storage(operands[owner])

@@ -17,16 +17,16 @@ from regent._ir.calls import LocalMesh, Signature, resolve_function
 from regent._ir.specs import CPU, Spec
 from regent._remote.functions import NO_RESULT
 from regent._rpc import payload, pipe_messages
-from regent._rpc.pipe_messages import Job, Outline, Status
+from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
 from regent._tensor import streams
 from regent._tensor.calls import Request
 from regent._tensor.places import Place
 
 
-class _Source:
+class _SimulatedSource:
     """What the producer is given as its pipe."""
 
-    def __init__(self, job: Job, mesh: LocalMesh) -> None:
+    def __init__(self, job: ProducerJob, mesh: LocalMesh) -> None:
         self.ranks, self.sizes, self.rank, self.size = mesh.ranks, mesh.sizes, mesh.rank, mesh.size
         self.inbox: deque[Outline] = deque()
         self._job = job
@@ -98,10 +98,10 @@ class SimulatedProducers:
 
     device, seeds = CPU, (0,)
 
-    def __init__(self, place: Place, job: Job, capacity: int) -> None:
+    def __init__(self, place: Place, job: ProducerJob, capacity: int) -> None:
         self.place = place.on_stream(streams.MAIN)
         mesh = LocalMesh.of(place.grid, place.grid.workers[0], place.first_worker)
-        self._source = _Source(job, mesh)
+        self._source = _SimulatedSource(job, mesh)
         weakref.finalize(self, self._source.stop).atexit = False  # type: ignore[misc, unused-ignore]
 
     def ask(self, function: str, *args: Any) -> _Lazy:
@@ -110,7 +110,7 @@ class SimulatedProducers:
 
     def _peek(self) -> list[Any]:
         outline = self._source.next()
-        answer = ([], Status.ENDED) if outline is None else ([outline], Status.MORE)
+        answer = ([], ProducerStatus.ENDED) if outline is None else ([outline], ProducerStatus.MORE)
         return [answer] * len(self.place.grid.workers)
 
     def _request(self, name: str, *args: Any) -> Request:

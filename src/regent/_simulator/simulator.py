@@ -25,7 +25,7 @@ from regent._sharding.costs import CPU_COSTS, GPU_COSTS
 from regent._sharding.placements import nearest
 from regent._simulator import hardware as profiles
 from regent._simulator import history as events
-from regent._simulator.fake_executor import Understudy
+from regent._simulator.fake_executor import FakeExecutor
 from regent._simulator.graph import to_dot
 from regent._simulator.hardware import Hardware, HardwareLike
 from regent._simulator.history import History
@@ -73,7 +73,7 @@ class Simulator:
         self._link = SimulatedLink(self._history)
         self._session = Session(self._link, load_engine)
         self._session.outbox.observers.append(self._link.observe)
-        self._session.understudy = Understudy()
+        self._session.understudy = FakeExecutor()
         self._session.costs = CPU_COSTS if self._hardware.device.is_cpu else GPU_COSTS
         self._session.may_leave()
         self._pace_setter: weakref.ref[Any] | None = None

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from regent._ir.types import EQUAL, I, Kinds
 from regent._spmd import replicas
-from regent._spmd.reruns import Call, Sample, Untestable
+from regent._spmd.reruns import Sample, SavedCall, Untestable
 
 
 class _Precision(NamedTuple):
@@ -42,18 +42,18 @@ def is_differentiable(sample: Sample) -> bool:
     return sample.requires_grad and sample.data.is_floating_point()
 
 
-def fault(call: Call, source: Sample) -> str | None:
+def fault(call: SavedCall, source: Sample) -> str | None:
     """What is wrong with the gradient of the input `source`, if anything is."""
     for precision in _PRECISIONS[:-1]:
         try:
-            return _Trial(call, source, precision).fault()
+            return _AdjointTrial(call, source, precision).fault()
         except Untestable:
             continue
-    return _Trial(call, source, _PRECISIONS[-1]).fault()
+    return _AdjointTrial(call, source, _PRECISIONS[-1]).fault()
 
 
-class _Trial:
-    def __init__(self, call: Call, source: Sample, precision: _Precision) -> None:
+class _AdjointTrial:
+    def __init__(self, call: SavedCall, source: Sample, precision: _Precision) -> None:
         self._call, self._ranks, self._source, self._precision = call, call.ranks, source, precision
         self._point = self._cast(source)
         outputs = list(call.outputs.values())

@@ -10,7 +10,7 @@ import torch
 
 from regent._ir.types import CONSTANT, Kinds
 from regent._torch import in_backward
-from regent._typecheck.operands import Setup, Stance
+from regent._typecheck.operands import CheckMode, Setup
 
 
 class CurrentMesh(NamedTuple):
@@ -36,7 +36,7 @@ class _Here(threading.local):
     debug = False
     tracing = False
     filters_tracebacks = True
-    stance = Stance.CHECKED
+    stance = CheckMode.CHECKED
     #: The types of the numbers in the PyTorch call that is running.
     numbers: Kinds = CONSTANT
     #: While meta tensors stand in for remote ones, one of those.
@@ -72,12 +72,12 @@ class changed:
 
 
 def unchecked() -> changed:
-    return changed(stance=Stance.UNCHECKED)
+    return changed(stance=CheckMode.UNCHECKED)
 
 
 def enforcing() -> bool:
     """Whether a violation is an error now. Forward rules say nothing about backward."""
-    return here.stance is not Stance.UNCHECKED and not in_backward()
+    return here.stance is not CheckMode.UNCHECKED and not in_backward()
 
 
 def setup(axes: tuple[Any, ...], gradual: bool) -> Setup:
@@ -89,7 +89,7 @@ def setup(axes: tuple[Any, ...], gradual: bool) -> Setup:
         is_global=here.is_global,
         local_axes=frozenset(named) if gradual and mesh.by_name else mesh.local_axes,
         gradual=gradual,
-        stance=here.stance if enforcing() else Stance.UNCHECKED,
+        stance=here.stance if enforcing() else CheckMode.UNCHECKED,
         grad_enabled=torch.is_grad_enabled(),
     )
 
@@ -98,4 +98,4 @@ def is_type_checking() -> bool:
     """Whether this thread is inside `typecheck`, and not inside `no_typecheck`."""
     if torch.compiler.is_compiling():
         return False
-    return here.checking and here.stance is not Stance.UNCHECKED
+    return here.checking and here.stance is not CheckMode.UNCHECKED

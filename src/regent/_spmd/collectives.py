@@ -14,8 +14,8 @@ from regent._common.errors import SpmdTypeError
 from regent._ir.types import I, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import converting, reports
-from regent._spmd.settings import Team
-from regent._spmd.steps import Pieces, Step
+from regent._spmd.settings import AxisGroup
+from regent._spmd.steps import CollectiveStep, ShardLayout
 from regent._typecheck import conversions
 from regent._typecheck.conversions import (
     EXCHANGE,
@@ -234,7 +234,7 @@ def _apply(
     team = converting.team_of(_whole_batch(x), axis)
     cuts, joins = _pieces(row.forward, x, team, src, dst, cut, join)
     _check_options(*dtypes)
-    step = Step(row.forward, row.backward, cuts, joins, *dtypes)
+    step = CollectiveStep(row.forward, row.backward, cuts, joins, *dtypes)
     conversion = Conversion(
         function,
         src,
@@ -250,7 +250,12 @@ def _apply(
 
 
 def _run(
-    conversion: Conversion, step: Step, axis: Any, team: Team, in_place: bool, x: Tensor
+    conversion: Conversion,
+    step: CollectiveStep,
+    axis: Any,
+    team: AxisGroup,
+    in_place: bool,
+    x: Tensor,
 ) -> Tensor:
     if _torch.is_transforming():  # No dimension is negative, so a last one shifts none.
         again = functools.partial(_run, conversion, step, axis, team, in_place)
@@ -271,9 +276,9 @@ def _require_tensor(x: object) -> None:
 
 
 def _pieces(
-    action: str, x: Tensor, team: Team, src: Placement, dst: Placement, cut: Given, join: Given
-) -> tuple[Pieces, Pieces]:
-    cuts = joins = Pieces()
+    action: str, x: Tensor, team: AxisGroup, src: Placement, dst: Placement, cut: Given, join: Given
+) -> tuple[ShardLayout, ShardLayout]:
+    cuts = joins = ShardLayout()
     if action == EXCHANGE and (cut[1] is not None or join[1] is not None):
         return _uneven_exchange(x, team, src, dst, cut, join)
     stacks = not (isinstance(src, S) or isinstance(dst, S))
@@ -283,7 +288,7 @@ def _pieces(
         if action == PICK and not stacks and length % team.size:
             chunk = -(-length // team.size)
             sizes = [max(min(chunk, length - k * chunk), 0) for k in range(team.size)]
-            cuts = Pieces(cuts.dim, False, tuple(sizes))
+            cuts = ShardLayout(cuts.dim, False, tuple(sizes))
         if cuts.sizes is not None and sum(cuts.sizes) != length:
             raise ValueError(f"split_sizes {list(cuts.sizes)} do not add up to {length}")
         if cuts.sizes is None and (length != team.size if stacks else length % team.size):
@@ -296,7 +301,9 @@ def _pieces(
     return _even(cuts, x, team, False), _even(joins, x, team, True)
 
 
-def _described(placement: Placement, given: Given, stacks: bool, ndim: int, team: Team) -> Pieces:
+def _described(
+    placement: Placement, given: Given, stacks: bool, ndim: int, team: AxisGroup
+) -> ShardLayout:
     dim, sizes = given
     if isinstance(placement, S):
         if dim is not None and dimension(dim, ndim) != placement.dim:
@@ -304,17 +311,19 @@ def _described(placement: Placement, given: Given, stacks: bool, ndim: int, team
         dim = placement.dim
     if sizes is not None and stacks:
         raise ValueError("split_sizes needs S(dim). Values that are stacked have one shape.")
-    return Pieces(dimension(dim or 0, ndim), stacks, None if sizes is None else _sizes(sizes, team))
+    return ShardLayout(
+        dimension(dim or 0, ndim), stacks, None if sizes is None else _sizes(sizes, team)
+    )
 
 
-def _sizes(sizes: Sequence[int], team: Team) -> tuple[int, ...]:
+def _sizes(sizes: Sequence[int], team: AxisGroup) -> tuple[int, ...]:
     lengths = tuple([int(size) for size in sizes])
     if len(lengths) != team.size or min(lengths) < 0:
         raise ValueError(f"expected a length for each of {team.size} ranks, got {list(lengths)}")
     return lengths
 
 
-def _even(pieces: Pieces, x: Tensor, team: Team, is_own: bool) -> Pieces:
+def _even(pieces: ShardLayout, x: Tensor, team: AxisGroup, is_own: bool) -> ShardLayout:
     """Without sizes if they are equal. With `is_own`, `x` is one of the pieces."""
     if pieces.sizes is None:
         return pieces
@@ -324,10 +333,10 @@ def _even(pieces: Pieces, x: Tensor, team: Team, is_own: bool) -> Pieces:
         raise ValueError(
             f"split_sizes gives this rank {pieces.sizes[index]}, and it has {x.shape[pieces.dim]}"
         )
-    return Pieces(pieces.dim) if equal else pieces
+    return ShardLayout(pieces.dim) if equal else pieces
 
 
-def _own_index(x: Tensor, team: Team, sizes: Sequence[int]) -> int:
+def _own_index(x: Tensor, team: AxisGroup, sizes: Sequence[int]) -> int:
     index = team.index(_whole_batch(x))
     if not isinstance(index, int):
         raise ValueError(
@@ -338,8 +347,8 @@ def _own_index(x: Tensor, team: Team, sizes: Sequence[int]) -> int:
 
 
 def _uneven_exchange(
-    x: Tensor, team: Team, src: Placement, dst: Placement, cut: Given, join: Given
-) -> tuple[Pieces, Pieces]:
+    x: Tensor, team: AxisGroup, src: Placement, dst: Placement, cut: Given, join: Given
+) -> tuple[ShardLayout, ShardLayout]:
     for side, (dim, _) in ((dst, cut), (src, join)):
         if _described(side, (dim, None), False, x.dim(), team).dim:
             raise ValueError("all_to_all takes split sizes only along dimension 0")
@@ -348,9 +357,9 @@ def _uneven_exchange(
     if sum(sent) != len(x):
         raise ValueError(f"input_split_sizes {list(sent)} do not add up to {len(x)}")
     if sent == received == even:
-        return Pieces(), Pieces()
+        return ShardLayout(), ShardLayout()
     _own_index(x, team, sent if sent != even else received)
-    return Pieces(0, False, sent), Pieces(0, False, received)
+    return ShardLayout(0, False, sent), ShardLayout(0, False, received)
 
 
 def _check_options(op_dtype: object, out_dtype: object, backward: Options) -> None:
@@ -365,7 +374,7 @@ def _check_options(op_dtype: object, out_dtype: object, backward: Options) -> No
         _check_options(backward.get("op_dtype"), backward.get("out_dtype"), deeper)
 
 
-def _require_backward_dtype(function: str, step: Step, x: Tensor) -> None:
+def _require_backward_dtype(function: str, step: CollectiveStep, x: Tensor) -> None:
     backward = step.backward(x.dtype)
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     if needs_grad and step.adjoint in (SUM, SCATTER) and backward.op_dtype is None:

@@ -14,29 +14,34 @@ from regent._ir.types import UNTYPED, Axis, Kinds, P, R, V
 from regent._spmd import replicas, reports, reruns, steps
 from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.plain import PLAIN
-from regent._spmd.settings import Setting, Team, setting_of
-from regent._spmd.steps import Differentiable, Step, Stepper
+from regent._spmd.settings import AxisGroup, Setting, setting_of
+from regent._spmd.steps import CollectiveStep, Differentiable, Stepper
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import conversions, local
 from regent._typecheck.conversions import GATHER, KEEP, SCATTER, SUM, Conversion
-from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation
+from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation
 
 
 @functools.lru_cache(maxsize=4096)
 def _type_conversion(
     conversion: Conversion, operand: Operand, axes: tuple[Axis, ...], setup: Setup
 ) -> tuple[Kinds, Typed]:
-    if setup.stance is not Stance.UNCHECKED:
+    if setup.stance is not CheckMode.UNCHECKED:
         mesh_axes.require_orthogonal([*axes, *operand.kinds.by_axis])
     return conversions.type_conversion(conversion, operand, axes, setup)
 
 
-def team_of(tensor: Tensor, axis: Any) -> Team:
+def team_of(tensor: Tensor, axis: Any) -> AxisGroup:
     return (PLAIN.team if torch.compiler.is_compiling() else reruns.team_of)(tensor, axis)
 
 
 def apply(
-    conversion: Conversion, step: Step, x: Tensor, axis: Any, team: Team, in_place: bool
+    conversion: Conversion,
+    step: CollectiveStep,
+    x: Tensor,
+    axis: Any,
+    team: AxisGroup,
+    in_place: bool,
 ) -> Tensor:
     is_noop = conversion.row is conversions.UNCHANGED and step.is_identity(x.dtype)
     if torch.compiler.is_compiling() or not _is_watched(x):
@@ -45,7 +50,7 @@ def apply(
     axes, operand = setting.resolve(x, axis), setting.operand(x)
     setup = setting.setup(x)
     is_checked = setting.is_checked(x) and enforcing()
-    setup = setup if is_checked else setup._replace(stance=Stance.UNCHECKED)
+    setup = setup if is_checked else setup._replace(stance=CheckMode.UNCHECKED)
 
     def judge(operands: Sequence[Operand]) -> tuple[Kinds, Typed]:
         return _type_conversion(conversion, operands[0], axes, setup)
@@ -68,7 +73,7 @@ def apply(
         result = _run(step, Stepper(team, functools.partial(_run_typed, axes)), x, in_place)
         if not in_place and step.is_identity(x.dtype):
             setting.separate(result)
-    is_paused = here.stance is Stance.UNCHECKED or not setting.is_checked(x)
+    is_paused = here.stance is CheckMode.UNCHECKED or not setting.is_checked(x)
     if is_paused and not in_place:
         typed = Typed(typed.kinds.loosened() if setting.gradual else UNTYPED)
     if not in_place or setting.covers(x):
@@ -81,7 +86,9 @@ def apply(
     return result
 
 
-def _require_untruncated(step: Step, operand: Operand, axes: Sequence[Axis], after: Kinds) -> None:
+def _require_untruncated(
+    step: CollectiveStep, operand: Operand, axes: Sequence[Axis], after: Kinds
+) -> None:
     """The dtype options are casts, and the terms of a sum cannot be cast to integers."""
     source = operand.spec.dtype
     working, out = step.dtypes(source)
@@ -108,7 +115,7 @@ def _is_watched(tensor: Tensor) -> bool:
     return setting.gradual or here.checking or setting.is_typed(tensor)
 
 
-def _run(step: Step, stepper: Stepper, x: Tensor, in_place: bool) -> Tensor:
+def _run(step: CollectiveStep, stepper: Stepper, x: Tensor, in_place: bool) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         result: Tensor = Differentiable.apply(x, step, stepper)
         return x.copy_(result) if in_place else result
@@ -119,7 +126,9 @@ def _run(step: Step, stepper: Stepper, x: Tensor, in_place: bool) -> Tensor:
     return x.detach() if result is x else result
 
 
-def _run_typed(axes: Sequence[Axis], step: Step, team: Team, tensor: Tensor) -> Tensor:
+def _run_typed(
+    axes: Sequence[Axis], step: CollectiveStep, team: AxisGroup, tensor: Tensor
+) -> Tensor:
     """Type the result by what the step does to the data, which is all that backward needs."""
     setting = setting_of(tensor)
     with unchecked():

@@ -22,10 +22,10 @@ from regent._common.errors import SpmdTypeError
 from regent._ir.types import EQUAL, Axis, P, V
 from regent._spmd import adjoints, full_tensor, replicas
 from regent._spmd.ambient import changed, unchecked
-from regent._spmd.reruns import Call, Ranks, Sample, Untestable
+from regent._spmd.reruns import RankSet, Sample, SavedCall, Untestable
 from regent._spmd.settings import setting_of
 from regent._torch import tree_leaves
-from regent._typecheck.operands import Stance, Typed
+from regent._typecheck.operands import CheckMode, Typed
 
 
 def verified(
@@ -58,9 +58,9 @@ def verified(
     teams = {axis: setting.team(like, axis) for axis in axes}
     if teams and all(team.is_real for team in teams.values()):
         shards_checked = setting.setup(like).checks_shards
-        with changed(stance=Stance.UNCHECKED, debug=False, tracing=False), torch.no_grad():
-            ranks = Ranks(inputs[id(like)].data, teams)
-            call = Call(name, ranks, bare, (args, kwargs), inputs, outputs)
+        with changed(stance=CheckMode.UNCHECKED, debug=False, tracing=False), torch.no_grad():
+            ranks = RankSet(inputs[id(like)].data, teams)
+            call = SavedCall(name, ranks, bare, (args, kwargs), inputs, outputs)
             with _or_warning(f"the types of the results of {name}"):
                 _test_forward(call, shards_checked)
             with _or_warning(f"the backward of {name}"):
@@ -111,7 +111,7 @@ def _refutation(problem: str, detail: str) -> SpmdTypeError:
     return SpmdTypeError(f"{problem}\n  {user_line(full_site())}\n{detail}")
 
 
-def _test_backward(call: Call) -> None:
+def _test_backward(call: SavedCall) -> None:
     sources = list(filter(adjoints.is_differentiable, call.inputs.values()))
     targets = list(filter(adjoints.is_differentiable, call.outputs.values()))
     if not (sources and targets):
@@ -131,7 +131,7 @@ def _test_backward(call: Call) -> None:
         raise doubts[0]
 
 
-def _test_forward(call: Call, shards_checked: Callable[[Axis], bool]) -> None:
+def _test_forward(call: SavedCall, shards_checked: Callable[[Axis], bool]) -> None:
     """R and I claim only that replicas are equal, which is tested wherever they are declared."""
     inputs, outputs = list(call.inputs.values()), list(call.outputs.values())
     axes = [a for a in call.ranks.teams if all(full_tensor.has_whole(s.typed, a) for s in inputs)]
@@ -151,20 +151,20 @@ def _test_forward(call: Call, shards_checked: Callable[[Axis], bool]) -> None:
             raise Untestable(f'nothing says how the pieces of {sample.name} along "{axis}" join')
 
 
-def _compare_with_whole(call: Call, axes: Sequence[Axis], strict: Sequence[Axis]) -> None:
+def _compare_with_whole(call: SavedCall, axes: Sequence[Axis], strict: Sequence[Axis]) -> None:
     ranks, inputs = call.ranks, call.inputs.values()
     joined = [full_tensor.assembled(_rows(ranks, s.data, axes), axes, s.typed) for s in inputs]
     results = call.again(joined, list, axes)
     sizes = [ranks.total(_magnitude(s.data)) for s in inputs if s.data.is_floating_point()]
     comparisons = [
-        _Comparison(call, axes, output, whole.detach(), max(sizes, default=0))
+        _ShardComparison(call, axes, output, whole.detach(), max(sizes, default=0))
         for output, whole in zip(call.outputs.values(), results, strict=True)
     ]
     for comparison in comparisons:
         comparison.test(strict)
 
 
-def _rows(ranks: Ranks, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
+def _rows(ranks: RankSet, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
     ragged = [replicas.is_ragged(tensor, ranks.teams[axis]) for axis in axes]
     if ranks.anywhere(any(ragged)):
         raise Untestable("the ranks' tensors differ in shape")
@@ -175,11 +175,16 @@ def _magnitude(tensor: Tensor) -> Tensor | float:
     return tensor.abs().nan_to_num(0, 0, 0).amax() if tensor.numel() else 0.0
 
 
-class _Comparison:
+class _ShardComparison:
     """One output's pieces, beside what the function makes of whole tensors."""
 
     def __init__(
-        self, call: Call, axes: Sequence[Axis], output: Sample, whole: Tensor, input_size: float
+        self,
+        call: SavedCall,
+        axes: Sequence[Axis],
+        output: Sample,
+        whole: Tensor,
+        input_size: float,
     ) -> None:
         self._name, self._ranks, self._axes, self._output = call.name, call.ranks, axes, output
         self._rows, self._whole = _rows(call.ranks, output.data, axes), whole

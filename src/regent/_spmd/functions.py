@@ -31,7 +31,7 @@ from regent._spmd.ambient import changed, enforcing, here, unchecked
 from regent._spmd.meta_reference import typed_by_reference
 from regent._spmd.settings import Origins, Setting, Trusted, setting_of
 from regent._torch import in_backward, patches, tree_leaves
-from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation
+from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation
 from regent._typecheck.operators import require_uniform_use, type_values
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ _replacing: contextvars.ContextVar[type | None] = contextvars.ContextVar("legacy
 
 
 def _apply(cls: Any, real: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-    if issubclass(cls, Trusted) or here.stance is Stance.UNCHECKED:
+    if issubclass(cls, Trusted) or here.stance is CheckMode.UNCHECKED:
         return real(*args, **kwargs)
     tensors = sorted(_tensors((args, kwargs)), key=lambda tensor: not setting_of(tensor).gradual)
     if not tensors and hasattr(cls, "spmd_typecheck"):
@@ -131,7 +131,7 @@ class _Application:
         self, annotate: _Annotate | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Run it unchecked. `annotate` sees the arguments with the types that they had."""
-        before = [_Entry.of(arg) if isinstance(arg, Tensor) else None for arg in args]
+        before = [_TypedArgument.of(arg) if isinstance(arg, Tensor) else None for arg in args]
         with unchecked():
             result = self._real(*args, **kwargs)
             _undeclare(result, args)
@@ -139,7 +139,7 @@ class _Application:
             entered = [e.restored(outputs) if e else a for e, a in zip(before, args, strict=True)]
         if annotate:
             annotate(entered, result)
-        if self._use(entered) and annotate and here.stance is Stance.TRANSPARENT:
+        if self._use(entered) and annotate and here.stance is CheckMode.TRANSPARENT:
             # Grad mode is off, so only their types can say that a gradient will flow.
             for output in filter(Tensor.is_floating_point, outputs):
                 setting_of(output).use(output, setting_of(output).typed(output).kinds.used())
@@ -172,8 +172,8 @@ class _Application:
             self._judged(args, require_uniform_use)
         # Its forward is checked as any code is, and its backward against what came of that.
         self._use(args)
-        will_flow = torch.is_grad_enabled() or here.stance is Stance.TRANSPARENT
-        with changed(stance=Stance.TRANSPARENT if will_flow else here.stance):
+        will_flow = torch.is_grad_enabled() or here.stance is CheckMode.TRANSPARENT
+        with changed(stance=CheckMode.TRANSPARENT if will_flow else here.stance):
             result = self._real(*args, **kwargs)
         if not is_builtin:
             self._watch(args, result, declared=False)
@@ -231,7 +231,7 @@ class _Application:
         return self._typed_by(functools.partial(run_hook, self._cls), args, {})
 
 
-class _Entry(NamedTuple):
+class _TypedArgument(NamedTuple):
     """An argument, with the types that it had before forward could write to it."""
 
     tensor: Tensor
@@ -239,9 +239,9 @@ class _Entry(NamedTuple):
     origins: Origins
 
     @staticmethod
-    def of(tensor: Tensor) -> _Entry:
+    def of(tensor: Tensor) -> _TypedArgument:
         setting = setting_of(tensor)
-        return _Entry(tensor, setting.typed(tensor), setting.label(tensor).cell.origins)
+        return _TypedArgument(tensor, setting.typed(tensor), setting.label(tensor).cell.origins)
 
     def restored(self, outputs: Sequence[Tensor]) -> Tensor:
         """The argument itself or, if its types have changed, an alias that has the old ones."""

@@ -25,7 +25,7 @@ from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.settings import setting_of
 from regent._torch import patches
 from regent._typecheck import local
-from regent._typecheck.operands import Operand, Stance, Typed, Violation, severed, untyped
+from regent._typecheck.operands import CheckMode, Operand, Typed, Violation, severed, untyped
 
 #: Live autograd nodes behind which typed leaves may lie, although the loss is not typed.
 gateways: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -238,7 +238,7 @@ def watch_function(
     lent = contextlib.ExitStack()
 
     def is_watched() -> bool:
-        return setting.tracks_backward() and here.stance is not Stance.UNCHECKED
+        return setting.tracks_backward() and here.stance is not CheckMode.UNCHECKED
 
     def before(grads: Sequence[Tensor | None]) -> None:
         for index, cell in cells.items() if is_watched() else ():

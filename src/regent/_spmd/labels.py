@@ -25,11 +25,11 @@ from regent._typecheck.operands import Partition
 ATTRIBUTE = "_spmd"
 
 
-class Cell:
+class PlainSharedTypes:
     labels = 0
     #: The bytes of the storage that it describes. None for all.
     extent: range | None = None
-    kin: list[Cell] | None = None
+    kin: list[PlainSharedTypes] | None = None
     #: The shape and partition of the tensor that it was made for, if that is sharded.
     layout: tuple[torch.Size, Partition] | None = None
 
@@ -38,10 +38,10 @@ class Cell:
         self.origins = origins
 
 
-class Label:
+class PlainTensorType:
     __slots__ = ("cell", "partition")
 
-    def __init__(self, cell: Cell, partition: Partition) -> None:
+    def __init__(self, cell: PlainSharedTypes, partition: Partition) -> None:
         self.cell = cell
         self.partition = partition
         cell.labels += 1
@@ -53,11 +53,11 @@ class Label:
         """Types are not saved. What takes their place is false, and safe to load anywhere."""
         return OrderedDict, ()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Label:
+    def __deepcopy__(self, memo: dict[int, Any]) -> PlainTensorType:
         if id(self.cell) not in memo:
             memo[id(self.cell)] = twin = copy.copy(self.cell)
             twin.labels, twin.kin = 0, None
-        return Label(memo[id(self.cell)], self.partition)
+        return PlainTensorType(memo[id(self.cell)], self.partition)
 
 
 def storage_of(tensor: Tensor) -> Any:
@@ -72,10 +72,10 @@ def extent_of(tensor: Tensor) -> range:
     return range(start, start + span(tensor.shape, tensor.stride()) * tensor.element_size())
 
 
-def existing(tensor: Tensor) -> Label | None:
+def existing(tensor: Tensor) -> PlainTensorType | None:
     """The tensor's label. One that has none takes that of the memory it views, if that is clear."""
     tensor = _torch.unwrapped(tensor)
-    label: Label | None = vars(tensor).get(ATTRIBUTE)
+    label: PlainTensorType | None = vars(tensor).get(ATTRIBUTE)
     if label or (first := getattr(storage_of(tensor), ATTRIBUTE, None)) is None:
         return label or None
     own = extent_of(tensor)
@@ -91,19 +91,19 @@ def existing(tensor: Tensor) -> Label | None:
     return attach(tensor, live[0], partition if shape == tensor.shape else None)
 
 
-def label_of(tensor: Tensor) -> Label:
+def label_of(tensor: Tensor) -> PlainTensorType:
     return existing(tensor) or separate(tensor, UNTYPED, {}, None)
 
 
-def attach(tensor: Tensor, cell: Cell, partition: Partition) -> Label:
-    label = vars(tensor)[ATTRIBUTE] = Label(cell, partition)
+def attach(tensor: Tensor, cell: PlainSharedTypes, partition: Partition) -> PlainTensorType:
+    label = vars(tensor)[ATTRIBUTE] = PlainTensorType(cell, partition)
     return label
 
 
 def label_new(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partition) -> None:
     """Label a tensor that an operator has just allocated."""
-    cell = Cell(kinds, origins)
-    tensor._spmd = Label(cell, partition)  # type: ignore[attr-defined]
+    cell = PlainSharedTypes(kinds, origins)
+    tensor._spmd = PlainTensorType(cell, partition)  # type: ignore[attr-defined]
     if partition:
         cell.layout = (tensor.shape, partition)
     try:  # noqa: SIM105  # A context manager would add a tenth to each operator.
@@ -112,9 +112,11 @@ def label_new(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partiti
         pass
 
 
-def separate(tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partition) -> Label:
+def separate(
+    tensor: Tensor, kinds: Kinds, origins: Origins, partition: Partition
+) -> PlainTensorType:
     tensor = _torch.unwrapped(tensor)
-    cell, storage = Cell(kinds, origins), storage_of(tensor)
+    cell, storage = PlainSharedTypes(kinds, origins), storage_of(tensor)
     cell.extent, cell.layout = extent_of(tensor), (tensor.shape, partition)
     label = attach(tensor, cell, partition)
     if (first := getattr(storage, ATTRIBUTE, None)) is not None:
@@ -132,7 +134,7 @@ def covers(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() == len(extent_of(tensor)) == whole
 
 
-def rivals(tensor: Tensor) -> list[Cell]:
+def rivals(tensor: Tensor) -> list[PlainSharedTypes]:
     tensor = _torch.unwrapped(tensor)
     cell = label_of(tensor).cell
     others = [other for other in cell.kin or () if other is not cell and other.labels]

@@ -15,7 +15,7 @@ from regent._spmd.ambient import changed, here, is_type_checking, unchecked
 from regent._spmd.calls import watching
 from regent._spmd.mapping import Infer, check_tree
 from regent._spmd.operators import log
-from regent._typecheck.operands import Stance
+from regent._typecheck.operands import CheckMode
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def typecheck(
     dtensors.install()
     functions.install()
     gradients.install()
-    with changed(checking=True, stance=Stance.CHECKED, **options), watching():
+    with changed(checking=True, stance=CheckMode.CHECKED, **options), watching():
         yield
 
 

@@ -27,13 +27,13 @@ from regent._ir.types import CONSTANT, UNTYPED, Kinds, R, V, widest
 from regent._ir.writes import schema_of
 from regent._spmd import generators, labels, numbers, raw, replicas, reports
 from regent._spmd.ambient import enforcing, here
-from regent._spmd.labels import ATTRIBUTE, Label, label_new, label_of
+from regent._spmd.labels import ATTRIBUTE, PlainTensorType, label_new, label_of
 from regent._spmd.plain import PLAIN, CheckerMode
 from regent._spmd.settings import SETTINGS, Lineage, Setting, setting_of
 from regent._torch import Op, graph_task, in_backward, tree_leaves
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import local
-from regent._typecheck.operands import Operand, Stance, Typed, Violation, families
+from regent._typecheck.operands import CheckMode, Operand, Typed, Violation, families
 from regent._typecheck.operators import TypedCall, Verdict, origin_note, type_call
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ grad_enabled = torch.is_grad_enabled
 Handler = Callable[[Op, Sequence[Any], Mapping[str, Any]], Any]
 
 
-class _Operator:
+class _CheckedOperator:
     def __init__(self, op: Op) -> None:
         self.schema = schema = schema_of(op)
         self.run = _torch.fast_callable(op)
@@ -82,15 +82,15 @@ class _Hit:
 
 
 #: By ``id(op)``, because hashing an operator is a Python call. Operators are never freed.
-_operators: dict[int, _Operator] = {}
+_operators: dict[int, _CheckedOperator] = {}
 _hits: dict[tuple[Any, ...], _Hit] = {}
 _PENDING = object()
-_STRIDED, _UNCHECKED = torch.strided, Stance.UNCHECKED
+_STRIDED, _UNCHECKED = torch.strided, CheckMode.UNCHECKED
 
 
 class OperatorMode(CheckerMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator = _operators.get(id(op)) or _operators.setdefault(id(op), _Operator(op))
+        operator = _operators.get(id(op)) or _operators.setdefault(id(op), _CheckedOperator(op))
         kwargs = kwargs or {}
         try:
             if types and (outcome := _on_subclasses(operator, types, args, kwargs)) is not _PENDING:
@@ -104,7 +104,7 @@ class OperatorMode(CheckerMode):
             raise reports.without_frames(failure)  # noqa: B904
 
 
-def _on_subclasses(operator: _Operator, types: Any, args: Any, kwargs: Any) -> Any:
+def _on_subclasses(operator: _CheckedOperator, types: Any, args: Any, kwargs: Any) -> Any:
     if any(map(_torch.is_dtensor_class, types)):
         return operator.run(*args, **kwargs)
     setting = next((SETTINGS[kind] for kind in types if kind in SETTINGS), None)
@@ -117,14 +117,14 @@ def _on_subclasses(operator: _Operator, types: Any, args: Any, kwargs: Any) -> A
     return operator.run(*args, **kwargs)
 
 
-def _unwatched(operator: _Operator, args: Any, kwargs: Any) -> Any:
+def _unwatched(operator: _CheckedOperator, args: Any, kwargs: Any) -> Any:
     for _, tensor in operator.schema.operands(args, kwargs) if operator.writes else ():
         if (label := labels.existing(tensor)) and label.cell.kinds.blank:
             label.cell.kinds = label.cell.kinds.but(blank=False)
     return operator.run(*args, **kwargs)
 
 
-def _checked(operator: _Operator, args: Any, kwargs: Any, setting: Setting) -> Any:
+def _checked(operator: _CheckedOperator, args: Any, kwargs: Any, setting: Setting) -> Any:
     key = [operator, here.token, grad_enabled(), graph_task() < 0, *kwargs]
     tensors: list[Tensor] = []
     for value in (*args, *kwargs.values()) if kwargs else args:
@@ -170,13 +170,13 @@ def _checked(operator: _Operator, args: Any, kwargs: Any, setting: Setting) -> A
             label_new(result, hit.kinds, origins, hit.partition)
             return result
         if hit.views:
-            result._spmd = Label(found[0].cell, hit.partition)  # type: ignore[attr-defined]
+            result._spmd = PlainTensorType(found[0].cell, hit.partition)  # type: ignore[attr-defined]
             return result
     _apply(operator.schema, hit, tensors, found, result, setting)
     return result
 
 
-_NUMBER = Label(labels.Cell(CONSTANT, {}), None)
+_NUMBER = PlainTensorType(labels.PlainSharedTypes(CONSTANT, {}), None)
 
 
 def _add_details(key: list[Any], schema: Schema, args: Any, kwargs: Any, tensors: Any) -> None:
@@ -212,7 +212,7 @@ def _generator(schema: Schema, args: Any, kwargs: Any, tensors: Sequence[Tensor]
 
 
 def _decide(
-    operator: _Operator, args: Any, kwargs: Any, tensors: Sequence[Tensor], setting: Setting
+    operator: _CheckedOperator, args: Any, kwargs: Any, tensors: Sequence[Tensor], setting: Setting
 ) -> tuple[_Hit, Any]:
     """Also returns the result, if the operator had to run to show its outputs. A write never."""
     schema, result = operator.schema, _PENDING
@@ -239,7 +239,7 @@ def _decide(
     call = TypedCall(schema, schema.named(*described), outputs, here.numbers, generator)
     setup = setting.setup(next((t for t in tensors if setting_of(t) is setting), None))  # type: ignore[arg-type]
     try:
-        if setup.stance is not Stance.UNCHECKED:
+        if setup.stance is not CheckMode.UNCHECKED:
             mesh_axes.require_orthogonal(a for o in call.operands for a in o.kinds.by_axis)
         return _Hit(call, type_call(call, setup)), result
     except Violation as violation:

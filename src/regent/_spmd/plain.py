@@ -13,7 +13,7 @@ from regent._ir.types import Axis, Kinds
 from regent._spmd import labels, reports
 from regent._spmd.ambient import here
 from regent._spmd.groups import DatalessTeam, GroupTeam, group_of, normalize_axis
-from regent._spmd.settings import SETTINGS, Setting, Team, setting_of
+from regent._spmd.settings import SETTINGS, AxisGroup, Setting, setting_of
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Operand, Partition, Typed, Violation
@@ -32,10 +32,10 @@ def axes_in(mesh: Any) -> list[MeshAxis]:
     return [normalize_axis(axis) for axis in (mesh.values() if isinstance(mesh, Mapping) else mesh)]
 
 
-class Plain(Setting):
+class PlainSetting(Setting):
     gradual = False
 
-    def label(self, tensor: Tensor) -> labels.Label:
+    def label(self, tensor: Tensor) -> labels.PlainTensorType:
         return labels.label_of(tensor)
 
     def is_typed(self, tensor: Tensor) -> bool:
@@ -50,7 +50,7 @@ class Plain(Setting):
         known: list[Any] = [*self.on_current_mesh(tensor).kinds.by_axis, *here.mesh.axes]
         return mesh_axes.components(normalize_axis(axis), known)
 
-    def team(self, tensor: Tensor, axis: Any) -> Team:
+    def team(self, tensor: Tensor, axis: Any) -> AxisGroup:
         if not tensor.is_meta:
             return GroupTeam(group_of(axis))
         if here.model is not None:
@@ -131,4 +131,4 @@ def _names_axes(mapping: Mapping[Any, Any]) -> bool:
     return not any(hasattr(value, "backward_type") for value in mapping.values())
 
 
-PLAIN = SETTINGS[None] = Plain()
+PLAIN = SETTINGS[None] = PlainSetting()

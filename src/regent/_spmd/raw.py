@@ -20,17 +20,17 @@ from regent._torch import Op, tree_leaves
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import conversions, local
 from regent._typecheck.conversions import Conversion
-from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation, partition_of
+from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, partition_of
 
 
-class _Form(NamedTuple):
+class _CollectiveForm(NamedTuple):
     function: str
     src: AxisType
     dst: AxisType
 
 
-_REDUCE, _GATHER = _Form("all_reduce", P, R), _Form("all_gather", V, R)
-_SCATTER, _EXCHANGE = _Form("reduce_scatter", P, V), _Form("all_to_all", V, V)
+_REDUCE, _GATHER = _CollectiveForm("all_reduce", P, R), _CollectiveForm("all_gather", V, R)
+_SCATTER, _EXCHANGE = _CollectiveForm("reduce_scatter", P, V), _CollectiveForm("all_to_all", V, V)
 #: By what an operator's name contains, underscores aside.
 _FORMS = {
     "allreduce": _REDUCE,
@@ -57,7 +57,7 @@ def differentiate(real: Callable[..., Any], *args: Any) -> Any:
     for tensor in tree_leaves(args) if enforcing() else ():
         if isinstance(tensor, Tensor) and tensor.requires_grad:
             PLAIN.use(tensor, PLAIN.operand(tensor).kinds.used())
-    with changed(stance=Stance.TRANSPARENT):
+    with changed(stance=CheckMode.TRANSPARENT):
         return real(*args)
 
 
@@ -79,7 +79,9 @@ def _refuse(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
-def _collective(form: _Form, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _collective(
+    form: _CollectiveForm, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     named = schema_of(op).named(args, kwargs)
     group, reduction = _torch.group_and_reduction(named)
     is_functional = op.namespace != "c10d"
@@ -94,7 +96,7 @@ def _collective(form: _Form, op: Op, args: Sequence[Any], kwargs: Mapping[str, A
         setup, operand = PLAIN.setup(source), PLAIN.operand(source, "the input")
         try:
             typed = _result(form, reduction, operand, along, setup, is_functional)
-            if in_place and setup.stance is not Stance.UNCHECKED:
+            if in_place and setup.stance is not CheckMode.UNCHECKED:
                 typed = converting.overwritten(PLAIN, source, operand, typed)
         except Violation as violation:
             raise reports.error(violation, form.function, [source], [operand]) from None
@@ -117,7 +119,7 @@ def _collective(form: _Form, op: Op, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def _result(
-    form: _Form,
+    form: _CollectiveForm,
     reduction: str,
     operand: Operand,
     axes: Sequence[Axis],
@@ -125,7 +127,7 @@ def _result(
     has_backward: bool,
 ) -> Typed:
     function, src, dst = form
-    is_checked = setup.stance is not Stance.UNCHECKED
+    is_checked = setup.stance is not CheckMode.UNCHECKED
     if is_checked and axes and setup.needs_grad(operand) and not has_backward:
         raise Violation(
             axes[0],
@@ -154,7 +156,7 @@ def _result(
     if is_checked:
         mesh_axes.require_orthogonal([*axes, *operand.kinds.by_axis])
     if reduction != "sum" and not setup.needs_grad(operand):  # It combines equal values too.
-        setup = setup._replace(stance=Stance.UNCHECKED)
+        setup = setup._replace(stance=CheckMode.UNCHECKED)
     conversion = Conversion(function, src, dst, conversions.find(function, src, dst))
     _, typed = conversions.type_conversion(conversion, operand, axes, setup)
     if form is _REDUCE or not (ndim := len(operand.spec.shape)):
@@ -165,7 +167,7 @@ def _result(
     return typed._replace(partition=partition_of([rows if undoes else (), *rest]))
 
 
-def _as_one(form: _Form, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
+def _as_one(form: _CollectiveForm, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
     """The types of what arrives from any of a list of inputs."""
     kinds = widest(result.kinds for result in results)
     for at, result in enumerate(results if enforcing() else ()):
@@ -181,7 +183,7 @@ def _as_one(form: _Form, sources: Sequence[Tensor], results: Sequence[Typed]) ->
     return Typed(kinds)
 
 
-def _filled(form: _Form, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
+def _filled(form: _CollectiveForm, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
     """The types of a buffer that receives `result`."""
     operand, setup = PLAIN.operand(buffer, "the output"), PLAIN.setup(buffer)
     kinds = operand.kinds

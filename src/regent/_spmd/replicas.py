@@ -8,7 +8,7 @@ from torch import Tensor
 from regent._ir.types import EQUAL
 from regent._spmd import reports
 from regent._spmd.ambient import unchecked
-from regent._spmd.settings import Team, setting_of
+from regent._spmd.settings import AxisGroup, setting_of
 from regent._typecheck.operands import Violation
 
 
@@ -32,7 +32,7 @@ def check(tensor: Tensor, op: str) -> None:
             raise reports.error(violation, op, [tensor])
 
 
-def _disagree(tensor: Tensor, team: Team) -> bool:
+def _disagree(tensor: Tensor, team: AxisGroup) -> bool:
     with unchecked(), torch.no_grad():
         if is_ragged(tensor, team):
             return True
@@ -41,7 +41,7 @@ def _disagree(tensor: Tensor, team: Team) -> bool:
         return setting_of(tensor).any_rank(differ(team.gather(tensor.detach())))
 
 
-def is_ragged(tensor: Tensor, team: Team) -> bool:
+def is_ragged(tensor: Tensor, team: AxisGroup) -> bool:
     """Whether its shape differs between the ranks, which would break a gather."""
     if setting_of(tensor).gradual:
         return False

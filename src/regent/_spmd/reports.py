@@ -46,7 +46,7 @@ def _role(operand: Operand, position: int, count: int) -> str:
     return operand.name if " " in operand.name else f"the {operand.name}"
 
 
-class _Report:
+class _ViolationReport:
     def __init__(
         self, violation: Violation, op: str, tensors: Sequence[Any], operands: Sequence[Operand]
     ) -> None:
@@ -160,7 +160,7 @@ def error(
     """`operands` describe `tensors`, and then any numbers. `retry` lets fixes be tried."""
     if operands is None:
         operands = [Setting.operand(setting_of(t), t) for t in tensors]
-    report = _Report(violation, op, tensors, operands)
+    report = _ViolationReport(violation, op, tensors, operands)
     lines = [report.fill(violation.problem), *report.history(), report.fill(violation.why)]
     offered = []
     if retry and setup and tensors and violation.axis is not None:

@@ -20,7 +20,7 @@ from regent import _torch
 from regent._ir.types import Axis
 from regent._ir.writes import schema_of
 from regent._spmd import generators
-from regent._spmd.settings import Team, setting_of
+from regent._spmd.settings import AxisGroup, setting_of
 from regent._torch import storage_id, tree_leaves, tree_map_only
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Typed
@@ -41,10 +41,10 @@ class Sample(NamedTuple):
     requires_grad: bool
 
 
-class Ranks:
+class RankSet:
     """All the ranks of a call."""
 
-    def __init__(self, like: Tensor, teams: Mapping[Axis, Team]) -> None:
+    def __init__(self, like: Tensor, teams: Mapping[Axis, AxisGroup]) -> None:
         self._like, self.teams = like, teams
 
     def size(self, axes: Sequence[Axis]) -> int:
@@ -98,7 +98,7 @@ class _Alone:
 _whole_axes: contextvars.ContextVar[Sequence[Axis]] = contextvars.ContextVar("whole", default=())
 
 
-def team_of(tensor: Tensor, axis: Any) -> Team:
+def team_of(tensor: Tensor, axis: Any) -> AxisGroup:
     """The team for a typed collective, which in a rerun on whole tensors is this rank alone."""
     setting = setting_of(tensor)
     if whole := _whole_axes.get():
@@ -110,7 +110,7 @@ def team_of(tensor: Tensor, axis: Any) -> Team:
     return setting.team(tensor, axis)
 
 
-class _Guard(_torch.DispatchMode):
+class _RerunMode(_torch.DispatchMode):
     def __init__(self, own: Sequence[Tensor], restore: contextlib.ExitStack) -> None:
         super().__init__()
         #: The memory that the rerun may write to. Holding the tensors keeps the keys unique.
@@ -169,11 +169,11 @@ def _rewound(generator: torch.Generator) -> Iterator[None]:
             generator.set_state(state)
 
 
-class Call(NamedTuple):
+class SavedCall(NamedTuple):
     """A call that has been made, with what it takes to make it again."""
 
     name: str
-    ranks: Ranks
+    ranks: RankSet
     function: Callable[..., Any]
     arguments: tuple[Sequence[Any], Mapping[str, Any]]
     #: By the id of each tensor among the arguments.
@@ -198,7 +198,7 @@ class Call(NamedTuple):
             # Activation checkpointing counts what is saved.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
             try:
-                with _Guard(list(copies.values()), stack):
+                with _RerunMode(list(copies.values()), stack):
                     leaves = tree_leaves(self.function(*args, **kwargs))
                     result = then([leaves[at] for at in self.outputs])
                 for tensor in filter(_is_remote, _strided(result)):  # A worker may have failed.

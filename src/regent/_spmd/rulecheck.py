@@ -95,7 +95,7 @@ def rulecheck(
         mesh = dict.fromkeys(names or ["shard"], 2)
     communicates = local_tensor_mode or any(isinstance(arg, str) and arg in mesh for arg in args)
     with torch.no_grad(), unchecked():
-        check = _Check(cls, args, mesh, communicates, rtol, atol)
+        check = _RuleCheck(cls, args, mesh, communicates, rtol, atol)
         if placements is not None:
             check.compare(placements, *check.types(placements))
             return None
@@ -148,7 +148,7 @@ def _in_mesh_order(types: Mapping[str, Placement], ndim: int) -> SpmdType:
     return SpmdType({a: V if isinstance(k, S) else k for a, k in types.items()}, spec_of(entries))
 
 
-class _World:
+class _SimulatedRanks:
     """The ranks of a mesh, in row-major order."""
 
     def __init__(self, mesh: Mapping[str, int], communicates: bool) -> None:
@@ -211,7 +211,7 @@ def _tensors(result: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
 
 
-class _Check:
+class _RuleCheck:
     def __init__(
         self,
         cls: type,
@@ -224,9 +224,11 @@ class _Check:
         self._cls, self._rtol, self._atol = cls, rtol, atol
         self._args = _prepared(args, {})  # A tensor that is passed twice becomes two.
         self.tensors = dict(functions.tensor_arguments(cls, self._args))
-        self._world = _World(mesh, communicates)
+        self._world = _SimulatedRanks(mesh, communicates)
         self._axes: list[MeshAxis] = list(self._world.axes.values())
-        [self._whole] = _World(dict.fromkeys(mesh, 1), communicates).apply(cls, [self._args])
+        [self._whole] = _SimulatedRanks(dict.fromkeys(mesh, 1), communicates).apply(
+            cls, [self._args]
+        )
 
     def types(self, placements: Mapping[str, Any]) -> tuple[dict[str, Typed], list[Typed]]:
         """Of the arguments and, by the hook, of the outputs. Forward does not run."""

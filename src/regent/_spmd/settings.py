@@ -1,6 +1,6 @@
 """The two settings that typed code runs in: plain tensors on a rank, and remote tensors.
 
-Everything above this module is written once, against `Setting` and `Team`.
+Everything above this module is written once, against `Setting` and `AxisGroup`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from regent._typecheck.operands import Operand, Partition, Setup, Typed
 Origins: TypeAlias = Mapping[Axis, tuple[Site, str]]
 
 
-class Cell(Protocol):
+class SharedTypes(Protocol):
     """The types that a tensor shares with its views."""
 
     origins: Origins
@@ -32,20 +32,20 @@ class Cell(Protocol):
     def kinds(self) -> Kinds: ...
 
 
-class Label(Protocol):
+class TensorType(Protocol):
     """A tensor's own part of its type."""
 
     partition: Partition
 
     @property
-    def cell(self) -> Cell: ...
+    def cell(self) -> SharedTypes: ...
 
 
 class Trusted(torch.autograd.Function):
     """Base of Regent's own autograd functions, which type their results themselves."""
 
 
-class Team(Protocol):
+class AxisGroup(Protocol):
     """The ranks along one axis. ``rows`` has one entry along its first dimension for each."""
 
     size: int
@@ -75,7 +75,7 @@ class Setting:
     #: Whether checking is always on, and tolerates what was never declared.
     gradual: bool
 
-    def label(self, tensor: Tensor) -> Label:
+    def label(self, tensor: Tensor) -> TensorType:
         raise NotImplementedError
 
     def is_typed(self, tensor: Tensor) -> bool:
@@ -90,7 +90,7 @@ class Setting:
         """The axes that what the script calls `axis` consists of, outermost first."""
         raise NotImplementedError
 
-    def team(self, tensor: Tensor, axis: Any) -> Team:
+    def team(self, tensor: Tensor, axis: Any) -> AxisGroup:
         raise NotImplementedError
 
     def store(self, tensor: Tensor, kinds: Kinds, is_claim: bool = True) -> None:
@@ -193,7 +193,7 @@ class Lineage(NamedTuple):
         )
         return Lineage(sources, note, next(heirs, -1))
 
-    def trace(self, cells: Sequence[Cell], site: Site = None) -> Origins:
+    def trace(self, cells: Sequence[SharedTypes], site: Site = None) -> Origins:
         if self.heir >= 0:
             return cells[self.heir].origins
         own = (site or call_site(), self.note)

@@ -1,4 +1,4 @@
-"""Run a collective or a cast, forward and backward, on the ranks of a `Team`.
+"""Run a collective or a cast, forward and backward, on the ranks of a `AxisGroup`.
 
 A dimension is cut into one row for each rank, the team works on rows, and rows are joined
 again. So each kind of step is written once for V and ``S(i)``, in both settings.
@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regent._spmd.settings import Team, Trusted
+from regent._spmd.settings import AxisGroup, Trusted
 from regent._typecheck.conversions import EXCHANGE, FIRST, GATHER, KEEP, PICK, PLACE, SCATTER, SUM
 
 
-class Pieces(NamedTuple):
+class ShardLayout(NamedTuple):
     """How the ranks' pieces make up a whole."""
 
     dim: int = 0
@@ -26,22 +26,22 @@ class Pieces(NamedTuple):
     sizes: tuple[int, ...] | None = None
 
 
-class Step(NamedTuple):
+class CollectiveStep(NamedTuple):
     action: str
     adjoint: str
     #: How the input is cut, and how the output is joined.
-    cut: Pieces = Pieces()
-    joined: Pieces = Pieces()
+    cut: ShardLayout = ShardLayout()
+    joined: ShardLayout = ShardLayout()
     op_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
     backward_options: Mapping[str, Any] | None = None
 
-    def backward(self, dtype: torch.dtype) -> Step:
+    def backward(self, dtype: torch.dtype) -> CollectiveStep:
         """The step for the gradient of an input of `dtype`."""
         options = self.backward_options or {}
         dtypes = options.get("op_dtype"), options.get("out_dtype") or dtype
         deeper = options.get("backward_options")
-        return Step(self.adjoint, self.action, self.joined, self.cut, *dtypes, deeper)
+        return CollectiveStep(self.adjoint, self.action, self.joined, self.cut, *dtypes, deeper)
 
     def dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
         """The dtype that an input of `dtype` is processed in, and that of the result."""
@@ -55,7 +55,7 @@ class Step(NamedTuple):
         return self.action == KEEP and self.dtypes(dtype) == (dtype, dtype)
 
 
-def run(step: Step, team: Team, tensor: Tensor) -> Tensor:
+def run(step: CollectiveStep, team: AxisGroup, tensor: Tensor) -> Tensor:
     """The result has memory of its own, unless the step `is_identity`."""
     if step.is_identity(tensor.dtype):
         return tensor
@@ -63,7 +63,7 @@ def run(step: Step, team: Team, tensor: Tensor) -> Tensor:
     return _act(step, team, tensor.to(working)).to(out).detach()
 
 
-def _act(step: Step, team: Team, x: Tensor) -> Tensor:
+def _act(step: CollectiveStep, team: AxisGroup, x: Tensor) -> Tensor:
     action, cut, joined = step.action, step.cut, step.joined
     if action == KEEP:
         return x
@@ -94,7 +94,7 @@ def _act(step: Step, team: Team, x: Tensor) -> Tensor:
     return _join(team.exchange(_rows(x, cut, team.size)), joined)
 
 
-def _pick(x: Tensor, cut: Pieces, team: Team) -> Tensor:
+def _pick(x: Tensor, cut: ShardLayout, team: AxisGroup) -> Tensor:
     index = team.index(x)
     if not isinstance(index, int):
         return _rows(x, cut, team.size).index_select(0, index.view(1))[0]
@@ -105,7 +105,7 @@ def _pick(x: Tensor, cut: Pieces, team: Team) -> Tensor:
     return piece.clone(memory_format=torch.contiguous_format)
 
 
-def _rows(x: Tensor, cut: Pieces, count: int) -> Tensor:
+def _rows(x: Tensor, cut: ShardLayout, count: int) -> Tensor:
     if cut.sizes is not None:
         return torch.stack([_padded(piece, cut) for piece in x.split(list(cut.sizes), cut.dim)])
     if not cut.stacked:
@@ -113,7 +113,7 @@ def _rows(x: Tensor, cut: Pieces, count: int) -> Tensor:
     return x.movedim(cut.dim, 0) if cut.dim else x
 
 
-def _join(rows: Tensor, joined: Pieces) -> Tensor:
+def _join(rows: Tensor, joined: ShardLayout) -> Tensor:
     dim = joined.dim
     if joined.sizes is not None:
         return torch.cat([rows[k].narrow(dim, 0, n) for k, n in enumerate(joined.sizes)], dim)
@@ -121,7 +121,7 @@ def _join(rows: Tensor, joined: Pieces) -> Tensor:
     return whole if joined.stacked else whole.flatten(dim, dim + 1)
 
 
-def _padded(piece: Tensor, pieces: Pieces) -> Tensor:
+def _padded(piece: Tensor, pieces: ShardLayout) -> Tensor:
     """Backends want equal pieces, so shorter ones travel with zeros after them."""
     if pieces.sizes is None:
         return piece
@@ -129,7 +129,7 @@ def _padded(piece: Tensor, pieces: Pieces) -> Tensor:
     return torch.nn.functional.pad(piece, [0, 0] * (piece.dim() - 1 - pieces.dim) + [0, spare])
 
 
-def _trimmed(piece: Tensor, cut: Pieces, team: Team) -> Tensor:
+def _trimmed(piece: Tensor, cut: ShardLayout, team: AxisGroup) -> Tensor:
     if cut.sizes is None:
         return piece
     return piece.narrow(cut.dim, 0, cut.sizes[team.index(piece)]).contiguous()
@@ -138,14 +138,14 @@ def _trimmed(piece: Tensor, cut: Pieces, team: Team) -> Tensor:
 class Stepper(NamedTuple):
     """Runs steps on one team, and keeps their results' types up to date."""
 
-    team: Team
+    team: AxisGroup
     #: ``run(step, team, tensor)``, with whatever the setting wants around it.
-    run: Callable[[Step, Team, Tensor], Tensor]
+    run: Callable[[CollectiveStep, AxisGroup, Tensor], Tensor]
 
 
 class Differentiable(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, step: Step, stepper: Stepper) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, step: CollectiveStep, stepper: Stepper) -> Tensor:
         ctx.step, ctx.stepper = step.backward(tensor.dtype), stepper
         result = stepper.run(step, stepper.team, tensor)
         return tensor.view_as(tensor) if result is tensor else result

@@ -20,7 +20,7 @@ from regent._ir.types import View
 from regent._sharding.templates import AliasTemplate
 from regent._tensor import reads
 from regent._tensor.checks import check_call
-from regent._tensor.plans import Plan, remember
+from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded.mirrors import Mirror, locate
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor, wrap
@@ -71,7 +71,7 @@ def _alias(operands: list[RemoteTensor]) -> RemoteTensor:
             writes=(),
             grid=place.grid,
         )
-        remember(place, key, plan := Plan(template, place.spread, None))
+        remember(place, key, plan := OpPlan(template, place.spread, None))
     results: list[RemoteTensor] = plan.issue(
         operands, shift=handle.offset - operands[-1]._handle.offset
     )

@@ -21,7 +21,7 @@ from regent._tensor import flags
 from regent._tensor.activation import MeshMode
 from regent._tensor.checks import last_refusal
 from regent._tensor.dispatch import grad_enabled, issue_simple, stream
-from regent._tensor.plans import Plan
+from regent._tensor.plans import OpPlan
 from regent._tensor.tensor import RemoteTensor
 from regent._torch import Op, dispatch_is_plain, graph_task
 
@@ -61,11 +61,11 @@ def _forward(inherited: Operator, op: Op | None) -> Operator:
                 if not other.requires_grad:
                     b = other._handle
                     plan = state.place.plans.get((*key, b.spec, b.cell.state, False))
-                    if type(plan) is Plan and plan.simple:
+                    if type(plan) is OpPlan and plan.simple:
                         return issue_simple(plan, (a.id, b.id), [a.cell, b.cell])
             elif kind is float or (kind is int and -(2**63) <= other < 2**63):
                 plan = state.place.plans.get((*key, kind))
-                if type(plan) is Plan and plan.simple:
+                if type(plan) is OpPlan and plan.simple:
                     return issue_simple(plan, (a.id, other), [a.cell])
         result = inherited(self, other)
         if result is NotImplemented:

@@ -13,17 +13,17 @@ import torch
 from regent import _torch
 from regent._common.call_sites import Site, call_site, user_line
 from regent._common.errors import RegentError
-from regent._tensor.tensor import Cell, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, StorageMeta
 
 
-class _Source(NamedTuple):
+class _AssignedData(NamedTuple):
     base: weakref.ref[torch.Tensor]
     version: int
     site: Site
 
 
 #: By the storage that holds its copy.
-_sources: dict[Cell, _Source] = {}
+_sources: dict[StorageMeta, _AssignedData] = {}
 
 
 def watch(source: torch.Tensor, copy: RemoteTensor) -> None:
@@ -38,7 +38,7 @@ def watch(source: torch.Tensor, copy: RemoteTensor) -> None:
     if not base.is_inference():
         cell = copy._handle.cell
         reference = weakref.ref(base, lambda _: _sources.pop(cell, None))
-        _sources[cell] = _Source(reference, _torch.version(base), call_site())
+        _sources[cell] = _AssignedData(reference, _torch.version(base), call_site())
 
 
 def require_unwritten() -> None:

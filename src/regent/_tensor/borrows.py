@@ -26,9 +26,9 @@ from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Access, Place, State, new_id
 from regent._tensor.tensor import (
-    Cell,
-    Handle,
     RemoteTensor,
+    StorageMeta,
+    TensorRef,
     after_write,
     announce,
     defer,
@@ -49,7 +49,7 @@ _RETURN = Effects("the end of a borrow", collects=True)
 crossings: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Stream(streams.Queue):
+class Stream(streams.BaseStream):
     """An ordered queue of work on every worker: a thread on a CPU, and a CUDA stream on a GPU.
 
     A tensor belongs to the stream that was active when it was made. Other streams borrow it.
@@ -82,14 +82,14 @@ def get_active_stream() -> Stream:
     return streams.active.get()  # type: ignore[return-value]
 
 
-def _follower(handle: Handle, place: Place, access: Access | None) -> Handle:
+def _follower(handle: TensorRef, place: Place, access: Access | None) -> TensorRef:
     """A handle to the same memory on `place`. Its stream collects it at its first use."""
     owner, slot, site = handle.cell, new_id(), call_site()
-    cell = Cell(place.state(owner.state.view, owner.kinds.but(blank=False)), owner.nbytes)
+    cell = StorageMeta(place.state(owner.state.view, owner.kinds.but(blank=False)), owner.nbytes)
     cell.state = cell.state.but(access=access, read_only=owner.state.read_only)
     cell.origins, cell.extent = owner.origins, owner.extent
     cell.root = None if access is Access.SHARED else owner.root or owner
-    alias = Handle(new_id(), handle.spec, cell, handle.offset)
+    alias = TensorRef(new_id(), handle.spec, cell, handle.offset)
     alias.partition = handle.partition
     effects = _POST if cell.root else _POST_TO_READ
     owner.state.place.route.send(Post(slot, handle.id), effects, (owner, cell), site)
@@ -112,7 +112,7 @@ def _collect(tensor: RemoteTensor) -> None:
     ready(cell)
 
 
-def handed_over(tensor: RemoteTensor, stream: streams.Queue) -> RemoteTensor:
+def handed_over(tensor: RemoteTensor, stream: streams.BaseStream) -> RemoteTensor:
     """A temporary, moved to `stream` for good."""
     place = tensor._handle.cell.state.place
     if place.stream is stream:
@@ -123,7 +123,7 @@ def handed_over(tensor: RemoteTensor, stream: streams.Queue) -> RemoteTensor:
     return moved
 
 
-def _copied_to(tensor: Any, stream: streams.Queue) -> RemoteTensor:
+def _copied_to(tensor: Any, stream: streams.BaseStream) -> RemoteTensor:
     with torch.no_grad():
         return handed_over(tensor.clone(), stream)
 
@@ -307,7 +307,7 @@ class Borrow:
             cell.state = State(cell.state.place, cell.state.view, cell.kinds, dropped_at=site)
             cell.arrival = cell.prepare = None
 
-    def _return(self, owner: Handle, site: Site) -> list[Entry]:
+    def _return(self, owner: TensorRef, site: Site) -> list[Entry]:
         """The commands that free the alias and make the owner's stream wait for that."""
         id_, alias, slot = self._alias.id, self._alias.cell, new_id()
         theirs, ours = alias.state.place.route, owner.cell.state.place.route
@@ -338,7 +338,7 @@ def _note_written(owner: RemoteTensor) -> None:
     _before_next_use(_sharing(own), write_back)
 
 
-def _before_next_use(cells: list[Cell], action: Callable[[], None]) -> None:
+def _before_next_use(cells: list[StorageMeta], action: Callable[[], None]) -> None:
     earlier = {cell: cell.prepare if cell.state.pending else None for cell in cells}
 
     def act(used: RemoteTensor) -> None:
@@ -352,20 +352,20 @@ def _before_next_use(cells: list[Cell], action: Callable[[], None]) -> None:
 
 
 #: By the cell of the alias.
-_loans: weakref.WeakValueDictionary[Cell, Borrow] = weakref.WeakValueDictionary()
+_loans: weakref.WeakValueDictionary[StorageMeta, Borrow] = weakref.WeakValueDictionary()
 
 
-def _loan_of(cell: Cell) -> Borrow | None:
+def _loan_of(cell: StorageMeta) -> Borrow | None:
     """The borrow in progress whose alias this is, or stands for."""
     loans = (_loans.get(each) for each in _sharing(cell))
     return next((loan for loan in loans if loan is not None and loan._is_open), None)
 
 
-def is_borrowed(cell: Cell) -> bool:
+def is_borrowed(cell: StorageMeta) -> bool:
     return _loan_of(cell) is not None
 
 
-def _sharing(cell: Cell) -> list[Cell]:
+def _sharing(cell: StorageMeta) -> list[StorageMeta]:
     """The cells that a use of this one's memory can go through: casts, mirrors and windows."""
     cells = [cell]
     for each in cells:
@@ -376,7 +376,7 @@ def _sharing(cell: Cell) -> list[Cell]:
     return cells
 
 
-def _restrict(cell: Cell, access: Access | None) -> None:
+def _restrict(cell: StorageMeta, access: Access | None) -> None:
     if cell.state.dropped_at is None:
         kinds = cell.kinds.but(blank=False)
         cell.state = cell.state.but(access=access, known=False, kinds=kinds)

@@ -30,7 +30,7 @@ from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, place_of, require_gpus
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, Placed, Resident, State, Unpicklable, new_id
-from regent._tensor.streams import Queue
+from regent._tensor.streams import BaseStream
 from regent._tensor.tensor import RemoteTensor, after_write, announce, create, new_storages
 
 
@@ -60,7 +60,7 @@ class ProcessGroup(Unpicklable):
         for resident in self._residents.values():
             resident.release()
 
-    def _resident(self, stream: Queue) -> Resident:
+    def _resident(self, stream: BaseStream) -> Resident:
         if stream._number not in self._residents:
             self._residents[stream._number] = Resident(self._place.on_stream(stream).route)
         return self._residents[stream._number]
@@ -227,7 +227,7 @@ class Request:
 
     def _command(
         self, operands: Sequence[RemoteTensor], id_: int, expected: Any, **fields: Any
-    ) -> messages.Call:
+    ) -> messages.CallFunction:
         place = self.place
         states = [t._handle.cell.state for at, t in enumerate(operands) if at not in self.dtensors]
         seeding, _ = rng.seeding(place, states)
@@ -241,7 +241,7 @@ class Request:
         )
         groups = tuple((g._resident(place.stream).id, g._place.grid, g._axes) for g in self.groups)
         ids = tuple(operand._handle.id for operand in operands)
-        return messages.Call(
+        return messages.CallFunction(
             id_, self.payload, ids, place.grid, settings, expected, groups=groups, **fields
         )
 
@@ -296,7 +296,7 @@ class Request:
             self.check(signature.writes)
         operands = self._operands()
 
-        def command(outputs: tuple[int, ...]) -> messages.Call:
+        def command(outputs: tuple[int, ...]) -> messages.CallFunction:
             return self._command(operands, new_id(), signature, outputs=outputs)
 
         results = self._issue(command, signature, operands, state)
@@ -388,7 +388,7 @@ class Request:
         session, everything = place.session, range(len(operands))
 
         def judge(cause: Cause | None, replies: object) -> None:
-            session.send(messages.Signal(mask, messages.Verdict(id_, cause is None)))
+            session.send(messages.Signal(mask, messages.OperandVerdict(id_, cause is None)))
 
         def decode(replies: list[Any]) -> Any:
             return pick([_unpack(*reply) for reply in replies])

@@ -15,7 +15,7 @@ from regent._spmd.settings import Lineage
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
-from regent._tensor.plans import Plan, remember
+from regent._tensor.plans import OpPlan, remember
 from regent._tensor.tensor import RemoteTensor, settle
 from regent._typecheck import reductions
 
@@ -58,7 +58,7 @@ def issue(
         written = (
             place.joined([state, after]) if scatter else state.but(view=after.view, known=False)
         )
-        plan = Plan(
+        plan = OpPlan(
             template, after, None, retypes={0: written} if in_place else {}, collectives=(name,)
         )
         plan.effects.whole = handle.spec if in_place else template.outputs[0].spec
@@ -96,6 +96,6 @@ def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> Rem
         remember(
             place,
             key,
-            Plan(template, state, lineage=Lineage.of(state.kinds, [], "numbers the ranks")),
+            OpPlan(template, state, lineage=Lineage.of(state.kinds, [], "numbers the ranks")),
         )
     return place.plans[key].issue([])[0]  # type: ignore[no-any-return, unused-ignore]

@@ -22,7 +22,7 @@ from regent._tensor.borrows import Stream, crossings, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
-from regent._tensor.plans import Plan, remember
+from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor, needs_grad, settle
 from regent._tensor.typed import REMOTE
@@ -300,7 +300,7 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
             receivers=frozenset(destination.grid.workers),
         )
         route = source.route.to(sum(1 << s for s in senders) | destination.route.mask)
-        plan = Plan(
+        plan = OpPlan(
             template, wiring.result_state(handle.cell.state), route=route, collectives=[kind]
         )
         remember(source, key, plan)

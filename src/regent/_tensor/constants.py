@@ -18,7 +18,7 @@ from regent._session import captures
 from regent._tensor.activation import is_implicit
 from regent._tensor.checks import require_gpus
 from regent._tensor.places import Place, new_id
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, wrap
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, wrap
 
 #: Larger uploads are handed over at once, so that the backlog's byte limit sees them.
 _QUEUED_BYTES = 1 << 16
@@ -40,7 +40,7 @@ def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
         data = payload.pack(tensor)
         spec = data.spec
         known = spec.numel == 1 and spec.device == CPU
-        cell = Cell(place.known if known else place.constant, spec.nbytes)
+        cell = StorageMeta(place.known if known else place.constant, spec.nbytes)
         if known:
             cell.value = payload.unpack(data)
         elif is_implicit() and spec.device == CPU and spec.nbytes <= LARGE_CONSTANT_BYTES:
@@ -49,7 +49,7 @@ def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
     id_ = new_id()
     effects = Effects("copying a tensor to the workers", place.grid, writes=(0,), creates=1)
     place.route.send(Put(id_, data), effects, (cell,), call_site())
-    result = wrap(Handle(id_, spec, cell, 0))
+    result = wrap(TensorRef(id_, spec, cell, 0))
     if spec.nbytes > _QUEUED_BYTES:
         place.route.wait()
     return result

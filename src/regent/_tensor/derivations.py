@@ -22,7 +22,7 @@ from regent._tensor.tensor import RemoteTensor
 _DEEPEST = 64
 
 
-class _Call:
+class _Derivation:
     """An operator, and its operands as they were. Later writes to those do not reach it."""
 
     def __init__(self, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -30,22 +30,24 @@ class _Call:
         self._args, self._kwargs = substitute(RemoteTensor, self._frozen, args, kwargs)
         self._specs: list[Spec] = []
 
-    def _frozen(self, tensor: RemoteTensor) -> _Operand:
+    def _frozen(self, tensor: RemoteTensor) -> _FrozenOperand:
         handle, value = tensor._handle, tensor._handle.cell.value
-        if isinstance(value, _Result):
+        if isinstance(value, _DerivedStorage):
             self.depth = max(self.depth, value.call.depth + 1)
         elif isinstance(value, torch.Tensor):
             with _torch.no_dispatch():
                 value = value.clone()
-        return _Operand(value, handle.spec, handle.offset)
+        return _FrozenOperand(value, handle.spec, handle.offset)
 
-    def result(self, spec: Spec) -> _Result:
+    def result(self, spec: Spec) -> _DerivedStorage:
         self._specs.append(spec)
-        return _Result(self, len(self._specs) - 1)
+        return _DerivedStorage(self, len(self._specs) - 1)
 
     def run(self) -> Any:
         with _torch.no_dispatch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            args, kwargs = substitute(_Operand, _Operand.value, self._args, self._kwargs)
+            args, kwargs = substitute(
+                _FrozenOperand, _FrozenOperand.value, self._args, self._kwargs
+            )
             if kwargs.get("device") is not None:
                 kwargs = {**kwargs, "device": CPU}
             return self._op(*args, **kwargs)
@@ -58,15 +60,15 @@ class _Call:
             return [spec.empty(CPU).copy_(value) for spec, value in pairs]
 
 
-class _Result(NamedTuple):
-    call: _Call
+class _DerivedStorage(NamedTuple):
+    call: _Derivation
     position: int
 
     def __call__(self) -> torch.Tensor:
         return self.call.storages[self.position]
 
 
-class _Operand:
+class _FrozenOperand:
     def __init__(self, storage: Any, spec: Spec, offset: int) -> None:
         self._storage, self._spec, self._offset = storage, spec, offset
 
@@ -79,7 +81,7 @@ def note(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[RemoteTensor]
 ) -> None:
     """Have `outputs`, which are new, remember the call that made them from known operands."""
-    call = _Call(schema, args, kwargs)
+    call = _Derivation(schema, args, kwargs)
     for output in outputs:
         cell = output._handle.cell
         if call.depth < _DEEPEST:
@@ -90,4 +92,4 @@ def note(
 
 def evaluate(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The plain result of a call whose operands are all known."""
-    return _Call(schema, args, kwargs).run()
+    return _Derivation(schema, args, kwargs).run()

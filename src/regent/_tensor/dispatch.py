@@ -22,7 +22,7 @@ from regent._ir.schemas import Schema
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
 from regent._protocol.failures import Effects
-from regent._protocol.messages import Resize as ResizeStorage
+from regent._protocol.messages import ResizeStorage
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._spmd.ambient import here
@@ -31,14 +31,14 @@ from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.places import Place, new_id
-from regent._tensor.planner import NUMBERS, Answer, Observe, Resize, plan_call
-from regent._tensor.plans import Plan, assemble, remember, retype
+from regent._tensor.planner import NUMBERS, Answer, Observe, ResizeOutputs, plan_call
+from regent._tensor.plans import OpPlan, assemble, remember, retype
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.fallbacks import Detour, write_in_turn
 from regent._tensor.sharded.mirrors import addressable, any_mirrored
 from regent._tensor.sharded.redistribution import finished
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, rebind, settle
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, rebind, settle
 from regent._torch import graph_task, make_wrapper, tree_leaves, tree_map_only
 
 grad_enabled = torch.is_grad_enabled
@@ -111,7 +111,7 @@ def run(
         return schema.op(*args, **(kwargs or {}))
 
     plan = place.plans.get(frozen := tuple(key))
-    if type(plan) is Plan and plan.simple and not open_captures:
+    if type(plan) is OpPlan and plan.simple and not open_captures:
         ids, cells = [], []
         for tensor in tensors:
             ids.append(tensor._handle.id)
@@ -122,7 +122,7 @@ def run(
         if locking.holder != get_ident():  # Another thread may have outdated the key.
             locking.holder = get_ident()
             result = run(schema, args, kwargs, place, extra, shift)
-        elif type(plan) is Plan and plan.is_routine:
+        elif type(plan) is OpPlan and plan.is_routine:
             result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
         else:
             call = schema, args, kwargs, place, extra, shift
@@ -157,7 +157,7 @@ def _run_in_steps(
             return run(schema, args, kwargs, place, extra, shift)
         plan = plan_call(schema, args, kwargs or {}, place, type(extra) is OnShards)
         remember(place, key, plan)
-    if not isinstance(plan, Plan):
+    if not isinstance(plan, OpPlan):
         if isinstance(plan, Gather | CastShards):
             on_shards = functools.partial(run, schema, args, kwargs, place, OnShards(extra), shift)
             return plan.run(args, kwargs or {}, tensors, on_shards)
@@ -181,15 +181,15 @@ def _run_in_steps(
     return assemble(plan.result, outputs, tensors)
 
 
-def issue_simple(plan: Plan, operands: Sequence[Any], cells: list[Cell]) -> Any:
-    """`Plan.issue`, unrolled for a call that makes one new tensor and does nothing else.
+def issue_simple(plan: OpPlan, operands: Sequence[Any], cells: list[StorageMeta]) -> Any:
+    """`OpPlan.issue`, unrolled for a call that makes one new tensor and does nothing else.
 
     `operands` are the tensors' ids and then the scalars. `cells` are the tensors' storages.
     """
     route = plan.route
     if route.blocked or len(route.queue) >= BATCH_COMMANDS:
         route.wait()
-    id_, cell = new_id(), Cell(plan.state, plan.nbytes)
+    id_, cell = new_id(), StorageMeta(plan.state, plan.nbytes)
     site = call_site(3)
     if lineage := plan.lineage:
         heir = lineage.heir
@@ -197,7 +197,7 @@ def issue_simple(plan: Plan, operands: Sequence[Any], cells: list[Cell]) -> Any:
     cells.append(cell)
     route.queue.append((route, (plan.id, id_, *operands), plan.effects, cells, site))
     result = make_wrapper(*plan.simple)  # type: ignore[misc]
-    result._handle = Handle(id_, plan.spec, cell, 0)
+    result._handle = TensorRef(id_, plan.spec, cell, 0)
     return result
 
 
@@ -226,7 +226,7 @@ def _with_plain(
 
 
 def _run_unplanned(
-    plan: Observe | Resize | Answer | Detour,
+    plan: Observe | ResizeOutputs | Answer | Detour,
     schema: Schema,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -238,7 +238,7 @@ def _run_unplanned(
         return plan.run(args, kwargs, tensors)
     if isinstance(plan, Answer):
         return plan.value
-    if isinstance(plan, Resize):
+    if isinstance(plan, ResizeOutputs):
         for index, spec in plan.specs.items():
             resize(tensors[index], spec)
         return run(schema, args, kwargs, place, extra)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from regent._actors import buffers, dtensors, handoff
-from regent._actors.buffers import Piece
+from regent._actors.buffers import BufferShard
 from regent._actors.encoding import Shards
 from regent._comm.dtensors import AsDTensor, dtensor_placements
 from regent._common.errors import WrongMeshError
@@ -19,7 +19,7 @@ from regent._ir.calls import LocalMesh
 from regent._ir.types import View
 from regent._rpc import payload
 from regent._session import captures
-from regent._session.supervisor import Keeper
+from regent._session.supervisor import ProcessSupervisor
 from regent._tensor import streams
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
@@ -46,8 +46,8 @@ def _like_a_shard(tensor: Any) -> Any:
     return tensor if shape == list(tensor.shape) else tensor.new_empty(shape)
 
 
-class Engine:
-    def __init__(self, keeper: Keeper) -> None:
+class ActorTensors:
+    def __init__(self, keeper: ProcessSupervisor) -> None:
         self._keeper = keeper
 
     def _place(self, slots: Grid) -> Place:
@@ -116,7 +116,7 @@ def _reduce_marked(marked: Any, shards: Shards | None) -> tuple[Any, ...]:
     return dtensors.arrive, (tensor, sharding, Mesh._of(place)._processes()._grid)
 
 
-def _publish(tensor: RemoteTensor, key: bytes) -> tuple[tuple[int, ...], list[Piece]]:
+def _publish(tensor: RemoteTensor, key: bytes) -> tuple[tuple[int, ...], list[BufferShard]]:
     """Have one holder of each piece lend a copy of it, and wait for that."""
     tensor = _ready(tensor)
     place, sharding = place_of(tensor), sharding_of(tensor)
@@ -130,7 +130,7 @@ def _publish(tensor: RemoteTensor, key: bytes) -> tuple[tuple[int, ...], list[Pi
             point, keys[rank] = grid.point(worker), key + rank.to_bytes(4)
             runs = [[(0, index, 1)] for index in point[: len(leading)]]
             runs += [list(sharding.runs(dim, point)) for dim in range(tensor.dim())]
-            pieces.append(Piece(address, keys[rank], runs))
+            pieces.append(BufferShard(address, keys[rank], runs))
     request = Request(
         "RemoteBuffer", _lend, (mesh, keys, tensor, len(leading)), {}, place, False, True
     )

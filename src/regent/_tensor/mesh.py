@@ -15,7 +15,7 @@ from regent._common.errors import WorkerLostError
 from regent._common.grid import Dims, Grid
 from regent._common.shaped import Shaped
 from regent._common.tables import format_table
-from regent._session.supervisor import Keeper, stop_actors
+from regent._session.supervisor import ProcessSupervisor, stop_actors
 from regent._tensor import streams
 from regent._tensor.places import Place, Placed
 
@@ -162,7 +162,9 @@ class Mesh(Placed, Shaped):
         if self._place.session.is_simulated:
             raise NotImplementedError(f"actors need processes, and {self} is simulated")
         load_engine = self._place.session.load_engine  # The keeper must not keep this mesh.
-        keeper = Keeper.of(self._place.session, lambda own: load_engine().handover.Engine(own))
+        keeper = ProcessSupervisor.of(
+            self._place.session, lambda own: load_engine().handover.Engine(own)
+        )
         return keeper.offer(self._place.grid, self._place.crews)
 
     def _reduce_for_actors(self, shards: object) -> Any:

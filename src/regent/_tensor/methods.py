@@ -38,7 +38,7 @@ from regent._tensor.sharded import local_view, placing
 from regent._tensor.sharded.mirrors import Mirror
 from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor, outdate, rebind, settle
-from regent._tensor.windows import Pieces
+from regent._tensor.windows import LocalView
 from regent._torch import patches
 
 del operators  # Importing it connects the dispatcher.
@@ -112,7 +112,7 @@ class _Methods(RemoteTensor):
     def dropped(self) -> bool:
         """Whether this tensor, or one that shares its storage, has been dropped."""
         cell = self._handle.cell
-        if isinstance(cell.link, Mirror | Pieces):
+        if isinstance(cell.link, Mirror | LocalView):
             return bool(cell.link.base.dropped)  # type: ignore[attr-defined]
         return cell.state.dropped_at is not None
 
@@ -124,9 +124,9 @@ class _Methods(RemoteTensor):
             raise RuntimeError(
                 "this tensor is part of a borrow. Drop the borrow instead, or first."
             )
-        if isinstance(cell.link, Mirror | Pieces):
+        if isinstance(cell.link, Mirror | LocalView):
             cell.link.base.drop()  # type: ignore[attr-defined]
-            if isinstance(cell.link, Pieces):
+            if isinstance(cell.link, LocalView):
                 return  # Its memory may be the base's, which the workers cannot drop twice.
         elif cell.link is None and cell.state.place.route.usable:
             settle(self)  # A collective may be about to write to it.

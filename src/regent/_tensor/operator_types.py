@@ -12,11 +12,11 @@ from regent._spmd import ambient, reports
 from regent._spmd.settings import Lineage
 from regent._tensor.places import Place, State
 from regent._tensor.tensor import RemoteTensor
-from regent._typecheck.operands import Operand, Stance, Violation, families
+from regent._typecheck.operands import CheckMode, Operand, Violation, families
 from regent._typecheck.operators import TypedCall, origin_note, type_call
 
 
-class Outcome(NamedTuple):
+class ResultStates(NamedTuple):
     #: New storage ``i`` has the state at ``i % len(states)``.
     states: Sequence[State]
     #: The states that operands are left in, by position, where that is a change.
@@ -36,7 +36,7 @@ def type_per_rank(
     place: Place,
     prediction: Prediction | None,
     varying: Sequence[int],
-) -> Outcome:
+) -> ResultStates:
     """`varying` are the axes along which the call's own draws differ."""
     named: list[Any] = list(schema.operands(args, kwargs))
     tensors, names = [tensor for _, tensor in named], iter([name for name, _ in named])
@@ -64,7 +64,7 @@ def type_per_rank(
         is_constant = not varying and all(state.view is View.CONSTANT for state in sources)
         return View.CONSTANT if is_constant else View.PER_RANK
 
-    is_paused = ambient.here.stance is Stance.UNCHECKED
+    is_paused = ambient.here.stance is CheckMode.UNCHECKED
     results = [typed.kinds.loosened() if is_paused else typed.kinds for typed in verdict.results]
     written = schema.written(args, kwargs)
     targets = {tensor._handle.cell for name, tensor in named if name in written}
@@ -76,7 +76,7 @@ def type_per_rank(
         elif kinds is not state.kinds:
             retypes[at] = state.but(kinds=kinds, known=False)
     lineage = Lineage.of(results[0], [state.kinds for state in states], origin_note(call, verdict))
-    return Outcome(
+    return ResultStates(
         [place.state(view_of(states), kinds) for kinds in results],
         {at: state for at, state in retypes.items() if state is not states[at]},
         lineage if lineage.sources else None,

@@ -17,8 +17,8 @@ from regent._ir.types import Axis, AxisType, Kinds, R, V, View, widest
 from regent._session import status
 from regent._session.routes import HOUSEKEEPING, Route
 from regent._session.session import Session
-from regent._session.worker_groups import Fleet
-from regent._tensor.streams import MAIN, Queue
+from regent._session.worker_groups import WorkerGroup
+from regent._tensor.streams import MAIN, BaseStream
 
 #: Ids of tensors, templates, groups and calls. None is ever used twice.
 new_id = itertools.count(1).__next__
@@ -27,7 +27,7 @@ new_id = itertools.count(1).__next__
 class Crew:
     """The script's claim on a fleet. When the last mesh and tensor go, so do the workers."""
 
-    def __init__(self, session: Session, fleet: Fleet) -> None:
+    def __init__(self, session: Session, fleet: WorkerGroup) -> None:
         self.session = session
         self.fleet = fleet
         if not session.is_simulated:
@@ -112,7 +112,7 @@ class Place:
     _interned: weakref.WeakValueDictionary[Any, Place] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
-    def __init__(self, grid: Grid, crews: Sequence[Crew], stream: Queue) -> None:
+    def __init__(self, grid: Grid, crews: Sequence[Crew], stream: BaseStream) -> None:
         self.grid = grid
         self.stream = stream
         self.session = crews[0].session
@@ -134,7 +134,7 @@ class Place:
         self.varying = self.state(View.PER_RANK, Kinds(dict.fromkeys(self.axes, V), self.axes))
 
     @classmethod
-    def of(cls, grid: Grid, crews: Sequence[Crew], stream: Queue = MAIN) -> Place:
+    def of(cls, grid: Grid, crews: Sequence[Crew], stream: BaseStream = MAIN) -> Place:
         with cls._lock:
             key = (crews[0].session, grid, stream._number)
             place = cls._interned.get(key)
@@ -162,7 +162,7 @@ class Place:
     def derive(self, grid: Grid) -> Place:
         return Place.of(grid, self.crews, self.stream)
 
-    def on_stream(self, stream: Queue) -> Place:
+    def on_stream(self, stream: BaseStream) -> Place:
         return self if stream is self.stream else Place.of(self.grid, self.crews, stream)
 
     @classmethod

@@ -22,9 +22,9 @@ from regent._spmd.settings import Lineage
 from regent._tensor import rng
 from regent._tensor.activation import in_global_view, is_implicit
 from regent._tensor.checks import check_call, require_gpus
-from regent._tensor.operator_types import Outcome, type_per_rank
+from regent._tensor.operator_types import ResultStates, type_per_rank
 from regent._tensor.places import Known, Place, State
-from regent._tensor.plans import Plan
+from regent._tensor.plans import OpPlan
 from regent._tensor.sharded.fallbacks import Detour
 from regent._tensor.sharded.pending_sums import guarded
 from regent._tensor.sharded.planner import GlobalCall
@@ -37,12 +37,12 @@ NUMBERS = (int, float, bool, complex)
 class Observe(NamedTuple):
     """The outputs depend on the data, so the call has to be run and waited for."""
 
-    outcome: Outcome
+    outcome: ResultStates
     written: tuple[int, ...]
     random: bool
 
 
-class Resize(NamedTuple):
+class ResizeOutputs(NamedTuple):
     """These ``out=`` operands must be resized first."""
 
     specs: dict[int, Spec]
@@ -56,7 +56,7 @@ class Answer(NamedTuple):
 
 def plan_call(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, on_shards: bool
-) -> Plan | Observe | Resize | Answer | Detour | Gather | CastShards:
+) -> OpPlan | Observe | ResizeOutputs | Answer | Detour | Gather | CastShards:
     """With `on_shards`, axes that are for storage only count like any others."""
     named = list(schema.operands(args, kwargs))
     written_names = schema.written(args, kwargs)
@@ -69,7 +69,7 @@ def plan_call(
     dataless = substitute(RemoteTensor, lambda tensor: tensor._handle.spec, args, kwargs)
     prediction = predict(schema, dataless[0], dataless[1], written)
     if prediction is not None and prediction.resized:
-        return Resize(prediction.resized)
+        return ResizeOutputs(prediction.resized)
     if prediction is not None and not prediction.outputs and not written and schema.returns:
         return Answer(prediction.result)
     seeding, outcome = _outcome(schema, args, kwargs, place, written, prediction)
@@ -123,7 +123,7 @@ def plan_call(
         promote=promote,
         body=body and payload.dumps(body, lambda _: None),
     )
-    plan = Plan(
+    plan = OpPlan(
         template,
         state.but(known=known),
         prediction.result,
@@ -144,7 +144,7 @@ def _outcome(
     place: Place,
     written: Sequence[int],
     prediction: Prediction | None,
-) -> tuple[Seeding | None, Outcome]:
+) -> tuple[Seeding | None, ResultStates]:
     """How the call draws, if it does, and the views and types that it leaves."""
     tensors: list[Any] = [tensor for _, tensor in schema.operands(args, kwargs)]
     states = [tensor._handle.cell.state for tensor in tensors]
@@ -153,16 +153,18 @@ def _outcome(
     is_random = schema.draws(args, kwargs)
     if place.joined(states) is place.spread:
         retypes = {at: place.spread for at in written if states[at].view is not View.GLOBAL}
-        return Seeding(place.grid, (), {}) if is_random else None, Outcome([place.spread], retypes)
+        return Seeding(place.grid, (), {}) if is_random else None, ResultStates(
+            [place.spread], retypes
+        )
     seeding, varying = rng.seeding(place, states) if is_random else (None, ())
     if states:
         return seeding, type_per_rank(schema, args, kwargs, place, prediction, varying)
     state = place.joined([], varying or rng.per_rank_axes(place))
     if not tensors and state is place.constant and in_global_view() and _is_sizeable(args):
-        return seeding, Outcome([place.spread], {})
+        return seeding, ResultStates([place.spread], {})
     lineage = Lineage.of(state.kinds, [], "makes it for each rank")
     state = state.but(kinds=state.kinds.but(blank=schema.makes_blank))
-    return seeding, Outcome([state], {}, lineage if lineage.sources else None)
+    return seeding, ResultStates([state], {}, lineage if lineage.sources else None)
 
 
 def _is_sizeable(args: Sequence[Any]) -> bool:
@@ -234,7 +236,7 @@ def _can_be_derived(
 
 
 def _retypes(
-    outcome: Outcome, handles: Sequence[Any], outputs: Sequence[Output], known: bool
+    outcome: ResultStates, handles: Sequence[Any], outputs: Sequence[Output], known: bool
 ) -> dict[int, State]:
     states = [handle.cell.state for handle in handles]
     after = {index: state.but(known=known) for index, state in outcome.retypes.items()}

@@ -24,8 +24,8 @@ from regent._spmd.settings import FIRST_USE, Lineage
 from regent._tensor import flags
 from regent._tensor.places import Known, Place, Resident, State
 from regent._tensor.tensor import (
-    Cell,
     RemoteTensor,
+    StorageMeta,
     after_write,
     create,
     new_storages,
@@ -35,7 +35,7 @@ from regent._typecheck import local
 from regent._typecheck.operands import Violation
 
 
-class Plan:
+class OpPlan:
     """Creating one sends its template to the workers, who keep it while the plan lives."""
 
     def __init__(
@@ -177,7 +177,10 @@ class Plan:
 
 
 def retype(
-    cells: Sequence[Cell], retypes: Iterable[tuple[int, State]], writes: Sequence[int], site: Site
+    cells: Sequence[StorageMeta],
+    retypes: Iterable[tuple[int, State]],
+    writes: Sequence[int],
+    site: Site,
 ) -> None:
     for index, state in retypes:
         cell, before = cells[index], cells[index].state.kinds

@@ -28,12 +28,12 @@ from regent._spmd.numbers import partial_read
 from regent._tensor import assignments
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
-from regent._tensor.tensor import Cell, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, StorageMeta
 
 T = TypeVar("T")
 
 
-class _Held(Future[T]):
+class _CapturedFuture(Future[T]):
     """Its command leaves only when the enclosing block ends."""
 
     def _wait(self, timeout: float | None) -> None:
@@ -47,7 +47,7 @@ def ask(
     workers: Sequence[int],
     command: Any,
     effects: Effects,
-    cells: Sequence[Cell],
+    cells: Sequence[StorageMeta],
     decode: Callable[[list[Any]], T],
 ) -> Future[T]:
     """Send `command` to `workers` now. The future decodes their replies, in that order."""
@@ -55,7 +55,7 @@ def ask(
     if capture is not None and capture.repeats:
         captures.forbid_waiting(f"the result of {effects.name}")
     assignments.require_unwritten()
-    future: Future[T] = _Held() if capture else Future()
+    future: Future[T] = _CapturedFuture() if capture else Future()
 
     def answer(cause: Cause | None, replies: dict[int, Any]) -> None:
         def produce() -> T:
@@ -160,7 +160,7 @@ def whole_values(
 
 
 def _after(parts: Sequence[Future[Any]], produce: Callable[[], T]) -> Future[T]:
-    future: Future[T] = _Held() if captures.current() else Future()
+    future: Future[T] = _CapturedFuture() if captures.current() else Future()
     finished = itertools.count(1)
 
     def count() -> None:

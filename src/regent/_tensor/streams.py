@@ -12,7 +12,7 @@ from regent._session.routes import END_OF_STREAM, Route
 _numbers = itertools.count()
 
 
-class Queue:
+class BaseStream:
     """The engine's side of a stream. `regent.Stream` adds borrowing to it."""
 
     def __init__(self, name: str) -> None:
@@ -46,13 +46,13 @@ class Queue:
         self._places = [*(old for old in self._places if is_open(old.route)), place]
         self._routes = {*filter(is_open, self._routes), place.route}
 
-    def activate(self) -> _Selection:
+    def activate(self) -> _StreamActivation:
         """Run operators on this stream, from now on or for a ``with`` block."""
-        return _Selection(self)
+        return _StreamActivation(self)
 
 
-class _Selection:
-    def __init__(self, stream: Queue) -> None:
+class _StreamActivation:
+    def __init__(self, stream: BaseStream) -> None:
         self._outer = active.get()
         active.set(stream)
 
@@ -63,5 +63,5 @@ class _Selection:
         active.set(self._outer)
 
 
-MAIN = Queue("main")
-active: contextvars.ContextVar[Queue] = contextvars.ContextVar("regent_stream", default=MAIN)
+MAIN = BaseStream("main")
+active: contextvars.ContextVar[BaseStream] = contextvars.ContextVar("regent_stream", default=MAIN)

@@ -1,8 +1,8 @@
 """A remote tensor, and the two records behind it.
 
-    RemoteTensor  what PyTorch sees: metadata and autograd history, with no data
-      Handle      one tensor on each worker; frees it when the last wrapper goes
-        Cell      its storage, shared with its views
+    RemoteTensor     what PyTorch sees: metadata and autograd history, with no data
+      TensorRef      its handle: one tensor on each worker, freed when the last wrapper goes
+        StorageMeta  its cell: the storage, shared with its views
 
 A handle never changes. Operators such as ``t_()`` give the wrapper a new one, so wrappers
 can share a handle, and ``detach`` needs no command.
@@ -31,7 +31,7 @@ from regent._torch import make_wrapper
 from regent._typecheck.operands import Partition
 
 
-class Cell:
+class StorageMeta:
     """One storage under one set of types. The ledger knows storages by these objects.
 
     A cast shares its operand's memory under a new cell. The cells of one storage are kin.
@@ -42,13 +42,13 @@ class Cell:
     #: Brings the data up to date, while `state.pending`. It is given the tensor that needs it.
     prepare: Callable[[RemoteTensor], None] | None = None
     #: Told of writes to this storage.
-    link: Link | None = None
+    link: StorageLink | None = None
     #: Storages that a write to this one outdates.
-    followers: weakref.WeakSet[Cell] | None = None
+    followers: weakref.WeakSet[StorageMeta] | None = None
     origins: Origins = {}
-    kin: weakref.WeakSet[Cell] | None = None
+    kin: weakref.WeakSet[StorageMeta] | None = None
     #: The first of its kin, which stands for all of them in the ledger.
-    root: Cell | None = None
+    root: StorageMeta | None = None
     #: The bytes that its types describe. None for all.
     extent: range | None = None
     #: Where each borrow that restricts it began.
@@ -67,13 +67,13 @@ class Cell:
         return self.state.kinds
 
 
-class Handle:
+class TensorRef:
     #: Which axes shard each dimension, where a declaration or global mode has said.
     partition: Partition = None
     #: How often a wrapper has been given another handle in place of this one.
     moves = 0
 
-    def __init__(self, id_: int, spec: Spec, cell: Cell, offset: int) -> None:
+    def __init__(self, id_: int, spec: Spec, cell: StorageMeta, offset: int) -> None:
         self.id = id_
         self.spec = spec
         self.cell = cell
@@ -112,7 +112,7 @@ class Handle:
         extent = self.cell.extent
         return self.covers_storage if extent is None else self.spec.dense and extent == self.extent
 
-    def rivals(self) -> list[Cell]:
+    def rivals(self) -> list[StorageMeta]:
         """The other live cells over its memory."""
         others = [cell for cell in self.cell.kin or () if cell is not self.cell and cell.handles]
         return [cell for cell in others if overlap(cell.extent, self.extent)]
@@ -133,7 +133,7 @@ class RemoteTensor(torch.Tensor):
     __module__ = "regent"
     __torch_function__ = _torch.no_torch_function
 
-    _handle: Handle
+    _handle: TensorRef
 
 
 def wrapper_arguments(spec: Spec, offset: int = 0) -> tuple[Any, ...]:
@@ -150,7 +150,7 @@ def wrapper_arguments(spec: Spec, offset: int = 0) -> tuple[Any, ...]:
     )
 
 
-def wrap(handle: Handle, base: torch.Tensor | None = None) -> RemoteTensor:
+def wrap(handle: TensorRef, base: torch.Tensor | None = None) -> RemoteTensor:
     """A new wrapper for `handle`, which PyTorch sees as a view of `base` if that is given."""
     spec = handle.spec
     if base is not None and torch.is_inference_mode_enabled() != base.is_inference():
@@ -173,10 +173,10 @@ def rebind(tensor: RemoteTensor, source: RemoteTensor, is_temporary: bool = Fals
     return tensor
 
 
-def rehome(handle: Handle, state: State) -> Cell:
+def rehome(handle: TensorRef, state: State) -> StorageMeta:
     """Move a new handle, which no wrapper shares yet, to a cell of its own."""
     old = handle.cell
-    cell = Cell(state.but(access=old.state.access) if old.borrows else state, old.nbytes)
+    cell = StorageMeta(state.but(access=old.state.access) if old.borrows else state, old.nbytes)
     cell.origins, cell.extent, cell.borrows = old.origins, handle.extent, old.borrows
     if old.link is None:
         cell.root, cell.kin = old.root or old, old.kin or weakref.WeakSet([old])
@@ -189,11 +189,11 @@ def rehome(handle: Handle, state: State) -> Cell:
 
 
 #: Each is told of new tensors, what they are made of, and which remote or compiled function did it.
-observers: list[Callable[[Sequence[Handle], Sequence[Handle], str | None], None]] = []
+observers: list[Callable[[Sequence[TensorRef], Sequence[TensorRef], str | None], None]] = []
 
 
 def announce(
-    results: Sequence[Handle], operands: Sequence[Handle], function: str | None = None
+    results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None = None
 ) -> None:
     for observer in observers:
         observer(results, operands, function)
@@ -202,7 +202,7 @@ def announce(
 def create(
     outputs: Sequence[Output],
     operands: Sequence[RemoteTensor],
-    cells: list[Cell],
+    cells: list[StorageMeta],
     states: Sequence[State],
 ) -> list[RemoteTensor]:
     """Wrappers for a command's outputs. Appends the new storages to the operands' `cells`.
@@ -213,12 +213,12 @@ def create(
     bases = list(operands)
     for spec, storage, offset, nbytes in outputs:
         if storage == len(cells):
-            cells.append(Cell(states[len(results) % len(states)], nbytes))
-            results.append(wrap(Handle(new_id(), spec, cells[storage], offset)))
+            cells.append(StorageMeta(states[len(results) % len(states)], nbytes))
+            results.append(wrap(TensorRef(new_id(), spec, cells[storage], offset)))
             bases.append(results[-1])
         else:
             offset += operands[storage]._handle.offset if storage < len(operands) else 0
-            results.append(wrap(Handle(new_id(), spec, cells[storage], offset), bases[storage]))
+            results.append(wrap(TensorRef(new_id(), spec, cells[storage], offset), bases[storage]))
     if observers:
         announce([t._handle for t in results], [t._handle for t in operands])
     return results
@@ -235,11 +235,11 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 # Storages that stand for others
 
 
-class Link:
+class StorageLink:
     """Makes `cell` follow `base`: a write to that leaves this pending until it is refreshed."""
 
     def __init__(
-        self, cell: Cell, base: RemoteTensor | None = None, read_only: str | None = None
+        self, cell: StorageMeta, base: RemoteTensor | None = None, read_only: str | None = None
     ) -> None:
         cell.link, cell.state = self, cell.state.but(read_only=read_only)
         if base is not None:
@@ -258,12 +258,12 @@ class Link:
         """`view` has been written."""
 
 
-def defer(cell: Cell, prepare: Callable[[RemoteTensor], None]) -> None:
+def defer(cell: StorageMeta, prepare: Callable[[RemoteTensor], None]) -> None:
     if cell.state.dropped_at is None:
         cell.state, cell.prepare = cell.state.but(pending=True), prepare
 
 
-def ready(cell: Cell) -> None:
+def ready(cell: StorageMeta) -> None:
     if cell.state.pending:
         cell.state, cell.prepare = cell.state.but(pending=False), None
 
@@ -303,14 +303,14 @@ def _refresh(view: RemoteTensor) -> None:
             cell.state = cell.state.but(access=access)
 
 
-def outdate(cell: Cell) -> None:
+def outdate(cell: StorageMeta) -> None:
     """Leave all that follow `cell` pending."""
     for follower in list(cell.followers or ()):
         if follower.handles:
             expire(follower)
 
 
-def expire(cell: Cell) -> None:
+def expire(cell: StorageMeta) -> None:
     """Have a storage that follows another refreshed before its next use."""
     defer(cell, _refresh)
     outdate(cell)
@@ -319,8 +319,8 @@ def expire(cell: Cell) -> None:
 class WriteWatch:
     """Tells whether any of some storages has been written since."""
 
-    def __init__(self, cells: Sequence[Cell]) -> None:
-        self._follower = Cell(cells[0].state.place.spread, 0)  # It holds no data.
+    def __init__(self, cells: Sequence[StorageMeta]) -> None:
+        self._follower = StorageMeta(cells[0].state.place.spread, 0)  # It holds no data.
         self._follower.handles = 1
         for cell in cells:
             cell.followers = cell.followers or weakref.WeakSet()
@@ -338,7 +338,7 @@ def after_write(tensor: RemoteTensor) -> None:
         link.written(tensor)
 
 
-def note_write(handle: Handle) -> None:
+def note_write(handle: TensorRef) -> None:
     """Tell all that stand for the same memory."""
     cell = handle.cell
     outdate(cell)

@@ -16,13 +16,13 @@ from regent._ir.writes import schema_of
 from regent._sharding.placements import axis_of
 from regent._spmd import reports
 from regent._spmd.ambient import unchecked
-from regent._spmd.settings import SETTINGS, Setting, Team, Trusted
+from regent._spmd.settings import SETTINGS, AxisGroup, Setting, Trusted
 from regent._tensor import collectives, reads
 from regent._tensor.borrows import crossings
 from regent._tensor.calls import ProcessGroup
 from regent._tensor.dispatch import run
 from regent._tensor.places import Place, Placed, State
-from regent._tensor.tensor import Handle, RemoteTensor, outdate, rehome, settle, wrap
+from regent._tensor.tensor import RemoteTensor, TensorRef, outdate, rehome, settle, wrap
 from regent._tensor.windows import Window
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis, axis_through
@@ -89,11 +89,11 @@ def _positions(place: Place, axis: Any) -> tuple[int, ...]:
     return place.grid.axes(names)
 
 
-class Remote(Setting):
+class RemoteSetting(Setting):
     gradual = True
 
-    def label(self, tensor: Any) -> Handle:
-        handle: Handle = tensor._handle
+    def label(self, tensor: Any) -> TensorRef:
+        handle: TensorRef = tensor._handle
         return handle
 
     def is_typed(self, tensor: Tensor) -> bool:
@@ -109,7 +109,7 @@ class Remote(Setting):
         place = _require_per_rank(tensor)
         return place.names_of(_positions(place, axis))
 
-    def team(self, tensor: Tensor, axis: Any) -> Team:
+    def team(self, tensor: Tensor, axis: Any) -> AxisGroup:
         place = _require_per_rank(tensor)
         return MeshTeam(place, _positions(place, axis))
 
@@ -173,11 +173,11 @@ class Remote(Setting):
 
 
 @exclusive
-def _alias(tensor: RemoteTensor, place: Place) -> Handle:
+def _alias(tensor: RemoteTensor, place: Place) -> TensorRef:
     """A handle to the same memory with a cell of its own, on a mesh of the same workers."""
     settle(tensor)
     with unchecked():
-        handle: Handle = run(_ALIAS, (tensor,), None)._handle
+        handle: TensorRef = run(_ALIAS, (tensor,), None)._handle
     old = handle.cell
     old.state = old.state.but(kinds=old.kinds.but(blank=False), known=False)
     cell = rehome(handle, old.state if place is old.state.place else place.varying)
@@ -219,4 +219,4 @@ def _regrouped(typed: Typed, source: Place, target: Place, ndim: int) -> Typed:
     return renamed(mesh_axes.regroup(renamed(typed, patterns(source)), axes), axes)
 
 
-REMOTE = SETTINGS[RemoteTensor] = Remote()
+REMOTE = SETTINGS[RemoteTensor] = RemoteSetting()

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from regent._common.errors import RegentError
 from regent._ir.schemas import Schema
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, defer, ready
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, defer, ready
 from regent._torch import tree_leaves
 
 #: Operators whose result has no values if their operand has none.
@@ -36,7 +36,7 @@ def is_unfilled(tensor: object) -> bool:
     return isinstance(tensor, RemoteTensor) and type(tensor._handle.cell.prepare) is _Refusal
 
 
-def _chain(tensor: RemoteTensor) -> Iterator[Handle]:
+def _chain(tensor: RemoteTensor) -> Iterator[TensorRef]:
     """Its handle and, if it is in a mirror, those of the bases that a write goes through to."""
     base: Any = tensor
     while is_unfilled(base):
@@ -45,9 +45,9 @@ def _chain(tensor: RemoteTensor) -> Iterator[Handle]:
 
 
 @contextlib.contextmanager
-def overlooking(tensors: Iterable[Any]) -> Iterator[dict[Cell, Any]]:
+def overlooking(tensors: Iterable[Any]) -> Iterator[dict[StorageMeta, Any]]:
     """Allow any use of `tensors` in a block. A cell removed from the result counts as filled."""
-    cells: dict[Cell, Any] = {h.cell: h.cell.prepare for t in tensors for h in _chain(t)}
+    cells: dict[StorageMeta, Any] = {h.cell: h.cell.prepare for t in tensors for h in _chain(t)}
     for cell in cells:
         ready(cell)
     try:
@@ -64,7 +64,7 @@ def run(
     operands: list[tuple[str, Any]] = [*schema.operands(args, kwargs)]
     operands = [(name, tensor) for name, tensor in operands if is_unfilled(tensor)]
     passes_on = schema.is_view or schema.name in COPIES
-    overwritten: list[Handle] = []
+    overwritten: list[TensorRef] = []
     for name, tensor in operands:
         handles = list(_chain(tensor))
         if schema.overwrites(name) and all(handle.covers_storage for handle in handles):

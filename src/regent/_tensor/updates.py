@@ -20,7 +20,7 @@ from regent._spmd.ambient import here
 from regent._tensor import flags
 from regent._tensor.activation import MeshMode
 from regent._tensor.dispatch import grad_enabled, stream
-from regent._tensor.plans import Plan
+from regent._tensor.plans import OpPlan
 from regent._tensor.tensor import RemoteTensor
 from regent._torch import Op, dispatch_is_plain, graph_task, increment_versions
 
@@ -59,7 +59,7 @@ def _issue(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         else:
             return False
     plan = args[0]._handle.cell.state.place.plans.get(tuple(key))
-    if type(plan) is not Plan or plan.known or plan.outputs or args[0].is_inference():
+    if type(plan) is not OpPlan or plan.known or plan.outputs or args[0].is_inference():
         return False
     plan.issue(tensors, scalars)
     increment_versions(args[:1])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from regent._common.call_sites import call_site
 from regent._protocol.failures import Effects
 from regent._tensor.checks import check_call
-from regent._tensor.tensor import Link, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, StorageLink
 
 
-class Pieces(Link):
+class LocalView(StorageLink):
     """What ``to_local`` made. Here a copy of a view's pieces, which cannot follow the view."""
 
     def refresh(self, view: RemoteTensor) -> None:
@@ -18,7 +18,7 @@ class Pieces(Link):
         )
 
 
-class Window(Pieces):
+class Window(LocalView):
     """Over the other tensor's own memory. It shows that tensor's writes."""
 
     def refresh(self, view: RemoteTensor) -> None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from regent._ir.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._typecheck.operands import (
+    CheckMode,
     Misplaced,
     Operand,
     Setup,
-    Stance,
     Typed,
     Violation,
     partition_of,
@@ -133,7 +133,7 @@ def type_conversion(
 ) -> tuple[Kinds, Typed]:
     """What becomes of the operand's types, and the result's. `axes` are outermost first."""
     kinds, needs_grad = operand.kinds, setup.needs_grad(operand)
-    checked = setup.stance is not Stance.UNCHECKED
+    checked = setup.stance is not CheckMode.UNCHECKED
     if checked:
         if needs_grad and kinds.severed:
             raise severed(0)

@@ -11,7 +11,7 @@ import regent._sharding.ops  # noqa: F401
 from regent._ir.schemas import Schema
 from regent._ir.specs import Spec
 from regent._sharding import rule
-from regent._sharding.rule import Call, Factors, Part
+from regent._sharding.rule import Call, DimFactor, Factors
 from regent._sharding.strategy import Parts, Problem
 
 
@@ -115,9 +115,11 @@ def of_einsum(
         spare = len(shape) - len(term.replace("...", ""))
         if spare < 0 or (spare and "..." not in term):
             raise ValueError(f"{term!r} in {equation!r} does not fit {len(shape)} dimensions")
-        inputs[position] = [[Part(*pair)] for pair in zip(labels(term, spare), shape, strict=True)]
+        inputs[position] = [
+            [DimFactor(*pair)] for pair in zip(labels(term, spare), shape, strict=True)
+        ]
         widest = max(widest, spare)
     known = {part.label for dims in inputs.values() for (part,) in dims}
     if unknown := set(labels(right, widest)) - known - {None}:
         raise ValueError(f"the output of {equation!r} has {unknown.pop()!r}, and no input does")
-    return Facts(inputs, [[[Part(label, 2)] for label in labels(right, widest)]], linear)
+    return Facts(inputs, [[[DimFactor(label, 2)] for label in labels(right, widest)]], linear)

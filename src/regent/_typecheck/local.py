@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from regent._ir.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
 from regent._typecheck.facts import Facts
-from regent._typecheck.operands import Operand, Setup, Stance, Violation, untyped
+from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, untyped
 
 _OWN_RANK = "Each rank holds one term of a sum"
 
@@ -125,7 +125,7 @@ def written_on(
     if value is None or before is None or before is value:
         return value or before
     is_loose = axis in kinds.loose
-    pinned = target.requires_grad or (kinds.pinned and setup.stance is not Stance.TRANSPARENT)
+    pinned = target.requires_grad or (kinds.pinned and setup.stance is not CheckMode.TRANSPARENT)
     is_fixed = pinned and not is_loose
     if P in (before, value):
         if is_fixed or not (kinds.blank or (erased and is_loose)):

@@ -70,7 +70,7 @@ def families(cells: Sequence[Hashable]) -> tuple[int, ...] | None:
     return tuple([first.setdefault(cell, at) for at, cell in enumerate(cells)])
 
 
-class Stance(enum.IntEnum):
+class CheckMode(enum.IntEnum):
     CHECKED = 0
     #: Inside the forward of an undeclared autograd function, where grad mode is off although
     #: a gradient will flow.
@@ -90,11 +90,11 @@ class Setup(NamedTuple):
     local_axes: frozenset[Axis] = frozenset()
     #: Whether undeclared axes are tolerated, as they are on remote tensors.
     gradual: bool = False
-    stance: Stance = Stance.CHECKED
+    stance: CheckMode = CheckMode.CHECKED
     grad_enabled: bool = True
 
     def needs_grad(self, operand: Operand) -> bool:
-        if self.stance is Stance.TRANSPARENT:
+        if self.stance is CheckMode.TRANSPARENT:
             return operand.requires_grad or operand.kinds.pinned
         return operand.requires_grad and self.grad_enabled
 

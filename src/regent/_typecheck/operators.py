@@ -13,7 +13,7 @@ from regent._ir.specs import CPU, Spec
 from regent._ir.types import CONSTANT, EQUAL, UNTYPED, Axis, AxisType, Kinds, P, R, V, widest
 from regent._typecheck import local
 from regent._typecheck.facts import Facts, look_up
-from regent._typecheck.operands import Operand, Setup, Stance, Typed, Violation, severed
+from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed
 from regent._typecheck.partitions import Flow
 
 _NUMBER = Spec((), (), torch.float64, CPU)
@@ -129,7 +129,7 @@ def origin_note(call: TypedCall, verdict: Verdict) -> str:
 
 def type_values(operands: Sequence[Operand], facts: Facts | None, setup: Setup) -> Typed:
     """The type of one value that is computed from `operands` as `facts` describe."""
-    if setup.stance is Stance.UNCHECKED:
+    if setup.stance is CheckMode.UNCHECKED:
         return Typed(widest(operand.kinds for operand in operands))
     operands, read = _after_use(operands, setup), range(len(operands))
     types = {
@@ -190,7 +190,7 @@ class _Typing:
         self._facts = functools.cache(call.facts)
 
     def verdict(self) -> Verdict:
-        if self._setup.stance is Stance.UNCHECKED:
+        if self._setup.stance is CheckMode.UNCHECKED:
             return self._unchecked()
         if self._schema.ignores_values or not self._call.tensors:
             return self._created()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from regent._ir.types import Axis, Kinds, P, V
-from regent._sharding.rule import Part
+from regent._sharding.rule import DimFactor
 from regent._sharding.strategy import Parts
 from regent._typecheck.facts import Facts
 from regent._typecheck.operands import Operand, Partition, Setup, Typed, Violation, partition_of
@@ -70,13 +70,13 @@ def _fits(entry: Any, wanted: Any) -> bool:
         return True
     if _bound(entry) == entry:
         return False
-    pieces = _split(wanted, [Part(None, size) for _, size in entry.runs])
+    pieces = _split(wanted, [DimFactor(None, size) for _, size in entry.runs])
     return pieces is not None and all(
         FREE in axes or axes == piece for (axes, _), piece in zip(entry.runs, pieces, strict=True)
     )
 
 
-def _split(entry: Any, parts: Sequence[Part]) -> list[Any] | None:
+def _split(entry: Any, parts: Sequence[DimFactor]) -> list[Any] | None:
     """The entry of each factor of a dimension."""
     entry = entry if len(parts) == 1 else _bound(entry)
     if len(parts) == 1 or not _axes(entry):
@@ -226,7 +226,7 @@ class Flow:
             if dims is None and at not in self._read:
                 continue
             for dim, entry in enumerate(entries):
-                parts = dims[dim] if dims else [Part(None, 0)]
+                parts = dims[dim] if dims else [DimFactor(None, 0)]
                 pieces = _split(entry, parts)
                 for (label, size), piece in zip(parts, pieces or [entry], strict=False):
                     is_whole = label in facts.whole and label not in facts.averaged

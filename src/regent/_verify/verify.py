@@ -52,7 +52,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Report:
+class VerifyReport:
     """True if the loss and every gradient differ by no more than rounding."""
 
     loss: Check
@@ -101,7 +101,7 @@ def verify(
     fully_shard: Dims | None = None,
     inputs: Sequence[Any] = (),
     placements: Placements | Sequence[Placements | None] | None = None,
-) -> Report:
+) -> VerifyReport:
     """Run ``step(model, *inputs).backward()`` in float64, plainly and on `mesh`, and compare.
 
     Each run has its own copy of `module`, which is plain and stays untouched. A mesh draws other
@@ -132,7 +132,7 @@ def verify(
         inputs = gather(list(inputs))
         placed = parallelize(copy.deepcopy(template), mesh, plan, fully_shard)
         spread = [distribute(x, mesh, **p or {}) for x, p in zip(inputs, placements, strict=True)]
-        comparison = _Comparison()
+        comparison = _ReferenceValues()
         with _default_dtype(torch.float64):
             wide = copy.deepcopy(template).double()
             tracer = _run("float64", wide, step, map_tensors(_widened, inputs), comparison.keep)
@@ -250,7 +250,7 @@ def _norm(value: torch.Tensor) -> float:
     return math.inf if math.isnan(norm) else norm
 
 
-class _Comparison:
+class _ReferenceValues:
     """Holds the float64 values, and of the other runs only their distances."""
 
     def __init__(self) -> None:
@@ -293,7 +293,9 @@ class _Comparison:
         return Check(what, size, plain, self._mesh[key], allowed)
 
 
-def _report(comparison: _Comparison, tracer: Tracer, names: list[str], dropouts: int) -> Report:
+def _report(
+    comparison: _ReferenceValues, tracer: Tracer, names: list[str], dropouts: int
+) -> VerifyReport:
     owned: dict[str, list[str]] = {}
     for name in filter(comparison.has, names):
         owned.setdefault(name.rpartition(".")[0], []).append(name)
@@ -307,15 +309,15 @@ def _report(comparison: _Comparison, tracer: Tracer, names: list[str], dropouts:
     if any(check.allowed == math.inf for check in (loss, *gradients.values())):
         notes.append("Some values are not finite in one process either, so they cannot be judged.")
     if all((loss, *gradients.values())):
-        return Report(loss, gradients, notes=notes)
+        return VerifyReport(loss, gradients, notes=notes)
     for module, phase, check in _suspects(comparison, tracer, loss, gradients, owned):
         if check.mesh > check.allowed:
-            return Report(loss, gradients, module, phase, check, notes)
-    return Report(loss, gradients, notes=notes)
+            return VerifyReport(loss, gradients, module, phase, check, notes)
+    return VerifyReport(loss, gradients, notes=notes)
 
 
 def _suspects(
-    comparison: _Comparison,
+    comparison: _ReferenceValues,
     tracer: Tracer,
     loss: Check,
     gradients: Mapping[str, Check],

@@ -31,7 +31,7 @@ _ROWS, _COLUMNS, _TABLES, _LISTED = 8, 4, 4, 4
 _GAP = "..."
 
 
-class _Run(NamedTuple):
+class _IndexRun(NamedTuple):
     """Adjacent indices of one dimension, and where on the axes that split it they are held."""
 
     start: int
@@ -39,21 +39,21 @@ class _Run(NamedTuple):
     coords: Mapping[int, int]
 
 
-class _Cell(NamedTuple):
+class _TableCell(NamedTuple):
     text: str
     #: Equal for cells that the same ranks hold. None for a label or a gap.
     holder: int | None = None
 
 
-class _Table(NamedTuple):
+class _OwnershipTable(NamedTuple):
     title: str
-    rows: list[list[_Cell]]
+    rows: list[list[_TableCell]]
 
 
 class Drawing:
     """Text in a terminal, and coloured tables in a notebook."""
 
-    def __init__(self, title: str, tables: Sequence[_Table], notes: Sequence[str]) -> None:
+    def __init__(self, title: str, tables: Sequence[_OwnershipTable], notes: Sequence[str]) -> None:
         self._title, self._tables, self._notes = title, tables, notes
 
     def __repr__(self) -> str:
@@ -105,9 +105,9 @@ def _show(drawing: Drawing) -> None:
 # What to draw
 
 
-def _run_at(cut: Cut, mesh: MeshShape, index: int) -> _Run:
+def _run_at(cut: Cut, mesh: MeshShape, index: int) -> _IndexRun:
     coords, width = {}, math.prod(factor.size for factor in cut)
-    run = _Run(0, width, {})
+    run = _IndexRun(0, width, {})
     for factor in cut:
         origin = index - index % width
         width //= factor.size
@@ -116,11 +116,11 @@ def _run_at(cut: Cut, mesh: MeshShape, index: int) -> _Run:
             chunk = -(-length // mesh[axis])
             coords[axis] = at = (digit - start) // chunk
             start, length = start + at * chunk, min(chunk, length - at * chunk)
-            run = _Run(origin + start * width, origin + (start + length) * width, coords)
+            run = _IndexRun(origin + start * width, origin + (start + length) * width, coords)
     return run
 
 
-def _runs(sharding: Sharding, dim: int, limit: int) -> list[_Run | None]:
+def _runs(sharding: Sharding, dim: int, limit: int) -> list[_IndexRun | None]:
     """At most `limit` runs. If there are more, None stands for those before the last."""
     cut, mesh, size = sharding.cuts[dim], sharding.mesh, sharding.shape[dim]
     runs = [_run_at(cut, mesh, 0)]
@@ -129,31 +129,31 @@ def _runs(sharding: Sharding, dim: int, limit: int) -> list[_Run | None]:
     return [*runs] if runs[-1].stop == size else [*runs[:-1], None, _run_at(cut, mesh, size - 1)]
 
 
-def _tables(sharding: Sharding, grid: Grid) -> list[_Table]:
+def _tables(sharding: Sharding, grid: Grid) -> list[_OwnershipTable]:
     dims = range(len(sharding.cuts))
     split = [dim for dim in dims if layout.axes_of(sharding.cuts[dim])]
     drawn = sorted([*split[::-1], *(dim for dim in dims if dim not in split)][:2])
     further = [dim for dim in split if dim not in drawn]
     sides = [_runs(sharding, d, n) for d, n in zip(drawn, (_ROWS, _COLUMNS), strict=False)]
-    sides += [[_Run(0, 0, {})]] * (2 - len(sides))  # A scalar or a vector is one column.
+    sides += [[_IndexRun(0, 0, {})]] * (2 - len(sides))  # A scalar or a vector is one column.
     rows, columns = sides
 
-    def label(run: _Run | None) -> _Cell:
-        return _Cell(_GAP if run is None else f"{run.start}:{run.stop}" if run.stop else "")
+    def label(run: _IndexRun | None) -> _TableCell:
+        return _TableCell(_GAP if run is None else f"{run.start}:{run.stop}" if run.stop else "")
 
-    def cell(*runs: _Run | None) -> _Cell:
+    def cell(*runs: _IndexRun | None) -> _TableCell:
         coords: dict[int, int] = {}
         for run in runs:
             if run is None:
-                return _Cell(_GAP)
+                return _TableCell(_GAP)
             coords |= run.coords
         holder = sum(k * math.prod(grid.shape[axis + 1 :]) for axis, k in coords.items())
-        return _Cell(_ranks(grid, coords) or "all ranks", holder)
+        return _TableCell(_ranks(grid, coords) or "all ranks", holder)
 
-    corner = _Cell(" \\ ".join(f"dim {dim}" for dim in drawn))
+    corner = _TableCell(" \\ ".join(f"dim {dim}" for dim in drawn))
     layers = itertools.product(*([r for r in _runs(sharding, d, _TABLES) if r] for d in further))
     return [
-        _Table(
+        _OwnershipTable(
             ", ".join(f"dim {d} {label(run).text}" for d, run in zip(further, layer, strict=True)),
             [
                 [corner, *map(label, columns)],
@@ -202,7 +202,7 @@ def _notes(sharding: Sharding, grid: Grid, varying: Sequence[int]) -> list[str]:
 # How to draw it
 
 
-def _as_text(table: _Table) -> str:
+def _as_text(table: _OwnershipTable) -> str:
     widths = [max(len(cell.text) for cell in column) for column in zip(*table.rows, strict=True)]
     rule = f"{' ' * widths[0]} +{'+'.join('-' * (width + 2) for width in widths[1:])}+"
     lines = [table.title] if table.title else []
@@ -213,7 +213,7 @@ def _as_text(table: _Table) -> str:
     return "\n".join(line for line in lines if line)
 
 
-def _as_html(table: _Table) -> str:
+def _as_html(table: _OwnershipTable) -> str:
     def cell(text: str, holder: int | None) -> str:
         style = "padding:0.5em 0.9em;text-align:center;white-space:nowrap"
         if holder is not None:  # The golden angle keeps the hues of neighbours apart.

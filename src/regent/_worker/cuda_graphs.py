@@ -21,7 +21,7 @@ from regent._ir.specs import Spec, span
 _capturing = threading.Lock()
 
 
-class Pool:
+class GraphPool:
     """The memory of one recording's graphs. They run in turn and keep nothing, so they share it."""
 
     @functools.cached_property
@@ -45,7 +45,7 @@ class Graphed:
         function: Callable[..., Sequence[Tensor]],
         specs: Sequence[Spec],
         resident: Collection[int],
-        pool: Pool,
+        pool: GraphPool,
     ) -> None:
         self._function, self._specs, self._pool = function, specs, pool
         self._resident = set(resident)

@@ -16,7 +16,7 @@ from regent._ir.calls import Signature
 from regent._ir.layout import Sharding, dense_strides
 from regent._ir.outputs import Output, describe
 from regent._ir.specs import Spec
-from regent._protocol.messages import Call
+from regent._protocol.messages import CallFunction
 from regent._sharding.templates import piece_of
 from regent._torch import storage_id
 from regent._worker.conform import PredictionError
@@ -25,7 +25,7 @@ from regent._worker.conform import PredictionError
 class Conversions:
     """The DTensors of one rank's run of one call."""
 
-    def __init__(self, call: Call, operands: Sequence[torch.Tensor], worker: int) -> None:
+    def __init__(self, call: CallFunction, operands: Sequence[torch.Tensor], worker: int) -> None:
         self._grid, self._first = call.grid, call.settings.first_worker
         self._operands, self._worker = operands, worker
         #: The whole tensor of each operand, and of each result, that is a DTensor.

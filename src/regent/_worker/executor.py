@@ -25,7 +25,7 @@ from regent._worker.binding import Bound, BoundOp, Command
 from regent._worker.communication import BoundCoordinate, BoundReduce, BoundTransfer
 from regent._worker.functions import Invocation, adopt
 from regent._worker.process_groups import failed_at
-from regent._worker.replay import Program
+from regent._worker.replay import BoundProgram
 from regent._worker.resharding import BoundReshard
 from regent._worker.sharded import BoundShardedOp
 from regent._worker.stream_events import Mail
@@ -68,9 +68,9 @@ class Executor:
             messages.Define: self._define,
             messages.Put: self._put,
             messages.Drop: lambda command: self.values.drop(command.id),
-            messages.Resize: self._resize,
+            messages.ResizeStorage: self._resize,
             list: self._fetch,
-            messages.Call: self._call,
+            messages.CallFunction: self._call,
             messages.Adopt: lambda command: adopt(command, self.values, self.worker),
             messages.Post: lambda command: self._mail.post(command, groups.interrupts),
             messages.Collect: lambda command: self._mail.collect(command, groups.interrupts),
@@ -132,7 +132,7 @@ class Executor:
             self.values.by_id[command[0]].stand_in(command)
 
     def _extend(self, command: messages.Extend) -> None:
-        self.values.by_id.setdefault(command.id, Program()).extend(command, self.worker)
+        self.values.by_id.setdefault(command.id, BoundProgram()).extend(command, self.worker)
 
     def _run_carefully(self, bound: Bound, command: Command) -> None:
         """Run a template while some storage is poisoned."""
@@ -161,7 +161,7 @@ class Executor:
             self.values.stand_in([command.id], [fresh(data.spec, 0)], [])
             raise
 
-    def _resize(self, command: messages.Resize) -> None:
+    def _resize(self, command: messages.ResizeStorage) -> None:
         tensor = self.values.by_id[command.id]
         try:
             tensor.untyped_storage().resize_(command.nbytes)
@@ -173,7 +173,7 @@ class Executor:
         tensors = self.values.get(ids)
         return None if self.values.any_poisoned(tensors) else list(map(payload.elements, tensors))
 
-    def _call(self, command: messages.Call) -> Any:
+    def _call(self, command: messages.CallFunction) -> Any:
         invocation = Invocation(command, self.values, self.groups, self.owns_process, self.log)
         try:
             reply = invocation.run()

@@ -21,7 +21,7 @@ from regent._common.logs import WorkerLog
 from regent._ir.calls import LocalMesh, Settings, Signature, resolve_function
 from regent._ir.outputs import Output
 from regent._ir.writes import WriteWatcher
-from regent._protocol.messages import Adopt, Call, Verdict
+from regent._protocol.messages import Adopt, CallFunction, OperandVerdict
 from regent._rpc import payload
 from regent._rpc.interrupts import Interrupted
 from regent._torch import tensor_paths
@@ -39,10 +39,10 @@ running: contextvars.ContextVar[Invocation] = contextvars.ContextVar("regent_inv
 
 
 class Invocation:
-    """One rank's run of one `Call`."""
+    """One rank's run of one `CallFunction`."""
 
     def __init__(
-        self, call: Call, values: Values, groups: Groups, owns_process: bool, log: WorkerLog
+        self, call: CallFunction, values: Values, groups: Groups, owns_process: bool, log: WorkerLog
     ) -> None:
         self._call = call
         self._values = values
@@ -114,7 +114,7 @@ class Invocation:
 
     def _await_verdict(self) -> None:
         """The function may save or send its arguments, so they must be clean on every rank."""
-        clean, spoiled = Verdict(self._call.id, True), Verdict(self._call.id, False)
+        clean, spoiled = OperandVerdict(self._call.id, True), OperandVerdict(self._call.id, False)
         interrupts = self._groups.interrupts
         interrupts.wait((clean, spoiled))
         is_clean = not interrupts.is_raised((spoiled,))

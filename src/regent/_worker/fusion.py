@@ -18,10 +18,10 @@ import torch
 
 from regent._common.roles import role
 from regent._ir.outputs import Output
-from regent._protocol.messages import Bind, Export, Options
+from regent._protocol.messages import Bind, Export, ReplayOptions
 from regent._worker.binding import LOCAL, Bound, BoundOp, Command, Scope
 from regent._worker.conform import conform
-from regent._worker.cuda_graphs import Graphed, Pool
+from regent._worker.cuda_graphs import Graphed, GraphPool
 from regent._worker.values import Values
 
 #: A command, with its number among the steps of all workers.
@@ -34,7 +34,7 @@ _IN_PROCESS = (
 )
 
 
-class _Operator(NamedTuple):
+class _FusibleOperator(NamedTuple):
     bound: BoundOp
     command: Command
     operands: Sequence[int]
@@ -42,7 +42,7 @@ class _Operator(NamedTuple):
     is_view: bool
 
 
-def _operator(command: Any, values: Values, options: Options) -> _Operator | None:
+def _operator(command: Any, values: Values, options: ReplayOptions) -> _FusibleOperator | None:
     """`command`, if a run can hold it."""
     bound = values.by_id[command[0]] if type(command) is tuple else None
     if not (isinstance(bound, BoundOp) and bound.is_proven and bound.op is not None):
@@ -63,16 +63,18 @@ def _operator(command: Any, values: Values, options: Options) -> _Operator | Non
     )
     if not (is_view or is_fresh):
         return None
-    return _Operator(bound, command, command[2 : 2 + count], bound.output_ids(command), is_view)
+    return _FusibleOperator(
+        bound, command, command[2 : 2 + count], bound.output_ids(command), is_view
+    )
 
 
-class Run:
+class FusedRun:
     """One step that does the work of `steps`, and leaves `results` in the worker's table."""
 
     def __init__(
         self,
         steps: list[Step],
-        operators: Sequence[_Operator],
+        operators: Sequence[_FusibleOperator],
         results: dict[int, Output],
         values: Values,
     ) -> None:
@@ -89,7 +91,9 @@ class Run:
         self._subject = f"the {len(operators)} operators that start here"
         self._is_proven = False
 
-    def accelerate(self, options: Options, transient: Collection[int], pool: Pool) -> None:
+    def accelerate(
+        self, options: ReplayOptions, transient: Collection[int], pool: GraphPool
+    ) -> None:
         """`transient` are the tensors whose addresses differ from one replay to the next."""
         means, specs = [], [output.spec for output in self._expected]
         if options.backend is not None:
@@ -113,7 +117,7 @@ class Run:
 
 
 def _over_locals(
-    operators: Sequence[_Operator], inputs: Sequence[int], results: Sequence[int]
+    operators: Sequence[_FusibleOperator], inputs: Sequence[int], results: Sequence[int]
 ) -> Callable[..., Any]:
     def names(ids: Sequence[int]) -> str:
         return "".join(LOCAL.format(id_) + ", " for id_ in ids)
@@ -139,8 +143,8 @@ def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
     return lambda *inputs: compiled()(*inputs)
 
 
-def fuse(steps: list[Step], values: Values, options: Options) -> list[Step]:
-    """Steps that do the same, with a `Run` for each stretch that `options` can speed up."""
+def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step]:
+    """Steps that do the same, with a `FusedRun` for each stretch that `options` can speed up."""
     if options.backend is not None and not type(role).is_worker:
         warnings.warn(_IN_PROCESS, RuntimeWarning, stacklevel=1)
         return steps
@@ -151,15 +155,15 @@ def fuse(steps: list[Step], values: Values, options: Options) -> list[Step]:
     fused: list[Step] = []
     for stretch in _stretches(steps, operators, options.cuda_graph):
         fused += _with_run(stretch, operators, values)
-    transient, pool = _transient(steps, values), Pool()
+    transient, pool = _transient(steps, values), GraphPool()
     for _, command in fused:
-        if type(command) is Run:
+        if type(command) is FusedRun:
             command.accelerate(options, transient, pool)
     return fused
 
 
 def _stretches(
-    steps: Sequence[Step], operators: dict[int, _Operator], by_device: bool
+    steps: Sequence[Step], operators: dict[int, _FusibleOperator], by_device: bool
 ) -> Iterator[list[Step]]:
     """Cut `steps` around each one that no run can hold. Bookkeeping cuts nothing."""
     kind: object = None
@@ -176,14 +180,16 @@ def _stretches(
     return (list(stretch) for _, stretch in itertools.groupby(steps, kind_of))
 
 
-def _with_run(stretch: list[Step], operators: dict[int, _Operator], values: Values) -> list[Step]:
+def _with_run(
+    stretch: list[Step], operators: dict[int, _FusibleOperator], values: Values
+) -> list[Step]:
     """Bind, run, make the views that live on, export, and then free what is left to free."""
     own = {number: operators[number] for number, _ in stretch if number in operators}
     made = {id_ for operator in own.values() for id_ in operator.outputs}
     binds, exports, frees = ([s for s in stretch if type(s[1]) is k] for k in (Bind, Export, int))
     kept = made.difference(id_ for _, id_ in frees).union(export.id for _, export in exports)
     views: list[Step] = []
-    computed: list[_Operator] = []
+    computed: list[_FusibleOperator] = []
     read: set[int] = set()
     for number, operator in reversed(own.items()):
         if operator.is_view and kept.intersection(operator.outputs):
@@ -202,7 +208,7 @@ def _with_run(stretch: list[Step], operators: dict[int, _Operator], values: Valu
         return stretch
     inner = made - kept
     steps = [(n, c) for n, c in stretch if n in own or (type(c) is int and c in inner)]
-    run = Run(steps, computed[::-1], results, values)
+    run = FusedRun(steps, computed[::-1], results, values)
     outer = [(number, id_) for number, id_ in frees if id_ not in inner]
     return [*binds, (next(iter(own)), run), *views[::-1], *exports, *outer]
 

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any
 
-from regent._protocol.messages import SPANS, Batch, Bind, Done, Export, Watch
+from regent._protocol.messages import SPANS, Batch, Bind, Done, Export, ObserveBatch
 from regent._worker.executor import Executor
-from regent._worker.fusion import Run
+from regent._worker.fusion import FusedRun
 
 
 class _Observer:
-    def __init__(self, executor: Executor, watch: Watch) -> None:
+    def __init__(self, executor: Executor, watch: ObserveBatch) -> None:
         self._watch, self._census = watch, executor.values.by_id.get(watch.census)
         #: ``(position, step or None, operators fused, start, end)``
         self.spans: list[tuple[int, int | None, int, int, int]] = []
@@ -45,7 +45,9 @@ class _Observer:
     def _note(self, step: int | None, command: Any, start: int) -> None:
         end, label = monotonic_ns(), self._watch.labels[self._position]
         if label and self._watch.times:
-            fused = sum(type(c) is tuple for _, c in command.steps) if type(command) is Run else 0
+            fused = (
+                sum(type(c) is tuple for _, c in command.steps) if type(command) is FusedRun else 0
+            )
             self.spans.append((self._position, step, fused, start, end))
         if self._census is not None and type(command) is not int:
             self._census.after(command, (label, step))

@@ -18,7 +18,7 @@ _IONBF = 2
 _ECHO_SECONDS = 5.0
 
 
-class _Stream(io.TextIOWrapper):
+class _OutputStream(io.TextIOWrapper):
     was_written = False
 
     def write(self, text: str) -> int:
@@ -26,10 +26,10 @@ class _Stream(io.TextIOWrapper):
         return super().write(text)
 
 
-class Output:
+class CapturedOutput:
     def __init__(self, worker: int, directory: str) -> None:
         self._worker = worker
-        self._streams: list[_Stream] = []
+        self._streams: list[_OutputStream] = []
         self._echoed = threading.Semaphore(0)
         self._lock = threading.Lock()
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
@@ -37,7 +37,7 @@ class Output:
             os.dup2(pipe, descriptor)
             os.close(pipe)
             binary = open(descriptor, "wb", closefd=False)  # noqa: SIM115
-            stream = _Stream(binary, "utf-8", "backslashreplace", line_buffering=True)
+            stream = _OutputStream(binary, "utf-8", "backslashreplace", line_buffering=True)
             self._streams.append(stream)
             setattr(sys, name, stream)
             setattr(sys, f"__{name}__", stream)

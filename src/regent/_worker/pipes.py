@@ -24,7 +24,7 @@ from regent._ir.calls import LocalMesh
 from regent._ir.opaque import OpaqueRef
 from regent._rpc import pipe_messages
 from regent._rpc.interrupts import Interrupted
-from regent._rpc.pipe_messages import Job, Outline, Start, Status
+from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus, Start
 from regent._rpc.pipe_socket import Mailbox
 from regent._sharding.placements import S
 from regent._worker.functions import running
@@ -53,7 +53,7 @@ class _Producer:
             )
         self.mailbox = Mailbox(self._socket, capacity)
         #: Why nothing more can come, whatever the producer has said.
-        self.failure: tuple[Status, str] | None = None
+        self.failure: tuple[ProducerStatus, str] | None = None
         self._listener = threading.Thread(target=self._listen, name="regent-pipe", daemon=True)
         self._listener.start()
         self.mailbox.announce(pickle.dumps(start))
@@ -65,16 +65,16 @@ class _Producer:
         how = f"exited with status {code}"
         if code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        self.fail(Status.FAILED, f"the pipe's producer {how}")
+        self.fail(ProducerStatus.FAILED, f"the pipe's producer {how}")
 
-    def fail(self, status: Status, reason: str) -> None:
+    def fail(self, status: ProducerStatus, reason: str) -> None:
         with self.mailbox.changed:
             self.failure = self.failure or (status, reason)
             self.mailbox.changed.notify_all()
 
     def stop(self) -> None:
         if os.getpid() == self._pid:  # A forked process shares the socket.
-            self.fail(Status.FAILED, "the pipe was closed")
+            self.fail(ProducerStatus.FAILED, "the pipe was closed")
             with contextlib.suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_WR)
 
@@ -82,18 +82,18 @@ class _Producer:
         self._listener.join()
 
     @property
-    def status(self) -> Status:
+    def status(self) -> ProducerStatus:
         if self.failure:
             return self.failure[0]
         notice = self.mailbox.notice
-        return Status.FAILED if isinstance(notice, tuple) else notice or Status.MORE
+        return ProducerStatus.FAILED if isinstance(notice, tuple) else notice or ProducerStatus.MORE
 
     def wait(self, ready: Callable[[], bool], once: bool = False) -> bool:
         """Until `ready`, or until it never will be. With `once`, for a moment at most."""
         changed = self.mailbox.changed
         with changed:
             while not changed.wait_for(
-                lambda: ready() or self.status is not Status.MORE, _POLL_SECONDS
+                lambda: ready() or self.status is not ProducerStatus.MORE, _POLL_SECONDS
             ):
                 if running.get().is_stopped():
                     raise Interrupted("the worker was stopped")
@@ -135,7 +135,7 @@ def _producer(pipe: int) -> _Producer:
     return _ends[pipe, running.get().worker].producer
 
 
-def start(pipe: int, job: Job, mesh: LocalMesh, capacity: int) -> OpaqueRef:
+def start(pipe: int, job: ProducerJob, mesh: LocalMesh, capacity: int) -> OpaqueRef:
     seed = running.get().seed
     split = [axis for axis, placement in job.placements.items() if isinstance(placement, S)]
     if split and not job.is_whole:  # Shards differ, and replicas agree.
@@ -156,7 +156,7 @@ def seed_of(pipe: int) -> int:
     return _ends[pipe, running.get().worker].seed
 
 
-def peek(pipe: int, first: int) -> tuple[list[Outline], Status]:
+def peek(pipe: int, first: int) -> tuple[list[Outline], ProducerStatus]:
     """The outlines from message `first` on. It soon gives up, so it never holds up a close."""
     producer = _producer(pipe)
     mailbox = producer.mailbox
@@ -170,14 +170,17 @@ def peek(pipe: int, first: int) -> tuple[list[Outline], Status]:
 def explain(pipe: int, number: int) -> None:
     """Raise on the ranks whose producer failed before that message."""
     producer = _producer(pipe)
-    if producer.mailbox.arrived <= number and producer.status not in (Status.MORE, Status.ENDED):
+    if producer.mailbox.arrived <= number and producer.status not in (
+        ProducerStatus.MORE,
+        ProducerStatus.ENDED,
+    ):
         producer.explain()
 
 
 def rewind(pipe: int) -> None:
     mailbox = _producer(pipe).mailbox
     mailbox.notice = None
-    mailbox.announce(Status.MORE)
+    mailbox.announce(ProducerStatus.MORE)
 
 
 def take(
@@ -195,7 +198,7 @@ def take(
             )
         return [tensor.to(device) for tensor in tensors]
     except BaseException:
-        producer.fail(Status.SPOILED, f"receiving message {number} of the pipe had failed")
+        producer.fail(ProducerStatus.SPOILED, f"receiving message {number} of the pipe had failed")
         raise
 
 
@@ -203,7 +206,7 @@ def put(end: OpaqueRef, number: int, value: Any) -> None:
     producer: _Producer = end.value.producer
     mailbox = producer.mailbox
     producer.wait(lambda: mailbox.sent == number and mailbox.has_room())
-    if producer.status is not Status.MORE:
+    if producer.status is not ProducerStatus.MORE:
         producer.explain()
     skeleton, tensors = pipe_messages.take_apart(value)
     mailbox.put(pipe_messages.pack(Outline.of(skeleton, tensors), tensors))
@@ -212,14 +215,14 @@ def put(end: OpaqueRef, number: int, value: Any) -> None:
 def confirm(pipe: int, number: int) -> None:
     """Follows each `put`. If that was skipped, nothing may wait for the producer's answer."""
     producer = _producer(pipe)
-    if producer.mailbox.sent <= number and producer.status is not Status.FAILED:
-        producer.fail(Status.SPOILED, "a value that the pipe was to send had failed")
+    if producer.mailbox.sent <= number and producer.status is not ProducerStatus.FAILED:
+        producer.fail(ProducerStatus.SPOILED, "a value that the pipe was to send had failed")
 
 
 def stop(pipe: int, drain: bool) -> None:
     producer = _producer(pipe)
     try:
-        if drain and producer.status is Status.MORE:
+        if drain and producer.status is ProducerStatus.MORE:
             _drain(producer)
     finally:
         producer.stop()
@@ -229,7 +232,7 @@ def stop(pipe: int, drain: bool) -> None:
 def _drain(producer: _Producer) -> None:
     """Wait until it has handled what it was sent, and raise if that would be lost."""
     mailbox, left = producer.mailbox, None
-    while not mailbox.is_handled() and producer.status is Status.MORE:
+    while not mailbox.is_handled() and producer.status is ProducerStatus.MORE:
         if mailbox.untaken != left:
             left, deadline = mailbox.untaken, time.monotonic() + _DRAIN_SECONDS
         if time.monotonic() > deadline:
@@ -241,5 +244,5 @@ def _drain(producer: _Producer) -> None:
             for number in list(mailbox.messages):
                 mailbox.take(number)
         producer.wait(lambda: mailbox.is_handled() or mailbox.is_full(), once=True)
-    if producer.status is Status.FAILED:
+    if producer.status is ProducerStatus.FAILED:
         producer.explain()

@@ -25,7 +25,7 @@ from regent._common.limits import HEARTBEAT_SECONDS
 from regent._common.roles import become_worker_process
 from regent._protocol.messages import ECHOED, Batch, Beat, Launch, Started, decode, encode
 from regent._rpc.channels import Channel
-from regent._worker.output import Output
+from regent._worker.output import CapturedOutput
 
 if TYPE_CHECKING:
     from regent._worker.streams import Lanes
@@ -36,7 +36,7 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class _Engine:
+class _LazyEngine:
     """Starts the tensor engine when it is first needed."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -63,7 +63,7 @@ class _Engine:
 def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     """Called in a fresh fork of the fork server. Runs until the process is killed."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    output = Output(worker, directory)
+    output = CapturedOutput(worker, directory)
     _take_on_environment(worker, launch)
     _keep_freed_memory()
     commands, signals = (Channel.connect(os.path.join(directory, "workers")) for _ in range(2))
@@ -77,7 +77,7 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     here.open(f"{launch.job}-{launch.workers[worker]}")
     if launch.network is not None:
         here.join(*launch.network)
-    engine = _Engine(worker, launch, directory, tell)
+    engine = _LazyEngine(worker, launch, directory, tell)
     status.serve(lambda: engine.lanes.vitals() if engine.lanes else {})
     if launch.preload:
         engine.start()
@@ -117,7 +117,7 @@ def _keep_freed_memory() -> None:
 
 
 def _listen(
-    worker: int, engine: _Engine, signals: Channel, parent: int, echoed: Callable[[], None]
+    worker: int, engine: _LazyEngine, signals: Channel, parent: int, echoed: Callable[[], None]
 ) -> None:
     """Other streams' batches come this way too, so that a busy main stream does not delay them."""
     poller, due = select.poll(), 0.0

@@ -19,7 +19,7 @@ from regent import _torch
 from regent._comm import collectives
 from regent._comm.groups import Groups, Members
 from regent._common.grid import mask_of
-from regent._protocol.messages import Call, CallFailed, Died, Signal
+from regent._protocol.messages import CallFailed, CallFunction, Died, Signal
 from regent._rpc.interrupts import Interrupted, discard
 from regent._worker.values import Values
 
@@ -35,7 +35,7 @@ def failed_at(error: BaseException) -> float:
 
 
 def run_with_groups(
-    call: Call, values: Values, groups: Groups, job: Callable[[list[dist.ProcessGroup]], T]
+    call: CallFunction, values: Values, groups: Groups, job: Callable[[list[dist.ProcessGroup]], T]
 ) -> T:
     worker, first = groups.worker, call.settings.first_worker
     teams = {id_: grid.group(worker, axes) for id_, grid, axes in call.groups}

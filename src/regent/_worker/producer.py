@@ -20,7 +20,7 @@ from regent._common.call_sites import is_internal
 from regent._ir.calls import resolve_function
 from regent._ir.layout import Sharding
 from regent._rpc import payload, pipe_messages
-from regent._rpc.pipe_messages import Outline, Start, Status
+from regent._rpc.pipe_messages import Outline, ProducerStatus, Start
 from regent._rpc.pipe_socket import Mailbox
 from regent._sharding import placements
 
@@ -98,7 +98,7 @@ def produce(mailbox: Mailbox) -> None:
             if pipe._skipped:
                 raise ValueError(f"the data ends before its saved position, message {skipped}")
             skipped = 0
-            mailbox.announce(Status.ENDED)
+            mailbox.announce(ProducerStatus.ENDED)
             _next_notice(mailbox)
     except BaseException as error:
         mailbox.announce(_last_words(error))

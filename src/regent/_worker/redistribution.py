@@ -62,7 +62,7 @@ class _Division:
         return tensor.view(shape).split_with_sizes(self._lengths, self._dim + self._at)
 
 
-class Step:
+class LocalMove:
     """One move as one rank makes it."""
 
     def __init__(self, move: Move, point: Point) -> None:
@@ -95,10 +95,10 @@ class Step:
         return tensor
 
 
-class Exchange:
+class BucketedCollective:
     """One collective for several steps of the same kind, between its start and its end."""
 
-    def __init__(self, steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, steps: Sequence[LocalMove], tensors: Sequence[torch.Tensor]) -> None:
         self._steps, self._move = steps, steps[0].move
         self._lengths = [step.length for step in steps]
         rows = self._move.ranks if self._move.joins else 1
@@ -142,7 +142,7 @@ class _Moving(BoundCommunication):
     ) -> None:
         super().__init__(localized(template, groups.worker), values, groups)
         grid = template.grid
-        self._steps = [Step(move, grid.point(self.worker)) for move in template.moves]
+        self._steps = [LocalMove(move, grid.point(self.worker)) for move in template.moves]
         self._teams = [grid.group(self.worker, move.axes) for move in template.moves]
         pairs = zip(self._teams, template.moves, strict=True)
         self.teams = list({team: None for team, move in pairs if move.kind in COLLECTIVES})
@@ -177,9 +177,9 @@ class BoundMove(_Moving):
             if step.move.kind not in COLLECTIVES:
                 tensor = step.without_peers(tensor)
                 continue
-            exchange = Exchange([step], [tensor])
+            exchange = BucketedCollective([step], [tensor])
 
-            def communicate(backend: Any, exchange: Exchange = exchange) -> None:
+            def communicate(backend: Any, exchange: BucketedCollective = exchange) -> None:
                 exchange.start(backend)
                 exchange.wait()
 
@@ -209,7 +209,7 @@ def _is_laid_out(tensor: torch.Tensor, spec: Spec) -> bool:
 
 class BoundStart(_Moving):
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
-        exchange, device = Exchange(self._steps, operands), operands[0].device.type
+        exchange, device = BucketedCollective(self._steps, operands), operands[0].device.type
         self.groups.run(self.teams, device, exchange.start)
         ticket = self.values.by_id[command[1]] = torch.empty(0)
         ticket.pending = (exchange, self.teams, self.groups.epoch)  # type: ignore[attr-defined]

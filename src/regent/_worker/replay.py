@@ -16,9 +16,17 @@ import pickle
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from regent._protocol.messages import Bind, Call, Export, Extend, Options, Replay, SeedSlot
+from regent._protocol.messages import (
+    Bind,
+    CallFunction,
+    Export,
+    Extend,
+    Replay,
+    ReplayOptions,
+    SeedSlot,
+)
 from regent._worker.binding import BoundOp, Scope
-from regent._worker.fusion import Run, fuse
+from regent._worker.fusion import FusedRun, fuse
 from regent._worker.values import Values
 
 #: A long replay tells the watchdog that it is moving after this many steps.
@@ -27,7 +35,7 @@ _STEPS_PER_TICK = 256
 _STEPS_PER_FUNCTION = 2048
 
 
-class Runner(Protocol):
+class ReplayHost(Protocol):
     worker: int
     values: Values
     ticks: int
@@ -41,14 +49,14 @@ class Runner(Protocol):
     def perform(self, command: Any) -> Any: ...
 
 
-class Program:
+class BoundProgram:
     """One worker's share of one stream's part of a recording."""
 
     def __init__(self) -> None:
         #: Each command, with its number among the steps of all workers.
         self.steps: list[tuple[int, Any]] = []
         self._count = 0
-        self._options = Options()
+        self._options = ReplayOptions()
         self._functions: list[tuple[Callable[..., None], list[int]]] | None = None
         #: The same functions, announcing each step. They are made when a replay is first watched.
         self._marked: list[tuple[Callable[..., None], list[int]]] = []
@@ -60,7 +68,7 @@ class Program:
                 self.steps.append((self._count, step))
             self._count += 1
 
-    def replay(self, replay: Replay, runner: Runner) -> None:
+    def replay(self, replay: Replay, runner: ReplayHost) -> None:
         if self._functions is None or runner.values.poisoned:
             self._one_by_one(self.steps, replay, runner)
             if self._functions is None and not runner.values.poisoned:
@@ -79,7 +87,7 @@ class Program:
             traceback: Any = error.__traceback__
             at = positions[traceback.tb_next.tb_lineno - 2]
             number, command = self.steps[at]
-            if type(command) is Run:
+            if type(command) is FusedRun:
                 # It wrote nothing, so it can be repeated to find the operator at fault. Only if
                 # there is none does the run's own error count, as a replay reports its first.
                 self._one_by_one(command.steps, replay, runner)
@@ -87,13 +95,13 @@ class Program:
             del error, traceback  # They hold this frame, and the step's tensors.
             return self._one_by_one(self.steps[at + 1 :], replay, runner)
 
-    def _one_by_one(self, steps: list[tuple[int, Any]], replay: Replay, runner: Runner) -> None:
+    def _one_by_one(self, steps: list[tuple[int, Any]], replay: Replay, runner: ReplayHost) -> None:
         by_id = runner.values.by_id
         for number, command in steps:
             runner.ticks += 1
-            if runner.mark is not None and type(command) is not Run:
+            if runner.mark is not None and type(command) is not FusedRun:
                 runner.mark(number, command)
-            if type(command) is Run:
+            if type(command) is FusedRun:
                 self._one_by_one(command.steps, replay, runner)
             elif type(command) is Bind:
                 by_id[command.id] = by_id[replay.ids[command.slot]]
@@ -110,7 +118,7 @@ class Program:
                 runner.attempt(command, number)
 
     def _generate(
-        self, runner: Runner, marked: bool = False
+        self, runner: ReplayHost, marked: bool = False
     ) -> list[tuple[Callable[..., None], list[int]]]:
         """Functions that run the steps in turn, each with the step of every line."""
         scope = Scope(v=runner.values.by_id, runner=runner, resolved=resolved)
@@ -132,7 +140,7 @@ class Program:
 
 def _line(command: Any, values: Values, scope: Scope) -> str:
     constant = scope.constant
-    if type(command) is Run:
+    if type(command) is FusedRun:
         return f"{constant(command)}()"
     if type(command) is int:
         return f"del v[{command}]"
@@ -154,7 +162,7 @@ def resolved(command: Any, replay: Replay) -> Any:
     """`command` with this replay's seed. A call also gets an identity of its own."""
     if type(command) is tuple and type(command[-1]) is SeedSlot:
         return (*command[:-1], replay.seeds[command[-1].slot])
-    if type(command) is not Call:
+    if type(command) is not CallFunction:
         return command
     settings = command.settings
     if type(settings.seed) is SeedSlot:

@@ -20,7 +20,7 @@ class _Dispatched(Exception):
     """Stops a trial before its kernel runs."""
 
 
-class _Probe(_torch.DispatchMode):
+class _BindingProbe(_torch.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise _Dispatched(op, schema_of(op).named(args, kwargs or {}))
 
@@ -34,7 +34,7 @@ def _dispatched(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return id(value) if isinstance(value, torch.Tensor) else (type(value), repr(value))
 
     try:
-        with _Probe():
+        with _BindingProbe():
             function(*args, **kwargs)
     except _Dispatched as seen:
         op, named = seen.args

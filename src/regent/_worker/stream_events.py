@@ -14,7 +14,7 @@ from regent._rpc.interrupts import Interrupted, Interrupts
 from regent._worker.values import Values
 
 
-class _Letter(NamedTuple):
+class _StreamEvent(NamedTuple):
     tensor: torch.Tensor
     is_poisoned: bool
     #: On a GPU, the point in the sender's CUDA stream.
@@ -26,13 +26,13 @@ class Mail:
 
     def __init__(self, values: Values, on_gpu: bool) -> None:
         self._values, self._on_gpu = values, on_gpu
-        self._slots: dict[int, deque[_Letter]] = {}
+        self._slots: dict[int, deque[_StreamEvent]] = {}
         self._lock = threading.Lock()
 
     def post(self, command: Post, interrupts: Interrupts) -> None:
         tensor = self._values.by_id[command.id]
         event = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        letter = _Letter(tensor, self._values.any_poisoned([tensor]), event)
+        letter = _StreamEvent(tensor, self._values.any_poisoned([tensor]), event)
         with self._lock:
             self._slots.setdefault(command.slot, deque()).append(letter)
         interrupts.notify()

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from regent._actors.debugger.reports import Report
+from regent._actors.debugger.reports import StopReport
 from regent._actors.debugger.selection import FORMS, CommandError, select
 from regent._common.grid import format_coords
 
@@ -36,9 +36,9 @@ Reply = Callable[[str | None], object]
 
 
 @dataclass(eq=False)
-class _Stop:
+class _StoppedRank:
     number: int
-    report: Report
+    report: StopReport
     #: None while it runs a command.
     reply: Reply | None = None
     last_output: str = ""
@@ -49,11 +49,11 @@ class _Stop:
 class Console:
     def __init__(self, write: Callable[[str], object]) -> None:
         self._write = write
-        self._stops: dict[str, _Stop] = {}
+        self._stops: dict[str, _StoppedRank] = {}
         self._numbers = itertools.count(1)
         self._ignored_jobs: set[str] = set()
-        self._attached: _Stop | None = None
-        self._awaited: list[_Stop] = []
+        self._attached: _StoppedRank | None = None
+        self._awaited: list[_StoppedRank] = []
         self._deadline = 0.0
         self.is_open = self._has_complained = False
 
@@ -63,12 +63,12 @@ class Console:
 
     # What ranks do.
 
-    def stopped(self, report: Report, reply: Reply, now: float) -> None:
+    def stopped(self, report: StopReport, reply: Reply, now: float) -> None:
         if report.who.job in self._ignored_jobs:
             reply(None)
             return
         if (stop := self._stops.get(report.key)) is None:
-            stop = self._stops[report.key] = _Stop(next(self._numbers), report)
+            stop = self._stops[report.key] = _StoppedRank(next(self._numbers), report)
             if self.is_open:
                 self._write(f"{report.who} stopped in {report.function}, {report.location}\n")
             else:
@@ -192,11 +192,11 @@ class Console:
         for row in rows:
             self._write("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
 
-    def _attach(self, stop: _Stop) -> None:
+    def _attach(self, stop: _StoppedRank) -> None:
         self._attached, stop.unseen = stop, ""
         self._write(f"Attached to {stop.report.who}. 'detach' leaves it.\n{stop.last_output}")
 
-    def _only(self, ranks: str) -> _Stop:
+    def _only(self, ranks: str) -> _StoppedRank:
         if not ranks and len(self._stops) > 1:
             raise CommandError("write attach <rank>. 'list' shows them.")
         stops = self._select(ranks or "*")
@@ -205,34 +205,34 @@ class Console:
             raise CommandError(f"{ranks!r} matches {len(stops)} ranks. Attach one: {choices}")
         return stops[0]
 
-    def _select(self, ranks: str) -> list[_Stop]:
+    def _select(self, ranks: str) -> list[_StoppedRank]:
         stops = {stop.number: stop for stop in self._in_order()}
         return [stops[n] for n in select(ranks, {n: s.report.who for n, s in stops.items()})]
 
-    def _command(self, stops: list[_Stop], line: str) -> None:
+    def _command(self, stops: list[_StoppedRank], line: str) -> None:
         self._awaited = stops
         for stop in stops:
             self._send(stop, line)
 
     @staticmethod
-    def _send(stop: _Stop, line: str) -> None:
+    def _send(stop: _StoppedRank, line: str) -> None:
         reply, stop.reply = stop.reply, None
         (reply or stop.typed_ahead.append)(line)
 
-    def _show(self, stop: _Stop) -> None:
+    def _show(self, stop: _StoppedRank) -> None:
         who = stop.report.who
         label = " ".join(filter(None, (who.actor, format_coords(who.coords))))
         for line in stop.unseen.splitlines():
             self._write(f"{line}\n" if stop is self._attached else f"[{label}] {line}\n")
         stop.unseen = ""
 
-    def _release(self, stops: Iterable[_Stop]) -> None:
+    def _release(self, stops: Iterable[_StoppedRank]) -> None:
         for stop in list(stops):
             if stop.reply is not None:
                 stop.reply(None)
             self._remove(stop)
 
-    def _remove(self, stop: _Stop) -> None:
+    def _remove(self, stop: _StoppedRank) -> None:
         del self._stops[stop.report.key]
         self._awaited = [other for other in self._awaited if other is not stop]
         if self._attached is stop:
@@ -240,7 +240,7 @@ class Console:
         if not self._stops:
             self.is_open, self._numbers = False, itertools.count(1)
 
-    def _in_order(self) -> list[_Stop]:
+    def _in_order(self) -> list[_StoppedRank]:
         return sorted(self._stops.values(), key=lambda s: (s.report.who.actor, s.report.who.rank))
 
 

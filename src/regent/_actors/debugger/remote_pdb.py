@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from regent._actors.call_queues import service
-from regent._actors.debugger.reports import SERVICE, Report, Who
+from regent._actors.debugger.reports import SERVICE, StopReport, Who
 from regent._actors.node import Address, here
 from regent._common.call_sites import is_internal
 
@@ -66,7 +66,7 @@ class RemotePdb(pdb.Pdb):
             output += newline + prompt.removesuffix(self.prompt)
             newline, prompt = "\n", self.prompt
         where = (frame.f_code.co_name, f"{frame.f_code.co_filename}:{line}")
-        report = Report(self._key, self._who, *where, output + newline, prompt)
+        report = StopReport(self._key, self._who, *where, output + newline, prompt)
         here.before_reply()  # What the code has printed comes before the prompt.
         command = self._ask("prompt", report)
         if command is None:

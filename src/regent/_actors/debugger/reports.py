@@ -31,7 +31,7 @@ class Who(NamedTuple):
         return f"rank {self.rank} ({details})" if details else f"rank {self.rank}"
 
 
-class Report(NamedTuple):
+class StopReport(NamedTuple):
     #: Names the thread, among those of all processes.
     key: str
     who: Who

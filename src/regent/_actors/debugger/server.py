@@ -14,7 +14,7 @@ from regent._actors import encoding
 from regent._actors.debugger.console import Console
 from regent._actors.debugger.reports import SERVICE
 from regent._actors.debugger.terminal import NoInput, Terminal
-from regent._actors.node import Address, Letter, Target, here
+from regent._actors.node import Address, CallTarget, IncomingCall, here
 from regent._common.stall_clock import stall_clock
 from regent._rpc.local_connections import Wire, guarded
 
@@ -22,7 +22,7 @@ from regent._rpc.local_connections import Wire, guarded
 _POLL_SECONDS = 0.02
 
 
-class Desk(Target):
+class Desk(CallTarget):
     def __init__(self) -> None:
         self._terminal = Terminal()
         self._console = Console(self._terminal.write)
@@ -31,7 +31,7 @@ class Desk(Target):
         # Now, because work that is finished at exit may stop, and no thread can be started then.
         threading.Thread(target=self._run, name="regent-debugger", daemon=True).start()
 
-    def deliver(self, letter: Letter) -> None:
+    def deliver(self, letter: IncomingCall) -> None:
         self._events.put(functools.partial(self._serve, letter))
 
     def hung_up(self, wire: Wire) -> None:
@@ -60,7 +60,7 @@ class Desk(Target):
         except NoInput as reason:
             self._console.has_no_input(str(reason))
 
-    def _serve(self, letter: Letter) -> None:
+    def _serve(self, letter: IncomingCall) -> None:
         def reply(value: object) -> None:
             letter.reply(encoding.dumps(value))
 

@@ -23,7 +23,7 @@ from regent._ir.kernels.library import define
 aten = torch.ops.aten
 
 
-class Cell(NamedTuple):
+class RecurrentCell(NamedTuple):
     #: The name of PyTorch's operator, such as ``lstm`` or ``rnn_tanh``.
     mode: str
     has_biases: bool
@@ -31,7 +31,7 @@ class Cell(NamedTuple):
 
 
 def run_layer(
-    cell: Cell,
+    cell: RecurrentCell,
     x: Tensor,
     lengths: Tensor | None,
     state: Sequence[Tensor],
@@ -50,7 +50,9 @@ def run_layer(
         return [aten._pad_packed_sequence(output, packed[1], False, 0.0, len(x))[0], *last]
 
 
-def _for_cudnn(cell: Cell, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+def _for_cudnn(
+    cell: RecurrentCell, state: Sequence[Tensor], weights: Sequence[Tensor]
+) -> list[Tensor]:
     """Aliases of the weights or, where cuDNN wants that, copies in one buffer."""
     if not (weights[0].is_cuda and torch.backends.cudnn.is_acceptable(weights[0])):
         return [weight.detach() for weight in weights]
@@ -62,7 +64,7 @@ def _for_cudnn(cell: Cell, state: Sequence[Tensor], weights: Sequence[Tensor]) -
 def _forward(
     x: Tensor, lengths: Tensor | None, state: list[Tensor], weights: list[Tensor], *options: Any
 ) -> list[Tensor]:
-    cell = Cell(*options)
+    cell = RecurrentCell(*options)
     with torch.no_grad():
         results = run_layer(cell, x, lengths, state, _for_cudnn(cell, state, weights))
     return [result.contiguous() for result in results]
@@ -76,7 +78,7 @@ def _backward(
     weights: list[Tensor],
     *options: Any,
 ) -> list[Tensor]:
-    cell = Cell(*options)
+    cell = RecurrentCell(*options)
     leaves = [x.detach(), *(s.detach() for s in state), *_for_cudnn(cell, state, weights)]
     x, *rest = (leaf.requires_grad_() for leaf in leaves)
     with torch.enable_grad():
@@ -88,7 +90,11 @@ def _backward(
 
 @functools.cache
 def _autocast_dtypes(
-    cell: Cell, device: torch.device, packed: bool, projects: bool, dtypes: tuple[torch.dtype, ...]
+    cell: RecurrentCell,
+    device: torch.device,
+    packed: bool,
+    projects: bool,
+    dtypes: tuple[torch.dtype, ...],
 ) -> list[torch.dtype]:
     """What autocast does depends on the kernel that PyTorch picks, so ask it on a tiny layer."""
     gates, width = 2 * {"lstm": 4, "gru": 3}.get(cell.mode, 1), 1 if projects else 2
@@ -106,7 +112,7 @@ def _autocast_dtypes(
 def _forward_shapes(
     x: Tensor, lengths: Tensor | None, state: list[Tensor], weights: list[Tensor], *options: Any
 ) -> list[Tensor]:
-    cell, (directions, batch, width) = Cell(*options), state[0].shape
+    cell, (directions, batch, width) = RecurrentCell(*options), state[0].shape
     shapes = [(x.shape[0], batch, directions * width), *(s.shape for s in state)]
     dtypes = [x.dtype] * len(shapes)
     if cell.autocast:

@@ -72,7 +72,7 @@ def job_key(secret: bytes, nonce: str) -> bytes:
     return hmac.new(secret, f"regent torchrun {nonce}".encode(), "sha256").hexdigest().encode()
 
 
-class _Rank(NamedTuple):
+class _TorchrunRank(NamedTuple):
     number: int
     total: int
     is_first_on_node: bool
@@ -81,11 +81,11 @@ class _Rank(NamedTuple):
     hosts_store: bool
 
 
-def _take_rank() -> _Rank:
+def _take_rank() -> _TorchrunRank:
     """Move what torchrun says out of the environment."""
     given = os.environ
     try:
-        rank = _Rank(
+        rank = _TorchrunRank(
             number := int(given["RANK"]),
             int(given["WORLD_SIZE"]),
             int(given["LOCAL_RANK"]) == 0,

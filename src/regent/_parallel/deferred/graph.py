@@ -22,22 +22,22 @@ from regent._tensor.activation import Activation
 from regent._torch import tree_leaves
 
 
-class Value(NamedTuple):
+class DeferredOutput(NamedTuple):
     """One of a node's outputs."""
 
-    node: Node
+    node: DeferredCall
     position: int
 
 
 @dataclass(eq=False)
-class Node:
-    """One call. Its arguments hold a `Value` for each deferred tensor."""
+class DeferredCall:
+    """One call. Its arguments hold a `DeferredOutput` for each deferred tensor."""
 
     schema: Schema
     args: Sequence[Any]
     kwargs: dict[str, Any]
     #: The calls that made its operands, and the last writes to the storages that it reads.
-    needs: list[Node]
+    needs: list[DeferredCall]
     outputs: list[Spec | None]
     seed: int | None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
@@ -56,12 +56,12 @@ class Node:
 class Recipe(NamedTuple):
     """A tensor as it was at one moment."""
 
-    value: Value
-    last_write: Node | None
+    value: DeferredOutput
+    last_write: DeferredCall | None
 
 
 #: ``run(node, args, kwargs)``, with real tensors among the arguments.
-Runner = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
+Runner = Callable[[DeferredCall, Sequence[Any], dict[str, Any]], Any]
 
 
 @contextlib.contextmanager
@@ -90,9 +90,9 @@ def undisturbed() -> Iterator[None]:
         yield
 
 
-def nodes_for(recipes: Iterable[Recipe]) -> list[Node]:
+def nodes_for(recipes: Iterable[Recipe]) -> list[DeferredCall]:
     """All that `recipes` depend on, in the order in which it ran."""
-    found: set[Node] = set()
+    found: set[DeferredCall] = set()
     waiting = [node for value, write in recipes for node in (value.node, write) if node]
     while waiting:
         if (node := waiting.pop()) not in found:
@@ -105,14 +105,16 @@ def compute(recipes: Sequence[Recipe], run: Runner) -> list[torch.Tensor]:
     """Each intermediate tensor is let go after its last use."""
     nodes, kept = nodes_for(recipes), {recipe.value.node for recipe in recipes}
     last_user = {need: node for node in nodes for need in (node, *node.needs)}
-    outputs: dict[Node, list[Any]] = {}
+    outputs: dict[DeferredCall, list[Any]] = {}
 
-    def look_up(value: Value) -> Any:
+    def look_up(value: DeferredOutput) -> Any:
         tensor = outputs[value.node][value.position]
         return tensor.detach()  # Or an operator such as ``t_()`` would change it for later users.
 
     for node in nodes:
-        outputs[node] = tree_leaves(run(node, *substitute(Value, look_up, node.args, node.kwargs)))
+        outputs[node] = tree_leaves(
+            run(node, *substitute(DeferredOutput, look_up, node.args, node.kwargs))
+        )
         for done in {node, *node.needs} - kept:
             if last_user[done] is node:
                 del outputs[done]
@@ -122,7 +124,7 @@ def compute(recipes: Sequence[Recipe], run: Runner) -> list[torch.Tensor]:
 def compute_here(recipes: Sequence[Recipe]) -> list[torch.Tensor]:
     """On the controller's CPU."""
 
-    def run(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(node: DeferredCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if node.drew_on_a_mesh:
             raise RegentError(
                 "this deferred tensor shares random values with a model that has been placed, so "

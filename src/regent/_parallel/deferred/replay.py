@@ -13,9 +13,9 @@ from regent._ir.layout import Sharding
 from regent._ir.schemas import substitute
 from regent._ir.specs import Spec
 from regent._parallel.deferred.graph import (
-    Node,
+    DeferredCall,
+    DeferredOutput,
     Recipe,
-    Value,
     compute,
     compute_here,
     nodes_for,
@@ -43,13 +43,17 @@ def replay(recipe: Recipe, target: RemoteTensor) -> None:
         target.copy_(value)
 
 
-def _run(target: RemoteTensor, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run(
+    target: RemoteTensor, node: DeferredCall, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     place = place_of(target)
     if node.schema.leaves_empty and (like := node.outputs[0]) and like.dense:
         spec = Spec(like.shape, like.strides, like.dtype, target.device)
         return allocate(place, copy_spec(spec, _sharding(target, spec.shape)))
     if node.drew_here:
-        drawn = compute_here([Recipe(Value(node, at), node) for at in range(len(node.outputs))])
+        drawn = compute_here(
+            [Recipe(DeferredOutput(node, at), node) for at in range(len(node.outputs))]
+        )
         values = [_sent(target, value) for value in drawn]
         return kwargs.get("out", args[0]).copy_(values[0]) if node.schema.may_write else values
     node.drew_on_a_mesh = node.seed is not None

@@ -20,7 +20,7 @@ from regent import _torch
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._ir.writes import schema_of
-from regent._parallel.deferred.graph import Node, Recipe, Value, compute_here
+from regent._parallel.deferred.graph import DeferredCall, DeferredOutput, Recipe, compute_here
 from regent._tensor.rng import draw_seeds
 from regent._tensor.uninitialised import COPIES
 from regent._torch import Op, storage_id, tree_leaves, tree_map_only
@@ -29,18 +29,18 @@ _META = torch.device("meta")
 
 
 @dataclass(eq=False)
-class _Storage:
+class _DeferredStorage:
     #: False while it holds only what ``torch.empty`` left there.
     has_values: bool
-    last_write: Node | None = None
+    last_write: DeferredCall | None = None
     number: int = field(default_factory=itertools.count(1).__next__)
 
 
 @dataclass(eq=False, frozen=True)
-class _Record:
+class _DeferredMeta:
     twin: torch.Tensor
-    value: Value
-    storage: _Storage
+    value: DeferredOutput
+    storage: _DeferredStorage
 
     @property
     def covers_storage(self) -> bool:
@@ -52,7 +52,7 @@ class _Record:
 class DeferredTensor(torch.Tensor):
     __torch_function__ = _torch.no_torch_function
 
-    _record: _Record
+    _record: _DeferredMeta
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override, unused-ignore]
@@ -125,7 +125,7 @@ def computed(tensor: DeferredTensor) -> torch.Tensor:
     return compute_here([recipe_of(tensor)])[0].to(tensor.device)
 
 
-def _wrap(record: _Record, device: torch.device) -> DeferredTensor:
+def _wrap(record: _DeferredMeta, device: torch.device) -> DeferredTensor:
     twin = record.twin
     geometry = twin.shape, twin.stride(), twin.storage_offset()
     tensor: DeferredTensor = _torch.make_wrapper(
@@ -195,7 +195,7 @@ def _predict(
 
 def _node(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[Any]
-) -> Node:
+) -> DeferredCall:
     needs = []
     for name, tensor in schema.operands(args, kwargs):
         if isinstance(tensor, DeferredTensor):
@@ -212,11 +212,11 @@ def _node(
     args, kwargs = substitute(torch.Tensor, frozen, args, kwargs)
     kwargs |= {name: None for name in ("generator", "pin_memory") if name in kwargs}
     specs = [output if output is None else Spec.of(output) for output in outputs]
-    return Node(schema, args, kwargs, needs, specs, seed)
+    return DeferredCall(schema, args, kwargs, needs, specs, seed)
 
 
 def _results(
-    node: Node, prediction: Any, operands: Sequence[Any], twins: Mapping[int, torch.Tensor]
+    node: DeferredCall, prediction: Any, operands: Sequence[Any], twins: Mapping[int, torch.Tensor]
 ) -> Any:
     schema, positions = node.schema, {id(t): at for at, t in enumerate(tree_leaves(prediction))}
     deferred = [tensor for tensor in operands if isinstance(tensor, DeferredTensor)]
@@ -225,8 +225,8 @@ def _results(
     is_blank = schema.leaves_empty or (schema.name in COPIES and not all(map(has_values, deferred)))
 
     def result(twin: torch.Tensor) -> DeferredTensor:
-        storage = storages.setdefault(storage_id(twin), _Storage(not is_blank))
-        made = _Record(twin, Value(node, positions[id(twin)]), storage)
+        storage = storages.setdefault(storage_id(twin), _DeferredStorage(not is_blank))
+        made = _DeferredMeta(twin, DeferredOutput(node, positions[id(twin)]), storage)
         operand = next((t for t in deferred if twins[id(t)] is twin), None)
         if operand is None:
             return _wrap(made, device)

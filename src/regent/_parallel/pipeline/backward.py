@@ -19,7 +19,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from regent import _torch
 from regent._common.autograd_graphs import nodes_behind
-from regent._parallel.pipeline.transfers import Cut, plain_scalar
+from regent._parallel.pipeline.transfers import StageEdge, plain_scalar
 from regent._spmd import gradients
 from regent._spmd.settings import Trusted
 
@@ -43,8 +43,8 @@ class StageGraph:
         self.anchor = plain_scalar().requires_grad_()
         #: Scalars: the loss, and an outlet for each tensor that a later stage took.
         self.roots: list[torch.Tensor] = []
-        self.arriving: list[Cut] = []
-        self.leaving: list[Cut] = []
+        self.arriving: list[StageEdge] = []
+        self.leaving: list[StageEdge] = []
         self._forks: list[_Fork] = []
         self._flows: list[tuple[GradientEdge, torch.Tensor]] = []
 
@@ -76,7 +76,7 @@ class StageGraph:
             wanted = [edge for fork in forks for edge in fork.edges.values()]
             _during_backward(wanted, lambda: _call_forks(forks, flows))
         # Per-rank leaves behind the bare edges get their types while a gateway is alive.
-        gateway = _Call.apply(plain_scalar().requires_grad_(), bool).grad_fn
+        gateway = _RunInBackward.apply(plain_scalar().requires_grad_(), bool).grad_fn
         gradients.gateways.add(gateway)
         _run(roots, flows)
 
@@ -128,7 +128,7 @@ def _call_forks(forks: list[_Fork], flows: list[tuple[GradientEdge, torch.Tensor
         flows += _along(fork.edges, made if isinstance(made, tuple) else (made,))
 
 
-class _Call(Trusted):
+class _RunInBackward(Trusted):
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, function: Callable[[], object]) -> torch.Tensor:
         ctx.function = function
@@ -146,7 +146,7 @@ def _during_backward(wanted: list[GradientEdge], function: Callable[[], None]) -
     A node computes only the gradients that the running pass asks for.
     """
     anchor = plain_scalar().requires_grad_()
-    root, inputs = _Call.apply(anchor, function), [get_gradient_edge(anchor), *wanted]
+    root, inputs = _RunInBackward.apply(anchor, function), [get_gradient_edge(anchor), *wanted]
     torch.autograd.grad(root, inputs, plain_scalar(), allow_unused=True)
 
 

@@ -64,7 +64,7 @@ def _autocasting() -> list[str]:
     return [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
 
 
-class Coroutine:
+class ThreadCoroutine:
     """It draws from a random stream of its own, so what it draws does not depend on what runs
     during its pauses. Activation checkpointing relies on that to draw the same again.
     """

@@ -20,19 +20,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 from regent import _torch
 from regent._common.errors import WrongMeshError
 from regent._parallel.pipeline.backward import StageGraph
-from regent._parallel.pipeline.coroutine import Coroutine
-from regent._parallel.pipeline.transfers import Cut, Inlet, Loans, Outlet, send
+from regent._parallel.pipeline.coroutine import ThreadCoroutine
+from regent._parallel.pipeline.transfers import Inlet, Loans, Outlet, StageEdge, send
 from regent._parallel.pipeline.whole_batch.arguments import leaves
 from regent._parallel.pipeline.whole_batch.contributions import Contributions
 from regent._parallel.pipeline.whole_batch.dependence import Formula
 from regent._parallel.pipeline.whole_batch.functions import Calls, apply_custom, apply_own
-from regent._parallel.pipeline.whole_batch.tracking import Storage
+from regent._parallel.pipeline.whole_batch.tracking import TrackedStorage
 from regent._spmd.settings import Trusted
 from regent._tensor import rng
 from regent._tensor.activation import Activation, in_global_view
 from regent._tensor.places import Place
 from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import Cell, Handle, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef
 from regent._torch.custom_backward import around_node
 
 _on_this_thread: contextvars.ContextVar[Passage | None] = contextvars.ContextVar(
@@ -60,7 +60,7 @@ class Passage:
         contributions.bring = self.bring
         self._places, self._loans, self._global_view = places, loans, global_view
         self._is_training = torch.is_grad_enabled()
-        self.coroutine = Coroutine(lambda: self._forward(function), name, rng.next_seed())
+        self.coroutine = ThreadCoroutine(lambda: self._forward(function), name, rng.next_seed())
         #: The stage that is running, forward or backward.
         self.stage = 0
         #: One for each stage that has begun.
@@ -160,7 +160,11 @@ class Passage:
         with torch.set_grad_enabled(self._is_training):  # A later use may need the gradient.
             copy = send(tensor, place)
             if maker != self.stage:
-                cut, earlier, graph = Cut(place_of(tensor)), self.graphs[maker], self.graphs[-1]
+                cut, earlier, graph = (
+                    StageEdge(place_of(tensor)),
+                    self.graphs[maker],
+                    self.graphs[-1],
+                )
                 earlier.roots.append(Outlet.apply(tensor, cut))
                 earlier.arriving.append(cut)
                 graph.leaving.append(cut)
@@ -182,9 +186,9 @@ class _Aliases:
     """Views of one tensor are copied separately, so a write to one would not reach the others."""
 
     def __init__(self) -> None:
-        self._counts: Counter[Cell] = Counter()
-        self._written: set[Cell] = set()
-        self._latest: list[tuple[Cell, torch.Tensor, int]] = []
+        self._counts: Counter[StorageMeta] = Counter()
+        self._written: set[StorageMeta] = set()
+        self._latest: list[tuple[StorageMeta, torch.Tensor, int]] = []
 
     def add(self, source: RemoteTensor, copy: RemoteTensor) -> None:
         self._counts[source._handle.cell] += 1
@@ -232,7 +236,7 @@ def _across_stages(name: str, stage: int, backward: Callable[..., Any], *grads: 
 
 
 def note_sources(
-    results: Sequence[Handle], operands: Sequence[Handle], function: str | None
+    results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None
 ) -> None:
     """Plans, collectives and remote functions make tensors past the dispatcher."""
     if (passage := _on_this_thread.get()) is not None:
@@ -248,7 +252,7 @@ def note_gathered(tensor: RemoteTensor, copy: torch.Tensor) -> None:
                 tracker.add(
                     copy,
                     tracker.tolerated(found),
-                    Storage(order=tracker.value(tensor).storage.order),
+                    TrackedStorage(order=tracker.value(tensor).storage.order),
                 )
 
 

@@ -13,7 +13,7 @@ from regent._common.grid import Dims, as_names
 from regent._parallel.pipeline.actions import Action, Kind
 from regent._parallel.pipeline.batches import Microbatches, Weight
 from regent._parallel.pipeline.hooks import hooks_at_the_end
-from regent._parallel.pipeline.running import Run
+from regent._parallel.pipeline.running import PipelineRun
 from regent._parallel.pipeline.schedule import Schedule
 from regent._parallel.pipeline.stages import Stages
 from regent._parallel.pipeline.transfers import Loans
@@ -116,7 +116,7 @@ class Pipeline:
     @contextlib.contextmanager
     def _run(
         self, batch: Any, weight: Weight | None, on_use: Callable[[Any], None]
-    ) -> Iterator[Run]:
+    ) -> Iterator[PipelineRun]:
         if self._stages.running is not None:
             raise RuntimeError("this pipeline is running already, and takes one batch at a time")
         global_view = None if active_place() is None else in_global_view()
@@ -124,7 +124,7 @@ class Pipeline:
             loans, first = Loans(on_use), self._stages.places[0]
             parts = Microbatches(batch, self._schedule.microbatches, first, self._data_axes)
             options = weight, self._per_microbatch, global_view
-            yield Run(self._stages, loans, parts, accumulation, *options)
+            yield PipelineRun(self._stages, loans, parts, accumulation, *options)
 
 
 def _schedule_for(schedule: object, ranks: int, stages: int, microbatches: int | None) -> Schedule:

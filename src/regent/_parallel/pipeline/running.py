@@ -24,7 +24,7 @@ from regent._parallel.pipeline.transfers import Loans, send
 from regent._parallel.pipeline.whole_batch import joining
 from regent._parallel.pipeline.whole_batch.contributions import Contributions
 from regent._parallel.pipeline.whole_batch.module_state import ModuleState
-from regent._parallel.pipeline.whole_batch.tracking import Batch, Tracker
+from regent._parallel.pipeline.whole_batch.tracking import Tracker, WholeBatch
 from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.accumulation import Accumulation
@@ -37,7 +37,7 @@ _FOR_WEIGHTS = (Kind.BACKWARD, Kind.WEIGHT_BACKWARD)
 _warned: dict[Any, Any] = {}
 
 
-class Run:
+class PipelineRun:
     """One batch on its way through the stages."""
 
     def __init__(
@@ -55,11 +55,11 @@ class Run:
         self._weights, ranges = microbatches.weights(weight), microbatches.ranges
         self._shares = [len(rows) / ranges[-1].stop for rows in ranges]
         per_microbatch |= len(ranges) == 1
-        self._batch = Batch(ranges[-1].stop, per_microbatch)
+        self._batch = WholeBatch(ranges[-1].stop, per_microbatch)
         self._state = ModuleState(stages.module, is_sequential=per_microbatch)
         self._is_training = torch.is_grad_enabled()
         #: By microbatch, a loss that is not linear in its reductions, and their whole values.
-        self._nonlinear: dict[int, joining.Part] = {}
+        self._nonlinear: dict[int, joining.MicrobatchPart] = {}
         self._totals: list[torch.Tensor] | None = None
 
     def step(self, order: Sequence[Action], loss: Callable[[Any], Any]) -> torch.Tensor:
@@ -75,7 +75,7 @@ class Run:
     def _joined(self, *parts: Any) -> Any:
         if all(part is None for part in parts):
             return None
-        if not all(isinstance(part, joining.Part) for part in parts):
+        if not all(isinstance(part, joining.MicrobatchPart) for part in parts):
             kind = "int" if isinstance(parts[0], int) else type(parts[0]).__name__
             raise TypeError(f"evaluate can join only tensors, and the function returned a {kind}")
         return send(joining.joined(parts, self._shares, "a result"), self._stages.places[-1])
@@ -179,7 +179,7 @@ class Run:
             passage.result = passage.result.detach()
 
 
-def _remote(root: torch.Tensor, loss: joining.Part) -> torch.Tensor:
+def _remote(root: torch.Tensor, loss: joining.MicrobatchPart) -> torch.Tensor:
     """The script may have added its terms up in a plain tensor."""
     if not isinstance(root, RemoteTensor):
         root = distribute(root, Mesh._of(loss.place))
@@ -195,7 +195,7 @@ def _parts(passage: Passage, result: Any) -> Any:
     return tree_map(part, result)
 
 
-def _forwards_first(pending: deque[Action], loss: joining.Part) -> deque[Action]:
+def _forwards_first(pending: deque[Action], loss: joining.MicrobatchPart) -> deque[Action]:
     """No backward can start before every microbatch has added to the reductions of `loss`."""
     reordered = deque(sorted(pending, key=lambda action: action.kind not in _FORWARDS))
     if reordered != pending:

@@ -96,7 +96,7 @@ class Stages:
             layer, stage = self._modules[name], self._stage_of[name]
             hook = _Entrance(self, stage, name in self.splits)
             layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-        module.register_forward_pre_hook(_Guard(self), prepend=True)
+        module.register_forward_pre_hook(_OutsideStepGuard(self), prepend=True)
         if _is_callable(module):
             surround(module, "forward", _OnStages(self))
         for name in self._outermost("") if axes else ():
@@ -181,7 +181,7 @@ class _OnStages(_Hook):
 
 
 @dataclasses.dataclass
-class _Guard(_Hook):
+class _OutsideStepGuard(_Hook):
     stages: Stages
 
     def __call__(self, module: nn.Module, *arguments: Any) -> None:

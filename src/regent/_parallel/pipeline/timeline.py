@@ -13,7 +13,7 @@ from regent._common.tables import format_table
 from regent._parallel.pipeline.actions import Action, Kind, Rows, prerequisites
 
 
-class Span(NamedTuple):
+class ActionSpan(NamedTuple):
     action: Action
     rank: int
     start: float
@@ -25,7 +25,7 @@ class Timeline:
     """A simulated step. It prints as a table, with a row for each rank and time running right."""
 
     #: In an order in which one thread can issue them. What they wait for comes before them.
-    spans: tuple[Span, ...]
+    spans: tuple[ActionSpan, ...]
     ranks: int
 
     @property
@@ -45,7 +45,7 @@ class Timeline:
         rows = [[s.action for s in self.spans if s.rank == rank] for rank in range(self.ranks)]
         return [max(itertools.accumulate(change.get(a.kind, 0) for a in row)) for row in rows]
 
-    def _computations(self) -> list[Span]:
+    def _computations(self) -> list[ActionSpan]:
         return [span for span in self.spans if not span.action.kind.is_transfer]
 
     def __repr__(self) -> str:
@@ -76,9 +76,9 @@ def simulate(rows: Rows, costs: Mapping[Kind, float], latency: float) -> Timelin
     """Transfers occupy no rank, and arrive `latency` after their send. Raises on a deadlock."""
     present = {action for row in rows for action in row}
     queues, clocks = [deque(row) for row in rows], [0.0] * len(rows)
-    spans: dict[Action, Span] = {}
+    spans: dict[Action, ActionSpan] = {}
 
-    def arrival(span: Span, rank: int) -> float:
+    def arrival(span: ActionSpan, rank: int) -> float:
         return span.end + latency * (span.rank != rank)
 
     while any(queues):
@@ -89,7 +89,7 @@ def simulate(rows: Rows, costs: Mapping[Kind, float], latency: float) -> Timelin
                 waits = [arrival(spans[other], rank) for other in prerequisites(action, present)]
                 start = max([clocks[rank], *waits])
                 clocks[rank] = start + costs.get(action.kind, 0.0)
-                spans[action] = Span(action, rank, start, clocks[rank])
+                spans[action] = ActionSpan(action, rank, start, clocks[rank])
         if len(spans) == done:
             stuck = (
                 f"\n  rank {rank} cannot start {queue[0]} before {other}"
@@ -101,7 +101,7 @@ def simulate(rows: Rows, costs: Mapping[Kind, float], latency: float) -> Timelin
     return Timeline(tuple(sorted(spans.values(), key=_turn)), len(rows))
 
 
-def _turn(span: Span) -> tuple[float, int]:
+def _turn(span: ActionSpan) -> tuple[float, int]:
     """A worker does its part of a transfer in program order, so among simultaneous actions the
     transfers go first, and then the later stages, which may still ask earlier ones for a tensor.
     """

@@ -22,7 +22,7 @@ from regent._tensor.methods import type_of
 from regent._tensor.places import Place, new_id
 from regent._tensor.sharded.placing import is_global
 from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import Link, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, StorageLink
 
 
 def splits_of(tensor: torch.Tensor, place: Place) -> dict[str, S]:
@@ -55,7 +55,7 @@ def plain_scalar() -> torch.Tensor:
 # Activations
 
 
-class Cut:
+class StageEdge:
     """Joins the two ends of a severed edge. It holds only the gradient, on its way back."""
 
     def __init__(self, home: Place) -> None:
@@ -71,7 +71,7 @@ class Outlet(Trusted):
     """Ends the earlier stage's graph in a plain scalar, so that the activation can be freed."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, cut: Cut) -> torch.Tensor:
+    def forward(ctx: Any, tensor: RemoteTensor, cut: StageEdge) -> torch.Tensor:
         ctx.cut = cut
         if not is_global(tensor):
             gradients.gateways.add(ctx)
@@ -87,7 +87,7 @@ class Inlet(Trusted):
     """Starts the later stage's graph from `anchor`. A leaf would refuse writes in place."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, data: torch.Tensor, cut: Cut) -> torch.Tensor:
+    def forward(ctx: Any, anchor: torch.Tensor, data: torch.Tensor, cut: StageEdge) -> torch.Tensor:
         ctx.cut = cut
         ctx.set_materialize_grads(False)
         return data.detach()
@@ -147,6 +147,8 @@ class Loans(StandIns):
         if key not in self._copies:
             with torch.set_grad_enabled(self._is_training):
                 copy = send(tensor, place)
-            Link(copy._handle.cell, read_only="is a copy of a tensor that another stage holds")
+            StorageLink(
+                copy._handle.cell, read_only="is a copy of a tensor that another stage holds"
+            )
             self._copies[key] = tensor, self.of(copy)
         return self._copies[key][1]

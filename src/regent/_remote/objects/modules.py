@@ -44,7 +44,7 @@ class _Modes(NamedTuple):
             module.get_submodule(name).training = not self.training
 
 
-class _State(NamedTuple):
+class _ModuleHandle(NamedTuple):
     """The controller's side of a module, which the real one is brought into line with."""
 
     ref: OpaqueRef
@@ -74,7 +74,7 @@ def _inventory(ref: OpaqueRef) -> tuple[Any, ...]:
     )
 
 
-def _invoke(state: _State, method: str, args: Any, kwargs: Any) -> Any:
+def _invoke(state: _ModuleHandle, method: str, args: Any, kwargs: Any) -> Any:
     module = state.ref.value
     # Only a change is passed on, so the module's own code may also set a submodule's mode.
     if (module._regent_modes, module.training) != (state.modes, state.modes.training):
@@ -95,7 +95,7 @@ def _invoke(state: _State, method: str, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _require_shared_memory(module: nn.Module, state: _State) -> None:
+def _require_shared_memory(module: nn.Module, state: _ModuleHandle) -> None:
     real = dict(module.named_parameters()) | dict(module.named_buffers())
     for name, held in (state.parameters | state.buffers).items():
         if name not in real or storage_id(real[name]) != storage_id(held):
@@ -105,7 +105,7 @@ def _require_shared_memory(module: nn.Module, state: _State) -> None:
             )
 
 
-def _forward(state: _State, wanted: Tensors | None, args: Any, kwargs: Any) -> Any:
+def _forward(state: _ModuleHandle, wanted: Tensors | None, args: Any, kwargs: Any) -> Any:
     """`wanted` are the inputs that need a gradient, or None if nothing does."""
     with torch.set_grad_enabled(wanted is not None):
         inputs = [tensor.requires_grad_() for tensor in wanted or ()]
@@ -133,7 +133,7 @@ def _backward(ticket: torch.Tensor, grads: Sequence[torch.Tensor | None]) -> Ten
 # On the controller
 
 
-class _Call(torch.autograd.Function):
+class _OpaqueForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, issue: Callable[[], Any], skeleton: list[bytes], *sources: Any) -> Any:
         result, graph = issue()
@@ -200,10 +200,10 @@ class OpaqueModule(nn.Module):
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError("an OpaqueModule cannot be copied. Build another, and load_state_dict.")
 
-    def _state(self) -> _State:
+    def _state(self) -> _ModuleHandle:
         parameters: dict[str, torch.Tensor] = dict(self.named_parameters())
         learning = tuple(name for name, parameter in parameters.items() if parameter.requires_grad)
-        return _State(
+        return _ModuleHandle(
             self._object, parameters, dict(self.named_buffers()), _Modes.of(self), learning
         )
 
@@ -224,7 +224,7 @@ class OpaqueModule(nn.Module):
         request = Request(name, _forward, (state, wanted, args, kwargs), {})
         request.may_write(state.buffers.values())
 
-        def predict(_: _State, wanted: Tensors | None, args: Any, kwargs: Any) -> Any:
+        def predict(_: _ModuleHandle, wanted: Tensors | None, args: Any, kwargs: Any) -> Any:
             skeleton, outputs = payload.split_tensors(propagator(*args, **kwargs))
             copies = [output.clone() for output in outputs]
             return payload.loads(
@@ -237,7 +237,7 @@ class OpaqueModule(nn.Module):
         if wanted is None:
             return issue()[0]
         skeleton = [b""]
-        outputs = _Call.apply(issue, skeleton, *sources)
+        outputs = _OpaqueForward.apply(issue, skeleton, *sources)
         return payload.loads(skeleton[0], outputs.__getitem__)
 
     def _method(self, name: str, args: Any, kwargs: Any) -> Request:
@@ -259,10 +259,10 @@ class OpaqueModule(nn.Module):
         return fetch_from_shard(self._method(name, args, kwargs), shard)
 
 
-def _call(state: _State, name: str, args: Any, kwargs: Any) -> Any:
+def _call(state: _ModuleHandle, name: str, args: Any, kwargs: Any) -> Any:
     with torch.no_grad():
         return _invoke(state, name, args, kwargs)
 
 
-def _ref_of(state: _State) -> OpaqueRef:
+def _ref_of(state: _ModuleHandle) -> OpaqueRef:
     return state.ref

@@ -21,7 +21,7 @@ from regent._common.stall_clock import stall_clock
 from regent._ir.layout import Sharding
 from regent._remote.pipes.producers import Producers
 from regent._rpc import payload, pipe_messages
-from regent._rpc.pipe_messages import Job, Outline, Status
+from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
 from regent._sharding.placements import S
 from regent._tensor.activation import Activation
 from regent._tensor.places import Place
@@ -92,7 +92,7 @@ class Lookahead:
         self._low_water = capacity // 2
         #: A row for each message that every rank has, and what each rank has after those.
         self._rows: deque[Sequence[Outline]] = deque()
-        self._after = [Status.MORE] * len(self._grid.workers)
+        self._after = [ProducerStatus.MORE] * len(self._grid.workers)
         self._is_ahead = [False] * len(self._grid.workers)
         self._known = 0
         self._asking: Future[list[Any]] | None = None
@@ -114,12 +114,14 @@ class Lookahead:
         self._rows.popleft()
         if self._asking is not None and self._asking.done():
             self._hear()
-        if len(self._rows) <= self._low_water and all(s is Status.MORE for s in self._after):
+        if len(self._rows) <= self._low_water and all(
+            s is ProducerStatus.MORE for s in self._after
+        ):
             self._ask()
 
     def rewind(self) -> None:
         self._producers.ask("rewind")
-        self._after = [Status.MORE] * len(self._after)
+        self._after = [ProducerStatus.MORE] * len(self._after)
 
     def _ask(self) -> None:
         self._asking = self._asking or self._producers.ask("peek", self._known)
@@ -131,25 +133,29 @@ class Lookahead:
         self._rows += rows
         self._known += len(rows)
         self._is_ahead = [len(outlines) > len(rows) for outlines, _ in replies]
-        self._after = [Status.MORE if len(o) > len(rows) else status for o, status in replies]
+        self._after = [
+            ProducerStatus.MORE if len(o) > len(rows) else status for o, status in replies
+        ]
 
     def _has_ended(self) -> bool:
-        if Status.SPOILED in self._after:
+        if ProducerStatus.SPOILED in self._after:
             self._producers.raise_if_spoiled()
-        if Status.SPOILED in self._after or Status.FAILED in self._after:
+        if ProducerStatus.SPOILED in self._after or ProducerStatus.FAILED in self._after:
             self._producers.ask("explain", self._known).result()
-        if Status.ENDED in self._after and any(self._is_ahead):
-            ended, going = self._after.index(Status.ENDED), self._is_ahead.index(True)
+        if ProducerStatus.ENDED in self._after and any(self._is_ahead):
+            ended, going = self._after.index(ProducerStatus.ENDED), self._is_ahead.index(True)
             raise RankMismatchError(
                 f"the pipe's data ended on rank {_rank(self._grid, ended)} after {self._known} "
                 f"messages, and goes on for rank {_rank(self._grid, going)}. Give every rank as "
                 "many, as DistributedSampler does."
             )
-        return all(status is Status.ENDED for status in self._after)
+        return all(status is ProducerStatus.ENDED for status in self._after)
 
     def _warn(self) -> None:
         states = enumerate(zip(self._after, self._is_ahead, strict=True))
-        late = [_rank(self._grid, at) for at, state in states if state == (Status.MORE, False)]
+        late = [
+            _rank(self._grid, at) for at, state in states if state == (ProducerStatus.MORE, False)
+        ]
         message = f"no message for {timeouts.stall_warning:.0f} s from the producer of rank "
         frame = user_frame(full_site())
         warnings.warn_explicit(
@@ -161,7 +167,9 @@ def _rank(grid: Grid, position: int) -> str:
     return format_coords(grid.coords(grid.workers[position]))
 
 
-def agree(row: Sequence[Outline], place: Place, job: Job, number: int) -> list[Sharding] | None:
+def agree(
+    row: Sequence[Outline], place: Place, job: ProducerJob, number: int
+) -> list[Sharding] | None:
     """Check that the ranks' outlines make one value. With placements, say how each is spread."""
     grid = place.grid
 
@@ -199,7 +207,7 @@ def agree(row: Sequence[Outline], place: Place, job: Job, number: int) -> list[S
     return shardings
 
 
-def _joined(pieces: Sequence[tuple[int, ...]], grid: Grid, job: Job) -> list[int]:
+def _joined(pieces: Sequence[tuple[int, ...]], grid: Grid, job: ProducerJob) -> list[int]:
     """The shape that `pieces`, one for each rank, concatenate to."""
     shape, by_worker = list(pieces[0]), dict(zip(grid.workers, pieces, strict=True))
     axes: dict[int, list[int]] = {}

@@ -17,14 +17,14 @@ from regent._remote.functions import function_name
 from regent._remote.pipes.outlines import Description, Lookahead, WithoutCoordinates, agree
 from regent._remote.pipes.producers import Producers
 from regent._rpc import payload, pipe_messages
-from regent._rpc.pipe_messages import Job, Outline, Position
+from regent._rpc.pipe_messages import Outline, Position, ProducerJob
 from regent._session import captures
 from regent._sharding.placements import Placement, S, axis_of
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.calls import ProcessGroup
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Placed
-from regent._tensor.streams import Queue
+from regent._tensor.streams import BaseStream
 from regent._tensor.tensor import RemoteTensor
 
 MAX_MESSAGES = 50
@@ -62,7 +62,7 @@ class Pipe(WithoutCoordinates):
             raise TypeError("an iterable takes no arguments, only placements such as dp=S(0)")
         self._name = type(source).__name__ if is_whole else function_name(source)
         pickled = _pickled(self._name, (source, args, kwargs))
-        self._job = Job(pickled, is_whole, placements, torch.get_default_dtype())
+        self._job = ProducerJob(pickled, is_whole, placements, torch.get_default_dtype())
         self._describe = describe and functools.partial(Description, describe, args, kwargs)
         self._place, self._capacity = place, max_messages
         self._start(None)
@@ -218,7 +218,7 @@ def _pickled(name: str, source: Any) -> bytes:
     handles: list[str] = []
 
     def reference(item: Any) -> bool | None:
-        if isinstance(item, RemoteTensor | OpaqueRef | Placed | ProcessGroup | Queue | Pipe):
+        if isinstance(item, RemoteTensor | OpaqueRef | Placed | ProcessGroup | BaseStream | Pipe):
             handles.append(type(item).__name__)
             return True
         return None

@@ -16,7 +16,7 @@ from regent._ir.opaque import OpaqueRef
 from regent._ir.specs import CPU, CUDA, Spec
 from regent._remote.fetching import fetch_shard
 from regent._remote.functions import NO_RESULT, new_ref
-from regent._rpc.pipe_messages import Job, Outline
+from regent._rpc.pipe_messages import Outline, ProducerJob
 from regent._tensor import streams
 from regent._tensor.calls import Request
 from regent._tensor.mesh import Mesh
@@ -27,11 +27,11 @@ _FUNCTIONS = "regent._worker.pipes"
 
 
 class Producers:
-    def __init__(self, place: Place, job: Job, capacity: int) -> None:
+    def __init__(self, place: Place, job: ProducerJob, capacity: int) -> None:
         self.place = place.on_stream(streams.MAIN)
         self.device = CUDA if place.has_gpus else CPU
         self._id = new_id()
-        self._side = place.on_stream(streams.Queue("pipe"))
+        self._side = place.on_stream(streams.BaseStream("pipe"))
         self._ends: dict[Place, OpaqueRef] = {}
         arguments = (self._id, job, Mesh._of(place), capacity)
         with self._side.stream.activate():

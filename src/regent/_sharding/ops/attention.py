@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from regent._ir.specs import Spec
-from regent._sharding.rule import Call, Dim, Dims, Factors, Part, rule
+from regent._sharding.rule import Call, Dim, DimFactor, Dims, Factors, rule
 from regent._sharding.shard import Shard
 
 _CPU = "_scaled_dot_product_flash_attention_for_cpu"
@@ -53,7 +53,9 @@ def _attention(call: Call) -> Factors | None:
     if key.shape[0] != batch or heads % shared:
         return None
     on_cpu = call.name.startswith(_CPU)
-    grouped: Dim = "h" if heads == shared else [Part("h", shared), Part("g", heads // shared)]
+    grouped: Dim = (
+        "h" if heads == shared else [DimFactor("h", shared), DimFactor("g", heads // shared)]
+    )
     queries: Dims = ["b", grouped, "q" if on_cpu else None, None]
     keys: Dims = ["b", "h", None, None]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from regent._sharding.ops._accumulate import holds_first
-from regent._sharding.rule import Call, Dim, Dims, Factors, Part, labels, rule, table
+from regent._sharding.rule import Call, Dim, DimFactor, Dims, Factors, labels, rule, table
 from regent._sharding.shard import Shard
 
 
@@ -23,7 +23,7 @@ def _convolution_dims(call: Call) -> dict[str, Dims] | None:
     first, second = ("i", "o") if call["transposed"] else ("o", "i")
     sizes = {first: weight.shape[0] // groups, second: weight.shape[1]}
     channels: dict[str, Dim] = {
-        label: label if groups == 1 else [Part("g", groups), Part(label, size)]
+        label: label if groups == 1 else [DimFactor("g", groups), DimFactor(label, size)]
         for label, size in sizes.items()
     }
     space = [None] * (len(x.shape) - 2)

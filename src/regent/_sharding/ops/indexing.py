@@ -23,7 +23,7 @@ _MASKS = (torch.bool, torch.uint8)
 _WHOLE = Factors([], [None])
 
 
-class _Target(NamedTuple):
+class _IndexedDim(NamedTuple):
     """A dimension of ``self`` that an integer tensor indexes. It is that dimension's label."""
 
     dim: int
@@ -34,7 +34,7 @@ class _Target(NamedTuple):
 
 
 def _localize(
-    targets: Sequence[_Target], shard: Shard, args: dict[str, Any], *, spare: bool
+    targets: Sequence[_IndexedDim], shard: Shard, args: dict[str, Any], *, spare: bool
 ) -> tuple[dict[str, Any], torch.Tensor]:
     """The arguments with local positions in them, and which positions are this rank's.
 
@@ -61,7 +61,7 @@ def _localize(
 
 
 def _read_owned(
-    targets: Sequence[_Target], trailing: int, shard: Shard, args: dict[str, Any]
+    targets: Sequence[_IndexedDim], trailing: int, shard: Shard, args: dict[str, Any]
 ) -> Any:
     """Zeros stand for what other ranks own. `trailing` dimensions follow those of the indices."""
     if not (split := list(filter(shard.is_split, targets))):
@@ -70,7 +70,7 @@ def _read_owned(
     return shard.kernel(args).masked_fill_(~here.reshape(here.shape + (1,) * trailing), 0)
 
 
-def _write_owned(targets: Sequence[_Target], shard: Shard, args: dict[str, Any]) -> Any:
+def _write_owned(targets: Sequence[_IndexedDim], shard: Shard, args: dict[str, Any]) -> Any:
     """What other ranks own is written to a spare position. Filtering it out would need a sync."""
     if not (split := list(filter(shard.is_split, targets))):
         return shard.kernel(args)
@@ -84,15 +84,15 @@ def _write_owned(targets: Sequence[_Target], shard: Shard, args: dict[str, Any])
     return shard.kernel(args)[inner]
 
 
-def _along(call: Call) -> tuple[_Target, list[Dim]]:
+def _along(call: Call) -> tuple[_IndexedDim, list[Dim]]:
     """The one indexed dimension, and labels for ``self``."""
     dims = labels(call["self"])
-    target = _Target(call["dim"] % len(dims), None, wraps=call.name == "index_fill")
+    target = _IndexedDim(call["dim"] % len(dims), None, wraps=call.name == "index_fill")
     dims[target.dim] = target
     return target, dims
 
 
-def _replaced(dims: Sequence[Dim], target: _Target, label: Dim) -> list[Dim]:
+def _replaced(dims: Sequence[Dim], target: _IndexedDim, label: Dim) -> list[Dim]:
     return [label if dim == target else dim for dim in dims]
 
 
@@ -130,7 +130,7 @@ def _index_write(call: Call) -> Factors:
     )
 
 
-def _aligned(call: Call) -> tuple[_Target, list[Dim]] | None:
+def _aligned(call: Call) -> tuple[_IndexedDim, list[Dim]] | None:
     """As `_along`, for gathers and scatters, whose indices may cover only a corner of the rest."""
     shapes = [spec.shape for spec in call.operands]
     if not shapes[0] or len(set(map(len, shapes))) > 1:
@@ -170,7 +170,7 @@ def _scatter(call: Call) -> Factors:
     )
 
 
-class _Selection(NamedTuple):
+class _IndexLabels(NamedTuple):
     """Labels for ``self[indices]``."""
 
     base: list[Dim]
@@ -179,26 +179,26 @@ class _Selection(NamedTuple):
     #: For what is selected, in which the broadcast indices take up the dimensions `landing`.
     selected: list[Dim]
     landing: range
-    targets: list[_Target]
+    targets: list[_IndexedDim]
     #: The dimensions of ``self`` that are indexed, by masks too.
     indexed: list[int]
 
 
-def _selection(call: Call, split_indices: bool) -> _Selection | None:
+def _selection(call: Call, split_indices: bool) -> _IndexLabels | None:
     given: list[Spec | None] = call["indices"]
     tensors = [index for index in given if index]
     masks = [index for index in tensors if index.dtype in _MASKS]
     if not tensors or any(not mask.shape for mask in masks):
         return None
     base, dim = labels(call["self"]), 0
-    targets: list[_Target] = []
+    targets: list[_IndexedDim] = []
     indexed: list[int] = []
     for slot, index in enumerate(given):
         width = len(index.shape) if index in masks else 1
         if index in masks:
             base[dim : dim + width] = [None] * width
         elif index:
-            targets.append(_Target(dim, slot, wraps=True))
+            targets.append(_IndexedDim(dim, slot, wraps=True))
             base[dim] = targets[-1]
         indexed += range(dim, dim + width) if index else ()
         dim += width
@@ -213,7 +213,7 @@ def _selection(call: Call, split_indices: bool) -> _Selection | None:
     rest = [label for dim, label in enumerate(base) if dim not in indexed]
     selected = [*rest[:start], *broadcast(ndim), *rest[start:]]
     indices = [broadcast(len(index.shape)) for index in tensors]
-    return _Selection(base, indices, selected, range(start, start + ndim), targets, indexed)
+    return _IndexLabels(base, indices, selected, range(start, start + ndim), targets, indexed)
 
 
 @rule("index.Tensor", "_unsafe_index.Tensor")

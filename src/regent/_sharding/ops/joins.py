@@ -11,7 +11,7 @@ from typing import Any
 
 from regent._ir.specs import Spec
 from regent._sharding.ops.views import result, view_rule
-from regent._sharding.rule import Call, Dim, Factors, Part, labels, rule
+from regent._sharding.rule import Call, Dim, DimFactor, Factors, labels, rule
 from regent._sharding.shard import Shard
 
 _LINEAR = [(0,)]
@@ -21,7 +21,7 @@ def _joined(whole: Spec, dim: int, sizes: list[int]) -> tuple[list[Dim], list[Di
     """Labels for a tensor, and for its pieces of these sizes along `dim`."""
     joined, piece = labels(whole, without=[dim]), labels(whole, without=[dim])
     if len(set(sizes)) == 1 and sizes[0]:
-        joined[dim], piece[dim] = [Part(None, len(sizes)), Part("h", sizes[0])], "h"
+        joined[dim], piece[dim] = [DimFactor(None, len(sizes)), DimFactor("h", sizes[0])], "h"
     return joined, piece
 
 
@@ -84,7 +84,7 @@ def _reorder(call: Call) -> Factors:
 def _repeat(call: Call) -> Factors:
     shape, repeats = call["self"].shape, call["repeats"]
     dims = range(-len(shape), 0)
-    tiled: list[Dim] = [[Part(None, repeats[dim]), Part(dim, shape[dim])] for dim in dims]
+    tiled: list[Dim] = [[DimFactor(None, repeats[dim]), DimFactor(dim, shape[dim])] for dim in dims]
     return Factors([dims], [[None] * (len(repeats) - len(shape)) + tiled], _LINEAR)
 
 

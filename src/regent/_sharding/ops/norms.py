@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from regent._sharding.ops._accumulate import Args, Results, as_kernel, cast, total, wide
-from regent._sharding.rule import Call, Dims, Factors, Part, labels, rule, table
+from regent._sharding.rule import Call, DimFactor, Dims, Factors, labels, rule, table
 from regent._sharding.shard import Shard
 
 
@@ -155,7 +155,7 @@ def _group_norm(call: Call) -> Factors | None:
     if not x.numel or x.shape[:2] != (call["N"], call["C"]):
         return None
     width = call["C"] // groups
-    channels: Dims = [[Part("g", groups), Part(None, width)]]
+    channels: Dims = [[DimFactor("g", groups), DimFactor(None, width)]]
     dims: Dims = ["n", *channels, *[None] * (len(x.shape) - 2)]
     statistics = ["n", "g"]
     inputs = {"input": dims, "grad_out": dims, "weight": channels, "bias": channels}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from regent._ir.specs import broadcast
-from regent._sharding.rule import Call, Factors, Pieces, Rule, labels, rule, table
+from regent._sharding.rule import Call, Decompose, Factors, Rule, labels, rule, table
 from regent._sharding.shard import Shard
 
 _UNTAGGED_BACKWARDS = (
@@ -72,10 +72,10 @@ def _elementwise(call: Call) -> Factors | None:
 
 
 @rule("<foreach>")
-def _foreach(call: Call) -> Factors | Pieces | None:
+def _foreach(call: Call) -> Factors | Decompose | None:
     """For one position of the lists. Different positions need not be split alike."""
     if call.name in _REDUCING:
-        return Pieces(partial(_reduce_each, call.name))
+        return Decompose(partial(_reduce_each, call.name))
     if len(set(call.operand_names)) < len(call.operand_names) or call.name == "_foreach_mm":
         return None
     elementwise = call.name.startswith("_foreach_") or call.name in _OPTIMIZERS

@@ -18,8 +18,8 @@ from regent._sharding.rule import (
     SEPARATELY,
     Call,
     Dim,
+    DimFactor,
     Factors,
-    Part,
     Rule,
     RuleFunction,
     labels,
@@ -86,14 +86,14 @@ def _common_factors(before: Sequence[int], after: Sequence[int]) -> list[list[Di
             taken = {j for _, _, (_, j) in shared}
             shared.append(min(overlaps, key=lambda o: (after[o[2][1]] > 1, o[2][1] in taken)))
 
-    def parts(side: int, dim: int) -> list[Part]:
+    def parts(side: int, dim: int) -> list[DimFactor]:
         (reached, end), found = sides[side][dim], []
         for low, high, pair in shared:
             if pair[side] == dim:
-                found += [Part(None, low // reached), Part(pair, high // low)]
+                found += [DimFactor(None, low // reached), DimFactor(pair, high // low)]
                 reached = high
-        found.append(Part(None, end // reached))
-        return [part for part in found if part != (None, 1)] or [Part(None, 1)]
+        found.append(DimFactor(None, end // reached))
+        return [part for part in found if part != (None, 1)] or [DimFactor(None, 1)]
 
     return [[parts(side, dim) for dim in range(len(sides[side]))] for side in (0, 1)]
 

@@ -51,7 +51,7 @@ def peaks(device: str) -> tuple[dict[str, float], float]:
     return flops, pool[0].nbytes * len(pool) / median_seconds(copy_all, _clock)
 
 
-class _Stopwatch(_torch.DispatchMode):
+class _ProbeTimer(_torch.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -67,7 +67,7 @@ def operator_seconds(device: str) -> dict[str, float]:
     """By operator, in one step of the reference block."""
     step, runs = plain_block(device), []
     for _ in range(_WARM_UP + _ROUNDS):
-        with _Stopwatch() as watch:
+        with _ProbeTimer() as watch:
             step()
         runs.append(watch.seconds)
     return {name: statistics.median(run[name] for run in runs[_WARM_UP:]) for name in runs[-1]}

@@ -25,7 +25,7 @@ _FEW = 16
 _WORDS, _CLASSES = 64, 4096
 
 
-class _Block(nn.Module):
+class _ReferenceLayer(nn.Module):
     """The operators that transformers are commonly made of."""
 
     def __init__(self, width: int) -> None:
@@ -62,14 +62,16 @@ def _training(model: nn.Module, batch: Any) -> Step:
 
 def plain_block(device: str) -> Step:
     width, rows, tokens = BLOCK_SIZES[device]
-    return _training(_Block(width).to(device), torch.randint(_WORDS, (rows, tokens)).to(device))
+    return _training(
+        _ReferenceLayer(width).to(device), torch.randint(_WORDS, (rows, tokens)).to(device)
+    )
 
 
 def block(mesh: Mesh, size: tuple[int, int, int]) -> Step:
     """Data-parallel training, which is mostly compute."""
     width, rows, tokens = size
     batch = distribute(torch.randint(_WORDS, (rows * mesh.size(), tokens)), mesh, k=S(0))
-    return _training(parallelize(_Block(width), mesh), batch)
+    return _training(parallelize(_ReferenceLayer(width), mesh), batch)
 
 
 class _Stacks(nn.ModuleList):

@@ -29,7 +29,7 @@ class _Abandoned(BaseException):
     """Unwinds a function that will not be resumed."""
 
 
-class Coroutine:
+class BackwardCoroutine:
     """`function`, under the modes of the thread that made this, as if called from `site`."""
 
     def __init__(self, function: Callable[[], None], site: Site) -> None:

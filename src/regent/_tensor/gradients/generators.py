@@ -22,8 +22,8 @@ from regent._common.call_sites import Site, call_site
 from regent._session import captures
 from regent._spmd.gradients import typed_result
 from regent._tensor.backward import stream_of
-from regent._tensor.gradients.coroutine import Coroutine
-from regent._tensor.gradients.order import Graph
+from regent._tensor.gradients.coroutine import BackwardCoroutine
+from regent._tensor.gradients.order import AutogradSubgraph
 from regent._torch import storage_id, tree_flatten, tree_unflatten
 
 Tensors = Tensor | Iterable[Tensor]
@@ -48,7 +48,7 @@ def grad_generator(
     if seeds and len(seeds) != len(outputs):
         raise ValueError(f"there are {len(outputs)} roots, but {len(seeds)} grad_roots")
     made = _torch.make_seeds(outputs, seeds or [None] * len(outputs))
-    return _Pass(outputs, made, targets).gradients(call_site())
+    return _BackwardPass(outputs, made, targets).gradients(call_site())
 
 
 def gradient_execution_order(roots: Tensors, with_respect_to: Tensors) -> list[int]:
@@ -57,7 +57,7 @@ def gradient_execution_order(roots: Tensors, with_respect_to: Tensors) -> list[i
     Nothing is computed. Targets that the roots do not depend on come last.
     """
     outputs, targets = _tensors(roots, "roots"), _tensors(with_respect_to, "with_respect_to")
-    return Graph(_nodes(outputs), _nodes(targets)).by_readiness()
+    return AutogradSubgraph(_nodes(outputs), _nodes(targets)).by_readiness()
 
 
 class GradGenerator:
@@ -119,13 +119,15 @@ def _edge(tensor: Tensor) -> GradientEdge:
         return get_gradient_edge(tensor)
 
 
-class _Pass:
+class _BackwardPass:
     """One backward pass. A hook on each target notes its gradient, and pauses if that is due."""
 
     def __init__(self, roots: list[Tensor], seeds: Sequence[Any], targets: list[Tensor]) -> None:
         self._roots, self._seeds, self._wanted = roots, seeds, targets
         self._edges = {id(target): _edge(target) for target in targets}
-        self._graph = Graph(_nodes(roots), [self._edges[id(target)].node for target in targets])
+        self._graph = AutogradSubgraph(
+            _nodes(roots), [self._edges[id(target)].node for target in targets]
+        )
         #: The targets that the roots reach, and whose gradients are yet to be known.
         self._missing = {
             id(target): target
@@ -143,7 +145,7 @@ class _Pass:
 
     def gradients(self, site: Site) -> Generator[Tensor | None, None, None]:
         capture, last = captures.current(), {id(t): at for at, t in enumerate(self._wanted)}
-        self._engine = Coroutine(self._run, site)
+        self._engine = BackwardCoroutine(self._run, site)
         try:
             for at, target in enumerate(self._wanted):
                 self._due = id(target)

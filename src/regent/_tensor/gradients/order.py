@@ -19,7 +19,7 @@ from regent._torch import node_number, set_node_number
 _NUMBERS = 1 << 40
 
 
-class Graph:
+class AutogradSubgraph:
     """The nodes between some roots and some targets, which are nodes too."""
 
     def __init__(self, roots: Sequence[Any], targets: Sequence[Any]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from regent import _torch
-from regent._ir.kernels.recurrent import Cell, rnn_layer, rnn_layer_backward, run_layer
+from regent._ir.kernels.recurrent import RecurrentCell, rnn_layer, rnn_layer_backward, run_layer
 from regent._spmd.settings import Trusted
 from regent._tensor.layers import packed
 from regent._tensor.layers.rows import on_controller, split_alike, splitting
@@ -21,12 +21,16 @@ from regent._torch import Op, tree_leaves
 aten = torch.ops.aten
 
 
-def _operands(cell: Cell, lengths: Tensor | None, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+def _operands(
+    cell: RecurrentCell, lengths: Tensor | None, tensors: Sequence[Tensor]
+) -> tuple[Any, ...]:
     end = 3 if cell.mode == "lstm" else 2
     return tensors[0], lengths, list(tensors[1:end]), list(tensors[end:])
 
 
-def _backward(cell: Cell, grads: Any, x: Tensor, lengths: Any, state: Any, weights: Any) -> Any:
+def _backward(
+    cell: RecurrentCell, grads: Any, x: Tensor, lengths: Any, state: Any, weights: Any
+) -> Any:
     if splitting(x, 1):
         # Given a choice, the planner would rather gather the batch than sum the weights'
         # gradients. It does not know that those share a bucket, nor what a layer costs to run.
@@ -38,7 +42,7 @@ def _backward(cell: Cell, grads: Any, x: Tensor, lengths: Any, state: Any, weigh
 
 class _Layer(Trusted):
     @staticmethod
-    def forward(ctx: Any, cell: Cell, lengths: Tensor | None, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, cell: RecurrentCell, lengths: Tensor | None, *tensors: Tensor) -> Any:
         ctx.cell, ctx.lengths = cell, lengths
         ctx.save_for_backward(*tensors)
         return tuple(rnn_layer(*_operands(cell, lengths, tensors), *cell))
@@ -79,7 +83,7 @@ def _layers(
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
     device, each, last = x.device.type, len(weights) // count, []
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    cell = Cell(mode, has_biases, autocast)
+    cell = RecurrentCell(mode, has_biases, autocast)
     for at in range(count):
         if at and dropout and train:
             x = torch.dropout(x, dropout, train)

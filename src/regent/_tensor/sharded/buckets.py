@@ -19,7 +19,7 @@ from regent._ir.specs import CPU, Spec
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.templates import FinishTemplate, StartTemplate
 from regent._tensor.places import Place
-from regent._tensor.plans import Plan, remember
+from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.redistribution import (
     allocate,
@@ -31,7 +31,7 @@ from regent._tensor.sharded.redistribution import (
     sharding_of,
     traffic_of,
 )
-from regent._tensor.tensor import Handle, RemoteTensor, defer, ready, settle, wrap
+from regent._tensor.tensor import RemoteTensor, TensorRef, defer, ready, settle, wrap
 
 #: A gradient bucket leaves when it holds this much.
 BUCKET_BYTES = 16 << 20
@@ -43,7 +43,7 @@ def kind_of(move: Move, spec: Spec) -> Any:
     return move.kind, move.axes, spec.dtype, spec.device
 
 
-def start_plan(place: Place, name: str, moves: tuple[Move, ...]) -> Plan:
+def start_plan(place: Place, name: str, moves: tuple[Move, ...]) -> OpPlan:
     count = len(moves)
     template = StartTemplate(
         name=name,
@@ -54,15 +54,15 @@ def start_plan(place: Place, name: str, moves: tuple[Move, ...]) -> Plan:
         grid=place.grid,
         moves=moves,
     )
-    return Plan(template, place.spread, None, collectives=[moves[0].kind])
+    return OpPlan(template, place.spread, None, collectives=[moves[0].kind])
 
 
-def finish_plan(place: Place, name: str, count: int) -> Plan:
+def finish_plan(place: Place, name: str, count: int) -> OpPlan:
     writes = tuple(range(1, count + 1))
     template = FinishTemplate(
         name=name, operand_count=count + 1, outputs=(), reads=(0,), writes=writes, grid=place.grid
     )
-    return Plan(template, place.spread, None)
+    return OpPlan(template, place.spread, None)
 
 
 class Bucket:
@@ -197,7 +197,7 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> R
     return result
 
 
-def _postpone_accumulation(bucket: Bucket, arriving: Handle) -> None:
+def _postpone_accumulation(bucket: Bucket, arriving: TensorRef) -> None:
     """Keep autograd from adding to an existing ``.grad`` at once, which would drain the bucket.
 
     The bucket adds instead, and autograd is handed the total as if it were a first gradient.
@@ -215,7 +215,7 @@ def _postpone_accumulation(bucket: Bucket, arriving: Handle) -> None:
 class _LateAddition:
     """Hooks for one run of a leaf's node. They follow the script's own, which see the increment."""
 
-    def __init__(self, node: Any, bucket: Bucket, arriving: Handle) -> None:
+    def __init__(self, node: Any, bucket: Bucket, arriving: TensorRef) -> None:
         self._leaf, self._total = node.variable, node.variable.grad
         self._bucket, self._arriving = bucket, weakref.ref(arriving.cell)
         self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]

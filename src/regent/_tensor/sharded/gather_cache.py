@@ -21,7 +21,7 @@ from regent._ir.layout import Cut
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
 from regent._protocol.failures import Effects
-from regent._protocol.messages import Resize
+from regent._protocol.messages import ResizeStorage
 from regent._tensor.dispatch import run
 from regent._tensor.sharded.buckets import Bucket, kind_of
 from regent._tensor.sharded.mirrors import Mirror
@@ -34,7 +34,7 @@ from regent._tensor.sharded.redistribution import (
     whole_storage,
 )
 from regent._tensor.sharded.storage_axes import OnShards, unsplit
-from regent._tensor.tensor import Cell, RemoteTensor, expire, settle, wrap
+from regent._tensor.tensor import RemoteTensor, StorageMeta, expire, settle, wrap
 from regent._tensor.uninitialised import is_unfilled
 from regent._torch import in_backward
 
@@ -76,7 +76,7 @@ class GatherCache:
     def __init__(self, on_restore: Callable[[RemoteTensor], object]) -> None:
         """`on_restore` is told of a tensor just before a view has its copy gathered again."""
         self._on_restore = weakref.WeakMethod(on_restore)
-        self._copies: dict[tuple[Cell, torch.dtype], RemoteTensor] = {}
+        self._copies: dict[tuple[StorageMeta, torch.dtype], RemoteTensor] = {}
         self._buckets: list[Bucket] = []
         #: Those that have run forward with it.
         self._threads: set[int] = set()
@@ -143,7 +143,7 @@ class GatherCache:
             copy = whole_storage(copy, spec)
         return wrap(copy._handle, like)
 
-    def restore(self, tensor: RemoteTensor, cell: Cell) -> bool:
+    def restore(self, tensor: RemoteTensor, cell: StorageMeta) -> bool:
         """Fill `cell` again, if it is still this cache's copy of `tensor`."""
         copy = self._copies.get((tensor._handle.cell, tensor.dtype))
         if copy is None or copy._handle.cell is not cell:
@@ -163,7 +163,9 @@ class GatherCache:
         for copy in self._copies.values():
             if not _link(copy).is_empty and place_of(copy).route.usable:
                 handle, _link(copy).is_empty = copy._handle, True
-                place_of(copy).route.send(Resize(handle.id, 0), Effects("evict"), (), call_site())
+                place_of(copy).route.send(
+                    ResizeStorage(handle.id, 0), Effects("evict"), (), call_site()
+                )
                 expire(handle.cell)
 
     def clear(self) -> None:

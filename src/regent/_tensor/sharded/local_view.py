@@ -31,7 +31,7 @@ from regent._tensor.activation import Activation
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.places import Place, State
-from regent._tensor.plans import Plan, remember
+from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.placing import (
     as_global,
@@ -49,7 +49,7 @@ from regent._tensor.sharded.redistribution import (
 )
 from regent._tensor.tensor import RemoteTensor, needs_grad, rebind, settle
 from regent._tensor.typed import REMOTE
-from regent._tensor.windows import Pieces, Window
+from regent._tensor.windows import LocalView, Window
 from regent._torch import tree_flatten, tree_unflatten
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Operand, Partition, Typed, Violation, partition_of
@@ -80,7 +80,7 @@ def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> Remo
             grid=place.grid,
             shares=shares,
         )
-        remember(place, key, Plan(template, state))
+        remember(place, key, OpPlan(template, state))
     return place.plans[key].issue([tensor])[0]  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -90,7 +90,7 @@ def _pieces(tensor: RemoteTensor, types: Types) -> RemoteTensor:
     spec = piece_of(copy_spec(handle.spec, sharding_of(tensor)), (0,) * len(types))
     shares = handle.covers_storage and not (handle.spec.conj or handle.spec.neg)
     result = _cross(tensor, spec, _per_rank(place, types), shares)
-    kind = Window if shares else Pieces
+    kind = Window if shares else LocalView
     kind(result._handle.cell, tensor, "came from to_local(), and belongs to a global tensor")
     if tensor.is_inference() or result.is_inference():
         return result

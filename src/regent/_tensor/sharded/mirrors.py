@@ -15,10 +15,10 @@ from regent._ir.layout import Sharding
 from regent._ir.specs import Spec
 from regent._session import captures
 from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
-from regent._tensor.tensor import Cell, Handle, Link, RemoteTensor, ready, wrap
+from regent._tensor.tensor import RemoteTensor, StorageLink, StorageMeta, TensorRef, ready, wrap
 
 
-class Mirror(Link):
+class Mirror(StorageLink):
     def __init__(self, base: RemoteTensor, copy: RemoteTensor, reason: str) -> None:
         overlaps = _overlaps(base._handle.spec)
         refusal = "is a view of an expanded tensor, made with communication" if overlaps else None
@@ -56,7 +56,7 @@ class Mirror(Link):
         return found + offset
 
 
-def _may_be_stale(cell: Cell) -> bool:
+def _may_be_stale(cell: StorageMeta) -> bool:
     """Whether another thread has written to the base since this mirror was refreshed, or still
     can before a block sends the write. Then only the view's own elements must go back.
     """
@@ -64,7 +64,7 @@ def _may_be_stale(cell: Cell) -> bool:
     return cell.state.pending or bool(capture and not capture.repeats and cell in capture.outer)
 
 
-def locate(handle: Handle) -> tuple[Cell, int, list[int]]:
+def locate(handle: TensorRef) -> tuple[StorageMeta, int, list[int]]:
     """The storage, byte offset and strides that this tensor would have in one process."""
     cell, offset, spec = handle.cell, handle.offset, handle.spec
     strides = list(spec.strides)

@@ -18,7 +18,7 @@ from regent._ir.specs import CPU, Spec
 from regent._tensor.activation import Activation
 from regent._tensor.sharded.mirrors import locate
 from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
-from regent._tensor.tensor import Cell, Link, RemoteTensor, defer, outdate, ready
+from regent._tensor.tensor import RemoteTensor, StorageLink, StorageMeta, defer, outdate, ready
 
 
 class Region(NamedTuple):
@@ -99,14 +99,18 @@ def link_remote(group: Sequence[torch.Tensor], copies: Sequence[RemoteTensor]) -
     refusal = None
     if not _are_alike(group) or any(copy.grad_fn is not None for copy in copies):
         refusal = "was distributed with an alias that has another dtype, or a graph"
-    siblings: weakref.WeakSet[Cell] = weakref.WeakSet(copy._handle.cell for copy in copies)
+    siblings: weakref.WeakSet[StorageMeta] = weakref.WeakSet(copy._handle.cell for copy in copies)
     for tensor, copy in zip(group, copies, strict=True):
         _Overlap(copy, Region.of(tensor)._replace(storage=None), siblings, refusal)
 
 
-class _Overlap(Link):
+class _Overlap(StorageLink):
     def __init__(
-        self, copy: RemoteTensor, region: Region, group: weakref.WeakSet[Cell], refusal: str | None
+        self,
+        copy: RemoteTensor,
+        region: Region,
+        group: weakref.WeakSet[StorageMeta],
+        refusal: str | None,
     ) -> None:
         super().__init__(copy._handle.cell, read_only=refusal)
         self._spec, self._region, self._group = copy._handle.spec, region, group

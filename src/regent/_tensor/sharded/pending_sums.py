@@ -16,7 +16,7 @@ from regent._ir.specs import CPU, Spec
 from regent._sharding.rule import Call, Factors
 from regent._sharding.scaling import divides, is_moderate
 from regent._sharding.strategy import Strategy
-from regent._tensor.plans import Plan, assemble
+from regent._tensor.plans import OpPlan, assemble
 from regent._tensor.sharded.fallbacks import Convert, Detour, Expand
 from regent._tensor.tensor import RemoteTensor
 from regent._torch import in_backward
@@ -31,7 +31,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 class _Scale(Detour):
     """Numbers are not part of a plan's key, so each call's own decide which way it goes."""
 
-    term_by_term: Plan
+    term_by_term: OpPlan
     sum_first: Convert
 
     def run(
@@ -56,8 +56,8 @@ def _numbers(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def guarded(
-    plan: Plan, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Plan | Detour:
+    plan: OpPlan, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> OpPlan | Detour:
     """`plan`, which has to look at its numbers first if it applies them to a pending sum."""
     if not (schema.pointwise and _numbers(schema, args, kwargs)):
         return plan

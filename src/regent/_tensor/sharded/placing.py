@@ -33,7 +33,7 @@ from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
-from regent._tensor.plans import Plan, remember
+from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded.accumulation import arriving
 from regent._tensor.sharded.redistribution import (
     copy_spec,
@@ -42,7 +42,7 @@ from regent._tensor.sharded.redistribution import (
     place_of,
     sharding_of,
 )
-from regent._tensor.tensor import Cell, Handle, RemoteTensor, needs_grad, settle, wrap
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, needs_grad, settle, wrap
 
 
 def is_global(tensor: object) -> bool:
@@ -110,7 +110,7 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
     spec = copy_spec(Spec(tensor.shape, tensor.stride(), tensor.dtype, device), sharding)
     remedy = "Split it over more ranks, or load it on the workers with regent.load_weights."
     check_message_size(sharding.largest_shard * spec.itemsize, "one rank's piece", remedy)
-    grid, id_, cell = place.grid, new_id(), Cell(place.spread, spec.nbytes)
+    grid, id_, cell = place.grid, new_id(), StorageMeta(place.spread, spec.nbytes)
     holders: dict[Any, list[int]] = {}
     for worker in grid.workers:
         point = grid.point(worker)
@@ -119,7 +119,7 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
     place.route.check()
     if capture := captures.current():
         capture.see_plain(tensor)
-    result = wrap(Handle(id_, spec, cell, 0))
+    result = wrap(TensorRef(id_, spec, cell, 0))
     for turn, ((is_zero, _), workers) in enumerate(holders.items()):
         point, route = grid.point(workers[0]), place.route.to(mask_of(workers))
         with _torch.no_dispatch():
@@ -253,7 +253,9 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
             after=target.finished(),
         )
         route = source.route.to(source.route.mask | destination.route.mask)
-        remember(source, key, Plan(template, destination.spread, route=route, collectives=["send"]))
+        remember(
+            source, key, OpPlan(template, destination.spread, route=route, collectives=["send"])
+        )
     (result,) = source.plans[key].issue([tensor])
     return moved(result, target, None) if target.partial else result
 

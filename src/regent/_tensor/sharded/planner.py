@@ -19,7 +19,7 @@ from regent._ir.specs import Spec
 from regent._sharding import placements, rule
 from regent._sharding.local import Share
 from regent._sharding.redistribution import cheapest
-from regent._sharding.rule import Call, Factors, Pieces
+from regent._sharding.rule import Call, Decompose, Factors
 from regent._sharding.strategy import Problem, Strategy
 from regent._tensor.places import Place
 from regent._tensor.sharded.fallbacks import (
@@ -75,7 +75,7 @@ class GlobalCall:
         answer = function(call) if function else None
         if isinstance(answer, Factors):
             return self._by_rule(call, answer)
-        if isinstance(answer, Pieces) and self._prediction:
+        if isinstance(answer, Decompose) and self._prediction:
             return Expand(self._schema, answer.function, self._prediction)
         return None if is_whole else self._without_rule()
 

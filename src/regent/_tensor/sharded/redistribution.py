@@ -16,7 +16,7 @@ from regent._sharding.templates import AllocateTemplate, MoveTemplate
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
-from regent._tensor.plans import Plan, remember
+from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.explain import Traffic
 from regent._tensor.tensor import RemoteTensor, settle
@@ -86,7 +86,7 @@ def _move(
             grid=place.grid,
             moves=moves,
         )
-        plan = Plan(
+        plan = OpPlan(
             template,
             place.spread,
             None,
@@ -137,7 +137,7 @@ def _allocation(place: Place, output: Output, operands: list[RemoteTensor]) -> A
             writes=(),
             grid=place.grid,
         )
-        remember(place, key, Plan(template, place.spread, None))
+        remember(place, key, OpPlan(template, place.spread, None))
     shift = -operands[0]._handle.offset if operands else 0
     return place.plans[key].issue(operands, shift=shift)[0]
 

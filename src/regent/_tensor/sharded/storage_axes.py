@@ -19,7 +19,7 @@ from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import Spec
 from regent._tensor.sharded.fallbacks import Convert, Detour
 from regent._tensor.sharded.planner import GlobalCall
-from regent._tensor.tensor import Cell, Handle, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef
 from regent._torch import in_backward
 
 
@@ -32,10 +32,12 @@ class Gatherer(Protocol):
     def note_cast(self, cast: RemoteTensor, source: RemoteTensor) -> None: ...
 
 
-_gatherers: weakref.WeakKeyDictionary[Cell, weakref.ref[Gatherer]] = weakref.WeakKeyDictionary()
+_gatherers: weakref.WeakKeyDictionary[StorageMeta, weakref.ref[Gatherer]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def mark(cell: Cell, axes: tuple[int, ...], gatherer: Gatherer | None) -> None:
+def mark(cell: StorageMeta, axes: tuple[int, ...], gatherer: Gatherer | None) -> None:
     if cell.state.storage_axes != axes:
         cell.state = cell.state.but(storage_axes=axes)
     if gatherer is not None:
@@ -110,7 +112,7 @@ class CastShards:
 def plan_marked(
     schema: Schema,
     call: GlobalCall,
-    handles: Sequence[Handle],
+    handles: Sequence[TensorRef],
     written: Sequence[int],
     prediction: Prediction | None,
 ) -> Gather | CastShards | None:

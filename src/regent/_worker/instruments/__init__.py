@@ -7,13 +7,15 @@ from typing import Any
 
 from regent._protocol.messages import Measure
 from regent._worker.instruments.kernels import Kernels
-from regent._worker.instruments.memory_tracker import Census
+from regent._worker.instruments.memory_tracker import MemoryTracker
 from regent._worker.instruments.stopwatch import Stopwatch
 from regent._worker.instruments.tensorboard import Board
 
 _KINDS: dict[str, Callable[[Any], Any]] = {
     "board": lambda executor: Board(),
-    "census": lambda executor: Census(executor.values, executor.groups.device_type == "cuda"),
+    "census": lambda executor: MemoryTracker(
+        executor.values, executor.groups.device_type == "cuda"
+    ),
     "kernels": lambda executor: Kernels(executor.groups.device_type, executor.owns_process),
     "stopwatch": lambda executor: Stopwatch(),
 }

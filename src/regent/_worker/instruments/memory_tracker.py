@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from regent import _torch
-from regent._protocol.messages import Collect, Put, Resize
+from regent._protocol.messages import Collect, Put, ResizeStorage
 from regent._worker.values import Values
 
 #: A command's label, and which of its steps if it is a replay. Label 0 is unknown.
 Origin = tuple[int, int | None]
 
 
-class _Storage(NamedTuple):
+class _LiveStorage(NamedTuple):
     nbytes: int
     origin: Origin
     #: Of the first tensor seen on it.
@@ -32,22 +32,22 @@ def _touched(command: Any) -> Iterable[int]:
     """The tensors whose storages it may have made or resized."""
     if type(command) is tuple:
         return [command[1]] if type(command[1]) is int else command[1] or ()
-    if type(command) in (Put, Resize, Collect):
+    if type(command) in (Put, ResizeStorage, Collect):
         return [command.id]
     return getattr(command, "outputs", ())
 
 
-class Census:
+class MemoryTracker:
     def __init__(self, values: Values, on_gpu: bool) -> None:
         self._values, self._on_gpu = values, on_gpu
-        self._live: dict[int, _Storage] = {}
+        self._live: dict[int, _LiveStorage] = {}
         self._references: dict[int, weakref.ref[Any]] = {}
         #: Storages die on any thread, and in the middle of anything.
         self._dead: deque[int] = deque()
         self._lock = threading.Lock()
         self._total = self._peak = 0
         #: None while the live storages are the peak's. They are copied when the first one goes.
-        self._at_peak: list[_Storage] | None = None
+        self._at_peak: list[_LiveStorage] | None = None
 
     def start(self, max_entries: int) -> bool:
         if self._on_gpu:
@@ -88,7 +88,9 @@ class Census:
             return
         self._grow(nbytes - (old.nbytes if old else 0))
         dtype = str(tensor.dtype).removeprefix("torch.")
-        self._live[key] = _Storage(nbytes, origin, tuple(tensor.shape), dtype, tensor.device.type)
+        self._live[key] = _LiveStorage(
+            nbytes, origin, tuple(tensor.shape), dtype, tensor.device.type
+        )
 
     def _bury(self) -> None:
         while self._dead:

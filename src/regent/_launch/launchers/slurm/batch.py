@@ -33,10 +33,10 @@ def _literal(path: Path) -> str:
 
 
 @dataclass
-class Batch:
+class BatchScript:
     name: str
     hosts: int
-    request: commands.Request
+    request: commands.Resources
     command: Sequence[str]
     log: Path
 

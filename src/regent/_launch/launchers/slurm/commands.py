@@ -28,7 +28,7 @@ _OVER |= {"OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "ENDED"}
 
 
 @dataclass
-class Request:
+class Resources:
     """What each host of an allocation should have."""
 
     partition: str | None = None
@@ -66,7 +66,7 @@ class Request:
         return [f"--gpus-per-node={self.gpus}"] if self.gpus else []
 
 
-class Status(NamedTuple):
+class JobStatus(NamedTuple):
     state: str
     reason: str = ""
 
@@ -110,7 +110,7 @@ def _is_a_filter(variable: str) -> bool:
     return variable.startswith(("SQUEUE_", "SCANCEL_"))
 
 
-def status(job: str, name: str) -> Status:
+def status(job: str, name: str) -> JobStatus:
     """Slurm forgets a job soon after it ends, and may give its id to one of another name."""
     try:
         row = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%j")
@@ -119,8 +119,8 @@ def status(job: str, name: str) -> Status:
             raise
         row = ""
     if not row.endswith(f"|{name}\n"):
-        return Status("ENDED")
-    return Status(*row.split("|")[:2])
+        return JobStatus("ENDED")
+    return JobStatus(*row.split("|")[:2])
 
 
 def exit_status(job: str) -> int:

@@ -11,25 +11,25 @@ from regent._common.limits import START_SECONDS
 from regent._launch import keys
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm import commands, records
-from regent._launch.launchers.slurm.batch import Batch
-from regent._launch.launchers.slurm.records import Record
+from regent._launch.launchers.slurm.batch import BatchScript
+from regent._launch.launchers.slurm.records import JobRecord
 from regent._launch.spawn import last_words
 
 _POLL_SECONDS = 1.0
 
 
-def batch(name: str, hosts: int, request: commands.Request) -> Batch:
+def batch(name: str, hosts: int, request: commands.Resources) -> BatchScript:
     folder = records.folder_of(name)
     srun = ["srun", f"--nodes={hosts}", f"--ntasks={hosts}", *commands.STEP_FLAGS]
     command = [*srun, *command_line(f"{__package__}.node", folder)]
-    return Batch(f"regent-{name}", hosts, request, command, folder / "log")
+    return BatchScript(f"regent-{name}", hosts, request, command, folder / "log")
 
 
-def status(record: Record) -> commands.Status:
+def status(record: JobRecord) -> commands.JobStatus:
     return commands.status(record.slurm_id, f"regent-{record.name}")
 
 
-def create(name: str, hosts: int, request: commands.Request) -> Record:
+def create(name: str, hosts: int, request: commands.Resources) -> JobRecord:
     """A job that has ended gives up its name."""
     folder = records.folder_of(name)
     if folder.exists():
@@ -46,7 +46,7 @@ def create(name: str, hosts: int, request: commands.Request) -> Record:
     try:
         keys.write_key(folder / "key")
         slurm_id = batch(name, hosts, request).submit()
-        (record := Record(name, slurm_id, hosts, request.partition)).save()
+        (record := JobRecord(name, slurm_id, hosts, request.partition)).save()
     except BaseException:
         shutil.rmtree(folder)
         if slurm_id is not None:
@@ -55,13 +55,13 @@ def create(name: str, hosts: int, request: commands.Request) -> Record:
     return record
 
 
-def kill(record: Record) -> None:
+def kill(record: JobRecord) -> None:
     if not status(record).is_over:
         commands.call("scancel", record.slurm_id)
     shutil.rmtree(record.folder, ignore_errors=True)  # Over NFS, an open log cannot be removed.
 
 
-def agents(record: Record, through_queue: bool = False) -> list[str]:
+def agents(record: JobRecord, through_queue: bool = False) -> list[str]:
     """The addresses of a running job. This waits for agents that are still starting."""
     job, deadline = f"the job {record.name!r}", time.monotonic() + START_SECONDS
     while True:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from regent._common.limits import timeouts
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm import commands
-from regent._launch.launchers.slurm.steps import Placed, Step
+from regent._launch.launchers.slurm.steps import PlacedTask, SrunStep
 
 
 class Slurm(Launcher):
@@ -36,9 +36,9 @@ class Slurm(Launcher):
         options: Sequence[str] = (),
     ) -> None:
         super().__init__(hosts)
-        self._request = commands.Request(partition, gpus, time, options)
-        self._steps: list[Step] = []
-        self._placed: dict[str, Placed] = {}
+        self._request = commands.Resources(partition, gpus, time, options)
+        self._steps: list[SrunStep] = []
+        self._placed: dict[str, PlacedTask] = {}
 
     def start(self) -> Sequence[str]:
         if (allocated := commands.allocated_hosts()) is None:
@@ -64,8 +64,8 @@ class Slurm(Launcher):
 
     def _run(
         self, flags: list[str], key: bytes | None, seconds: float | None = None
-    ) -> list[Placed]:
-        self._steps.append(step := Step(flags, key))
+    ) -> list[PlacedTask]:
+        self._steps.append(step := SrunStep(flags, key))
         try:
             return step.tasks(seconds)
         except BaseException:

@@ -40,7 +40,7 @@ def publish(folder: Path, index: int, address: str) -> None:
 
 
 @dataclass
-class Record:
+class JobRecord:
     name: str
     slurm_id: str
     hosts: int
@@ -60,7 +60,7 @@ class Record:
         return [(self.folder / name).read_text().strip() for name in files]
 
 
-def load(name: str) -> Record:
+def load(name: str) -> JobRecord:
     file = folder_of(name) / "job.json"
     if not file.parent.is_dir():
         others = f" The jobs are {', '.join(map(repr, known))}." if (known := names()) else ""
@@ -70,7 +70,7 @@ def load(name: str) -> Record:
     try:
         fields = json.loads(file.read_bytes())
         if (version := fields["format"]) == FORMAT:
-            return Record(
+            return JobRecord(
                 name, str(int(fields["slurm_id"])), int(fields["hosts"]), fields["partition"]
             )
     except (FileNotFoundError, ValueError, KeyError, TypeError):

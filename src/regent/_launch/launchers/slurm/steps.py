@@ -27,16 +27,16 @@ _REPORT = re.compile(r"regent-agent (?:ended|(\d+) (\d+) (\d+) (\S+) (\S+))$")
 #: These describe the tasks that the controller is one of, and srun would take them for orders.
 _NOT_INHERITED = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION")
 
-_steps: weakref.WeakSet[Step] = weakref.WeakSet()
+_steps: weakref.WeakSet[SrunStep] = weakref.WeakSet()
 
 
-class Placed(NamedTuple):
+class PlacedTask(NamedTuple):
     job: str
     node: str
     address: str
 
 
-class Step:
+class SrunStep:
     def __init__(self, flags: Sequence[str], key: bytes | None) -> None:
         """With no key it starts no agents, and only holds the nodes."""
         srun = [commands.find("srun"), "--job-name=regent", "--input=all", *commands.STEP_FLAGS]
@@ -71,10 +71,10 @@ class Step:
                     print(line, file=sys.stderr, flush=True)  # A time limit, for one.
         self._lines.put(None)
 
-    def tasks(self, seconds: float | None = None) -> list[Placed]:
+    def tasks(self, seconds: float | None = None) -> list[PlacedTask]:
         """Wait for them all, and return them in the order of their nodes."""
         deadline = None if seconds is None else time.monotonic() + seconds
-        placed: dict[int, Placed] = {}
+        placed: dict[int, PlacedTask] = {}
         words: list[str] = []
         while True:
             try:
@@ -93,7 +93,7 @@ class Step:
                 break
             else:
                 index, count, job, node, address = report.groups()
-                placed[int(index)] = Placed(job, node, address)
+                placed[int(index)] = PlacedTask(job, node, address)
                 if len(placed) == int(count):
                     self._is_up = True
                     return [placed[index] for index in sorted(placed)]

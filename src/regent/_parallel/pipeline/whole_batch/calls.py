@@ -29,7 +29,7 @@ from regent._parallel.pipeline.whole_batch.dependence import (
     mixed,
     worst,
 )
-from regent._parallel.pipeline.whole_batch.formulas import Leaf, Step
+from regent._parallel.pipeline.whole_batch.formulas import FormulaStep, WeightedTerm
 from regent._parallel.pipeline.whole_batch.means import of_mean_loss
 from regent._parallel.pipeline.whole_batch.replay import Pattern
 from regent._parallel.pipeline.whole_batch.single_rows import with_two_rows
@@ -67,10 +67,10 @@ def run(contributions: Contributions, function: Callable[..., Any], args: Any, k
         signature = repeats.signature_of(tracker, function, args, kwargs)
     if found := tracker.batch.repeats.get(signature):
         return repeats.repeat(tracker, found, function, args, kwargs)
-    return Call(contributions, function, args, kwargs).run(signature)
+    return TrackedCall(contributions, function, args, kwargs).run(signature)
 
 
-class Call:
+class TrackedCall:
     """One call of a torch function."""
 
     def __init__(
@@ -243,10 +243,10 @@ class Call:
             return found.unrecorded()
         return dataclasses.replace(found, step=self.step(), output=at)
 
-    def step(self) -> Step:
+    def step(self) -> FormulaStep:
         """The call as it is kept in a formula. It takes no rows."""
         arguments = mapped(self._input, (self._args, self._kwargs))
-        return Step(self._function, arguments, self._writes)
+        return FormulaStep(self._function, arguments, self._writes)
 
     def _input(self, item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
@@ -258,13 +258,13 @@ class Call:
 
     def _copy(self, tensor: torch.Tensor, given: Dependence) -> Any:
         if isinstance(given, Formula):  # It has the same dependence once it is detached.
-            detached = Formula(step=Step(torch.detach, ((given,), {}), writes=False))
+            detached = Formula(step=FormulaStep(torch.detach, ((given,), {}), writes=False))
             return given if tensor.requires_grad else detached
         with self._contributions.aside(), torch.set_grad_enabled(tensor.requires_grad):
             copy = tensor.clone()
         if isinstance(given, Term):
-            return Leaf(copy, given.weight)
-        return Leaf(copy, self._tracker.share) if tensor.requires_grad else copy
+            return WeightedTerm(copy, given.weight)
+        return WeightedTerm(copy, self._tracker.share) if tensor.requires_grad else copy
 
     # Calls on the batch alone
 

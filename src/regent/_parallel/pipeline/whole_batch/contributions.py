@@ -11,7 +11,7 @@ import torch
 from regent import _torch
 from regent._parallel.pipeline.transfers import send
 from regent._parallel.pipeline.whole_batch.dependence import REDUCED, Formula, Rows, Term
-from regent._parallel.pipeline.whole_batch.formulas import Expression, Leaf
+from regent._parallel.pipeline.whole_batch.formulas import Expression, WeightedTerm
 from regent._parallel.pipeline.whole_batch.reads import Reads
 from regent._parallel.pipeline.whole_batch.replay import Tape
 from regent._parallel.pipeline.whole_batch.tracking import Tracker
@@ -76,7 +76,7 @@ class Contributions:
                 self.tracker.add(result, Term(1.0, found.is_mean, found.doubt))
         return result
 
-    def of_leaf(self, leaf: Leaf, divisor: float = 1.0) -> torch.Tensor:
+    def of_leaf(self, leaf: WeightedTerm, divisor: float = 1.0) -> torch.Tensor:
         tensor = self.bring(leaf.tensor) if leaf.tensor.requires_grad else leaf.tensor
         return weighted(settled(tensor), leaf.weight / divisor)
 

@@ -13,7 +13,7 @@ from regent._common.call_sites import Site, call_site, library_line, user_line
 
 
 @dataclass(eq=False)
-class Selection:
+class MaskedElements:
     """Elements that were picked by value, so their number is not in proportion to the rows."""
 
     #: What `tracking` knows of the mask, if one mask picked them.
@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     #: ``[time, rows]`` has ``(-1, time)``. With one row there can be several candidates, and
     #: after an operator that has no rule there may be none.
     dims: tuple[tuple[int, int], ...] = ()
-    selection: Selection | None = None
+    selection: MaskedElements | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,7 @@ class Order(NamedTuple):
         return self.into is None and not self.is_sorted
 
 
-class Operand(NamedTuple):
+class TrackedOperand(NamedTuple):
     """A tensor argument of an operator."""
 
     name: str

@@ -21,7 +21,7 @@ from regent._tensor.places import Place
 
 
 @dataclass(eq=False)
-class Leaf:
+class WeightedTerm:
     """A copy of a term, which the script cannot write to, and its weight."""
 
     tensor: torch.Tensor
@@ -29,9 +29,9 @@ class Leaf:
 
 
 @dataclass(eq=False)
-class Step:
+class FormulaStep:
     function: Callable[..., Any]
-    #: Positional and keyword. Each tensor in them is a `Leaf`, a `Formula` or a constant.
+    #: Positional and keyword. Each tensor in them is a `WeightedTerm`, a `Formula` or a constant.
     arguments: Any
     #: Whether it writes to its first argument.
     writes: bool
@@ -48,8 +48,10 @@ class Expression:
             if (step := frontier.pop().step) not in steps:
                 steps.add(step)
                 frontier += leaves(step.arguments, Formula)
-        self._steps: list[Step] = sorted(steps, key=lambda step: step.time)
-        self.leaves: list[Leaf] = leaves([step.arguments for step in self._steps], Leaf)
+        self._steps: list[FormulaStep] = sorted(steps, key=lambda step: step.time)
+        self.leaves: list[WeightedTerm] = leaves(
+            [step.arguments for step in self._steps], WeightedTerm
+        )
 
     def signature(self) -> Any:
         """Equal for microbatches that have made the same calls."""
@@ -57,7 +59,7 @@ class Expression:
         def token(item: Any) -> Any:
             if isinstance(item, Formula):
                 return self._steps.index(item.step), item.output
-            item = item.tensor if isinstance(item, Leaf) else item
+            item = item.tensor if isinstance(item, WeightedTerm) else item
             return item.shape if isinstance(item, torch.Tensor) else item
 
         return [mapped(token, step.arguments) for step in self._steps], [
@@ -80,4 +82,4 @@ class Expression:
 def _filled(known: dict[Any, Any], place: Place, item: Any) -> Any:
     if isinstance(item, Formula):
         return known[item.step][item.output]
-    return send(known[item] if isinstance(item, Leaf) else item, place)
+    return send(known[item] if isinstance(item, WeightedTerm) else item, place)

@@ -128,7 +128,7 @@ def apply_custom(
         elif any(values) and not (
             worst(values) or contributions.is_opaque or tracker.per_microbatch
         ):
-            step = calls.Call(contributions, real, tuple(args), kwargs).step()
+            step = calls.TrackedCall(contributions, real, tuple(args), kwargs).step()
     was, contributions.is_opaque = contributions.is_opaque, True
     try:
         result = real(*args, **kwargs)
@@ -143,7 +143,7 @@ def apply_custom(
         node = next((t.grad_fn for t in leaves(outputs) if t.grad_fn is not None), None)
         is_reduction = any(isinstance(value, REDUCED) for value in found)
         if node is not None and _torch.function_of(node) and not is_reduction:
-            around_node(node, _Backward(contributions, found, values).run)
+            around_node(node, _UserBackward(contributions, found, values).run)
     return result
 
 
@@ -159,7 +159,7 @@ def _contribution(contributions: Contributions, tensor: torch.Tensor, what: str)
     return tensor
 
 
-class _Backward:
+class _UserBackward:
     """Runs the script's code on the gradients of `outputs`, to get those of `inputs`."""
 
     def __init__(
@@ -206,7 +206,7 @@ def _register(contributions: Contributions, register: Any, tensor: Any, hook: An
         if not tracker.per_microbatch:
             raise mixed("a hook is registered on a reduction over the rows").error("its gradient")
         return register(tensor, hook)
-    run = functools.partial(_Backward(contributions, [value], [value]).run, hook)
+    run = functools.partial(_UserBackward(contributions, [value], [value]).run, hook)
     return register(tensor, functools.update_wrapper(run, hook))
 
 

@@ -24,7 +24,7 @@ from regent._tensor.places import Place
 
 
 @dataclass
-class Part:
+class MicrobatchPart:
     """One microbatch's part of a tensor: its rows, its contribution, or the whole."""
 
     tensor: torch.Tensor
@@ -41,11 +41,11 @@ class Part:
         return not (self.rows or self.is_term or self.expression)
 
 
-def part_of(tensor: torch.Tensor, contributions: Contributions, what: str) -> Part:
+def part_of(tensor: torch.Tensor, contributions: Contributions, what: str) -> MicrobatchPart:
     """`what` names the tensor in an error."""
     tracker, part = (
         contributions.tracker,
-        Part(tensor, tensor.dtype, contributions.place_of(tensor)),
+        MicrobatchPart(tensor, tensor.dtype, contributions.place_of(tensor)),
     )
     found = tracker.of(tensor)
     if isinstance(found, Term | Formula):
@@ -55,7 +55,7 @@ def part_of(tensor: torch.Tensor, contributions: Contributions, what: str) -> Pa
     if isinstance(found, Formula) and found.step is None:
         found = found.unrecorded()
     if isinstance(found, Formula | Mixed) and (whole := contributions.whole(tensor)) is not None:
-        return Part(whole, part.dtype, part.place)
+        return MicrobatchPart(whole, part.dtype, part.place)
     if isinstance(found, Mixed):
         raise found.error(what)
     if isinstance(found, Formula) and (found.nonlinear or not tensor.is_floating_point()):
@@ -70,13 +70,13 @@ def part_of(tensor: torch.Tensor, contributions: Contributions, what: str) -> Pa
     return part
 
 
-def part_of_result(tensor: torch.Tensor, contributions: Contributions) -> Part:
+def part_of_result(tensor: torch.Tensor, contributions: Contributions) -> MicrobatchPart:
     if not tensor.dim():
         _take_for_mean(tensor, contributions.tracker)
     return part_of(tensor, contributions, "this result")
 
 
-def part_of_loss(loss: torch.Tensor, contributions: Contributions) -> Part:
+def part_of_loss(loss: torch.Tensor, contributions: Contributions) -> MicrobatchPart:
     tracker = contributions.tracker
     if isinstance(found := tracker.of(loss), Rows):  # One row's own loss, as a sum or as a mean.
         unknown = Mixed("it is not reduced over the rows", None, lacks_count=True)
@@ -105,7 +105,7 @@ def _lacks_count(found: Dependence) -> bool:
     return isinstance(found, Mixed) and found.lacks_count
 
 
-def totals(parts: Sequence[Part | None], what: str) -> list[torch.Tensor]:
+def totals(parts: Sequence[MicrobatchPart | None], what: str) -> list[torch.Tensor]:
     """The whole batch's value of each leaf of the formula that the `parts` have in common."""
     expression = next(part.expression for part in parts if part and part.expression)
     signature = expression.signature()
@@ -121,7 +121,7 @@ def _sum(tensors: Sequence[torch.Tensor], place: Place) -> torch.Tensor:
     return functools.reduce(torch.add, [send(tensor, place) for tensor in tensors])
 
 
-def joined(parts: Sequence[Part], shares: Sequence[float], what: str) -> torch.Tensor:
+def joined(parts: Sequence[MicrobatchPart], shares: Sequence[float], what: str) -> torch.Tensor:
     """`shares` are the microbatches' fractions of the batch."""
     last = parts[-1]
     if any(part.expression for part in parts):

@@ -20,7 +20,7 @@ from regent._parallel.pipeline.whole_batch.dependence import (
     Term,
     mixed,
 )
-from regent._parallel.pipeline.whole_batch.formulas import Leaf, Step
+from regent._parallel.pipeline.whole_batch.formulas import FormulaStep, WeightedTerm
 
 _BY_LABEL: dict[Any, inspect.Signature] = {
     function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)
@@ -56,9 +56,11 @@ def of_mean_loss(
         if contributions.is_opaque or not tracker.of(target):
             return unknown
         # Where the classes all weigh nothing, the mean's own gradient is NaN.
-        total = Leaf(function(*args, **kwargs | {"reduction": "sum"}), 1.0)
+        total = WeightedTerm(function(*args, **kwargs | {"reduction": "sum"}), 1.0)
         count = _count(target if whole is None else whole, weight, ignored).to(loss.dtype)
-    step = Step(torch.div, ((total, Leaf(count, 1.0) if whole is None else count), {}), False)
+    step = FormulaStep(
+        torch.div, ((total, WeightedTerm(count, 1.0) if whole is None else count), {}), False
+    )
     return Formula(unknown if whole is None else None, is_mean=True, step=step)
 
 

@@ -19,7 +19,7 @@ from torch import nn
 from regent import _torch
 from regent._parallel.pipeline.whole_batch.contributions import Contributions
 from regent._parallel.pipeline.whole_batch.dependence import Mixed, Rows
-from regent._parallel.pipeline.whole_batch.joining import Part, joined, part_of
+from regent._parallel.pipeline.whole_batch.joining import MicrobatchPart, joined, part_of
 from regent._parallel.pipeline.whole_batch.sizes import Size
 from regent._parallel.pipeline.whole_batch.tracking import left_behind, storage_key
 
@@ -182,12 +182,12 @@ class ModuleState:
             _fill(self._tables[at], items)
         for key, (tensor, before) in self._before.items():
             written = [self._written[index].get(key) for index in range(len(shares))]
-            unchanged = Part(before, before.dtype, next(filter(None, written)).place)
+            unchanged = MicrobatchPart(before, before.dtype, next(filter(None, written)).place)
             parts = [part or unchanged for part in written]
             tensor.data.copy_(joined(parts, shares, "a buffer of the module"))
 
 
-def _detached(part: Part) -> Part:
+def _detached(part: MicrobatchPart) -> MicrobatchPart:
     if not part.is_shared:
         part.tensor = part.tensor.detach()
     return part
@@ -213,11 +213,11 @@ def _as_parts(
 def _joined(values: Sequence[Any], shares: Sequence[float], what: str) -> Any:
     flat = [_torch.tree_flatten(value) for value in values]
     alike = [items for items, structure in flat if structure == flat[-1][1]]
-    if all(value is values[-1] for value in values) and not isinstance(values[-1], Part):
+    if all(value is values[-1] for value in values) and not isinstance(values[-1], MicrobatchPart):
         return values[-1]
     results = []
     for items in zip(*alike, strict=True):
-        parts = [item for item in items if isinstance(item, Part)]
+        parts = [item for item in items if isinstance(item, MicrobatchPart)]
         is_number = all(isinstance(item, int | float) for item in items)
         is_uneven = len(parts) < len(values) and not all(part.is_shared for part in parts)
         if is_uneven or (is_number and len({repr(item) for item in items}) > 1):

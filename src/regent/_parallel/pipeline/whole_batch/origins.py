@@ -18,7 +18,7 @@ import torch
 
 from regent._parallel.pipeline.whole_batch.arguments import mapped
 from regent._parallel.pipeline.whole_batch.sizes import Size, plain, whole_of
-from regent._parallel.pipeline.whole_batch.syntax import Source, assignments
+from regent._parallel.pipeline.whole_batch.syntax import ParsedFile, assignments
 
 _OPERATORS: dict[type, Any] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Mod: operator.mod},
@@ -51,7 +51,7 @@ class Origin(NamedTuple):
 class Origins:
     """Of the expressions in one `frame`. `reads` has those that read from a tensor."""
 
-    def __init__(self, frame: FrameType, source: Source, reads: Mapping[Any, Origin]) -> None:
+    def __init__(self, frame: FrameType, source: ParsedFile, reads: Mapping[Any, Origin]) -> None:
         self._frame, self._source, self._reads = frame, source, reads
         self._following: set[str] = set()
 

@@ -17,9 +17,9 @@ from regent._parallel.pipeline.whole_batch.dependence import (
     BATCH,
     Dependence,
     Mixed,
-    Operand,
     Order,
     Rows,
+    TrackedOperand,
     mixed,
 )
 
@@ -35,7 +35,7 @@ _INDEXING = {
 def orders_of(
     schema: Schema,
     named: Mapping[str, Any],
-    operands: Sequence[Operand],
+    operands: Sequence[TrackedOperand],
     key: Hashable,
     result: Dependence,
 ) -> list[Order] | Mixed:
@@ -61,12 +61,14 @@ def orders_of(
     return [Order(found, found if held[:1] == [ANY] else next(iter(held), None))]
 
 
-def _is_along(operand: Operand, dim: int) -> bool:
+def _is_along(operand: TrackedOperand, dim: int) -> bool:
     ndim, rows = operand.tensor.dim() or 1, operand.dependence
     return isinstance(rows, Rows) and [at for at, _ in rows.dims] == [dim % ndim - ndim]
 
 
-def _row_index(named: Mapping[str, Any], operands: Sequence[Operand]) -> Operand | None:
+def _row_index(
+    named: Mapping[str, Any], operands: Sequence[TrackedOperand]
+) -> TrackedOperand | None:
     """The integer index that picks rows, or that places them in a tensor which has none."""
     base = operands[0]
     if "indices" not in named:
@@ -86,7 +88,7 @@ def _row_index(named: Mapping[str, Any], operands: Sequence[Operand]) -> Operand
 
 
 def _indexed(
-    name: str, base: Operand, index: Operand, others: Sequence[Operand]
+    name: str, base: TrackedOperand, index: TrackedOperand, others: Sequence[TrackedOperand]
 ) -> list[Order] | Mixed:
     own = _common(name, others)
     if isinstance(own, Mixed):
@@ -109,7 +111,7 @@ def _indexed(
     return [Order(base.order.rows if into is ANY else into, own if held is ANY else held)]
 
 
-def _common(name: str, operands: Sequence[Operand]) -> Any:
+def _common(name: str, operands: Sequence[TrackedOperand]) -> Any:
     orders = {each.order.rows for each in operands} - {ANY}
     return _disordered(name) if len(orders) > 1 else next(iter(orders), ANY)
 
@@ -118,7 +120,7 @@ def _disordered(name: str) -> Mixed:
     return mixed(f"{name} pairs rows that are in different orders")
 
 
-def interleaves(operands: Sequence[Operand]) -> Mixed | None:
+def interleaves(operands: Sequence[TrackedOperand]) -> Mixed | None:
     """Whether a pointwise call's operands repeat the rows differently, as in `[2, n]`, `[n, 2]`."""
     rows: list[Any] = [each.dependence for each in operands if each.order.rows is BATCH]
     dims = {

@@ -13,11 +13,11 @@ from regent._ir.schemas import Schema
 from regent._parallel.pipeline.whole_batch.dependence import (
     Dependence,
     Formula,
+    MaskedElements,
     Mixed,
-    Operand,
     Rows,
-    Selection,
     Term,
+    TrackedOperand,
     mixed,
     worst,
 )
@@ -33,8 +33,8 @@ class Microbatch(Protocol):
     #: Its fraction of the batch.
     share: float
 
-    def averaged(self, selection: Selection | None) -> Dependence: ...
-    def selected_by(self, mask: torch.Tensor) -> Selection: ...
+    def averaged(self, selection: MaskedElements | None) -> Dependence: ...
+    def selected_by(self, mask: torch.Tensor) -> MaskedElements: ...
 
 
 #: Where these lose the rows, they have added them up.
@@ -70,7 +70,7 @@ class Operation:
         schema: Schema,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        operands: Sequence[Operand],
+        operands: Sequence[TrackedOperand],
         outputs: Sequence[torch.Tensor | None],
         microbatch: Microbatch,
     ) -> None:
@@ -109,7 +109,7 @@ class Operation:
     def _mixes(self) -> Mixed:
         return mixed(f"{self._name} mixes the rows")
 
-    def _reduced(self, selection: Selection | None) -> Dependence:
+    def _reduced(self, selection: MaskedElements | None) -> Dependence:
         name, named = self._name, self._named
         default = next(
             (a.default_value for a in self._schema.arguments if a.name == "reduction"), 0
@@ -182,7 +182,7 @@ class Operation:
         dim: int = self._named.get("dim", default)
         return dim % ndim - ndim
 
-    def _by_position(self, rows: Rows, selection: Selection | None) -> Dependence:
+    def _by_position(self, rows: Rows, selection: MaskedElements | None) -> Dependence:
         """None unless the operator works along the rows."""
         name, dim, source = self._name, self._dim(), self._operands[0].tensor
         if [at for at, _ in rows.dims] != [dim]:
@@ -194,7 +194,7 @@ class Operation:
             if not all(isinstance(part, Rows) for part in parts):
                 return mixed("cat adds rows that are not the batch's")
             if any(part != rows for part in parts) and selection:
-                return Rows(((dim, 1),), Selection())
+                return Rows(((dim, 1),), MaskedElements())
             return Rows(((dim, rows.dims[0][1] * len(parts)),), selection)
         sizes = [output.shape[dim] for output in self._outputs if output is not None]
         block = source.shape[dim] // rows.dims[0][1] or 1
@@ -205,7 +205,7 @@ class Operation:
         if not source.shape[dim]:
             return rows
         if name != "slice":  # Chunks, whose sums add up to the sum of all.
-            return Rows(((dim, 1),), Selection())
+            return Rows(((dim, 1),), MaskedElements())
         if (
             self._named.get("step", 1) > 1
             and not block // self._microbatch.rows % self._named["step"]
@@ -213,7 +213,7 @@ class Operation:
             return rows
         return mixed("slice takes some of the rows by position", lacks_count=True)
 
-    def _along(self, selection: Selection | None) -> Dependence:
+    def _along(self, selection: MaskedElements | None) -> Dependence:
         """Gathers and scatters along one dimension. None if the rules know best."""
         by_name = {each.name: each.dependence for each in self._operands}
         base, index, dim = by_name.get("self"), by_name.get("index"), self._dim()
@@ -237,7 +237,7 @@ class Operation:
         """Rows are added into a table, as when tokens are counted by expert."""
         return Term() if self._operands[0].is_zero else self._mixes()
 
-    def _indexed(self, selection: Selection | None) -> Dependence:
+    def _indexed(self, selection: MaskedElements | None) -> Dependence:
         """``self[indices]``, read or written."""
         base, source = self._operands[0].dependence, self._operands[0].tensor
         values = {id(each.tensor): each.dependence for each in self._operands}
@@ -273,7 +273,7 @@ class Operation:
             return Rows(((-1 - after, 1),), self._microbatch.selected_by(index))
         return Rows(tuple((at - after, repeats) for at, repeats in rows.dims), rows.selection)
 
-    def _by_rule(self, selection: Selection | None) -> Dependence | list[Dependence]:
+    def _by_rule(self, selection: MaskedElements | None) -> Dependence | list[Dependence]:
         dims = tuple(getattr(each.dependence, "dims", ()) for each in self._operands)
         found = follow(self._schema, self._named, self._outputs, dims)
         if found is None:
@@ -287,7 +287,7 @@ class Operation:
             return self._reduced(selection)
         return [Rows(each, selection) for each in found]
 
-    def _by_shape(self, selection: Selection | None) -> Dependence | list[Dependence]:
+    def _by_shape(self, selection: MaskedElements | None) -> Dependence | list[Dependence]:
         """No rule covers the call. If rows stay apart, an output as long as them holds them."""
         _, source, rows, *_ = next(each for each in self._operands if each.dependence)
         assert isinstance(rows, Rows)

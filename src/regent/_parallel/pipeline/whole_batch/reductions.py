@@ -11,8 +11,8 @@ from regent._ir.schemas import Schema
 from regent._parallel.pipeline.whole_batch.dependence import (
     Formula,
     Mixed,
-    Operand,
     Term,
+    TrackedOperand,
     mixed,
     worst,
 )
@@ -40,7 +40,7 @@ _ADDENDS = {
 def of_reductions(
     schema: Schema,
     named: Mapping[str, Any],
-    operands: Sequence[Operand],
+    operands: Sequence[TrackedOperand],
     output: torch.Tensor | None,
     share: float,
 ) -> Term | Formula:
@@ -64,7 +64,7 @@ def of_reductions(
     return Formula(nonlinear, is_mean, doubt)
 
 
-def _count_addends(name: str, named: Mapping[str, Any], operands: Sequence[Operand]) -> int:
+def _count_addends(name: str, named: Mapping[str, Any], operands: Sequence[TrackedOperand]) -> int:
     """Those that are not known to be zero."""
     tensors = [each for each in operands if each.name in _ADDENDS[name]]
     numbers = [named.get(key) for key in _ADDENDS[name]]
@@ -73,7 +73,7 @@ def _count_addends(name: str, named: Mapping[str, Any], operands: Sequence[Opera
 
 
 def _is_linear(
-    schema: Schema, named: Mapping[str, Any], operand: Operand, output: torch.Tensor | None
+    schema: Schema, named: Mapping[str, Any], operand: TrackedOperand, output: torch.Tensor | None
 ) -> bool:
     if named.get("rounding_mode") or output is None or output.dtype == torch.bool:
         return False
@@ -84,7 +84,7 @@ def _is_linear(
     return schema.is_view or _LINEAR.get(schema.functional_name, "") in (None, operand.name)
 
 
-def _why_nonlinear(name: str, operands: Sequence[Operand]) -> Mixed:
+def _why_nonlinear(name: str, operands: Sequence[TrackedOperand]) -> Mixed:
     if name == "div" and operands[-1].dependence and not operands[-1].tensor.requires_grad:
         return mixed("the divisor is not computed from the batch alone", lacks_count=True)
     is_count = not any(each.dependence and each.tensor.requires_grad for each in operands)

@@ -15,7 +15,7 @@ import torch
 from regent._parallel.pipeline.transfers import send
 from regent._parallel.pipeline.whole_batch.arguments import leaves, mapped
 from regent._parallel.pipeline.whole_batch.sizes import Size
-from regent._parallel.pipeline.whole_batch.tracking import Storage, Value
+from regent._parallel.pipeline.whole_batch.tracking import TrackedStorage, TrackedTensor
 from regent._tensor.places import Place
 
 
@@ -27,32 +27,32 @@ class Pattern(NamedTuple):
     device: torch.device
 
 
-class _Call(NamedTuple):
+class _TapedCall(NamedTuple):
     function: Callable[..., Any]
-    #: Positional and keyword, with a `Value` or a `Pattern` for each tensor.
+    #: Positional and keyword, with a `TrackedTensor` or a `Pattern` for each tensor.
     arguments: Any
-    results: list[Value]
-    written: set[Storage]
+    results: list[TrackedTensor]
+    written: set[TrackedStorage]
 
 
-class _Unknown(Exception):
+class _NotReplayable(Exception):
     """The whole batch's value cannot be computed."""
 
 
 class Tape:
     def __init__(self) -> None:
         #: For each tensor of the microbatch, what gives the whole batch's on a mesh.
-        self.inputs: dict[Value, Callable[[Place], torch.Tensor]] = {}
-        self._calls: list[_Call] = []
+        self.inputs: dict[TrackedTensor, Callable[[Place], torch.Tensor]] = {}
+        self._calls: list[_TapedCall] = []
 
     def add(
         self,
         function: Callable[..., Any],
         arguments: Any,
-        results: list[Value],
-        written: Iterable[Storage],
+        results: list[TrackedTensor],
+        written: Iterable[TrackedStorage],
     ) -> None:
-        self._calls.append(call := _Call(function, arguments, results, set(written)))
+        self._calls.append(call := _TapedCall(function, arguments, results, set(written)))
         for storage in call.written.union(value.storage for value in results):
             storage.is_replayable = True
 
@@ -60,18 +60,18 @@ class Tape:
         self.inputs.clear()
         self._calls.clear()
 
-    def whole(self, value: Value, place: Place) -> torch.Tensor | None:
+    def whole(self, value: TrackedTensor, place: Place) -> torch.Tensor | None:
         """None if it depends on a parameter, on chance, or on a size that was not followed."""
         if not value.storage.is_replayable:
             return None
-        needed: set[Value | Storage] = {value, value.storage}
+        needed: set[TrackedTensor | TrackedStorage] = {value, value.storage}
         calls = []
         for call in reversed(self._calls):
             if not needed.isdisjoint((*call.results, *call.written)):
-                operands = leaves(call.arguments, Value)
+                operands = leaves(call.arguments, TrackedTensor)
                 needed.update(operands, (each.storage for each in operands))
                 calls.append(call)
-        known: dict[Value, torch.Tensor] = {}
+        known: dict[TrackedTensor, torch.Tensor] = {}
         fill = functools.partial(self._filled, known, place)
         try:
             for call in reversed(calls):
@@ -79,19 +79,19 @@ class Tape:
                 results = leaves([call.function(*args, **kwargs)])
                 known.update(zip(call.results, results, strict=True))
             return fill(value)
-        except (_Unknown, RuntimeError, IndexError, ValueError):
+        except (_NotReplayable, RuntimeError, IndexError, ValueError):
             return None
 
-    def _filled(self, known: dict[Value, torch.Tensor], place: Place, item: Any) -> Any:
+    def _filled(self, known: dict[TrackedTensor, torch.Tensor], place: Place, item: Any) -> Any:
         if isinstance(item, Size):
             if item.whole is None:
-                raise _Unknown
+                raise _NotReplayable
             return item.whole
         if isinstance(item, Pattern):
             if None in item.shape:
-                raise _Unknown
+                raise _NotReplayable
             return torch.empty((), dtype=item.dtype, device=item.device).expand(item.shape)
-        if not isinstance(item, Value):
+        if not isinstance(item, TrackedTensor):
             return item
         if item not in known:
             if item in self.inputs:
@@ -100,5 +100,5 @@ class Tape:
             elif item.tensor is not None and item.storage.is_replayable:
                 known[item] = send(item.tensor, place)
             else:
-                raise _Unknown
+                raise _NotReplayable
         return known[item]

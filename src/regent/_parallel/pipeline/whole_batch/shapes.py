@@ -12,9 +12,9 @@ import torch
 from regent._parallel.pipeline.whole_batch.contributions import Contributions
 from regent._parallel.pipeline.whole_batch.dependence import (
     Dependence,
+    MaskedElements,
     Mixed,
     Rows,
-    Selection,
     mixed,
 )
 from regent._parallel.pipeline.whole_batch.reads import caller
@@ -73,7 +73,7 @@ def of_sized(name: str, output: torch.Tensor, args: Any, sizes: Sequence[Size]) 
         dims = []
     if len(dims) == 1:
         is_known = all(size.whole is not None for size in sizes)
-        return Rows(tuple(dims), None if is_known else Selection())
+        return Rows(tuple(dims), None if is_known else MaskedElements())
     if name in ("randperm", "eye", "linspace", "logspace", "getitem"):
         return mixed(f"{name} gives each row a value by its position")
     if name in _FILLING:

@@ -17,7 +17,7 @@ import torch
 from regent._parallel.pipeline.whole_batch.arguments import leaves, mapped
 from regent._parallel.pipeline.whole_batch.dependence import Dependence, Mixed, Rows, Term, mixed
 from regent._parallel.pipeline.whole_batch.sizes import Size, plain
-from regent._parallel.pipeline.whole_batch.tracking import Batch, Storage, Tracker
+from regent._parallel.pipeline.whole_batch.tracking import TrackedStorage, Tracker, WholeBatch
 from regent._tensor.activation import Activation
 
 _MAX_KEPT = 4096
@@ -31,7 +31,7 @@ class _Doubled(NamedTuple):
     is_zero: bool
 
 
-class _Unknown(Exception):
+class _CannotDouble(Exception):
     """What the call would be for two rows is not known."""
 
 
@@ -41,7 +41,7 @@ def with_two_rows(
     """The dependence of each result, with None where this shows nothing."""
     try:
         doubled = mapped(functools.partial(_doubled, tracker), arguments)
-    except _Unknown:
+    except _CannotDouble:
         return []
     key = function, repr(doubled), tracker.batch.rows
     if key not in _results:
@@ -55,31 +55,31 @@ def with_two_rows(
 def _doubled(tracker: Tracker, item: Any) -> Any:
     if isinstance(item, Size):
         if item.whole is None:
-            raise _Unknown
+            raise _CannotDouble
         more, rest = divmod(item.whole - plain(item), tracker.batch.rows - 1)
         if rest:
-            raise _Unknown
+            raise _CannotDouble
         return plain(item) + more
     if not isinstance(item, torch.Tensor):
         return 1.0 if type(item) is float else item
     rows, shape = tracker.of(item), list(item.shape)
     if rows is not None:
         if not isinstance(rows, Rows) or len(rows.dims) != 1 or rows.selection:
-            raise _Unknown
+            raise _CannotDouble
         if not tracker.value(item).storage.order.is_plain:
-            raise _Unknown
+            raise _CannotDouble
         shape[rows.dims[0][0]] *= 2
     return _Doubled(tuple(shape), item.dtype, rows, tracker.value(item).storage.is_zero)
 
 
 def _tried(function: Any, arguments: Any, writes: bool, rows: int) -> list[Dependence]:
-    tracker = Tracker(Batch(2 * rows, per_microbatch=False), 0, 2, None)
+    tracker = Tracker(WholeBatch(2 * rows, per_microbatch=False), 0, 2, None)
 
     def made(item: Any) -> Any:
         if not isinstance(item, _Doubled):
             return torch.device("meta") if isinstance(item, torch.device) else item
         tensor = torch.empty(item.shape, dtype=item.dtype, device="meta")
-        tracker.add(tensor, item.rows, Storage(is_zero=item.is_zero))
+        tracker.add(tensor, item.rows, TrackedStorage(is_zero=item.is_zero))
         return tensor
 
     # It may need data, or have a size that was not followed.

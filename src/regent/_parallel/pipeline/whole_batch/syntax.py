@@ -15,7 +15,7 @@ _EVALUATED = (ast.BinOp, ast.AugAssign, ast.Compare, ast.Call, ast.Attribute)
 End: TypeAlias = tuple[Any, Any]
 
 
-class Source:
+class ParsedFile:
     """One file's."""
 
     def __init__(self, text: str) -> None:
@@ -47,12 +47,12 @@ class Source:
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(text: str) -> Source:
-    return Source(text)
+def _parsed(text: str) -> ParsedFile:
+    return ParsedFile(text)
 
 
 @functools.lru_cache(maxsize=4096)
-def node_at(path: str, code: CodeType, offset: int) -> tuple[Source, ast.AST | None]:
+def node_at(path: str, code: CodeType, offset: int) -> tuple[ParsedFile, ast.AST | None]:
     """None if the source is not to be had. Code objects of different files can be equal."""
     source = _parsed("".join(linecache.getlines(path)))
     position = next(itertools.islice(code.co_positions(), offset // 2, None))
@@ -60,7 +60,7 @@ def node_at(path: str, code: CodeType, offset: int) -> tuple[Source, ast.AST | N
 
 
 @functools.lru_cache(maxsize=4096)
-def assignments(source: Source, node: ast.Name) -> list[ast.expr]:
+def assignments(source: ParsedFile, node: ast.Name) -> list[ast.expr]:
     """The expressions that are assigned to the variable. ``a += b`` counts as ``a + b``."""
     found: list[ast.expr] = []
     for each in source.statements(node):

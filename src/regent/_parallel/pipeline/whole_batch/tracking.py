@@ -18,12 +18,12 @@ from regent._ir.writes import schema_of
 from regent._parallel.pipeline.whole_batch.dependence import (
     Dependence,
     Formula,
+    MaskedElements,
     Mixed,
-    Operand,
     Order,
     Rows,
-    Selection,
     Term,
+    TrackedOperand,
     mixed,
     overwritten,
     worst,
@@ -31,7 +31,7 @@ from regent._parallel.pipeline.whole_batch.dependence import (
 from regent._parallel.pipeline.whole_batch.positions import interleaves, orders_of
 from regent._parallel.pipeline.whole_batch.propagation import Operation, of_function
 from regent._tensor.places import new_id
-from regent._tensor.tensor import Handle, RemoteTensor
+from regent._tensor.tensor import RemoteTensor, TensorRef
 
 #: Rows of a batch that an earlier step left on a module.
 left_behind = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
@@ -40,7 +40,7 @@ _clock = itertools.count(1)
 
 
 @dataclass(eq=False, slots=True)
-class Storage:
+class TrackedStorage:
     """What a tensor shares with its views."""
 
     #: The `storage_key` of one that the microbatch did not make.
@@ -56,11 +56,11 @@ class Storage:
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class TrackedTensor:
     """One tensor, and its copies on later stages."""
 
     dependence: Dependence
-    storage: Storage
+    storage: TrackedStorage
     time: int = 0
     #: The tensor itself, if the microbatch did not make it.
     tensor: torch.Tensor | None = None
@@ -72,7 +72,7 @@ def storage_key(tensor: torch.Tensor) -> Hashable:
     return _torch.storage_id(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
-class Batch:
+class WholeBatch:
     """What the microbatches of one step know of each other."""
 
     def __init__(self, rows: int, per_microbatch: bool) -> None:
@@ -99,7 +99,9 @@ class Batch:
 class Tracker(_torch.DispatchMode):
     """While it is on the mode stack, it classifies every operator's results."""
 
-    def __init__(self, batch: Batch, index: int, rows: int, given_weight: float | None) -> None:
+    def __init__(
+        self, batch: WholeBatch, index: int, rows: int, given_weight: float | None
+    ) -> None:
         super().__init__()
         self.batch, self._index, self.rows, self.share = batch, index, rows, rows / batch.rows
         #: Its fraction of the terms of a mean whose count is not known, if the script has said.
@@ -107,9 +109,9 @@ class Tracker(_torch.DispatchMode):
         self.per_microbatch = batch.per_microbatch
         self.is_paused = False
         #: Counts that the running call is to take for constants, as it will with their wholes.
-        self.counts: Collection[Value] = ()
+        self.counts: Collection[TrackedTensor] = ()
         #: The storages written, and whether anything was drawn, since these were last reset.
-        self.writes: list[Storage] = []
+        self.writes: list[TrackedStorage] = []
         self.has_drawn = False
         #: Of the lists and arrays into which the script has read rows.
         self.lengths_read: set[int] = set()
@@ -119,8 +121,8 @@ class Tracker(_torch.DispatchMode):
         self.fraction: Callable[[Any], torch.Tensor | None] = lambda mask: None
         #: Whether backward code has started another pass, or used a tensor of unknown origin.
         self.is_lost, self._task = False, -1
-        self._values: dict[int, Value] = {}
-        self._outside: dict[Hashable, Storage] = {}
+        self._values: dict[int, TrackedTensor] = {}
+        self._outside: dict[Hashable, TrackedStorage] = {}
         #: By id: the ids and shapes that a tensor was made of, and by which function and where.
         self._sources: dict[int, Any] = {}
 
@@ -156,7 +158,7 @@ class Tracker(_torch.DispatchMode):
 
     # What reductions count for
 
-    def averaged(self, selection: Selection | None = None) -> Dependence:
+    def averaged(self, selection: MaskedElements | None = None) -> Dependence:
         if selection is None:
             return Term(self.share, is_mean=True)
         fraction = self.fraction(selection.mask) if selection.mask else None
@@ -164,13 +166,13 @@ class Tracker(_torch.DispatchMode):
             return mixed("the number of terms is not computed from the batch alone", True)
         return Term(fraction, is_mean=True)
 
-    def selected_by(self, mask: torch.Tensor) -> Selection:
+    def selected_by(self, mask: torch.Tensor) -> MaskedElements:
         value = self.value(mask)
-        return Selection((mask.detach(), value, value.storage.time))
+        return MaskedElements((mask.detach(), value, value.storage.time))
 
     # The table
 
-    def value(self, tensor: torch.Tensor) -> Value:
+    def value(self, tensor: torch.Tensor) -> TrackedTensor:
         id_ = self.batch.id_of(tensor)
         if (value := self._values.get(id_)) is None:
             value = self._values[id_] = self._first_sight(tensor, id_)
@@ -182,7 +184,7 @@ class Tracker(_torch.DispatchMode):
     def of(self, tensor: torch.Tensor) -> Dependence:
         return self.now(self.value(tensor))
 
-    def now(self, value: Value) -> Dependence:
+    def now(self, value: TrackedTensor) -> Dependence:
         storage = value.storage
         if storage.outside and self.batch.writers.get(storage.outside, self._index) != self._index:
             return self.tolerated(mixed("another microbatch has written to a tensor"))
@@ -201,10 +203,10 @@ class Tracker(_torch.DispatchMode):
             value.storage.written = dependence
 
     def add(
-        self, tensor: torch.Tensor, dependence: Dependence, storage: Storage | None = None
-    ) -> Value:
-        storage, id_ = storage or Storage(), self.batch.id_of(tensor)
-        value = self._values[id_] = Value(dependence, storage, storage.time)
+        self, tensor: torch.Tensor, dependence: Dependence, storage: TrackedStorage | None = None
+    ) -> TrackedTensor:
+        storage, id_ = storage or TrackedStorage(), self.batch.id_of(tensor)
+        value = self._values[id_] = TrackedTensor(dependence, storage, storage.time)
         self.batch.made[id_] = dependence is not None
         return value
 
@@ -214,7 +216,7 @@ class Tracker(_torch.DispatchMode):
         self._values[id_] = value
         self.batch.made[id_] = value.tensor is None and value.dependence is not None
 
-    def _first_sight(self, tensor: torch.Tensor, id_: int) -> Value:
+    def _first_sight(self, tensor: torch.Tensor, id_: int) -> TrackedTensor:
         made, dependence = self.batch.made.get(id_), left_behind.get(tensor)
         if (
             made is None
@@ -224,29 +226,29 @@ class Tracker(_torch.DispatchMode):
             if not _torch.in_backward():
                 return self._derived(id_, tensor.shape)
             self.is_lost = True
-            return Value(None, Storage())
+            return TrackedTensor(None, TrackedStorage())
         if made:
             dependence = mixed("a tensor of another microbatch is used, kept outside the module")
         key = storage_key(tensor)
         is_data = not (dependence or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
-        storage = self._outside.setdefault(key, Storage(key, is_data))
-        return Value(dependence, storage, 0, tensor)
+        storage = self._outside.setdefault(key, TrackedStorage(key, is_data))
+        return TrackedTensor(dependence, storage, 0, tensor)
 
     def note_sources(
-        self, results: Sequence[Handle], operands: Sequence[Handle], function: str | None
+        self, results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None
     ) -> None:
         """The handles are not kept, since they would keep the workers' memory."""
         sources = [(handle.id, handle.spec.shape) for handle in operands]
         for result in results:
             self._sources[result.id] = sources, function, function and call_site()
 
-    def _derived(self, id_: int, shape: Sequence[int]) -> Value:
+    def _derived(self, id_: int, shape: Sequence[int]) -> TrackedTensor:
         """A tensor that the mode has not seen being made. One without sources is an upload."""
         sources, function, site = self._sources.get(id_, ((), None, None))
         given = [(self._values.get(key) or self._derived(key, of), of) for key, of in sources]
         given = [(value, of) for value, of in given if self.now(value)]
         if not given:
-            return Value(None, Storage())
+            return TrackedTensor(None, TrackedStorage())
         value, before = given[0]
         found = worst(self.now(each) for each, _ in given) or self.now(value)
         if function and not isinstance(found, Mixed):
@@ -257,7 +259,7 @@ class Tracker(_torch.DispatchMode):
         elif isinstance(found, Formula):
             found = found.unrecorded()
         like = Rows(((-len(shape), 1),)) if shape and not shape[0] % self.rows else None
-        return Value(self.tolerated(found, like), Storage(order=value.storage.order))
+        return TrackedTensor(self.tolerated(found, like), TrackedStorage(order=value.storage.order))
 
     def tolerated(self, dependence: Dependence, like: Rows | None = None) -> Dependence:
         """What the script has allowed counts as rows if it is `like` some, or else as a mean."""
@@ -315,23 +317,25 @@ class Tracker(_torch.DispatchMode):
                 self.value(tensor).storage.order = orders[min(at, len(orders) - 1)]
         for at, (output, dependence) in enumerate(zip(outputs, found, strict=False)):
             if output is not None and not self.knows(output):
-                new = Storage(is_zero=schema.name in _ZEROS, order=orders[min(at, len(orders) - 1)])
+                new = TrackedStorage(
+                    is_zero=schema.name in _ZEROS, order=orders[min(at, len(orders) - 1)]
+                )
                 self.add(output, dependence, source.storage if source else new)
             elif output is not None and schema.changes_view:
                 self.assign(output, dependence)
         return result
 
-    def _operand(self, name: str, tensor: torch.Tensor) -> Operand:
+    def _operand(self, name: str, tensor: torch.Tensor) -> TrackedOperand:
         value = self.value(tensor)
         dependence = None if value in self.counts else self.now(value)
-        return Operand(name, tensor, dependence, value.storage.is_zero, value.storage.order)
+        return TrackedOperand(name, tensor, dependence, value.storage.is_zero, value.storage.order)
 
     def _orders(
         self,
         schema: Schema,
         args: Any,
         kwargs: Any,
-        operands: Sequence[Operand],
+        operands: Sequence[TrackedOperand],
         output: torch.Tensor | None,
         found: Dependence,
     ) -> list[Order] | Mixed:
@@ -347,7 +351,9 @@ class Tracker(_torch.DispatchMode):
             return mixed("a row's position is used as a value")
         return orders
 
-    def _checked(self, found: Dependence, output: Any, operands: Sequence[Operand]) -> Dependence:
+    def _checked(
+        self, found: Dependence, output: Any, operands: Sequence[TrackedOperand]
+    ) -> Dependence:
         if output is None or not isinstance(found, Mixed | Formula):
             return found
         for _, tensor, rows, *_ in operands:
@@ -360,7 +366,7 @@ class Tracker(_torch.DispatchMode):
         return self.tolerated(found)
 
     def _targets(
-        self, schema: Schema, args: Any, kwargs: Any, operands: Sequence[Operand]
+        self, schema: Schema, args: Any, kwargs: Any, operands: Sequence[TrackedOperand]
     ) -> list[tuple[torch.Tensor, bool]]:
         """The tensors that a call will write, and whether no other microbatch will see that."""
         names = () if schema.changes_view else schema.written(args, kwargs)
