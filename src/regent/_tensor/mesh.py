@@ -163,7 +163,7 @@ class Mesh(Placed, Shaped):
             raise NotImplementedError(f"actors need processes, and {self} is simulated")
         load_engine = self._place.session.load_engine  # The keeper must not keep this mesh.
         keeper = ProcessSupervisor.of(
-            self._place.session, lambda own: load_engine().handover.Engine(own)
+            self._place.session, lambda own: load_engine().handover.ActorTensors(own)
         )
         return keeper.offer(self._place.grid, self._place.crews)
 
