@@ -55,7 +55,7 @@ class Formula:
     nonlinear: Mixed | None = None
     is_mean: bool = False
     doubt: Mixed | None = None
-    #: The `formulas.Step` that computes it, once the torch function has returned.
+    #: The `formulas.FormulaStep` that computes it, once the torch function has returned.
     step: Any = None
     output: int = 0
 
