@@ -20,6 +20,7 @@ from regent import _torch
 from regent._session import captures
 from regent._sharding.placements import S
 from regent._tensor.containers import map_tensors, tensors_in
+from regent._tensor.mixing import plain_copy
 from regent._tensor.places import Place
 from regent._tensor.sharded.distribution import copy_all
 from regent._tensor.sharded.placing import sharding_for
@@ -80,18 +81,16 @@ def _hand_back(original: torch.Tensor, copy: RemoteTensor, is_written: bool) -> 
         is_guarded = original.is_leaf and original.requires_grad  # It was written through `.data`.
         (original.data if is_guarded else original).copy_(copy.detach() if is_guarded else copy)
     if copy.is_leaf and copy.requires_grad and not original.requires_grad:
-        accumulate = original.requires_grad_().backward
+        original.requires_grad_()
+
+        def accumulate(grad: torch.Tensor) -> None:
+            original.backward(plain_copy(grad.detach(), original.device))
+
         if copy.grad is not None:
-            accumulate(_plain_like(original, copy.grad))
-        copy.register_hook(lambda grad: accumulate(_plain_like(original, grad)))
+            accumulate(copy.grad)
+        copy.register_hook(accumulate)
     if copy._handle.cell.link is None and not (captures.current() or original.is_inference()):
         _KeptArgument(original, copy)
-
-
-def _plain_like(model: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    with _torch.no_dispatch():
-        blank = torch.empty_like(model)
-    return blank.copy_(value.detach())
 
 
 class _KeptArgument(StorageLink):

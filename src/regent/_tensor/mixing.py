@@ -115,6 +115,7 @@ def _hook(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor])
         hook: Any = functools.partial(_convert_one, convert, tensor.output_nr)
         tensor.grad_fn.register_prehook(hook)
     elif tensor not in _hooked_leaves:
+        # An object of its own, so that it leaves `transfers` when the leaf goes.
         hook = torch.utils.hooks.unserializable_hook(functools.partial(convert))
         _hooked_leaves[tensor] = tensor.register_hook(hook)
     else:
@@ -126,12 +127,15 @@ def _convert_one(convert: Callable[[Any], Any], at: int, grads: Sequence[Any]) -
     return (*grads[:at], convert(grads[at]), *grads[at + 1 :])
 
 
-def _to_controller(grad: Any) -> Any:
-    if not isinstance(grad, RemoteTensor):
-        return grad
+def plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A differentiable copy on the controller, even while a mesh is active."""
     with _torch.no_dispatch():
-        blank = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device)
-    return blank.copy_(grad)
+        blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    return blank.copy_(tensor)
+
+
+def _to_controller(grad: Any) -> Any:
+    return plain_copy(grad, grad.device) if isinstance(grad, RemoteTensor) else grad
 
 
 def _to_workers(place: Place, grad: Any) -> Any:
