@@ -240,7 +240,7 @@ def test_actors_keep_their_processes_alive(grid):
             return mesh.sizes
 
     mesh = regent.proc_mesh(k=1, device="cpu")
-    actor, place = mesh.spawn("quiet", Quiet), mesh._place.route.fleets[0]
+    actor, place = mesh.spawn("quiet", Quiet), mesh._place.route.worker_groups[0]
     del mesh
     assert actor.same.call_one(grid).get() == {"dp": 2, "tp": 2}
     assert not place.closing

@@ -64,4 +64,4 @@ def kill(mesh, *ranks):
     for rank in ranks:
         os.kill(mesh.pids[rank], signal.SIGKILL)
     for worker in (mesh._grid.workers[rank] for rank in ranks):
-        assert mesh._place.session.fleet_of[worker].lost[worker]._settles(PATIENCE)
+        assert mesh._place.session.group_of[worker].lost[worker]._settles(PATIENCE)

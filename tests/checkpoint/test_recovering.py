@@ -42,7 +42,7 @@ def test_a_repair_waits_for_the_workers_that_an_interrupted_one_started(mesh, mo
 
 
 def test_collectives_still_overlap_on_a_repaired_mesh_of_several_hosts(mesh):
-    (fleet,) = mesh._place.route.fleets
+    (fleet,) = mesh._place.route.worker_groups
     fleet.launch = fleet.launch._replace(per_host=2, workers={mesh._grid.workers[0]: 0})
     assert passes._overlaps(mesh._place)
 

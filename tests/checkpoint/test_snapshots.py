@@ -151,7 +151,7 @@ def test_two_copies_are_kept_and_none_passes_the_controller(grid):
 
 def test_the_second_copy_is_on_another_host(grid, monkeypatch):
     def host(member):
-        return member.fleet.coords(member.worker)["dp"]
+        return member.worker_group.coords(member.worker)["dp"]
 
     monkeypatch.setattr(Member, "host", property(host))
     snapshots, whole = checkpoint.Snapshots(), torch.ones(4, 4)

@@ -33,7 +33,7 @@ def test_collectives_wait_their_turn_and_compute_does_not():
             return alias.reduce("dp", "min")
 
     with regent.local_proc_mesh(dp=2) as mesh:
-        mesh._place.route.fleets[0].device = "cuda"
+        mesh._place.route.worker_groups[0].device = "cuda"
         with Gate() as gate:
             with side.activate():
                 hold_rank(gate, mesh, dp=1)

@@ -122,6 +122,22 @@ def test_a_producers_output_reaches_the_controller(pipe, capsys):
     assert lines == ["[dp=0, tp=0] I am 0", "[dp=1, tp=0] I am 1"]
 
 
+def test_a_producers_line_stays_whole_while_its_worker_replies(pipe, capsys):
+    def interrupted(pipe):
+        print("I am", end=" ")
+        pipe.send(torch.ones(1))
+        pipe.recv()
+        print(pipe.rank("dp"))
+        pipe.send(torch.ones(1))
+
+    pipe.send((interrupted,))
+    on_each(pipe.recv())
+    pipe.send(None)
+    on_each(pipe.recv())
+    lines = sorted(capsys.readouterr().out.splitlines())
+    assert lines == ["[dp=0, tp=0] I am 0", "[dp=1, tp=0] I am 1"]
+
+
 def test_bytes_via_the_controller_do_not_grow_with_the_batch(pair, pipe):
     def cost(size):
         pipe.send((lambda pipe: pipe.send(torch.ones(size)),))

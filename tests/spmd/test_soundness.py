@@ -30,7 +30,7 @@ BREAKAGES = {
     "a write keeps its target's type": (
         local,
         "written_on",
-        lambda axis, at, target, *args, **options: target.kinds.on(axis),
+        lambda axis, at, target, *args, **options: target.types.on(axis),
     ),
 }
 

@@ -126,7 +126,7 @@ def test_leaving_by_an_exception_abandons_queued_work(grid, start):
 def test_workers_stop_when_the_last_mesh_and_tensor_go_and_their_errors_show(grid, capsys):
     mesh = regent.proc_mesh(dp=1, device="cpu")
     (pid,), rank = mesh.pids, mesh.rank("dp")
-    stopped = mesh._place.route.fleets[0].stopped
+    stopped = mesh._place.route.worker_groups[0].stopped
     fail_on(rank, mesh, "never fetched")
     del mesh
     gc.collect()

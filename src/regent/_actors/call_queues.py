@@ -48,7 +48,7 @@ class Callee(NamedTuple):
 
     name: str = ""
     coords: tuple[tuple[str, int], ...] = ()
-    keeper: SupervisorClient | None = None
+    supervisor: SupervisorClient | None = None
 
     def label(self, method: str = "") -> str:
         name = f"{self.name}.{method}" if method and not method.startswith("__") else self.name
@@ -109,9 +109,9 @@ class PendingCall(Pending[Any]):
 
     def _raise_loss(self) -> NoReturn:
         callee, reason, was_closed = self.line.callee, "cannot be reached", False
-        if callee.keeper is not None:
+        if callee.supervisor is not None:
             try:
-                reason, was_closed = callee.keeper.ask("inquest").result(_INQUEST_SECONDS)
+                reason, was_closed = callee.supervisor.ask("inquest").result(_INQUEST_SECONDS)
             except Exception:
                 reason = "is gone"
         error = WorkerLostError(
@@ -162,7 +162,7 @@ class Line:
             line = cls._lines.get((address.name, target))
             if line is None:
                 line = cls._lines[address.name, target] = cls(address, target, callee)
-            elif callee.keeper is None:  # It has nobody to ask where a replacement listens.
+            elif callee.supervisor is None:  # It has nobody to ask where a replacement listens.
                 line.address = address
             return line
 
@@ -206,8 +206,8 @@ class Line:
 
     def _follow(self) -> None:
         """On a cluster, the process that replaces a lost one listens somewhere else."""
-        if self.callee.keeper is not None and here.has_lost(self.address):
-            found = self.callee.keeper.ask("locate")
+        if self.callee.supervisor is not None and here.has_lost(self.address):
+            found = self.callee.supervisor.ask("locate")
             self._held.append(_HeldCall(None, (), encoding.NOTHING, found))
             found._listen(lambda: here.soon(self._release))
 

@@ -54,10 +54,10 @@ class ActorGroup:
         name: str,
         grid: Grid,
         addresses: Mapping[int, Address],
-        keeper: tuple[Address, str],
+        supervisor: tuple[Address, str],
         outlines: Mapping[str, inspect.Signature],
     ) -> None:
-        self.target, self.name, self.grid, self.keeper = target, name, grid, keeper
+        self.target, self.name, self.grid, self.supervisor = target, name, grid, supervisor
         self.addresses, self.outlines = dict(addresses), outlines
         #: In the owner's process, which alone can restart them: the slots that it has stopped.
         self.stopped: set[int] = set()
@@ -68,7 +68,7 @@ class ActorGroup:
         self._teams[target] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = (self.target, self.name, self.grid, self.addresses, self.keeper, self.outlines)
+        fields = (self.target, self.name, self.grid, self.addresses, self.supervisor, self.outlines)
         return _team, fields
 
     def target_of(self, slot: int) -> str:
@@ -77,7 +77,7 @@ class ActorGroup:
     def line(self, slot: int) -> Line:
         if slot not in self._lines:
             coords = tuple(self.grid.coords(slot).items())
-            callee = Callee(self.name, coords, SupervisorClient(*self.keeper, slot))
+            callee = Callee(self.name, coords, SupervisorClient(*self.supervisor, slot))
             self._lines[slot] = Line.to(self.addresses[slot], self.target_of(slot), callee)
         return self._lines[slot]
 
@@ -85,13 +85,13 @@ class ActorGroup:
         self.addresses[slot] = self.line(slot).address = address
 
     def engine(self) -> TensorServices:
-        keeper: Any = here.targets.get(self.keeper[1])
-        if keeper is None:
+        supervisor: Any = here.targets.get(self.supervisor[1])
+        if supervisor is None:
             raise WrongMeshError(
                 f"{self.name} is not on an open mesh of this script, so it cannot "
                 "take or return remote tensors. Pass a RemoteBuffer instead."
             )
-        return keeper.instance.engine()
+        return supervisor.instance.engine()
 
     def hand_over(self, shards: Shards, slots: Sequence[int]) -> Future[Any]:
         return self.engine().hand_over(shards, slots)

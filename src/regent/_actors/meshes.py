@@ -24,21 +24,21 @@ class Processes(Shaped):
     """What a `Mesh` becomes in an endpoint's arguments. It can be reshaped, and spawned on."""
 
     def __init__(
-        self, grid: Grid, addresses: Mapping[int, Address], keeper: tuple[Address, str]
+        self, grid: Grid, addresses: Mapping[int, Address], supervisor: tuple[Address, str]
     ) -> None:
         self._slots = grid
         self._addresses = {slot: addresses[slot] for slot in grid.workers}
-        self._keeper = keeper
+        self._supervisor = supervisor
 
     @property
     def _grid(self) -> Grid:
         return self._slots
 
     def _with(self, grid: Grid) -> Self:
-        return type(self)(grid, self._addresses, self._keeper)
+        return type(self)(grid, self._addresses, self._supervisor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Processes, (self._slots, self._addresses, self._keeper)
+        return Processes, (self._slots, self._addresses, self._supervisor)
 
     def __repr__(self) -> str:
         return f"Mesh({self._slots})"
@@ -50,7 +50,7 @@ class Processes(Shaped):
         if not (isinstance(cls, type) and issubclass(cls, declarations.Actor)):
             raise TypeError(f"spawn takes a subclass of regent.Actor, got {cls!r}")
         target, outlines = f"actor-{os.urandom(12).hex()}", declarations.outlines(cls)
-        team = ActorGroup(target, name, self._slots, self._addresses, self._keeper, outlines)
+        team = ActorGroup(target, name, self._slots, self._addresses, self._supervisor, outlines)
         nursery = _Nursery(team, cls)
         nursery.start(self._slots.workers, (args, kwargs), revive=False)
         return ActorMesh._of(team, self._slots)
@@ -89,7 +89,9 @@ class _Nursery:
         if revive:
             self.guardian.stop(slots, drain=False)
             self.guardian.dismiss(slots)
-            revivals = {slot: SupervisorClient(*team.keeper, slot).ask("revive") for slot in slots}
+            revivals = {
+                slot: SupervisorClient(*team.supervisor, slot).ask("revive") for slot in slots
+            }
             for slot, revival in revivals.items():
                 team.move(slot, revival.result())
         if arguments is not None:
@@ -100,7 +102,7 @@ class _Nursery:
         for slot in slots:
             line = team.line(slot)
             identity = Identity(
-                team.target_of(slot), team.name, team.grid, slot, team.keeper[0], path, ticket
+                team.target_of(slot), team.name, team.grid, slot, team.supervisor[0], path, ticket
             )
             life = line.send("__init__", self._births[slot].cargo, identity, ready, via=SPAWNER)
             line.is_down, line.born = False, life.id - 1

@@ -137,8 +137,8 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
         except BaseException:
             draft.close()
             raise
-    crews = taken.crews()  # The workers must outlast the script's last reference to their mesh.
-    fleets = [crew.fleet for crew in crews]
+    leases = taken.leases()  # The workers must outlast the script's last reference to their mesh.
+    worker_groups = [lease.worker_group for lease in leases]
     taken.release()
 
     def finish() -> None:
@@ -158,11 +158,11 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
         finally:
             draft.close()
             memory_store.discard(shares, lot[0], below=1)
-            crews.clear()
+            leases.clear()
 
     _started.add(future := in_background(finish))
-    for fleet in fleets:
-        fleet.stay_for(future)
+    for worker_group in worker_groups:
+        worker_group.stay_for(future)
     return future
 
 

@@ -202,7 +202,7 @@ class Putting:
         shape, names, axes = stored.form.shape, stored.form.rank_axes, tuple[int, ...]()
         sizes, own = dict(zip(names, shape, strict=False)), tuple(tensor.shape)
         if isinstance(tensor, RemoteTensor):
-            state = tensor._handle.cell.state
+            state = tensor._ref.storage.state
             grid = state.place.grid
             with overlooking([tensor]):
                 check_call(_NAME, [(key, tensor)], state.place, [0])
@@ -270,7 +270,7 @@ def _fill(fills: Sequence[_Fill], write: bool = True) -> None:
         tensor, key, stored, axes = fill
         is_remote, runs = isinstance(tensor, RemoteTensor), chunks.whole_runs(stored.form.shape)
         if is_remote and not any(isinstance(chunk.where, AtHand) for chunk in stored.chunks):
-            state = tensor._handle.cell.state
+            state = tensor._ref.storage.state
             groups.setdefault((state.place, state.view is View.PER_RANK, axes), []).append(fill)
         elif is_remote and write:
             chunks.read_into(whole := payload.plain_empty(*stored.form[:2]), key, stored, runs)

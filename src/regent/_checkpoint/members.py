@@ -25,12 +25,12 @@ UNREACHABLE = (WorkerLostError, ActorError, ConnectionError)
 class Member(NamedTuple):
     """One process. Its replacement is another member, with none of its memory."""
 
-    fleet: WorkerGroup
+    worker_group: WorkerGroup
     worker: int
 
     @property
     def address(self) -> Address:
-        return self.fleet.address(self.fleet.slots[self.worker])
+        return self.worker_group.address(self.worker_group.slots[self.worker])
 
     @property
     def host(self) -> str:
@@ -38,17 +38,17 @@ class Member(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        return not (self.worker in self.fleet.losses or self.fleet.closing)
+        return not (self.worker in self.worker_group.losses or self.worker_group.closing)
 
 
 def members_of(place: Place) -> list[Member]:
-    return [Member(place.session.fleet_of[worker], worker) for worker in place.grid.workers]
+    return [Member(place.session.group_of[worker], worker) for worker in place.grid.workers]
 
 
 def _raise_loss(members: Collection[Member]) -> None:
-    for fleet, worker in members:
-        if worker in fleet.losses:
-            raise fleet.loss(worker)
+    for worker_group, worker in members:
+        if worker in worker_group.losses:
+            raise worker_group.loss(worker)
 
 
 @contextlib.contextmanager
@@ -65,8 +65,8 @@ def plain_errors(members: Collection[Member]) -> Iterator[None]:
         deadline = time.monotonic() + _REPORT_SECONDS
         while members and time.monotonic() < deadline:
             _raise_loss(members)
-            fleet, worker = next(iter(members))
-            fleet.lost[worker]._settles(_POLL_SECONDS)
+            worker_group, worker = next(iter(members))
+            worker_group.lost[worker]._settles(_POLL_SECONDS)
         raise WorkerLostError(f"a worker that keeps state cannot be reached: {cause}") from error
 
 

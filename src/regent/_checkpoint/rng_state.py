@@ -18,7 +18,7 @@ def capture() -> dict[str, Any]:
 
     def number(worker: int) -> int:
         """A replacement has the process number of the worker that it replaced."""
-        slot = salts.session.fleet_of[worker].slots[worker] if salts.session else worker
+        slot = salts.session.group_of[worker].slots[worker] if salts.session else worker
         return slot - salts.first_worker
 
     legacy: Any = numpy.random.get_state()
@@ -46,8 +46,12 @@ def install(state: Mapping[str, Any], places: list[Place]) -> None:
     seeds, salts = state["rank_seeds"], rng.NO_SALTS
     if seeds and places:
         first = min(place.first_worker for place in places)
-        fleets = {fleet for place in places for fleet in place.route.fleets}
-        numbers = {worker: slot - first for f in fleets for slot, worker in f.current.items()}
+        worker_groups = {
+            worker_group for place in places for worker_group in place.route.worker_groups
+        }
+        numbers = {
+            worker: slot - first for f in worker_groups for slot, worker in f.current.items()
+        }
         by_worker = {worker: seeds[n] for worker, n in numbers.items() if n in seeds}
         salts = rng.Salts(places[0].session, by_worker, first, torch.initial_seed())
     elif seeds:

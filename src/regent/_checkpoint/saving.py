@@ -21,7 +21,7 @@ from regent._ir.types import P, V, View
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.mesh import Mesh
-from regent._tensor.places import Crew, Place
+from regent._tensor.places import Place, WorkerLease
 from regent._tensor.sharded.redistribution import finished, place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor
 
@@ -114,14 +114,14 @@ class Taken:
             if place_of(tensor).session.is_simulated:
                 raise NotImplementedError(f"{key} is simulated, so it has no values to save")
             check_call(_NAME, [(key, tensor)], place_of(tensor))
-            if tensor._handle.cell.state.known and tensor.numel() == 1:
-                tensor = tensor._handle.known_value()
+            if tensor._ref.storage.state.known and tensor.numel() == 1:
+                tensor = tensor._ref.known_value()
         tensor = tensor.detach()
         names: tuple[str, ...] = ()
         shares: list[tuple[tuple[int, ...], list[Member]]] = []
         if isinstance(tensor, RemoteTensor):
             tensor = finished(tensor, "a checkpoint")
-            state, place = tensor._handle.cell.state, place_of(tensor)
+            state, place = tensor._ref.storage.state, place_of(tensor)
             axes = state.positions(V, P) if state.view is View.PER_RANK else ()
             sharding, grid = stacked(sharding_of(tensor), axes), place.grid
             names, split = tuple(grid.names[axis] for axis in axes), sharding.split_axes
@@ -166,8 +166,8 @@ class Taken:
             futures.append(request.fetch_from_each(place.grid.workers))
         return futures
 
-    def crews(self) -> set[Crew]:
-        return {crew for place in self._places for crew in place.crews}
+    def leases(self) -> set[WorkerLease]:
+        return {lease for place in self._places for lease in place.leases}
 
     def release(self) -> None:
         """Let go of the live tensors, whose chunks have been handed over."""
@@ -196,8 +196,8 @@ def _content(value: Any, state: Mapping[str, Any]) -> Any:
 
 def _identity(key: str, tensor: torch.Tensor) -> Any:
     if isinstance(tensor, RemoteTensor):
-        handle = tensor._handle
-        return handle.cell, handle.offset, handle.spec
+        ref = tensor._ref
+        return ref.storage, ref.offset, ref.spec
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise TypeError(f"{key} cannot be saved, because it is not a dense tensor with data")
     flags = tensor.is_conj(), tensor.is_neg()

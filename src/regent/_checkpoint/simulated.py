@@ -90,7 +90,7 @@ def skips_saving(state: Any, path: Any = None, trusts_plain: bool = False) -> bo
     if not Simulations.exist:
         return False
     arrays = list(_arrays(state))
-    places = {t._handle.cell.state.place for t in arrays if isinstance(t, RemoteTensor)}
+    places = {t._ref.storage.state.place for t in arrays if isinstance(t, RemoteTensor)}
     replaces = isinstance(path, str | bytes | os.PathLike) and _holds_data(path)
     if places:
         skips = any(place.session.is_simulated for place in places)

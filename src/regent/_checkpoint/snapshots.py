@@ -222,7 +222,10 @@ def _forget_the_lost(snapshot: _Snapshot) -> None:
         else:
             gone |= dict.fromkeys(keepers)
     if gone:
-        labels = [fleet.label(worker) for fleet, worker in sorted(gone, key=lambda m: m.worker)]
+        labels = [
+            worker_group.label(worker)
+            for worker_group, worker in sorted(gone, key=lambda m: m.worker)
+        ]
         raise CheckpointError(
             f"every copy of a part of the snapshot of step {snapshot.step} was lost, with "
             f"{some(labels, 16)}. Load a checkpoint instead."

@@ -57,7 +57,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements."""
     if isinstance(tensor, RemoteTensor):
-        return tensor._handle.cell, tensor._handle.offset, tensor._handle.spec
+        return tensor._ref.storage, tensor._ref.offset, tensor._ref.spec
     return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 

@@ -59,7 +59,7 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
     groups: dict[tuple[Place, bool], list[tuple[Any, StoredWeight]]] = {}
     for tensor, stored in loads.pairs:
         if isinstance(tensor, RemoteTensor):
-            state = tensor._handle.cell.state
+            state = tensor._ref.storage.state
             group = groups.setdefault((state.place, state.view is View.PER_RANK), [])
             group.append((tensor, stored))
         elif not has_memory(tensor):

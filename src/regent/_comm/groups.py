@@ -59,7 +59,7 @@ class Groups:
         self.epoch = 0
         self._backends: dict[tuple[Members, str], Any] = {}
         #: The ids of the script's process groups, which live in the worker's table.
-        self.handles: set[int] = set()
+        self.ref_count: set[int] = set()
         #: NCCL communicators, each with the signals that must abort it.
         self._abortable: dict[Hashable, tuple[Any, set[Hashable]]] = {}
 

@@ -121,7 +121,7 @@ class Spec:
     def _layout(self) -> tuple[Any, ...]:
         return self.shape, self.strides, self.dtype, self.device, self.conj, self.neg
 
-    def spread(self, sharding: Sharding | None) -> Spec:
+    def with_sharding(self, sharding: Sharding | None) -> Spec:
         """This tensor, spread as `sharding` says."""
         kept = None if sharding is None or sharding.is_replicated else sharding
         return Spec(*self._layout, sharding=kept)  # type: ignore[misc]

@@ -51,7 +51,7 @@ EQUAL = (R, I)
 Axis: TypeAlias = Hashable
 
 
-class Kinds:
+class AxisTypes:
     """A type for each axis, and what else a tensor shares with its views. Interned."""
 
     __slots__ = ("blank", "by_axis", "constant", "loose", "means", "partial", "pinned", "severed")
@@ -71,7 +71,7 @@ class Kinds:
     #: Whether it is P on some axis.
     partial: bool
 
-    _interned: ClassVar[dict[tuple[Any, ...], Kinds]] = {}
+    _interned: ClassVar[dict[tuple[Any, ...], AxisTypes]] = {}
 
     def __new__(
         cls,
@@ -82,7 +82,7 @@ class Kinds:
         constant: bool = False,
         pinned: bool = False,
         severed: bool = False,
-    ) -> Kinds:
+    ) -> AxisTypes:
         means = frozenset(axis for axis in means if by_axis.get(axis) is V)
         fields = (frozenset(loose), means, blank, constant, pinned, severed)
         key = (frozenset(by_axis.items()), *fields)
@@ -102,38 +102,38 @@ class Kinds:
     def declared(self, axis: Axis) -> AxisType | None:
         return None if axis in self.loose else self.by_axis.get(axis)
 
-    def axes(self, *kinds: AxisType) -> list[Axis]:
-        return [axis for axis, kind in self.by_axis.items() if kind in kinds]
+    def axes(self, *types: AxisType) -> list[Axis]:
+        return [axis for axis, kind in self.by_axis.items() if kind in types]
 
-    def but(self, **changes: Any) -> Kinds:
+    def but(self, **changes: Any) -> AxisTypes:
         fields = {name: getattr(self, name) for name in self.__slots__ if name != "partial"}
         is_same = all(fields[name] == value for name, value in changes.items())
-        return self if is_same else Kinds(**(fields | changes))
+        return self if is_same else AxisTypes(**(fields | changes))
 
-    def declare(self, types: Mapping[Any, AxisType]) -> Kinds:
+    def declare(self, types: Mapping[Any, AxisType]) -> AxisTypes:
         return self.but(by_axis={**self.by_axis, **types}, loose=self.loose.difference(types))
 
     @functools.cache  # noqa: B019
-    def used(self) -> Kinds:
+    def used(self) -> AxisTypes:
         """After a differentiable use. Where nothing was declared, each rank owns its copy."""
         return self.declare(dict.fromkeys(self.loose, V)).but(blank=False, pinned=True)
 
-    def loosened(self) -> Kinds:
+    def loosened(self) -> AxisTypes:
         """Only what is known of the data."""
         by_axis = {axis: R if kind in EQUAL else V for axis, kind in self.by_axis.items()}
-        return Kinds(by_axis, loose=by_axis, blank=self.blank)
+        return AxisTypes(by_axis, loose=by_axis, blank=self.blank)
 
     @functools.cache  # noqa: B019
-    def gradient(self) -> Kinds:
-        return Kinds({axis: kind.backward_type() for axis, kind in self.used().by_axis.items()})
+    def gradient(self) -> AxisTypes:
+        return AxisTypes({axis: kind.backward_type() for axis, kind in self.used().by_axis.items()})
 
 
-UNTYPED = Kinds({})
+UNTYPED = AxisTypes({})
 #: Of a Python number.
-CONSTANT = Kinds({}, constant=True)
+CONSTANT = AxisTypes({}, constant=True)
 
 
-def widest(operands: Iterable[Kinds]) -> Kinds:
+def widest(operands: Iterable[AxisTypes]) -> AxisTypes:
     """The types of what is computed from `operands`, where nothing is checked.
 
     So it is in backward, whose operators break the forward rules. The result is equal on the
@@ -141,11 +141,11 @@ def widest(operands: Iterable[Kinds]) -> Kinds:
     """
     operands = list(operands)
     by_axis, loose = {}, set()
-    for axis in dict.fromkeys(axis for kinds in operands for axis in kinds.by_axis):
-        column = [kinds.on(axis) for kinds in operands]
+    for axis in dict.fromkeys(axis for types in operands for axis in types.by_axis):
+        column = [types.on(axis) for types in operands]
         if kind := next(kind for kind in (V, None, P, I, R) if kind in column):
             by_axis[axis] = kind
-            sources = (kinds for kinds in operands if kind in EQUAL or kinds.on(axis) is kind)
-            if all(axis in kinds.loose or kinds is CONSTANT for kinds in sources):
+            sources = (types for types in operands if kind in EQUAL or types.on(axis) is kind)
+            if all(axis in types.loose or types is CONSTANT for types in sources):
                 loose.add(axis)
-    return Kinds(by_axis, loose, constant=all(kinds.constant for kinds in operands))
+    return AxisTypes(by_axis, loose, constant=all(types.constant for types in operands))

@@ -29,7 +29,7 @@ from regent._session.links import Capacity, WorkerLink
 from regent._session.session import Session
 from regent._session.supervisor import stop_actors
 from regent._tensor.mesh import Mesh
-from regent._tensor.places import Crew, Place
+from regent._tensor.places import Place, WorkerLease
 
 if TYPE_CHECKING:
     import torch
@@ -176,16 +176,16 @@ def _start(
         room = session.link.capacity()
         sizes, per_host = _arrange(sizes, room, is_local or choice is None)
         device = _choose_device(device, per_host, room.gpus, SHARE_GPUS in env)
-        fleet = session.reserve(sizes, device)
+        worker_group = session.reserve(sizes, device)
     finally:
         session.may_leave()
-    crew, preload = Crew(session, fleet), "torch" in sys.modules
+    lease, preload = WorkerLease(session, worker_group), "torch" in sys.modules
     try:
         launch = Launch(
-            workers={worker: position for position, worker in enumerate(fleet.grid.workers)},
+            workers={worker: position for position, worker in enumerate(worker_group.grid.workers)},
             per_host=per_host,
             job=f"regent-{os.urandom(12).hex()}",
-            device=fleet.device,
+            device=worker_group.device,
             threads=_threads_per_worker(per_host, room.cores, {**os.environ, **env}),
             preload=preload,
             env=env,
@@ -195,16 +195,16 @@ def _start(
             controller=controller,
             sizes=tuple(sizes.items()),
         )
-        session.launch(fleet, session.link.prepare(launch))
+        session.launch(worker_group, session.link.prepare(launch))
         if preload:
             load_engine()
             importlib.import_module("regent._ir.inference").warm_up()
-        for started in stream(fleet.started.values()):
+        for started in stream(worker_group.started.values()):
             started.result()
     except BaseException:
-        session.stop(fleet, drain=False).result()
+        session.stop(worker_group, drain=False).result()
         raise
-    return Mesh._of(Place.of(fleet.grid, (crew,)))
+    return Mesh._of(Place.of(worker_group.grid, (lease,)))
 
 
 @atexit.register
@@ -214,10 +214,10 @@ def _close_at_exit() -> None:
     dying |= supervision.script.is_doomed
     for session in _sessions.values():
         with contextlib.suppress(KeyboardInterrupt):
-            stop_actors(session, session.fleets(), drain=not dying)
-            for fleet in session.fleets():
-                fleet.unattended = True
-                session.stop(fleet, drain=not dying).result()
+            stop_actors(session, session.worker_groups(), drain=not dying)
+            for worker_group in session.worker_groups():
+                worker_group.unattended = True
+                session.stop(worker_group, drain=not dying).result()
         session.shut_down()
     supervision.exit_if_doomed()
 

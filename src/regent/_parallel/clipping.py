@@ -87,7 +87,7 @@ def _grouped(parameters: Iterable[torch.Tensor]) -> tuple[list[Any], Groups]:
         if not isinstance(grad, RemoteTensor):
             plain.append(parameter)
             continue
-        state = grad._handle.cell.state
+        state = grad._ref.storage.state
         per_rank = state.view is View.PER_RANK
         if per_rank:
             _require_one_norm(grad, index)
@@ -98,13 +98,13 @@ def _grouped(parameters: Iterable[torch.Tensor]) -> tuple[list[Any], Groups]:
 def _require_one_norm(grad: RemoteTensor, index: int) -> None:
     """Along each axis, a per-rank gradient has to be copies or declared shards."""
     typed = REMOTE.typed(grad)
-    if names := tuple(typed.kinds.axes(P)):
+    if names := tuple(typed.types.axes(P)):
         raise SpmdTypeError(
             f"the gradient of parameter {index} is Partial along {names}, and the norm of a sum "
             "does not follow from those of its terms. Finish the sum first:\n"
             f"  p.grad = all_reduce(p.grad, {names}, dst=R)"
         )
-    if names := tuple(axis for axis in typed.kinds.axes(V) if axis not in typed.shards()):
+    if names := tuple(axis for axis in typed.types.axes(V) if axis not in typed.shards()):
         raise TypeError(
             f"the gradient of parameter {index} is per-rank and may differ along {names}, and "
             "nothing says whether the ranks hold terms or pieces of it, so it has no one norm. "
@@ -114,7 +114,7 @@ def _require_one_norm(grad: RemoteTensor, index: int) -> None:
 
 
 def _split_axes(grad: RemoteTensor) -> set[int]:
-    if sharding := grad._handle.spec.sharding:
+    if sharding := grad._ref.spec.sharding:
         return set(sharding.split_axes)
     return {place_of(grad).grid.axis(str(name)) for name in REMOTE.typed(grad).shards()}
 

@@ -100,7 +100,7 @@ def _address(tensor: torch.Tensor) -> Any:
     if not isinstance(tensor, RemoteTensor):
         return tensor.data_ptr()
     require_global(tensor, "parallelize")
-    return is_global(tensor) and tensor.numel() and (tensor._handle.cell, tensor._handle.offset)
+    return is_global(tensor) and tensor.numel() and (tensor._ref.storage, tensor._ref.offset)
 
 
 def _copy(
@@ -144,7 +144,7 @@ def _become(tensor: Any, copy: Any) -> None:
         track_leaf(tensor)
     if grad is not None and not grad.is_meta:
         place = place_of(tensor)
-        sharding = tensor._handle.spec.sharding or sharding_for(place, tensor.shape, {})
+        sharding = tensor._ref.spec.sharding or sharding_for(place, tensor.shape, {})
         tensor.grad = carried(grad, place, sharding)
 
 

@@ -56,7 +56,7 @@ def split_by_rows(
     shardings = [sharding_for(place, t.shape, by_rows if len(t) == rows else {}) for t in plain]
     copies = copy_all(plain, place, shardings, [needs_grad(tensor) for tensor in plain])
     originals = {id(copies[id(tensor)]): tensor for tensor in plain}
-    watches = [WriteWatch([copies[id(tensor)]._handle.cell]) for tensor in plain]
+    watches = [WriteWatch([copies[id(tensor)]._ref.storage]) for tensor in plain]
     for tensor in plain:
         vars(copy := copies[id(tensor)]).update(vars(tensor))
         if tensor.is_leaf and not copy.is_leaf:
@@ -89,7 +89,7 @@ def _hand_back(original: torch.Tensor, copy: RemoteTensor, is_written: bool) -> 
         if copy.grad is not None:
             accumulate(copy.grad)
         copy.register_hook(accumulate)
-    if copy._handle.cell.link is None and not (captures.current() or original.is_inference()):
+    if copy._ref.storage.link is None and not (captures.current() or original.is_inference()):
         _KeptArgument(original, copy)
 
 
@@ -99,9 +99,9 @@ class _KeptArgument(StorageLink):
     alive: weakref.WeakSet[_KeptArgument] = weakref.WeakSet()
 
     def __init__(self, original: torch.Tensor, copy: RemoteTensor) -> None:
-        super().__init__(copy._handle.cell)
+        super().__init__(copy._ref.storage)
         self._original, self._copy = weakref.ref(original), weakref.ref(copy)
-        self._spec, self._version = copy._handle.spec, _torch.version(original)
+        self._spec, self._version = copy._ref.spec, _torch.version(original)
         self.alive.add(self)
 
     def written(self, view: RemoteTensor) -> None:

@@ -65,9 +65,9 @@ class _ParameterGroup:
         for at, (module, name) in enumerate(self._slots):
             tensor = _torch.parameters_of(module).get(name)
             tensor = None if tensor is None else _torch.unwrapped(tensor)
-            if isinstance(tensor, RemoteTensor) and _can_be_stored(tensor._handle, axes):
-                mark(tensor._handle.cell, axes, self)
-                self._held.setdefault(tensor._handle.cell, (at, weakref.ref(tensor._handle)))
+            if isinstance(tensor, RemoteTensor) and _can_be_stored(tensor._ref, axes):
+                mark(tensor._ref.storage, axes, self)
+                self._held.setdefault(tensor._ref.storage, (at, weakref.ref(tensor._ref)))
                 if not is_unfilled(tensor):
                     settle(tensor)  # A recording has to see the parameter, and not only its data.
 
@@ -77,18 +77,18 @@ class _ParameterGroup:
             self.adopt()
         requests = []
         for at, reference in self._held.values():
-            handle = reference()
-            if handle is None or handle.cell.state.dropped_at or handle.cell.state.access:
+            ref = reference()
+            if ref is None or ref.storage.state.dropped_at or ref.storage.state.access:
                 continue
             if not (in_backward() and backward):
-                requests.append((wrap(handle), forward.get(at) or _likely_dtype(handle)))
+                requests.append((wrap(ref), forward.get(at) or _likely_dtype(ref)))
             elif at in backward:
-                requests.append((wrap(handle), backward[at]))
+                requests.append((wrap(ref), backward[at]))
         self.cache.start(requests)
 
     def gathered(self, tensor: RemoteTensor, plan: Gather) -> RemoteTensor | None:
         schedule = self._schedule
-        if not ((schedule.active or in_backward()) and tensor._handle.covers_storage):
+        if not ((schedule.active or in_backward()) and tensor._ref.covers_storage):
             return None
         # A view may be written, and that has to reach the cast that it is a view of.
         source = tensor if plan.schema.is_view else self._source_of(tensor)
@@ -100,33 +100,33 @@ class _ParameterGroup:
     def _note_use(self, tensor: RemoteTensor, dtype: torch.dtype | None = None) -> None:
         if self._schedule.active or in_backward():
             self._schedule.reach(self)
-            if held := self._held.get(tensor._handle.cell):
+            if held := self._held.get(tensor._ref.storage):
                 self.reads[in_backward()][held[0]] = dtype or tensor.dtype
 
     def note_cast(self, cast: RemoteTensor, source: RemoteTensor) -> None:
-        if source._handle.covers_storage:
-            cells = cast._handle.cell, source._handle.cell
-            self._casts[cells[0]] = cells[1], WriteWatch(cells)
+        if source._ref.covers_storage:
+            storages = cast._ref.storage, source._ref.storage
+            self._casts[storages[0]] = storages[1], WriteWatch(storages)
 
     def _source_of(self, tensor: RemoteTensor) -> RemoteTensor:
         """The parameter that `tensor` is a cast of, which may be prefetched, or else itself."""
-        cell = tensor._handle.cell
-        if cell in self._casts and cell not in self._held:
-            source, watch = self._casts[cell]
+        storage = tensor._ref.storage
+        if storage in self._casts and storage not in self._held:
+            source, watch = self._casts[storage]
             if source in self._held and not watch.saw_write and (kept := self._held[source][1]()):
                 return wrap(kept)
         return tensor
 
 
-def _can_be_stored(handle: TensorRef, axes: Sequence[int]) -> bool:
-    spec, cell = handle.spec, handle.cell
-    is_own = handle.covers_storage and cell.link is None and cell.state.dropped_at is None
+def _can_be_stored(ref: TensorRef, axes: Sequence[int]) -> bool:
+    spec, storage = ref.spec, ref.storage
+    is_own = ref.covers_storage and storage.link is None and storage.state.dropped_at is None
     return is_own and is_split(spec, axes) and not (spec.conj or spec.neg)
 
 
-def _likely_dtype(handle: TensorRef) -> torch.dtype:
+def _likely_dtype(ref: TensorRef) -> torch.dtype:
     """Before a parameter's first use. Autocast casts matrices, and leaves norms' scales alone."""
-    spec, device = handle.spec, handle.spec.device.type
+    spec, device = ref.spec, ref.spec.device.type
     is_cast = torch.is_autocast_enabled(device) and spec.dtype == torch.float32
     return torch.get_autocast_dtype(device) if is_cast and len(spec.shape) > 1 else spec.dtype
 

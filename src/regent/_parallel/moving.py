@@ -80,6 +80,6 @@ def _beside(parameter: Any, is_resharded: bool, value: Any) -> Any:
     ):
         return value
     require_open("an optimizer's state", value)
-    if data._handle.cell.state.known:  # A step count, which the controller reads without waiting.
+    if data._ref.storage.state.known:  # A step count, which the controller reads without waiting.
         return upload(reads.agreed_value(data), place)
     return carried(value, place, sharding_of(parameter) if is_like else None)

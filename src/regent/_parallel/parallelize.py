@@ -124,7 +124,7 @@ def _place(module: nn.Module, tensors: Mapping[str, Any], shardings: Any, place:
 def _is_unplaced(tensor: torch.Tensor) -> bool:
     """A plain or constant parameter, or a plain buffer with no alias, unless it is held."""
     if isinstance(tensor, RemoteTensor):
-        is_stray = tensor._handle.cell.state.view is View.CONSTANT
+        is_stray = tensor._ref.storage.state.view is View.CONSTANT
         is_stray = is_stray and isinstance(tensor, nn.Parameter)
     elif nn.parameter.is_lazy(tensor) or isinstance(tensor, DeferredTensor):
         return True

@@ -122,7 +122,7 @@ class Trace:
                 issues = self._add_issues(batch, tap.labels)
                 for worker, report in batch.reports.items():
                     began, ended, thread, spans = pickle.loads(report)
-                    labels[rank := (tap.session.fleet_of[worker], worker)] = tap.labels
+                    labels[rank := (tap.session.group_of[worker], worker)] = tap.labels
                     runs[rank].append((batch, issues, thread, spans))
                     trips[_host(rank)].append((batch.sent, began, ended, batch.heard))
         offsets = {host: clocks.offset(each) for host, each in trips.items()}
@@ -223,7 +223,7 @@ class Trace:
 
 def _host(rank: Rank) -> object:
     """Equal for ranks that share a clock."""
-    fleet, worker = rank
-    address = fleet.addresses.get(fleet.slots[worker])
-    is_current = fleet.current[fleet.slots[worker]] == worker
-    return (fleet, address and address.host) if is_current else rank
+    worker_group, worker = rank
+    address = worker_group.addresses.get(worker_group.slots[worker])
+    is_current = worker_group.current[worker_group.slots[worker]] == worker
+    return (worker_group, address and address.host) if is_current else rank

@@ -35,11 +35,13 @@ def new_folder(parent: Path, kind: str) -> Path:
 def rank_names(ranks: Iterable[tuple[WorkerGroup, int]]) -> dict[tuple[WorkerGroup, int], str]:
     """Such as ``rank dp=0 tp=1``, with the mesh or process if that would be ambiguous."""
     ranks = list(ranks)
-    meshes, names = {fleet: at for at, fleet in enumerate(dict(ranks))}, {}
-    for fleet, worker in ranks:
-        mesh = f"mesh {meshes[fleet]} " * (len(meshes) > 1)
-        successor = f" process {worker}" * (fleet.slots[worker] != worker)
-        names[fleet, worker] = f"{mesh}rank {format_coords(fleet.coords(worker))}{successor}"
+    meshes, names = {worker_group: at for at, worker_group in enumerate(dict(ranks))}, {}
+    for worker_group, worker in ranks:
+        mesh = f"mesh {meshes[worker_group]} " * (len(meshes) > 1)
+        successor = f" process {worker}" * (worker_group.slots[worker] != worker)
+        names[worker_group, worker] = (
+            f"{mesh}rank {format_coords(worker_group.coords(worker))}{successor}"
+        )
     return names
 
 

@@ -42,7 +42,7 @@ def ask(session: Session, route: Route, command: Any) -> Future[dict[int, Any]]:
 
     def produce(cause: Cause | None, replies: dict[int, bytes]) -> dict[int, Any]:
         if cause is not None:
-            raise reports.error_for(cause, session.fleet_of)
+            raise reports.error_for(cause, session.group_of)
         return {worker: pickle.loads(reply) for worker, reply in sorted(replies.items())}
 
     def answer(cause: Cause | None, replies: dict[int, bytes]) -> None:
@@ -61,7 +61,7 @@ def sessions(what: str) -> list[Session]:
 
 def living(session: Session) -> Iterator[tuple[WorkerGroup, Route]]:
     """Each open mesh, with the main stream of the workers that it has left."""
-    for fleet in session.fleets():
-        workers = [w for w in list(fleet.current.values()) if w not in fleet.losses]
-        if workers and not fleet.closing:
-            yield fleet, session.route(mask_of(workers))
+    for worker_group in session.worker_groups():
+        workers = [w for w in list(worker_group.current.values()) if w not in worker_group.losses]
+        if workers and not worker_group.closing:
+            yield worker_group, session.route(mask_of(workers))

@@ -55,9 +55,9 @@ def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str]) -> Path:
     asked = []
     for session in instruments.sessions("dump_memory_snapshot()"):
         tap = session.outbox.watcher if isinstance(session.outbox.watcher, Tap) else Tap(session)
-        for fleet, route in instruments.living(session):
-            census = tap.censuses.get(fleet) or Instrument("census", session, route)
-            asked.append((fleet, tap, census.ask("snapshot", route=route)))
+        for worker_group, route in instruments.living(session):
+            census = tap.censuses.get(worker_group) or Instrument("census", session, route)
+            asked.append((worker_group, tap, census.ask("snapshot", route=route)))
     found = {(f, w): (tap, got) for f, tap, future in asked for w, got in future.result().items()}
     folder = files.new_folder(parent, "memory")
     for rank, name in files.rank_names(found).items():

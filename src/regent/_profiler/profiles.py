@@ -41,10 +41,10 @@ class _Cycle:
         self._taps: dict[Tap, dict[int, Traced]] = {}
         self._kernels: dict[WorkerGroup, Instrument] = {}
         for session in open_sessions():
-            for fleet, route in instruments.living(session):
-                if kernels or (kernels is None and fleet.device == "cuda"):
-                    self._kernels[fleet] = Instrument("kernels", session, route)
-                    self._kernels[fleet].tell("start")
+            for worker_group, route in instruments.living(session):
+                if kernels or (kernels is None and worker_group.device == "cuda"):
+                    self._kernels[worker_group] = Instrument("kernels", session, route)
+                    self._kernels[worker_group].tell("start")
 
     def activate(self) -> None:
         self.origin = monotonic_ns()
@@ -60,9 +60,11 @@ class _Cycle:
             for tap in self._taps:
                 tap.stop_tracing()
             asked = {f: each.ask("stop") for f, each in self._kernels.items() if each.route.usable}
-        for fleet, future in asked.items() if waits else ():
+        for worker_group, future in asked.items() if waits else ():
             with contextlib.suppress(WorkerLostError):
-                kernels |= {(fleet, worker): events for worker, events in future.result().items()}
+                kernels |= {
+                    (worker_group, worker): events for worker, events in future.result().items()
+                }
         trace = Trace(self.origin, self.regions)
         trace.add({tap: list(batches.values()) for tap, batches in self._taps.items()}, kernels)
         return trace
@@ -70,13 +72,17 @@ class _Cycle:
     @staticmethod
     def _drain(tap: Tap, batches: dict[int, Traced]) -> None:
         tap.session.flush()
-        used = {fleet for batch in list(batches.values()) for fleet in batch.route.fleets}
+        used = {
+            worker_group
+            for batch in list(batches.values())
+            for worker_group in batch.route.worker_groups
+        }
         for batch in list(batches.values()):
             while batch.route.usable and not batch.done._settles(HEARTBEAT_SECONDS):
                 pass
-        for fleet, route in instruments.living(tap.session):
+        for worker_group, route in instruments.living(tap.session):
             # The survivors of a loss may be stuck.
-            if fleet in used and route.mask.bit_count() == len(fleet.current):
+            if worker_group in used and route.mask.bit_count() == len(worker_group.current):
                 with contextlib.suppress(WorkerLostError):
                     for _ in range(_PINGS):
                         instruments.ask(tap.session, route, []).result()

@@ -134,7 +134,7 @@ class Tap:
             stamps = (stamper.stamps if stamper is not None else None) or {}
             issues = [stamps.pop(id(e), (monotonic_ns(), "unknown")) for e in entries]
             batches[seq] = Traced(route, labels, issues, monotonic_ns())
-        census = self.censuses.get(route.fleets[0])
+        census = self.censuses.get(route.worker_groups[0])
         return ObserveBatch(labels, batches is not None, census.id if census else 0)
 
     def done(self, done: Done) -> None:

@@ -90,11 +90,11 @@ class Tensorboard:
             number = _number(value)
             future._complete(lambda: number)
             return future
-        if value._handle.spec.sharding is not None:
+        if value._ref.spec.sharding is not None:
             return reads.whole_value(value)
-        if value._handle.cell.kinds.partial:
+        if value._ref.storage.types.partial:
             raise ValueError(f"{name!r} is Partial, so each rank has only a term. Reduce it first.")
-        place, worker = value._handle.cell.state.place, self._place.grid.workers[0]
+        place, worker = value._ref.storage.state.place, self._place.grid.workers[0]
         if place.session is not self._place.session or worker not in place.grid:
             worker = place.grid.workers[0]
         return reads.fetch(place, [worker], [value], lambda rows: rows[0][0])

@@ -188,7 +188,7 @@ def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
 
 def _twin(saved: Any, tensors: Sequence[Any]) -> Any:
     def identity(tensor: Any) -> Any:
-        handle = getattr(tensor, "_handle", None)
-        return handle and (handle.cell, handle.spec, handle.offset)
+        ref = getattr(tensor, "_ref", None)
+        return ref and (ref.storage, ref.spec, ref.offset)
 
     return next((t for t in tensors if saved is not None and identity(t) == identity(saved)), saved)

@@ -24,7 +24,7 @@ Build = Callable[[Sequence[torch.Tensor]], Any]
 def _take_apart(obj: Any) -> tuple[Place | None, list[RemoteTensor], Build]:
     """The remote tensors in `obj`, and a function that rebuilds it around their values."""
     if isinstance(obj, RemoteTensor):
-        return obj._handle.cell.state.place, [obj], lambda values: values[0]
+        return obj._ref.storage.state.place, [obj], lambda values: values[0]
     try:
         skeleton, tensors = payload.split_tensors(obj)
     except Exception as error:
@@ -36,7 +36,7 @@ def _take_apart(obj: Any) -> tuple[Place | None, list[RemoteTensor], Build]:
     def build(values: Sequence[torch.Tensor]) -> Any:
         return payload.loads(skeleton, (plain | dict(zip(positions, values, strict=True))).get)
 
-    place = next((t._handle.cell.state.place for t in remote.values()), None)
+    place = next((t._ref.storage.state.place for t in remote.values()), None)
     return place or active_place(), list(remote.values()), build
 
 

@@ -126,7 +126,7 @@ def _call_cached(request: Request, optional_tensors: bool) -> Any:
         request.flags,
         request.autocast,
         # What a function returns may depend on the state of the objects that it is given.
-        tuple(tensors[at]._handle.id for at in request.residents),
+        tuple(tensors[at]._ref.id for at in request.residents),
     )
     signature, settled = place.plans.get(key, (None, False))
     capture = captures.current()

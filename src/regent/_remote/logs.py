@@ -36,13 +36,13 @@ def set_remote_log_level(level: int | str) -> None:
 
 
 def _send(name: str, function: str, *args: Any) -> None:
-    def request(fleets: Sequence[Grid]) -> Request:
+    def request(worker_groups: Sequence[Grid]) -> Request:
         path = f"{_FUNCTIONS}:{function}"
-        return Request(name, path, (fleets, *args), {}, random=False, any_view=True)
+        return Request(name, path, (worker_groups, *args), {}, random=False, any_view=True)
 
     with torch.no_grad():
         place = request(()).place
-        call = request([fleet.grid for fleet in place.route.fleets])
+        call = request([worker_group.grid for worker_group in place.route.worker_groups])
         call.replace_sharded(lambda tensor: finished(tensor, name))
         run(call, "inspect")
 
@@ -66,7 +66,7 @@ def _check_format(msg: object, args: Sequence[Any]) -> None:
         if value is None or isinstance(value, str | float):
             return value
         if isinstance(value, torch.Tensor):
-            spec = value._handle.spec if isinstance(value, RemoteTensor) else None
+            spec = value._ref.spec if isinstance(value, RemoteTensor) else None
             count = spec.sharding.largest_shard if spec and spec.sharding else value.numel()
             return 0 if count == 1 else torch.Tensor
         return 0 if isinstance(value, SupportsFloat | SupportsIndex) else type(value)

@@ -55,7 +55,7 @@ def new_state(seed: int | torch.Tensor) -> RandomState:
     """
     salts = rng.NO_SALTS
     if isinstance(seed, RemoteTensor):
-        place = seed._handle.cell.state.place
+        place = seed._ref.storage.state.place
         values = [inspect(seed)] if is_global(seed) else fetch_shards(seed).result()
         with _torch.no_dispatch():
             seeds = [as_integer(v.squeeze().tolist(), "the seed") for v in values]

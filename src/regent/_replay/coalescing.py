@@ -49,9 +49,9 @@ def coalescing() -> Iterator[None]:
 def _send(capture: Capture) -> None:
     flags.enqueue(capture.entries)
     # Other threads may have copied what the block writes, after it had marked their copies.
-    followed = [cell for cell in capture.outer if cell.followers]
-    for cell in written_by(capture.entries).intersection(followed) if followed else ():
-        outdate(cell)
+    followed = [storage for storage in capture.outer if storage.followers]
+    for storage in written_by(capture.entries).intersection(followed) if followed else ():
+        outdate(storage)
 
 
 def require_borrows_ended(capture: Capture) -> None:
@@ -68,12 +68,12 @@ def abandon(capture: Capture, site: Site) -> None:
         if borrow._is_open:
             borrow._end(site, is_abandoned=True)
     drop_survivors(capture, site)
-    for cell, before in capture.outer.items():
-        was_collected = before.state.pending and before.prepare and cell.link is None
+    for storage, before in capture.outer.items():
+        was_collected = before.state.pending and before.prepare and storage.link is None
         if not was_collected:
-            cell.state, cell.prepare, cell.origins = before[:3]
+            storage.state, storage.prepare, storage.origins = before[:3]
         if before.value is not None:
-            cell.value = before.value
+            storage.value = before.value
     for _, _, effects, _, _ in capture.entries:
         if effects.answer is not None:
             effects.answer(Cause((0, 0), name=capture.name, site=site), {})
@@ -90,7 +90,7 @@ def free_outer(capture: Capture) -> None:
 def drop_survivors(capture: Capture, site: Site) -> None:
     """The block's tensors that are still around have nothing behind them on the workers."""
     for made in capture.made.values():
-        if (handle := made.handle()) is not None:
-            state = handle.cell.state
-            dead = StorageMeta(State(state.place, state.view, state.kinds, dropped_at=site), 0)
-            handle.cell.handles, dead.handles, handle.cell = handle.cell.handles - 1, 1, dead
+        if (ref := made.ref()) is not None:
+            state = ref.storage.state
+            dead = StorageMeta(State(state.place, state.view, state.types, dropped_at=site), 0)
+            ref.storage.ref_count, dead.ref_count, ref.storage = ref.storage.ref_count - 1, 1, dead

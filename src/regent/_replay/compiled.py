@@ -115,9 +115,9 @@ class Compiled:
             return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
 
         def layout(tensor: RemoteTensor) -> Any:
-            handle = tensor._handle
-            place = handle.cell.state.place
-            return handle.spec, place, handle.partition, tensor.requires_grad, tensor.is_leaf
+            ref = tensor._ref
+            place = ref.storage.state.place
+            return ref.spec, place, ref.partition, tensor.requires_grad, tensor.is_leaf
 
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_settings())
         factories = (active_place(), in_global_view(), flags.current)
@@ -134,8 +134,8 @@ class Compiled:
         earlier: _CacheEntry | None,
     ) -> Any:
         for tensor in tensors:
-            with tensor._handle.cell.state.place.stream.activate():
-                check_call(self._name, [("argument", tensor)], tensor._handle.cell.state.place)
+            with tensor._ref.storage.state.place.stream.activate():
+                check_call(self._name, [("argument", tensor)], tensor._ref.storage.state.place)
         recorder, site = Recorder(self._name, Variables(self._function, leaves)), full_site()
         try:
             try:
@@ -154,7 +154,7 @@ class Compiled:
                 *tensors,
                 *(leaf.earlier for leaf in recorder.leaves.values() if leaf.proxy),
             ]
-            captured = [handle for handle, _ in recorder.captured.values()]
+            captured = [ref for ref, _ in recorder.captured.values()]
             seeds = sorted(recorder.seeds.values(), key=lambda seed: seed.slot)
             result, values, futures = recording.run(
                 inputs, captured, recording.outer_leaves(), [int(seed) for seed in seeds]
@@ -164,8 +164,8 @@ class Compiled:
             recorder.release()
             raise
         for original, value in zip(draft.leaves, values, strict=True):
-            if isinstance(original, RemoteTensor) and original._handle.id in recorder.made:
-                original._handle = value._handle  # The function may have kept what it returned.
+            if isinstance(original, RemoteTensor) and original._ref.id in recorder.made:
+                original._ref = value._ref  # The function may have kept what it returned.
         for pending, future in zip(recorder.fetches, futures, strict=True):
             future._listen(functools.partial(pending._complete, future.result))
         drop_survivors(recorder, site)
@@ -187,11 +187,11 @@ class Compiled:
                 twin.requires_grad_()
                 recorder.adopt_leaf(twin, get_grad(tensor) if tensor.is_leaf else None)
         arguments = list(twins.values())
-        handles = [twin._handle for twin in arguments]
+        refs = [twin._ref for twin in arguments]
         given = [twins[id(leaf)] if isinstance(leaf, RemoteTensor) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(given, structure)
         results, shape = tree_flatten(self._function(*args, **kwargs))
-        if any(twin._handle is not handle for twin, handle in zip(arguments, handles, strict=True)):
+        if any(twin._ref is not ref for twin, ref in zip(arguments, refs, strict=True)):
             raise RuntimeError(
                 f"{recorder.name} changes the shape or the storage of an argument in place, and a "
                 "replay would not. Return a view instead."
@@ -267,14 +267,16 @@ class Compiled:
 
 def _standing_alone(recorder: Recorder, tensor: RemoteTensor) -> Any:
     """`tensor`, or a copy if the controller would have to keep it in step with other memory."""
-    cell = tensor._handle.cell
-    place = cell.state.place
+    storage = tensor._ref.storage
+    place = storage.state.place
     with place.stream.activate():
         check_call("return", [("result", tensor)], place)
         recorder.see([tensor])
         settle(tensor)
-        is_tied = cell in recorder.cells and (
-            cell.link or (cell.root and cell.root not in recorder.cells) or tensor._handle.rivals()
+        is_tied = storage in recorder.storages and (
+            storage.link
+            or (storage.root and storage.root not in recorder.storages)
+            or tensor._ref.overlapping()
         )
         return tensor.clone() if is_tied else tensor
 

@@ -31,12 +31,12 @@ from regent._tensor.typed import REMOTE
 def _blank_gradient(output: RemoteTensor) -> RemoteTensor:
     place = place_of(output)
     if is_global(output):
-        return allocate(place, copy_spec(output._handle.spec, sharding_of(output).finished()))
+        return allocate(place, copy_spec(output._ref.spec, sharding_of(output).finished()))
     with unchecked(), place.stream.activate():
         blank: Any = torch.empty_like(output.detach(), memory_format=torch.contiguous_format)
     dual = gradients.dual(output)
-    REMOTE.store(blank, dual.kinds, is_claim=False)
-    blank._handle.partition = dual.partition
+    REMOTE.store(blank, dual.types, is_claim=False)
+    blank._ref.partition = dual.partition
     return blank  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -69,9 +69,7 @@ class RecordedBackward:
         self._first = len(recorder.entries)
         leaves = remote_leaves(outputs)
         twins = set(map(id, arguments))
-        leaves = [
-            leaf for leaf in leaves if id(leaf) in twins or leaf._handle.id not in recorder.made
-        ]
+        leaves = [leaf for leaf in leaves if id(leaf) in twins or leaf._ref.id not in recorder.made]
         self._leaves: list[Any] = leaves
         reached = [set(map(id, remote_leaves([output]))) for output in outputs]
         #: For each leaf, the outputs that depend on it.
@@ -92,11 +90,11 @@ class RecordedBackward:
         """A gradient that this part makes, and that stands for nothing else."""
         if grad is None:
             return None
-        cell = grad._handle.cell
-        is_passed_on = any(cell.root or cell is blank._handle.cell for blank in self._blanks)
+        storage = grad._ref.storage
+        is_passed_on = any(storage.root or storage is blank._ref.storage for blank in self._blanks)
         with place_of(grad).stream.activate():
-            is_own = cell in recorder.cells and not (
-                cell.link or cell.state.pending or is_passed_on
+            is_own = storage in recorder.storages and not (
+                storage.link or storage.state.pending or is_passed_on
             )
             return grad if is_own else grad.clone()
 
@@ -109,20 +107,20 @@ class RecordedBackward:
         options: Any,
     ) -> RecordedBackward:
         """Ask the forward, through `position`, for the values that this part needs."""
-        entries, blanks = recorder.entries[self._first :], [t._handle.id for t in self._blanks]
+        entries, blanks = recorder.entries[self._first :], [t._ref.id for t in self._blanks]
         mentions = [tensors_of(entry) for entry in filter(is_step, entries)]
         own = {id_ for _, made in mentions for id_ in made}.union(blanks)
         used = dict.fromkeys(id_ for ids, _ in mentions for id_ in ids if id_ not in own)
         saved = [id_ for id_ in used if id_ in recorder.made]
-        read = {cells[at] for _, _, effects, cells, _ in entries for at in effects.reads}
-        grads = list(dict.fromkeys(grad._handle.id for grad in self._grads if grad is not None))
+        read = {storages[at] for _, _, effects, storages, _ in entries for at in effects.reads}
+        grads = list(dict.fromkeys(grad._ref.id for grad in self._grads if grad is not None))
         self._routine = Routine(recorder, entries, [*blanks, *saved], grads, captured, options)
         self._saved = [position(id_) for id_ in saved]
         self._captured = [position(id_) for id_ in used if id_ in recorder.captured]
-        self._specs = [(place_of(t), t._handle.spec, is_global(t)) for t in self._blanks]
-        self._results = [None if g is None else grads.index(g._handle.id) for g in self._grads]
-        self._reads_output = [output._handle.cell in read for output in self._outputs]
-        self._outputs = [position(output._handle.id) for output in self._outputs]
+        self._specs = [(place_of(t), t._ref.spec, is_global(t)) for t in self._blanks]
+        self._results = [None if g is None else grads.index(g._ref.id) for g in self._grads]
+        self._reads_output = [output._ref.storage in read for output in self._outputs]
+        self._outputs = [position(output._ref.id) for output in self._outputs]
         self._leaves = [learner(leaf) for leaf in self._leaves]
         self._resets = list(recorder.resets)
         del self._blanks, self._grads
@@ -139,8 +137,8 @@ class RecordedBackward:
         """The differentiable outputs of one run, by their positions among its values."""
         leaves = [learners[at] for at in self._leaves]
         saved, captured = ([values[at] for at in kept] for kept in (self._saved, self._captured))
-        needed = {handle.cell for handle in (*saved, *captured)}
-        watched = [t for t in (*inputs, *leaves) if t._handle.cell in needed]
+        needed = {ref.storage for ref in (*saved, *captured)}
+        watched = [t for t in (*inputs, *leaves) if t._ref.storage in needed]
         outputs = [wrap(values[at]) for at in self._outputs]
         results = _ReplayFunction.apply((self, saved, captured, seeds, watched, outputs), *leaves)
         if any(place_of(t) is not place_of(outputs[0]) for t in (*leaves, *outputs)):
@@ -159,8 +157,8 @@ class RecordedBackward:
         given = [
             _conformed(grad, *described) for grad, described in zip(grads, self._specs, strict=True)
         ]
-        handles = self._routine.run([*(t._handle for t in given), *saved], seeds, call_site())
-        wrappers = [wrap(handle) for handle in handles]
+        refs = self._routine.run([*(t._ref for t in given), *saved], seeds, call_site())
+        wrappers = [wrap(ref) for ref in refs]
         # An optimizer skips a parameter without a gradient, and decays one with zeros.
         used = {at for at, grad in enumerate(grads) if grad is not None}
         results = [
@@ -196,9 +194,9 @@ def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:
             return allocate(place, spec).zero_()  # type: ignore[return-value]
         grad = as_global(grad, place, "backward of a compiled function")
         settle(grad)
-        is_ready = grad._handle.spec is spec and grad._handle.covers_storage
+        is_ready = grad._ref.spec is spec and grad._ref.covers_storage
         return grad if is_ready else moved(grad, spec, "backward of a compiled function")
-    if isinstance(grad, RemoteTensor) and grad._handle.spec is spec and grad._handle.covers_storage:
+    if isinstance(grad, RemoteTensor) and grad._ref.spec is spec and grad._ref.covers_storage:
         settle(grad)
         return grad
     with Activation(place, follows_stream=False):
@@ -228,5 +226,5 @@ class _ReplayFunction(Trusted):
                 "create_graph=True cannot pass through a compiled call, whose backward is a "
                 "recording. Take that gradient inside the compiled function."
             )
-        saved = [tensor._handle for tensor in ctx.saved_tensors[: ctx.count]]
+        saved = [tensor._ref for tensor in ctx.saved_tensors[: ctx.count]]
         return None, *ctx.backward_.run(grads, saved, ctx.seeds)

@@ -28,39 +28,41 @@ class StorageGuard(NamedTuple):
     link: Any
 
     @staticmethod
-    def of(cell: StorageMeta, recorder: Recorder, is_written: bool) -> StorageGuard:
-        before, after = (s.but(pending=False) for s in (recorder.outer[cell].state, cell.state))
+    def of(storage: StorageMeta, recorder: Recorder, is_written: bool) -> StorageGuard:
+        before, after = (
+            s.but(pending=False) for s in (recorder.outer[storage].state, storage.state)
+        )
         same_data = before.view is after.view and all(
             before.positions(kind) == after.positions(kind) for kind in (V, P)
         )
         # Autograd's first use of a leaf, or the first write to zeros, changes no command.
         same_types = before.view is View.CONSTANT or before.types == after.types
-        took_sums = before.kinds.blank and any(made.kinds.partial for made in recorder.cells)
+        took_sums = before.types.blank and any(made.types.partial for made in recorder.storages)
         is_stable = same_data and same_types and not took_sums
-        link = weakref.ref(cell.link) if is_written and cell.link else None
+        link = weakref.ref(storage.link) if is_written and storage.link else None
         return StorageGuard(before, after, is_stable, is_written, link)
 
-    def admits(self, handle: TensorRef) -> bool:
-        cell = handle.cell
-        if cell.state.pending:
-            with cell.state.place.stream.activate():
-                settle(wrap(handle))
-        if cell.state.known:
-            cell.state = cell.state.but(known=False)
-        if self.is_written and cell.link is not (self.link and self.link()):
+    def admits(self, ref: TensorRef) -> bool:
+        storage = ref.storage
+        if storage.state.pending:
+            with storage.state.place.stream.activate():
+                settle(wrap(ref))
+        if storage.state.known:
+            storage.state = storage.state.but(known=False)
+        if self.is_written and storage.link is not (self.link and self.link()):
             return False
-        return cell.state is self.before or (self.is_stable and cell.state is self.after)
+        return storage.state is self.before or (self.is_stable and storage.state is self.after)
 
-    def apply(self, handle: TensorRef) -> None:
-        cell = handle.cell
-        if not cell.state.pending:
-            cell.state = self.after
-        if self.is_written and (cell.followers or cell.kin):
-            note_write(handle)
+    def apply(self, ref: TensorRef) -> None:
+        storage = ref.storage
+        if not storage.state.pending:
+            storage.state = self.after
+        if self.is_written and (storage.followers or storage.aliases):
+            note_write(ref)
 
 
 class _Captured(NamedTuple):
-    handle: weakref.ref[TensorRef]
+    ref: weakref.ref[TensorRef]
     moves: int
     storage: StorageGuard
 
@@ -81,18 +83,18 @@ class Surroundings:
         self._captured = []
         #: Wrappers without data that share the version counters of what is written.
         self.counters: list[torch.Tensor] = []
-        self.cells: list[StorageMeta] = []
-        for handle, tensor in recorder.captured.values():
-            cell = handle.cell
-            if tensor._handle is not handle or cell.state.dropped_at is not None:
+        self.storages: list[StorageMeta] = []
+        for ref, tensor in recorder.captured.values():
+            meta = ref.storage
+            if tensor._ref is not ref or meta.state.dropped_at is not None:
                 raise RuntimeError(
                     f"{recorder.name} drops a tensor from outside, or changes its shape or its "
                     "storage in place, and a replay would not. Do that outside the function."
                 )
-            storage = StorageGuard.of(cell, recorder, cell in written)
-            self._captured.append(_Captured(weakref.ref(handle), handle.moves, storage))
-            self.cells.append(cell)
-            if cell in written and not tensor.is_inference():
+            storage = StorageGuard.of(meta, recorder, meta in written)
+            self._captured.append(_Captured(weakref.ref(ref), ref.moves, storage))
+            self.storages.append(meta)
+            if meta in written and not tensor.is_inference():
                 self.counters.append(_counter(tensor))
         self._plain = list(recorder.plain.values())
         self._modules = [(weakref.ref(m), _module_state(m)) for m in recorder.variables.modules]
@@ -106,12 +108,12 @@ class Surroundings:
         """The captured tensors, if everything is as it was."""
         for reset in self._resets:
             reset()
-        handles = []
+        refs = []
         for reference, moves, storage in self._captured:
-            handle = reference()
-            if handle is None or handle.moves != moves or not storage.admits(handle):
+            ref = reference()
+            if ref is None or ref.moves != moves or not storage.admits(ref):
                 return None
-            handles.append(handle)
+            refs.append(ref)
         for tensor, version in self._plain:
             if _torch.version(tensor) != version:
                 return None
@@ -121,17 +123,17 @@ class Surroundings:
         for wrapper, learning in self._learning:
             if (leaf := wrapper()) is not None and _learning(leaf) != learning:
                 return None
-        return handles if self._variables.are_unchanged() else None
+        return refs if self._variables.are_unchanged() else None
 
-    def apply(self, handles: Sequence[TensorRef]) -> None:
-        for (_, _, storage), handle in zip(self._captured, handles, strict=True):
+    def apply(self, refs: Sequence[TensorRef]) -> None:
+        for (_, _, storage), ref in zip(self._captured, refs, strict=True):
             if storage.is_written or storage.before is not storage.after:
-                storage.apply(handle)
+                storage.apply(ref)
         if self.counters:
             torch.autograd.graph.increment_version(self.counters)
 
 
 def _counter(tensor: RemoteTensor) -> torch.Tensor:
     alias: Any = tensor.detach()
-    del alias._handle
+    del alias._ref
     return alias

@@ -141,7 +141,9 @@ class _Group:
 
 def _overlaps(place: Place) -> bool:
     """Whether a collective can run beside other work. In shared memory it takes the same cores."""
-    is_spread = any(f.launch and f.launch.per_host < len(f.current) for f in place.route.fleets)
+    is_spread = any(
+        f.launch and f.launch.per_host < len(f.current) for f in place.route.worker_groups
+    )
     return place.has_gpus or is_spread or place.session.costs is GPU_COSTS
 
 
@@ -207,18 +209,20 @@ class _CollectiveScheduler:
         if len(members) == 1 and not (start < len(window) and _overlaps(place)):
             return
 
-        def step(plan: OpPlan, made: Any, operands: Sequence[int], cells: Sequence[Any]) -> Entry:
-            return place.route, (plan.id, made, *operands), plan.effects, cells, site
+        def step(
+            plan: OpPlan, made: Any, operands: Sequence[int], storages: Sequence[Any]
+        ) -> Entry:
+            return place.route, (plan.id, made, *operands), plan.effects, storages, site
 
         ticket, name = new_id(), members[0].entry[2].name
         self._homes[ticket] = place.route
         sent, targets = [m.entry[3][0] for m in members], [m.entry[3][-1] for m in members]
         starting = buckets.start_plan(place, name, tuple(member.move for member in members))
-        receipt = StorageMeta(place.spread, 0)
+        receipt = StorageMeta(place.global_state, 0)
         window.insert(start, step(starting, ticket, [m.source for m in members], [*sent, receipt]))
-        for member, cell in zip(members, targets, strict=True):
+        for member, storage in zip(members, targets, strict=True):
             if member.target != member.source:
-                window.append(step(_allocation(place, member.spec), member.target, (), [cell]))
+                window.append(step(_allocation(place, member.spec), member.target, (), [storage]))
         finishing = buckets.finish_plan(place, name, len(members))
         operands = [ticket, *(member.target for member in members)]
         window.append(step(finishing, [], operands, [receipt, *targets]))
@@ -237,4 +241,4 @@ def _allocation(place: Place, spec: Spec) -> OpPlan:
     template = AllocateTemplate(
         name="empty", operand_count=0, outputs=outputs, reads=(), writes=(), grid=place.grid
     )
-    return OpPlan(template, place.spread)
+    return OpPlan(template, place.global_state)

@@ -138,14 +138,20 @@ class Program:
                 part.route.wait()
 
     def run(
-        self, ids: Sequence[int], seeds: Sequence[int], cells: list[StorageMeta], site: Site
+        self, ids: Sequence[int], seeds: Sequence[int], storages: list[StorageMeta], site: Site
     ) -> None:
         """`ids` are the inputs' and then the outputs'. All parts enter the queue, or none."""
         if self._parts:
             number = new_id()
             flags.enqueue(
                 [
-                    (part.route, Replay(part.program.id, number, ids, seeds), effects, cells, site)
+                    (
+                        part.route,
+                        Replay(part.program.id, number, ids, seeds),
+                        effects,
+                        storages,
+                        site,
+                    )
                     for part, effects in zip(self._parts, self._effects_now(), strict=True)
                 ]
             )

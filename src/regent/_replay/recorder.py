@@ -113,21 +113,21 @@ class Recorder(Capture):
 
     def proxy(self, tensor: RemoteTensor) -> RemoteTensor:
         """`tensor` under an id of the recording's own, which each run binds anew."""
-        handle = tensor._handle
+        ref = tensor._ref
         Capture.see(self, [tensor])
-        self._forget_value(handle.cell)
-        stand_in = TensorRef(new_id(), handle.spec, handle.cell, handle.offset)
-        stand_in.partition = handle.partition
+        self._forget_value(ref.storage)
+        stand_in = TensorRef(new_id(), ref.spec, ref.storage, ref.offset)
+        stand_in.partition = ref.partition
         return wrap(stand_in, tensor)
 
     def see(self, tensors: Iterable[Any]) -> None:
         for tensor in tensors:
-            handle = tensor._handle
-            if handle.id in self.made:
+            ref = tensor._ref
+            if ref.id in self.made:
                 continue
-            self._forget_value(handle.cell)
+            self._forget_value(ref.storage)
             super().see([tensor])
-            self.captured.setdefault(handle.id, (handle, tensor))
+            self.captured.setdefault(ref.id, (ref, tensor))
             node = tensor.grad_fn if torch.is_grad_enabled() else None
             if node is not None and not self._made_node(node):
                 raise RequiresGradError(
@@ -140,12 +140,12 @@ class Recorder(Capture):
         is_later = _torch.node_number(node) >= self._first_node
         return is_later or getattr(node, "capture", None) is self
 
-    def _forget_value(self, cell: Any) -> None:
+    def _forget_value(self, storage: Any) -> None:
         """The controller would not update its copy during a replay, nor see a change."""
-        if cell.state.known and cell not in self.cells:
-            cell.state = cell.state.but(known=False)
-            if cell in self.outer:
-                self.outer[cell] = self.outer[cell]._replace(state=cell.state, value=None)
+        if storage.state.known and storage not in self.storages:
+            storage.state = storage.state.but(known=False)
+            if storage in self.outer:
+                self.outer[storage] = self.outer[storage]._replace(state=storage.state, value=None)
 
     def see_plain(self, tensor: torch.Tensor) -> None:
         if tensor.layout == torch.strided and not tensor.is_inference() and not self.owns(tensor):
@@ -217,7 +217,7 @@ class Recorder(Capture):
         self.leaves[id(twin)] = RecordedLeaf(twin, earlier)
 
     def _leaf(self, tensor: RemoteTensor) -> RecordedLeaf | None:
-        if id(tensor) not in self.leaves and tensor._handle.id not in self.made:
+        if id(tensor) not in self.leaves and tensor._ref.id not in self.made:
             self.leaves[id(tensor)] = RecordedLeaf(tensor, get_grad(tensor))
             set_grad(tensor, None)
         return self.leaves.get(id(tensor))
@@ -233,7 +233,7 @@ class Recorder(Capture):
             leaf.is_touched = True
             if leaf.earlier is not None:
                 total = self.proxy(leaf.earlier)
-                leaf.proxy = total._handle
+                leaf.proxy = total._ref
                 if (own := get_grad(tensor)) is not None:
                     with torch.no_grad():
                         total.add_(own)

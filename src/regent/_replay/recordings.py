@@ -20,7 +20,7 @@ from regent._replay.recorder import PendingFetch, Recorder, get_grad, set_grad
 from regent._spmd.settings import Trusted
 from regent._tensor.places import State, new_id
 from regent._tensor.rng import Seed, redraw
-from regent._tensor.sharded.mirrors import Mirror
+from regent._tensor.sharded.mirrors import RedistributedView
 from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, announce, settle, wrap
 from regent._torch import tree_unflatten
 from regent._typecheck.operands import Partition
@@ -28,8 +28,8 @@ from regent._typecheck.operands import Partition
 
 def written_by(entries: Sequence[Entry]) -> set[StorageMeta]:
     return {
-        cells[at]
-        for _, _, effects, cells, _ in entries
+        storages[at]
+        for _, _, effects, storages, _ in entries
         for at in (effects.writes if effects.mutates is None else effects.mutates)
     }
 
@@ -38,9 +38,9 @@ def _overwritten_first(entries: Sequence[Entry]) -> set[StorageMeta]:
     """The storages whose earlier contents, and so whose earlier failures, do not matter."""
     read: set[StorageMeta] = set()
     overwritten: set[StorageMeta] = set()
-    for _, _, effects, cells, _ in entries:
-        read.update(cells[at] for at in effects.reads if cells[at] not in overwritten)
-        overwritten.update(cells[at] for at in effects.writes if cells[at] not in read)
+    for _, _, effects, storages, _ in entries:
+        read.update(storages[at] for at in effects.reads if storages[at] not in overwritten)
+        overwritten.update(storages[at] for at in effects.writes if storages[at] not in read)
     return overwritten
 
 
@@ -66,45 +66,43 @@ class Routine:
         options: Any,
     ) -> None:
         made = recorder.made
-        cells = [*(made[id_].cell for id_ in inputs), *captured]
-        self._shared, self._captured = len(cells), list(captured)
+        storages = [*(made[id_].storage for id_ in inputs), *captured]
+        self._shared, self._captured = len(storages), list(captured)
         self._new: list[tuple[State, int, Any]] = []
         self._results = []
         for id_ in outputs:
-            reference, spec, cell, offset = made[id_]
-            if cell not in cells:
-                cells.append(cell)
-                state = cell.state.place.state(cell.state.view, cell.kinds)
-                self._new.append((state, cell.nbytes, cell.origins))
-            at, handle = cells.index(cell), reference()
+            reference, spec, storage, offset = made[id_]
+            if storage not in storages:
+                storages.append(storage)
+                state = storage.state.place.state(storage.state.view, storage.types)
+                self._new.append((state, storage.nbytes, storage.origins))
+            at, ref = storages.index(storage), reference()
             offset -= made[inputs[at]].offset if at < len(inputs) else 0
-            self._results.append(
-                _RemoteResult(spec, at, offset, handle.partition if handle else None)
-            )
-        homes = {id_: each.cell.state.place.route for id_, each in made.items()}
+            self._results.append(_RemoteResult(spec, at, offset, ref.partition if ref else None))
+        homes = {id_: each.storage.state.place.route for id_, each in made.items()}
         steps = passes.improve([*filter(is_step, entries)], outputs, homes)
         self._program = Program(steps, inputs, outputs, homes, options)
         written, fresh = written_by(entries), _overwritten_first(entries)
         # What was written through a cast or a borrow is known by its root.
-        roots = {cell.root or cell for cell in written}
-        outer = list(enumerate(cells[: self._shared]))
-        writes = [at for at, cell in outer if (cell.root or cell) in roots]
-        reads = [at for at, cell in outer if cell not in fresh]
-        self._program.declare(recorder.name, reads, [*writes, *range(self._shared, len(cells))])
+        roots = {storage.root or storage for storage in written}
+        outer = list(enumerate(storages[: self._shared]))
+        writes = [at for at, storage in outer if (storage.root or storage) in roots]
+        reads = [at for at, storage in outer if storage not in fresh]
+        self._program.declare(recorder.name, reads, [*writes, *range(self._shared, len(storages))])
 
     def run(self, inputs: Sequence[TensorRef], seeds: Sequence[int], site: Site) -> list[TensorRef]:
         self._program.make_room()
-        cells = [*(handle.cell for handle in inputs), *self._captured]
+        storages = [*(ref.storage for ref in inputs), *self._captured]
         for state, nbytes, origins in self._new:
-            cells.append(StorageMeta(state, nbytes))
-            cells[-1].origins = origins
+            storages.append(StorageMeta(state, nbytes))
+            storages[-1].origins = origins
         outputs = []
         for spec, at, offset, partition in self._results:
             start = inputs[at].offset if at < len(inputs) else 0
-            outputs.append(TensorRef(new_id(), spec, cells[at], start + offset))
+            outputs.append(TensorRef(new_id(), spec, storages[at], start + offset))
             if partition:
                 outputs[-1].partition = partition
-        self._program.run([handle.id for handle in (*inputs, *outputs)], seeds, cells, site)
+        self._program.run([ref.id for ref in (*inputs, *outputs)], seeds, storages, site)
         announce(outputs, inputs, "that was compiled")
         return outputs
 
@@ -148,40 +146,41 @@ class Recording:
     def __init__(self, draft: RawRecording, sources: Sequence[Any], options: Any) -> None:
         recorder, backward = draft.recorder, draft.backward
         leaves = list(recorder.leaves.values())
-        inputs = [t._handle for t in draft.arguments] + [
-            leaf.proxy for leaf in leaves if leaf.proxy
-        ]
+        inputs = [t._ref for t in draft.arguments] + [leaf.proxy for leaf in leaves if leaf.proxy]
         entries = recorder.entries[: backward.start] if backward else recorder.entries
         written = written_by(entries)
         written |= {
-            cell for cell in recorder.outer for w in written if w.root is (cell.root or cell)
+            storage
+            for storage in recorder.outer
+            for w in written
+            if w.root is (storage.root or storage)
         }
         self._around = Surroundings(recorder, written)
-        self._captured_roots = {cell.root or cell for cell in self._around.cells}
+        self._captured_roots = {storage.root or storage for storage in self._around.storages}
         self._sources = sources
         addressed = {
-            cells[0]
-            for _, _, effects, cells, _ in recorder.entries
-            if cells and effects.name in ("aten.as_strided.default", "allocate", "resize_")
+            storages[0]
+            for _, _, effects, storages, _ in recorder.entries
+            if storages and effects.name in ("aten.as_strided.default", "allocate", "resize_")
         }
         self._inputs = [
             _Input(
-                handle.spec,
-                StorageGuard.of(handle.cell, recorder, handle.cell in written),
-                handle.covers_storage,
-                handle.offset if handle.cell in addressed else None,
-                self._within(handle.cell),
+                ref.spec,
+                StorageGuard.of(ref.storage, recorder, ref.storage in written),
+                ref.covers_storage,
+                ref.offset if ref.storage in addressed else None,
+                self._within(ref.storage),
             )
-            for handle in inputs
+            for ref in inputs
         ]
-        known = [*(handle.id for handle in inputs), *recorder.captured]
+        known = [*(ref.id for ref in inputs), *recorder.captured]
         positions = {id_: at for at, id_ in enumerate(known)}
 
         def position(id_: int) -> int:
             return positions.setdefault(id_, len(positions))
 
         def value(tensor: RemoteTensor) -> int:
-            return position(tensor._handle.id)
+            return position(tensor._ref.id)
 
         self._structure = draft.structure
         self._fetches = [(f.fetch, [*map(value, f.copies)], f.callbacks) for f in recorder.fetches]
@@ -215,7 +214,7 @@ class Recording:
             for leaf, grad in zip(leaves, draft.gradients, strict=True)
         ]
         self.backward = backward and backward.bind(
-            recorder, position, learner, self._around.cells, options
+            recorder, position, learner, self._around.storages, options
         )
         #: The results that need a gradient, although no backward is recorded for them.
         self._spent = {
@@ -224,11 +223,11 @@ class Recording:
             if isinstance(leaf, RemoteTensor) and leaf.grad_fn and value(leaf) >= len(known)
         }
         outputs = list(positions)[len(known) :]
-        ids = [handle.id for handle in inputs]
-        self._routine = Routine(recorder, entries, ids, outputs, self._around.cells, options)
+        ids = [ref.id for ref in inputs]
+        self._routine = Routine(recorder, entries, ids, outputs, self._around.storages, options)
 
-    def _within(self, cell: StorageMeta) -> StorageMeta | None:
-        root = cell.root or cell
+    def _within(self, storage: StorageMeta) -> StorageMeta | None:
+        root = storage.root or storage
         return root if root in self._captured_roots else None
 
     def outer_leaves(self) -> list[Any]:
@@ -254,13 +253,13 @@ class Recording:
         for tensor, (spec, storage, covers, offset, within) in zip(
             inputs, self._inputs, strict=True
         ):
-            handle = tensor._handle
+            ref = tensor._ref
             if (
-                handle.spec is not spec
-                or handle.covers_storage != covers
-                or offset not in (None, handle.offset)
-                or self._within(handle.cell) is not within
-                or not storage.admits(handle)
+                ref.spec is not spec
+                or ref.covers_storage != covers
+                or offset not in (None, ref.offset)
+                or self._within(ref.storage) is not within
+                or not storage.admits(ref)
             ):
                 return None
         captured = self._around.hold()
@@ -270,15 +269,17 @@ class Recording:
     def _issue(
         self, inputs: Sequence[RemoteTensor], captured: list[TensorRef], seeds: Any
     ) -> list[TensorRef]:
-        handles = [tensor._handle for tensor in inputs]
-        for handle in (*handles, *captured):
-            if type(handle.cell.link) is Mirror:  # Another thread may have outdated it since.
-                with handle.cell.state.place.stream.activate():
-                    settle(wrap(handle))
-        values = [*handles, *captured, *self._routine.run(handles, seeds, call_site())]
+        refs = [tensor._ref for tensor in inputs]
+        for ref in (*refs, *captured):
+            if (
+                type(ref.storage.link) is RedistributedView
+            ):  # Another thread may have outdated it since.
+                with ref.storage.state.place.stream.activate():
+                    settle(wrap(ref))
+        values = [*refs, *captured, *self._routine.run(refs, seeds, call_site())]
         self._around.apply(captured)
         for tensor, described in zip(inputs, self._inputs, strict=True):
-            described.storage.apply(tensor._handle)
+            described.storage.apply(tensor._ref)
             if described.storage.is_written and not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
         return values
@@ -297,9 +298,11 @@ class Recording:
 
         def tensor_at(at: int) -> RemoteTensor:
             if at not in wrappers:
-                cell = values[at].cell
-                aliases = (t for t in wrappers.values() if t._handle.cell is cell)
-                wrappers[at] = wrap(values[at], next(aliases, None) if cell.handles > 1 else None)
+                storage = values[at].storage
+                aliases = (t for t in wrappers.values() if t._ref.storage is storage)
+                wrappers[at] = wrap(
+                    values[at], next(aliases, None) if storage.ref_count > 1 else None
+                )
             return wrappers[at]  # type: ignore[no-any-return, unused-ignore]
 
         learners = [*inputs[: self._argument_count], *outer]
@@ -342,7 +345,7 @@ class Recording:
                 continue
             else:
                 pair = sums.setdefault(
-                    (grad._handle.cell.state.place, grad._handle.cell.state.view), ([], [])
+                    (grad._ref.storage.state.place, grad._ref.storage.state.view), ([], [])
                 )
             if grad is not None:
                 pair[0].append(first)
@@ -399,9 +402,7 @@ def first_difference(old: Sequence[Any], new: Sequence[Any]) -> int | None:
 def outline(draft: RawRecording) -> list[tuple[Any, str, Site]]:
     """What a run did, in a form that two runs can be compared by: each step, its name and line."""
     recorder = draft.recorder
-    numbers: dict[int, Any] = {
-        t._handle.id: ("argument", at) for at, t in enumerate(draft.arguments)
-    }
+    numbers: dict[int, Any] = {t._ref.id: ("argument", at) for at, t in enumerate(draft.arguments)}
 
     def named(ids: Sequence[int]) -> list[Any]:
         return [
@@ -410,7 +411,7 @@ def outline(draft: RawRecording) -> list[tuple[Any, str, Site]]:
 
     def shown(value: Any) -> Any:
         if isinstance(value, RemoteTensor):
-            return named([value._handle.id])
+            return named([value._ref.id])
         if isinstance(value, torch.Tensor):
             return value.shape, value.tolist()
         return repr(value) if isinstance(value, int | float | complex | str) else type(value)

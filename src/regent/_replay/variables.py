@@ -32,7 +32,7 @@ def _mark(value: Any, depth: int = _DEPTH) -> Any:
     if kind in _SCALARS:
         return kind, value
     if isinstance(value, torch.Tensor):
-        return id(value), isinstance(value, RemoteTensor) and value._handle.id
+        return id(value), isinstance(value, RemoteTensor) and value._ref.id
     if isinstance(value, list | tuple | dict) and depth and len(value) <= _ITEMS:
         items = (*value, *value.values()) if isinstance(value, dict) else value
         return kind, [_mark(item, depth - 1) for item in items]

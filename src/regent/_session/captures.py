@@ -1,6 +1,6 @@
 """Hold back the commands of a block, to send them together or to make a recording of them.
 
-This sits beneath the routes, so it knows handles and cells only by their attributes.
+This sits beneath the routes, so it knows refs and storages only by their attributes.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ _current: contextvars.ContextVar[Capture | None] = contextvars.ContextVar("captu
 class Made(NamedTuple):
     """A tensor that the block made. It may be gone."""
 
-    handle: weakref.ref[Any]
+    ref: weakref.ref[Any]
     spec: Any
-    cell: Any
+    storage: Any
     offset: int
 
 
@@ -47,7 +47,7 @@ class Capture:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.made: dict[int, Made] = {}
-        self.cells: set[Any] = set()
+        self.storages: set[Any] = set()
         self.outer: dict[Any, Before] = {}
         #: Borrows that began in the block.
         self.borrows: list[Any] = []
@@ -74,7 +74,7 @@ class Capture:
                     reset()
             finally:
                 # None of them may be freed before it is known whether the workers will have it.
-                self._survivors = [made.handle() for made in list(self.made.values())]
+                self._survivors = [made.ref() for made in list(self.made.values())]
                 self.is_open = False
                 open_captures.remove(self)
                 _current.reset(token)
@@ -88,18 +88,18 @@ class Capture:
             self.refuse("uses a local mesh and a process mesh", "Give each a block of its own.")
         self.entries.append(entry)
 
-    def make(self, handle: Any) -> None:
-        self.made[handle.id] = Made(weakref.ref(handle), handle.spec, handle.cell, handle.offset)
-        if handle.cell.handles == 1 and handle.cell not in self.outer:
-            self.cells.add(handle.cell)
+    def make(self, ref: Any) -> None:
+        self.made[ref.id] = Made(weakref.ref(ref), ref.spec, ref.storage, ref.offset)
+        if ref.storage.ref_count == 1 and ref.storage not in self.outer:
+            self.storages.add(ref.storage)
 
     def see(self, tensors: Iterable[Any]) -> None:
         """`tensors` are about to be used."""
         for tensor in tensors:
-            cell = tensor._handle.cell
-            if cell not in self.cells and cell not in self.outer:
-                value = cell.value.clone() if cell.state.known is True else None
-                self.outer[cell] = Before(cell.state, cell.prepare, cell.origins, value)
+            storage = tensor._ref.storage
+            if storage not in self.storages and storage not in self.outer:
+                value = storage.value.clone() if storage.state.known is True else None
+                self.outer[storage] = Before(storage.state, storage.prepare, storage.origins, value)
 
     def see_plain(self, tensor: Any) -> None:
         """The values of a controller's tensor are about to become part of a command."""

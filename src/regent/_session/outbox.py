@@ -32,13 +32,13 @@ class Outbox:
         self,
         send: Callable[[Any], None],
         ledger: Ledger,
-        fleet_of: Mapping[int, WorkerGroup],
+        group_of: Mapping[int, WorkerGroup],
         lock: AbstractContextManager[Any],
         end_stream: Callable[[int], None],
     ) -> None:
         """`lock` guards the routes' flags."""
         self._send, self._ledger, self._lock, self._end_stream = send, ledger, lock, end_stream
-        self._fleet_of = fleet_of
+        self._group_of = group_of
         #: Each is shown every batch before it leaves: its number, route and entries.
         self.observers: list[Callable[[int, Route, Sequence[Entry]], None]] = []
         self.watcher: Watcher | None = None
@@ -71,7 +71,9 @@ class Outbox:
             for observer in self.observers:
                 observer(seq, route, entries)
             commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
-            after = self._turn(route, seq, counts) if route.fleets[0].device == "cuda" else ()
+            after = (
+                self._turn(route, seq, counts) if route.worker_groups[0].device == "cuda" else ()
+            )
             if flags is not None:
                 after += self.flag_turns.take(seq, route.stream, route.mask, flags, self._in_flight)
             watcher = self.watcher
@@ -82,7 +84,7 @@ class Outbox:
             route.count("bytes_via_controller", len(commands))
             self._in_flight[seq] = (route, len(entries), len(commands))
             self._add_backlog(route, len(entries), len(commands))
-        _count(route, counts, self._fleet_of)
+        _count(route, counts, self._group_of)
         if END_OF_STREAM in counts:
             self._end_stream(route.stream)
         _deliver(self._ledger.sent(seq, route.mask, entries, questions, route.stream, counts))
@@ -93,8 +95,8 @@ class Outbox:
         self._add_backlog(route, -commands, -size)
         for _, _, reply in done.replies:
             route.count("bytes_via_controller", len(reply))
-        for fleet in route.fleets:
-            fleet.finish_lines(done.workers)
+        for worker_group in route.worker_groups:
+            worker_group.finish_lines(done.workers)
         if watcher := self.watcher:
             watcher.done(done)
         _deliver(self._ledger.done(done))
@@ -117,19 +119,19 @@ class Outbox:
 
 
 def _count(
-    route: Route, counts: Mapping[Effects, int], fleet_of: Mapping[int, WorkerGroup]
+    route: Route, counts: Mapping[Effects, int], group_of: Mapping[int, WorkerGroup]
 ) -> None:
     ops = 0
     for effects, times in counts.items():
-        home = route.fleets[0]
+        home = route.worker_groups[0]
         if effects.grid is not None:
             ops += times
-            if len(route.fleets) > 1:
-                home = fleet_of[min(effects.grid.workers)]
+            if len(route.worker_groups) > 1:
+                home = group_of[min(effects.grid.workers)]
         home.counters["live_tensors"] += effects.creates * times
         for kind, count in Counter(effects.collectives).items() if effects.collectives else ():
-            for fleet in route.fleets:
-                fleet.collectives[kind] += count * times
+            for worker_group in route.worker_groups:
+                worker_group.collectives[kind] += count * times
     route.count("ops", ops)
 
 

@@ -17,7 +17,7 @@ from regent._session.worker_groups import WorkerGroup
 
 
 def error_for(
-    cause: Cause, fleets: Mapping[int, WorkerGroup], unpickle: bool = True
+    cause: Cause, group_of: Mapping[int, WorkerGroup], unpickle: bool = True
 ) -> RegentError:
     """The exception to raise for `cause`, which then counts as seen."""
     cause.reported = True
@@ -26,14 +26,14 @@ def error_for(
         return RegentError(f"this fetch never ran, because {cause.name} raised")
     if failure is None:
         assert cause.lost_worker is not None
-        return fleets[cause.lost_worker].loss(cause.lost_worker)
+        return group_of[cause.lost_worker].loss(cause.lost_worker)
     worker = failure.worker
     grid = cause.grid
-    coords = grid.coords(worker) if grid and worker in grid else fleets[worker].coords(worker)
+    coords = grid.coords(worker) if grid and worker in grid else group_of[worker].coords(worker)
     raised = Raised(failure.summary, failure.frames, failure.context, failure.exception)
     on_worker, on_controller = raised.text(), format_site(cause.site)
     original = raised.original() if unpickle else None
-    rank = f"rank {format_coords(coords)}" if coords else fleets[worker].label(worker)
+    rank = f"rank {format_coords(coords)}" if coords else group_of[worker].label(worker)
     message = (
         f"{cause.name} failed on {rank}: {failure.summary}\n  {user_line(cause.site)}\n\n"
         f"The controller's call:\n{on_controller}\nThe worker's traceback:\n{on_worker}"
@@ -42,12 +42,12 @@ def error_for(
 
 
 def print_unseen(
-    fleet: WorkerGroup, causes: Sequence[Cause], fleets: Mapping[int, WorkerGroup]
+    worker_group: WorkerGroup, causes: Sequence[Cause], group_of: Mapping[int, WorkerGroup]
 ) -> None:
     """Runs on the pump, which must not wait for the imports that unpickling may need."""
-    errors = [error_for(cause, fleets, unpickle=False) for cause in causes]
-    if fleet.unseen_loss is not None:
-        errors.append(fleet.loss(fleet.unseen_loss))
+    errors = [error_for(cause, group_of, unpickle=False) for cause in causes]
+    if worker_group.unseen_loss is not None:
+        errors.append(worker_group.loss(worker_group.unseen_loss))
     for error in errors:
         _print(f"regent.{type(error).__name__}: {error}")
 
@@ -57,9 +57,9 @@ def _print(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def warn_of(stall: Stall, fleets: Mapping[int, WorkerGroup]) -> None:
+def warn_of(stall: Stall, group_of: Mapping[int, WorkerGroup]) -> None:
     ranks = "; ".join(
-        f"{fleets[worker].label(worker)} is {'still running it' if alive else 'not responding'}"
+        f"{group_of[worker].label(worker)} is {'still running it' if alive else 'not responding'}"
         for worker, alive in stall.lagging.items()
     )
     message = f"no progress for {stall.seconds:.0f} s at {user_line(stall.site)}: {ranks}"

@@ -28,13 +28,24 @@ class Route:
     """
 
     __slots__ = (
-        *("backlog", "backlog_bytes", "blocked", "fleets", "mask", "queue", "session", "stream"),
+        *(
+            "backlog",
+            "backlog_bytes",
+            "blocked",
+            "worker_groups",
+            "mask",
+            "queue",
+            "session",
+            "stream",
+        ),
     )
 
-    def __init__(self, mask: int, stream: int, fleets: Sequence[WorkerGroup], session: Any) -> None:
+    def __init__(
+        self, mask: int, stream: int, worker_groups: Sequence[WorkerGroup], session: Any
+    ) -> None:
         self.mask = mask
         self.stream = stream
-        self.fleets = fleets
+        self.worker_groups = worker_groups
         self.queue: list[Entry] = session.inlet
         self.session = session
         self.backlog = self.backlog_bytes = 0
@@ -48,29 +59,29 @@ class Route:
 
     @property
     def usable(self) -> bool:
-        return not any(f.closing or f.disowned or self.lost(f) for f in self.fleets)
+        return not any(f.closing or f.disowned or self.lost(f) for f in self.worker_groups)
 
-    def lost(self, fleet: WorkerGroup) -> list[int]:
-        return [worker for worker in list(fleet.losses) if self.mask >> worker & 1]
+    def lost(self, worker_group: WorkerGroup) -> list[int]:
+        return [worker for worker in list(worker_group.losses) if self.mask >> worker & 1]
 
     def refresh(self) -> None:
         self.blocked = self.congested or not self.usable
 
     def check(self) -> None:
         """Raise if these workers cannot take commands."""
-        for fleet in self.fleets:
-            if fleet.disowned:
+        for worker_group in self.worker_groups:
+            if worker_group.disowned:
                 raise RuntimeError(
                     "a forked process cannot use its parent's remote tensors. Give DataLoader "
                     "workers plain tensors, made outside activate()."
                 )
-            if fleet.closing:
+            if worker_group.closing:
                 raise RuntimeError(
-                    f"the mesh ({fleet.grid}) is closed, and its tensors went with it. "
+                    f"the mesh ({worker_group.grid}) is closed, and its tensors went with it. "
                     "Fetch what you need before closing it."
                 )
-            for worker in self.lost(fleet):
-                raise fleet.loss(worker)
+            for worker in self.lost(worker_group):
+                raise worker_group.loss(worker)
 
     def wait(self) -> None:
         """Hand over the queue, and return once these workers have room for more."""
@@ -110,5 +121,5 @@ class Route:
         self.session.post()
 
     def count(self, counter: str, amount: int = 1) -> None:
-        for fleet in self.fleets:
-            fleet.counters[counter] += amount
+        for worker_group in self.worker_groups:
+            worker_group.counters[counter] += amount

@@ -43,7 +43,7 @@ _sessions: list[weakref.ref[Session]] = []
 def open_sessions() -> list[Session]:
     """This process's sessions that have real workers, oldest first."""
     sessions = filter(None, (reference() for reference in _sessions[:]))
-    return [s for s in sessions if s.fleets() and not (s.is_simulated or s._ended)]
+    return [s for s in sessions if s.worker_groups() and not (s.is_simulated or s._ended)]
 
 
 class Session:
@@ -63,8 +63,8 @@ class Session:
         #: What routes append to: the queue, or something that passes entries on to it.
         self.inlet = self.queue
         #: Every worker there has been, for the sake of error messages.
-        self.fleet_of: dict[int, WorkerGroup] = {}
-        self._fleets: list[WorkerGroup] = []
+        self.group_of: dict[int, WorkerGroup] = {}
+        self._worker_groups: list[WorkerGroup] = []
         self._routes: dict[tuple[int, int], Route] = {}
         self._ledger = Ledger()
         self._watchdog = Watchdog(timeouts)
@@ -73,7 +73,7 @@ class Session:
         self._draining: list[tuple[list[int], Future[None]]] = []
         self._requests: deque[Callable[[], object]] = deque()
         self._lock = threading.RLock()
-        self.outbox = Outbox(self.send, self._ledger, self.fleet_of, self._lock, self._end_stream)
+        self.outbox = Outbox(self.send, self._ledger, self.group_of, self._lock, self._end_stream)
         self._ended = False
         self._idle_since = 0.0
         #: Calls that are about to start a mesh. The one that makes a session is the first.
@@ -89,11 +89,11 @@ class Session:
         with self._lock:
             if self._ended:
                 raise RuntimeError("no mesh can be started, because the script is exiting")
-            grid = Grid.counting_from(len(self.fleet_of), sizes)
-            fleet = WorkerGroup(grid, device)
-            self.fleet_of.update(dict.fromkeys(grid.workers, fleet))
-            self._fleets = [*self._fleets, fleet]
-            return fleet
+            grid = Grid.counting_from(len(self.group_of), sizes)
+            worker_group = WorkerGroup(grid, device)
+            self.group_of.update(dict.fromkeys(grid.workers, worker_group))
+            self._worker_groups = [*self._worker_groups, worker_group]
+            return worker_group
 
     def stays(self) -> bool:
         """Until `may_leave`, do not end for lack of a mesh. False if it has ended already."""
@@ -106,15 +106,17 @@ class Session:
             self._visitors -= 1
             self._idle_since = time.monotonic()
 
-    def fleets(self) -> list[WorkerGroup]:
-        return self._fleets
+    def worker_groups(self) -> list[WorkerGroup]:
+        return self._worker_groups
 
     def route(self, mask: int, stream: int = 0) -> Route:
         if route := self._routes.get((mask, stream)):
             return route
         with self._lock:
-            fleets = list(dict.fromkeys(self.fleet_of[worker] for worker in workers_in(mask)))
-            return self._routes.setdefault((mask, stream), Route(mask, stream, fleets, self))
+            worker_groups = list(
+                dict.fromkeys(self.group_of[worker] for worker in workers_in(mask))
+            )
+            return self._routes.setdefault((mask, stream), Route(mask, stream, worker_groups, self))
 
     def set_inlet(self, inlet: Any) -> None:
         with self._lock:
@@ -138,43 +140,47 @@ class Session:
                 return
         self.link.wake()
 
-    def launch(self, fleet: WorkerGroup, launch: messages.Launch) -> None:
-        fleet.launch, fleet.start_deadline = launch, time.monotonic() + START_SECONDS
+    def launch(self, worker_group: WorkerGroup, launch: messages.Launch) -> None:
+        worker_group.launch, worker_group.start_deadline = launch, time.monotonic() + START_SECONDS
         self.post(lambda: self.send(launch))
 
-    def replace(self, fleet: WorkerGroup, workers: Sequence[int]) -> None:
+    def replace(self, worker_group: WorkerGroup, workers: Sequence[int]) -> None:
         """End what is left of `workers`, and wait until their successors start or fail to."""
         for worker in workers:
             self.post(functools.partial(self._evict, worker))
         for worker in workers:
             self._exits.setdefault(worker, Future()).result()
-        first, positions = fleet.grid.workers[0], {}
-        if fleet.launch is not None and not (self._ended or fleet.closing):
-            wanted = {worker: fleet.slots[worker] - first for worker in workers}
-            self.link.prepare(fleet.launch._replace(workers=wanted))
+        first, positions = worker_group.grid.workers[0], {}
+        if worker_group.launch is not None and not (self._ended or worker_group.closing):
+            wanted = {worker: worker_group.slots[worker] - first for worker in workers}
+            self.link.prepare(worker_group.launch._replace(workers=wanted))
         with self._lock:
-            if self._ended or fleet.closing or fleet.launch is None:
-                raise RuntimeError(f"the mesh ({fleet.grid}) is closed")
-            for slot in (fleet.slots[w] for w in workers if fleet.current[fleet.slots[w]] == w):
-                fleet.enlist(worker := len(self.fleet_of), slot)
-                self.fleet_of[worker], positions[worker] = fleet, slot - first
+            if self._ended or worker_group.closing or worker_group.launch is None:
+                raise RuntimeError(f"the mesh ({worker_group.grid}) is closed")
+            for slot in (
+                worker_group.slots[w]
+                for w in workers
+                if worker_group.current[worker_group.slots[w]] == w
+            ):
+                worker_group.enlist(worker := len(self.group_of), slot)
+                self.group_of[worker], positions[worker] = worker_group, slot - first
             if positions:
-                fleet.unseen_loss = None
-                self.launch(fleet, fleet.launch._replace(workers=positions))
-            successors = [fleet.current[fleet.slots[worker]] for worker in workers]
+                worker_group.unseen_loss = None
+                self.launch(worker_group, worker_group.launch._replace(workers=positions))
+            successors = [worker_group.current[worker_group.slots[worker]] for worker in workers]
         for worker in successors:
-            fleet.started[worker]._settles(None)
+            worker_group.started[worker]._settles(None)
 
     def _evict(self, worker: int) -> None:
-        fleet = self.fleet_of[worker]
-        if worker not in fleet.exited:
+        worker_group = self.group_of[worker]
+        if worker not in worker_group.exited:
             self._give_up(worker, "stopped answering")
 
-    def stop(self, fleet: WorkerGroup, drain: bool) -> Future[list[RegentError]]:
-        fleet.closing = True
+    def stop(self, worker_group: WorkerGroup, drain: bool) -> Future[list[RegentError]]:
+        worker_group.closing = True
         self._refresh_routes()
-        self.post(bool if drain else lambda: self._kill(fleet))
-        return fleet.stopped
+        self.post(bool if drain else lambda: self._kill(worker_group))
+        return worker_group.stopped
 
     def flush(self) -> None:
         sent: Future[None] = Future()
@@ -196,8 +202,8 @@ class Session:
         self._ended, self._lock = True, threading.RLock()
         self.link.disown()
         self.queue.clear()
-        for fleet in self._fleets:
-            fleet.disowned = True
+        for worker_group in self._worker_groups:
+            worker_group.disowned = True
         self._refresh_routes()
 
     def make_room(self, route: Route) -> None:
@@ -223,8 +229,8 @@ class Session:
             try:
                 self.link.close()
             finally:
-                for fleet in self._fleets:
-                    for worker in fleet.slots:
+                for worker_group in self._worker_groups:
+                    for worker in worker_group.slots:
                         self._exited(worker, reason)
                 self._serve()
 
@@ -243,9 +249,9 @@ class Session:
             if now >= next_check:
                 next_check = now + HEARTBEAT_SECONDS
                 self._check(now)
-            if not self._fleets and now >= self._idle_since + self.link.linger:
+            if not self._worker_groups and now >= self._idle_since + self.link.linger:
                 with self._lock:
-                    self._ended = not (self._fleets or self._visitors)
+                    self._ended = not (self._worker_groups or self._visitors)
 
     def _serve(self) -> None:
         """Nothing leaves its queue early, so a fault here strands nobody who waits for it."""
@@ -282,23 +288,25 @@ class Session:
                 self._draining.append((seqs, drained))
             else:
                 drained._complete(type(None))
-        for fleet in self._fleets:
-            if fleet.closing and not fleet.killed:
-                self._stop_if_drained(fleet)
+        for worker_group in self._worker_groups:
+            if worker_group.closing and not worker_group.killed:
+                self._stop_if_drained(worker_group)
 
-    def _stop_if_drained(self, fleet: WorkerGroup) -> None:
-        queued = any(entry[0].mask & fleet.mask and entry[4] for entry in self.queue[:])
-        if not queued and not self._ledger.busy(fleet.mask):
-            self._kill(fleet)
+    def _stop_if_drained(self, worker_group: WorkerGroup) -> None:
+        queued = any(entry[0].mask & worker_group.mask and entry[4] for entry in self.queue[:])
+        if not queued and not self._ledger.busy(worker_group.mask):
+            self._kill(worker_group)
 
-    def _kill(self, fleet: WorkerGroup) -> None:
-        fleet.killed = True
-        fleet.exit_deadlines = dict.fromkeys(fleet.slots, time.monotonic() + STOP_SECONDS)
-        self.send(messages.Stop(fleet.mask))
-        for worker in list(fleet.slots):
-            if worker not in fleet.pids:  # It may never be forked, so never be reported.
+    def _kill(self, worker_group: WorkerGroup) -> None:
+        worker_group.killed = True
+        worker_group.exit_deadlines = dict.fromkeys(
+            worker_group.slots, time.monotonic() + STOP_SECONDS
+        )
+        self.send(messages.Stop(worker_group.mask))
+        for worker in list(worker_group.slots):
+            if worker not in worker_group.pids:  # It may never be forked, so never be reported.
                 self._exited(worker, "was stopped before it had started")
-        self._finish_if_gone(fleet)
+        self._finish_if_gone(worker_group)
 
     def _handle(self, message: Any) -> None:
         match message:
@@ -308,11 +316,11 @@ class Session:
                 for beat in message.beats:
                     self._watchdog.heard(beat, time.monotonic())
             case messages.Printed():
-                self.fleet_of[message.worker].echo(message)
+                self.group_of[message.worker].echo(message)
             case messages.Started():
                 self._started(message)
             case messages.Flush():
-                self.fleet_of[message.worker].finish_lines(1 << message.worker)
+                self.group_of[message.worker].finish_lines(1 << message.worker)
                 self.send(messages.Signal(1 << message.worker, messages.ECHOED))
             case messages.Exited():
                 self._exited(message.worker, message.reason)
@@ -320,57 +328,67 @@ class Session:
                 self.outbox.epoch += 1
 
     def _started(self, started: messages.Started) -> None:
-        worker, fleet = started.worker, self.fleet_of[started.worker]
-        fleet.pids[worker] = started.pid
-        if worker not in fleet.losses:
+        worker, worker_group = started.worker, self.group_of[started.worker]
+        worker_group.pids[worker] = started.pid
+        if worker not in worker_group.losses:
             if not self.is_simulated:
                 self._watchdog.started(worker, time.monotonic())
-            fleet.addresses[fleet.slots[worker]] = started.address
-            fleet.started[worker]._complete(type(None))
+            worker_group.addresses[worker_group.slots[worker]] = started.address
+            worker_group.started[worker]._complete(type(None))
 
     def _exited(self, worker: int, reason: str) -> None:
-        fleet = self.fleet_of[worker]
-        if worker in fleet.exited:
+        worker_group = self.group_of[worker]
+        if worker in worker_group.exited:
             return
-        fleet.finish_lines(1 << worker)
-        fleet.exited.add(worker)
-        self._lose(worker, "was stopped when its mesh closed" if fleet.killed else reason)
+        worker_group.finish_lines(1 << worker)
+        worker_group.exited.add(worker)
+        self._lose(worker, "was stopped when its mesh closed" if worker_group.killed else reason)
         self._exits.setdefault(worker, Future())._complete(type(None))
-        self._finish_if_gone(fleet)
+        self._finish_if_gone(worker_group)
 
     def _lose(self, worker: int, reason: str) -> None:
-        fleet = self.fleet_of[worker]
-        if worker in fleet.losses:
+        worker_group = self.group_of[worker]
+        if worker in worker_group.losses:
             return
-        if fleet.killed:
-            fleet.spared.add(worker)
+        if worker_group.killed:
+            worker_group.spared.add(worker)
         else:
-            fleet.unseen_loss = worker
-        fleet.losses[worker] = reason
-        if not fleet.closing:  # Or they are blocked already.
+            worker_group.unseen_loss = worker
+        worker_group.losses[worker] = reason
+        if not worker_group.closing:  # Or they are blocked already.
             self._refresh_routes()
         self._watchdog.exited(worker)
         self.outbox.lost(worker)
-        fleet.lost[worker]._complete(type(None))
+        worker_group.lost[worker]._complete(type(None))
 
         def fail() -> None:
-            raise fleet.loss(worker)
+            raise worker_group.loss(worker)
 
-        if not fleet.started[worker].done():
-            fleet.started[worker]._complete(fail)
+        if not worker_group.started[worker].done():
+            worker_group.started[worker]._complete(fail)
 
-    def _finish_if_gone(self, fleet: WorkerGroup) -> None:
-        if not fleet.killed or len(fleet.exited) < len(fleet.slots) or fleet.stopped.done():
+    def _finish_if_gone(self, worker_group: WorkerGroup) -> None:
+        if (
+            not worker_group.killed
+            or len(worker_group.exited) < len(worker_group.slots)
+            or worker_group.stopped.done()
+        ):
             return
-        causes = self._ledger.take_unreported(fleet.mask)
+        causes = self._ledger.take_unreported(worker_group.mask)
         with self._lock:
-            self._fleets = [other for other in self._fleets if other is not fleet]
-            self._routes = {key: r for key, r in self._routes.items() if r.mask & ~fleet.mask}
+            self._worker_groups = [
+                other for other in self._worker_groups if other is not worker_group
+            ]
+            self._routes = {
+                key: r for key, r in self._routes.items() if r.mask & ~worker_group.mask
+            }
         self._idle_since = time.monotonic()
-        if fleet.unattended:
-            reports.print_unseen(fleet, causes, self.fleet_of)
+        if worker_group.unattended:
+            reports.print_unseen(worker_group, causes, self.group_of)
             causes = []
-        fleet.stopped._complete(lambda: [reports.error_for(c, self.fleet_of) for c in causes])
+        worker_group.stopped._complete(
+            lambda: [reports.error_for(c, self.group_of) for c in causes]
+        )
 
     def _check(self, now: float) -> None:
         owed = () if stall_clock.is_paused or self.is_simulated else self._ledger.log.values()
@@ -381,17 +399,19 @@ class Session:
                 for worker in event.lagging:
                     self._give_up(worker, f"made no progress for {event.seconds:.0f} s")
             else:
-                reports.warn_of(event, self.fleet_of)
-        for fleet in self._fleets:
-            if now > fleet.start_deadline:
-                fleet.start_deadline = float("inf")
-                for late in [w for w, start in list(fleet.started.items()) if not start.done()]:
+                reports.warn_of(event, self.group_of)
+        for worker_group in self._worker_groups:
+            if now > worker_group.start_deadline:
+                worker_group.start_deadline = float("inf")
+                for late in [
+                    w for w, start in list(worker_group.started.items()) if not start.done()
+                ]:
                     self._give_up(late, f"did not start within {START_SECONDS:.0f} s")
-            for worker, deadline in fleet.exit_deadlines.items():
+            for worker, deadline in worker_group.exit_deadlines.items():
                 if now > deadline:  # The kernel, or a stopped fork server, holds it.
                     self._exited(worker, "did not end when it was killed")
 
     def _give_up(self, worker: int, reason: str) -> None:
         self._lose(worker, f"{reason}, so it was killed")
-        self.fleet_of[worker].exit_deadlines.setdefault(worker, time.monotonic() + STOP_SECONDS)
+        self.group_of[worker].exit_deadlines.setdefault(worker, time.monotonic() + STOP_SECONDS)
         self.send(messages.Stop(1 << worker))

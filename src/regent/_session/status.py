@@ -46,7 +46,9 @@ class RankStatus(NamedTuple):
 class _Survey:
     def __init__(self, session: Session) -> None:
         self._session = session
-        asked = {w: self._ask(f, w) for f in session.fleets() for w in list(f.current.values())}
+        asked = {
+            w: self._ask(f, w) for f in session.worker_groups() for w in list(f.current.values())
+        }
         deadline = time.monotonic() + _ANSWER_SECONDS
         self._vitals: dict[int, dict[str, Any]] = {}
         self._silent: set[int] = set()
@@ -60,14 +62,14 @@ class _Survey:
             self._vitals[worker] = self._from_beat(worker)
 
     @staticmethod
-    def _ask(fleet: WorkerGroup, worker: int) -> PendingCall | None:
-        address = fleet.addresses.get(fleet.slots[worker])
-        if address is None or worker in fleet.losses:
+    def _ask(worker_group: WorkerGroup, worker: int) -> PendingCall | None:
+        address = worker_group.addresses.get(worker_group.slots[worker])
+        if address is None or worker in worker_group.losses:
             return None
         return service(address, status.VITALS).ask("read")
 
     def _from_beat(self, worker: int) -> dict[str, Any]:
-        beat, fleet = self._session.latest_beat(worker), self._session.fleet_of[worker]
+        beat, worker_group = self._session.latest_beat(worker), self._session.group_of[worker]
         if beat is None:
             return {}
         last, position = beat.progress[:2]
@@ -76,7 +78,9 @@ class _Survey:
             peers = list(workers_in(record.workers)) if beat.waits_for_peers else None
             at = position if record.seq == last + 1 else 0
             found["streams"] = {record.stream: ((record.seq, at), peers)}
-        if fleet.addresses.get(fleet.slots[worker]) is None:  # It is a thread of this process.
+        if (
+            worker_group.addresses.get(worker_group.slots[worker]) is None
+        ):  # It is a thread of this process.
             found["actors"] = status.actors()
         return found
 
@@ -91,8 +95,12 @@ class _Survey:
         return owed
 
     def _label(self, worker: int, home: WorkerGroup) -> str:
-        fleet = self._session.fleet_of[worker]
-        return format_coords(fleet.coords(worker)) if fleet is home else fleet.label(worker)
+        worker_group = self._session.group_of[worker]
+        return (
+            format_coords(worker_group.coords(worker))
+            if worker_group is home
+            else worker_group.label(worker)
+        )
 
     def _laggards(
         self, worker: int, record: LoggedBatch, at: int, peers: Sequence[int]
@@ -106,11 +114,11 @@ class _Survey:
             owes = any((r.seq, position) <= (record.seq, at) for r, position in self._owed(peer))
             return peer in self._silent or (owes and not has_joined)
 
-        home = self._session.fleet_of[worker]
+        home = self._session.group_of[worker]
         labels = [self._label(peer, home) for peer in [*filter(lags, others)] or others]
         return labels or ["another stream, or the controller"]
 
-    def _commands(self, fleet: WorkerGroup, worker: int) -> list[Task]:
+    def _commands(self, worker_group: WorkerGroup, worker: int) -> list[Task]:
         streams, tasks = self._vitals[worker].get("streams", {}), []
         for record, at in self._owed(worker):
             (seq, _), peers = streams.get(record.stream, ((0, 0), None))
@@ -120,23 +128,28 @@ class _Survey:
                 name = effects.name + f" (stream {record.stream})" * bool(record.stream)
                 waits = [] if peers is None else self._laggards(worker, record, at, peers)
                 tasks.append(Task(name, user_line(site) if site else "", waits))
-        if not tasks and fleet.device == "cuda":  # Its thread runs ahead of its GPU.
+        if not tasks and worker_group.device == "cuda":  # Its thread runs ahead of its GPU.
             batches = (record for record in self._log if record.waiting >> worker & 1)
             if entry := next((e for r in batches for e in r.entries if e[4]), None):
                 tasks.append(Task(f"kernels from {entry[2].name} on", user_line(entry[4]), []))
         return tasks
 
-    def rank(self, fleet: WorkerGroup, worker: int) -> RankStatus:
-        coords, pid = format_coords(fleet.coords(worker)), fleet.pids.get(worker)
-        if worker in fleet.losses:
+    def rank(self, worker_group: WorkerGroup, worker: int) -> RankStatus:
+        coords, pid = format_coords(worker_group.coords(worker)), worker_group.pids.get(worker)
+        if worker in worker_group.losses:
             return RankStatus(
-                coords, pid, "lost", [Task(fleet.losses[worker].splitlines()[0], "", [])], 0, {}
+                coords,
+                pid,
+                "lost",
+                [Task(worker_group.losses[worker].splitlines()[0], "", [])],
+                0,
+                {},
             )
         found = self._vitals.setdefault(worker, {})
-        tasks = self._commands(fleet, worker)
+        tasks = self._commands(worker_group, worker)
         backlog = sum(1 for r, at in self._owed(worker) for entry in r.entries[at:] if entry[4])
         for slot, name, methods, unfinished, callees in found.get("actors", ()):
-            if slot == fleet.slots[worker]:
+            if slot == worker_group.slots[worker]:
                 backlog += unfinished
                 if methods:
                     names = ", ".join(f"{name}.{method}" for method in dict.fromkeys(methods))
@@ -157,9 +170,12 @@ class _StatusService:
         meshes = []
         for session in open_sessions():
             survey = _Survey(session)
-            for fleet in session.fleets():
-                ranks = [survey.rank(fleet, worker) for worker in list(fleet.current.values())]
-                meshes.append((f"Mesh({fleet.grid}) on {fleet.device}", ranks))
+            for worker_group in session.worker_groups():
+                ranks = [
+                    survey.rank(worker_group, worker)
+                    for worker in list(worker_group.current.values())
+                ]
+                meshes.append((f"Mesh({worker_group.grid}) on {worker_group.device}", ranks))
         return meshes
 
 

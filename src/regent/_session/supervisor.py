@@ -33,9 +33,9 @@ class ProcessSupervisor:
     def __init__(self, session: Session, engine: Callable[[ProcessSupervisor], Any]) -> None:
         self.session = session
         self._engine = engine
-        self._target = f"keeper-{os.urandom(12).hex()}"
-        #: The claims on those fleets, which keep them alive with no `Mesh` in the script.
-        self.crews: dict[WorkerGroup, Any] = {}
+        self._target = f"supervisor-{os.urandom(12).hex()}"
+        #: The claims on those worker groups, which keep them alive with no `Mesh` in the script.
+        self.leases: dict[WorkerGroup, Any] = {}
         here.targets[self._target] = self._runner = Runner(self)
         for runner in (self._runner, courier):  # No thread can be started at exit.
             runner.start()
@@ -47,54 +47,62 @@ class ProcessSupervisor:
     def engine(self) -> Any:
         return self._engine(self)
 
-    def offer(self, grid: Grid, crews: Sequence[Any]) -> Processes:
-        self.crews.update({crew.fleet: crew for crew in crews})
-        fleet_of = self.session.fleet_of
-        slots = [fleet_of[worker].slots[worker] for worker in grid.workers]
-        addresses = {slot: fleet_of[slot].address(slot) for slot in slots}
+    def offer(self, grid: Grid, leases: Sequence[Any]) -> Processes:
+        self.leases.update({lease.worker_group: lease for lease in leases})
+        group_of = self.session.group_of
+        slots = [group_of[worker].slots[worker] for worker in grid.workers]
+        addresses = {slot: group_of[slot].address(slot) for slot in slots}
         return Processes(grid.with_workers(slots), addresses, (here.address, self._target))
 
     def current(self, slot: int) -> int:
-        return self.session.fleet_of[slot].current[slot]
+        return self.session.group_of[slot].current[slot]
 
     def _is_reachable(self, slot: int) -> bool:
-        ping = service(self.session.fleet_of[slot].address(slot), HOST).ask("ping", slot)
+        ping = service(self.session.group_of[slot].address(slot), HOST).ask("ping", slot)
         return not (ping._settles(_REPORT_SECONDS) and ping.has_failed)
 
     # The methods that other processes call.
 
     def inquest(self, slot: int) -> tuple[str, bool]:
         """The rest of a sentence about the slot's latest loss, and whether it was meant."""
-        fleet, worker = self.session.fleet_of[slot], self.current(slot)
-        if worker not in fleet.losses and not self._is_reachable(slot):
-            fleet.lost[worker]._settles(_REPORT_SECONDS)
-        lost = [old for old in list(fleet.losses) if fleet.slots[old] == slot]
+        worker_group, worker = self.session.group_of[slot], self.current(slot)
+        if worker not in worker_group.losses and not self._is_reachable(slot):
+            worker_group.lost[worker]._settles(_REPORT_SECONDS)
+        lost = [old for old in list(worker_group.losses) if worker_group.slots[old] == slot]
         if not lost:
-            return "cannot be reached", fleet.closing
-        fleet.unseen_loss = None
-        return f"(pid {fleet.pids.get(lost[-1])}) {fleet.losses[lost[-1]]}", lost[
+            return "cannot be reached", worker_group.closing
+        worker_group.unseen_loss = None
+        return f"(pid {worker_group.pids.get(lost[-1])}) {worker_group.losses[lost[-1]]}", lost[
             -1
-        ] in fleet.spared
+        ] in worker_group.spared
 
     def locate(self, slot: int) -> Address:
-        return self.session.fleet_of[slot].address(slot)
+        return self.session.group_of[slot].address(slot)
 
     def revive(self, slot: int) -> Address:
-        fleet, worker = self.session.fleet_of[slot], self.current(slot)
-        if worker in fleet.losses or not self._is_reachable(slot):
-            fleet.lost[worker]._settles(_REPORT_SECONDS)
-            self.session.replace(fleet, [worker])
-        fleet.started[self.current(slot)].result()
-        return fleet.address(slot)
+        worker_group, worker = self.session.group_of[slot], self.current(slot)
+        if worker in worker_group.losses or not self._is_reachable(slot):
+            worker_group.lost[worker]._settles(_REPORT_SECONDS)
+            self.session.replace(worker_group, [worker])
+        worker_group.started[self.current(slot)].result()
+        return worker_group.address(slot)
 
 
-def stop_actors(session: Session, fleets: Sequence[WorkerGroup], drain: bool) -> None:
-    """End the actors on `fleets`, the latest first, since they may call earlier ones."""
-    keeper = ProcessSupervisor._keepers.get(session)
-    fleets = [fleet for fleet in fleets if keeper and keeper.crews.pop(fleet, None)]
-    if keeper is None or not fleets:
+def stop_actors(session: Session, worker_groups: Sequence[WorkerGroup], drain: bool) -> None:
+    """End the actors on `worker_groups`, the latest first, since they may call earlier ones."""
+    supervisor = ProcessSupervisor._keepers.get(session)
+    worker_groups = [
+        worker_group
+        for worker_group in worker_groups
+        if supervisor and supervisor.leases.pop(worker_group, None)
+    ]
+    if supervisor is None or not worker_groups:
         return
-    slots = {slot: fleet.address(slot) for fleet in fleets for slot in fleet.current}
+    slots = {
+        slot: worker_group.address(slot)
+        for worker_group in worker_groups
+        for slot in worker_group.current
+    }
     for guardian in reversed(list(supervision.root.belongings)):
         if isinstance(guardian, supervision.Guardian):
             lives = list(guardian.lives.items())

@@ -97,7 +97,7 @@ class ReshardTemplate(GlobalTemplate):
     after: Sharding
 
 
-def piece_of(spec: Spec, point: Point) -> Spec:
+def shard_spec(spec: Spec, point: Point) -> Spec:
     """A replicated tensor is its own piece, strides and all."""
     return spec if spec.sharding is None else local_spec(spec, spec.sharding, point)
 
@@ -107,7 +107,7 @@ def local_outputs(
 ) -> tuple[Output, ...]:
     pieces, storages = [], itertools.count(operand_count)
     for output in outputs:
-        spec = piece_of(output.spec, point)
+        spec = shard_spec(output.spec, point)
         if output.storage < operand_count:
             pieces.append(Output(spec, output.storage, 0, 0))
         elif output.spec.sharding is None:

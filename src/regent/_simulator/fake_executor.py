@@ -24,7 +24,7 @@ from regent._ir.outputs import describe
 from regent._ir.specs import Spec
 from regent._remote.functions import NO_RESULT
 from regent._rpc import payload
-from regent._sharding.templates import piece_of
+from regent._sharding.templates import shard_spec
 from regent._simulator.cuda import CudaAsCpu
 from regent._simulator.pipes import SimulatedProducers
 from regent._simulator.savers import guard_savers, standing_in
@@ -59,7 +59,7 @@ class FakeExecutor:
         self._announced: set[tuple[str, str]] = set()
 
     def defer(self, ticket: RemoteTensor, request: Request) -> None:
-        self._kept[ticket._handle.cell] = request
+        self._kept[ticket._ref.storage] = request
 
     def observe(
         self, request: Request, state: State, writes: Sequence[int]
@@ -72,7 +72,7 @@ class FakeExecutor:
         result = request.send(signature, signature.skeleton, state)
         if has_objects:
             for remote, own in zip(payload.split_tensors(result)[1], results, strict=True):
-                self._kept[remote._handle.cell] = own.untyped_storage()  # type: ignore[attr-defined]
+                self._kept[remote._ref.storage] = own.untyped_storage()  # type: ignore[attr-defined]
         reads.fetch(place, place.grid.workers[:1], [], list).result()
         return result, signature
 
@@ -129,16 +129,16 @@ class FakeExecutor:
     def _filled(self, operand: torch.Tensor, tensor: torch.Tensor, worker: int) -> torch.Tensor:
         if not isinstance(tensor, RemoteTensor):
             return operand.copy_(tensor.detach()) if tensor.is_contiguous() else tensor.clone()
-        handle = tensor._handle
-        if isinstance(kept := self._kept.get(handle.cell), Request):
+        ref = tensor._ref
+        if isinstance(kept := self._kept.get(ref.storage), Request):
             kept = self._on_zeros(kept, worker).results[0].untyped_storage()
-            self._kept[handle.cell] = kept
+            self._kept[ref.storage] = kept
         if kept is not None:
-            start = handle.offset // operand.element_size()
+            start = ref.offset // operand.element_size()
             return operand.set_(kept, start, operand.shape, operand.stride())
         operand.untyped_storage().fill_(0)  # type: ignore[attr-defined]
-        if handle.cell.state.known and operand.numel() == 1:
-            operand.copy_(handle.known_value())
+        if ref.storage.state.known and operand.numel() == 1:
+            operand.copy_(ref.known_value())
         return operand
 
     def _announce(self, request: Request, data: str) -> None:
@@ -164,8 +164,8 @@ def _as_a_worker() -> Iterator[None]:
 
 def _pieces(request: Request, worker: int) -> list[Spec]:
     point = request.place.grid.point(worker)
-    specs = (t._handle.spec if isinstance(t, RemoteTensor) else Spec.of(t) for t in request.tensors)
-    return [piece_of(spec, point) for spec in specs]
+    specs = (t._ref.spec if isinstance(t, RemoteTensor) else Spec.of(t) for t in request.tensors)
+    return [shard_spec(spec, point) for spec in specs]
 
 
 def _operands(request: Request, worker: int) -> list[torch.Tensor]:

@@ -19,7 +19,7 @@ from regent._sharding import rule
 from regent._sharding import templates as sharded
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.strategy import Problem
-from regent._sharding.templates import local_outputs, piece_of
+from regent._sharding.templates import local_outputs, shard_spec
 from regent._simulator.history import Kernel, Load, SimulatedTraffic
 from regent._torch import tree_leaves, tree_map
 from regent._typecheck import reductions
@@ -63,7 +63,7 @@ class Describer:
 
         def load(mask: int, point: Point) -> Load:
             own = local_outputs(template.outputs, point, template.operand_count)
-            touched = _touched(name, template, [piece_of(s, point) for s in operands], own)
+            touched = _touched(name, template, [shard_spec(s, point) for s in operands], own)
             scratch = max((each.buffers for each in traffic), default=0)
             if kind == "move" and traffic[-1].kind == "all_reduce" and len(traffic) == 1:
                 is_packed = isinstance(template, sharded.MoveTemplate) and not own

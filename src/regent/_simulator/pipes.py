@@ -121,7 +121,9 @@ class SimulatedProducers:
         self, number: int, outline: Outline, specs: Sequence[Spec], spread: bool, check: bool
     ) -> Any:
         place = (request := self._request("recv")).place
-        return request.send_for(specs, outline.skeleton, place.spread if spread else place.varying)
+        return request.send_for(
+            specs, outline.skeleton, place.global_state if spread else place.varying
+        )
 
     def put(self, number: int, value: Any) -> None:
         request = self._request("send", value)

@@ -34,7 +34,7 @@ from regent._simulator.machine import Machine, Timings
 from regent._simulator.report import Report
 from regent._simulator.savers import guard_savers, guarding_open
 from regent._tensor.mesh import Mesh
-from regent._tensor.places import Crew, Place
+from regent._tensor.places import Place, WorkerLease
 from regent._tensor.tensor import RemoteTensor
 
 
@@ -108,7 +108,7 @@ class Simulator:
             sizes = {"hosts": sizes.get("hosts", history.hosts), "gpus": history.per_host}
         if "gpus" in sizes and "hosts" not in sizes:
             sizes = {"hosts": 1} | sizes
-        total = len(session.fleet_of) + math.prod(sizes.values())
+        total = len(session.group_of) + math.prod(sizes.values())
         if total > MAX_SIMULATED_RANKS:
             raise ValueError(
                 f"a simulator has at most {MAX_SIMULATED_RANKS:,} ranks, not {total:,}"
@@ -119,29 +119,32 @@ class Simulator:
                 f"{history.hosts:,} hosts of {history.per_host}"
             )
         history.hosts = self._hosts or -(-total // history.per_host)
-        fleet = session.reserve(sizes, "cpu")
-        crew, workers = Crew(session, fleet), {worker: worker for worker in fleet.grid.workers}
+        worker_group = session.reserve(sizes, "cpu")
+        lease, workers = (
+            WorkerLease(session, worker_group),
+            {worker: worker for worker in worker_group.grid.workers},
+        )
         launch = Launch(workers, history.per_host, "", "cpu", 1, False, {}, {}, [], "")
-        session.launch(fleet, launch._replace(sizes=tuple(sizes.items())))
-        fleet.started[fleet.grid.workers[-1]].result()
-        return Mesh._of(Place.of(fleet.grid, (crew,)))
+        session.launch(worker_group, launch._replace(sizes=tuple(sizes.items())))
+        worker_group.started[worker_group.grid.workers[-1]].result()
+        return Mesh._of(Place.of(worker_group.grid, (lease,)))
 
     def _note(self, action: int, *fields: Any) -> None:
-        for fleet in self._session.fleets()[:1]:
-            route = self._session.route(fleet.mask)
+        for worker_group in self._session.worker_groups()[:1]:
+            route = self._session.route(worker_group.mask)
             route.queue.append((route, Note(action, fields), HOUSEKEEPING, (), None))
 
     def _tag(self, category: str, tensors: Iterable[Any]) -> None:
         by_place: dict[Place, list[int]] = {}
         for tensor in filter(self._owns, tensors):
-            by_place.setdefault(tensor._handle.cell.state.place, []).append(tensor._handle.id)
+            by_place.setdefault(tensor._ref.storage.state.place, []).append(tensor._ref.id)
         for place, ids in by_place.items():
             note = Note(events.TAG, (category, ids))
             place.route.queue.append((place.route, note, HOUSEKEEPING, (), None))
 
     def _owns(self, tensor: Any) -> bool:
         is_remote = isinstance(tensor, RemoteTensor)
-        return is_remote and tensor._handle.cell.state.place.session is self._session
+        return is_remote and tensor._ref.storage.state.place.session is self._session
 
     def _optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regent._ir.types import EQUAL, I, Kinds
+from regent._ir.types import EQUAL, AxisTypes, I
 from regent._spmd import replicas
 from regent._spmd.reruns import Sample, SavedCall, Untestable
 
@@ -61,14 +61,14 @@ class _AdjointTrial:
         self._draws = itertools.count(1)
 
     def fault(self) -> str | None:
-        name, kinds = self._source.name, self._source.typed.kinds.gradient()
+        name, types = self._source.name, self._source.typed.types.gradient()
         seeds = self._seeds(alike=False)
         grad = self._backward(seeds)
-        for axis in kinds.axes(*EQUAL):
+        for axis in types.axes(*EQUAL):
             rows = self._ranks.rows(grad, [axis])
             if self._ranks.anywhere(replicas.differ(rows)):
                 return (
-                    f'the gradient of {name} has to be {kinds.on(axis)} on axis "{axis}", but the '
+                    f'the gradient of {name} has to be {types.on(axis)} on axis "{axis}", but the '
                     "ranks get different ones. A sum over that axis is missing."
                 )
         if 1 in self._factors(seeds, grad):
@@ -89,7 +89,7 @@ class _AdjointTrial:
 
     def _factors(self, seeds: Sequence[Tensor], grad: Tensor) -> set[float]:
         """Those numbers of ranks, and inverses of them, by which backward may exceed forward."""
-        direction = self._noise(self._point, self._source.typed.kinds.used())
+        direction = self._noise(self._point, self._source.typed.types.used())
         slope, coarse = (self._slope(seeds, direction, n * self._precision.step) for n in (1, 3))
         if not (slope.scale and self._is_close(slope, coarse)):
             if slope.scale or self._ranks.anywhere(grad.any()):
@@ -106,16 +106,16 @@ class _AdjointTrial:
 
     def _seeds(self, alike: bool) -> list[Tensor]:
         return [
-            self._noise(out.data, Kinds({}) if alike else out.typed.kinds.gradient())
+            self._noise(out.data, AxisTypes({}) if alike else out.typed.types.gradient())
             for out in self._targets.values()
         ]
 
-    def _noise(self, like: Tensor, kinds: Kinds) -> Tensor:
-        """Values in (-1, 1) that differ between the ranks wherever `kinds` allows.
+    def _noise(self, like: Tensor, types: AxisTypes) -> Tensor:
+        """Values in (-1, 1) that differ between the ranks wherever `types` allows.
 
         They are a hash, which needs no generator and is computed alike in both settings.
         """
-        rank = self._ranks.position([a for a, kind in kinds.by_axis.items() if kind not in EQUAL])
+        rank = self._ranks.position([a for a, kind in types.by_axis.items() if kind not in EQUAL])
         count = like.new_ones(like.numel(), dtype=torch.float64).cumsum(0).view(like.shape)
         phase = count * 12.9898 + (count * 0 + rank) * 78.233 + next(self._draws) * 37.719
         return (phase.sin() * 43758.5453).frac()
@@ -152,7 +152,7 @@ class _AdjointTrial:
     def _product(self, factors: Sequence[tuple[Tensor, Tensor, Sample]]) -> _Product:
         value = squares = 0.0
         for a, b, sample in factors:
-            copies = self._ranks.size(sample.typed.kinds.axes(I))
+            copies = self._ranks.size(sample.typed.types.axes(I))
             terms = (a.double() * b.detach()).nan_to_num(0, 0, 0)
             value += self._ranks.total(terms.sum()) / copies
             squares += self._ranks.total(terms.square().sum()) / copies

@@ -1,4 +1,4 @@
-"""What this thread has said about checking: the mode, the current mesh and the stance."""
+"""What this thread has said about checking: the current mesh and the check mode."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regent._ir.types import CONSTANT, Kinds
+from regent._ir.types import CONSTANT, AxisTypes
 from regent._torch import in_backward
 from regent._typecheck.operands import CheckMode, Setup
 
@@ -36,9 +36,9 @@ class _Here(threading.local):
     debug = False
     tracing = False
     filters_tracebacks = True
-    stance = CheckMode.CHECKED
+    check_mode = CheckMode.CHECKED
     #: The types of the numbers in the PyTorch call that is running.
-    numbers: Kinds = CONSTANT
+    numbers: AxisTypes = CONSTANT
     #: While meta tensors stand in for remote ones, one of those.
     model: torch.Tensor | None = None
     #: Stands in cache keys for all that `setup` reads here.
@@ -62,7 +62,7 @@ class changed:
             here.checking,
             here.strict,
             here.is_global,
-            here.stance,
+            here.check_mode,
             here.numbers,
         )
         here.token = _tokens.setdefault(state, object())
@@ -72,12 +72,12 @@ class changed:
 
 
 def unchecked() -> changed:
-    return changed(stance=CheckMode.UNCHECKED)
+    return changed(check_mode=CheckMode.UNCHECKED)
 
 
 def enforcing() -> bool:
     """Whether a violation is an error now. Forward rules say nothing about backward."""
-    return here.stance is not CheckMode.UNCHECKED and not in_backward()
+    return here.check_mode is not CheckMode.UNCHECKED and not in_backward()
 
 
 def setup(axes: tuple[Any, ...], gradual: bool) -> Setup:
@@ -89,7 +89,7 @@ def setup(axes: tuple[Any, ...], gradual: bool) -> Setup:
         is_global=here.is_global,
         local_axes=frozenset(named) if gradual and mesh.by_name else mesh.local_axes,
         gradual=gradual,
-        stance=here.stance if enforcing() else CheckMode.UNCHECKED,
+        check_mode=here.check_mode if enforcing() else CheckMode.UNCHECKED,
         grad_enabled=torch.is_grad_enabled(),
     )
 
@@ -98,4 +98,4 @@ def is_type_checking() -> bool:
     """Whether this thread is inside `typecheck`, and not inside `no_typecheck`."""
     if torch.compiler.is_compiling():
         return False
-    return here.checking and here.stance is not CheckMode.UNCHECKED
+    return here.checking and here.check_mode is not CheckMode.UNCHECKED

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import Kinds, V, widest
+from regent._ir.types import AxisTypes, V, widest
 from regent._spmd import labels, meta_trace, numbers, operators, registry, reports
 from regent._spmd.ambient import changed, enforcing, here, unchecked
 from regent._spmd.composites import CORRECTIONS
@@ -53,10 +53,10 @@ class CallMode(TorchFunctionMode):
         except SpmdTypeError as failure:
             raise reports.without_frames(failure) if _is_ours(failure) else failure  # noqa: B904
         except numbers.ReadAsNumber as read:
-            kinds = widest([here.numbers, read.kinds])
+            axis_types = widest([here.numbers, read.types])
         else:
             return result
-        with changed(numbers=kinds):
+        with changed(numbers=axis_types):
             return self.__torch_function__(func, types, args, kwargs)
 
 
@@ -104,10 +104,10 @@ def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
             return func(*args, **kwargs)
     if func in _READS and setting_of(args[0]) is PLAIN and (label := labels.existing(args[0])):
         asker = sys._getframe(2)
-        if label.cell.kinds.partial or not is_library(asker):
-            return numbers.read(func, args[0], label.cell.kinds)
+        if label.storage.types.partial or not is_library(asker):
+            return numbers.read(func, args[0], label.storage.types)
     leaves = numbers.given((args, kwargs)) if live.count else ()
-    typed = [leaf.kinds for leaf in leaves if isinstance(leaf, Scalar)]
+    typed = [leaf.types for leaf in leaves if isinstance(leaf, Scalar)]
     if func in _FROM_LISTS:
         lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
         typed += _listed(func, lists)
@@ -117,7 +117,7 @@ def _carefully(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
 
-def _listed(func: Any, items: Sequence[Any]) -> Iterator[Kinds]:
+def _listed(func: Any, items: Sequence[Any]) -> Iterator[AxisTypes]:
     """The types of the numbers that `func` reads from the tensors in its lists."""
     if set(map(type, items)) <= {int, float, bool}:  # Such a list may be long.
         return
@@ -125,18 +125,18 @@ def _listed(func: Any, items: Sequence[Any]) -> Iterator[Kinds]:
         if isinstance(item, list | tuple):
             yield from _listed(func, item)
         elif isinstance(item, Tensor) and setting_of(item) is PLAIN and PLAIN.is_typed(item):
-            kinds = PLAIN.typed(item).kinds
-            if kinds.partial:
-                raise numbers.partial_read(item, kinds, func.__name__)
-            if kinds.axes(V):
-                yield numbers.varying(kinds)
+            types = PLAIN.typed(item).types
+            if types.partial:
+                raise numbers.partial_read(item, types, func.__name__)
+            if types.axes(V):
+                yield numbers.varying(types)
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:
     """``tensor.data = data`` makes it another view of that memory."""
     _SET_DATA(tensor, data)
-    if (label := labels.existing(data)) and label.cell.kinds.by_axis:
-        labels.attach(tensor, label.cell, label.partition)
+    if (label := labels.existing(data)) and label.storage.types.by_axis:
+        labels.attach(tensor, label.storage, label.partition)
 
 
 def _inside_unchecked_code() -> bool:

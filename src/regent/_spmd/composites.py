@@ -52,11 +52,11 @@ def _flatten(result: Tensor, input: Tensor, start_dim: int = 0, end_dim: int = -
 
 def _averaged(result: Tensor, input: Tensor, dims: Sequence[int]) -> None:
     """The operators summed over `dims`, and then divided by a local length."""
-    kinds = _typed(result).kinds
-    axes = [a for a, dim in _typed(input).shards().items() if dim in dims and kinds.on(a) is P]
+    types = _typed(result).types
+    axes = [a for a, dim in _typed(input).shards().items() if dim in dims and types.on(a) is P]
     if axes:
-        kinds = kinds.declare(dict.fromkeys(axes, V)).but(means=kinds.means.union(axes))
-        setting_of(result).assign(result, Typed(kinds), "takes each rank's own mean")
+        types = types.declare(dict.fromkeys(axes, V)).but(means=types.means.union(axes))
+        setting_of(result).assign(result, Typed(types), "takes each rank's own mean")
 
 
 def _cross_entropy(result: Tensor, input: Tensor, target: Tensor, **options: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from regent._common.call_sites import call_site
-from regent._ir.types import UNTYPED, Axis, Kinds, P, R, V
+from regent._ir.types import UNTYPED, Axis, AxisTypes, P, R, V
 from regent._spmd import replicas, reports, reruns, steps
 from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.plain import PLAIN
@@ -25,9 +25,9 @@ from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violati
 @functools.lru_cache(maxsize=4096)
 def _type_conversion(
     conversion: Conversion, operand: Operand, axes: tuple[Axis, ...], setup: Setup
-) -> tuple[Kinds, Typed]:
-    if setup.stance is not CheckMode.UNCHECKED:
-        mesh_axes.require_orthogonal([*axes, *operand.kinds.by_axis])
+) -> tuple[AxisTypes, Typed]:
+    if setup.check_mode is not CheckMode.UNCHECKED:
+        mesh_axes.require_orthogonal([*axes, *operand.types.by_axis])
     return conversions.type_conversion(conversion, operand, axes, setup)
 
 
@@ -50,15 +50,15 @@ def apply(
     axes, operand = setting.resolve(x, axis), setting.operand(x)
     setup = setting.setup(x)
     is_checked = setting.is_checked(x) and enforcing()
-    setup = setup if is_checked else setup._replace(stance=CheckMode.UNCHECKED)
+    setup = setup if is_checked else setup._replace(check_mode=CheckMode.UNCHECKED)
 
-    def judge(operands: Sequence[Operand]) -> tuple[Kinds, Typed]:
+    def judge(operands: Sequence[Operand]) -> tuple[AxisTypes, Typed]:
         return _type_conversion(conversion, operands[0], axes, setup)
 
     try:
         used, typed = judge([operand])
         if is_checked and (step.op_dtype or step.out_dtype):
-            _require_untruncated(step, operand, axes, typed.kinds)
+            _require_untruncated(step, operand, axes, typed.types)
         if in_place and is_checked and not setup.needs_grad(operand):
             typed = overwritten(setting, x, operand, typed)
     except Violation as violation:
@@ -73,26 +73,28 @@ def apply(
         result = _run(step, Stepper(team, functools.partial(_run_typed, axes)), x, in_place)
         if not in_place and step.is_identity(x.dtype):
             setting.separate(result)
-    is_paused = here.stance is CheckMode.UNCHECKED or not setting.is_checked(x)
+    is_paused = here.check_mode is CheckMode.UNCHECKED or not setting.is_checked(x)
     if is_paused and not in_place:
-        typed = Typed(typed.kinds.loosened() if setting.gradual else UNTYPED)
+        typed = Typed(typed.types.loosened() if setting.gradual else UNTYPED)
     if not in_place or setting.covers(x):
         note = f"calls {conversion.function}"
         setting.assign(result, typed, note, [x])
-        cell = setting.label(result).cell  # The step has typed it already, which hides the change.
-        cell.origins = {**cell.origins, **dict.fromkeys(axes, (call_site(), note))}
+        storage = setting.label(
+            result
+        ).storage  # The step has typed it already, which hides the change.
+        storage.origins = {**storage.origins, **dict.fromkeys(axes, (call_site(), note))}
     if here.debug and is_checked:
         replicas.check(result, conversion.function)
     return result
 
 
 def _require_untruncated(
-    step: CollectiveStep, operand: Operand, axes: Sequence[Axis], after: Kinds
+    step: CollectiveStep, operand: Operand, axes: Sequence[Axis], after: AxisTypes
 ) -> None:
     """The dtype options are casts, and the terms of a sum cannot be cast to integers."""
     source = operand.spec.dtype
     working, out = step.dtypes(source)
-    terms = [*operand.kinds.axes(P), *(axes if step.action in (SUM, SCATTER) else ())]
+    terms = [*operand.types.axes(P), *(axes if step.action in (SUM, SCATTER) else ())]
     left = [axis for axis in terms if after.on(axis) is P]
     for dtype, pending in ((working, terms), (out, left)):
         truncates = _is_inexact(source) and not _is_inexact(dtype)
@@ -135,17 +137,17 @@ def _run_typed(
         result = steps.run(step, team, tensor)
     if result is not tensor and (setting.gradual or setting.tracks_backward()):
         kind = R if step.action in (SUM, GATHER) else V
-        kinds = setting.typed(tensor).kinds.but(blank=False, pinned=False)
+        types = setting.typed(tensor).types.but(blank=False, pinned=False)
         setting.store(
-            result, kinds if step.action == KEEP else kinds.declare(dict.fromkeys(axes, kind))
+            result, types if step.action == KEEP else types.declare(dict.fromkeys(axes, kind))
         )
     return result
 
 
 def overwritten(setting: Setting, x: Tensor, operand: Operand, typed: Typed) -> Typed:
     """The types of `x` once a collective that autograd does not see has given it `typed`."""
-    before = operand.kinds
-    changed = [axis for axis, kind in typed.kinds.by_axis.items() if before.on(axis) is not kind]
+    before = operand.types
+    changed = [axis for axis, kind in typed.types.by_axis.items() if before.on(axis) is not kind]
     is_owned = before.pinned and all(before.on(axis) is V for axis in changed)
     if is_owned and x.requires_grad and x.is_leaf and not torch.is_grad_enabled():
         return operand.typed  # Each rank's parameter keeps its own gradient, equal or not.
@@ -157,9 +159,9 @@ def overwritten(setting: Setting, x: Tensor, operand: Operand, typed: Typed) -> 
             "A tensor and its views have one type, and it would be wrong for one of them.",
             "Reduce the whole tensor, or reduce out of place.",
         )
-    local.require_unshared(0, before, typed.kinds, setting.rivals(x))
+    local.require_unshared(0, before, typed.types, setting.overlapping(x))
     is_severed = before.severed or (bool(changed) and before.pinned)
-    return typed._replace(kinds=typed.kinds.but(pinned=before.pinned, severed=is_severed))
+    return typed._replace(types=typed.types.but(pinned=before.pinned, severed=is_severed))
 
 
 def copy_back(setting: Setting, x: Tensor, result: Tensor) -> Tensor:

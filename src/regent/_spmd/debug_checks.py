@@ -54,11 +54,11 @@ def verified(
         if isinstance(leaf, Tensor) and setting_of(leaf) is setting and _has_pieces(leaf)
     }
     samples = [*inputs.values(), *outputs.values()]
-    axes = sorted({axis for sample in samples for axis in sample.typed.kinds.by_axis}, key=str)
+    axes = sorted({axis for sample in samples for axis in sample.typed.types.by_axis}, key=str)
     teams = {axis: setting.team(like, axis) for axis in axes}
     if teams and all(team.is_real for team in teams.values()):
         shards_checked = setting.setup(like).checks_shards
-        with changed(stance=CheckMode.UNCHECKED, debug=False, tracing=False), torch.no_grad():
+        with changed(check_mode=CheckMode.UNCHECKED, debug=False, tracing=False), torch.no_grad():
             ranks = RankSet(inputs[id(like)].data, teams)
             call = SavedCall(name, ranks, bare, (args, kwargs), inputs, outputs)
             with _or_warning(f"the types of the results of {name}"):
@@ -86,10 +86,10 @@ def _with_asserted(sample: Sample, tensor: Tensor) -> Sample:
     before, after = sample.typed, setting_of(tensor).operand(tensor).typed
     kept = {
         axis: kind
-        for axis, kind in before.kinds.by_axis.items()
-        if axis not in before.kinds.loose and (kind, after.kinds.on(axis)) != (V, P)
+        for axis, kind in before.types.by_axis.items()
+        if axis not in before.types.loose and (kind, after.types.on(axis)) != (V, P)
     }
-    return sample._replace(typed=Typed(after.kinds.declare(kept), after.partition))
+    return sample._replace(typed=Typed(after.types.declare(kept), after.partition))
 
 
 @contextlib.contextmanager
@@ -117,7 +117,7 @@ def _test_backward(call: SavedCall) -> None:
     if not (sources and targets):
         return
     for sample, axis in itertools.product([*sources, *targets], call.ranks.teams):
-        if axis not in sample.typed.kinds.by_axis:
+        if axis not in sample.typed.types.by_axis:
             raise Untestable(f'{sample.name} has no type on axis "{axis}"')
     doubts = []
     for source in sources:
@@ -138,12 +138,12 @@ def _test_forward(call: SavedCall, shards_checked: Callable[[Axis], bool]) -> No
     claimed = {
         axis
         for output in outputs
-        for axis in (*output.typed.shards(), *output.typed.kinds.axes(P))
-        if axis not in output.typed.kinds.loose
+        for axis in (*output.typed.shards(), *output.typed.types.axes(P))
+        if axis not in output.typed.types.loose
     }
     # V may stand for terms of a sum only in local mode, and only if the function made the terms.
-    strict = [a for a in axes if shards_checked(a) or any(s.typed.kinds.on(a) is P for s in inputs)]
-    vague = {a for a in strict for output in outputs if output.typed.kinds.declared(a) is V}
+    strict = [a for a in axes if shards_checked(a) or any(s.typed.types.on(a) is P for s in inputs)]
+    vague = {a for a in strict for output in outputs if output.typed.types.declared(a) is V}
     if tested := [axis for axis in axes if axis in claimed | vague]:
         _compare_with_whole(call, tested, strict)
     for sample, axis in itertools.product(inputs, sorted(claimed, key=str)):
@@ -200,7 +200,7 @@ class _ShardComparison:
     def test(self, strict: Sequence[Axis]) -> None:
         axes, output = self._axes, self._output
         vague = [axis for axis in axes if not full_tensor.has_whole(output.typed, axis)]
-        if all(output.typed.kinds.on(axis) in EQUAL for axis in axes):
+        if all(output.typed.types.on(axis) in EQUAL for axis in axes):
             return
         if not vague and self._fits(output.typed):
             return
@@ -242,13 +242,13 @@ class _ShardComparison:
     def _allows(self, typed: Typed, vague: Sequence[Axis], strict: Sequence[Axis]) -> bool:
         """Whether the declaration is `typed`, but for saying less on the `vague` axes."""
         declared, ndim = self._output.typed, self._output.data.dim()
-        if any(axis in strict for axis in typed.kinds.axes(P) if axis in vague):
+        if any(axis in strict for axis in typed.types.axes(P) if axis in vague):
             return False
         exact = [axis for axis in self._axes if axis not in vague]
 
         def on_exact(side: Typed) -> object:
             order = [[axis for axis in entry if axis in exact] for entry in side.entries(ndim)]
-            return order, [side.kinds.on(axis) is P for axis in exact]
+            return order, [side.types.on(axis) is P for axis in exact]
 
         return on_exact(typed) == on_exact(declared)
 
@@ -256,7 +256,7 @@ class _ShardComparison:
         found = full_tensor.assembled(self._rows, self._axes, typed)
         if not self._is_close(found, self._whole):
             return False
-        equal = [at for at, axis in enumerate(self._axes) if typed.kinds.on(axis) in EQUAL]
+        equal = [at for at, axis in enumerate(self._axes) if typed.types.on(axis) in EQUAL]
         rows = self._rows
         return all(self._is_close(rows, rows.narrow(at, 0, 1).expand_as(rows)) for at in equal)
 

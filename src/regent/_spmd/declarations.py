@@ -12,7 +12,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, Axis, AxisType, Kinds, P, V
+from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import generators, replicas, reports
 from regent._spmd.ambient import enforcing, here
@@ -119,14 +119,14 @@ def read_types(
 ) -> tuple[dict[Axis, AxisType], list[tuple[Axis, ...]]]:
     """The local types, and each dimension's axes. `resolve` gives the axes of a key."""
     merged, bare = _merged(types)
-    kinds: dict[Axis, AxisType] = {}
+    axis_types: dict[Axis, AxisType] = {}
     entries: list[tuple[Axis, ...]] = [()] * ndim
 
     def put(key: Any, kind: AxisType) -> tuple[Axis, ...]:
         axes: tuple[Axis, ...] = resolve(key)
         for axis in axes:
-            if kinds.setdefault(axis, kind) is not kind:
-                raise SpmdTypeError(f'axis "{axis}" is given as {kinds[axis]} and as {kind}')
+            if axis_types.setdefault(axis, kind) is not kind:
+                raise SpmdTypeError(f'axis "{axis}" is given as {axis_types[axis]} and as {kind}')
         return axes
 
     spec = merged.partition_spec
@@ -152,16 +152,20 @@ def read_types(
     if len(set(placed)) < len(placed):
         raise SpmdTypeError(f"an axis can shard only one dimension, once; got {spec_of(entries)}")
     if bare is not None:
-        kinds = dict.fromkeys(_require_mesh((), bare) if mesh is None else mesh, bare) | kinds
-    return kinds, entries
+        axis_types = (
+            dict.fromkeys(_require_mesh((), bare) if mesh is None else mesh, bare) | axis_types
+        )
+    return axis_types, entries
 
 
 def stated(tensor: Tensor, types: Sequence[Any]) -> Typed:
     """What `types` say of `tensor`."""
     setting = _annotatable(holder := _holder(tensor))
     mesh = setting.axes(holder) if setting.gradual else here.mesh.axes or None
-    kinds, entries = read_types(types, lambda k: setting.resolve(holder, k), mesh, tensor.dim())
-    return Typed(Kinds(kinds), partition_of(entries) if holder is tensor else None)
+    axis_types, entries = read_types(
+        types, lambda k: setting.resolve(holder, k), mesh, tensor.dim()
+    )
+    return Typed(AxisTypes(axis_types), partition_of(entries) if holder is tensor else None)
 
 
 def _holder(tensor: Tensor) -> Tensor:
@@ -182,12 +186,12 @@ def _annotatable(tensor: object) -> Setting:
 
 def refined(operand: Operand, claim: Typed, is_global: Any) -> Typed:
     """The types of `operand` with `claim` added. Raises if they contradict each other."""
-    kinds, shards, claimed = operand.kinds, operand.typed.shards(), claim.shards()
-    for axis, kind in claim.kinds.by_axis.items():
-        found = kinds.declared(axis)
+    types, shards, claimed = operand.types, operand.typed.shards(), claim.shards()
+    for axis, kind in claim.types.by_axis.items():
+        found = types.declared(axis)
         if kind is P and found is V and axis in shards and is_global(axis):
             problem = f"{{0}} is said to be Partial on axis {{axis}}, but it is S({shards[axis]})."
-        elif found not in (None, kind) and not (kind is P and (found is V or kinds.blank)):
+        elif found not in (None, kind) and not (kind is P and (found is V or types.blank)):
             problem = f"{{0}} is said to be {kind.value} on axis {{axis}}, but it is {found.value}."
         elif axis in shards and claimed.get(axis, shards[axis]) != shards[axis]:
             problem = f"{{0}} is said to be S({claimed[axis]}) on {{axis}}, not S({shards[axis]})."
@@ -200,7 +204,7 @@ def refined(operand: Operand, claim: Typed, is_global: Any) -> Typed:
             "assert_type only states what holds already.",
             "To change a type, use a collective or a cast, such as redistribute.",
         )
-    after = kinds.declare(claim.kinds.by_axis).but(blank=False, means=kinds.means - set(claimed))
+    after = types.declare(claim.types.by_axis).but(blank=False, means=types.means - set(claimed))
     mesh_axes.require_orthogonal(after.by_axis)
     ndim = len(operand.spec.shape)
     entries = Typed(after, operand.partition).entries(ndim)
@@ -229,7 +233,7 @@ def declare(tensor: Tensor, claim: Typed, op: str = "assert_type") -> None:
             raise reports.error(violation, op, [tensor], [operand]) from None
         return overwrite(tensor, claim, "declares it")  # Types in backward are only estimates.
     if typed != operand.typed:
-        is_news = any(operand.kinds.declared(a) is not k for a, k in claim.kinds.by_axis.items())
+        is_news = any(operand.types.declared(a) is not k for a, k in claim.types.by_axis.items())
         if is_news and not operand.covers:  # It says nothing about the rest of the storage.
             setting.separate(tensor)
         setting.assign(tensor, typed, "declares it")
@@ -243,11 +247,11 @@ def overwrite(tensor: Tensor, claim: Typed, note: str, alone: bool = True) -> No
     operand = setting.operand(tensor)
     if alone or not operand.covers:
         setting.separate(tensor)
-    axes, ndim = claim.kinds.by_axis, tensor.dim()
+    axes, ndim = claim.types.by_axis, tensor.dim()
     pairs = zip(operand.typed.entries(ndim), claim.entries(ndim), strict=True)
     entries = [(*(axis for axis in old if axis not in axes), *new) for old, new in pairs]
-    kinds = operand.kinds.declare(axes).but(blank=False, means=claim.kinds.means, severed=False)
-    setting.assign(tensor, Typed(kinds, partition_of(entries)), note)
+    types = operand.types.declare(axes).but(blank=False, means=claim.types.means, severed=False)
+    setting.assign(tensor, Typed(types, partition_of(entries)), note)
 
 
 @reports.boundary
@@ -292,9 +296,9 @@ def _like(tensor: Tensor, source: Tensor, overrides: Any, with_shards: bool) -> 
         return tensor
     account_for(source)
     model, changes = _annotatable(source).operand(source).typed, stated(tensor, [overrides])
-    kept = {a: k for a, k in model.kinds.by_axis.items() if a not in model.kinds.loose}
+    kept = {a: k for a, k in model.types.by_axis.items() if a not in model.types.loose}
     entries = changes.entries(tensor.dim())
-    shards = [a for a in model.shards() if a not in changes.kinds.by_axis] * with_shards
+    shards = [a for a in model.shards() if a not in changes.types.by_axis] * with_shards
     if shards and source.dim() != tensor.dim():
         raise SpmdTypeError(
             f"a spec for {source.dim()} dimensions cannot describe {tensor.dim()}. "
@@ -302,7 +306,7 @@ def _like(tensor: Tensor, source: Tensor, overrides: Any, with_shards: bool) -> 
         )
     for dim, entry in enumerate(model.entries(source.dim()) if shards else ()):
         entries[dim] = (*(axis for axis in entry if axis in shards), *entries[dim])
-    declare(tensor, Typed(Kinds({**kept, **changes.kinds.by_axis}), partition_of(entries)))
+    declare(tensor, Typed(AxisTypes({**kept, **changes.types.by_axis}), partition_of(entries)))
     return tensor
 
 
@@ -331,20 +335,20 @@ def mutate_type(tensor: T, axis: Any = None, *, src: Any, dst: Any) -> T:
         raise ValueError("name the axes once: as axis, or as the same keys of src and dst")
     is_generator = isinstance(tensor, torch.Generator)
     target: Any = tensor
-    kinds = (
-        generators.kinds_of(target) if is_generator else _annotatable(target).operand(target).kinds
+    types = (
+        generators.kinds_of(target) if is_generator else _annotatable(target).operand(target).types
     )
-    keys = [axis] if axis is not None else list(keyed[0] if keyed else kinds.by_axis)
+    keys = [axis] if axis is not None else list(keyed[0] if keyed else types.by_axis)
     before, after = ({k: t[k] if isinstance(t, Mapping) else t for k in keys} for t in (src, dst))
     if is_generator:
         generators.declare(target, _generator_types([before]), overwrite=False)
         generators.declare(target, _generator_types([after]), overwrite=True)
         return tensor
     claim, operand = stated(target, [before]), setting_of(target).operand(target, "the tensor")
-    for name, kind in claim.kinds.by_axis.items():
-        found, dim = kinds.on(name), operand.typed.shards().get(name)
+    for name, kind in claim.types.by_axis.items():
+        found, dim = types.on(name), operand.typed.shards().get(name)
         agrees = found is kind and (dim is None or claim.shards().get(name, dim) == dim)
-        if not agrees and name not in kinds.loose and not _torch.in_backward():
+        if not agrees and name not in types.loose and not _torch.in_backward():
             problem = f"{{call}} expects {_escaped(claim)}, but {{0}} is {_escaped(operand.typed)}."
             violation = Violation(name, [0], problem, "The new type would be a guess.")
             raise reports.error(violation, "mutate_type", [target], [operand])
@@ -366,8 +370,8 @@ def reinterpret_no_grad(tensor: Tensor, axis: Any, *, dst: AxisType) -> Tensor:
         return tensor
     setting, claim = _annotatable(tensor), stated(tensor, [{axis: dst}])
     operand = setting.operand(tensor, "the tensor")
-    for name in claim.kinds.by_axis:
-        found = operand.kinds.on(name)
+    for name in claim.types.by_axis:
+        found = operand.types.on(name)
         if tensor.requires_grad or (found not in EQUAL and (found or here.checking)):
             violation = Violation(
                 name,
@@ -383,15 +387,15 @@ def reinterpret_no_grad(tensor: Tensor, axis: Any, *, dst: AxisType) -> Tensor:
 
 def _typed(value: Any) -> Typed:
     if not isinstance(value, Tensor):
-        return Typed(getattr(value, "kinds", Kinds({})), getattr(value, "partition", None))
+        return Typed(getattr(value, "types", AxisTypes({})), getattr(value, "partition", None))
     setting = setting_of(holder := _holder(value))
-    typed = setting.typed(holder) if setting.is_typed(holder) else Typed(Kinds({}))
-    return typed if holder is value else Typed(typed.kinds)
+    typed = setting.typed(holder) if setting.is_typed(holder) else Typed(AxisTypes({}))
+    return typed if holder is value else Typed(typed.types)
 
 
 def get_local_type(value: Any) -> dict[Any, AxisType]:
     """``{axis: type}`` of a tensor or a `Scalar`, which is empty if it has none."""
-    return dict(_typed(value).kinds.by_axis)
+    return dict(_typed(value).types.by_axis)
 
 
 def has_local_type(tensor: Any) -> bool:
@@ -402,8 +406,8 @@ def has_local_type(tensor: Any) -> bool:
 def maybe_get_axis_local_type(tensor: Tensor, axis: Any) -> AxisType | None:
     """The type on one axis, or None."""
     setting = setting_of(tensor := _holder(tensor))
-    kinds = {setting.operand(tensor).kinds.by_axis.get(a) for a in setting.resolve(tensor, axis)}
-    return kinds.pop() if len(kinds) == 1 else None
+    types = {setting.operand(tensor).types.by_axis.get(a) for a in setting.resolve(tensor, axis)}
+    return types.pop() if len(types) == 1 else None
 
 
 def get_axis_local_type(tensor: Tensor, axis: Any) -> AxisType:

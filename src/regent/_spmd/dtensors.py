@@ -59,9 +59,9 @@ def _claim(local: Tensor, mesh: Any, placements: Sequence[Any], grads: Any) -> T
 def _from_local(real: Any, local: Tensor, mesh: Any, placements: Any, *rest: Any) -> Any:
     claim = _claim(local, mesh, placements, rest[3] if len(rest) > 3 else None)
     if not (local.requires_grad and torch.is_grad_enabled()):  # R and I are then the same.
-        kinds = PLAIN.operand(local).kinds
-        equal = [axis for axis in claim.kinds.axes(*EQUAL) if kinds.on(axis) in EQUAL]
-        claim = claim._replace(kinds=claim.kinds.declare({a: kinds.on(a) or R for a in equal}))
+        types = PLAIN.operand(local).types
+        equal = [axis for axis in claim.types.axes(*EQUAL) if types.on(axis) in EQUAL]
+        claim = claim._replace(types=claim.types.declare({a: types.on(a) or R for a in equal}))
     declarations.declare(local, claim, "DTensor.from_local")
     with unchecked():
         return real(local, mesh, placements, *rest)

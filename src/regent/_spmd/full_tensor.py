@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from regent._ir.types import Axis, Kinds, P, R, V
+from regent._ir.types import Axis, AxisTypes, P, R, V
 from regent._typecheck.operands import Typed, partition_of
 
 
 def has_whole(typed: Typed, axis: Axis) -> bool:
     """Whether the pieces along `axis` stand for one tensor. Those of a plain V do not."""
-    kind = typed.kinds.on(axis)
+    kind = typed.types.on(axis)
     return axis in typed.shards() if kind is V else kind is not None
 
 
@@ -26,7 +26,7 @@ def assembled(rows: Tensor, axes: Sequence[Axis], typed: Typed) -> Tensor:
     shards = typed.shards()
     for at, axis in reversed(list(enumerate(axes))):
         if axis not in shards:
-            is_sum = typed.kinds.on(axis) is P
+            is_sum = typed.types.on(axis) is P
             rows = rows.sum(at, dtype=rows.dtype) if is_sum else rows.select(at, 0)
     left = [axis for axis in axes if axis in shards]
     groups = [
@@ -41,15 +41,15 @@ def layouts(axes: Sequence[Axis], ndim: int) -> Iterator[Typed]:
     """Every way in which pieces along `axes` can make up a whole, replicas first."""
     for choice in itertools.product([R, P, *range(ndim)], repeat=len(axes)):
         chosen = dict(zip(axes, choice, strict=True))
-        kinds = Kinds({axis: V if isinstance(c, int) else c for axis, c in chosen.items()})
+        types = AxisTypes({axis: V if isinstance(c, int) else c for axis, c in chosen.items()})
         sharding = [[axis for axis in axes if chosen[axis] == dim] for dim in range(ndim)]
         for entries in itertools.product(*map(itertools.permutations, sharding)):
-            yield Typed(kinds, partition_of(entries))
+            yield Typed(types, partition_of(entries))
 
 
 def shown(typed: Typed, axes: Sequence[Axis]) -> str:
     """The types on `axes`, and the order of any that share a dimension."""
-    kinds = Kinds({axis: kind for axis, kind in typed.kinds.by_axis.items() if axis in axes})
-    typed = typed._replace(kinds=kinds)
+    types = AxisTypes({axis: kind for axis, kind in typed.types.by_axis.items() if axis in axes})
+    typed = typed._replace(types=types)
     shared = [entry for entry in typed.entries(len(typed.partition or ())) if len(entry) > 1]
     return typed.show() + "".join(f" with {' outside '.join(map(str, e))}" for e in shared)

@@ -42,7 +42,7 @@ _replacing: contextvars.ContextVar[type | None] = contextvars.ContextVar("legacy
 
 
 def _apply(cls: Any, real: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-    if issubclass(cls, Trusted) or here.stance is CheckMode.UNCHECKED:
+    if issubclass(cls, Trusted) or here.check_mode is CheckMode.UNCHECKED:
         return real(*args, **kwargs)
     tensors = sorted(_tensors((args, kwargs)), key=lambda tensor: not setting_of(tensor).gradual)
     if not tensors and hasattr(cls, "spmd_typecheck"):
@@ -73,10 +73,10 @@ def _undeclare(result: Any, args: Sequence[Any]) -> None:
     """An argument that is also a result has been written, and its views with it."""
     for output in _tensors(result):
         setting = setting_of(output)
-        kinds = setting.typed(output).kinds.loosened() if setting.gradual else UNTYPED
+        types = setting.typed(output).types.loosened() if setting.gradual else UNTYPED
         if not (any(output is arg for arg in args) and setting.covers(output)):
             setting.separate(output)
-        setting.assign(output, Typed(kinds), "returns it")
+        setting.assign(output, Typed(types), "returns it")
 
 
 class _Application:
@@ -116,7 +116,7 @@ class _Application:
         for _, tensor in tensor_arguments(self._cls, args) if enforcing() else ():
             setting = setting_of(tensor)
             if setting.setup(tensor).needs_grad(operand := setting.operand(tensor)):
-                setting.use(tensor, operand.kinds.used())
+                setting.use(tensor, operand.types.used())
                 is_used = True
         return is_used
 
@@ -139,10 +139,10 @@ class _Application:
             entered = [e.restored(outputs) if e else a for e, a in zip(before, args, strict=True)]
         if annotate:
             annotate(entered, result)
-        if self._use(entered) and annotate and here.stance is CheckMode.TRANSPARENT:
+        if self._use(entered) and annotate and here.check_mode is CheckMode.TRANSPARENT:
             # Grad mode is off, so only their types can say that a gradient will flow.
             for output in filter(Tensor.is_floating_point, outputs):
-                setting_of(output).use(output, setting_of(output).typed(output).kinds.used())
+                setting_of(output).use(output, setting_of(output).typed(output).types.used())
         self._watch(entered, result)
         for (_, tensor), output in itertools.product(tensor_arguments(self._cls, args), outputs):
             _follow_sum(tensor, output)
@@ -172,8 +172,8 @@ class _Application:
             self._judged(args, require_uniform_use)
         # Its forward is checked as any code is, and its backward against what came of that.
         self._use(args)
-        will_flow = torch.is_grad_enabled() or here.stance is CheckMode.TRANSPARENT
-        with changed(stance=CheckMode.TRANSPARENT if will_flow else here.stance):
+        will_flow = torch.is_grad_enabled() or here.check_mode is CheckMode.TRANSPARENT
+        with changed(check_mode=CheckMode.TRANSPARENT if will_flow else here.check_mode):
             result = self._real(*args, **kwargs)
         if not is_builtin:
             self._watch(args, result, declared=False)
@@ -241,31 +241,31 @@ class _TypedArgument(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> _TypedArgument:
         setting = setting_of(tensor)
-        return _TypedArgument(tensor, setting.typed(tensor), setting.label(tensor).cell.origins)
+        return _TypedArgument(tensor, setting.typed(tensor), setting.label(tensor).storage.origins)
 
     def restored(self, outputs: Sequence[Tensor]) -> Tensor:
         """The argument itself or, if its types have changed, an alias that has the old ones."""
         tensor, setting = self.tensor, setting_of(self.tensor)
-        is_same = setting.typed(tensor).kinds.by_axis == self.typed.kinds.by_axis
+        is_same = setting.typed(tensor).types.by_axis == self.typed.types.by_axis
         if is_same and not any(tensor is output for output in outputs):
             return tensor
         alias = tensor.detach().requires_grad_(tensor.requires_grad)
         setting.separate(alias)
         setting.assign(alias, self.typed, "passes it")
-        setting.label(alias).cell.origins = self.origins
+        setting.label(alias).storage.origins = self.origins
         return alias
 
 
 def _follow_sum(argument: Tensor, output: Tensor) -> None:
     """Terms that share their memory with their sum have been overwritten by it."""
     setting = setting_of(argument)
-    kinds, partition = setting.typed(argument)
-    if kinds.partial and setting_of(output) is setting and setting.covers(argument):
-        after = setting.typed(output).kinds
-        summed = {axis: kind for axis in kinds.axes(P) if (kind := after.declared(axis)) in EQUAL}
-        if summed and after in setting.rivals(argument):
-            kinds = kinds.declare(summed).but(severed=kinds.pinned)
-            setting.assign(argument, Typed(kinds, partition), "sums it in place")
+    types, partition = setting.typed(argument)
+    if types.partial and setting_of(output) is setting and setting.covers(argument):
+        after = setting.typed(output).types
+        summed = {axis: kind for axis in types.axes(P) if (kind := after.declared(axis)) in EQUAL}
+        if summed and after in setting.overlapping(argument):
+            types = types.declare(summed).but(severed=types.pinned)
+            setting.assign(argument, Typed(types, partition), "sums it in place")
 
 
 def _is_recomputing() -> bool:

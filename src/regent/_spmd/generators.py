@@ -8,13 +8,13 @@ import torch
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, Kinds, P, R
+from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R
 
 #: A generator has neither attributes nor weak references, so a declared one is kept alive.
-_declared: dict[int, tuple[torch.Generator, Kinds]] = {}
+_declared: dict[int, tuple[torch.Generator, AxisTypes]] = {}
 
 
-def kinds_of(generator: torch.Generator) -> Kinds:
+def kinds_of(generator: torch.Generator) -> AxisTypes:
     return _declared.get(_torch.generator_id(generator), (None, UNTYPED))[1]
 
 
@@ -26,14 +26,15 @@ def default_for(device: torch.device) -> torch.Generator:
 
 
 def declare(generator: torch.Generator, types: Mapping[Axis, AxisType], overwrite: bool) -> None:
-    kinds = kinds_of(generator)
+    axis_types = kinds_of(generator)
     wanted = {axis: R if kind in EQUAL else kind for axis, kind in types.items()}
     for axis, kind in wanted.items():
         if kind is P:
             raise ValueError("a generator is R, if the ranks seeded it alike, or else V")
-        if not overwrite and kinds.by_axis.get(axis, kind) is not kind:
+        if not overwrite and axis_types.by_axis.get(axis, kind) is not kind:
             raise SpmdTypeError(
-                f'this generator was declared {kinds.by_axis[axis]} on axis "{axis}", not {kind}. '
+                f'this generator was declared {axis_types.by_axis[axis]} on axis "{axis}", '
+                f"not {kind}. "
                 "After seeding it anew, say so with mutate_type."
             )
-    _declared[_torch.generator_id(generator)] = (generator, kinds.declare(wanted))
+    _declared[_torch.generator_id(generator)] = (generator, axis_types.declare(wanted))

@@ -19,7 +19,7 @@ from regent import _torch
 from regent._common.autograd_graphs import leaves_behind
 from regent._common.call_sites import Site, call_site, user_line
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
+from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._spmd import replicas, reports
 from regent._spmd.ambient import enforcing, here, unchecked
 from regent._spmd.settings import setting_of
@@ -40,11 +40,11 @@ def _is_checked(value: object) -> bool:
 
 
 def dual(tensor: Tensor) -> Typed:
-    kinds, partition = setting_of(tensor).operand(tensor).typed
-    return Typed(kinds.gradient(), partition)
+    types, partition = setting_of(tensor).operand(tensor).typed
+    return Typed(types.gradient(), partition)
 
 
-def misfit(wanted: Kinds, found: Kinds) -> tuple[Axis, AxisType, AxisType] | None:
+def misfit(wanted: AxisTypes, found: AxisTypes) -> tuple[Axis, AxisType, AxisType] | None:
     """The first axis on which a gradient that is `found` cannot be one that is `wanted`."""
     for axis, kind in wanted.by_axis.items():
         got = found.on(axis)
@@ -77,7 +77,7 @@ def _check_seeds(roots: Sequence[Any], seeds: Sequence[Any]) -> None:
                 continue  # It is global, which backward refuses as the wrong view.
             given = setting_of(seed).operand(seed, "gradient")
             if setting_of(seed) is not setting:
-                given = given._replace(kinds=Kinds({}, constant=True))
+                given = given._replace(types=AxisTypes({}, constant=True))
             tensors, operands, judge = [root, seed], [operand, given], _check_seed  # type: ignore[assignment]
         try:
             judge(operands)
@@ -86,12 +86,12 @@ def _check_seeds(roots: Sequence[Any], seeds: Sequence[Any]) -> None:
 
 
 def _check_loss(required: Sequence[Axis], gradual: bool, operands: Sequence[Operand]) -> None:
-    kinds = operands[0].kinds.used()
-    for axis in dict.fromkeys([*required, *kinds.by_axis]):
-        kind = kinds.on(axis)
+    types = operands[0].types.used()
+    for axis in dict.fromkeys([*required, *types.by_axis]):
+        kind = types.on(axis)
         if kind is None:
             raise untyped(axis, 0)
-        if kind is R or (kind is V and (not gradual or axis in kinds.means)):
+        if kind is R or (kind is V and (not gradual or axis in types.means)):
             raise Violation(
                 axis,
                 [0],
@@ -104,9 +104,9 @@ def _check_loss(required: Sequence[Axis], gradual: bool, operands: Sequence[Oper
 
 
 def _check_seed(operands: Sequence[Operand]) -> None:
-    if operands[0].kinds.severed:
+    if operands[0].types.severed:
         raise severed(0)
-    if found := misfit(operands[0].kinds.gradient(), operands[1].kinds):
+    if found := misfit(operands[0].types.gradient(), operands[1].types):
         axis, wanted, got = found
         raise Violation(
             axis,
@@ -148,13 +148,13 @@ def _run_backward(engine: Callable[..., Any], roots: Any, *args: Any, **options:
 def _require_unsevered(sources: Sequence[Tensor]) -> None:
     """Their gradients would come from uses of them under types that they no longer have."""
     for source in sources:
-        if setting_of(source).typed(source).kinds.severed and _is_checked(source) and enforcing():
+        if setting_of(source).typed(source).types.severed and _is_checked(source) and enforcing():
             raise reports.error(severed(0), "backward", [source])
 
 
 def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
     setting = setting_of(grad)
-    wanted, held = dual(leaf).kinds, setting.operand(grad).kinds
+    wanted, held = dual(leaf).types, setting.operand(grad).types
     # V may be given where P is wanted, but is not added to it.
     mixed = [(a, P, V) for a in wanted.axes(P) if held.declared(a) is V and not held.blank]
     try:
@@ -168,7 +168,7 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
                 "What was reduced already would be reduced again with it.",
                 "Clear the gradient first, or reduce only after the last backward.",
             )
-        local.require_unshared(1, held, wanted, setting.rivals(grad))
+        local.require_unshared(1, held, wanted, setting.overlapping(grad))
     except Violation as violation:
         names = zip((leaf, grad), ("the leaf", "its .grad"), strict=True)
         operands = [setting_of(tensor).operand(tensor, name) for tensor, name in names]
@@ -190,15 +190,15 @@ def _stamp(source: Tensor, grad: Tensor, with_views: bool = False) -> None:
     if setting_of(grad) is not setting or (setting.gradual and not setting.is_typed(grad)):
         return
     # Backward may have started at `source`, which no operator has used then.
-    setting.use(source, setting.typed(source).kinds.used())
+    setting.use(source, setting.typed(source).types.used())
     wanted, found = dual(source), setting.typed(grad)
     if wanted == found and not (here.debug or grad.requires_grad):
         return
-    estimate = found.kinds if setting.tracks_backward() else Kinds({})
+    estimate = found.types if setting.tracks_backward() else AxisTypes({})
     if _torch.has_gradient_hooks(source):  # One of them may have summed it already.
-        summed = [axis for axis in wanted.kinds.axes(P) if estimate.on(axis) in EQUAL]
-        wanted = wanted._replace(kinds=wanted.kinds.declare(dict.fromkeys(summed, R)))
-    equal = Kinds({axis: wanted.kinds.by_axis[axis] for axis in wanted.kinds.axes(*EQUAL)})
+        summed = [axis for axis in wanted.types.axes(P) if estimate.on(axis) in EQUAL]
+        wanted = wanted._replace(types=wanted.types.declare(dict.fromkeys(summed, R)))
+    equal = AxisTypes({axis: wanted.types.by_axis[axis] for axis in wanted.types.axes(*EQUAL)})
     if (unequal := misfit(equal, estimate)) and _is_checked(source) and enforcing():
         axis, kind, got = unequal
         violation = Violation(
@@ -209,7 +209,7 @@ def _stamp(source: Tensor, grad: Tensor, with_views: bool = False) -> None:
             "Unchecked code, such as a hook, used it differently on each rank.",
         )
         raise reports.error(violation, "backward", [source])
-    wanted = wanted._replace(kinds=wanted.kinds.but(pinned=grad.requires_grad))
+    wanted = wanted._replace(types=wanted.types.but(pinned=grad.requires_grad))
     if wanted != found:
         if not with_views:
             setting.separate(grad)
@@ -233,24 +233,24 @@ def watch_function(
         return
     setting, site = setting_of(results[0]), call_site()
     # A declaration may still follow, so the outputs' types are read when backward gets here.
-    cells = {result.output_nr: setting.label(result).cell for result in results}
-    wanted = [(n, dual(t).kinds if t.requires_grad and _is_typed(t) else None) for n, t in inputs]
+    storages = {result.output_nr: setting.label(result).storage for result in results}
+    wanted = [(n, dual(t).types if t.requires_grad and _is_typed(t) else None) for n, t in inputs]
     lent = contextlib.ExitStack()
 
     def is_watched() -> bool:
-        return setting.tracks_backward() and here.stance is not CheckMode.UNCHECKED
+        return setting.tracks_backward() and here.check_mode is not CheckMode.UNCHECKED
 
     def before(grads: Sequence[Tensor | None]) -> None:
-        for index, cell in cells.items() if is_watched() else ():
+        for index, storage in storages.items() if is_watched() else ():
             if (grad := grads[index]) is not None and setting_of(grad) is setting:
-                typed = Typed(cell.kinds.gradient())
+                typed = Typed(storage.types.gradient())
                 lent.enter_context(setting.lend(grad, typed, "passes it as a gradient"))
 
     def after(grads: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> Any:
         with lent:
-            for (argument, kinds), grad in zip(wanted, grads, strict=False) if is_watched() else ():
-                if kinds and grad is not None and _is_typed(grad):
-                    _check_returned(name, argument, kinds, grad, site, declared)
+            for (argument, types), grad in zip(wanted, grads, strict=False) if is_watched() else ():
+                if types and grad is not None and _is_typed(grad):
+                    _check_returned(name, argument, types, grad, site, declared)
             # One that was summed in place and returned has to keep its types when the loan ends.
             loaned = {id(grad) for grad in received if grad is not None and is_watched()}
             return tuple(g.view_as(g) if g is not None and id(g) in loaned else g for g in grads)
@@ -261,10 +261,10 @@ def watch_function(
 
 
 def _check_returned(
-    name: str, argument: str, wanted: Kinds, grad: Tensor, site: Site, declared: bool
+    name: str, argument: str, wanted: AxisTypes, grad: Tensor, site: Site, declared: bool
 ) -> None:
-    kinds = setting_of(grad).operand(grad).kinds
-    if found := misfit(wanted, kinds if declared else kinds.but(loose=())):
+    types = setting_of(grad).operand(grad).types
+    if found := misfit(wanted, types if declared else types.but(loose=())):
         axis, kind, got = found
         remedy = "Leave the sum out" if got in EQUAL else "Sum it over the axis in backward"
         raise SpmdTypeError(

@@ -63,7 +63,7 @@ def check_tree(value: Any, spec: Any, what: str, trusted: bool = False) -> None:
     """Assert `spec` of the tensors in `value`. If `trusted`, overwrite what they have."""
     leaves = tree_leaves(value)
     is_checked = here.checking or any(torch.is_tensor(t) and setting_of(t).gradual for t in leaves)
-    if spec is Infer or not is_checked or here.stance is CheckMode.UNCHECKED:
+    if spec is Infer or not is_checked or here.check_mode is CheckMode.UNCHECKED:
         return
     for tensor, types in list(_paired(value, spec, what)):
         if trusted:

@@ -51,8 +51,8 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     with changed(is_global=False):
         result = func(*args, **kwargs)
     setting = setting_of(result)
-    kinds = setting.typed(result).kinds.declare(dict.fromkeys(typed.kinds.axes(P), P))
-    setting.assign(result, typed._replace(kinds=kinds), "sums over a sharded dimension", tensors)
+    types = setting.typed(result).types.declare(dict.fromkeys(typed.types.axes(P), P))
+    setting.assign(result, typed._replace(types=types), "sums over a sharded dimension", tensors)
     return result
 
 
@@ -74,7 +74,7 @@ def _rehearse(
 ) -> Typed | None:
     """None if the real operands have something wrong with them that they can show better."""
     for typed in (setting_of(tensor).operand(tensor).typed for tensor in tensors):
-        if any(map(setup.checks_shards, set(typed.kinds.axes(V)) - set(typed.shards()))):
+        if any(map(setup.checks_shards, set(typed.types.axes(V)) - set(typed.shards()))):
             return None
     args, kwargs = substitute(Tensor, _doubled, args, kwargs)
     mesh = CurrentMesh(setup.axes, setup.local_axes)
@@ -93,5 +93,5 @@ def _doubled(tensor: Tensor) -> Tensor:
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # Autocast mixes them.
     with unchecked():
         stand_in = torch.empty(shape, dtype=dtype, device="meta")
-    labels.label_new(stand_in, typed.kinds, {}, typed.partition)
+    labels.label_new(stand_in, typed.types, {}, typed.partition)
     return stand_in

@@ -43,7 +43,7 @@ def typecheck(
     dtensors.install()
     functions.install()
     gradients.install()
-    with changed(checking=True, stance=CheckMode.CHECKED, **options), watching():
+    with changed(checking=True, check_mode=CheckMode.CHECKED, **options), watching():
         yield
 
 

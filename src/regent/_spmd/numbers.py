@@ -15,7 +15,7 @@ from torch import Tensor
 
 from regent._common.call_sites import full_site
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, AxisType, Kinds, P, V, widest
+from regent._ir.types import EQUAL, AxisType, AxisTypes, P, V, widest
 from regent._spmd import reports
 from regent._spmd.ambient import changed, enforcing, here
 from regent._spmd.groups import normalize_axis
@@ -34,7 +34,7 @@ class Scalar:
 
     _live = live  # A module's names may be gone when its last instances are.
     _plain: ClassVar[Any]
-    kinds: Kinds
+    types: AxisTypes
 
     def __new__(cls, value: complex, spmd_type: Mapping[Any, AxisType]) -> Any:
         if isinstance(value, bool) or not isinstance(value, int | float | complex):
@@ -42,7 +42,7 @@ class Scalar:
         if not all(isinstance(kind, AxisType) for kind in spmd_type.values()):
             raise TypeError(f"a number is R, I, V or P on each axis, got {spmd_type!r}")
         by_axis = {normalize_axis(axis): kind for axis, kind in spmd_type.items()}
-        return typed_number(value, Kinds({a: k for a, k in by_axis.items() if a.size() > 1}))
+        return typed_number(value, AxisTypes({a: k for a, k in by_axis.items() if a.size() > 1}))
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -61,13 +61,13 @@ class Scalar:
     @property
     def local_type(self) -> dict[Any, AxisType]:
         """The type on each axis."""
-        return dict(self.kinds.by_axis)
+        return dict(self.types.by_axis)
 
 
-def typed_number(value: Any, kinds: Kinds) -> Any:
+def typed_number(value: Any, types: AxisTypes) -> Any:
     plain: Any = next(kind for kind in _CLASSES if isinstance(value, kind))
     number = plain.__new__(_CLASSES[plain], value)
-    number.kinds = kinds.but(constant=True, blank=False, pinned=False, means=())
+    number.types = types.but(constant=True, blank=False, pinned=False, means=())
     live.count += 1
     return number
 
@@ -76,8 +76,8 @@ def _is_checked() -> bool:
     return here.checking and enforcing()
 
 
-def _refuse(what: str, kinds: Kinds, why: str) -> NoReturn:
-    raise SpmdTypeError(f"{what} a number that is {kinds}.\n  {reports.line(full_site())}\n{why}")
+def _refuse(what: str, types: AxisTypes, why: str) -> NoReturn:
+    raise SpmdTypeError(f"{what} a number that is {types}.\n  {reports.line(full_site())}\n{why}")
 
 
 def _untyped(plain: type, name: str, number: Scalar, *others: Any) -> Any:
@@ -95,16 +95,16 @@ def _arithmetic(plain: type, name: str) -> Callable[..., Any]:
         result = _untyped(plain, name, *numbers)
         if result is NotImplemented:
             return result
-        typed = [number.kinds for number in numbers if isinstance(number, Scalar)]
-        kinds = widest(typed)
+        typed = [number.types for number in numbers if isinstance(number, Scalar)]
+        types = widest(typed)
         if any(each.partial for each in typed) and _is_checked():
             scales = name in _SCALINGS and len(typed) == 1
-            adds = name in ("__add__", "__sub__") and typed == [kinds, kinds]
+            adds = name in ("__add__", "__sub__") and typed == [types, types]
             if not (scales or adds):
-                _refuse(f"{name} is not linear in", kinds, "Each rank holds one term of a sum.")
+                _refuse(f"{name} is not linear in", types, "Each rank holds one term of a sum.")
         if type(result) is tuple:
-            return tuple(typed_number(part, kinds) for part in result)
-        return typed_number(result, kinds)
+            return tuple(typed_number(part, types) for part in result)
+        return typed_number(result, types)
 
     return operator
 
@@ -112,8 +112,8 @@ def _arithmetic(plain: type, name: str) -> Callable[..., Any]:
 def _comparison(plain: type, name: str) -> Callable[..., Any]:
     def operator(self: Scalar, *other: Any) -> Any:
         result = _untyped(plain, name, self, *other)
-        if result is not NotImplemented and self.kinds.axes(V, P) and _is_checked():
-            _refuse("this line branches on", self.kinds, _DIVERGES + " " + _ESCAPE)
+        if result is not NotImplemented and self.types.axes(V, P) and _is_checked():
+            _refuse("this line branches on", self.types, _DIVERGES + " " + _ESCAPE)
         return result
 
     return operator
@@ -151,38 +151,38 @@ class ReadAsNumber(Exception):
     would slow all the others down.
     """
 
-    def __init__(self, kinds: Kinds) -> None:
-        self.kinds = kinds
+    def __init__(self, types: AxisTypes) -> None:
+        self.types = types
 
 
 #: The functions that catch `ReadAsNumber`. They hold a call in ``args`` and ``kwargs``.
 catchers: set[CodeType] = set()
 
 
-def varying(kinds: Kinds) -> Kinds:
-    """The types of a number that is read from a tensor of `kinds`."""
-    return Kinds(dict.fromkeys(kinds.axes(V), V), constant=True)
+def varying(types: AxisTypes) -> AxisTypes:
+    """The types of a number that is read from a tensor of `types`."""
+    return AxisTypes(dict.fromkeys(types.axes(V), V), constant=True)
 
 
-def notice_read(tensor: Tensor, kinds: Kinds) -> None:
-    if set(kinds.axes(V)) <= set(here.numbers.axes(V)) or not _is_checked():
+def notice_read(tensor: Tensor, types: AxisTypes) -> None:
+    if set(types.axes(V)) <= set(here.numbers.axes(V)) or not _is_checked():
         return
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code not in catchers:
         frame = frame.f_back
     call = (frame.f_locals["args"], frame.f_locals["kwargs"]) if frame else ()
     if any(argument is tensor for argument in given(call)):
-        raise ReadAsNumber(varying(kinds))
+        raise ReadAsNumber(varying(types))
 
 
-def partial_read(tensor: Tensor, kinds: Kinds, op: str) -> SpmdTypeError:
+def partial_read(tensor: Tensor, types: AxisTypes, op: str) -> SpmdTypeError:
     def retry(operands: Any) -> None:
-        for axis in (violation.axis, *operands[0].kinds.axes(P)):
-            if operands[0].kinds.on(axis) not in EQUAL:
+        for axis in (violation.axis, *operands[0].types.axes(P)):
+            if operands[0].types.on(axis) not in EQUAL:
                 raise Violation(axis, [0], violation.problem, violation.why)
 
     violation = Violation(
-        kinds.axes(P)[0],
+        types.axes(P)[0],
         [0],
         "{0} cannot be read, because it is Partial on axis {axis}.",
         "Each rank holds one term of a sum, and none of them is its value.",
@@ -195,12 +195,12 @@ def _operand(tensor: Tensor) -> Operand:
     return setting_of(tensor).operand(tensor, "the tensor")
 
 
-def read(function: Callable[..., Any], tensor: Tensor, kinds: Kinds) -> Any:
+def read(function: Callable[..., Any], tensor: Tensor, types: AxisTypes) -> Any:
     """``function(tensor)``, for one of the methods that bring its values into Python."""
     name = function.__name__.strip("_")
-    if kinds.partial:
-        raise partial_read(tensor, kinds, name)
-    differing = varying(kinds)
+    if types.partial:
+        raise partial_read(tensor, types, name)
+    differing = varying(types)
     if not differing.by_axis:
         return function(tensor)
 

@@ -23,7 +23,7 @@ from regent._common.limits import MAX_PLANS
 from regent._ir.inference import predicted_specs
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import Spec
-from regent._ir.types import CONSTANT, UNTYPED, Kinds, R, V, widest
+from regent._ir.types import CONSTANT, UNTYPED, AxisTypes, R, V, widest
 from regent._ir.writes import schema_of
 from regent._spmd import generators, labels, numbers, raw, replicas, reports
 from regent._spmd.ambient import enforcing, here
@@ -67,12 +67,12 @@ class _Hit:
 
     def __init__(self, call: TypedCall, verdict: Verdict) -> None:
         self.results, self.retypes = verdict
-        before = [operand.kinds for operand in call.tensors]
+        before = [operand.types for operand in call.tensors]
         note = origin_note(call, verdict)
-        self.lineages = [Lineage.of(result.kinds, before, note) for result in self.results]
+        self.lineages = [Lineage.of(result.types, before, note) for result in self.results]
         names = call.schema.written((), call.named) if not call.schema.changes_view else ()
         self.written = [at for at, operand in enumerate(call.tensors) if operand.name in names]
-        self.kinds, self.partition = self.results[0]
+        self.types, self.partition = self.results[0]
         self.heir = self.lineages[0].heir
         #: Whether the function that the script called has to settle its result's partition.
         self.unsettled = any(type(e) is not tuple for r in self.results for e in r.partition or ())
@@ -95,7 +95,7 @@ class OperatorMode(CheckerMode):
         try:
             if types and (outcome := _on_subclasses(operator, types, args, kwargs)) is not _PENDING:
                 return outcome
-            if here.stance is _UNCHECKED or not (here.checking or in_backward()):
+            if here.check_mode is _UNCHECKED or not (here.checking or in_backward()):
                 return _unwatched(operator, args, kwargs)
             if operator.handler:
                 return operator.handler(op, args, kwargs)
@@ -119,8 +119,8 @@ def _on_subclasses(operator: _CheckedOperator, types: Any, args: Any, kwargs: An
 
 def _unwatched(operator: _CheckedOperator, args: Any, kwargs: Any) -> Any:
     for _, tensor in operator.schema.operands(args, kwargs) if operator.writes else ():
-        if (label := labels.existing(tensor)) and label.cell.kinds.blank:
-            label.cell.kinds = label.cell.kinds.but(blank=False)
+        if (label := labels.existing(tensor)) and label.storage.types.blank:
+            label.storage.types = label.storage.types.but(blank=False)
     return operator.run(*args, **kwargs)
 
 
@@ -142,9 +142,9 @@ def _checked(operator: _CheckedOperator, args: Any, kwargs: Any, setting: Settin
             label = tensor.__dict__.get(ATTRIBUTE) or label_of(tensor)
         else:
             label = setting.label(tensor) if setting_of(tensor) is setting else _NUMBER
-        kinds = label.cell.kinds
-        key += (kinds, id(label.partition), tensor.requires_grad)  # Partitions are interned.
-        detailed = detailed or kinds.partial
+        types = label.storage.types
+        key += (types, id(label.partition), tensor.requires_grad)  # Partitions are interned.
+        detailed = detailed or types.partial
         found.append(label)
     if detailed:
         _add_details(key, operator.schema, args, kwargs, tensors)
@@ -164,13 +164,13 @@ def _checked(operator: _CheckedOperator, args: Any, kwargs: Any, setting: Settin
     if type(result) is Tensor and not (here.debug or here.tracing):
         if hit.makes:
             if hit.heir >= 0:
-                origins = found[hit.heir].cell.origins
+                origins = found[hit.heir].storage.origins
             else:
-                origins = hit.lineages[0].trace([label.cell for label in found])
-            label_new(result, hit.kinds, origins, hit.partition)
+                origins = hit.lineages[0].trace([label.storage for label in found])
+            label_new(result, hit.types, origins, hit.partition)
             return result
         if hit.views:
-            result._spmd = PlainTensorType(found[0].cell, hit.partition)  # type: ignore[attr-defined]
+            result._spmd = PlainTensorType(found[0].storage, hit.partition)  # type: ignore[attr-defined]
             return result
     _apply(operator.schema, hit, tensors, found, result, setting)
     return result
@@ -199,16 +199,18 @@ def _add_details(key: list[Any], schema: Schema, args: Any, kwargs: Any, tensors
 def _families(schema: Schema, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
     if not (schema.by_position and schema.may_write):
         return None
-    return families([id(setting_of(tensor).label(tensor).cell) for tensor in tensors])
+    return families([id(setting_of(tensor).label(tensor).storage) for tensor in tensors])
 
 
-def _generator(schema: Schema, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Kinds | None:
+def _generator(
+    schema: Schema, args: Any, kwargs: Any, tensors: Sequence[Tensor]
+) -> AxisTypes | None:
     if not schema.draws(args, kwargs):
         return None
     device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
     generator = schema.named(args, kwargs).get("generator") or generators.default_for(device)
-    kinds = generators.kinds_of(generator)
-    return mesh_axes.regroup(Typed(kinds), here.mesh.axes).kinds
+    types = generators.kinds_of(generator)
+    return mesh_axes.regroup(Typed(types), here.mesh.axes).types
 
 
 def _decide(
@@ -222,7 +224,7 @@ def _decide(
     def operand(tensor: Tensor) -> Operand:
         described = setting_of(tensor).operand(tensor, next(names))
         described = described._replace(family=next(shared, None))
-        return described if setting_of(tensor) is setting else described._replace(kinds=CONSTANT)
+        return described if setting_of(tensor) is setting else described._replace(types=CONSTANT)
 
     described = substitute(Tensor, operand, args, kwargs)
 
@@ -239,8 +241,8 @@ def _decide(
     call = TypedCall(schema, schema.named(*described), outputs, here.numbers, generator)
     setup = setting.setup(next((t for t in tensors if setting_of(t) is setting), None))  # type: ignore[arg-type]
     try:
-        if setup.stance is not CheckMode.UNCHECKED:
-            mesh_axes.require_orthogonal(a for o in call.operands for a in o.kinds.by_axis)
+        if setup.check_mode is not CheckMode.UNCHECKED:
+            mesh_axes.require_orthogonal(a for o in call.operands for a in o.types.by_axis)
         return _Hit(call, type_call(call, setup)), result
     except Violation as violation:
         raise reports.refusal(violation, call, tensors, setup) from None
@@ -248,47 +250,47 @@ def _decide(
 
 def _guard_rivals(schema: Schema, hit: _Hit, tensors: Sequence[Tensor]) -> None:
     for at in hit.written:
-        cell = label_of(tensors[at]).cell
-        if not cell.kin or not (rivals := labels.rivals(tensors[at])):
+        storage = label_of(tensors[at]).storage
+        if not storage.aliases or not (rivals := labels.overlapping(tensors[at])):
             continue
-        after = hit.retypes[at].kinds if at in hit.retypes else cell.kinds
+        after = hit.retypes[at].types if at in hit.retypes else storage.types
         try:
-            local.require_unshared(at, cell.kinds, after, [rival.kinds for rival in rivals])
+            local.require_unshared(at, storage.types, after, [rival.types for rival in rivals])
         except Violation as violation:
             if enforcing():
                 raise reports.error(violation, schema.name, tensors) from None
         for rival in rivals:
-            rival.kinds = rival.kinds.but(blank=False)
+            rival.types = rival.types.but(blank=False)
 
 
 def _apply(
     schema: Schema, hit: _Hit, tensors: Any, found: Sequence[Any], result: Any, setting: Setting
 ) -> None:
     """The general form of what `_checked` does after running the operator."""
-    cells = [label.cell for label in found]
+    storages = [label.storage for label in found]
     before = [setting_of(t).typed(t).show() for t in tensors] if here.tracing else []
     for at, typed in hit.retypes.items():
         if at in hit.written and setting_of(tensors[at]) is setting:
             setting.assign(tensors[at], typed, "writes to it", tensors if setting is PLAIN else ())
         elif setting is PLAIN:
-            setting.use(tensors[at], typed.kinds)
+            setting.use(tensors[at], typed.types)
         if schema.changes_view and not at:
             setting.label(tensors[at]).partition = typed.partition
     leaves = [leaf for leaf in tree_leaves(result) if leaf is None or torch.is_tensor(leaf)]
     for index, output in enumerate(leaves):
         if output is None or any(output is tensor for tensor in tensors):
             continue
-        kinds, partition = hit.results[index % len(hit.results)]
-        origins = hit.lineages[index % len(hit.results)].trace(cells)
+        types, partition = hit.results[index % len(hit.results)]
+        origins = hit.lineages[index % len(hit.results)].trace(storages)
         if setting_of(output) is not PLAIN:
             if setting is not PLAIN:
-                _refine(output, Typed(kinds, partition), origins, schema.is_view)
+                _refine(output, Typed(types, partition), origins, schema.is_view)
         elif not schema.is_view:
-            label_new(output, kinds, origins, partition)
-        elif kinds.by_axis == cells[0].kinds.by_axis or here.numbers is CONSTANT:
-            labels.attach(output, cells[0], partition)
+            label_new(output, types, origins, partition)
+        elif types.by_axis == storages[0].types.by_axis or here.numbers is CONSTANT:
+            labels.attach(output, storages[0], partition)
         else:  # Each rank views another part.
-            labels.separate(output, kinds, origins, partition)
+            labels.separate(output, types, origins, partition)
     if hit.unsettled:
         unsettled.append(True)
     outputs = [leaf for leaf in leaves if leaf is not None] or [tensors[at] for at in hit.written]
@@ -309,11 +311,11 @@ def _refine(output: Tensor, typed: Typed, origins: Any, is_view: bool) -> None:
     """Add what only global mode knows to the types that the engine gave."""
     setting = setting_of(output)
     label = setting.label(output)
-    known, kinds = label.cell.kinds, typed.kinds
-    summed = {axis: kind for axis, kind in kinds.by_axis.items() if known.on(axis) is V}
-    if not is_view and (refined := known.declare(summed).but(means=kinds.means)) is not known:
-        setting.store(output, refined.but(loose=known.loose & kinds.loose), is_claim=False)
-        label.cell.origins = {**label.cell.origins, **origins}
+    known, types = label.storage.types, typed.types
+    summed = {axis: kind for axis, kind in types.by_axis.items() if known.on(axis) is V}
+    if not is_view and (refined := known.declare(summed).but(means=types.means)) is not known:
+        setting.store(output, refined.but(loose=known.loose & types.loose), is_claim=False)
+        label.storage.origins = {**label.storage.origins, **origins}
     label.partition = typed.partition
 
 
@@ -322,19 +324,19 @@ def _lift(op: Op, args: Any, kwargs: Any) -> Any:
     result = op(*args)
     if setting_of(result) is PLAIN and labels.existing(result) is None:
         is_foreign = not result.untyped_storage().resizable()
-        constant = Kinds(dict.fromkeys(here.mesh.axes, R), constant=True)
-        kinds = UNTYPED if is_foreign else widest([constant, here.numbers])
-        label_new(result, kinds, Lineage.of(kinds, [], "makes it").trace([]), None)
+        constant = AxisTypes(dict.fromkeys(here.mesh.axes, R), constant=True)
+        types = UNTYPED if is_foreign else widest([constant, here.numbers])
+        label_new(result, types, Lineage.of(types, [], "makes it").trace([]), None)
         if here.debug and enforcing():
             replicas.check(result, "torch.tensor")
     return result
 
 
 def _read_element(op: Op, args: Any, kwargs: Any) -> Any:
-    kinds = label_of(args[0]).cell.kinds
-    if kinds.partial and enforcing():
-        raise numbers.partial_read(args[0], kinds, "item")
-    numbers.notice_read(args[0], kinds)
+    types = label_of(args[0]).storage.types
+    if types.partial and enforcing():
+        raise numbers.partial_read(args[0], types, "item")
+    numbers.notice_read(args[0], types)
     return op(*args)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from regent import _torch
-from regent._ir.types import Axis, Kinds
+from regent._ir.types import Axis, AxisTypes
 from regent._spmd import labels, reports
 from regent._spmd.ambient import here
 from regent._spmd.groups import DatalessTeam, GroupTeam, group_of, normalize_axis
@@ -47,7 +47,7 @@ class PlainSetting(Setting):
     def resolve(self, tensor: Tensor, axis: Any) -> tuple[Axis, ...]:
         if here.model is not None:
             return setting_of(here.model).resolve(here.model, axis)
-        known: list[Any] = [*self.on_current_mesh(tensor).kinds.by_axis, *here.mesh.axes]
+        known: list[Any] = [*self.on_current_mesh(tensor).types.by_axis, *here.mesh.axes]
         return mesh_axes.components(normalize_axis(axis), known)
 
     def team(self, tensor: Tensor, axis: Any) -> AxisGroup:
@@ -59,7 +59,7 @@ class PlainSetting(Setting):
 
     def on_current_mesh(self, tensor: Tensor) -> Typed:
         typed = self.typed(tensor)
-        if set(here.mesh.axes) >= typed.kinds.by_axis.keys():
+        if set(here.mesh.axes) >= typed.types.by_axis.keys():
             return typed
         try:
             return mesh_axes.regroup(typed, here.mesh.axes)
@@ -71,8 +71,8 @@ class PlainSetting(Setting):
             spec, typed = self.spec(tensor), self.on_current_mesh(tensor)
             return Operand(name, spec, *typed, tensor.requires_grad, labels.covers(tensor))
 
-    def store(self, tensor: Tensor, kinds: Kinds, is_claim: bool = True) -> None:
-        labels.label_of(tensor).cell.kinds = kinds
+    def store(self, tensor: Tensor, types: AxisTypes, is_claim: bool = True) -> None:
+        labels.label_of(tensor).storage.types = types
 
     def assign(self, tensor: Tensor, typed: Typed, note: str, since: Any = ()) -> None:
         super().assign(tensor, typed, note, since)
@@ -81,20 +81,20 @@ class PlainSetting(Setting):
     def remember_partition(self, tensor: Tensor, partition: Partition) -> None:
         """For ``nn.Parameter(tensor)``, which makes an alias that no mode sees."""
         if partition and not _torch.is_batched(tensor) and self.covers(tensor):
-            labels.label_of(tensor).cell.layout = (tensor.shape, partition)
+            labels.label_of(tensor).storage.layout = (tensor.shape, partition)
 
     def separate(self, tensor: Tensor) -> None:
         old = labels.label_of(tensor)
-        old.cell.kinds = old.cell.kinds.but(blank=False)
+        old.storage.types = old.storage.types.but(blank=False)
         with _torch.no_overrides():
-            labels.separate(tensor, old.cell.kinds, old.cell.origins, old.partition)
+            labels.separate(tensor, old.storage.types, old.storage.origins, old.partition)
 
     def covers(self, tensor: Tensor) -> bool:
         with _torch.no_overrides():
             return labels.covers(tensor)
 
-    def rivals(self, tensor: Tensor) -> list[Kinds]:
-        return [cell.kinds for cell in labels.rivals(tensor)]
+    def overlapping(self, tensor: Tensor) -> list[AxisTypes]:
+        return [storage.types for storage in labels.overlapping(tensor)]
 
     def regrouped(self, tensor: Tensor, target: Any, in_place: bool) -> Tensor:
         stated = target if isinstance(target, Mapping) and not _names_axes(target) else None

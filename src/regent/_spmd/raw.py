@@ -56,8 +56,8 @@ def differentiate(real: Callable[..., Any], *args: Any) -> Any:
     """Apply the autograd function of a functional collective, whose operator is then typed."""
     for tensor in tree_leaves(args) if enforcing() else ():
         if isinstance(tensor, Tensor) and tensor.requires_grad:
-            PLAIN.use(tensor, PLAIN.operand(tensor).kinds.used())
-    with changed(stance=CheckMode.TRANSPARENT):
+            PLAIN.use(tensor, PLAIN.operand(tensor).types.used())
+    with changed(check_mode=CheckMode.TRANSPARENT):
         return real(*args)
 
 
@@ -65,7 +65,7 @@ def _pass_on(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     result = op(*args, **kwargs)
     if result is not args[0]:
         label = PLAIN.label(args[0])
-        labels.attach(result, label.cell, label.partition)
+        labels.attach(result, label.storage, label.partition)
     return result
 
 
@@ -96,7 +96,7 @@ def _collective(
         setup, operand = PLAIN.setup(source), PLAIN.operand(source, "the input")
         try:
             typed = _result(form, reduction, operand, along, setup, is_functional)
-            if in_place and setup.stance is not CheckMode.UNCHECKED:
+            if in_place and setup.check_mode is not CheckMode.UNCHECKED:
                 typed = converting.overwritten(PLAIN, source, operand, typed)
         except Violation as violation:
             raise reports.error(violation, form.function, [source], [operand]) from None
@@ -127,7 +127,7 @@ def _result(
     has_backward: bool,
 ) -> Typed:
     function, src, dst = form
-    is_checked = setup.stance is not CheckMode.UNCHECKED
+    is_checked = setup.check_mode is not CheckMode.UNCHECKED
     if is_checked and axes and setup.needs_grad(operand) and not has_backward:
         raise Violation(
             axes[0],
@@ -137,15 +137,15 @@ def _result(
             f"Use spmd.{function}, or detach it.",
         )
     is_linear = reduction in ("sum", "avg", "premul_sum")
-    if is_checked and not is_linear and operand.kinds.partial:
+    if is_checked and not is_linear and operand.types.partial:
         raise Violation(
-            operand.kinds.axes(P)[0],
+            operand.types.axes(P)[0],
             [0],
             f"{{call}} takes the {reduction} of {{0}}, which is Partial on axis {{axis}}.",
             "Each rank holds one term of a sum, and only the sum of the terms means anything.",
         )
     for axis in axes if is_checked and src is P and reduction == "sum" else ():
-        if operand.kinds.on(axis) is V and not operand.kinds.blank:
+        if operand.types.on(axis) is V and not operand.types.blank:
             raise Violation(
                 axis,
                 [0],
@@ -154,9 +154,9 @@ def _result(
                 "If they are, say so: assert_type({0}, {{{axis}: P}}).",
             )
     if is_checked:
-        mesh_axes.require_orthogonal([*axes, *operand.kinds.by_axis])
+        mesh_axes.require_orthogonal([*axes, *operand.types.by_axis])
     if reduction != "sum" and not setup.needs_grad(operand):  # It combines equal values too.
-        setup = setup._replace(stance=CheckMode.UNCHECKED)
+        setup = setup._replace(check_mode=CheckMode.UNCHECKED)
     conversion = Conversion(function, src, dst, conversions.find(function, src, dst))
     _, typed = conversions.type_conversion(conversion, operand, axes, setup)
     if form is _REDUCE or not (ndim := len(operand.spec.shape)):
@@ -169,10 +169,10 @@ def _result(
 
 def _as_one(form: _CollectiveForm, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
     """The types of what arrives from any of a list of inputs."""
-    kinds = widest(result.kinds for result in results)
+    types = widest(result.types for result in results)
     for at, result in enumerate(results if enforcing() else ()):
-        for axis, kind in result.kinds.by_axis.items():
-            if any((other.kinds.on(axis) is P) != (kind is P) for other in results):
+        for axis, kind in result.types.by_axis.items():
+            if any((other.types.on(axis) is P) != (kind is P) for other in results):
                 violation = Violation(
                     axis,
                     [at],
@@ -180,20 +180,20 @@ def _as_one(form: _CollectiveForm, sources: Sequence[Tensor], results: Sequence[
                     "Terms of a sum and finished values would arrive in one tensor.",
                 )
                 raise reports.error(violation, form.function, sources)
-    return Typed(kinds)
+    return Typed(types)
 
 
 def _filled(form: _CollectiveForm, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
     """The types of a buffer that receives `result`."""
     operand, setup = PLAIN.operand(buffer, "the output"), PLAIN.setup(buffer)
-    kinds = operand.kinds
-    if kinds.blank or kinds is UNTYPED or not enforcing():
-        kept = {a: kinds.by_axis[a] for a in axes if form.dst is R and kinds.declared(a) in EQUAL}
-        return Typed(result.kinds.declare(kept), operand.partition)
+    types = operand.types
+    if types.blank or types is UNTYPED or not enforcing():
+        kept = {a: types.by_axis[a] for a in axes if form.dst is R and types.declared(a) in EQUAL}
+        return Typed(result.types.declare(kept), operand.partition)
     try:
         by_axis = {}
-        for axis, kind in result.kinds.by_axis.items():
-            if axis in axes and form.dst is R and kinds.on(axis) not in (*EQUAL, None):
+        for axis, kind in result.types.by_axis.items():
+            if axis in axes and form.dst is R and types.on(axis) not in (*EQUAL, None):
                 raise Violation(
                     axis,
                     [0],
@@ -204,8 +204,8 @@ def _filled(form: _CollectiveForm, buffer: Tensor, result: Typed, axes: Sequence
             by_axis[axis] = local.written_on(
                 axis, 0, operand, kind, setup, erased=operand.covers, differentiable=False
             )
-        after = kinds.declare({axis: kind for axis, kind in by_axis.items() if kind})
-        local.require_unshared(0, kinds, after, PLAIN.rivals(buffer))
+        after = types.declare({axis: kind for axis, kind in by_axis.items() if kind})
+        local.require_unshared(0, types, after, PLAIN.overlapping(buffer))
     except Violation as violation:
         raise reports.error(violation, form.function, [buffer], [operand]) from None
     return Typed(after, operand.partition)

@@ -15,16 +15,16 @@ from regent._typecheck.operands import Violation
 def check(tensor: Tensor, op: str) -> None:
     """Every rank has to call this, since it communicates."""
     setting = setting_of(tensor)
-    kinds = setting.typed(tensor).kinds
-    if kinds.blank or tensor.is_meta or tensor.layout != torch.strided:
+    types = setting.typed(tensor).types
+    if types.blank or tensor.is_meta or tensor.layout != torch.strided:
         return
-    for axis in sorted(set(kinds.axes(*EQUAL)) - kinds.loose, key=str):
+    for axis in sorted(set(types.axes(*EQUAL)) - types.loose, key=str):
         team = setting.team(tensor, axis)
         if team.is_real and _disagree(tensor, team):
             violation = Violation(
                 axis,
                 [0],
-                f"{op} gives {{0}} the type {kinds.by_axis[axis].value} on axis {{axis}}, but the "
+                f"{op} gives {{0}} the type {types.by_axis[axis].value} on axis {{axis}}, but the "
                 "ranks hold different values.",
                 "A declaration is false, or a number that depends on the rank went into it.",
                 "Declare it V, or wrap such a number in Scalar(value, {{{axis}: V}}).",

@@ -87,10 +87,10 @@ class _ViolationReport:
         notes: dict[str, dict[str, None]] = {}
         for at in self._culprits:
             tensor = self._tensors[at]
-            origins = setting_of(tensor).label(tensor).cell.origins if _is_tensor(tensor) else {}
+            origins = setting_of(tensor).label(tensor).storage.origins if _is_tensor(tensor) else {}
             if origin := origins.get(axis):
                 dim = None if at in self._bases else self._operands[at].typed.shards().get(axis)
-                kind = self._operands[at].kinds.on(axis) if dim is None else S(dim)
+                kind = self._operands[at].types.on(axis) if dim is None else S(dim)
                 note = f"{origin[1]}: {self._bases.get(at, self._names[at])} is {kind}"
                 notes.setdefault(line(origin[0]), {})[note] = None
         fault = line(full_site())
@@ -140,7 +140,7 @@ def _is_tensor(value: object) -> bool:
 def _share_types(*tensors: Any) -> bool:
     if not all(_is_tensor(tensor) and setting_of(tensor).is_typed(tensor) for tensor in tensors):
         return False
-    return len({id(setting_of(tensor).label(tensor).cell) for tensor in tensors}) == 1
+    return len({id(setting_of(tensor).label(tensor).storage) for tensor in tensors}) == 1
 
 
 def _spelled(axis: Axis) -> str:
@@ -202,7 +202,7 @@ def refusal(
 
 def _as_write(violation: Violation, operands: Sequence[Operand]) -> Violation:
     """A step on an unreduced gradient is told as such, and not as a sum with a wrong term."""
-    source, target = (operands[at].kinds.on(violation.axis) for at in violation.culprits)
+    source, target = (operands[at].types.on(violation.axis) for at in violation.culprits)
     if source is not P or target not in EQUAL:
         return violation
     return Violation(

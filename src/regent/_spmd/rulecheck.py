@@ -135,7 +135,7 @@ def _along_one_axis(tensors: Mapping[str, Tensor], size: int) -> list[dict[str, 
             [R, *(S(dim) for dim, n in enumerate(tensor.shape) if n == length)]
             for tensor in tensors.values()
         ]
-        found += [dict(zip(tensors, kinds, strict=True)) for kinds in itertools.product(*options)]
+        found += [dict(zip(tensors, types, strict=True)) for types in itertools.product(*options)]
     summable = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
     for names in (*([name] for name in summable), summable):
         found.append(replicated | dict.fromkeys(names, P))
@@ -255,7 +255,7 @@ class _RuleCheck:
         return [[cut[id(a)][rank] if id(a) in cut else a for a in self._args] for rank in ranks]
 
     def _cut(self, whole: Tensor, typed: Typed, generator: torch.Generator) -> list[Tensor]:
-        summed: list[Any] = typed.kinds.axes(P)
+        summed: list[Any] = typed.types.axes(P)
         indices = list(itertools.product(*(range(axis.size()) for axis in summed)))
         noise = [torch.randn(whole.shape, generator=generator).to(whole) for _ in indices[1:]]
         terms = dict(zip(indices, [whole - sum(noise) if noise else whole, *noise], strict=True))
@@ -292,7 +292,7 @@ class _RuleCheck:
 
         def fits(typed: Typed) -> bool:
             found = full_tensor.assembled(rows, axes, typed)
-            equal = [at for at, axis in enumerate(axes) if typed.kinds.on(axis) in EQUAL]
+            equal = [at for at, axis in enumerate(axes) if typed.types.on(axis) in EQUAL]
             return (
                 all(torch.allclose(rows, rows.narrow(at, 0, 1), 0, 0, True) for at in equal)
                 and (found.shape, found.dtype) == (whole.shape, whole.dtype)

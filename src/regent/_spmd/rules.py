@@ -14,7 +14,7 @@ from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import UNTYPED, Kinds, P, V
+from regent._ir.types import UNTYPED, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import declarations, replicas, reports
 from regent._spmd.ambient import enforcing, here
@@ -31,7 +31,7 @@ class NdimWithSpmdType:
     """A value as the checker sees it: a number of dimensions, and its types."""
 
     ndim: int
-    kinds: Kinds = UNTYPED
+    types: AxisTypes = UNTYPED
     partition: Partition = None
     #: A tensor that it was derived from, which says on what mesh it is.
     source: Tensor | None = field(default=None, repr=False, compare=False)
@@ -47,7 +47,7 @@ def _operand(value: Value, name: str) -> Operand:
     if not isinstance(value, NdimWithSpmdType):
         raise TypeError(f"expected a tensor or the result of a rule, got {type(value).__name__}")
     spec = Spec((2,) * value.ndim, None, torch.float32, CPU)
-    return Operand(name, spec, value.kinds, value.partition, value.kinds.pinned)
+    return Operand(name, spec, value.types, value.partition, value.types.pinned)
 
 
 def _derive(
@@ -164,7 +164,7 @@ def output(out: Any, typed: Any) -> Any:
                 f"the output has {out.dim()} dimensions, and its type has {len(operand.spec.shape)}"
             )
         declarations.account_for(out)
-        claim = operand.kinds.but(blank=False, pinned=out.requires_grad)
+        claim = operand.types.but(blank=False, pinned=out.requires_grad)
         setting_of(out).assign(out, Typed(claim, operand.partition), "returns it")
         if here.debug and enforcing():
             replicas.check(out, "the hook")

@@ -15,7 +15,7 @@ from torch import Tensor
 from regent import _torch
 from regent._common.call_sites import Site, call_site
 from regent._ir.specs import Spec
-from regent._ir.types import Axis, Kinds
+from regent._ir.types import Axis, AxisTypes
 from regent._spmd import ambient
 from regent._typecheck.operands import Operand, Partition, Setup, Typed
 
@@ -29,7 +29,7 @@ class SharedTypes(Protocol):
     origins: Origins
 
     @property
-    def kinds(self) -> Kinds: ...
+    def types(self) -> AxisTypes: ...
 
 
 class TensorType(Protocol):
@@ -38,7 +38,7 @@ class TensorType(Protocol):
     partition: Partition
 
     @property
-    def cell(self) -> SharedTypes: ...
+    def storage(self) -> SharedTypes: ...
 
 
 class Trusted(torch.autograd.Function):
@@ -93,20 +93,20 @@ class Setting:
     def team(self, tensor: Tensor, axis: Any) -> AxisGroup:
         raise NotImplementedError
 
-    def store(self, tensor: Tensor, kinds: Kinds, is_claim: bool = True) -> None:
+    def store(self, tensor: Tensor, types: AxisTypes, is_claim: bool = True) -> None:
         """Change the types of `tensor` and its views. Without `is_claim`, data stays as known."""
         raise NotImplementedError
 
     def separate(self, tensor: Tensor) -> None:
-        """Give `tensor` a cell of its own over the same memory."""
+        """Give `tensor` a storage of its own over the same memory."""
         raise NotImplementedError
 
     def covers(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is all of the memory that its cell describes."""
+        """Whether `tensor` is all of the memory that its storage describes."""
         raise NotImplementedError
 
-    def rivals(self, tensor: Tensor) -> list[Kinds]:
-        """The types of the other live cells over the memory of `tensor`."""
+    def overlapping(self, tensor: Tensor) -> list[AxisTypes]:
+        """The types of the other live storages over the memory of `tensor`."""
         raise NotImplementedError
 
     def regrouped(self, tensor: Tensor, target: Any, in_place: bool) -> Tensor:
@@ -135,7 +135,7 @@ class Setting:
 
     def typed(self, tensor: Tensor) -> Typed:
         label = self.label(tensor)
-        return Typed(label.cell.kinds, None if _torch.is_batched(tensor) else label.partition)
+        return Typed(label.storage.types, None if _torch.is_batched(tensor) else label.partition)
 
     def has_typed_leaves(self, root: Tensor) -> bool:
         return self.is_typed(root)
@@ -151,20 +151,22 @@ class Setting:
 
     def assign(self, tensor: Tensor, typed: Typed, note: str, since: Sequence[Tensor] = ()) -> None:
         """Retype `tensor` with its views. Types that one of `since` has too arose where its did."""
-        cells = [setting_of(source).label(source).cell for source in (*since, tensor)]
-        origins = Lineage.of(typed.kinds, [cell.kinds for cell in cells], note).trace(cells)
-        self.store(tensor, typed.kinds)
+        storages = [setting_of(source).label(source).storage for source in (*since, tensor)]
+        origins = Lineage.of(typed.types, [storage.types for storage in storages], note).trace(
+            storages
+        )
+        self.store(tensor, typed.types)
         label = self.label(tensor)
-        label.cell.origins = origins
+        label.storage.origins = origins
         if not _torch.is_batched(tensor):
             label.partition = typed.partition
 
-    def use(self, tensor: Tensor, kinds: Kinds) -> None:
+    def use(self, tensor: Tensor, types: AxisTypes) -> None:
         """Record what a differentiable use has settled about `tensor`."""
-        cell = self.label(tensor).cell
-        if kinds is not cell.kinds:
-            cell.origins = Lineage.of(kinds, [cell.kinds], FIRST_USE).trace([cell])
-            self.store(tensor, kinds, is_claim=False)
+        storage = self.label(tensor).storage
+        if types is not storage.types:
+            storage.origins = Lineage.of(types, [storage.types], FIRST_USE).trace([storage])
+            self.store(tensor, types, is_claim=False)
 
 
 FIRST_USE = "differentiates it undeclared, so each rank owns its copy"
@@ -180,7 +182,7 @@ class Lineage(NamedTuple):
     heir: int
 
     @staticmethod
-    def of(result: Kinds, operands: Sequence[Kinds], note: str) -> Lineage:
+    def of(result: AxisTypes, operands: Sequence[AxisTypes], note: str) -> Lineage:
         def source(axis: Axis) -> int | None:
             alike = (at for at, k in enumerate(operands) if k.declared(axis) is result.on(axis))
             return next(alike, None)
@@ -188,17 +190,17 @@ class Lineage(NamedTuple):
         sources = {axis: source(axis) for axis in result.by_axis if axis not in result.loose}
         heirs = (
             at
-            for at, kinds in enumerate(operands)
-            if all(kinds.declared(axis) is result.on(axis) for axis in sources)
+            for at, types in enumerate(operands)
+            if all(types.declared(axis) is result.on(axis) for axis in sources)
         )
         return Lineage(sources, note, next(heirs, -1))
 
-    def trace(self, cells: Sequence[SharedTypes], site: Site = None) -> Origins:
+    def trace(self, storages: Sequence[SharedTypes], site: Site = None) -> Origins:
         if self.heir >= 0:
-            return cells[self.heir].origins
+            return storages[self.heir].origins
         own = (site or call_site(), self.note)
         sources = self.sources.items()
-        return {a: own if at is None else cells[at].origins.get(a, own) for a, at in sources}
+        return {a: own if at is None else storages[at].origins.get(a, own) for a, at in sources}
 
 
 #: By tensor class. Whatever class is absent is plain.

@@ -21,60 +21,58 @@ from regent._sharding.templates import AliasTemplate
 from regent._tensor import reads
 from regent._tensor.checks import check_call
 from regent._tensor.plans import OpPlan, remember
-from regent._tensor.sharded.mirrors import Mirror, locate
+from regent._tensor.sharded.mirrors import RedistributedView, locate
 from regent._tensor.sharded.redistribution import place_of
 from regent._tensor.tensor import RemoteTensor, wrap
 
 
 def deep_copy(tensor: RemoteTensor, memo: dict[Any, Any]) -> torch.Tensor:
     """Its data, detached. PyTorch gives parameters and lazy conjugates memory of their own."""
-    handle, data = tensor._handle, tensor.detach()
-    cell, spec = handle.cell, handle.spec
+    ref, data = tensor._ref, tensor.detach()
+    storage, spec = ref.storage, ref.spec
     is_apart = _torch.is_parameter_flagged(tensor) or spec.conj or spec.neg
-    if is_apart or not spec.numel or not isinstance(cell.link, Mirror | None):
+    if is_apart or not spec.numel or not isinstance(storage.link, RedistributedView | None):
         return data.clone()
-    if cell.state.view is View.GLOBAL:
+    if storage.state.view is View.GLOBAL:
         return _copy_global(tensor, memo)
-    key = (cell, tensor.dtype)
+    key = (storage, tensor.dtype)
     if key not in memo:
-        memo[key] = data.as_strided((cell.nbytes // spec.itemsize,), (1,), 0).clone()
+        memo[key] = data.as_strided((storage.nbytes // spec.itemsize,), (1,), 0).clone()
     copy: torch.Tensor = memo[key].as_strided(spec.shape, spec.strides, tensor.storage_offset())
     return copy.detach()
 
 
 @exclusive
 def _copy_global(tensor: RemoteTensor, memo: dict[Any, Any]) -> RemoteTensor:
-    cell = tensor._handle.cell
+    storage = tensor._ref.storage
     check_call("deepcopy", [("tensor", tensor)], place_of(tensor))
-    if cell in memo:
-        return _alias([tensor, memo[cell]])
+    if storage in memo:
+        return _alias([tensor, memo[storage]])
     copy = _alias([tensor])
-    if isinstance(cell.link, Mirror):
-        base = _copy_global(cell.link.base, memo)
-        copy = wrap(copy._handle, base)
-        cell.link.repeat(base, copy)
-    memo[cell] = wrap(copy._handle, copy)
+    if isinstance(storage.link, RedistributedView):
+        base = _copy_global(storage.link.base, memo)
+        copy = wrap(copy._ref, base)
+        storage.link.repeat(base, copy)
+    memo[storage] = wrap(copy._ref, copy)
     return copy
 
 
 def _alias(operands: list[RemoteTensor]) -> RemoteTensor:
-    handle, place = operands[0]._handle, place_of(operands[0])
-    count, nbytes = len(operands), handle.cell.nbytes if len(operands) == 1 else 0
-    offset = handle.offset if count == 1 else 0  # A view of an operand is shifted at each call.
-    key = ("alias", handle.spec, count, offset, nbytes)
+    ref, place = operands[0]._ref, place_of(operands[0])
+    count, nbytes = len(operands), ref.storage.nbytes if len(operands) == 1 else 0
+    offset = ref.offset if count == 1 else 0  # A view of an operand is shifted at each call.
+    key = ("alias", ref.spec, count, offset, nbytes)
     if (plan := place.plans.get(key)) is None:
         template = AliasTemplate(
             name="deepcopy",
             operand_count=count,
-            outputs=(Output(handle.spec, 1, offset, nbytes),),
+            outputs=(Output(ref.spec, 1, offset, nbytes),),
             reads=tuple(range(count)),
             writes=(),
             grid=place.grid,
         )
-        remember(place, key, plan := OpPlan(template, place.spread, None))
-    results: list[RemoteTensor] = plan.issue(
-        operands, shift=handle.offset - operands[-1]._handle.offset
-    )
+        remember(place, key, plan := OpPlan(template, place.global_state, None))
+    results: list[RemoteTensor] = plan.issue(operands, shift=ref.offset - operands[-1]._ref.offset)
     return results[0]
 
 
@@ -87,14 +85,14 @@ def to_save(tensor: RemoteTensor) -> torch.Tensor:
 
     Each tensor fills in its own elements, so none is stale and nothing else is fetched.
     """
-    value, spec = reads.agreed_value(tensor), tensor._handle.spec
+    value, spec = reads.agreed_value(tensor), tensor._ref.spec
     if spec.conj or spec.neg or not spec.numel:
         return value
-    cell, offset, strides = locate(tensor._handle)
-    key = (threading.get_ident(), cell.root or cell, cell.nbytes, spec.dtype)
+    meta, offset, strides = locate(tensor._ref)
+    key = (threading.get_ident(), meta.root or meta, meta.nbytes, spec.dtype)
     with _torch.no_dispatch():
         if (storage := _saving.get(key)) is None:
-            blank = torch.zeros(cell.nbytes, dtype=torch.uint8, device=CPU)
+            blank = torch.zeros(meta.nbytes, dtype=torch.uint8, device=CPU)
             storage = _saving[key] = blank.untyped_storage()
         result = Spec(spec.shape, strides, spec.dtype, CPU).view_of(storage, offset)
         once = tuple(slice(None if stride else 1) for stride in strides)

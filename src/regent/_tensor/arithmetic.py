@@ -53,20 +53,20 @@ def _forward(inherited: Operator, op: Op | None) -> Operator:
     def operator(self: Any, other: Any) -> Any:
         if schema and not (self.requires_grad or open_captures) and dispatch_is_plain(MeshMode):
             # These are the keys that `dispatch.run` builds, so it has made the plan, or will.
-            a, kind, plan = self._handle, type(other), None
-            state = a.cell.state
-            ambient = (grad_enabled(), flags.current, here.stance, graph_task() < 0, stream())
+            a, kind, plan = self._ref, type(other), None
+            state = a.storage.state
+            ambient = (grad_enabled(), flags.current, here.check_mode, graph_task() < 0, stream())
             key = (schema, None, *ambient, a.spec, state, False)
             if kind is RemoteTensor:
                 if not other.requires_grad:
-                    b = other._handle
-                    plan = state.place.plans.get((*key, b.spec, b.cell.state, False))
+                    b = other._ref
+                    plan = state.place.plans.get((*key, b.spec, b.storage.state, False))
                     if type(plan) is OpPlan and plan.simple:
-                        return issue_simple(plan, (a.id, b.id), [a.cell, b.cell])
+                        return issue_simple(plan, (a.id, b.id), [a.storage, b.storage])
             elif kind is float or (kind is int and -(2**63) <= other < 2**63):
                 plan = state.place.plans.get((*key, kind))
                 if type(plan) is OpPlan and plan.simple:
-                    return issue_simple(plan, (a.id, other), [a.cell])
+                    return issue_simple(plan, (a.id, other), [a.storage])
         result = inherited(self, other)
         if result is NotImplemented:
             _raise_if_refused()

@@ -36,18 +36,18 @@ def watch(source: torch.Tensor, copy: RemoteTensor) -> None:
             "assign a clone."
         )
     if not base.is_inference():
-        cell = copy._handle.cell
-        reference = weakref.ref(base, lambda _: _sources.pop(cell, None))
-        _sources[cell] = _AssignedData(reference, _torch.version(base), call_site())
+        storage = copy._ref.storage
+        reference = weakref.ref(base, lambda _: _sources.pop(storage, None))
+        _sources[storage] = _AssignedData(reference, _torch.version(base), call_site())
 
 
 def require_unwritten() -> None:
     """Before a value leaves the workers: raise, once, for a write that a copy has missed."""
-    for cell, (reference, version, site) in _sources.copy().items():
-        if (base := reference()) is None or not cell.handles:
-            _sources.pop(cell, None)
+    for storage, (reference, version, site) in _sources.copy().items():
+        if (base := reference()) is None or not storage.ref_count:
+            _sources.pop(storage, None)
         elif _torch.version(base) != version:
-            _sources.pop(cell, None)
+            _sources.pop(storage, None)
             raise RegentError(
                 "a plain tensor was written after it became a remote tensor's .data, and the write "
                 f"did not reach that:\n  {user_line(site)}\nWrite to the remote tensor instead or, "

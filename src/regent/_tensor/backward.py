@@ -25,7 +25,7 @@ from regent._torch import patches
 
 
 def _places(tensors: Sequence[Any]) -> list[Place]:
-    found = (t._handle.cell.state.place for t in tensors if isinstance(t, RemoteTensor))
+    found = (t._ref.storage.state.place for t in tensors if isinstance(t, RemoteTensor))
     return list(dict.fromkeys(found))
 
 

@@ -82,43 +82,43 @@ def get_active_stream() -> Stream:
     return streams.active.get()  # type: ignore[return-value]
 
 
-def _follower(handle: TensorRef, place: Place, access: Access | None) -> TensorRef:
-    """A handle to the same memory on `place`. Its stream collects it at its first use."""
-    owner, slot, site = handle.cell, new_id(), call_site()
-    cell = StorageMeta(place.state(owner.state.view, owner.kinds.but(blank=False)), owner.nbytes)
-    cell.state = cell.state.but(access=access, read_only=owner.state.read_only)
-    cell.origins, cell.extent = owner.origins, owner.extent
-    cell.root = None if access is Access.SHARED else owner.root or owner
-    alias = TensorRef(new_id(), handle.spec, cell, handle.offset)
-    alias.partition = handle.partition
-    effects = _POST if cell.root else _POST_TO_READ
-    owner.state.place.route.send(Post(slot, handle.id), effects, (owner, cell), site)
-    cell.arrival = (place.route, Collect(slot, alias.id, True), _ARRIVAL, (), site)
-    cell.capture = captures.current()
-    defer(cell, _collect)
-    announce([alias], [handle])
+def _follower(ref: TensorRef, place: Place, access: Access | None) -> TensorRef:
+    """A ref to the same memory on `place`. Its stream collects it at its first use."""
+    owner, slot, site = ref.storage, new_id(), call_site()
+    storage = StorageMeta(place.state(owner.state.view, owner.types.but(blank=False)), owner.nbytes)
+    storage.state = storage.state.but(access=access, read_only=owner.state.read_only)
+    storage.origins, storage.extent = owner.origins, owner.extent
+    storage.root = None if access is Access.SHARED else owner.root or owner
+    alias = TensorRef(new_id(), ref.spec, storage, ref.offset)
+    alias.partition = ref.partition
+    effects = _POST if storage.root else _POST_TO_READ
+    owner.state.place.route.send(Post(slot, ref.id), effects, (owner, storage), site)
+    storage.arrival = (place.route, Collect(slot, alias.id, True), _ARRIVAL, (), site)
+    storage.capture = captures.current()
+    defer(storage, _collect)
+    announce([alias], [ref])
     return alias
 
 
 def _collect(tensor: RemoteTensor) -> None:
-    cell = tensor._handle.cell
-    route, *rest = cell.arrival
-    if cell.capture is captures.current():
+    storage = tensor._ref.storage
+    route, *rest = storage.arrival
+    if storage.capture is captures.current():
         route.send(*rest)
     else:  # It was posted once, however often the block that uses it runs.
         with captures.uncaptured():
             route.send(*rest)
-    cell.arrival = cell.capture = None
-    ready(cell)
+    storage.arrival = storage.capture = None
+    ready(storage)
 
 
 def handed_over(tensor: RemoteTensor, stream: streams.BaseStream) -> RemoteTensor:
     """A temporary, moved to `stream` for good."""
-    place = tensor._handle.cell.state.place
+    place = tensor._ref.storage.state.place
     if place.stream is stream:
         return tensor
     settle(tensor)
-    moved = wrap(_follower(tensor._handle, place.on_stream(stream), None))
+    moved = wrap(_follower(tensor._ref, place.on_stream(stream), None))
     settle(moved)
     return moved
 
@@ -133,7 +133,7 @@ class _Lent(Trusted):
 
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor, alias: list[RemoteTensor]) -> Any:
-        ctx.stream = tensor._handle.cell.state.place.stream
+        ctx.stream = tensor._ref.storage.state.place.stream
         ctx.set_materialize_grads(False)
         return alias[0]
 
@@ -152,24 +152,28 @@ def _differentiably(tensor: RemoteTensor, alias: RemoteTensor) -> RemoteTensor:
 @contextlib.contextmanager
 def on_stream(tensor: RemoteTensor, stream: Stream | None) -> Iterator[RemoteTensor]:
     """Activate `stream`, and give it a copy of `tensor`, so that its owner need not wait."""
-    if stream is None or stream is tensor._handle.cell.state.place.stream:
+    if stream is None or stream is tensor._ref.storage.state.place.stream:
         yield tensor
         return
     if not isinstance(stream, Stream):
         raise TypeError(f"stream must be a regent.Stream, got {type(stream).__name__}")
-    check_call("to_mesh", [("tensor", tensor)], tensor._handle.cell.state.place)
+    check_call("to_mesh", [("tensor", tensor)], tensor._ref.storage.state.place)
     _settle_types(tensor)
     copy = _copied_to(tensor, stream)
-    copy._handle.partition = tensor._handle.partition
+    copy._ref.partition = tensor._ref.partition
     with stream.activate():
         yield _differentiably(tensor, copy)
 
 
 def _settle_types(tensor: RemoteTensor) -> None:
     """Crossing to another stream is a differentiable use."""
-    cell = tensor._handle.cell
-    if needs_grad(tensor) and cell.state.view is not View.GLOBAL and cell.state.dropped_at is None:
-        setting_of(tensor).use(tensor, cell.kinds.used())
+    storage = tensor._ref.storage
+    if (
+        needs_grad(tensor)
+        and storage.state.view is not View.GLOBAL
+        and storage.state.dropped_at is None
+    ):
+        setting_of(tensor).use(tensor, storage.types.used())
 
 
 class Borrow:
@@ -179,13 +183,13 @@ class Borrow:
     _is_open = False
 
     def __init__(self, tensor: RemoteTensor, stream: Stream, mutable: bool) -> None:
-        handle, state = tensor._handle, tensor._handle.cell.state
+        ref, state = tensor._ref, tensor._ref.storage.state
         if capture := captures.current():
             capture.see([tensor])
         if state.access is Access.LENT or (mutable and state.access):
             raise RuntimeError(
                 f"this tensor cannot be borrowed{' mutably' * mutable}, because of the borrow at\n"
-                f"  {user_line(handle.cell.borrows[-1])}\nDrop that one first."
+                f"  {user_line(ref.storage.borrows[-1])}\nDrop that one first."
             )
         with state.place.stream.activate():
             check_call("borrow", [("tensor", tensor)], state.place, written=[0] * mutable)
@@ -193,17 +197,17 @@ class Borrow:
         self._owner: Any = tensor.detach()
         self._mutable, self._site, self._capture = mutable, full_site(), capture
         self._alias = _follower(
-            handle, state.place.on_stream(stream), None if mutable else Access.SHARED
+            ref, state.place.on_stream(stream), None if mutable else Access.SHARED
         )
-        self._alias.cell.borrows = [] if mutable else [self._site]
+        self._alias.storage.borrows = [] if mutable else [self._site]
         #: What the alias has been lent on as. In order, because a recording has to repeat it.
         self._inner: weakref.WeakValueDictionary[int, Borrow] = weakref.WeakValueDictionary()
-        if outer := _loan_of(handle.cell):
+        if outer := _loan_of(ref.storage):
             outer._inner[self._alias.id] = self
-        _loans[self._alias.cell] = self
-        for cell in _sharing(handle.cell):
-            cell.borrows = [*cell.borrows, self._site]
-            _restrict(cell, Access.LENT if mutable else Access.SHARED)
+        _loans[self._alias.storage] = self
+        for storage in _sharing(ref.storage):
+            storage.borrows = [*storage.borrows, self._site]
+            _restrict(storage, Access.LENT if mutable else Access.SHARED)
         self._is_open = True
         if capture:
             capture.borrows.append(weakref.ref(self))
@@ -229,8 +233,8 @@ class Borrow:
             capture.refuse("ends a borrow that began outside", "End it after the block.")
         for inner in list(self._inner.values()):
             inner.drop()
-        owner, is_usable = self._owner, self._alias.cell.state.place.route.usable
-        if is_usable and self._alias.cell.arrival is None:
+        owner, is_usable = self._owner, self._alias.storage.state.place.route.usable
+        if is_usable and self._alias.storage.arrival is None:
             settle(wrap(self._alias))  # A collective or a write-back may be about to write to it.
         self._end(full_site())
         if is_usable and self._mutable:
@@ -250,7 +254,7 @@ class Borrow:
             self._drop_at_next_use()
         else:
             self._end(self._site)
-        if self._alias.cell.state.place.route.usable:
+        if self._alias.storage.state.place.route.usable:
             frame = user_frame(self._site)
             message = (
                 f"a borrow was garbage-collected, and so dropped: {user_line(self._site)}. "
@@ -260,11 +264,11 @@ class Borrow:
 
     def _owes_writes(self) -> bool:
         """Whether something has yet to be written to the alias, which takes more than `_end`."""
-        alias = self._alias.cell
+        alias = self._alias.storage
         return (alias.state.pending and alias.arrival is None) or any(
             inner._is_open
             and inner._mutable
-            and (inner._owner._handle.cell.link is not None or inner._owes_writes())
+            and (inner._owner._ref.storage.link is not None or inner._owes_writes())
             for inner in list(self._inner.values())
         )
 
@@ -277,10 +281,10 @@ class Borrow:
 
         if not self._owner.is_inference():
             torch.autograd.graph.increment_version(self._owner)
-        cells = _sharing(self._owner._handle.cell)
-        for cell in cells:
-            _restrict(cell, None)
-        _before_next_use(cells, drop)
+        storages = _sharing(self._owner._ref.storage)
+        for storage in storages:
+            _restrict(storage, None)
+        _before_next_use(storages, drop)
 
     def _end(self, site: Site, is_abandoned: bool = False) -> None:
         """This only changes states and queues commands, so a finalizer can call it."""
@@ -288,30 +292,32 @@ class Borrow:
             if inner._is_open:
                 inner._end(site, is_abandoned)
         owner, self._owner, self._is_open = self._owner, None, False
-        alias, lender = self._alias.cell, owner._handle.cell
-        for entry in () if is_abandoned else self._return(owner._handle, site):
+        alias, lender = self._alias.storage, owner._ref.storage
+        for entry in () if is_abandoned else self._return(owner._ref, site):
             if self._capture is not None and self._capture.is_open:
                 self._capture.entries.append(entry)
             else:
                 entry[0].queue.append(entry)
         self._capture = None
-        for cell in _sharing(lender):
-            cell.borrows = [other for other in cell.borrows if other is not self._site]
-            _restrict(cell, Access.SHARED if cell.borrows else None)
+        for storage in _sharing(lender):
+            storage.borrows = [other for other in storage.borrows if other is not self._site]
+            _restrict(storage, Access.SHARED if storage.borrows else None)
         if self._mutable and not is_abandoned:
-            lender.state = lender.state.but(view=alias.state.view, kinds=alias.kinds)
+            lender.state = lender.state.but(view=alias.state.view, types=alias.types)
             lender.origins = alias.origins
             _note_written(owner)
-        for cell in list(alias.kin or [alias]):
-            outdate(cell)
-            cell.state = State(cell.state.place, cell.state.view, cell.kinds, dropped_at=site)
-            cell.arrival = cell.prepare = None
+        for storage in list(alias.aliases or [alias]):
+            outdate(storage)
+            storage.state = State(
+                storage.state.place, storage.state.view, storage.types, dropped_at=site
+            )
+            storage.arrival = storage.prepare = None
 
     def _return(self, owner: TensorRef, site: Site) -> list[Entry]:
         """The commands that free the alias and make the owner's stream wait for that."""
-        id_, alias, slot = self._alias.id, self._alias.cell, new_id()
-        theirs, ours = alias.state.place.route, owner.cell.state.place.route
-        count = sum(cell.handles for cell in alias.kin or [alias])
+        id_, alias, slot = self._alias.id, self._alias.storage, new_id()
+        theirs, ours = alias.state.place.route, owner.storage.state.place.route
+        count = sum(storage.ref_count for storage in alias.aliases or [alias])
         free, effects = (Drop(id_), Effects("drop", creates=-count)) if count > 1 else (id_, FREE)
         entries: list[Entry] = [alias.arrival] if alias.arrival else []
         entries += [
@@ -326,8 +332,8 @@ def _note_written(owner: RemoteTensor) -> None:
     """Tell all that stand for the same memory. A copy is written back at the next use of any."""
     if not owner.is_inference():
         torch.autograd.graph.increment_version(owner)
-    own = owner._handle.cell
-    note_write(owner._handle)
+    own = owner._ref.storage
+    note_write(owner._ref)
     if own.link is None:
         return
 
@@ -338,45 +344,45 @@ def _note_written(owner: RemoteTensor) -> None:
     _before_next_use(_sharing(own), write_back)
 
 
-def _before_next_use(cells: list[StorageMeta], action: Callable[[], None]) -> None:
-    earlier = {cell: cell.prepare if cell.state.pending else None for cell in cells}
+def _before_next_use(storages: list[StorageMeta], action: Callable[[], None]) -> None:
+    earlier = {storage: storage.prepare if storage.state.pending else None for storage in storages}
 
     def act(used: RemoteTensor) -> None:
-        for cell, prepare in earlier.items():
-            defer(cell, prepare) if prepare else ready(cell)
+        for storage, prepare in earlier.items():
+            defer(storage, prepare) if prepare else ready(storage)
         action()
         settle(used)
 
-    for cell in earlier:
-        defer(cell, act)
+    for storage in earlier:
+        defer(storage, act)
 
 
-#: By the cell of the alias.
+#: By the storage of the alias.
 _loans: weakref.WeakValueDictionary[StorageMeta, Borrow] = weakref.WeakValueDictionary()
 
 
-def _loan_of(cell: StorageMeta) -> Borrow | None:
+def _loan_of(storage: StorageMeta) -> Borrow | None:
     """The borrow in progress whose alias this is, or stands for."""
-    loans = (_loans.get(each) for each in _sharing(cell))
+    loans = (_loans.get(each) for each in _sharing(storage))
     return next((loan for loan in loans if loan is not None and loan._is_open), None)
 
 
-def is_borrowed(cell: StorageMeta) -> bool:
-    return _loan_of(cell) is not None
+def is_borrowed(storage: StorageMeta) -> bool:
+    return _loan_of(storage) is not None
 
 
-def _sharing(cell: StorageMeta) -> list[StorageMeta]:
-    """The cells that a use of this one's memory can go through: casts, mirrors and windows."""
-    cells = [cell]
-    for each in cells:
-        near = [*(each.kin or ()), *(each.followers or ())]
+def _sharing(storage: StorageMeta) -> list[StorageMeta]:
+    """The storages that a use of this one's memory can go through: casts, mirrors and windows."""
+    storages = [storage]
+    for each in storages:
+        near = [*(each.aliases or ()), *(each.followers or ())]
         if (base := getattr(each.link, "base", None)) is not None:
-            near.append(base._handle.cell)
-        cells += [other for other in dict.fromkeys(near) if other not in cells]
-    return cells
+            near.append(base._ref.storage)
+        storages += [other for other in dict.fromkeys(near) if other not in storages]
+    return storages
 
 
-def _restrict(cell: StorageMeta, access: Access | None) -> None:
-    if cell.state.dropped_at is None:
-        kinds = cell.kinds.but(blank=False)
-        cell.state = cell.state.but(access=access, known=False, kinds=kinds)
+def _restrict(storage: StorageMeta, access: Access | None) -> None:
+    if storage.state.dropped_at is None:
+        types = storage.types.but(blank=False)
+        storage.state = storage.state.but(access=access, known=False, types=types)

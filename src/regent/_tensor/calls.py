@@ -152,7 +152,7 @@ class Request:
 
     def _dtensor_reference(self, tensor: Any) -> Any:
         """The tensor may have changed since it was marked."""
-        spec, state = tensor._handle.spec, tensor._handle.cell.state
+        spec, state = tensor._ref.spec, tensor._ref.storage.state
         place, names = state.place, state.place.grid.names
         if state.view is View.PER_RANK:
             raise TypeError("a tensor has become per-rank since as_dtensor marked it")
@@ -175,7 +175,7 @@ class Request:
     def replace_sharded(self, convert: Callable[[RemoteTensor], RemoteTensor]) -> None:
         """Send ``convert(t)`` in place of each tensor that is split or has a sum pending."""
         for at, tensor in enumerate(self.tensors):
-            is_sharded = isinstance(tensor, RemoteTensor) and tensor._handle.spec.sharding
+            is_sharded = isinstance(tensor, RemoteTensor) and tensor._ref.spec.sharding
             if is_sharded and at not in self.dtensors:
                 self.tensors[at] = convert(tensor)  # type: ignore[arg-type]
 
@@ -207,7 +207,7 @@ class Request:
 
     def load(self, tensors: Sequence[Any], group: Callable[[ProcessGroup], Any], mesh: Any) -> Any:
         """Unpickle ``(function, args, kwargs)`` here, with stand-ins for what workers hold."""
-        groups = [group(handle) for handle in self.groups]
+        groups = [group(ref) for ref in self.groups]
 
         def resolve(reference: Any) -> Any:
             if isinstance(reference, Grid):
@@ -229,7 +229,7 @@ class Request:
         self, operands: Sequence[RemoteTensor], id_: int, expected: Any, **fields: Any
     ) -> messages.CallFunction:
         place = self.place
-        states = [t._handle.cell.state for at, t in enumerate(operands) if at not in self.dtensors]
+        states = [t._ref.storage.state for at, t in enumerate(operands) if at not in self.dtensors]
         seeding, _ = rng.seeding(place, states)
         settings = Settings(
             rng.next_seed() if self._random else 0,
@@ -240,7 +240,7 @@ class Request:
             place.first_worker,
         )
         groups = tuple((g._resident(place.stream).id, g._place.grid, g._axes) for g in self.groups)
-        ids = tuple(operand._handle.id for operand in operands)
+        ids = tuple(operand._ref.id for operand in operands)
         return messages.CallFunction(
             id_, self.payload, ids, place.grid, settings, expected, groups=groups, **fields
         )
@@ -255,10 +255,12 @@ class Request:
         place, outputs = self.place, signature.outputs
         if any(output.spec.device == CUDA for output in outputs):
             require_gpus(place)
-        cells = [operand._handle.cell for operand in operands]
-        states = [place.spread if at in signature.spread else state for at in range(len(outputs))]
-        results = create(outputs, operands, cells, states)
-        announce([t._handle for t in results], [t._handle for t in operands], self.name)
+        storages = [operand._ref.storage for operand in operands]
+        states = [
+            place.global_state if at in signature.spread else state for at in range(len(outputs))
+        ]
+        results = create(outputs, operands, storages, states)
+        announce([t._ref for t in results], [t._ref for t in operands], self.name)
         # If the call fails, an output that views an operand can only be poisoned along with it.
         viewed = {output.storage for output in outputs if output.storage < len(operands)}
         writes = (*viewed.union(signature.writes), *new_storages(outputs, len(operands)))
@@ -266,11 +268,11 @@ class Request:
         effects.mutates, effects.keeps = signature.writes, (*self.groups, *self.keeps)
         effects.uses_groups, effects.is_function = bool(self.groups), True
         effects.flags = self.flags
-        ids = tuple(result._handle.id for result in results)
-        place.route.send(command(ids), effects, cells, full_site())
-        for handle in (result._handle for result in results if result.numel()):
+        ids = tuple(result._ref.id for result in results)
+        place.route.send(command(ids), effects, storages, full_site())
+        for ref in (result._ref for result in results if result.numel()):
             # The function may have grown an argument's storage, as ``out=`` does.
-            handle.cell.nbytes = max(handle.cell.nbytes, handle.offset + handle.spec.nbytes)
+            ref.storage.nbytes = max(ref.storage.nbytes, ref.offset + ref.spec.nbytes)
         self._note_writes(operands, signature.writes, state)
         return results
 
@@ -279,15 +281,17 @@ class Request:
         self, operands: Sequence[RemoteTensor], written: Sequence[int], state: State
     ) -> None:
         for index, operand in enumerate(operands):
-            cell = operand._handle.cell
-            if index in written and not cell.state.read_only:
+            storage = operand._ref.storage
+            if index in written and not storage.state.read_only:
                 new = self.place.varying if id(operand) in self._resident_ids else state
-                new = self.place.spread if index in self.dtensors else new
-                cell.state = self.place.joined([cell.state, new]).but(pending=cell.state.pending)
+                new = self.place.global_state if index in self.dtensors else new
+                storage.state = self.place.joined([storage.state, new]).but(
+                    pending=storage.state.pending
+                )
                 torch.autograd.graph.increment_version(operand)
                 after_write(operand)
-            elif cell.state.known:  # If it writes after all, a read has to find that failure.
-                cell.state = cell.state.but(known=False)
+            elif storage.state.known:  # If it writes after all, a read has to find that failure.
+                storage.state = storage.state.but(known=False)
 
     def send(self, signature: Signature, skeleton: bytes, state: State) -> Any:
         """Queue the call, trusting `signature`, and return its result."""
@@ -323,10 +327,10 @@ class Request:
         command = self._command(operands, held.id, None)
         effects = Effects(self.name, place.grid, range(len(operands)), writes, flags=self.flags)
         effects.uses_groups = bool(self.groups)
-        cells = [operand._handle.cell for operand in operands]
+        storages = [operand._ref.storage for operand in operands]
         written: Sequence[int] = range(len(operands))  # Until the workers say otherwise.
         try:
-            seen = reads.ask(place, place.grid.workers, command, effects, cells, list).result()
+            seen = reads.ask(place, place.grid.workers, command, effects, storages, list).result()
             written = sorted(
                 {index for signature in seen for index in signature.writes}.union(self.residents)
             )
@@ -384,7 +388,7 @@ class Request:
             return understudy.fetch(self, workers, pick)
         place, operands, id_, mask = self.place, self._operands(), new_id(), mask_of(workers)
         command = self._command(operands, id_, Signature((), writes), reply=True)
-        cells = [operand._handle.cell for operand in operands]
+        storages = [operand._ref.storage for operand in operands]
         session, everything = place.session, range(len(operands))
 
         def judge(cause: Cause | None, replies: object) -> None:
@@ -398,12 +402,12 @@ class Request:
             # An object may have been spoiled by a call that ran on any one other rank.
             effects = Effects(self.name, reads=everything, answer=judge)
             route = place.route if writes else place.route.to(mask)
-            route.send([], effects, cells, full_site())
+            route.send([], effects, storages, full_site())
             place.session.flush()
         effects = Effects(
             self.name, place.grid, everything, writes, keeps=self.keeps, flags=self.flags
         )
-        future = reads.ask(place, workers, command, effects, cells, decode)
+        future = reads.ask(place, workers, command, effects, storages, decode)
         if writes:
             self._note_writes(operands, writes, place.varying)
         return future

@@ -45,7 +45,7 @@ last_refusal = _LastRefusal()
 
 def place_of(operands: Named) -> Place | None:
     remote = (tensor for _, tensor in operands if isinstance(tensor, RemoteTensor))
-    return next((tensor._handle.cell.state.place for tensor in remote), None)
+    return next((tensor._ref.storage.state.place for tensor in remote), None)
 
 
 def check_call(
@@ -65,7 +65,7 @@ def check_call(
     """
     problems = []
     remote = [tensor for _, tensor in operands if isinstance(tensor, RemoteTensor)]
-    per_rank = per_rank or any(t._handle.cell.state.view is View.PER_RANK for t in remote)
+    per_rank = per_rank or any(t._ref.storage.state.view is View.PER_RANK for t in remote)
     for index, (_, tensor) in enumerate(operands):
         needs_grad = tensor.requires_grad and torch.is_grad_enabled()
         if isinstance(tensor, RemoteTensor):
@@ -87,17 +87,17 @@ def check_call(
 
 
 def _borrow_problem(tensor: RemoteTensor, written: bool) -> Problem | None:
-    cell = tensor._handle.cell
-    if cell.state.access is None or (cell.state.access is Access.SHARED and not written):
+    storage = tensor._ref.storage
+    if storage.state.access is None or (storage.state.access is Access.SHARED and not written):
         return None
-    where = f"during the borrow at\n    {user_line(cell.borrows[-1])}\n    Drop that first"
-    if cell.state.access is Access.LENT:
+    where = f"during the borrow at\n    {user_line(storage.borrows[-1])}\n    Drop that first"
+    if storage.state.access is Access.LENT:
         return BorrowedError, f"belongs to another stream {where}."
     return BorrowedWriteError, f"cannot be written {where}, or borrow with mutable=True."
 
 
 def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> Problem | None:
-    state = tensor._handle.cell.state
+    state = tensor._ref.storage.state
     if per_rank and state.view is View.GLOBAL:
         return WrongViewError, (
             "is a global tensor in a per-rank call. Take its pieces with to_local(), or make the "
@@ -109,7 +109,7 @@ def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> Proble
 
 
 def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> Problem | None:
-    state = tensor._handle.cell.state
+    state = tensor._ref.storage.state
     if state.dropped_at is not None:
         where = user_line(state.dropped_at)
         return DroppedError, f"was dropped at\n    {where}\n    Drop it later, or recompute it."

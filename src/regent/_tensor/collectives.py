@@ -30,23 +30,23 @@ def issue(
 ) -> RemoteTensor:
     """The result is undeclared on `axes`. In place, the types stay as they are."""
     settle(tensor)
-    handle = tensor._handle
-    state = handle.cell.state
+    ref = tensor._ref
+    state = ref.storage.state
     place = state.place
-    key: tuple[Any, ...] = ("reduce", handle.spec, state, axes, reduction, scatter, in_place)
+    key: tuple[Any, ...] = ("reduce", ref.spec, state, axes, reduction, scatter, in_place)
     key += (streams.active.get(),)
     plan = place.plans.get(key)
     if plan is None:
         grid, name = place.grid, reductions.collective_kind(reduction, scatter)
         check_call(name, [("tensor", tensor)], place, [0] * in_place, per_rank=True)
-        shape = reductions.reduced_shape(handle.spec, grid.size(axes), reduction, scatter)
+        shape = reductions.reduced_shape(ref.spec, grid.size(axes), reduction, scatter)
         names = place.names_of(axes)
-        kinds = state.kinds.declare(dict.fromkeys(names, V if scatter else R))
-        kinds = kinds.but(loose=kinds.loose.union(names), blank=False, pinned=False)
+        types = state.types.declare(dict.fromkeys(names, V if scatter else R))
+        types = types.but(loose=types.loose.union(names), blank=False, pinned=False)
         template = ReduceTemplate(
             name=name,
             operand_count=1,
-            outputs=() if in_place else (fresh(handle.spec.with_shape(shape), 1),),
+            outputs=() if in_place else (fresh(ref.spec.with_shape(shape), 1),),
             reads=(0,),
             writes=(0,) if in_place else (),
             grid=grid,
@@ -54,21 +54,21 @@ def issue(
             reduction=reduction,
             scatter=scatter,
         )
-        after = place.state(View.PER_RANK, kinds)
+        after = place.state(View.PER_RANK, types)
         written = (
             place.joined([state, after]) if scatter else state.but(view=after.view, known=False)
         )
         plan = OpPlan(
             template, after, None, retypes={0: written} if in_place else {}, collectives=(name,)
         )
-        plan.effects.whole = handle.spec if in_place else template.outputs[0].spec
+        plan.effects.whole = ref.spec if in_place else template.outputs[0].spec
         remember(place, key, plan)
     outputs = plan.issue([tensor])
     return tensor if in_place else outputs[0]
 
 
 def check_in_place(tensor: RemoteTensor) -> None:
-    spec = tensor._handle.spec
+    spec = tensor._ref.spec
     if not spec.dense and any(
         n > 1 and not s for n, s in zip(spec.shape, spec.strides, strict=True)
     ):
@@ -96,6 +96,6 @@ def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> Rem
         remember(
             place,
             key,
-            OpPlan(template, state, lineage=Lineage.of(state.kinds, [], "numbers the ranks")),
+            OpPlan(template, state, lineage=Lineage.of(state.types, [], "numbers the ranks")),
         )
     return place.plans[key].issue([])[0]  # type: ignore[no-any-return, unused-ignore]

@@ -13,7 +13,7 @@ from regent._common.grid import Dims, Grid
 from regent._common.locking import exclusive
 from regent._ir.outputs import fresh
 from regent._ir.templates import TransferTemplate
-from regent._ir.types import Kinds, P, R, V, View
+from regent._ir.types import AxisTypes, P, R, V, View
 from regent._spmd import converting, reports
 from regent._spmd.ambient import enforcing, unchecked
 from regent._spmd.settings import Trusted
@@ -31,26 +31,28 @@ from regent._typecheck import reductions
 from regent._typecheck.operands import Operand, Typed, Violation, severed
 
 
-def _typed(name: str, tensor: RemoteTensor, rule: Callable[[Kinds, bool], Kinds]) -> Kinds | None:
+def _typed(
+    name: str, tensor: RemoteTensor, rule: Callable[[AxisTypes, bool], AxisTypes]
+) -> AxisTypes | None:
     """The types that `rule` gives the result, or None where nothing is checked."""
-    if tensor._handle.cell.state.view is View.GLOBAL or not enforcing():
+    if tensor._ref.storage.state.view is View.GLOBAL or not enforcing():
         return None
     operand, setup = REMOTE.operand(tensor, "the tensor"), REMOTE.setup(tensor)
     differentiable = setup.needs_grad(operand)
 
-    def judge(operands: Sequence[Operand]) -> Kinds:
-        kinds = operands[0].kinds
-        if kinds.severed and differentiable:
+    def judge(operands: Sequence[Operand]) -> AxisTypes:
+        types = operands[0].types
+        if types.severed and differentiable:
             raise severed(0)
-        return rule(kinds.used() if differentiable else kinds, differentiable)
+        return rule(types.used() if differentiable else types, differentiable)
 
     try:
-        kinds = judge([operand])
+        types = judge([operand])
     except Violation as violation:
         raise reports.error(violation, name, [tensor], [operand], judge, setup) from None
     if differentiable:
-        REMOTE.use(tensor, operand.kinds.used())
-    return kinds
+        REMOTE.use(tensor, operand.types.used())
+    return types
 
 
 # Collectives
@@ -58,7 +60,7 @@ def _typed(name: str, tensor: RemoteTensor, rule: Callable[[Kinds, bool], Kinds]
 
 def _reduced_kinds(
     tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool
-) -> Kinds | None:
+) -> AxisTypes | None:
     names = place_of(tensor).names_of(axes)
     return _typed(
         "reduce",
@@ -94,9 +96,9 @@ class _Linear(Trusted):
 
 
 def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
-    spec, grid = tensor._handle.spec, place_of(tensor).grid
+    spec, grid = tensor._ref.spec, place_of(tensor).grid
     reductions.reduced_shape(spec, grid.size(axes), reduction, scatter)
-    kinds = _reduced_kinds(tensor, axes, reduction, scatter)
+    types = _reduced_kinds(tensor, axes, reduction, scatter)
     if not needs_grad(tensor):
         result = collectives.issue(tensor, axes, reduction, scatter)
     elif reduction in ("sum", "avg", "stack"):
@@ -105,8 +107,8 @@ def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatte
         local = {"product": torch.prod, "min": torch.amin, "max": torch.amax}[reduction]
         with unchecked():
             result = local(_Linear.apply(tensor, axes, "stack", scatter), 0)  # type: ignore[operator]
-    if kinds is not None:
-        REMOTE.assign(result, Typed(kinds), "reduces it", [tensor])
+    if types is not None:
+        REMOTE.assign(result, Typed(types), "reduces it", [tensor])
     return result
 
 
@@ -144,7 +146,7 @@ def reduce_tensor(
     if out is not None:
         if not isinstance(out, torch.Tensor):
             raise TypeError(f"out must be a remote tensor, got {type(out).__name__}")
-        shape = reductions.reduced_shape(self._handle.spec, grid.size(axes), reduction, scatter)
+        shape = reductions.reduced_shape(self._ref.spec, grid.size(axes), reduction, scatter)
         if (out.shape, out.dtype) != (shape, self.dtype):
             raise ValueError(
                 f"out must be {self.dtype} of shape {list(shape)}, "
@@ -177,7 +179,7 @@ def reduce_tensor_(
     _check_in_place(self, reduction, scatter)
     if needs_grad(self):
         result = _reduced(self, axes, reduction, scatter)
-        is_pending = self._handle.cell.kinds.partial
+        is_pending = self._ref.storage.types.partial
         return converting.copy_back(REMOTE, self, result) if is_pending else self.copy_(result)
     typed = _overwritten(self, axes, reduction, scatter)
     collectives.issue(self, axes, reduction, scatter, in_place=True)
@@ -192,19 +194,19 @@ def _overwritten(
 ) -> Typed | None:
     """The types after a reduction in place. None if they may stay as they are."""
     operand, names = REMOTE.operand(tensor, "the tensor"), place_of(tensor).names_of(axes)
-    kinds = _reduced_kinds(tensor, axes, reduction, scatter)
-    if kinds is None:
-        kinds = operand.kinds.declare(dict.fromkeys(names, V if scatter else R))
-        return Typed(kinds) if operand.covers else None
-    is_shared = not operand.covers or REMOTE.rivals(tensor) or operand.kinds.pinned
-    if is_shared and not scatter and P not in map(operand.kinds.on, names):
+    types = _reduced_kinds(tensor, axes, reduction, scatter)
+    if types is None:
+        types = operand.types.declare(dict.fromkeys(names, V if scatter else R))
+        return Typed(types) if operand.covers else None
+    is_shared = not operand.covers or REMOTE.overlapping(tensor) or operand.types.pinned
+    if is_shared and not scatter and P not in map(operand.types.on, names):
         # Equal values are valid under the types that it has. A leaf's may be forgotten.
-        is_free = operand.covers and not REMOTE.rivals(tensor) and kinds.loose >= set(names)
-        return Typed(kinds) if is_free else None
+        is_free = operand.covers and not REMOTE.overlapping(tensor) and types.loose >= set(names)
+        return Typed(types) if is_free else None
     try:
-        return converting.overwritten(REMOTE, tensor, operand, Typed(kinds))
+        return converting.overwritten(REMOTE, tensor, operand, Typed(types))
     except Violation as violation:
-        if scatter and not operand.kinds.pinned and operand.kinds.loose >= set(names):
+        if scatter and not operand.types.pinned and operand.types.loose >= set(names):
             return None  # The rest was undeclared, and becomes V with it.
         raise reports.error(violation, "reduce_", [tensor], [operand]) from None
 
@@ -229,12 +231,12 @@ class _Wiring:
         place = self.destination
         if self.kept is None:
             return place.varying
-        return place.state(View.PER_RANK, self.result_kinds(state.kinds.loosened(), False))
+        return place.state(View.PER_RANK, self.result_kinds(state.types.loosened(), False))
 
-    def result_kinds(self, kinds: Kinds, needs_grad: bool) -> Kinds:
-        blank = self.destination.constant.kinds
+    def result_kinds(self, types: AxisTypes, needs_grad: bool) -> AxisTypes:
+        blank = self.destination.constant.types
         kept = [name for name in self.kept or () if name in blank.by_axis]
-        return reductions.sent_kinds(kinds, self.whole, kept, blank, needs_grad)
+        return reductions.sent_kinds(types, self.whole, kept, blank, needs_grad)
 
 
 def _destination(mesh: object, source: Place) -> Place:
@@ -278,8 +280,8 @@ def _reversed(wiring: _Wiring) -> _Wiring:
 @exclusive
 def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
     settle(tensor)
-    handle, source, destination = tensor._handle, wiring.source, wiring.destination
-    key = ("transfer", handle.spec, handle.cell.state, wiring, streams.active.get())
+    ref, source, destination = tensor._ref, wiring.source, wiring.destination
+    key = ("transfer", ref.spec, ref.storage.state, wiring, streams.active.get())
     plan = source.plans.get(key)
     if plan is None:
         check_call("to_mesh", [("tensor", tensor)], source, per_rank=True)
@@ -293,7 +295,7 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
         template = TransferTemplate(
             name="to_mesh",
             operand_count=1,
-            outputs=(fresh(handle.spec.with_shape(handle.spec.shape), 1),),
+            outputs=(fresh(ref.spec.with_shape(ref.spec.shape), 1),),
             reads=(0,),
             writes=(),
             edges=wiring.edges,
@@ -301,7 +303,7 @@ def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
         )
         route = source.route.to(sum(1 << s for s in senders) | destination.route.mask)
         plan = OpPlan(
-            template, wiring.result_state(handle.cell.state), route=route, collectives=[kind]
+            template, wiring.result_state(ref.storage.state), route=route, collectives=[kind]
         )
         remember(source, key, plan)
     return plan.issue([tensor])[0]
@@ -320,12 +322,12 @@ class _Transfer(Trusted):
 
 
 def _moved(tensor: RemoteTensor, wiring: _Wiring) -> Any:
-    kinds = _typed("to_mesh", tensor, wiring.result_kinds)
+    types = _typed("to_mesh", tensor, wiring.result_kinds)
     result = _Transfer.apply(tensor, wiring) if needs_grad(tensor) else _transfer(tensor, wiring)
     if result.grad_fn is not None:
         crossings.add(result.grad_fn)
-    if kinds is not None:
-        REMOTE.assign(result, Typed(kinds, tensor._handle.partition), "sends it", [tensor])
+    if types is not None:
+        REMOTE.assign(result, Typed(types, tensor._ref.partition), "sends it", [tensor])
     return result
 
 
@@ -401,12 +403,12 @@ def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = Fa
     distinct: dict[Any, RemoteTensor] = {}  # A state dict lists tied weights as separate aliases.
     for tensor in tree_leaves(tensors):
         if isinstance(tensor, RemoteTensor):
-            handle, place = tensor._handle, place_of(tensor)
+            ref, place = tensor._ref, place_of(tensor)
             check_call("reduce_", [("tensor", tensor)], place, [0], per_rank=True)
             _check_in_place(tensor, reduction, bool(scatter))
             size = place.grid.size(place.grid.axes(dims))
-            reductions.reduced_shape(handle.spec, size, reduction, scatter)
-            distinct.setdefault((handle.cell, handle.spec, handle.offset), tensor)
+            reductions.reduced_shape(ref.spec, size, reduction, scatter)
+            distinct.setdefault((ref.storage, ref.spec, ref.offset), tensor)
     for tensor in distinct.values():
         reduce_tensor_(tensor, dims, reduction, scatter)
     return tensors

@@ -40,16 +40,16 @@ def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
         data = payload.pack(tensor)
         spec = data.spec
         known = spec.numel == 1 and spec.device == CPU
-        cell = StorageMeta(place.known if known else place.constant, spec.nbytes)
+        storage = StorageMeta(place.known if known else place.constant, spec.nbytes)
         if known:
-            cell.value = payload.unpack(data)
+            storage.value = payload.unpack(data)
         elif is_implicit() and spec.device == CPU and spec.nbytes <= LARGE_CONSTANT_BYTES:
-            cell.state = place.constant.but(known="lazily")
-            cell.value = functools.partial(payload.unpack, data)
+            storage.state = place.constant.but(known="lazily")
+            storage.value = functools.partial(payload.unpack, data)
     id_ = new_id()
     effects = Effects("copying a tensor to the workers", place.grid, writes=(0,), creates=1)
-    place.route.send(Put(id_, data), effects, (cell,), call_site())
-    result = wrap(TensorRef(id_, spec, cell, 0))
+    place.route.send(Put(id_, data), effects, (storage,), call_site())
+    result = wrap(TensorRef(id_, spec, storage, 0))
     if spec.nbytes > _QUEUED_BYTES:
         place.route.wait()
     return result

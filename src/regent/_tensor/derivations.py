@@ -31,13 +31,13 @@ class _Derivation:
         self._specs: list[Spec] = []
 
     def _frozen(self, tensor: RemoteTensor) -> _FrozenOperand:
-        handle, value = tensor._handle, tensor._handle.cell.value
+        ref, value = tensor._ref, tensor._ref.storage.value
         if isinstance(value, _DerivedStorage):
             self.depth = max(self.depth, value.call.depth + 1)
         elif isinstance(value, torch.Tensor):
             with _torch.no_dispatch():
                 value = value.clone()
-        return _FrozenOperand(value, handle.spec, handle.offset)
+        return _FrozenOperand(value, ref.spec, ref.offset)
 
     def result(self, spec: Spec) -> _DerivedStorage:
         self._specs.append(spec)
@@ -83,11 +83,11 @@ def note(
     """Have `outputs`, which are new, remember the call that made them from known operands."""
     call = _Derivation(schema, args, kwargs)
     for output in outputs:
-        cell = output._handle.cell
+        storage = output._ref.storage
         if call.depth < _DEEPEST:
-            cell.value = call.result(output._handle.spec)
+            storage.value = call.result(output._ref.spec)
         else:
-            cell.state = cell.state.but(known=False)
+            storage.state = storage.state.but(known=False)
 
 
 def evaluate(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

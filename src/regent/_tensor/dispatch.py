@@ -34,7 +34,7 @@ from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, ResizeOutputs, plan_call
 from regent._tensor.plans import OpPlan, assemble, remember, retype
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.fallbacks import Detour, write_in_turn
+from regent._tensor.sharded.fallbacks import Fallback, write_in_turn
 from regent._tensor.sharded.mirrors import addressable, any_mirrored
 from regent._tensor.sharded.redistribution import finished
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
@@ -67,8 +67,8 @@ def _scan(
             for item in value:
                 _scan(item, runtime, key, tensors, scalars)
     elif isinstance(value, RemoteTensor):
-        handle = value._handle
-        key += (handle.spec, handle.cell.state, value.requires_grad)
+        ref = value._ref
+        key += (ref.spec, ref.storage.state, value.requires_grad)
         tensors.append(value)
     elif isinstance(value, torch.Tensor):
         key.append(PLAIN)
@@ -91,13 +91,21 @@ def run(
     if open_captures and (capture := captures.current()):
         operands = (tensor for _, tensor in schema.operands(args, kwargs or {}))
         capture.see([tensor for tensor in operands if isinstance(tensor, RemoteTensor)])
-    key = [schema, extra, grad_enabled(), flags.current, here.stance, graph_task() < 0, stream()]
+    key = [
+        schema,
+        extra,
+        grad_enabled(),
+        flags.current,
+        here.check_mode,
+        graph_task() < 0,
+        stream(),
+    ]
     tensors: list[RemoteTensor] = []
     scalars: list[Any] = []
     for value, runtime in zip(args, schema.runtime):  # noqa: B905
         if type(value) is RemoteTensor:
-            handle = value._handle
-            key += (handle.spec, handle.cell.state, value.requires_grad)
+            ref = value._ref
+            key += (ref.spec, ref.storage.state, value.requires_grad)
             tensors.append(value)
         else:
             _scan(value, runtime, key, tensors, scalars)
@@ -106,17 +114,17 @@ def run(
             key.append(name)
             _scan(value, schema.runtime_names[name], key, tensors, scalars)
     if tensors:
-        place = tensors[0]._handle.cell.state.place
+        place = tensors[0]._ref.storage.state.place
     elif place is None:
         return schema.op(*args, **(kwargs or {}))
 
     plan = place.plans.get(frozen := tuple(key))
     if type(plan) is OpPlan and plan.simple and not open_captures:
-        ids, cells = [], []
+        ids, storages = [], []
         for tensor in tensors:
-            ids.append(tensor._handle.id)
-            cells.append(tensor._handle.cell)
-        return issue_simple(plan, ids + scalars, cells)
+            ids.append(tensor._ref.id)
+            storages.append(tensor._ref.storage)
+        return issue_simple(plan, ids + scalars, storages)
 
     with locking.lock:
         if locking.holder != get_ident():  # Another thread may have outdated the key.
@@ -151,7 +159,7 @@ def _run_in_steps(
             return uninitialised.run(again, schema, args, kwargs or {})
         if any(part is PLAIN for part in key):
             return _with_plain(schema, args, kwargs or {}, place, extra)
-        if any(tensor._handle.cell.state.pending for tensor in tensors):
+        if any(tensor._ref.storage.state.pending for tensor in tensors):
             for tensor in tensors:
                 settle(tensor)
             return run(schema, args, kwargs, place, extra, shift)
@@ -174,30 +182,30 @@ def _run_in_steps(
         derivations.note(schema, args, kwargs or {}, outputs)
     elif plan.known and outputs:
         for output, value in zip(outputs, tree_leaves(values), strict=True):
-            output._handle.cell.value = value
+            output._ref.storage.value = value
     if plan.unfinished:
         explain.permit(f"communication here: {schema} reduces a split dimension", ())
         outputs = [finished(output, str(schema), keep_sums=True) for output in outputs]
     return assemble(plan.result, outputs, tensors)
 
 
-def issue_simple(plan: OpPlan, operands: Sequence[Any], cells: list[StorageMeta]) -> Any:
+def issue_simple(plan: OpPlan, operands: Sequence[Any], storages: list[StorageMeta]) -> Any:
     """`OpPlan.issue`, unrolled for a call that makes one new tensor and does nothing else.
 
-    `operands` are the tensors' ids and then the scalars. `cells` are the tensors' storages.
+    `operands` are the tensors' ids and then the scalars. `storages` are the tensors' storages.
     """
     route = plan.route
     if route.blocked or len(route.queue) >= BATCH_COMMANDS:
         route.wait()
-    id_, cell = new_id(), StorageMeta(plan.state, plan.nbytes)
+    id_, storage = new_id(), StorageMeta(plan.state, plan.nbytes)
     site = call_site(3)
     if lineage := plan.lineage:
         heir = lineage.heir
-        cell.origins = cells[heir].origins if heir >= 0 else lineage.trace(cells, site)
-    cells.append(cell)
-    route.queue.append((route, (plan.id, id_, *operands), plan.effects, cells, site))
+        storage.origins = storages[heir].origins if heir >= 0 else lineage.trace(storages, site)
+    storages.append(storage)
+    route.queue.append((route, (plan.id, id_, *operands), plan.effects, storages, site))
     result = make_wrapper(*plan.simple)  # type: ignore[misc]
-    result._handle = TensorRef(id_, plan.spec, cell, 0)
+    result._ref = TensorRef(id_, plan.spec, storage, 0)
     return result
 
 
@@ -205,7 +213,7 @@ def _on_known_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, A
     def plain(value: Any) -> Any:
         if type(value) is list:
             return [plain(item) for item in value]
-        return value._handle.known_value() if isinstance(value, RemoteTensor) else value
+        return value._ref.known_value() if isinstance(value, RemoteTensor) else value
 
     with _torch.no_dispatch():
         return schema.op(*map(plain, args), **{name: plain(v) for name, v in kwargs.items()})
@@ -216,8 +224,8 @@ def _with_plain(
 ) -> Any:
     """Run a call that mixes remote and plain tensors."""
     operands, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
-    remote = [(name, t._handle) for name, t in operands if isinstance(t, RemoteTensor)]
-    is_known = all(h.cell.state.known and h.spec.numel == 1 for _, h in remote)
+    remote = [(name, t._ref) for name, t in operands if isinstance(t, RemoteTensor)]
+    is_known = all(h.storage.state.known and h.spec.numel == 1 for _, h in remote)
     if names and is_known and not any(name in names for name, _ in remote):
         # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
         return _on_known_values(schema, args, kwargs)
@@ -226,7 +234,7 @@ def _with_plain(
 
 
 def _run_unplanned(
-    plan: Observe | ResizeOutputs | Answer | Detour,
+    plan: Observe | ResizeOutputs | Answer | Fallback,
     schema: Schema,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -234,7 +242,7 @@ def _run_unplanned(
     place: Place,
     extra: Any,
 ) -> Any:
-    if isinstance(plan, Detour):
+    if isinstance(plan, Fallback):
         return plan.run(args, kwargs, tensors)
     if isinstance(plan, Answer):
         return plan.value
@@ -242,7 +250,7 @@ def _run_unplanned(
         for index, spec in plan.specs.items():
             resize(tensors[index], spec)
         return run(schema, args, kwargs, place, extra)
-    known = [tensor._handle.cell.state.known for tensor in tensors]
+    known = [tensor._ref.storage.state.known for tensor in tensors]
     if all(known) and "lazily" in known and schema.is_aten and not (plan.written or plan.random):
         on_workers = functools.partial(_uploaded, place, tensors[0].device)
         return tree_map_only(torch.Tensor, on_workers, derivations.evaluate(schema, args, kwargs))
@@ -253,15 +261,15 @@ def _run_unplanned(
     targets = [tensors[index] for index in plan.written]
     written = [i for i, t in enumerate(request.tensors) if any(t is target for target in targets)]
     # Observing leaves one state on all that is written, and an optimizer's tensors differ.
-    kept = {index: tensors[index]._handle.cell.state.but(known=False) for index in plan.written}
+    kept = {index: tensors[index]._ref.storage.state.but(known=False) for index in plan.written}
     result, _ = request.observe(plan.outcome.states[0], written)
-    cells = [tensor._handle.cell for tensor in tensors]
-    retype(cells, (kept | plan.outcome.retypes).items(), plan.written, call_site())
+    storages = [tensor._ref.storage for tensor in tensors]
+    retype(storages, (kept | plan.outcome.retypes).items(), plan.written, call_site())
     for output in tree_leaves(result):  # The kernel may have resized an ``out=`` operand.
         for target in targets:
-            if isinstance(output, RemoteTensor) and output._handle.cell is target._handle.cell:
-                handle = rebind(target, output)._handle
-                handle.cell.nbytes = max(handle.cell.nbytes, handle.offset + handle.spec.nbytes)
+            if isinstance(output, RemoteTensor) and output._ref.storage is target._ref.storage:
+                ref = rebind(target, output)._ref
+                ref.storage.nbytes = max(ref.storage.nbytes, ref.offset + ref.spec.nbytes)
     return result
 
 
@@ -278,36 +286,36 @@ def as_strided(
     tensor: RemoteTensor, shape: Sequence[int], strides: Sequence[int], start: int | None = None
 ) -> RemoteTensor:
     tensor = addressable(tensor, "as_strided")
-    handle = tensor._handle
-    offset = handle.offset if start is None else start * handle.spec.itemsize
+    ref = tensor._ref
+    offset = ref.offset if start is None else start * ref.spec.itemsize
     if len(shape) != len(strides) or min((offset, *shape, *strides)) < 0:
         raise RuntimeError(
             f"as_strided needs one stride per size and nothing negative, got sizes {shape}, "
             f"strides {strides} and offset {start}"
         )
     needed = Spec(shape, strides, tensor.dtype, tensor.device).nbytes
-    if needed and offset + needed > handle.cell.nbytes:
+    if needed and offset + needed > ref.storage.nbytes:
         raise RuntimeError(
             f"as_strided: sizes {shape}, strides {strides} and byte offset {offset} are out of "
-            f"bounds for a storage of {handle.cell.nbytes} bytes"
+            f"bounds for a storage of {ref.storage.nbytes} bytes"
         )
-    arguments = (tensor, list(shape), list(strides), offset // handle.spec.itemsize)
-    return run(_AS_STRIDED, arguments, None, shift=offset - handle.offset)
+    arguments = (tensor, list(shape), list(strides), offset // ref.spec.itemsize)
+    return run(_AS_STRIDED, arguments, None, shift=offset - ref.offset)
 
 
 def resize(tensor: RemoteTensor, spec: Spec) -> RemoteTensor:
     """Give `tensor` this shape and these strides, growing its storage if it has to."""
-    handle = tensor._handle
-    cell, needed = handle.cell, handle.offset + spec.nbytes
-    place = cell.state.place
+    ref = tensor._ref
+    storage, needed = ref.storage, ref.offset + spec.nbytes
+    place = storage.state.place
     check_call("resize_", [("self", tensor)], place, written=[0])
-    if handle.spec.sharding is not None or cell.link is not None:
+    if ref.spec.sharding is not None or storage.link is not None:
         raise RuntimeError("a sharded tensor, or a view of one, cannot be resized. Make a new one.")
-    if spec.nbytes and needed > cell.nbytes:
+    if spec.nbytes and needed > storage.nbytes:
         effects = Effects("resize_", place.grid, reads=(0,), writes=(0,))
-        place.route.send(ResizeStorage(handle.id, needed), effects, (cell,), call_site())
-        cell.nbytes, cell.state = (
+        place.route.send(ResizeStorage(ref.id, needed), effects, (storage,), call_site())
+        storage.nbytes, storage.state = (
             needed,
-            cell.state.but(kinds=cell.kinds.but(blank=False), known=False),
+            storage.state.but(types=storage.types.but(blank=False), known=False),
         )
     return rebind(tensor, as_strided(tensor, spec.shape, spec.strides))

@@ -26,8 +26,8 @@ def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     first: dict[Any, tuple[int, int]] = {}
     pattern = []
     for index, tensor in enumerate(tensors):
-        handle = tensor._handle if isinstance(tensor, RemoteTensor) else None
-        storage, offset = (handle.cell, handle.offset) if handle else (index, 0)
+        handle = tensor._ref if isinstance(tensor, RemoteTensor) else None
+        storage, offset = (handle.storage, handle.offset) if handle else (index, 0)
         owner, start = first.setdefault(storage, (index, offset))
         pattern.append((owner, offset - start))
     return pattern

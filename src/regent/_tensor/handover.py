@@ -47,22 +47,28 @@ def _like_a_shard(tensor: Any) -> Any:
 
 
 class ActorTensors:
-    def __init__(self, keeper: ProcessSupervisor) -> None:
-        self._keeper = keeper
+    def __init__(self, supervisor: ProcessSupervisor) -> None:
+        self._supervisor = supervisor
 
     def _place(self, slots: Grid) -> Place:
-        keeper = self._keeper
-        fleets = dict.fromkeys(keeper.session.fleet_of[slot] for slot in slots.workers)
-        if not all(fleet in keeper.crews for fleet in fleets):
+        supervisor = self._supervisor
+        worker_groups = dict.fromkeys(supervisor.session.group_of[slot] for slot in slots.workers)
+        if not all(worker_group in supervisor.leases for worker_group in worker_groups):
             raise RuntimeError("the mesh of these actors is closed")
-        grid = slots.with_workers(map(keeper.current, slots.workers))
-        return Place.of(grid, [keeper.crews[fleet] for fleet in fleets], streams.active.get())
+        grid = slots.with_workers(map(supervisor.current, slots.workers))
+        return Place.of(
+            grid,
+            [supervisor.leases[worker_group] for worker_group in worker_groups],
+            streams.active.get(),
+        )
 
     def hand_over(self, shards: Shards, slots: Sequence[int]) -> Future[Any]:
-        workers = [*map(self._keeper.current, slots)]
+        workers = [*map(self._supervisor.current, slots)]
         place = place_of(shards.tensors[0])
         place.route.check()
-        if place.session is not self._keeper.session or any(w not in place.grid for w in workers):
+        if place.session is not self._supervisor.session or any(
+            w not in place.grid for w in workers
+        ):
             raise WrongMeshError(
                 f"a tensor on {place} has no shard in the process of some of these "
                 "actors. Move it with to_mesh(), or pass regent.RemoteBuffer(tensor)."
@@ -121,7 +127,7 @@ def _publish(tensor: RemoteTensor, key: bytes) -> tuple[tuple[int, ...], list[Bu
     tensor = _ready(tensor)
     place, sharding = place_of(tensor), sharding_of(tensor)
     grid, mesh = place.grid, Mesh._of(place_of(tensor))
-    is_spread = tensor._handle.cell.state.view is not View.PER_RANK
+    is_spread = tensor._ref.storage.state.view is not View.PER_RANK
     leading = () if is_spread else grid.shape
     workers = grid.group(grid.workers[0], sharding.split_axes) if is_spread else grid.workers
     addresses, pieces, keys = mesh._processes()._addresses.values(), [], {}

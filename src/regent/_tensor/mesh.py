@@ -108,7 +108,7 @@ class Mesh(Placed, Shaped):
         if any(place.session is not self._place.session for place in places):
             raise ValueError("a local mesh and a process mesh cannot be stacked")
         grid = Grid.stack([place.grid for place in places], name)
-        return Mesh._of(Place.of(grid, [crew for place in places for crew in place.crews]))
+        return Mesh._of(Place.of(grid, [lease for place in places for lease in place.leases]))
 
     # Per-rank values
 
@@ -161,11 +161,11 @@ class Mesh(Placed, Shaped):
     def _processes(self) -> Processes:
         if self._place.session.is_simulated:
             raise NotImplementedError(f"actors need processes, and {self} is simulated")
-        load_engine = self._place.session.load_engine  # The keeper must not keep this mesh.
-        keeper = ProcessSupervisor.of(
+        load_engine = self._place.session.load_engine  # The supervisor must not keep this mesh.
+        supervisor = ProcessSupervisor.of(
             self._place.session, lambda own: load_engine().handover.ActorTensors(own)
         )
-        return keeper.offer(self._place.grid, self._place.crews)
+        return supervisor.offer(self._place.grid, self._place.leases)
 
     def _reduce_for_actors(self, shards: object) -> Any:
         self._place.route.check()
@@ -183,8 +183,8 @@ class Mesh(Placed, Shaped):
     @property
     def pids(self) -> list[int]:
         """The workers' process ids, row-major."""
-        fleet_of = self._place.session.fleet_of
-        return [fleet_of[worker].pids[worker] for worker in self._place.grid.workers]
+        group_of = self._place.session.group_of
+        return [group_of[worker].pids[worker] for worker in self._place.grid.workers]
 
     @property
     def healthy(self) -> bool:
@@ -201,52 +201,57 @@ class Mesh(Placed, Shaped):
             shrink: Start nothing, and leave out the slices of this dimension that lack a worker.
         """
         place = self._place
-        fleet_of = place.session.fleet_of
-        for fleet in place.route.fleets:
-            if fleet.closing or fleet.disowned:
+        group_of = place.session.group_of
+        for worker_group in place.route.worker_groups:
+            if worker_group.closing or worker_group.disowned:
                 place.route.check()
         for attempts_left in reversed(range(_REPAIR_ATTEMPTS)):
-            latest = [fleet_of[w].current[fleet_of[w].slots[w]] for w in place.grid.workers]
+            latest = [group_of[w].current[group_of[w].slots[w]] for w in place.grid.workers]
             grid = place.grid.with_workers(latest)
             for worker in latest:  # An actor's restart, or an interrupted repair, may have made it.
-                fleet_of[worker].started[worker]._settles(None)
-            lost = [worker for worker in latest if worker in fleet_of[worker].losses]
+                group_of[worker].started[worker]._settles(None)
+            lost = [worker for worker in latest if worker in group_of[worker].losses]
             if shrink is not None:
                 return self._without(grid, lost, shrink)
             if not lost:
                 break
             if not attempts_left:
-                raise fleet_of[lost[0]].loss(lost[0])
-            for fleet in dict.fromkeys(fleet_of[worker] for worker in lost):
-                place.session.replace(fleet, [w for w in lost if fleet_of[w] is fleet])
+                raise group_of[lost[0]].loss(lost[0])
+            for worker_group in dict.fromkeys(group_of[worker] for worker in lost):
+                place.session.replace(
+                    worker_group, [w for w in lost if group_of[w] is worker_group]
+                )
         return self._with(grid)
 
     def _without(self, grid: Grid, lost: list[int], dim: str) -> Mesh:
-        axis, fleet_of = grid.axis(dim), self._place.session.fleet_of
+        axis, group_of = grid.axis(dim), self._place.session.group_of
         kept = sorted(set(range(grid.shape[axis])) - {grid.point(w)[axis] for w in lost})
         if not kept:
             raise WorkerLostError(f"every slice of {dim!r} has lost a worker, so none is left")
         for worker in lost:
-            fleet_of[worker].unseen_loss = None
+            group_of[worker].unseen_loss = None
         rest = grid.keep(axis, kept)
         for worker in set(grid.workers) - set(rest.workers) if self._is_whole() else ():
-            fleet_of[worker].left_out.add(fleet_of[worker].slots[worker])
+            group_of[worker].left_out.add(group_of[worker].slots[worker])
         return self._with(rest)
 
     def _is_whole(self) -> bool:
-        """Whether it has a worker in each slot of its fleets that no shrinking has left out."""
+        """Whether it has a worker in each of its groups' slots that shrink has not left out."""
         place = self._place
-        own = {place.session.fleet_of[worker].slots[worker] for worker in place.grid.workers}
-        return all(fleet.current.keys() - fleet.left_out <= own for fleet in place.route.fleets)
+        own = {place.session.group_of[worker].slots[worker] for worker in place.grid.workers}
+        return all(
+            worker_group.current.keys() - worker_group.left_out <= own
+            for worker_group in place.route.worker_groups
+        )
 
     def to_table(self) -> str:
         """A table of each rank's coordinates, process and health."""
         place = self._place
         rows = [[*self.names, "process", "pid", "status"]]
         for worker, pid in zip(place.grid.workers, self.pids, strict=True):
-            status = place.session.fleet_of[worker].losses.get(worker, "running").splitlines()[0]
-            cells = (*place.grid.point(worker), worker - place.first_worker, pid, status)
-            rows.append([str(cell) for cell in cells])
+            status = place.session.group_of[worker].losses.get(worker, "running").splitlines()[0]
+            storages = (*place.grid.point(worker), worker - place.first_worker, pid, status)
+            rows.append([str(storage) for storage in storages])
         return format_table(rows)
 
     def stats(self) -> dict[str, Any]:
@@ -260,11 +265,18 @@ class Mesh(Placed, Shaped):
         """
         place = self._place
         place.session.flush()
-        fleets = place.route.fleets
-        stats: dict[str, Any] = {n: sum(f.counters[n] for f in fleets) for n in _COUNTERS}
-        addresses = {address for fleet in fleets for address in fleet.addresses.values() if address}
+        worker_groups = place.route.worker_groups
+        stats: dict[str, Any] = {n: sum(f.counters[n] for f in worker_groups) for n in _COUNTERS}
+        addresses = {
+            address
+            for worker_group in worker_groups
+            for address in worker_group.addresses.values()
+            if address
+        }
         stats["bytes_via_controller"] += sum(map(here.traffic, addresses))
-        stats["collectives"] = dict(sum((fleet.collectives for fleet in fleets), Counter()))
+        stats["collectives"] = dict(
+            sum((worker_group.collectives for worker_group in worker_groups), Counter())
+        )
         stats["cached_plans"] = sum(len(other.plans) for other in Place.on(place.route))
         return stats
 
@@ -287,35 +299,43 @@ class Mesh(Placed, Shaped):
         route, session = self._place.route, self._place.session
         if not self._is_whole():
             raise ValueError(f"{self} is part of a larger mesh. Close the one from proc_mesh.")
-        fleets = [fleet for fleet in route.fleets if not (fleet.disowned or fleet.stopped.done())]
-        jobs = [fleet.launch.job for fleet in fleets if fleet.launch]
+        worker_groups = [
+            worker_group
+            for worker_group in route.worker_groups
+            if not (worker_group.disowned or worker_group.stopped.done())
+        ]
+        jobs = [worker_group.launch.job for worker_group in worker_groups if worker_group.launch]
         if drain:
             server.release(jobs)
-        errands = [errand for fleet in fleets for errand in fleet.errands]
+        errands = [errand for worker_group in worker_groups for errand in worker_group.errands]
         try:
             failures = [errand.unseen_failure() for errand in errands if drain]
-            stop_actors(session, fleets, drain)
+            stop_actors(session, worker_groups, drain)
         except KeyboardInterrupt:
             drain = False
             raise
         finally:
             for errand in errands:
                 errand.is_settled = True
-            stopping = [session.stop(fleet, drain) for fleet in fleets]
+            stopping = [session.stop(worker_group, drain) for worker_group in worker_groups]
         for activation in _activations():
-            if activation.place is not None and set(activation.place.route.fleets) & set(fleets):
+            if activation.place is not None and set(activation.place.route.worker_groups) & set(
+                worker_groups
+            ):
                 activation.end()
         try:
             errors = [error for stopped in stopping for error in stopped.result()]
         except KeyboardInterrupt:
-            for fleet in fleets:
-                session.stop(fleet, drain=False)
+            for worker_group in worker_groups:
+                session.stop(worker_group, drain=False)
             raise
         finally:
             server.release(jobs)  # Workers on threads cannot be killed.
-        for fleet in fleets:
-            if drain and fleet.unseen_loss is not None:
-                warnings.warn(str(fleet.loss(fleet.unseen_loss)), RuntimeWarning, stacklevel=3)
+        for worker_group in worker_groups:
+            if drain and worker_group.unseen_loss is not None:
+                warnings.warn(
+                    str(worker_group.loss(worker_group.unseen_loss)), RuntimeWarning, stacklevel=3
+                )
         if errors and drain:
             errors[0].add_note("No fetch reported this error, so closing the mesh does.")
             raise errors[0]

@@ -35,7 +35,7 @@ from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Access, State
 from regent._tensor.sharded import local_view, placing
-from regent._tensor.sharded.mirrors import Mirror
+from regent._tensor.sharded.mirrors import RedistributedView
 from regent._tensor.sharded.redistribution import place_of, sharding_of
 from regent._tensor.tensor import RemoteTensor, outdate, rebind, settle
 from regent._tensor.windows import LocalView
@@ -49,20 +49,20 @@ _PRINTED_BYTES = 16 << 20
 
 def _attributes(tensor: RemoteTensor) -> dict[str, Any]:
     """What the script has set on the tensor."""
-    own = ("_handle", "_is_param", "_placer")
+    own = ("_ref", "_is_param", "_placer")
     return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
 def _number(tensor: RemoteTensor) -> Any:
     """The one element or, if there is no such thing, a tensor that raises PyTorch's own error."""
-    return reads.item(tensor) if tensor.numel() == 1 else tensor._handle.spec.empty("meta")
+    return reads.item(tensor) if tensor.numel() == 1 else tensor._ref.spec.empty("meta")
 
 
 def _beside(tensor: RemoteTensor, other: torch.Tensor) -> RemoteTensor:
     """`other`, copied to the mesh of `tensor` if it is plain."""
     if isinstance(other, RemoteTensor):
         return other
-    place = tensor._handle.cell.state.place
+    place = tensor._ref.storage.state.place
     check_call("copy", [("source", other)], place)
     return upload(other, place)
 
@@ -74,12 +74,12 @@ class _Methods(RemoteTensor):
     @property
     def mesh(self) -> Mesh:
         """The mesh whose ranks hold this tensor."""
-        return Mesh._of(self._handle.cell.state.place)
+        return Mesh._of(self._ref.storage.state.place)
 
     @property
     def stream(self) -> Stream:
         """The stream that this tensor belongs to."""
-        return self._handle.cell.state.place.stream  # type: ignore[return-value]
+        return self._ref.storage.state.place.stream  # type: ignore[return-value]
 
     redistribute = placing.redistribute
     to_local = local_view.to_local
@@ -111,34 +111,34 @@ class _Methods(RemoteTensor):
     @property
     def dropped(self) -> bool:
         """Whether this tensor, or one that shares its storage, has been dropped."""
-        cell = self._handle.cell
-        if isinstance(cell.link, Mirror | LocalView):
-            return bool(cell.link.base.dropped)  # type: ignore[attr-defined]
-        return cell.state.dropped_at is not None
+        storage = self._ref.storage
+        if isinstance(storage.link, RedistributedView | LocalView):
+            return bool(storage.link.base.dropped)  # type: ignore[attr-defined]
+        return storage.state.dropped_at is not None
 
     @exclusive
     def drop(self) -> None:
         """Free this tensor and its aliases now. Using any of them afterwards is an error."""
-        cell = self._handle.cell
-        if not self.dropped and (cell.state.access or is_borrowed(cell)):
+        storage = self._ref.storage
+        if not self.dropped and (storage.state.access or is_borrowed(storage)):
             raise RuntimeError(
                 "this tensor is part of a borrow. Drop the borrow instead, or first."
             )
-        if isinstance(cell.link, Mirror | LocalView):
-            cell.link.base.drop()  # type: ignore[attr-defined]
-            if isinstance(cell.link, LocalView):
+        if isinstance(storage.link, RedistributedView | LocalView):
+            storage.link.base.drop()  # type: ignore[attr-defined]
+            if isinstance(storage.link, LocalView):
                 return  # Its memory may be the base's, which the workers cannot drop twice.
-        elif cell.link is None and cell.state.place.route.usable:
+        elif storage.link is None and storage.state.place.route.usable:
             settle(self)  # A collective may be about to write to it.
-        state, route = cell.state, cell.state.place.route
+        state, route = storage.state, storage.state.place.route
         if state.dropped_at is None:
-            cells = list(cell.kin or [cell])
-            for each in cells:
+            storages = list(storage.aliases or [storage])
+            for each in storages:
                 outdate(each)  # So that a use of a follower finds its base dropped.
-                each.state = State(each.state.place, state.view, each.kinds, dropped_at=full_site())
-            count = sum(each.handles for each in cells)
-            command = Drop(self._handle.id) if count > 1 else self._handle.id
-            route.release((route, command, Effects("drop", creates=-count), cells, None))
+                each.state = State(each.state.place, state.view, each.types, dropped_at=full_site())
+            count = sum(each.ref_count for each in storages)
+            command = Drop(self._ref.id) if count > 1 else self._ref.id
+            route.release((route, command, Effects("drop", creates=-count), storages, None))
 
     # Reading
 
@@ -203,7 +203,7 @@ class _Methods(RemoteTensor):
         return object.__format__(self, format_spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        state, spec = self._handle.cell.state, self._handle.spec
+        state, spec = self._ref.storage.state, self._ref.spec
         if self.dropped or not state.place.route.usable:
             return f"RemoteTensor({spec}, {'dropped' if self.dropped else 'mesh closed or lost'})"
         if state.access is Access.LENT:
@@ -255,7 +255,7 @@ class _Methods(RemoteTensor):
         if self.grad is not None and not _torch.is_parameter_flagged(self):
             result.grad = copy.deepcopy(self.grad, memo)
         extras = {
-            name: value for name, value in vars(self).items() if name not in ("_handle", "_placer")
+            name: value for name, value in vars(self).items() if name not in ("_ref", "_placer")
         }
         vars(result).update(copy.deepcopy(extras, memo))
         return result
@@ -276,7 +276,7 @@ class _Methods(RemoteTensor):
             placing.track_leaf(self)
 
     def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        require_gpus(self._handle.cell.state.place)
+        require_gpus(self._ref.storage.state.place)
         return torch.Tensor.cuda(self, *args, **kwargs)
 
     def share_memory_(self) -> torch.Tensor:
@@ -327,7 +327,7 @@ def type_of(tensor: torch.Tensor) -> dict[str, Placement]:
         if isinstance(tensor, torch.Tensor) and (types := get_local_type(tensor)):
             return {str(axis): kind for axis, kind in types.items()}
         raise TypeError(f"type_of takes a remote or a typed tensor, got a {type(tensor).__name__}")
-    state = tensor._handle.cell.state
+    state = tensor._ref.storage.state
     if placing.is_global(tensor):
         return placements.placements_of(sharding_of(tensor), state.place.grid.names)
-    return dict(zip(state.place.grid.names, state.types, strict=True))
+    return dict(zip(state.place.grid.names, state.by_dim, strict=True))

@@ -48,7 +48,7 @@ def run(
     plain = {at: t for at, t in enumerate(tensors) if not isinstance(t, RemoteTensor)}
     targets = [plain[at] for at in written if at in plain]
 
-    is_per_rank = any(t._handle.cell.state.view is View.PER_RANK for t in remote)
+    is_per_rank = any(t._ref.storage.state.view is View.PER_RANK for t in remote)
     mixable = () if is_per_rank else [at for at, t in plain.items() if not _lacks_a_mesh(t)]
     check_call(str(schema), named, place, written, mixable=mixable)
     for tensor in filter(needs_grad, plain.values()):
@@ -57,7 +57,7 @@ def run(
     if is_all_plain and schema.returns_operands:
         for tensor in remote:
             if needs_grad(tensor) and not tensor.is_leaf:  # A leaf has a hook of its own.
-                _hook(tensor, functools.partial(_to_workers, tensor._handle.cell.state.place))
+                _hook(tensor, functools.partial(_to_workers, tensor._ref.storage.state.place))
         return _on_controller(schema, args, kwargs, targets[0].device)
 
     for tensor in plain.values():
@@ -98,7 +98,7 @@ def _on_controller(
 
 
 def _fetch(tensor: RemoteTensor, schema: Schema) -> torch.Tensor:
-    if not tensor._handle.cell.state.known:
+    if not tensor._ref.storage.state.known:
         remedy = "Make the target remote: create it with new_zeros(), or under mesh.activate()."
         explain.permit(f"a fetch here: {schema} writes to a plain tensor", [remedy])
         nbytes = tensor.numel() * tensor.itemsize

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from regent._ir.inference import Prediction, output_specs
 from regent._ir.schemas import Schema, substitute
-from regent._ir.types import CONSTANT, Kinds, V, View
+from regent._ir.types import CONSTANT, AxisTypes, V, View
 from regent._spmd import ambient, reports
 from regent._spmd.settings import Lineage
 from regent._tensor.places import Place, State
@@ -40,19 +40,21 @@ def type_per_rank(
     """`varying` are the axes along which the call's own draws differ."""
     named: list[Any] = list(schema.operands(args, kwargs))
     tensors, names = [tensor for _, tensor in named], iter([name for name, _ in named])
-    states = [tensor._handle.cell.state for tensor in tensors]
-    cells = [tensor._handle.cell for tensor in tensors]
-    family_of = families(cells) if schema.by_position and schema.may_write else None
+    states = [tensor._ref.storage.state for tensor in tensors]
+    storages = [tensor._ref.storage for tensor in tensors]
+    family_of = families(storages) if schema.by_position and schema.may_write else None
     shared = iter(family_of or ())
 
     def operand(tensor: RemoteTensor) -> Operand:
-        handle, kinds = tensor._handle, tensor._handle.cell.kinds
-        covers, family = replaces(schema) and handle.covers_cell, next(shared, None)
-        return Operand(next(names), handle.spec, kinds, None, tensor.requires_grad, covers, family)
+        ref, types = tensor._ref, tensor._ref.storage.types
+        covers, family = replaces(schema) and ref.covers_extent, next(shared, None)
+        return Operand(next(names), ref.spec, types, None, tensor.requires_grad, covers, family)
 
-    drawn = Kinds(dict.fromkeys(place.names_of(varying), V), constant=True) if varying else CONSTANT
+    drawn = (
+        AxisTypes(dict.fromkeys(place.names_of(varying), V), constant=True) if varying else CONSTANT
+    )
     described = schema.named(*substitute(RemoteTensor, operand, args, kwargs))
-    specs = [tensor._handle.spec for tensor in tensors]
+    specs = [tensor._ref.spec for tensor in tensors]
     call = TypedCall(schema, described, lambda: output_specs(schema, prediction, specs), drawn)
     setup = ambient.setup(place.axes, gradual=True)._replace(is_global=False, strict=False)
     try:
@@ -64,20 +66,20 @@ def type_per_rank(
         is_constant = not varying and all(state.view is View.CONSTANT for state in sources)
         return View.CONSTANT if is_constant else View.PER_RANK
 
-    is_paused = ambient.here.stance is CheckMode.UNCHECKED
-    results = [typed.kinds.loosened() if is_paused else typed.kinds for typed in verdict.results]
+    is_paused = ambient.here.check_mode is CheckMode.UNCHECKED
+    results = [typed.types.loosened() if is_paused else typed.types for typed in verdict.results]
     written = schema.written(args, kwargs)
-    targets = {tensor._handle.cell for name, tensor in named if name in written}
+    targets = {tensor._ref.storage for name, tensor in named if name in written}
     retypes = {}
     for at, ((name, _), state) in enumerate(zip(named, states, strict=True)):
-        kinds = verdict.retypes[at].kinds if at in verdict.retypes else state.kinds
-        if name in written or (family_of and cells[at] in targets):
-            retypes[at] = state.but(view=view_of(states), kinds=kinds, known=False)
-        elif kinds is not state.kinds:
-            retypes[at] = state.but(kinds=kinds, known=False)
-    lineage = Lineage.of(results[0], [state.kinds for state in states], origin_note(call, verdict))
+        types = verdict.retypes[at].types if at in verdict.retypes else state.types
+        if name in written or (family_of and storages[at] in targets):
+            retypes[at] = state.but(view=view_of(states), types=types, known=False)
+        elif types is not state.types:
+            retypes[at] = state.but(types=types, known=False)
+    lineage = Lineage.of(results[0], [state.types for state in states], origin_note(call, verdict))
     return ResultStates(
-        [place.state(view_of(states), kinds) for kinds in results],
+        [place.state(view_of(states), types) for types in results],
         {at: state for at, state in retypes.items() if state is not states[at]},
         lineage if lineage.sources else None,
     )

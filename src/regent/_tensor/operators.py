@@ -65,7 +65,7 @@ def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> A
     ambient = (rng.per_rank_dims.get(), salts, in_global_view(), is_implicit())
     device = kwargs.get("device")
     if device is not None and device.type == "meta":
-        args = _torch.tree_map_only(RemoteTensor, lambda t: t._handle.spec.empty("meta"), args)
+        args = _torch.tree_map_only(RemoteTensor, lambda t: t._ref.spec.empty("meta"), args)
     place = None
     if not any(schema.operands(args, kwargs)) or (device is not None and device.type == "cuda"):
         place = _factory_place(kwargs, mode)
@@ -82,9 +82,9 @@ def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
         return tensor  # One from `from_numpy` goes on sharing its array's memory.
     result = upload(tensor, place)
     if axes := rng.per_rank_axes(place):
-        result._handle.cell.state = place.joined([], axes)
+        result._ref.storage.state = place.joined([], axes)
     elif in_global_view() and result.dim():
-        result._handle.cell.state = place.spread
+        result._ref.storage.state = place.global_state
     return result
 
 
@@ -121,7 +121,7 @@ def _on_any_remote(function: Callable[..., Any]) -> Handler:
 
 
 def _alias(tensor: RemoteTensor) -> RemoteTensor:
-    return wrap(tensor._handle, tensor)
+    return wrap(tensor._ref, tensor)
 
 
 _SELECT, _SLICE = schema_of(aten.select.int), schema_of(aten.slice.Tensor)
@@ -129,7 +129,7 @@ _SELECT, _SLICE = schema_of(aten.select.int), schema_of(aten.slice.Tensor)
 
 def _select(tensor: RemoteTensor, dim: int, index: int) -> Any:
     """The index stays out of the key, so a loop over rows needs one plan."""
-    spec = tensor._handle.spec
+    spec = tensor._ref.spec
     if (
         not -len(spec.shape) <= dim < len(spec.shape)
         or not -spec.shape[dim] <= index < spec.shape[dim]
@@ -143,7 +143,7 @@ def _slice(
     tensor: RemoteTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     """Only the length is in the key, so a sliding window needs one plan."""
-    spec = tensor._handle.spec
+    spec = tensor._ref.spec
     if not -len(spec.shape) <= dim < len(spec.shape) or step <= 0:
         _SLICE.op(spec.empty("meta"), dim, 0, 0, step)  # Raises PyTorch's own error.
     start, end, _ = slice(start, end).indices(spec.shape[dim])
@@ -220,7 +220,7 @@ def _set(tensor: RemoteTensor, source: Any = None, *geometry: Any) -> Any:
         )
     if source.dtype != tensor.dtype:
         raise RuntimeError(f"cannot set a tensor of {tensor.dtype} to one of {source.dtype}")
-    check_call("set_", [("self", tensor), ("source", source)], tensor._handle.cell.state.place)
+    check_call("set_", [("self", tensor), ("source", source)], tensor._ref.storage.state.place)
     return rebind(tensor, source)
 
 
@@ -239,14 +239,14 @@ def _plainly(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> A
 def _replaces(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """A target that is overwritten whole may take other types than one that is in part."""
     tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, RemoteTensor)]
-    return run(schema, args, kwargs, extra=tuple([t._handle.covers_cell for t in tensors]))
+    return run(schema, args, kwargs, extra=tuple([t._ref.covers_extent for t in tensors]))
 
 
 def _foreach_in_place(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
-    handles = [t._handle for _, t in schema.operands(args, kwargs) if isinstance(t, RemoteTensor)]
-    covers = tuple([handle.covers_cell for handle in handles]) if replaces(schema) else None
-    result = run(schema, args, kwargs, extra=(covers, families([h.cell for h in handles])))
+    refs = [t._ref for _, t in schema.operands(args, kwargs) if isinstance(t, RemoteTensor)]
+    covers = tuple([ref.covers_extent for ref in refs]) if replaces(schema) else None
+    result = run(schema, args, kwargs, extra=(covers, families([h.storage for h in refs])))
     if isinstance(args[0][0] if args[0] else None, RemoteTensor):
         torch.autograd.graph.increment_version(args[0])
     return result

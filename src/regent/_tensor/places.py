@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 from regent._common.call_sites import Site
 from regent._common.grid import Grid, mask_of
-from regent._ir.types import Axis, AxisType, Kinds, R, V, View, widest
+from regent._ir.types import Axis, AxisType, AxisTypes, R, V, View, widest
 from regent._session import status
 from regent._session.routes import HOUSEKEEPING, Route
 from regent._session.session import Session
@@ -24,19 +24,19 @@ from regent._tensor.streams import MAIN, BaseStream
 new_id = itertools.count(1).__next__
 
 
-class Crew:
-    """The script's claim on a fleet. When the last mesh and tensor go, so do the workers."""
+class WorkerLease:
+    """The script's claim on a worker group. When the last mesh and tensor go, so do the workers."""
 
-    def __init__(self, session: Session, fleet: WorkerGroup) -> None:
+    def __init__(self, session: Session, worker_group: WorkerGroup) -> None:
         self.session = session
-        self.fleet = fleet
+        self.worker_group = worker_group
         if not session.is_simulated:
             status.serve()
 
     def __del__(self) -> None:
-        if not self.fleet.closing:
-            self.fleet.unattended = True
-            self.fleet.closing = True
+        if not self.worker_group.closing:
+            self.worker_group.unattended = True
+            self.worker_group.closing = True
 
 
 class Resident:
@@ -72,7 +72,7 @@ class State:
 
     place: Place
     view: View
-    kinds: Kinds
+    types: AxisTypes
     known: Known = False
     #: Its data is not there yet, or out of date. No plan has such a state in its key.
     pending: bool = False
@@ -86,7 +86,7 @@ class State:
     def but(self, **changes: Any) -> State:
         fields: dict[str, Any] = {
             "view": self.view,
-            "kinds": self.kinds,
+            "types": self.types,
             "known": self.known,
             "pending": self.pending,
             "read_only": self.read_only,
@@ -96,14 +96,14 @@ class State:
         return self.place.state(**(fields | changes))
 
     @property
-    def types(self) -> tuple[AxisType, ...]:
+    def by_dim(self) -> tuple[AxisType, ...]:
         """One for each dimension of the mesh. An axis of size 1 is R."""
-        return tuple(self.kinds.by_axis.get(name, R) for name in self.place.grid.names)
+        return tuple(self.types.by_axis.get(name, R) for name in self.place.grid.names)
 
-    def positions(self, *kinds: AxisType) -> tuple[int, ...]:
+    def positions(self, *types: AxisType) -> tuple[int, ...]:
         """The axes on which it has one of these types. None for a constant, which is equal."""
-        listed = () if self.view is View.CONSTANT else enumerate(self.types)
-        return tuple(axis for axis, kind in listed if kind in kinds)
+        listed = () if self.view is View.CONSTANT else enumerate(self.by_dim)
+        return tuple(axis for axis, kind in listed if kind in types)
 
 
 class Place:
@@ -112,46 +112,56 @@ class Place:
     _interned: weakref.WeakValueDictionary[Any, Place] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
-    def __init__(self, grid: Grid, crews: Sequence[Crew], stream: BaseStream) -> None:
+    def __init__(self, grid: Grid, leases: Sequence[WorkerLease], stream: BaseStream) -> None:
         self.grid = grid
         self.stream = stream
-        self.session = crews[0].session
+        self.session = leases[0].session
         self.route = self.session.route(mask_of(grid.workers), stream._number)
-        self.crews = tuple({c: None for c in crews if c.fleet in self.route.fleets})
-        self.has_gpus = all(fleet.device == "cuda" for fleet in self.route.fleets)
+        self.leases = tuple({c: None for c in leases if c.worker_group in self.route.worker_groups})
+        self.has_gpus = all(
+            worker_group.device == "cuda" for worker_group in self.route.worker_groups
+        )
         #: Process numbers count from here.
-        self.first_worker = min(fleet.grid.workers[0] for fleet in self.route.fleets)
+        self.first_worker = min(
+            worker_group.grid.workers[0] for worker_group in self.route.worker_groups
+        )
         self.plans: dict[Any, Any] = {}
         #: The process group of each axis, once a call has needed a `DeviceMesh`.
         self.axis_groups: list[Any] = []
         self._states: dict[tuple[Any, ...], State] = {}
         #: The axes that types are told on.
         self.axes = self.names_of(range(len(grid.shape)))
-        self.constant = self.state(View.CONSTANT, Kinds(dict.fromkeys(self.axes, R), self.axes))
+        self.constant = self.state(View.CONSTANT, AxisTypes(dict.fromkeys(self.axes, R), self.axes))
         #: Of a global tensor, whose placement is in its spec.
-        self.spread = self.state(View.GLOBAL, self.constant.kinds)
+        self.global_state = self.state(View.GLOBAL, self.constant.types)
         #: Of data that nothing is known about.
-        self.varying = self.state(View.PER_RANK, Kinds(dict.fromkeys(self.axes, V), self.axes))
+        self.varying = self.state(View.PER_RANK, AxisTypes(dict.fromkeys(self.axes, V), self.axes))
 
     @classmethod
-    def of(cls, grid: Grid, crews: Sequence[Crew], stream: BaseStream = MAIN) -> Place:
+    def of(cls, grid: Grid, leases: Sequence[WorkerLease], stream: BaseStream = MAIN) -> Place:
         with cls._lock:
-            key = (crews[0].session, grid, stream._number)
+            key = (leases[0].session, grid, stream._number)
             place = cls._interned.get(key)
             if place is None:
-                place = cls._interned[key] = cls(grid, crews, stream)
+                place = cls._interned[key] = cls(grid, leases, stream)
                 if stream is not MAIN:
                     stream._keep(place)
             return place
 
     @classmethod
     def on(cls, route: Route) -> list[Place]:
-        """Every live place that shares a fleet with `route`."""
+        """Every live place that shares a worker group with `route`."""
         with cls._lock:
-            return [p for p in cls._interned.values() if set(p.route.fleets) & set(route.fleets)]
+            return [
+                p
+                for p in cls._interned.values()
+                if set(p.route.worker_groups) & set(route.worker_groups)
+            ]
 
     def __repr__(self) -> str:
-        whole = len(self.crews) == 1 and self.crews[0].fleet.grid.workers == self.grid.workers
+        whole = (
+            len(self.leases) == 1 and self.leases[0].worker_group.grid.workers == self.grid.workers
+        )
         numbers = [worker - self.first_worker for worker in self.grid.workers]
         listed = ", ".join(map(str, numbers[:8])) + (", ..." if len(numbers) > 8 else "")
         return f"Mesh({self.grid})" if whole else f"Mesh({self.grid}) on processes [{listed}]"
@@ -160,10 +170,10 @@ class Place:
         return tuple(self.grid.names[axis] for axis in axes if self.grid.shape[axis] > 1)
 
     def derive(self, grid: Grid) -> Place:
-        return Place.of(grid, self.crews, self.stream)
+        return Place.of(grid, self.leases, self.stream)
 
     def on_stream(self, stream: BaseStream) -> Place:
-        return self if stream is self.stream else Place.of(self.grid, self.crews, stream)
+        return self if stream is self.stream else Place.of(self.grid, self.leases, stream)
 
     @classmethod
     def forget_plans(cls) -> None:
@@ -174,24 +184,24 @@ class Place:
     def state(
         self,
         view: View,
-        kinds: Kinds,
+        types: AxisTypes,
         known: Known = False,
         pending: bool = False,
         read_only: str | None = None,
         access: Access | None = None,
         storage_axes: tuple[int, ...] = (),
     ) -> State:
-        key = (view, kinds, known, pending, read_only, access, storage_axes)
+        key = (view, types, known, pending, read_only, access, storage_axes)
         return self._states.get(key) or self._states.setdefault(key, State(self, *key))
 
     def joined(self, states: Sequence[State], varying: Sequence[int] = ()) -> State:
         """The state of what is computed, unchecked, from `states`, and varies along `varying`."""
         if any(state.view is View.GLOBAL for state in states):
-            return self.spread
-        own = self.constant.kinds.declare(dict.fromkeys(self.names_of(varying), V))
-        kinds = widest([own, *(state.kinds for state in states)])
+            return self.global_state
+        own = self.constant.types.declare(dict.fromkeys(self.names_of(varying), V))
+        types = widest([own, *(state.types for state in states)])
         constant = not varying and all(state.view is View.CONSTANT for state in states)
-        return self.state(View.CONSTANT if constant else View.PER_RANK, kinds)
+        return self.state(View.CONSTANT if constant else View.PER_RANK, types)
 
     @functools.cached_property
     def known(self) -> State:

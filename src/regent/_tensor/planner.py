@@ -25,7 +25,7 @@ from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.operator_types import ResultStates, type_per_rank
 from regent._tensor.places import Known, Place, State
 from regent._tensor.plans import OpPlan
-from regent._tensor.sharded.fallbacks import Detour
+from regent._tensor.sharded.fallbacks import Fallback
 from regent._tensor.sharded.pending_sums import guarded
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.sharded.storage_axes import CastShards, Gather, plan_marked
@@ -56,17 +56,17 @@ class Answer(NamedTuple):
 
 def plan_call(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, on_shards: bool
-) -> OpPlan | Observe | ResizeOutputs | Answer | Detour | Gather | CastShards:
+) -> OpPlan | Observe | ResizeOutputs | Answer | Fallback | Gather | CastShards:
     """With `on_shards`, axes that are for storage only count like any others."""
     named = list(schema.operands(args, kwargs))
     written_names = schema.written(args, kwargs)
     written = tuple(index for index, (name, _) in enumerate(named) if name in written_names)
     check_call(str(schema), named, place, written)
-    handles = [tensor._handle for _, tensor in named if isinstance(tensor, RemoteTensor)]
-    states = [handle.cell.state for handle in handles]
+    refs = [tensor._ref for _, tensor in named if isinstance(tensor, RemoteTensor)]
+    states = [ref.storage.state for ref in refs]
     kwargs = _on_the_workers(kwargs, place)
 
-    dataless = substitute(RemoteTensor, lambda tensor: tensor._handle.spec, args, kwargs)
+    dataless = substitute(RemoteTensor, lambda tensor: tensor._ref.spec, args, kwargs)
     prediction = predict(schema, dataless[0], dataless[1], written)
     if prediction is not None and prediction.resized:
         return ResizeOutputs(prediction.resized)
@@ -74,12 +74,12 @@ def plan_call(
         return Answer(prediction.result)
     seeding, outcome = _outcome(schema, args, kwargs, place, written, prediction)
     state, share = outcome.states[0], None
-    if state is place.spread and handles:
+    if state is place.global_state and refs:
         call = GlobalCall(schema, schema.named(*dataless), written, prediction, place)
-        if not on_shards and (marked := plan_marked(schema, call, handles, written, prediction)):
+        if not on_shards and (marked := plan_marked(schema, call, refs, written, prediction)):
             return marked
         choice = call.plan(random=seeding is not None)
-        if isinstance(choice, Detour):
+        if isinstance(choice, Fallback):
             return choice
         share = choice
     if prediction is None:
@@ -88,22 +88,22 @@ def plan_call(
     if schema.name in ("select", "slice", "as_strided"):
         outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
 
-    is_kept = _stays_known(schema, [h.spec for h in handles], states, outputs, written, state)
-    retypes = _retypes(outcome, handles, outputs, is_kept)
+    is_kept = _stays_known(schema, [h.spec for h in refs], states, outputs, written, state)
+    retypes = _retypes(outcome, refs, outputs, is_kept)
     known: Known = is_kept
     if not (is_kept or written) and _can_be_derived(schema, states, outputs, state):
         known = "lazily"
     overwrites = [index for index in written if schema.overwrites(named[index][0])]
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
-    promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in handles], prediction)
+    promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in refs], prediction)
     if (
         promote is None
         and share is None
         and _hides_default_dtype(schema, args, kwargs, named, prediction)
     ):
         return Observe(outcome, written, seeding is not None)  # Such a call carries the default.
-    body = _torch.custom_op_body(schema.op, (handles[0].spec.device if handles else CPU).type)
+    body = _torch.custom_op_body(schema.op, (refs[0].spec.device if refs else CPU).type)
     make: Any = OpTemplate
     if share is not None:
         signature, pickled = str(_torch.schema(schema.op)), pickle_share(share)
@@ -147,23 +147,23 @@ def _outcome(
 ) -> tuple[Seeding | None, ResultStates]:
     """How the call draws, if it does, and the views and types that it leaves."""
     tensors: list[Any] = [tensor for _, tensor in schema.operands(args, kwargs)]
-    states = [tensor._handle.cell.state for tensor in tensors]
+    states = [tensor._ref.storage.state for tensor in tensors]
     if schema.name.startswith("new_") and tuple(args[1]) != tensors[0].shape:
         states = []  # Only the dtype is inherited.
     is_random = schema.draws(args, kwargs)
-    if place.joined(states) is place.spread:
-        retypes = {at: place.spread for at in written if states[at].view is not View.GLOBAL}
+    if place.joined(states) is place.global_state:
+        retypes = {at: place.global_state for at in written if states[at].view is not View.GLOBAL}
         return Seeding(place.grid, (), {}) if is_random else None, ResultStates(
-            [place.spread], retypes
+            [place.global_state], retypes
         )
     seeding, varying = rng.seeding(place, states) if is_random else (None, ())
     if states:
         return seeding, type_per_rank(schema, args, kwargs, place, prediction, varying)
     state = place.joined([], varying or rng.per_rank_axes(place))
     if not tensors and state is place.constant and in_global_view() and _is_sizeable(args):
-        return seeding, ResultStates([place.spread], {})
-    lineage = Lineage.of(state.kinds, [], "makes it for each rank")
-    state = state.but(kinds=state.kinds.but(blank=schema.makes_blank))
+        return seeding, ResultStates([place.global_state], {})
+    lineage = Lineage.of(state.types, [], "makes it for each rank")
+    state = state.but(types=state.types.but(blank=schema.makes_blank))
     return seeding, ResultStates([state], {}, lineage if lineage.sources else None)
 
 
@@ -177,7 +177,7 @@ def _spread(prediction: Prediction, share: Share) -> tuple[Output, ...]:
     for slot, sharding in zip(prediction.leaves(), share.strategy.outputs, strict=False):
         if isinstance(slot, Slot) and not slot.is_operand:
             output = outputs[slot.position]
-            outputs[slot.position] = output._replace(spec=output.spec.spread(sharding))
+            outputs[slot.position] = output._replace(spec=output.spec.with_sharding(sharding))
     return tuple(outputs)
 
 
@@ -203,7 +203,7 @@ def _stays_known(
     new = [output for output in outputs if output.storage >= len(specs)]
     return (
         state.view is View.CONSTANT
-        and not state.kinds.pinned
+        and not state.types.pinned
         and schema.is_aten
         and not schema.random
         and bool(new or written)
@@ -224,7 +224,7 @@ def _can_be_derived(
         is_wanted
         and state.view is View.CONSTANT
         and schema.is_aten
-        and not (schema.random or "empty" in schema.name or state.kinds.pinned)
+        and not (schema.random or "empty" in schema.name or state.types.pinned)
         and all(operand.known for operand in states)
         and bool(outputs)
         and all(o.storage == len(states) + at for at, o in enumerate(outputs))
@@ -236,14 +236,14 @@ def _can_be_derived(
 
 
 def _retypes(
-    outcome: ResultStates, handles: Sequence[Any], outputs: Sequence[Output], known: bool
+    outcome: ResultStates, refs: Sequence[Any], outputs: Sequence[Output], known: bool
 ) -> dict[int, State]:
-    states = [handle.cell.state for handle in handles]
+    states = [ref.storage.state for ref in refs]
     after = {index: state.but(known=known) for index, state in outcome.retypes.items()}
     for spec, storage, _, _ in outputs:
         # A view that reinterprets the bits would misread a value kept on the controller.
         is_known = storage < len(states) and states[storage].known
-        if is_known and (spec.dtype != handles[storage].spec.dtype or spec.conj or spec.neg):
+        if is_known and (spec.dtype != refs[storage].spec.dtype or spec.conj or spec.neg):
             after.setdefault(storage, states[storage].but(known=False))
     return {index: new for index, new in after.items() if new is not states[index]}
 

@@ -130,64 +130,66 @@ class OpPlan:
         """
         if open_captures and (capture := captures.current()):
             capture.see(operands)
-        handles, ids, cells = [], [], []
+        refs, ids, storages = [], [], []
         for operand in operands:
-            handles.append(handle := operand._handle)
-            ids.append(handle.id)
-            cells.append(handle.cell)
+            refs.append(ref := operand._ref)
+            ids.append(ref.id)
+            storages.append(ref.storage)
         for index in self.writes:
-            if cells[index].kin and notify and not self._communicates:
+            if storages[index].aliases and notify and not self._communicates:
                 self._guard_rivals(operands, index)
         outputs = self.outputs
         if shift:
             outputs = (outputs[0]._replace(offset=outputs[0].offset + shift),)
-        results = create(outputs, operands, cells, self.states) if outputs else []
-        out = results[0]._handle.id if len(results) == 1 else [r._handle.id for r in results]
+        results = create(outputs, operands, storages, self.states) if outputs else []
+        out = results[0]._ref.id if len(results) == 1 else [r._ref.id for r in results]
         effects = self.effects
         for index in self.overwrites:
-            if not handles[index].covers_storage:
+            if not refs[index].covers_storage:
                 effects = self.partial_effects
         command = (self.id, out, *ids, *scalars)
         site = call_site(3)
-        self.route.send(command, effects, cells, site)
+        self.route.send(command, effects, storages, site)
         if self.retypes:
-            retype(cells, self.retypes, self.writes, site)
-        if self.lineage and len(cells) > len(handles):
-            origins = self.lineage.trace(cells, site)
-            for cell in cells[len(handles) :]:
-                cell.origins = origins
+            retype(storages, self.retypes, self.writes, site)
+        if self.lineage and len(storages) > len(refs):
+            origins = self.lineage.trace(storages, site)
+            for storage in storages[len(refs) :]:
+                storage.origins = origins
         for index in self.writes:
-            cell = cells[index]
-            if (cell.link or cell.followers or cell.kin) and notify:
+            storage = storages[index]
+            if (storage.link or storage.followers or storage.aliases) and notify:
                 after_write(operands[index])
         return results
 
     def _guard_rivals(self, operands: Sequence[RemoteTensor], index: int) -> None:
-        handle = operands[index]._handle
-        before = handle.cell.state
+        ref = operands[index]._ref
+        before = ref.storage.state
         after = dict(self.retypes).get(index, before)
-        rivals = [cell.kinds for cell in handle.rivals() if cell.state.place is before.place]
+        rivals = [
+            storage.types for storage in ref.overlapping() if storage.state.place is before.place
+        ]
         try:
-            local.require_unshared(index, before.kinds, after.kinds, rivals)
-            if len(rivals) < len(handle.rivals()) and after.types != before.types:
-                local.require_unshared(index, before.kinds, after.kinds, [before.kinds])
+            local.require_unshared(index, before.types, after.types, rivals)
+            if len(rivals) < len(ref.overlapping()) and after.by_dim != before.by_dim:
+                local.require_unshared(index, before.types, after.types, [before.types])
         except Violation as violation:
             if enforcing():
                 raise reports.error(violation, self.name.split(".")[1], operands) from None
 
 
 def retype(
-    cells: Sequence[StorageMeta],
+    storages: Sequence[StorageMeta],
     retypes: Iterable[tuple[int, State]],
     writes: Sequence[int],
     site: Site,
 ) -> None:
     for index, state in retypes:
-        cell, before = cells[index], cells[index].state.kinds
-        if state.kinds.by_axis != before.by_axis or state.kinds.loose != before.loose:
+        storage, before = storages[index], storages[index].state.types
+        if state.types.by_axis != before.by_axis or state.types.loose != before.loose:
             note = "writes to it" if index in writes else FIRST_USE
-            cell.origins = Lineage.of(state.kinds, [before], note).trace([cell], site)
-        cell.state = state
+            storage.origins = Lineage.of(state.types, [before], note).trace([storage], site)
+        storage.state = state
 
 
 def assemble(result: Any, outputs: Sequence[Any], operands: Sequence[Any]) -> Any:

@@ -22,7 +22,7 @@ from regent._ir.types import P, V, View
 from regent._protocol.failures import Cause, Effects
 from regent._rpc import payload
 from regent._session import captures, reports
-from regent._sharding.templates import piece_of
+from regent._sharding.templates import shard_spec
 from regent._spmd.ambient import enforcing
 from regent._spmd.numbers import partial_read
 from regent._tensor import assignments
@@ -47,7 +47,7 @@ def ask(
     workers: Sequence[int],
     command: Any,
     effects: Effects,
-    cells: Sequence[StorageMeta],
+    storages: Sequence[StorageMeta],
     decode: Callable[[list[Any]], T],
 ) -> Future[T]:
     """Send `command` to `workers` now. The future decodes their replies, in that order."""
@@ -60,14 +60,14 @@ def ask(
     def answer(cause: Cause | None, replies: dict[int, Any]) -> None:
         def produce() -> T:
             if cause is not None:
-                raise reports.error_for(cause, session.fleet_of)
+                raise reports.error_for(cause, session.group_of)
             return decode([pickle.loads(replies[worker]) for worker in workers])
 
         future._complete(produce)
 
     effects.answer = answer
     route = place.route.to(mask_of(workers))
-    route.send(command, effects, cells, full_site())
+    route.send(command, effects, storages, full_site())
     session.post(functools.partial(route.count, "round_trips"))
     return future
 
@@ -82,13 +82,13 @@ def fetch(
     if (capture := captures.current()) and capture.repeats:
         with place.stream.activate():
             return capture.fetch(tensors, lambda copies: fetch(place, workers, copies, decode))  # type: ignore[attr-defined, no-any-return, unused-ignore]
-    ids, specs, cells, size, in_order = [], [], [], 0, not place.route.blocked
+    ids, specs, storages, size, in_order = [], [], [], 0, not place.route.blocked
     for tensor in tensors:
-        handle = tensor._handle
-        spec, state = handle.spec, handle.cell.state
-        ids.append(handle.id)
+        ref = tensor._ref
+        spec, state = ref.spec, ref.storage.state
+        ids.append(ref.id)
         specs.append(spec)
-        cells.append(handle.cell)
+        storages.append(ref.storage)
         size += spec.itemsize * (spec.sharding.largest_shard if spec.sharding else spec.numel)
         in_order &= state.place is place and not state.pending and state.dropped_at is None
         in_order &= state.access is None
@@ -103,7 +103,7 @@ def fetch(
     def unpack(worker: int, reply: list[Any]) -> list[torch.Tensor]:
         values = []
         for spec, data in zip(specs, reply, strict=True):
-            piece = piece_of(spec, place.grid.point(worker)) if spec.sharding else spec
+            piece = shard_spec(spec, place.grid.point(worker)) if spec.sharding else spec
             if data is None:  # A simulated worker has no values.
                 values.append(payload.plain_zeros(piece.shape, piece.dtype))
             else:
@@ -112,7 +112,7 @@ def fetch(
 
     effects = Effects("fetch", place.grid, range(len(ids)))
     return ask(
-        place, workers, ids, effects, cells, lambda rows: decode([*map(unpack, workers, rows)])
+        place, workers, ids, effects, storages, lambda rows: decode([*map(unpack, workers, rows)])
     )
 
 
@@ -125,7 +125,7 @@ def whole_values(
     tensors: Sequence[RemoteTensor], decode: Callable[[list[torch.Tensor]], T]
 ) -> Future[T]:
     """The whole of each global tensor, and the first rank's copy of any other."""
-    states = [tensor._handle.cell.state for tensor in tensors]
+    states = [tensor._ref.storage.state for tensor in tensors]
     if (capture := captures.current()) and capture.repeats:
         with states[0].place.stream.activate():
             return capture.fetch(tensors, lambda copies: whole_values(copies, decode))  # type: ignore[attr-defined, no-any-return, unused-ignore]
@@ -134,13 +134,13 @@ def whole_values(
     by_holders: dict[tuple[Place, tuple[int, ...]], list[int]] = {}
     for at, (tensor, state) in enumerate(zip(tensors, states, strict=True)):
         place = home if home and state.view is View.PER_RANK else state.place
-        sharding = tensor._handle.spec.sharding
+        sharding = tensor._ref.spec.sharding
         axes = [*sharding.partial_axes, *sharding.split_axes] if sharding else []
         holders = tuple(place.grid.group(place.grid.workers[0], axes))
         by_holders.setdefault((place, holders), []).append(at)
 
     def start(place: Place, holders: Sequence[int], members: list[int]) -> Future[dict[int, Any]]:
-        specs = [tensors[at]._handle.spec for at in members]
+        specs = [tensors[at]._ref.spec for at in members]
 
         def assemble(rows: list[list[torch.Tensor]]) -> dict[int, torch.Tensor]:
             return {
@@ -191,14 +191,14 @@ def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool
     """The value on one worker of each set that is known to agree, and whether all do."""
     if capture := captures.current():
         capture.see([tensor])
-    handle = tensor._handle
-    state = handle.cell.state
+    ref = tensor._ref
+    state = ref.storage.state
     grid = state.place.grid
     if state.known:
         state.place.route.check()
         with _torch.no_dispatch():
-            return {grid.workers[0]: handle.known_value().clone()}, True
-    if handle.spec.sharding is not None:
+            return {grid.workers[0]: ref.known_value().clone()}, True
+    if ref.spec.sharding is not None:
         return {grid.workers[0]: whole_value(tensor).result()}, True
     workers = grid.group(grid.workers[0], state.positions(V, P))
     values = fetch(state.place, workers, [tensor], lambda rows: [v for (v,) in rows]).result()
@@ -213,13 +213,13 @@ def _identical(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def agreed_value(tensor: RemoteTensor) -> torch.Tensor:
     """The plain value of `tensor`, which must be the same on every rank."""
-    if (kinds := tensor._handle.cell.kinds).partial and enforcing():
-        raise partial_read(tensor, kinds, "item" if tensor.numel() == 1 else "tolist")
+    if (types := tensor._ref.storage.types).partial and enforcing():
+        raise partial_read(tensor, types, "item" if tensor.numel() == 1 else "tolist")
     values, same = distinct_values(tensor)
     first = next(iter(values.values()))
     if same:
         return first
-    grid = tensor._handle.cell.state.place.grid
+    grid = tensor._ref.storage.state.place.grid
     with _torch.no_dispatch():
         shown = "".join(
             f"\n  {format_coords(grid.coords(worker))}: {_preview(value)}"
@@ -240,15 +240,13 @@ def _preview(value: torch.Tensor) -> str:
 
 
 def item(tensor: RemoteTensor) -> Any:
-    handle = tensor._handle
-    if handle.spec.numel != 1:
-        raise RuntimeError(
-            f"a Tensor with {handle.spec.numel} elements cannot be converted to Scalar"
-        )
-    if handle.cell.state.known is True and not (
-        handle.cell.state.place.route.blocked or captures.open_captures
+    ref = tensor._ref
+    if ref.spec.numel != 1:
+        raise RuntimeError(f"a Tensor with {ref.spec.numel} elements cannot be converted to Scalar")
+    if ref.storage.state.known is True and not (
+        ref.storage.state.place.route.blocked or captures.open_captures
     ):
-        value = handle.cell.value
+        value = ref.storage.value
     else:
         value = agreed_value(tensor)
     with _torch.no_dispatch():

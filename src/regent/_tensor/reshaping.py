@@ -22,8 +22,8 @@ _VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_
 
 def has_views(tensor: RemoteTensor) -> bool:
     """Whether it is a base, and another tensor shares its storage, or a mirror of that."""
-    cell = tensor._handle.cell
-    return bool(cell.handles > 1 or cell.followers) and not _torch.is_view(tensor)
+    storage = tensor._ref.storage
+    return bool(storage.ref_count > 1 or storage.followers) and not _torch.is_view(tensor)
 
 
 def refuse_if_viewed(tensor: RemoteTensor, name: str) -> None:
@@ -43,9 +43,9 @@ def _become_view(tensor: RemoteTensor, view: Callable[[Any], Any]) -> RemoteTens
     with torch.enable_grad():  # As in one process, it keeps its history under `no_grad` too.
         result = view(tensor)
     attributes = dict(vars(tensor))
-    tensor._handle.moves += 1
+    tensor._ref.moves += 1
     _torch.exchange_tensors(tensor, result)
-    vars(tensor).update(attributes, _handle=result._handle)
+    vars(tensor).update(attributes, _ref=result._ref)
     vars(result).update(attributes)
     return tensor
 
@@ -71,12 +71,12 @@ def _resize(name: str) -> Callable[..., Any]:
     def method(self: RemoteTensor, *args: Any, **kwargs: Any) -> Any:
         if self.requires_grad or not _is_entangled(self):
             return in_place(self, *args, **kwargs)
-        handle, resized = self._handle, in_place(self.detach(), *args, **kwargs)
+        ref, resized = self._ref, in_place(self.detach(), *args, **kwargs)
         spec = Spec.of(resized)
-        if resized._handle is handle:
+        if resized._ref is ref:
             return self
-        base = _torch.base_of(self)._handle
-        if handle.offset + spec.nbytes <= base.offset + base.spec.nbytes and base.spec.dense:
+        base = _torch.base_of(self)._ref
+        if ref.offset + spec.nbytes <= base.offset + base.spec.nbytes and base.spec.dense:
             return _become_view(self, lambda tensor: tensor.as_strided(spec.shape, spec.strides))
         return in_place(self, *args, **kwargs)  # No view of the base reaches that far.
 

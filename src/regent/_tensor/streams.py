@@ -41,7 +41,7 @@ class BaseStream:
         """Note a new place on this stream, and let go of those whose mesh has closed."""
 
         def is_open(route: Route) -> bool:
-            return not all(fleet.killed for fleet in route.fleets)
+            return not all(worker_group.killed for worker_group in route.worker_groups)
 
         self._places = [*(old for old in self._places if is_open(old.route)), place]
         self._routes = {*filter(is_open, self._routes), place.route}

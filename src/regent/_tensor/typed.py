@@ -11,7 +11,7 @@ from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
 from regent._common.locking import exclusive
-from regent._ir.types import Axis, Kinds, View
+from regent._ir.types import Axis, AxisTypes, View
 from regent._ir.writes import schema_of
 from regent._sharding.placements import axis_of
 from regent._spmd import reports
@@ -23,7 +23,7 @@ from regent._tensor.calls import ProcessGroup
 from regent._tensor.dispatch import run
 from regent._tensor.places import Place, Placed, State
 from regent._tensor.tensor import RemoteTensor, TensorRef, outdate, rehome, settle, wrap
-from regent._tensor.windows import Window
+from regent._tensor.windows import ReadOnlyAlias
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis, axis_through
 from regent._typecheck.operands import Operand, Typed, Violation, partition_of
@@ -54,14 +54,14 @@ class MeshTeam:
         return collectives.issue(rows, self._axes, "stack", True)
 
     def index(self, like: Any) -> Tensor:
-        return collectives.coordinate(like._handle.cell.state.place, self._axes, like.device)
+        return collectives.coordinate(like._ref.storage.state.place, self._axes, like.device)
 
     def exchange_uneven(self, tensor: Tensor, sent: Any, received: Any) -> NoReturn:
         raise AssertionError("uneven pieces are refused before they get here")
 
 
 def _state(tensor: Any) -> State:
-    state: State = tensor._handle.cell.state
+    state: State = tensor._ref.storage.state
     return state
 
 
@@ -93,8 +93,8 @@ class RemoteSetting(Setting):
     gradual = True
 
     def label(self, tensor: Any) -> TensorRef:
-        handle: TensorRef = tensor._handle
-        return handle
+        ref: TensorRef = tensor._ref
+        return ref
 
     def is_typed(self, tensor: Tensor) -> bool:
         return _state(tensor).view is not View.GLOBAL
@@ -114,42 +114,42 @@ class RemoteSetting(Setting):
         return MeshTeam(place, _positions(place, axis))
 
     def operand(self, tensor: Any, name: str = "x") -> Operand:
-        handle = tensor._handle
-        kinds, needs_grad = handle.cell.kinds, tensor.requires_grad
-        return Operand(name, handle.spec, kinds, handle.partition, needs_grad, handle.covers_cell)
+        ref = tensor._ref
+        types, needs_grad = ref.storage.types, tensor.requires_grad
+        return Operand(name, ref.spec, types, ref.partition, needs_grad, ref.covers_extent)
 
-    def store(self, tensor: Any, kinds: Kinds, is_claim: bool = True) -> None:
+    def store(self, tensor: Any, types: AxisTypes, is_claim: bool = True) -> None:
         place, state = _require_per_rank(tensor), _state(tensor)
         if state.dropped_at is None:
-            if missing := [axis for axis in place.axes if axis not in kinds.by_axis]:
-                by_axis = {**place.constant.kinds.by_axis, **kinds.by_axis}
-                kinds = kinds.but(by_axis=by_axis, loose=kinds.loose.union(missing))
+            if missing := [axis for axis in place.axes if axis not in types.by_axis]:
+                by_axis = {**place.constant.types.by_axis, **types.by_axis}
+                types = types.but(by_axis=by_axis, loose=types.loose.union(missing))
             view = View.PER_RANK if is_claim else state.view
-            kinds = kinds.but(constant=False) if kinds.constant else kinds
-            tensor._handle.cell.state = state.but(view=view, kinds=kinds, known=False)
+            types = types.but(constant=False) if types.constant else types
+            tensor._ref.storage.state = state.but(view=view, types=types, known=False)
 
     def separate(self, tensor: Any) -> None:
-        tensor._handle = _alias(tensor, _state(tensor).place)
+        tensor._ref = _alias(tensor, _state(tensor).place)
 
     def covers(self, tensor: Any) -> bool:
-        return bool(tensor._handle.covers_cell)
+        return bool(tensor._ref.covers_extent)
 
-    def rivals(self, tensor: Any) -> list[Kinds]:
-        return [cell.kinds for cell in tensor._handle.rivals()]
+    def overlapping(self, tensor: Any) -> list[AxisTypes]:
+        return [storage.types for storage in tensor._ref.overlapping()]
 
     def any_rank(self, flag: Any) -> bool:
         return any(value.item() for value in reads.distinct_values(flag)[0].values())
 
     @contextlib.contextmanager
     def lend(self, tensor: Any, typed: Typed, note: str) -> Iterator[None]:
-        own = tensor._handle
-        if self.is_typed(tensor) and typed.kinds is not own.cell.kinds:
+        own = tensor._ref
+        if self.is_typed(tensor) and typed.types is not own.storage.types:
             self.separate(tensor)
             self.assign(tensor, typed, note)
         try:
             yield
         finally:
-            tensor._handle = own
+            tensor._ref = own
 
     def regrouped(self, tensor: Tensor, target: Any, in_place: bool) -> Tensor:
         source = _require_per_rank(tensor)
@@ -159,12 +159,12 @@ class RemoteSetting(Setting):
         if place.route is not source.route:
             raise ValueError(f"{place} does not consist of the workers of {source}. Use to_mesh.")
         operand = self.operand(tensor)
-        kinds = operand.kinds.used() if self.setup(tensor).needs_grad(operand) else operand.kinds
+        types = operand.types.used() if self.setup(tensor).needs_grad(operand) else operand.types
         try:
-            typed = _regrouped(operand.typed._replace(kinds=kinds), source, place, tensor.dim())
+            typed = _regrouped(operand.typed._replace(types=types), source, place, tensor.dim())
         except Violation as violation:
             raise reports.error(violation, "reinterpret_mesh", [tensor]) from None
-        self.use(tensor, kinds)
+        self.use(tensor, types)
         result: Tensor = _Regroup.apply(tensor, place)
         if result.grad_fn is not None:
             crossings.add(result.grad_fn)
@@ -174,18 +174,20 @@ class RemoteSetting(Setting):
 
 @exclusive
 def _alias(tensor: RemoteTensor, place: Place) -> TensorRef:
-    """A handle to the same memory with a cell of its own, on a mesh of the same workers."""
+    """A ref to the same memory with a storage of its own, on a mesh of the same workers."""
     settle(tensor)
     with unchecked():
-        handle: TensorRef = run(_ALIAS, (tensor,), None)._handle
-    old = handle.cell
-    old.state = old.state.but(kinds=old.kinds.but(blank=False), known=False)
-    cell = rehome(handle, old.state if place is old.state.place else place.varying)
-    handle.partition = tensor._handle.partition
+        ref: TensorRef = run(_ALIAS, (tensor,), None)._ref
+    old = ref.storage
+    old.state = old.state.but(types=old.types.but(blank=False), known=False)
+    storage = rehome(ref, old.state if place is old.state.place else place.varying)
+    ref.partition = tensor._ref.partition
     if old.link is not None:
-        Window(cell, wrap(tensor._handle), old.state.read_only or "stands for another tensor")
+        ReadOnlyAlias(
+            storage, wrap(tensor._ref), old.state.read_only or "stands for another tensor"
+        )
         outdate(old)
-    return handle
+    return ref
 
 
 class _Regroup(Trusted):
@@ -193,7 +195,7 @@ class _Regroup(Trusted):
     def forward(ctx: Any, tensor: RemoteTensor, place: Place) -> Any:
         ctx.home = _state(tensor).place
         result: Any = tensor.view_as(tensor)
-        result._handle = _alias(tensor, place)
+        result._ref = _alias(tensor, place)
         return result
 
     @staticmethod
@@ -210,10 +212,10 @@ def _regrouped(typed: Typed, source: Place, target: Place, ndim: int) -> Typed:
         return found
 
     def renamed(typed: Typed, names: dict[Any, Any]) -> Typed:
-        by_axis = {names[axis]: kind for axis, kind in typed.kinds.by_axis.items()}
-        kinds = typed.kinds.but(by_axis=by_axis, loose=map(names.get, typed.kinds.loose))
+        by_axis = {names[axis]: kind for axis, kind in typed.types.by_axis.items()}
+        types = typed.types.but(by_axis=by_axis, loose=map(names.get, typed.types.loose))
         entries: Sequence[Any] = [tuple(map(names.get, entry)) for entry in typed.entries(ndim)]
-        return Typed(kinds, partition_of(entries))
+        return Typed(types, partition_of(entries))
 
     axes = {axis: name for name, axis in patterns(target).items()}
     return renamed(mesh_axes.regroup(renamed(typed, patterns(source)), axes), axes)

@@ -29,32 +29,34 @@ class _Refusal:
 
 def mark(tensor: RemoteTensor, message: str) -> None:
     """Have any read of the storage of `tensor` raise with `message`."""
-    defer(tensor._handle.cell, _Refusal(message))
+    defer(tensor._ref.storage, _Refusal(message))
 
 
 def is_unfilled(tensor: object) -> bool:
-    return isinstance(tensor, RemoteTensor) and type(tensor._handle.cell.prepare) is _Refusal
+    return isinstance(tensor, RemoteTensor) and type(tensor._ref.storage.prepare) is _Refusal
 
 
 def _chain(tensor: RemoteTensor) -> Iterator[TensorRef]:
-    """Its handle and, if it is in a mirror, those of the bases that a write goes through to."""
+    """Its ref and, if it is in a mirror, those of the bases that a write goes through to."""
     base: Any = tensor
     while is_unfilled(base):
-        yield base._handle
-        base = getattr(base._handle.cell.link, "base", None)
+        yield base._ref
+        base = getattr(base._ref.storage.link, "base", None)
 
 
 @contextlib.contextmanager
 def overlooking(tensors: Iterable[Any]) -> Iterator[dict[StorageMeta, Any]]:
-    """Allow any use of `tensors` in a block. A cell removed from the result counts as filled."""
-    cells: dict[StorageMeta, Any] = {h.cell: h.cell.prepare for t in tensors for h in _chain(t)}
-    for cell in cells:
-        ready(cell)
+    """Allow any use of `tensors` in a block. A storage removed from the result counts as filled."""
+    storages: dict[StorageMeta, Any] = {
+        h.storage: h.storage.prepare for t in tensors for h in _chain(t)
+    }
+    for storage in storages:
+        ready(storage)
     try:
-        yield cells
+        yield storages
     finally:
-        for cell, refusal in cells.items():
-            defer(cell, refusal)
+        for storage, refusal in storages.items():
+            defer(storage, refusal)
 
 
 def run(
@@ -66,15 +68,15 @@ def run(
     passes_on = schema.is_view or schema.name in COPIES
     overwritten: list[TensorRef] = []
     for name, tensor in operands:
-        handles = list(_chain(tensor))
-        if schema.overwrites(name) and all(handle.covers_storage for handle in handles):
-            overwritten += handles
+        refs = list(_chain(tensor))
+        if schema.overwrites(name) and all(ref.covers_storage for ref in refs):
+            overwritten += refs
         elif not (passes_on or schema.ignores_values):
-            tensor._handle.cell.prepare(tensor)
-    with overlooking(tensor for _, tensor in operands) as cells:
+            tensor._ref.storage.prepare(tensor)
+    with overlooking(tensor for _, tensor in operands) as storages:
         result = call()
-        for handle in overwritten:
-            cells.pop(handle.cell, None)
+        for ref in overwritten:
+            storages.pop(ref.storage, None)
         for output in tree_leaves(result) if passes_on else ():
-            cells.setdefault(output._handle.cell, cells[operands[0][1]._handle.cell])
+            storages.setdefault(output._ref.storage, storages[operands[0][1]._ref.storage])
     return result

@@ -42,23 +42,23 @@ _UNNAMED = itertools.repeat(None)
 def _issue(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether it could. The key is the one that `dispatch.run` builds."""
     records = grad_enabled()
-    key = [schema, None, records, flags.current, here.stance, graph_task() < 0, stream()]
+    key = [schema, None, records, flags.current, here.check_mode, graph_task() < 0, stream()]
     tensors, scalars = [], []
     for name, value in (*zip(_UNNAMED, args), *kwargs.items()):  # noqa: B905
         if name is not None:
             key.append(name)
         if (kind := type(value)) is RemoteTensor:
-            handle, requires_grad = value._handle, value.requires_grad
-            if (records and requires_grad) or handle.spec.conj or handle.spec.neg:
+            ref, requires_grad = value._ref, value.requires_grad
+            if (records and requires_grad) or ref.spec.conj or ref.spec.neg:
                 return False
-            key += (handle.spec, handle.cell.state, requires_grad)
+            key += (ref.spec, ref.storage.state, requires_grad)
             tensors.append(value)
         elif kind is float or (kind is int and -(2**63) <= value < 2**63):
             key.append(kind)
             scalars.append(value)
         else:
             return False
-    plan = args[0]._handle.cell.state.place.plans.get(tuple(key))
+    plan = args[0]._ref.storage.state.place.plans.get(tuple(key))
     if type(plan) is not OpPlan or plan.known or plan.outputs or args[0].is_inference():
         return False
     plan.issue(tensors, scalars)
@@ -70,7 +70,7 @@ def _method(inherited: Callable[..., Any], op: Op) -> Callable[..., Any]:
     schema = schema_of(op)
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        is_plain = not (open_captures or args[0]._handle.cell.state.known)
+        is_plain = not (open_captures or args[0]._ref.storage.state.known)
         if is_plain and dispatch_is_plain(MeshMode):
             with locking.lock:
                 locking.holder = get_ident()

@@ -12,19 +12,19 @@ class LocalView(StorageLink):
     """What ``to_local`` made. Here a copy of a view's pieces, which cannot follow the view."""
 
     def refresh(self, view: RemoteTensor) -> None:
-        check_call("to_local", [("tensor", self.base)], view._handle.cell.state.place)
+        check_call("to_local", [("tensor", self.base)], view._ref.storage.state.place)
         raise RuntimeError(
             "this came from to_local() of a view that has since been written. Call it again."
         )
 
 
-class Window(LocalView):
+class ReadOnlyAlias(LocalView):
     """Over the other tensor's own memory. It shows that tensor's writes."""
 
     def refresh(self, view: RemoteTensor) -> None:
         """The data is shared already. The ledger has to learn that a failure would be too."""
-        base = self.base._handle.cell
+        base = self.base._ref.storage
         place = base.state.place
         check_call("to_local", [("tensor", self.base)], place)
         effects = Effects("to_local", reads=(0, 1), writes=(1,))
-        place.route.send([], effects, (base, view._handle.cell), call_site())
+        place.route.send([], effects, (base, view._ref.storage), call_site())

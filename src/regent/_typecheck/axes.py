@@ -118,9 +118,9 @@ def components(axis: MeshAxis, known: Iterable[MeshAxis]) -> tuple[MeshAxis, ...
 
 def regroup(typed: Typed, target: Iterable[MeshAxis]) -> Typed:
     """The same types, told in terms of the `target` axes wherever they overlap."""
-    source: list[Any] = list(typed.kinds.by_axis)
+    source: list[Any] = list(typed.types.by_axis)
     arriving = [axis for axis in target if axis not in source]
-    by_axis, loose = dict(typed.kinds.by_axis), set(typed.kinds.loose)
+    by_axis, loose = dict(typed.types.by_axis), set(typed.types.loose)
     entries = typed.entries(len(typed.partition or ()))
     while arriving:
         new, old = [arriving.pop()], list[MeshAxis]()
@@ -130,13 +130,13 @@ def regroup(typed: Typed, target: Iterable[MeshAxis]) -> Typed:
             arriving = [axis for axis in arriving if axis not in new]
         if not old:
             continue
-        kinds = {by_axis.pop(axis) for axis in old}
-        if sorted(_span(old)) != sorted(_span(new)) or len(kinds) > 1:
+        types = {by_axis.pop(axis) for axis in old}
+        if sorted(_span(old)) != sorted(_span(new)) or len(types) > 1:
             raise _cannot_regroup(old, new, "the same ranks, with one type on each side")
-        by_axis |= dict.fromkeys(new, kinds.pop())
+        by_axis |= dict.fromkeys(new, types.pop())
         loose |= set(new) if loose >= set(old) else set()
         entries = [_regrouped(entry, old, new) for entry in entries]
-    kinds_after = typed.kinds.but(by_axis=by_axis, loose=loose & set(by_axis))
+    kinds_after = typed.types.but(by_axis=by_axis, loose=loose & set(by_axis))
     return Typed(kinds_after, partition_of(entries))
 
 
@@ -167,13 +167,13 @@ def _cannot_regroup(old: list[MeshAxis], new: list[MeshAxis], need: str) -> Viol
 
 
 def require_within(typed: Typed, target: Sequence[MeshAxis]) -> None:
-    left: list[Any] = [axis for axis in typed.kinds.by_axis if axis not in target]
+    left: list[Any] = [axis for axis in typed.types.by_axis if axis not in target]
     if left:
         raise _cannot_regroup(left, list(target), "the same ranks")
 
 
 def require_type(typed: Typed, axis: MeshAxis, kind: Any) -> None:
-    found = typed.kinds.on(axis)
+    found = typed.types.on(axis)
     if axis.size() > 1 and found is not local_type(kind):
         problem = f"{{call}} makes {{0}} {found or 'untyped'} on axis {{axis}}, not {kind}."
         raise Violation(axis, [0], problem, "Relabelling moves no data, so it changes no meaning.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from regent._ir.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
+from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._typecheck.operands import (
     CheckMode,
@@ -130,31 +130,31 @@ def route(src: Placement, dst: Placement) -> str:
 
 def type_conversion(
     conversion: Conversion, operand: Operand, axes: Sequence[Axis], setup: Setup
-) -> tuple[Kinds, Typed]:
+) -> tuple[AxisTypes, Typed]:
     """What becomes of the operand's types, and the result's. `axes` are outermost first."""
-    kinds, needs_grad = operand.kinds, setup.needs_grad(operand)
-    checked = setup.stance is not CheckMode.UNCHECKED
+    types, needs_grad = operand.types, setup.needs_grad(operand)
+    checked = setup.check_mode is not CheckMode.UNCHECKED
     if checked:
-        if needs_grad and kinds.severed:
+        if needs_grad and types.severed:
             raise severed(0)
         for axis in axes:
             _check_source(conversion, operand, axis, setup)
         if needs_grad:
             declares = conversion.src in EQUAL  # An undeclared leaf is what it is first said to be.
-            undeclared = [axis for axis in axes if declares and not kinds.declared(axis)]
-            kinds = kinds.declare(dict.fromkeys(undeclared, local_type(conversion.src))).used()
-    result = kinds.declare(dict.fromkeys(axes, local_type(conversion.dst)))
-    result = result.but(blank=False, pinned=needs_grad, severed=False, means=kinds.means - {*axes})
-    return kinds, Typed(result, partition_of(_entries(conversion, operand, axes, setup, checked)))
+            undeclared = [axis for axis in axes if declares and not types.declared(axis)]
+            types = types.declare(dict.fromkeys(undeclared, local_type(conversion.src))).used()
+    result = types.declare(dict.fromkeys(axes, local_type(conversion.dst)))
+    result = result.but(blank=False, pinned=needs_grad, severed=False, means=types.means - {*axes})
+    return types, Typed(result, partition_of(_entries(conversion, operand, axes, setup, checked)))
 
 
 def _check_source(conversion: Conversion, operand: Operand, axis: Axis, setup: Setup) -> None:
-    wanted, found = local_type(conversion.src), operand.kinds.declared(axis)
+    wanted, found = local_type(conversion.src), operand.types.declared(axis)
     is_summed = conversion.row.forward in (SUM, SCATTER) or (
         conversion.function == "reinterpret" and (wanted, conversion.dst) == (V, P)
     )
     if found is None:
-        if setup.strict and not setup.gradual and not operand.kinds.constant:
+        if setup.strict and not setup.gradual and not operand.types.constant:
             raise untyped(axis, 0)
     elif found is V and is_summed and setup.checks_shards(axis) and axis in operand.typed.shards():
         raise Violation(
@@ -166,7 +166,7 @@ def _check_source(conversion: Conversion, operand: Operand, axis: Axis, setup: S
     elif not (
         found is wanted
         or (is_summed and found in (V, P))
-        or (wanted is P and operand.kinds.blank)
+        or (wanted is P and operand.types.blank)
         or (found in EQUAL and wanted in EQUAL and not setup.needs_grad(operand))
     ):
         raise Violation(
@@ -199,7 +199,7 @@ def _entries(
     strict = [axis for axis in axes if checked and setup.checks_shards(axis)]
     shards = operand.typed.shards()
     for axis in strict:
-        is_known = axis in shards or (setup.strict and axis not in operand.kinds.loose)
+        is_known = axis in shards or (setup.strict and axis not in operand.types.loose)
         if isinstance(src, S) and is_known and shards.get(axis) != src.dim:
             found = f"dimension {shards[axis]} is" if axis in shards else "none is known to be"
             raise Violation(

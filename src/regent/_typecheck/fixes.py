@@ -72,10 +72,10 @@ def accepted(
     """
     fixes, axis = [], violation.axis
     culprits = {identities[at]: at for at in violation.culprits if at < len(operands)}
-    beside_terms = any(operand.kinds.on(axis) is P for operand in operands)
+    beside_terms = any(operand.types.on(axis) is P for operand in operands)
     for identity, at in culprits.items():
         operand = operands[at]
-        if at in written and operand.kinds.on(axis) is not P:
+        if at in written and operand.types.on(axis) is not P:
             continue  # The write would go to the new tensor, and miss the one that it is for.
 
         def attempt(typed: Typed, identity: int = identity) -> None:
@@ -106,7 +106,7 @@ def _axes_to_fix(
         try:
             attempt(conversions.type_conversion(conversion, operand, axes, setup)[1])
         except Violation as again:
-            is_alike = operand.kinds.on(again.axis) is conversion.src and _keeps_shape(conversion)
+            is_alike = operand.types.on(again.axis) is conversion.src and _keeps_shape(conversion)
             if again.axis in axes or not is_alike:
                 return []
             axes.append(again.axis)
@@ -122,7 +122,7 @@ def _candidates(
     operand: Operand, axis: Axis, ranks: int, beside_terms: bool
 ) -> Iterator[tuple[str, Placement, Placement]]:
     """If `ranks` is 0, other operands have to fit this one, so its shape must stay."""
-    kind, dim = operand.kinds.on(axis), operand.typed.shards().get(axis)
+    kind, dim = operand.types.on(axis), operand.typed.shards().get(axis)
     if kind is P:
         yield from (("all_reduce", P, dst) for dst in EQUAL)
         if ranks and operand.spec.shape and operand.spec.shape[0] % ranks == 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from regent._ir.types import EQUAL, Axis, AxisType, I, Kinds, P, R, V
+from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._typecheck.facts import Facts
 from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, untyped
 
@@ -21,7 +21,7 @@ def result_on(
     """The type on `axis` of what is computed from the operands at the positions `read`."""
     column: dict[int, AxisType] = {}
     for at in read:
-        if kind := operands[at].kinds.on(axis):
+        if kind := operands[at].types.on(axis):
             column[at] = kind
         elif setup.strict and not setup.gradual:
             raise untyped(axis, at)
@@ -29,7 +29,7 @@ def result_on(
     require_uniform(axis, column, wanted)
     partial = {at for at, kind in column.items() if kind is P}
     if partial:
-        blank = {at for at in read if operands[at].kinds.blank or not operands[at].spec.numel}
+        blank = {at for at in read if operands[at].types.blank or not operands[at].spec.numel}
         unread = set(range(len(operands))) - set(read)
         if _passes_sums(column, partial - blank, blank | unread, facts()):
             return P
@@ -39,8 +39,8 @@ def result_on(
     if V in column.values():
         return V
     # What needs no gradient adapts to what does.
-    kinds = {column[at] for at in wanted} or set(column.values())
-    return I if kinds == {I} else R if kinds else None
+    types = {column[at] for at in wanted} or set(column.values())
+    return I if types == {I} else R if types else None
 
 
 def require_uniform(axis: Axis, column: Mapping[int, AxisType], wanted: Collection[int]) -> None:
@@ -120,15 +120,17 @@ def written_on(
     differentiable: bool,
 ) -> AxisType | None:
     """The type of `target` once a `value` is written to it. With `erased`, nothing of it stays."""
-    kinds = target.kinds
-    before = kinds.on(axis)
+    types = target.types
+    before = types.on(axis)
     if value is None or before is None or before is value:
         return value or before
-    is_loose = axis in kinds.loose
-    pinned = target.requires_grad or (kinds.pinned and setup.stance is not CheckMode.TRANSPARENT)
+    is_loose = axis in types.loose
+    pinned = target.requires_grad or (
+        types.pinned and setup.check_mode is not CheckMode.TRANSPARENT
+    )
     is_fixed = pinned and not is_loose
     if P in (before, value):
-        if is_fixed or not (kinds.blank or (erased and is_loose)):
+        if is_fixed or not (types.blank or (erased and is_loose)):
             raise Violation(
                 axis,
                 [at],
@@ -152,7 +154,9 @@ def written_on(
     return value
 
 
-def require_unshared(at: int, before: Kinds, after: Kinds, rivals: Sequence[Kinds]) -> None:
+def require_unshared(
+    at: int, before: AxisTypes, after: AxisTypes, rivals: Sequence[AxisTypes]
+) -> None:
     """A cast shares its operand's memory, under types that a write must leave true."""
     for rival in rivals:
         for axis, kind in after.by_axis.items():

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from regent._ir.specs import Spec
-from regent._ir.types import Axis, Kinds, V
+from regent._ir.types import Axis, AxisTypes, V
 
 #: For each dimension, the axes that shard it, outermost first. None if nothing is known.
 #: Inside a composite operator an entry can also be `partitions.Strided` or `partitions.FREE`.
@@ -15,14 +15,14 @@ Partition: TypeAlias = tuple[Any, ...] | None
 
 
 class Typed(NamedTuple):
-    kinds: Kinds
+    types: AxisTypes
     partition: Partition = None
 
     def shards(self) -> dict[Axis, int]:
         """The dimension that each axis shards. A write to an alias may have ended that."""
         entries = enumerate(self.partition or ())
         found = {axis: dim for dim, entry in entries if type(entry) is tuple for axis in entry}
-        return {axis: dim for axis, dim in found.items() if self.kinds.on(axis) is V}
+        return {axis: dim for axis, dim in found.items() if self.types.on(axis) is V}
 
     def entries(self, ndim: int) -> list[tuple[Axis, ...]]:
         shards = self.shards()
@@ -32,10 +32,10 @@ class Typed(NamedTuple):
         shards = self.shards()
         types: Mapping[Axis, Any] = {
             axis: f"S({shards[axis]})" if axis in shards else kind
-            for axis, kind in self.kinds.by_axis.items()
+            for axis, kind in self.types.by_axis.items()
         }
         listed = ", ".join(f"{axis}: {types[axis]}" for axis in sorted(types, key=str))
-        return f"{{{listed}}}" if types else "constant" if self.kinds.constant else "untyped"
+        return f"{{{listed}}}" if types else "constant" if self.types.constant else "untyped"
 
 
 _partitions: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -49,7 +49,7 @@ def partition_of(entries: Sequence[Any]) -> Partition:
 class Operand(NamedTuple):
     name: str
     spec: Spec
-    kinds: Kinds
+    types: AxisTypes
     partition: Partition = None
     requires_grad: bool = False
     #: Whether it is all of the memory that its types describe.
@@ -59,15 +59,15 @@ class Operand(NamedTuple):
 
     @property
     def typed(self) -> Typed:
-        return Typed(self.kinds, self.partition)
+        return Typed(self.types, self.partition)
 
 
-def families(cells: Sequence[Hashable]) -> tuple[int, ...] | None:
-    """For operands with these `cells`, the first one that shares each. None if none is shared."""
-    if len(set(cells)) == len(cells):
+def families(storages: Sequence[Hashable]) -> tuple[int, ...] | None:
+    """For operands with these `storages`, the first that shares each. None if none is shared."""
+    if len(set(storages)) == len(storages):
         return None
     first: dict[Hashable, int] = {}
-    return tuple([first.setdefault(cell, at) for at, cell in enumerate(cells)])
+    return tuple([first.setdefault(storage, at) for at, storage in enumerate(storages)])
 
 
 class CheckMode(enum.IntEnum):
@@ -90,12 +90,12 @@ class Setup(NamedTuple):
     local_axes: frozenset[Axis] = frozenset()
     #: Whether undeclared axes are tolerated, as they are on remote tensors.
     gradual: bool = False
-    stance: CheckMode = CheckMode.CHECKED
+    check_mode: CheckMode = CheckMode.CHECKED
     grad_enabled: bool = True
 
     def needs_grad(self, operand: Operand) -> bool:
-        if self.stance is CheckMode.TRANSPARENT:
-            return operand.requires_grad or operand.kinds.pinned
+        if self.check_mode is CheckMode.TRANSPARENT:
+            return operand.requires_grad or operand.types.pinned
         return operand.requires_grad and self.grad_enabled
 
     def checks_shards(self, axis: Axis) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from regent._ir.schemas import Schema
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import CONSTANT, EQUAL, UNTYPED, Axis, AxisType, Kinds, P, R, V, widest
+from regent._ir.types import CONSTANT, EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R, V, widest
 from regent._typecheck import local
 from regent._typecheck.facts import Facts, look_up
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed
@@ -21,7 +21,7 @@ Outputs = Callable[[], Sequence[Spec | None] | None]
 
 
 class Verdict(NamedTuple):
-    #: Output ``i`` has the types at ``i % len(results)``. A view keeps its operand's `Kinds`.
+    #: Output ``i`` has the types at ``i % len(results)``. A view keeps its operand's `AxisTypes`.
     results: tuple[Typed, ...]
     #: What the call changes about its operands, by position.
     retypes: dict[int, Typed]
@@ -35,9 +35,9 @@ class TypedCall(NamedTuple):
     #: Predicts the outputs. Few verdicts need them.
     outputs: Outputs
     #: The types of the numbers among the arguments.
-    numbers: Kinds = CONSTANT
+    numbers: AxisTypes = CONSTANT
     #: The types of the generator, if the call draws and ranks are not seeded by their types.
-    generator: Kinds | None = None
+    generator: AxisTypes | None = None
 
     @property
     def operands(self) -> list[Operand]:
@@ -74,7 +74,7 @@ class TypedCall(NamedTuple):
 
 
 def type_call(call: TypedCall, setup: Setup) -> Verdict:
-    """Raises `Violation`, except where the stance is unchecked."""
+    """Raises `Violation`, except where the check mode is unchecked."""
     lengths = {len(v) for v in call.named.values() if type(v) is list and v}
     if not call.schema.by_position or len(lengths) != 1:
         return _Typing(call, setup).verdict()
@@ -104,7 +104,7 @@ def _in_turn(call: TypedCall, length: int, setup: Setup) -> Verdict:
             if changed.family is not None:
                 family = changed.family
                 tensors = [
-                    t._replace(kinds=typed.kinds) if t.family == family else t for t in tensors
+                    t._replace(types=typed.types) if t.family == family else t for t in tensors
                 ]
     retypes = {at: new.typed for at, new in enumerate(tensors) if new.typed != given[at].typed}
     return Verdict(tuple(results), retypes)
@@ -121,58 +121,58 @@ def _position(call: TypedCall, index: int, length: int) -> TypedCall:
 
 def origin_note(call: TypedCall, verdict: Verdict) -> str:
     """What the call did, for an error that is about one of the types it made."""
-    before = {axis for operand in call.operands for axis in operand.kinds.axes(P)}
-    if summed := [axis for axis in verdict.results[0].kinds.axes(P) if axis not in before]:
+    before = {axis for operand in call.operands for axis in operand.types.axes(P)}
+    if summed := [axis for axis in verdict.results[0].types.axes(P) if axis not in before]:
         return f'sums over a dimension sharded over "{summed[0]}"'
     return "computes it" if call.tensors else "makes it"
 
 
 def type_values(operands: Sequence[Operand], facts: Facts | None, setup: Setup) -> Typed:
     """The type of one value that is computed from `operands` as `facts` describe."""
-    if setup.stance is CheckMode.UNCHECKED:
-        return Typed(widest(operand.kinds for operand in operands))
+    if setup.check_mode is CheckMode.UNCHECKED:
+        return Typed(widest(operand.types for operand in operands))
     operands, read = _after_use(operands, setup), range(len(operands))
     types = {
         axis: local.result_on(axis, operands, read, lambda: facts, setup)
         for axis in _axes(operands, setup)
     }
-    kinds = _kinds(types, operands, setup)
+    axis_types = _kinds(types, operands, setup)
     if not (setup.is_global and facts):
-        return Typed(kinds)
+        return Typed(axis_types)
     flow = Flow(operands, read, setup)
     flow.require_placed()
-    return flow.outputs(facts, kinds)[0]
+    return flow.outputs(facts, axis_types)[0]
 
 
 def require_uniform_use(operands: Sequence[Operand], setup: Setup) -> None:
     """What can be asked of any function: that no differentiable I meets another type in it."""
     operands = _after_use(operands, setup)
     for axis in _axes(operands, setup):
-        column = {at: kind for at, o in enumerate(operands) if (kind := o.kinds.on(axis))}
+        column = {at: kind for at, o in enumerate(operands) if (kind := o.types.on(axis))}
         local.require_uniform(axis, column, [at for at in column if setup.needs_grad(operands[at])])
 
 
 def _axes(operands: Sequence[Operand], setup: Setup) -> list[Axis]:
-    return list(dict.fromkeys([*setup.axes, *(a for o in operands for a in o.kinds.by_axis)]))
+    return list(dict.fromkeys([*setup.axes, *(a for o in operands for a in o.types.by_axis)]))
 
 
 def _after_use(operands: Sequence[Operand], setup: Setup) -> list[Operand]:
     for at, operand in enumerate(operands):
-        if operand.kinds.severed and setup.needs_grad(operand):
+        if operand.types.severed and setup.needs_grad(operand):
             raise severed(at)
-    return [o._replace(kinds=o.kinds.used()) if setup.needs_grad(o) else o for o in operands]
+    return [o._replace(types=o.types.used()) if setup.needs_grad(o) else o for o in operands]
 
 
 def _kinds(
     types: Mapping[Axis, AxisType | None], sources: Sequence[Operand], setup: Setup
-) -> Kinds:
-    everything = [source.kinds for source in sources]
+) -> AxisTypes:
+    everything = [source.types for source in sources]
     by_axis = {axis: kind for axis, kind in types.items() if kind}
-    return Kinds(
+    return AxisTypes(
         by_axis,
         loose=[a for a in widest(everything).loose if by_axis.get(a) in (R, V)],
-        means=[axis for kinds in everything for axis in kinds.means],
-        constant=all(kinds.constant for kinds in everything),
+        means=[axis for axis_types in everything for axis in axis_types.means],
+        constant=all(axis_types.constant for axis_types in everything),
         pinned=any(map(setup.needs_grad, sources)),
     )
 
@@ -190,7 +190,7 @@ class _Typing:
         self._facts = functools.cache(call.facts)
 
     def verdict(self) -> Verdict:
-        if self._setup.stance is CheckMode.UNCHECKED:
+        if self._setup.check_mode is CheckMode.UNCHECKED:
             return self._unchecked()
         if self._schema.ignores_values or not self._call.tensors:
             return self._created()
@@ -209,19 +209,19 @@ class _Typing:
 
     def _unchecked(self) -> Verdict:
         schema, operands = self._schema, self._operands
-        sources = [operands[at].kinds for at in self._read]
-        kinds = widest(sources)
+        sources = [operands[at].types for at in self._read]
+        types = widest(sources)
         if not self._call.tensors and (schema.random or schema.leaves_empty):
-            kinds = self._call.generator or UNTYPED
+            types = self._call.generator or UNTYPED
         elif schema.ignores_values and not schema.makes_blank:
-            kinds = kinds.declare(dict.fromkeys(kinds.axes(P), R))
+            types = types.declare(dict.fromkeys(types.axes(P), R))
         retypes = {}
         for at in self._written:
             target = operands[at]
-            after = widest([target.kinds, *sources]).but(pinned=target.kinds.pinned)
-            after = after.but(blank=schema.makes_blank and (target.covers or target.kinds.blank))
+            after = widest([target.types, *sources]).but(pinned=target.types.pinned)
+            after = after.but(blank=schema.makes_blank and (target.covers or target.types.blank))
             retypes[at] = Typed(after, target.partition)
-        return self._verdict([Typed(kinds.but(blank=schema.makes_blank))], retypes)
+        return self._verdict([Typed(types.but(blank=schema.makes_blank))], retypes)
 
     def _created(self) -> Verdict:
         """Factories, and tensors made in the image of another."""
@@ -229,47 +229,49 @@ class _Typing:
         numbers = self._call.numbers
         inherits = bool(tensors) and (setup.gradual or not schema.name.startswith("new_"))
         if inherits:
-            pattern = tensors[0].kinds
-            kinds = Kinds(pattern.by_axis, pattern.loose, pattern.means, constant=pattern.constant)
+            pattern = tensors[0].types
+            types = AxisTypes(
+                pattern.by_axis, pattern.loose, pattern.means, constant=pattern.constant
+            )
             if not schema.makes_blank:  # Ones on every rank are not terms that add up to one.
-                kinds = kinds.declare(dict.fromkeys(kinds.axes(P), R))
+                types = types.declare(dict.fromkeys(types.axes(P), R))
         elif schema.leaves_empty or schema.random:
-            kinds = UNTYPED
+            types = UNTYPED
         else:
-            kinds = Kinds(dict.fromkeys(_axes(tensors, setup), R), constant=True)
-        kinds = self._drawn(kinds.declare(dict.fromkeys(numbers.axes(V, P), V)), not inherits)
+            types = AxisTypes(dict.fromkeys(_axes(tensors, setup), R), constant=True)
+        types = self._drawn(types.declare(dict.fromkeys(numbers.axes(V, P), V)), not inherits)
         partition = tensors[0].partition if inherits else None
-        result = Typed(kinds.but(blank=schema.makes_blank), partition)
+        result = Typed(types.but(blank=schema.makes_blank), partition)
         return self._verdict([result], dict.fromkeys(self._written, result))
 
-    def _view(self) -> Kinds:
+    def _view(self) -> AxisTypes:
         """Any selection of elements is linear. Reading their bits as another dtype is not."""
         if self._schema.op is torch.ops.aten.view.dtype or self._call.numbers is not CONSTANT:
             return self._computed()
-        return self._operands[0].kinds
+        return self._operands[0].types
 
-    def _computed(self) -> Kinds:
+    def _computed(self) -> AxisTypes:
         operands, setup = self._operands, self._setup
         types = {
             axis: local.result_on(axis, operands, self._read, self._facts, setup)
             for axis in _axes(operands, setup)
         }
         if not self._read:  # It fills its target, which only zeros leave a valid sum.
-            target = operands[self._written[0]].kinds
+            target = operands[self._written[0]].types
             keeps = self._schema.makes_blank
             types = {a: R if k is P and not keeps else k for a, k in target.by_axis.items()}
             return self._drawn(_kinds(types, [operands[self._written[0]]], setup), False)
         return self._drawn(_kinds(types, [operands[at] for at in self._read], setup), False)
 
-    def _drawn(self, kinds: Kinds, adopts: bool) -> Kinds:
+    def _drawn(self, types: AxisTypes, adopts: bool) -> AxisTypes:
         """Draws are equal only from a generator that the ranks share, and differ only otherwise."""
         generator = self._call.generator
         if generator is None:
-            return kinds
-        for axis in dict.fromkeys([*kinds.by_axis, *generator.by_axis]):
-            drawn, kind = generator.on(axis), kinds.on(axis)
+            return types
+        for axis in dict.fromkeys([*types.by_axis, *generator.by_axis]):
+            drawn, kind = generator.on(axis), types.on(axis)
             if drawn is V:
-                column = {at: k for at, o in enumerate(self._operands) if (k := o.kinds.on(axis))}
+                column = {at: k for at, o in enumerate(self._operands) if (k := o.types.on(axis))}
                 wanted = [at for at in column if self._setup.needs_grad(self._operands[at])]
                 if kind is P or any(column[at] is not R and column[at] is not V for at in wanted):
                     raise _unshared(axis, kind or R)
@@ -284,43 +286,43 @@ class _Typing:
             elif not drawn and kind in EQUAL and self._setup.strict:
                 raise _unshared(axis, kind)
             if drawn is V or (drawn and adopts):
-                kinds = kinds.declare({axis: V if drawn is V else R})
-        return kinds.but(constant=False)
+                types = types.declare({axis: V if drawn is V else R})
+        return types.but(constant=False)
 
-    def _placed(self, kinds: Kinds) -> list[Typed]:
+    def _placed(self, types: AxisTypes) -> list[Typed]:
         if not self._setup.is_global:
-            return [Typed(kinds)]
-        blank = [at for at in self._written if self._operands[at].kinds.blank]
+            return [Typed(types)]
+        blank = [at for at in self._written if self._operands[at].types.blank]
         flow = Flow(self._operands, [at for at in self._read if at not in blank], self._setup)
         if not self._schema.is_view:
             flow.require_placed()
-        return flow.outputs(self._facts(), kinds) if flow.matters and self._read else [Typed(kinds)]
+        return flow.outputs(self._facts(), types) if flow.matters and self._read else [Typed(types)]
 
     def _write(self, at: int, result: Typed) -> Typed:
         target, setup = self._operands[at], self._setup
-        value = result.kinds
+        value = result.types
         sources = [index for index in self._read if setup.needs_grad(self._operands[index])]
         erased = at in self._erased and target.covers
         by_axis = {}
-        for axis in dict.fromkeys([*target.kinds.by_axis, *value.by_axis]):
-            if target.kinds.on(axis) is V:
-                column = {i: k for i in [*sources, at] if (k := self._operands[i].kinds.on(axis))}
+        for axis in dict.fromkeys([*target.types.by_axis, *value.by_axis]):
+            if target.types.on(axis) is V:
+                column = {i: k for i in [*sources, at] if (k := self._operands[i].types.on(axis))}
                 local.require_uniform(axis, column, [i for i in sources if i in column])
             kind = local.written_on(
                 axis, at, target, value.on(axis), setup, erased=erased, differentiable=bool(sources)
             )
             if kind:
                 by_axis[axis] = kind
-        after = target.kinds.but(
+        after = target.types.but(
             by_axis=by_axis,
-            loose=target.kinds.loose & value.loose,
+            loose=target.types.loose & value.loose,
             means=value.means,
-            blank=self._schema.makes_blank and (target.covers or target.kinds.blank),
-            constant=target.kinds.constant and value.constant,
-            pinned=target.kinds.pinned or bool(sources),
+            blank=self._schema.makes_blank and (target.covers or target.types.blank),
+            constant=target.types.constant and value.constant,
+            pinned=target.types.pinned or bool(sources),
         )
         if target.requires_grad:  # Initialising a parameter declares nothing about it.
-            loose = [axis for axis in target.kinds.loose if by_axis[axis] in (R, V)]
+            loose = [axis for axis in target.types.loose if by_axis[axis] in (R, V)]
             after = after.but(loose=loose, blank=False)
         adopts = len(self._written) == 1 and result.partition and not target.typed.shards()
         return Typed(after, result.partition if adopts else target.partition)

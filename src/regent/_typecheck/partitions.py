@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from regent._ir.types import Axis, Kinds, P, V
+from regent._ir.types import Axis, AxisTypes, P, V
 from regent._sharding.rule import DimFactor
 from regent._sharding.strategy import Parts
 from regent._typecheck.facts import Facts
@@ -144,7 +144,7 @@ def _entries(operand: Operand, setup: Setup) -> list[Any]:
     """An operand's entries on the axes that are checked."""
 
     def checked(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-        varying = (FREE, *operand.kinds.axes(V))
+        varying = (FREE, *operand.types.axes(V))
         return tuple(axis for axis in axes if axis in varying and setup.checks_shards(axis))
 
     spec, given = operand.spec, operand.partition or ()
@@ -174,7 +174,7 @@ class Flow:
 
     @staticmethod
     def _is_open(target: Operand) -> bool:
-        return target.kinds.blank or not target.kinds.by_axis.keys() - target.kinds.loose
+        return target.types.blank or not target.types.by_axis.keys() - target.types.loose
 
     @property
     def matters(self) -> bool:
@@ -183,10 +183,10 @@ class Flow:
     def require_placed(self) -> None:
         """Every V axis has to shard a dimension."""
         for at in self._read:
-            kinds = self._operands[at].kinds
+            types = self._operands[at].types
             placed = {axis for entry in self._entries[at] for axis in _axes(entry)}
-            for axis in filter(self._setup.checks_shards, set(kinds.axes(V)) - placed):
-                if axis in kinds.means and axis in self._sharded:
+            for axis in filter(self._setup.checks_shards, set(types.axes(V)) - placed):
+                if axis in types.means and axis in self._sharded:
                     raise Violation(
                         axis,
                         [at, self._sharded[axis]],
@@ -194,7 +194,7 @@ class Flow:
                         "One process would use the mean of the whole tensor.",
                         "Sum the means with all_reduce, and divide by the size of the axis.",
                     )
-                if axis not in kinds.means and self._setup.strict:
+                if axis not in types.means and self._setup.strict:
                     raise Violation(
                         axis,
                         [at],
@@ -203,7 +203,7 @@ class Flow:
                         "Declare it, as in assert_type({0}, {{{axis}: S(0)}}). " + _LOCAL,
                     )
 
-    def outputs(self, facts: Facts | None, kinds: Kinds) -> list[Typed]:
+    def outputs(self, facts: Facts | None, types: AxisTypes) -> list[Typed]:
         """Refine the local types of the outputs."""
         if facts is None:
             for axis, at in self._sharded.items():
@@ -214,9 +214,9 @@ class Flow:
                     "Nothing says that it treats the shards as it would the whole tensor.",
                     "For an operator of your own, use regent.register_rule. " + _LOCAL,
                 )
-            return [Typed(kinds)]
+            return [Typed(types)]
         by_label = self._by_label(facts)
-        return [self._output(parts, by_label, facts, kinds) for parts in facts.outputs]
+        return [self._output(parts, by_label, facts, types) for parts in facts.outputs]
 
     def _by_label(self, facts: Facts) -> dict[Hashable, Any]:
         kept = {part.label for dims in facts.outputs for parts in dims or () for part in parts}
@@ -256,16 +256,16 @@ class Flow:
         return by_label
 
     def _output(
-        self, dims: Parts | None, by_label: dict[Hashable, Any], facts: Facts, kinds: Kinds
+        self, dims: Parts | None, by_label: dict[Hashable, Any], facts: Facts, types: AxisTypes
     ) -> Typed:
         if dims is None:
-            return Typed(kinds)
+            return Typed(types)
         present = {part.label for parts in dims for part in parts}
-        summed, means = [], set(kinds.means)
+        summed, means = [], set(types.means)
         for label, entry in by_label.items():
             for axis in _axes(entry):
                 if label in present:
-                    if kinds.on(axis) is P:
+                    if types.on(axis) is P:
                         raise self._not_a_sum(axis)
                 elif label in facts.averaged:
                     means.add(axis)
@@ -283,7 +283,7 @@ class Flow:
             is_free = _entry(runs) == (FREE,) or all(entry is FREE for entry in found)
             entries.append(FREE if is_free else _entry(runs))
         return Typed(
-            kinds.declare(dict.fromkeys(summed, P)).but(means=means), partition_of(entries)
+            types.declare(dict.fromkeys(summed, P)).but(means=means), partition_of(entries)
         )
 
     def _require_sum(self, axis: Axis, facts: Facts) -> None:
@@ -295,8 +295,8 @@ class Flow:
                 "Each rank would see only its own elements, and only a sum can be left pending.",
             )
         for at in sorted(facts.once):
-            kinds = self._operands[at].kinds
-            if kinds.on(axis) is not P and not kinds.blank:
+            types = self._operands[at].types
+            if types.on(axis) is not P and not types.blank:
                 raise Violation(
                     axis,
                     [at],
@@ -306,7 +306,7 @@ class Flow:
                 )
 
     def _not_a_sum(self, axis: Axis) -> Violation:
-        partial = [at for at in self._read if self._operands[at].kinds.on(axis) is P]
+        partial = [at for at in self._read if self._operands[at].types.on(axis) is P]
         return Violation(
             axis,
             [partial[0], self._sharded[axis]],

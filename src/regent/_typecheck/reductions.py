@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from regent._ir.specs import Spec
-from regent._ir.types import EQUAL, Axis, I, Kinds, P, R, V
+from regent._ir.types import EQUAL, Axis, AxisTypes, I, P, R, V
 from regent._typecheck.operands import Violation
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "stack")
@@ -49,12 +49,12 @@ def _check_dtype(dtype: torch.dtype, reduction: str) -> None:
 
 
 def reduced_kinds(
-    kinds: Kinds, axes: Sequence[Axis], reduction: str, scatter: bool, needs_grad: bool
-) -> Kinds:
+    types: AxisTypes, axes: Sequence[Axis], reduction: str, scatter: bool, needs_grad: bool
+) -> AxisTypes:
     """R on the reduced axes, or V when each rank keeps a different piece. Raises `Violation`."""
-    for axis, kind in kinds.by_axis.items():
+    for axis, kind in types.by_axis.items():
         is_linear = reduction in ("sum", "avg") or (reduction == "stack" and axis not in axes)
-        if kind is P and not (is_linear or kinds.blank):
+        if kind is P and not (is_linear or types.blank):
             raise Violation(
                 axis,
                 [0],
@@ -62,8 +62,8 @@ def reduced_kinds(
                 "Each rank holds one term of a sum, and only the sum of the terms means anything.",
             )
     for axis in axes:
-        kind = kinds.declared(axis) or V
-        if kind in EQUAL and reduction == "sum" and not kinds.blank:
+        kind = types.declared(axis) or V
+        if kind in EQUAL and reduction == "sum" and not types.blank:
             raise Violation(
                 axis,
                 [0],
@@ -74,19 +74,23 @@ def reduced_kinds(
             raise _loses_gradient(axis)
     # Where nothing was declared and nothing is differentiated, nothing is known but equality.
     is_loose = not (scatter or needs_grad)
-    loose = [axis for axis in axes if is_loose and kinds.declared(axis) in (None, V)]
-    result = kinds.declare(dict.fromkeys(axes, V if scatter else R))
+    loose = [axis for axis in axes if is_loose and types.declared(axis) in (None, V)]
+    result = types.declare(dict.fromkeys(axes, V if scatter else R))
     return result.but(loose=result.loose.union(loose), blank=False, pinned=needs_grad)
 
 
 def sent_kinds(
-    kinds: Kinds, whole: Collection[Axis], kept: Collection[Axis], blank: Kinds, needs_grad: bool
-) -> Kinds:
+    types: AxisTypes,
+    whole: Collection[Axis],
+    kept: Collection[Axis],
+    blank: AxisTypes,
+    needs_grad: bool,
+) -> AxisTypes:
     """The types of a copy on a mesh whose constants are `blank`. Raises `Violation`.
 
     All ranks along the axes `whole` send, and the destination has the axes `kept` too.
     """
-    for axis, kind in kinds.by_axis.items():
+    for axis, kind in types.by_axis.items():
         if axis not in whole and kind is P:
             raise Violation(
                 axis,
@@ -96,10 +100,10 @@ def sent_kinds(
             )
         if axis not in whole and kind is I and needs_grad:
             raise _loses_gradient(axis)
-    carried = {axis: kind for axis, kind in kinds.by_axis.items() if axis in kept}
-    loose = [axis for axis in blank.loose if axis not in carried or axis in kinds.loose]
+    carried = {axis: kind for axis, kind in types.by_axis.items() if axis in kept}
+    loose = [axis for axis in blank.loose if axis not in carried or axis in types.loose]
     by_axis = {**blank.by_axis, **carried}
-    return Kinds(by_axis, () if needs_grad else loose, kinds.means, pinned=needs_grad)
+    return AxisTypes(by_axis, () if needs_grad else loose, types.means, pinned=needs_grad)
 
 
 def _loses_gradient(axis: Axis) -> Violation:

@@ -32,7 +32,7 @@ Observer = Callable[[Crossing, bool, torch.Tensor], None]
 
 def _is_comparable(value: Any) -> bool:
     """Per-rank tensors have no counterpart in one process, and rounding may flip an index."""
-    if isinstance(value, RemoteTensor) and value._handle.cell.state.view is View.PER_RANK:
+    if isinstance(value, RemoteTensor) and value._ref.storage.state.view is View.PER_RANK:
         return False
     return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
 

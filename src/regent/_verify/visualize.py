@@ -77,7 +77,7 @@ def visualize(tensor: torch.Tensor) -> Drawing:
             "in this process. Place it with regent.distribute."
         )
     grid, sharding = place_of(tensor).grid, sharding_of(tensor)
-    state = tensor._handle.cell.state
+    state = tensor._ref.storage.state
     varying = state.positions(V, P)
     kind = str(tensor.dtype).removeprefix("torch.") + placements.show(sharding, grid.names)
     title = f"{'per-rank ' * (state.view is View.PER_RANK)}{kind} on {place_of(tensor)}"

@@ -17,7 +17,7 @@ from regent._ir.layout import Sharding, dense_strides
 from regent._ir.outputs import Output, describe
 from regent._ir.specs import Spec
 from regent._protocol.messages import CallFunction
-from regent._sharding.templates import piece_of
+from regent._sharding.templates import shard_spec
 from regent._torch import storage_id
 from regent._worker.conform import PredictionError
 
@@ -62,7 +62,7 @@ class Conversions:
             if _torch.is_dtensor(result):
                 piece, sharding = from_dtensor(result, self._grid, self._worker)
                 whole = Spec(result.shape, result.stride(), piece.dtype, piece.device)
-                self._returned[at] = whole.spread(sharding)
+                self._returned[at] = whole.with_sharding(sharding)
                 result = piece
             pieces.append(_torch.awaited(result).detach())
         if not (self._given or self._returned):
@@ -88,8 +88,10 @@ class Conversions:
         whole = self._returned[at]
         if not whole.dense:
             strides = dense_strides(whole.shape, whole.strides)
-            whole = Spec(whole.shape, strides, whole.dtype, whole.device).spread(whole.sharding)
-        self._returned[at], due = whole, piece_of(whole, self._grid.point(self._worker))
+            whole = Spec(whole.shape, strides, whole.dtype, whole.device).with_sharding(
+                whole.sharding
+            )
+        self._returned[at], due = whole, shard_spec(whole, self._grid.point(self._worker))
         if is_shared or piece.storage_offset() or not due.same_layout(Spec.of(piece)):
             return due.empty().copy_(piece)
         return piece
@@ -126,6 +128,6 @@ def local_outputs(
         if storage < len(operands) and at in expected.spread:
             (outputs[at],) = describe([operands[storage]], operands)
         elif spec.sharding is not None:
-            piece = piece_of(spec, grid.point(worker))
+            piece = shard_spec(spec, grid.point(worker))
             outputs[at] = Output(piece, storage, 0, piece.nbytes)
     return outputs

@@ -198,6 +198,6 @@ class Executor:
 
     def disconnect(self) -> None:
         """Close this stream's connections, those of the script's process groups included."""
-        discard([self.values.by_id.pop(id_, None) for id_ in self.groups.handles])
+        discard([self.values.by_id.pop(id_, None) for id_ in self.groups.ref_count])
         self.groups.close()
         self.groups.interrupts.close()

@@ -42,7 +42,7 @@ def run_with_groups(
     peers = {peer for members in teams.values() for peer in members}
     tokens: set[Hashable] = {CallFailed(call.id), *map(Died, peers)}
     held = {id_: values.by_id.pop(id_, None) for id_ in teams}
-    groups.handles = {*teams, *filter(values.by_id.__contains__, groups.handles)}
+    groups.ref_count = {*teams, *filter(values.by_id.__contains__, groups.ref_count)}
 
     def connect_and_run() -> T:
         try:

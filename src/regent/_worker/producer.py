@@ -76,6 +76,9 @@ class ProducerPipe:
 
 def produce(mailbox: Mailbox) -> None:
     """Go through the source once for each time that the worker asks. Returns only on a failure."""
+    # The controller ends a worker's unfinished line at each reply, so a line leaves in one write.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    sys.stderr.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:
         start: Start = pickle.loads(_next_notice(mailbox))
         pipe, job = ProducerPipe(mailbox, start), start.job

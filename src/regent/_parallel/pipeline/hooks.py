@@ -30,7 +30,7 @@ def hooks_at_the_end(parameters: Iterable[torch.Tensor]) -> Iterator[Callable[[A
     sums: dict[Place, list[Any]] = {}
 
     def defer(leaf: Any) -> None:
-        if isinstance(leaf, RemoteTensor) and leaf._handle.id < first_id and id(leaf) not in seen:
+        if isinstance(leaf, RemoteTensor) and leaf._ref.id < first_id and id(leaf) not in seen:
             seen.add(id(leaf))
             if ids := script_hook_ids(leaf):
                 hooked.append(leaf)

@@ -191,15 +191,15 @@ class _Aliases:
         self._latest: list[tuple[StorageMeta, torch.Tensor, int]] = []
 
     def add(self, source: RemoteTensor, copy: RemoteTensor) -> None:
-        self._counts[source._handle.cell] += 1
+        self._counts[source._ref.storage] += 1
         if not copy.is_inference():
-            self._latest.append((source._handle.cell, copy, _torch.version(copy)))
+            self._latest.append((source._ref.storage, copy, _torch.version(copy)))
 
     def check(self) -> None:
         """At the end of each stage."""
         latest, self._latest = self._latest, []
-        self._written |= {cell for cell, copy, was in latest if _torch.version(copy) != was}
-        if any(self._counts[cell] > 1 for cell in self._written):
+        self._written |= {storage for storage, copy, was in latest if _torch.version(copy) != was}
+        if any(self._counts[storage] > 1 for storage in self._written):
             raise RuntimeError(
                 "a stage wrote in place to a tensor of an earlier stage, and another view of that "
                 "tensor is used too, which would miss the write. Clone it, or split elsewhere."

@@ -42,8 +42,8 @@ def send(tensor: Any, place: Place) -> Any:
     coords = grid.coords(worker) if worker in grid.workers else {}
     own = {axis: at for axis, at in coords.items() if axis not in place.grid.names}
     copy = remote.slice_mesh(**own).to_mesh(Mesh._of(place))
-    if tensor._handle.cell.state.view is View.CONSTANT:
-        copy._handle.cell.state = place.constant
+    if tensor._ref.storage.state.view is View.CONSTANT:
+        copy._ref.storage.state = place.constant
     return copy
 
 
@@ -140,7 +140,7 @@ class Loans(StandIns):
 
     def covers(self, tensor: RemoteTensor) -> bool:
         """Whether `tensor` outlives a microbatch."""
-        return tensor.is_leaf and (tensor.requires_grad or tensor._handle.id < self._first_id)
+        return tensor.is_leaf and (tensor.requires_grad or tensor._ref.id < self._first_id)
 
     def borrow(self, tensor: RemoteTensor, place: Place) -> Any:
         key = (id(tensor), place)
@@ -148,7 +148,7 @@ class Loans(StandIns):
             with torch.set_grad_enabled(self._is_training):
                 copy = send(tensor, place)
             StorageLink(
-                copy._handle.cell, read_only="is a copy of a tensor that another stage holds"
+                copy._ref.storage, read_only="is a copy of a tensor that another stage holds"
             )
             self._copies[key] = tensor, self.of(copy)
         return self._copies[key][1]

@@ -123,7 +123,7 @@ class Pipe(WithoutCoordinates):
         layouts = zip(shapes, outline.dtypes, strict=True)
         specs = [Spec(shape, None, dtype, producers.device) for shape, dtype in layouts]
         if shardings is not None:
-            specs = [spec.spread(s) for spec, s in zip(specs, shardings, strict=True)]
+            specs = [spec.with_sharding(s) for spec, s in zip(specs, shardings, strict=True)]
         is_described = self._description is not None
         value = producers.take(self._received, outline, specs, shardings is not None, is_described)
         self._received += 1
@@ -154,7 +154,7 @@ class Pipe(WithoutCoordinates):
         producers, _ = self._parts()
         with Activation(None):
             skeleton, tensors = pipe_messages.take_apart(value)
-        places = (t._handle.cell.state.place for t in tensors if isinstance(t, RemoteTensor))
+        places = (t._ref.storage.state.place for t in tensors if isinstance(t, RemoteTensor))
         if other := next((mesh for mesh in map(Mesh._of, places) if mesh != self.mesh), None):
             raise ValueError(f"{self} cannot send a tensor that is on {other}. Use to_mesh().")
         producers.put(self._sent, value)

@@ -67,7 +67,9 @@ class Producers:
         place, end = self._end()
         arguments = (end, number, outline if check else None, self.device)
         request = self._request("recv", place, "take", *arguments)
-        return request.send_for(specs, outline.skeleton, place.spread if spread else place.varying)
+        return request.send_for(
+            specs, outline.skeleton, place.global_state if spread else place.varying
+        )
 
     def put(self, number: int, value: Any) -> None:
         place, end = self._end()

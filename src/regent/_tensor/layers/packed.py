@@ -65,7 +65,7 @@ class _Unpacked:
         explain.permit(f"communication here: the rows of {_REASON} come from every rank", ())
         with torch.no_grad():
             rows = self.rows()
-        ready(data._handle.cell)
+        ready(data._ref.storage)
         assign(data, rows, _REASON, notify=False)
 
 
@@ -81,11 +81,11 @@ def pack(padded: Any, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tenso
     if not axes or captures.current():
         return split_sum(_Unpacked(padded, occupied).rows(), 0, axes, _REASON), batch_sizes
     padded = _pad_with(padded[: len(occupied)], occupied, 0)
-    place, spec = place_of(padded), padded._handle.spec.with_shape((len(kept), *padded.shape[2:]))
+    place, spec = place_of(padded), padded._ref.spec.with_shape((len(kept), *padded.shape[2:]))
     cut = join([Factor(len(kept), tuple(axes))], place.grid.shape)
     sharding = Sharding.replicated(place.grid.shape, spec.shape).with_cut(0, cut)
-    data = allocate(place, spec.spread(sharding))
-    defer(data._handle.cell, _Unpacked(padded, occupied))
+    data = allocate(place, spec.with_sharding(sharding))
+    defer(data._ref.storage, _Unpacked(padded, occupied))
     return data, batch_sizes
 
 
@@ -93,7 +93,7 @@ class _Pad(Trusted):
     @staticmethod
     def forward(ctx: Any, data: Any, batch_sizes: Tensor) -> Any:
         occupied = _occupied(batch_sizes)
-        ctx.lengths, pending = occupied.sum(0), data._handle.cell.prepare
+        ctx.lengths, pending = occupied.sum(0), data._ref.storage.prepare
         if isinstance(pending, _Unpacked) and torch.equal(pending.occupied, occupied):
             return pending.padded.clone()
         positions = occupied.flatten().cumsum(0).view_as(occupied) - 1

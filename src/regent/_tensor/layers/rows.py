@@ -23,7 +23,7 @@ from regent._tensor.tensor import RemoteTensor
 
 def splitting(tensor: torch.Tensor, dim: int) -> list[int]:
     """The mesh axes that split this dimension."""
-    sharding = tensor._handle.spec.sharding if isinstance(tensor, RemoteTensor) else None
+    sharding = tensor._ref.spec.sharding if isinstance(tensor, RemoteTensor) else None
     return axes_of(sharding.cuts[dim]) if sharding else []
 
 
@@ -32,7 +32,7 @@ def split_sum(tensor: Any, dim: int, axes: Sequence[int], reason: str) -> Any:
 
     It only saves time, so strict mode goes without. It is not differentiable.
     """
-    sharding = tensor._handle.spec.sharding
+    sharding = tensor._ref.spec.sharding
     axes = [axis for axis in axes if sharding and axis in sharding.partial_axes]
     if not axes or splitting(tensor, dim) or explain.is_strict():
         return tensor
@@ -47,7 +47,7 @@ def split_alike(tensor: Any, dim: int, model: Any, model_dim: int, reason: str) 
         tensor = upload(tensor, place_of(model))
     goal = Sharding.replicated(sharding_of(model).mesh, tensor.shape)
     goal = goal.with_cut(dim, sharding_of(model).cuts[model_dim])
-    is_free = tensor._handle.spec.sharding is None
+    is_free = tensor._ref.spec.sharding is None
     if sharding_of(tensor) == goal or (explain.is_strict() and not is_free):
         return tensor
     return moved(tensor, goal, reason)

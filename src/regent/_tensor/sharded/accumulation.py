@@ -90,5 +90,5 @@ def arriving(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
         leaf, sharding = getattr(_torch.running_node(), "variable", None), sharding_of(grad)
         if leaf is not None and accumulation.keeps(leaf, sharding, goal):
             # Autograd copies a first gradient that it cannot take over, which would finish it.
-            return moved(grad, goal.spread(sharding), None) if leaf.grad is None else grad
+            return moved(grad, goal.with_sharding(sharding), None) if leaf.grad is None else grad
     return reduce_gradient(grad, goal)

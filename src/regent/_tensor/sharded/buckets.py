@@ -54,7 +54,7 @@ def start_plan(place: Place, name: str, moves: tuple[Move, ...]) -> OpPlan:
         grid=place.grid,
         moves=moves,
     )
-    return OpPlan(template, place.spread, None, collectives=[moves[0].kind])
+    return OpPlan(template, place.global_state, None, collectives=[moves[0].kind])
 
 
 def finish_plan(place: Place, name: str, count: int) -> OpPlan:
@@ -62,7 +62,7 @@ def finish_plan(place: Place, name: str, count: int) -> OpPlan:
     template = FinishTemplate(
         name=name, operand_count=count + 1, outputs=(), reads=(0,), writes=writes, grid=place.grid
     )
-    return OpPlan(template, place.spread, None)
+    return OpPlan(template, place.global_state, None)
 
 
 class Bucket:
@@ -79,31 +79,31 @@ class Bucket:
     def add(self, source: RemoteTensor, move: Move, target: RemoteTensor) -> None:
         settle(source)
         # Wrappers of our own, so that autograd can still take the originals over.
-        self._sources.append(wrap(source._handle))
-        self._targets.append(wrap(target._handle))
+        self._sources.append(wrap(source._ref))
+        self._targets.append(wrap(target._ref))
         self._moves.append(move)
         self.nbytes += move.nbytes(source.element_size())
-        defer(target._handle.cell, self.finish)
+        defer(target._ref.storage, self.finish)
 
     def add_later(self, total: RemoteTensor, target: RemoteTensor) -> None:
         """Add `target` to `total` once it has arrived."""
-        self._totals.append((wrap(total._handle), wrap(target._handle)))
-        defer(total._handle.cell, self.finish)
+        self._totals.append((wrap(total._ref), wrap(target._ref)))
+        defer(total._ref.storage, self.finish)
 
     def start(self, user: object = None) -> None:
         if self.started:
             return
         place, sources, moves = self.place, self._sources, tuple(self._moves)
-        key = ("start", self._reason, *(t._handle.spec for t in (*sources, *self._targets)))
+        key = ("start", self._reason, *(t._ref.spec for t in (*sources, *self._targets)))
         if key not in place.plans:
-            spec = sources[0]._handle.spec
+            spec = sources[0]._ref.spec
             (first,) = traffic_of(moves[:1], spec, place)
             seconds = costs_for(spec, place).collective(first.kind, moves[0].ranks, self.nbytes)
             total = first._replace(nbytes=self.nbytes, seconds=seconds)
             remember(place, key, (start_plan(place, self._reason, moves), total))
         plan, traffic = place.plans[key]
         for source in sources:
-            ready(source._handle.cell)
+            ready(source._ref.storage)
         (self._ticket,) = plan.issue(sources)
         self._sources, self.started = [], True
         explain.record([traffic], self._reason)
@@ -118,11 +118,11 @@ class Bucket:
             remember(place, key, finish_plan(place, self._reason, len(self._targets)))
         place.plans[key].issue(operands, notify=False)
         for target in self._targets:
-            if target._handle.cell.prepare == self.finish:  # Or its source has been written since.
-                ready(target._handle.cell)
+            if target._ref.storage.prepare == self.finish:  # Or its source has been written since.
+                ready(target._ref.storage)
         totals, self._ticket, self._targets, self._totals = self._totals, None, [], []
         for total, target in totals:
-            ready(total._handle.cell)
+            ready(total._ref.storage)
             total.add_(target)
 
 
@@ -180,7 +180,7 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> R
     last = moves[-1]
     if last.kind not in COLLECTIVES:
         return moved(grad, goal, reason)
-    source = moved(grad, last.before, reason) if len(moves) > 1 or grad._handle.cell.link else grad
+    source = moved(grad, last.before, reason) if len(moves) > 1 or grad._ref.storage.link else grad
     settle(source)
     kind = kind_of(last, goal)
     if kind not in state.filling or state.filling[kind].started:
@@ -189,9 +189,9 @@ def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> R
     result = allocate(place, goal)
     state.filling[kind].add(source, last, result)
     # Autograd may have handed the same tensor to others, who could write to it before it is read.
-    defer(source._handle.cell, state.filling[kind].start)
+    defer(source._ref.storage, state.filling[kind].start)
     if not is_total and len(state.threads) == 1:
-        _postpone_accumulation(state.filling[kind], result._handle)
+        _postpone_accumulation(state.filling[kind], result._ref)
     if state.filling[kind].nbytes >= BUCKET_BYTES:
         state.launch(state.filling.pop(kind))
     return result
@@ -206,8 +206,12 @@ def _postpone_accumulation(bucket: Bucket, arriving: TensorRef) -> None:
     leaf: Any = getattr(node, "variable", None)
     if leaf is None or not isinstance(total := leaf.grad, RemoteTensor) or torch.is_grad_enabled():
         return
-    cell, spec = total._handle.cell, total._handle.spec
-    is_ordinary = cell.state is bucket.place.spread and cell.link is None and not cell.followers
+    storage, spec = total._ref.storage, total._ref.spec
+    is_ordinary = (
+        storage.state is bucket.place.global_state
+        and storage.link is None
+        and not storage.followers
+    )
     if is_ordinary and spec == arriving.spec and not total.requires_grad:
         _LateAddition(node, bucket, arriving)
 
@@ -217,27 +221,27 @@ class _LateAddition:
 
     def __init__(self, node: Any, bucket: Bucket, arriving: TensorRef) -> None:
         self._leaf, self._total = node.variable, node.variable.grad
-        self._bucket, self._arriving = bucket, weakref.ref(arriving.cell)
+        self._bucket, self._arriving = bucket, weakref.ref(arriving.storage)
         self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
         _torch.after_backward(self._remove)  # `autograd.grad` never runs the node.
 
     @exclusive
     def _before(self, grads: Any) -> Any:
         (grad,) = grads
-        if not isinstance(grad, RemoteTensor) or grad._handle.cell is not self._arriving():
+        if not isinstance(grad, RemoteTensor) or grad._ref.storage is not self._arriving():
             return None
-        if not grad._handle.cell.state.pending or self._leaf.grad is not self._total:
+        if not grad._ref.storage.state.pending or self._leaf.grad is not self._total:
             return None
         if len(_gradients[self._bucket.place].threads) > 1:  # Another may be adding to it now.
             return None
         self._bucket.add_later(self._total, grad)
         torch.autograd.graph.increment_version(self._total)
         self._leaf.grad = None
-        return (wrap(self._total._handle),)
+        return (wrap(self._total._ref),)
 
     @exclusive
     def _after(self, *grads: Any) -> None:
-        if getattr(self._leaf.grad, "_handle", None) is self._total._handle:
+        if getattr(self._leaf.grad, "_ref", None) is self._total._ref:
             self._leaf.grad = self._total
         self._remove()
 

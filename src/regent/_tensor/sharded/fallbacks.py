@@ -28,7 +28,7 @@ expanding: contextvars.ContextVar[tuple[Schema, ...]] = contextvars.ContextVar(
 
 
 @dataclass
-class Detour:
+class Fallback:
     schema: Schema
 
     def run(
@@ -38,7 +38,7 @@ class Detour:
 
 
 @dataclass
-class Convert(Detour):
+class Convert(Fallback):
     """Redistribute some operands, call again, and copy back what was written."""
 
     targets: dict[int, Sharding]
@@ -88,7 +88,7 @@ def _copy_back(target: RemoteTensor, copy: RemoteTensor, name: str) -> None:
 
 
 @dataclass
-class Expand(Detour):
+class Expand(Fallback):
     """Run a function of other operators in this one's place."""
 
     function: Callable[[dict[str, Any]], Any]
@@ -112,7 +112,7 @@ class Expand(Detour):
         """Give the results the dtypes, strides and aliasing that the kernel's would have."""
         slots = tree_leaves(self.prediction.result)
         values, outputs = tree_leaves(result), {}
-        taken = {tensor._handle.cell for tensor in tensors}
+        taken = {tensor._ref.storage for tensor in tensors}
         for slot, value in zip(slots, values, strict=self.prediction.result is not None):
             if not isinstance(slot, Slot):
                 continue
@@ -132,17 +132,17 @@ def _as_predicted(value: Any, spec: Spec, taken: set[Any]) -> Any:
     if tuple(value.shape) != spec.shape:
         raise RuntimeError(f"a sharding rule gave {list(value.shape)} where {spec} was due")
     value = value.to(spec.dtype)
-    handle = value._handle
-    if handle.cell in taken or not (handle.spec.same_layout(spec) and handle.covers_storage):
+    ref = value._ref
+    if ref.storage in taken or not (ref.spec.same_layout(spec) and ref.covers_storage):
         strides = spec.strides if spec.dense else None
-        goal = Spec(spec.shape, strides, spec.dtype, spec.device).spread(handle.spec.sharding)
+        goal = Spec(spec.shape, strides, spec.dtype, spec.device).with_sharding(ref.spec.sharding)
         value = moved(value, goal, None)
-    taken.add(value._handle.cell)
+    taken.add(value._ref.storage)
     return value
 
 
 @dataclass
-class OneByOne(Detour):
+class OneByOne(Fallback):
     """Run a foreach operator on each position of its lists alone."""
 
     length: int

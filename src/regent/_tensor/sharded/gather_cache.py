@@ -24,7 +24,7 @@ from regent._protocol.failures import Effects
 from regent._protocol.messages import ResizeStorage
 from regent._tensor.dispatch import run
 from regent._tensor.sharded.buckets import Bucket, kind_of
-from regent._tensor.sharded.mirrors import Mirror
+from regent._tensor.sharded.mirrors import RedistributedView
 from regent._tensor.sharded.redistribution import (
     allocate,
     moved,
@@ -45,7 +45,9 @@ _TO_COPY = schema_of(torch.ops.aten._to_copy.default)
 @functools.lru_cache(maxsize=4096)
 def _gathered_spec(spec: Spec, axes: tuple[int, ...], dtype: torch.dtype) -> Spec:
     assert spec.sharding is not None
-    return Spec(spec.shape, spec.strides, dtype, spec.device).spread(unsplit(spec.sharding, axes))
+    return Spec(spec.shape, spec.strides, dtype, spec.device).with_sharding(
+        unsplit(spec.sharding, axes)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -58,15 +60,15 @@ def _cut_of_storage(spec: Spec) -> Cut | None:
     return layout.join(factors, spec.sharding.mesh)
 
 
-class _GatheredCopy(Mirror):
+class _GatheredCopy(RedistributedView):
     def __init__(self, base: RemoteTensor, copy: RemoteTensor, cache: GatherCache) -> None:
         super().__init__(base, copy, _REASON)
         self._cache = weakref.ref(cache)
         self.is_empty = False
 
     def refresh(self, view: RemoteTensor) -> None:
-        cache, cell = self._cache(), view._handle.cell
-        if cache is None or not cache.restore(self.base, cell):
+        cache, storage = self._cache(), view._ref.storage
+        if cache is None or not cache.restore(self.base, storage):
             super().refresh(view)
 
 
@@ -86,8 +88,8 @@ class GatherCache:
             self._threads.add(get_ident())
 
     def holds(self, tensor: RemoteTensor, dtype: torch.dtype) -> bool:
-        copy = self._copies.get((tensor._handle.cell, dtype))
-        return copy is not None and not copy._handle.cell.state.pending
+        copy = self._copies.get((tensor._ref.storage, dtype))
+        return copy is not None and not copy._ref.storage.state.pending
 
     def start(self, requests: Iterable[tuple[RemoteTensor, torch.dtype]]) -> None:
         """Begin to gather those that it lacks, in as few collectives as their dtypes allow."""
@@ -100,7 +102,7 @@ class GatherCache:
             tensor = _link(copy).base  # The request may be for another view of the storage.
             if dtype != tensor.dtype:  # Past the dispatcher, whose modes must not see a prefetch.
                 tensor = run(_TO_COPY, (tensor,), {"dtype": dtype}, extra=OnShards(None))
-            spec = copy._handle.spec
+            spec = copy._ref.spec
             *earlier, last = moves_between(place, spec, sharding_of(tensor), sharding_of(copy))
             source = moved(tensor, last.before, _REASON) if earlier else tensor
             if (kind := (place, kind_of(last, spec))) not in buckets:
@@ -111,10 +113,10 @@ class GatherCache:
             bucket.start()
 
     def _target(self, tensor: RemoteTensor, dtype: torch.dtype) -> RemoteTensor:
-        cell = tensor._handle.cell
-        if (copy := self._copies.get((cell, dtype))) is None:
-            spec = _gathered_spec(tensor._handle.spec, cell.state.storage_axes, dtype)
-            copy = self._copies[cell, dtype] = allocate(cell.state.place, spec)
+        storage = tensor._ref.storage
+        if (copy := self._copies.get((storage, dtype))) is None:
+            spec = _gathered_spec(tensor._ref.spec, storage.state.storage_axes, dtype)
+            copy = self._copies[storage, dtype] = allocate(storage.state.place, spec)
             _GatheredCopy(tensor, copy, self)
         _link(copy).is_empty = False
         return copy
@@ -135,20 +137,20 @@ class GatherCache:
             settle(source)
             self.start([(source, like.dtype)])
             self.finish()
-        copy, handle = self._copies[source._handle.cell, like.dtype], like._handle
-        spec = _gathered_spec(handle.spec, handle.cell.state.storage_axes, like.dtype)
-        if spec is not copy._handle.spec:
-            if _cut_of_storage(spec) != _cut_of_storage(copy._handle.spec):
+        copy, ref = self._copies[source._ref.storage, like.dtype], like._ref
+        spec = _gathered_spec(ref.spec, ref.storage.state.storage_axes, like.dtype)
+        if spec is not copy._ref.spec:
+            if _cut_of_storage(spec) != _cut_of_storage(copy._ref.spec):
                 return None
             copy = whole_storage(copy, spec)
-        return wrap(copy._handle, like)
+        return wrap(copy._ref, like)
 
-    def restore(self, tensor: RemoteTensor, cell: StorageMeta) -> bool:
-        """Fill `cell` again, if it is still this cache's copy of `tensor`."""
-        copy = self._copies.get((tensor._handle.cell, tensor.dtype))
-        if copy is None or copy._handle.cell is not cell:
+    def restore(self, tensor: RemoteTensor, storage: StorageMeta) -> bool:
+        """Fill `storage` again, if it is still this cache's copy of `tensor`."""
+        copy = self._copies.get((tensor._ref.storage, tensor.dtype))
+        if copy is None or copy._ref.storage is not storage:
             return False
-        expire(cell)
+        expire(storage)
         if (on_restore := self._on_restore()) is not None:
             on_restore(tensor)
         self.copy_of(tensor, tensor)
@@ -156,17 +158,17 @@ class GatherCache:
 
     def evict(self) -> None:
         self.finish()
-        self._copies = {k: c for k, c in self._copies.items() if c._handle.cell.handles > 1}
+        self._copies = {k: c for k, c in self._copies.items() if c._ref.storage.ref_count > 1}
         self._note_thread()
         if len(self._threads) > 1:
             return  # Another may be about to read a view, for which it takes no lock.
         for copy in self._copies.values():
             if not _link(copy).is_empty and place_of(copy).route.usable:
-                handle, _link(copy).is_empty = copy._handle, True
+                ref, _link(copy).is_empty = copy._ref, True
                 place_of(copy).route.send(
-                    ResizeStorage(handle.id, 0), Effects("evict"), (), call_site()
+                    ResizeStorage(ref.id, 0), Effects("evict"), (), call_site()
                 )
-                expire(handle.cell)
+                expire(ref.storage)
 
     def clear(self) -> None:
         """Evict, and leave the copies that have views to gather themselves."""
@@ -175,6 +177,6 @@ class GatherCache:
 
 
 def _link(copy: RemoteTensor) -> _GatheredCopy:
-    link = copy._handle.cell.link
+    link = copy._ref.storage.link
     assert isinstance(link, _GatheredCopy)
     return link

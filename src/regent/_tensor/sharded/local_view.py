@@ -19,10 +19,10 @@ from regent._common.locking import exclusive
 from regent._ir.layout import Sharding
 from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
-from regent._ir.types import EQUAL, AxisType, I, Kinds, P, R, V, View
+from regent._ir.types import EQUAL, AxisType, AxisTypes, I, P, R, V, View
 from regent._sharding import placements as placing
 from regent._sharding.placements import Placement, Placements, S
-from regent._sharding.templates import CrossTemplate, piece_of
+from regent._sharding.templates import CrossTemplate, shard_spec
 from regent._spmd import gradients, reports
 from regent._spmd.ambient import enforcing
 from regent._spmd.settings import Trusted
@@ -49,7 +49,7 @@ from regent._tensor.sharded.redistribution import (
 )
 from regent._tensor.tensor import RemoteTensor, needs_grad, rebind, settle
 from regent._tensor.typed import REMOTE
-from regent._tensor.windows import LocalView, Window
+from regent._tensor.windows import LocalView, ReadOnlyAlias
 from regent._torch import tree_flatten, tree_unflatten
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Operand, Partition, Typed, Violation, partition_of
@@ -60,14 +60,14 @@ Types = tuple[AxisType, ...]
 
 def _per_rank(place: Place, types: Types) -> State:
     by_name = dict(zip(place.grid.names, types, strict=True))
-    return place.state(View.PER_RANK, Kinds({name: by_name[str(name)] for name in place.axes}))
+    return place.state(View.PER_RANK, AxisTypes({name: by_name[str(name)] for name in place.axes}))
 
 
 @exclusive
 def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> RemoteTensor:
     settle(tensor)
-    place, handle = state.place, tensor._handle
-    key = ("cross", handle.spec, handle.cell.state, spec, state, shares, streams.active.get())
+    place, ref = state.place, tensor._ref
+    key = ("cross", ref.spec, ref.storage.state, spec, state, shares, streams.active.get())
     if key not in place.plans:
         name = "from_local" if state.view is View.GLOBAL else "to_local"
         check_call(name, [("tensor", tensor)], place)
@@ -86,12 +86,12 @@ def _cross(tensor: RemoteTensor, spec: Spec, state: State, shares: bool) -> Remo
 
 @exclusive
 def _pieces(tensor: RemoteTensor, types: Types) -> RemoteTensor:
-    place, handle = place_of(tensor), tensor._handle
-    spec = piece_of(copy_spec(handle.spec, sharding_of(tensor)), (0,) * len(types))
-    shares = handle.covers_storage and not (handle.spec.conj or handle.spec.neg)
+    place, ref = place_of(tensor), tensor._ref
+    spec = shard_spec(copy_spec(ref.spec, sharding_of(tensor)), (0,) * len(types))
+    shares = ref.covers_storage and not (ref.spec.conj or ref.spec.neg)
     result = _cross(tensor, spec, _per_rank(place, types), shares)
-    kind = Window if shares else LocalView
-    kind(result._handle.cell, tensor, "came from to_local(), and belongs to a global tensor")
+    kind = ReadOnlyAlias if shares else LocalView
+    kind(result._ref.storage, tensor, "came from to_local(), and belongs to a global tensor")
     if tensor.is_inference() or result.is_inference():
         return result
     # One version counter, so that autograd notices a write to what it has saved.
@@ -121,7 +121,7 @@ class _ToLocal(Trusted):
         ctx.sharding, ctx.types, ctx.place = sharding_of(tensor), types, place_of(tensor)
         ctx.set_materialize_grads(False)
         if in_backward:  # Autograd accumulates into gradients, so this one must be writable.
-            spec = piece_of(copy_spec(tensor._handle.spec, ctx.sharding), (0,) * len(types))
+            spec = shard_spec(copy_spec(tensor._ref.spec, ctx.sharding), (0,) * len(types))
             return _cross(tensor, spec, _per_rank(ctx.place, types), shares=False)
         ctx.site = call_site()
         return _pieces(tensor, types)
@@ -132,17 +132,17 @@ class _ToLocal(Trusted):
             check_call("backward of to_local", [("gradient", grad)], ctx.place, per_rank=True)
             grad = grad if isinstance(grad, RemoteTensor) else upload(grad, ctx.place)
             _check_gradient(
-                _per_rank(ctx.place, _dual(ctx.types)).kinds, grad, getattr(ctx, "site", None)
+                _per_rank(ctx.place, _dual(ctx.types)).types, grad, getattr(ctx, "site", None)
             )
             whole = _gradient_sharding(ctx.sharding, ctx.types)
             grad = _FromLocal.apply(grad, whole, _dual(ctx.types))
         return grad, None, None
 
 
-def _check_gradient(wanted: Kinds, grad: RemoteTensor, site: Site) -> None:
+def _check_gradient(wanted: AxisTypes, grad: RemoteTensor, site: Site) -> None:
     """Where the whole gradient is read from any one rank, the ranks have to agree."""
     for axis in wanted.axes(*EQUAL):
-        if grad._handle.cell.kinds.declared(axis) in (V, P):
+        if grad._ref.storage.types.declared(axis) in (V, P):
             raise SpmdTypeError(
                 f'the gradient of these pieces has to be equal on axis "{axis}", but it may differ.'
                 f"\n  {reports.line(site)}\nUnchecked code, such as a hook, used them differently "
@@ -155,8 +155,8 @@ class _FromLocal(Trusted):
     def forward(ctx: Any, tensor: RemoteTensor, sharding: Sharding, types: Types) -> Any:
         ctx.sharding, ctx.types, ctx.place = sharding, types, place_of(tensor)
         ctx.set_materialize_grads(False)
-        spec = Spec(sharding.shape, None, tensor.dtype, tensor.device).spread(sharding)
-        return _cross(tensor, spec, place_of(tensor).spread, shares=False)
+        spec = Spec(sharding.shape, None, tensor.dtype, tensor.device).with_sharding(sharding)
+        return _cross(tensor, spec, place_of(tensor).global_state, shares=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
@@ -194,7 +194,7 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
             f"a per-rank tensor has one shape on all ranks, and this one is split unevenly: "
             f"{placing.show(sharding, grid.names)}. Pad it, or redistribute it first."
         )
-    spread, kinds = {*sharding.split_axes, *sharding.partial_axes}, []
+    spread, axis_types = {*sharding.split_axes, *sharding.partial_axes}, []
     for axis, name in enumerate(grid.names):
         if axis not in spread and axis not in given and grid.shape[axis] > 1 and needs_grad(self):
             raise SpmdTypeError(
@@ -202,7 +202,7 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
                 f"  to_local({name}=R)  ranks use it differently, and their gradients are summed\n"
                 f"  to_local({name}=I)  ranks use it alike, and each has the whole gradient"
             )
-        kinds.append(
+        axis_types.append(
             P
             if axis in sharding.partial_axes
             else V
@@ -215,16 +215,16 @@ def to_local(self: RemoteTensor, /, **types: Placement) -> torch.Tensor:
     if unasked:
         remedies = [f"write to_local({name}=R) for the sum, or {name}=P" for name in unasked]
         explain.permit("communication here: to_local takes a pending sum", remedies)
-        spec = self._handle.spec
+        spec = self._ref.spec
         traffic = traffic_of(
             moves_between(place_of(self), spec, now, sharding), spec, place_of(self)
         )
         explain.record([t for t in traffic if set(t.axes) & set(unasked)], "to_local")
-    result: RemoteTensor = _ToLocal.apply(redistributed(self, sharding), tuple(kinds), False)
+    result: RemoteTensor = _ToLocal.apply(redistributed(self, sharding), tuple(axis_types), False)
     untold = [n for a, n in enumerate(grid.names) if a not in spread and a not in given]
-    told = result._handle.cell.kinds
+    told = result._ref.storage.types
     told = told.but(loose=told.by_axis.keys() & untold, pinned=result.requires_grad)
-    REMOTE.store(result, place_of(self).varying.kinds)  # So that this line counts as the origin.
+    REMOTE.store(result, place_of(self).varying.types)  # So that this line counts as the origin.
     REMOTE.assign(result, Typed(told, _partition(sharding, grid.names)), "takes its pieces")
     return result
 
@@ -249,27 +249,27 @@ def from_local(tensor: torch.Tensor, /, **placements: Placement) -> torch.Tensor
         raise ValueError(f"equal pieces of shape {list(tensor.shape)} cannot make {shown}")
     operand, setup = REMOTE.operand(tensor, "the tensor"), REMOTE.setup(tensor)
 
-    def judge(operands: Sequence[Operand]) -> Kinds:
+    def judge(operands: Sequence[Operand]) -> AxisTypes:
         return _as_pieces(operands[0], placements, setup.needs_grad(operand))
 
     try:
-        kinds = judge([operand])
+        axis_types = judge([operand])
     except Violation as violation:
         raise reports.error(violation, "from_local", [tensor], [operand], judge, setup) from None
     if setup.needs_grad(operand) and enforcing():
-        REMOTE.use(tensor, kinds.used())
+        REMOTE.use(tensor, axis_types.used())
     stated = {name: local_type(p) for name, p in placements.items() if p is not R and p is not I}
-    types = tuple(stated.get(name) or kinds.by_axis.get(name, R) for name in grid.names)
+    types = tuple(stated.get(name) or axis_types.by_axis.get(name, R) for name in grid.names)
     result: torch.Tensor = _FromLocal.apply(tensor, sharding, types)
     if result.grad_fn is not None:
         gradients.gateways.add(result.grad_fn)
     return result
 
 
-def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> Kinds:
+def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> AxisTypes:
     """The types of a tensor that is to be placed so. What is equal and undeclared is then R."""
-    kinds, shards, ndim = operand.kinds, operand.typed.shards(), len(operand.spec.shape)
-    for axis, kind in kinds.by_axis.items():
+    types, shards, ndim = operand.types, operand.typed.shards(), len(operand.spec.shape)
+    for axis, kind in types.by_axis.items():
         placement, problem = placements.get(str(axis), R), None
         wanted = local_type(placement)
         if wanted in EQUAL and kind not in EQUAL:
@@ -277,7 +277,7 @@ def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> Ki
             problem = why + f" Concatenate them with {axis}=S(d), or sum them with {axis}=P."
         elif wanted is V and kind is P:
             problem = f"Terms of a sum would be concatenated. Sum them with {axis}=P."
-        elif wanted is P and kinds.declared(axis) in EQUAL and not kinds.blank:
+        elif wanted is P and types.declared(axis) in EQUAL and not types.blank:
             problem = "Every rank holds all of it, so it would be counted once for each rank."
             problem += f" If the copies are the whole, leave {axis}=P out."
         elif wanted is V and kind is I and needs_grad:
@@ -290,8 +290,8 @@ def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> Ki
         if problem:
             said = f"{{op}} is told {axis}={placement}, but {{0}} is {kind.value} on axis {{axis}}."
             raise Violation(axis, [0], said, problem)
-    equal = [axis for axis in kinds.loose if local_type(placements.get(str(axis), R)) in EQUAL]
-    return kinds.declare(dict.fromkeys(equal, R))
+    equal = [axis for axis in types.loose if local_type(placements.get(str(axis), R)) in EQUAL]
+    return types.declare(dict.fromkeys(equal, R))
 
 
 Declared = Placements | Sequence[Any] | None

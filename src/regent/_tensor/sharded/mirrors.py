@@ -18,37 +18,37 @@ from regent._tensor.sharded.redistribution import assign, moved, sharding_of, wh
 from regent._tensor.tensor import RemoteTensor, StorageLink, StorageMeta, TensorRef, ready, wrap
 
 
-class Mirror(StorageLink):
+class RedistributedView(StorageLink):
     def __init__(self, base: RemoteTensor, copy: RemoteTensor, reason: str) -> None:
-        overlaps = _overlaps(base._handle.spec)
+        overlaps = _overlaps(base._ref.spec)
         refusal = "is a view of an expanded tensor, made with communication" if overlaps else None
-        refusal = base._handle.cell.state.read_only or refusal
-        super().__init__(copy._handle.cell, base, refusal)
-        self._spec, self._reason = copy._handle.spec, reason
+        refusal = base._ref.storage.state.read_only or refusal
+        super().__init__(copy._ref.storage, base, refusal)
+        self._spec, self._reason = copy._ref.spec, reason
         #: Whether the copy's storage is laid out as the base's is.
-        self.faithful = base._handle.covers_storage and _is_faithful(base)
+        self.faithful = base._ref.covers_storage and _is_faithful(base)
 
     def refresh(self, view: RemoteTensor) -> None:
         reason = f"refreshing {self._reason}"
         assign(whole_storage(view, self._spec), self.base, reason, notify=False)
 
     def written(self, view: RemoteTensor) -> None:
-        reason, cell = f"writing through {self._reason}", view._handle.cell
-        if _may_be_stale(cell):
-            ready(cell)
+        reason, storage = f"writing through {self._reason}", view._ref.storage
+        if _may_be_stale(storage):
+            ready(storage)
             own = moved(view, sharding_of(view), reason)
             self.refresh(view)
             assign(view, own, reason, notify=False)
         assign(self.base, whole_storage(view, self._spec), reason)
-        ready(cell)  # That write changed nothing that this copy holds.
+        ready(storage)  # That write changed nothing that this copy holds.
 
     def repeat(self, base: RemoteTensor, view: RemoteTensor) -> None:
         """Make the storage of `view`, a copy of this one, a mirror of `base`."""
-        Mirror(base, whole_storage(view, self._spec), self._reason)
+        RedistributedView(base, whole_storage(view, self._spec), self._reason)
 
     def in_base(self, offset: int) -> int:
         """Where in the base's storage the byte at `offset` in this one belongs."""
-        base, itemsize = self.base._handle, self._spec.itemsize
+        base, itemsize = self.base._ref, self._spec.itemsize
         found = base.offset
         for stride, _, dim in reversed(_steps(self._spec)):
             index, offset = divmod(offset, stride * itemsize)
@@ -56,34 +56,36 @@ class Mirror(StorageLink):
         return found + offset
 
 
-def _may_be_stale(cell: StorageMeta) -> bool:
+def _may_be_stale(storage: StorageMeta) -> bool:
     """Whether another thread has written to the base since this mirror was refreshed, or still
     can before a block sends the write. Then only the view's own elements must go back.
     """
     capture = captures.current()
-    return cell.state.pending or bool(capture and not capture.repeats and cell in capture.outer)
+    return storage.state.pending or bool(
+        capture and not capture.repeats and storage in capture.outer
+    )
 
 
-def locate(handle: TensorRef) -> tuple[StorageMeta, int, list[int]]:
+def locate(ref: TensorRef) -> tuple[StorageMeta, int, list[int]]:
     """The storage, byte offset and strides that this tensor would have in one process."""
-    cell, offset, spec = handle.cell, handle.offset, handle.spec
+    storage, offset, spec = ref.storage, ref.offset, ref.spec
     strides = list(spec.strides)
-    while isinstance(link := cell.link, Mirror):
+    while isinstance(link := storage.link, RedistributedView):
         start = link.in_base(offset)
         for _, _, dim in _steps(spec):
             strides[dim] = link.in_base(offset + strides[dim] * spec.itemsize) - start
             strides[dim] //= spec.itemsize
-        cell, offset = link.base._handle.cell, start
-    return cell, offset, strides
+        storage, offset = link.base._ref.storage, start
+    return storage, offset, strides
 
 
 def any_mirrored(tensors: Sequence[RemoteTensor], positions: Sequence[int]) -> bool:
-    return any(isinstance(tensors[at]._handle.cell.link, Mirror) for at in positions)
+    return any(isinstance(tensors[at]._ref.storage.link, RedistributedView) for at in positions)
 
 
 def _is_faithful(tensor: RemoteTensor) -> bool:
-    link = tensor._handle.cell.link
-    return not isinstance(link, Mirror) or link.faithful
+    link = tensor._ref.storage.link
+    return not isinstance(link, RedistributedView) or link.faithful
 
 
 def _steps(spec: Spec) -> list[tuple[int, int, int]]:
@@ -118,23 +120,23 @@ def _with_gaps(spec: Spec) -> Spec:
 
 @exclusive
 def mirror(base: RemoteTensor, sharding: Sharding, reason: str) -> RemoteTensor:
-    spec = base._handle.spec
+    spec = base._ref.spec
     has_gaps = spec.numel and not (spec.dense or _overlaps(spec))
-    goal = _with_gaps(spec).spread(sharding) if has_gaps else sharding
-    copy = wrap(moved(base, goal, reason)._handle, base)
-    Mirror(base, copy, reason)
+    goal = _with_gaps(spec).with_sharding(sharding) if has_gaps else sharding
+    copy = wrap(moved(base, goal, reason)._ref, base)
+    RedistributedView(base, copy, reason)
     return copy
 
 
 def addressable(tensor: RemoteTensor, name: str) -> RemoteTensor:
     """`tensor`, or a mirror of it, whose storage every rank holds as one process would."""
-    handle = tensor._handle
-    sharding = handle.spec.sharding
+    ref = tensor._ref
+    sharding = ref.spec.sharding
     if _is_faithful(tensor) and sharding is None:
         return tensor
-    if not (_is_faithful(tensor) and sharding and handle.covers_storage):
+    if not (_is_faithful(tensor) and sharding and ref.covers_storage):
         raise RuntimeError(
             f"{name} addresses storage directly, and this is a view of a sharded tensor, whose "
             "storage no rank holds. Call it on the base, or on a clone."
         )
-    return mirror(tensor, Sharding.replicated(sharding.mesh, handle.spec.shape), name)
+    return mirror(tensor, Sharding.replicated(sharding.mesh, ref.spec.shape), name)

@@ -32,10 +32,10 @@ class Region(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> Region:
         if isinstance(tensor, RemoteTensor):
-            link = tensor._handle.cell.link
-            if isinstance(link, _Overlap) and tensor._handle.spec is link._spec:
+            link = tensor._ref.storage.link
+            if isinstance(link, _Overlap) and tensor._ref.spec is link._spec:
                 return link._region._replace(storage=id(link._group))
-            storage, start, strides = locate(tensor._handle)
+            storage, start, strides = locate(tensor._ref)
             return Region(storage, start, Spec(tensor.shape, tuple(strides), tensor.dtype, CPU))
         spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CPU)
         return Region(tensor.device, tensor.data_ptr(), spec)
@@ -99,7 +99,7 @@ def link_remote(group: Sequence[torch.Tensor], copies: Sequence[RemoteTensor]) -
     refusal = None
     if not _are_alike(group) or any(copy.grad_fn is not None for copy in copies):
         refusal = "was distributed with an alias that has another dtype, or a graph"
-    siblings: weakref.WeakSet[StorageMeta] = weakref.WeakSet(copy._handle.cell for copy in copies)
+    siblings: weakref.WeakSet[StorageMeta] = weakref.WeakSet(copy._ref.storage for copy in copies)
     for tensor, copy in zip(group, copies, strict=True):
         _Overlap(copy, Region.of(tensor)._replace(storage=None), siblings, refusal)
 
@@ -112,30 +112,30 @@ class _Overlap(StorageLink):
         group: weakref.WeakSet[StorageMeta],
         refusal: str | None,
     ) -> None:
-        super().__init__(copy._handle.cell, read_only=refusal)
-        self._spec, self._region, self._group = copy._handle.spec, region, group
+        super().__init__(copy._ref.storage, read_only=refusal)
+        self._spec, self._region, self._group = copy._ref.spec, region, group
         #: The values of those that have been written since its last use, oldest first.
         self._unseen: dict[Region, RemoteTensor] = {}
 
     def written(self, view: RemoteTensor) -> None:
         whole = whole_storage(view, self._spec)
         value = moved(whole, sharding_of(whole), _REASON)
-        for cell in self._group:
-            if isinstance(other := cell.link, _Overlap) and other is not self:
+        for storage in self._group:
+            if isinstance(other := storage.link, _Overlap) and other is not self:
                 other._unseen.pop(self._region, None)
                 other._unseen[self._region] = value
-                defer(cell, _catch_up)
-                outdate(cell)
+                defer(storage, _catch_up)
+                outdate(storage)
 
 
 _REASON = "a write to an overlapping tensor"
 
 
 def _catch_up(view: RemoteTensor) -> None:
-    cell = view._handle.cell
-    link = cell.link
+    storage = view._ref.storage
+    link = storage.link
     assert isinstance(link, _Overlap)
-    ready(cell)
+    ready(storage)
     whole, unseen, link._unseen = whole_storage(view, link._spec), link._unseen, {}
     for region, value in unseen.items():
         is_shared, positions = _shared_elements(link._region, region)

@@ -17,7 +17,7 @@ from regent._sharding.rule import Call, Factors
 from regent._sharding.scaling import divides, is_moderate
 from regent._sharding.strategy import Strategy
 from regent._tensor.plans import OpPlan, assemble
-from regent._tensor.sharded.fallbacks import Convert, Detour, Expand
+from regent._tensor.sharded.fallbacks import Convert, Expand, Fallback
 from regent._tensor.tensor import RemoteTensor
 from regent._torch import in_backward
 
@@ -28,7 +28,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass
-class _Scale(Detour):
+class _Scale(Fallback):
     """Numbers are not part of a plan's key, so each call's own decide which way it goes."""
 
     term_by_term: OpPlan
@@ -57,12 +57,12 @@ def _numbers(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 def guarded(
     plan: OpPlan, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> OpPlan | Detour:
+) -> OpPlan | Fallback:
     """`plan`, which has to look at its numbers first if it applies them to a pending sum."""
     if not (schema.pointwise and _numbers(schema, args, kwargs)):
         return plan
     tensors: list[Any] = [tensor for _, tensor in schema.operands(args, kwargs)]
-    shardings = enumerate(tensor._handle.spec.sharding for tensor in tensors)
+    shardings = enumerate(tensor._ref.spec.sharding for tensor in tensors)
     if not (finished := {at: s.finished() for at, s in shardings if s and s.partial}):
         return plan
     remedies = ["a pending sum is scaled by infinity or divided by zero: redistribute it first"]
@@ -74,7 +74,7 @@ def guarded(
 
 def widened(
     schema: Schema, call: Call, factors: Factors, strategy: Strategy, prediction: Prediction | None
-) -> Detour | None:
+) -> Fallback | None:
     """The call in float32, if each rank would round its own term of a result to half precision.
 
     Products of matrices and gradients are left so where that `_may_round`, as in hand-written code.

@@ -46,11 +46,11 @@ from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, needs_gr
 
 
 def is_global(tensor: object) -> bool:
-    return isinstance(tensor, RemoteTensor) and tensor._handle.cell.state.view is View.GLOBAL
+    return isinstance(tensor, RemoteTensor) and tensor._ref.storage.state.view is View.GLOBAL
 
 
 def require_global(tensor: RemoteTensor, name: str) -> None:
-    if tensor._handle.cell.state.view is View.PER_RANK:
+    if tensor._ref.storage.state.view is View.PER_RANK:
         raise WrongViewError(
             f"{name} works on global tensors, and this one is per-rank. "
             "Say how its pieces make a whole with regent.from_local."
@@ -80,7 +80,7 @@ def _place_gradient(place: Place, goal: Spec, grad: Any) -> Any:
     require_global(grad, "the gradient of a global leaf")
     if grad.requires_grad:
         return redistributed(grad, goal.sharding or sharding_for(place_of(grad), goal.shape, {}))
-    spec = Spec(goal.shape, goal.strides, grad.dtype, grad.device).spread(goal.sharding)
+    spec = Spec(goal.shape, goal.strides, grad.dtype, grad.device).with_sharding(goal.sharding)
     return arriving(grad, spec)
 
 
@@ -89,7 +89,7 @@ def track_leaf(leaf: RemoteTensor) -> None:
     if leaf.requires_grad and leaf.is_leaf:
         for old in vars(leaf).pop("_placer", ()):
             old.remove()
-        goal = copy_spec(leaf._handle.spec, sharding_of(leaf).finished())
+        goal = copy_spec(leaf._ref.spec, sharding_of(leaf).finished())
         hook = functools.partial(_place_gradient, place_of(leaf), goal)
         torch.utils.hooks.unserializable_hook(hook)
         with _torch.without_hooks(leaf):  # So that it runs before them.
@@ -97,7 +97,7 @@ def track_leaf(leaf: RemoteTensor) -> None:
 
 
 def script_hook_ids(leaf: RemoteTensor) -> set[int]:
-    own = {handle.id for handle in vars(leaf).get("_placer", ())}
+    own = {ref.id for ref in vars(leaf).get("_placer", ())}
     return _torch.gradient_hook_ids(leaf) - own
 
 
@@ -110,7 +110,7 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
     spec = copy_spec(Spec(tensor.shape, tensor.stride(), tensor.dtype, device), sharding)
     remedy = "Split it over more ranks, or load it on the workers with regent.load_weights."
     check_message_size(sharding.largest_shard * spec.itemsize, "one rank's piece", remedy)
-    grid, id_, cell = place.grid, new_id(), StorageMeta(place.spread, spec.nbytes)
+    grid, id_, storage = place.grid, new_id(), StorageMeta(place.global_state, spec.nbytes)
     holders: dict[Any, list[int]] = {}
     for worker in grid.workers:
         point = grid.point(worker)
@@ -119,7 +119,7 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
     place.route.check()
     if capture := captures.current():
         capture.see_plain(tensor)
-    result = wrap(TensorRef(id_, spec, cell, 0))
+    result = wrap(TensorRef(id_, spec, storage, 0))
     for turn, ((is_zero, _), workers) in enumerate(holders.items()):
         point, route = grid.point(workers[0]), place.route.to(mask_of(workers))
         with _torch.no_dispatch():
@@ -127,7 +127,7 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
             piece.zero_() if is_zero else piece.copy_(sharding.shard(tensor.detach(), point))
             data = payload.pack(piece)._replace(device_type=device.type)
         effects = Effects("distribute", grid, (0,), (0,), creates=int(turn == 0), whole=spec)
-        route.send(Put(id_, data), effects, (cell,), call_site())
+        route.send(Put(id_, data), effects, (storage,), call_site())
         if len(data.data) > LARGE_CONSTANT_BYTES:
             route.wait()
     return result
@@ -234,8 +234,8 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
         raise ValueError("tensors cannot move between a local mesh and a process mesh")
     tensor = finished(tensor, "to_mesh")
     settle(tensor)
-    handle = tensor._handle
-    key: tuple[Any, ...] = ("reshard", handle.spec, handle.cell.state, destination, target.cuts)
+    ref = tensor._ref
+    key: tuple[Any, ...] = ("reshard", ref.spec, ref.storage.state, destination, target.cuts)
     key += (streams.active.get(),)
     if key not in source.plans:
         check_call("to_mesh", [("tensor", tensor)], source)
@@ -244,7 +244,7 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
         template = ReshardTemplate(
             name="to_mesh",
             operand_count=1,
-            outputs=(fresh(copy_spec(handle.spec, target.finished()), 1),),
+            outputs=(fresh(copy_spec(ref.spec, target.finished()), 1),),
             reads=(0,),
             writes=(),
             grid=destination.grid,
@@ -254,7 +254,9 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
         )
         route = source.route.to(source.route.mask | destination.route.mask)
         remember(
-            source, key, OpPlan(template, destination.spread, route=route, collectives=["send"])
+            source,
+            key,
+            OpPlan(template, destination.global_state, route=route, collectives=["send"]),
         )
     (result,) = source.plans[key].issue([tensor])
     return moved(result, target, None) if target.partial else result

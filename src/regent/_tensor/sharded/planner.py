@@ -24,8 +24,8 @@ from regent._sharding.strategy import Problem, Strategy
 from regent._tensor.places import Place
 from regent._tensor.sharded.fallbacks import (
     Convert,
-    Detour,
     Expand,
+    Fallback,
     OneByOne,
     expanding,
     position,
@@ -61,7 +61,7 @@ class GlobalCall:
         if prediction and prediction.result is None:  # In place, on the first list.
             self._slots = [Slot(at, True) for at in written if found[at][0] == order[0]]
 
-    def plan(self, random: bool) -> Share | Detour | None:
+    def plan(self, random: bool) -> Share | Fallback | None:
         """A `Share` if the kernel can run on the shards as they are. None if they are whole."""
         is_whole = all(spec.sharding is None for spec in self._specs)
         if is_whole and not random:
@@ -96,7 +96,7 @@ class GlobalCall:
         position = slot.position
         return self._specs[position] if slot.is_operand else self._prediction.outputs[position].spec
 
-    def _by_rule(self, call: Call, factors: Factors) -> Share | Detour:
+    def _by_rule(self, call: Call, factors: Factors) -> Share | Fallback:
         problem = Problem(call, factors, self._place.grid.shape)
         current = [self._current[at] for at in self._inputs]
         if factors.pieces and not problem.offered(current).keys().isdisjoint(factors.pieces_for):
@@ -134,7 +134,7 @@ class GlobalCall:
         whole = self._replicated()
         return [needs.get(at, whole[at]) for at in range(len(self._specs))]
 
-    def _for_lists(self, function: rule.RuleFunction) -> Share | Detour | None:
+    def _for_lists(self, function: rule.RuleFunction) -> Share | Fallback | None:
         """One choice per position. If every position fits as it is, one kernel serves them all."""
         lists = [
             value for value in self._named.values() if isinstance(value, list | tuple) and value
@@ -158,7 +158,7 @@ class GlobalCall:
             self._place.grid.shape, strategy, None, None, [*map(self._spec_at, self._slots)]
         )
 
-    def _without_rule(self) -> Detour:
+    def _without_rule(self) -> Fallback:
         schema, prediction = self._schema, self._prediction
         decomposition = _torch.decomposition(schema.op)
         is_pure = prediction and not self._written and not self._viewed() and not schema.random

@@ -23,7 +23,7 @@ from regent._tensor.tensor import RemoteTensor, settle
 
 
 def place_of(tensor: RemoteTensor) -> Place:
-    return tensor._handle.cell.state.place
+    return tensor._ref.storage.state.place
 
 
 def sharding_in(place: Place, spec: Spec) -> Sharding:
@@ -31,7 +31,7 @@ def sharding_in(place: Place, spec: Spec) -> Sharding:
 
 
 def sharding_of(tensor: RemoteTensor) -> Sharding:
-    return sharding_in(place_of(tensor), tensor._handle.spec)
+    return sharding_in(place_of(tensor), tensor._ref.spec)
 
 
 def costs_for(spec: Spec, place: Place) -> Costs:
@@ -41,7 +41,7 @@ def costs_for(spec: Spec, place: Place) -> Costs:
 def copy_spec(spec: Spec, sharding: Sharding) -> Spec:
     """The spec of a copy of `spec` that is spread as `sharding` says."""
     strides = spec.strides if spec.dense else dense_strides(spec.shape, spec.strides)
-    return Spec(spec.shape, strides, spec.dtype, spec.device).spread(sharding)
+    return Spec(spec.shape, strides, spec.dtype, spec.device).with_sharding(sharding)
 
 
 def moves_between(place: Place, spec: Spec, source: Sharding, target: Sharding) -> tuple[Move, ...]:
@@ -67,15 +67,13 @@ def _move(
 ) -> list[RemoteTensor]:
     """Move the first operand to a new tensor like `goal` or, given one, to the second operand."""
     settle(operands[0])
-    handle, in_place = operands[0]._handle, len(operands) > 1
-    place = handle.cell.state.place
-    key = ("move", handle.spec, handle.cell.state, goal, in_place, streams.active.get())
+    ref, in_place = operands[0]._ref, len(operands) > 1
+    place = ref.storage.state.place
+    key = ("move", ref.spec, ref.storage.state, goal, in_place, streams.active.get())
     known = place.plans.get(key)
     if known is None:
         check_call("redistribute", [("tensor", operands[0])], place)
-        moves = moves_between(
-            place, goal, sharding_in(place, handle.spec), sharding_in(place, goal)
-        )
+        moves = moves_between(place, goal, sharding_in(place, ref.spec), sharding_in(place, goal))
         traffic = traffic_of(moves, goal, place)
         template = MoveTemplate(
             name="redistribute",
@@ -88,7 +86,7 @@ def _move(
         )
         plan = OpPlan(
             template,
-            place.spread,
+            place.global_state,
             None,
             overwrites=template.writes,
             collectives=[collective.kind for collective in traffic],
@@ -102,7 +100,7 @@ def _move(
 
 def moved(tensor: RemoteTensor, goal: Spec | Sharding, reason: str | None) -> RemoteTensor:
     """A copy of `tensor`, spread as `goal`. `reason` is why, if the script did not ask."""
-    goal = goal if isinstance(goal, Spec) else copy_spec(tensor._handle.spec, goal)
+    goal = goal if isinstance(goal, Spec) else copy_spec(tensor._ref.spec, goal)
     return _move([tensor], goal, reason)[0]
 
 
@@ -110,15 +108,15 @@ def moved(tensor: RemoteTensor, goal: Spec | Sharding, reason: str | None) -> Re
 def assign(target: RemoteTensor, source: RemoteTensor, reason: str, notify: bool = True) -> None:
     """Write `source`, of the same shape and dtype, to `target`, which keeps its sharding."""
     check_call(reason, [("target", target)], place_of(target), written=[0] * notify)
-    _move([source, target], target._handle.spec, reason, notify)
-    cell = target._handle.cell
-    if cell.state.view is View.CONSTANT:
-        cell.state = cell.state.place.spread
+    _move([source, target], target._ref.spec, reason, notify)
+    storage = target._ref.storage
+    if storage.state.view is View.CONSTANT:
+        storage.state = storage.state.place.global_state
 
 
 def finished(tensor: RemoteTensor, reason: str | None, keep_sums: bool = False) -> RemoteTensor:
     """`tensor` with its pending reductions taken."""
-    sharding = tensor._handle.spec.sharding
+    sharding = tensor._ref.spec.sharding
     if sharding is None or all(keep_sums and how == "sum" for _, how in sharding.partial):
         return tensor
     return moved(tensor, sharding.finished(), reason)
@@ -137,8 +135,8 @@ def _allocation(place: Place, output: Output, operands: list[RemoteTensor]) -> A
             writes=(),
             grid=place.grid,
         )
-        remember(place, key, OpPlan(template, place.spread, None))
-    shift = -operands[0]._handle.offset if operands else 0
+        remember(place, key, OpPlan(template, place.global_state, None))
+    shift = -operands[0]._ref.offset if operands else 0
     return place.plans[key].issue(operands, shift=shift)[0]
 
 

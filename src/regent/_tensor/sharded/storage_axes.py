@@ -17,7 +17,7 @@ from regent._ir.inference import Prediction
 from regent._ir.layout import Sharding
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import Spec
-from regent._tensor.sharded.fallbacks import Convert, Detour
+from regent._tensor.sharded.fallbacks import Convert, Fallback
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef
 from regent._torch import in_backward
@@ -37,15 +37,15 @@ _gatherers: weakref.WeakKeyDictionary[StorageMeta, weakref.ref[Gatherer]] = (
 )
 
 
-def mark(cell: StorageMeta, axes: tuple[int, ...], gatherer: Gatherer | None) -> None:
-    if cell.state.storage_axes != axes:
-        cell.state = cell.state.but(storage_axes=axes)
+def mark(storage: StorageMeta, axes: tuple[int, ...], gatherer: Gatherer | None) -> None:
+    if storage.state.storage_axes != axes:
+        storage.state = storage.state.but(storage_axes=axes)
     if gatherer is not None:
-        _gatherers[cell] = weakref.ref(gatherer)
+        _gatherers[storage] = weakref.ref(gatherer)
 
 
 def _gatherer_of(tensor: RemoteTensor) -> Gatherer | None:
-    reference = _gatherers.get(tensor._handle.cell)
+    reference = _gatherers.get(tensor._ref.storage)
     return None if reference is None else reference()
 
 
@@ -103,7 +103,7 @@ class CastShards:
     ) -> Any:
         (source,), cast = tensors, on_shards()
         gatherer = _gatherer_of(source)
-        mark(cast._handle.cell, source._handle.cell.state.storage_axes, gatherer)
+        mark(cast._ref.storage, source._ref.storage.state.storage_axes, gatherer)
         if gatherer is not None:
             gatherer.note_cast(cast, source)
         return cast
@@ -112,24 +112,24 @@ class CastShards:
 def plan_marked(
     schema: Schema,
     call: GlobalCall,
-    handles: Sequence[TensorRef],
+    refs: Sequence[TensorRef],
     written: Sequence[int],
     prediction: Prediction | None,
 ) -> Gather | CastShards | None:
     """None if the call is to be planned as usual."""
     targets = {
-        at: unsplit(handle.spec.sharding, axes)
-        for at, handle in enumerate(handles)
-        if handle.spec.sharding and is_split(handle.spec, axes := handle.cell.state.storage_axes)
+        at: unsplit(ref.spec.sharding, axes)
+        for at, ref in enumerate(refs)
+        if ref.spec.sharding and is_split(ref.spec, axes := ref.storage.state.storage_axes)
     }
     if not targets or schema.ignores_values or any(at in targets for at in written):
         return None
-    source, outputs = handles[0].spec, prediction.outputs if prediction else ()
+    source, outputs = refs[0].spec, prediction.outputs if prediction else ()
 
     def fits() -> bool:
-        return not isinstance(call.plan(random=schema.random), Detour)
+        return not isinstance(call.plan(random=schema.random), Fallback)
 
-    if len(handles) == len(outputs) == 1:
+    if len(refs) == len(outputs) == 1:
         result = outputs[0].spec
         if outputs[0].storage == 0 and _covers(result, source) and fits():
             return None

@@ -128,7 +128,7 @@ def weighted(tensor: torch.Tensor, weight: float | torch.Tensor) -> torch.Tensor
 
 def settled(tensor: torch.Tensor) -> torch.Tensor:
     """With its pending sum taken, which strict mode would not let an operator do."""
-    if isinstance(tensor, RemoteTensor) and (sharding := tensor._handle.spec.sharding) is not None:
+    if isinstance(tensor, RemoteTensor) and (sharding := tensor._ref.spec.sharding) is not None:
         return redistributed(tensor, sharding.finished())
     return tensor
 

@@ -68,7 +68,7 @@ class TrackedTensor:
 
 def storage_key(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, RemoteTensor):
-        return tensor._handle.cell
+        return tensor._ref.storage
     return _torch.storage_id(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
@@ -90,7 +90,7 @@ class WholeBatch:
 
     def id_of(self, tensor: torch.Tensor) -> int:
         if isinstance(tensor, RemoteTensor):
-            return tensor._handle.id
+            return tensor._ref.id
         if (found := self._plain_ids.get(tensor)) is None:
             found = self._plain_ids[tensor] = -new_id()
         return found  # type: ignore[no-any-return, unused-ignore]
@@ -237,8 +237,8 @@ class Tracker(_torch.DispatchMode):
     def note_sources(
         self, results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None
     ) -> None:
-        """The handles are not kept, since they would keep the workers' memory."""
-        sources = [(handle.id, handle.spec.shape) for handle in operands]
+        """The refs are not kept, since they would keep the workers' memory."""
+        sources = [(ref.id, ref.spec.shape) for ref in operands]
         for result in results:
             self._sources[result.id] = sources, function, function and call_site()
 
