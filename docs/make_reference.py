@@ -135,7 +135,9 @@ def markdown(value):
 def _entry(value, homes):
     path = homes[id(value)]
     if inspect.isclass(value):
-        bases = [base for base in value.__bases__ if base in _shown_bases(value)]
+        shown = _shown_bases(value)
+        nearest = (next((c for c in base.__mro__ if c in shown), None) for base in value.__bases__)
+        bases = filter(None, nearest)
         names = [f"`{base.__name__}`" for base in bases if base not in _PLUMBING]
         derived = f", derived from {' and '.join(names)}" if names else ""
         yield f"Class `{path}{_constructor(value)}`{derived}."

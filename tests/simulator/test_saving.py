@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 
 import regent
 from regent import S, Simulator
-from regent._checkpoint.simulated import Simulations
+from regent._simulator.link import SimulatedLink
 
 
 @pytest.fixture(autouse=True)
 def _nothing_read_yet(monkeypatch):
-    monkeypatch.setattr(Simulations, "were_read", False)
+    monkeypatch.setattr(SimulatedLink, "was_read", False)
 
 
 def through_a_draft(tensor, path):

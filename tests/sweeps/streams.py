@@ -23,7 +23,7 @@ import torch
 import regent
 from regent import S
 from regent._tensor.reads import whole_value
-from regent._tensor.sharded.placing import is_global
+from regent._tensor.tensor import is_global
 from regent.errors import BorrowedError, BorrowedWriteError, DroppedError
 from tests.launch.support import PATIENCE, Gate, hold_rank
 

@@ -8,7 +8,7 @@ import torch
 
 import regent
 from regent import I, P, R, S, V, errors, spmd
-from regent._tensor.sharded.placing import is_global
+from regent._tensor.tensor import is_global
 from tests.launch.support import PATIENCE, Gate, error_of, everywhere, fail_on, hold_rank
 from tests.tensor.stream_support import held_tensors, value_of
 

@@ -15,7 +15,7 @@ import regent
 from regent import S
 from regent._common import locking
 from regent._session import routes
-from regent._tensor.sharded import mirrors
+from regent._tensor.sharded import redistributed_views
 from tests.launch.support import PATIENCE, Gate, hold_rank
 
 
@@ -110,7 +110,7 @@ def test_no_write_of_a_replay_is_lost(pair):
 
 def test_no_thread_reads_a_view_while_another_refreshes_it(pair, monkeypatch):
     table = regent.distribute(torch.zeros(4), pair, dp=S(0))
-    view, refresh, read = table[1:], mirrors.RedistributedView.refresh, []
+    view, refresh, read = table[1:], redistributed_views.RedistributedView.refresh, []
     view + 1
     table += 1
 
@@ -120,7 +120,7 @@ def test_no_thread_reads_a_view_while_another_refreshes_it(pair, monkeypatch):
             read[0].result(0.05)
         refresh(link, tensor)
 
-    monkeypatch.setattr(mirrors.RedistributedView, "refresh", interrupted)
+    monkeypatch.setattr(redistributed_views.RedistributedView, "refresh", interrupted)
     with ThreadPoolExecutor(1) as pool:
         assert (view + 1).tolist() == read[0].result(PATIENCE).tolist() == [2] * 3
 

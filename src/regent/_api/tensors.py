@@ -37,7 +37,6 @@ from regent._replay.coalescing import coalescing
 from regent._replay.compiled import compile
 from regent._sharding.placements import S
 from regent._simulator.simulator import Simulator
-from regent._tensor.borrows import Borrow, Stream, get_active_stream
 from regent._tensor.communication import reduce, reduce_, slice_mesh, to_mesh
 from regent._tensor.gradients.closures import grad_function
 from regent._tensor.gradients.generators import (
@@ -45,12 +44,12 @@ from regent._tensor.gradients.generators import (
     grad_generator,
     gradient_execution_order,
 )
-from regent._tensor.methods import type_of
+from regent._tensor.remote_tensor import RemoteTensor, type_of
 from regent._tensor.sharded.distribution import distribute, gather
 from regent._tensor.sharded.dtensors import as_dtensor
 from regent._tensor.sharded.explain import explain, strict
-from regent._tensor.sharded.local_view import from_local, local_map
+from regent._tensor.sharded.local_map import from_local, local_map
 from regent._tensor.sharded.registry import register_rule
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.streams import Borrow, Stream, get_active_stream
 from regent._verify.verify import verify
 from regent._verify.visualize import visualize

@@ -33,8 +33,7 @@ from regent._sharding.strategy import Problem
 from regent._simulator import history
 from regent._simulator.link import Note
 from regent._tensor.containers import map_tensors
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, ref_of, spec_of
 from regent._torch import tree_leaves, tree_map
 from regent._worker.binding import resolve_op
 
@@ -74,7 +73,7 @@ def capture(job: PlanningJob, pins: Mapping[str, Placements]) -> CapturedStep:
 
 
 def _id(tensor: Any) -> int | None:
-    return tensor._ref.id if isinstance(tensor, RemoteTensor) else None
+    return ref_of(tensor).id if isinstance(tensor, WrapperTensor) else None
 
 
 def _watch(model: nn.Module, reader: _Reader, mark: Any) -> None:
@@ -122,7 +121,7 @@ class _Reader:
             self._pins.setdefault((boundary.name, boundary.side), {}).update(boundary.placements)
         for name, parameter in model.named_parameters():
             self._home = next((u for u in self.units if name.startswith(f"{u}.")), self._home)
-            pinned, spec = chosen.get(id(parameter), {}), parameter._ref.spec
+            pinned, spec = chosen.get(id(parameter), {}), spec_of(parameter)
             layer = next((each for each in self.layers if name.startswith(f"{each}.")), "")
             key = _any_number(layer), name.removeprefix(layer), spec, str(pinned)
             node = self._node(key, StepNode("parameter", [spec], [spec], pins=pinned))
@@ -130,12 +129,12 @@ class _Reader:
             self.step.parameters[name].is_weight = True
         self._home = ""
         for name, buffer in model.named_buffers():
-            self._constant(_id(buffer), name, buffer._ref.spec)
+            self._constant(_id(buffer), name, spec_of(buffer))
         inputs: list[Any] = []
         map_tensors(inputs.append, trial.batch)
-        node = self._node("batch", StepNode("batch", [], [each._ref.spec for each in inputs]))
+        node = self._node("batch", StepNode("batch", [], [spec_of(each) for each in inputs]))
         for at, each in enumerate(inputs):
-            self._make(_id(each), "the batch", each._ref.spec, node, at)
+            self._make(_id(each), "the batch", spec_of(each), node, at)
 
     def _node(self, key: Hashable, node: StepNode) -> StepNode:
         if self._nodes.setdefault(key, node) is node:

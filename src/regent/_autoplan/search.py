@@ -30,7 +30,7 @@ from regent._simulator.hardware import Device, Hardware, HardwareLike, Network
 from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh, no_mesh
 from regent._tensor.sharded.placing import place_of_mesh
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 
 #: How often a candidate that the simulator finds too large is solved again with less memory.
 _RETRIES = 3
@@ -88,7 +88,7 @@ def plan(
         raise ValueError("the model has no parameter to train")
     tensors |= dict(model.named_buffers(remove_duplicate=False))
     for name, tensor in tensors.items():
-        if isinstance(tensor, RemoteTensor):
+        if isinstance(tensor, WrapperTensor):
             raise ValueError(f"{name} is on a mesh already. Call plan before parallelize.")
     place = place_of_mesh(mesh)
     sizes, effort, state = place.grid.sizes, Effort(time_limit), random.getstate()
@@ -130,7 +130,7 @@ def _blank(tensor: torch.Tensor) -> torch.Tensor:
 
 def _hardware_of(mesh: Mesh) -> Hardware:
     place = place_of_mesh(mesh)
-    if place.has_gpus or place.session.costs not in (None, CPU_COSTS):
+    if place.has_gpus or place.session.engine.costs not in (None, CPU_COSTS):
         return profiles.load("h100")
     costs, count = CPU_COSTS, len(place.grid.workers)
     device = Device(count, 2.0**62, costs.memory, {"float32": costs.flops}, is_cpu=True)

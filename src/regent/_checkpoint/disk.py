@@ -20,7 +20,7 @@ from regent._checkpoint.folders import PendingSave
 from regent._checkpoint.loading import Putting
 from regent._checkpoint.members import Member, members_of, plain_errors, results
 from regent._checkpoint.saving import LiveChunk, Taken
-from regent._checkpoint.simulated import skips_saving
+from regent._checkpoint.vetoes import skips_saving
 from regent._common.future import Future
 from regent._session import captures
 from regent._session.worker_groups import Errand

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from regent._checkpoint.weight_matching import (
 from regent._ir.calls import LocalMesh
 from regent._ir.layout import Sharding
 from regent._ir.types import View
+from regent._launch.engine import engine_of
 from regent._rpc import payload
 from regent._sharding.placements import nearest
 from regent._tensor.calls import Request
@@ -31,8 +33,7 @@ from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
-from regent._tensor.sharded.redistribution import place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_of, state_of
 from regent._tensor.uninitialised import overlooking
 
 _NAME = "loading"
@@ -74,7 +75,7 @@ class Putting:
                 f"{saved.title} does not fit this state:{lines}{more}\nNothing was loaded."
             )
         tensors = (fill.tensor for fill in self._fresh + self._in_place)
-        self.places = [*{place_of(t): None for t in tensors if isinstance(t, RemoteTensor)}]
+        self.places = [*{place_of(t): None for t in tensors if isinstance(t, WrapperTensor)}]
 
     # Matching
 
@@ -171,7 +172,7 @@ class Putting:
                     f"wrong shape: {key} was saved {list(shape)}, and its parameter is "
                     f"{list(parameter.shape)}."
                 )
-            if not isinstance(parameter, RemoteTensor):
+            if not isinstance(parameter, WrapperTensor):
                 return self._new_leaf(key, None)
             if form.shape:
                 return self._add(self._fresh, parameter.new_empty(shape, dtype=form.dtype), key)
@@ -192,7 +193,7 @@ class Putting:
         if key not in self._saved.tensors:
             return self._saved.values[key]()
         form = self._saved.tensors[key].form
-        if isinstance(model, RemoteTensor):
+        if isinstance(model, WrapperTensor):
             return self._add(self._fresh, torch.empty_like(model), key)
         device = model.device if isinstance(model, torch.Tensor) else "cpu"
         return self._add(self._fresh, torch.empty(form.shape, dtype=form.dtype, device=device), key)
@@ -201,8 +202,8 @@ class Putting:
         stored = self._saved.tensors[key]
         shape, names, axes = stored.form.shape, stored.form.rank_axes, tuple[int, ...]()
         sizes, own = dict(zip(names, shape, strict=False)), tuple(tensor.shape)
-        if isinstance(tensor, RemoteTensor):
-            state = tensor._ref.storage.state
+        if isinstance(tensor, WrapperTensor):
+            state = state_of(tensor)
             grid = state.place.grid
             with overlooking([tensor]):
                 check_call(_NAME, [(key, tensor)], state.place, [0])
@@ -268,9 +269,9 @@ def _fill(fills: Sequence[_Fill], write: bool = True) -> None:
     groups: dict[tuple[Place, bool, tuple[int, ...]], list[_Fill]] = {}
     for fill in fills:
         tensor, key, stored, axes = fill
-        is_remote, runs = isinstance(tensor, RemoteTensor), chunks.whole_runs(stored.form.shape)
+        is_remote, runs = isinstance(tensor, WrapperTensor), chunks.whole_runs(stored.form.shape)
         if is_remote and not any(isinstance(chunk.where, AtHand) for chunk in stored.chunks):
-            state = tensor._ref.storage.state
+            state = state_of(tensor)
             groups.setdefault((state.place, state.view is View.PER_RANK, axes), []).append(fill)
         elif is_remote and write:
             chunks.read_into(whole := payload.plain_empty(*stored.form[:2]), key, stored, runs)
@@ -280,15 +281,16 @@ def _fill(fills: Sequence[_Fill], write: bool = True) -> None:
     for (place, _, axes), group in groups.items():
         for fill in group if write else ():
             fill.tensor.zero_()  # Only a whole overwrite revives a tensor that a failure spoiled.
-        if place.session.is_simulated:
-            continue
         jobs = [
             (tensor if write else None, key, stored, stacked(sharding_of(tensor), axes))
             for tensor, key, stored, _ in group
         ]
         arguments = (Mesh._of(place), jobs)
         request = Request(_NAME, _read_pieces, arguments, {}, place, False, takes_global=True)
-        request.observe(place.joined([], axes), range(len(request.tensors)))
+        read = functools.partial(
+            request.observe, place.joined([], axes), range(len(request.tensors))
+        )
+        engine_of(place).fill(read)
 
 
 def _read(piece: torch.Tensor | None, key: str, stored: StoredTensor, runs: chunks.Runs) -> None:

@@ -18,12 +18,13 @@ from regent._common.future import Future
 from regent._ir.calls import LocalMesh
 from regent._ir.layout import Factor, Sharding
 from regent._ir.types import P, V, View
+from regent._launch.engine import engine_of
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, WorkerLease
-from regent._tensor.sharded.redistribution import finished, place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.redistribution import finished
+from regent._tensor.tensor import WrapperTensor, place_of, ref_of, sharding_of, state_of
 
 _NAME = "saving"
 Numbered = Iterable[tuple[int, torch.Tensor]]
@@ -109,19 +110,18 @@ class Taken:
         self.members = list(dict.fromkeys(m for listed in self._places.values() for m in listed))
 
     def _add(self, key: str, tensor: Any) -> None:
-        was_remote, position = isinstance(tensor, RemoteTensor), len(self._tensors)
+        was_remote, position = isinstance(tensor, WrapperTensor), len(self._tensors)
         if was_remote:
-            if place_of(tensor).session.is_simulated:
-                raise NotImplementedError(f"{key} is simulated, so it has no values to save")
+            engine_of(place_of(tensor)).require_values(key)
             check_call(_NAME, [(key, tensor)], place_of(tensor))
-            if tensor._ref.storage.state.known and tensor.numel() == 1:
-                tensor = tensor._ref.known_value()
+            if state_of(tensor).known and tensor.numel() == 1:
+                tensor = ref_of(tensor).known_value()
         tensor = tensor.detach()
         names: tuple[str, ...] = ()
         shares: list[tuple[tuple[int, ...], list[Member]]] = []
-        if isinstance(tensor, RemoteTensor):
+        if isinstance(tensor, WrapperTensor):
             tensor = finished(tensor, "a checkpoint")
-            state, place = tensor._ref.storage.state, place_of(tensor)
+            state, place = state_of(tensor), place_of(tensor)
             axes = state.positions(V, P) if state.view is View.PER_RANK else ()
             sharding, grid = stacked(sharding_of(tensor), axes), place.grid
             names, split = tuple(grid.names[axis] for axis in axes), sharding.split_axes
@@ -158,7 +158,7 @@ class Taken:
             tensors = {
                 at: tensor
                 for at, tensor in enumerate(self._tensors)
-                if isinstance(tensor, RemoteTensor) and place_of(tensor) is place
+                if isinstance(tensor, WrapperTensor) and place_of(tensor) is place
             }
             orders = [[c for c in shares.get(m, ()) if c.tensor in tensors] for m in members]
             arguments = (Mesh._of(place), tensors, orders, receive)
@@ -195,8 +195,8 @@ def _content(value: Any, state: Mapping[str, Any]) -> Any:
 
 
 def _identity(key: str, tensor: torch.Tensor) -> Any:
-    if isinstance(tensor, RemoteTensor):
-        ref = tensor._ref
+    if isinstance(tensor, WrapperTensor):
+        ref = ref_of(tensor)
         return ref.storage, ref.offset, ref.spec
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise TypeError(f"{key} cannot be saved, because it is not a dense tensor with data")

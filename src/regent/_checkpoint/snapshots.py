@@ -24,7 +24,7 @@ from regent._checkpoint.loading import Putting
 from regent._checkpoint.members import Member, members_of, plain_errors, results
 from regent._checkpoint.memory_store import Lot, Shelved
 from regent._checkpoint.saving import LiveChunk, SavedShard, Taken
-from regent._checkpoint.simulated import skips_saving
+from regent._checkpoint.vetoes import skips_saving
 from regent._checkpoint.weight_matching import some
 from regent._common.future import Future
 from regent._common.grid import as_integer

@@ -11,7 +11,7 @@ from torch import nn
 
 from regent._parallel.deferred.tensor import DeferredTensor
 from regent._sharding.placements import nearest
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, ref_of, spec_of, storage_of
 from regent._tensor.uninitialised import is_unfilled
 
 #: How quantisers name what it takes to read a weight, and those names that nothing else has.
@@ -56,8 +56,8 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements."""
-    if isinstance(tensor, RemoteTensor):
-        return tensor._ref.storage, tensor._ref.offset, tensor._ref.spec
+    if isinstance(tensor, WrapperTensor):
+        return storage_of(tensor), ref_of(tensor).offset, spec_of(tensor)
     return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 

@@ -6,6 +6,7 @@ weight is stored twice does it read values, to compare them.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
@@ -21,13 +22,13 @@ from regent._checkpoint.weight_matching import StoredWeight, Unmatched, has_memo
 from regent._ir.calls import LocalMesh
 from regent._ir.layout import Point, Sharding
 from regent._ir.types import View
+from regent._launch.engine import engine_of
 from regent._tensor.activation import Activation
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
-from regent._tensor.sharded.redistribution import sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, sharding_of, state_of
 from regent._tensor.uninitialised import overlooking
 
 _NAME = "load_weights"
@@ -58,8 +59,8 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
     plain: list[tuple[torch.Tensor, StoredWeight]] = []
     groups: dict[tuple[Place, bool], list[tuple[Any, StoredWeight]]] = {}
     for tensor, stored in loads.pairs:
-        if isinstance(tensor, RemoteTensor):
-            state = tensor._ref.storage.state
+        if isinstance(tensor, WrapperTensor):
+            state = state_of(tensor)
             group = groups.setdefault((state.place, state.view is View.PER_RANK), [])
             group.append((tensor, stored))
         elif not has_memory(tensor):
@@ -74,8 +75,8 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
             with overlooking(tensor for tensor, _ in group):
                 check_call(_NAME, [(s.key, t) for t, s in group], place, range(len(group)))
             files = sorted({stored.file for _, stored in group})
-            if not place.session.is_simulated:
-                Request(_NAME, _probe, (files,), {}, place, random=False).observe(place.constant)
+            probe = Request(_NAME, _probe, (files,), {}, place, random=False)
+            engine_of(place).fill(functools.partial(probe.observe, place.constant))
         for (place, _), group in groups.items():
             _load_on(place, group)
         for tensor, stored in plain:
@@ -85,15 +86,13 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
     return loads.unmatched
 
 
-def _load_on(place: Place, group: Sequence[tuple[RemoteTensor, StoredWeight]]) -> None:
+def _load_on(place: Place, group: Sequence[tuple[WrapperTensor, StoredWeight]]) -> None:
     for tensor, _ in group:
         tensor.zero_()  # Only a whole overwrite revives a tensor that an earlier failure spoiled.
-    if place.session.is_simulated:
-        return
     jobs = [(tensor, stored, sharding_of(tensor)) for tensor, stored in group]
     arguments = (Mesh._of(place), jobs)
     request = Request(_NAME, _read_pieces, arguments, {}, place, random=False, takes_global=True)
-    request.observe(place.constant, range(len(jobs)))
+    engine_of(place).fill(lambda: request.observe(place.constant, range(len(jobs))))
 
 
 # What the files hold

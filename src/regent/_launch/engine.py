@@ -1,34 +1,36 @@
-"""The part of a `Mesh` that needs torch."""
+"""All that a mesh does with torch, and all in which a simulated mesh differs from a real one.
+
+A session is given its engine, and loads it at first use, so a script of actors never imports torch.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
+from regent._common.future import Future
 from regent._common.locking import exclusive
 from regent._ir.calls import LocalMesh, Signature
 from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
+from regent._remote.pipes.producers import Producers
 from regent._rpc import payload
+from regent._sharding.costs import Costs
 from regent._spmd import functions, gradients
-from regent._tensor import (
-    activation,
-    backward,
-    calls,
-    collectives,
-    dispatch,
-    flags,
-    handover,
-    methods,
-    operators,
-    typed,
-)
-from regent._tensor.places import Place
+from regent._tensor import backward, collectives, flags, operators, remote_tensor
+from regent._tensor.activation import Activation
+from regent._tensor.calls import ProcessGroup, Request
+from regent._tensor.handover import ActorTensors
+from regent._tensor.mesh import Mesh
+from regent._tensor.places import Place, State
+from regent._tensor.tensor import WrapperTensor
 
-__all__ = ["activation", "calls", "dispatch", "handover", "methods", "typed"]
+T = TypeVar("T")
 
 _INDEX = Signature((fresh(Spec((), (), torch.int64, CPU), 0),), (), paths=("",))
 _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
@@ -36,20 +38,69 @@ _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 
 @exclusive
 @functools.cache
-def install() -> None:
+def _install() -> None:
     """Make the changes to PyTorch that remote tensors need."""
-    for part in flags, operators, methods, functions, gradients, backward:
+    for part in flags, operators, remote_tensor, functions, gradients, backward:
         part.install()
 
 
-def coordinate(place: Place, axes: tuple[int, ...]) -> torch.Tensor:
-    return collectives.coordinate(place, axes, CPU)
+class Engine:
+    tensor_class = remote_tensor.RemoteTensor
+    mode_class = operators.FactoryMode
+    activate = Activation
+    process_group = ProcessGroup
+    actor_tensors = ActorTensors
+
+    def __init__(self) -> None:
+        _install()
+
+    def coordinate(self, place: Place, axes: tuple[int, ...]) -> torch.Tensor:
+        return collectives.coordinate(place, axes, CPU)
+
+    def process_number(self, mesh: Mesh, place: Place) -> torch.Tensor:
+        numbers = [worker - place.first_worker for worker in place.grid.workers]
+        request = Request("rank", _own_number, (mesh, numbers), {}, place, random=False)
+        return request.send(_INDEX, _ONE_TENSOR, place.joined([], range(len(place.grid.names))))
+
+    # A simulator overrides the rest, since it has no workers and no values.
+
+    #: What to choose layouts by, if not the tensors' own device.
+    costs: Costs | None = None
+    #: Starts the producers of a pipe.
+    producers: Callable[..., Any] = Producers
+
+    def observe(
+        self, request: Request, state: State, writes: Sequence[int]
+    ) -> tuple[Any, Signature]:
+        """Run a call whose result cannot be predicted, and wait for that."""
+        return request.observe_on_workers(state, writes)
+
+    def fetch(
+        self, request: Request, workers: Sequence[int], pick: Callable[[list[Any]], T]
+    ) -> Future[T]:
+        """Run a call on `workers`, and `pick` from their results."""
+        return request.fetch_from_workers(workers, pick)
+
+    def made_object(self, ticket: WrapperTensor, request: Request) -> None:
+        """`request` has been queued, and makes the object that `ticket` stands for."""
+
+    def dry_run(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds a remote function that runs on the controller."""
+        return contextlib.nullcontext()
+
+    def fill(self, action: Callable[[], T]) -> T | None:
+        """Do `action`, which serves only to give tensors their values."""
+        return action()
+
+    def require_values(self, name: str) -> None:
+        """Raise unless the tensor `name` has values to save."""
+
+    def adapt_generate(self, module: nn.Module) -> None:
+        """`module`, which has a ``generate`` method, is being placed."""
 
 
-def process_number(mesh: Any, place: Place) -> torch.Tensor:
-    numbers = [worker - place.first_worker for worker in place.grid.workers]
-    request = calls.Request("rank", _own_number, (mesh, numbers), {}, place, random=False)
-    return request.send(_INDEX, _ONE_TENSOR, place.joined([], range(len(place.grid.names))))
+def engine_of(place: Place) -> Engine:
+    return place.session.engine
 
 
 def _own_number(mesh: LocalMesh, numbers: Sequence[int]) -> torch.Tensor:

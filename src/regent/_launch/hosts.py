@@ -28,7 +28,7 @@ from regent._launch.launchers.base import Launcher
 from regent._protocol import messages
 from regent._protocol.acknowledgements import Tally
 from regent._rpc import curve
-from regent._session.links import Capacity
+from regent._session.links import Capacity, WorkerLink
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class _AgentHost:
     silence: float = 0.0
 
 
-class HostsLink:
+class HostsLink(WorkerLink):
     linger = LINGER_SECONDS
 
     def __init__(self, launcher: Launcher | None = None) -> None:

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import importlib
 import math
 import os
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from regent._actors import supervision
 from regent._actors.debugger.server import open_desk
 from regent._common.future import stream
 from regent._common.gpus import SHARE_GPUS
 from regent._common.grid import as_integer
-from regent._common.limits import MAX_RANKS_PER_HOST
+from regent._common.limits import MAX_RANKS_PER_HOST, timeouts
 from regent._launch.hosts import HostsLink
 from regent._launch.launchers import choosing
 from regent._launch.launchers.base import Launcher
 from regent._protocol.messages import Launch
+from regent._session import status
 from regent._session.links import Capacity, WorkerLink
-from regent._session.session import Session
+from regent._session.session import Session, started
 from regent._session.supervisor import stop_actors
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, WorkerLease
@@ -41,12 +42,10 @@ _lock = threading.Lock()
 stand_in: ContextVar[Callable[[dict[str, int]], Mesh] | None] = ContextVar("mesh", default=None)
 
 
-@functools.cache
-def load_engine() -> Any:
-    from regent._launch import engine
+def _load_engine() -> object:
+    from regent._launch.engine import Engine
 
-    engine.install()
-    return engine
+    return Engine()
 
 
 def proc_mesh(
@@ -170,7 +169,8 @@ def _start(
         if choice not in _sessions or not _sessions[choice].stays():
             if ended := _sessions.pop(choice, None):
                 ended.shut_down()  # Its launcher has to be closed before it is started again.
-            _sessions[choice] = Session(connect(), load_engine)
+            _sessions[choice] = Session(connect(), _load_engine, timeouts)
+            started.append(weakref.ref(_sessions[choice], started.remove))
         session, controller = _sessions[choice], open_desk()
     try:
         room = session.link.capacity()
@@ -179,6 +179,7 @@ def _start(
         worker_group = session.reserve(sizes, device)
     finally:
         session.may_leave()
+    status.serve()
     lease, preload = WorkerLease(session, worker_group), "torch" in sys.modules
     try:
         launch = Launch(
@@ -197,10 +198,10 @@ def _start(
         )
         session.launch(worker_group, session.link.prepare(launch))
         if preload:
-            load_engine()
+            session.engine  # noqa: B018  # It loads while the workers start.
             importlib.import_module("regent._ir.inference").warm_up()
-        for started in stream(worker_group.started.values()):
-            started.result()
+        for start in stream(worker_group.started.values()):
+            start.result()
     except BaseException:
         session.stop(worker_group, drain=False).result()
         raise

@@ -17,7 +17,7 @@ from regent._common.machine import usable_cores, visible_gpus
 from regent._protocol import messages
 from regent._protocol.acknowledgements import Tally
 from regent._rpc.interrupts import SHUTDOWN, Interrupts, join_helpers
-from regent._session.links import Capacity
+from regent._session.links import Capacity, WorkerLink
 from regent._worker.executor import Executor
 from regent._worker.functions import running
 from regent._worker.streams import Lanes
@@ -57,7 +57,7 @@ class _WorkerThread(threading.Thread):
         self.stop()
 
 
-class ThreadLink:
+class ThreadLink(WorkerLink):
     linger = 0.0
     is_local = True
 

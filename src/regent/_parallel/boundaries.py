@@ -16,7 +16,7 @@ from regent._tensor.sharded.placing import (
     pin,
     sharding_for,
 )
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._torch import (
     in_forward_mode,
     is_transforming,
@@ -77,7 +77,7 @@ class Boundary:
         if is_transforming() or in_forward_mode():
             return tensor  # A placement is only a hint, and its function has no rule for these.
         try:
-            if isinstance(tensor, RemoteTensor):
+            if isinstance(tensor, WrapperTensor):
                 return pin(tensor, self.placements)
             return copy_to(tensor, place, sharding_for(place, tensor.shape, self.placements))
         except ValueError as error:

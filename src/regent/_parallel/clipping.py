@@ -26,10 +26,10 @@ from regent._tensor.calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.sharded.distribution import gather
-from regent._tensor.sharded.local_view import from_local
+from regent._tensor.sharded.local_map import from_local
 from regent._tensor.sharded.placing import to_mesh
-from regent._tensor.sharded.redistribution import finished, moved, place_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.redistribution import finished, moved
+from regent._tensor.tensor import WrapperTensor, place_of, spec_of, state_of
 from regent._tensor.typed import REMOTE
 
 _NAME = "clip_grad_norm_"
@@ -84,10 +84,10 @@ def _grouped(parameters: Iterable[torch.Tensor]) -> tuple[list[Any], Groups]:
         if grad is None or id(grad) in seen:
             continue
         seen.add(id(grad))
-        if not isinstance(grad, RemoteTensor):
+        if not isinstance(grad, WrapperTensor):
             plain.append(parameter)
             continue
-        state = grad._ref.storage.state
+        state = state_of(grad)
         per_rank = state.view is View.PER_RANK
         if per_rank:
             _require_one_norm(grad, index)
@@ -95,7 +95,7 @@ def _grouped(parameters: Iterable[torch.Tensor]) -> tuple[list[Any], Groups]:
     return plain, groups
 
 
-def _require_one_norm(grad: RemoteTensor, index: int) -> None:
+def _require_one_norm(grad: WrapperTensor, index: int) -> None:
     """Along each axis, a per-rank gradient has to be copies or declared shards."""
     typed = REMOTE.typed(grad)
     if names := tuple(typed.types.axes(P)):
@@ -113,8 +113,8 @@ def _require_one_norm(grad: RemoteTensor, index: int) -> None:
         )
 
 
-def _split_axes(grad: RemoteTensor) -> set[int]:
-    if sharding := grad._ref.spec.sharding:
+def _split_axes(grad: WrapperTensor) -> set[int]:
+    if sharding := spec_of(grad).sharding:
         return set(sharding.split_axes)
     return {place_of(grad).grid.axis(str(name)) for name in REMOTE.typed(grad).shards()}
 
@@ -130,7 +130,7 @@ def _total_norm(plain: list[torch.Tensor], groups: Groups, order: float) -> Any:
     return _call(_norm, (norms, order, spec), spec, home.constant)
 
 
-def _rank_norms(grads: Sequence[RemoteTensor], order: float) -> Any:
+def _rank_norms(grads: Sequence[WrapperTensor], order: float) -> Any:
     """A replicated vector, whose norm is that of all of `grads`."""
     place = place_of(grads[0])
     grid, grads = place.grid, [finished(grad, _NAME) for grad in grads]

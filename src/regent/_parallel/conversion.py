@@ -20,9 +20,18 @@ from regent._parallel.moving import carried, meet_optimizer, move_optimizer_stat
 from regent._tensor.layers.sparse import RemoteSparseTensor, is_sparse
 from regent._tensor.places import Place
 from regent._tensor.sharded.overlaps import overlapping
-from regent._tensor.sharded.placing import is_global, require_global, sharding_for, track_leaf
-from regent._tensor.sharded.redistribution import allocate, copy_spec, place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor, rebind
+from regent._tensor.sharded.placing import require_global, sharding_for, track_leaf
+from regent._tensor.sharded.redistribution import allocate, copy_spec
+from regent._tensor.tensor import (
+    WrapperTensor,
+    is_global,
+    place_of,
+    rebind,
+    ref_of,
+    sharding_of,
+    spec_of,
+    storage_of,
+)
 from regent._torch import patches
 
 
@@ -97,10 +106,10 @@ def _is_placed(tensor: torch.Tensor) -> bool:
 def _address(tensor: torch.Tensor) -> Any:
     if tensor.is_meta:  # Its pointer is only its offset.
         return tensor.numel() and (_torch.storage_id(tensor), tensor.storage_offset())
-    if not isinstance(tensor, RemoteTensor):
+    if not isinstance(tensor, WrapperTensor):
         return tensor.data_ptr()
     require_global(tensor, "parallelize")
-    return is_global(tensor) and tensor.numel() and (tensor._ref.storage, tensor._ref.offset)
+    return is_global(tensor) and tensor.numel() and (storage_of(tensor), ref_of(tensor).offset)
 
 
 def _copy(
@@ -144,7 +153,7 @@ def _become(tensor: Any, copy: Any) -> None:
         track_leaf(tensor)
     if grad is not None and not grad.is_meta:
         place = place_of(tensor)
-        sharding = tensor._ref.spec.sharding or sharding_for(place, tensor.shape, {})
+        sharding = spec_of(tensor).sharding or sharding_for(place, tensor.shape, {})
         tensor.grad = carried(grad, place, sharding)
 
 
@@ -171,7 +180,7 @@ def _refuse_old_graph(grads: Any) -> None:
 
 def _assign_data(parameter: Any, source: Any) -> bool:
     """``new.weight.data = placed.weight.data``: a plain parameter goes where its data is."""
-    if type(parameter) is not nn.Parameter or not isinstance(source, RemoteTensor):
+    if type(parameter) is not nn.Parameter or not isinstance(source, WrapperTensor):
         return False
     check_convertible([("a plain parameter that is given remote data", parameter)])
     with torch.inference_mode(False):

@@ -25,7 +25,14 @@ from regent._tensor.places import Place
 from regent._tensor.sharded.distribution import copy_all
 from regent._tensor.sharded.placing import sharding_for
 from regent._tensor.sharded.redistribution import whole_storage
-from regent._tensor.tensor import RemoteTensor, StorageLink, WriteWatch, needs_grad
+from regent._tensor.tensor import (
+    StorageLink,
+    WrapperTensor,
+    WriteWatch,
+    needs_grad,
+    spec_of,
+    storage_of,
+)
 
 
 def _batch_rows(tensors: Sequence[torch.Tensor]) -> int:
@@ -56,7 +63,7 @@ def split_by_rows(
     shardings = [sharding_for(place, t.shape, by_rows if len(t) == rows else {}) for t in plain]
     copies = copy_all(plain, place, shardings, [needs_grad(tensor) for tensor in plain])
     originals = {id(copies[id(tensor)]): tensor for tensor in plain}
-    watches = [WriteWatch([copies[id(tensor)]._ref.storage]) for tensor in plain]
+    watches = [WriteWatch([storage_of(copies[id(tensor)])]) for tensor in plain]
     for tensor in plain:
         vars(copy := copies[id(tensor)]).update(vars(tensor))
         if tensor.is_leaf and not copy.is_leaf:
@@ -71,7 +78,7 @@ def split_by_rows(
         _hand_back(tensor, copies[id(tensor)], watch.saw_write)
 
 
-def _hand_back(original: torch.Tensor, copy: RemoteTensor, is_written: bool) -> None:
+def _hand_back(original: torch.Tensor, copy: WrapperTensor, is_written: bool) -> None:
     if copy.shape != original.shape:
         raise RuntimeError(
             "forward reshaped an argument in place, and data_parallel had given it a copy. Assign "
@@ -89,7 +96,7 @@ def _hand_back(original: torch.Tensor, copy: RemoteTensor, is_written: bool) -> 
         if copy.grad is not None:
             accumulate(copy.grad)
         copy.register_hook(accumulate)
-    if copy._ref.storage.link is None and not (captures.current() or original.is_inference()):
+    if storage_of(copy).link is None and not (captures.current() or original.is_inference()):
         _KeptArgument(original, copy)
 
 
@@ -98,13 +105,13 @@ class _KeptArgument(StorageLink):
 
     alive: weakref.WeakSet[_KeptArgument] = weakref.WeakSet()
 
-    def __init__(self, original: torch.Tensor, copy: RemoteTensor) -> None:
-        super().__init__(copy._ref.storage)
+    def __init__(self, original: torch.Tensor, copy: WrapperTensor) -> None:
+        super().__init__(storage_of(copy))
         self._original, self._copy = weakref.ref(original), weakref.ref(copy)
-        self._spec, self._version = copy._ref.spec, _torch.version(original)
+        self._spec, self._version = spec_of(copy), _torch.version(original)
         self.alive.add(self)
 
-    def written(self, view: RemoteTensor) -> None:
+    def written(self, view: WrapperTensor) -> None:
         if (original := self._original()) is not None and original.shape == self._spec.shape:
             original.data.copy_(whole_storage(view, self._spec))
 

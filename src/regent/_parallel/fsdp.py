@@ -22,7 +22,16 @@ from regent._parallel.method_wrappers import surround
 from regent._session import captures
 from regent._tensor.sharded.gather_cache import GatherCache
 from regent._tensor.sharded.storage_axes import Gather, is_split, mark
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, WriteWatch, settle, wrap
+from regent._tensor.tensor import (
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    WriteWatch,
+    ref_of,
+    settle,
+    storage_of,
+    wrap,
+)
 from regent._tensor.uninitialised import is_unfilled
 from regent._torch import in_backward
 
@@ -65,9 +74,9 @@ class _ParameterGroup:
         for at, (module, name) in enumerate(self._slots):
             tensor = _torch.parameters_of(module).get(name)
             tensor = None if tensor is None else _torch.unwrapped(tensor)
-            if isinstance(tensor, RemoteTensor) and _can_be_stored(tensor._ref, axes):
-                mark(tensor._ref.storage, axes, self)
-                self._held.setdefault(tensor._ref.storage, (at, weakref.ref(tensor._ref)))
+            if isinstance(tensor, WrapperTensor) and _can_be_stored(ref_of(tensor), axes):
+                mark(storage_of(tensor), axes, self)
+                self._held.setdefault(storage_of(tensor), (at, weakref.ref(ref_of(tensor))))
                 if not is_unfilled(tensor):
                     settle(tensor)  # A recording has to see the parameter, and not only its data.
 
@@ -86,9 +95,9 @@ class _ParameterGroup:
                 requests.append((wrap(ref), backward[at]))
         self.cache.start(requests)
 
-    def gathered(self, tensor: RemoteTensor, plan: Gather) -> RemoteTensor | None:
+    def gathered(self, tensor: WrapperTensor, plan: Gather) -> WrapperTensor | None:
         schedule = self._schedule
-        if not ((schedule.active or in_backward()) and tensor._ref.covers_storage):
+        if not ((schedule.active or in_backward()) and ref_of(tensor).covers_storage):
             return None
         # A view may be written, and that has to reach the cast that it is a view of.
         source = tensor if plan.schema.is_view else self._source_of(tensor)
@@ -97,20 +106,20 @@ class _ParameterGroup:
         self._note_use(source, tensor.dtype)
         return self.cache.copy_of(source, tensor)
 
-    def _note_use(self, tensor: RemoteTensor, dtype: torch.dtype | None = None) -> None:
+    def _note_use(self, tensor: WrapperTensor, dtype: torch.dtype | None = None) -> None:
         if self._schedule.active or in_backward():
             self._schedule.reach(self)
-            if held := self._held.get(tensor._ref.storage):
+            if held := self._held.get(storage_of(tensor)):
                 self.reads[in_backward()][held[0]] = dtype or tensor.dtype
 
-    def note_cast(self, cast: RemoteTensor, source: RemoteTensor) -> None:
-        if source._ref.covers_storage:
-            storages = cast._ref.storage, source._ref.storage
+    def note_cast(self, cast: WrapperTensor, source: WrapperTensor) -> None:
+        if ref_of(source).covers_storage:
+            storages = storage_of(cast), storage_of(source)
             self._casts[storages[0]] = storages[1], WriteWatch(storages)
 
-    def _source_of(self, tensor: RemoteTensor) -> RemoteTensor:
+    def _source_of(self, tensor: WrapperTensor) -> WrapperTensor:
         """The parameter that `tensor` is a cast of, which may be prefetched, or else itself."""
-        storage = tensor._ref.storage
+        storage = storage_of(tensor)
         if storage in self._casts and storage not in self._held:
             source, watch = self._casts[storage]
             if source in self._held and not watch.saw_write and (kept := self._held[source][1]()):

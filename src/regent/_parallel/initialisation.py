@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from regent import _torch
+from regent._launch.engine import engine_of
 from regent._parallel.deferred.graph import Recipe, compute_here, undisturbed
 from regent._parallel.deferred.reconstruction import reconstruct
 from regent._parallel.deferred.replay import replay
@@ -19,7 +20,7 @@ from regent._parallel.deferred.tensor import DeferredTensor, has_values, recipe_
 from regent._tensor import uninitialised
 from regent._tensor.places import Place
 from regent._tensor.sharded.placing import scatter
-from regent._tensor.sharded.redistribution import place_of, sharding_of
+from regent._tensor.tensor import place_of, sharding_of
 
 _FILL = (
     "Load it with regent.load_weights, regent.checkpoint.load or load_state_dict, or overwrite all "
@@ -37,9 +38,10 @@ Source = Recipe | torch.Tensor | str
 
 def survey(module: nn.Module, tensors: Mapping[str, Any], place: Place) -> dict[str, Source]:
     """Before they are placed: where each of `tensors` that has no data is to get its values."""
-    if place.session.is_simulated:  # It needs no values, and must never save any.
-        place.session.understudy.guard_savers()
-        return {}
+    return engine_of(place).fill(lambda: _sources(module, tensors)) or {}
+
+
+def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, Source]:
     with _torch.suspend_modes(), torch.inference_mode(False):
         known = reconstruct(module)
     sources: dict[str, Source] = {}

@@ -16,15 +16,14 @@ from regent._tensor import reads
 from regent._tensor.constants import upload
 from regent._tensor.layers.sparse import Entries, RemoteSparseTensor, is_sparse
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import is_global, placed_copy, sharding_for
-from regent._tensor.sharded.redistribution import place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.placing import placed_copy, sharding_for
+from regent._tensor.tensor import WrapperTensor, is_global, place_of, sharding_of, state_of
 from regent._torch import tree_map_only
 
 
 def require_open(name: str, tensor: torch.Tensor) -> None:
     data = tensor.entries.values if isinstance(tensor, RemoteSparseTensor) else tensor
-    if isinstance(data, RemoteTensor) and not place_of(data).route.usable:
+    if isinstance(data, WrapperTensor) and not place_of(data).route.usable:
         raise RegentError(
             f"{name} is on {place_of(data)}, which is closed or lost, and its values are gone with "
             "it. Build the model again or load a checkpoint. To keep a model, place it on the new "
@@ -37,7 +36,7 @@ def carried(tensor: Any, place: Place, sharding: Sharding | None = None) -> Any:
     if is_sparse(tensor):
         entries = Entries.of(tensor).map(functools.partial(carried, place=place))
         return RemoteSparseTensor(tensor.shape, entries)
-    if isinstance(tensor, RemoteTensor) and place_of(tensor).session is not place.session:
+    if isinstance(tensor, WrapperTensor) and place_of(tensor).session is not place.session:
         tensor = reads.agreed_value(tensor)  # No link joins these workers.
     return placed_copy(tensor, place, sharding or sharding_for(place, tensor.shape, {}))
 
@@ -75,11 +74,11 @@ def _follow(optimizer: Optimizer, resharded: Collection[int]) -> None:
 def _beside(parameter: Any, is_resharded: bool, value: Any) -> Any:
     data = value.entries.values if isinstance(value, RemoteSparseTensor) else value
     place, is_like = place_of(parameter), value.shape == parameter.shape
-    if not isinstance(data, RemoteTensor) or (
+    if not isinstance(data, WrapperTensor) or (
         place_of(data) is place and not (is_resharded and is_like and is_global(value))
     ):
         return value
     require_open("an optimizer's state", value)
-    if data._ref.storage.state.known:  # A step count, which the controller reads without waiting.
+    if state_of(data).known:  # A step count, which the controller reads without waiting.
         return upload(reads.agreed_value(data), place)
     return carried(value, place, sharding_of(parameter) if is_like else None)

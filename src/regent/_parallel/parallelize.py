@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +16,10 @@ from regent import _torch
 from regent._common.grid import Dims, as_names
 from regent._common.locking import exclusive
 from regent._ir.types import View
+from regent._launch.engine import engine_of
 from regent._parallel.boundaries import remove_boundaries
 from regent._parallel.conversion import convert, release_derived_weights
 from regent._parallel.data_parallel import split_by_rows
-from regent._parallel.decoding import generate_in_full
 from regent._parallel.deferred.tensor import DeferredTensor
 from regent._parallel.fsdp import GatherSchedule, gather_on_use
 from regent._parallel.initialisation import initialise, survey
@@ -34,7 +33,7 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.mixing import placed_modules
 from regent._tensor.places import Place
 from regent._tensor.sharded.placing import place_of_mesh
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, state_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -97,8 +96,7 @@ def parallelize(
     if type(module).forward is not nn.Module.forward or "forward" in vars(module):
         surround(module, "forward", root)
     if callable(getattr(module, "generate", None)):
-        if place.session.is_simulated and hasattr(module, "generation_config"):
-            vars(module)["generate"] = functools.partial(generate_in_full, module)
+        engine_of(place).adapt_generate(module)
         surround(module, "generate", root)
     return module
 
@@ -123,8 +121,8 @@ def _place(module: nn.Module, tensors: Mapping[str, Any], shardings: Any, place:
 
 def _is_unplaced(tensor: torch.Tensor) -> bool:
     """A plain or constant parameter, or a plain buffer with no alias, unless it is held."""
-    if isinstance(tensor, RemoteTensor):
-        is_stray = tensor._ref.storage.state.view is View.CONSTANT
+    if isinstance(tensor, WrapperTensor):
+        is_stray = state_of(tensor).view is View.CONSTANT
         is_stray = is_stray and isinstance(tensor, nn.Parameter)
     elif nn.parameter.is_lazy(tensor) or isinstance(tensor, DeferredTensor):
         return True

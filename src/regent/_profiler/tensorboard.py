@@ -22,7 +22,7 @@ from regent._profiler.instruments import Instrument
 from regent._session import captures
 from regent._tensor import reads
 from regent._tensor.mesh import Mesh
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, spec_of, storage_of
 
 
 class Tensorboard:
@@ -85,16 +85,16 @@ class Tensorboard:
                 )
         elif not isinstance(value, numbers.Real):
             raise TypeError(f"{name!r} must be a number or a tensor, got {type(value).__name__}")
-        if not isinstance(value, RemoteTensor):
+        if not isinstance(value, WrapperTensor):
             future: Future[Any] = Future()
             number = _number(value)
             future._complete(lambda: number)
             return future
-        if value._ref.spec.sharding is not None:
+        if spec_of(value).sharding is not None:
             return reads.whole_value(value)
-        if value._ref.storage.types.partial:
+        if storage_of(value).types.partial:
             raise ValueError(f"{name!r} is Partial, so each rank has only a term. Reduce it first.")
-        place, worker = value._ref.storage.state.place, self._place.grid.workers[0]
+        place, worker = place_of(value), self._place.grid.workers[0]
         if place.session is not self._place.session or worker not in place.grid:
             worker = place.grid.workers[0]
         return reads.fetch(place, [worker], [value], lambda rows: rows[0][0])

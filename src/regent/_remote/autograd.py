@@ -20,8 +20,8 @@ from regent._tensor.calls import Request
 from regent._tensor.containers import map_tensors
 from regent._tensor.gradients.once import once_differentiable
 from regent._tensor.sharded.dtensors import as_dtensor
-from regent._tensor.sharded.placing import as_global, is_global
-from regent._tensor.sharded.redistribution import place_of
+from regent._tensor.sharded.placing import as_global
+from regent._tensor.tensor import is_global, place_of
 
 #: ``{(attribute, argument index): None}``. Sets are spelled as dicts of None, because only
 #: results that hold nothing but tensors and None can be cached.

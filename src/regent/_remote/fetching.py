@@ -15,28 +15,28 @@ from regent._tensor import reads
 from regent._tensor.activation import active_place
 from regent._tensor.calls import Request
 from regent._tensor.places import Place
-from regent._tensor.sharded.redistribution import moved, place_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.redistribution import moved
+from regent._tensor.tensor import WrapperTensor, place_of
 
 Build = Callable[[Sequence[torch.Tensor]], Any]
 
 
-def _take_apart(obj: Any) -> tuple[Place | None, list[RemoteTensor], Build]:
+def _take_apart(obj: Any) -> tuple[Place | None, list[WrapperTensor], Build]:
     """The remote tensors in `obj`, and a function that rebuilds it around their values."""
-    if isinstance(obj, RemoteTensor):
-        return obj._ref.storage.state.place, [obj], lambda values: values[0]
+    if isinstance(obj, WrapperTensor):
+        return place_of(obj), [obj], lambda values: values[0]
     try:
         skeleton, tensors = payload.split_tensors(obj)
     except Exception as error:
         raise TypeError(f"cannot fetch this value: {error}. Fetch its tensors alone.") from error
-    remote = {index: t for index, t in enumerate(tensors) if isinstance(t, RemoteTensor)}
+    remote = {index: t for index, t in enumerate(tensors) if isinstance(t, WrapperTensor)}
     plain = {index: t.detach().clone() for index, t in enumerate(tensors) if index not in remote}
     positions = list(remote)
 
     def build(values: Sequence[torch.Tensor]) -> Any:
         return payload.loads(skeleton, (plain | dict(zip(positions, values, strict=True))).get)
 
-    place = next((t._ref.storage.state.place for t in remote.values()), None)
+    place = next((place_of(t) for t in remote.values()), None)
     return place or active_place(), list(remote.values()), build
 
 
@@ -116,5 +116,5 @@ def fetch_from_shard(request: Request, shard: Mapping[str, int] | None) -> Futur
     return request.fetch_from(worker)
 
 
-def _replicated(tensor: RemoteTensor) -> RemoteTensor:
+def _replicated(tensor: WrapperTensor) -> WrapperTensor:
     return moved(tensor, Sharding.replicated(place_of(tensor).grid.shape, tensor.shape), None)

@@ -20,7 +20,7 @@ from regent._session import captures
 from regent._tensor.calls import Request
 from regent._tensor.dry_runs import aliasing, predict
 from regent._tensor.plans import remember
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, ref_of
 
 Propagate: TypeAlias = Callable[..., Any] | Literal["cached", "inspect", "mocked"]
 
@@ -84,8 +84,7 @@ def new_ref(request: Request) -> OpaqueRef:
     """Queue a call that returns one new `OpaqueRef`."""
     signature = Signature((fresh(_TICKET, len(request.tensors)),), (), paths=())
     ticket = request.send(signature, _ONE_TENSOR, request.place.varying)
-    if understudy := request.place.session.understudy:
-        understudy.defer(ticket, request)
+    request.place.session.engine.made_object(ticket, request)
     return OpaqueRef._riding_on(ticket)
 
 
@@ -120,13 +119,13 @@ def _call_cached(request: Request, optional_tensors: bool) -> Any:
     request.check(differentiable=False)
     key = (
         hashlib.blake2b(request.payload).digest(),
-        tuple((Spec.of(t), isinstance(t, RemoteTensor), t.requires_grad) for t in tensors),
+        tuple((Spec.of(t), isinstance(t, WrapperTensor), t.requires_grad) for t in tensors),
         tuple(aliasing(tensors)),
         tuple((group._place.grid, group._axes) for group in request.groups),
         request.flags,
         request.autocast,
         # What a function returns may depend on the state of the objects that it is given.
-        tuple(tensors[at]._ref.id for at in request.residents),
+        tuple(ref_of(tensors[at]).id for at in request.residents),
     )
     signature, settled = place.plans.get(key, (None, False))
     capture = captures.current()

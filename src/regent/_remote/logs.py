@@ -12,7 +12,7 @@ from regent._common.grid import Grid
 from regent._remote.functions import run
 from regent._tensor.calls import Request
 from regent._tensor.sharded.redistribution import finished
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, spec_of
 
 _FUNCTIONS = "regent._worker.logs"
 
@@ -66,7 +66,7 @@ def _check_format(msg: object, args: Sequence[Any]) -> None:
         if value is None or isinstance(value, str | float):
             return value
         if isinstance(value, torch.Tensor):
-            spec = value._ref.spec if isinstance(value, RemoteTensor) else None
+            spec = spec_of(value) if isinstance(value, WrapperTensor) else None
             count = spec.sharding.largest_shard if spec and spec.sharding else value.numel()
             return 0 if count == 1 else torch.Tensor
         return 0 if isinstance(value, SupportsFloat | SupportsIndex) else type(value)

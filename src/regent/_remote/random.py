@@ -19,8 +19,7 @@ from regent._remote.fetching import fetch_shards, inspect
 from regent._remote.functions import remote
 from regent._tensor import rng
 from regent._tensor.mesh import get_active_mesh
-from regent._tensor.sharded.placing import is_global
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, is_global, place_of
 
 #: Keeps a per-rank state's generator apart from that of ``torch.manual_seed(first_ranks_seed)``.
 _PER_RANK_MARK = 0x5BD1E995_9E3779B9
@@ -54,8 +53,8 @@ def new_state(seed: int | torch.Tensor) -> RandomState:
     A remote integer scalar gives each rank its own seed, as in ``mesh.process_idx() + 42``.
     """
     salts = rng.NO_SALTS
-    if isinstance(seed, RemoteTensor):
-        place = seed._ref.storage.state.place
+    if isinstance(seed, WrapperTensor):
+        place = place_of(seed)
         values = [inspect(seed)] if is_global(seed) else fetch_shards(seed).result()
         with _torch.no_dispatch():
             seeds = [as_integer(v.squeeze().tolist(), "the seed") for v in values]

@@ -20,7 +20,7 @@ from regent._protocol.messages import ReplayOptions
 from regent._remote.functions import function_name
 from regent._replay.coalescing import abandon, drop_survivors, free_outer, require_borrows_ended
 from regent._replay.differentiation import RecordedBackward
-from regent._replay.recorder import Recorder, get_grad
+from regent._replay.recorder import Recorder
 from regent._replay.recordings import RawRecording, Recording, first_difference, outline
 from regent._replay.variables import Variables
 from regent._session import captures
@@ -31,8 +31,8 @@ from regent._tensor.calls import autocast_settings
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.dry_runs import aliasing
-from regent._tensor.tensor import RemoteTensor, needs_grad, settle
-from regent._torch import tree_flatten, tree_unflatten
+from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle
+from regent._torch import get_grad, tree_flatten, tree_unflatten
 
 #: One call can need several recordings, such as one for training and one for evaluation.
 _VARIANTS = 8
@@ -49,7 +49,7 @@ def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], 
     """The leaves, and something hashable for the tree. The plainest need no pytree."""
     groups = [arg if type(arg) is tuple else (arg,) for arg in args]
     leaves = [leaf for group in groups for leaf in group]
-    if kwargs or not all(type(leaf) is RemoteTensor for leaf in leaves):
+    if kwargs or not all(isinstance(leaf, WrapperTensor) for leaf in leaves):
         return tree_flatten((args, kwargs))
     return leaves, tuple([len(arg) if type(arg) is tuple else None for arg in args])
 
@@ -73,7 +73,7 @@ class Compiled:
             return self._function(*args, **kwargs)
         leaves, shape = _flatten(args, kwargs)
         leaves = [self._remote(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        distinct = {id(leaf): leaf for leaf in leaves if isinstance(leaf, RemoteTensor)}
+        distinct = {id(leaf): leaf for leaf in leaves if isinstance(leaf, WrapperTensor)}
         tensors = list(distinct.values())
         key = self._key(leaves, shape, list(distinct), tensors)
         try:
@@ -95,8 +95,8 @@ class Compiled:
             entry = None
         return self._record(key, leaves, tree_flatten((args, kwargs))[1], tensors, entry)
 
-    def _remote(self, tensor: torch.Tensor) -> RemoteTensor:
-        if isinstance(tensor, RemoteTensor):
+    def _remote(self, tensor: torch.Tensor) -> WrapperTensor:
+        if isinstance(tensor, WrapperTensor):
             return tensor
         place = active_place()
         if place is None:
@@ -110,11 +110,11 @@ class Compiled:
     @staticmethod
     def _key(leaves: Sequence[Any], structure: Any, ids: list[int], tensors: Sequence[Any]) -> Any:
         def describe(leaf: Any) -> Any:
-            if isinstance(leaf, RemoteTensor):
+            if isinstance(leaf, WrapperTensor):
                 return ids.index(id(leaf))
             return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
 
-        def layout(tensor: RemoteTensor) -> Any:
+        def layout(tensor: WrapperTensor) -> Any:
             ref = tensor._ref
             place = ref.storage.state.place
             return ref.spec, place, ref.partition, tensor.requires_grad, tensor.is_leaf
@@ -134,8 +134,8 @@ class Compiled:
         earlier: _CacheEntry | None,
     ) -> Any:
         for tensor in tensors:
-            with tensor._ref.storage.state.place.stream.activate():
-                check_call(self._name, [("argument", tensor)], tensor._ref.storage.state.place)
+            with place_of(tensor).stream.activate():
+                check_call(self._name, [("argument", tensor)], place_of(tensor))
         recorder, site = Recorder(self._name, Variables(self._function, leaves)), full_site()
         try:
             try:
@@ -164,7 +164,7 @@ class Compiled:
             recorder.release()
             raise
         for original, value in zip(draft.leaves, values, strict=True):
-            if isinstance(original, RemoteTensor) and original._ref.id in recorder.made:
+            if isinstance(original, WrapperTensor) and original._ref.id in recorder.made:
                 original._ref = value._ref  # The function may have kept what it returned.
         for pending, future in zip(recorder.fetches, futures, strict=True):
             future._listen(functools.partial(pending._complete, future.result))
@@ -188,7 +188,7 @@ class Compiled:
                 recorder.adopt_leaf(twin, get_grad(tensor) if tensor.is_leaf else None)
         arguments = list(twins.values())
         refs = [twin._ref for twin in arguments]
-        given = [twins[id(leaf)] if isinstance(leaf, RemoteTensor) else leaf for leaf in leaves]
+        given = [twins[id(leaf)] if isinstance(leaf, WrapperTensor) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(given, structure)
         results, shape = tree_flatten(self._function(*args, **kwargs))
         if any(twin._ref is not ref for twin, ref in zip(arguments, refs, strict=True)):
@@ -205,7 +205,7 @@ class Compiled:
         standing: dict[int, Any] = {}
 
         def own(value: Any) -> Any:
-            if not isinstance(value, RemoteTensor):
+            if not isinstance(value, WrapperTensor):
                 return value
             if id(value) not in standing:
                 standing[id(value)] = (value, _standing_alone(recorder, value))
@@ -213,7 +213,7 @@ class Compiled:
 
         results = [own(value) for value in results]
         gradients = [own(get_grad(leaf.tensor)) for leaf in recorder.leaves.values()]
-        flowing = {id(t): t for t in results if isinstance(t, RemoteTensor) and needs_grad(t)}
+        flowing = {id(t): t for t in results if isinstance(t, WrapperTensor) and needs_grad(t)}
         outputs = [t for t in flowing.values() if t.grad_fn is not None]
         backward = (
             RecordedBackward(recorder, arguments, outputs)
@@ -265,7 +265,7 @@ class Compiled:
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def _standing_alone(recorder: Recorder, tensor: RemoteTensor) -> Any:
+def _standing_alone(recorder: Recorder, tensor: WrapperTensor) -> Any:
     """`tensor`, or a copy if the controller would have to keep it in step with other memory."""
     storage = tensor._ref.storage
     place = storage.state.place

@@ -22,13 +22,22 @@ from regent._spmd.settings import Trusted
 from regent._tensor.activation import Activation
 from regent._tensor.backward import remote_leaves
 from regent._tensor.borrows import crossings
-from regent._tensor.sharded.placing import as_global, is_global
-from regent._tensor.sharded.redistribution import allocate, copy_spec, moved, place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, settle, wrap
+from regent._tensor.sharded.placing import as_global
+from regent._tensor.sharded.redistribution import allocate, copy_spec, moved
+from regent._tensor.tensor import (
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    is_global,
+    place_of,
+    settle,
+    sharding_of,
+    wrap,
+)
 from regent._tensor.typed import REMOTE
 
 
-def _blank_gradient(output: RemoteTensor) -> RemoteTensor:
+def _blank_gradient(output: WrapperTensor) -> WrapperTensor:
     place = place_of(output)
     if is_global(output):
         return allocate(place, copy_spec(output._ref.spec, sharding_of(output).finished()))
@@ -40,7 +49,7 @@ def _blank_gradient(output: RemoteTensor) -> RemoteTensor:
     return blank  # type: ignore[no-any-return, unused-ignore]
 
 
-def _scaled_paths(outputs: Sequence[RemoteTensor]) -> set[frozenset[int]]:
+def _scaled_paths(outputs: Sequence[WrapperTensor]) -> set[frozenset[int]]:
     """For each node that multiplies by values of the forward, the outputs that it serves."""
     served: dict[Any, set[int]] = {}
     for at, output in enumerate(outputs if len(outputs) > 1 else ()):
@@ -58,7 +67,10 @@ class RecordedBackward:
     """Records, straight after the forward, how `outputs` pass gradients to the leaves."""
 
     def __init__(
-        self, recorder: Recorder, arguments: Sequence[RemoteTensor], outputs: Sequence[RemoteTensor]
+        self,
+        recorder: Recorder,
+        arguments: Sequence[WrapperTensor],
+        outputs: Sequence[WrapperTensor],
     ) -> None:
         self._outputs: list[Any] = list(outputs)
         for reset in recorder.resets:
@@ -102,7 +114,7 @@ class RecordedBackward:
         self,
         recorder: Recorder,
         position: Callable[[int], int],
-        learner: Callable[[RemoteTensor], int],
+        learner: Callable[[WrapperTensor], int],
         captured: Sequence[StorageMeta],
         options: Any,
     ) -> RecordedBackward:
@@ -128,12 +140,12 @@ class RecordedBackward:
 
     def attach(
         self,
-        inputs: Sequence[RemoteTensor],
-        learners: Sequence[RemoteTensor],
+        inputs: Sequence[WrapperTensor],
+        learners: Sequence[WrapperTensor],
         values: Sequence[TensorRef],
         seeds: Sequence[int],
-        tensor_at: Callable[[int], RemoteTensor],
-    ) -> dict[int, RemoteTensor]:
+        tensor_at: Callable[[int], WrapperTensor],
+    ) -> dict[int, WrapperTensor]:
         """The differentiable outputs of one run, by their positions among its values."""
         leaves = [learners[at] for at in self._leaves]
         saved, captured = ([values[at] for at in kept] for kept in (self._saved, self._captured))
@@ -181,13 +193,13 @@ class RecordedBackward:
                 )
 
 
-def _has_nan(tensor: RemoteTensor) -> bool:
+def _has_nan(tensor: WrapperTensor) -> bool:
     with unchecked(), place_of(tensor).stream.activate():
         found = tensor.isnan().any()
         return bool(found) if is_global(found) else REMOTE.any_rank(found)
 
 
-def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:
+def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> WrapperTensor:
     """`grad`, laid out as the gradient was that backward was recorded with."""
     if spread:
         if grad is None:
@@ -196,7 +208,7 @@ def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:
         settle(grad)
         is_ready = grad._ref.spec is spec and grad._ref.covers_storage
         return grad if is_ready else moved(grad, spec, "backward of a compiled function")
-    if isinstance(grad, RemoteTensor) and grad._ref.spec is spec and grad._ref.covers_storage:
+    if isinstance(grad, WrapperTensor) and grad._ref.spec is spec and grad._ref.covers_storage:
         settle(grad)
         return grad
     with Activation(place, follows_stream=False):
@@ -206,7 +218,7 @@ def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> RemoteTensor:
 
 class _ReplayFunction(Trusted):
     @staticmethod
-    def forward(ctx: Any, run: tuple[Any, ...], *leaves: RemoteTensor) -> Any:
+    def forward(ctx: Any, run: tuple[Any, ...], *leaves: WrapperTensor) -> Any:
         ctx.backward_, saved, captured, ctx.seeds, watched, outputs = run
         read = [
             out

@@ -13,7 +13,7 @@ from regent import _torch
 from regent._ir.types import P, V, View
 from regent._replay.recorder import Recorder
 from regent._tensor.places import State
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, note_write, settle, wrap
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, note_write, settle, wrap
 
 
 class StorageGuard(NamedTuple):
@@ -133,7 +133,7 @@ class Surroundings:
             torch.autograd.graph.increment_version(self.counters)
 
 
-def _counter(tensor: RemoteTensor) -> torch.Tensor:
+def _counter(tensor: WrapperTensor) -> torch.Tensor:
     alias: Any = tensor.detach()
     del alias._ref
     return alias

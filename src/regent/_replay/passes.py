@@ -144,7 +144,7 @@ def _overlaps(place: Place) -> bool:
     is_spread = any(
         f.launch and f.launch.per_host < len(f.current) for f in place.route.worker_groups
     )
-    return place.has_gpus or is_spread or place.session.costs is GPU_COSTS
+    return place.has_gpus or is_spread or place.session.engine.costs is GPU_COSTS
 
 
 class _CollectiveScheduler:

@@ -29,12 +29,8 @@ from regent._session.captures import Capture
 from regent._tensor.backward import remote_leaves
 from regent._tensor.places import new_id
 from regent._tensor.rng import Seed, branch, draw_seeds
-from regent._tensor.tensor import RemoteTensor, TensorRef, wrap
-from regent._torch import storage_id, tree_leaves
-
-_GRAD: Any = torch.Tensor.grad
-get_grad: Callable[[Any], Any] = _GRAD.__get__
-set_grad: Callable[[Any, Any], None] = _GRAD.__set__
+from regent._tensor.tensor import TensorRef, WrapperTensor, wrap
+from regent._torch import get_grad, set_grad, storage_id, tree_leaves
 
 
 @dataclass(eq=False)
@@ -45,8 +41,8 @@ class RecordedLeaf:
     If the function's own code touches it, the earlier gradient is an input instead.
     """
 
-    tensor: RemoteTensor
-    earlier: RemoteTensor | None
+    tensor: WrapperTensor
+    earlier: WrapperTensor | None
     is_touched: bool = False
     #: What stands for `earlier` in the commands, once it is touched.
     proxy: TensorRef | None = None
@@ -55,7 +51,7 @@ class RecordedLeaf:
 class PendingFetch(Future[Any]):
     """A fetch inside a recording. Each run makes it for real, from copies taken at this point."""
 
-    def __init__(self, copies: list[RemoteTensor], fetch: Callable[..., Future[Any]]) -> None:
+    def __init__(self, copies: list[WrapperTensor], fetch: Callable[..., Future[Any]]) -> None:
         super().__init__()
         self.copies, self.fetch = copies, fetch
         self.callbacks: list[Callable[[Future[Any]], object]] = []
@@ -79,7 +75,7 @@ class Recorder(Capture):
         super().__init__()
         self.name = f"the compiled function {name}"
         #: The tensors from outside, by id, with a wrapper of each that shares its version counter.
-        self.captured: dict[int, tuple[TensorRef, RemoteTensor]] = {}
+        self.captured: dict[int, tuple[TensorRef, WrapperTensor]] = {}
         self.plain: dict[int, tuple[torch.Tensor, int]] = {}
         self.variables = variables
         self.leaves: dict[int, RecordedLeaf] = {}
@@ -102,7 +98,6 @@ class Recorder(Capture):
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(self.collecting())
             stack.enter_context(_PlainWatch(self))
-            stack.enter_context(_gradients_watched())
             stack.callback(register_module_forward_pre_hook(self._note_module).remove)
             stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
             yield
@@ -111,7 +106,7 @@ class Recorder(Capture):
 
     # Tensors
 
-    def proxy(self, tensor: RemoteTensor) -> RemoteTensor:
+    def proxy(self, tensor: WrapperTensor) -> WrapperTensor:
         """`tensor` under an id of the recording's own, which each run binds anew."""
         ref = tensor._ref
         Capture.see(self, [tensor])
@@ -212,11 +207,11 @@ class Recorder(Capture):
 
     # Gradients
 
-    def adopt_leaf(self, twin: RemoteTensor, earlier: Any) -> None:
+    def adopt_leaf(self, twin: WrapperTensor, earlier: Any) -> None:
         """`twin` stands for an argument whose ``.grad`` is `earlier`."""
         self.leaves[id(twin)] = RecordedLeaf(twin, earlier)
 
-    def _leaf(self, tensor: RemoteTensor) -> RecordedLeaf | None:
+    def _leaf(self, tensor: WrapperTensor) -> RecordedLeaf | None:
         if id(tensor) not in self.leaves and tensor._ref.id not in self.made:
             self.leaves[id(tensor)] = RecordedLeaf(tensor, get_grad(tensor))
             set_grad(tensor, None)
@@ -227,7 +222,9 @@ class Recorder(Capture):
             self.ran_backward = True
             self._leaf(tensor)
 
-    def touch(self, tensor: RemoteTensor) -> None:
+    def see_gradient(self, tensor: WrapperTensor) -> None:
+        if self.runs_backward and is_internal(sys._getframe(2).f_code.co_filename):
+            return  # One of the engine's own hooks.
         leaf = self._leaf(tensor) if tensor.is_leaf else None
         if leaf is not None and not leaf.is_touched:
             leaf.is_touched = True
@@ -257,7 +254,9 @@ class _PlainWatch(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, schema, kwargs = self._recorder, schema_of(op), kwargs or {}
-        plain = [(n, t) for n, t in schema.operands(args, kwargs) if type(t) is not RemoteTensor]
+        plain = [
+            (n, t) for n, t in schema.operands(args, kwargs) if not isinstance(t, WrapperTensor)
+        ]
         is_active = recorder.is_open
         if (
             op is torch.ops.aten.lift_fresh.default
@@ -282,31 +281,6 @@ class _PlainWatch(_torch.DispatchMode):
         for tensor in made if not schema.is_view else ():
             recorder.own(tensor)
         return result
-
-
-def _touching(access: Callable[..., Any]) -> Callable[..., Any]:
-    def touched(tensor: RemoteTensor, *value: Any) -> Any:
-        recorder = captures.current()
-        if isinstance(recorder, Recorder):
-            is_engine = recorder.runs_backward and is_internal(sys._getframe(1).f_code.co_filename)
-            if not is_engine:
-                recorder.touch(tensor)
-        return access(tensor, *value)
-
-    return touched
-
-
-@contextlib.contextmanager
-def _gradients_watched() -> Iterator[None]:
-    """Only while something records, so that reading ``.grad`` costs nothing otherwise."""
-    setter = _touching(set_grad)
-    RemoteTensor.grad = property(_touching(get_grad), setter, lambda t: setter(t, None))  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        others = [each for each in captures.open_captures if each.repeats]
-        if len(others) <= 1:
-            del RemoteTensor.grad
 
 
 def _refuse_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

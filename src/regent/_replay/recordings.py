@@ -16,13 +16,22 @@ from regent._protocol.failures import Entry
 from regent._replay import passes
 from regent._replay.guards import StorageGuard, Surroundings
 from regent._replay.programs import Program, is_step, tensors_of
-from regent._replay.recorder import PendingFetch, Recorder, get_grad, set_grad
+from regent._replay.recorder import PendingFetch, Recorder
 from regent._spmd.settings import Trusted
 from regent._tensor.places import State, new_id
 from regent._tensor.rng import Seed, redraw
-from regent._tensor.sharded.mirrors import RedistributedView
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, announce, settle, wrap
-from regent._torch import tree_unflatten
+from regent._tensor.sharded.redistributed_views import RedistributedView
+from regent._tensor.tensor import (
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    announce,
+    place_of,
+    settle,
+    state_of,
+    wrap,
+)
+from regent._torch import get_grad, set_grad, tree_unflatten
 from regent._typecheck.operands import Partition
 
 
@@ -131,11 +140,11 @@ class RawRecording(NamedTuple):
 
     recorder: Recorder
     #: The stand-ins for the tensor arguments.
-    arguments: list[RemoteTensor]
+    arguments: list[WrapperTensor]
     leaves: list[Any]
     structure: Any
     #: The gradient that the function left on each of the recorder's leaves.
-    gradients: list[RemoteTensor | None]
+    gradients: list[WrapperTensor | None]
     #: For a function that is differentiated from outside: see `differentiation`.
     backward: Any
 
@@ -179,14 +188,14 @@ class Recording:
         def position(id_: int) -> int:
             return positions.setdefault(id_, len(positions))
 
-        def value(tensor: RemoteTensor) -> int:
+        def value(tensor: WrapperTensor) -> int:
             return position(tensor._ref.id)
 
         self._structure = draft.structure
         self._fetches = [(f.fetch, [*map(value, f.copies)], f.callbacks) for f in recorder.fetches]
         self._leaves = [
             _RecordedTensor(value(leaf))
-            if isinstance(leaf, RemoteTensor)
+            if isinstance(leaf, WrapperTensor)
             else _Fetch(recorder.fetches.index(leaf))
             if isinstance(leaf, PendingFetch) and leaf in recorder.fetches
             else _PlainResult(leaf.clone())
@@ -197,9 +206,9 @@ class Recording:
         learners = {id(tensor): at for at, tensor in enumerate(draft.arguments)}
         self._argument_count = len(learners)
         #: Weak, so that replacing one frees it, and that is noticed.
-        self._outer_leaves: list[weakref.ref[RemoteTensor]] = []
+        self._outer_leaves: list[weakref.ref[WrapperTensor]] = []
 
-        def learner(leaf: RemoteTensor) -> int:
+        def learner(leaf: WrapperTensor) -> int:
             if id(leaf) not in learners:
                 self._outer_leaves.append(weakref.ref(leaf))
             return learners.setdefault(id(leaf), len(learners))
@@ -220,7 +229,7 @@ class Recording:
         self._spent = {
             value(leaf)
             for leaf in (() if backward else draft.leaves)
-            if isinstance(leaf, RemoteTensor) and leaf.grad_fn and value(leaf) >= len(known)
+            if isinstance(leaf, WrapperTensor) and leaf.grad_fn and value(leaf) >= len(known)
         }
         outputs = list(positions)[len(known) :]
         ids = [ref.id for ref in inputs]
@@ -235,7 +244,7 @@ class Recording:
 
     @exclusive
     def admit(
-        self, arguments: Sequence[RemoteTensor]
+        self, arguments: Sequence[WrapperTensor]
     ) -> tuple[list[Any], list[TensorRef], list[Any]] | None:
         """What `run` takes, if this recording is right for those tensors as they are."""
         inputs, outer = list(arguments), self.outer_leaves()
@@ -245,7 +254,7 @@ class Recording:
         for leaf, is_touched, takes_earlier, _ in self._gradients:
             if is_touched:
                 earlier = get_grad(learners[leaf])
-                if isinstance(earlier, RemoteTensor) != takes_earlier:
+                if isinstance(earlier, WrapperTensor) != takes_earlier:
                     return None
                 inputs += [earlier] * takes_earlier
             if not (learners[leaf].requires_grad or is_touched):
@@ -267,7 +276,7 @@ class Recording:
 
     @exclusive
     def _issue(
-        self, inputs: Sequence[RemoteTensor], captured: list[TensorRef], seeds: Any
+        self, inputs: Sequence[WrapperTensor], captured: list[TensorRef], seeds: Any
     ) -> list[TensorRef]:
         refs = [tensor._ref for tensor in inputs]
         for ref in (*refs, *captured):
@@ -286,9 +295,9 @@ class Recording:
 
     def run(
         self,
-        inputs: Sequence[RemoteTensor],
+        inputs: Sequence[WrapperTensor],
         captured: list[TensorRef],
-        outer: Sequence[RemoteTensor],
+        outer: Sequence[WrapperTensor],
         seeds: Any = None,
     ) -> Any:
         if seeds is None:
@@ -296,7 +305,7 @@ class Recording:
         values = self._issue(inputs, captured, seeds)
         wrappers: dict[int, Any] = dict(enumerate(inputs))
 
-        def tensor_at(at: int) -> RemoteTensor:
+        def tensor_at(at: int) -> WrapperTensor:
             if at not in wrappers:
                 storage = values[at].storage
                 aliases = (t for t in wrappers.values() if t._ref.storage is storage)
@@ -331,7 +340,7 @@ class Recording:
         ]
         return tree_unflatten(leaves, self._structure), leaves, futures
 
-    def _deliver(self, learners: Sequence[RemoteTensor], grads: Sequence[Any]) -> None:
+    def _deliver(self, learners: Sequence[WrapperTensor], grads: Sequence[Any]) -> None:
         sums: dict[Any, tuple[list[Any], list[Any]]] = {}
         onward: tuple[list[Any], list[Any]] = ([], [])
         for (leaf, is_touched, _, _), grad in zip(self._gradients, grads, strict=True):
@@ -344,9 +353,7 @@ class Recording:
                 set_grad(tensor, grad)
                 continue
             else:
-                pair = sums.setdefault(
-                    (grad._ref.storage.state.place, grad._ref.storage.state.view), ([], [])
-                )
+                pair = sums.setdefault((place_of(grad), state_of(grad).view), ([], []))
             if grad is not None:
                 pair[0].append(first)
                 pair[1].append(grad)
@@ -375,7 +382,7 @@ class _Spent(Trusted):
     """Detaching the result instead would leave its term out of a later backward, silently."""
 
     @staticmethod
-    def forward(ctx: Any, result: list[RemoteTensor], anchor: RemoteTensor) -> Any:
+    def forward(ctx: Any, result: list[WrapperTensor], anchor: WrapperTensor) -> Any:
         return result[0]
 
     @staticmethod
@@ -410,7 +417,7 @@ def outline(draft: RawRecording) -> list[tuple[Any, str, Site]]:
         ]
 
     def shown(value: Any) -> Any:
-        if isinstance(value, RemoteTensor):
+        if isinstance(value, WrapperTensor):
             return named([value._ref.id])
         if isinstance(value, torch.Tensor):
             return value.shape, value.tolist()

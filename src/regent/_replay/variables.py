@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._torch import MODULE_BOOKKEEPING, hook_ids_and_children
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -32,7 +32,7 @@ def _mark(value: Any, depth: int = _DEPTH) -> Any:
     if kind in _SCALARS:
         return kind, value
     if isinstance(value, torch.Tensor):
-        return id(value), isinstance(value, RemoteTensor) and value._ref.id
+        return id(value), isinstance(value, WrapperTensor) and value._ref.id
     if isinstance(value, list | tuple | dict) and depth and len(value) <= _ITEMS:
         items = (*value, *value.values()) if isinstance(value, dict) else value
         return kind, [_mark(item, depth - 1) for item in items]

@@ -104,6 +104,9 @@ class Capture:
     def see_plain(self, tensor: Any) -> None:
         """The values of a controller's tensor are about to become part of a command."""
 
+    def see_gradient(self, tensor: Any) -> None:
+        """The ``.grad`` of `tensor` is about to be read or set."""
+
     def before_backward(self, roots: Any, accumulates: bool) -> None:
         """Backward is about to start from `roots`."""
 

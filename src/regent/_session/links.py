@@ -19,6 +19,12 @@ class WorkerLink(Protocol):
 
     #: How long to keep it once it has no workers.
     linger: float
+    #: Whether they are threads of this process.
+    is_local: bool = False
+
+    def require_processes(self, mesh: str) -> None:
+        """Raise unless the workers can host actors."""
+        return
 
     def capacity(self) -> Capacity: ...
 

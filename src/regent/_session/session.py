@@ -21,7 +21,7 @@ from typing import Any
 from regent._common.errors import RegentError
 from regent._common.future import Future
 from regent._common.grid import Grid, workers_in
-from regent._common.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, timeouts
+from regent._common.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, Timeouts
 from regent._common.stall_clock import stall_clock
 from regent._protocol import messages
 from regent._protocol.failures import Entry, Ledger, LoggedBatch
@@ -31,34 +31,23 @@ from regent._session.links import WorkerLink
 from regent._session.outbox import Outbox
 from regent._session.routes import Route
 from regent._session.worker_groups import WorkerGroup
-from regent._sharding.costs import Costs
 
 #: How long commands may sit in the queue, while the script is active and after it has been idle.
 _BUSY_TICK, _IDLE_TICK = 0.005, 0.025
 
 
-_sessions: list[weakref.ref[Session]] = []
+#: Those that `proc_mesh` and `local_proc_mesh` have started, oldest first.
+started: list[weakref.ref[Session]] = []
 
 
 def open_sessions() -> list[Session]:
-    """This process's sessions that have real workers, oldest first."""
-    sessions = filter(None, (reference() for reference in _sessions[:]))
-    return [s for s in sessions if s.worker_groups() and not (s.is_simulated or s._ended)]
+    sessions = filter(None, (reference() for reference in started[:]))
+    return [session for session in sessions if session.worker_groups() and not session._ended]
 
 
 class Session:
-    def __init__(self, link: WorkerLink, load_engine: Callable[[], Any]) -> None:
-        self.link = link
-        #: Gives the part of a mesh that needs torch, which a script of actors never loads.
-        self.load_engine = load_engine
-        #: Whether its workers exist only in a simulator.
-        self.is_simulated: bool = getattr(link, "is_simulated", False)
-        #: Whether they are threads of this process.
-        self.is_local: bool = getattr(link, "is_local", False)
-        #: In a simulator: what answers the calls that the script waits for.
-        self.understudy: Any = None
-        #: What to choose layouts by, if not the tensors' own device.
-        self.costs: Costs | None = None
+    def __init__(self, link: WorkerLink, engine: Callable[[], object], timeouts: Timeouts) -> None:
+        self.link, self._load_engine = link, engine
         self.queue: list[Entry] = []
         #: What routes append to: the queue, or something that passes entries on to it.
         self.inlet = self.queue
@@ -80,7 +69,11 @@ class Session:
         self._visitors = 1
         self._pump = threading.Thread(target=self._run, name="regent-pump", daemon=True)
         self._pump.start()
-        _sessions.append(weakref.ref(self, _sessions.remove))
+
+    @functools.cached_property
+    def engine(self) -> Any:
+        """The `Engine`. It needs torch, and is built on all that this package serves."""
+        return self._load_engine()
 
     # Called from the script's threads.
 
@@ -327,13 +320,12 @@ class Session:
             case messages.Signal(token=messages.GroupBroken(epoch=self.outbox.epoch)):
                 self.outbox.epoch += 1
 
-    def _started(self, started: messages.Started) -> None:
-        worker, worker_group = started.worker, self.group_of[started.worker]
-        worker_group.pids[worker] = started.pid
+    def _started(self, message: messages.Started) -> None:
+        worker, worker_group = message.worker, self.group_of[message.worker]
+        worker_group.pids[worker] = message.pid
         if worker not in worker_group.losses:
-            if not self.is_simulated:
-                self._watchdog.started(worker, time.monotonic())
-            worker_group.addresses[worker_group.slots[worker]] = started.address
+            self._watchdog.started(worker, time.monotonic())
+            worker_group.addresses[worker_group.slots[worker]] = message.address
             worker_group.started[worker]._complete(type(None))
 
     def _exited(self, worker: int, reason: str) -> None:
@@ -391,7 +383,7 @@ class Session:
         )
 
     def _check(self, now: float) -> None:
-        owed = () if stall_clock.is_paused or self.is_simulated else self._ledger.log.values()
+        owed = () if stall_clock.is_paused else self._ledger.log.values()
         for event in self._watchdog.check(owed, now):
             if isinstance(event, Silent):
                 self._give_up(event.worker, f"sent no heartbeat for {event.seconds:.0f} s")

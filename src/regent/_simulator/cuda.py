@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.remote_tensor import RemoteTensor
 from regent._torch import patches
 
 

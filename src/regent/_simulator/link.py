@@ -8,13 +8,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from regent._checkpoint.simulated import Simulations
 from regent._common.call_sites import Site, library_line, user_line
 from regent._common.grid import Grid, workers_in
 from regent._ir.specs import Spec
 from regent._protocol import messages
 from regent._protocol.failures import Entry, RecordedCommand
-from regent._session.links import Capacity
+from regent._session.links import Capacity, WorkerLink
 from regent._session.routes import Route
 from regent._simulator import history as events
 from regent._simulator.history import History, Kernel, Load
@@ -31,9 +30,10 @@ class Note(NamedTuple):
     fields: tuple[Any, ...] = ()
 
 
-class SimulatedLink:
+class SimulatedLink(WorkerLink):
     linger = float("inf")
-    is_simulated = True
+    #: Whether any has given the script zeros, which are plain tensors like any other.
+    was_read = False
 
     def __init__(self, history: History) -> None:
         self.history = history
@@ -50,6 +50,9 @@ class SimulatedLink:
         #: The pieces of one upload, as masks by size. Together they do not tell ranks apart.
         self._upload: tuple[int, int, int, dict[int, int]] | None = None
         self._replies: deque[list[tuple[int, int, bytes]]] = deque()
+
+    def require_processes(self, mesh: str) -> None:
+        raise NotImplementedError(f"actors need processes, and {mesh} is simulated")
 
     def capacity(self) -> Capacity:
         return Capacity(self.history.hosts, 0, 1)
@@ -92,7 +95,7 @@ class SimulatedLink:
             if type(command) is messages.Replay:
                 self._replay(command, stream, effects.steps)
             elif type(command) is list:
-                Simulations.were_read = True
+                SimulatedLink.was_read = True
                 self.finish_upload()
                 self.history.events.append((events.READ, mask, stream))
                 blank = pickle.dumps([None] * len(command))

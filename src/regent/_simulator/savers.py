@@ -19,8 +19,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from regent._checkpoint.simulated import Simulations, skips_saving, warn_of_skipping
+from regent._checkpoint.vetoes import vetoes
 from regent._launch.start import stand_in
+from regent._simulator.saving import skips_saving, warn_of_skipping
 from regent._torch import patches
 
 #: By module: each saver, the position of the file among its arguments, and the suffix that it adds.
@@ -46,7 +47,7 @@ standing_in = contextvars.ContextVar("standing_in", default=False)
 
 
 def guard_savers() -> None:
-    Simulations.exist = True
+    vetoes.add(skips_saving)
     for name in list(_SAVERS):
         if name in _HEAVY and name not in sys.modules:
             continue

@@ -16,8 +16,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from regent._common.grid import as_integer
-from regent._common.limits import MAX_SIMULATED_RANKS
-from regent._launch.start import checked_sizes, load_engine, stand_in
+from regent._common.limits import MAX_SIMULATED_RANKS, Timeouts
+from regent._launch.start import checked_sizes, stand_in
 from regent._protocol.messages import Launch
 from regent._session.routes import HOUSEKEEPING
 from regent._session.session import Session
@@ -25,7 +25,7 @@ from regent._sharding.costs import CPU_COSTS, GPU_COSTS
 from regent._sharding.placements import nearest
 from regent._simulator import hardware as profiles
 from regent._simulator import history as events
-from regent._simulator.fake_executor import FakeExecutor
+from regent._simulator.engine import SimulatedEngine
 from regent._simulator.graph import to_dot
 from regent._simulator.hardware import Hardware, HardwareLike
 from regent._simulator.history import History
@@ -35,7 +35,7 @@ from regent._simulator.report import Report
 from regent._simulator.savers import guard_savers, guarding_open
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, WorkerLease
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, ref_of
 
 
 class Simulator:
@@ -66,15 +66,13 @@ class Simulator:
         for name, count in ("hosts", hosts), ("gpus", gpus):
             if count is not None and as_integer(count, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {count}")
-        load_engine()
+        engine = SimulatedEngine(CPU_COSTS if self._hardware.device.is_cpu else GPU_COSTS)
         guard_savers()
         self._hosts = hosts
         self._history = History(hosts or 1, gpus or self._hardware.device.per_host)
         self._link = SimulatedLink(self._history)
-        self._session = Session(self._link, load_engine)
+        self._session = Session(self._link, lambda: engine, Timeouts(*[math.inf] * 4))
         self._session.outbox.observers.append(self._link.observe)
-        self._session.understudy = FakeExecutor()
-        self._session.costs = CPU_COSTS if self._hardware.device.is_cpu else GPU_COSTS
         self._session.may_leave()
         self._pace_setter: weakref.ref[Any] | None = None
         self._label = ""
@@ -137,14 +135,14 @@ class Simulator:
     def _tag(self, category: str, tensors: Iterable[Any]) -> None:
         by_place: dict[Place, list[int]] = {}
         for tensor in filter(self._owns, tensors):
-            by_place.setdefault(tensor._ref.storage.state.place, []).append(tensor._ref.id)
+            by_place.setdefault(place_of(tensor), []).append(ref_of(tensor).id)
         for place, ids in by_place.items():
             note = Note(events.TAG, (category, ids))
             place.route.queue.append((place.route, note, HOUSEKEEPING, (), None))
 
     def _owns(self, tensor: Any) -> bool:
-        is_remote = isinstance(tensor, RemoteTensor)
-        return is_remote and tensor._ref.storage.state.place.session is self._session
+        is_remote = isinstance(tensor, WrapperTensor)
+        return is_remote and place_of(tensor).session is self._session
 
     def _optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

@@ -29,7 +29,7 @@ from regent._spmd import generators, labels, numbers, raw, replicas, reports
 from regent._spmd.ambient import enforcing, here
 from regent._spmd.labels import ATTRIBUTE, PlainTensorType, label_new, label_of
 from regent._spmd.plain import PLAIN, CheckerMode
-from regent._spmd.settings import SETTINGS, Lineage, Setting, setting_of
+from regent._spmd.settings import Lineage, Setting, setting_of
 from regent._torch import Op, graph_task, in_backward, tree_leaves
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import local
@@ -107,7 +107,7 @@ class OperatorMode(CheckerMode):
 def _on_subclasses(operator: _CheckedOperator, types: Any, args: Any, kwargs: Any) -> Any:
     if any(map(_torch.is_dtensor_class, types)):
         return operator.run(*args, **kwargs)
-    setting = next((SETTINGS[kind] for kind in types if kind in SETTINGS), None)
+    setting = next(filter(None, (getattr(kind, "_spmd_setting", None) for kind in types)), None)
     if setting is None:
         return _PENDING
     tensors = [tensor for _, tensor in operator.schema.operands(args, kwargs)]

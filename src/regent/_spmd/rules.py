@@ -31,7 +31,7 @@ class NdimWithSpmdType:
     """A value as the checker sees it: a number of dimensions, and its types."""
 
     ndim: int
-    types: AxisTypes = UNTYPED
+    kinds: AxisTypes = UNTYPED
     partition: Partition = None
     #: A tensor that it was derived from, which says on what mesh it is.
     source: Tensor | None = field(default=None, repr=False, compare=False)
@@ -47,7 +47,7 @@ def _operand(value: Value, name: str) -> Operand:
     if not isinstance(value, NdimWithSpmdType):
         raise TypeError(f"expected a tensor or the result of a rule, got {type(value).__name__}")
     spec = Spec((2,) * value.ndim, None, torch.float32, CPU)
-    return Operand(name, spec, value.types, value.partition, value.types.pinned)
+    return Operand(name, spec, value.kinds, value.partition, value.kinds.pinned)
 
 
 def _derive(

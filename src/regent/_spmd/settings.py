@@ -208,4 +208,4 @@ SETTINGS: dict[type | None, Setting] = {}
 
 
 def setting_of(tensor: Tensor) -> Setting:
-    return SETTINGS.get(type(tensor)) or SETTINGS[None]
+    return getattr(type(tensor), "_spmd_setting", None) or SETTINGS[None]

@@ -6,8 +6,7 @@ import contextlib
 import contextvars
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Self
 
 from regent import _torch
 from regent._tensor import streams
@@ -15,13 +14,11 @@ from regent._tensor.places import Place
 
 
 class MeshMode(_torch.DispatchMode):
-    """Catches the operators that have no remote operand. `dispatch` supplies the handler.
+    """Catches the operators that have no remote operand. `FactoryMode` handles them.
 
     Modes belong to a thread, so one is on the stack while any of the thread's tasks has a mesh
     active. Autograd lends the stack to its GPU threads, which find their mesh here too.
     """
-
-    __torch_dispatch__: ClassVar[Callable[..., Any]]
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,7 +49,7 @@ class Activation:
         modes = _torch.mode_stack()
         self._mode = next((mode for mode in modes if isinstance(mode, MeshMode)), None)
         if self._mode is None and place is not None:
-            self._mode = MeshMode()
+            self._mode = place.session.engine.mode_class()
             _torch.set_mode_stack([self._mode, *modes])  # Beneath the user's own modes.
         if self._mode is not None:
             self._mode.activations.append(self)

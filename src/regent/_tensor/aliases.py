@@ -21,12 +21,11 @@ from regent._sharding.templates import AliasTemplate
 from regent._tensor import reads
 from regent._tensor.checks import check_call
 from regent._tensor.plans import OpPlan, remember
-from regent._tensor.sharded.mirrors import RedistributedView, locate
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor, wrap
+from regent._tensor.sharded.redistributed_views import RedistributedView, locate
+from regent._tensor.tensor import WrapperTensor, place_of, wrap
 
 
-def deep_copy(tensor: RemoteTensor, memo: dict[Any, Any]) -> torch.Tensor:
+def deep_copy(tensor: WrapperTensor, memo: dict[Any, Any]) -> torch.Tensor:
     """Its data, detached. PyTorch gives parameters and lazy conjugates memory of their own."""
     ref, data = tensor._ref, tensor.detach()
     storage, spec = ref.storage, ref.spec
@@ -43,7 +42,7 @@ def deep_copy(tensor: RemoteTensor, memo: dict[Any, Any]) -> torch.Tensor:
 
 
 @exclusive
-def _copy_global(tensor: RemoteTensor, memo: dict[Any, Any]) -> RemoteTensor:
+def _copy_global(tensor: WrapperTensor, memo: dict[Any, Any]) -> WrapperTensor:
     storage = tensor._ref.storage
     check_call("deepcopy", [("tensor", tensor)], place_of(tensor))
     if storage in memo:
@@ -57,7 +56,7 @@ def _copy_global(tensor: RemoteTensor, memo: dict[Any, Any]) -> RemoteTensor:
     return copy
 
 
-def _alias(operands: list[RemoteTensor]) -> RemoteTensor:
+def _alias(operands: list[WrapperTensor]) -> WrapperTensor:
     ref, place = operands[0]._ref, place_of(operands[0])
     count, nbytes = len(operands), ref.storage.nbytes if len(operands) == 1 else 0
     offset = ref.offset if count == 1 else 0  # A view of an operand is shifted at each call.
@@ -72,7 +71,7 @@ def _alias(operands: list[RemoteTensor]) -> RemoteTensor:
             grid=place.grid,
         )
         remember(place, key, plan := OpPlan(template, place.global_state, None))
-    results: list[RemoteTensor] = plan.issue(operands, shift=ref.offset - operands[-1]._ref.offset)
+    results: list[WrapperTensor] = plan.issue(operands, shift=ref.offset - operands[-1]._ref.offset)
     return results[0]
 
 
@@ -80,7 +79,7 @@ def _alias(operands: list[RemoteTensor]) -> RemoteTensor:
 _saving: weakref.WeakValueDictionary[Any, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
-def to_save(tensor: RemoteTensor) -> torch.Tensor:
+def to_save(tensor: WrapperTensor) -> torch.Tensor:
     """Its plain value, laid out as in one process, in one storage with the aliases saved with it.
 
     Each tensor fills in its own elements, so none is stale and nothing else is fetched.

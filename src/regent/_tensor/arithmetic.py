@@ -9,34 +9,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from regent._common.call_sites import steps
 from regent._ir.writes import schema_of
 from regent._session.captures import open_captures
-from regent._spmd.ambient import here
-from regent._tensor import flags
-from regent._tensor.activation import MeshMode
 from regent._tensor.checks import last_refusal
-from regent._tensor.dispatch import grad_enabled, issue_simple, stream
+from regent._tensor.dispatch import issue_simple, plan_key
+from regent._tensor.operators import FactoryMode
 from regent._tensor.plans import OpPlan
-from regent._tensor.tensor import RemoteTensor
-from regent._torch import Op, dispatch_is_plain, graph_task
+from regent._tensor.tensor import WrapperTensor
+from regent._torch import Op, dispatch_is_plain
 
-aten = torch.ops.aten
-Operator = Callable[[Any, Any], Any]
-
-#: Operators that are exactly one ATen call, which autocast leaves alone.
-_DIRECT = {
-    "add": aten.add.Tensor,
-    "sub": aten.sub.Tensor,
-    "mul": aten.mul.Tensor,
-    "truediv": aten.div.Tensor,
-}
-_ARITHMETIC = (*_DIRECT, "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+Operator: TypeAlias = Callable[[WrapperTensor, Any], object]
 
 
 def _raise_if_refused() -> None:
@@ -47,24 +34,28 @@ def _raise_if_refused() -> None:
         raise last_refusal.kind(last_refusal.message)
 
 
-def _forward(inherited: Operator, op: Op | None) -> Operator:
-    schema = op and schema_of(op)
+def is_int64(value: object) -> bool:
+    return type(value) is int and -(2**63) <= value < 2**63
 
-    def operator(self: Any, other: Any) -> Any:
-        if schema and not (self.requires_grad or open_captures) and dispatch_is_plain(MeshMode):
-            # These are the keys that `dispatch.run` builds, so it has made the plan, or will.
-            a, kind, plan = self._ref, type(other), None
+
+def operator(name: str, op: Op | None = None) -> Operator:
+    """``__name__``. With `op`, it is exactly one call of that, which autocast leaves alone."""
+    inherited, schema = getattr(torch.Tensor, f"__{name}__"), op and schema_of(op)
+
+    def method(self: WrapperTensor, other: Any) -> object:
+        if schema and not (self.requires_grad or open_captures) and dispatch_is_plain(FactoryMode):
+            # As `describe` would, whose loop makes the whole call a third slower.
+            a, kind = self._ref, type(other)
             state = a.storage.state
-            ambient = (grad_enabled(), flags.current, here.check_mode, graph_task() < 0, stream())
-            key = (schema, None, *ambient, a.spec, state, False)
-            if kind is RemoteTensor:
+            if kind is type(self):
                 if not other.requires_grad:
                     b = other._ref
-                    plan = state.place.plans.get((*key, b.spec, b.storage.state, False))
+                    described = a.spec, state, False, b.spec, b.storage.state, False
+                    plan = state.place.plans.get(plan_key(schema, described))
                     if type(plan) is OpPlan and plan.simple:
                         return issue_simple(plan, (a.id, b.id), [a.storage, b.storage])
-            elif kind is float or (kind is int and -(2**63) <= other < 2**63):
-                plan = state.place.plans.get((*key, kind))
+            elif kind is float or is_int64(other):
+                plan = state.place.plans.get(plan_key(schema, (a.spec, state, False, kind)))
                 if type(plan) is OpPlan and plan.simple:
                     return issue_simple(plan, (a.id, other), [a.storage])
         result = inherited(self, other)
@@ -72,11 +63,14 @@ def _forward(inherited: Operator, op: Op | None) -> Operator:
             _raise_if_refused()
         return result
 
-    return operator
+    return method
 
 
-def _reflected(inherited: Operator, forward: Operator) -> Operator:
-    def operator(self: Any, other: Any) -> Any:
+def reflected(name: str) -> Operator:
+    """``__rname__``."""
+    forward, inherited = getattr(torch.Tensor, f"__{name}__"), getattr(torch.Tensor, f"__r{name}__")
+
+    def method(self: WrapperTensor, other: object) -> object:
         if isinstance(other, torch.Tensor):
             _raise_if_refused()  # Python comes here after a refused ``plain += remote``.
             result = forward(other, self)
@@ -86,15 +80,9 @@ def _reflected(inherited: Operator, forward: Operator) -> Operator:
             _raise_if_refused()
         return result
 
-    return operator
+    return method
 
 
-def operators() -> dict[str, Operator]:
-    """The special methods to give `RemoteTensor`, by name."""
-    methods = {}
-    for stem in (*_ARITHMETIC, *(f"i{stem}" for stem in _ARITHMETIC), *_COMPARISONS):
-        if forward := getattr(torch.Tensor, f"__{stem}__", None):
-            methods[f"__{stem}__"] = _forward(forward, _DIRECT.get(stem))
-            if stem in _ARITHMETIC:
-                methods[f"__r{stem}__"] = _reflected(getattr(torch.Tensor, f"__r{stem}__"), forward)
-    return methods
+def operators(name: str, op: Op | None = None) -> tuple[Operator, Operator, Operator]:
+    """The forward, the reflected and the in-place form."""
+    return operator(name, op), reflected(name), operator(f"i{name}")

@@ -13,7 +13,7 @@ import torch
 from regent import _torch
 from regent._common.call_sites import Site, call_site, user_line
 from regent._common.errors import RegentError
-from regent._tensor.tensor import RemoteTensor, StorageMeta
+from regent._tensor.tensor import StorageMeta, WrapperTensor
 
 
 class _AssignedData(NamedTuple):
@@ -26,7 +26,7 @@ class _AssignedData(NamedTuple):
 _sources: dict[StorageMeta, _AssignedData] = {}
 
 
-def watch(source: torch.Tensor, copy: RemoteTensor) -> None:
+def watch(source: torch.Tensor, copy: WrapperTensor) -> None:
     """`copy` is about to become a remote tensor's ``.data``, in place of the plain `source`."""
     base = _torch.base_of(source)
     if source.nbytes < base.nbytes:

@@ -20,12 +20,12 @@ from regent._tensor import mixing, streams
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.borrows import crossings
 from regent._tensor.places import Place
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of
 from regent._torch import patches
 
 
 def _places(tensors: Sequence[Any]) -> list[Place]:
-    found = (t._ref.storage.state.place for t in tensors if isinstance(t, RemoteTensor))
+    found = (place_of(t) for t in tensors if isinstance(t, WrapperTensor))
     return list(dict.fromkeys(found))
 
 
@@ -35,8 +35,8 @@ def stream_of(tensor: Any) -> contextlib.AbstractContextManager[Any]:
     return places[0].stream.activate() if places else contextlib.nullcontext()
 
 
-def remote_leaves(roots: Sequence[Any]) -> list[RemoteTensor]:
-    return [leaf for leaf in leaves_behind(roots) if isinstance(leaf, RemoteTensor)]
+def remote_leaves(roots: Sequence[Any]) -> list[WrapperTensor]:
+    return [leaf for leaf in leaves_behind(roots) if isinstance(leaf, WrapperTensor)]
 
 
 def _follow(activation: Activation, thread: int, grads: Sequence[Any]) -> None:
@@ -48,22 +48,26 @@ def _follow(activation: Activation, thread: int, grads: Sequence[Any]) -> None:
             streams.active.set(place.stream)
 
 
-def _make_seeds(make: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_grad_outputs(
+    make: Callable[..., Any], roots: Any, grad_outputs: Any, *args: Any, **kwargs: Any
+) -> Any:
     if not _places(roots):
-        return make(roots, seeds, *args, **kwargs)
+        return make(roots, grad_outputs, *args, **kwargs)
     made: list[Any] = []
-    for root, seed in zip(roots, seeds, strict=False):
+    for root, grad in zip(roots, grad_outputs, strict=False):
         with stream_of(root):
-            made += make([root], [seed], *args, **kwargs)
+            made += make([root], [grad], *args, **kwargs)
     return tuple(made)
 
 
-def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **options: Any) -> Any:
-    places, capture = _places([*roots, *seeds]), captures.current()
+def _run(
+    engine: Callable[..., Any], roots: Any, grad_outputs: Any, *args: Any, **options: Any
+) -> Any:
+    places, capture = _places([*roots, *grad_outputs]), captures.current()
     if mixing.transfers and not places:
         places = _places(remote_leaves(roots))[:1]
     if not (places or capture):
-        return engine(roots, seeds, *args, **options)
+        return engine(roots, grad_outputs, *args, **options)
     with contextlib.ExitStack() as stack:
         if places:
             stack.enter_context(places[0].stream.activate())
@@ -76,10 +80,10 @@ def _run(engine: Callable[..., Any], roots: Any, seeds: Any, *args: Any, **optio
             capture.before_backward(roots, bool(options.get("accumulate_grad")))
             capture.runs_backward += 1
             stack.callback(lambda: setattr(capture, "runs_backward", capture.runs_backward - 1))
-        return engine(roots, seeds, *args, **options)
+        return engine(roots, grad_outputs, *args, **options)
 
 
-def _register_hook(tensor: RemoteTensor, hook: Callable[[Any], Any]) -> Any:
+def placed_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A tensor's hooks run before those of its node, so they have to find their own place."""
 
     @functools.wraps(hook)
@@ -90,9 +94,8 @@ def _register_hook(tensor: RemoteTensor, hook: Callable[[Any], Any]) -> Any:
         with places[0].stream.activate(), Activation(places[0], follows_stream=False):
             return hook(grad)
 
-    return torch.Tensor.register_hook(tensor, placed)
+    return placed
 
 
 def install() -> None:
-    RemoteTensor.register_hook = _register_hook  # type: ignore[method-assign, assignment]
-    patches.around_backward(_make_seeds, _run)
+    patches.around_backward(_make_grad_outputs, _run)

@@ -10,7 +10,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -22,21 +22,23 @@ from regent._protocol.messages import Collect, Drop, Post
 from regent._session import captures
 from regent._session.routes import FREE
 from regent._spmd.settings import Trusted, setting_of
-from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Access, Place, State, new_id
+from regent._tensor.streams import Borrow, Stream
 from regent._tensor.tensor import (
-    RemoteTensor,
     StorageMeta,
     TensorRef,
+    WrapperTensor,
     after_write,
     announce,
     defer,
     needs_grad,
     note_write,
     outdate,
+    place_of,
     ready,
     settle,
+    state_of,
     wrap,
 )
 
@@ -49,41 +51,37 @@ _RETURN = Effects("the end of a borrow", collects=True)
 crossings: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Stream(streams.BaseStream):
-    """An ordered queue of work on every worker: a thread on a CPU, and a CUDA stream on a GPU.
-
-    A tensor belongs to the stream that was active when it was made. Other streams borrow it.
-    """
-
-    __module__ = "regent"
-
-    def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[torch.Tensor, Borrow]:
-        """An alias of `tensor` for this stream, without a copy, and the `Borrow` that ends it.
-
-        Until then nobody writes the memory. With `mutable` this stream alone reads and writes it.
-        The alias's first use waits for the work that its owner was given before this call.
-        """
-        if not isinstance(tensor, RemoteTensor):
-            raise TypeError(f"only a remote tensor can be borrowed, got {type(tensor).__name__}")
-        if mutable and needs_grad(tensor):
-            raise RequiresGradError(
-                "autograd could not follow a write through a mutable borrow. "
-                "Detach the tensor, or borrow it under torch.no_grad()."
-            )
-        borrow = Borrow(tensor, self, bool(mutable))
-        return _differentiably(tensor, wrap(borrow._alias)), borrow
+def lend(tensor: WrapperTensor, stream: Stream, mutable: bool) -> tuple[torch.Tensor, Borrow]:
+    if mutable and needs_grad(tensor):
+        raise RequiresGradError(
+            "autograd could not follow a write through a mutable borrow. "
+            "Detach the tensor, or borrow it under torch.no_grad()."
+        )
+    loan = Loan(tensor, stream, mutable)
+    return _differentiably(tensor, wrap(loan._alias)), loan
 
 
-streams.MAIN.__class__ = Stream
+class _Collection:
+    """The command that makes an alias on its stream. It is sent at the alias's first use."""
+
+    def __init__(self, entry: Entry) -> None:
+        #: None once it has been sent.
+        self.entry: Entry | None = entry
+        self._capture = captures.current()
+
+    def __call__(self, tensor: WrapperTensor) -> None:
+        assert self.entry is not None
+        route, command, effects, storages, site = self.entry
+        # It was posted once, however often a later block that uses it runs.
+        is_same_block = self._capture is captures.current()
+        with contextlib.nullcontext() if is_same_block else captures.uncaptured():
+            route.send(command, effects, storages, site)
+        self.entry = self._capture = None
+        ready(tensor._ref.storage)
 
 
-def get_active_stream() -> Stream:
-    """The stream that operators run on. At first it is the one named ``main``."""
-    return streams.active.get()  # type: ignore[return-value]
-
-
-def _follower(ref: TensorRef, place: Place, access: Access | None) -> TensorRef:
-    """A ref to the same memory on `place`. Its stream collects it at its first use."""
+def _alias_on(ref: TensorRef, place: Place, access: Access | None) -> tuple[TensorRef, _Collection]:
+    """A ref to the same memory on `place`."""
     owner, slot, site = ref.storage, new_id(), call_site()
     storage = StorageMeta(place.state(owner.state.view, owner.types.but(blank=False)), owner.nbytes)
     storage.state = storage.state.but(access=access, read_only=owner.state.read_only)
@@ -93,37 +91,24 @@ def _follower(ref: TensorRef, place: Place, access: Access | None) -> TensorRef:
     alias.partition = ref.partition
     effects = _POST if storage.root else _POST_TO_READ
     owner.state.place.route.send(Post(slot, ref.id), effects, (owner, storage), site)
-    storage.arrival = (place.route, Collect(slot, alias.id, True), _ARRIVAL, (), site)
-    storage.capture = captures.current()
-    defer(storage, _collect)
+    collection = _Collection((place.route, Collect(slot, alias.id, True), _ARRIVAL, (), site))
+    defer(storage, collection)
     announce([alias], [ref])
-    return alias
+    return alias, collection
 
 
-def _collect(tensor: RemoteTensor) -> None:
-    storage = tensor._ref.storage
-    route, *rest = storage.arrival
-    if storage.capture is captures.current():
-        route.send(*rest)
-    else:  # It was posted once, however often the block that uses it runs.
-        with captures.uncaptured():
-            route.send(*rest)
-    storage.arrival = storage.capture = None
-    ready(storage)
-
-
-def handed_over(tensor: RemoteTensor, stream: streams.BaseStream) -> RemoteTensor:
+def handed_over(tensor: WrapperTensor, stream: Stream) -> WrapperTensor:
     """A temporary, moved to `stream` for good."""
-    place = tensor._ref.storage.state.place
+    place = place_of(tensor)
     if place.stream is stream:
         return tensor
     settle(tensor)
-    moved = wrap(_follower(tensor._ref, place.on_stream(stream), None))
+    moved = wrap(_alias_on(tensor._ref, place.on_stream(stream), None)[0])
     settle(moved)
     return moved
 
 
-def _copied_to(tensor: Any, stream: streams.BaseStream) -> RemoteTensor:
+def _copied_to(tensor: Any, stream: Stream) -> WrapperTensor:
     with torch.no_grad():
         return handed_over(tensor.clone(), stream)
 
@@ -132,8 +117,8 @@ class _Lent(Trusted):
     """`alias` is `tensor` on another stream. The gradient goes back to the owner's."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, alias: list[RemoteTensor]) -> Any:
-        ctx.stream = tensor._ref.storage.state.place.stream
+    def forward(ctx: Any, tensor: WrapperTensor, alias: list[WrapperTensor]) -> Any:
+        ctx.stream = place_of(tensor).stream
         ctx.set_materialize_grads(False)
         return alias[0]
 
@@ -142,7 +127,7 @@ class _Lent(Trusted):
         return None if grad is None else _copied_to(grad, ctx.stream), None
 
 
-def _differentiably(tensor: RemoteTensor, alias: RemoteTensor) -> RemoteTensor:
+def _differentiably(tensor: WrapperTensor, alias: WrapperTensor) -> WrapperTensor:
     if needs_grad(tensor):
         alias = _Lent.apply(tensor, [alias])
         crossings.add(alias.grad_fn)
@@ -150,14 +135,14 @@ def _differentiably(tensor: RemoteTensor, alias: RemoteTensor) -> RemoteTensor:
 
 
 @contextlib.contextmanager
-def on_stream(tensor: RemoteTensor, stream: Stream | None) -> Iterator[RemoteTensor]:
+def on_stream(tensor: WrapperTensor, stream: Stream | None) -> Iterator[WrapperTensor]:
     """Activate `stream`, and give it a copy of `tensor`, so that its owner need not wait."""
-    if stream is None or stream is tensor._ref.storage.state.place.stream:
+    if stream is None or stream is place_of(tensor).stream:
         yield tensor
         return
     if not isinstance(stream, Stream):
         raise TypeError(f"stream must be a regent.Stream, got {type(stream).__name__}")
-    check_call("to_mesh", [("tensor", tensor)], tensor._ref.storage.state.place)
+    check_call("to_mesh", [("tensor", tensor)], place_of(tensor))
     _settle_types(tensor)
     copy = _copied_to(tensor, stream)
     copy._ref.partition = tensor._ref.partition
@@ -165,7 +150,7 @@ def on_stream(tensor: RemoteTensor, stream: Stream | None) -> Iterator[RemoteTen
         yield _differentiably(tensor, copy)
 
 
-def _settle_types(tensor: RemoteTensor) -> None:
+def _settle_types(tensor: WrapperTensor) -> None:
     """Crossing to another stream is a differentiable use."""
     storage = tensor._ref.storage
     if (
@@ -176,14 +161,11 @@ def _settle_types(tensor: RemoteTensor) -> None:
         setting_of(tensor).use(tensor, storage.types.used())
 
 
-class Borrow:
-    """A loan in progress. End it with `drop`, or by leaving ``with borrow:``."""
-
-    __module__ = "regent"
+class Loan(Borrow):
     _is_open = False
 
-    def __init__(self, tensor: RemoteTensor, stream: Stream, mutable: bool) -> None:
-        ref, state = tensor._ref, tensor._ref.storage.state
+    def __init__(self, tensor: WrapperTensor, stream: Stream, mutable: bool) -> None:
+        ref, state = tensor._ref, state_of(tensor)
         if capture := captures.current():
             capture.see([tensor])
         if state.access is Access.LENT or (mutable and state.access):
@@ -196,12 +178,12 @@ class Borrow:
         _settle_types(tensor)
         self._owner: Any = tensor.detach()
         self._mutable, self._site, self._capture = mutable, full_site(), capture
-        self._alias = _follower(
+        self._alias, self._collection = _alias_on(
             ref, state.place.on_stream(stream), None if mutable else Access.SHARED
         )
         self._alias.storage.borrows = [] if mutable else [self._site]
         #: What the alias has been lent on as. In order, because a recording has to repeat it.
-        self._inner: weakref.WeakValueDictionary[int, Borrow] = weakref.WeakValueDictionary()
+        self._inner: weakref.WeakValueDictionary[int, Loan] = weakref.WeakValueDictionary()
         if outer := _loan_of(ref.storage):
             outer._inner[self._alias.id] = self
         _loans[self._alias.storage] = self
@@ -215,17 +197,7 @@ class Borrow:
     def __repr__(self) -> str:
         return f"Borrow({'open' if self._is_open else 'ended'}, from {user_line(self._site)})"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.drop()
-
     def drop(self) -> None:
-        """Make the owner wait for what the borrower has been given so far, and drop the alias.
-
-        Loans that were made from the alias end with it. Dropping twice is harmless.
-        """
         if not self._is_open:
             return
         capture = captures.current()
@@ -234,7 +206,7 @@ class Borrow:
         for inner in list(self._inner.values()):
             inner.drop()
         owner, is_usable = self._owner, self._alias.storage.state.place.route.usable
-        if is_usable and self._alias.storage.arrival is None:
+        if is_usable and self._collection.entry is None:
             settle(wrap(self._alias))  # A collective or a write-back may be about to write to it.
         self._end(full_site())
         if is_usable and self._mutable:
@@ -265,7 +237,7 @@ class Borrow:
     def _owes_writes(self) -> bool:
         """Whether something has yet to be written to the alias, which takes more than `_end`."""
         alias = self._alias.storage
-        return (alias.state.pending and alias.arrival is None) or any(
+        return (alias.state.pending and self._collection.entry is None) or any(
             inner._is_open
             and inner._mutable
             and (inner._owner._ref.storage.link is not None or inner._owes_writes())
@@ -311,7 +283,8 @@ class Borrow:
             storage.state = State(
                 storage.state.place, storage.state.view, storage.types, dropped_at=site
             )
-            storage.arrival = storage.prepare = None
+            storage.prepare = None
+        self._collection.entry = None
 
     def _return(self, owner: TensorRef, site: Site) -> list[Entry]:
         """The commands that free the alias and make the owner's stream wait for that."""
@@ -319,7 +292,7 @@ class Borrow:
         theirs, ours = alias.state.place.route, owner.storage.state.place.route
         count = sum(storage.ref_count for storage in alias.aliases or [alias])
         free, effects = (Drop(id_), Effects("drop", creates=-count)) if count > 1 else (id_, FREE)
-        entries: list[Entry] = [alias.arrival] if alias.arrival else []
+        entries = [self._collection.entry] if self._collection.entry else []
         entries += [
             (theirs, Post(slot, id_), _POST, (), site),
             (theirs, free, effects, (), None),
@@ -328,7 +301,7 @@ class Borrow:
         return entries
 
 
-def _note_written(owner: RemoteTensor) -> None:
+def _note_written(owner: WrapperTensor) -> None:
     """Tell all that stand for the same memory. A copy is written back at the next use of any."""
     if not owner.is_inference():
         torch.autograd.graph.increment_version(owner)
@@ -347,7 +320,7 @@ def _note_written(owner: RemoteTensor) -> None:
 def _before_next_use(storages: list[StorageMeta], action: Callable[[], None]) -> None:
     earlier = {storage: storage.prepare if storage.state.pending else None for storage in storages}
 
-    def act(used: RemoteTensor) -> None:
+    def act(used: WrapperTensor) -> None:
         for storage, prepare in earlier.items():
             defer(storage, prepare) if prepare else ready(storage)
         action()
@@ -358,10 +331,10 @@ def _before_next_use(storages: list[StorageMeta], action: Callable[[], None]) ->
 
 
 #: By the storage of the alias.
-_loans: weakref.WeakValueDictionary[StorageMeta, Borrow] = weakref.WeakValueDictionary()
+_loans: weakref.WeakValueDictionary[StorageMeta, Loan] = weakref.WeakValueDictionary()
 
 
-def _loan_of(storage: StorageMeta) -> Borrow | None:
+def _loan_of(storage: StorageMeta) -> Loan | None:
     """The borrow in progress whose alias this is, or stands for."""
     loans = (_loans.get(each) for each in _sharing(storage))
     return next((loan for loan in loans if loan is not None and loan._is_open), None)
@@ -372,7 +345,7 @@ def is_borrowed(storage: StorageMeta) -> bool:
 
 
 def _sharing(storage: StorageMeta) -> list[StorageMeta]:
-    """The storages that a use of this one's memory can go through: casts, mirrors and windows."""
+    """The storages that a use of this one's memory can go through: its aliases and copies."""
     storages = [storage]
     for each in storages:
         near = [*(each.aliases or ()), *(each.followers or ())]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,11 +27,20 @@ from regent._session import captures
 from regent._sharding.placements import show
 from regent._tensor import flags, reads, rng
 from regent._tensor.activation import active_place
-from regent._tensor.checks import check_call, place_of, require_gpus
+from regent._tensor.checks import check_call, first_place, require_gpus
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, Placed, Resident, State, Unpicklable, new_id
-from regent._tensor.streams import BaseStream
-from regent._tensor.tensor import RemoteTensor, after_write, announce, create, new_storages
+from regent._tensor.streams import Stream
+from regent._tensor.tensor import (
+    WrapperTensor,
+    after_write,
+    announce,
+    create,
+    new_storages,
+    state_of,
+)
+
+T = TypeVar("T")
 
 
 class ProcessGroup(Unpicklable):
@@ -60,7 +69,7 @@ class ProcessGroup(Unpicklable):
         for resident in self._residents.values():
             resident.release()
 
-    def _resident(self, stream: BaseStream) -> Resident:
+    def _resident(self, stream: Stream) -> Resident:
         if stream._number not in self._residents:
             self._residents[stream._number] = Resident(self._place.on_stream(stream).route)
         return self._residents[stream._number]
@@ -119,7 +128,7 @@ class Request:
             ) from error
         remedy = "Pass large data as tensors, or load it on the workers."
         check_message_size(len(self.payload), f"{name} with its arguments", remedy)
-        place = place or place_of(self.named) or active_place()
+        place = place or first_place(self.named) or active_place()
         if place is None:
             raise ValueError(
                 f"{name} has no remote tensor among its arguments, so it needs an active mesh. "
@@ -138,7 +147,7 @@ class Request:
             self._meshes.append(item._place)
             return item._place.grid
         if isinstance(item, OpaqueRef):
-            if not isinstance(item._ticket, RemoteTensor):
+            if not isinstance(item._ticket, WrapperTensor):
                 raise TypeError("an OpaqueRef has to come from a remote function")
             self.may_write([item._ticket])
         if isinstance(item, AsDTensor):
@@ -152,7 +161,7 @@ class Request:
 
     def _dtensor_reference(self, tensor: Any) -> Any:
         """The tensor may have changed since it was marked."""
-        spec, state = tensor._ref.spec, tensor._ref.storage.state
+        spec, state = tensor._ref.spec, state_of(tensor)
         place, names = state.place, state.place.grid.names
         if state.view is View.PER_RANK:
             raise TypeError("a tensor has become per-rank since as_dtensor marked it")
@@ -172,10 +181,10 @@ class Request:
             found.append(item)
         return self._references[id(item)]
 
-    def replace_sharded(self, convert: Callable[[RemoteTensor], RemoteTensor]) -> None:
+    def replace_sharded(self, convert: Callable[[WrapperTensor], WrapperTensor]) -> None:
         """Send ``convert(t)`` in place of each tensor that is split or has a sum pending."""
         for at, tensor in enumerate(self.tensors):
-            is_sharded = isinstance(tensor, RemoteTensor) and tensor._ref.spec.sharding
+            is_sharded = isinstance(tensor, WrapperTensor) and tensor._ref.spec.sharding
             if is_sharded and at not in self.dtensors:
                 self.tensors[at] = convert(tensor)  # type: ignore[arg-type]
 
@@ -194,7 +203,7 @@ class Request:
             self.name, self.named, place, written, differentiable, self._per_rank, self._any_view
         )
         for tensor in self.tensors:
-            if not isinstance(tensor, RemoteTensor):
+            if not isinstance(tensor, WrapperTensor):
                 check_upload(tensor, place)
         for group in self.groups:
             group._check(place)
@@ -216,20 +225,20 @@ class Request:
 
         return payload.loads(self.payload, resolve)
 
-    def _operands(self) -> list[RemoteTensor]:
+    def _operands(self) -> list[WrapperTensor]:
         operands = []
         for tensor in self.tensors:
-            if not isinstance(tensor, RemoteTensor):
+            if not isinstance(tensor, WrapperTensor):
                 warn_if_large(tensor)
                 tensor = upload(tensor, self.place)
             operands.append(tensor)
         return operands
 
     def _command(
-        self, operands: Sequence[RemoteTensor], id_: int, expected: Any, **fields: Any
+        self, operands: Sequence[WrapperTensor], id_: int, expected: Any, **fields: Any
     ) -> messages.CallFunction:
         place = self.place
-        states = [t._ref.storage.state for at, t in enumerate(operands) if at not in self.dtensors]
+        states = [state_of(t) for at, t in enumerate(operands) if at not in self.dtensors]
         seeding, _ = rng.seeding(place, states)
         settings = Settings(
             rng.next_seed() if self._random else 0,
@@ -249,9 +258,9 @@ class Request:
         self,
         command: Callable[[tuple[int, ...]], Any],
         signature: Signature,
-        operands: Sequence[RemoteTensor],
+        operands: Sequence[WrapperTensor],
         state: State,
-    ) -> list[RemoteTensor]:
+    ) -> list[WrapperTensor]:
         place, outputs = self.place, signature.outputs
         if any(output.spec.device == CUDA for output in outputs):
             require_gpus(place)
@@ -278,7 +287,7 @@ class Request:
 
     @exclusive
     def _note_writes(
-        self, operands: Sequence[RemoteTensor], written: Sequence[int], state: State
+        self, operands: Sequence[WrapperTensor], written: Sequence[int], state: State
     ) -> None:
         for index, operand in enumerate(operands):
             storage = operand._ref.storage
@@ -320,8 +329,9 @@ class Request:
         captures.forbid_waiting(f"the result of {self.name}, whose shape depends on the data")
         writes = (*writes, *self.residents)
         self.check(writes)
-        if understudy := self.place.session.understudy:
-            return understudy.observe(self, state, writes)
+        return self.place.session.engine.observe(self, state, writes)
+
+    def observe_on_workers(self, state: State, writes: Sequence[int]) -> tuple[Any, Signature]:
         place, operands = self.place, self._operands()
         held = Resident(place.route)
         command = self._command(operands, held.id, None)
@@ -384,8 +394,12 @@ class Request:
         captures.forbid_waiting(f"one rank to run {self.name}")
         if writes := tuple(self.residents):
             self.check(writes)
-        if understudy := self.place.session.understudy:
-            return understudy.fetch(self, workers, pick)
+        return self.place.session.engine.fetch(self, workers, pick)
+
+    def fetch_from_workers(
+        self, workers: Sequence[int], pick: Callable[[list[Any]], T]
+    ) -> Future[T]:
+        writes = tuple(self.residents)
         place, operands, id_, mask = self.place, self._operands(), new_id(), mask_of(workers)
         command = self._command(operands, id_, Signature((), writes), reply=True)
         storages = [operand._ref.storage for operand in operands]
@@ -394,7 +408,7 @@ class Request:
         def judge(cause: Cause | None, replies: object) -> None:
             session.send(messages.Signal(mask, messages.OperandVerdict(id_, cause is None)))
 
-        def decode(replies: list[Any]) -> Any:
+        def decode(replies: list[Any]) -> T:
             return pick([_unpack(*reply) for reply in replies])
 
         if operands:

@@ -24,7 +24,7 @@ from regent._common.errors import (
 from regent._ir.types import View
 from regent._tensor import streams
 from regent._tensor.places import Access, Place
-from regent._tensor.tensor import RemoteTensor, settle
+from regent._tensor.tensor import WrapperTensor, place_of, settle, state_of
 from regent._torch import base_of, in_backward
 
 Named = Sequence[tuple[str, torch.Tensor]]
@@ -43,9 +43,9 @@ class _LastRefusal(threading.local):
 last_refusal = _LastRefusal()
 
 
-def place_of(operands: Named) -> Place | None:
-    remote = (tensor for _, tensor in operands if isinstance(tensor, RemoteTensor))
-    return next((tensor._ref.storage.state.place for tensor in remote), None)
+def first_place(operands: Named) -> Place | None:
+    remote = (tensor for _, tensor in operands if isinstance(tensor, WrapperTensor))
+    return next((place_of(tensor) for tensor in remote), None)
 
 
 def check_call(
@@ -64,11 +64,11 @@ def check_call(
     ones may be written or need a gradient only at the positions in `mixable`.
     """
     problems = []
-    remote = [tensor for _, tensor in operands if isinstance(tensor, RemoteTensor)]
-    per_rank = per_rank or any(t._ref.storage.state.view is View.PER_RANK for t in remote)
+    remote = [tensor for _, tensor in operands if isinstance(tensor, WrapperTensor)]
+    per_rank = per_rank or any(state_of(t).view is View.PER_RANK for t in remote)
     for index, (_, tensor) in enumerate(operands):
         needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-        if isinstance(tensor, RemoteTensor):
+        if isinstance(tensor, WrapperTensor):
             found = _remote_problem(tensor, place, needs_grad and not differentiable)
             found = found or _borrow_problem(tensor, index in written)
             found = found or _view_problem(
@@ -86,7 +86,7 @@ def check_call(
         settle(tensor)
 
 
-def _borrow_problem(tensor: RemoteTensor, written: bool) -> Problem | None:
+def _borrow_problem(tensor: WrapperTensor, written: bool) -> Problem | None:
     storage = tensor._ref.storage
     if storage.state.access is None or (storage.state.access is Access.SHARED and not written):
         return None
@@ -96,8 +96,8 @@ def _borrow_problem(tensor: RemoteTensor, written: bool) -> Problem | None:
     return BorrowedWriteError, f"cannot be written {where}, or borrow with mutable=True."
 
 
-def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> Problem | None:
-    state = tensor._ref.storage.state
+def _view_problem(tensor: WrapperTensor, written: bool, per_rank: bool) -> Problem | None:
+    state = state_of(tensor)
     if per_rank and state.view is View.GLOBAL:
         return WrongViewError, (
             "is a global tensor in a per-rank call. Take its pieces with to_local(), or make the "
@@ -108,8 +108,8 @@ def _view_problem(tensor: RemoteTensor, written: bool, per_rank: bool) -> Proble
     return None
 
 
-def _remote_problem(tensor: RemoteTensor, place: Place, loses_grad: bool) -> Problem | None:
-    state = tensor._ref.storage.state
+def _remote_problem(tensor: WrapperTensor, place: Place, loses_grad: bool) -> Problem | None:
+    state = state_of(tensor)
     if state.dropped_at is not None:
         where = user_line(state.dropped_at)
         return DroppedError, f"was dropped at\n    {where}\n    Drop it later, or recompute it."

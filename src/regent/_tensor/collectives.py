@@ -16,18 +16,18 @@ from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.plans import OpPlan, remember
-from regent._tensor.tensor import RemoteTensor, settle
+from regent._tensor.tensor import WrapperTensor, settle
 from regent._typecheck import reductions
 
 
 @exclusive
 def issue(
-    tensor: RemoteTensor,
+    tensor: WrapperTensor,
     axes: tuple[int, ...],
     reduction: str,
     scatter: bool,
     in_place: bool = False,
-) -> RemoteTensor:
+) -> WrapperTensor:
     """The result is undeclared on `axes`. In place, the types stay as they are."""
     settle(tensor)
     ref = tensor._ref
@@ -67,7 +67,7 @@ def issue(
     return tensor if in_place else outputs[0]
 
 
-def check_in_place(tensor: RemoteTensor) -> None:
+def check_in_place(tensor: WrapperTensor) -> None:
     spec = tensor._ref.spec
     if not spec.dense and any(
         n > 1 and not s for n, s in zip(spec.shape, spec.strides, strict=True)
@@ -79,7 +79,7 @@ def check_in_place(tensor: RemoteTensor) -> None:
 
 
 @exclusive
-def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> RemoteTensor:
+def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> WrapperTensor:
     """Each rank's coordinates on `axes`, combined row-major."""
     if (key := ("coordinate", axes, device)) not in place.plans:
         place.route.check()

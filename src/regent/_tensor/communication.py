@@ -18,13 +18,13 @@ from regent._spmd import converting, reports
 from regent._spmd.ambient import enforcing, unchecked
 from regent._spmd.settings import Trusted
 from regent._tensor import collectives, streams
-from regent._tensor.borrows import Stream, crossings, on_stream
+from regent._tensor.borrows import crossings, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.plans import OpPlan, remember
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor, needs_grad, settle
+from regent._tensor.streams import Stream
+from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle, state_of
 from regent._tensor.typed import REMOTE
 from regent._torch import tree_leaves, tree_map_only
 from regent._typecheck import reductions
@@ -32,10 +32,10 @@ from regent._typecheck.operands import Operand, Typed, Violation, severed
 
 
 def _typed(
-    name: str, tensor: RemoteTensor, rule: Callable[[AxisTypes, bool], AxisTypes]
+    name: str, tensor: WrapperTensor, rule: Callable[[AxisTypes, bool], AxisTypes]
 ) -> AxisTypes | None:
     """The types that `rule` gives the result, or None where nothing is checked."""
-    if tensor._ref.storage.state.view is View.GLOBAL or not enforcing():
+    if state_of(tensor).view is View.GLOBAL or not enforcing():
         return None
     operand, setup = REMOTE.operand(tensor, "the tensor"), REMOTE.setup(tensor)
     differentiable = setup.needs_grad(operand)
@@ -59,7 +59,7 @@ def _typed(
 
 
 def _reduced_kinds(
-    tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool
+    tensor: WrapperTensor, axes: tuple[int, ...], reduction: str, scatter: bool
 ) -> AxisTypes | None:
     names = place_of(tensor).names_of(axes)
     return _typed(
@@ -95,7 +95,7 @@ class _Linear(Trusted):
         return grad, None, None, None
 
 
-def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
+def _reduced(tensor: WrapperTensor, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
     spec, grid = tensor._ref.spec, place_of(tensor).grid
     reductions.reduced_shape(spec, grid.size(axes), reduction, scatter)
     types = _reduced_kinds(tensor, axes, reduction, scatter)
@@ -113,30 +113,14 @@ def _reduced(tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatte
 
 
 def reduce_tensor(
-    self: RemoteTensor,
+    tensor: WrapperTensor,
     dims: Dims,
-    reduction: str = "sum",
-    scatter: bool = False,
-    out: torch.Tensor | None = None,
-    *,
-    mesh: Mesh | None = None,
-) -> torch.Tensor:
-    """Combine the ranks' values along mesh dimensions `dims`; ``()`` means all of them.
-
-    For a group of N ranks::
-
-        arithmetic                 s -> s            all-reduce
-        arithmetic, scatter=True   [N, *s] -> s      reduce-scatter
-        "stack"                    s -> [N, *s]      all-gather
-        "stack", scatter=True      [N, *s] -> same   all-to-all
-
-    Args:
-        reduction: ``sum``, ``avg``, ``product``, ``min``, ``max``, ``band``, ``bor``, ``bxor``
-            or ``stack``.
-        out: Receives the result, and is returned.
-        mesh: Deliver the result to this mesh, which may lack the reduced dimensions.
-    """
-    place, scatter = place_of(self), bool(scatter)
+    reduction: str,
+    scatter: bool,
+    out: torch.Tensor | None,
+    mesh: Mesh | None,
+) -> Any:
+    place, scatter = place_of(tensor), bool(scatter)
     grid, axes = place.grid, place.grid.axes(dims)
     wiring, home = None, place
     if mesh is not None:
@@ -146,20 +130,20 @@ def reduce_tensor(
     if out is not None:
         if not isinstance(out, torch.Tensor):
             raise TypeError(f"out must be a remote tensor, got {type(out).__name__}")
-        shape = reductions.reduced_shape(self._ref.spec, grid.size(axes), reduction, scatter)
-        if (out.shape, out.dtype) != (shape, self.dtype):
+        shape = reductions.reduced_shape(tensor._ref.spec, grid.size(axes), reduction, scatter)
+        if (out.shape, out.dtype) != (shape, tensor.dtype):
             raise ValueError(
-                f"out must be {self.dtype} of shape {list(shape)}, "
+                f"out must be {tensor.dtype} of shape {list(shape)}, "
                 f"and is {out.dtype} of shape {list(out.shape)}"
             )
         check_call("reduce", [("out", out)], home, written=(0,))
-    result = _reduced(self, axes, reduction, scatter)
+    result = _reduced(tensor, axes, reduction, scatter)
     if wiring is not None:
         result = _moved(result, wiring)
     return result if out is None else out.copy_(result)
 
 
-def _check_in_place(tensor: RemoteTensor, reduction: str, scatter: bool) -> None:
+def _check_in_place(tensor: WrapperTensor, reduction: str, scatter: bool) -> None:
     if reduction in reductions.REDUCTIONS and (reduction == "stack") != scatter:
         raise ValueError("this reduction changes the shape, so it cannot be in place. Use reduce.")
     if needs_grad(tensor) and tensor.is_leaf:
@@ -169,28 +153,23 @@ def _check_in_place(tensor: RemoteTensor, reduction: str, scatter: bool) -> None
     collectives.check_in_place(tensor)
 
 
-def reduce_tensor_(
-    self: RemoteTensor, dims: Dims, reduction: str = "sum", scatter: bool = False, out: None = None
-) -> torch.Tensor:
-    """`reduce` in place, for the forms that keep the shape: all-reduce and all-to-all."""
-    axes, scatter = place_of(self).grid.axes(dims), bool(scatter)
-    if out is not None:
-        raise ValueError("reduce_ writes to the tensor itself. Use reduce(..., out=...).")
-    _check_in_place(self, reduction, scatter)
-    if needs_grad(self):
-        result = _reduced(self, axes, reduction, scatter)
-        is_pending = self._ref.storage.types.partial
-        return converting.copy_back(REMOTE, self, result) if is_pending else self.copy_(result)
-    typed = _overwritten(self, axes, reduction, scatter)
-    collectives.issue(self, axes, reduction, scatter, in_place=True)
-    torch.autograd.graph.increment_version(self)
+def reduce_tensor_(tensor: WrapperTensor, dims: Dims, reduction: str, scatter: bool) -> Any:
+    axes, scatter = place_of(tensor).grid.axes(dims), bool(scatter)
+    _check_in_place(tensor, reduction, scatter)
+    if needs_grad(tensor):
+        result = _reduced(tensor, axes, reduction, scatter)
+        is_pending = tensor._ref.storage.types.partial
+        return converting.copy_back(REMOTE, tensor, result) if is_pending else tensor.copy_(result)
+    typed = _overwritten(tensor, axes, reduction, scatter)
+    collectives.issue(tensor, axes, reduction, scatter, in_place=True)
+    torch.autograd.graph.increment_version(tensor)
     if typed is not None:
-        REMOTE.assign(self, typed, "reduces it")
-    return self
+        REMOTE.assign(tensor, typed, "reduces it")
+    return tensor
 
 
 def _overwritten(
-    tensor: RemoteTensor, axes: tuple[int, ...], reduction: str, scatter: bool
+    tensor: WrapperTensor, axes: tuple[int, ...], reduction: str, scatter: bool
 ) -> Typed | None:
     """The types after a reduction in place. None if they may stay as they are."""
     operand, names = REMOTE.operand(tensor, "the tensor"), place_of(tensor).names_of(axes)
@@ -278,7 +257,7 @@ def _reversed(wiring: _Wiring) -> _Wiring:
 
 
 @exclusive
-def _transfer(tensor: RemoteTensor, wiring: _Wiring) -> RemoteTensor:
+def _transfer(tensor: WrapperTensor, wiring: _Wiring) -> WrapperTensor:
     settle(tensor)
     ref, source, destination = tensor._ref, wiring.source, wiring.destination
     key = ("transfer", ref.spec, ref.storage.state, wiring, streams.active.get())
@@ -321,7 +300,7 @@ class _Transfer(Trusted):
         return None if grad is None else _Transfer.apply(grad, _reversed(ctx.wiring)), None
 
 
-def _moved(tensor: RemoteTensor, wiring: _Wiring) -> Any:
+def _moved(tensor: WrapperTensor, wiring: _Wiring) -> Any:
     types = _typed("to_mesh", tensor, wiring.result_kinds)
     result = _Transfer.apply(tensor, wiring) if needs_grad(tensor) else _transfer(tensor, wiring)
     if result.grad_fn is not None:
@@ -334,7 +313,7 @@ def _moved(tensor: RemoteTensor, wiring: _Wiring) -> Any:
 class MeshSlice:
     """A tensor with some of its ranks chosen as senders. All it can do is `to_mesh`."""
 
-    def __init__(self, tensor: RemoteTensor, senders: Grid) -> None:
+    def __init__(self, tensor: WrapperTensor, senders: Grid) -> None:
         self._tensor = tensor
         self._senders = senders
 
@@ -355,7 +334,7 @@ class MeshSlice:
             return _moved(tensor, _wiring(place, self._senders, _destination(dest, place)))
 
 
-def all_ranks(tensor: RemoteTensor) -> MeshSlice:
+def all_ranks(tensor: WrapperTensor) -> MeshSlice:
     return MeshSlice(tensor, place_of(tensor).grid)
 
 
@@ -364,7 +343,7 @@ def all_ranks(tensor: RemoteTensor) -> MeshSlice:
 
 def _refuse_plain(tree: Any, method: str) -> None:
     def refuse_plain(leaf: Any) -> None:
-        if not isinstance(leaf, RemoteTensor):
+        if not isinstance(leaf, WrapperTensor):
             raise PlainTensorError(
                 f"{method} works on remote tensors, and was given a controller's "
                 "tensor. Create it under mesh.activate()."
@@ -382,7 +361,7 @@ def _each(tree: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[str, An
             done[id(leaf)] = getattr(leaf, method)(*args, **kwargs)
         return done[id(leaf)]
 
-    return tree_map_only((RemoteTensor, MeshSlice), apply, tree)
+    return tree_map_only((WrapperTensor, MeshSlice), apply, tree)
 
 
 def reduce(
@@ -400,9 +379,9 @@ def reduce(
 def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = False) -> Any:
     """``t.reduce_(...)`` for each tensor in a nested container, or, if one is unfit, for none."""
     _refuse_plain(tensors, "reduce_")
-    distinct: dict[Any, RemoteTensor] = {}  # A state dict lists tied weights as separate aliases.
+    distinct: dict[Any, WrapperTensor] = {}  # A state dict lists tied weights as separate aliases.
     for tensor in tree_leaves(tensors):
-        if isinstance(tensor, RemoteTensor):
+        if isinstance(tensor, WrapperTensor):
             ref, place = tensor._ref, place_of(tensor)
             check_call("reduce_", [("tensor", tensor)], place, [0], per_rank=True)
             _check_in_place(tensor, reduction, bool(scatter))

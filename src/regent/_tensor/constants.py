@@ -18,7 +18,7 @@ from regent._session import captures
 from regent._tensor.activation import is_implicit
 from regent._tensor.checks import require_gpus
 from regent._tensor.places import Place, new_id
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, wrap
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, wrap
 
 #: Larger uploads are handed over at once, so that the backlog's byte limit sees them.
 _QUEUED_BYTES = 1 << 16
@@ -32,7 +32,7 @@ def check_upload(tensor: torch.Tensor, place: Place) -> None:
     check_message_size(tensor.nbytes, "this plain tensor", remedy)
 
 
-def upload(tensor: torch.Tensor, place: Place) -> RemoteTensor:
+def upload(tensor: torch.Tensor, place: Place) -> WrapperTensor:
     check_upload(tensor, place)
     if capture := captures.current():
         capture.see_plain(tensor)

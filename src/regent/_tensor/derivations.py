@@ -16,7 +16,7 @@ import torch
 from regent import _torch
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import CPU, Spec
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 
 #: A longer chain of calls is forgotten, or a decoding loop's would grow without end.
 _DEEPEST = 64
@@ -27,10 +27,10 @@ class _Derivation:
 
     def __init__(self, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._op, self.depth = schema.op, 0
-        self._args, self._kwargs = substitute(RemoteTensor, self._frozen, args, kwargs)
+        self._args, self._kwargs = substitute(WrapperTensor, self._frozen, args, kwargs)
         self._specs: list[Spec] = []
 
-    def _frozen(self, tensor: RemoteTensor) -> _FrozenOperand:
+    def _frozen(self, tensor: WrapperTensor) -> _FrozenOperand:
         ref, value = tensor._ref, tensor._ref.storage.value
         if isinstance(value, _DerivedStorage):
             self.depth = max(self.depth, value.call.depth + 1)
@@ -78,7 +78,7 @@ class _FrozenOperand:
 
 
 def note(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[RemoteTensor]
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[WrapperTensor]
 ) -> None:
     """Have `outputs`, which are new, remember the call that made them from known operands."""
     call = _Derivation(schema, args, kwargs)

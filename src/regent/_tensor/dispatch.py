@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -35,10 +35,10 @@ from regent._tensor.planner import NUMBERS, Answer, Observe, ResizeOutputs, plan
 from regent._tensor.plans import OpPlan, assemble, remember, retype
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.fallbacks import Fallback, write_in_turn
-from regent._tensor.sharded.mirrors import addressable, any_mirrored
+from regent._tensor.sharded.redistributed_views import addressable, any_mirrored
 from regent._tensor.sharded.redistribution import finished
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, rebind, settle
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, rebind, settle
 from regent._torch import graph_task, make_wrapper, tree_leaves, tree_map_only
 
 grad_enabled = torch.is_grad_enabled
@@ -46,6 +46,7 @@ stream = streams.active.get
 
 #: Stands in a key for a plain tensor. No plan has such a key.
 PLAIN = object()
+Key: TypeAlias = tuple[object, ...]
 
 
 def _scan(
@@ -66,7 +67,7 @@ def _scan(
             key.append(len(value))
             for item in value:
                 _scan(item, runtime, key, tensors, scalars)
-    elif isinstance(value, RemoteTensor):
+    elif isinstance(value, WrapperTensor):
         ref = value._ref
         key += (ref.spec, ref.storage.state, value.requires_grad)
         tensors.append(value)
@@ -76,12 +77,41 @@ def _scan(
         key.append(kind if kind is torch.Generator else value)
 
 
+def describe(
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object] | None
+) -> tuple[Key, list[WrapperTensor], list[object]]:
+    """The arguments as a key has them, and the tensors and scalars that travel with the call."""
+    described: list[object] = []
+    tensors: list[WrapperTensor] = []
+    scalars: list[object] = []
+    at = 0
+    for value in args:
+        if isinstance(value, WrapperTensor):
+            ref = value._ref
+            described += (ref.spec, ref.storage.state, value.requires_grad)
+            tensors.append(value)
+        else:
+            _scan(value, schema.runtime[at], described, tensors, scalars)
+        at += 1  # noqa: SIM113  # Faster than zip or enumerate.
+    if kwargs:
+        for name, value in kwargs.items():
+            described.append(name)
+            _scan(value, schema.runtime_names[name], described, tensors, scalars)
+    return tuple(described), tensors, scalars
+
+
+def plan_key(schema: Schema, arguments: Key, extra: object = None) -> Key:
+    """All that a call's plan depends on."""
+    mode, in_forward = here.check_mode, graph_task() < 0
+    return schema, arguments, extra, grad_enabled(), flags.current, mode, in_forward, stream()
+
+
 def run(
     schema: Schema,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     place: Place | None = None,
-    extra: Any = None,
+    extra: object = None,
     shift: int = 0,
 ) -> Any:
     """Run an operator on its operands' mesh or, if it has none, on `place`.
@@ -90,41 +120,22 @@ def run(
     """
     if open_captures and (capture := captures.current()):
         operands = (tensor for _, tensor in schema.operands(args, kwargs or {}))
-        capture.see([tensor for tensor in operands if isinstance(tensor, RemoteTensor)])
-    key = [
-        schema,
-        extra,
-        grad_enabled(),
-        flags.current,
-        here.check_mode,
-        graph_task() < 0,
-        stream(),
-    ]
-    tensors: list[RemoteTensor] = []
-    scalars: list[Any] = []
-    for value, runtime in zip(args, schema.runtime):  # noqa: B905
-        if type(value) is RemoteTensor:
-            ref = value._ref
-            key += (ref.spec, ref.storage.state, value.requires_grad)
-            tensors.append(value)
-        else:
-            _scan(value, runtime, key, tensors, scalars)
-    if kwargs:
-        for name, value in kwargs.items():
-            key.append(name)
-            _scan(value, schema.runtime_names[name], key, tensors, scalars)
+        capture.see([tensor for tensor in operands if isinstance(tensor, WrapperTensor)])
+    described, tensors, scalars = describe(schema, args, kwargs)
     if tensors:
         place = tensors[0]._ref.storage.state.place
     elif place is None:
         return schema.op(*args, **(kwargs or {}))
 
-    plan = place.plans.get(frozen := tuple(key))
+    plan = place.plans.get(key := plan_key(schema, described, extra))
     if type(plan) is OpPlan and plan.simple and not open_captures:
         ids, storages = [], []
         for tensor in tensors:
             ids.append(tensor._ref.id)
             storages.append(tensor._ref.storage)
         return issue_simple(plan, ids + scalars, storages)
+    if plan is None and any(part is PLAIN for part in described):
+        plan = PLAIN
 
     with locking.lock:
         if locking.holder != get_ident():  # Another thread may have outdated the key.
@@ -134,7 +145,7 @@ def run(
             result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
         else:
             call = schema, args, kwargs, place, extra, shift
-            result = _run_in_steps(plan, frozen, tensors, scalars, *call)
+            result = _run_in_steps(plan, key, tensors, scalars, *call)
     if locking.postponed:
         locking.catch_up()
     return result
@@ -142,8 +153,8 @@ def run(
 
 def _run_in_steps(
     plan: Any,
-    key: tuple[Any, ...],
-    tensors: list[RemoteTensor],
+    key: Key,
+    tensors: list[WrapperTensor],
     scalars: list[Any],
     schema: Schema,
     args: Sequence[Any],
@@ -153,11 +164,11 @@ def _run_in_steps(
     shift: int,
 ) -> Any:
     """The rest of `run`, for a call that has no plan or takes more than issuing it."""
-    if plan is None:
+    if plan is None or plan is PLAIN:
         if any(map(uninitialised.is_unfilled, tensors)):
             again = functools.partial(run, schema, args, kwargs, place, extra, shift)
             return uninitialised.run(again, schema, args, kwargs or {})
-        if any(part is PLAIN for part in key):
+        if plan is PLAIN:
             return _with_plain(schema, args, kwargs or {}, place, extra)
         if any(tensor._ref.storage.state.pending for tensor in tensors):
             for tensor in tensors:
@@ -189,10 +200,12 @@ def _run_in_steps(
     return assemble(plan.result, outputs, tensors)
 
 
-def issue_simple(plan: OpPlan, operands: Sequence[Any], storages: list[StorageMeta]) -> Any:
+def issue_simple(
+    plan: OpPlan, operands: Sequence[object], storages: list[StorageMeta]
+) -> WrapperTensor:
     """`OpPlan.issue`, unrolled for a call that makes one new tensor and does nothing else.
 
-    `operands` are the tensors' ids and then the scalars. `storages` are the tensors' storages.
+    `operands` are the tensors' ids and then the scalars. `storages` are the tensors'.
     """
     route = plan.route
     if route.blocked or len(route.queue) >= BATCH_COMMANDS:
@@ -213,7 +226,7 @@ def _on_known_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, A
     def plain(value: Any) -> Any:
         if type(value) is list:
             return [plain(item) for item in value]
-        return value._ref.known_value() if isinstance(value, RemoteTensor) else value
+        return value._ref.known_value() if isinstance(value, WrapperTensor) else value
 
     with _torch.no_dispatch():
         return schema.op(*map(plain, args), **{name: plain(v) for name, v in kwargs.items()})
@@ -224,7 +237,7 @@ def _with_plain(
 ) -> Any:
     """Run a call that mixes remote and plain tensors."""
     operands, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
-    remote = [(name, t._ref) for name, t in operands if isinstance(t, RemoteTensor)]
+    remote = [(name, t._ref) for name, t in operands if isinstance(t, WrapperTensor)]
     is_known = all(h.storage.state.known and h.spec.numel == 1 for _, h in remote)
     if names and is_known and not any(name in names for name, _ in remote):
         # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
@@ -238,7 +251,7 @@ def _run_unplanned(
     schema: Schema,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    tensors: Sequence[RemoteTensor],
+    tensors: Sequence[WrapperTensor],
     place: Place,
     extra: Any,
 ) -> Any:
@@ -267,7 +280,7 @@ def _run_unplanned(
     retype(storages, (kept | plan.outcome.retypes).items(), plan.written, call_site())
     for output in tree_leaves(result):  # The kernel may have resized an ``out=`` operand.
         for target in targets:
-            if isinstance(output, RemoteTensor) and output._ref.storage is target._ref.storage:
+            if isinstance(output, WrapperTensor) and output._ref.storage is target._ref.storage:
                 ref = rebind(target, output)._ref
                 ref.storage.nbytes = max(ref.storage.nbytes, ref.offset + ref.spec.nbytes)
     return result
@@ -283,8 +296,8 @@ _AS_STRIDED = schema_of(torch.ops.aten.as_strided.default)
 
 
 def as_strided(
-    tensor: RemoteTensor, shape: Sequence[int], strides: Sequence[int], start: int | None = None
-) -> RemoteTensor:
+    tensor: WrapperTensor, shape: Sequence[int], strides: Sequence[int], start: int | None = None
+) -> WrapperTensor:
     tensor = addressable(tensor, "as_strided")
     ref = tensor._ref
     offset = ref.offset if start is None else start * ref.spec.itemsize
@@ -303,7 +316,7 @@ def as_strided(
     return run(_AS_STRIDED, arguments, None, shift=offset - ref.offset)
 
 
-def resize(tensor: RemoteTensor, spec: Spec) -> RemoteTensor:
+def resize(tensor: WrapperTensor, spec: Spec) -> WrapperTensor:
     """Give `tensor` this shape and these strides, growing its storage if it has to."""
     ref = tensor._ref
     storage, needed = ref.storage, ref.offset + spec.nbytes

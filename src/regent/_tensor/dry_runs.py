@@ -17,7 +17,7 @@ from regent._ir.specs import Spec
 from regent._ir.writes import WriteWatcher
 from regent._rpc import payload
 from regent._tensor.calls import ProcessGroup, Request
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._torch import tensor_paths
 
 
@@ -26,7 +26,7 @@ def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     first: dict[Any, tuple[int, int]] = {}
     pattern = []
     for index, tensor in enumerate(tensors):
-        handle = tensor._ref if isinstance(tensor, RemoteTensor) else None
+        handle = tensor._ref if isinstance(tensor, WrapperTensor) else None
         storage, offset = (handle.storage, handle.offset) if handle else (index, 0)
         owner, start = first.setdefault(storage, (index, offset))
         pattern.append((owner, offset - start))
@@ -57,8 +57,7 @@ def call_here(
             size = max(place.grid.workers) - first + 1
             stack.enter_context(_torch.registered(teams, worker - first, size))
         function = resolve_function(function) if propagate == "mocked" else propagate
-        if understudy := place.session.understudy:
-            stack.enter_context(understudy.on_the_cpu())
+        stack.enter_context(place.session.engine.dry_run())
         stack.enter_context(torch.enable_grad())
         watcher = stack.enter_context(WriteWatcher(operands))
         result = function(*args, **kwargs)

@@ -52,7 +52,7 @@ def _changing(name: str) -> Iterator[None]:
         yield
         return
     for session in open_sessions():
-        if session.is_local:
+        if session.link.is_local:
             session.drain()
     with _lock:
         yield
@@ -68,7 +68,7 @@ def install() -> None:
 def enqueue(entries: Sequence[Entry]) -> None:
     """Queue commands that were held back, during which the flags may have changed."""
     route, now = entries[0][0], current
-    if not route.session.is_local or all(entry[2].flags in (None, now) for entry in entries):
+    if not route.session.link.is_local or all(entry[2].flags in (None, now) for entry in entries):
         route.queue.extend(entries)
         return route.wake()
     route.session.drain()

@@ -11,7 +11,7 @@ import torch
 from regent._actors import buffers, dtensors, handoff
 from regent._actors.buffers import BufferShard
 from regent._actors.encoding import Shards
-from regent._comm.dtensors import AsDTensor, dtensor_placements
+from regent._comm.dtensors import dtensor_placements
 from regent._common.errors import WrongMeshError
 from regent._common.future import Future
 from regent._common.grid import Grid
@@ -26,12 +26,12 @@ from regent._tensor.checks import check_call
 from regent._tensor.dry_runs import predict_fresh
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import is_global, require_global
-from regent._tensor.sharded.redistribution import finished, place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.placing import require_global
+from regent._tensor.sharded.redistribution import finished
+from regent._tensor.tensor import WrapperTensor, is_global, place_of, sharding_of, state_of
 
 
-def _ready(tensor: RemoteTensor) -> RemoteTensor:
+def _ready(tensor: WrapperTensor) -> WrapperTensor:
     """What an actor gets is a value, so it has no history and no pending sum."""
     check_call("an actor's call", [("tensor", tensor)], place_of(tensor))
     detached: Any = tensor.detach()
@@ -106,28 +106,20 @@ class ActorTensors:
         return request.send(signature, skeleton, place.varying)
 
 
-def _reduce(tensor: RemoteTensor, shards: Shards | None) -> tuple[Any, ...]:
-    if shards is None:
-        raise TypeError("a remote tensor has no meaning there. Send regent.RemoteBuffer(tensor).")
-    return shards.reduce(tensor)
-
-
-def _reduce_marked(marked: Any, shards: Shards | None) -> tuple[Any, ...]:
-    if shards is None:
-        return marked.__reduce__()
-    require_global(marked.tensor, "as_dtensor")  # It may have changed since it was marked.
-    tensor = _ready(marked.tensor)
+def reduce_as_dtensor(tensor: WrapperTensor) -> tuple[object, ...]:
+    require_global(tensor, "as_dtensor")  # It may have changed since it was marked.
+    tensor = _ready(tensor)
     place, sharding = place_of(tensor), sharding_of(tensor)
     dtensor_placements(sharding, place.grid.names)
     return dtensors.arrive, (tensor, sharding, Mesh._of(place)._processes()._grid)
 
 
-def _publish(tensor: RemoteTensor, key: bytes) -> tuple[tuple[int, ...], list[BufferShard]]:
+def publish(tensor: WrapperTensor, key: bytes) -> tuple[tuple[int, ...], list[BufferShard]]:
     """Have one holder of each piece lend a copy of it, and wait for that."""
     tensor = _ready(tensor)
     place, sharding = place_of(tensor), sharding_of(tensor)
     grid, mesh = place.grid, Mesh._of(place_of(tensor))
-    is_spread = tensor._ref.storage.state.view is not View.PER_RANK
+    is_spread = state_of(tensor).view is not View.PER_RANK
     leading = () if is_spread else grid.shape
     workers = grid.group(grid.workers[0], sharding.split_axes) if is_spread else grid.workers
     addresses, pieces, keys = mesh._processes()._addresses.values(), [], {}
@@ -142,11 +134,6 @@ def _publish(tensor: RemoteTensor, key: bytes) -> tuple[tuple[int, ...], list[Bu
     )
     request.fetch_from_each(workers).result()
     return (*leading, *tensor.shape), pieces
-
-
-RemoteTensor._reduce_for_actors = _reduce  # type: ignore[attr-defined]
-AsDTensor._reduce_for_actors = _reduce_marked  # type: ignore[attr-defined]
-RemoteTensor._publish = _publish  # type: ignore[attr-defined]
 
 
 # On the workers

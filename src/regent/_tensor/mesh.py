@@ -67,12 +67,9 @@ class Mesh(Placed, Shaped):
         mesh._place = place.on_stream(streams.MAIN)
         return cls._meshes.setdefault(mesh._place, mesh)
 
-    def _engine(self) -> Any:
-        return self._place.session.load_engine()
-
     @property
     def _active_place(self) -> Place:
-        self._engine()  # The mesh may have started before torch was imported.
+        self._place.session.engine  # noqa: B018  # The mesh may have started before torch did.
         return self._place.on_stream(streams.active.get())
 
     @property
@@ -114,7 +111,7 @@ class Mesh(Placed, Shaped):
 
     def rank(self, dims: Dims | None = None, *more: str) -> torch.Tensor:
         """Each rank's coordinate, as a remote int64 scalar. Several names combine row-major."""
-        return self._engine().coordinate(self._active_place, self._axes(dims, more))
+        return self._place.session.engine.coordinate(self._active_place, self._axes(dims, more))
 
     @property
     def ranks(self) -> dict[str, torch.Tensor]:
@@ -126,13 +123,13 @@ class Mesh(Placed, Shaped):
 
     def process_idx(self) -> torch.Tensor:
         """Each rank's position among all the workers that were started with it."""
-        return self._engine().process_number(self, self._active_place)
+        return self._place.session.engine.process_number(self, self._active_place)
 
     def process_group(self, dims: Dims) -> ProcessGroup:
         """A handle that, passed to a remote function, becomes the `torch.distributed` group of
         the ranks that differ only along `dims`, numbered row-major in the order given.
         """
-        return self._engine().calls.ProcessGroup(self._place, self._place.grid.axes(dims))
+        return self._place.session.engine.process_group(self._place, self._place.grid.axes(dims))
 
     # Activation
 
@@ -142,7 +139,7 @@ class Mesh(Placed, Shaped):
         They make constants, which suit both views, or with `global_view` replicated global tensors.
         """
         self._place.route.check()
-        return self._engine().activation.Activation(self._place, bool(global_view))
+        return self._place.session.engine.activate(self._place, bool(global_view))
 
     def deactivate(self) -> None:
         """Undo this thread's or task's latest `activate` of this mesh."""
@@ -159,12 +156,9 @@ class Mesh(Placed, Shaped):
         return self._processes().spawn(name, cls, *args, **kwargs)
 
     def _processes(self) -> Processes:
-        if self._place.session.is_simulated:
-            raise NotImplementedError(f"actors need processes, and {self} is simulated")
-        load_engine = self._place.session.load_engine  # The supervisor must not keep this mesh.
-        supervisor = ProcessSupervisor.of(
-            self._place.session, lambda own: load_engine().handover.ActorTensors(own)
-        )
+        session = self._place.session  # The supervisor must not keep this mesh.
+        session.link.require_processes(repr(self))
+        supervisor = ProcessSupervisor.of(session, lambda own: session.engine.actor_tensors(own))
         return supervisor.offer(self._place.grid, self._place.leases)
 
     def _reduce_for_actors(self, shards: object) -> Any:
@@ -250,8 +244,8 @@ class Mesh(Placed, Shaped):
         rows = [[*self.names, "process", "pid", "status"]]
         for worker, pid in zip(place.grid.workers, self.pids, strict=True):
             status = place.session.group_of[worker].losses.get(worker, "running").splitlines()[0]
-            storages = (*place.grid.point(worker), worker - place.first_worker, pid, status)
-            rows.append([str(storage) for storage in storages])
+            cells = (*place.grid.point(worker), worker - place.first_worker, pid, status)
+            rows.append([str(cell) for cell in cells])
         return format_table(rows)
 
     def stats(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from regent._tensor.checks import check_call, is_parameter
 from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place
 from regent._tensor.sharded import explain
-from regent._tensor.tensor import RemoteTensor, needs_grad
+from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, state_of
 
 #: The roots that `parallelize` has placed.
 placed_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -44,11 +44,11 @@ def run(
     named, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
     tensors = [tensor for _, tensor in named]
     written = [at for at, (name, _) in enumerate(named) if name in names]
-    remote = [tensor for tensor in tensors if isinstance(tensor, RemoteTensor)]
-    plain = {at: t for at, t in enumerate(tensors) if not isinstance(t, RemoteTensor)}
+    remote = [tensor for tensor in tensors if isinstance(tensor, WrapperTensor)]
+    plain = {at: t for at, t in enumerate(tensors) if not isinstance(t, WrapperTensor)}
     targets = [plain[at] for at in written if at in plain]
 
-    is_per_rank = any(t._ref.storage.state.view is View.PER_RANK for t in remote)
+    is_per_rank = any(state_of(t).view is View.PER_RANK for t in remote)
     mixable = () if is_per_rank else [at for at, t in plain.items() if not _lacks_a_mesh(t)]
     check_call(str(schema), named, place, written, mixable=mixable)
     for tensor in filter(needs_grad, plain.values()):
@@ -57,7 +57,7 @@ def run(
     if is_all_plain and schema.returns_operands:
         for tensor in remote:
             if needs_grad(tensor) and not tensor.is_leaf:  # A leaf has a hook of its own.
-                _hook(tensor, functools.partial(_to_workers, tensor._ref.storage.state.place))
+                _hook(tensor, functools.partial(_to_workers, place_of(tensor)))
         return _on_controller(schema, args, kwargs, targets[0].device)
 
     for tensor in plain.values():
@@ -87,18 +87,18 @@ def _lacks_a_mesh(tensor: torch.Tensor) -> bool:
 def _on_controller(
     schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> Any:
-    def value(tensor: RemoteTensor) -> torch.Tensor:
+    def value(tensor: WrapperTensor) -> torch.Tensor:
         fetched = _fetch(tensor, schema)
         with _torch.no_dispatch():
             return fetched.to(device) if tensor.is_cuda else fetched
 
-    args, kwargs = substitute(RemoteTensor, value, args, kwargs)
+    args, kwargs = substitute(WrapperTensor, value, args, kwargs)
     with _torch.no_dispatch():
         return schema.op(*args, **kwargs)
 
 
-def _fetch(tensor: RemoteTensor, schema: Schema) -> torch.Tensor:
-    if not tensor._ref.storage.state.known:
+def _fetch(tensor: WrapperTensor, schema: Schema) -> torch.Tensor:
+    if not state_of(tensor).known:
         remedy = "Make the target remote: create it with new_zeros(), or under mesh.activate()."
         explain.permit(f"a fetch here: {schema} writes to a plain tensor", [remedy])
         nbytes = tensor.numel() * tensor.itemsize
@@ -135,7 +135,7 @@ def plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _to_controller(grad: Any) -> Any:
-    return plain_copy(grad, grad.device) if isinstance(grad, RemoteTensor) else grad
+    return plain_copy(grad, grad.device) if isinstance(grad, WrapperTensor) else grad
 
 
 def _to_workers(place: Place, grad: Any) -> Any:

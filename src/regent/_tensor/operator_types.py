@@ -11,7 +11,7 @@ from regent._ir.types import CONSTANT, AxisTypes, V, View
 from regent._spmd import ambient, reports
 from regent._spmd.settings import Lineage
 from regent._tensor.places import Place, State
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, state_of
 from regent._typecheck.operands import CheckMode, Operand, Violation, families
 from regent._typecheck.operators import TypedCall, origin_note, type_call
 
@@ -40,12 +40,12 @@ def type_per_rank(
     """`varying` are the axes along which the call's own draws differ."""
     named: list[Any] = list(schema.operands(args, kwargs))
     tensors, names = [tensor for _, tensor in named], iter([name for name, _ in named])
-    states = [tensor._ref.storage.state for tensor in tensors]
+    states = [state_of(tensor) for tensor in tensors]
     storages = [tensor._ref.storage for tensor in tensors]
     family_of = families(storages) if schema.by_position and schema.may_write else None
     shared = iter(family_of or ())
 
-    def operand(tensor: RemoteTensor) -> Operand:
+    def operand(tensor: WrapperTensor) -> Operand:
         ref, types = tensor._ref, tensor._ref.storage.types
         covers, family = replaces(schema) and ref.covers_extent, next(shared, None)
         return Operand(next(names), ref.spec, types, None, tensor.requires_grad, covers, family)
@@ -53,7 +53,7 @@ def type_per_rank(
     drawn = (
         AxisTypes(dict.fromkeys(place.names_of(varying), V), constant=True) if varying else CONSTANT
     )
-    described = schema.named(*substitute(RemoteTensor, operand, args, kwargs))
+    described = schema.named(*substitute(WrapperTensor, operand, args, kwargs))
     specs = [tensor._ref.spec for tensor in tensors]
     call = TypedCall(schema, described, lambda: output_specs(schema, prediction, specs), drawn)
     setup = ambient.setup(place.axes, gradual=True)._replace(is_global=False, strict=False)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -24,7 +22,7 @@ from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
 from regent._tensor.layers import bags, nested, packed, recurrent, rows, sparse
 from regent._tensor.operator_types import replaces
-from regent._tensor.tensor import RemoteTensor, rebind, wrap
+from regent._tensor.tensor import WrapperTensor, place_of, rebind, wrap
 from regent._torch import Op, patches
 from regent._typecheck.operands import families
 
@@ -33,19 +31,11 @@ aten = torch.ops.aten
 #: ``handler(schema, args, kwargs, mode)``. The mode is None unless a mesh may be active.
 Handler: TypeAlias = Callable[[Schema, Sequence[Any], Mapping[str, Any], MeshMode | None], Any]
 
-#: Code that makes tensors to hold the controller's own storages, indices and seeds.
-_PLUMBING = tuple(
-    os.sep + part.replace("/", os.sep)
-    for part in (
-        *("torch/_utils.py", "torch/storage.py", "torch/serialization.py", "torch/random.py"),
-        *("torch/cuda/random.py", "torch/multiprocessing/", "torch/utils/data/", "safetensors/"),
-    )
+#: The modules that make tensors to hold the controller's own storages, indices and seeds.
+_PLUMBING = (
+    *("torch._utils.", "torch.storage.", "torch.serialization.", "torch.random."),
+    *("torch.cuda.random.", "torch.multiprocessing.", "torch.utils.data.", "safetensors."),
 )
-
-
-@functools.cache
-def _is_plumbing(path: str) -> bool:
-    return any(part in path for part in _PLUMBING)
 
 
 def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
@@ -54,7 +44,7 @@ def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
     if mode is None or (device is not None and device.type == "meta"):
         return None
     asker = sys._getframe(2).f_back
-    if asker is not None and _is_plumbing(asker.f_code.co_filename):
+    if asker is not None and f"{asker.f_globals.get('__name__')}.".startswith(_PLUMBING):
         return None
     return active_place(mode)
 
@@ -65,7 +55,7 @@ def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> A
     ambient = (rng.per_rank_dims.get(), salts, in_global_view(), is_implicit())
     device = kwargs.get("device")
     if device is not None and device.type == "meta":
-        args = _torch.tree_map_only(RemoteTensor, lambda t: t._ref.spec.empty("meta"), args)
+        args = _torch.tree_map_only(WrapperTensor, lambda t: t._ref.spec.empty("meta"), args)
     place = None
     if not any(schema.operands(args, kwargs)) or (device is not None and device.type == "cuda"):
         place = _factory_place(kwargs, mode)
@@ -75,7 +65,7 @@ def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> A
 def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """``torch.tensor(data)`` builds a plain tensor and then passes it through here."""
     (tensor,) = args
-    if isinstance(tensor, RemoteTensor) or tensor.is_meta:
+    if isinstance(tensor, WrapperTensor) or tensor.is_meta:
         return tensor
     place = _factory_place(kwargs, mode)
     if place is None or (is_implicit() and not tensor.untyped_storage().resizable()):
@@ -104,7 +94,7 @@ def _on_remote_self(function: Callable[..., Any]) -> Handler:
     """A handler that calls `function` with the operator's arguments, if the first is remote."""
 
     def handler(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
-        if isinstance(args[0], RemoteTensor):
+        if isinstance(args[0], WrapperTensor):
             return function(*args, **kwargs)
         return run(schema, args, kwargs)
 
@@ -113,21 +103,21 @@ def _on_remote_self(function: Callable[..., Any]) -> Handler:
 
 def _on_any_remote(function: Callable[..., Any]) -> Handler:
     def handler(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
-        if any(isinstance(arg, RemoteTensor) for arg in args):
+        if any(isinstance(arg, WrapperTensor) for arg in args):
             return function(*args, **kwargs)
         return run(schema, args, kwargs)
 
     return handler
 
 
-def _alias(tensor: RemoteTensor) -> RemoteTensor:
+def _alias(tensor: WrapperTensor) -> WrapperTensor:
     return wrap(tensor._ref, tensor)
 
 
 _SELECT, _SLICE = schema_of(aten.select.int), schema_of(aten.slice.Tensor)
 
 
-def _select(tensor: RemoteTensor, dim: int, index: int) -> Any:
+def _select(tensor: WrapperTensor, dim: int, index: int) -> Any:
     """The index stays out of the key, so a loop over rows needs one plan."""
     spec = tensor._ref.spec
     if (
@@ -140,7 +130,7 @@ def _select(tensor: RemoteTensor, dim: int, index: int) -> Any:
 
 
 def _slice(
-    tensor: RemoteTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    tensor: WrapperTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     """Only the length is in the key, so a sliding window needs one plan."""
     spec = tensor._ref.spec
@@ -162,7 +152,7 @@ def _index_select(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None)
 
 def _pack(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     padded, lengths, batch_first = args
-    if isinstance(padded, RemoteTensor):
+    if isinstance(padded, WrapperTensor):
         return packed.pack(*args)
     return schema.op(padded, rows.on_controller(lengths), batch_first)
 
@@ -170,7 +160,7 @@ def _pack(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
 def _flatten_weights(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """A worker lays a recurrent layer's weights out for cuDNN when it runs the layer."""
     first = args[0][0]
-    return first.new_empty(0) if isinstance(first, RemoteTensor) else run(schema, args, kwargs)
+    return first.new_empty(0) if isinstance(first, WrapperTensor) else run(schema, args, kwargs)
 
 
 def _fused_attention(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
@@ -191,40 +181,40 @@ def _observe_and_quantise(schema: Schema, args: Any, kwargs: Any, mode: MeshMode
 
 
 def _to_sparse(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
-    if isinstance(args[0], RemoteTensor):
+    if isinstance(args[0], WrapperTensor):
         return sparse.on_controller(schema.op, args, kwargs)
     return run(schema, args, kwargs)
 
 
-def _resize(tensor: RemoteTensor, shape: Sequence[int], memory_format: Any = None) -> Any:
+def _resize(tensor: WrapperTensor, shape: Sequence[int], memory_format: Any = None) -> Any:
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
     model = torch.empty(shape, dtype=tensor.dtype, device="meta", memory_format=memory_format)
     return resize(tensor, Spec(shape, model.stride(), tensor.dtype, tensor.device))
 
 
-def _resize_as(tensor: RemoteTensor, other: torch.Tensor, memory_format: Any = None) -> Any:
+def _resize_as(tensor: WrapperTensor, other: torch.Tensor, memory_format: Any = None) -> Any:
     if memory_format == torch.preserve_format:
         strides = torch.empty_like(Spec.of(other).empty("meta")).stride()
         return resize(tensor, Spec(other.shape, strides, tensor.dtype, tensor.device))
     return _resize(tensor, other.shape, memory_format)
 
 
-def _set(tensor: RemoteTensor, source: Any = None, *geometry: Any) -> Any:
+def _set(tensor: WrapperTensor, source: Any = None, *geometry: Any) -> Any:
     if source is None:
         return rebind(tensor, tensor.new_empty(0))  # type: ignore[arg-type]
-    if not isinstance(source, RemoteTensor) or geometry:
+    if not isinstance(source, WrapperTensor) or geometry:
         raise TypeError(
             "a remote tensor's storage is on the workers, so set_() takes only another remote "
             "tensor. Use copy_() to fill it, or as_strided() for a view."
         )
     if source.dtype != tensor.dtype:
         raise RuntimeError(f"cannot set a tensor of {tensor.dtype} to one of {source.dtype}")
-    check_call("set_", [("self", tensor), ("source", source)], tensor._ref.storage.state.place)
+    check_call("set_", [("self", tensor), ("source", source)], place_of(tensor))
     return rebind(tensor, source)
 
 
-def _check_factorisation(info: RemoteTensor, *args: Any, **kwargs: Any) -> None:
+def _check_factorisation(info: WrapperTensor, *args: Any, **kwargs: Any) -> None:
     """A failed check on a worker would spoil no tensor, and the script would use the garbage."""
     values, _ = reads.distinct_values(info)
     with _torch.no_dispatch():
@@ -238,16 +228,16 @@ def _plainly(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> A
 
 def _replaces(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """A target that is overwritten whole may take other types than one that is in part."""
-    tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, RemoteTensor)]
+    tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     return run(schema, args, kwargs, extra=tuple([t._ref.covers_extent for t in tensors]))
 
 
 def _foreach_in_place(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
-    refs = [t._ref for _, t in schema.operands(args, kwargs) if isinstance(t, RemoteTensor)]
+    refs = [t._ref for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     covers = tuple([ref.covers_extent for ref in refs]) if replaces(schema) else None
     result = run(schema, args, kwargs, extra=(covers, families([h.storage for h in refs])))
-    if isinstance(args[0][0] if args[0] else None, RemoteTensor):
+    if isinstance(args[0][0] if args[0] else None, WrapperTensor):
         torch.autograd.graph.increment_version(args[0])
     return result
 
@@ -259,7 +249,7 @@ def _in_place_view(schema: Schema) -> Handler:
     types = [argument.type for argument in schema.arguments]
     view = next(op for op in forms if [a.type for a in schema_of(op).arguments] == types)
 
-    def reshape(tensor: RemoteTensor, *args: Any) -> RemoteTensor:
+    def reshape(tensor: WrapperTensor, *args: Any) -> WrapperTensor:
         reshaping.refuse_if_viewed(tensor, schema.name)
         return rebind(tensor, dispatch(None, view, (), (tensor, *args)))
 
@@ -323,14 +313,14 @@ def dispatch(caller: Any, op: Op, types: Any, args: Any = (), kwargs: Any = None
     try:
         if handler is None:
             return run(schema, args, kwargs)
-        return handler(schema, args, kwargs or {}, caller if type(caller) is MeshMode else None)
+        return handler(schema, args, kwargs or {}, caller if type(caller) is FactoryMode else None)
     except SpmdTypeError as failure:
         raise without_frames(failure)  # noqa: B904
     except (TypeError, NotImplementedError):
         # Only dense operands are planned. Looking for others now costs the hit path nothing.
         operands = [tensor for _, tensor in schema.operands(args, kwargs or {})]
         is_nested = any(isinstance(tensor, nested.PaddedBatch) for tensor in operands)
-        is_remote = any(isinstance(t, RemoteTensor | sparse.Sparse) for t in operands)
+        is_remote = any(isinstance(t, WrapperTensor | sparse.Sparse) for t in operands)
         if not (is_remote and (is_nested or any(map(sparse.is_sparse, operands)))):
             raise
     return (nested if is_nested else sparse).dispatch(op, args, kwargs or {})
@@ -340,7 +330,7 @@ def _with_plain(op: Op, position: int) -> Callable[..., Any]:
     """`op`'s own formula, given the value of the one argument whose memory it reads."""
 
     def formula(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(args[position], RemoteTensor):
+        if isinstance(args[position], WrapperTensor):
             args = (*args[:position], reads.agreed_value(args[position]), *args[position + 1 :])
         return _torch.decompose(op, args, kwargs)
 
@@ -349,7 +339,7 @@ def _with_plain(op: Op, position: int) -> Callable[..., Any]:
 
 def _inferring_size(indices: torch.Tensor, values: torch.Tensor, **options: Any) -> Any:
     """PyTorch's formula for a sparse tensor with no size reads the largest indices' memory."""
-    if not isinstance(indices, RemoteTensor):
+    if not isinstance(indices, WrapperTensor):
         return _torch.decompose(aten.sparse_coo_tensor.indices, (indices, values), options)
     sizes = (indices.amax(1) + 1).tolist() if indices.numel() else [0] * len(indices)
     return aten.sparse_coo_tensor.indices_size(
@@ -384,7 +374,5 @@ def install() -> None:
         patches.replace_formula(getattr(aten.linalg_matrix_rank, name), _matrix_rank_out)
 
 
-for _name, _method in reshaping.METHODS.items():
-    setattr(RemoteTensor, _name, _method)
-MeshMode.__torch_dispatch__ = dispatch  # type: ignore[assignment, method-assign, unused-ignore]
-RemoteTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+class FactoryMode(MeshMode):
+    __torch_dispatch__ = dispatch

@@ -14,11 +14,10 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 from regent._common.call_sites import Site
 from regent._common.grid import Grid, mask_of
 from regent._ir.types import Axis, AxisType, AxisTypes, R, V, View, widest
-from regent._session import status
 from regent._session.routes import HOUSEKEEPING, Route
 from regent._session.session import Session
 from regent._session.worker_groups import WorkerGroup
-from regent._tensor.streams import MAIN, BaseStream
+from regent._tensor.streams import MAIN, Stream
 
 #: Ids of tensors, templates, groups and calls. None is ever used twice.
 new_id = itertools.count(1).__next__
@@ -30,8 +29,6 @@ class WorkerLease:
     def __init__(self, session: Session, worker_group: WorkerGroup) -> None:
         self.session = session
         self.worker_group = worker_group
-        if not session.is_simulated:
-            status.serve()
 
     def __del__(self) -> None:
         if not self.worker_group.closing:
@@ -112,7 +109,7 @@ class Place:
     _interned: weakref.WeakValueDictionary[Any, Place] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
-    def __init__(self, grid: Grid, leases: Sequence[WorkerLease], stream: BaseStream) -> None:
+    def __init__(self, grid: Grid, leases: Sequence[WorkerLease], stream: Stream) -> None:
         self.grid = grid
         self.stream = stream
         self.session = leases[0].session
@@ -138,14 +135,14 @@ class Place:
         self.varying = self.state(View.PER_RANK, AxisTypes(dict.fromkeys(self.axes, V), self.axes))
 
     @classmethod
-    def of(cls, grid: Grid, leases: Sequence[WorkerLease], stream: BaseStream = MAIN) -> Place:
+    def of(cls, grid: Grid, leases: Sequence[WorkerLease], stream: Stream = MAIN) -> Place:
         with cls._lock:
             key = (leases[0].session, grid, stream._number)
             place = cls._interned.get(key)
             if place is None:
                 place = cls._interned[key] = cls(grid, leases, stream)
                 if stream is not MAIN:
-                    stream._keep(place)
+                    stream._keep(place, place.route)
             return place
 
     @classmethod
@@ -172,7 +169,7 @@ class Place:
     def derive(self, grid: Grid) -> Place:
         return Place.of(grid, self.leases, self.stream)
 
-    def on_stream(self, stream: BaseStream) -> Place:
+    def on_stream(self, stream: Stream) -> Place:
         return self if stream is self.stream else Place.of(self.grid, self.leases, stream)
 
     @classmethod
@@ -202,6 +199,10 @@ class Place:
         types = widest([own, *(state.types for state in states)])
         constant = not varying and all(state.view is View.CONSTANT for state in states)
         return self.state(View.CONSTANT if constant else View.PER_RANK, types)
+
+    @functools.cached_property
+    def tensor_class(self) -> type:
+        return self.session.engine.tensor_class
 
     @functools.cached_property
     def known(self) -> State:

@@ -29,7 +29,7 @@ from regent._tensor.sharded.fallbacks import Fallback
 from regent._tensor.sharded.pending_sums import guarded
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.sharded.storage_axes import CastShards, Gather, plan_marked
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, needs_grad, state_of
 
 NUMBERS = (int, float, bool, complex)
 
@@ -62,11 +62,11 @@ def plan_call(
     written_names = schema.written(args, kwargs)
     written = tuple(index for index, (name, _) in enumerate(named) if name in written_names)
     check_call(str(schema), named, place, written)
-    refs = [tensor._ref for _, tensor in named if isinstance(tensor, RemoteTensor)]
+    refs = [tensor._ref for _, tensor in named if isinstance(tensor, WrapperTensor)]
     states = [ref.storage.state for ref in refs]
     kwargs = _on_the_workers(kwargs, place)
 
-    dataless = substitute(RemoteTensor, lambda tensor: tensor._ref.spec, args, kwargs)
+    dataless = substitute(WrapperTensor, lambda tensor: tensor._ref.spec, args, kwargs)
     prediction = predict(schema, dataless[0], dataless[1], written)
     if prediction is not None and prediction.resized:
         return ResizeOutputs(prediction.resized)
@@ -134,6 +134,9 @@ def plan_call(
         states=outcome.states if len(outcome.states) > 1 else (),
         lineage=outcome.lineage,
     )
+    is_recorded = any(needs_grad(tensor) for _, tensor in named)
+    is_flagged = any(ref.spec.conj or ref.spec.neg for ref in refs)
+    plan.only_writes = not (known or outputs or is_recorded or is_flagged)
     return guarded(plan, schema, args, kwargs) if share else plan
 
 
@@ -147,7 +150,7 @@ def _outcome(
 ) -> tuple[Seeding | None, ResultStates]:
     """How the call draws, if it does, and the views and types that it leaves."""
     tensors: list[Any] = [tensor for _, tensor in schema.operands(args, kwargs)]
-    states = [tensor._ref.storage.state for tensor in tensors]
+    states = [state_of(tensor) for tensor in tensors]
     if schema.name.startswith("new_") and tuple(args[1]) != tensors[0].shape:
         states = []  # Only the dtype is inherited.
     is_random = schema.draws(args, kwargs)

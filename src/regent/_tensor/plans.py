@@ -24,8 +24,8 @@ from regent._spmd.settings import FIRST_USE, Lineage
 from regent._tensor import flags
 from regent._tensor.places import Known, Place, Resident, State
 from regent._tensor.tensor import (
-    RemoteTensor,
     StorageMeta,
+    WrapperTensor,
     after_write,
     create,
     new_storages,
@@ -37,6 +37,9 @@ from regent._typecheck.operands import Violation
 
 class OpPlan:
     """Creating one sends its template to the workers, who keep it while the plan lives."""
+
+    #: Whether all that PyTorch's dispatcher adds to such a call is to count its write.
+    only_writes = False
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class OpPlan:
         ):
             ((self.spec, _, offset, self.nbytes),) = outputs
             if not (offset or self.spec.conj or self.spec.neg):
-                self.simple = wrapper_arguments(self.spec)
+                self.simple = wrapper_arguments(state.place, self.spec)
 
         try:
             encoded = payload.dump_plain(template)
@@ -119,11 +122,11 @@ class OpPlan:
 
     def issue(
         self,
-        operands: Sequence[RemoteTensor],
+        operands: Sequence[WrapperTensor],
         scalars: Sequence[Any] = (),
         shift: int = 0,
         notify: bool = True,
-    ) -> list[RemoteTensor]:
+    ) -> list[WrapperTensor]:
         """Queue one run and return its outputs. A sole view moves `shift` bytes further.
 
         Without `notify` a write only fills in what its target stood for all along.
@@ -162,7 +165,7 @@ class OpPlan:
                 after_write(operands[index])
         return results
 
-    def _guard_rivals(self, operands: Sequence[RemoteTensor], index: int) -> None:
+    def _guard_rivals(self, operands: Sequence[WrapperTensor], index: int) -> None:
         ref = operands[index]._ref
         before = ref.storage.state
         after = dict(self.retypes).get(index, before)

@@ -28,7 +28,7 @@ from regent._spmd.numbers import partial_read
 from regent._tensor import assignments
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
-from regent._tensor.tensor import RemoteTensor, StorageMeta
+from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, state_of
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ def ask(
 def fetch(
     place: Place,
     workers: Sequence[int],
-    tensors: Sequence[RemoteTensor],
+    tensors: Sequence[WrapperTensor],
     decode: Callable[[list[list[torch.Tensor]]], T],
 ) -> Future[T]:
     """Fetch `tensors` from each of `workers`."""
@@ -104,7 +104,7 @@ def fetch(
         values = []
         for spec, data in zip(specs, reply, strict=True):
             piece = shard_spec(spec, place.grid.point(worker)) if spec.sharding else spec
-            if data is None:  # A simulated worker has no values.
+            if data is None:  # A reply may leave out zeros.
                 values.append(payload.plain_zeros(piece.shape, piece.dtype))
             else:
                 values.append(payload.unpack((piece.shape, piece.dtype, "cpu", *data)))
@@ -116,16 +116,16 @@ def fetch(
     )
 
 
-def whole_value(tensor: RemoteTensor) -> Future[torch.Tensor]:
+def whole_value(tensor: WrapperTensor) -> Future[torch.Tensor]:
     """A global tensor, put together here from one holder of each shard."""
     return whole_values([tensor], lambda values: values[0])
 
 
 def whole_values(
-    tensors: Sequence[RemoteTensor], decode: Callable[[list[torch.Tensor]], T]
+    tensors: Sequence[WrapperTensor], decode: Callable[[list[torch.Tensor]], T]
 ) -> Future[T]:
     """The whole of each global tensor, and the first rank's copy of any other."""
-    states = [tensor._ref.storage.state for tensor in tensors]
+    states = [state_of(tensor) for tensor in tensors]
     if (capture := captures.current()) and capture.repeats:
         with states[0].place.stream.activate():
             return capture.fetch(tensors, lambda copies: whole_values(copies, decode))  # type: ignore[attr-defined, no-any-return, unused-ignore]
@@ -187,7 +187,7 @@ def _assembled(spec: Spec, grid: Grid, shards: Mapping[int, torch.Tensor]) -> to
         return whole.to(spec.dtype)
 
 
-def distinct_values(tensor: RemoteTensor) -> tuple[dict[int, torch.Tensor], bool]:
+def distinct_values(tensor: WrapperTensor) -> tuple[dict[int, torch.Tensor], bool]:
     """The value on one worker of each set that is known to agree, and whether all do."""
     if capture := captures.current():
         capture.see([tensor])
@@ -211,7 +211,7 @@ def _identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def agreed_value(tensor: RemoteTensor) -> torch.Tensor:
+def agreed_value(tensor: WrapperTensor) -> torch.Tensor:
     """The plain value of `tensor`, which must be the same on every rank."""
     if (types := tensor._ref.storage.types).partial and enforcing():
         raise partial_read(tensor, types, "item" if tensor.numel() == 1 else "tolist")
@@ -219,7 +219,7 @@ def agreed_value(tensor: RemoteTensor) -> torch.Tensor:
     first = next(iter(values.values()))
     if same:
         return first
-    grid = tensor._ref.storage.state.place.grid
+    grid = place_of(tensor).grid
     with _torch.no_dispatch():
         shown = "".join(
             f"\n  {format_coords(grid.coords(worker))}: {_preview(value)}"
@@ -239,7 +239,7 @@ def _preview(value: torch.Tensor) -> str:
     return repr(value.flatten()[:6].tolist()) + (" ..." if value.numel() > 6 else "")
 
 
-def item(tensor: RemoteTensor) -> Any:
+def item(tensor: WrapperTensor) -> Any:
     ref = tensor._ref
     if ref.spec.numel != 1:
         raise RuntimeError(f"a Tensor with {ref.spec.numel} elements cannot be converted to Scalar")

@@ -15,18 +15,16 @@ import torch
 
 from regent import _torch
 from regent._ir.specs import Spec
-from regent._tensor.tensor import RemoteTensor
-
-_VIEWS = ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided")
+from regent._tensor.tensor import WrapperTensor
 
 
-def has_views(tensor: RemoteTensor) -> bool:
-    """Whether it is a base, and another tensor shares its storage, or a mirror of that."""
+def has_views(tensor: WrapperTensor) -> bool:
+    """Whether it is a base, and another tensor shares its storage, or a copy that follows that."""
     storage = tensor._ref.storage
     return bool(storage.ref_count > 1 or storage.followers) and not _torch.is_view(tensor)
 
 
-def refuse_if_viewed(tensor: RemoteTensor, name: str) -> None:
+def refuse_if_viewed(tensor: WrapperTensor, name: str) -> None:
     """For a reshape that autograd has already seen."""
     if tensor.requires_grad and has_views(tensor) and _torch.is_held(tensor):
         raise RuntimeError(
@@ -35,11 +33,11 @@ def refuse_if_viewed(tensor: RemoteTensor, name: str) -> None:
         )
 
 
-def _is_entangled(tensor: RemoteTensor) -> bool:
+def _is_entangled(tensor: WrapperTensor) -> bool:
     return _torch.is_view(tensor) or (has_views(tensor) and _torch.is_held(tensor))
 
 
-def _become_view(tensor: RemoteTensor, view: Callable[[Any], Any]) -> RemoteTensor:
+def _become_view(tensor: WrapperTensor, view: Callable[[torch.Tensor], Any]) -> WrapperTensor:
     with torch.enable_grad():  # As in one process, it keeps its history under `no_grad` too.
         result = view(tensor)
     attributes = dict(vars(tensor))
@@ -50,11 +48,12 @@ def _become_view(tensor: RemoteTensor, view: Callable[[Any], Any]) -> RemoteTens
     return tensor
 
 
-def _reshape(name: str) -> Callable[..., Any]:
+def reshape(name: str) -> Callable[..., torch.Tensor]:
+    """The in-place method for the view `name`."""
     in_place, out_of_place = getattr(torch.Tensor, f"{name}_"), getattr(torch.Tensor, name)
 
     @functools.wraps(in_place)
-    def method(self: RemoteTensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: WrapperTensor, *args: object, **kwargs: object) -> torch.Tensor:
         base = _torch.base_of(self)
         # A leaf has to stay one, and a retained gradient is tied to the tensor as it is.
         if (base.is_leaf and base.requires_grad) or self.retains_grad or not _is_entangled(self):
@@ -64,11 +63,11 @@ def _reshape(name: str) -> Callable[..., Any]:
     return method
 
 
-def _resize(name: str) -> Callable[..., Any]:
+def resize(name: str) -> Callable[..., torch.Tensor]:
     in_place = getattr(torch.Tensor, name)
 
     @functools.wraps(in_place)
-    def method(self: RemoteTensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: WrapperTensor, *args: object, **kwargs: object) -> torch.Tensor:
         if self.requires_grad or not _is_entangled(self):
             return in_place(self, *args, **kwargs)
         ref, resized = self._ref, in_place(self.detach(), *args, **kwargs)
@@ -81,9 +80,3 @@ def _resize(name: str) -> Callable[..., Any]:
         return in_place(self, *args, **kwargs)  # No view of the base reaches that far.
 
     return method
-
-
-METHODS = {
-    **{f"{name}_": _reshape(name) for name in _VIEWS},
-    **{name: _resize(name) for name in ("resize_", "resize_as_")},
-}

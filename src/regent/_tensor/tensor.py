@@ -1,24 +1,27 @@
-"""A remote tensor, and the two records behind it.
+"""What the engine knows of a remote tensor.
 
-    RemoteTensor     what PyTorch sees: metadata and autograd history, with no data
-      TensorRef      its ref: one tensor on each worker, freed when the last wrapper goes
-        StorageMeta  its storage: the storage, shared with its views
+    WrapperTensor    what PyTorch sees: metadata and autograd history, with no data
+      TensorRef      one tensor on each worker, freed when the last wrapper goes
+        StorageMeta  the storage, shared with its views
 
-A ref never changes. Operators such as ``t_()`` give the wrapper a new one, so wrappers
-can share a ref, and ``detach`` needs no command.
+A ref never changes. Operators such as ``t_()`` give the wrapper a new one, so wrappers can share a
+ref, and ``detach`` needs no command. Other packages read all this through `spec_of` and the
+functions beside it.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import torch
 
 from regent import _torch
 from regent._common.call_sites import Site
 from regent._common.locking import exclusive
+from regent._ir.layout import Sharding
 from regent._ir.outputs import Output
 from regent._ir.specs import Spec, overlap
 from regent._ir.types import EQUAL, AxisTypes, View, widest
@@ -26,7 +29,7 @@ from regent._session import captures
 from regent._session.captures import open_captures
 from regent._session.routes import FREE
 from regent._spmd.settings import Origins
-from regent._tensor.places import State, new_id
+from regent._tensor.places import Place, State, new_id
 from regent._torch import make_wrapper
 from regent._typecheck.operands import Partition
 
@@ -34,28 +37,27 @@ from regent._typecheck.operands import Partition
 class StorageMeta:
     """One storage under one set of types. The ledger knows storages by these objects.
 
-    A cast shares its operand's memory under a new storage. The storages of one storage are aliases.
+    A cast of types shares its operand's memory under a new one. Those are each other's aliases.
+    A feature that has more to note of a storage keeps its own table, or a `StorageLink`.
     """
 
     #: While `state.known`: the storage as a plain tensor, or a function that gives that.
     value: Any
     #: Brings the data up to date, while `state.pending`. It is given the tensor that needs it.
-    prepare: Callable[[RemoteTensor], None] | None = None
+    prepare: Callable[[WrapperTensor], None] | None = None
     #: Told of writes to this storage.
     link: StorageLink | None = None
-    #: Storages that a write to this one outdates.
+    #: Cached copies to invalidate when this storage is written.
     followers: weakref.WeakSet[StorageMeta] | None = None
+    #: Where its types were declared.
     origins: Origins = {}
     aliases: weakref.WeakSet[StorageMeta] | None = None
     #: The first of its aliases, which stands for all of them in the ledger.
     root: StorageMeta | None = None
     #: The bytes that its types describe. None for all.
     extent: range | None = None
-    #: Where each borrow that restricts it began.
+    #: The lines that have restricted `state.access`, by borrowing it.
     borrows: Sequence[Site] = ()
-    #: Of a borrowed alias until its first use: the command that makes it, and the block it is in.
-    arrival: Any = None
-    capture: Any = None
 
     def __init__(self, state: State, nbytes: int) -> None:
         self.state = state
@@ -129,38 +131,64 @@ class TensorRef:
         return storage.as_strided(self.spec.shape, self.spec.strides, start)
 
 
-class RemoteTensor(torch.Tensor):
-    """A tensor whose data is on a mesh, while its shape and autograd history are in the script."""
+class WrapperTensor(torch.Tensor):
+    """`RemoteTensor` less its methods, as ``TensorBase`` is `torch.Tensor` less its own.
 
-    # Its methods are in `methods`.
+    The methods are built on the engine, so the engine names only this. Every instance is of
+    `Place.tensor_class`.
+    """
 
-    __module__ = "regent"
     __torch_function__ = _torch.no_torch_function
 
     _ref: TensorRef
 
 
-def wrapper_arguments(spec: Spec, offset: int = 0) -> tuple[Any, ...]:
-    start = offset // spec.itemsize
-    return (
-        RemoteTensor,
-        spec.shape,
-        spec.strides,
-        start,
-        None,
-        spec.dtype,
-        torch.strided,
-        spec.device,
-    )
+def ref_of(tensor: WrapperTensor) -> TensorRef:
+    return tensor._ref
 
 
-def wrap(ref: TensorRef, base: torch.Tensor | None = None) -> RemoteTensor:
+def spec_of(tensor: WrapperTensor) -> Spec:
+    return tensor._ref.spec
+
+
+def storage_of(tensor: WrapperTensor) -> StorageMeta:
+    return tensor._ref.storage
+
+
+def state_of(tensor: WrapperTensor) -> State:
+    return tensor._ref.storage.state
+
+
+def place_of(tensor: WrapperTensor) -> Place:
+    return tensor._ref.storage.state.place
+
+
+def sharding_in(place: Place, spec: Spec) -> Sharding:
+    return spec.sharding or Sharding.replicated(place.grid.shape, spec.shape)
+
+
+def sharding_of(tensor: WrapperTensor) -> Sharding:
+    return sharding_in(place_of(tensor), tensor._ref.spec)
+
+
+def is_global(tensor: object) -> bool:
+    return isinstance(tensor, WrapperTensor) and tensor._ref.storage.state.view is View.GLOBAL
+
+
+def wrapper_arguments(place: Place, spec: Spec, offset: int = 0) -> tuple[object, ...]:
+    geometry = spec.shape, spec.strides, offset // spec.itemsize
+    return place.tensor_class, *geometry, None, spec.dtype, torch.strided, spec.device
+
+
+def wrap(ref: TensorRef, base: torch.Tensor | None = None) -> WrapperTensor:
     """A new wrapper for `ref`, which PyTorch sees as a view of `base` if that is given."""
     spec = ref.spec
     if base is not None and torch.is_inference_mode_enabled() != base.is_inference():
         with torch.inference_mode(base.is_inference()), _torch.no_dispatch():
             return wrap(ref, base)
-    tensor: RemoteTensor = make_wrapper(*wrapper_arguments(spec, ref.offset))
+    tensor: WrapperTensor = make_wrapper(
+        *wrapper_arguments(ref.storage.state.place, spec, ref.offset)
+    )
     tensor._ref = ref
     if spec.conj or spec.neg:
         spec.flag(tensor)
@@ -169,7 +197,9 @@ def wrap(ref: TensorRef, base: torch.Tensor | None = None) -> RemoteTensor:
     return tensor
 
 
-def rebind(tensor: RemoteTensor, source: RemoteTensor, is_temporary: bool = False) -> RemoteTensor:
+def rebind(
+    tensor: WrapperTensor, source: WrapperTensor, is_temporary: bool = False
+) -> WrapperTensor:
     """Make `tensor` denote what `source` does, keeping its identity and autograd state."""
     _torch.copy_metadata(tensor, source)
     tensor._ref.moves += not is_temporary
@@ -192,28 +222,44 @@ def rehome(ref: TensorRef, state: State) -> StorageMeta:
     return storage
 
 
-#: Each is told of new tensors, what they are made of, and which remote or compiled function did it.
-observers: list[Callable[[Sequence[TensorRef], Sequence[TensorRef], str | None], None]] = []
+class Observer(Protocol):
+    """Is told what happens to tensors past PyTorch's dispatcher, where no mode sees it."""
+
+    def made(
+        self, results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None
+    ) -> None:
+        """`function` names the remote or compiled function that made them, if one did."""
+
+    def gathered(self, tensor: WrapperTensor, copy: torch.Tensor) -> None: ...
+
+    def read(self, tensor: WrapperTensor, value: object) -> None:
+        """The script has turned `tensor` into a Python number, a list or an array."""
+
+    def tested(self, tensor: WrapperTensor) -> torch.Tensor:
+        """What an ``if`` is to see in place of `tensor`."""
+
+
+observer: ContextVar[Observer | None] = ContextVar("regent_observer", default=None)
 
 
 def announce(
     results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None = None
 ) -> None:
-    for observer in observers:
-        observer(results, operands, function)
+    if current := observer.get():
+        current.made(results, operands, function)
 
 
 def create(
     outputs: Sequence[Output],
-    operands: Sequence[RemoteTensor],
+    operands: Sequence[WrapperTensor],
     storages: list[StorageMeta],
     states: Sequence[State],
-) -> list[RemoteTensor]:
+) -> list[WrapperTensor]:
     """Wrappers for a command's outputs. Appends the new storages to the operands' `storages`.
 
     They take `states` in turn.
     """
-    results: list[RemoteTensor] = []
+    results: list[WrapperTensor] = []
     bases = list(operands)
     for spec, storage, offset, nbytes in outputs:
         if storage == len(storages):
@@ -225,7 +271,7 @@ def create(
             results.append(
                 wrap(TensorRef(new_id(), spec, storages[storage], offset), bases[storage])
             )
-    if observers:
+    if observer.get():
         announce([t._ref for t in results], [t._ref for t in operands])
     return results
 
@@ -245,7 +291,7 @@ class StorageLink:
     """Makes `storage` follow `base`: a write to that leaves this pending until it is refreshed."""
 
     def __init__(
-        self, storage: StorageMeta, base: RemoteTensor | None = None, read_only: str | None = None
+        self, storage: StorageMeta, base: WrapperTensor | None = None, read_only: str | None = None
     ) -> None:
         storage.link, storage.state = self, storage.state.but(read_only=read_only)
         if base is not None:
@@ -257,14 +303,14 @@ class StorageLink:
                 storage.state = storage.state.but(access=leader.state.access)
                 storage.borrows = leader.borrows
 
-    def refresh(self, view: RemoteTensor) -> None:
+    def refresh(self, view: WrapperTensor) -> None:
         """Bring the storage that `view` is in up to date with the base."""
 
-    def written(self, view: RemoteTensor) -> None:
+    def written(self, view: WrapperTensor) -> None:
         """`view` has been written."""
 
 
-def defer(storage: StorageMeta, prepare: Callable[[RemoteTensor], None]) -> None:
+def defer(storage: StorageMeta, prepare: Callable[[WrapperTensor], None]) -> None:
     if storage.state.dropped_at is None:
         storage.state, storage.prepare = storage.state.but(pending=True), prepare
 
@@ -274,7 +320,7 @@ def ready(storage: StorageMeta) -> None:
         storage.state, storage.prepare = storage.state.but(pending=False), None
 
 
-def settle(tensor: RemoteTensor) -> None:
+def settle(tensor: WrapperTensor) -> None:
     """Issue whatever has to come before a use of `tensor`."""
     storage = tensor._ref.storage
     if open_captures and (capture := captures.current()):
@@ -284,13 +330,13 @@ def settle(tensor: RemoteTensor) -> None:
 
 
 @exclusive
-def _prepare(tensor: RemoteTensor) -> None:
+def _prepare(tensor: WrapperTensor) -> None:
     storage = tensor._ref.storage
     if storage.state.pending and storage.prepare is not None:
         storage.prepare(tensor)
 
 
-def _refresh(view: RemoteTensor) -> None:
+def _refresh(view: WrapperTensor) -> None:
     storage = view._ref.storage
     assert storage.link is not None
     settle(storage.link.base)
@@ -338,7 +384,7 @@ class WriteWatch:
 
 
 @exclusive
-def after_write(tensor: RemoteTensor) -> None:
+def after_write(tensor: WrapperTensor) -> None:
     note_write(tensor._ref)
     if (link := tensor._ref.storage.link) is not None:
         link.written(tensor)
@@ -348,11 +394,11 @@ def note_write(ref: TensorRef) -> None:
     """Tell all that stand for the same memory."""
     storage = ref.storage
     outdate(storage)
-    for rival in ref.overlapping():
+    for alias in ref.overlapping():
         # A checked write that would falsify its types has been refused. Any other widens them.
-        types = rival.types.but(blank=False)
-        if rival.state.place is storage.state.place:
+        types = alias.types.but(blank=False)
+        if alias.state.place is storage.state.place:
             broken = [a for a in types.axes(*EQUAL) if storage.types.on(a) not in EQUAL]
             types = widest([types, storage.types]) if broken else types
-        view = View.PER_RANK if storage.state.view is not View.CONSTANT else rival.state.view
-        rival.state = rival.state.but(view=view, types=types, known=False)
+        view = View.PER_RANK if storage.state.view is not View.CONSTANT else alias.state.view
+        alias.state = alias.state.but(view=view, types=types, known=False)

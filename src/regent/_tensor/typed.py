@@ -16,14 +16,23 @@ from regent._ir.writes import schema_of
 from regent._sharding.placements import axis_of
 from regent._spmd import reports
 from regent._spmd.ambient import unchecked
-from regent._spmd.settings import SETTINGS, AxisGroup, Setting, Trusted
+from regent._spmd.settings import AxisGroup, Setting, Trusted
 from regent._tensor import collectives, reads
 from regent._tensor.borrows import crossings
 from regent._tensor.calls import ProcessGroup
 from regent._tensor.dispatch import run
 from regent._tensor.places import Place, Placed, State
-from regent._tensor.tensor import RemoteTensor, TensorRef, outdate, rehome, settle, wrap
-from regent._tensor.windows import ReadOnlyAlias
+from regent._tensor.read_only import ReadOnlyAlias
+from regent._tensor.tensor import (
+    TensorRef,
+    WrapperTensor,
+    outdate,
+    place_of,
+    rehome,
+    settle,
+    state_of,
+    wrap,
+)
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis, axis_through
 from regent._typecheck.operands import Operand, Typed, Violation, partition_of
@@ -54,14 +63,14 @@ class MeshTeam:
         return collectives.issue(rows, self._axes, "stack", True)
 
     def index(self, like: Any) -> Tensor:
-        return collectives.coordinate(like._ref.storage.state.place, self._axes, like.device)
+        return collectives.coordinate(place_of(like), self._axes, like.device)
 
     def exchange_uneven(self, tensor: Tensor, sent: Any, received: Any) -> NoReturn:
         raise AssertionError("uneven pieces are refused before they get here")
 
 
 def _state(tensor: Any) -> State:
-    state: State = tensor._ref.storage.state
+    state: State = state_of(tensor)
     return state
 
 
@@ -173,7 +182,7 @@ class RemoteSetting(Setting):
 
 
 @exclusive
-def _alias(tensor: RemoteTensor, place: Place) -> TensorRef:
+def _alias(tensor: WrapperTensor, place: Place) -> TensorRef:
     """A ref to the same memory with a storage of its own, on a mesh of the same workers."""
     settle(tensor)
     with unchecked():
@@ -192,7 +201,7 @@ def _alias(tensor: RemoteTensor, place: Place) -> TensorRef:
 
 class _Regroup(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, place: Place) -> Any:
+    def forward(ctx: Any, tensor: WrapperTensor, place: Place) -> Any:
         ctx.home = _state(tensor).place
         result: Any = tensor.view_as(tensor)
         result._ref = _alias(tensor, place)
@@ -221,4 +230,4 @@ def _regrouped(typed: Typed, source: Place, target: Place, ndim: int) -> Typed:
     return renamed(mesh_axes.regroup(renamed(typed, patterns(source)), axes), axes)
 
 
-REMOTE = SETTINGS[RemoteTensor] = RemoteSetting()
+REMOTE = RemoteSetting()

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from regent._common.errors import RegentError
 from regent._ir.schemas import Schema
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, defer, ready
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, defer, ready
 from regent._torch import tree_leaves
 
 #: Operators whose result has no values if their operand has none.
@@ -23,20 +23,20 @@ COPIES = ("clone", "_to_copy")
 class _Refusal:
     message: str
 
-    def __call__(self, tensor: RemoteTensor) -> NoReturn:
+    def __call__(self, tensor: WrapperTensor) -> NoReturn:
         raise RegentError(self.message)
 
 
-def mark(tensor: RemoteTensor, message: str) -> None:
+def mark(tensor: WrapperTensor, message: str) -> None:
     """Have any read of the storage of `tensor` raise with `message`."""
     defer(tensor._ref.storage, _Refusal(message))
 
 
 def is_unfilled(tensor: object) -> bool:
-    return isinstance(tensor, RemoteTensor) and type(tensor._ref.storage.prepare) is _Refusal
+    return isinstance(tensor, WrapperTensor) and type(tensor._ref.storage.prepare) is _Refusal
 
 
-def _chain(tensor: RemoteTensor) -> Iterator[TensorRef]:
+def _chain(tensor: WrapperTensor) -> Iterator[TensorRef]:
     """Its ref and, if it is in a mirror, those of the bases that a write goes through to."""
     base: Any = tensor
     while is_unfilled(base):

@@ -98,3 +98,9 @@ def branched_rng_state(seed: int) -> torch.Tensor:
     with no_dispatch():
         state[:8] = torch.get_rng_state()[:8]
     return state
+
+
+_GRAD: Any = torch.Tensor.grad
+#: ``.grad``, past a subclass's property.
+get_grad: Callable[[torch.Tensor], Any] = _GRAD.__get__
+set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = _GRAD.__set__

@@ -12,7 +12,7 @@ from torch import nn
 
 from regent import _torch
 from regent._ir.types import View
-from regent._tensor.tensor import RemoteTensor, needs_grad
+from regent._tensor.tensor import WrapperTensor, needs_grad, state_of
 
 
 class Crossing(NamedTuple):
@@ -32,7 +32,7 @@ Observer = Callable[[Crossing, bool, torch.Tensor], None]
 
 def _is_comparable(value: Any) -> bool:
     """Per-rank tensors have no counterpart in one process, and rounding may flip an index."""
-    if isinstance(value, RemoteTensor) and value._ref.storage.state.view is View.PER_RANK:
+    if isinstance(value, WrapperTensor) and state_of(value).view is View.PER_RANK:
         return False
     return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
 

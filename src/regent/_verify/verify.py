@@ -25,7 +25,7 @@ from regent._tensor.activation import Activation
 from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.distribution import distribute, gather
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._verify.tracing import Crossing, Tracer
 
 _LOSS = object()
@@ -146,8 +146,8 @@ def _check_module(module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"verify takes an nn.Module, got {type(module).__name__}")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if isinstance(tensor, RemoteTensor) or not has_memory(tensor):
-            where = "on a mesh" if isinstance(tensor, RemoteTensor) else "deferred"
+        if isinstance(tensor, WrapperTensor) or not has_memory(tensor):
+            where = "on a mesh" if isinstance(tensor, WrapperTensor) else "deferred"
             where = "on the meta device" if tensor.is_meta else where
             raise ValueError(
                 f"verify needs a plain module with values, and {name} is {where}. "

@@ -23,8 +23,7 @@ from regent._ir import layout
 from regent._ir.layout import Cut, MeshShape, Sharding
 from regent._ir.types import P, V, View
 from regent._sharding import placements
-from regent._tensor.sharded.redistribution import place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_of, state_of
 
 #: The most rows, columns and tables to draw, and ranks to list.
 _ROWS, _COLUMNS, _TABLES, _LISTED = 8, 4, 4, 4
@@ -71,13 +70,13 @@ def visualize(tensor: torch.Tensor) -> Drawing:
     The drawing is shown at once if the caller discards it. Otherwise it is left for ``print``,
     or for the notebook whose cell it ends.
     """
-    if not isinstance(tensor, RemoteTensor):
+    if not isinstance(tensor, WrapperTensor):
         raise TypeError(
             f"visualize draws a tensor that is on a mesh, and this is a {type(tensor).__name__} "
             "in this process. Place it with regent.distribute."
         )
     grid, sharding = place_of(tensor).grid, sharding_of(tensor)
-    state = tensor._ref.storage.state
+    state = state_of(tensor)
     varying = state.positions(V, P)
     kind = str(tensor.dtype).removeprefix("torch.") + placements.show(sharding, grid.names)
     title = f"{'per-rank ' * (state.view is View.PER_RANK)}{kind} on {place_of(tensor)}"

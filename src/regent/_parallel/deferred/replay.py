@@ -24,14 +24,14 @@ from regent._parallel.deferred.graph import (
 from regent._sharding.placements import S
 from regent._tensor.activation import Activation
 from regent._tensor.sharded.placing import scatter, sharding_for
-from regent._tensor.sharded.redistribution import allocate, copy_spec, place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.redistribution import allocate, copy_spec
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 
 #: A tensor of at most this many elements is not worth sharding.
 _SMALL = 1 << 14
 
 
-def replay(recipe: Recipe, target: RemoteTensor) -> None:
+def replay(recipe: Recipe, target: WrapperTensor) -> None:
     nodes = nodes_for([recipe])
     # Tables such as rotary frequencies then have one process's very bits, also on a GPU.
     is_small = all(spec.numel <= _SMALL for node in nodes for spec in node.outputs if spec)
@@ -44,7 +44,7 @@ def replay(recipe: Recipe, target: RemoteTensor) -> None:
 
 
 def _run(
-    target: RemoteTensor, node: DeferredCall, args: Sequence[Any], kwargs: dict[str, Any]
+    target: WrapperTensor, node: DeferredCall, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     place = place_of(target)
     if node.schema.leaves_empty and (like := node.outputs[0]) and like.dense:
@@ -62,13 +62,13 @@ def _run(
         return node.run(args, kwargs, target.device)
 
 
-def _sent(target: RemoteTensor, tensor: torch.Tensor) -> RemoteTensor:
-    if isinstance(tensor, RemoteTensor):
+def _sent(target: WrapperTensor, tensor: torch.Tensor) -> WrapperTensor:
+    if isinstance(tensor, WrapperTensor):
         return tensor
     return scatter(tensor, place_of(target), _sharding(target, tensor.shape))
 
 
-def _sharding(target: RemoteTensor, shape: Sequence[int]) -> Sharding:
+def _sharding(target: WrapperTensor, shape: Sequence[int]) -> Sharding:
     """For a tensor that `target` is computed from. Any gives the same values."""
     if tuple(shape) == target.shape:
         return sharding_of(target)

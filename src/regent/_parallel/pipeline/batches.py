@@ -16,8 +16,8 @@ from regent._parallel.pipeline.transfers import StandIns, send, splits_of
 from regent._sharding.placements import S
 from regent._tensor.containers import map_tensors
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import is_global, scatter, sharding_for
-from regent._tensor.tensor import RemoteTensor, needs_grad
+from regent._tensor.sharded.placing import scatter, sharding_for
+from regent._tensor.tensor import WrapperTensor, is_global, needs_grad
 
 Weight = Callable[[Any], Any]
 
@@ -36,7 +36,7 @@ class Microbatches:
 
     def _whole_rows(self, tensor: Any) -> Any:
         """One transfer and one gather, after which each rank can take its rows of any part."""
-        if not isinstance(tensor, RemoteTensor):
+        if not isinstance(tensor, WrapperTensor):
             if needs_grad(tensor):
                 raise PlainTensorError(
                     "the batch has a controller's tensor that needs a gradient. "
@@ -76,7 +76,7 @@ class Microbatches:
     def _whole(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         key = id(tensor), place
         if key not in self._wholes:
-            if isinstance(tensor, RemoteTensor):
+            if isinstance(tensor, WrapperTensor):
                 self._wholes[key] = send(tensor, place)
             else:
                 self._wholes[key] = scatter(tensor, place, sharding_for(place, tensor.shape, {}))
@@ -84,7 +84,7 @@ class Microbatches:
 
     def _placed(self, rows: range, tensor: torch.Tensor) -> torch.Tensor:
         part = _rows(rows, tensor)
-        if not isinstance(tensor, RemoteTensor):
+        if not isinstance(tensor, WrapperTensor):
             splits = self._rows_over if part.dim() else {}
             return scatter(part, self._place, sharding_for(self._place, part.shape, splits))
         if splits := self._splits.get(id(tensor), {}):

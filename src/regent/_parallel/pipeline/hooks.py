@@ -16,8 +16,7 @@ from regent import _torch
 from regent._parallel.pipeline.coroutine import without_autocast
 from regent._tensor.places import Place, new_id
 from regent._tensor.sharded.placing import script_hook_ids
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, ref_of
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def hooks_at_the_end(parameters: Iterable[torch.Tensor]) -> Iterator[Callable[[A
     sums: dict[Place, list[Any]] = {}
 
     def defer(leaf: Any) -> None:
-        if isinstance(leaf, RemoteTensor) and leaf._ref.id < first_id and id(leaf) not in seen:
+        if isinstance(leaf, WrapperTensor) and ref_of(leaf).id < first_id and id(leaf) not in seen:
             seen.add(id(leaf))
             if ids := script_hook_ids(leaf):
                 hooked.append(leaf)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import contextvars
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -31,13 +30,15 @@ from regent._spmd.settings import Trusted
 from regent._tensor import rng
 from regent._tensor.activation import Activation, in_global_view
 from regent._tensor.places import Place
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef
-from regent._torch.custom_backward import around_node
-
-_on_this_thread: contextvars.ContextVar[Passage | None] = contextvars.ContextVar(
-    "regent_passage", default=None
+from regent._tensor.tensor import (
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    observer,
+    place_of,
+    storage_of,
 )
+from regent._torch.custom_backward import around_node
 
 
 class Passage:
@@ -76,7 +77,7 @@ class Passage:
 
     def _forward(self, function: Callable[[], Any]) -> None:
         active = None if self._global_view is None else self._places[0]
-        token = _on_this_thread.set(self)
+        token = observer.set(self)
         try:
             with Activation(active, bool(self._global_view)) as activation:
                 self._activations.append(activation)
@@ -86,7 +87,7 @@ class Passage:
                 self.result = self._finish(self, _torch.tree_map(self.bring, result))
                 self._aliases.check()
         finally:
-            _on_this_thread.reset(token)
+            observer.reset(token)
 
     @contextlib.contextmanager
     def on_stages(self) -> Iterator[None]:
@@ -132,7 +133,7 @@ class Passage:
         if kind is dict:
             items = {key: self.bring(item, place) for key, item in value.items()}
             return value if all(items[key] is value[key] for key in value) else items
-        if not isinstance(value, RemoteTensor):
+        if not isinstance(value, WrapperTensor):
             return value
         tracker = self.contributions.tracker
         with _torch.no_overrides():
@@ -145,7 +146,7 @@ class Passage:
                 tracker.copied(value, copy)
             return copy
 
-    def _brought(self, tensor: RemoteTensor, place: Place) -> Any:
+    def _brought(self, tensor: WrapperTensor, place: Place) -> Any:
         if tensor.is_leaf and tensor.requires_grad:
             self._loans.on_use(tensor)
         while (successor := self._copies.get(tensor)) and successor[0] <= self.stage:
@@ -173,13 +174,35 @@ class Passage:
         self._aliases.add(tensor, copy)
         return copy
 
-    def _maker(self, tensor: RemoteTensor) -> int:
+    def _maker(self, tensor: WrapperTensor) -> int:
         """The stage whose graph `tensor` belongs to. The running one if it has no graph."""
         if tensor.grad_fn is None or not self._is_training:
             return self.stage
         number = _torch.node_number(tensor.grad_fn)
         after = bisect.bisect(self.graphs, number, key=lambda graph: graph.first_node)
         return min(max(after - 1, 0), self.stage)
+
+    # As the thread's `Observer`.
+
+    def made(
+        self, results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None
+    ) -> None:
+        self.contributions.tracker.note_sources(results, operands, function)
+
+    def gathered(self, tensor: WrapperTensor, copy: torch.Tensor) -> None:
+        if not (tracker := self.contributions.tracker).is_paused:
+            with _torch.no_overrides():
+                if found := tracker.of(tensor):
+                    found = found.unrecorded() if isinstance(found, Formula) else found
+                    storage = TrackedStorage(order=tracker.value(tensor).storage.order)
+                    tracker.add(copy, tracker.tolerated(found), storage)
+
+    def read(self, tensor: WrapperTensor, value: object) -> None:
+        if not self.contributions.tracker.is_paused:
+            self.contributions.note_read(tensor, value)
+
+    def tested(self, tensor: WrapperTensor) -> torch.Tensor:
+        return tensor if self.contributions.tracker.is_paused else self.contributions.tested(tensor)
 
 
 class _Aliases:
@@ -190,10 +213,10 @@ class _Aliases:
         self._written: set[StorageMeta] = set()
         self._latest: list[tuple[StorageMeta, torch.Tensor, int]] = []
 
-    def add(self, source: RemoteTensor, copy: RemoteTensor) -> None:
-        self._counts[source._ref.storage] += 1
+    def add(self, source: WrapperTensor, copy: WrapperTensor) -> None:
+        self._counts[storage_of(source)] += 1
         if not copy.is_inference():
-            self._latest.append((source._ref.storage, copy, _torch.version(copy)))
+            self._latest.append((storage_of(source), copy, _torch.version(copy)))
 
     def check(self) -> None:
         """At the end of each stage."""
@@ -208,7 +231,7 @@ class _Aliases:
 
 def bring_to_function(cls: type, real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Function modes do not see a custom function's arguments, only what it does with them."""
-    passage = _on_this_thread.get()
+    passage = current if isinstance(current := observer.get(), Passage) else None
     if passage is None:
         return real(*args, **kwargs)
     if issubclass(cls, Trusted):  # It has been told which mesh its operands are on.
@@ -233,40 +256,3 @@ def _across_stages(name: str, stage: int, backward: Callable[..., Any], *grads: 
             f"stage {stage} begins inside the custom autograd function {name}, whose backward uses "
             "several stages' tensors at once. Split before or after the layers that it runs."
         ) from error
-
-
-def note_sources(
-    results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None
-) -> None:
-    """Plans, collectives and remote functions make tensors past the dispatcher."""
-    if (passage := _on_this_thread.get()) is not None:
-        passage.contributions.tracker.note_sources(results, operands, function)
-
-
-def note_gathered(tensor: RemoteTensor, copy: torch.Tensor) -> None:
-    passage = _on_this_thread.get()
-    if passage is not None and not (tracker := passage.contributions.tracker).is_paused:
-        with _torch.no_overrides():
-            if found := tracker.of(tensor):
-                found = found.unrecorded() if isinstance(found, Formula) else found
-                tracker.add(
-                    copy,
-                    tracker.tolerated(found),
-                    TrackedStorage(order=tracker.value(tensor).storage.order),
-                )
-
-
-def reading(read: Callable[..., Any]) -> Callable[..., Any]:
-    """Nor do they see a remote tensor's ``item`` or ``__bool__``."""
-
-    @functools.wraps(read)
-    def method(tensor: RemoteTensor, **options: Any) -> Any:
-        passage = _on_this_thread.get()
-        if passage is None or passage.contributions.tracker.is_paused:
-            return read(tensor, **options)
-        if read.__name__ == "__bool__":
-            return read(passage.contributions.tested(tensor))
-        passage.contributions.note_read(tensor, value := read(tensor, **options))
-        return value
-
-    return method

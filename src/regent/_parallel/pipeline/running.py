@@ -29,7 +29,7 @@ from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.accumulation import Accumulation
 from regent._tensor.sharded.distribution import distribute
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._torch import tree_map
 
 _FORWARDS = (Kind.FORWARD, Kind.SEND_FORWARD)
@@ -181,7 +181,7 @@ class PipelineRun:
 
 def _remote(root: torch.Tensor, loss: joining.MicrobatchPart) -> torch.Tensor:
     """The script may have added its terms up in a plain tensor."""
-    if not isinstance(root, RemoteTensor):
+    if not isinstance(root, WrapperTensor):
         root = distribute(root, Mesh._of(loss.place))
     return root.to(loss.dtype)
 

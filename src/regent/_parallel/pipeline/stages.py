@@ -20,29 +20,20 @@ from regent._parallel.method_wrappers import surround
 from regent._parallel.pipeline.microbatch import (
     Passage,
     bring_to_function,
-    note_gathered,
-    note_sources,
-    reading,
 )
 from regent._parallel.plan_reading import Plan, resolve, shardings_of, stored_axes
 from regent._sharding import placements as placing
 from regent._tensor.places import Place
-from regent._tensor.sharded.distribution import gather_observers
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor, observers
+from regent._tensor.tensor import WrapperTensor, place_of
 from regent._torch import patches
 
 
 @functools.cache
 def _install() -> None:
-    """Programs without a pipeline pay for none of these."""
-    for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__float__"):
-        setattr(RemoteTensor, name, reading(getattr(RemoteTensor, name)))
-    observers.append(note_sources)
-    gather_observers.append(note_gathered)
+    """Programs without a pipeline pay for neither of these."""
     patches.around_apply(bring_to_function)
     patches.subdivide_foreach_groups(  # One call cannot span two stages' meshes.
-        lambda tensor: place_of(tensor) if isinstance(tensor, RemoteTensor) else None
+        lambda tensor: place_of(tensor) if isinstance(tensor, WrapperTensor) else None
     )
 
 

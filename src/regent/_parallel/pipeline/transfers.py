@@ -18,11 +18,17 @@ from regent._spmd.ambient import unchecked
 from regent._spmd.settings import Trusted
 from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
-from regent._tensor.methods import type_of
 from regent._tensor.places import Place, new_id
-from regent._tensor.sharded.placing import is_global
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor, StorageLink
+from regent._tensor.remote_tensor import type_of
+from regent._tensor.tensor import (
+    StorageLink,
+    WrapperTensor,
+    is_global,
+    place_of,
+    ref_of,
+    state_of,
+    storage_of,
+)
 
 
 def splits_of(tensor: torch.Tensor, place: Place) -> dict[str, S]:
@@ -33,7 +39,7 @@ def splits_of(tensor: torch.Tensor, place: Place) -> dict[str, S]:
 
 def send(tensor: Any, place: Place) -> Any:
     """`tensor` on `place`, with its splits or its types. Data goes between stages only here."""
-    if not isinstance(tensor, RemoteTensor) or place_of(tensor) is place:
+    if not isinstance(tensor, WrapperTensor) or place_of(tensor) is place:
         return tensor
     remote: Any = tensor
     if is_global(tensor):
@@ -42,8 +48,8 @@ def send(tensor: Any, place: Place) -> Any:
     coords = grid.coords(worker) if worker in grid.workers else {}
     own = {axis: at for axis, at in coords.items() if axis not in place.grid.names}
     copy = remote.slice_mesh(**own).to_mesh(Mesh._of(place))
-    if tensor._ref.storage.state.view is View.CONSTANT:
-        copy._ref.storage.state = place.constant
+    if state_of(tensor).view is View.CONSTANT:
+        storage_of(copy).state = place.constant
     return copy
 
 
@@ -71,7 +77,7 @@ class Outlet(Trusted):
     """Ends the earlier stage's graph in a plain scalar, so that the activation can be freed."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, cut: StageEdge) -> torch.Tensor:
+    def forward(ctx: Any, tensor: WrapperTensor, cut: StageEdge) -> torch.Tensor:
         ctx.cut = cut
         if not is_global(tensor):
             gradients.gateways.add(ctx)
@@ -130,25 +136,25 @@ class Loans(StandIns):
     Each is sent once a step and its gradient returned once, so a tied weight remains one tensor.
     """
 
-    def __init__(self, on_use: Callable[[RemoteTensor], None]) -> None:
+    def __init__(self, on_use: Callable[[WrapperTensor], None]) -> None:
         super().__init__()
         #: To be told of each leaf that a stage uses, whichever mesh holds it.
         self.on_use = on_use
         self._first_id = new_id()
         self._is_training = torch.is_grad_enabled()
-        self._copies: dict[tuple[int, Place], tuple[RemoteTensor, Any]] = {}
+        self._copies: dict[tuple[int, Place], tuple[WrapperTensor, Any]] = {}
 
-    def covers(self, tensor: RemoteTensor) -> bool:
+    def covers(self, tensor: WrapperTensor) -> bool:
         """Whether `tensor` outlives a microbatch."""
-        return tensor.is_leaf and (tensor.requires_grad or tensor._ref.id < self._first_id)
+        return tensor.is_leaf and (tensor.requires_grad or ref_of(tensor).id < self._first_id)
 
-    def borrow(self, tensor: RemoteTensor, place: Place) -> Any:
+    def borrow(self, tensor: WrapperTensor, place: Place) -> Any:
         key = (id(tensor), place)
         if key not in self._copies:
             with torch.set_grad_enabled(self._is_training):
                 copy = send(tensor, place)
             StorageLink(
-                copy._ref.storage, read_only="is a copy of a tensor that another stage holds"
+                storage_of(copy), read_only="is a copy of a tensor that another stage holds"
             )
             self._copies[key] = tensor, self.of(copy)
         return self._copies[key][1]

@@ -24,8 +24,8 @@ from regent._tensor.activation import Activation, active_place
 from regent._tensor.calls import ProcessGroup
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Placed
-from regent._tensor.streams import BaseStream
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.streams import Stream
+from regent._tensor.tensor import WrapperTensor, place_of
 
 MAX_MESSAGES = 50
 
@@ -73,8 +73,7 @@ class Pipe(WithoutCoordinates):
         if description is not None:
             for _ in range(messages):
                 description.next()
-        understudy = self._place.session.understudy
-        start = understudy.producers if understudy else Producers
+        start = self._place.session.engine.producers
         producers = start(self._place, self._job._replace(resume=resume), self._capacity)
         self._place, self._description = producers.place, description
         self._open: tuple[Producers, Lookahead] | None
@@ -154,7 +153,7 @@ class Pipe(WithoutCoordinates):
         producers, _ = self._parts()
         with Activation(None):
             skeleton, tensors = pipe_messages.take_apart(value)
-        places = (t._ref.storage.state.place for t in tensors if isinstance(t, RemoteTensor))
+        places = (place_of(t) for t in tensors if isinstance(t, WrapperTensor))
         if other := next((mesh for mesh in map(Mesh._of, places) if mesh != self.mesh), None):
             raise ValueError(f"{self} cannot send a tensor that is on {other}. Use to_mesh().")
         producers.put(self._sent, value)
@@ -218,7 +217,7 @@ def _pickled(name: str, source: Any) -> bytes:
     handles: list[str] = []
 
     def reference(item: Any) -> bool | None:
-        if isinstance(item, RemoteTensor | OpaqueRef | Placed | ProcessGroup | BaseStream | Pipe):
+        if isinstance(item, WrapperTensor | OpaqueRef | Placed | ProcessGroup | Stream | Pipe):
             handles.append(type(item).__name__)
             return True
         return None

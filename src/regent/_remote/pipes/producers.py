@@ -31,7 +31,7 @@ class Producers:
         self.place = place.on_stream(streams.MAIN)
         self.device = CUDA if place.has_gpus else CPU
         self._id = new_id()
-        self._side = place.on_stream(streams.BaseStream("pipe"))
+        self._side = place.on_stream(streams.Stream("pipe"))
         self._ends: dict[Place, OpaqueRef] = {}
         arguments = (self._id, job, Mesh._of(place), capacity)
         with self._side.stream.activate():

@@ -12,7 +12,7 @@ from regent import _torch
 from regent._ir.writes import schema_of
 from regent._spmd.settings import Trusted
 from regent._tensor.layers.rows import split_sum, splitting
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._torch import Op
 
 aten = torch.ops.aten
@@ -65,7 +65,7 @@ def _embedding_bag(op: Op, *args: Any, **kwargs: Any) -> Any:
     named = schema_of(op).named(args, kwargs)
     weight, indices, mode = named["weight"], named["indices"], named.get("mode", _SUM)
     is_split = splitting(indices, 0) or splitting(weight, 0) or splitting(weight, -1)
-    is_sparse = named.get("sparse") and any(isinstance(t, RemoteTensor) for t in (weight, indices))
+    is_sparse = named.get("sparse") and any(isinstance(t, WrapperTensor) for t in (weight, indices))
     # The kernel has its own way to break a tie for the maximum, and to count frequencies.
     is_linear = mode in (_SUM, _MEAN) and not named.get("scale_grad_by_freq")
     if (is_split or is_sparse) and is_linear and indices.dim() == 1:

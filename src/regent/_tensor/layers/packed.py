@@ -22,8 +22,8 @@ from regent._session import captures
 from regent._spmd.settings import Trusted
 from regent._tensor.layers.rows import on_controller, split_sum, splitting
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.redistribution import allocate, assign, place_of
-from regent._tensor.tensor import RemoteTensor, defer, ready
+from regent._tensor.sharded.redistribution import allocate, assign
+from regent._tensor.tensor import WrapperTensor, defer, place_of, ready
 from regent._torch import Op
 
 aten = torch.ops.aten
@@ -61,7 +61,7 @@ class _Unpacked:
     def rows(self) -> Any:
         return self.padded[self.occupied.nonzero(as_tuple=True)]
 
-    def __call__(self, data: RemoteTensor) -> None:
+    def __call__(self, data: WrapperTensor) -> None:
         explain.permit(f"communication here: the rows of {_REASON} come from every rank", ())
         with torch.no_grad():
             rows = self.rows()
@@ -113,7 +113,7 @@ def pad(
 ) -> tuple[Tensor, Tensor]:
     """``_pad_packed_sequence``."""
     batch_sizes = on_controller(batch_sizes)
-    if not isinstance(data, RemoteTensor):
+    if not isinstance(data, WrapperTensor):
         arguments = (data, batch_sizes, batch_first, value, total_length)
         return _torch.decompose(aten._pad_packed_sequence.default, arguments, {})  # type: ignore[no-any-return, unused-ignore]
     if 0 < total_length < len(batch_sizes):
@@ -133,7 +133,7 @@ def pad(
 
 
 def _pack_backward(grad: Tensor, shape: list[int], batch_sizes: Tensor, batch_first: bool) -> Any:
-    if not isinstance(grad, RemoteTensor):
+    if not isinstance(grad, WrapperTensor):
         arguments = (grad, shape, on_controller(batch_sizes), batch_first)
         return _torch.decompose(aten._pack_padded_sequence_backward.default, arguments, {})
     return pad(grad, batch_sizes, batch_first, 0, shape[batch_first])[0]

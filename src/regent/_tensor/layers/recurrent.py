@@ -15,7 +15,7 @@ from regent._ir.kernels.recurrent import RecurrentCell, rnn_layer, rnn_layer_bac
 from regent._spmd.settings import Trusted
 from regent._tensor.layers import packed
 from regent._tensor.layers.rows import on_controller, split_alike, splitting
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._torch import Op, tree_leaves
 
 aten = torch.ops.aten
@@ -97,7 +97,7 @@ def _is_ours(*args: Any) -> bool:
     """The transforms of ``torch.func``, and forward mode, need PyTorch's own formula."""
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
     return (
-        any(isinstance(tensor, RemoteTensor) for tensor in tensors)
+        any(isinstance(tensor, WrapperTensor) for tensor in tensors)
         and not _torch.is_transforming()
         and all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors)
     )

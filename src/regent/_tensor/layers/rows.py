@@ -17,13 +17,13 @@ from regent._session import captures
 from regent._tensor import reads
 from regent._tensor.constants import upload
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.redistribution import moved, place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.redistribution import moved
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 
 
 def splitting(tensor: torch.Tensor, dim: int) -> list[int]:
     """The mesh axes that split this dimension."""
-    sharding = tensor._ref.spec.sharding if isinstance(tensor, RemoteTensor) else None
+    sharding = tensor._ref.spec.sharding if isinstance(tensor, WrapperTensor) else None
     return axes_of(sharding.cuts[dim]) if sharding else []
 
 
@@ -43,7 +43,7 @@ def split_sum(tensor: Any, dim: int, axes: Sequence[int], reason: str) -> Any:
 
 def split_alike(tensor: Any, dim: int, model: Any, model_dim: int, reason: str) -> Any:
     """`tensor` with `dim`, and nothing else, split as that dimension of `model` is."""
-    if not isinstance(tensor, RemoteTensor):
+    if not isinstance(tensor, WrapperTensor):
         tensor = upload(tensor, place_of(model))
     goal = Sharding.replicated(sharding_of(model).mesh, tensor.shape)
     goal = goal.with_cut(dim, sharding_of(model).cuts[model_dim])
@@ -55,7 +55,7 @@ def split_alike(tensor: Any, dim: int, model: Any, model_dim: int, reason: str) 
 
 def on_controller(tensor: torch.Tensor) -> torch.Tensor:
     """The value of a tensor that decides shapes, such as the lengths of sequences."""
-    if isinstance(tensor, RemoteTensor):
+    if isinstance(tensor, WrapperTensor):
         return reads.agreed_value(tensor)
     if capture := captures.current():
         capture.see_plain(tensor)

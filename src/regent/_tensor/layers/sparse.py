@@ -28,8 +28,8 @@ from regent._tensor.layers.rows import split_sum, splitting
 from regent._tensor.places import Place
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.fallbacks import position
-from regent._tensor.sharded.redistribution import finished, moved, place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.redistribution import finished, moved
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 from regent._torch import Op, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -109,13 +109,13 @@ def is_sparse(value: object) -> bool:
 
 def _place(tensors: Sequence[Any]) -> Place | None:
     dense = (t.entries.values if isinstance(t, Sparse) else t for t in tensors)
-    return next((place_of(t) for t in dense if isinstance(t, RemoteTensor)), None)
+    return next((place_of(t) for t in dense if isinstance(t, WrapperTensor)), None)
 
 
 def _beside(other: Tensor, tensor: Any) -> Any:
     """`tensor`, copied to the mesh and device of `other` if it is plain."""
     place = _place([other])
-    if isinstance(tensor, Sparse | RemoteTensor) or not isinstance(tensor, Tensor) or not place:
+    if isinstance(tensor, Sparse | WrapperTensor) or not isinstance(tensor, Tensor) or not place:
         return tensor
     if not is_sparse(tensor):
         return upload(tensor, place).to(other.device)
@@ -131,7 +131,7 @@ def construct(
             f"indices of shape {list(indices.shape)} and values of shape {list(values.shape)} do "
             f"not make a sparse tensor of size {list(size)}"
         )
-    remote = values if isinstance(values, RemoteTensor) else indices
+    remote = values if isinstance(values, WrapperTensor) else indices
     entries = Entries(indices, values, bool(options.get("is_coalesced")) or len(values) < 2)
     return Sparse(size, entries.map(lambda tensor: _beside(remote, tensor.detach())))
 
@@ -301,8 +301,8 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if schema.name.startswith("_foreach_"):
         return _one_by_one(op, args, kwargs)
     operands, written = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
-    remote = next(t for _, t in operands if isinstance(t, Sparse | RemoteTensor))
-    plain = [(name, t) for name, t in operands if not isinstance(t, Sparse | RemoteTensor)]
+    remote = next(t for _, t in operands if isinstance(t, Sparse | WrapperTensor))
+    plain = [(name, t) for name, t in operands if not isinstance(t, Sparse | WrapperTensor)]
     if any(t.requires_grad and torch.is_grad_enabled() for _, t in plain):
         raise refusal(
             PlainTensorError,
@@ -340,7 +340,7 @@ def on_controller(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     explain.permit(f"communication here: {op} on a sparse tensor runs on the controller", ())
     size = 0
     for _, tensor in operands:
-        is_dense = isinstance(tensor, RemoteTensor)
+        is_dense = isinstance(tensor, WrapperTensor)
         copy = copies[id(tensor)] = reads.agreed_value(tensor) if is_dense else tensor.whole()  # type: ignore[arg-type, attr-defined]
         size += (copy if is_dense else copy._values()).nbytes
     explain.record_fallback(str(op), size)

@@ -19,8 +19,8 @@ from regent._ir.layout import Sharding
 from regent._ir.specs import Spec
 from regent._tensor.places import Place
 from regent._tensor.sharded.buckets import reduce_gradient
-from regent._tensor.sharded.redistribution import moved, place_of, sharding_in, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.sharded.redistribution import moved
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_in, sharding_of
 
 
 class Accumulation:
@@ -52,7 +52,7 @@ class Accumulation:
     def _close(self, key: int, finish: Any) -> None:
         leaf, goal, hook = self._open.pop(key)
         hook.remove()
-        if isinstance(leaf.grad, RemoteTensor):
+        if isinstance(leaf.grad, WrapperTensor):
             leaf.grad = finish(leaf.grad, goal)
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class Accumulation:
                 self._close(key, _finished)
 
 
-def _finished(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
+def _finished(grad: WrapperTensor, goal: Spec) -> WrapperTensor:
     return moved(grad, goal, "gradients")
 
 
@@ -84,7 +84,7 @@ def accumulating(places: Iterable[Place]) -> Iterator[Accumulation]:
 
 
 @exclusive
-def arriving(grad: RemoteTensor, goal: Spec) -> RemoteTensor:
+def arriving(grad: WrapperTensor, goal: Spec) -> WrapperTensor:
     """What autograd should add to the ``.grad`` of a leaf that is spread as `goal`."""
     if accumulation := _accumulations.get(place_of(grad)):
         leaf, sharding = getattr(_torch.running_node(), "variable", None), sharding_of(grad)

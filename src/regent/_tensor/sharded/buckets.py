@@ -26,12 +26,20 @@ from regent._tensor.sharded.redistribution import (
     costs_for,
     moved,
     moves_between,
-    place_of,
-    sharding_in,
-    sharding_of,
     traffic_of,
 )
-from regent._tensor.tensor import RemoteTensor, TensorRef, defer, ready, settle, wrap
+from regent._tensor.tensor import (
+    TensorRef,
+    WrapperTensor,
+    defer,
+    place_of,
+    ready,
+    settle,
+    sharding_in,
+    sharding_of,
+    state_of,
+    wrap,
+)
 
 #: A gradient bucket leaves when it holds this much.
 BUCKET_BYTES = 16 << 20
@@ -68,15 +76,15 @@ def finish_plan(place: Place, name: str, count: int) -> OpPlan:
 class Bucket:
     def __init__(self, place: Place, reason: str) -> None:
         self.place, self._reason = place, reason
-        self._sources: list[RemoteTensor] = []
-        self._targets: list[RemoteTensor] = []
+        self._sources: list[WrapperTensor] = []
+        self._targets: list[WrapperTensor] = []
         self._moves: list[Move] = []
-        self._totals: list[tuple[RemoteTensor, RemoteTensor]] = []
-        self._ticket: RemoteTensor | None = None
+        self._totals: list[tuple[WrapperTensor, WrapperTensor]] = []
+        self._ticket: WrapperTensor | None = None
         self.nbytes = 0
         self.started = False
 
-    def add(self, source: RemoteTensor, move: Move, target: RemoteTensor) -> None:
+    def add(self, source: WrapperTensor, move: Move, target: WrapperTensor) -> None:
         settle(source)
         # Wrappers of our own, so that autograd can still take the originals over.
         self._sources.append(wrap(source._ref))
@@ -85,7 +93,7 @@ class Bucket:
         self.nbytes += move.nbytes(source.element_size())
         defer(target._ref.storage, self.finish)
 
-    def add_later(self, total: RemoteTensor, target: RemoteTensor) -> None:
+    def add_later(self, total: WrapperTensor, target: WrapperTensor) -> None:
         """Add `target` to `total` once it has arrived."""
         self._totals.append((wrap(total._ref), wrap(target._ref)))
         defer(total._ref.storage, self.finish)
@@ -165,7 +173,7 @@ _gradients: weakref.WeakKeyDictionary[Place, _Gradients] = weakref.WeakKeyDictio
 
 
 @exclusive
-def reduce_gradient(grad: RemoteTensor, goal: Spec, is_total: bool = False) -> RemoteTensor:
+def reduce_gradient(grad: WrapperTensor, goal: Spec, is_total: bool = False) -> WrapperTensor:
     """`grad` spread as `goal`. Its last collective shares a bucket and overlaps backward.
 
     Unless it `is_total`, autograd is about to add it to a leaf's ``.grad``.
@@ -204,7 +212,7 @@ def _postpone_accumulation(bucket: Bucket, arriving: TensorRef) -> None:
     """
     node = _torch.running_node()
     leaf: Any = getattr(node, "variable", None)
-    if leaf is None or not isinstance(total := leaf.grad, RemoteTensor) or torch.is_grad_enabled():
+    if leaf is None or not isinstance(total := leaf.grad, WrapperTensor) or torch.is_grad_enabled():
         return
     storage, spec = total._ref.storage, total._ref.spec
     is_ordinary = (
@@ -228,9 +236,9 @@ class _LateAddition:
     @exclusive
     def _before(self, grads: Any) -> Any:
         (grad,) = grads
-        if not isinstance(grad, RemoteTensor) or grad._ref.storage is not self._arriving():
+        if not isinstance(grad, WrapperTensor) or grad._ref.storage is not self._arriving():
             return None
-        if not grad._ref.storage.state.pending or self._leaf.grad is not self._total:
+        if not state_of(grad).pending or self._leaf.grad is not self._total:
             return None
         if len(_gradients[self._bucket.place].threads) > 1:  # Another may be adding to it now.
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 from torch.autograd import forward_ad
@@ -19,6 +19,7 @@ from regent._tensor import mixing, reads
 from regent._tensor.containers import map_tensors, tensors_in
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
+from regent._tensor.remote_tensor import RemoteTensor
 from regent._tensor.sharded import overlaps
 from regent._tensor.sharded.placing import (
     place_of_mesh,
@@ -28,8 +29,9 @@ from regent._tensor.sharded.placing import (
     scatter,
     sharding_for,
 )
-from regent._tensor.sharded.redistribution import place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor, needs_grad
+from regent._tensor.tensor import WrapperTensor, needs_grad, observer, place_of, sharding_of
+
+T = TypeVar("T")
 
 
 class _Scatter(Trusted):
@@ -42,7 +44,7 @@ class _Scatter(Trusted):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
-        if isinstance(grad, RemoteTensor):
+        if isinstance(grad, WrapperTensor):
             require_global(grad, "backward of distribute")
             grad = _Fetched.apply(grad, [reads.whole_value(grad).result()], ctx.device)
         return grad, None, None
@@ -52,7 +54,7 @@ class _Fetched(Trusted):
     """Joins a value that has been fetched to the graph of its tensor."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, value: list[torch.Tensor], device: Any) -> Any:
+    def forward(ctx: Any, tensor: WrapperTensor, value: list[torch.Tensor], device: Any) -> Any:
         ctx.home, ctx.device = (place_of(tensor), sharding_of(tensor).finished()), tensor.device
         ctx.set_materialize_grads(False)
         mixing.transfers.add(ctx)
@@ -68,7 +70,7 @@ def copy_to(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
     """A global copy on the mesh's device, through which gradients flow back."""
     if not needs_grad(tensor):
         return placed_copy(tensor, place, sharding)
-    if isinstance(tensor, RemoteTensor):
+    if isinstance(tensor, WrapperTensor):
         return resharded(tensor.to(CUDA if place.has_gpus else CPU), place, sharding)  # type: ignore[arg-type]
     return _Scatter.apply(tensor, place, sharding)
 
@@ -90,7 +92,11 @@ def _replaced(obj: Any, kind: type, copy: Callable[[list[Any]], dict[int, Any]])
     return map_tensors(lambda t: copies.get(id(t), t), obj, kind, in_modules=True)
 
 
-def distribute(obj: Any, mesh: Mesh, /, **placements: Placement) -> Any:
+@overload
+def distribute(obj: torch.Tensor, mesh: Mesh, /, **placements: Placement) -> RemoteTensor: ...
+@overload
+def distribute(obj: T, mesh: Mesh, /, **placements: Placement) -> T: ...
+def distribute(obj: object, mesh: Mesh, /, **placements: Placement) -> object:
     """Copy the tensors in `obj` to `mesh`, as global tensors on its device.
 
     Each keyword places one mesh axis, as in ``dp=S(0)``; the others replicate. Axes that split
@@ -110,7 +116,7 @@ def distribute(obj: Any, mesh: Mesh, /, **placements: Placement) -> Any:
 
 def _checked_sharding(tensor: torch.Tensor, place: Place, placements: Placements) -> Sharding:
     Spec.of(tensor)
-    if isinstance(tensor, RemoteTensor):
+    if isinstance(tensor, WrapperTensor):
         require_global(tensor, "distribute")
     elif tensor.is_meta:
         raise ValueError("a meta tensor has no data to distribute. Use regent.parallelize.")
@@ -147,20 +153,16 @@ def copy_all(
     return copies
 
 
-#: Each is told of a tensor that has been gathered, and of its plain copy.
-gather_observers: list[Callable[[RemoteTensor, torch.Tensor], None]] = []
-
-
 def gather(obj: Any) -> Any:
     """`obj` with each global tensor in it replaced by the whole, as a plain CPU tensor.
 
     Gradients flow back into a tensor that has a ``grad_fn``, and the copy of a leaf is detached.
     Tensors that share memory still do. A module comes back as a copy that runs on the controller.
     """
-    return _replaced(obj, RemoteTensor, _fetch_all)
+    return _replaced(obj, WrapperTensor, _fetch_all)
 
 
-def _fetch_all(tensors: list[RemoteTensor]) -> dict[int, Any]:
+def _fetch_all(tensors: list[WrapperTensor]) -> dict[int, Any]:
     for tensor in tensors:
         require_global(tensor, "gather")
     copies = {}
@@ -170,7 +172,7 @@ def _fetch_all(tensors: list[RemoteTensor]) -> dict[int, Any]:
     for group in overlaps.overlapping(tensors):
         shared = overlaps.share_plain(group, [copies[id(tensor)] for tensor in group])
         copies.update(zip(map(id, group), shared, strict=True))
-    for observer in gather_observers:
+    if current := observer.get():
         for tensor in tensors:
-            observer(tensor, copies[id(tensor)])
+            current.gathered(tensor, copies[id(tensor)])
     return copies

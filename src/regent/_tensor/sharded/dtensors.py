@@ -6,11 +6,19 @@ from typing import Any
 
 import torch
 
+from regent._actors.encoding import Shards
 from regent._comm.dtensors import AsDTensor, dtensor_placements
+from regent._tensor import handover
 from regent._tensor.containers import map_tensors
 from regent._tensor.sharded.placing import require_global
-from regent._tensor.sharded.redistribution import place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
+
+
+class _Marked(AsDTensor):
+    tensor: WrapperTensor
+
+    def _reduce_for_actors(self, shards: Shards | None) -> tuple[object, ...]:
+        return self.__reduce__() if shards is None else handover.reduce_as_dtensor(self.tensor)
 
 
 def as_dtensor(obj: Any) -> Any:
@@ -25,12 +33,12 @@ def as_dtensor(obj: Any) -> Any:
             "as_dtensor takes tensors or containers of them, and this is a module. "
             "Pass dict(module.named_parameters()), and use torch.func.functional_call."
         )
-    if isinstance(obj, torch.Tensor) and not isinstance(obj, RemoteTensor):
+    if isinstance(obj, torch.Tensor) and not isinstance(obj, WrapperTensor):
         raise TypeError("as_dtensor takes global tensors. For a plain one, use distribute first.")
-    return map_tensors(_mark, obj, RemoteTensor)
+    return map_tensors(_mark, obj, WrapperTensor)
 
 
-def _mark(tensor: RemoteTensor) -> AsDTensor:
+def _mark(tensor: WrapperTensor) -> AsDTensor:
     require_global(tensor, "as_dtensor")
     dtensor_placements(sharding_of(tensor), place_of(tensor).grid.names)
-    return AsDTensor(tensor)
+    return _Marked(tensor)

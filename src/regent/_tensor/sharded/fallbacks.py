@@ -16,9 +16,9 @@ from regent._ir.specs import Spec
 from regent._tensor.activation import Activation
 from regent._tensor.plans import assemble
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.mirrors import mirror
-from regent._tensor.sharded.redistribution import assign, moved, place_of
-from regent._tensor.tensor import RemoteTensor, settle
+from regent._tensor.sharded.redistributed_views import mirror
+from regent._tensor.sharded.redistribution import assign, moved
+from regent._tensor.tensor import WrapperTensor, place_of, settle
 from regent._torch import tree_leaves, tree_map_only
 
 #: The operators whose pieces are running. One of them that comes round again must not recur.
@@ -32,7 +32,7 @@ class Fallback:
     schema: Schema
 
     def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[RemoteTensor]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
     ) -> Any:
         raise NotImplementedError
 
@@ -51,7 +51,7 @@ class Convert(Fallback):
     fallback: int | None = None
 
     def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[RemoteTensor]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
     ) -> Any:
         name = str(self.schema)
         if explain.is_strict() and (remedies := self.remedies()):
@@ -68,7 +68,7 @@ class Convert(Fallback):
                 )
             operands[index] = copies[key]
         feed = iter(operands)
-        args, kwargs = substitute(RemoteTensor, lambda _: next(feed), args, kwargs)
+        args, kwargs = substitute(WrapperTensor, lambda _: next(feed), args, kwargs)
         result = self.schema.op(*args, **kwargs)
         originals = {}
         for index in self.written:
@@ -77,10 +77,10 @@ class Convert(Fallback):
                 originals[id(operands[index])] = tensors[index]
         if not originals:
             return result
-        return tree_map_only(RemoteTensor, lambda t: originals.get(id(t), t), result)
+        return tree_map_only(WrapperTensor, lambda t: originals.get(id(t), t), result)
 
 
-def _copy_back(target: RemoteTensor, copy: RemoteTensor, name: str) -> None:
+def _copy_back(target: WrapperTensor, copy: WrapperTensor, name: str) -> None:
     if copy.shape != target.shape:
         raise RuntimeError(f"{name} would resize a sharded out= tensor. Leave out= away.")
     settle(target)  # Another of the call's writes may have outdated it.
@@ -95,7 +95,7 @@ class Expand(Fallback):
     prediction: Prediction
 
     def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[RemoteTensor]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
     ) -> Any:
         schema, given = self.schema, self.schema.named(args, kwargs)
         named = {
@@ -108,7 +108,7 @@ class Expand(Fallback):
         finally:
             expanding.reset(token)
 
-    def _fit(self, result: Any, tensors: Sequence[RemoteTensor]) -> Any:
+    def _fit(self, result: Any, tensors: Sequence[WrapperTensor]) -> Any:
         """Give the results the dtypes, strides and aliasing that the kernel's would have."""
         slots = tree_leaves(self.prediction.result)
         values, outputs = tree_leaves(result), {}
@@ -148,7 +148,7 @@ class OneByOne(Fallback):
     length: int
 
     def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[RemoteTensor]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
     ) -> Any:
         results = []
         for at in range(self.length):
@@ -167,7 +167,7 @@ def write_in_turn(
     schema: Schema,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    targets: Sequence[RemoteTensor],
+    targets: Sequence[WrapperTensor],
 ) -> Any:
     """Run a call that writes several tensors, some of them in mirrors.
 
@@ -178,11 +178,13 @@ def write_in_turn(
         return OneByOne(schema, len(args[0])).run(args, kwargs, targets)
     copies = {id(target): target.clone() for target in targets}
     originals = {id(copies[id(target)]): target for target in targets}
-    args, kwargs = tree_map_only(RemoteTensor, lambda t: copies.get(id(t), t), (args, dict(kwargs)))
+    args, kwargs = tree_map_only(
+        WrapperTensor, lambda t: copies.get(id(t), t), (args, dict(kwargs))
+    )
     result = schema.op(*args, **kwargs)
     for target in originals.values():
         _copy_back(target, copies[id(target)], str(schema))  # type: ignore[arg-type]
-    return tree_map_only(RemoteTensor, lambda t: originals.get(id(t), t), result)
+    return tree_map_only(WrapperTensor, lambda t: originals.get(id(t), t), result)
 
 
 def position(value: Any, at: int) -> Any:

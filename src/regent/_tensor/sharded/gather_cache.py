@@ -24,17 +24,19 @@ from regent._protocol.failures import Effects
 from regent._protocol.messages import ResizeStorage
 from regent._tensor.dispatch import run
 from regent._tensor.sharded.buckets import Bucket, kind_of
-from regent._tensor.sharded.mirrors import RedistributedView
-from regent._tensor.sharded.redistribution import (
-    allocate,
-    moved,
-    moves_between,
-    place_of,
-    sharding_of,
-    whole_storage,
-)
+from regent._tensor.sharded.redistributed_views import RedistributedView
+from regent._tensor.sharded.redistribution import allocate, moved, moves_between, whole_storage
 from regent._tensor.sharded.storage_axes import OnShards, unsplit
-from regent._tensor.tensor import RemoteTensor, StorageMeta, expire, settle, wrap
+from regent._tensor.tensor import (
+    StorageMeta,
+    WrapperTensor,
+    expire,
+    place_of,
+    settle,
+    sharding_of,
+    state_of,
+    wrap,
+)
 from regent._tensor.uninitialised import is_unfilled
 from regent._torch import in_backward
 
@@ -61,12 +63,12 @@ def _cut_of_storage(spec: Spec) -> Cut | None:
 
 
 class _GatheredCopy(RedistributedView):
-    def __init__(self, base: RemoteTensor, copy: RemoteTensor, cache: GatherCache) -> None:
+    def __init__(self, base: WrapperTensor, copy: WrapperTensor, cache: GatherCache) -> None:
         super().__init__(base, copy, _REASON)
         self._cache = weakref.ref(cache)
         self.is_empty = False
 
-    def refresh(self, view: RemoteTensor) -> None:
+    def refresh(self, view: WrapperTensor) -> None:
         cache, storage = self._cache(), view._ref.storage
         if cache is None or not cache.restore(self.base, storage):
             super().refresh(view)
@@ -75,10 +77,10 @@ class _GatheredCopy(RedistributedView):
 class GatherCache:
     """Copies by storage and dtype. Every tensor that it is given has to cover its storage."""
 
-    def __init__(self, on_restore: Callable[[RemoteTensor], object]) -> None:
+    def __init__(self, on_restore: Callable[[WrapperTensor], object]) -> None:
         """`on_restore` is told of a tensor just before a view has its copy gathered again."""
         self._on_restore = weakref.WeakMethod(on_restore)
-        self._copies: dict[tuple[StorageMeta, torch.dtype], RemoteTensor] = {}
+        self._copies: dict[tuple[StorageMeta, torch.dtype], WrapperTensor] = {}
         self._buckets: list[Bucket] = []
         #: Those that have run forward with it.
         self._threads: set[int] = set()
@@ -87,11 +89,11 @@ class GatherCache:
         if not in_backward() and len(self._threads) < 2:
             self._threads.add(get_ident())
 
-    def holds(self, tensor: RemoteTensor, dtype: torch.dtype) -> bool:
+    def holds(self, tensor: WrapperTensor, dtype: torch.dtype) -> bool:
         copy = self._copies.get((tensor._ref.storage, dtype))
-        return copy is not None and not copy._ref.storage.state.pending
+        return copy is not None and not state_of(copy).pending
 
-    def start(self, requests: Iterable[tuple[RemoteTensor, torch.dtype]]) -> None:
+    def start(self, requests: Iterable[tuple[WrapperTensor, torch.dtype]]) -> None:
         """Begin to gather those that it lacks, in as few collectives as their dtypes allow."""
         self.finish()
         buckets: dict[Any, Bucket] = {}
@@ -112,7 +114,7 @@ class GatherCache:
         for bucket in self._buckets:
             bucket.start()
 
-    def _target(self, tensor: RemoteTensor, dtype: torch.dtype) -> RemoteTensor:
+    def _target(self, tensor: WrapperTensor, dtype: torch.dtype) -> WrapperTensor:
         storage = tensor._ref.storage
         if (copy := self._copies.get((storage, dtype))) is None:
             spec = _gathered_spec(tensor._ref.spec, storage.state.storage_axes, dtype)
@@ -126,7 +128,7 @@ class GatherCache:
             self._buckets[-1].finish()
             self._buckets.pop()
 
-    def copy_of(self, source: RemoteTensor, like: RemoteTensor) -> RemoteTensor | None:
+    def copy_of(self, source: WrapperTensor, like: WrapperTensor) -> WrapperTensor | None:
         """The copy of `source`, viewed as `like`, which has the same elements in the same order.
 
         None if other axes would split that view differently from the copy.
@@ -145,7 +147,7 @@ class GatherCache:
             copy = whole_storage(copy, spec)
         return wrap(copy._ref, like)
 
-    def restore(self, tensor: RemoteTensor, storage: StorageMeta) -> bool:
+    def restore(self, tensor: WrapperTensor, storage: StorageMeta) -> bool:
         """Fill `storage` again, if it is still this cache's copy of `tensor`."""
         copy = self._copies.get((tensor._ref.storage, tensor.dtype))
         if copy is None or copy._ref.storage is not storage:
@@ -176,7 +178,7 @@ class GatherCache:
         self._copies.clear()
 
 
-def _link(copy: RemoteTensor) -> _GatheredCopy:
+def _link(copy: WrapperTensor) -> _GatheredCopy:
     link = copy._ref.storage.link
     assert isinstance(link, _GatheredCopy)
     return link

@@ -16,9 +16,17 @@ import torch
 from regent import _torch
 from regent._ir.specs import CPU, Spec
 from regent._tensor.activation import Activation
-from regent._tensor.sharded.mirrors import locate
-from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
-from regent._tensor.tensor import RemoteTensor, StorageLink, StorageMeta, defer, outdate, ready
+from regent._tensor.sharded.redistributed_views import locate
+from regent._tensor.sharded.redistribution import assign, moved, whole_storage
+from regent._tensor.tensor import (
+    StorageLink,
+    StorageMeta,
+    WrapperTensor,
+    defer,
+    outdate,
+    ready,
+    sharding_of,
+)
 
 
 class Region(NamedTuple):
@@ -31,7 +39,7 @@ class Region(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Region:
-        if isinstance(tensor, RemoteTensor):
+        if isinstance(tensor, WrapperTensor):
             link = tensor._ref.storage.link
             if isinstance(link, _Overlap) and tensor._ref.spec is link._spec:
                 return link._region._replace(storage=id(link._group))
@@ -94,7 +102,7 @@ def _is_differentiable(pair: tuple[Region, torch.Tensor]) -> bool:
     return pair[1].requires_grad
 
 
-def link_remote(group: Sequence[torch.Tensor], copies: Sequence[RemoteTensor]) -> None:
+def link_remote(group: Sequence[torch.Tensor], copies: Sequence[WrapperTensor]) -> None:
     """Have a write to one of the global `copies` of `group` reach the others."""
     refusal = None
     if not _are_alike(group) or any(copy.grad_fn is not None for copy in copies):
@@ -107,7 +115,7 @@ def link_remote(group: Sequence[torch.Tensor], copies: Sequence[RemoteTensor]) -
 class _Overlap(StorageLink):
     def __init__(
         self,
-        copy: RemoteTensor,
+        copy: WrapperTensor,
         region: Region,
         group: weakref.WeakSet[StorageMeta],
         refusal: str | None,
@@ -115,9 +123,9 @@ class _Overlap(StorageLink):
         super().__init__(copy._ref.storage, read_only=refusal)
         self._spec, self._region, self._group = copy._ref.spec, region, group
         #: The values of those that have been written since its last use, oldest first.
-        self._unseen: dict[Region, RemoteTensor] = {}
+        self._unseen: dict[Region, WrapperTensor] = {}
 
-    def written(self, view: RemoteTensor) -> None:
+    def written(self, view: WrapperTensor) -> None:
         whole = whole_storage(view, self._spec)
         value = moved(whole, sharding_of(whole), _REASON)
         for storage in self._group:
@@ -131,7 +139,7 @@ class _Overlap(StorageLink):
 _REASON = "a write to an overlapping tensor"
 
 
-def _catch_up(view: RemoteTensor) -> None:
+def _catch_up(view: WrapperTensor) -> None:
     storage = view._ref.storage
     link = storage.link
     assert isinstance(link, _Overlap)

@@ -18,7 +18,7 @@ from regent._sharding.scaling import divides, is_moderate
 from regent._sharding.strategy import Strategy
 from regent._tensor.plans import OpPlan, assemble
 from regent._tensor.sharded.fallbacks import Convert, Expand, Fallback
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor
 from regent._torch import in_backward
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -35,7 +35,7 @@ class _Scale(Fallback):
     sum_first: Convert
 
     def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[RemoteTensor]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
     ) -> Any:
         plan, numbers = self.term_by_term, _numbers(self.schema, args, kwargs)
         is_divisor = divides(self.schema.name)

@@ -24,7 +24,7 @@ from regent._rpc import payload
 from regent._session import captures
 from regent._sharding import placements as placing
 from regent._sharding.local import local_spec
-from regent._sharding.placements import Placement, Placements
+from regent._sharding.placements import Placements
 from regent._sharding.templates import ReshardTemplate
 from regent._spmd.settings import Trusted
 from regent._tensor import streams
@@ -35,22 +35,23 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
 from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded.accumulation import arriving
-from regent._tensor.sharded.redistribution import (
-    copy_spec,
-    finished,
-    moved,
+from regent._tensor.sharded.redistribution import copy_spec, finished, moved
+from regent._tensor.tensor import (
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    is_global,
+    needs_grad,
     place_of,
+    settle,
     sharding_of,
+    state_of,
+    wrap,
 )
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef, needs_grad, settle, wrap
 
 
-def is_global(tensor: object) -> bool:
-    return isinstance(tensor, RemoteTensor) and tensor._ref.storage.state.view is View.GLOBAL
-
-
-def require_global(tensor: RemoteTensor, name: str) -> None:
-    if tensor._ref.storage.state.view is View.PER_RANK:
+def require_global(tensor: WrapperTensor, name: str) -> None:
+    if state_of(tensor).view is View.PER_RANK:
         raise WrongViewError(
             f"{name} works on global tensors, and this one is per-rank. "
             "Say how its pieces make a whole with regent.from_local."
@@ -75,7 +76,7 @@ def _place_gradient(place: Place, goal: Spec, grad: Any) -> Any:
         return None
     if type(grad) is torch.Tensor and grad.layout == torch.strided and not grad.requires_grad:
         grad = upload(grad, place)  # The leaf was written into a plain tensor.
-    if not isinstance(grad, RemoteTensor):
+    if not isinstance(grad, WrapperTensor):
         return None
     require_global(grad, "the gradient of a global leaf")
     if grad.requires_grad:
@@ -84,7 +85,7 @@ def _place_gradient(place: Place, goal: Spec, grad: Any) -> Any:
     return arriving(grad, spec)
 
 
-def track_leaf(leaf: RemoteTensor) -> None:
+def track_leaf(leaf: WrapperTensor) -> None:
     """Have the gradient of `leaf` arrive spread as the leaf is, at the script's hooks too."""
     if leaf.requires_grad and leaf.is_leaf:
         for old in vars(leaf).pop("_placer", ()):
@@ -96,7 +97,7 @@ def track_leaf(leaf: RemoteTensor) -> None:
             vars(leaf)["_placer"] = [leaf.register_hook(hook)]
 
 
-def script_hook_ids(leaf: RemoteTensor) -> set[int]:
+def script_hook_ids(leaf: WrapperTensor) -> set[int]:
     own = {ref.id for ref in vars(leaf).get("_placer", ())}
     return _torch.gradient_hook_ids(leaf) - own
 
@@ -104,7 +105,7 @@ def script_hook_ids(leaf: RemoteTensor) -> set[int]:
 # Onto a mesh
 
 
-def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTensor:
+def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTensor:
     """Send each rank its own piece of a plain tensor, and nothing else."""
     device = CUDA if place.has_gpus else CPU
     spec = copy_spec(Spec(tensor.shape, tensor.stride(), tensor.dtype, device), sharding)
@@ -133,16 +134,16 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTen
     return result
 
 
-def placed_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> RemoteTensor:
-    if not isinstance(tensor, RemoteTensor):
+def placed_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTensor:
+    if not isinstance(tensor, WrapperTensor):
         return scatter(tensor, place, sharding)
     source: Any = tensor.detach().to(CUDA if place.has_gpus else CPU)
     return _reshard(source, place, sharding)
 
 
-def as_global(grad: torch.Tensor, place: Place, name: str) -> RemoteTensor:
+def as_global(grad: torch.Tensor, place: Place, name: str) -> WrapperTensor:
     """A gradient of a global tensor. One that the script supplied may be plain, or per-rank."""
-    if not isinstance(grad, RemoteTensor):
+    if not isinstance(grad, WrapperTensor):
         check_call(name, [("gradient", grad)], place)
         return scatter(grad, place, sharding_for(place, grad.shape, {}))
     require_global(grad, name)
@@ -156,7 +157,7 @@ class _WayBack:
     """Brings a gradient to the placement that its tensor had before it was moved to `target`."""
 
     def __init__(
-        self, tensor: RemoteTensor, target: Sharding, named: Collection[int], reason: str | None
+        self, tensor: WrapperTensor, target: Sharding, named: Collection[int], reason: str | None
     ) -> None:
         self._reason = reason or "backward of redistribute"
         self._place, self._source = place_of(tensor), (source := sharding_of(tensor))
@@ -175,7 +176,11 @@ class _WayBack:
 class _Redistribute(Trusted):
     @staticmethod
     def forward(
-        ctx: Any, tensor: RemoteTensor, target: Sharding, named: Collection[int], reason: str | None
+        ctx: Any,
+        tensor: WrapperTensor,
+        target: Sharding,
+        named: Collection[int],
+        reason: str | None,
     ) -> Any:
         ctx.way_back = _WayBack(tensor, target, named, reason)
         ctx.set_materialize_grads(False)
@@ -186,7 +191,7 @@ class _Redistribute(Trusted):
         return ctx.way_back(grad), None, None, None
 
 
-def redistributed(tensor: RemoteTensor, target: Sharding, reason: str | None = None) -> Any:
+def redistributed(tensor: WrapperTensor, target: Sharding, reason: str | None = None) -> Any:
     """`reason` is what `explain` is to say, unless the script itself asked for the move."""
     if is_global(tensor) and sharding_of(tensor) == target:
         return tensor
@@ -195,16 +200,7 @@ def redistributed(tensor: RemoteTensor, target: Sharding, reason: str | None = N
     return moved(tensor, target, reason)
 
 
-def redistribute(self: RemoteTensor, /, **placements: Placement) -> torch.Tensor:
-    """The same values with the named mesh axes placed anew, as in ``tp=R``.
-
-    The other axes stay as they are. The result is a copy, unless nothing had to change.
-    """
-    require_global(self, "redistribute")
-    return redistributed(self, placing.place(sharding_of(self), self.mesh.names, placements))  # type: ignore[attr-defined, no-any-return, unused-ignore]
-
-
-def pin(tensor: RemoteTensor, placements: Placements) -> Any:
+def pin(tensor: WrapperTensor, placements: Placements) -> Any:
     """`redistribute`, which also finishes the gradient here even if the value was in place."""
     require_global(tensor, "a plan")
     names = place_of(tensor).grid.names
@@ -224,7 +220,7 @@ def pin(tensor: RemoteTensor, placements: Placements) -> Any:
 
 
 @exclusive
-def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> RemoteTensor:
+def _reshard(tensor: WrapperTensor, destination: Place, target: Sharding) -> WrapperTensor:
     source = place_of(tensor)
     if source is destination:
         return moved(tensor, target, None)
@@ -264,7 +260,7 @@ def _reshard(tensor: RemoteTensor, destination: Place, target: Sharding) -> Remo
 
 class _Reshard(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor, destination: Place, target: Sharding) -> Any:
+    def forward(ctx: Any, tensor: WrapperTensor, destination: Place, target: Sharding) -> Any:
         ctx.home, ctx.away = (place_of(tensor), sharding_of(tensor).finished()), destination
         ctx.set_materialize_grads(False)
         return _reshard(tensor, destination, target)
@@ -276,14 +272,14 @@ class _Reshard(Trusted):
         return grad, None, None
 
 
-def to_mesh(tensor: RemoteTensor, dest: Mesh, placements: Placements) -> torch.Tensor:
+def to_mesh(tensor: WrapperTensor, dest: Mesh, placements: Placements) -> Any:
     require_global(tensor, "to_mesh with placements")
     check_call("to_mesh", [("tensor", tensor)], place_of(tensor))
     destination = place_of_mesh(dest).on_stream(place_of(tensor).stream)
     return resharded(tensor, destination, sharding_for(destination, tensor.shape, placements))
 
 
-def resharded(tensor: RemoteTensor, destination: Place, target: Sharding) -> torch.Tensor:
+def resharded(tensor: WrapperTensor, destination: Place, target: Sharding) -> torch.Tensor:
     """A differentiable copy, on this mesh or another."""
     result: torch.Tensor = _Reshard.apply(tensor, destination, target)
     if result.grad_fn is not None:

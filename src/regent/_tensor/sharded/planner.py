@@ -32,7 +32,8 @@ from regent._tensor.sharded.fallbacks import (
     takes_lists,
 )
 from regent._tensor.sharded.pending_sums import widened
-from regent._tensor.sharded.redistribution import costs_for, moves_between, sharding_in, traffic_of
+from regent._tensor.sharded.redistribution import costs_for, moves_between, traffic_of
+from regent._tensor.tensor import sharding_in
 
 
 class GlobalCall:

@@ -19,23 +19,11 @@ from regent._tensor.places import Place
 from regent._tensor.plans import OpPlan, remember
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.explain import Traffic
-from regent._tensor.tensor import RemoteTensor, settle
-
-
-def place_of(tensor: RemoteTensor) -> Place:
-    return tensor._ref.storage.state.place
-
-
-def sharding_in(place: Place, spec: Spec) -> Sharding:
-    return spec.sharding or Sharding.replicated(place.grid.shape, spec.shape)
-
-
-def sharding_of(tensor: RemoteTensor) -> Sharding:
-    return sharding_in(place_of(tensor), tensor._ref.spec)
+from regent._tensor.tensor import WrapperTensor, place_of, settle, sharding_in
 
 
 def costs_for(spec: Spec, place: Place) -> Costs:
-    return place.session.costs or (CPU_COSTS if spec.device == CPU else GPU_COSTS)
+    return place.session.engine.costs or (CPU_COSTS if spec.device == CPU else GPU_COSTS)
 
 
 def copy_spec(spec: Spec, sharding: Sharding) -> Spec:
@@ -63,8 +51,8 @@ def traffic_of(moves: Sequence[Move], spec: Spec, place: Place) -> list[Traffic]
 
 @exclusive
 def _move(
-    operands: list[RemoteTensor], goal: Spec, reason: str | None, notify: bool = True
-) -> list[RemoteTensor]:
+    operands: list[WrapperTensor], goal: Spec, reason: str | None, notify: bool = True
+) -> list[WrapperTensor]:
     """Move the first operand to a new tensor like `goal` or, given one, to the second operand."""
     settle(operands[0])
     ref, in_place = operands[0]._ref, len(operands) > 1
@@ -98,14 +86,14 @@ def _move(
     return results  # type: ignore[no-any-return, unused-ignore]
 
 
-def moved(tensor: RemoteTensor, goal: Spec | Sharding, reason: str | None) -> RemoteTensor:
+def moved(tensor: WrapperTensor, goal: Spec | Sharding, reason: str | None) -> WrapperTensor:
     """A copy of `tensor`, spread as `goal`. `reason` is why, if the script did not ask."""
     goal = goal if isinstance(goal, Spec) else copy_spec(tensor._ref.spec, goal)
     return _move([tensor], goal, reason)[0]
 
 
 @exclusive
-def assign(target: RemoteTensor, source: RemoteTensor, reason: str, notify: bool = True) -> None:
+def assign(target: WrapperTensor, source: WrapperTensor, reason: str, notify: bool = True) -> None:
     """Write `source`, of the same shape and dtype, to `target`, which keeps its sharding."""
     check_call(reason, [("target", target)], place_of(target), written=[0] * notify)
     _move([source, target], target._ref.spec, reason, notify)
@@ -114,7 +102,7 @@ def assign(target: RemoteTensor, source: RemoteTensor, reason: str, notify: bool
         storage.state = storage.state.place.global_state
 
 
-def finished(tensor: RemoteTensor, reason: str | None, keep_sums: bool = False) -> RemoteTensor:
+def finished(tensor: WrapperTensor, reason: str | None, keep_sums: bool = False) -> WrapperTensor:
     """`tensor` with its pending reductions taken."""
     sharding = tensor._ref.spec.sharding
     if sharding is None or all(keep_sums and how == "sum" for _, how in sharding.partial):
@@ -123,7 +111,7 @@ def finished(tensor: RemoteTensor, reason: str | None, keep_sums: bool = False) 
 
 
 @exclusive
-def _allocation(place: Place, output: Output, operands: list[RemoteTensor]) -> Any:
+def _allocation(place: Place, output: Output, operands: list[WrapperTensor]) -> Any:
     key = ("allocate", output.spec, len(operands))
     if key not in place.plans:
         count = len(operands)
@@ -140,11 +128,11 @@ def _allocation(place: Place, output: Output, operands: list[RemoteTensor]) -> A
     return place.plans[key].issue(operands, shift=shift)[0]
 
 
-def allocate(place: Place, spec: Spec) -> RemoteTensor:
+def allocate(place: Place, spec: Spec) -> WrapperTensor:
     """An uninitialised global tensor."""
     return _allocation(place, fresh(spec, 0), [])  # type: ignore[no-any-return, unused-ignore]
 
 
-def whole_storage(view: RemoteTensor, spec: Spec) -> RemoteTensor:
+def whole_storage(view: WrapperTensor, spec: Spec) -> WrapperTensor:
     """The tensor like `spec` that `view`'s storage was allocated as."""
     return _allocation(place_of(view), Output(spec, 0, 0, 0), [view])  # type: ignore[no-any-return, unused-ignore]

@@ -19,17 +19,17 @@ from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import Spec
 from regent._tensor.sharded.fallbacks import Convert, Fallback
 from regent._tensor.sharded.planner import GlobalCall
-from regent._tensor.tensor import RemoteTensor, StorageMeta, TensorRef
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, state_of
 from regent._torch import in_backward
 
 
 class Gatherer(Protocol):
     """Keeps the gathered copies of some marked storages."""
 
-    def gathered(self, tensor: RemoteTensor, plan: Gather) -> RemoteTensor | None:
+    def gathered(self, tensor: WrapperTensor, plan: Gather) -> WrapperTensor | None:
         """`tensor` unsplit along its storage axes, or None if its shards are to be used."""
 
-    def note_cast(self, cast: RemoteTensor, source: RemoteTensor) -> None: ...
+    def note_cast(self, cast: WrapperTensor, source: WrapperTensor) -> None: ...
 
 
 _gatherers: weakref.WeakKeyDictionary[StorageMeta, weakref.ref[Gatherer]] = (
@@ -44,7 +44,7 @@ def mark(storage: StorageMeta, axes: tuple[int, ...], gatherer: Gatherer | None)
         _gatherers[storage] = weakref.ref(gatherer)
 
 
-def _gatherer_of(tensor: RemoteTensor) -> Gatherer | None:
+def _gatherer_of(tensor: WrapperTensor) -> Gatherer | None:
     reference = _gatherers.get(tensor._ref.storage)
     return None if reference is None else reference()
 
@@ -80,7 +80,7 @@ class Gather:
         self,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        tensors: Sequence[RemoteTensor],
+        tensors: Sequence[WrapperTensor],
         on_shards: Callable[[], Any],
     ) -> Any:
         operands, is_changed = list(tensors), False
@@ -91,7 +91,7 @@ class Gather:
         if not is_changed:
             return self.uncached.run(args, kwargs, tensors) if self.uncached else on_shards()
         feed = iter(operands)
-        args, kwargs = substitute(RemoteTensor, lambda _: next(feed), args, kwargs)
+        args, kwargs = substitute(WrapperTensor, lambda _: next(feed), args, kwargs)
         return self.schema.op(*args, **kwargs)
 
 
@@ -99,11 +99,11 @@ class CastShards:
     """The plan of a cast to fewer bits, such as autocast's. A gather then moves fewer bytes."""
 
     def run(
-        self, args: Any, kwargs: Any, tensors: Sequence[RemoteTensor], on_shards: Callable[[], Any]
+        self, args: Any, kwargs: Any, tensors: Sequence[WrapperTensor], on_shards: Callable[[], Any]
     ) -> Any:
         (source,), cast = tensors, on_shards()
         gatherer = _gatherer_of(source)
-        mark(cast._ref.storage, source._ref.storage.state.storage_axes, gatherer)
+        mark(cast._ref.storage, state_of(source).storage_axes, gatherer)
         if gatherer is not None:
             gatherer.note_cast(cast, source)
         return cast

@@ -17,8 +17,7 @@ from regent._parallel.pipeline.whole_batch.replay import Tape
 from regent._parallel.pipeline.whole_batch.tracking import Tracker
 from regent._tensor.places import Place
 from regent._tensor.sharded.placing import redistributed
-from regent._tensor.sharded.redistribution import place_of
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of, spec_of
 from regent._torch.custom_backward import saved_tensor_hooks
 
 
@@ -58,7 +57,7 @@ class Contributions:
         return not self.is_opaque and saved_tensor_hooks() == self._saved_tensor_hooks
 
     def place_of(self, tensor: torch.Tensor) -> Place:
-        return place_of(tensor) if isinstance(tensor, RemoteTensor) else self._place
+        return place_of(tensor) if isinstance(tensor, WrapperTensor) else self._place
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The contribution of a term, an affine formula, or what every microbatch has alike."""
@@ -121,14 +120,14 @@ def weighted(tensor: torch.Tensor, weight: float | torch.Tensor) -> torch.Tensor
     tensor = tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
     if not isinstance(weight, torch.Tensor):
         return tensor * weight
-    if isinstance(tensor, RemoteTensor):
+    if isinstance(tensor, WrapperTensor):
         weight = send(weight, place_of(tensor))
     return settled(tensor).masked_fill(weight == 0, 0) * weight.to(tensor.dtype)  # type: ignore[union-attr, unused-ignore]
 
 
 def settled(tensor: torch.Tensor) -> torch.Tensor:
     """With its pending sum taken, which strict mode would not let an operator do."""
-    if isinstance(tensor, RemoteTensor) and (sharding := tensor._ref.spec.sharding) is not None:
+    if isinstance(tensor, WrapperTensor) and (sharding := spec_of(tensor).sharding) is not None:
         return redistributed(tensor, sharding.finished())
     return tensor
 

@@ -33,7 +33,7 @@ from regent._parallel.pipeline.whole_batch.dependence import (
     worst,
 )
 from regent._parallel.pipeline.whole_batch.shapes import measure
-from regent._tensor.sharded.placing import is_global
+from regent._tensor.tensor import is_global
 from regent._torch.custom_backward import around_node
 
 _MEASURES = {"shape", "size", "numel", "nelement", "__len__"}

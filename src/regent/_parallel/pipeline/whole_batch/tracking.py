@@ -31,7 +31,7 @@ from regent._parallel.pipeline.whole_batch.dependence import (
 from regent._parallel.pipeline.whole_batch.positions import interleaves, orders_of
 from regent._parallel.pipeline.whole_batch.propagation import Operation, of_function
 from regent._tensor.places import new_id
-from regent._tensor.tensor import RemoteTensor, TensorRef
+from regent._tensor.tensor import TensorRef, WrapperTensor, ref_of, storage_of
 
 #: Rows of a batch that an earlier step left on a module.
 left_behind = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
@@ -67,8 +67,8 @@ class TrackedTensor:
 
 
 def storage_key(tensor: torch.Tensor) -> Hashable:
-    if isinstance(tensor, RemoteTensor):
-        return tensor._ref.storage
+    if isinstance(tensor, WrapperTensor):
+        return storage_of(tensor)
     return _torch.storage_id(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
@@ -89,8 +89,8 @@ class WholeBatch:
         self._plain_ids = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
     def id_of(self, tensor: torch.Tensor) -> int:
-        if isinstance(tensor, RemoteTensor):
-            return tensor._ref.id
+        if isinstance(tensor, WrapperTensor):
+            return ref_of(tensor).id
         if (found := self._plain_ids.get(tensor)) is None:
             found = self._plain_ids[tensor] = -new_id()
         return found  # type: ignore[no-any-return, unused-ignore]

@@ -14,19 +14,12 @@ import torch
 from regent import _torch
 from regent._common.call_sites import full_site, user_frame
 from regent._launch.start import stand_in
+from regent._simulator.link import SimulatedLink
 from regent._tensor.activation import Activation
-from regent._tensor.tensor import RemoteTensor
+from regent._tensor.tensor import WrapperTensor, place_of
 
 #: So that each line warns once.
 _warned: dict[Any, Any] = {}
-
-
-class Simulations:
-    """What has happened in this process."""
-
-    exist = False
-    #: Whether one has given the script zeros, which are plain tensors like any other.
-    were_read = False
 
 
 def _arrays(state: Any) -> Iterator[Any]:
@@ -87,18 +80,16 @@ def skips_saving(state: Any, path: Any = None, trusts_plain: bool = False) -> bo
     Raises:
         FileExistsError: If, after a simulation, zeros would replace what is at `path`.
     """
-    if not Simulations.exist:
-        return False
     arrays = list(_arrays(state))
-    places = {t._ref.storage.state.place for t in arrays if isinstance(t, RemoteTensor)}
+    places = {place_of(t) for t in arrays if isinstance(t, WrapperTensor)}
     replaces = isinstance(path, str | bytes | os.PathLike) and _holds_data(path)
     if places:
-        skips = any(place.session.is_simulated for place in places)
+        skips = any(isinstance(place.session.link, SimulatedLink) for place in places)
     elif stand_in.get():
         skips = not trusts_plain or (
-            Simulations.were_read and (replaces or _is_mostly_zeros(arrays))
+            SimulatedLink.was_read and (replaces or _is_mostly_zeros(arrays))
         )
-    elif Simulations.were_read and replaces and _is_mostly_zeros(arrays):
+    elif SimulatedLink.was_read and replaces and _is_mostly_zeros(arrays):
         raise FileExistsError(
             f"{os.fsdecode(path)} would be replaced with zeros, which is what this script has read "
             "from a simulated mesh. If these are meant, remove it first or choose another path."

@@ -5,14 +5,14 @@ from __future__ import annotations
 from regent._common.call_sites import call_site
 from regent._protocol.failures import Effects
 from regent._tensor.checks import check_call
-from regent._tensor.tensor import RemoteTensor, StorageLink
+from regent._tensor.tensor import StorageLink, WrapperTensor, place_of
 
 
 class LocalView(StorageLink):
     """What ``to_local`` made. Here a copy of a view's pieces, which cannot follow the view."""
 
-    def refresh(self, view: RemoteTensor) -> None:
-        check_call("to_local", [("tensor", self.base)], view._ref.storage.state.place)
+    def refresh(self, view: WrapperTensor) -> None:
+        check_call("to_local", [("tensor", self.base)], place_of(view))
         raise RuntimeError(
             "this came from to_local() of a view that has since been written. Call it again."
         )
@@ -21,7 +21,7 @@ class LocalView(StorageLink):
 class ReadOnlyAlias(LocalView):
     """Over the other tensor's own memory. It shows that tensor's writes."""
 
-    def refresh(self, view: RemoteTensor) -> None:
+    def refresh(self, view: WrapperTensor) -> None:
         """The data is shared already. The ledger has to learn that a failure would be too."""
         base = self.base._ref.storage
         place = base.state.place

@@ -1,108 +1,210 @@
-"""The methods of a remote tensor: its own, and those of PyTorch's that bypass the dispatcher.
-
-They need the modules that create remote tensors, so they are attached to the class from here.
-"""
+"""The class that scripts see, with its own methods and those that bypass the dispatcher."""
 
 from __future__ import annotations
 
 import copy
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from regent import _torch
+from regent._actors.encoding import Shards
 from regent._common.call_sites import full_site
-from regent._common.grid import format_coords
+from regent._common.grid import Dims, format_coords
 from regent._common.locking import exclusive
 from regent._protocol.failures import Effects
 from regent._protocol.messages import Drop
-from regent._sharding import placements
-from regent._sharding.placements import Placement
+from regent._session import captures
+from regent._session.captures import open_captures
+from regent._sharding.placements import Placement, place, placements_of, show
 from regent._spmd.declarations import get_local_type
 from regent._tensor import (
     aliases,
     arithmetic,
     assignments,
+    backward,
+    borrows,
     communication,
+    handover,
     operators,
     reads,
-    updates,
 )
 from regent._tensor.activation import Activation
-from regent._tensor.borrows import Stream, is_borrowed, on_stream
+from regent._tensor.borrows import is_borrowed, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Access, State
+from regent._tensor.read_only import LocalView
+from regent._tensor.reshaping import reshape, resize
 from regent._tensor.sharded import local_view, placing
-from regent._tensor.sharded.mirrors import RedistributedView
-from regent._tensor.sharded.redistribution import place_of, sharding_of
-from regent._tensor.tensor import RemoteTensor, outdate, rebind, settle
-from regent._tensor.windows import LocalView
-from regent._torch import patches
+from regent._tensor.sharded.redistributed_views import RedistributedView
+from regent._tensor.streams import Stream
+from regent._tensor.tensor import (
+    WrapperTensor,
+    is_global,
+    observer,
+    outdate,
+    place_of,
+    rebind,
+    settle,
+    sharding_of,
+    state_of,
+)
+from regent._tensor.typed import REMOTE
+from regent._tensor.updates import in_place
+from regent._torch import get_grad, patches, set_grad
 
-del operators  # Importing it connects the dispatcher.
+aten = torch.ops.aten
+_T = TypeVar("_T")
 
 #: A larger sharded tensor prints without its values, which may not fit on the controller.
 _PRINTED_BYTES = 16 << 20
 
 
-def _attributes(tensor: RemoteTensor) -> dict[str, Any]:
+def _attributes(tensor: WrapperTensor) -> dict[str, Any]:
     """What the script has set on the tensor."""
     own = ("_ref", "_is_param", "_placer")
     return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
-def _number(tensor: RemoteTensor) -> Any:
+def _number(tensor: WrapperTensor) -> Any:
     """The one element or, if there is no such thing, a tensor that raises PyTorch's own error."""
     return reads.item(tensor) if tensor.numel() == 1 else tensor._ref.spec.empty("meta")
 
 
-def _beside(tensor: RemoteTensor, other: torch.Tensor) -> RemoteTensor:
+def _beside(tensor: WrapperTensor, other: torch.Tensor) -> WrapperTensor:
     """`other`, copied to the mesh of `tensor` if it is plain."""
-    if isinstance(other, RemoteTensor):
+    if isinstance(other, WrapperTensor):
         return other
-    place = tensor._ref.storage.state.place
-    check_call("copy", [("source", other)], place)
-    return upload(other, place)
+    check_call("copy", [("source", other)], place_of(tensor))
+    return upload(other, place_of(tensor))
 
 
-class _Methods(RemoteTensor):
-    reduce = communication.reduce_tensor
-    reduce_ = communication.reduce_tensor_
+def _observed(tensor: WrapperTensor, value: _T) -> _T:
+    if current := observer.get():
+        current.read(tensor, value)
+    return value
+
+
+class RemoteTensor(WrapperTensor):
+    """A tensor whose data is on a mesh, while its shape and autograd history are in the script."""
+
+    __module__ = "regent"
+    _spmd_setting = REMOTE
+
+    if not TYPE_CHECKING:  # These keep PyTorch's signatures.
+        __torch_dispatch__ = classmethod(operators.dispatch)
+        __hash__ = torch.Tensor.__hash__
+
+        __add__, __radd__, __iadd__ = arithmetic.operators("add", aten.add.Tensor)
+        __sub__, __rsub__, __isub__ = arithmetic.operators("sub", aten.sub.Tensor)
+        __mul__, __rmul__, __imul__ = arithmetic.operators("mul", aten.mul.Tensor)
+        __truediv__, __rtruediv__, __itruediv__ = arithmetic.operators("truediv", aten.div.Tensor)
+        __floordiv__, __rfloordiv__, __ifloordiv__ = arithmetic.operators("floordiv")
+        __mod__, __rmod__, __imod__ = arithmetic.operators("mod")
+        __pow__, __rpow__, __ipow__ = arithmetic.operators("pow")
+        __and__, __rand__, __iand__ = arithmetic.operators("and")
+        __or__, __ror__, __ior__ = arithmetic.operators("or")
+        __xor__, __rxor__, __ixor__ = arithmetic.operators("xor")
+        __lshift__, __rlshift__, __ilshift__ = arithmetic.operators("lshift")
+        __rshift__, __rrshift__, __irshift__ = arithmetic.operators("rshift")
+        __matmul__, __rmatmul__ = arithmetic.operator("matmul"), arithmetic.reflected("matmul")
+        __eq__, __ne__ = arithmetic.operator("eq"), arithmetic.operator("ne")
+        __lt__, __le__ = arithmetic.operator("lt"), arithmetic.operator("le")
+        __gt__, __ge__ = arithmetic.operator("gt"), arithmetic.operator("ge")
+
+        add_, sub_ = in_place(aten.add_.Tensor), in_place(aten.sub_.Tensor)
+        mul_, div_ = in_place(aten.mul_.Tensor), in_place(aten.div_.Tensor)
+        addcmul_, addcdiv_ = in_place(aten.addcmul_.default), in_place(aten.addcdiv_.default)
+        lerp_ = in_place(aten.lerp_.Scalar)
+
+        t_, transpose_, as_strided_ = reshape("t"), reshape("transpose"), reshape("as_strided")
+        swapaxes_, swapdims_ = reshape("swapaxes"), reshape("swapdims")
+        squeeze_, unsqueeze_ = reshape("squeeze"), reshape("unsqueeze")
+        resize_, resize_as_ = resize("resize_"), resize("resize_as_")
 
     @property
     def mesh(self) -> Mesh:
         """The mesh whose ranks hold this tensor."""
-        return Mesh._of(self._ref.storage.state.place)
+        return Mesh._of(place_of(self))
 
     @property
     def stream(self) -> Stream:
         """The stream that this tensor belongs to."""
-        return self._ref.storage.state.place.stream  # type: ignore[return-value]
+        return place_of(self).stream
 
-    redistribute = placing.redistribute
-    to_local = local_view.to_local
+    # Moving
+
+    def redistribute(self, /, **placements: Placement) -> RemoteTensor:
+        """The same values with the named mesh axes placed anew, as in ``tp=R``.
+
+        The other axes stay as they are. The result is a copy, unless nothing had to change.
+        """
+        placing.require_global(self, "redistribute")
+        return placing.redistributed(self, place(sharding_of(self), self.mesh.names, placements))
+
+    def to_local(self, /, **types: Placement) -> RemoteTensor:
+        """Each rank's shard, as a read-only per-rank tensor.
+
+        Args:
+            **types: For a mesh axis: ``S(d)`` to split so first; ``P`` for terms of a sum; ``R``
+                for a replicated value that the ranks use differently, so that its gradients are
+                summed; ``I`` for one that they all use alike. Axes left out stay as they are,
+                except that a pending sum is taken. A replicated tensor that needs a gradient must
+                be told which of R and I it is.
+        """
+        return local_view.to_local(self, **types)
+
+    def reduce(
+        self,
+        dims: Dims,
+        reduction: str = "sum",
+        scatter: bool = False,
+        out: torch.Tensor | None = None,
+        *,
+        mesh: Mesh | None = None,
+    ) -> RemoteTensor:
+        """Combine the ranks' values along mesh dimensions `dims`; ``()`` means all of them.
+
+        For a group of N ranks::
+
+            arithmetic                 s -> s            all-reduce
+            arithmetic, scatter=True   [N, *s] -> s      reduce-scatter
+            "stack"                    s -> [N, *s]      all-gather
+            "stack", scatter=True      [N, *s] -> same   all-to-all
+
+        Args:
+            reduction: ``sum``, ``avg``, ``product``, ``min``, ``max``, ``band``, ``bor``, ``bxor``
+                or ``stack``.
+            out: Receives the result, and is returned.
+            mesh: Deliver the result to this mesh, which may lack the reduced dimensions.
+        """
+        return communication.reduce_tensor(self, dims, reduction, scatter, out, mesh)
+
+    def reduce_(
+        self, dims: Dims, reduction: str = "sum", scatter: bool = False, out: None = None
+    ) -> RemoteTensor:
+        """`reduce` in place, for the forms that keep the shape: all-reduce and all-to-all."""
+        if out is not None:
+            raise ValueError("reduce_ writes to the tensor itself. Use reduce(..., out=...).")
+        return communication.reduce_tensor_(self, dims, reduction, scatter)
 
     def to_mesh(
         self, dest: Mesh, stream: Stream | None = None, **placements: Placement
-    ) -> torch.Tensor:
+    ) -> RemoteTensor:
         """Copy to another mesh, worker to worker.
 
         A per-rank tensor goes to the ranks with the same coordinates, matched by name. A global
         one is placed anew as the keywords say, and replicated along the other axes. The result
         belongs to `stream`, which makes the transfer, by default this tensor's own.
         """
-        if placements or placing.is_global(self):
+        if placements or is_global(self):
             with on_stream(self, stream) as tensor:
                 return placing.to_mesh(tensor, dest, placements)
-        return communication.all_ranks(self).to_mesh(dest, stream)
-
-    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
-        torch.Tensor.requires_grad_(self, requires_grad)
-        if placing.is_global(self):
-            placing.track_leaf(self)
-        return self
+        return cast(RemoteTensor, communication.all_ranks(self).to_mesh(dest, stream))
 
     def slice_mesh(self, **coords: Any) -> communication.MeshSlice:
         """Choose the ranks that a following ``to_mesh`` sends from. Nothing moves yet."""
@@ -143,16 +245,18 @@ class _Methods(RemoteTensor):
     # Reading
 
     def item(self) -> Any:
-        return reads.item(self)
+        return _observed(self, reads.item(self))
 
     def __bool__(self) -> bool:
-        return bool(_number(self))
+        current = observer.get()
+        tested = current.tested(self) if current else self
+        return bool(_number(tested) if isinstance(tested, WrapperTensor) else tested)
 
     def __int__(self) -> int:
-        return int(_number(self))
+        return _observed(self, int(_number(self)))
 
     def __float__(self) -> float:
-        return float(_number(self))
+        return _observed(self, float(_number(self)))
 
     def __complex__(self) -> complex:
         return complex(_number(self))
@@ -165,7 +269,8 @@ class _Methods(RemoteTensor):
     def tolist(self) -> Any:
         value = reads.agreed_value(self)
         with _torch.no_dispatch():
-            return value.tolist()
+            values = value.tolist()
+        return _observed(self, values)
 
     def numpy(self, *, force: bool = False) -> Any:
         """A read-only copy, because a write to it could not reach the workers."""
@@ -173,17 +278,17 @@ class _Methods(RemoteTensor):
         with _torch.no_dispatch():
             array = value.requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
-        return array
+        return _observed(self, array)
 
     def __array_wrap__(self, array: Any, *context: Any) -> torch.Tensor:
         """NumPy computes ``t + array``, and the result belongs where `t` is."""
         with Activation(None):
             return _beside(self, torch.Tensor.__array_wrap__(self, array))
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> NoReturn:
         raise BufferError("a remote tensor's memory is on the workers. Use regent.inspect(t).")
 
-    def apply_(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def apply_(self, *args: object, **kwargs: object) -> NoReturn:
         """PyTorch's own would read memory that is not there, and crash the process."""
         raise TypeError(
             "apply_, map_ and map2_ need the memory, and a remote tensor's is on the workers. "
@@ -203,15 +308,15 @@ class _Methods(RemoteTensor):
         return object.__format__(self, format_spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        state, spec = self._ref.storage.state, self._ref.spec
+        state, spec = state_of(self), self._ref.spec
         if self.dropped or not state.place.route.usable:
             return f"RemoteTensor({spec}, {'dropped' if self.dropped else 'mesh closed or lost'})"
         if state.access is Access.LENT:
             return f"RemoteTensor({spec}, lent to another stream)"
         grid = state.place.grid
         notes = f"mesh={state.place}"
-        if placing.is_global(self):
-            notes += f", placement={placements.show(sharding_of(self), grid.names)}"
+        if is_global(self):
+            notes += f", placement={show(sharding_of(self), grid.names)}"
         if self.is_cuda:
             notes += ", device='cuda'"
         if self.grad_fn is not None:
@@ -269,23 +374,62 @@ class _Methods(RemoteTensor):
         if not isinstance(source, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
         data = _beside(self, source.detach())
-        if not isinstance(source, RemoteTensor):
+        if not isinstance(source, WrapperTensor):
             assignments.watch(source, data)
         rebind(self, data)
-        if placing.is_global(self):
+        if is_global(self):
             placing.track_leaf(self)
 
     def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        require_gpus(self._ref.storage.state.place)
+        require_gpus(place_of(self))
         return torch.Tensor.cuda(self, *args, **kwargs)
 
     def share_memory_(self) -> torch.Tensor:
         return self  # As for a CUDA tensor, there is no host memory to share.
 
+    # Autograd
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        torch.Tensor.requires_grad_(self, requires_grad)
+        if is_global(self):
+            placing.track_leaf(self)
+        return self
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if open_captures and (capture := captures.current()):
+            capture.see_gradient(self)
+        return get_grad(self)
+
+    @grad.setter
+    def grad(self, grad: torch.Tensor | None) -> None:
+        if open_captures and (capture := captures.current()):
+            capture.see_gradient(self)
+        set_grad(self, grad)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
+        return torch.Tensor.register_hook(self, backward.placed_hook(hook))
+
     def backward(self, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
         if type(gradient) is torch.Tensor and not gradient.requires_grad:
             gradient = _beside(self, gradient)  # Or it could become a leaf's ``.grad`` as it is.
         torch.Tensor.backward(self, gradient, *args, **kwargs)
+
+    # What streams, actors and buffers call, since they do without torch.
+
+    _lend = borrows.lend
+    _publish = handover.publish
+
+    def _reduce_for_actors(self, shards: Shards | None) -> tuple[object, ...]:
+        if shards is None:
+            raise TypeError(
+                "a remote tensor has no meaning there. Send regent.RemoteBuffer(tensor)."
+            )
+        return shards.reduce(self)
 
 
 def _move_loaded_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -294,12 +438,12 @@ def _move_loaded_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any)
     Counters and rates stay, as they do beside a GPU's parameters.
     """
     for parameter, state in optimizer.state.items():
-        if isinstance(parameter, RemoteTensor):
+        if isinstance(parameter, WrapperTensor):
             for name, value in state.items():
                 if type(value) is torch.Tensor and (
                     value.dim() or not (parameter.dim() or name == "step")
                 ):
-                    if placing.is_global(parameter) and value.shape == parameter.shape:
+                    if is_global(parameter) and value.shape == parameter.shape:
                         state[name] = placing.scatter(
                             value, place_of(parameter), sharding_of(parameter)
                         )
@@ -313,21 +457,16 @@ def install() -> None:
     patches.keep_data_apart(RemoteTensor)
 
 
-for _name, _member in (vars(_Methods) | arithmetic.operators() | updates.methods()).items():
-    if callable(_member) or isinstance(_member, property):
-        setattr(RemoteTensor, _name, _member)
-
-
 def type_of(tensor: torch.Tensor) -> dict[str, Placement]:
     """``{axis: type}``: R, I, V or P for a per-rank tensor, and R, P or ``S(d)`` for a global one.
 
     A plain tensor has the types that `regent.spmd` has given it.
     """
-    if not isinstance(tensor, RemoteTensor):
+    if not isinstance(tensor, WrapperTensor):
         if isinstance(tensor, torch.Tensor) and (types := get_local_type(tensor)):
             return {str(axis): kind for axis, kind in types.items()}
         raise TypeError(f"type_of takes a remote or a typed tensor, got a {type(tensor).__name__}")
-    state = tensor._ref.storage.state
-    if placing.is_global(tensor):
-        return placements.placements_of(sharding_of(tensor), state.place.grid.names)
+    state = state_of(tensor)
+    if is_global(tensor):
+        return placements_of(sharding_of(tensor), state.place.grid.names)
     return dict(zip(state.place.grid.names, state.by_dim, strict=True))

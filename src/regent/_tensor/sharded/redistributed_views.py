@@ -14,25 +14,34 @@ from regent._common.locking import exclusive
 from regent._ir.layout import Sharding
 from regent._ir.specs import Spec
 from regent._session import captures
-from regent._tensor.sharded.redistribution import assign, moved, sharding_of, whole_storage
-from regent._tensor.tensor import RemoteTensor, StorageLink, StorageMeta, TensorRef, ready, wrap
+from regent._tensor.sharded.redistribution import assign, moved, whole_storage
+from regent._tensor.tensor import (
+    StorageLink,
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    ready,
+    sharding_of,
+    state_of,
+    wrap,
+)
 
 
 class RedistributedView(StorageLink):
-    def __init__(self, base: RemoteTensor, copy: RemoteTensor, reason: str) -> None:
+    def __init__(self, base: WrapperTensor, copy: WrapperTensor, reason: str) -> None:
         overlaps = _overlaps(base._ref.spec)
         refusal = "is a view of an expanded tensor, made with communication" if overlaps else None
-        refusal = base._ref.storage.state.read_only or refusal
+        refusal = state_of(base).read_only or refusal
         super().__init__(copy._ref.storage, base, refusal)
         self._spec, self._reason = copy._ref.spec, reason
         #: Whether the copy's storage is laid out as the base's is.
         self.faithful = base._ref.covers_storage and _is_faithful(base)
 
-    def refresh(self, view: RemoteTensor) -> None:
+    def refresh(self, view: WrapperTensor) -> None:
         reason = f"refreshing {self._reason}"
         assign(whole_storage(view, self._spec), self.base, reason, notify=False)
 
-    def written(self, view: RemoteTensor) -> None:
+    def written(self, view: WrapperTensor) -> None:
         reason, storage = f"writing through {self._reason}", view._ref.storage
         if _may_be_stale(storage):
             ready(storage)
@@ -42,7 +51,7 @@ class RedistributedView(StorageLink):
         assign(self.base, whole_storage(view, self._spec), reason)
         ready(storage)  # That write changed nothing that this copy holds.
 
-    def repeat(self, base: RemoteTensor, view: RemoteTensor) -> None:
+    def repeat(self, base: WrapperTensor, view: WrapperTensor) -> None:
         """Make the storage of `view`, a copy of this one, a mirror of `base`."""
         RedistributedView(base, whole_storage(view, self._spec), self._reason)
 
@@ -79,11 +88,11 @@ def locate(ref: TensorRef) -> tuple[StorageMeta, int, list[int]]:
     return storage, offset, strides
 
 
-def any_mirrored(tensors: Sequence[RemoteTensor], positions: Sequence[int]) -> bool:
+def any_mirrored(tensors: Sequence[WrapperTensor], positions: Sequence[int]) -> bool:
     return any(isinstance(tensors[at]._ref.storage.link, RedistributedView) for at in positions)
 
 
-def _is_faithful(tensor: RemoteTensor) -> bool:
+def _is_faithful(tensor: WrapperTensor) -> bool:
     link = tensor._ref.storage.link
     return not isinstance(link, RedistributedView) or link.faithful
 
@@ -119,7 +128,7 @@ def _with_gaps(spec: Spec) -> Spec:
 
 
 @exclusive
-def mirror(base: RemoteTensor, sharding: Sharding, reason: str) -> RemoteTensor:
+def mirror(base: WrapperTensor, sharding: Sharding, reason: str) -> WrapperTensor:
     spec = base._ref.spec
     has_gaps = spec.numel and not (spec.dense or _overlaps(spec))
     goal = _with_gaps(spec).with_sharding(sharding) if has_gaps else sharding
@@ -128,7 +137,7 @@ def mirror(base: RemoteTensor, sharding: Sharding, reason: str) -> RemoteTensor:
     return copy
 
 
-def addressable(tensor: RemoteTensor, name: str) -> RemoteTensor:
+def addressable(tensor: WrapperTensor, name: str) -> WrapperTensor:
     """`tensor`, or a mirror of it, whose storage every rank holds as one process would."""
     ref = tensor._ref
     sharding = ref.spec.sharding

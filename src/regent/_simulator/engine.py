@@ -1,18 +1,20 @@
-"""Answer the calls that a script waits for, which no simulated worker can.
+"""The engine of a simulated mesh. It answers the calls that a script waits for.
 
-One rank's part of the call runs in this process: on dataless tensors if that is enough, and
+One rank's part of such a call runs in this process: on dataless tensors if that is enough, and
 otherwise on zeros. The command that is then simulated is an ordinary predicted call.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from regent import _torch
 from regent._common.call_sites import full_site, user_frame
@@ -22,17 +24,20 @@ from regent._ir.calls import Signature
 from regent._ir.opaque import OpaqueRef
 from regent._ir.outputs import describe
 from regent._ir.specs import Spec
+from regent._launch.engine import Engine
 from regent._remote.functions import NO_RESULT
 from regent._rpc import payload
+from regent._sharding.costs import Costs
 from regent._sharding.templates import shard_spec
 from regent._simulator.cuda import CudaAsCpu
+from regent._simulator.decoding import generate_in_full
 from regent._simulator.pipes import SimulatedProducers
 from regent._simulator.savers import guard_savers, standing_in
 from regent._tensor import reads
 from regent._tensor.calls import Request
 from regent._tensor.dry_runs import aliasing, call_here, stand_ins
 from regent._tensor.places import State
-from regent._tensor.tensor import RemoteTensor, StorageMeta
+from regent._tensor.tensor import StorageMeta, WrapperTensor, ref_of, spec_of, storage_of
 
 #: The most bytes of zeros that one call is given.
 MAX_ZEROS = 2 << 30
@@ -45,21 +50,32 @@ class _ZeroRunResult(NamedTuple):
     has_objects: bool
 
 
-class FakeExecutor:
+class SimulatedEngine(Engine):
     producers = SimulatedProducers
-    #: Surrounds every function that runs here in place of a worker.
-    on_the_cpu = CudaAsCpu
-    #: Called when a module is placed, by which time its library has been imported.
-    guard_savers = staticmethod(guard_savers)
 
-    def __init__(self) -> None:
+    def __init__(self, costs: Costs) -> None:
+        super().__init__()
+        self.costs = costs
         #: The memory of objects and of their tensors, or the call that will make it when needed.
         self._kept: weakref.WeakKeyDictionary[StorageMeta, torch.UntypedStorage | Request]
         self._kept = weakref.WeakKeyDictionary()
         self._announced: set[tuple[str, str]] = set()
 
-    def defer(self, ticket: RemoteTensor, request: Request) -> None:
-        self._kept[ticket._ref.storage] = request
+    def dry_run(self) -> CudaAsCpu:
+        return CudaAsCpu()
+
+    def fill(self, action: Callable[[], object]) -> None:
+        guard_savers()  # The script's model has imported its library by now.
+
+    def require_values(self, name: str) -> None:
+        raise NotImplementedError(f"{name} is simulated, so it has no values to save")
+
+    def adapt_generate(self, module: nn.Module) -> None:
+        if hasattr(module, "generation_config"):
+            vars(module)["generate"] = functools.partial(generate_in_full, module)
+
+    def made_object(self, ticket: WrapperTensor, request: Request) -> None:
+        self._kept[storage_of(ticket)] = request
 
     def observe(
         self, request: Request, state: State, writes: Sequence[int]
@@ -72,7 +88,7 @@ class FakeExecutor:
         result = request.send(signature, signature.skeleton, state)
         if has_objects:
             for remote, own in zip(payload.split_tensors(result)[1], results, strict=True):
-                self._kept[remote._ref.storage] = own.untyped_storage()  # type: ignore[attr-defined]
+                self._kept[storage_of(remote)] = own.untyped_storage()  # type: ignore[arg-type]
         reads.fetch(place, place.grid.workers[:1], [], list).result()
         return result, signature
 
@@ -127,9 +143,9 @@ class FakeExecutor:
                 raise
 
     def _filled(self, operand: torch.Tensor, tensor: torch.Tensor, worker: int) -> torch.Tensor:
-        if not isinstance(tensor, RemoteTensor):
+        if not isinstance(tensor, WrapperTensor):
             return operand.copy_(tensor.detach()) if tensor.is_contiguous() else tensor.clone()
-        ref = tensor._ref
+        ref = ref_of(tensor)
         if isinstance(kept := self._kept.get(ref.storage), Request):
             kept = self._on_zeros(kept, worker).results[0].untyped_storage()
             self._kept[ref.storage] = kept
@@ -164,7 +180,7 @@ def _as_a_worker() -> Iterator[None]:
 
 def _pieces(request: Request, worker: int) -> list[Spec]:
     point = request.place.grid.point(worker)
-    specs = (t._ref.spec if isinstance(t, RemoteTensor) else Spec.of(t) for t in request.tensors)
+    specs = (spec_of(t) if isinstance(t, WrapperTensor) else Spec.of(t) for t in request.tensors)
     return [shard_spec(spec, point) for spec in specs]
 
 
