@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from regent._common.call_sites import Site, call_site
 from regent._common.limits import MAX_PLANS
@@ -33,6 +33,8 @@ from regent._tensor.tensor import (
 )
 from regent._typecheck import local
 from regent._typecheck.operands import Violation
+
+T = TypeVar("T")
 
 
 class OpPlan:
@@ -213,3 +215,10 @@ def remember(place: Place, key: Any, plan: Any) -> None:
             plans.pop(old, None)
     plans[key] = plan
     place.route.count("plan_misses")
+
+
+def cached(place: Place, key: Hashable, make: Callable[[], T]) -> T:
+    """The plan under `key`, which is made at its first use."""
+    if (plan := place.plans.get(key)) is None:
+        remember(place, key, plan := make())
+    return plan
