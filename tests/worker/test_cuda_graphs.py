@@ -30,9 +30,9 @@ class Graph(DispatchMode):
 
 @pytest.fixture
 def cuda():
-    with mock.patch("regent._worker.cuda_graphs.torch") as stand_in:
-        stand_in.cuda.CUDAGraph.side_effect = Graph
-        yield stand_in.cuda
+    with mock.patch("regent._worker.cuda_graphs.device_module") as stand_in:
+        stand_in.CUDAGraph.side_effect = Graph
+        yield stand_in
 
 
 def product(x, weight):

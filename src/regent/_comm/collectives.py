@@ -1,4 +1,4 @@
-"""Collectives on one backend, with the same results in shared memory, on gloo and on NCCL.
+"""Collectives on one backend, with the same results in shared memory, on gloo and on GPUs.
 
 Large sums use the backend's own reductions. The other reductions move bytes and fold
 locally, because backends disagree on which of them exist and on what a NaN does to a maximum.
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from regent import _torch
 from regent._comm.reductions import Fold, fold_into, needs_widening
 from regent._comm.shared_memory import SharedGroup
+from regent._torch.device import is_on_gpu
 
 _FOLDS: dict[str, Fold] = {
     "sum": torch.add,
@@ -62,14 +63,14 @@ def start(
     if type(backend) is SharedGroup:  # It takes this core either way, so it is done now.
         result = _in_shared_memory(backend, kind, rows, reduction)
         return lambda: result
-    reduces = kind in ("all_reduce", "reduce_scatter")
-    is_short = not rows.is_cuda and 0 < rows.nbytes * backend.size() <= _ONE_ROUND_BYTES
+    reduces, on_gpu = kind in ("all_reduce", "reduce_scatter"), is_on_gpu(rows)
+    is_short = not on_gpu and 0 < rows.nbytes * backend.size() <= _ONE_ROUND_BYTES
     native = reduces and reduction == "sum" and rows.dtype in _SUMMABLE and not is_short
     if native and kind == "all_reduce":
-        widens = not rows.is_cuda and needs_widening(rows.dtype, backend.size())
+        widens = not on_gpu and needs_widening(rows.dtype, backend.size())
         received = rows.float() if widens else rows
         work = backend.allreduce([_numbers(received)])
-    elif native and rows.is_cuda:  # Gloo's own is an all-reduce, at twice the traffic.
+    elif native and on_gpu:  # Gloo's own is an all-reduce, at twice the traffic.
         received = rows.new_empty((1, *rows.shape[1:]))
         work = _torch.reduce_scatter_flat(backend, _numbers(received), _numbers(rows))
     else:

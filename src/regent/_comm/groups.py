@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from regent import _torch
@@ -18,6 +17,7 @@ from regent._comm import shared_memory
 from regent._common.grid import mask_of
 from regent._protocol.messages import Died, GroupBroken, Signal
 from regent._rpc.interrupts import Interrupts, discard
+from regent._torch.device import synchronize
 
 T = TypeVar("T")
 Members: TypeAlias = tuple[int, ...]
@@ -53,6 +53,7 @@ class Groups:
         self.stream = stream
         self.worker = worker
         self.device_type = device_type
+        self.on_gpu = device_type != "cpu"
         self.interrupts = interrupts
         self.alarm = alarm
         self._stores = stores
@@ -60,7 +61,7 @@ class Groups:
         self._backends: dict[tuple[Members, str], Any] = {}
         #: The ids of the script's process groups, which live in the worker's table.
         self.ref_count: set[int] = set()
-        #: NCCL communicators, each with the signals that must abort it.
+        #: GPU communicators, each with the signals that must abort it.
         self._abortable: dict[Hashable, tuple[Any, set[Hashable]]] = {}
 
     def for_stream(self, stream: int) -> Groups:
@@ -79,12 +80,12 @@ class Groups:
             self.close()
 
     def _drain(self) -> None:
-        """Dropping or aborting an NCCL communicator cuts short the collectives that it has queued.
+        """Dropping or aborting a GPU communicator cuts short the collectives that it has queued.
 
         Each of those ends by itself: its peers join it, or send the signal that aborts it.
         """
-        if any(device_type == "cuda" for _, device_type in self._backends):
-            torch.cuda.synchronize()
+        if any(device_type != "cpu" for _, device_type in self._backends):
+            synchronize()
 
     def close(self) -> None:
         for key in self._backends:
@@ -96,7 +97,7 @@ class Groups:
     def signal(self, token: Hashable) -> None:
         """End the waits that `token` concerns. Called from the worker's listening thread."""
         self.interrupts.signal(token)
-        # NCCL calls return at once and block the GPU instead, which only an abort releases.
+        # A GPU's collectives return at once and block it instead, which only an abort releases.
         for key, (backend, tokens) in list(self._abortable.items()):
             if token in tokens and self._abortable.pop(key, None) is not None:
                 backend.abort()
@@ -121,7 +122,7 @@ class Groups:
             tokens = self._threats([members], generation)
             group.look_up = functools.partial(self.interrupts.look_up, tokens)
             return group
-        make = _torch.nccl_backend if device_type == "cuda" else _torch.gloo_backend
+        make = _torch.gloo_backend if device_type == "cpu" else _torch.gpu_backend
         return make(store, members.index(self.worker), len(members), _FOREVER)
 
     def run(self, groups: Sequence[Members], device_type: str, job: Callable[..., T]) -> T:
@@ -145,7 +146,7 @@ class Groups:
             for members, backend in held.items():
                 if backend is None:
                     held[members] = self.connect(members, device_type, epoch, device_type == "cpu")
-                    if device_type == "cuda":
+                    if device_type != "cpu":
                         self.abort_on((members, device_type), held[members], tokens)
             return job(*(held[members] for members in groups))
 

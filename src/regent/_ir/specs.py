@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from regent import _torch
+from regent._common.gpus import ACCELERATOR
 from regent._ir.layout import Sharding
 
+_GPU_TYPE = ACCELERATOR.type
 CPU = torch.device("cpu")
 #: Each worker is shown its own GPU first, so this means the same on all of them.
-CUDA = torch.device("cuda", 0)
+CUDA = torch.device(_GPU_TYPE, 0)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -90,7 +92,7 @@ class Spec:
     ) -> Spec:
         shape = tuple(shape)
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
-        device = CUDA if device.type == "cuda" else device
+        device = CUDA if device.type == _GPU_TYPE else device
         key = (shape, strides, dtype, device, conj, neg, sharding)
         with cls._lock:
             self = cls._interned.get(key)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from regent._actors import supervision
 from regent._actors.debugger.server import open_desk
 from regent._common.future import stream
-from regent._common.gpus import SHARE_GPUS
+from regent._common.gpus import ACCELERATOR, DEVICE_TYPES, SHARE_GPUS
 from regent._common.grid import as_integer
 from regent._common.limits import MAX_RANKS_PER_HOST, timeouts
 from regent._launch.hosts import HostsLink
@@ -75,8 +75,8 @@ def proc_mesh(
     The mesh is a context manager; leaving it calls `Mesh.close`.
     """
     sizes, env, choice = checked_sizes(sizes), _checked_env(env), choosing.normalise(launcher)
-    if device is not None and str(device) not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
+    if device is not None and str(device) not in DEVICE_TYPES:
+        raise ValueError(f"device must be 'cpu' or {ACCELERATOR.type!r}, got {device!r}")
 
     def connect() -> WorkerLink:
         link = HostsLink(choosing.make(choice, sizes.get("hosts")))
@@ -124,7 +124,7 @@ def _arrange(sizes: dict[str, int], room: Capacity, is_local: bool) -> tuple[dic
 
 def _choose_device(device: str | None, ranks: int, gpus: int, shares: bool) -> str:
     has_enough = gpus >= (1 if shares else ranks)
-    if device == "cuda" and not has_enough:
+    if device == ACCELERATOR.type and not has_enough:
         raise ValueError(
             f"each of a host's {ranks} workers needs a GPU of its own, and torch sees {gpus}. "
             f"Use a smaller mesh, {'share_gpus=True, ' * bool(gpus)}or device='cpu'."
@@ -135,7 +135,7 @@ def _choose_device(device: str | None, ranks: int, gpus: int, shares: bool) -> s
             "GPUs there. Pass device='cpu' if that is meant, or else share_gpus=True.",
             stacklevel=4,
         )
-    return device or ("cuda" if has_enough else "cpu")
+    return device or (ACCELERATOR.type if has_enough else "cpu")
 
 
 def _checked_env(env: Mapping[str, str] | None) -> dict[str, str]:

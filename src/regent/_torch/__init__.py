@@ -7,7 +7,6 @@ from regent._torch.dataless import *
 from regent._torch.dispatch import *
 from regent._torch.distributed import *
 from regent._torch.dtensors import *
-from regent._torch.memory import *
 from regent._torch.modules import *
 from regent._torch.operators import *
 from regent._torch.pytrees import *

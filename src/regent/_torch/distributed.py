@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from regent._common.gpus import ACCELERATOR
 from regent._torch.patches import per_thread_groups
 
 _C: Any = torch._C
@@ -27,11 +28,11 @@ def gloo_backend(store: dist.Store, rank: int, size: int, timeout: datetime.time
     return gloo(store, rank, size, options)
 
 
-def nccl_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
-    nccl: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined, unused-ignore]
-    options = nccl.Options()
+def gpu_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    backend = getattr(dist, f"ProcessGroup{ACCELERATOR.backend.upper()}")
+    options = backend.Options()
     options._timeout = timeout
-    return nccl(store, rank, size, options)
+    return backend(store, rank, size, options)
 
 
 def all_gather_flat(backend: Any, output: torch.Tensor, piece: torch.Tensor) -> Any:

@@ -1,4 +1,7 @@
-"""PyTorch's process-wide flags that decide what a kernel computes."""
+"""PyTorch's process-wide flags that decide what a kernel computes.
+
+Many belong to one vendor's libraries, such as cuDNN. Those that a build lacks are left out.
+"""
 
 from __future__ import annotations
 

@@ -19,6 +19,8 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from regent._common.gpus import ACCELERATOR
+from regent._torch.device import device_module
 from regent._torch.flags import FLAGS
 from regent._torch.operators import Op, decompose
 
@@ -279,16 +281,16 @@ def around_function(function: Any, wrap: Callable[[Any], Callable[..., Any]]) ->
 
 @contextlib.contextmanager
 def without_cuda_runtime() -> Iterator[None]:
-    """Have autocast take "cuda" for "cpu", and ``cuda.synchronize`` do nothing, in a block."""
+    """Have autocast take the GPU for the CPU, and ``synchronize`` do nothing, in a block."""
     start_autocast = torch.autocast.__init__
 
     def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        if device_type == ACCELERATOR.type:
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype(device_type)
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
     with (
         mock.patch.object(torch.autocast, "__init__", autocast),
-        mock.patch.object(torch.cuda, "synchronize", lambda device=None: None),
+        mock.patch.object(device_module, "synchronize", lambda device=None: None),
     ):
         yield

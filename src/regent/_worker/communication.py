@@ -13,6 +13,7 @@ import torch
 
 from regent._comm import collectives
 from regent._comm.groups import Groups, Members
+from regent._common.gpus import ACCELERATOR
 from regent._ir.templates import CoordinateTemplate, ReduceTemplate, Template, TransferTemplate
 from regent._worker.binding import Bound, Command
 from regent._worker.values import Values, require_memory
@@ -73,7 +74,7 @@ class BoundReduce(BoundCommunication):
         data = _plain(operand)
         if self.teams and operand.numel():
             spares = bool(template.outputs) and data is operand
-            device = "cpu" if data.is_cpu else "cuda"
+            device = "cpu" if data.is_cpu else ACCELERATOR.type
             result = self.groups.run(self.teams, device, lambda b: self._reduce(b, data, spares))
         else:
             shape = template.outputs[0].spec.shape if template.outputs else data.shape

@@ -1,4 +1,4 @@
-"""Launch a pure function's kernels as one CUDA graph.
+"""Launch a pure function's kernels as one CUDA graph, or the like on another accelerator.
 
 A graph has its addresses built in. So inputs are copied into buffers of its own, except those
 that stay where they are, and outputs are copied out before the next launch overwrites them.
@@ -15,23 +15,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regent._common.gpus import ACCELERATOR
 from regent._ir.specs import Spec, span
+from regent._torch.device import device_module
 
 #: Two captures at once could be handed the same stream.
 _capturing = threading.Lock()
+
+
+def can_capture(spec: Spec) -> bool:
+    return spec.device.type == ACCELERATOR.type and ACCELERATOR.graph_class is not None
 
 
 class GraphPool:
     """The memory of one recording's graphs. They run in turn and keep nothing, so they share it."""
 
     @functools.cached_property
-    def handle(self) -> Any:
-        return torch.cuda.graph_pool_handle()
+    def handle(self) -> object:
+        return device_module.graph_pool_handle()
 
     @functools.cached_property
-    def stream(self) -> Any:
+    def stream(self) -> torch.Stream:
         """The default stream cannot be captured. The priority sets it apart from the script's."""
-        return torch.cuda.Stream(priority=-1)
+        return device_module.Stream(priority=-1)
 
 
 class Graphed:
@@ -71,11 +77,13 @@ class Graphed:
             buffers[at].as_strided(tensor.shape, tensor.stride()) if at in buffers else tensor
             for at, tensor in enumerate(inputs)
         ]
-        graph, own, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), self._pool.stream
+        assert ACCELERATOR.graph_class is not None
+        graph = getattr(device_module, ACCELERATOR.graph_class)()
+        own, side = device_module.current_stream(), self._pool.stream
         with _capturing:
             side.wait_stream(own)
             try:
-                with torch.cuda.stream(side):
+                with device_module.stream(side):
                     self._function(*static)  # Compiles, tunes and allocates workspaces.
                     side.synchronize()
                     outputs = self._record(graph, static)

@@ -54,7 +54,7 @@ class Executor:
         self.worker = groups.worker
         self.groups = groups
         self.values: Values = main.values if main else Values()
-        self._mail: Mail = main._mail if main else Mail(self.values, groups.device_type == "cuda")
+        self._mail: Mail = main._mail if main else Mail(self.values, groups.on_gpu)
         self.log: WorkerLog = main.log if main else process_log if owns_process else WorkerLog()
         #: The batch that it is running or 0, the command in it, and a count of steps within those.
         self.running = self.position = self.ticks = 0

@@ -21,7 +21,7 @@ from regent._ir.outputs import Output
 from regent._protocol.messages import Bind, Export, ReplayOptions
 from regent._worker.binding import LOCAL, Bound, BoundOp, Command, Scope
 from regent._worker.conform import conform
-from regent._worker.cuda_graphs import Graphed, GraphPool
+from regent._worker.cuda_graphs import Graphed, GraphPool, can_capture
 from regent._worker.values import Values
 
 #: A command, with its number among the steps of all workers.
@@ -53,8 +53,8 @@ def _operator(command: Any, values: Values, options: ReplayOptions) -> _FusibleO
     specs = [*bound.operand_specs, *(output.spec for output in template.outputs)]
     if template.name.startswith(_READ_STORAGE) or any(spec.conj or spec.neg for spec in specs):
         return None
-    on_gpu = [spec.device.type == "cuda" for spec in specs]
-    if options.cuda_graph and not all(on_gpu) and (any(on_gpu) or not options.backend):
+    capturable = [*map(can_capture, specs)]
+    if options.cuda_graph and not all(capturable) and (any(capturable) or not options.backend):
         return None
     is_view = all(output.storage < count for output in template.outputs)
     is_fresh = all(
@@ -99,7 +99,7 @@ class FusedRun:
         if options.backend is not None:
             means.append(f"torch.compile(backend={options.backend!r})")
             self._function = _compiled(self._function, options.backend)
-        if options.cuda_graph and specs[0].device.type == "cuda":
+        if options.cuda_graph and can_capture(specs[0]):
             means.append("a CUDA graph")
             resident = [at for at, id_ in enumerate(self._inputs) if id_ not in transient]
             self._function = Graphed(self._function, specs, resident, pool)

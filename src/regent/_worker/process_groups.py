@@ -48,7 +48,7 @@ def run_with_groups(
         try:
             for id_, members in teams.items():
                 held[id_] = held[id_] or _connect(groups, members, (id_, call.id))
-                if groups.device_type == "cuda":
+                if groups.on_gpu:
                     groups.abort_on(id_, held[id_], tokens)
             ranks = [(held[id_], [peer - first for peer in teams[id_]]) for id_ in teams]
             world_size = max(call.grid.workers) - first + 1

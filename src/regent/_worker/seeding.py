@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from regent._common.gpus import ACCELERATOR
 from regent._ir.specs import CPU
 from regent._ir.writes import WriteWatcher, schema_of
 from regent._torch import Op, is_dataless
+from regent._torch.device import device_module
 
 #: Streams are threads, so another could seed them between one's seeding and its draw.
 _default_generators = threading.RLock()
@@ -23,8 +25,8 @@ _default_generators = threading.RLock()
 
 def seed_process(seed: int, device_type: str) -> None:
     torch.default_generator.manual_seed(seed)
-    if device_type == "cuda":
-        torch.cuda.manual_seed(seed)
+    if device_type == ACCELERATOR.type:
+        device_module.manual_seed(seed)
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None, generator: torch.Generator) -> Any:

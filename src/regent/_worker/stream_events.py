@@ -11,14 +11,15 @@ import torch
 from regent._ir.specs import Spec
 from regent._protocol.messages import Collect, Post
 from regent._rpc.interrupts import Interrupted, Interrupts
+from regent._torch.device import current_stream, is_on_gpu, record_event
 from regent._worker.values import Values
 
 
 class _StreamEvent(NamedTuple):
     tensor: torch.Tensor
     is_poisoned: bool
-    #: On a GPU, the point in the sender's CUDA stream.
-    event: Any
+    #: On a GPU, the point in the sender's stream.
+    event: torch.Event | None
 
 
 class Mail:
@@ -31,7 +32,7 @@ class Mail:
 
     def post(self, command: Post, interrupts: Interrupts) -> None:
         tensor = self._values.by_id[command.id]
-        event = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        event = record_event() if self._on_gpu else None
         letter = _StreamEvent(tensor, self._values.any_poisoned([tensor]), event)
         with self._lock:
             self._slots.setdefault(command.slot, deque()).append(letter)
@@ -46,9 +47,9 @@ class Mail:
             if not self._slots[command.slot]:
                 del self._slots[command.slot]
         if event is not None:
-            torch.cuda.current_stream().wait_event(event)
-            if tensor.is_cuda and command.makes:  # Its memory must outlast this stream's use.
-                tensor.record_stream(torch.cuda.current_stream())
+            current_stream().wait_event(event)
+            if is_on_gpu(tensor) and command.makes:  # Its memory must outlast this stream's use.
+                tensor.record_stream(current_stream())
         if command.makes:
             self._values.by_id[command.id] = _alias(tensor)
         if command.inherits:

@@ -7,17 +7,15 @@ unfinished command can always run, and nothing deadlocks.
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
-
 from regent._common.roles import role
 from regent._protocol.messages import Batch, Beat, Died, Done
 from regent._rpc.interrupts import SHUTDOWN
+from regent._torch.device import memory_allocated, on_new_stream
 from regent._worker import flags
 from regent._worker.executor import Executor
 from regent._worker.observation import run_watched
@@ -81,9 +79,8 @@ class Lanes:
 
     def _serve(self, stream: int) -> None:
         executor, batches = self._others[stream]
-        on_gpu = executor.groups.device_type == "cuda"
         try:
-            with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+            with on_new_stream(executor.groups.device_type):
                 while (batch := batches.get()) and not executor.groups.interrupts.is_raised(()):
                     self.run(batch, executor)
                     del batch
@@ -124,12 +121,11 @@ class Lanes:
                     (seq, executor.position),
                     peers if interrupts.waiting else None,
                 )
-        on_gpu = self.main.groups.device_type == "cuda"
         return {
             "streams": streams,
             "finished": dict(self._finished),
             "tensors": self.main.values.nbytes(),
-            "gpu": torch.cuda.memory_allocated() if on_gpu else None,
+            "gpu": memory_allocated() if self.main.groups.on_gpu else None,
         }
 
     def close(self) -> None:

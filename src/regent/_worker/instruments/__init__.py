@@ -13,9 +13,7 @@ from regent._worker.instruments.tensorboard import Board
 
 _KINDS: dict[str, Callable[[Any], Any]] = {
     "board": lambda executor: Board(),
-    "census": lambda executor: MemoryTracker(
-        executor.values, executor.groups.device_type == "cuda"
-    ),
+    "census": lambda executor: MemoryTracker(executor.values, executor.groups.on_gpu),
     "kernels": lambda executor: Kernels(executor.groups.device_type, executor.owns_process),
     "stopwatch": lambda executor: Stopwatch(),
 }

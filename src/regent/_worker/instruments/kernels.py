@@ -1,4 +1,4 @@
-"""Run PyTorch's profiler, for what happens beneath a command: CUDA kernels, above all."""
+"""Run PyTorch's profiler, for what happens beneath a command: GPU kernels, above all."""
 
 from __future__ import annotations
 
@@ -10,18 +10,20 @@ from typing import Any
 
 import torch
 
-_KEPT = {"cpu_op", "cuda_runtime", "cuda_driver", "kernel", "gpu_memcpy", "gpu_memset"}
+from regent._common.gpus import ACCELERATOR
+
+_KEPT = {"cpu_op", "kernel", "gpu_memcpy", "gpu_memset", *ACCELERATOR.trace_categories}
 
 
 class Kernels:
     def __init__(self, device_type: str, owns_process: bool) -> None:
-        self._on_gpu, self._owns_process = device_type == "cuda", owns_process
+        self._device_type, self._owns_process = device_type, owns_process
         self._profile: Any = None
 
     def start(self) -> None:
         if self._owns_process:  # A process has one profiler, which threads cannot share.
             # Unlike ``torch.profiler``, this does not spend seconds importing the compiler.
-            device = "cuda" if self._on_gpu else None
+            device = None if self._device_type == "cpu" else self._device_type
             self._profile = torch.autograd.profiler.profile(use_device=device, use_kineto=True)
             self._profile.__enter__()
 

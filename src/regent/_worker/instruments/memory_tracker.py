@@ -13,6 +13,7 @@ import torch
 
 from regent import _torch
 from regent._protocol.messages import Collect, Put, ResizeStorage
+from regent._torch.device import memory_snapshot, record_memory_history
 from regent._worker.values import Values
 
 #: A command's label, and which of its steps if it is a replay. Label 0 is unknown.
@@ -51,13 +52,13 @@ class MemoryTracker:
 
     def start(self, max_entries: int) -> bool:
         if self._on_gpu:
-            _torch.record_cuda_history(max_entries)
+            record_memory_history(max_entries)
         self._see_all()
         return True
 
     def stop(self) -> None:
         if self._on_gpu:
-            _torch.record_cuda_history(None)
+            record_memory_history(None)
 
     def after(self, command: Any, origin: Origin) -> None:
         with self._lock:
@@ -107,10 +108,10 @@ class MemoryTracker:
             self._at_peak = list(self._live.values())
 
     def snapshot(self) -> tuple[list[Any], list[Any], bytes | None]:
-        """The live storages, those at the peak, and the CUDA allocator's pickled snapshot."""
+        """The live storages, those at the peak, and the GPU allocator's pickled snapshot."""
         self._see_all()
         with self._lock:
             live = list(self._live.values())
             peak = live if self._at_peak is None else self._at_peak
-        allocator = pickle.dumps(_torch.cuda_snapshot()) if self._on_gpu else None
+        allocator = pickle.dumps(memory_snapshot()) if self._on_gpu else None
         return [*map(tuple, live)], [*map(tuple, peak)], allocator

@@ -6,13 +6,11 @@ import time
 from collections import deque
 from typing import Any
 
-import torch
+from regent._torch.device import record_event
 
 
 def _reading(on_gpu: bool) -> Any:
-    if not on_gpu:
-        return time.perf_counter()
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+    return record_event(enable_timing=True) if on_gpu else time.perf_counter()
 
 
 class Stopwatch:
