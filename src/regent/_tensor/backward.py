@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -23,23 +23,25 @@ from regent._tensor.places import Place
 from regent._tensor.tensor import WrapperTensor, place_of
 from regent._torch import patches
 
+T = TypeVar("T")
 
-def _places(tensors: Sequence[Any]) -> list[Place]:
+
+def _places(tensors: Sequence[object]) -> list[Place]:
     found = (place_of(t) for t in tensors if isinstance(t, WrapperTensor))
     return list(dict.fromkeys(found))
 
 
-def stream_of(tensor: Any) -> contextlib.AbstractContextManager[Any]:
+def stream_of(tensor: object) -> contextlib.AbstractContextManager[object]:
     """A block on the stream that `tensor` belongs to, if it is remote."""
     places = _places([tensor])
     return places[0].stream.activate() if places else contextlib.nullcontext()
 
 
-def remote_leaves(roots: Sequence[Any]) -> list[WrapperTensor]:
+def remote_leaves(roots: Sequence[object]) -> list[WrapperTensor]:
     return [leaf for leaf in leaves_behind(roots) if isinstance(leaf, WrapperTensor)]
 
 
-def _follow(activation: Activation, thread: int, grads: Sequence[Any]) -> None:
+def _follow(activation: Activation, thread: int, grads: Sequence[object]) -> None:
     if any(type(grad) is torch.Tensor for grad in grads) and mixing.transfers:
         activation.place = None  # This part of forward ran on the controller.
     for place in _places(grads)[:1]:
@@ -49,11 +51,15 @@ def _follow(activation: Activation, thread: int, grads: Sequence[Any]) -> None:
 
 
 def _make_grad_outputs(
-    make: Callable[..., Any], roots: Any, grad_outputs: Any, *args: Any, **kwargs: Any
-) -> Any:
+    make: Callable[..., tuple[T, ...]],
+    roots: Sequence[object],
+    grad_outputs: Sequence[T],
+    *args: object,
+    **kwargs: object,
+) -> tuple[T, ...]:
     if not _places(roots):
         return make(roots, grad_outputs, *args, **kwargs)
-    made: list[Any] = []
+    made: list[T] = []
     for root, grad in zip(roots, grad_outputs, strict=False):
         with stream_of(root):
             made += make([root], [grad], *args, **kwargs)
@@ -61,8 +67,12 @@ def _make_grad_outputs(
 
 
 def _run(
-    engine: Callable[..., Any], roots: Any, grad_outputs: Any, *args: Any, **options: Any
-) -> Any:
+    engine: Callable[..., T],
+    roots: Sequence[object],
+    grad_outputs: Sequence[object],
+    *args: object,
+    **options: object,
+) -> T:
     places, capture = _places([*roots, *grad_outputs]), captures.current()
     if mixing.transfers and not places:
         places = _places(remote_leaves(roots))[:1]
@@ -83,11 +93,11 @@ def _run(
         return engine(roots, grad_outputs, *args, **options)
 
 
-def placed_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def placed_hook(hook: Callable[[torch.Tensor], T]) -> Callable[[torch.Tensor], T]:
     """A tensor's hooks run before those of its node, so they have to find their own place."""
 
     @functools.wraps(hook)
-    def placed(grad: Any) -> Any:
+    def placed(grad: torch.Tensor) -> T:
         places = _places([grad])
         if not places or places[0] is active_place():
             return hook(grad)

@@ -8,6 +8,7 @@ on from those. So nothing is computed twice, however weights are shared.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from regent._common.autograd_graphs import nodes_behind
 from regent._parallel.pipeline.transfers import StageEdge, plain_scalar
 from regent._spmd import gradients
 from regent._spmd.settings import Trusted
+from regent._tensor.coroutines import autocast_devices
 
 Node = Any
 
@@ -158,3 +160,10 @@ def _run(
     if pairs or flows:
         outputs, seeds = zip(*pairs, *flows, strict=True)
         torch.autograd.backward(outputs, seeds, **options)
+
+
+def without_autocast() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for device in autocast_devices():
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack

@@ -17,9 +17,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regent import _torch
+from regent._common.call_sites import call_site
 from regent._common.errors import WrongMeshError
 from regent._parallel.pipeline.backward import StageGraph
-from regent._parallel.pipeline.coroutine import ThreadCoroutine
 from regent._parallel.pipeline.transfers import Inlet, Loans, Outlet, StageEdge, send
 from regent._parallel.pipeline.whole_batch.arguments import leaves
 from regent._parallel.pipeline.whole_batch.contributions import Contributions
@@ -29,6 +29,7 @@ from regent._parallel.pipeline.whole_batch.tracking import TrackedStorage
 from regent._spmd.settings import Trusted
 from regent._tensor import rng
 from regent._tensor.activation import Activation, in_global_view
+from regent._tensor.coroutines import ThreadCoroutine
 from regent._tensor.places import Place
 from regent._tensor.tensor import (
     StorageMeta,
@@ -61,7 +62,9 @@ class Passage:
         contributions.bring = self.bring
         self._places, self._loans, self._global_view = places, loans, global_view
         self._is_training = torch.is_grad_enabled()
-        self.coroutine = ThreadCoroutine(lambda: self._forward(function), name, rng.next_seed())
+        self._function, self._name, self._seed = function, name, rng.next_seed()
+        self._rng_state = _torch.branched_rng_state(self._seed)
+        self._coroutine: ThreadCoroutine | None = None
         #: The stage that is running, forward or backward.
         self.stage = 0
         #: One for each stage that has begun.
@@ -75,7 +78,32 @@ class Passage:
         #: Those that follow it from stage to stage.
         self._activations: list[Activation] = []
 
-    def _forward(self, function: Callable[[], Any]) -> None:
+    @property
+    def has_returned(self) -> bool:
+        return self._coroutine is not None and self._coroutine.is_finished
+
+    def resume(self) -> None:
+        """Run the forward until its next pause.
+
+        It draws from a random stream of its own, so what it draws does not depend on what runs
+        during its pauses. Activation checkpointing relies on that to draw the same again.
+        """
+        outer = torch.get_rng_state()
+        torch.set_rng_state(self._rng_state)
+        try:
+            if self._coroutine is None:
+                self._coroutine = ThreadCoroutine(self._forward, self._name, call_site())
+            self._coroutine.resume()
+        finally:
+            self._rng_state = torch.get_rng_state()
+            torch.set_rng_state(outer)
+
+    def _pause(self) -> None:
+        assert self._coroutine is not None
+        self._coroutine.pause()
+
+    def _forward(self) -> None:
+        rng.branch.set(self._seed)
         active = None if self._global_view is None else self._places[0]
         token = observer.set(self)
         try:
@@ -83,7 +111,7 @@ class Passage:
                 self._activations.append(activation)
                 self.graphs.append(StageGraph(_torch.next_node_number()))
                 with self.contributions.tracker, Calls(self.contributions, self._operands):
-                    result = function()
+                    result = self._function()
                 self.result = self._finish(self, _torch.tree_map(self.bring, result))
                 self._aliases.check()
         finally:
@@ -100,29 +128,31 @@ class Passage:
     def wait(self) -> None:
         """Pause until the first backward is due."""
         self.is_waiting = True
-        self.coroutine.pause()
+        self._pause()
         self.is_waiting = False
 
     def close(self) -> None:
         """Give the microbatch up."""
-        self.coroutine.close()
+        if self._coroutine is not None:
+            self._coroutine.close()
         self.contributions.close()
 
     def _operands(self, arguments: Any) -> Any:
-        self.coroutine.check()
+        assert self._coroutine is not None
+        self._coroutine.check_cancelled()
         return self.bring(arguments)
 
     def enter(self, stage: int, arguments: Any) -> Any:
         """Pause until `stage` is due. Its `arguments` are sent after the first of two pauses."""
         while self.stage < stage:
             self._aliases.check()
-            self.coroutine.pause()
+            self._pause()
             self.stage += 1
             self.graphs.append(StageGraph(_torch.next_node_number()))
             for activation in self._activations:
                 activation.place = activation.place and self._places[self.stage]
             self.bring(arguments)
-            self.coroutine.pause()
+            self._pause()
         return self.bring(arguments)
 
     def bring(self, value: Any, place: Place | None = None) -> Any:

@@ -16,8 +16,8 @@ import torch
 
 from regent._common.call_sites import full_site, user_frame
 from regent._parallel.pipeline.actions import Action, Kind
+from regent._parallel.pipeline.backward import without_autocast
 from regent._parallel.pipeline.batches import Microbatches, Weight
-from regent._parallel.pipeline.coroutine import without_autocast
 from regent._parallel.pipeline.microbatch import Passage
 from regent._parallel.pipeline.stages import Stages
 from regent._parallel.pipeline.transfers import Loans, send
@@ -148,7 +148,7 @@ class PipelineRun:
         if passage.is_waiting:
             if action.kind in _FORWARDS:
                 return
-            passage.coroutine.resume()
+            passage.resume()
             self._end_forward(passage)
         if action.kind is Kind.FORWARD:
             self._send_to(stage, passage)
@@ -162,12 +162,12 @@ class PipelineRun:
 
     def _send_to(self, stage: int, passage: Passage) -> None:
         if passage.stage < stage:
-            passage.coroutine.resume()
+            passage.resume()
 
     def _forward(self, stage: int, passage: Passage) -> None:
-        if not passage.coroutine.finished:
-            self._stages.forward(stage, passage.coroutine.resume)
-            if passage.coroutine.finished:
+        if not passage.has_returned:
+            self._stages.forward(stage, passage.resume)
+            if passage.has_returned:
                 self._end_forward(passage)
 
     def _end_forward(self, passage: Passage) -> None:

@@ -15,16 +15,18 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from regent import _torch
 from regent._common.call_sites import Site, call_site
 from regent._session import captures
 from regent._spmd.gradients import typed_result
 from regent._tensor.backward import stream_of
-from regent._tensor.gradients.coroutine import BackwardCoroutine
+from regent._tensor.coroutines import ThreadCoroutine
 from regent._tensor.gradients.order import AutogradSubgraph
 from regent._torch import storage_id, tree_flatten, tree_unflatten
+from regent._torch.device import current_stream, is_on_gpu
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -44,10 +46,10 @@ def grad_generator(
         grad_roots: A gradient for each root. None stands for the 1 of a scalar.
     """
     outputs, targets = _tensors(roots, "roots"), _tensors(with_respect_to, "with_respect_to")
-    seeds = [grad_roots] if isinstance(grad_roots, Tensor) else list(grad_roots or ())
-    if seeds and len(seeds) != len(outputs):
-        raise ValueError(f"there are {len(outputs)} roots, but {len(seeds)} grad_roots")
-    made = _torch.make_seeds(outputs, seeds or [None] * len(outputs))
+    grad_outputs = [grad_roots] if isinstance(grad_roots, Tensor) else list(grad_roots or ())
+    if grad_outputs and len(grad_outputs) != len(outputs):
+        raise ValueError(f"there are {len(outputs)} roots, but {len(grad_outputs)} grad_roots")
+    made = _torch.make_seeds(outputs, grad_outputs or [None] * len(outputs))
     return _BackwardPass(outputs, made, targets).gradients(call_site())
 
 
@@ -70,15 +72,15 @@ class GradGenerator:
 
     def __init__(self) -> None:
         self._roots: list[Tensor] = []
-        self._seeds: list[Tensor | None] = []
+        self._grad_outputs: list[Tensor | None] = []
         self._groups: list[tuple[list[Any], Any]] = []
 
     def root(self, tensor: Tensor, grad: Tensor | None = None) -> None:
         """Differentiate `tensor`, starting from `grad`, which a scalar does not need."""
         self._roots += _tensors([tensor], "root")
-        self._seeds.append(grad)
+        self._grad_outputs.append(grad)
 
-    def grad(self, tree: Any) -> None:
+    def grad(self, tree: object) -> None:
         """Add a group: a tensor, or lists, tuples and dicts of them.
 
         What needs no gradient, such as a frozen parameter, gets None.
@@ -88,7 +90,9 @@ class GradGenerator:
     def __iter__(self) -> Iterator[Any]:
         groups = self._groups[::-1]
         targets = [leaf for leaves, _ in groups for leaf in leaves[::-1] if _is_target(leaf)]
-        with contextlib.closing(grad_generator(self._roots, targets, self._seeds)) as gradients:
+        with contextlib.closing(
+            grad_generator(self._roots, targets, self._grad_outputs)
+        ) as gradients:
             for leaves, structure in groups:
                 yield tree_unflatten(
                     [next(gradients) if _is_target(leaf) else None for leaf in leaves[::-1]][::-1],
@@ -110,42 +114,40 @@ def _tensors(given: Tensors, name: str) -> list[Tensor]:
     return tensors
 
 
-def _nodes(tensors: Sequence[Tensor]) -> list[Any]:
+def _nodes(tensors: Sequence[Tensor]) -> list[Node]:
     return [_edge(tensor).node for tensor in tensors]
 
 
 def _edge(tensor: Tensor) -> GradientEdge:
-    with _torch.no_dispatch():  # It makes a view, which no worker need hear of.
+    # It makes a view, which needs a graph, and which no worker need hear of.
+    with torch.inference_mode(False), _torch.no_dispatch():
         return get_gradient_edge(tensor)
 
 
 class _BackwardPass:
     """One backward pass. A hook on each target notes its gradient, and pauses if that is due."""
 
-    def __init__(self, roots: list[Tensor], seeds: Sequence[Any], targets: list[Tensor]) -> None:
-        self._roots, self._seeds, self._wanted = roots, seeds, targets
+    def __init__(
+        self, roots: list[Tensor], grad_outputs: Sequence[Tensor | None], targets: list[Tensor]
+    ) -> None:
+        self._roots, self._grad_outputs, self._wanted = roots, grad_outputs, targets
         self._edges = {id(target): _edge(target) for target in targets}
-        self._graph = AutogradSubgraph(
-            _nodes(roots), [self._edges[id(target)].node for target in targets]
-        )
+        nodes = [self._edges[id(target)].node for target in targets]
+        self._graph = AutogradSubgraph(_nodes(roots), nodes)
         #: The targets that the roots reach, and whose gradients are yet to be known.
-        self._missing = {
-            id(target): target
-            for target in targets
-            if self._edges[id(target)].node in self._graph.stages
-        }
-        #: Each gradient that is yet to be yielded, with the CUDA stream that computes it.
-        self._arrived: dict[int, tuple[Tensor | None, Any]] = {}
+        self._missing = {id(t): t for t in targets if self._edges[id(t)].node in self._graph.stages}
+        #: Each gradient that is yet to be yielded, with the GPU stream that computes it.
+        self._arrived: dict[int, tuple[Tensor | None, torch.Stream | None]] = {}
         self._due = 0
-        self._hooks: dict[int, Any] = {}
+        self._hooks: dict[int, RemovableHandle] = {}
         #: Memory that backward or the script may still read, so that a gradient must not be it.
-        self._shared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._shared: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._task: int | None = None
         self._thread: int | None = None
 
     def gradients(self, site: Site) -> Generator[Tensor | None, None, None]:
         capture, last = captures.current(), {id(t): at for at, t in enumerate(self._wanted)}
-        self._engine = BackwardCoroutine(self._run, site)
+        self._engine = ThreadCoroutine(self._run, "regent-backward", site)
         try:
             for at, target in enumerate(self._wanted):
                 self._due = id(target)
@@ -166,7 +168,7 @@ class _BackwardPass:
         grad, stream = take(id(target), (None, None))
         if grad is None:
             return None
-        if stream is not None and stream != (own := torch.cuda.current_stream(grad.device)):
+        if stream is not None and stream != (own := current_stream(grad.device)):
             own.wait_stream(stream)
             grad.record_stream(own)
         with stream_of(grad):
@@ -174,9 +176,11 @@ class _BackwardPass:
 
     def _run(self) -> None:
         self._thread = threading.get_ident()
-        self._share(self._seeds)
+        self._share(self._grad_outputs)
         keys = list(self._missing)
         with self._graph.in_stages(), contextlib.ExitStack() as stack:
+            # A GPU's nodes would otherwise run, and pause, on a thread that others need.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             for key, target in self._missing.items():
                 self._hooks[key] = self._watch(key, target)
                 stack.callback(self._hooks[key].remove)
@@ -185,15 +189,16 @@ class _BackwardPass:
             for node in self._graph.forks():
                 stack.callback(node.register_hook(self._note_fork).remove)
             edges = [self._edges[key] for key in keys]
-            results = _torch.run_grad(self._roots, self._seeds, edges)
+            results = _torch.run_grad(self._roots, self._grad_outputs, edges)
         for key, result in zip(keys, results, strict=True):
             if key in self._missing:  # An in-place operator left its hooks on an earlier node.
                 self._keep(key, result)
 
-    def _watch(self, key: int, target: Any) -> Any:
+    def _watch(self, key: int, target: Tensor) -> RemovableHandle:
         """``autograd.grad`` takes a gradient before its hooks if backward goes on, else after."""
         goes_on = self._graph.goes_on_from(self._edges[key].node)
-        with _torch.without_hooks(target) if goes_on else contextlib.nullcontext():
+        hidden = _torch.without_hooks(target) if goes_on else contextlib.nullcontext()
+        with _torch.no_overrides(), hidden:  # A function mode could hook another tensor instead.
             return target.register_hook(functools.partial(self._arrive, key))
 
     def _note_task(self, grads: object = None) -> None:
@@ -232,8 +237,8 @@ class _BackwardPass:
         if grad is not None:
             is_own = target.is_leaf and _has_storage(grad) and storage_id(grad) not in self._shared
             grad = grad if is_own and not _overlaps(grad) else grad.clone()
-            if grad.is_cuda and type(grad) is Tensor and _has_storage(grad):
-                stream = torch.cuda.current_stream(grad.device)
+            if is_on_gpu(grad) and type(grad) is Tensor and _has_storage(grad):
+                stream = current_stream(grad.device)
         self._arrived[key] = (grad, stream)
         return target
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from regent._rpc.payload import plain_empty
 
+T = TypeVar("T")
 
-def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+
+def once_differentiable(backward: Callable[..., T]) -> Callable[..., T]:
     """Differentiating its results raises.
 
     PyTorch's decorator sees to that only if an incoming gradient needs a gradient itself. So a
@@ -18,10 +20,9 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
     """
     guarded = torch.autograd.function.once_differentiable(lambda ctx, _, *g: backward(ctx, *g))
 
-    def once(ctx: Any, *grads: Any) -> Any:
-        anchor = (
-            plain_empty((), torch.float32).requires_grad_() if torch.is_grad_enabled() else None
-        )
-        return guarded(ctx, anchor, *grads)
+    def once(ctx: object, *grads: torch.Tensor | None) -> T:
+        if not torch.is_grad_enabled():
+            return guarded(ctx, None, *grads)
+        return guarded(ctx, plain_empty((), torch.float32).requires_grad_(), *grads)
 
     return once

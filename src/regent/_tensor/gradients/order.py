@@ -11,7 +11,8 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from torch.autograd.graph import Node
 
 from regent._torch import node_number, set_node_number
 
@@ -22,10 +23,10 @@ _NUMBERS = 1 << 40
 class AutogradSubgraph:
     """The nodes between some roots and some targets, which are nodes too."""
 
-    def __init__(self, roots: Sequence[Any], targets: Sequence[Any]) -> None:
+    def __init__(self, roots: Sequence[Node], targets: Sequence[Node]) -> None:
         self._roots, self._targets = list(dict.fromkeys(roots)), targets
         #: For each node that the roots reach, those that pass it a gradient, once for each edge.
-        self._senders: dict[Any, list[Any]] = defaultdict(list, {root: [] for root in roots})
+        self._senders: dict[Node, list[Node]] = defaultdict(list, {root: [] for root in roots})
         frontier = list(self._roots)
         for node in frontier:
             for receiver in _receivers(node):
@@ -33,7 +34,7 @@ class AutogradSubgraph:
                     frontier.append(receiver)
                 self._senders[receiver].append(node)
         #: For each node that a target needs, the position of the first that does.
-        self.stages: dict[Any, int] = {}
+        self.stages: dict[Node, int] = {}
         for stage, target in enumerate(targets):
             needed = [target] if target in self._senders else []
             for node in needed:
@@ -41,18 +42,18 @@ class AutogradSubgraph:
                     self.stages[node] = stage
                     needed += self._senders[node]
 
-    def goes_on_from(self, node: Any) -> bool:
+    def goes_on_from(self, node: Node) -> bool:
         return any(receiver in self.stages for receiver in _receivers(node))
 
-    def forks(self) -> list[Any]:
+    def forks(self) -> list[Node]:
         """The nodes that pass on more than one gradient that is needed."""
         return [n for n in self.stages if sum(r in self.stages for r in _receivers(n)) > 1]
 
     def by_readiness(self) -> list[int]:
         """The targets' positions, as an ordinary backward completes them. Unused ones are last."""
         missing = {node: len(self._senders[node]) for node in self.stages}
-        runnable: list[tuple[int, int, Any]] = []
-        times: dict[Any, int] = {}
+        runnable: list[tuple[int, int, Node]] = []
+        times: dict[Node, int] = {}
         complete = [root for root in self._roots if missing.get(root) == 0]
         for time in itertools.count():
             for node in complete:
@@ -81,5 +82,5 @@ class AutogradSubgraph:
                 set_node_number(node, node_number(node) % _NUMBERS)
 
 
-def _receivers(node: Any) -> list[Any]:
+def _receivers(node: Node) -> list[Node]:
     return [receiver for receiver, _ in node.next_functions if receiver is not None]
