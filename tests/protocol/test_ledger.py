@@ -5,7 +5,8 @@ import itertools
 
 import pytest
 
-from regent._protocol.failures import Effects, Ledger
+from regent._protocol.effects import Effects
+from regent._protocol.failures import Ledger
 from regent._protocol.messages import Done, Failure
 
 W0, W1, BOTH = 0b01, 0b10, 0b11

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import pickle
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -26,32 +25,33 @@ from regent._ir.types import R
 from regent._ir.writes import schema_of
 from regent._parallel.plan_reading import resolve
 from regent._protocol import messages
-from regent._protocol.failures import Entry
-from regent._sharding import rule
+from regent._protocol.effects import Entry
+from regent._session.routes import Route
 from regent._sharding.placements import Placement, Placements
 from regent._sharding.strategy import Problem
 from regent._simulator import history
+from regent._simulator.kernels import apply_rule
 from regent._simulator.link import Note
 from regent._tensor.containers import map_tensors
+from regent._tensor.graph import Free, Graph, Node, Run, ids
 from regent._tensor.tensor import WrapperTensor, place_of, ref_of, spec_of
-from regent._torch import tree_leaves, tree_map
-from regent._worker.binding import resolve_op
+from regent._torch import tree_leaves
 
 
 def capture(job: PlanningJob, pins: Mapping[str, Placements]) -> CapturedStep:
-    simulator, commands = job.simulator(), list[Any]()
+    simulator, graph = job.simulator(), Graph()
 
-    def observe(seq: int, route: Any, entries: Sequence[Entry]) -> None:
-        commands.extend(entry[1] for entry in entries)
+    def observe(seq: int, route: Route, entries: Sequence[Entry]) -> None:
+        graph.nodes += map(graph.decode, entries)
 
     simulator._session.outbox.observers.append(observe)
     # Replicating pins give each pinned boundary an operator of its own to constrain.
     plan = Plan({key: dict.fromkeys(each, R) for key, each in pins.items() if ":" in str(key)})
     with job.trial(simulator, plan) as trial:
         reader = _Reader(trial, pins, tuple(job.sizes.values()))
-        marks: list[Any] = []
+        marks: list[Callable[[], None]] = []
 
-        def mark(method: Any, *arguments: Any) -> None:
+        def mark(method: Callable[..., None], *arguments: object) -> None:
             """Have the reader call this at this point of the stream."""
             marks.append(functools.partial(method, *arguments))
             simulator._note(history.LABEL, "")
@@ -67,19 +67,19 @@ def capture(job: PlanningJob, pins: Mapping[str, Placements]) -> CapturedStep:
         kept = {_id(t): f"{k} of {n}" for n, p in named for k, t in state.get(p, {}).items()}
         mark(reader.finish, kept)
         simulator._session.flush()
-        reader.read(commands, marks)
+        reader.read(graph, marks)
     reader.find_splits(trial.model)
     return reader.step
 
 
-def _id(tensor: Any) -> int | None:
+def _id(tensor: object) -> int | None:
     return ref_of(tensor).id if isinstance(tensor, WrapperTensor) else None
 
 
-def _watch(model: nn.Module, reader: _Reader, mark: Any) -> None:
+def _watch(model: nn.Module, reader: _Reader, mark: Callable[..., None]) -> None:
     """Mark the stream where a tensor enters or leaves a module."""
 
-    def crossed(name: str, side: str, module: nn.Module, *values: Any) -> None:
+    def crossed(name: str, side: str, module: nn.Module, *values: object) -> None:
         leaves = tree_leaves(values if side == "input" else values[-1])
         tensor = next((leaf for leaf in leaves if hasattr(leaf, "requires_grad")), None)
         needs_grad = tensor is not None and tensor.requires_grad
@@ -110,7 +110,7 @@ class _Reader:
         self._nodes: dict[Hashable, StepNode] = {}
         self._seen: Counter[Hashable] = Counter()
         self._live: dict[int | None, Tensor] = {}
-        self._problems: dict[int, tuple[Problem | None, list[int], list[Any]]] = {}
+        self._problems: dict[int, tuple[Problem | None, list[int], list[Slot | None]]] = {}
         model: Any = trial.model
         tensors = dict(model.named_parameters(remove_duplicate=False))
         place = place_of(next(iter(tensors.values())))
@@ -144,7 +144,13 @@ class _Reader:
         return self._nodes[key]
 
     def _make(
-        self, id_: int | None, name: str, spec: Spec, node: StepNode, at: int, base: Any = None
+        self,
+        id_: int | None,
+        name: str,
+        spec: Spec,
+        node: StepNode,
+        at: int,
+        base: Tensor | None = None,
     ) -> Tensor:
         tensor = self._live[id_] = Tensor(name, spec, node, at)
         self.step.tensors.append(tensor)
@@ -192,7 +198,7 @@ class _Reader:
     def gradients(self, ids: Mapping[str, int | None]) -> None:
         self.begin("optimizer")
         for name, id_ in ids.items():
-            if (gradient := self._live.get(id_)) and gradient.storage:
+            if gradient := self._live.get(id_):
                 parameter = self.step.parameters[name]
                 gradient.uses.append((parameter.node, 0, "optimizer"))
                 gradient.storage.like, gradient.storage.name = parameter, f"the gradient of {name}"
@@ -202,7 +208,7 @@ class _Reader:
         """The optimizer's state is there from the start of every later step."""
         self.begin("")
         for id_, name in state.items():
-            if (tensor := self._live.get(id_)) and tensor.storage:
+            if tensor := self._live.get(id_):
                 tensor.storage.start, tensor.storage.name = 0, name
 
     def find_splits(self, model: nn.Module) -> None:
@@ -215,42 +221,41 @@ class _Reader:
 
     # The stream.
 
-    def read(self, commands: Sequence[Any], marks: Sequence[Any]) -> None:
-        templates, due = {}, iter(marks)
-        for command in commands:
-            kind = type(command)
-            if kind is messages.Define:
-                templates[command.id] = command.template
-            elif kind is Note and command.action == history.LABEL and not command.fields[0]:
-                next(due)()
-            elif not self._phase:
-                continue
-            elif kind is tuple:
-                if isinstance(template := templates[command[0]], bytes):
-                    template = templates[command[0]] = pickle.loads(template)
-                self._run(command, template)
-            elif kind is messages.Put:
-                self._constant(command.id, "a constant", command.payload.spec)
-            elif kind is int and (freed := self._live.pop(command, None)) and freed.storage:
-                freed.storage.holders -= 1
-                if not freed.storage.holders:
-                    freed.storage.end = self.step.length
+    def read(self, graph: Graph, marks: Sequence[Callable[[], None]]) -> None:
+        due = iter(marks)
+        for node in list(graph.nodes):
+            match node.op:
+                case Note(history.LABEL, ("",)):
+                    next(due)()
+                case Run() as run if self._phase:
+                    self._run(node, run)
+                case messages.Put(id_, payload) if self._phase:
+                    self._constant(id_, "a constant", payload.spec)
+                case Free(id_) if self._phase and (freed := self._live.pop(id_, None)):
+                    freed.storage.holders -= 1
+                    if not freed.storage.holders:
+                        freed.storage.end = self.step.length
 
-    def _run(self, command: Any, template: Template) -> None:
-        ids = (command[1],) if len(template.outputs) == 1 else command[1] or ()
-        operands: list[Any] = [self._live.get(i) for i in command[2 : 2 + template.operand_count]]
+    def _run(self, node: Node, run: Run) -> None:
+        template, made = run.template, ids(node.outputs)
+        operands = [self._live[id_] for id_ in ids(node.inputs) if id_ in self._live]
         name = f"{template.name} in {self._phase}{' of ' * bool(self._module)}{self._module}"
-        if None in operands:  # It uses a tensor from outside the model, whose spec is not known.
-            for id_, output in zip(ids, template.outputs, strict=True):
+        if len(operands) < len(node.inputs):  # It uses a tensor from outside the model.
+            for id_, output in zip(made, template.outputs, strict=True):
                 self._constant(id_, name, output.spec)
         elif self._phase == "optimizer":
-            self._update(ids, name, template, operands)
+            self._update(made, name, template, operands)
         else:
-            self._operator(command[0], ids, name, template, operands)
+            self._operator(run.id, made, name, template, operands)
         self.step.length += 1
 
     def _operator(
-        self, number: int, ids: Sequence[int], name: str, template: Template, operands: list[Tensor]
+        self,
+        number: int,
+        made_ids: Sequence[int],
+        name: str,
+        template: Template,
+        operands: list[Tensor],
     ) -> None:
         if number not in self._problems:
             self._problems[number] = _problem(template, [t.spec for t in operands], self._mesh)
@@ -270,35 +275,31 @@ class _Reader:
         node = self._node(key, StepNode("op", specs, outputs, problem, in_place, is_view))
         for position, at in enumerate(order):
             operands[at].uses.append((node, position, self._phase))
-            if (
-                self._phase == "forward"
-                and operands[at].is_weight
-                and (held := operands[at].storage)
-            ):
-                held.users.add(self._home)
+            if self._phase == "forward" and operands[at].is_weight:
+                operands[at].storage.users.add(self._home)
         for at, slot in enumerate(slots):
             if slot and not slot.is_operand:
                 output = template.outputs[slot.position]
                 base = operands[output.storage] if output.storage < len(operands) else None
-                self._make(ids[slot.position], name, output.spec, node, at, base)
+                self._make(made_ids[slot.position], name, output.spec, node, at, base)
 
     def _update(
-        self, ids: Sequence[int], name: str, template: Template, operands: list[Tensor]
+        self, made_ids: Sequence[int], name: str, template: Template, operands: list[Tensor]
     ) -> None:
         """What the optimizer makes is split as the parameter of that shape that it comes from."""
-        owners = [t.storage.like for t in operands if t.storage]
+        owners = [t.storage.like for t in operands]
         owners = [owner for owner in owners if owner.node.kind == "parameter"]
         for owner in owners:
             owner.node.passes += 1
-        if owners and owners[0].storage:
+        if owners:
             self._home = owners[0].storage.home
-        for at, (id_, output) in enumerate(zip(ids, template.outputs, strict=True)):
+        for at, (id_, output) in enumerate(zip(made_ids, template.outputs, strict=True)):
             alike = (o for o in (*owners[at:], *owners) if o.spec.shape == output.spec.shape)
             if output.storage < len(operands):
                 base = operands[output.storage]
                 self._make(id_, name, output.spec, base.node, base.output, base)
             elif owner_ := next(alike, None):
-                made: Any = self._make(id_, name, output.spec, owner_.node, 0)
+                made = self._make(id_, name, output.spec, owner_.node, 0)
                 made.storage.like = owner_
             else:
                 self._constant(id_, name, output.spec)
@@ -310,25 +311,15 @@ def _any_number(name: str) -> str:
 
 def _problem(
     template: Template, operands: Sequence[Spec], mesh: tuple[int, ...]
-) -> tuple[Problem | None, list[int], list[Any]]:
+) -> tuple[Problem | None, list[int], list[Slot | None]]:
     """The rule's problem, where its inputs are among the operands, and a slot for each output."""
-    if isinstance(template, OpTemplate) and operands:
-        schema = schema_of(resolve_op(template.name))
+    slots: list[Slot | None]
+    if isinstance(template, OpTemplate) and operands and (found := apply_rule(template, operands)):
+        (call, factors), schema = found, schema_of(found[0].op)
         holes = schema.named(template.args, template.kwargs)
+        given = tree_leaves([holes.get(a.name) for a in schema.arguments if not a.is_out])
+        order = [leaf.position for leaf in given if isinstance(leaf, Hole) and leaf.is_tensor]
         slots = [s if isinstance(s, Slot) else None for s in tree_leaves(template.result)]
-
-        def fill(leaf: Any) -> Any:
-            if isinstance(leaf, Hole):
-                return operands[leaf.position] if leaf.is_tensor else 1.0
-            return leaf
-
-        made = [output.spec for output in template.outputs]
-        outputs = [(operands if s.is_operand else made)[s.position] if s else None for s in slots]
-        call = rule.Call(schema, tree_map(fill, holes), outputs)
-        function = rule.find(schema) if schema.returns else None
-        if function and isinstance(factors := function(call), rule.Factors):
-            given = tree_leaves([holes.get(a.name) for a in schema.arguments if not a.is_out])
-            order = [leaf.position for leaf in given if isinstance(leaf, Hole) and leaf.is_tensor]
-            return Problem(call, factors, mesh), order, slots
+        return Problem(call, factors, mesh), order, slots
     slots = [Slot(at, False) for at in range(len(template.outputs))]
     return None, list(range(len(operands))), slots

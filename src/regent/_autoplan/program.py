@@ -185,7 +185,7 @@ class Programs:
         uses = []
         for node, at, _ in dict.fromkeys(tensor.uses):
             # Weights are used as they are stored.
-            is_rigid = tensor.is_weight and not (tensor.storage and tensor.storage.like.node.pins)
+            is_rigid = tensor.is_weight and not tensor.storage.like.node.pins
             is_rigid |= node.kind == "op" and any(at == written for _, written in node.in_place)
             wanted = [choice.inputs[at] for choice in choices[self._index[node]]]
             uses.append(solver.Use(self._index[node], wanted, is_rigid))

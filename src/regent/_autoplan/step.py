@@ -45,7 +45,7 @@ class Tensor:
     output: int
     #: ``(node, which input, phase)``. A parameter's node uses its gradient.
     uses: list[tuple[StepNode, int, str]] = field(default_factory=list)
-    storage: StepStorage | None = None
+    storage: StepStorage = field(init=False)
     #: Whether it is a parameter, or a view of one.
     is_weight: bool = False
     #: ``(module, side)`` wherever it is a module's first argument or result, in order.

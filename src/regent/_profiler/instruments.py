@@ -10,7 +10,7 @@ from typing import Any
 from regent._common.call_sites import full_site
 from regent._common.future import Future
 from regent._common.grid import mask_of
-from regent._protocol.failures import Cause, Effects
+from regent._protocol.effects import Cause, Effects
 from regent._protocol.messages import Measure
 from regent._session import reports
 from regent._session.routes import Route

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from regent._common.call_sites import Site, steps, user_frame
 from regent._common.future import Future
 from regent._profiler.instruments import MEASURING, Instrument
-from regent._protocol.failures import Entry, RecordedCommand
+from regent._protocol.effects import Entry
 from regent._protocol.messages import SPANS, Done, ObserveBatch
 from regent._session.routes import Route
 from regent._session.session import Session
@@ -23,7 +23,7 @@ from regent._session.session import Session
 class CommandLabel(NamedTuple):
     name: str
     site: Site
-    steps: Sequence[RecordedCommand] = ()
+    steps: Sequence[Entry] = ()
 
 
 class Labels:
@@ -48,11 +48,13 @@ class Labels:
     def describe(self, number: int, step: int | None = None) -> tuple[str, str, str]:
         """The name, the user's ``file:line``, and the code there."""
         if (number, step) not in self._described:
-            label = self._labels[number]
-            source = label if step is None or not number else label.steps[step]
-            frame = user_frame(source.site)
-            line = f"{frame.filename}:{frame.lineno}" if source.site else ""
-            self._described[number, step] = (source.name, line, frame.line or "")
+            name, site, replayed = self._labels[number]
+            if step is not None and number:
+                _, _, effects, _, site = replayed[step]
+                name = effects.name
+            frame = user_frame(site)
+            line = f"{frame.filename}:{frame.lineno}" if site else ""
+            self._described[number, step] = (name, line, frame.line or "")
         return self._described[number, step]
 
 

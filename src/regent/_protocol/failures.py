@@ -1,4 +1,4 @@
-"""Work out which values a failure has spoiled, and when a fetch may be answered.
+"""Work out which values a failure has poisoned, and when a fetch may be answered.
 
 The log of unacknowledged commands is the dependency graph. While all is well, batches are
 trimmed from it unread. After a failure they are walked first, in program order, into a map
@@ -12,101 +12,18 @@ from __future__ import annotations
 
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from regent._common.call_sites import Site
-from regent._common.grid import Grid
+from regent._protocol.effects import Answer, Cause, Effects, Entry, sites
 from regent._protocol.messages import Done, Failure
-
-Answer: TypeAlias = Callable[["Cause | None", dict[int, Any]], None]
-
-
-class RecordedCommand(NamedTuple):
-    """One command of a recording, for the sake of its failure."""
-
-    name: str
-    grid: Grid | None
-    site: Site
-    whole: Any = None
-
-
-@dataclass(eq=False, slots=True)
-class Effects:
-    """What a command does to the storages listed beside it, by position in that list."""
-
-    name: str
-    grid: Grid | None = None
-    reads: Sequence[int] = ()
-    #: Includes new storages. One that is written and not read is wholly overwritten.
-    writes: Sequence[int] = ()
-    #: The change in the number of live tensors.
-    creates: int = 0
-    collectives: Iterable[str] = ()
-    #: Told the outcome, and each worker's reply, once nothing it depends on is in doubt.
-    answer: Answer | None = None
-    #: Whether it may make collectives of the script's own.
-    uses_groups: bool = False
-    #: Whether it runs the script's code, which may turn out to have written what it reads.
-    is_function: bool = False
-    #: Whether another stream goes on from here, and so must not wait for the rest of its batch.
-    ends_batch: bool = False
-    #: Whether it takes over a storage from another stream.
-    collects: bool = False
-    #: The whole tensor's spec, for an upload of one rank's piece and for a per-rank collective.
-    whole: Any = None
-    #: Of a replay.
-    steps: Sequence[RecordedCommand] = ()
-    #: The PyTorch flags that it has to run under. None if any will do.
-    flags: Any = None
-
-    # The rest is for making a recording of the command.
-
-    #: Of `writes`, those whose values it changes. None for all.
-    mutates: Sequence[int] | None = None
-    #: How many tensors a template takes, a hash of the template, and the template.
-    operands: int = 0
-    digest: int = 0
-    template: Any = None
-    #: Whatever has to stay on the workers for the command to run again.
-    keeps: Any = None
-
-
-#: ``(route, command, effects, storages, site)``. The ledger ignores the first two.
-Entry: TypeAlias = tuple[Any, Any, Effects, Sequence[Any], Site]
-
-
-def by_flags(entries: Iterable[Entry]) -> Iterator[tuple[Any, list[Entry]]]:
-    """Cut `entries` wherever the flags change."""
-    flags, run = None, list[Entry]()
-    for entry in entries:
-        if flags is not None and entry[2].flags not in (None, flags):
-            yield flags, run
-            run = []
-        flags = entry[2].flags or flags
-        run.append(entry)
-    yield flags, run
-
-
-@dataclass(eq=False)
-class Cause:
-    """Why a value is poisoned: a command raised, or a worker was lost."""
-
-    order: tuple[int, int]
-    failure: Failure | None = None
-    name: str = ""
-    grid: Grid | None = None
-    site: Site = None
-    lost_worker: int | None = None
-    #: Whether the script has been shown it.
-    reported: bool = False
 
 
 class FetchOutcome(NamedTuple):
     answer: Answer
     cause: Cause | None
-    replies: dict[int, Any]
+    replies: dict[int, bytes]
 
 
 @dataclass(eq=False, slots=True)
@@ -124,11 +41,11 @@ class LoggedBatch:
     follows_others: bool = False
     leads_others: bool = False
     failures: dict[int, Failure] = field(default_factory=dict)
-    replies: dict[int, dict[int, Any]] = field(default_factory=dict)
+    replies: dict[int, dict[int, bytes]] = field(default_factory=dict)
     lost_worker: int | None = None
 
 
-def _commands(record: LoggedBatch) -> Iterator[tuple[int, Effects, list[Any]]]:
+def _commands(record: LoggedBatch) -> Iterator[tuple[int, Effects, list[object]]]:
     """Several objects may stand for one storage, and then they name one of them as `root`."""
     for position, (_, _, effects, storages, _) in enumerate(record.entries):
         yield position, effects, [getattr(storage, "root", None) or storage for storage in storages]
@@ -143,7 +60,7 @@ _MAX_UNREPORTED = 20
 class Ledger:
     def __init__(self) -> None:
         self.log: dict[int, LoggedBatch] = {}
-        self.poison: MutableMapping[Any, Cause] = weakref.WeakKeyDictionary()
+        self.poison: MutableMapping[object, Cause] = weakref.WeakKeyDictionary()
         self.dead = 0
         self._causes: list[Cause] = []
         self._pending_causes: dict[tuple[int, int], Cause] = {}
@@ -155,11 +72,11 @@ class Ledger:
         entries: Sequence[Entry],
         questions: list[int],
         stream: int = 0,
-        kinds: Iterable[Effects] = (),
+        distinct: Iterable[Effects] = (),
     ) -> list[FetchOutcome]:
-        """`kinds` are the distinct effects among `entries`."""
+        """`distinct` are the effects among `entries`, each once."""
         record = self.log[seq] = LoggedBatch(seq, workers, entries, questions, workers, stream)
-        for effects in kinds:
+        for effects in distinct:
             if effects.collects or effects.steps:  # A replay's parts answer for each other.
                 record.follows_others = True
                 record.leads_others |= bool(effects.steps)
@@ -174,9 +91,9 @@ class Ledger:
             return []
         record.waiting &= ~done.workers
         for failure in done.failures:
-            rival = record.failures.get(failure.position, failure)
-            first = min(failure, rival, key=lambda f: (not f.raised, f.blame, f.worker))
-            spoiled = tuple({*failure.spoiled, *rival.spoiled})
+            other = record.failures.get(failure.position, failure)
+            first = min(failure, other, key=lambda f: (not f.raised, f.blame, f.worker))
+            spoiled = tuple({*failure.spoiled, *other.spoiled})
             record.failures[failure.position] = first._replace(spoiled=spoiled)
         for worker, position, reply in done.replies:
             record.replies.setdefault(position, {})[worker] = reply
@@ -193,7 +110,7 @@ class Ledger:
     def busy(self, workers: int) -> bool:
         """Whether `workers` owe anything but housekeeping, which has no site."""
         records = (record for record in self.log.values() if record.workers & workers)
-        return any(entry[4] for record in records for entry in record.entries)
+        return any(any(sites(record.entries)) for record in records)
 
     def take_unreported(self, workers: int) -> list[Cause]:
         """The failures on `workers` that the script never saw, earliest first."""
@@ -261,7 +178,7 @@ class Ledger:
     def _walk(
         self,
         record: LoggedBatch,
-        poison: MutableMapping[Any, Any],
+        poison: MutableMapping[object, Any],
         out: list[FetchOutcome],
         final: bool,
     ) -> None:
@@ -289,13 +206,11 @@ class Ledger:
 
     def _cause(self, record: LoggedBatch, position: int, final: bool) -> Cause:
         """The one `Cause` for this failure, however many walks pass over it."""
+        order, failure = (record.seq, position), record.failures[position]
         _, _, effects, _, site = record.entries[position]
-        order = (record.seq, position)
-        failure = record.failures[position]
-        step = RecordedCommand(effects.name, effects.grid, site)
-        cause = Cause(
-            order, failure, *(step if failure.step is None else effects.steps[failure.step])[:3]
-        )
+        if failure.step is not None:
+            _, _, effects, _, site = effects.steps[failure.step]
+        cause = Cause(order, failure, effects.name, effects.grid, site)
         if not final:
             return self._pending_causes.setdefault(order, cause)
         cause = self._pending_causes.pop(order, cause)
@@ -310,6 +225,6 @@ class Ledger:
     @staticmethod
     def _answer(record: LoggedBatch, position: int, cause: Cause | None) -> FetchOutcome:
         record.questions.remove(position)
-        answer = record.entries[position][2].answer
-        assert answer is not None
-        return FetchOutcome(answer, cause, record.replies.pop(position, {}))
+        _, _, effects, _, _ = record.entries[position]
+        assert effects.answer is not None
+        return FetchOutcome(effects.answer, cause, record.replies.pop(position, {}))

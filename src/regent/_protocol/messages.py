@@ -10,9 +10,12 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from regent._common.grid import Grid
+
+if TYPE_CHECKING:
+    from regent._ir.calls import Signature
 
 
 def encode(message: Any) -> bytes:
@@ -30,6 +33,7 @@ def decode(frame: bytes) -> Any:
 #   id                                                      free a tensor or template
 #   [id, ...]                                               reply with these tensors' data
 #   (template id, output id or ids, *tensor ids, *scalars)  run a template
+Command: TypeAlias = int | list[int] | tuple[Any, ...]
 
 
 class Define(NamedTuple):
@@ -67,9 +71,10 @@ class CallFunction(NamedTuple):
     payload: bytes
     operands: tuple[int, ...]
     grid: Grid
+    #: A `Settings`, whose seed in a recording is a `SeedSlot`.
     settings: Any
     #: What the controller predicted, or None to hold the results under `id` and describe them.
-    expected: Any
+    expected: Signature | None
     outputs: tuple[int, ...] = ()
     #: Reply with the result itself, once the controller has sent an `OperandVerdict`.
     reply: bool = False
@@ -82,7 +87,7 @@ class Adopt(NamedTuple):
 
     call: int
     operands: tuple[int, ...]
-    expected: Any
+    expected: Signature
     outputs: tuple[int, ...]
     grid: Grid
 
@@ -140,7 +145,7 @@ class Measure(NamedTuple):
     id: int
     kind: str
     method: str
-    args: tuple[Any, ...] = ()
+    args: tuple[object, ...] = ()
 
 
 # What only the steps of a recording hold.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from regent._common.call_sites import Site
 from regent._common.grid import mask_of, workers_in
 from regent._common.limits import HEARTBEAT_SECONDS, Timeouts
+from regent._protocol.effects import sites
 from regent._protocol.failures import LoggedBatch
 from regent._protocol.messages import Beat
 
@@ -113,5 +114,5 @@ class Watchdog:
         queued = chain.from_iterable(record.entries for record in owed[lagging[0]])
         # A silent worker's last position may be in a batch that it has since finished.
         entries = islice(queued, first.beat.progress[1] if alive[lagging[0]] else 0, None)
-        site = next((entry[4] for entry in entries if entry[4] is not None), None)
+        site = next(sites(entries), None)
         return Stall(now - first.moved, {w: alive[w] for w in lagging}, site, fatal)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from regent._common.call_sites import Site, full_site
 from regent._common.locking import exclusive
-from regent._protocol.failures import Cause
+from regent._protocol.effects import Cause
 from regent._protocol.messages import EndStream
 from regent._replay.recordings import written_by
 from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor import flags
+from regent._tensor.graph import Free, Graph
 from regent._tensor.places import State
 from regent._tensor.tensor import StorageMeta, outdate
 
@@ -32,7 +33,7 @@ def coalescing() -> Iterator[None]:
         with capture.collecting():
             yield
             require_borrows_ended(capture)
-        for route in dict.fromkeys(entry[0] for entry in capture.entries if entry[4]):
+        for route in dict.fromkeys(route for route, *_, site in capture.entries if site):
             if route.blocked:
                 route.wait()
     except BaseException:
@@ -50,7 +51,9 @@ def _send(capture: Capture) -> None:
     flags.enqueue(capture.entries)
     # Other threads may have copied what the block writes, after it had marked their copies.
     followed = [storage for storage in capture.outer if storage.followers]
-    for storage in written_by(capture.entries).intersection(followed) if followed else ():
+    for storage in (
+        written_by(Graph(capture.entries).nodes).intersection(followed) if followed else ()
+    ):
         outdate(storage)
 
 
@@ -82,9 +85,10 @@ def abandon(capture: Capture, site: Site) -> None:
 
 def free_outer(capture: Capture) -> None:
     """Of the commands that will not be sent, the frees of what came from outside still must be."""
-    for entry in capture.entries:
-        if type(entry[1]) in (int, EndStream) and entry[1] not in capture.made and not entry[3]:
-            entry[0].release(entry)
+    for entry, node in zip(capture.entries, Graph(capture.entries).nodes, strict=True):
+        is_outer = isinstance(node.op, Free) and node.op.id not in capture.made
+        if (is_outer or isinstance(node.op, EndStream)) and not node.storages:
+            node.route.release(entry)
 
 
 def drop_survivors(capture: Capture, site: Site) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from regent._common.call_sites import Site, format_site, full_site
+from regent._common.call_sites import format_site, full_site
 from regent._common.errors import PlainTensorError
 from regent._common.limits import MAX_RECORDINGS
 from regent._protocol.messages import ReplayOptions
@@ -21,7 +21,7 @@ from regent._remote.functions import function_name
 from regent._replay.coalescing import abandon, drop_survivors, free_outer, require_borrows_ended
 from regent._replay.differentiation import RecordedBackward
 from regent._replay.recorder import Recorder
-from regent._replay.recordings import RawRecording, Recording, first_difference, outline
+from regent._replay.recordings import Outlined, RawRecording, Recording, first_difference, outline
 from regent._replay.variables import Variables
 from regent._session import captures
 from regent._spmd.ambient import here
@@ -42,7 +42,7 @@ _VARIANTS = 8
 class _CacheEntry:
     recording: Recording
     #: What it did, until a second run has been seen to do the same.
-    unverified: list[tuple[Any, str, Site]] | None
+    unverified: list[Outlined] | None
 
 
 def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
@@ -233,7 +233,7 @@ class Compiled:
                 "not. Draw with torch on the mesh, or outside and pass the result as an argument."
             )
 
-    def _compare(self, earlier: _CacheEntry, steps: list[tuple[Any, str, Site]], key: Any) -> None:
+    def _compare(self, earlier: _CacheEntry, steps: list[Outlined], key: Any) -> None:
         old = earlier.unverified or []
         if (at := first_difference(old, steps)) is None:
             return

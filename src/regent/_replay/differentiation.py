@@ -12,7 +12,8 @@ from regent import _torch
 from regent._common.autograd_graphs import nodes_behind
 from regent._common.call_sites import call_site
 from regent._ir.specs import Spec
-from regent._replay.programs import is_step, tensors_of
+from regent._protocol.messages import ReplayOptions
+from regent._replay.programs import is_step
 from regent._replay.recorder import Recorder
 from regent._replay.recordings import Routine
 from regent._session import captures
@@ -116,17 +117,17 @@ class RecordedBackward:
         position: Callable[[int], int],
         learner: Callable[[WrapperTensor], int],
         captured: Sequence[StorageMeta],
-        options: Any,
+        options: ReplayOptions,
     ) -> RecordedBackward:
         """Ask the forward, through `position`, for the values that this part needs."""
-        entries, blanks = recorder.entries[self._first :], [t._ref.id for t in self._blanks]
-        mentions = [tensors_of(entry) for entry in filter(is_step, entries)]
-        own = {id_ for _, made in mentions for id_ in made}.union(blanks)
-        used = dict.fromkeys(id_ for ids, _ in mentions for id_ in ids if id_ not in own)
+        nodes, blanks = recorder.graph.nodes[self._first :], [t._ref.id for t in self._blanks]
+        steps = list(filter(is_step, nodes))
+        own = {value.id for node in steps for value in node.outputs}.union(blanks)
+        used = dict.fromkeys(v.id for node in steps for v in node.inputs if v.id not in own)
         saved = [id_ for id_ in used if id_ in recorder.made]
-        read = {storages[at] for _, _, effects, storages, _ in entries for at in effects.reads}
+        read = {storage for node in nodes for storage in node.reads}
         grads = list(dict.fromkeys(grad._ref.id for grad in self._grads if grad is not None))
-        self._routine = Routine(recorder, entries, [*blanks, *saved], grads, captured, options)
+        self._routine = Routine(recorder, nodes, [*blanks, *saved], grads, captured, options)
         self._saved = [position(id_) for id_ in saved]
         self._captured = [position(id_) for id_ in used if id_ in recorder.captured]
         self._specs = [(place_of(t), t._ref.spec, is_global(t)) for t in self._blanks]

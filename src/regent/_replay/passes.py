@@ -5,23 +5,22 @@ This happens once, on the controller, so that all ranks agree on the collectives
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from regent._ir.layout import Sharding
 from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
-from regent._ir.templates import OpTemplate, ReduceTemplate
+from regent._ir.templates import OpTemplate, ReduceTemplate, Template
 from regent._ir.writes import schema_of
-from regent._protocol.failures import Entry
-from regent._replay.programs import tensors_of
 from regent._session.routes import Route
 from regent._sharding.costs import GPU_COSTS
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.templates import AllocateTemplate, MoveTemplate
+from regent._tensor.graph import Node, Run, Value, ids
 from regent._tensor.places import Place, new_id
 from regent._tensor.plans import OpPlan
 from regent._tensor.sharded import buckets
@@ -40,18 +39,16 @@ _INFALLIBLE = {
 }
 
 
-def improve(
-    entries: Sequence[Entry], outputs: Collection[int], homes: dict[int, Route]
-) -> list[Entry]:
+def improve(nodes: Sequence[Node], outputs: Collection[int], homes: dict[int, Route]) -> list[Node]:
     """`homes` gains the tensors that this adds."""
     schedule = _CollectiveScheduler(homes)
-    for entry in _without_dead(entries, outputs):
-        schedule.add(entry)
+    for node in _without_dead(nodes, outputs):
+        schedule.add(node)
     return schedule.finish()
 
 
-def _can_go(template: Any) -> bool:
-    if template is None or template.writes or not template.outputs:
+def _can_go(template: Template) -> bool:
+    if template.writes or not template.outputs:
         return False
     if not isinstance(template, OpTemplate):
         return isinstance(template, MoveTemplate | ReduceTemplate)
@@ -63,11 +60,10 @@ def _can_go(template: Any) -> bool:
     return name in _INFALLIBLE or op.is_view or (floats and schema_of(op).pointwise)
 
 
-def _may_overflow(entry: Entry) -> bool:
+def _may_overflow(run: Run) -> bool:
     """Kernels raise if they have to convert a number that their result's dtype cannot hold."""
-    _, command, effects, _, _ = entry
-    numbers = [n for n in command[2 + effects.operands :] if type(n) in (int, float)]
-    for output in effects.template.outputs if numbers else ():
+    numbers = [n for n in run.scalars if type(n) is int or type(n) is float]
+    for output in run.template.outputs if numbers else ():
         if (dtype := output.spec.dtype) is not torch.bool:
             is_exact = not (dtype.is_floating_point or dtype.is_complex)
             limits = torch.iinfo(dtype) if is_exact else torch.finfo(dtype)
@@ -76,22 +72,22 @@ def _may_overflow(entry: Entry) -> bool:
     return False
 
 
-def _without_dead(entries: Sequence[Entry], outputs: Collection[int]) -> list[Entry]:
+def _without_dead(nodes: Sequence[Node], outputs: Collection[int]) -> list[Node]:
     needed, kept = set(outputs), []
-    for entry in reversed(entries):
-        used, made = tensors_of(entry)
-        if not needed.isdisjoint(made) or not _can_go(entry[2].template) or _may_overflow(entry):
-            needed.update(used)
-            kept.append(entry)
+    for node in reversed(nodes):
+        is_pure = isinstance(op := node.op, Run) and _can_go(op.template) and not _may_overflow(op)
+        if not (is_pure and needed.isdisjoint(ids(node.outputs))):
+            needed.update(ids(node.inputs))
+            kept.append(node)
     return kept[::-1]
 
 
-def _storages(entry: Entry, positions: Sequence[int]) -> set[Any]:
-    return {entry[3][at].root or entry[3][at] for at in positions}
+def _roots(storages: Iterable[StorageMeta]) -> set[StorageMeta]:
+    return {storage.root or storage for storage in storages}
 
 
 class _Collective(NamedTuple):
-    entry: Entry
+    node: Node
     move: Move
     #: Of its result.
     spec: Spec
@@ -102,23 +98,20 @@ class _Collective(NamedTuple):
         return self.move.nbytes(self.spec.itemsize) * self.move.ranks
 
     @property
-    def source(self) -> int:
-        return int(self.entry[1][2])
-
-    @property
-    def target(self) -> int:
-        return int(self.entry[1][1] or self.source)
+    def target(self) -> Value:
+        return (self.node.outputs or self.node.inputs)[0]
 
 
-def _collective(entry: Entry) -> _Collective | None:
-    """`entry`, if it is one collective that a bucket could do."""
-    template = entry[2].template
+def _collective(node: Node) -> _Collective | None:
+    """`node`, if it is one collective that a bucket could do."""
+    template = node.template
     if isinstance(template, MoveTemplate) and template.outputs:
         if len(template.moves) != 1 or template.moves[0].kind not in COLLECTIVES:
             return None
         move, spec = template.moves[0], template.outputs[0].spec
     elif isinstance(template, ReduceTemplate) and not template.scatter:
-        grid, spec = template.grid, entry[2].whole
+        grid = template.grid
+        spec = template.outputs[0].spec if template.outputs else node.input_specs[0]
         if template.reduction != "sum" or grid.size(template.axes) == 1:
             return None
         whole = Sharding.replicated(grid.shape, spec.shape)
@@ -126,7 +119,7 @@ def _collective(entry: Entry) -> _Collective | None:
         move = Move("all_reduce", template.axes, terms, whole)
     else:
         return None
-    return _Collective(entry, move, spec, entry[3][0].state.place) if spec.numel else None
+    return _Collective(node, move, spec, node.storages[0].state.place) if spec.numel else None
 
 
 @dataclass(eq=False)
@@ -134,17 +127,17 @@ class _Group:
     """Collectives that nothing has needed yet."""
 
     members: list[_Collective] = field(default_factory=list)
-    reads: set[Any] = field(default_factory=set)
-    writes: set[Any] = field(default_factory=set)
+    reads: set[StorageMeta] = field(default_factory=set)
+    writes: set[StorageMeta] = field(default_factory=set)
     age: int = 0
 
 
 def _overlaps(place: Place) -> bool:
     """Whether a collective can run beside other work. In shared memory it takes the same cores."""
-    is_spread = any(
+    spans_hosts = any(
         f.launch and f.launch.per_host < len(f.current) for f in place.route.worker_groups
     )
-    return place.has_gpus or is_spread or place.session.engine.costs is GPU_COSTS
+    return place.has_gpus or spans_hosts or place.session.engine.costs is GPU_COSTS
 
 
 class _CollectiveScheduler:
@@ -154,33 +147,30 @@ class _CollectiveScheduler:
 
     def __init__(self, homes: dict[int, Route]) -> None:
         self._homes = homes
-        self._steps: list[Entry] = []
+        self._steps: list[Node] = []
         self._open: list[_Group] = []
         #: Nothing moves to before this step.
-        self._fence: Entry | None = None
+        self._fence: Node | None = None
 
-    def add(self, entry: Entry) -> None:
-        route, command, effects, _, _ = entry
-        switches = bool(self._steps) and self._steps[-1][0].stream != route.stream
-        if switches or type(command) is not tuple:
+    def add(self, node: Node) -> None:
+        is_run = isinstance(node.op, Run)
+        if not is_run or (self._steps and self._steps[-1].route.stream != node.route.stream):
             self.finish()
-            self._fence = self._steps[-1] if type(command) is tuple else entry
-        is_op = type(command) is tuple
-        reads = _storages(entry, range(effects.operands)) if is_op else set()
-        writes = _storages(entry, effects.writes) if is_op else set()
+            self._fence = self._steps[-1] if is_run else node
+        reads, writes = _roots(node.storages[: len(node.inputs)]), _roots(node.writes)
         for group in self._open[:]:
             group.age += 1
             if group.writes & (reads | writes) or group.reads & writes or group.age > _REACH:
                 self._close(group)
-        self._steps.append(entry)
-        if is_op and (collective := _collective(entry)):
+        self._steps.append(node)
+        if collective := _collective(node):
             group = self._group_for(collective)
             group.members.append(collective)
             group.reads |= reads
             group.writes |= writes
 
     def _group_for(self, new: _Collective) -> _Group:
-        def kind(each: _Collective) -> Any:
+        def kind(each: _Collective) -> object:
             return each.place, buckets.kind_of(each.move, each.spec), each.move.reduction
 
         for group in self._open:
@@ -190,7 +180,7 @@ class _CollectiveScheduler:
         self._open.append(_Group())
         return self._open[-1]
 
-    def finish(self) -> list[Entry]:
+    def finish(self) -> list[Node]:
         while self._open:
             self._close(self._open[0])
         return self._steps
@@ -198,42 +188,43 @@ class _CollectiveScheduler:
     def _close(self, group: _Group) -> None:
         self._open.remove(group)
         members, steps = group.members, self._steps
-        own, sources = {id(m.entry) for m in members}, {member.source for member in members}
-        first = next(at for at in reversed(range(len(steps))) if steps[at] is members[0].entry)
-        earliest = max(first - _REACH, 0)
-        window = [step for step in steps[earliest:] if id(step) not in own]
+        nodes = [member.node for member in members]
+        sources = [node.inputs[0] for node in nodes]
+        first = next(at for at in reversed(range(len(steps))) if steps[at] is nodes[0])
+        earliest, own = max(first - _REACH, 0), set(nodes)
+        window = [step for step in steps[earliest:] if step not in own]
         start = len(window)
         while start and not self._precedes(window[start - 1], group, sources):
             start -= 1
-        place, site = members[0].place, members[0].entry[4]
+        place, name, site = members[0].place, nodes[0].effects.name, nodes[0].site
         if len(members) == 1 and not (start < len(window) and _overlaps(place)):
             return
 
         def step(
-            plan: OpPlan, made: Any, operands: Sequence[int], storages: Sequence[Any]
-        ) -> Entry:
-            return place.route, (plan.id, made, *operands), plan.effects, storages, site
+            plan: OpPlan, inputs: list[Value], outputs: list[Value], storages: list[StorageMeta]
+        ) -> Node:
+            run = Run(plan.id, plan.template, ())
+            return Node(run, inputs, outputs, place.route, plan.effects, storages, site)
 
-        ticket, name = new_id(), members[0].entry[2].name
-        self._homes[ticket] = place.route
-        sent, targets = [m.entry[3][0] for m in members], [m.entry[3][-1] for m in members]
+        ticket, receipt = Value(new_id(), None), StorageMeta(place.global_state, 0)
+        self._homes[ticket.id] = place.route
+        sent, received = [n.storages[0] for n in nodes], [n.storages[-1] for n in nodes]
         starting = buckets.start_plan(place, name, tuple(member.move for member in members))
-        receipt = StorageMeta(place.global_state, 0)
-        window.insert(start, step(starting, ticket, [m.source for m in members], [*sent, receipt]))
-        for member, storage in zip(members, targets, strict=True):
-            if member.target != member.source:
-                window.append(step(_allocation(place, member.spec), member.target, (), [storage]))
+        window.insert(start, step(starting, sources, [ticket], [*sent, receipt]))
+        for member, storage in zip(members, received, strict=True):
+            if member.node.outputs:
+                window.append(step(_allocation(place, member.spec), [], [member.target], [storage]))
         finishing = buckets.finish_plan(place, name, len(members))
-        operands = [ticket, *(member.target for member in members)]
-        window.append(step(finishing, [], operands, [receipt, *targets]))
+        targets = [member.target for member in members]
+        window.append(step(finishing, [ticket, *targets], [], [receipt, *received]))
         steps[earliest:] = window
 
-    def _precedes(self, step: Entry, group: _Group, sources: set[int]) -> bool:
+    def _precedes(self, step: Node, group: _Group, sources: Sequence[Value]) -> bool:
         """Whether the group's start has to come after `step`."""
-        if step is self._fence or type(step[1]) is not tuple or step[2].collectives:
+        if step is self._fence or not isinstance(step.op, Run) or step.effects.collectives:
             return True
-        made, changed = tensors_of(step)[1], _storages(step, step[2].mutates or ())
-        return not (sources.isdisjoint(made) and group.reads.isdisjoint(changed))
+        makes_a_source = not set(ids(sources)).isdisjoint(ids(step.outputs))
+        return makes_a_source or not group.reads.isdisjoint(_roots(step.mutates))
 
 
 def _allocation(place: Place, spec: Spec) -> OpPlan:

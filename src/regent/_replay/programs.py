@@ -6,54 +6,44 @@ import dataclasses
 import itertools
 import pickle
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from regent._common.call_sites import Site
 from regent._common.limits import BATCH_COMMANDS
+from regent._ir.calls import Settings
 from regent._protocol import messages
-from regent._protocol.failures import Effects, Entry, RecordedCommand, by_flags
-from regent._protocol.messages import Bind, Export, Extend, Replay, SeedSlot
+from regent._protocol.effects import Effects, Entry, Flags, by_flags
+from regent._protocol.messages import Bind, Export, Extend, Replay, ReplayOptions, SeedSlot
 from regent._session.routes import HOUSEKEEPING, Route
 from regent._tensor import flags
+from regent._tensor.graph import Fetch, Free, Node, Run, ids
 from regent._tensor.places import Resident, new_id
 from regent._tensor.rng import Seed
 from regent._tensor.tensor import StorageMeta
 
 
-def tensors_of(entry: Entry) -> tuple[Sequence[int], Sequence[int]]:
-    """The ids that a command uses, and those that it makes."""
-    _, command, effects, _, _ = entry
-    if type(command) is tuple:
-        made = command[1]
-        return command[2 : 2 + effects.operands], made if type(made) is list else [made]
-    if type(command) is messages.CallFunction:
-        return command.operands, command.outputs
-    if type(command) is messages.Put or (type(command) is messages.Collect and command.makes):
-        return (), [command.id]
-    return [command.id], ()
-
-
-def is_step(entry: Entry) -> bool:
+def is_step(node: Node) -> bool:
     """Frees are placed anew, and notes to the ledger are summed up with all the other effects."""
-    return type(entry[1]) not in (int, list, messages.Drop, messages.EndStream)
+    return not isinstance(node.op, Free | Fetch | messages.Drop | messages.EndStream)
 
 
-def _with_slots(command: Any) -> Any:
-    if type(command) is tuple and type(command[-1]) is Seed:
-        return (*command[:-1], SeedSlot(command[-1].slot))
-    if type(command) is messages.CallFunction and type(seed := command.settings.seed) is Seed:
-        return command._replace(settings=command.settings._replace(seed=SeedSlot(seed.slot)))
-    return command
+def _with_seed_slot(node: Node) -> Node:
+    match op := node.op:
+        case Run(scalars=(*scalars, Seed(slot=slot))):
+            op = op._replace(scalars=(*scalars, SeedSlot(slot)))
+        case messages.CallFunction(settings=Settings(seed=Seed(slot=slot)) as settings):
+            op = op._replace(settings=settings._replace(seed=SeedSlot(slot)))  # type: ignore[arg-type]
+    return dataclasses.replace(node, op=op)
 
 
 class _Segment(NamedTuple):
     """Consecutive steps on one stream, under the same flags."""
 
     route: Route
-    flags: flags.Flags | None
+    flags: Flags | None
     program: Resident
-    steps: list[RecordedCommand]
+    steps: Sequence[Entry]
     collectives: Counter[str]
 
 
@@ -66,58 +56,25 @@ class Program:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        nodes: Sequence[Node],
         inputs: Sequence[int],
         outputs: Sequence[int],
         homes: Mapping[int, Route],
-        options: Any,
+        options: ReplayOptions,
     ) -> None:
-        steps = self._with_lifetimes(entries, inputs, outputs, homes)
-        #: Workers look templates and groups up by id, so those must last.
-        self._kept = {effects.keeps for _, _, effects, _, _ in entries}
-        runs = itertools.groupby(steps, lambda entry: entry[0].stream)
+        runs = itertools.groupby(_steps(nodes, inputs, outputs, homes), _stream)
         self._parts = [_define(*part, options) for _, run in runs for part in by_flags(run)]
         self._outer_flags = flags.current
         self._output_count = len(outputs)
         self._effects: list[Effects] = []
 
-    @staticmethod
-    def _with_lifetimes(
-        entries: Sequence[Entry],
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-        homes: Mapping[int, Route],
-    ) -> list[Entry]:
-        """Bind each input at its first use, and free or export each tensor at its last."""
-        mentions = [
-            [i for ids in tensors_of(entry) for i in ids if i in homes] for entry in entries
-        ]
-        last = {id_: at for at, ids in enumerate(mentions) for id_ in ids}
-        unbound = {id_: slot for slot, id_ in enumerate(inputs)}
-        exports = {id_: slot for slot, id_ in enumerate(outputs, len(inputs))}
-        steps: list[Entry] = []
-        for at, (entry, ids) in enumerate(zip(entries, mentions, strict=True)):
-            route, command, effects, _, site = entry
-            for id_ in ids:
-                if id_ in unbound:
-                    steps.append((homes[id_], Bind(id_, unbound.pop(id_)), HOUSEKEEPING, (), site))
-            steps.append((route, _with_slots(command), effects, (), site))
-            for id_ in dict.fromkeys(ids):
-                if last[id_] == at:
-                    if id_ in exports:
-                        steps.append(
-                            (homes[id_], Export(id_, exports[id_]), HOUSEKEEPING, (), site)
-                        )
-                    steps.append((homes[id_], id_, HOUSEKEEPING, (), site))
-        return steps
-
     def declare(self, name: str, reads: Collection[int], writes: Collection[int]) -> None:
         """Say what a run does to the storages that it will be given, by position.
 
-        A failure anywhere spoils all that is written, so each part reads what the others wrote.
+        A failure anywhere poisons all that is written, so each part reads what the others wrote.
         """
         for index, part in enumerate(self._parts):
-            grid = next((step.grid for step in part.steps if step.grid), None)
+            grid = next((effects.grid for _, _, effects, _, _ in part.steps if effects.grid), None)
             self._effects.append(
                 Effects(
                     name,
@@ -138,16 +95,16 @@ class Program:
                 part.route.wait()
 
     def run(
-        self, ids: Sequence[int], seeds: Sequence[int], storages: list[StorageMeta], site: Site
+        self, tensors: Sequence[int], seeds: Sequence[int], storages: list[StorageMeta], site: Site
     ) -> None:
-        """`ids` are the inputs' and then the outputs'. All parts enter the queue, or none."""
+        """`tensors` are the inputs' and then the outputs'. All parts enter the queue, or none."""
         if self._parts:
             number = new_id()
             flags.enqueue(
                 [
                     (
                         part.route,
-                        Replay(part.program.id, number, ids, seeds),
+                        Replay(part.program.id, number, tensors, seeds),
                         effects,
                         storages,
                         site,
@@ -168,19 +125,43 @@ class Program:
         ]
 
 
-def _define(under: flags.Flags | None, entries: Sequence[Entry], options: Any) -> _Segment:
-    first, mask = entries[0][0], 0
-    collectives: Counter[str] = Counter()
-    for route, _, effects, _, _ in entries:
+def _steps(
+    nodes: Sequence[Node], inputs: Sequence[int], outputs: Sequence[int], homes: Mapping[int, Route]
+) -> Iterator[Entry]:
+    """Bind each input at its first use, and free or export each tensor at its last."""
+    mentions = [[i for i in ids([*n.inputs, *n.outputs]) if i in homes] for n in nodes]
+    last = {id_: at for at, mentioned in enumerate(mentions) for id_ in mentioned}
+    unbound = {id_: slot for slot, id_ in enumerate(inputs)}
+    exports = {id_: slot for slot, id_ in enumerate(outputs, len(inputs))}
+    for at, (node, mentioned) in enumerate(zip(nodes, mentions, strict=True)):
+        for id_ in mentioned:
+            if id_ in unbound:
+                yield homes[id_], Bind(id_, unbound.pop(id_)), HOUSEKEEPING, (), node.site
+        # Its effects keep the templates and groups that workers look up by id.
+        yield node.route, _with_seed_slot(node).encode(), node.effects, (), node.site
+        for id_ in dict.fromkeys(mentioned):
+            if last[id_] == at:
+                if id_ in exports:
+                    yield homes[id_], Export(id_, exports[id_]), HOUSEKEEPING, (), node.site
+                yield homes[id_], id_, HOUSEKEEPING, (), node.site
+
+
+def _stream(entry: Entry) -> int:
+    route, *_ = entry
+    return route.stream
+
+
+def _define(under: Flags | None, steps: Sequence[Entry], options: ReplayOptions) -> _Segment:
+    mask, collectives, commands = 0, Counter[str](), []
+    for route, command, effects, _, _ in steps:
         mask |= route.mask
         collectives.update(effects.collectives)
-    route = first.to(mask)
+        commands.append((route.mask, command))
+    route = route.to(mask)
     program = Resident(route)
-    for start in range(0, len(entries), BATCH_COMMANDS):
+    for start in range(0, len(steps), BATCH_COMMANDS):
         if start:
             route.wait()
-        piece = [(entry[0].mask, entry[1]) for entry in entries[start : start + BATCH_COMMANDS]]
-        steps = pickle.dumps(piece, pickle.HIGHEST_PROTOCOL)
-        route.send(Extend(program.id, steps, options), HOUSEKEEPING)
-    steps_ = [RecordedCommand(e.name, e.grid, site, e.whole) for _, _, e, _, site in entries]
-    return _Segment(route, under, program, steps_, collectives)
+        pickled = pickle.dumps(commands[start : start + BATCH_COMMANDS], pickle.HIGHEST_PROTOCOL)
+        route.send(Extend(program.id, pickled, options), HOUSEKEEPING)
+    return _Segment(route, under, program, steps, collectives)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import pickle
 import random
@@ -27,6 +28,7 @@ from regent._replay.variables import Variables
 from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor.backward import remote_leaves
+from regent._tensor.graph import Graph
 from regent._tensor.places import new_id
 from regent._tensor.rng import Seed, branch, draw_seeds
 from regent._tensor.tensor import TensorRef, WrapperTensor, wrap
@@ -103,6 +105,14 @@ class Recorder(Capture):
             yield
         self.variables.ignore_changed()
         self.drew_in_python = chance != _python_random_state()
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The commands, once the function has returned."""
+        specs = {id_: made.spec for id_, made in self.made.items()}
+        return Graph(
+            self.entries, specs | {id_: ref.spec for id_, (ref, _) in self.captured.items()}
+        )
 
     # Tensors
 

@@ -12,12 +12,14 @@ from regent._common.call_sites import Site, call_site
 from regent._common.future import Future
 from regent._common.locking import exclusive
 from regent._ir.specs import Spec
-from regent._protocol.failures import Entry
+from regent._protocol import messages
+from regent._protocol.messages import ReplayOptions
 from regent._replay import passes
 from regent._replay.guards import StorageGuard, Surroundings
-from regent._replay.programs import Program, is_step, tensors_of
+from regent._replay.programs import Program, is_step
 from regent._replay.recorder import PendingFetch, Recorder
 from regent._spmd.settings import Trusted
+from regent._tensor.graph import Node, Run, ids
 from regent._tensor.places import State, new_id
 from regent._tensor.rng import Seed, redraw
 from regent._tensor.sharded.redistributed_views import RedistributedView
@@ -34,22 +36,20 @@ from regent._tensor.tensor import (
 from regent._torch import get_grad, set_grad, tree_unflatten
 from regent._typecheck.operands import Partition
 
-
-def written_by(entries: Sequence[Entry]) -> set[StorageMeta]:
-    return {
-        storages[at]
-        for _, _, effects, storages, _ in entries
-        for at in (effects.writes if effects.mutates is None else effects.mutates)
-    }
+_ADDRESS_STORAGE = ("aten.as_strided.default", "allocate", "resize_")
 
 
-def _overwritten_first(entries: Sequence[Entry]) -> set[StorageMeta]:
+def written_by(nodes: Sequence[Node]) -> set[StorageMeta]:
+    return {storage for node in nodes for storage in node.mutates}
+
+
+def _overwritten_first(nodes: Sequence[Node]) -> set[StorageMeta]:
     """The storages whose earlier contents, and so whose earlier failures, do not matter."""
     read: set[StorageMeta] = set()
     overwritten: set[StorageMeta] = set()
-    for _, _, effects, storages, _ in entries:
-        read.update(storages[at] for at in effects.reads if storages[at] not in overwritten)
-        overwritten.update(storages[at] for at in effects.writes if storages[at] not in read)
+    for node in nodes:
+        read.update(storage for storage in node.reads if storage not in overwritten)
+        overwritten.update(storage for storage in node.writes if storage not in read)
     return overwritten
 
 
@@ -68,11 +68,11 @@ class Routine:
     def __init__(
         self,
         recorder: Recorder,
-        entries: Sequence[Entry],
+        nodes: Sequence[Node],
         inputs: Sequence[int],
         outputs: Sequence[int],
         captured: Sequence[StorageMeta],
-        options: Any,
+        options: ReplayOptions,
     ) -> None:
         made = recorder.made
         storages = [*(made[id_].storage for id_ in inputs), *captured]
@@ -89,9 +89,9 @@ class Routine:
             offset -= made[inputs[at]].offset if at < len(inputs) else 0
             self._results.append(_RemoteResult(spec, at, offset, ref.partition if ref else None))
         homes = {id_: each.storage.state.place.route for id_, each in made.items()}
-        steps = passes.improve([*filter(is_step, entries)], outputs, homes)
+        steps = passes.improve([*filter(is_step, nodes)], outputs, homes)
         self._program = Program(steps, inputs, outputs, homes, options)
-        written, fresh = written_by(entries), _overwritten_first(entries)
+        written, fresh = written_by(nodes), _overwritten_first(nodes)
         # What was written through a cast or a borrow is known by its root.
         roots = {storage.root or storage for storage in written}
         outer = list(enumerate(storages[: self._shared]))
@@ -152,12 +152,12 @@ class RawRecording(NamedTuple):
 class Recording:
     """A run has a list of values: the inputs, the captured tensors, and then the outputs."""
 
-    def __init__(self, draft: RawRecording, sources: Sequence[Any], options: Any) -> None:
+    def __init__(self, draft: RawRecording, sources: Sequence[Any], options: ReplayOptions) -> None:
         recorder, backward = draft.recorder, draft.backward
         leaves = list(recorder.leaves.values())
         inputs = [t._ref for t in draft.arguments] + [leaf.proxy for leaf in leaves if leaf.proxy]
-        entries = recorder.entries[: backward.start] if backward else recorder.entries
-        written = written_by(entries)
+        nodes = recorder.graph.nodes[: backward.start if backward else None]
+        written = written_by(nodes)
         written |= {
             storage
             for storage in recorder.outer
@@ -168,9 +168,9 @@ class Recording:
         self._captured_roots = {storage.root or storage for storage in self._around.storages}
         self._sources = sources
         addressed = {
-            storages[0]
-            for _, _, effects, storages, _ in recorder.entries
-            if storages and effects.name in ("aten.as_strided.default", "allocate", "resize_")
+            node.storages[0]
+            for node in recorder.graph.nodes
+            if node.storages and node.effects.name in _ADDRESS_STORAGE
         }
         self._inputs = [
             _Input(
@@ -232,8 +232,8 @@ class Recording:
             if isinstance(leaf, WrapperTensor) and leaf.grad_fn and value(leaf) >= len(known)
         }
         outputs = list(positions)[len(known) :]
-        ids = [ref.id for ref in inputs]
-        self._routine = Routine(recorder, entries, ids, outputs, self._around.storages, options)
+        given = [ref.id for ref in inputs]
+        self._routine = Routine(recorder, nodes, given, outputs, self._around.storages, options)
 
     def _within(self, storage: StorageMeta) -> StorageMeta | None:
         root = storage.root or storage
@@ -400,39 +400,52 @@ def _start(fetch: Any, tensors: Any, callbacks: Sequence[Any]) -> Future[Any]:
     return future
 
 
-def first_difference(old: Sequence[Any], new: Sequence[Any]) -> int | None:
+class Outlined(NamedTuple):
+    """One step of a run. Two runs did the same if their steps' essences are equal."""
+
+    essence: object
+    name: str
+    site: Site
+
+
+def first_difference(old: Sequence[Outlined], new: Sequence[Outlined]) -> int | None:
     pairs = zip(old, new, strict=False)
-    at = next((at for at, (a, b) in enumerate(pairs) if a[0] != b[0]), min(len(old), len(new)))
+    differing = (at for at, (a, b) in enumerate(pairs) if a.essence != b.essence)
+    at = next(differing, min(len(old), len(new)))
     return at if at < max(len(old), len(new)) else None
 
 
-def outline(draft: RawRecording) -> list[tuple[Any, str, Site]]:
-    """What a run did, in a form that two runs can be compared by: each step, its name and line."""
+def outline(draft: RawRecording) -> list[Outlined]:
     recorder = draft.recorder
-    numbers: dict[int, Any] = {t._ref.id: ("argument", at) for at, t in enumerate(draft.arguments)}
+    numbers: dict[int, object] = {
+        t._ref.id: ("argument", at) for at, t in enumerate(draft.arguments)
+    }
 
-    def named(ids: Sequence[int]) -> list[Any]:
+    def named(tensors: Sequence[int]) -> list[object]:
         return [
-            numbers.setdefault(i, ("own", len(numbers))) if i in recorder.made else i for i in ids
+            numbers.setdefault(i, ("own", len(numbers))) if i in recorder.made else i
+            for i in tensors
         ]
 
-    def shown(value: Any) -> Any:
+    def shown(value: object) -> object:
         if isinstance(value, WrapperTensor):
             return named([value._ref.id])
         if isinstance(value, torch.Tensor):
             return value.shape, value.tolist()
         return repr(value) if isinstance(value, int | float | complex | str) else type(value)
 
-    steps = []
-    for entry in filter(is_step, recorder.entries):
-        route, command, effects, _, site = entry
-        if type(command) is tuple:
-            scalars = command[2 + effects.operands :]
-            details = [effects.digest, *(repr(s) for s in scalars if type(s) is not Seed)]
-        else:
-            details = [type(command), getattr(command, "payload", None)]
-        steps.append(
-            ((route, effects.flags, details, *map(named, tensors_of(entry))), effects.name, site)
-        )
+    steps: list[Outlined] = []
+    for node in filter(is_step, recorder.graph.nodes):
+        details: object
+        match op := node.op:
+            case Run():
+                details = node.effects.digest, [repr(s) for s in op.scalars if type(s) is not Seed]
+            case messages.Put() | messages.CallFunction():
+                details = op.payload
+            case _:
+                details = type(op), op.id if isinstance(op, messages.Measure) else None
+        tensors = named(ids(node.inputs)), named(ids(node.outputs))
+        essence = node.route, node.effects.flags, details, tensors
+        steps.append(Outlined(essence, node.effects.name, node.site))
     result = [shown(value) for value in (*draft.leaves, *draft.gradients)]
-    return [*steps, ((result, draft.structure), "returning its result", None)]
+    return [*steps, Outlined((result, draft.structure), "returning its result", None)]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from regent._common.call_sites import full_site, user_line
-from regent._protocol.failures import Entry
+from regent._protocol.effects import Entry
 
 #: Those of all threads. The hot path only asks whether there is any.
 open_captures: list[Capture] = []
@@ -81,10 +81,11 @@ class Capture:
 
     def uses(self, queue: list[Entry]) -> bool:
         """Whether its commands are for that session. The collector frees any session's tensors."""
-        return bool(self.entries) and self.entries[0][0].queue is queue
+        return any(route.queue is queue for route, *_ in self.entries[:1])
 
     def add(self, entry: Entry) -> None:
-        if self.entries and not self.uses(entry[0].queue):
+        route, *_ = entry
+        if self.entries and not self.uses(route.queue):
             self.refuse("uses a local mesh and a process mesh", "Give each a block of its own.")
         self.entries.append(entry)
 

@@ -11,7 +11,8 @@ from operator import itemgetter
 from typing import Any, Protocol
 
 from regent._protocol import messages
-from regent._protocol.failures import Effects, Entry, FetchOutcome, Ledger
+from regent._protocol.effects import Effects, Entry, Flags
+from regent._protocol.failures import FetchOutcome, Ledger
 from regent._protocol.stream_order import FlagTurns, Turns
 from regent._session.routes import END_OF_STREAM, Route
 from regent._session.worker_groups import WorkerGroup
@@ -53,9 +54,8 @@ class Outbox:
         """Send `entries` up to the first that somebody waits for, or to a change of flags."""
         counts: dict[Effects, int] = {}
         questions: list[int] = []
-        flags: Any = None
-        for position, entry in enumerate(entries):
-            effects = entry[2]
+        flags: Flags | None = None
+        for position, (_, _, effects, _, _) in enumerate(entries):
             if effects.flags is not flags and effects.flags is not None:
                 if flags is not None:
                     entries = entries[:position]
@@ -78,7 +78,7 @@ class Outbox:
                 after += self.flag_turns.take(seq, route.stream, route.mask, flags, self._in_flight)
             watcher = self.watcher
             watch = watcher.sending(seq, route, entries) if watcher else None
-            fields = (commands, route.stream, after, watch, flags and flags.encoded)
+            fields = (commands, route.stream, after, watch, flags.encoded if flags else None)
             self._send(messages.Batch(seq, route.mask, self.epoch, *fields))
             route.count("messages")
             route.count("bytes_via_controller", len(commands))

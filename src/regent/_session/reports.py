@@ -11,7 +11,7 @@ from regent._common.call_sites import format_site, user_frame, user_line
 from regent._common.errors import RegentError, RemoteError, StallWarning
 from regent._common.grid import format_coords
 from regent._common.tracebacks import Raised
-from regent._protocol.failures import Cause
+from regent._protocol.effects import Cause
 from regent._protocol.watchdog import Stall
 from regent._session.worker_groups import WorkerGroup
 

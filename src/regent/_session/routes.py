@@ -9,7 +9,7 @@ from typing import Any
 from regent._common import locking
 from regent._common.call_sites import Site
 from regent._common.limits import BATCH_COMMANDS, MAX_BACKLOG_BYTES, MAX_BACKLOG_COMMANDS
-from regent._protocol.failures import Effects, Entry
+from regent._protocol.effects import Effects, Entry
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._session.worker_groups import WorkerGroup

@@ -24,7 +24,8 @@ from regent._common.grid import Grid, workers_in
 from regent._common.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS, Timeouts
 from regent._common.stall_clock import stall_clock
 from regent._protocol import messages
-from regent._protocol.failures import Entry, Ledger, LoggedBatch
+from regent._protocol.effects import Entry
+from regent._protocol.failures import Ledger, LoggedBatch
 from regent._protocol.watchdog import Silent, Watchdog
 from regent._session import reports
 from regent._session.links import WorkerLink
@@ -286,7 +287,7 @@ class Session:
                 self._stop_if_drained(worker_group)
 
     def _stop_if_drained(self, worker_group: WorkerGroup) -> None:
-        queued = any(entry[0].mask & worker_group.mask and entry[4] for entry in self.queue[:])
+        queued = any(site and route.mask & worker_group.mask for route, *_, site in self.queue[:])
         if not queued and not self._ledger.busy(worker_group.mask):
             self._kill(worker_group)
 

@@ -7,7 +7,7 @@ does not answer, its last heartbeat stands in. Nothing here needs the script or 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from regent._actors import status
@@ -16,6 +16,7 @@ from regent._actors.node import here
 from regent._actors.runner import Runner
 from regent._common.call_sites import user_line
 from regent._common.grid import format_coords, workers_in
+from regent._protocol.effects import Entry, sites
 from regent._protocol.failures import LoggedBatch
 from regent._session.session import Session, open_sessions
 from regent._session.worker_groups import WorkerGroup
@@ -41,6 +42,13 @@ class RankStatus(NamedTuple):
     backlog: int
     #: Bytes, by kind, of what is known.
     memory: dict[str, int]
+
+
+def _first_issued(entries: Iterable[Entry]) -> tuple[str, str] | None:
+    """The name and line of the first that the script issued."""
+    return next(
+        ((effects.name, user_line(site)) for _, _, effects, _, site in entries if site), None
+    )
 
 
 class _Survey:
@@ -124,14 +132,15 @@ class _Survey:
             (seq, _), peers = streams.get(record.stream, ((0, 0), None))
             if seq == record.seq:
                 rest = record.entries[at:] or record.entries
-                _, _, effects, _, site = next((entry for entry in rest if entry[4]), rest[0])
-                name = effects.name + f" (stream {record.stream})" * bool(record.stream)
+                name, line = _first_issued(rest) or ("housekeeping", "")
+                name += f" (stream {record.stream})" * bool(record.stream)
                 waits = [] if peers is None else self._laggards(worker, record, at, peers)
-                tasks.append(Task(name, user_line(site) if site else "", waits))
+                tasks.append(Task(name, line, waits))
         if not tasks and worker_group.device == "cuda":  # Its thread runs ahead of its GPU.
             batches = (record for record in self._log if record.waiting >> worker & 1)
-            if entry := next((e for r in batches for e in r.entries if e[4]), None):
-                tasks.append(Task(f"kernels from {entry[2].name} on", user_line(entry[4]), []))
+            if first := _first_issued(entry for record in batches for entry in record.entries):
+                name, line = first
+                tasks.append(Task(f"kernels from {name} on", line, []))
         return tasks
 
     def rank(self, worker_group: WorkerGroup, worker: int) -> RankStatus:
@@ -147,7 +156,7 @@ class _Survey:
             )
         found = self._vitals.setdefault(worker, {})
         tasks = self._commands(worker_group, worker)
-        backlog = sum(1 for r, at in self._owed(worker) for entry in r.entries[at:] if entry[4])
+        backlog = sum(1 for r, at in self._owed(worker) for _ in sites(r.entries[at:]))
         for slot, name, methods, unfinished, callees in found.get("actors", ()):
             if slot == worker_group.slots[worker]:
                 backlog += unfinished

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import pickle
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from regent._common.grid import Grid, mask_of
 from regent._ir import layout
@@ -87,9 +86,9 @@ class Describer:
         return Kernel(name, "function", _dtype(specs), tuple(loads))
 
     def _along(self, kind: str, grid: Grid, axes: Sequence[int], nbytes: int) -> SimulatedTraffic:
-        team = grid.group(grid.workers[0], axes)
+        group = grid.group(grid.workers[0], axes)
         over = ", ".join(grid.names[axis] for axis in axes)
-        return SimulatedTraffic(kind, over, len(team), len(set(map(self._host_of, team))), nbytes)
+        return SimulatedTraffic(kind, over, len(group), len(set(map(self._host_of, group))), nbytes)
 
     def _traffic(
         self, template: Template, operands: Sequence[Spec]
@@ -108,7 +107,9 @@ class Describer:
             return (found[0]._replace(nbytes=sum(each.nbytes for each in found)),)
         return tuple(found)
 
-    def _transfer(self, template: Any, sent: Spec) -> tuple[Load, ...]:
+    def _transfer(
+        self, template: sharded.ReshardTemplate | TransferTemplate, sent: Spec
+    ) -> tuple[Load, ...]:
         pairs: Iterable[tuple[int, int]]
         if isinstance(template, TransferTemplate):
             senders, receivers = {s for s, _ in template.edges}, set(template.receivers)
@@ -123,8 +124,8 @@ class Describer:
         alike = _alike(grid, [template.outputs[0].spec], mask_of(receivers))
         outputs = [local_outputs(template.outputs, point, 1) for _, point in alike]
         # The busiest rank sets the time: the largest receiver, or a sender that serves several.
-        piece = sent.sharding.largest_shard * sent.itemsize if sent.sharding else 0
-        nbytes = max(piece, *(own[0].storage_bytes for own in outputs))
+        shard = sent.sharding.largest_shard * sent.itemsize if sent.sharding else 0
+        nbytes = max(shard, *(own[0].storage_bytes for own in outputs))
         traffic = (SimulatedTraffic("send", "", 2, 1 + is_far, nbytes),)
         loads = [
             Load(mask, 0.0, 0, _storages(own), 0, traffic)
@@ -135,13 +136,13 @@ class Describer:
 
 
 def _alike(grid: Grid | None, specs: Sequence[Spec], mask: int) -> list[tuple[int, Point]]:
-    """The sets of ranks whose pieces of `specs` have equal shapes, each with one's coordinates."""
+    """The sets of ranks whose shards of `specs` have equal shapes, each with one's coordinates."""
     uneven = [spec.sharding for spec in specs if spec.sharding and not spec.sharding.is_even]
     if grid is None or not uneven:
         return [(mask, (0,) * len(grid.shape) if grid else ())]
     axes = sorted({axis for sharding in uneven for axis in sharding.split_axes})
     others = [axis for axis in range(len(grid.shape)) if axis not in axes]
-    found: dict[Any, tuple[int, Point]] = {}
+    found: dict[object, tuple[int, Point]] = {}
     for worker in grid.group(grid.workers[0], axes):
         point = grid.point(worker)
         key = tuple(sharding.local_shape(point) for sharding in uneven)
@@ -150,43 +151,50 @@ def _alike(grid: Grid | None, specs: Sequence[Spec], mask: int) -> list[tuple[in
     return [(ranks & mask, point) for ranks, point in found.values() if ranks & mask]
 
 
-def _touched(name: str, template: Template, pieces: Sequence[Spec], own: Sequence[Output]) -> int:
+def _touched(name: str, template: Template, shards: Sequence[Spec], own: Sequence[Output]) -> int:
     new = sum(_size(o.spec) for o in own if o.storage >= template.operand_count)
-    written = new + sum(_size(pieces[at]) for at in template.writes)
+    written = new + sum(_size(shards[at]) for at in template.writes)
     if isinstance(template, sharded.StartTemplate):  # Its finish serves buckets of any size.
-        shards = (m.before.largest_shard + m.after.largest_shard for m in template.moves)
-        return 2 * sum(shards) * pieces[0].itemsize
+        sizes = (m.before.largest_shard + m.after.largest_shard for m in template.moves)
+        return 2 * sum(sizes) * shards[0].itemsize
     moves_nothing = isinstance(template, sharded.AllocateTemplate | sharded.FinishTemplate)
     if "empty" in name or moves_nothing or not written:
         return 0
-    reads = [_size(pieces[at]) for at in template.reads]
+    reads = [_size(shards[at]) for at in template.reads]
     if name in _PICKS and reads:
         reads[0] = min(reads[0], written)
     return written + sum(reads)
 
 
-def _flops(template: OpTemplate, operands: Sequence[Spec]) -> Callable[[Point], float] | None:
-    """By the operator's rule, whose labels' sizes multiply."""
-    if template.body is not None:
-        return None
+def apply_rule(
+    template: OpTemplate, operands: Sequence[Spec]
+) -> tuple[rule.Call, rule.Factors] | None:
+    """The call as its sharding rule sees it, and the labels that the rule gives, if it does."""
     schema = schema_of(resolve_op(template.name))
-    if (function := rule.find(schema)) is None or schema.pointwise or not schema.returns:
+    if (function := rule.find(schema)) is None or not schema.returns:
         return None
 
-    def fill(node: Any) -> Any:
-        if isinstance(node, Hole):
-            return operands[node.position] if node.is_tensor else 1.0
-        return node
+    def fill(leaf: object) -> object:
+        if isinstance(leaf, Hole):
+            return operands[leaf.position] if leaf.is_tensor else 1.0
+        return leaf
 
-    def spec_at(slot: Any) -> Spec | None:
+    def spec_at(slot: object) -> Spec | None:
         if not isinstance(slot, Slot):
             return None
         return operands[slot.position] if slot.is_operand else template.outputs[slot.position].spec
 
     named = tree_map(fill, schema.named(template.args, template.kwargs))
     call = rule.Call(schema, named, [*map(spec_at, tree_leaves(template.result))])
-    factors = function(call)
-    if not isinstance(factors, rule.Factors) or not factors.work:
+    return (call, factors) if isinstance(factors := function(call), rule.Factors) else None
+
+
+def _flops(template: OpTemplate, operands: Sequence[Spec]) -> Callable[[Point], float] | None:
+    """By the operator's rule, whose labels' sizes multiply."""
+    if template.body is not None or schema_of(resolve_op(template.name)).pointwise:
+        return None
+    call, factors = apply_rule(template, operands) or (None, None)
+    if call is None or factors is None or not factors.work:
         return None
     if not isinstance(template, sharded.ShardedOpTemplate):
         total = factors.work * math.prod(Problem(call, factors, ()).sizes.values())

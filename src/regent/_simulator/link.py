@@ -6,18 +6,19 @@ import pickle
 import queue
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from regent._common.call_sites import Site, library_line, user_line
-from regent._common.grid import Grid, workers_in
-from regent._ir.specs import Spec
+from regent._common.grid import workers_in
+from regent._ir.calls import Signature
 from regent._protocol import messages
-from regent._protocol.failures import Entry, RecordedCommand
+from regent._protocol.effects import Entry
 from regent._session.links import Capacity, WorkerLink
 from regent._session.routes import Route
 from regent._simulator import history as events
 from regent._simulator.history import History, Kernel, Load
 from regent._simulator.kernels import Describer
+from regent._tensor.graph import Fetch, Free, Graph, Node, Run, ids
 
 #: Linux has no pid this high, so a script that signals a simulated worker reaches no process.
 _NO_PROCESS = 10_000_000
@@ -27,7 +28,17 @@ class Note(NamedTuple):
     """A command that only a simulator gets. It is an event, less its mask and stream."""
 
     action: int
-    fields: tuple[Any, ...] = ()
+    fields: tuple[object, ...] = ()
+
+
+class _Upload(NamedTuple):
+    """The shards of one tensor. As one event, they do not tell ranks apart."""
+
+    id: int
+    stream: int
+    line: int
+    #: The ranks that get each number of bytes.
+    masks: dict[int, int]
 
 
 class SimulatedLink(WorkerLink):
@@ -37,18 +48,14 @@ class SimulatedLink(WorkerLink):
 
     def __init__(self, history: History) -> None:
         self.history = history
-        self._describer = Describer(lambda worker: self._seats[worker] // history.per_host)
-        self._seats: dict[int, int] = {}
-        self._news: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+        self._describer = Describer(lambda worker: worker // history.per_host)
+        self._news: queue.SimpleQueue[list[object]] = queue.SimpleQueue()
         self._masks: dict[int, int] = {}
-        self._lines: dict[Any, tuple[int, Site]] = {}
-        self._specs: dict[int, Spec] = {}
-        self._templates: dict[int, Any] = {}
-        #: By template: its kernel's position, its outputs' specs, and its number of operands.
-        self._kernels: dict[int, tuple[int, list[Spec], int, bool]] = {}
-        self._programs: dict[int, list[tuple[int, Any]]] = {}
-        #: The pieces of one upload, as masks by size. Together they do not tell ranks apart.
-        self._upload: tuple[int, int, int, dict[int, int]] | None = None
+        self._lines: dict[object, tuple[int, Site]] = {}
+        self._graph = Graph()
+        #: By the id of a template, its kernel's position.
+        self._kernels: dict[int, int] = {}
+        self._upload: _Upload | None = None
         self._replies: deque[list[tuple[int, int, bytes]]] = deque()
 
     def require_processes(self, mesh: str) -> None:
@@ -63,7 +70,7 @@ class SimulatedLink(WorkerLink):
     def wake(self) -> None:
         self._news.put([])
 
-    def receive(self, seconds: float) -> list[Any]:
+    def receive(self, seconds: float) -> list[object]:
         try:
             return self._news.get(timeout=seconds)
         except queue.Empty:
@@ -75,13 +82,12 @@ class SimulatedLink(WorkerLink):
     def disown(self) -> None:
         pass
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         match message:
             case messages.Batch():
                 done = messages.Done(message.seq, message.workers, [], self._replies.popleft())
                 self._news.put([done])
             case messages.Launch():
-                self._seats |= {worker: worker for worker in message.workers}
                 self.history.meshes.append(dict(message.sizes))
                 self._news.put([messages.Started(w, _NO_PROCESS + w) for w in message.workers])
             case messages.Stop():
@@ -90,19 +96,12 @@ class SimulatedLink(WorkerLink):
                 )
 
     def observe(self, seq: int, route: Route, entries: Sequence[Entry]) -> None:
-        mask, stream, replies = self._mask(route.mask), route.stream, []
-        for position, (_, command, effects, _, site) in enumerate(entries):
-            if type(command) is messages.Replay:
-                self._replay(command, stream, effects.steps)
-            elif type(command) is list:
-                SimulatedLink.was_read = True
-                self.finish_upload()
-                self.history.events.append((events.READ, mask, stream))
-                blank = pickle.dumps([None] * len(command))
+        replies = []
+        for position, node in enumerate(map(self._graph.decode, entries)):
+            self._record(node, is_single=True)
+            if isinstance(node.op, Fetch):
+                blank = pickle.dumps([None] * len(node.inputs))
                 replies += [(worker, position, blank) for worker in workers_in(route.mask)]
-            else:
-                step = RecordedCommand(effects.name, effects.grid, site, effects.whole)
-                self._record(command, mask, stream, step, True)
         self._replies.append(replies)
 
     def _mask(self, mask: int) -> int:
@@ -126,96 +125,77 @@ class SimulatedLink(WorkerLink):
         self.history.kernels.append(kernel)
         return len(self.history.kernels) - 1
 
-    def _record(
-        self, command: Any, mask: int, stream: int, step: RecordedCommand, is_single: bool
-    ) -> None:
-        kind, log = type(command), self.history.events.append
-        if self._upload and (kind is not messages.Put or command.id != self._upload[0]):
+    def _log(self, action: int, node: Node, *fields: object) -> None:
+        event = (action, self._mask(node.route.mask), node.route.stream, *fields)
+        self.history.events.append(event)
+
+    def _record(self, node: Node, is_single: bool) -> None:
+        """`is_single` is whether the controller issued it by itself, and not in a replay."""
+        op = node.op
+        if self._upload and not (isinstance(op, messages.Put) and op.id == self._upload.id):
             self.finish_upload()
-        if kind is tuple:
-            known = self._kernels.get(command[0]) or self._describe(command, step.grid, mask)
-            kernel, specs, count, communicates = known
-            outputs = (command[1],) if len(specs) == 1 else command[1]
-            self._specs.update(zip(outputs, specs, strict=True))
-            line, operands = self._line(step.site, communicates), command[2 : 2 + count]
-            if communicates and self.history.kernels[kernel].name == "gradients":
-                # A rank's own terms, which may have piled up all step and which no optimizer sees.
-                log((events.TAG, mask, stream, "gradients", operands))
-            log((events.RUN, mask, stream, kernel, outputs, operands, line, is_single))
-        elif kind is int:
-            if self._specs.pop(command, None) is not None:
-                log((events.FREE, mask, stream, command))
-            for table in (self._templates, self._kernels, self._programs):
-                table.pop(command, None)
-        elif kind is messages.Define:
-            self._templates[command.id] = pickle.loads(command.template)
-        elif kind is messages.Put:
-            self._put(command, mask, stream, step)
-        elif kind is messages.CallFunction:
-            self._call(command, mask, stream, step, is_single)
-        elif kind is messages.Extend:
-            self._programs.setdefault(command.id, []).extend(pickle.loads(command.steps))
-        elif kind is messages.Post:
-            self._specs[-command.slot] = self._specs[command.id]
-            log((events.POST, mask, stream, command.slot, command.id))
-        elif kind is messages.Collect:
-            self._specs.setdefault(command.id, self._specs[-command.slot])
-            log((events.COLLECT, mask, stream, command.slot, command.id, command.makes))
-        elif kind is messages.Drop:
-            log((events.DROP, mask, stream, command.id))
-        elif kind is messages.ResizeStorage:
-            log((events.RESIZE, mask, stream, command.id, command.nbytes))
-        elif kind is Note:
-            log((command.action, mask, stream, *command.fields))
+        match op:
+            case Run():
+                self._run(node, self._kernel(node, op), is_single)
+            case Free(id_):
+                self._kernels.pop(id_, None)
+                if node.inputs:
+                    self._log(events.FREE, node, id_)
+            case Fetch():
+                SimulatedLink.was_read = True
+                self._log(events.READ, node)
+            case messages.Put(id_, payload):
+                line = self._line(node.site, False)
+                self._upload = self._upload or _Upload(id_, node.route.stream, line, {})
+                masks, size = self._upload.masks, payload.spec.nbytes
+                masks[size] = masks.get(size, 0) | node.route.mask
+            case messages.CallFunction(expected=Signature(outputs), grid=grid):
+                name, count, mask = node.effects.name, len(node.inputs), node.route.mask
+                kernel = self._describer.function(name, outputs, count, grid, mask)
+                self._run(node, self._add(kernel), is_single)
+            case messages.Replay():
+                self._replay(op, node.effects.steps)
+            case messages.Post(slot, id_):
+                self._log(events.POST, node, slot, id_)
+            case messages.Collect(slot, id_, makes):
+                self._log(events.COLLECT, node, slot, id_, makes)
+            case messages.Drop(id_):
+                self._log(events.DROP, node, id_)
+            case messages.ResizeStorage(id_, nbytes):
+                self._log(events.RESIZE, node, id_, nbytes)
+            case Note(action, fields):
+                self._log(action, node, *fields)
 
-    def _describe(
-        self, command: Any, grid: Grid | None, mask: int
-    ) -> tuple[int, list[Spec], int, bool]:
-        template = self._templates[command[0]]
-        operands = [self._specs[id_] for id_ in command[2 : 2 + template.operand_count]]
-        kernel = self._describer.describe(template, operands, grid, self.history.masks[mask])
-        specs, communicates = [o.spec for o in template.outputs], bool(kernel.loads[0].traffic)
-        self._kernels[command[0]] = (self._add(kernel), specs, len(operands), communicates)
-        return self._kernels[command[0]]
+    def _kernel(self, node: Node, run: Run) -> int:
+        if run.id not in self._kernels:
+            ranks = node.effects.grid, node.route.mask
+            kernel = self._describer.describe(run.template, node.input_specs, *ranks)
+            self._kernels[run.id] = self._add(kernel)
+        return self._kernels[run.id]
 
-    def _put(self, put: messages.Put, mask: int, stream: int, step: RecordedCommand) -> None:
-        self._upload = self._upload or (put.id, stream, self._line(step.site, False), {})
-        pieces, size = self._upload[3], put.payload.spec.nbytes
-        pieces[size] = pieces.get(size, 0) | self.history.masks[mask]
-        self._specs[put.id] = step.whole or put.payload.spec
+    def _run(self, node: Node, position: int, is_single: bool) -> None:
+        kernel, operands = self.history.kernels[position], ids(node.inputs)
+        communicates = bool(kernel.loads[0].traffic)
+        if communicates and kernel.name == "gradients":
+            # A rank's own terms, which may have piled up all step and which no optimizer sees.
+            self._log(events.TAG, node, "gradients", operands)
+        line = self._line(node.site, communicates)
+        self._log(events.RUN, node, position, ids(node.outputs), operands, line, is_single)
 
     def finish_upload(self) -> None:
         if self._upload is not None:
-            (id_, stream, line, pieces), self._upload = self._upload, None
-            loads = tuple(Load(mask, 0.0, size, ((0, size),)) for size, mask in pieces.items())
+            (id_, stream, line, masks), self._upload = self._upload, None
+            loads = tuple(Load(mask, 0.0, size, ((0, size),)) for size, mask in masks.items())
             kernel = self._add(Kernel("upload", "upload", "float32", loads))
-            mask = self._mask(sum(pieces.values()))
+            mask = self._mask(sum(masks.values()))
             self.history.events.append((events.RUN, mask, stream, kernel, (id_,), (), line, True))
 
-    def _call(
-        self,
-        call: messages.CallFunction,
-        mask: int,
-        stream: int,
-        step: RecordedCommand,
-        is_single: bool,
-    ) -> None:
-        outputs, ranks = call.expected.outputs, self.history.masks[mask]
-        kernel = self._describer.function(step.name, outputs, len(call.operands), call.grid, ranks)
-        self._specs.update(zip(call.outputs, (output.spec for output in outputs), strict=True))
-        fields = (self._add(kernel), call.outputs, call.operands, self._line(step.site, False))
-        self.history.events.append((events.RUN, mask, stream, *fields, is_single))
-
-    def _replay(
-        self, replay: messages.Replay, stream: int, steps: Sequence[RecordedCommand]
-    ) -> None:
-        self.finish_upload()
-        for (workers, command), step in zip(self._programs[replay.id], steps, strict=False):
-            mask = self._mask(workers)
-            if type(command) in (messages.Bind, messages.Export):
-                pair = command.id, replay.ids[command.slot]
-                new, old = pair if type(command) is messages.Bind else pair[::-1]
-                self._specs[new] = self._specs[old]
-                self.history.events.append((events.ALIAS, mask, stream, new, old))
+    def _replay(self, replay: messages.Replay, steps: Sequence[Entry]) -> None:
+        for node in map(self._graph.decode, steps):
+            if isinstance(op := node.op, messages.Bind | messages.Export):
+                pair = op.id, replay.ids[op.slot]
+                new, old = pair if isinstance(op, messages.Bind) else pair[::-1]
+                self._graph.define(new, self._graph.value(old).spec)
+                self._log(events.ALIAS, node, new, old)
             else:
-                self._record(command, mask, stream, step, False)
+                self._record(node, is_single=False)

@@ -17,7 +17,7 @@ import torch
 from regent._common.call_sites import Site, call_site, full_site, user_frame, user_line
 from regent._common.errors import RequiresGradError
 from regent._ir.types import View
-from regent._protocol.failures import Effects, Entry
+from regent._protocol.effects import Effects, Entry
 from regent._protocol.messages import Collect, Drop, Post
 from regent._session import captures
 from regent._session.routes import FREE
@@ -269,7 +269,8 @@ class Loan(Borrow):
             if self._capture is not None and self._capture.is_open:
                 self._capture.entries.append(entry)
             else:
-                entry[0].queue.append(entry)
+                route, *_ = entry
+                route.queue.append(entry)
         self._capture = None
         for storage in _sharing(lender):
             storage.borrows = [other for other in storage.borrows if other is not self._site]

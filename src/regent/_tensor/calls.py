@@ -21,7 +21,7 @@ from regent._ir.outputs import Output
 from regent._ir.specs import CUDA, Spec
 from regent._ir.types import View
 from regent._protocol import messages
-from regent._protocol.failures import Cause, Effects
+from regent._protocol.effects import Cause, Effects
 from regent._rpc import payload
 from regent._session import captures
 from regent._sharding.placements import show

@@ -11,7 +11,7 @@ from regent import _torch
 from regent._common.call_sites import call_site, user_frame
 from regent._common.limits import LARGE_CONSTANT_BYTES, check_message_size
 from regent._ir.specs import CPU, Spec
-from regent._protocol.failures import Effects
+from regent._protocol.effects import Effects
 from regent._protocol.messages import Put
 from regent._rpc import payload
 from regent._session import captures

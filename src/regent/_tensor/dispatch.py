@@ -21,7 +21,7 @@ from regent._common.limits import BATCH_COMMANDS
 from regent._ir.schemas import Schema
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
-from regent._protocol.failures import Effects
+from regent._protocol.effects import Effects
 from regent._protocol.messages import ResizeStorage
 from regent._session import captures
 from regent._session.captures import open_captures

@@ -11,29 +11,18 @@ import contextlib
 import pickle
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from regent._common.roles import role
-from regent._protocol.failures import Entry, by_flags
+from regent._protocol.effects import Entry, Flags, by_flags
 from regent._session.session import open_sessions
 from regent._torch import patches
 from regent._torch.flags import FLAGS, read_all
-
-
-@dataclass(eq=False, frozen=True, slots=True)
-class Flags:
-    """The value of every flag. Equal ones are the same object."""
-
-    values: dict[str, Any]
-    encoded: bytes
-
 
 _interned: list[Flags] = []
 _lock = threading.RLock()
 
 
-def _intern(values: dict[str, Any]) -> Flags:
+def _intern(values: dict[str, object]) -> Flags:
     for flags in _interned:
         if flags.values == values:
             return flags
@@ -67,12 +56,14 @@ def install() -> None:
 
 def enqueue(entries: Sequence[Entry]) -> None:
     """Queue commands that were held back, during which the flags may have changed."""
-    route, now = entries[0][0], current
-    if not route.session.link.is_local or all(entry[2].flags in (None, now) for entry in entries):
+    (route, *_), now = entries[0], current
+    runs = list(by_flags(entries)) if route.session.link.is_local else []
+    if all(flags in (None, now) for flags, _ in runs):
         route.queue.extend(entries)
         return route.wake()
     route.session.drain()
-    for flags, run in by_flags(entries):
+    for flags, run in runs:
+        assert flags is not None
         wanted = {name: value for name, value in flags.values.items() if value != now.values[name]}
         try:
             for name, value in wanted.items():

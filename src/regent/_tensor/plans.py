@@ -12,7 +12,7 @@ from regent._common.limits import MAX_PLANS
 from regent._common.locking import exclusive
 from regent._ir.inference import Slot
 from regent._ir.templates import OpTemplate, Template
-from regent._protocol.failures import Effects
+from regent._protocol.effects import Effects
 from regent._protocol.messages import Define
 from regent._rpc import payload
 from regent._session import captures
@@ -58,6 +58,7 @@ class OpPlan:
         states: Sequence[State] = (),
         lineage: Lineage | None = None,
     ) -> None:
+        self.template = template
         self.outputs = outputs = template.outputs
         #: Of the new storages. If they differ, they take `states` in turn.
         self.state, self.states = state, states or (state,)
@@ -112,7 +113,6 @@ class OpPlan:
             len(outputs),
             collectives,
             mutates=template.writes,
-            operands=count,
             digest=hash(encoded),
             template=template,
             keeps=self._resident,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from regent._common.call_sites import call_site
-from regent._protocol.failures import Effects
+from regent._protocol.effects import Effects
 from regent._tensor.checks import check_call
 from regent._tensor.tensor import StorageLink, WrapperTensor, place_of
 

@@ -19,7 +19,7 @@ from regent._common.grid import Grid, format_coords, mask_of
 from regent._common.limits import check_message_size
 from regent._ir.specs import CPU, Spec
 from regent._ir.types import P, V, View
-from regent._protocol.failures import Cause, Effects
+from regent._protocol.effects import Cause, Effects
 from regent._rpc import payload
 from regent._session import captures, reports
 from regent._sharding.templates import shard_spec

@@ -14,7 +14,7 @@ from regent._actors.encoding import Shards
 from regent._common.call_sites import full_site
 from regent._common.grid import Dims, format_coords
 from regent._common.locking import exclusive
-from regent._protocol.failures import Effects
+from regent._protocol.effects import Effects
 from regent._protocol.messages import Drop
 from regent._session import captures
 from regent._session.captures import open_captures
