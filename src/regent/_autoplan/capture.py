@@ -111,8 +111,8 @@ class _Reader:
         self._seen: Counter[Hashable] = Counter()
         self._live: dict[int | None, Tensor] = {}
         self._problems: dict[int, tuple[Problem | None, list[int], list[Slot | None]]] = {}
-        model: Any = trial.model
-        tensors = dict(model.named_parameters(remove_duplicate=False))
+        model = trial.model
+        tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
         place = place_of(next(iter(tensors.values())))
         tensors |= dict(model.named_buffers(remove_duplicate=False))
         chosen, boundaries = resolve(pins, tensors, model, place)
@@ -120,6 +120,7 @@ class _Reader:
         for _, boundary in boundaries:
             self._pins.setdefault((boundary.name, boundary.side), {}).update(boundary.placements)
         for name, parameter in model.named_parameters():
+            assert isinstance(parameter, WrapperTensor)
             self._home = next((u for u in self.units if name.startswith(f"{u}.")), self._home)
             pinned, spec = chosen.get(id(parameter), {}), spec_of(parameter)
             layer = next((each for each in self.layers if name.startswith(f"{each}.")), "")
@@ -129,7 +130,7 @@ class _Reader:
             self.step.parameters[name].is_weight = True
         self._home = ""
         for name, buffer in model.named_buffers():
-            self._constant(_id(buffer), name, spec_of(buffer))
+            self._constant(_id(buffer), name, spec_of(tensors[name]))
         inputs: list[Any] = []
         map_tensors(inputs.append, trial.batch)
         node = self._node("batch", StepNode("batch", [], [spec_of(each) for each in inputs]))

@@ -225,7 +225,7 @@ class Programs:
         return self._hardware.costs().compute(0, 2 * nbytes), seconds
 
     def nbytes(self, storage: StepStorage, choice: Choice, full: Collection[int]) -> float:
-        """Of one rank's piece."""
+        """Of one rank's shard."""
         like = storage.like
         sharding = choice.outputs[like.output]
         count = sharding.largest_shard if sharding else 0

@@ -37,7 +37,7 @@ class TraceRegion(NamedTuple):
 class _TraceSlice(NamedTuple):
     start: int
     end: int
-    args: dict[str, Any]
+    args: dict[str, object]
 
 
 class _Process:
@@ -189,7 +189,7 @@ class Trace:
         shift: int,
     ) -> None:
         """A kernel belongs to the command during which it was launched. Others are left out."""
-        launches: dict[int, tuple[Event, dict[str, Any]]] = {}
+        launches: dict[int, tuple[Event, dict[str, object]]] = {}
         for event in sorted(events, key=lambda e: (e["cat"] in _ON_GPU, e["ts"], -e["dur"])):
             start, args = event["ts"] + shift, event.get("args", {})
             if event["cat"] in _ON_GPU:
@@ -223,7 +223,7 @@ class Trace:
 
 def _host(rank: Rank) -> object:
     """Equal for ranks that share a clock."""
-    worker_group, worker = rank
-    address = worker_group.addresses.get(worker_group.slots[worker])
-    is_current = worker_group.current[worker_group.slots[worker]] == worker
-    return (worker_group, address and address.host) if is_current else rank
+    group, worker = rank
+    address = group.addresses.get(group.slots[worker])
+    is_current = group.current[group.slots[worker]] == worker
+    return (group, address and address.host) if is_current else rank

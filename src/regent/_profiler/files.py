@@ -35,13 +35,11 @@ def new_folder(parent: Path, kind: str) -> Path:
 def rank_names(ranks: Iterable[tuple[WorkerGroup, int]]) -> dict[tuple[WorkerGroup, int], str]:
     """Such as ``rank dp=0 tp=1``, with the mesh or process if that would be ambiguous."""
     ranks = list(ranks)
-    meshes, names = {worker_group: at for at, worker_group in enumerate(dict(ranks))}, {}
-    for worker_group, worker in ranks:
-        mesh = f"mesh {meshes[worker_group]} " * (len(meshes) > 1)
-        successor = f" process {worker}" * (worker_group.slots[worker] != worker)
-        names[worker_group, worker] = (
-            f"{mesh}rank {format_coords(worker_group.coords(worker))}{successor}"
-        )
+    meshes, names = {group: at for at, group in enumerate(dict(ranks))}, {}
+    for group, worker in ranks:
+        mesh = f"mesh {meshes[group]} " * (len(meshes) > 1)
+        successor = f" process {worker}" * (group.slots[worker] != worker)
+        names[group, worker] = f"{mesh}rank {format_coords(group.coords(worker))}{successor}"
     return names
 
 

@@ -11,7 +11,7 @@ from regent._common.call_sites import full_site
 from regent._common.future import Future
 from regent._common.grid import mask_of
 from regent._protocol.effects import Cause, Effects
-from regent._protocol.messages import Measure
+from regent._protocol.messages import Command, Measure
 from regent._session import reports
 from regent._session.routes import Route
 from regent._session.session import Session, open_sessions
@@ -37,8 +37,8 @@ class Instrument(Resident):
         return ask(self._session, route or self.route, Measure(self.id, self._kind, method, args))
 
 
-def ask(session: Session, route: Route, command: Any) -> Future[dict[int, Any]]:
-    future: Future[dict[int, Any]] = Future()
+def ask(session: Session, route: Route, command: Command) -> Future[dict[int, Any]]:
+    future: Future[dict[int, object]] = Future()
 
     def produce(cause: Cause | None, replies: dict[int, bytes]) -> dict[int, Any]:
         if cause is not None:
@@ -61,7 +61,7 @@ def sessions(what: str) -> list[Session]:
 
 def living(session: Session) -> Iterator[tuple[WorkerGroup, Route]]:
     """Each open mesh, with the main stream of the workers that it has left."""
-    for worker_group in session.worker_groups():
-        workers = [w for w in list(worker_group.current.values()) if w not in worker_group.losses]
-        if workers and not worker_group.closing:
-            yield worker_group, session.route(mask_of(workers))
+    for group in session.worker_groups():
+        workers = [w for w in list(group.current.values()) if w not in group.losses]
+        if workers and not group.closing:
+            yield group, session.route(mask_of(workers))

@@ -29,18 +29,18 @@ def record_memory_history(enabled: bool = True, *, max_entries: int = 100_000) -
     captures.forbid_waiting("the memory history")
     for session in instruments.sessions("record_memory_history()") if enabled else open_sessions():
         tap = Tap.of(session)
-        old, tap.censuses = tap.censuses, {}
-        for census in old.values():
-            if census.route.usable:
-                census.tell("stop")
+        old, tap.trackers = tap.trackers, {}
+        for tracker in old.values():
+            if tracker.route.usable:
+                tracker.tell("stop")
         if enabled:
             # Under one id on all meshes, because a batch may go to several.
             new = {f: Instrument("census", session, r) for f, r in instruments.living(session)}
-            for census in new.values():
-                census.id = next(iter(new.values())).id
-            for future in [census.ask("start", max_entries) for census in new.values()]:
+            for tracker in new.values():
+                tracker.id = next(iter(new.values())).id
+            for future in [tracker.ask("start", max_entries) for tracker in new.values()]:
                 future.result()
-            tap.censuses = dict[object, Instrument](new.items())
+            tap.trackers = dict[object, Instrument](new.items())
         tap.leave_if_unused()
 
 
@@ -56,8 +56,8 @@ def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str]) -> Path:
     for session in instruments.sessions("dump_memory_snapshot()"):
         tap = session.outbox.watcher if isinstance(session.outbox.watcher, Tap) else Tap(session)
         for worker_group, route in instruments.living(session):
-            census = tap.censuses.get(worker_group) or Instrument("census", session, route)
-            asked.append((worker_group, tap, census.ask("snapshot", route=route)))
+            tracker = tap.trackers.get(worker_group) or Instrument("census", session, route)
+            asked.append((worker_group, tap, tracker.ask("snapshot", route=route)))
     found = {(f, w): (tap, got) for f, tap, future in asked for w, got in future.result().items()}
     folder = files.new_folder(parent, "memory")
     for rank, name in files.rank_names(found).items():
@@ -65,7 +65,7 @@ def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str]) -> Path:
         report = {
             "rank": rank[0].coords(rank[1]),
             "live": _by_line(live, tap.labels),
-            "peak": _by_line(peak, tap.labels) if rank[0] in tap.censuses else None,
+            "peak": _by_line(peak, tap.labels) if rank[0] in tap.trackers else None,
         }
         (folder / f"{stem}.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
         if allocator is not None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic_ns
-from typing import Any, Self
+from typing import Self
 
 from regent._common.call_sites import call_site, user_frame
 from regent._common.errors import WorkerLostError
 from regent._common.limits import HEARTBEAT_SECONDS
 from regent._profiler import files, instruments
-from regent._profiler.chrome import Rank, Trace, TraceRegion
+from regent._profiler.chrome import Event, Rank, Trace, TraceRegion
 from regent._profiler.instruments import Instrument
 from regent._profiler.schedule import Schedule
 from regent._profiler.taps import Tap, Traced
@@ -41,10 +41,10 @@ class _Cycle:
         self._taps: dict[Tap, dict[int, Traced]] = {}
         self._kernels: dict[WorkerGroup, Instrument] = {}
         for session in open_sessions():
-            for worker_group, route in instruments.living(session):
-                if kernels or (kernels is None and worker_group.device == "cuda"):
-                    self._kernels[worker_group] = Instrument("kernels", session, route)
-                    self._kernels[worker_group].tell("start")
+            for group, route in instruments.living(session):
+                if kernels or (kernels is None and group.device == "cuda"):
+                    self._kernels[group] = Instrument("kernels", session, route)
+                    self._kernels[group].tell("start")
 
     def activate(self) -> None:
         self.origin = monotonic_ns()
@@ -52,7 +52,7 @@ class _Cycle:
 
     def finish(self, waits: bool) -> Trace:
         """Without `waits`, the trace has only what the workers have acknowledged by now."""
-        kernels: dict[Rank, Any] = {}
+        kernels: dict[Rank, Sequence[Event]] = {}
         try:
             for tap, batches in self._taps.items() if waits else ():
                 self._drain(tap, batches)
@@ -60,11 +60,9 @@ class _Cycle:
             for tap in self._taps:
                 tap.stop_tracing()
             asked = {f: each.ask("stop") for f, each in self._kernels.items() if each.route.usable}
-        for worker_group, future in asked.items() if waits else ():
+        for group, future in asked.items() if waits else ():
             with contextlib.suppress(WorkerLostError):
-                kernels |= {
-                    (worker_group, worker): events for worker, events in future.result().items()
-                }
+                kernels |= {(group, worker): events for worker, events in future.result().items()}
         trace = Trace(self.origin, self.regions)
         trace.add({tap: list(batches.values()) for tap, batches in self._taps.items()}, kernels)
         return trace
@@ -72,17 +70,13 @@ class _Cycle:
     @staticmethod
     def _drain(tap: Tap, batches: dict[int, Traced]) -> None:
         tap.session.flush()
-        used = {
-            worker_group
-            for batch in list(batches.values())
-            for worker_group in batch.route.worker_groups
-        }
+        used = {group for batch in list(batches.values()) for group in batch.route.worker_groups}
         for batch in list(batches.values()):
             while batch.route.usable and not batch.done._settles(HEARTBEAT_SECONDS):
                 pass
-        for worker_group, route in instruments.living(tap.session):
+        for group, route in instruments.living(tap.session):
             # The survivors of a loss may be stuck.
-            if worker_group in used and route.mask.bit_count() == len(worker_group.current):
+            if group in used and route.mask.bit_count() == len(group.current):
                 with contextlib.suppress(WorkerLostError):
                     for _ in range(_PINGS):
                         instruments.ask(tap.session, route, []).result()

@@ -100,7 +100,7 @@ class Tap:
     def __init__(self, session: Session) -> None:
         self.session, self.labels = session, Labels()
         #: While memory is recorded, each mesh's instrument.
-        self.censuses: dict[object, Instrument] = {}
+        self.trackers: dict[object, Instrument] = {}
         self._batches: dict[int, Traced] | None = None
         self._stamper: _Stamper | None = None
 
@@ -113,7 +113,7 @@ class Tap:
 
     def leave_if_unused(self) -> None:
         self.session.flush()
-        if self._batches is None and not self.censuses:
+        if self._batches is None and not self.trackers:
             self.session.outbox.watcher = None
 
     def start_tracing(self) -> dict[int, Traced]:
@@ -136,8 +136,8 @@ class Tap:
             stamps = (stamper.stamps if stamper is not None else None) or {}
             issues = [stamps.pop(id(e), (monotonic_ns(), "unknown")) for e in entries]
             batches[seq] = Traced(route, labels, issues, monotonic_ns())
-        census = self.censuses.get(route.worker_groups[0])
-        return ObserveBatch(labels, batches is not None, census.id if census else 0)
+        tracker = self.trackers.get(route.worker_groups[0])
+        return ObserveBatch(labels, batches is not None, tracker.id if tracker else 0)
 
     def done(self, done: Done) -> None:
         if batch := (self._batches or {}).get(done.seq):

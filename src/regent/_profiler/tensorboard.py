@@ -1,6 +1,6 @@
 """Log scalars to TensorBoard from one rank, without making the script wait for them.
 
-A value is fetched like any other, so none is written that a failure on some rank has spoiled.
+A value is fetched like any other, so none is written that a failure on some rank has poisoned.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 import torch
 
@@ -48,7 +48,7 @@ class Tensorboard:
         self._place = place = coordinator._place
         self._board = Instrument("board", place.session, place.route)
         self._board.ask("open", os.fspath(path)).result()
-        self._pending: deque[tuple[str, Future[Any], int, float]] = deque()
+        self._pending: deque[tuple[str, Future[float] | Future[torch.Tensor], int, float]] = deque()
         self._error: Exception | None = None
         self._lock = threading.Lock()
         self._is_closed = False
@@ -75,7 +75,7 @@ class Tensorboard:
             self._pending.append((tag, future, step, time.time()))
             future.add_callback(lambda _: self._forward())
 
-    def _fetch(self, name: object, value: Any) -> Future[Any]:
+    def _fetch(self, name: object, value: Any) -> Future[float] | Future[torch.Tensor]:
         if not isinstance(name, str):
             raise TypeError(f"a value's name must be a string, got {name!r}")
         if isinstance(value, torch.Tensor):
@@ -86,7 +86,7 @@ class Tensorboard:
         elif not isinstance(value, numbers.Real):
             raise TypeError(f"{name!r} must be a number or a tensor, got {type(value).__name__}")
         if not isinstance(value, WrapperTensor):
-            future: Future[Any] = Future()
+            future: Future[float] = Future()
             number = _number(value)
             future._complete(lambda: number)
             return future
@@ -143,6 +143,6 @@ class Tensorboard:
             self._board.tell("flush", False)
 
 
-def _number(value: Any) -> float:
+def _number(value: SupportsFloat) -> float:
     with _torch.no_dispatch():
         return float(value.item() if isinstance(value, torch.Tensor) else value)

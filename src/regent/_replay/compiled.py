@@ -7,7 +7,7 @@ import operator
 import types
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +61,7 @@ class Compiled:
         self._name = function_name(function)
         functools.update_wrapper(self, function, updated=())
         self._function, self._verify, self._options = function, verify, options
-        self._cache: OrderedDict[Any, list[_CacheEntry]] = OrderedDict()
+        self._cache: OrderedDict[Hashable, list[_CacheEntry]] = OrderedDict()
         self._misses_in_a_row = 0
         self._drew_in_python = False
 
@@ -108,7 +108,9 @@ class Compiled:
         return upload(tensor, place)
 
     @staticmethod
-    def _key(leaves: Sequence[Any], structure: Any, ids: list[int], tensors: Sequence[Any]) -> Any:
+    def _key(
+        leaves: Sequence[Any], structure: Any, ids: list[int], tensors: Sequence[WrapperTensor]
+    ) -> Hashable:
         def describe(leaf: Any) -> Any:
             if isinstance(leaf, WrapperTensor):
                 return ids.index(id(leaf))
@@ -127,10 +129,10 @@ class Compiled:
 
     def _record(
         self,
-        key: Any,
-        leaves: Any,
+        key: Hashable,
+        leaves: list[object],
         structure: Any,
-        tensors: Sequence[Any],
+        tensors: Sequence[WrapperTensor],
         earlier: _CacheEntry | None,
     ) -> Any:
         for tensor in tensors:
@@ -178,7 +180,11 @@ class Compiled:
         return result
 
     def _draft(
-        self, recorder: Recorder, leaves: Any, structure: Any, tensors: Sequence[Any]
+        self,
+        recorder: Recorder,
+        leaves: list[object],
+        structure: Any,
+        tensors: Sequence[WrapperTensor],
     ) -> RawRecording:
         twins = {id(tensor): recorder.proxy(tensor) for tensor in tensors}
         for tensor in tensors:
@@ -233,7 +239,7 @@ class Compiled:
                 "not. Draw with torch on the mesh, or outside and pass the result as an argument."
             )
 
-    def _compare(self, earlier: _CacheEntry, steps: list[Outlined], key: Any) -> None:
+    def _compare(self, earlier: _CacheEntry, steps: list[Outlined], key: Hashable) -> None:
         old = earlier.unverified or []
         if (at := first_difference(old, steps)) is None:
             return
@@ -250,7 +256,7 @@ class Compiled:
             "Pass whatever changes from call to call as an argument, a number as a tensor."
         )
 
-    def _remember(self, key: Any, entry: _CacheEntry) -> None:
+    def _remember(self, key: Hashable, entry: _CacheEntry) -> None:
         self._cache[key] = [entry, *self._cache.get(key, ())][:_VARIANTS]
         self._cache.move_to_end(key)
         while sum(map(len, self._cache.values())) > MAX_RECORDINGS:

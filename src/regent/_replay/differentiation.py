@@ -23,6 +23,7 @@ from regent._spmd.settings import Trusted
 from regent._tensor.activation import Activation
 from regent._tensor.backward import remote_leaves
 from regent._tensor.borrows import crossings
+from regent._tensor.places import Place
 from regent._tensor.sharded.placing import as_global
 from regent._tensor.sharded.redistribution import allocate, copy_spec, moved
 from regent._tensor.tensor import (
@@ -47,7 +48,7 @@ def _blank_gradient(output: WrapperTensor) -> WrapperTensor:
     dual = gradients.dual(output)
     REMOTE.store(blank, dual.types, is_claim=False)
     blank._ref.partition = dual.partition
-    return blank  # type: ignore[no-any-return, unused-ignore]
+    return blank
 
 
 def _scaled_paths(outputs: Sequence[WrapperTensor]) -> set[frozenset[int]]:
@@ -78,7 +79,7 @@ class RecordedBackward:
             reset()
         #: Where the forward's commands end.
         self.start = len(recorder.entries)
-        self._blanks: list[Any] = [_blank_gradient(output) for output in outputs]
+        self._blanks = [_blank_gradient(output) for output in outputs]
         self._first = len(recorder.entries)
         leaves = remote_leaves(outputs)
         twins = set(map(id, arguments))
@@ -161,8 +162,8 @@ class RecordedBackward:
         return dict(zip(self._outputs, results, strict=True))
 
     def run(
-        self, grads: Sequence[Any], saved: Sequence[TensorRef], seeds: Sequence[int]
-    ) -> list[Any]:
+        self, grads: Sequence[torch.Tensor | None], saved: Sequence[TensorRef], seeds: Sequence[int]
+    ) -> list[WrapperTensor | None]:
         if capture := captures.current():
             capture.refuse("differentiates an earlier compiled call", "Make that call inside too.")
         for reset in self._resets:
@@ -181,7 +182,9 @@ class RecordedBackward:
         self._require_harmless_zeros(used, results)
         return results
 
-    def _require_harmless_zeros(self, used: set[int], results: Sequence[Any]) -> None:
+    def _require_harmless_zeros(
+        self, used: set[int], results: Sequence[WrapperTensor | None]
+    ) -> None:
         """Eager skips an unused output. Here it gets zeros, and 0 times infinity is NaN."""
         skipped = list(filter(used.isdisjoint, self._scaled))
         for grad, dependents in zip(results, self._dependents, strict=True) if skipped else ():
@@ -200,9 +203,11 @@ def _has_nan(tensor: WrapperTensor) -> bool:
         return bool(found) if is_global(found) else REMOTE.any_rank(found)
 
 
-def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> WrapperTensor:
+def _conformed(
+    grad: torch.Tensor | None, place: Place, spec: Spec, is_global: bool
+) -> WrapperTensor:
     """`grad`, laid out as the gradient was that backward was recorded with."""
-    if spread:
+    if is_global:
         if grad is None:
             return allocate(place, spec).zero_()  # type: ignore[return-value]
         grad = as_global(grad, place, "backward of a compiled function")
@@ -214,12 +219,14 @@ def _conformed(grad: Any, place: Any, spec: Spec, spread: bool) -> WrapperTensor
         return grad
     with Activation(place, follows_stream=False):
         blank: Any = torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
-    return blank if grad is None else blank.copy_(grad)  # type: ignore[no-any-return, unused-ignore]
+    return blank if grad is None else blank.copy_(grad)
 
 
 class _ReplayFunction(Trusted):
     @staticmethod
-    def forward(ctx: Any, run: tuple[Any, ...], *leaves: WrapperTensor) -> Any:
+    def forward(
+        ctx: Any, run: tuple[Any, ...], *leaves: WrapperTensor
+    ) -> tuple[WrapperTensor, ...]:
         ctx.backward_, saved, captured, ctx.seeds, watched, outputs = run
         read = [
             out
@@ -233,7 +240,7 @@ class _ReplayFunction(Trusted):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "create_graph=True cannot pass through a compiled call, whose backward is a "

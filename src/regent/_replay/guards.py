@@ -13,7 +13,15 @@ from regent import _torch
 from regent._ir.types import P, V, View
 from regent._replay.recorder import Recorder
 from regent._tensor.places import State
-from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, note_write, settle, wrap
+from regent._tensor.tensor import (
+    StorageLink,
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    note_write,
+    settle,
+    wrap,
+)
 
 
 class StorageGuard(NamedTuple):
@@ -25,7 +33,7 @@ class StorageGuard(NamedTuple):
     is_stable: bool
     is_written: bool
     #: A weak reference to the `StorageLink` that its writes were recorded for, if any.
-    link: Any
+    link: weakref.ref[StorageLink] | None
 
     @staticmethod
     def of(storage: StorageMeta, recorder: Recorder, is_written: bool) -> StorageGuard:
@@ -72,7 +80,7 @@ def _module_state(module: nn.Module) -> tuple[Any, ...]:
     return module.training, [(id(t), t is not None and t.requires_grad) for t in tensors]
 
 
-def _learning(tensor: torch.Tensor) -> set[Any] | None:
+def _learning(tensor: torch.Tensor) -> set[int] | None:
     return _torch.gradient_hook_ids(tensor) if tensor.requires_grad else None
 
 

@@ -31,7 +31,7 @@ from regent._tensor.backward import remote_leaves
 from regent._tensor.graph import Graph
 from regent._tensor.places import new_id
 from regent._tensor.rng import Seed, branch, draw_seeds
-from regent._tensor.tensor import TensorRef, WrapperTensor, wrap
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, wrap
 from regent._torch import get_grad, set_grad, storage_id, tree_leaves
 
 
@@ -50,20 +50,20 @@ class RecordedLeaf:
     proxy: TensorRef | None = None
 
 
-class PendingFetch(Future[Any]):
+class PendingFetch(Future[object]):
     """A fetch inside a recording. Each run makes it for real, from copies taken at this point."""
 
-    def __init__(self, copies: list[WrapperTensor], fetch: Callable[..., Future[Any]]) -> None:
+    def __init__(self, copies: list[WrapperTensor], fetch: Callable[..., Future[object]]) -> None:
         super().__init__()
         self.copies, self.fetch = copies, fetch
-        self.callbacks: list[Callable[[Future[Any]], object]] = []
+        self.callbacks: list[Callable[[Future[object]], object]] = []
 
     def _wait(self, timeout: float | None) -> None:
         if not self._done:
             captures.forbid_waiting("a fetch")
         super()._wait(timeout)
 
-    def add_callback(self, callback: Callable[[Future[Any]], object]) -> None:
+    def add_callback(self, callback: Callable[[Future[object]], object]) -> None:
         if captures.current():
             self.callbacks.append(callback)
         else:
@@ -125,7 +125,7 @@ class Recorder(Capture):
         stand_in.partition = ref.partition
         return wrap(stand_in, tensor)
 
-    def see(self, tensors: Iterable[Any]) -> None:
+    def see(self, tensors: Iterable[WrapperTensor]) -> None:
         for tensor in tensors:
             ref = tensor._ref
             if ref.id in self.made:
@@ -140,12 +140,12 @@ class Recorder(Capture):
                     f"needs a gradient.\n  {user_line(full_site())}\nPass it as an argument."
                 )
 
-    def _made_node(self, node: Any) -> bool:
+    def _made_node(self, node: torch.autograd.graph.Node) -> bool:
         """Each thread numbers its own nodes, so one that another may make names its capture."""
         is_later = _torch.node_number(node) >= self._first_node
         return is_later or getattr(node, "capture", None) is self
 
-    def _forget_value(self, storage: Any) -> None:
+    def _forget_value(self, storage: StorageMeta) -> None:
         """The controller would not update its copy during a replay, nor see a change."""
         if storage.state.known and storage not in self.storages:
             storage.state = storage.state.but(known=False)
@@ -167,7 +167,7 @@ class Recorder(Capture):
         if captures.current() is self:
             self.variables.watch_module(module)
 
-    def fetch(self, tensors: Sequence[Any], fetch: Callable[..., Future[Any]]) -> Future[Any]:
+    def fetch(self, tensors: Sequence[Any], fetch: Callable[..., Future[object]]) -> Future[object]:
         with torch.no_grad():
             self.fetches.append(PendingFetch([tensor.clone() for tensor in tensors], fetch))
         return self.fetches[-1]
@@ -217,7 +217,7 @@ class Recorder(Capture):
 
     # Gradients
 
-    def adopt_leaf(self, twin: WrapperTensor, earlier: Any) -> None:
+    def adopt_leaf(self, twin: WrapperTensor, earlier: WrapperTensor | None) -> None:
         """`twin` stands for an argument whose ``.grad`` is `earlier`."""
         self.leaves[id(twin)] = RecordedLeaf(twin, earlier)
 
@@ -227,7 +227,7 @@ class Recorder(Capture):
             set_grad(tensor, None)
         return self.leaves.get(id(tensor))
 
-    def before_backward(self, roots: Sequence[Any], accumulates: bool) -> None:
+    def before_backward(self, roots: Sequence[object], accumulates: bool) -> None:
         for tensor in remote_leaves(roots) if accumulates else ():
             self.ran_backward = True
             self._leaf(tensor)
@@ -262,7 +262,9 @@ class _PlainWatch(_torch.DispatchMode):
         super().__init__()
         self._recorder = weakref.proxy(recorder)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _torch.Op, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         recorder, schema, kwargs = self._recorder, schema_of(op), kwargs or {}
         plain = [
             (n, t) for n, t in schema.operands(args, kwargs) if not isinstance(t, WrapperTensor)

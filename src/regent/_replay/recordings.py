@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -12,15 +12,16 @@ from regent._common.call_sites import Site, call_site
 from regent._common.future import Future
 from regent._common.locking import exclusive
 from regent._ir.specs import Spec
+from regent._ir.types import View
 from regent._protocol import messages
 from regent._protocol.messages import ReplayOptions
 from regent._replay import passes
 from regent._replay.guards import StorageGuard, Surroundings
 from regent._replay.programs import Program, is_step
 from regent._replay.recorder import PendingFetch, Recorder
-from regent._spmd.settings import Trusted
+from regent._spmd.settings import Origins, Trusted
 from regent._tensor.graph import Node, Run, ids
-from regent._tensor.places import State, new_id
+from regent._tensor.places import Place, State, new_id
 from regent._tensor.rng import Seed, redraw
 from regent._tensor.sharded.redistributed_views import RedistributedView
 from regent._tensor.tensor import (
@@ -77,7 +78,7 @@ class Routine:
         made = recorder.made
         storages = [*(made[id_].storage for id_ in inputs), *captured]
         self._shared, self._captured = len(storages), list(captured)
-        self._new: list[tuple[State, int, Any]] = []
+        self._new: list[tuple[State, int, Origins]] = []
         self._results = []
         for id_ in outputs:
             reference, spec, storage, offset = made[id_]
@@ -141,7 +142,7 @@ class RawRecording(NamedTuple):
     recorder: Recorder
     #: The stand-ins for the tensor arguments.
     arguments: list[WrapperTensor]
-    leaves: list[Any]
+    leaves: list[object]
     structure: Any
     #: The gradient that the function left on each of the recorder's leaves.
     gradients: list[WrapperTensor | None]
@@ -152,7 +153,12 @@ class RawRecording(NamedTuple):
 class Recording:
     """A run has a list of values: the inputs, the captured tensors, and then the outputs."""
 
-    def __init__(self, draft: RawRecording, sources: Sequence[Any], options: ReplayOptions) -> None:
+    def __init__(
+        self,
+        draft: RawRecording,
+        sources: Sequence[tuple[torch.Generator | int, int]],
+        options: ReplayOptions,
+    ) -> None:
         recorder, backward = draft.recorder, draft.backward
         leaves = list(recorder.leaves.values())
         inputs = [t._ref for t in draft.arguments] + [leaf.proxy for leaf in leaves if leaf.proxy]
@@ -239,16 +245,17 @@ class Recording:
         root = storage.root or storage
         return root if root in self._captured_roots else None
 
-    def outer_leaves(self) -> list[Any]:
-        return [reference() for reference in self._outer_leaves]
+    def outer_leaves(self) -> list[WrapperTensor]:
+        """Those that are still alive."""
+        return [leaf for reference in self._outer_leaves if (leaf := reference()) is not None]
 
     @exclusive
     def admit(
         self, arguments: Sequence[WrapperTensor]
-    ) -> tuple[list[Any], list[TensorRef], list[Any]] | None:
+    ) -> tuple[list[WrapperTensor], list[TensorRef], list[WrapperTensor]] | None:
         """What `run` takes, if this recording is right for those tensors as they are."""
         inputs, outer = list(arguments), self.outer_leaves()
-        if any(leaf is None for leaf in outer):
+        if len(outer) < len(self._outer_leaves):
             return None
         learners = [*arguments, *outer]
         for leaf, is_touched, takes_earlier, _ in self._gradients:
@@ -276,7 +283,7 @@ class Recording:
 
     @exclusive
     def _issue(
-        self, inputs: Sequence[WrapperTensor], captured: list[TensorRef], seeds: Any
+        self, inputs: Sequence[WrapperTensor], captured: list[TensorRef], seeds: Sequence[int]
     ) -> list[TensorRef]:
         refs = [tensor._ref for tensor in inputs]
         for ref in (*refs, *captured):
@@ -298,12 +305,12 @@ class Recording:
         inputs: Sequence[WrapperTensor],
         captured: list[TensorRef],
         outer: Sequence[WrapperTensor],
-        seeds: Any = None,
+        seeds: Sequence[int] | None = None,
     ) -> Any:
         if seeds is None:
             seeds = redraw(self._sources)
         values = self._issue(inputs, captured, seeds)
-        wrappers: dict[int, Any] = dict(enumerate(inputs))
+        wrappers: dict[int, WrapperTensor] = dict(enumerate(inputs))
 
         def tensor_at(at: int) -> WrapperTensor:
             if at not in wrappers:
@@ -312,7 +319,7 @@ class Recording:
                 wrappers[at] = wrap(
                     values[at], next(aliases, None) if storage.ref_count > 1 else None
                 )
-            return wrappers[at]  # type: ignore[no-any-return, unused-ignore]
+            return wrappers[at]
 
         learners = [*inputs[: self._argument_count], *outer]
         if self.backward:
@@ -340,9 +347,11 @@ class Recording:
         ]
         return tree_unflatten(leaves, self._structure), leaves, futures
 
-    def _deliver(self, learners: Sequence[WrapperTensor], grads: Sequence[Any]) -> None:
-        sums: dict[Any, tuple[list[Any], list[Any]]] = {}
-        onward: tuple[list[Any], list[Any]] = ([], [])
+    def _deliver(
+        self, learners: Sequence[WrapperTensor], grads: Sequence[WrapperTensor | None]
+    ) -> None:
+        sums: dict[tuple[Place, View], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        onward: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
         for (leaf, is_touched, _, _), grad in zip(self._gradients, grads, strict=True):
             tensor = learners[leaf]
             if grad is None and not is_touched:
@@ -353,6 +362,7 @@ class Recording:
                 set_grad(tensor, grad)
                 continue
             else:
+                assert grad is not None
                 pair = sums.setdefault((place_of(grad), state_of(grad).view), ([], []))
             if grad is not None:
                 pair[0].append(first)
@@ -382,19 +392,23 @@ class _Spent(Trusted):
     """Detaching the result instead would leave its term out of a later backward, silently."""
 
     @staticmethod
-    def forward(ctx: Any, result: list[WrapperTensor], anchor: WrapperTensor) -> Any:
+    def forward(ctx: object, result: list[WrapperTensor], anchor: WrapperTensor) -> WrapperTensor:
         return result[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: object, grad: object) -> NoReturn:
         raise RuntimeError(
             "this differentiates a result of a compiled function that ran backward itself. "
             "Run every backward inside it, or every one outside, or detach the result."
         )
 
 
-def _start(fetch: Any, tensors: Any, callbacks: Sequence[Any]) -> Future[Any]:
-    future: Future[Any] = fetch(list(tensors))
+def _start(
+    fetch: Callable[..., Future[object]],
+    tensors: Iterable[WrapperTensor],
+    callbacks: Sequence[Callable[[Future[object]], object]],
+) -> Future[object]:
+    future = fetch(list(tensors))
     for callback in callbacks:
         future.add_callback(callback)
     return future

@@ -9,11 +9,16 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from regent._common.call_sites import full_site, user_line
 from regent._protocol.effects import Entry
+
+if TYPE_CHECKING:
+    import torch
+
+    from regent._ir.specs import Spec
 
 #: Those of all threads. The hot path only asks whether there is any.
 open_captures: list[Capture] = []
@@ -24,7 +29,7 @@ class Made(NamedTuple):
     """A tensor that the block made. It may be gone."""
 
     ref: weakref.ref[Any]
-    spec: Any
+    spec: Spec
     storage: Any
     offset: int
 
@@ -35,7 +40,7 @@ class Before(NamedTuple):
     state: Any
     prepare: Any
     origins: Any
-    value: Any
+    value: torch.Tensor | None
 
 
 class Capture:
@@ -102,16 +107,16 @@ class Capture:
                 value = storage.value.clone() if storage.state.known is True else None
                 self.outer[storage] = Before(storage.state, storage.prepare, storage.origins, value)
 
-    def see_plain(self, tensor: Any) -> None:
+    def see_plain(self, tensor: torch.Tensor) -> None:
         """The values of a controller's tensor are about to become part of a command."""
 
     def see_gradient(self, tensor: Any) -> None:
         """The ``.grad`` of `tensor` is about to be read or set."""
 
-    def before_backward(self, roots: Any, accumulates: bool) -> None:
+    def before_backward(self, roots: Sequence[object], accumulates: bool) -> None:
         """Backward is about to start from `roots`."""
 
-    def seed(self, generator: Any, draw: Callable[[], int]) -> int:
+    def seed(self, generator: torch.Generator | None, draw: Callable[[], int]) -> int:
         return draw()
 
     def refuse(self, problem: str, remedy: str) -> NoReturn:

@@ -31,7 +31,7 @@ class Watcher(Protocol):
 class Outbox:
     def __init__(
         self,
-        send: Callable[[Any], None],
+        send: Callable[[messages.Batch], None],
         ledger: Ledger,
         group_of: Mapping[int, WorkerGroup],
         lock: AbstractContextManager[Any],
@@ -95,8 +95,8 @@ class Outbox:
         self._add_backlog(route, -commands, -size)
         for _, _, reply in done.replies:
             route.count("bytes_via_controller", len(reply))
-        for worker_group in route.worker_groups:
-            worker_group.finish_lines(done.workers)
+        for group in route.worker_groups:
+            group.finish_lines(done.workers)
         if watcher := self.watcher:
             watcher.done(done)
         _deliver(self._ledger.done(done))
@@ -104,7 +104,9 @@ class Outbox:
     def lost(self, worker: int) -> None:
         _deliver(self._ledger.lost(worker))
 
-    def _turn(self, route: Route, seq: int, counts: Iterable[Effects]) -> tuple[Any, ...]:
+    def _turn(
+        self, route: Route, seq: int, counts: Iterable[Effects]
+    ) -> tuple[tuple[int, int, int], ...]:
         """The batches of other streams whose collectives have to be launched before this one's."""
         if not any(effects.collectives or effects.uses_groups for effects in counts):
             return ()
@@ -130,8 +132,8 @@ def _count(
                 home = group_of[min(effects.grid.workers)]
         home.counters["live_tensors"] += effects.creates * times
         for kind, count in Counter(effects.collectives).items() if effects.collectives else ():
-            for worker_group in route.worker_groups:
-                worker_group.collectives[kind] += count * times
+            for group in route.worker_groups:
+                group.collectives[kind] += count * times
     route.count("ops", ops)
 
 

@@ -42,12 +42,12 @@ def error_for(
 
 
 def print_unseen(
-    worker_group: WorkerGroup, causes: Sequence[Cause], group_of: Mapping[int, WorkerGroup]
+    group: WorkerGroup, causes: Sequence[Cause], group_of: Mapping[int, WorkerGroup]
 ) -> None:
     """Runs on the pump, which must not wait for the imports that unpickling may need."""
     errors = [error_for(cause, group_of, unpickle=False) for cause in causes]
-    if worker_group.unseen_loss is not None:
-        errors.append(worker_group.loss(worker_group.unseen_loss))
+    if group.unseen_loss is not None:
+        errors.append(group.loss(group.unseen_loss))
     for error in errors:
         _print(f"regent.{type(error).__name__}: {error}")
 

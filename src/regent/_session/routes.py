@@ -10,6 +10,7 @@ from regent._common import locking
 from regent._common.call_sites import Site
 from regent._common.limits import BATCH_COMMANDS, MAX_BACKLOG_BYTES, MAX_BACKLOG_COMMANDS
 from regent._protocol.effects import Effects, Entry
+from regent._protocol.messages import Command
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._session.worker_groups import WorkerGroup
@@ -61,27 +62,27 @@ class Route:
     def usable(self) -> bool:
         return not any(f.closing or f.disowned or self.lost(f) for f in self.worker_groups)
 
-    def lost(self, worker_group: WorkerGroup) -> list[int]:
-        return [worker for worker in list(worker_group.losses) if self.mask >> worker & 1]
+    def lost(self, group: WorkerGroup) -> list[int]:
+        return [worker for worker in list(group.losses) if self.mask >> worker & 1]
 
     def refresh(self) -> None:
         self.blocked = self.congested or not self.usable
 
     def check(self) -> None:
         """Raise if these workers cannot take commands."""
-        for worker_group in self.worker_groups:
-            if worker_group.disowned:
+        for group in self.worker_groups:
+            if group.disowned:
                 raise RuntimeError(
                     "a forked process cannot use its parent's remote tensors. Give DataLoader "
                     "workers plain tensors, made outside activate()."
                 )
-            if worker_group.closing:
+            if group.closing:
                 raise RuntimeError(
-                    f"the mesh ({worker_group.grid}) is closed, and its tensors went with it. "
+                    f"the mesh ({group.grid}) is closed, and its tensors went with it. "
                     "Fetch what you need before closing it."
                 )
-            for worker in self.lost(worker_group):
-                raise worker_group.loss(worker)
+            for worker in self.lost(group):
+                raise group.loss(worker)
 
     def wait(self) -> None:
         """Hand over the queue, and return once these workers have room for more."""
@@ -94,7 +95,7 @@ class Route:
         self.session.make_room(self)
 
     def send(
-        self, command: Any, effects: Effects, storages: Sequence[Any] = (), site: Site = None
+        self, command: Command, effects: Effects, storages: Sequence[Any] = (), site: Site = None
     ) -> None:
         if open_captures and effects is not HOUSEKEEPING and (capture := captures.current()):
             self.check()
@@ -114,12 +115,12 @@ class Route:
 
     def to(self, mask: int) -> Route:
         """The same stream of other workers."""
-        return self.session.route(mask, self.stream)  # type: ignore[no-any-return, unused-ignore]
+        return self.session.route(mask, self.stream)
 
     def wake(self) -> None:
         """Have what is queued sent now."""
         self.session.post()
 
     def count(self, counter: str, amount: int = 1) -> None:
-        for worker_group in self.worker_groups:
-            worker_group.counters[counter] += amount
+        for group in self.worker_groups:
+            group.counters[counter] += amount

@@ -84,10 +84,10 @@ class Session:
             if self._ended:
                 raise RuntimeError("no mesh can be started, because the script is exiting")
             grid = Grid.counting_from(len(self.group_of), sizes)
-            worker_group = WorkerGroup(grid, device)
-            self.group_of.update(dict.fromkeys(grid.workers, worker_group))
-            self._worker_groups = [*self._worker_groups, worker_group]
-            return worker_group
+            group = WorkerGroup(grid, device)
+            self.group_of.update(dict.fromkeys(grid.workers, group))
+            self._worker_groups = [*self._worker_groups, group]
+            return group
 
     def stays(self) -> bool:
         """Until `may_leave`, do not end for lack of a mesh. False if it has ended already."""
@@ -134,47 +134,43 @@ class Session:
                 return
         self.link.wake()
 
-    def launch(self, worker_group: WorkerGroup, launch: messages.Launch) -> None:
-        worker_group.launch, worker_group.start_deadline = launch, time.monotonic() + START_SECONDS
+    def launch(self, group: WorkerGroup, launch: messages.Launch) -> None:
+        group.launch, group.start_deadline = launch, time.monotonic() + START_SECONDS
         self.post(lambda: self.send(launch))
 
-    def replace(self, worker_group: WorkerGroup, workers: Sequence[int]) -> None:
+    def replace(self, group: WorkerGroup, workers: Sequence[int]) -> None:
         """End what is left of `workers`, and wait until their successors start or fail to."""
         for worker in workers:
             self.post(functools.partial(self._evict, worker))
         for worker in workers:
             self._exits.setdefault(worker, Future()).result()
-        first, positions = worker_group.grid.workers[0], {}
-        if worker_group.launch is not None and not (self._ended or worker_group.closing):
-            wanted = {worker: worker_group.slots[worker] - first for worker in workers}
-            self.link.prepare(worker_group.launch._replace(workers=wanted))
+        first, positions = group.grid.workers[0], {}
+        if group.launch is not None and not (self._ended or group.closing):
+            wanted = {worker: group.slots[worker] - first for worker in workers}
+            self.link.prepare(group.launch._replace(workers=wanted))
         with self._lock:
-            if self._ended or worker_group.closing or worker_group.launch is None:
-                raise RuntimeError(f"the mesh ({worker_group.grid}) is closed")
-            for slot in (
-                worker_group.slots[w]
-                for w in workers
-                if worker_group.current[worker_group.slots[w]] == w
-            ):
-                worker_group.enlist(worker := len(self.group_of), slot)
-                self.group_of[worker], positions[worker] = worker_group, slot - first
+            if self._ended or group.closing or group.launch is None:
+                raise RuntimeError(f"the mesh ({group.grid}) is closed")
+            for slot in (group.slots[w] for w in workers if group.current[group.slots[w]] == w):
+                group.enlist(worker := len(self.group_of), slot)
+                self.group_of[worker], positions[worker] = group, slot - first
             if positions:
-                worker_group.unseen_loss = None
-                self.launch(worker_group, worker_group.launch._replace(workers=positions))
-            successors = [worker_group.current[worker_group.slots[worker]] for worker in workers]
+                group.unseen_loss = None
+                self.launch(group, group.launch._replace(workers=positions))
+            successors = [group.current[group.slots[worker]] for worker in workers]
         for worker in successors:
-            worker_group.started[worker]._settles(None)
+            group.started[worker]._settles(None)
 
     def _evict(self, worker: int) -> None:
-        worker_group = self.group_of[worker]
-        if worker not in worker_group.exited:
+        group = self.group_of[worker]
+        if worker not in group.exited:
             self._give_up(worker, "stopped answering")
 
-    def stop(self, worker_group: WorkerGroup, drain: bool) -> Future[list[RegentError]]:
-        worker_group.closing = True
+    def stop(self, group: WorkerGroup, drain: bool) -> Future[list[RegentError]]:
+        group.closing = True
         self._refresh_routes()
-        self.post(bool if drain else lambda: self._kill(worker_group))
-        return worker_group.stopped
+        self.post(bool if drain else lambda: self._kill(group))
+        return group.stopped
 
     def flush(self) -> None:
         sent: Future[None] = Future()
@@ -196,8 +192,8 @@ class Session:
         self._ended, self._lock = True, threading.RLock()
         self.link.disown()
         self.queue.clear()
-        for worker_group in self._worker_groups:
-            worker_group.disowned = True
+        for group in self._worker_groups:
+            group.disowned = True
         self._refresh_routes()
 
     def make_room(self, route: Route) -> None:
@@ -223,8 +219,8 @@ class Session:
             try:
                 self.link.close()
             finally:
-                for worker_group in self._worker_groups:
-                    for worker in worker_group.slots:
+                for group in self._worker_groups:
+                    for worker in group.slots:
                         self._exited(worker, reason)
                 self._serve()
 
@@ -282,25 +278,23 @@ class Session:
                 self._draining.append((seqs, drained))
             else:
                 drained._complete(type(None))
-        for worker_group in self._worker_groups:
-            if worker_group.closing and not worker_group.killed:
-                self._stop_if_drained(worker_group)
+        for group in self._worker_groups:
+            if group.closing and not group.killed:
+                self._stop_if_drained(group)
 
-    def _stop_if_drained(self, worker_group: WorkerGroup) -> None:
-        queued = any(site and route.mask & worker_group.mask for route, *_, site in self.queue[:])
-        if not queued and not self._ledger.busy(worker_group.mask):
-            self._kill(worker_group)
+    def _stop_if_drained(self, group: WorkerGroup) -> None:
+        queued = any(site and route.mask & group.mask for route, *_, site in self.queue[:])
+        if not queued and not self._ledger.busy(group.mask):
+            self._kill(group)
 
-    def _kill(self, worker_group: WorkerGroup) -> None:
-        worker_group.killed = True
-        worker_group.exit_deadlines = dict.fromkeys(
-            worker_group.slots, time.monotonic() + STOP_SECONDS
-        )
-        self.send(messages.Stop(worker_group.mask))
-        for worker in list(worker_group.slots):
-            if worker not in worker_group.pids:  # It may never be forked, so never be reported.
+    def _kill(self, group: WorkerGroup) -> None:
+        group.killed = True
+        group.exit_deadlines = dict.fromkeys(group.slots, time.monotonic() + STOP_SECONDS)
+        self.send(messages.Stop(group.mask))
+        for worker in list(group.slots):
+            if worker not in group.pids:  # It may never be forked, so never be reported.
                 self._exited(worker, "was stopped before it had started")
-        self._finish_if_gone(worker_group)
+        self._finish_if_gone(group)
 
     def _handle(self, message: Any) -> None:
         match message:
@@ -322,66 +316,56 @@ class Session:
                 self.outbox.epoch += 1
 
     def _started(self, message: messages.Started) -> None:
-        worker, worker_group = message.worker, self.group_of[message.worker]
-        worker_group.pids[worker] = message.pid
-        if worker not in worker_group.losses:
+        worker, group = message.worker, self.group_of[message.worker]
+        group.pids[worker] = message.pid
+        if worker not in group.losses:
             self._watchdog.started(worker, time.monotonic())
-            worker_group.addresses[worker_group.slots[worker]] = message.address
-            worker_group.started[worker]._complete(type(None))
+            group.addresses[group.slots[worker]] = message.address
+            group.started[worker]._complete(type(None))
 
     def _exited(self, worker: int, reason: str) -> None:
-        worker_group = self.group_of[worker]
-        if worker in worker_group.exited:
+        group = self.group_of[worker]
+        if worker in group.exited:
             return
-        worker_group.finish_lines(1 << worker)
-        worker_group.exited.add(worker)
-        self._lose(worker, "was stopped when its mesh closed" if worker_group.killed else reason)
+        group.finish_lines(1 << worker)
+        group.exited.add(worker)
+        self._lose(worker, "was stopped when its mesh closed" if group.killed else reason)
         self._exits.setdefault(worker, Future())._complete(type(None))
-        self._finish_if_gone(worker_group)
+        self._finish_if_gone(group)
 
     def _lose(self, worker: int, reason: str) -> None:
-        worker_group = self.group_of[worker]
-        if worker in worker_group.losses:
+        group = self.group_of[worker]
+        if worker in group.losses:
             return
-        if worker_group.killed:
-            worker_group.spared.add(worker)
+        if group.killed:
+            group.spared.add(worker)
         else:
-            worker_group.unseen_loss = worker
-        worker_group.losses[worker] = reason
-        if not worker_group.closing:  # Or they are blocked already.
+            group.unseen_loss = worker
+        group.losses[worker] = reason
+        if not group.closing:  # Or they are blocked already.
             self._refresh_routes()
         self._watchdog.exited(worker)
         self.outbox.lost(worker)
-        worker_group.lost[worker]._complete(type(None))
+        group.lost[worker]._complete(type(None))
 
         def fail() -> None:
-            raise worker_group.loss(worker)
+            raise group.loss(worker)
 
-        if not worker_group.started[worker].done():
-            worker_group.started[worker]._complete(fail)
+        if not group.started[worker].done():
+            group.started[worker]._complete(fail)
 
-    def _finish_if_gone(self, worker_group: WorkerGroup) -> None:
-        if (
-            not worker_group.killed
-            or len(worker_group.exited) < len(worker_group.slots)
-            or worker_group.stopped.done()
-        ):
+    def _finish_if_gone(self, group: WorkerGroup) -> None:
+        if not group.killed or len(group.exited) < len(group.slots) or group.stopped.done():
             return
-        causes = self._ledger.take_unreported(worker_group.mask)
+        causes = self._ledger.take_unreported(group.mask)
         with self._lock:
-            self._worker_groups = [
-                other for other in self._worker_groups if other is not worker_group
-            ]
-            self._routes = {
-                key: r for key, r in self._routes.items() if r.mask & ~worker_group.mask
-            }
+            self._worker_groups = [other for other in self._worker_groups if other is not group]
+            self._routes = {key: r for key, r in self._routes.items() if r.mask & ~group.mask}
         self._idle_since = time.monotonic()
-        if worker_group.unattended:
-            reports.print_unseen(worker_group, causes, self.group_of)
+        if group.unattended:
+            reports.print_unseen(group, causes, self.group_of)
             causes = []
-        worker_group.stopped._complete(
-            lambda: [reports.error_for(c, self.group_of) for c in causes]
-        )
+        group.stopped._complete(lambda: [reports.error_for(c, self.group_of) for c in causes])
 
     def _check(self, now: float) -> None:
         owed = () if stall_clock.is_paused else self._ledger.log.values()
@@ -393,14 +377,12 @@ class Session:
                     self._give_up(worker, f"made no progress for {event.seconds:.0f} s")
             else:
                 reports.warn_of(event, self.group_of)
-        for worker_group in self._worker_groups:
-            if now > worker_group.start_deadline:
-                worker_group.start_deadline = float("inf")
-                for late in [
-                    w for w, start in list(worker_group.started.items()) if not start.done()
-                ]:
+        for group in self._worker_groups:
+            if now > group.start_deadline:
+                group.start_deadline = float("inf")
+                for late in [w for w, start in list(group.started.items()) if not start.done()]:
                     self._give_up(late, f"did not start within {START_SECONDS:.0f} s")
-            for worker, deadline in worker_group.exit_deadlines.items():
+            for worker, deadline in group.exit_deadlines.items():
                 if now > deadline:  # The kernel, or a stopped fork server, holds it.
                     self._exited(worker, "did not end when it was killed")
 

@@ -70,14 +70,14 @@ class _Survey:
             self._vitals[worker] = self._from_beat(worker)
 
     @staticmethod
-    def _ask(worker_group: WorkerGroup, worker: int) -> PendingCall | None:
-        address = worker_group.addresses.get(worker_group.slots[worker])
-        if address is None or worker in worker_group.losses:
+    def _ask(group: WorkerGroup, worker: int) -> PendingCall | None:
+        address = group.addresses.get(group.slots[worker])
+        if address is None or worker in group.losses:
             return None
         return service(address, status.VITALS).ask("read")
 
     def _from_beat(self, worker: int) -> dict[str, Any]:
-        beat, worker_group = self._session.latest_beat(worker), self._session.group_of[worker]
+        beat, group = self._session.latest_beat(worker), self._session.group_of[worker]
         if beat is None:
             return {}
         last, position = beat.progress[:2]
@@ -86,9 +86,7 @@ class _Survey:
             peers = list(workers_in(record.workers)) if beat.waits_for_peers else None
             at = position if record.seq == last + 1 else 0
             found["streams"] = {record.stream: ((record.seq, at), peers)}
-        if (
-            worker_group.addresses.get(worker_group.slots[worker]) is None
-        ):  # It is a thread of this process.
+        if group.addresses.get(group.slots[worker]) is None:  # It is a thread of this process.
             found["actors"] = status.actors()
         return found
 
@@ -103,12 +101,8 @@ class _Survey:
         return owed
 
     def _label(self, worker: int, home: WorkerGroup) -> str:
-        worker_group = self._session.group_of[worker]
-        return (
-            format_coords(worker_group.coords(worker))
-            if worker_group is home
-            else worker_group.label(worker)
-        )
+        group = self._session.group_of[worker]
+        return format_coords(group.coords(worker)) if group is home else group.label(worker)
 
     def _laggards(
         self, worker: int, record: LoggedBatch, at: int, peers: Sequence[int]
@@ -126,7 +120,7 @@ class _Survey:
         labels = [self._label(peer, home) for peer in [*filter(lags, others)] or others]
         return labels or ["another stream, or the controller"]
 
-    def _commands(self, worker_group: WorkerGroup, worker: int) -> list[Task]:
+    def _commands(self, group: WorkerGroup, worker: int) -> list[Task]:
         streams, tasks = self._vitals[worker].get("streams", {}), []
         for record, at in self._owed(worker):
             (seq, _), peers = streams.get(record.stream, ((0, 0), None))
@@ -136,29 +130,29 @@ class _Survey:
                 name += f" (stream {record.stream})" * bool(record.stream)
                 waits = [] if peers is None else self._laggards(worker, record, at, peers)
                 tasks.append(Task(name, line, waits))
-        if not tasks and worker_group.device == "cuda":  # Its thread runs ahead of its GPU.
+        if not tasks and group.device == "cuda":  # Its thread runs ahead of its GPU.
             batches = (record for record in self._log if record.waiting >> worker & 1)
             if first := _first_issued(entry for record in batches for entry in record.entries):
                 name, line = first
                 tasks.append(Task(f"kernels from {name} on", line, []))
         return tasks
 
-    def rank(self, worker_group: WorkerGroup, worker: int) -> RankStatus:
-        coords, pid = format_coords(worker_group.coords(worker)), worker_group.pids.get(worker)
-        if worker in worker_group.losses:
+    def rank(self, group: WorkerGroup, worker: int) -> RankStatus:
+        coords, pid = format_coords(group.coords(worker)), group.pids.get(worker)
+        if worker in group.losses:
             return RankStatus(
                 coords,
                 pid,
                 "lost",
-                [Task(worker_group.losses[worker].splitlines()[0], "", [])],
+                [Task(group.losses[worker].splitlines()[0], "", [])],
                 0,
                 {},
             )
         found = self._vitals.setdefault(worker, {})
-        tasks = self._commands(worker_group, worker)
+        tasks = self._commands(group, worker)
         backlog = sum(1 for r, at in self._owed(worker) for _ in sites(r.entries[at:]))
         for slot, name, methods, unfinished, callees in found.get("actors", ()):
-            if slot == worker_group.slots[worker]:
+            if slot == group.slots[worker]:
                 backlog += unfinished
                 if methods:
                     names = ", ".join(f"{name}.{method}" for method in dict.fromkeys(methods))
@@ -179,12 +173,9 @@ class _StatusService:
         meshes = []
         for session in open_sessions():
             survey = _Survey(session)
-            for worker_group in session.worker_groups():
-                ranks = [
-                    survey.rank(worker_group, worker)
-                    for worker in list(worker_group.current.values())
-                ]
-                meshes.append((f"Mesh({worker_group.grid}) on {worker_group.device}", ranks))
+            for group in session.worker_groups():
+                ranks = [survey.rank(group, worker) for worker in list(group.current.values())]
+                meshes.append((f"Mesh({group.grid}) on {group.device}", ranks))
         return meshes
 
 

@@ -28,7 +28,7 @@ _REPORT_SECONDS = 2.0
 class ProcessSupervisor:
     """One for each session whose processes have been offered to actors."""
 
-    _keepers: dict[Session, ProcessSupervisor] = {}
+    _of_session: dict[Session, ProcessSupervisor] = {}
 
     def __init__(self, session: Session, engine: Callable[[ProcessSupervisor], Any]) -> None:
         self.session = session
@@ -42,7 +42,9 @@ class ProcessSupervisor:
 
     @classmethod
     def of(cls, session: Session, engine: Callable[[ProcessSupervisor], Any]) -> ProcessSupervisor:
-        return cls._keepers.get(session) or cls._keepers.setdefault(session, cls(session, engine))
+        return cls._of_session.get(session) or cls._of_session.setdefault(
+            session, cls(session, engine)
+        )
 
     def engine(self) -> Any:
         return self._engine(self)
@@ -65,44 +67,38 @@ class ProcessSupervisor:
 
     def inquest(self, slot: int) -> tuple[str, bool]:
         """The rest of a sentence about the slot's latest loss, and whether it was meant."""
-        worker_group, worker = self.session.group_of[slot], self.current(slot)
-        if worker not in worker_group.losses and not self._is_reachable(slot):
-            worker_group.lost[worker]._settles(_REPORT_SECONDS)
-        lost = [old for old in list(worker_group.losses) if worker_group.slots[old] == slot]
+        group, worker = self.session.group_of[slot], self.current(slot)
+        if worker not in group.losses and not self._is_reachable(slot):
+            group.lost[worker]._settles(_REPORT_SECONDS)
+        lost = [old for old in list(group.losses) if group.slots[old] == slot]
         if not lost:
-            return "cannot be reached", worker_group.closing
-        worker_group.unseen_loss = None
-        return f"(pid {worker_group.pids.get(lost[-1])}) {worker_group.losses[lost[-1]]}", lost[
+            return "cannot be reached", group.closing
+        group.unseen_loss = None
+        return f"(pid {group.pids.get(lost[-1])}) {group.losses[lost[-1]]}", lost[
             -1
-        ] in worker_group.spared
+        ] in group.spared
 
     def locate(self, slot: int) -> Address:
         return self.session.group_of[slot].address(slot)
 
     def revive(self, slot: int) -> Address:
-        worker_group, worker = self.session.group_of[slot], self.current(slot)
-        if worker in worker_group.losses or not self._is_reachable(slot):
-            worker_group.lost[worker]._settles(_REPORT_SECONDS)
-            self.session.replace(worker_group, [worker])
-        worker_group.started[self.current(slot)].result()
-        return worker_group.address(slot)
+        group, worker = self.session.group_of[slot], self.current(slot)
+        if worker in group.losses or not self._is_reachable(slot):
+            group.lost[worker]._settles(_REPORT_SECONDS)
+            self.session.replace(group, [worker])
+        group.started[self.current(slot)].result()
+        return group.address(slot)
 
 
 def stop_actors(session: Session, worker_groups: Sequence[WorkerGroup], drain: bool) -> None:
     """End the actors on `worker_groups`, the latest first, since they may call earlier ones."""
-    supervisor = ProcessSupervisor._keepers.get(session)
+    supervisor = ProcessSupervisor._of_session.get(session)
     worker_groups = [
-        worker_group
-        for worker_group in worker_groups
-        if supervisor and supervisor.leases.pop(worker_group, None)
+        group for group in worker_groups if supervisor and supervisor.leases.pop(group, None)
     ]
     if supervisor is None or not worker_groups:
         return
-    slots = {
-        slot: worker_group.address(slot)
-        for worker_group in worker_groups
-        for slot in worker_group.current
-    }
+    slots = {slot: group.address(slot) for group in worker_groups for slot in group.current}
     for guardian in reversed(list(supervision.root.belongings)):
         if isinstance(guardian, supervision.Guardian):
             lives = list(guardian.lives.items())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -22,7 +22,9 @@ def _on_cpu(device: Any) -> Any:
 class CudaAsCpu(TorchFunctionMode):
     """Without CUDA, autograd aborts the process if it meets even a dataless CUDA tensor."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") == "cuda":
             return args[0]

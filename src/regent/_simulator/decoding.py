@@ -8,6 +8,8 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+import torch
+
 #: What Hugging Face generates when it is given no length.
 _DEFAULT_NEW_TOKENS = 20
 
@@ -30,7 +32,7 @@ def generate_in_full(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         )
     most, length, made = setting("max_new_tokens"), setting("max_length"), itertools.count(1)
 
-    def criterion(tokens: Any, scores: Any, **others: Any) -> bool:
+    def criterion(tokens: torch.Tensor, scores: Any, **others: Any) -> bool:
         is_full = next(made) >= (most or _DEFAULT_NEW_TOKENS)
         if is_full if most or not length else tokens.shape[-1] >= length:
             raise _Finished(tokens)

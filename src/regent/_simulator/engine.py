@@ -24,7 +24,7 @@ from regent._ir.calls import Signature
 from regent._ir.opaque import OpaqueRef
 from regent._ir.outputs import describe
 from regent._ir.specs import Spec
-from regent._launch.engine import Engine
+from regent._launch.engine import Engine, T
 from regent._remote.functions import NO_RESULT
 from regent._rpc import payload
 from regent._sharding.costs import Costs
@@ -93,15 +93,15 @@ class SimulatedEngine(Engine):
         return result, signature
 
     def fetch(
-        self, request: Request, workers: Sequence[int], pick: Callable[[list[Any]], Any]
-    ) -> Future[Any]:
+        self, request: Request, workers: Sequence[int], pick: Callable[[list[Any]], T]
+    ) -> Future[T]:
         trial: _ZeroRunResult | Exception
         try:
             trial = self._try(request, workers[0])
         except Exception as error:
             trial = error
 
-        def decode(_: object) -> Any:
+        def decode(_: object) -> T:
             if isinstance(trial, Exception):
                 raise trial
             zeros = [payload.plain_zeros(each.shape, each.dtype) for each in trial.results]
@@ -114,7 +114,7 @@ class SimulatedEngine(Engine):
     def _try(self, request: Request, worker: int) -> _ZeroRunResult:
         if request.dtensors:
             raise NotImplementedError(
-                f"{request.name} takes DTensors, which cannot be simulated. Pass its pieces, with "
+                f"{request.name} takes DTensors, which cannot be simulated. Pass its shards, with "
                 "regent.local_map."
             )
         # An operator gets here only once a dataless run has failed, and an object needs memory.

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -145,7 +145,7 @@ def _parse(table: dict[str, Any]) -> Hardware:
     return Hardware(name, **sections)
 
 
-def _refuse_unknown(table: Mapping[str, Any], known: Any, prefix: str) -> None:
+def _refuse_unknown(table: Mapping[str, Any], known: Collection[str], prefix: str) -> None:
     for key in table.keys() - set(known):
         raise ValueError(f"there is no field {prefix}{key}.{nearest(key, known)}")
 

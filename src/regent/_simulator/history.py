@@ -10,8 +10,9 @@ import json
 import math
 import os
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 FORMAT = 1
 
@@ -62,7 +63,8 @@ class Kernel(NamedTuple):
     loads: tuple[Load, ...]
 
 
-# An event is ``(action, mask, stream, ...)``, where the rest is:
+# An event is ``(action, mask, stream, ...)``, as files store it, where the rest is:
+Event: TypeAlias = Sequence[Any]
 RUN = 0  # kernel, outputs, operands, line, whether the controller issued it singly
 FREE = 1  # id
 DROP = 2  # id
@@ -87,7 +89,7 @@ class History:
     masks: list[int] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
-    events: list[Any] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         kernels = [

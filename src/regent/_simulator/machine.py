@@ -16,8 +16,8 @@ from regent._common.grid import Grid, workers_in
 from regent._simulator import history as events
 from regent._simulator.figures import Communication, Ranks, Span
 from regent._simulator.hardware import Hardware
-from regent._simulator.history import History, Kernel, Load, SimulatedTraffic
-from regent._simulator.memory import SimulatedMemory
+from regent._simulator.history import Event, History, Kernel, Load, SimulatedTraffic
+from regent._simulator.memory import SimulatedMemory, SimulatedStorage
 from regent._simulator.report import Report
 
 #: Seconds by the name of an operator or a remote function, or a function of ``(flops, bytes)``.
@@ -33,17 +33,38 @@ class _SimulatedRank:
         #: When the links along each set of dimensions are next free, and each ticket is ready.
         self.links: defaultdict[str, float] = defaultdict(float)
         self.tickets: dict[int, float] = {}
-        self.mail: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self.posted: defaultdict[int, deque[tuple[float, SimulatedStorage]]] = defaultdict(deque)
         self.spans: list[Span] = []
-        self.traffic: defaultdict[tuple[str, str, str], list[Any]] = defaultdict(
-            lambda: [0, 0, 0.0]
-        )
+        self.traffic: dict[tuple[str, str, str], Communication] = {}
+
+    def manage_memory(self, event: Event) -> None:
+        action, _, stream, *fields = event
+        memory, time = self.memory, self.clocks[stream]
+        match action, *fields:
+            case events.FREE, id_:
+                memory.free(id_, time)
+            case events.ALIAS, new, old:
+                memory.name(new, memory.storage(old), time)
+            case events.TAG, category, ids:
+                memory.tag(ids, category)
+            case events.RESIZE, id_, nbytes:
+                memory.resize(id_, nbytes, time)
+            case events.DROP, id_:
+                memory.drop(id_, time)
+            case events.POST, slot, id_:
+                self.posted[slot].append((time, memory.hold(id_)))
+            case events.COLLECT, slot, id_, makes:
+                posted, storage = self.posted[slot].popleft()
+                self.clocks[stream] = time = max(time, posted)
+                if makes:
+                    memory.name(id_, storage, time, is_borrowed=True)
+                memory.release(storage, time)
 
 
 def partition(everyone: int, masks: Iterable[int]) -> list[int]:
     parts = [everyone]
     for mask in set(masks):
-        parts = [piece for part in parts for piece in (part & mask, part & ~mask) if piece]
+        parts = [half for part in parts for half in (part & mask, part & ~mask) if half]
     return sorted(parts, key=lambda part: part & -part)
 
 
@@ -67,7 +88,7 @@ class Machine:
         for sizes in history.meshes:
             grids.append(Grid.counting_from(sum(len(grid.workers) for grid in grids), sizes))
         count = sum(len(grid.workers) for grid in grids)
-        # A read, and the pieces of an upload, are addressed to some ranks and change none of them.
+        # A read, and the shards of an upload, are addressed to some ranks and change none of them.
         used = {
             e[1] for e in history.events if e[0] not in (events.READ, events.STEP, events.LABEL)
         }
@@ -83,7 +104,7 @@ class Machine:
         # Where every core has a worker, the controller's time is taken from theirs.
         device = hardware.device
         is_crowded = device.is_cpu and count >= device.per_host and history.hosts == 1
-        self._theft = hardware.controller.op / count if is_crowded else 0.0
+        self._controller_share = hardware.controller.op / count if is_crowded else 0.0
         self._crowding = 1 + device.contention * (min(count, history.per_host) - 1)
         self._label = ""
         self._step_ends: list[float] = []
@@ -115,37 +136,20 @@ class Machine:
     def _latest(ranks: Iterable[_SimulatedRank]) -> float:
         return max((clock for rank in ranks for clock in rank.clocks.values()), default=0.0)
 
-    def _other(self, event: Any) -> None:
-        action, ranks, stream = event[0], self._reached[event[1]], event[2]
+    def _other(self, event: Event) -> None:
+        action, mask, stream, *fields = event
         if action == events.READ:
-            finished = max(self._now, *(rank.clocks[stream] for rank in ranks))
+            finished = max(self._now, *(rank.clocks[stream] for rank in self._reached[mask]))
             self._now = finished + self._hardware.controller.round_trip
         elif action == events.STEP:
             self._step_ends.append(max(self._now, self._latest(self._ranks)))
             for rank in self._ranks:
                 rank.memory.end_step()
         elif action == events.LABEL:
-            self._label = event[3]
-        for rank in () if action in (events.READ, events.STEP, events.LABEL) else ranks:
-            memory, time = rank.memory, rank.clocks[stream]
-            if action == events.FREE:
-                memory.free(event[3], time)
-            elif action == events.ALIAS:
-                memory.name(event[3], memory.storage(event[4]), time)
-            elif action == events.TAG:
-                memory.tag(event[4], event[3])
-            elif action == events.RESIZE:
-                memory.resize(event[3], event[4], time)
-            elif action == events.DROP:
-                memory.drop(event[3], time)
-            elif action == events.POST:
-                rank.mail[event[3]].append((time, memory.hold(event[4])))
-            elif action == events.COLLECT:
-                posted, storage = rank.mail[event[3]].popleft()
-                rank.clocks[stream] = time = max(time, posted)
-                if event[5]:
-                    memory.name(event[4], storage, time, is_borrowed=True)
-                memory.release(storage, time)
+            (self._label,) = fields
+        else:
+            for rank in self._reached[mask]:
+                rank.manage_memory(event)
 
     def _seconds(self, kernel: Kernel, load: Load) -> float:
         if (given := self._timings.get(kernel.name)) is not None:
@@ -160,7 +164,7 @@ class Machine:
         costs = self._hardware.costs(ranks=traffic.ranks, hosts=traffic.hosts)
         return costs.collective(traffic.kind, traffic.ranks, traffic.nbytes)
 
-    def _run(self, event: Any, is_shown: bool) -> None:
+    def _run(self, event: Event, is_shown: bool) -> None:
         _, _, stream, number, outputs, operands, line, is_single = event
         kernel = self._history.kernels[number]
         if (work := self._work.get(number)) is None:
@@ -180,7 +184,7 @@ class Machine:
         for rank, load, seconds, travels in work:
             before = rank.clocks[stream]
             start = max(before, self._now)
-            seconds += self._theft * is_single
+            seconds += self._controller_share * is_single
             kept = None
             if kind == "finish":
                 start = max(start, rank.tickets.pop(operands[0], 0.0))
@@ -211,8 +215,10 @@ class Machine:
                     Span(name, what, f"network {over}", leaves, travels[0], text, self._label)
                 )
             for traffic, travel in zip(load.traffic, travels, strict=True):
-                totals = rank.traffic[text, traffic.kind, traffic.over]
-                totals[:] = totals[0] + 1, totals[1] + traffic.nbytes, totals[2] + travel
+                key = text, traffic.kind, traffic.over
+                *_, calls, nbytes, spent = rank.traffic.get(key, (0, 0, 0.0))
+                totals = calls + 1, nbytes + traffic.nbytes, spent + travel
+                rank.traffic[key] = Communication(*key, *totals)
 
     def _summarise(self, rank: _SimulatedRank, start: float, end: float) -> Ranks:
         result, spent = rank.result, Counter[str]()
@@ -232,7 +238,6 @@ class Machine:
 
     def _communication(self) -> list[Communication]:
         busiest: dict[Any, Communication] = {}
-        for key, totals in (item for rank in self._ranks for item in rank.traffic.items()):
-            row = Communication(*key, *totals)
+        for key, row in (item for rank in self._ranks for item in rank.traffic.items()):
             busiest[key] = max(row, busiest.get(key, row), key=lambda each: each.seconds)
         return sorted(busiest.values(), key=lambda row: (-row.seconds, row))

@@ -57,11 +57,11 @@ def guard_savers() -> None:
                 _guard(inspect.unwrap(operator.attrgetter(attribute)(module)), position, suffix)
 
 
-def _guard(saver: Any, position: int, suffix: str) -> None:
+def _guard(saver: Callable[..., object], position: int, suffix: str) -> None:
     signature = inspect.signature(saver)
     parameter = list(signature.parameters)[position]
 
-    def guarded(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def guarded(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         file = arguments.pop(parameter)
         if isinstance(file, str | os.PathLike):

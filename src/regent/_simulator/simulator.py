@@ -8,12 +8,13 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from regent._common.grid import as_integer
 from regent._common.limits import MAX_SIMULATED_RANKS, Timeouts
@@ -74,13 +75,13 @@ class Simulator:
         self._session = Session(self._link, lambda: engine, Timeouts(*[math.inf] * 4))
         self._session.outbox.observers.append(self._link.observe)
         self._session.may_leave()
-        self._pace_setter: weakref.ref[Any] | None = None
+        self._first_optimizer: weakref.ref[torch.optim.Optimizer] | None = None
         self._label = ""
         self._exits = contextlib.ExitStack()
         #: Called at the end of each step.
-        self._on_step: Any = bool
+        self._on_step: Callable[[], object] = bool
         #: Called with each simulator whose ``with`` block begins inside this one's.
-        self._on_inner: Any = bool
+        self._on_inner: Callable[[Simulator], object] = bool
         hook = functools.partial(_after_optimizer, weakref.ref(self))
         weakref.finalize(self, _dismiss, register_optimizer_step_post_hook(hook), self._link)
 
@@ -132,7 +133,7 @@ class Simulator:
             route = self._session.route(worker_group.mask)
             route.queue.append((route, Note(action, fields), HOUSEKEEPING, (), None))
 
-    def _tag(self, category: str, tensors: Iterable[Any]) -> None:
+    def _tag(self, category: str, tensors: Iterable[object]) -> None:
         by_place: dict[Place, list[int]] = {}
         for tensor in filter(self._owns, tensors):
             by_place.setdefault(place_of(tensor), []).append(ref_of(tensor).id)
@@ -140,9 +141,8 @@ class Simulator:
             note = Note(events.TAG, (category, ids))
             place.route.queue.append((place.route, note, HOUSEKEEPING, (), None))
 
-    def _owns(self, tensor: Any) -> bool:
-        is_remote = isinstance(tensor, WrapperTensor)
-        return is_remote and place_of(tensor).session is self._session
+    def _owns(self, tensor: object) -> TypeGuard[WrapperTensor]:
+        return isinstance(tensor, WrapperTensor) and place_of(tensor).session is self._session
 
     def _optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -151,9 +151,9 @@ class Simulator:
         self._tag("parameters", parameters)
         self._tag("gradients", (parameter.grad for parameter in parameters))
         self._tag("optimizer", (t for state in optimizer.state.values() for t in state.values()))
-        if self._pace_setter is None or self._pace_setter() is None:
-            self._pace_setter = weakref.ref(optimizer)
-        if self._pace_setter() is optimizer:
+        if self._first_optimizer is None or self._first_optimizer() is None:
+            self._first_optimizer = weakref.ref(optimizer)
+        if self._first_optimizer() is optimizer:
             self.step()
 
     def step(self) -> None:
@@ -219,12 +219,14 @@ def _play(history: History, hardware: Hardware, timings: Timings) -> Report:
     return Machine(history, hardware, timings, group=True).play()
 
 
-def _after_optimizer(simulator: weakref.ref[Simulator], optimizer: Any, *arguments: Any) -> None:
+def _after_optimizer(
+    simulator: weakref.ref[Simulator], optimizer: torch.optim.Optimizer, *arguments: Any
+) -> None:
     if (alive := simulator()) is not None:
         alive._optimizer_stepped(optimizer)
 
 
-def _dismiss(hook: Any, link: SimulatedLink) -> None:
+def _dismiss(hook: RemovableHandle, link: SimulatedLink) -> None:
     """Its session ends once its meshes are gone too."""
     hook.remove()
     link.linger = 0.0

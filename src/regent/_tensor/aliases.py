@@ -1,7 +1,7 @@
 """Copy and save tensors so that those which share memory still do.
 
 In one process both work on whole storages. No rank holds a global tensor's storage, and a view that
-needs communication lies in a mirror's, so here both follow the mirrors back to the base.
+needs communication lies in a redistributed copy, so here both follow such copies back to the base.
 """
 
 from __future__ import annotations

@@ -117,13 +117,13 @@ class _Lent(Trusted):
     """`alias` is `tensor` on another stream. The gradient goes back to the owner's."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: WrapperTensor, alias: list[WrapperTensor]) -> Any:
+    def forward(ctx: Any, tensor: WrapperTensor, alias: list[WrapperTensor]) -> WrapperTensor:
         ctx.stream = place_of(tensor).stream
         ctx.set_materialize_grads(False)
         return alias[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         return None if grad is None else _copied_to(grad, ctx.stream), None
 
 

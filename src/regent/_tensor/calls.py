@@ -214,7 +214,12 @@ class Request:
                     f"argument {mesh}. Pass a mesh that contains them."
                 )
 
-    def load(self, tensors: Sequence[Any], group: Callable[[ProcessGroup], Any], mesh: Any) -> Any:
+    def load(
+        self,
+        tensors: Sequence[Any],
+        group: Callable[[ProcessGroup], Any],
+        mesh: Callable[[Grid], object],
+    ) -> Any:
         """Unpickle ``(function, args, kwargs)`` here, with stand-ins for what workers hold."""
         groups = [group(ref) for ref in self.groups]
 
@@ -235,7 +240,7 @@ class Request:
         return operands
 
     def _command(
-        self, operands: Sequence[WrapperTensor], id_: int, expected: Any, **fields: Any
+        self, operands: Sequence[WrapperTensor], id_: int, expected: Signature | None, **fields: Any
     ) -> messages.CallFunction:
         place = self.place
         states = [state_of(t) for at, t in enumerate(operands) if at not in self.dtensors]
@@ -256,7 +261,7 @@ class Request:
 
     def _issue(
         self,
-        command: Callable[[tuple[int, ...]], Any],
+        command: Callable[[tuple[int, ...]], messages.Command],
         signature: Signature,
         operands: Sequence[WrapperTensor],
         state: State,
@@ -390,7 +395,7 @@ class Request:
         """`fetch_from`, for several ranks at once."""
         return self._fetch(workers, list)
 
-    def _fetch(self, workers: Sequence[int], pick: Callable[[list[Any]], Any]) -> Future[Any]:
+    def _fetch(self, workers: Sequence[int], pick: Callable[[list[Any]], T]) -> Future[T]:
         captures.forbid_waiting(f"one rank to run {self.name}")
         if writes := tuple(self.residents):
             self.check(writes)
@@ -413,7 +418,7 @@ class Request:
 
         if operands:
             # A batch of its own, so that the workers acknowledge it before they start to wait.
-            # An object may have been spoiled by a call that ran on any one other rank.
+            # An object may have been poisoned by a call that ran on any one other rank.
             effects = Effects(self.name, reads=everything, answer=judge)
             route = place.route if writes else place.route.to(mask)
             route.send([], effects, storages, full_site())
@@ -427,8 +432,8 @@ class Request:
         return future
 
 
-def _unpack(skeleton: bytes, pieces: Sequence[Any]) -> Any:
-    return payload.loads(skeleton, [*map(payload.unpack, pieces)].__getitem__)
+def _unpack(skeleton: bytes, shards: Sequence[Any]) -> Any:
+    return payload.loads(skeleton, [*map(payload.unpack, shards)].__getitem__)
 
 
 def autocast_settings() -> tuple[tuple[str, torch.dtype], ...]:

@@ -100,7 +100,7 @@ def _view_problem(tensor: WrapperTensor, written: bool, per_rank: bool) -> Probl
     state = state_of(tensor)
     if per_rank and state.view is View.GLOBAL:
         return WrongViewError, (
-            "is a global tensor in a per-rank call. Take its pieces with to_local(), or make the "
+            "is a global tensor in a per-rank call. Take its shards with to_local(), or make the "
             "others global with from_local(). A remote function also takes as_dtensor(tensor)."
         )
     if written and state.read_only:

@@ -50,7 +50,11 @@ Key: TypeAlias = tuple[object, ...]
 
 
 def _scan(
-    value: Any, runtime: bool, key: list[Any], tensors: list[Any], scalars: list[Any]
+    value: Any,
+    runtime: bool,
+    key: list[object],
+    tensors: list[WrapperTensor],
+    scalars: list[object],
 ) -> None:
     """Add one argument to the key, and to the operands if it travels with the call."""
     kind = type(value)
@@ -267,7 +271,9 @@ def _run_unplanned(
     if all(known) and "lazily" in known and schema.is_aten and not (plan.written or plan.random):
         on_workers = functools.partial(_uploaded, place, tensors[0].device)
         return tree_map_only(torch.Tensor, on_workers, derivations.evaluate(schema, args, kwargs))
-    if any_mirrored(tensors, plan.written):  # Other threads may refresh a mirror during the wait.
+    if any_mirrored(
+        tensors, plan.written
+    ):  # Other threads may refresh a redistributed copy during the wait.
         return write_in_turn(schema, args, kwargs, [tensors[at] for at in plan.written])
     path = f"torch:ops.{schema}"
     request = Request(str(schema), path, args, kwargs, place, plan.random, takes_global=True)

@@ -26,8 +26,8 @@ def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     first: dict[Any, tuple[int, int]] = {}
     pattern = []
     for index, tensor in enumerate(tensors):
-        handle = tensor._ref if isinstance(tensor, WrapperTensor) else None
-        storage, offset = (handle.storage, handle.offset) if handle else (index, 0)
+        ref = tensor._ref if isinstance(tensor, WrapperTensor) else None
+        storage, offset = (ref.storage, ref.offset) if ref else (index, 0)
         owner, start = first.setdefault(storage, (index, offset))
         pattern.append((owner, offset - start))
     return pattern
@@ -38,14 +38,16 @@ def call_here(
 ) -> tuple[Any, tuple[int, ...]]:
     """Run it as `worker` would, with groups that send nothing. Also says what it wrote."""
     place, first = request.place, request.place.first_worker
-    teams: list[tuple[Any, list[int]]] = []
+    process_groups: list[tuple[Any, list[int]]] = []
 
-    def group(handle: ProcessGroup) -> Any:
-        members = handle._place.grid.group(worker, handle._axes)
+    def group(wanted: ProcessGroup) -> Any:
+        members = wanted._place.grid.group(worker, wanted._axes)
         rank, size = members.index(worker), len(members)
         backends = {"cpu": _torch.stand_in_backend(rank, size)}
-        teams.append((_torch.process_group(rank, size, backends), [m - first for m in members]))
-        return teams[-1][0]
+        process_groups.append(
+            (_torch.process_group(rank, size, backends), [m - first for m in members])
+        )
+        return process_groups[-1][0]
 
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())  # Dataless collectives draw from it.
@@ -53,9 +55,9 @@ def call_here(
         function, args, kwargs = request.load(
             arguments, group, lambda grid: LocalMesh.of(grid, worker, first)
         )
-        if teams:
+        if process_groups:
             size = max(place.grid.workers) - first + 1
-            stack.enter_context(_torch.registered(teams, worker - first, size))
+            stack.enter_context(_torch.registered(process_groups, worker - first, size))
         function = resolve_function(function) if propagate == "mocked" else propagate
         stack.enter_context(place.session.engine.dry_run())
         stack.enter_context(torch.enable_grad())

@@ -53,12 +53,12 @@ class ActorTensors:
     def _place(self, slots: Grid) -> Place:
         supervisor = self._supervisor
         worker_groups = dict.fromkeys(supervisor.session.group_of[slot] for slot in slots.workers)
-        if not all(worker_group in supervisor.leases for worker_group in worker_groups):
+        if not all(group in supervisor.leases for group in worker_groups):
             raise RuntimeError("the mesh of these actors is closed")
         grid = slots.with_workers(map(supervisor.current, slots.workers))
         return Place.of(
             grid,
-            [supervisor.leases[worker_group] for worker_group in worker_groups],
+            [supervisor.leases[group] for group in worker_groups],
             streams.active.get(),
         )
 
@@ -115,25 +115,25 @@ def reduce_as_dtensor(tensor: WrapperTensor) -> tuple[object, ...]:
 
 
 def publish(tensor: WrapperTensor, key: bytes) -> tuple[tuple[int, ...], list[BufferShard]]:
-    """Have one holder of each piece lend a copy of it, and wait for that."""
+    """Have one holder of each shard lend a copy of it, and wait for that."""
     tensor = _ready(tensor)
     place, sharding = place_of(tensor), sharding_of(tensor)
     grid, mesh = place.grid, Mesh._of(place_of(tensor))
     is_spread = state_of(tensor).view is not View.PER_RANK
     leading = () if is_spread else grid.shape
     workers = grid.group(grid.workers[0], sharding.split_axes) if is_spread else grid.workers
-    addresses, pieces, keys = mesh._processes()._addresses.values(), [], {}
+    addresses, shards, keys = mesh._processes()._addresses.values(), [], {}
     for rank, (worker, address) in enumerate(zip(grid.workers, addresses, strict=True)):
         if worker in workers:
             point, keys[rank] = grid.point(worker), key + rank.to_bytes(4)
             runs = [[(0, index, 1)] for index in point[: len(leading)]]
             runs += [list(sharding.runs(dim, point)) for dim in range(tensor.dim())]
-            pieces.append(BufferShard(address, keys[rank], runs))
+            shards.append(BufferShard(address, keys[rank], runs))
     request = Request(
         "RemoteBuffer", _lend, (mesh, keys, tensor, len(leading)), {}, place, False, True
     )
     request.fetch_from_each(workers).result()
-    return (*leading, *tensor.shape), pieces
+    return (*leading, *tensor.shape), shards
 
 
 # On the workers
@@ -149,5 +149,5 @@ def _collect(mesh: LocalMesh, ticket: bytes, slots: Sequence[int]) -> Any:
     return handoff.take((ticket, slots[mesh.rank()]))
 
 
-def _lend(mesh: LocalMesh, keys: Mapping[int, bytes], piece: torch.Tensor, leading: int) -> None:
-    buffers.memory.lend(keys[mesh.rank()], payload.settled_copies([piece])[0][(None,) * leading])
+def _lend(mesh: LocalMesh, keys: Mapping[int, bytes], shard: torch.Tensor, leading: int) -> None:
+    buffers.memory.lend(keys[mesh.rank()], payload.settled_copies([shard])[0][(None,) * leading])

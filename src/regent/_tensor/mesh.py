@@ -196,8 +196,8 @@ class Mesh(Placed, Shaped):
         """
         place = self._place
         group_of = place.session.group_of
-        for worker_group in place.route.worker_groups:
-            if worker_group.closing or worker_group.disowned:
+        for group in place.route.worker_groups:
+            if group.closing or group.disowned:
                 place.route.check()
         for attempts_left in reversed(range(_REPAIR_ATTEMPTS)):
             latest = [group_of[w].current[group_of[w].slots[w]] for w in place.grid.workers]
@@ -211,10 +211,8 @@ class Mesh(Placed, Shaped):
                 break
             if not attempts_left:
                 raise group_of[lost[0]].loss(lost[0])
-            for worker_group in dict.fromkeys(group_of[worker] for worker in lost):
-                place.session.replace(
-                    worker_group, [w for w in lost if group_of[w] is worker_group]
-                )
+            for group in dict.fromkeys(group_of[worker] for worker in lost):
+                place.session.replace(group, [w for w in lost if group_of[w] is group])
         return self._with(grid)
 
     def _without(self, grid: Grid, lost: list[int], dim: str) -> Mesh:
@@ -234,8 +232,7 @@ class Mesh(Placed, Shaped):
         place = self._place
         own = {place.session.group_of[worker].slots[worker] for worker in place.grid.workers}
         return all(
-            worker_group.current.keys() - worker_group.left_out <= own
-            for worker_group in place.route.worker_groups
+            group.current.keys() - group.left_out <= own for group in place.route.worker_groups
         )
 
     def to_table(self) -> str:
@@ -262,15 +259,10 @@ class Mesh(Placed, Shaped):
         worker_groups = place.route.worker_groups
         stats: dict[str, Any] = {n: sum(f.counters[n] for f in worker_groups) for n in _COUNTERS}
         addresses = {
-            address
-            for worker_group in worker_groups
-            for address in worker_group.addresses.values()
-            if address
+            address for group in worker_groups for address in group.addresses.values() if address
         }
         stats["bytes_via_controller"] += sum(map(here.traffic, addresses))
-        stats["collectives"] = dict(
-            sum((worker_group.collectives for worker_group in worker_groups), Counter())
-        )
+        stats["collectives"] = dict(sum((group.collectives for group in worker_groups), Counter()))
         stats["cached_plans"] = sum(len(other.plans) for other in Place.on(place.route))
         return stats
 
@@ -294,14 +286,12 @@ class Mesh(Placed, Shaped):
         if not self._is_whole():
             raise ValueError(f"{self} is part of a larger mesh. Close the one from proc_mesh.")
         worker_groups = [
-            worker_group
-            for worker_group in route.worker_groups
-            if not (worker_group.disowned or worker_group.stopped.done())
+            group for group in route.worker_groups if not (group.disowned or group.stopped.done())
         ]
-        jobs = [worker_group.launch.job for worker_group in worker_groups if worker_group.launch]
+        jobs = [group.launch.job for group in worker_groups if group.launch]
         if drain:
             server.release(jobs)
-        errands = [errand for worker_group in worker_groups for errand in worker_group.errands]
+        errands = [errand for group in worker_groups for errand in group.errands]
         try:
             failures = [errand.unseen_failure() for errand in errands if drain]
             stop_actors(session, worker_groups, drain)
@@ -311,7 +301,7 @@ class Mesh(Placed, Shaped):
         finally:
             for errand in errands:
                 errand.is_settled = True
-            stopping = [session.stop(worker_group, drain) for worker_group in worker_groups]
+            stopping = [session.stop(group, drain) for group in worker_groups]
         for activation in _activations():
             if activation.place is not None and set(activation.place.route.worker_groups) & set(
                 worker_groups
@@ -320,16 +310,14 @@ class Mesh(Placed, Shaped):
         try:
             errors = [error for stopped in stopping for error in stopped.result()]
         except KeyboardInterrupt:
-            for worker_group in worker_groups:
-                session.stop(worker_group, drain=False)
+            for group in worker_groups:
+                session.stop(group, drain=False)
             raise
         finally:
             server.release(jobs)  # Workers on threads cannot be killed.
-        for worker_group in worker_groups:
-            if drain and worker_group.unseen_loss is not None:
-                warnings.warn(
-                    str(worker_group.loss(worker_group.unseen_loss)), RuntimeWarning, stacklevel=3
-                )
+        for group in worker_groups:
+            if drain and group.unseen_loss is not None:
+                warnings.warn(str(group.loss(group.unseen_loss)), RuntimeWarning, stacklevel=3)
         if errors and drain:
             errors[0].add_note("No fetch reported this error, so closing the mesh does.")
             raise errors[0]

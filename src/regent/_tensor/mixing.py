@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -25,6 +25,8 @@ from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place
 from regent._tensor.sharded import explain
 from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, state_of
+
+Grad: TypeAlias = torch.Tensor | None
 
 #: The roots that `parallelize` has placed.
 placed_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -109,7 +111,7 @@ def _fetch(tensor: WrapperTensor, schema: Schema) -> torch.Tensor:
 # Gradients
 
 
-def _hook(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _hook(tensor: torch.Tensor, convert: Callable[[Grad], Grad]) -> None:
     """Have `convert` applied to the gradient of `tensor`, as it is before this call writes it."""
     if tensor.grad_fn is not None:
         hook: Any = functools.partial(_convert_one, convert, tensor.output_nr)
@@ -123,7 +125,9 @@ def _hook(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor])
     transfers.add(hook)
 
 
-def _convert_one(convert: Callable[[Any], Any], at: int, grads: Sequence[Any]) -> tuple[Any, ...]:
+def _convert_one(
+    convert: Callable[[Grad], Grad], at: int, grads: Sequence[Grad]
+) -> tuple[Grad, ...]:
     return (*grads[:at], convert(grads[at]), *grads[at + 1 :])
 
 
@@ -134,11 +138,11 @@ def plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return blank.copy_(tensor)
 
 
-def _to_controller(grad: Any) -> Any:
+def _to_controller(grad: Grad) -> Grad:
     return plain_copy(grad, grad.device) if isinstance(grad, WrapperTensor) else grad
 
 
-def _to_workers(place: Place, grad: Any) -> Any:
+def _to_workers(place: Place, grad: Grad) -> Grad:
     if type(grad) is not torch.Tensor or grad.requires_grad:
         return grad  # Each operator that it meets will take it along.
     return upload(grad, place)

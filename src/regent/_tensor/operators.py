@@ -22,6 +22,7 @@ from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
 from regent._tensor.layers import bags, nested, packed, recurrent, rows, sparse
 from regent._tensor.operator_types import replaces
+from regent._tensor.places import Place
 from regent._tensor.tensor import WrapperTensor, place_of, rebind, wrap
 from regent._torch import Op, patches
 from regent._typecheck.operands import families
@@ -29,7 +30,7 @@ from regent._typecheck.operands import families
 aten = torch.ops.aten
 
 #: ``handler(schema, args, kwargs, mode)``. The mode is None unless a mesh may be active.
-Handler: TypeAlias = Callable[[Schema, Sequence[Any], Mapping[str, Any], MeshMode | None], Any]
+Handler: TypeAlias = Callable[[Schema, Sequence[Any], Mapping[str, Any], MeshMode | None], object]
 
 #: The modules that make tensors to hold the controller's own storages, indices and seeds.
 _PLUMBING = (
@@ -38,10 +39,9 @@ _PLUMBING = (
 )
 
 
-def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
+def _factory_place(device: object, mode: MeshMode | None) -> Place | None:
     """Where a tensor made from nothing belongs. Called by handlers, to see who asked for it."""
-    device = kwargs.get("device")
-    if mode is None or (device is not None and device.type == "meta"):
+    if mode is None or getattr(device, "type", None) == "meta":
         return None
     asker = sys._getframe(2).f_back
     if asker is not None and f"{asker.f_globals.get('__name__')}.".startswith(_PLUMBING):
@@ -49,7 +49,9 @@ def _factory_place(kwargs: Mapping[str, Any], mode: MeshMode | None) -> Any:
     return active_place(mode)
 
 
-def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _creates(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], mode: MeshMode | None
+) -> object:
     """Factories and random operators, which depend on ambient state."""
     salts = rng.installed.salts if schema.random else None
     ambient = (rng.per_rank_dims.get(), salts, in_global_view(), is_implicit())
@@ -58,16 +60,18 @@ def _creates(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> A
         args = _torch.tree_map_only(WrapperTensor, lambda t: t._ref.spec.empty("meta"), args)
     place = None
     if not any(schema.operands(args, kwargs)) or (device is not None and device.type == "cuda"):
-        place = _factory_place(kwargs, mode)
+        place = _factory_place(device, mode)
     return run(schema, args, kwargs, place, ambient)
 
 
-def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _lift(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """``torch.tensor(data)`` builds a plain tensor and then passes it through here."""
     (tensor,) = args
     if isinstance(tensor, WrapperTensor) or tensor.is_meta:
         return tensor
-    place = _factory_place(kwargs, mode)
+    place = _factory_place(None, mode)
     if place is None or (is_implicit() and not tensor.untyped_storage().resizable()):
         return tensor  # One from `from_numpy` goes on sharing its array's memory.
     result = upload(tensor, place)
@@ -78,14 +82,16 @@ def _lift(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
     return result
 
 
-def _composite(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _composite(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """Autograd expands these, so they only get here when it is bypassed, as in inference mode."""
     if mode is None:
-        return _torch.decompose(schema.op, args, kwargs)
+        return _torch.decompose(schema.op, args, dict(kwargs))
     outer = _torch.mode_stack()
     _torch.set_mode_stack([*outer, mode])
     try:
-        return _torch.decompose(schema.op, args, kwargs)
+        return _torch.decompose(schema.op, args, dict(kwargs))
     finally:
         _torch.set_mode_stack(outer)
 
@@ -93,7 +99,9 @@ def _composite(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) ->
 def _on_remote_self(function: Callable[..., Any]) -> Handler:
     """A handler that calls `function` with the operator's arguments, if the first is remote."""
 
-    def handler(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    def handler(
+        schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+    ) -> object:
         if isinstance(args[0], WrapperTensor):
             return function(*args, **kwargs)
         return run(schema, args, kwargs)
@@ -102,7 +110,9 @@ def _on_remote_self(function: Callable[..., Any]) -> Handler:
 
 
 def _on_any_remote(function: Callable[..., Any]) -> Handler:
-    def handler(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+    def handler(
+        schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+    ) -> object:
         if any(isinstance(arg, WrapperTensor) for arg in args):
             return function(*args, **kwargs)
         return run(schema, args, kwargs)
@@ -130,7 +140,11 @@ def _select(tensor: WrapperTensor, dim: int, index: int) -> Any:
 
 
 def _slice(
-    tensor: WrapperTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    tensor: WrapperTensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
 ) -> Any:
     """Only the length is in the key, so a sliding window needs one plan."""
     spec = tensor._ref.spec
@@ -142,7 +156,9 @@ def _slice(
     return run(_SLICE, (tensor, dim, start, end, step), None, extra=length, shift=shift)
 
 
-def _index_select(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _index_select(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """A batch that is put in another order, as by length or by beam, stays split."""
     result, (tensor, dim, _) = run(schema, args, kwargs), args
     if result.shape == tensor.shape != () and (axes := rows.splitting(tensor, dim)):
@@ -150,26 +166,34 @@ def _index_select(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None)
     return result
 
 
-def _pack(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _pack(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     padded, lengths, batch_first = args
     if isinstance(padded, WrapperTensor):
         return packed.pack(*args)
     return schema.op(padded, rows.on_controller(lengths), batch_first)
 
 
-def _flatten_weights(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _flatten_weights(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """A worker lays a recurrent layer's weights out for cuDNN when it runs the layer."""
     first = args[0][0]
     return first.new_empty(0) if isinstance(first, WrapperTensor) else run(schema, args, kwargs)
 
 
-def _fused_attention(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _fused_attention(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """Its shape function gives an empty tensor for the weights where its kernel gives none."""
     output, weights = run(schema, args, kwargs)
     return output, weights if schema.named(args, kwargs).get("need_weights", True) else None
 
 
-def _observe_and_quantise(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _observe_and_quantise(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """At its first call the kernel gives its statistics one element for each channel."""
     named = schema.named(args, kwargs)
     if named.get("per_row_fake_quant") and not named["running_min"].numel():
@@ -180,20 +204,26 @@ def _observe_and_quantise(schema: Schema, args: Any, kwargs: Any, mode: MeshMode
     return run(schema, args, kwargs)
 
 
-def _to_sparse(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _to_sparse(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     if isinstance(args[0], WrapperTensor):
-        return sparse.on_controller(schema.op, args, kwargs)
+        return sparse.on_controller(schema.op, args, dict(kwargs))
     return run(schema, args, kwargs)
 
 
-def _resize(tensor: WrapperTensor, shape: Sequence[int], memory_format: Any = None) -> Any:
+def _resize(
+    tensor: WrapperTensor, shape: Sequence[int], memory_format: torch.memory_format | None = None
+) -> Any:
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
     model = torch.empty(shape, dtype=tensor.dtype, device="meta", memory_format=memory_format)
     return resize(tensor, Spec(shape, model.stride(), tensor.dtype, tensor.device))
 
 
-def _resize_as(tensor: WrapperTensor, other: torch.Tensor, memory_format: Any = None) -> Any:
+def _resize_as(
+    tensor: WrapperTensor, other: torch.Tensor, memory_format: torch.memory_format | None = None
+) -> Any:
     if memory_format == torch.preserve_format:
         strides = torch.empty_like(Spec.of(other).empty("meta")).stride()
         return resize(tensor, Spec(other.shape, strides, tensor.dtype, tensor.device))
@@ -215,24 +245,24 @@ def _set(tensor: WrapperTensor, source: Any = None, *geometry: Any) -> Any:
 
 
 def _check_factorisation(info: WrapperTensor, *args: Any, **kwargs: Any) -> None:
-    """A failed check on a worker would spoil no tensor, and the script would use the garbage."""
+    """A failed check on a worker would poison no tensor, and the script would use the garbage."""
     values, _ = reads.distinct_values(info)
     with _torch.no_dispatch():
         for value in values.values():
             aten._linalg_check_errors(value, *args, **kwargs)
 
 
-def _plainly(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
-    return run(schema, args, kwargs)
-
-
-def _replaces(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _replaces(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """A target that is overwritten whole may take other types than one that is in part."""
     tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     return run(schema, args, kwargs, extra=tuple([t._ref.covers_extent for t in tensors]))
 
 
-def _foreach_in_place(schema: Schema, args: Any, kwargs: Any, mode: MeshMode | None) -> Any:
+def _foreach_in_place(
+    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+) -> object:
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
     refs = [t._ref for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     covers = tuple([ref.covers_extent for ref in refs]) if replaces(schema) else None
@@ -307,7 +337,7 @@ def _choose(op: Op) -> tuple[Schema, Handler | None]:
     return _handlers.setdefault(id(op), (schema, handler))
 
 
-def dispatch(caller: Any, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def dispatch(caller: object, op: Op, types: object, args: Any = (), kwargs: Any = None) -> Any:
     """``__torch_dispatch__``, of the tensor class and of the mode alike."""
     schema, handler = _handlers.get(id(op)) or _choose(op)
     try:
@@ -337,7 +367,7 @@ def _with_plain(op: Op, position: int) -> Callable[..., Any]:
     return formula
 
 
-def _inferring_size(indices: torch.Tensor, values: torch.Tensor, **options: Any) -> Any:
+def _inferring_size(indices: torch.Tensor, values: torch.Tensor, **options: object) -> torch.Tensor:
     """PyTorch's formula for a sparse tensor with no size reads the largest indices' memory."""
     if not isinstance(indices, WrapperTensor):
         return _torch.decompose(aten.sparse_coo_tensor.indices, (indices, values), options)

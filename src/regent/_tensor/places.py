@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Self, TypeAlias
 
@@ -24,11 +24,11 @@ new_id = itertools.count(1).__next__
 
 
 class WorkerLease:
-    """The script's claim on a worker group. When the last mesh and tensor go, so do the workers."""
+    """Keeps a worker group alive. When the last mesh and tensor go, so do the workers."""
 
-    def __init__(self, session: Session, worker_group: WorkerGroup) -> None:
+    def __init__(self, session: Session, group: WorkerGroup) -> None:
         self.session = session
-        self.worker_group = worker_group
+        self.worker_group = group
 
     def __del__(self) -> None:
         if not self.worker_group.closing:
@@ -115,14 +115,10 @@ class Place:
         self.session = leases[0].session
         self.route = self.session.route(mask_of(grid.workers), stream._number)
         self.leases = tuple({c: None for c in leases if c.worker_group in self.route.worker_groups})
-        self.has_gpus = all(
-            worker_group.device == "cuda" for worker_group in self.route.worker_groups
-        )
+        self.has_gpus = all(group.device == "cuda" for group in self.route.worker_groups)
         #: Process numbers count from here.
-        self.first_worker = min(
-            worker_group.grid.workers[0] for worker_group in self.route.worker_groups
-        )
-        self.plans: dict[Any, Any] = {}
+        self.first_worker = min(group.grid.workers[0] for group in self.route.worker_groups)
+        self.plans: dict[Hashable, Any] = {}
         #: The process group of each axis, once a call has needed a `DeviceMesh`.
         self.axis_groups: list[Any] = []
         self._states: dict[tuple[Any, ...], State] = {}

@@ -29,7 +29,7 @@ from regent._tensor.sharded.fallbacks import Fallback
 from regent._tensor.sharded.pending_sums import guarded
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.sharded.storage_axes import CastShards, Gather, plan_marked
-from regent._tensor.tensor import WrapperTensor, needs_grad, state_of
+from regent._tensor.tensor import TensorRef, WrapperTensor, needs_grad, state_of
 
 NUMBERS = (int, float, bool, complex)
 
@@ -239,7 +239,7 @@ def _can_be_derived(
 
 
 def _retypes(
-    outcome: ResultStates, refs: Sequence[Any], outputs: Sequence[Output], known: bool
+    outcome: ResultStates, refs: Sequence[TensorRef], outputs: Sequence[Output], known: bool
 ) -> dict[int, State]:
     states = [ref.storage.state for ref in refs]
     after = {index: state.but(known=known) for index, state in outcome.retypes.items()}

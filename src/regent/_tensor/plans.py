@@ -142,7 +142,7 @@ class OpPlan:
             storages.append(ref.storage)
         for index in self.writes:
             if storages[index].aliases and notify and not self._communicates:
-                self._guard_rivals(operands, index)
+                self._guard_aliases(operands, index)
         outputs = self.outputs
         if shift:
             outputs = (outputs[0]._replace(offset=outputs[0].offset + shift),)
@@ -167,16 +167,16 @@ class OpPlan:
                 after_write(operands[index])
         return results
 
-    def _guard_rivals(self, operands: Sequence[WrapperTensor], index: int) -> None:
+    def _guard_aliases(self, operands: Sequence[WrapperTensor], index: int) -> None:
         ref = operands[index]._ref
         before = ref.storage.state
         after = dict(self.retypes).get(index, before)
-        rivals = [
+        aliases = [
             storage.types for storage in ref.overlapping() if storage.state.place is before.place
         ]
         try:
-            local.require_unshared(index, before.types, after.types, rivals)
-            if len(rivals) < len(ref.overlapping()) and after.by_dim != before.by_dim:
+            local.require_unshared(index, before.types, after.types, aliases)
+            if len(aliases) < len(ref.overlapping()) and after.by_dim != before.by_dim:
                 local.require_unshared(index, before.types, after.types, [before.types])
         except Violation as violation:
             if enforcing():
@@ -197,7 +197,7 @@ def retype(
         storage.state = state
 
 
-def assemble(result: Any, outputs: Sequence[Any], operands: Sequence[Any]) -> Any:
+def assemble(result: Any, outputs: Sequence[object], operands: Sequence[object]) -> object:
     """Fill the slots of a predicted result."""
     kind = type(result)
     if kind is Slot:
@@ -208,7 +208,7 @@ def assemble(result: Any, outputs: Sequence[Any], operands: Sequence[Any]) -> An
 
 
 @exclusive
-def remember(place: Place, key: Any, plan: Any) -> None:
+def remember(place: Place, key: Hashable, plan: object) -> None:
     plans = place.plans
     if len(plans) >= MAX_PLANS:
         for old in list(itertools.islice(plans, MAX_PLANS // 2)):

@@ -9,7 +9,7 @@ from regent._tensor.tensor import StorageLink, WrapperTensor, place_of
 
 
 class LocalView(StorageLink):
-    """What ``to_local`` made. Here a copy of a view's pieces, which cannot follow the view."""
+    """What ``to_local`` made. Here a copy of a view's shards, which cannot follow the view."""
 
     def refresh(self, view: WrapperTensor) -> None:
         check_call("to_local", [("tensor", self.base)], place_of(view))

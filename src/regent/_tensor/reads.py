@@ -20,6 +20,7 @@ from regent._common.limits import check_message_size
 from regent._ir.specs import CPU, Spec
 from regent._ir.types import P, V, View
 from regent._protocol.effects import Cause, Effects
+from regent._protocol.messages import Command
 from regent._rpc import payload
 from regent._session import captures, reports
 from regent._sharding.templates import shard_spec
@@ -45,7 +46,7 @@ class _CapturedFuture(Future[T]):
 def ask(
     place: Place,
     workers: Sequence[int],
-    command: Any,
+    command: Command,
     effects: Effects,
     storages: Sequence[StorageMeta],
     decode: Callable[[list[Any]], T],
@@ -57,7 +58,7 @@ def ask(
     assignments.require_unwritten()
     future: Future[T] = _CapturedFuture() if capture else Future()
 
-    def answer(cause: Cause | None, replies: dict[int, Any]) -> None:
+    def answer(cause: Cause | None, replies: dict[int, bytes]) -> None:
         def produce() -> T:
             if cause is not None:
                 raise reports.error_for(cause, session.group_of)
@@ -81,7 +82,7 @@ def fetch(
     """Fetch `tensors` from each of `workers`."""
     if (capture := captures.current()) and capture.repeats:
         with place.stream.activate():
-            return capture.fetch(tensors, lambda copies: fetch(place, workers, copies, decode))  # type: ignore[attr-defined, no-any-return, unused-ignore]
+            return capture.fetch(tensors, lambda copies: fetch(place, workers, copies, decode))  # type: ignore[attr-defined]
     ids, specs, storages, size, in_order = [], [], [], 0, not place.route.blocked
     for tensor in tensors:
         ref = tensor._ref
@@ -103,11 +104,11 @@ def fetch(
     def unpack(worker: int, reply: list[Any]) -> list[torch.Tensor]:
         values = []
         for spec, data in zip(specs, reply, strict=True):
-            piece = shard_spec(spec, place.grid.point(worker)) if spec.sharding else spec
+            shard = shard_spec(spec, place.grid.point(worker)) if spec.sharding else spec
             if data is None:  # A reply may leave out zeros.
-                values.append(payload.plain_zeros(piece.shape, piece.dtype))
+                values.append(payload.plain_zeros(shard.shape, shard.dtype))
             else:
-                values.append(payload.unpack((piece.shape, piece.dtype, "cpu", *data)))
+                values.append(payload.unpack((shard.shape, shard.dtype, "cpu", *data)))
         return values
 
     effects = Effects("fetch", place.grid, range(len(ids)))
@@ -128,7 +129,7 @@ def whole_values(
     states = [state_of(tensor) for tensor in tensors]
     if (capture := captures.current()) and capture.repeats:
         with states[0].place.stream.activate():
-            return capture.fetch(tensors, lambda copies: whole_values(copies, decode))  # type: ignore[attr-defined, no-any-return, unused-ignore]
+            return capture.fetch(tensors, lambda copies: whole_values(copies, decode))  # type: ignore[attr-defined]
     # "The first rank" has to mean one rank, so per-rank tensors share a mesh.
     home = next((state.place for state in states if state.view is View.PER_RANK), None)
     by_holders: dict[tuple[Place, tuple[int, ...]], list[int]] = {}
@@ -139,7 +140,9 @@ def whole_values(
         holders = tuple(place.grid.group(place.grid.workers[0], axes))
         by_holders.setdefault((place, holders), []).append(at)
 
-    def start(place: Place, holders: Sequence[int], members: list[int]) -> Future[dict[int, Any]]:
+    def start(
+        place: Place, holders: Sequence[int], members: list[int]
+    ) -> Future[dict[int, torch.Tensor]]:
         specs = [tensors[at]._ref.spec for at in members]
 
         def assemble(rows: list[list[torch.Tensor]]) -> dict[int, torch.Tensor]:

@@ -206,7 +206,7 @@ class RemoteTensor(WrapperTensor):
                 return placing.to_mesh(tensor, dest, placements)
         return cast(RemoteTensor, communication.all_ranks(self).to_mesh(dest, stream))
 
-    def slice_mesh(self, **coords: Any) -> communication.MeshSlice:
+    def slice_mesh(self, **coords: int | slice) -> communication.MeshSlice:
         """Choose the ranks that a following ``to_mesh`` sends from. Nothing moves yet."""
         return communication.all_ranks(self).slice_mesh(**coords)
 

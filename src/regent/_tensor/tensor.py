@@ -14,7 +14,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
@@ -33,6 +33,8 @@ from regent._tensor.places import Place, State, new_id
 from regent._torch import make_wrapper
 from regent._typecheck.operands import Partition
 
+Prepare: TypeAlias = Callable[["WrapperTensor"], None]
+
 
 class StorageMeta:
     """One storage under one set of types. The ledger knows storages by these objects.
@@ -44,7 +46,7 @@ class StorageMeta:
     #: While `state.known`: the storage as a plain tensor, or a function that gives that.
     value: Any
     #: Brings the data up to date, while `state.pending`. It is given the tensor that needs it.
-    prepare: Callable[[WrapperTensor], None] | None = None
+    prepare: Prepare | None = None
     #: Told of writes to this storage.
     link: StorageLink | None = None
     #: Cached copies to invalidate when this storage is written.
@@ -310,7 +312,7 @@ class StorageLink:
         """`view` has been written."""
 
 
-def defer(storage: StorageMeta, prepare: Callable[[WrapperTensor], None]) -> None:
+def defer(storage: StorageMeta, prepare: Prepare) -> None:
     if storage.state.dropped_at is None:
         storage.state, storage.prepare = storage.state.but(pending=True), prepare
 

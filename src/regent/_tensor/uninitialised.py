@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from regent._common.errors import RegentError
 from regent._ir.schemas import Schema
-from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, defer, ready
+from regent._tensor.tensor import Prepare, StorageMeta, TensorRef, WrapperTensor, defer, ready
 from regent._torch import tree_leaves
 
 #: Operators whose result has no values if their operand has none.
@@ -36,8 +36,8 @@ def is_unfilled(tensor: object) -> bool:
     return isinstance(tensor, WrapperTensor) and type(tensor._ref.storage.prepare) is _Refusal
 
 
-def _chain(tensor: WrapperTensor) -> Iterator[TensorRef]:
-    """Its ref and, if it is in a mirror, those of the bases that a write goes through to."""
+def _chain(tensor: object) -> Iterator[TensorRef]:
+    """Its ref and, if it is in a copy, those of the bases that a write goes through to."""
     base: Any = tensor
     while is_unfilled(base):
         yield base._ref
@@ -45,10 +45,13 @@ def _chain(tensor: WrapperTensor) -> Iterator[TensorRef]:
 
 
 @contextlib.contextmanager
-def overlooking(tensors: Iterable[Any]) -> Iterator[dict[StorageMeta, Any]]:
+def overlooking(tensors: Iterable[Any]) -> Iterator[dict[StorageMeta, Prepare]]:
     """Allow any use of `tensors` in a block. A storage removed from the result counts as filled."""
-    storages: dict[StorageMeta, Any] = {
-        h.storage: h.storage.prepare for t in tensors for h in _chain(t)
+    storages: dict[StorageMeta, Prepare] = {
+        ref.storage: prepare
+        for t in tensors
+        for ref in _chain(t)
+        if (prepare := ref.storage.prepare)
     }
     for storage in storages:
         ready(storage)
