@@ -103,11 +103,11 @@ class Plan(dict[str, dict[str, Placement]]):
     def _text(self, figures: Predicted | None) -> str:
         import tomlkit  # Only writing needs it.
 
-        def inline(pairs: Mapping[str, Any]) -> Any:
+        def inline(pairs: Mapping[str, object]) -> object:
             (table := tomlkit.inline_table()).update(pairs)
             return table
 
-        def placed(placements: Placements) -> Any:
+        def placed(placements: Placements) -> object:
             return inline({axis: str(each) for axis, each in placements.items()})
 
         fields = {"format": FORMAT, "fully_shard": as_names(self.fully_shard)}
@@ -150,11 +150,11 @@ def _parse(table: dict[str, Any]) -> Plan:
     return plan._predict(_figures(table["predicted"])) if "predicted" in table else plan
 
 
-def _is_names(value: Any) -> bool:
+def _is_names(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(each, str) for each in value)
 
 
-def _pipeline(table: Any) -> dict[str, Any]:
+def _pipeline(table: Any) -> dict[str, object]:
     if not isinstance(table, dict) or (table and "splits" not in table):
         raise ValueError(f"pipeline must be a table that has splits, got {table!r}")
     for key, value in table.items():
@@ -166,7 +166,7 @@ def _pipeline(table: Any) -> dict[str, Any]:
     return table
 
 
-def _figures(table: Any) -> Predicted:
+def _figures(table: object) -> Predicted:
     if not isinstance(table, dict) or table.keys() != set(Predicted._fields):
         raise ValueError(f"predicted must have {', '.join(Predicted._fields)}; got {table!r}")
     for name, value in table.items():
@@ -175,7 +175,7 @@ def _figures(table: Any) -> Predicted:
     return Predicted(**table)
 
 
-def _placements(entry: str, table: Any) -> dict[str, Placement]:
+def _placements(entry: str, table: object) -> dict[str, Placement]:
     if not isinstance(table, dict) or any(isinstance(each, dict) for each in table.values()):
         raise ValueError(f'{entry} must read like "a.glob" = {{ tp = "S(0)" }}, and is {table!r}')
     found: dict[str, Placement] = {}

@@ -104,7 +104,7 @@ def _remote_if_differentiated(mesh: Mesh, rows: Placements, tensor: torch.Tensor
 
 def _on_meta(model: nn.Module) -> nn.Module:
     """A copy whose parameters and buffers have no data."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         blank = torch.empty_like(tensor, device="meta")
         is_parameter = isinstance(tensor, nn.Parameter)

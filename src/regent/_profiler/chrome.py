@@ -52,7 +52,7 @@ class _Process:
         self._describe("process_name", 0, name=name)
         self._describe("process_sort_index", 0, sort_index=pid)
 
-    def _describe(self, what: str, tid: int, **args: Any) -> None:
+    def _describe(self, what: str, tid: int, **args: object) -> None:
         self.events.append({"ph": "M", "name": what, "pid": self._pid, "tid": tid, "args": args})
 
     def at(self, track: str, time: int) -> Event:

@@ -27,12 +27,12 @@ class Instrument(Resident):
         super().__init__(route)
         self.route, self._kind, self._session = route, kind, session
 
-    def tell(self, method: str, *args: Any) -> None:
+    def tell(self, method: str, *args: object) -> None:
         """In a recording, it happens at each replay."""
         command = Measure(self.id, self._kind, method, args)
         self.route.send(command, Effects(MEASURING, keeps=self), (), full_site())
 
-    def ask(self, method: str, *args: Any, route: Route | None = None) -> Future[dict[int, Any]]:
+    def ask(self, method: str, *args: object, route: Route | None = None) -> Future[dict[int, Any]]:
         """The answer of each worker, or of those on `route`."""
         return ask(self._session, route or self.route, Measure(self.id, self._kind, method, args))
 
@@ -40,7 +40,7 @@ class Instrument(Resident):
 def ask(session: Session, route: Route, command: Command) -> Future[dict[int, Any]]:
     future: Future[dict[int, object]] = Future()
 
-    def produce(cause: Cause | None, replies: dict[int, bytes]) -> dict[int, Any]:
+    def produce(cause: Cause | None, replies: dict[int, bytes]) -> dict[int, object]:
         if cause is not None:
             raise reports.error_for(cause, session.group_of)
         return {worker: pickle.loads(reply) for worker, reply in sorted(replies.items())}

@@ -73,7 +73,7 @@ def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def _by_line(storages: Sequence[Any], labels: Labels) -> dict[str, Any]:
+def _by_line(storages: Sequence[Any], labels: Labels) -> dict[str, object]:
     lines: dict[str, dict[str, Any]] = {}
     for nbytes, origin, shape, dtype, device in sorted(storages, key=lambda each: -each[0]):
         if nbytes:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Self, SupportsFloat
+from typing import Self, SupportsFloat
 
 import torch
 
@@ -53,7 +53,9 @@ class Tensorboard:
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def log(self, name: str | Mapping[str, Any], value: Any = None, step: Any = None) -> None:
+    def log(
+        self, name: str | Mapping[str, object], value: object = None, step: object = None
+    ) -> None:
         """``log("loss", loss, step)``, or ``log({"loss": loss, "lr": lr}, step=step)``.
 
         A value is a number, or a tensor of one element on any mesh. A per-rank tensor gives the
@@ -75,7 +77,7 @@ class Tensorboard:
             self._pending.append((tag, future, step, time.time()))
             future.add_callback(lambda _: self._forward())
 
-    def _fetch(self, name: object, value: Any) -> Future[float] | Future[torch.Tensor]:
+    def _fetch(self, name: object, value: object) -> Future[float] | Future[torch.Tensor]:
         if not isinstance(name, str):
             raise TypeError(f"a value's name must be a string, got {name!r}")
         if isinstance(value, torch.Tensor):

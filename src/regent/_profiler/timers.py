@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from regent._common.future import Future
 from regent._profiler.instruments import Instrument
@@ -85,7 +85,7 @@ class ExecutionTimer:
             stopwatch.tell("reset")
 
 
-def _merge(streams: Sequence[Mapping[str, Any]]) -> dict[str, Timing]:
+def _merge(streams: Sequence[Mapping[str, object]]) -> dict[str, Timing]:
     timings = {}
     for name in dict.fromkeys(name for stream in streams for name in stream):
         rows = [stream[name] for stream in streams if name in stream]

@@ -9,7 +9,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
@@ -34,6 +34,9 @@ from regent._tensor.dry_runs import aliasing
 from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle
 from regent._torch import get_grad, tree_flatten, tree_unflatten
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 #: One call can need several recordings, such as one for training and one for evaluation.
 _VARIANTS = 8
 
@@ -45,7 +48,7 @@ class _CacheEntry:
     unverified: list[Outlined] | None
 
 
-def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+def _flatten(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[list[object], object]:
     """The leaves, and something hashable for the tree. The plainest need no pytree."""
     groups = [arg if type(arg) is tuple else (arg,) for arg in args]
     leaves = [leaf for group in groups for leaf in group]
@@ -68,7 +71,7 @@ class Compiled:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if captures.current():
             return self._function(*args, **kwargs)
         leaves, shape = _flatten(args, kwargs)
@@ -109,14 +112,17 @@ class Compiled:
 
     @staticmethod
     def _key(
-        leaves: Sequence[Any], structure: Any, ids: list[int], tensors: Sequence[WrapperTensor]
+        leaves: Sequence[object],
+        structure: object,
+        ids: list[int],
+        tensors: Sequence[WrapperTensor],
     ) -> Hashable:
-        def describe(leaf: Any) -> Any:
+        def describe(leaf: object) -> object:
             if isinstance(leaf, WrapperTensor):
                 return ids.index(id(leaf))
             return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
 
-        def layout(tensor: WrapperTensor) -> Any:
+        def layout(tensor: WrapperTensor) -> object:
             ref = tensor._ref
             place = ref.storage.state.place
             return ref.spec, place, ref.partition, tensor.requires_grad, tensor.is_leaf
@@ -131,10 +137,10 @@ class Compiled:
         self,
         key: Hashable,
         leaves: list[object],
-        structure: Any,
+        structure: object,
         tensors: Sequence[WrapperTensor],
         earlier: _CacheEntry | None,
-    ) -> Any:
+    ) -> object:
         for tensor in tensors:
             with place_of(tensor).stream.activate():
                 check_call(self._name, [("argument", tensor)], place_of(tensor))
@@ -271,7 +277,7 @@ class Compiled:
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def _standing_alone(recorder: Recorder, tensor: WrapperTensor) -> Any:
+def _standing_alone(recorder: Recorder, tensor: WrapperTensor) -> object:
     """`tensor`, or a copy if the controller would have to keep it in step with other memory."""
     storage = tensor._ref.storage
     place = storage.state.place
@@ -287,14 +293,27 @@ def _standing_alone(recorder: Recorder, tensor: WrapperTensor) -> Any:
         return tensor.clone() if is_tied else tensor
 
 
+@overload
 def compile(
-    function: Callable[..., Any] | None = None,
+    function: Callable[P, T],
     /,
     verify: bool = True,
     *,
     backend: str | None = None,
     cuda_graph: bool = False,
-) -> Any:
+) -> Callable[P, T]: ...
+@overload
+def compile(
+    *, verify: bool = True, backend: str | None = None, cuda_graph: bool = False
+) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def compile(
+    function: Callable[..., object] | None = None,
+    /,
+    verify: bool = True,
+    *,
+    backend: str | None = None,
+    cuda_graph: bool = False,
+) -> object:
     """Record the commands that `function` issues, and replay them with one message.
 
     A recording can cover forward and backward, several meshes and streams, and random draws. It

@@ -53,7 +53,7 @@ def _blank_gradient(output: WrapperTensor) -> WrapperTensor:
 
 def _scaled_paths(outputs: Sequence[WrapperTensor]) -> set[frozenset[int]]:
     """For each node that multiplies by values of the forward, the outputs that it serves."""
-    served: dict[Any, set[int]] = {}
+    served: dict[object, set[int]] = {}
     for at, output in enumerate(outputs if len(outputs) > 1 else ()):
         for node in nodes_behind([output]):
             served.setdefault(node, set()).add(at)
@@ -100,7 +100,7 @@ class RecordedBackward:
         with unchecked():
             self._grads = [self._owned(grad, recorder) for grad in self._grads]
 
-    def _owned(self, grad: Any, recorder: Recorder) -> Any:
+    def _owned(self, grad: Any, recorder: Recorder) -> object:
         """A gradient that this part makes, and that stands for nothing else."""
         if grad is None:
             return None

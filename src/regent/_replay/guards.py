@@ -75,7 +75,7 @@ class _Captured(NamedTuple):
     storage: StorageGuard
 
 
-def _module_state(module: nn.Module) -> tuple[Any, ...]:
+def _module_state(module: nn.Module) -> tuple[object, ...]:
     tensors = _torch.tensors_of(module)
     return module.training, [(id(t), t is not None and t.requires_grad) for t in tensors]
 

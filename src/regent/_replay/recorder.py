@@ -163,7 +163,7 @@ class Recorder(Capture):
         if tensor.layout == torch.strided:  # It is kept, so that no other takes its address.
             self._own_storages.setdefault(storage_id(tensor), tensor)
 
-    def _note_module(self, module: nn.Module, args: Any) -> None:
+    def _note_module(self, module: nn.Module, args: object) -> None:
         if captures.current() is self:
             self.variables.watch_module(module)
 
@@ -251,7 +251,7 @@ class Recorder(Capture):
             set_grad(leaf.tensor, leaf.earlier)
 
 
-def _python_random_state() -> Any:
+def _python_random_state() -> object:
     return random.getstate(), pickle.dumps(numpy.random.get_state())
 
 
@@ -263,7 +263,7 @@ class _PlainWatch(_torch.DispatchMode):
         self._recorder = weakref.proxy(recorder)
 
     def __torch_dispatch__(
-        self, op: _torch.Op, types: Any, args: Any = (), kwargs: Any = None
+        self, op: _torch.Op, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         recorder, schema, kwargs = self._recorder, schema_of(op), kwargs or {}
         plain = [
@@ -295,7 +295,7 @@ class _PlainWatch(_torch.DispatchMode):
         return result
 
 
-def _refuse_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _refuse_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if isinstance(recorder := captures.current(), Recorder):
         recorder.refuse(
             "steps an optimizer",

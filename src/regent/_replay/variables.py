@@ -26,7 +26,7 @@ _NO_SCALAR, _GONE = object(), object()
 _OPAQUE = (torch.Tensor, types.ModuleType)
 
 
-def _mark(value: Any, depth: int = _DEPTH) -> Any:
+def _mark(value: object, depth: int = _DEPTH) -> object:
     """Equal for two values only if a function would do the same with either."""
     kind = type(value)
     if kind in _SCALARS:
@@ -40,18 +40,18 @@ def _mark(value: Any, depth: int = _DEPTH) -> Any:
     return id(value), kind.__weakrefoffset__ and weakref.ref(value)
 
 
-def _contents(cell: types.CellType) -> Any:
+def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return None
 
 
-def _attribute(owner: weakref.ref[Any], name: str) -> Any:
+def _attribute(owner: weakref.ref[object], name: str) -> object:
     return _GONE if (alive := owner()) is None else vars(alive).get(name)
 
 
-def _structure(owner: weakref.ref[nn.Module]) -> Any:
+def _structure(owner: weakref.ref[nn.Module]) -> object:
     if (module := owner()) is None:
         return None
     hooks, children = hook_ids_and_children(module)
@@ -74,16 +74,16 @@ class Variables:
     def __init__(self, function: Any, arguments: Any) -> None:
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: How to read each value, the value itself if it is a scalar, and its mark.
-        self._marks: list[tuple[Callable[[], Any], Any, Any]] = []
+        self._marks: list[tuple[Callable[[], object], object, Any]] = []
         self._structures: list[tuple[weakref.ref[nn.Module], Any]] = []
         self._watch_all([function, *arguments])
 
-    def _watch_all(self, values: list[Any]) -> None:
+    def _watch_all(self, values: list[object]) -> None:
         """Helpers are followed within the first function's file, and not into libraries."""
         names: set[str] = set()
         seen: set[int] = set()
         home = None
-        objects: dict[int, Any] = {}
+        objects: dict[int, object] = {}
         watched: set[tuple[int, str]] = set()
         while values:
             value = values.pop(0)
@@ -114,7 +114,7 @@ class Variables:
                         watched.add((key, name))
                         values.append(self._watch(_attribute, weakref.ref(owner), name))
 
-    def _watch(self, read: Callable[..., Any], *where: Any) -> Any:
+    def _watch(self, read: Callable[..., object], *where: object) -> object:
         value = read(*where)
         scalar = value if type(value) in _SCALARS else _NO_SCALAR
         self._marks.append((functools.partial(read, *where), scalar, _mark(value)))

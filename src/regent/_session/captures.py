@@ -64,7 +64,7 @@ class Capture:
         self.is_provisional = False
         self.is_open = False
         self.runs_backward = 0
-        self._survivors: list[Any] = []
+        self._survivors: list[object] = []
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:

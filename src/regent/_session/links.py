@@ -31,7 +31,7 @@ class WorkerLink(Protocol):
     def prepare(self, launch: messages.Launch) -> messages.Launch:
         """Get hosts ready for these workers, however long that takes. Returns what to send."""
 
-    def send(self, message: Any) -> None: ...
+    def send(self, message: object) -> None: ...
 
     def receive(self, seconds: float) -> list[Any]:
         """Wait for messages or a `wake`."""

@@ -256,7 +256,7 @@ class Session:
             self._requests.popleft()()
         self._release_waiters()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         """Only for the pump, and the answers that it calls."""
         if not self._ended:
             self.link.send(message)
@@ -296,7 +296,7 @@ class Session:
                 self._exited(worker, "was stopped before it had started")
         self._finish_if_gone(group)
 
-    def _handle(self, message: Any) -> None:
+    def _handle(self, message: object) -> None:
         match message:
             case messages.Done():
                 self.outbox.done(message)

@@ -76,12 +76,12 @@ class _Survey:
             return None
         return service(address, status.VITALS).ask("read")
 
-    def _from_beat(self, worker: int) -> dict[str, Any]:
+    def _from_beat(self, worker: int) -> dict[str, object]:
         beat, group = self._session.latest_beat(worker), self._session.group_of[worker]
         if beat is None:
             return {}
         last, position = beat.progress[:2]
-        found: dict[str, Any] = {"finished": {record.stream: last for record in self._log}}
+        found: dict[str, object] = {"finished": {record.stream: last for record in self._log}}
         if record := next((r for r in self._log if r.waiting >> worker & 1 and r.seq > last), None):
             peers = list(workers_in(record.workers)) if beat.waits_for_peers else None
             at = position if record.seq == last + 1 else 0

@@ -14,7 +14,7 @@ from regent._tensor.remote_tensor import RemoteTensor
 from regent._torch import patches
 
 
-def _on_cpu(device: Any) -> Any:
+def _on_cpu(device: object) -> object:
     is_cuda = isinstance(device, str | torch.device) and str(device).partition(":")[0] == "cuda"
     return "cpu" if is_cuda or type(device) is int else device
 
@@ -23,7 +23,7 @@ class CudaAsCpu(TorchFunctionMode):
     """Without CUDA, autograd aborts the process if it meets even a dataless CUDA tensor."""
 
     def __torch_function__(
-        self, func: Callable[..., object], types: Any, args: Any = (), kwargs: Any = None
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") == "cuda":
@@ -39,7 +39,7 @@ class CudaAsCpu(TorchFunctionMode):
 def cuda_as_cpu() -> Iterator[None]:
     """It changes PyTorch for the whole process, so it is for a process that only simulates."""
 
-    def stay(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def stay(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         return tensor
 
     with patches.without_cuda_runtime(), mock.patch.object(RemoteTensor, "cuda", stay), CudaAsCpu():

@@ -18,7 +18,7 @@ class _Finished(Exception):
     """Carries the tokens out of the loop."""
 
 
-def generate_in_full(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def generate_in_full(module: Any, /, *args: object, **kwargs: Any) -> Any:
     """As ``module.generate``, where no sequence ends before the greatest length."""
 
     def setting(name: str) -> Any:

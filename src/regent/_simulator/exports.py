@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 from pathlib import Path
-from typing import Any
 
 from regent._simulator import text
 from regent._simulator.figures import Figures, Ranks, Span
@@ -24,7 +23,7 @@ def _origin(report: Figures) -> float:
 
 
 def to_trace(report: Figures) -> str:
-    events: list[dict[str, Any]] = []
+    events: list[dict[str, object]] = []
     origin = _origin(report)
 
     def nanoseconds(time: float) -> int:
@@ -62,7 +61,7 @@ def to_html(report: Figures) -> str:
     def micros(seconds: float) -> float:
         return round(seconds * 1e6, 3)
 
-    def track(name: str, spans: list[Span]) -> dict[str, Any]:
+    def track(name: str, spans: list[Span]) -> dict[str, object]:
         spans = [span for span in spans if span.seconds]
         return {
             "name": name,

@@ -75,7 +75,7 @@ class Hardware:
     def to_toml(self) -> str:
         import tomlkit  # Only writing needs it.
 
-        def rounded(value: Any) -> Any:
+        def rounded(value: object) -> Any:
             if isinstance(value, Mapping):
                 return {key: rounded(each) for key, each in value.items() if each != {}}
             return tomlkit.value(f"{value:.4g}") if isinstance(value, float) else value
@@ -85,7 +85,7 @@ class Hardware:
 
 #: A shipped profile's name, a file, or a profile itself.
 HardwareLike: TypeAlias = Hardware | str | os.PathLike[str]
-_SECTIONS: dict[str, Any] = {
+_SECTIONS: dict[str, object] = {
     "device": Device,
     "within_host": Network,
     "between_hosts": Network,
@@ -112,7 +112,7 @@ def load(source: HardwareLike) -> Hardware:
         raise ValueError(f"{path} is not a hardware profile: {error}") from None
 
 
-def _read_toml(text: str) -> dict[str, Any]:
+def _read_toml(text: str) -> dict[str, object]:
     """A syntax error quotes its line, with invisible characters spelled out."""
     try:
         return tomllib.loads(text)
@@ -123,7 +123,7 @@ def _read_toml(text: str) -> dict[str, Any]:
         raise
 
 
-def _parse(table: dict[str, Any]) -> Hardware:
+def _parse(table: dict[str, object]) -> Hardware:
     for key in ("format", "name"):
         if key not in table:
             raise ValueError(f"{key} is missing")
@@ -145,12 +145,12 @@ def _parse(table: dict[str, Any]) -> Hardware:
     return Hardware(name, **sections)
 
 
-def _refuse_unknown(table: Mapping[str, Any], known: Collection[str], prefix: str) -> None:
+def _refuse_unknown(table: Mapping[str, object], known: Collection[str], prefix: str) -> None:
     for key in table.keys() - set(known):
         raise ValueError(f"there is no field {prefix}{key}.{nearest(key, known)}")
 
 
-def _section(title: str, kind: Any, table: Any) -> Any:
+def _section(title: str, kind: Any, table: object) -> Any:
     if not isinstance(table, dict):
         raise ValueError(f"{title} must be a table, got {table!r}")
     fields = {each.name: each for each in dataclasses.fields(kind)}
@@ -161,7 +161,7 @@ def _section(title: str, kind: Any, table: Any) -> Any:
     return kind(**{key: _value(f"{title}.{key}", fields[key], v) for key, v in table.items()})
 
 
-def _value(name: str, kind: dataclasses.Field[Any], value: Any) -> Any:
+def _value(name: str, kind: dataclasses.Field[Any], value: object) -> object:
     if kind.type == "bool":
         if not isinstance(value, bool):
             raise ValueError(f"{name} must be true or false, got {value!r}")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from regent._common.grid import Grid, workers_in
 from regent._simulator import history as events
@@ -237,7 +237,7 @@ class Machine:
         return result
 
     def _communication(self) -> list[Communication]:
-        busiest: dict[Any, Communication] = {}
+        busiest: dict[object, Communication] = {}
         for key, row in (item for rank in self._ranks for item in rank.traffic.items()):
             busiest[key] = max(row, busiest.get(key, row), key=lambda each: each.seconds)
         return sorted(busiest.values(), key=lambda row: (-row.seconds, row))

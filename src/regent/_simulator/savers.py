@@ -61,7 +61,7 @@ def _guard(saver: Callable[..., object], position: int, suffix: str) -> None:
     signature = inspect.signature(saver)
     parameter = list(signature.parameters)[position]
 
-    def guarded(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+    def guarded(original: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         file = arguments.pop(parameter)
         if isinstance(file, str | os.PathLike):
@@ -83,7 +83,7 @@ def guarding_open() -> Iterator[None]:
     inherited: Callable[..., Any] = builtins.open
 
     @functools.wraps(inherited)
-    def guarded(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def guarded(file: Any, mode: str = "r", *args: object, **kwargs: object) -> Any:
         empties = stand_in.get() and {"w", "b"} <= set(mode)
         if empties and not isinstance(file, int) and os.path.isfile(file):
             with inherited(file, "rb") as old:

@@ -22,7 +22,7 @@ from regent._tensor.tensor import WrapperTensor, place_of
 _warned: dict[Any, Any] = {}
 
 
-def _arrays(state: Any) -> Iterator[Any]:
+def _arrays(state: object) -> Iterator[object]:
     """The tensors and NumPy arrays in `state`, whatever holds them."""
     for value in _torch.tree_leaves(state):
         if _is_array(value):
@@ -39,11 +39,11 @@ def _is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
 
 
-def _pickled_arrays(value: Any) -> list[Any]:
+def _pickled_arrays(value: object) -> list[object]:
     found = []
 
     class Collector(pickle.Pickler):
-        def persistent_id(self, item: Any) -> Any:
+        def persistent_id(self, item: object) -> object:
             if _is_array(item):
                 found.append(item)
                 return len(found)
@@ -71,7 +71,7 @@ def warn_of_skipping() -> None:
     warnings.warn_explicit(message, RuntimeWarning, *where, registry=_warned)
 
 
-def skips_saving(state: Any, path: Any = None, trusts_plain: bool = False) -> bool:
+def skips_saving(state: object, path: Any = None, trusts_plain: bool = False) -> bool:
     """Whether `state` is a simulation's, which the user is then told.
 
     Plain state is, inside a simulator's block, where it may have come from zeros. With

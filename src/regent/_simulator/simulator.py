@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self, TypeGuard
+from typing import Self, TypeGuard
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -128,7 +128,7 @@ class Simulator:
         worker_group.started[worker_group.grid.workers[-1]].result()
         return Mesh._of(Place.of(worker_group.grid, (lease,)))
 
-    def _note(self, action: int, *fields: Any) -> None:
+    def _note(self, action: int, *fields: object) -> None:
         for worker_group in self._session.worker_groups()[:1]:
             route = self._session.route(worker_group.mask)
             route.queue.append((route, Note(action, fields), HOUSEKEEPING, (), None))
@@ -220,7 +220,7 @@ def _play(history: History, hardware: Hardware, timings: Timings) -> Report:
 
 
 def _after_optimizer(
-    simulator: weakref.ref[Simulator], optimizer: torch.optim.Optimizer, *arguments: Any
+    simulator: weakref.ref[Simulator], optimizer: torch.optim.Optimizer, *arguments: object
 ) -> None:
     if (alive := simulator()) is not None:
         alive._optimizer_stepped(optimizer)

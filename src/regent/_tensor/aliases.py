@@ -25,7 +25,7 @@ from regent._tensor.sharded.redistributed_views import RedistributedView, locate
 from regent._tensor.tensor import WrapperTensor, place_of, wrap
 
 
-def deep_copy(tensor: WrapperTensor, memo: dict[Any, Any]) -> torch.Tensor:
+def deep_copy(tensor: WrapperTensor, memo: dict[object, Any]) -> torch.Tensor:
     """Its data, detached. PyTorch gives parameters and lazy conjugates memory of their own."""
     ref, data = tensor._ref, tensor.detach()
     storage, spec = ref.storage, ref.spec
@@ -42,7 +42,7 @@ def deep_copy(tensor: WrapperTensor, memo: dict[Any, Any]) -> torch.Tensor:
 
 
 @exclusive
-def _copy_global(tensor: WrapperTensor, memo: dict[Any, Any]) -> WrapperTensor:
+def _copy_global(tensor: WrapperTensor, memo: dict[object, Any]) -> WrapperTensor:
     storage = tensor._ref.storage
     check_call("deepcopy", [("tensor", tensor)], place_of(tensor))
     if storage in memo:
@@ -76,7 +76,7 @@ def _alias(operands: list[WrapperTensor]) -> WrapperTensor:
 
 
 #: The plain storages that stand for remote ones, for as long as a pickler holds on to them.
-_saving: weakref.WeakValueDictionary[Any, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_saving: weakref.WeakValueDictionary[object, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 def to_save(tensor: WrapperTensor) -> torch.Tensor:

@@ -96,7 +96,7 @@ class Request:
         name: str,
         function: Any,
         args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        kwargs: Mapping[str, object],
         place: Place | None = None,
         random: bool = True,
         takes_global: bool = False,
@@ -108,7 +108,7 @@ class Request:
         self._meshes: list[Place] = []
         self._resident_ids: set[int] = set()
         #: What has to stay on the workers until the call has run.
-        self.keeps: tuple[Any, ...] = ()
+        self.keeps: tuple[object, ...] = ()
         self._references: dict[int, tuple[str, int]] = {}
         #: The positions of the tensors that arrive as DTensors, and of those that arrive plain.
         self.dtensors: set[int] = set()
@@ -142,7 +142,7 @@ class Request:
     def named(self) -> list[tuple[str, torch.Tensor]]:
         return [(f"tensor{index}", tensor) for index, tensor in enumerate(self.tensors)]
 
-    def _reference(self, item: Any) -> Any:
+    def _reference(self, item: object) -> object:
         if isinstance(item, Placed):
             self._meshes.append(item._place)
             return item._place.grid
@@ -216,14 +216,14 @@ class Request:
 
     def load(
         self,
-        tensors: Sequence[Any],
-        group: Callable[[ProcessGroup], Any],
+        tensors: Sequence[object],
+        group: Callable[[ProcessGroup], object],
         mesh: Callable[[Grid], object],
     ) -> Any:
         """Unpickle ``(function, args, kwargs)`` here, with stand-ins for what workers hold."""
         groups = [group(ref) for ref in self.groups]
 
-        def resolve(reference: Any) -> Any:
+        def resolve(reference: Any) -> object:
             if isinstance(reference, Grid):
                 return mesh(reference)
             return (tensors if reference[0] == "tensor" else groups)[reference[1]]
@@ -363,7 +363,7 @@ class Request:
         return payload.loads(signature.skeleton, results.__getitem__), signature
 
     def _agree(self, seen: Sequence[Signature], operand_count: int) -> Signature:
-        def essentials(signature: Signature) -> Any:
+        def essentials(signature: Signature) -> object:
             """The layout of a new tensor can be repaired, so it need not agree."""
             return signature.spread, [
                 o
@@ -432,7 +432,7 @@ class Request:
         return future
 
 
-def _unpack(skeleton: bytes, shards: Sequence[Any]) -> Any:
+def _unpack(skeleton: bytes, shards: Sequence[Any]) -> object:
     return payload.loads(skeleton, [*map(payload.unpack, shards)].__getitem__)
 
 
@@ -442,7 +442,7 @@ def autocast_settings() -> tuple[tuple[str, torch.dtype], ...]:
 
 
 def _show(signature: Signature, operand_count: int, grid: Grid) -> str:
-    def describe(index: int) -> Any:
+    def describe(index: int) -> object:
         spec, storage, offset, _ = signature.outputs[index]
         view = f" viewing tensor{storage} from byte {offset}" if storage < operand_count else ""
         split = f" as {show(spec.sharding, grid.names)}" if spec.sharding else ""

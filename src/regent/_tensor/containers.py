@@ -21,7 +21,7 @@ UNPLACED = "unplaced"
 
 def map_tensors(
     function: Callable[[Any], Any],
-    obj: Any,
+    obj: object,
     kind: type = torch.Tensor,
     *,
     in_place: bool = False,
@@ -35,11 +35,11 @@ def map_tensors(
     return _Mapping(function, kind, in_place, in_modules).visit(obj)
 
 
-def tensors_in(obj: Any, kind: type = torch.Tensor, *, in_modules: bool = False) -> list[Any]:
+def tensors_in(obj: object, kind: type = torch.Tensor, *, in_modules: bool = False) -> list[Any]:
     """Each tensor that `map_tensors` would meet, once."""
-    found: list[Any] = []
+    found: list[object] = []
 
-    def note(tensor: Any) -> Any:
+    def note(tensor: object) -> object:
         found.append(tensor)
         return tensor
 
@@ -58,7 +58,7 @@ class _Mapping:
     #: By id: each object that it has met, which keeps the id in use, and its replacement.
     seen: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
-    def visit(self, obj: Any) -> Any:
+    def visit(self, obj: object) -> Any:
         if obj is None or type(obj) in (bool, int, float, str):
             return obj
         if id(obj) not in self.seen:
@@ -66,7 +66,7 @@ class _Mapping:
             self.seen[id(obj)] = obj, self._replacement(obj)
         return self.seen[id(obj)][1]
 
-    def _replacement(self, obj: Any) -> Any:
+    def _replacement(self, obj: object) -> Any:
         if isinstance(obj, torch.Tensor):
             return self.function(obj) if isinstance(obj, self.kind) else obj
         if isinstance(obj, nn.Module):
@@ -85,7 +85,7 @@ class _Mapping:
         is_same = all(map(operator.is_, items, replaced))
         return obj if is_same else _torch.tree_unflatten(replaced, structure)
 
-    def _updated(self, obj: Any, items: dict[Any, Any], store: Callable[..., None]) -> Any:
+    def _updated(self, obj: object, items: dict[Any, object], store: Callable[..., None]) -> object:
         changes = [(k, new) for k, old in items.items() if (new := self.visit(old)) is not old]
         result = copy.copy(obj) if changes and not self.in_place else obj
         for key, value in changes:
@@ -93,7 +93,7 @@ class _Mapping:
         return result
 
     def _module(self, module: nn.Module) -> nn.Module:
-        memo: dict[Any, Any] = {UNPLACED: True}
+        memo: dict[Any, object] = {UNPLACED: True}
         for tensor in tensors_in([vars(owner) for owner in module.modules()], self.kind):
             if (new := self.visit(tensor)) is not tensor:
                 is_parameter = isinstance(tensor, nn.Parameter)

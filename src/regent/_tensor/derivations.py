@@ -78,7 +78,10 @@ class _FrozenOperand:
 
 
 def note(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[WrapperTensor]
+    schema: Schema,
+    args: Sequence[Any],
+    kwargs: Mapping[str, object],
+    outputs: Sequence[WrapperTensor],
 ) -> None:
     """Have `outputs`, which are new, remember the call that made them from known operands."""
     call = _Derivation(schema, args, kwargs)
@@ -90,6 +93,6 @@ def note(
             storage.state = storage.state.but(known=False)
 
 
-def evaluate(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def evaluate(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
     """The plain result of a call whose operands are all known."""
     return _Derivation(schema, args, kwargs).run()

@@ -112,8 +112,8 @@ def plan_key(schema: Schema, arguments: Key, extra: object = None) -> Key:
 
 def run(
     schema: Schema,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None,
     place: Place | None = None,
     extra: object = None,
     shift: int = 0,
@@ -159,10 +159,10 @@ def _run_in_steps(
     plan: Any,
     key: Key,
     tensors: list[WrapperTensor],
-    scalars: list[Any],
+    scalars: list[object],
     schema: Schema,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None,
     place: Place,
     extra: Any,
     shift: int,
@@ -226,8 +226,10 @@ def issue_simple(
     return result
 
 
-def _on_known_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    def plain(value: Any) -> Any:
+def _on_known_values(
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
+    def plain(value: object) -> object:
         if type(value) is list:
             return [plain(item) for item in value]
         return value._ref.known_value() if isinstance(value, WrapperTensor) else value
@@ -237,8 +239,12 @@ def _on_known_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def _with_plain(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, extra: Any
-) -> Any:
+    schema: Schema,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    place: Place,
+    extra: object,
+) -> object:
     """Run a call that mixes remote and plain tensors."""
     operands, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
     remote = [(name, t._ref) for name, t in operands if isinstance(t, WrapperTensor)]
@@ -253,12 +259,12 @@ def _with_plain(
 def _run_unplanned(
     plan: Observe | ResizeOutputs | Answer | Fallback,
     schema: Schema,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     tensors: Sequence[WrapperTensor],
     place: Place,
-    extra: Any,
-) -> Any:
+    extra: object,
+) -> object:
     if isinstance(plan, Fallback):
         return plan.run(args, kwargs, tensors)
     if isinstance(plan, Answer):
@@ -292,7 +298,7 @@ def _run_unplanned(
     return result
 
 
-def _uploaded(place: Place, device: torch.device, value: torch.Tensor) -> Any:
+def _uploaded(place: Place, device: torch.device, value: torch.Tensor) -> object:
     result = upload(value, place)
     return result if device.type == "cpu" else run(_TO_COPY, (result,), {"device": device})
 

@@ -23,7 +23,7 @@ from regent._torch import tensor_paths
 
 def aliasing(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     """For each tensor, the first that shares its storage, and its distance from that one."""
-    first: dict[Any, tuple[int, int]] = {}
+    first: dict[object, tuple[int, int]] = {}
     pattern = []
     for index, tensor in enumerate(tensors):
         ref = tensor._ref if isinstance(tensor, WrapperTensor) else None
@@ -40,7 +40,7 @@ def call_here(
     place, first = request.place, request.place.first_worker
     process_groups: list[tuple[Any, list[int]]] = []
 
-    def group(wanted: ProcessGroup) -> Any:
+    def group(wanted: ProcessGroup) -> object:
         members = wanted._place.grid.group(worker, wanted._axes)
         rank, size = members.index(worker), len(members)
         backends = {"cpu": _torch.stand_in_backend(rank, size)}
@@ -67,7 +67,7 @@ def call_here(
 
 
 @exclusive
-def predict(request: Request, propagate: Any) -> tuple[Signature, bytes]:
+def predict(request: Request, propagate: object) -> tuple[Signature, bytes]:
     if request.dtensors:
         _refuse_dtensors(request, "takes")
     specs = [Spec.of(tensor) for tensor in request.tensors]

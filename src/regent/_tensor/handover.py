@@ -83,7 +83,7 @@ class ActorTensors:
         return request.fetch_from_each(workers)
 
     def collect(
-        self, name: str, grid: Grid, rule: Any, arguments: Any, send: Callable[[bytes], None]
+        self, name: str, grid: Grid, rule: object, arguments: Any, send: Callable[[bytes], None]
     ) -> Any:
         captures.forbid_waiting(f"the actors of {name}")
         place, ticket = self._place(grid), os.urandom(12)
@@ -145,7 +145,7 @@ def _deposit(mesh: LocalMesh, keys: Mapping[int, handoff.Key], shards: list[torc
     handoff.put(keys[mesh.rank()], lambda: copies)
 
 
-def _collect(mesh: LocalMesh, ticket: bytes, slots: Sequence[int]) -> Any:
+def _collect(mesh: LocalMesh, ticket: bytes, slots: Sequence[int]) -> object:
     return handoff.take((ticket, slots[mesh.rank()]))
 
 

@@ -147,7 +147,7 @@ class Mesh(Placed, Shaped):
 
     # Actors
 
-    def spawn(self, name: str, cls: type, /, *args: Any, **kwargs: Any) -> ActorMesh:
+    def spawn(self, name: str, cls: type, /, *args: object, **kwargs: object) -> ActorMesh:
         """Construct ``cls(*args, **kwargs)``, an `Actor`, in each process. It does not wait.
 
         The actors last, and keep their processes alive, until they are stopped or the mesh closes.
@@ -161,7 +161,7 @@ class Mesh(Placed, Shaped):
         supervisor = ProcessSupervisor.of(session, lambda own: session.engine.actor_tensors(own))
         return supervisor.offer(self._place.grid, self._place.leases)
 
-    def _reduce_for_actors(self, shards: object) -> Any:
+    def _reduce_for_actors(self, shards: object) -> object:
         self._place.route.check()
         return self._processes().__reduce__()
 

@@ -36,10 +36,10 @@ _hooked_leaves = WeakIdKeyDictionary()
 
 
 def run(
-    on_workers: Callable[[Sequence[Any], Mapping[str, Any]], Any],
+    on_workers: Callable[[Sequence[Any], Mapping[str, Any]], object],
     schema: Schema,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     place: Place,
 ) -> Any:
     """`on_workers` makes the call once all of its operands are remote."""
@@ -87,8 +87,8 @@ def _lacks_a_mesh(tensor: torch.Tensor) -> bool:
 
 
 def _on_controller(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
-) -> Any:
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], device: torch.device
+) -> object:
     def value(tensor: WrapperTensor) -> torch.Tensor:
         fetched = _fetch(tensor, schema)
         with _torch.no_dispatch():

@@ -50,7 +50,7 @@ def _factory_place(device: object, mode: MeshMode | None) -> Place | None:
 
 
 def _creates(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], mode: MeshMode | None
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, Any], mode: MeshMode | None
 ) -> object:
     """Factories and random operators, which depend on ambient state."""
     salts = rng.installed.salts if schema.random else None
@@ -83,7 +83,7 @@ def _lift(
 
 
 def _composite(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
 ) -> object:
     """Autograd expands these, so they only get here when it is bypassed, as in inference mode."""
     if mode is None:
@@ -96,11 +96,11 @@ def _composite(
         _torch.set_mode_stack(outer)
 
 
-def _on_remote_self(function: Callable[..., Any]) -> Handler:
+def _on_remote_self(function: Callable[..., object]) -> Handler:
     """A handler that calls `function` with the operator's arguments, if the first is remote."""
 
     def handler(
-        schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+        schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
     ) -> object:
         if isinstance(args[0], WrapperTensor):
             return function(*args, **kwargs)
@@ -109,9 +109,9 @@ def _on_remote_self(function: Callable[..., Any]) -> Handler:
     return handler
 
 
-def _on_any_remote(function: Callable[..., Any]) -> Handler:
+def _on_any_remote(function: Callable[..., object]) -> Handler:
     def handler(
-        schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+        schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
     ) -> object:
         if any(isinstance(arg, WrapperTensor) for arg in args):
             return function(*args, **kwargs)
@@ -127,7 +127,7 @@ def _alias(tensor: WrapperTensor) -> WrapperTensor:
 _SELECT, _SLICE = schema_of(aten.select.int), schema_of(aten.slice.Tensor)
 
 
-def _select(tensor: WrapperTensor, dim: int, index: int) -> Any:
+def _select(tensor: WrapperTensor, dim: int, index: int) -> object:
     """The index stays out of the key, so a loop over rows needs one plan."""
     spec = tensor._ref.spec
     if (
@@ -145,7 +145,7 @@ def _slice(
     start: int | None = None,
     end: int | None = None,
     step: int = 1,
-) -> Any:
+) -> object:
     """Only the length is in the key, so a sliding window needs one plan."""
     spec = tensor._ref.spec
     if not -len(spec.shape) <= dim < len(spec.shape) or step <= 0:
@@ -184,7 +184,7 @@ def _flatten_weights(
 
 
 def _fused_attention(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
 ) -> object:
     """Its shape function gives an empty tensor for the weights where its kernel gives none."""
     output, weights = run(schema, args, kwargs)
@@ -192,7 +192,7 @@ def _fused_attention(
 
 
 def _observe_and_quantise(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
 ) -> object:
     """At its first call the kernel gives its statistics one element for each channel."""
     named = schema.named(args, kwargs)
@@ -205,7 +205,7 @@ def _observe_and_quantise(
 
 
 def _to_sparse(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
 ) -> object:
     if isinstance(args[0], WrapperTensor):
         return sparse.on_controller(schema.op, args, dict(kwargs))
@@ -214,7 +214,7 @@ def _to_sparse(
 
 def _resize(
     tensor: WrapperTensor, shape: Sequence[int], memory_format: torch.memory_format | None = None
-) -> Any:
+) -> object:
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
     model = torch.empty(shape, dtype=tensor.dtype, device="meta", memory_format=memory_format)
@@ -223,14 +223,14 @@ def _resize(
 
 def _resize_as(
     tensor: WrapperTensor, other: torch.Tensor, memory_format: torch.memory_format | None = None
-) -> Any:
+) -> object:
     if memory_format == torch.preserve_format:
         strides = torch.empty_like(Spec.of(other).empty("meta")).stride()
         return resize(tensor, Spec(other.shape, strides, tensor.dtype, tensor.device))
     return _resize(tensor, other.shape, memory_format)
 
 
-def _set(tensor: WrapperTensor, source: Any = None, *geometry: Any) -> Any:
+def _set(tensor: WrapperTensor, source: object = None, *geometry: object) -> object:
     if source is None:
         return rebind(tensor, tensor.new_empty(0))  # type: ignore[arg-type]
     if not isinstance(source, WrapperTensor) or geometry:
@@ -244,7 +244,7 @@ def _set(tensor: WrapperTensor, source: Any = None, *geometry: Any) -> Any:
     return rebind(tensor, source)
 
 
-def _check_factorisation(info: WrapperTensor, *args: Any, **kwargs: Any) -> None:
+def _check_factorisation(info: WrapperTensor, *args: object, **kwargs: object) -> None:
     """A failed check on a worker would poison no tensor, and the script would use the garbage."""
     values, _ = reads.distinct_values(info)
     with _torch.no_dispatch():
@@ -253,7 +253,7 @@ def _check_factorisation(info: WrapperTensor, *args: Any, **kwargs: Any) -> None
 
 
 def _replaces(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
 ) -> object:
     """A target that is overwritten whole may take other types than one that is in part."""
     tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
@@ -279,7 +279,7 @@ def _in_place_view(schema: Schema) -> Handler:
     types = [argument.type for argument in schema.arguments]
     view = next(op for op in forms if [a.type for a in schema_of(op).arguments] == types)
 
-    def reshape(tensor: WrapperTensor, *args: Any) -> WrapperTensor:
+    def reshape(tensor: WrapperTensor, *args: object) -> WrapperTensor:
         reshaping.refuse_if_viewed(tensor, schema.name)
         return rebind(tensor, dispatch(None, view, (), (tensor, *args)))
 
@@ -356,10 +356,10 @@ def dispatch(caller: object, op: Op, types: object, args: Any = (), kwargs: Any 
     return (nested if is_nested else sparse).dispatch(op, args, kwargs or {})
 
 
-def _with_plain(op: Op, position: int) -> Callable[..., Any]:
+def _with_plain(op: Op, position: int) -> Callable[..., object]:
     """`op`'s own formula, given the value of the one argument whose memory it reads."""
 
-    def formula(*args: Any, **kwargs: Any) -> Any:
+    def formula(*args: Any, **kwargs: object) -> object:
         if isinstance(args[position], WrapperTensor):
             args = (*args[:position], reads.agreed_value(args[position]), *args[position + 1 :])
         return _torch.decompose(op, args, kwargs)
@@ -377,7 +377,7 @@ def _inferring_size(indices: torch.Tensor, values: torch.Tensor, **options: obje
     )
 
 
-def _matrix_rank_out(*args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+def _matrix_rank_out(*args: object, out: torch.Tensor, **kwargs: object) -> torch.Tensor:
     """For a subclass, PyTorch's formula computes the rank and leaves `out` unwritten."""
     rank = aten.linalg_matrix_rank(*args, **kwargs)
     return out.resize_(rank.shape).copy_(rank)
@@ -388,7 +388,7 @@ _READS_MEMORY = {
     aten.tensor_split.tensor_indices_or_sections: 1,
     aten._validate_sparse_coo_tensor_args.default: 0,
 }
-_FORMULAS: dict[Op, Callable[..., Any]] = {
+_FORMULAS: dict[Op, Callable[..., object]] = {
     **{op: _with_plain(op, position) for op, position in _READS_MEMORY.items()},
     aten.sparse_coo_tensor.indices: _inferring_size,
     **bags.FORMULAS,

@@ -106,7 +106,7 @@ class State:
 class Place:
     """One stream of a mesh, as the engine sees it. Equal ones are the same `Place`."""
 
-    _interned: weakref.WeakValueDictionary[Any, Place] = weakref.WeakValueDictionary()
+    _interned: weakref.WeakValueDictionary[object, Place] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
     def __init__(self, grid: Grid, leases: Sequence[WorkerLease], stream: Stream) -> None:
@@ -121,7 +121,7 @@ class Place:
         self.plans: dict[Hashable, Any] = {}
         #: The process group of each axis, once a call has needed a `DeviceMesh`.
         self.axis_groups: list[Any] = []
-        self._states: dict[tuple[Any, ...], State] = {}
+        self._states: dict[tuple[object, ...], State] = {}
         #: The axes that types are told on.
         self.axes = self.names_of(range(len(grid.shape)))
         self.constant = self.state(View.CONSTANT, AxisTypes(dict.fromkeys(self.axes, R), self.axes))

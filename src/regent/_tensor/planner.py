@@ -55,7 +55,11 @@ class Answer(NamedTuple):
 
 
 def plan_call(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], place: Place, on_shards: bool
+    schema: Schema,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    place: Place,
+    on_shards: bool,
 ) -> OpPlan | Observe | ResizeOutputs | Answer | Fallback | Gather | CastShards:
     """With `on_shards`, axes that are for storage only count like any others."""
     named = list(schema.operands(args, kwargs))
@@ -143,7 +147,7 @@ def plan_call(
 def _outcome(
     schema: Schema,
     args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    kwargs: Mapping[str, object],
     place: Place,
     written: Sequence[int],
     prediction: Prediction | None,
@@ -170,7 +174,7 @@ def _outcome(
     return seeding, ResultStates([state], {}, lineage if lineage.sources else None)
 
 
-def _is_sizeable(args: Sequence[Any]) -> bool:
+def _is_sizeable(args: Sequence[object]) -> bool:
     """A factory's scalar stays a constant, whose value the controller keeps."""
     return not (args and args[0] == [])
 
@@ -184,7 +188,7 @@ def _spread(prediction: Prediction, share: Share) -> tuple[Output, ...]:
     return tuple(outputs)
 
 
-def _on_the_workers(kwargs: Mapping[str, Any], place: Place) -> Mapping[str, Any]:
+def _on_the_workers(kwargs: Mapping[str, Any], place: Place) -> Mapping[str, object]:
     device = kwargs.get("device")
     if device is None or device.type == "cpu":
         return kwargs if device is None else {**kwargs, "device": CPU}
@@ -252,12 +256,12 @@ def _retypes(
 
 
 def _with_holes(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """Put holes where each call has its own values, in the order that the dispatcher scans."""
     counts = {True: 0, False: 0}
 
-    def punch(value: Any, runtime: bool) -> Any:
+    def punch(value: object, runtime: bool) -> object:
         if isinstance(value, list | tuple):
             return [punch(item, runtime) for item in value]
         is_tensor = isinstance(value, torch.Tensor)
@@ -274,8 +278,8 @@ def _with_holes(
 
 def _pin_dtype(
     schema: Schema,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    args: Sequence[object],
+    kwargs: dict[str, object],
     specs: Sequence[Spec],
     prediction: Prediction,
 ) -> torch.dtype | None:
@@ -295,8 +299,8 @@ def _pin_dtype(
 
 def _hides_default_dtype(
     schema: Schema,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     named: Sequence[tuple[str, torch.Tensor]],
     prediction: Prediction,
 ) -> bool:

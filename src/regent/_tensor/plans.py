@@ -125,7 +125,7 @@ class OpPlan:
     def issue(
         self,
         operands: Sequence[WrapperTensor],
-        scalars: Sequence[Any] = (),
+        scalars: Sequence[object] = (),
         shift: int = 0,
         notify: bool = True,
     ) -> list[WrapperTensor]:

@@ -64,7 +64,7 @@ _T = TypeVar("_T")
 _PRINTED_BYTES = 16 << 20
 
 
-def _attributes(tensor: WrapperTensor) -> dict[str, Any]:
+def _attributes(tensor: WrapperTensor) -> dict[str, object]:
     """What the script has set on the tensor."""
     own = ("_ref", "_is_param", "_placer")
     return {name: value for name, value in vars(tensor).items() if name not in own}
@@ -280,7 +280,7 @@ class RemoteTensor(WrapperTensor):
         array.flags.writeable = False
         return _observed(self, array)
 
-    def __array_wrap__(self, array: Any, *context: Any) -> torch.Tensor:
+    def __array_wrap__(self, array: object, *context: object) -> torch.Tensor:
         """NumPy computes ``t + array``, and the result belongs where `t` is."""
         with Activation(None):
             return _beside(self, torch.Tensor.__array_wrap__(self, array))
@@ -336,7 +336,7 @@ class RemoteTensor(WrapperTensor):
 
     # Copying
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         """Pickles as the plain tensor, so that what `torch.save` writes loads anywhere."""
         value = aliases.to_save(self)
         with _torch.no_dispatch():
@@ -350,7 +350,7 @@ class RemoteTensor(WrapperTensor):
         vars(result).update({k: v for k, v in vars(self).items() if k != "_placer"})
         return result
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[Any, object]) -> torch.Tensor:
         if not self.is_leaf:
             raise RuntimeError(
                 "Only Tensors created explicitly by the user (graph leaves) support deepcopy"
@@ -414,7 +414,7 @@ class RemoteTensor(WrapperTensor):
     def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
         return torch.Tensor.register_hook(self, backward.placed_hook(hook))
 
-    def backward(self, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+    def backward(self, gradient: object = None, *args: object, **kwargs: object) -> None:
         if type(gradient) is torch.Tensor and not gradient.requires_grad:
             gradient = _beside(self, gradient)  # Or it could become a leaf's ``.grad`` as it is.
         torch.Tensor.backward(self, gradient, *args, **kwargs)
@@ -432,7 +432,7 @@ class RemoteTensor(WrapperTensor):
         return shards.reduce(self)
 
 
-def _move_loaded_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _move_loaded_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     """``load_state_dict`` moves state to its parameter's device, which leaves it plain here.
 
     Counters and rates stay, as they do beside a GPU's parameters.

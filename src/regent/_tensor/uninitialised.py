@@ -45,7 +45,7 @@ def _chain(tensor: object) -> Iterator[TensorRef]:
 
 
 @contextlib.contextmanager
-def overlooking(tensors: Iterable[Any]) -> Iterator[dict[StorageMeta, Prepare]]:
+def overlooking(tensors: Iterable[object]) -> Iterator[dict[StorageMeta, Prepare]]:
     """Allow any use of `tensors` in a block. A storage removed from the result counts as filled."""
     storages: dict[StorageMeta, Prepare] = {
         ref.storage: prepare
@@ -63,7 +63,7 @@ def overlooking(tensors: Iterable[Any]) -> Iterator[dict[StorageMeta, Prepare]]:
 
 
 def run(
-    call: Callable[[], Any], schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
+    call: Callable[[], Any], schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object]
 ) -> Any:
     """Make a call with unfilled operands, if it needs none of their values."""
     operands: list[tuple[str, Any]] = [*schema.operands(args, kwargs)]

@@ -77,7 +77,7 @@ def _race(mesh: Mesh, cases: list[Reference]) -> None:
                 case.times.append((time.perf_counter() - started) / _STEPS)
 
 
-def _on_first(mesh: Mesh, function: Callable[..., Any], *args: Any) -> Any:
+def _on_first(mesh: Mesh, function: Callable[..., object], *args: object) -> Any:
     alone = mesh.slice(k=0)._place
     request = Request(function.__name__, function, args, {}, alone)
     return request.fetch_from(alone.grid.workers[0]).result()

@@ -56,7 +56,9 @@ class _ProbeTimer(_torch.DispatchMode):
         super().__init__()
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         started = _clock()
         result = func(*args, **(kwargs or {}))
         self.seconds[func.overloadpacket.__name__.rstrip("_")] += _clock() - started

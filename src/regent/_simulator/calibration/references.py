@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +47,7 @@ class _ReferenceLayer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
 
 
-def _training(model: nn.Module, batch: Any) -> Step:
+def _training(model: nn.Module, batch: object) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6)  # Every step is like the first.
 
     def step() -> torch.Tensor:
