@@ -23,7 +23,8 @@ def held_tensors(mesh, streams):
             frame = frame.f_back
         executor = frame.f_locals["self"]
         values = executor.values.by_id.copy().values()
-        return sum(isinstance(value, torch.Tensor) for value in values), len(executor._mail._slots)
+        tensors = sum(isinstance(value, torch.Tensor) for value in values)
+        return tensors, len(executor._events._slots)
 
     with mesh.activate():
         for stream in streams:  # Let them finish their frees.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ _PEERS = ("src", "dst", "root_rank")
 
 def logged_collectives(
     log: logging.Logger, dims: Mapping[dist.ProcessGroup, Sequence[str]]
-) -> contextlib.AbstractContextManager[Any]:
+) -> contextlib.AbstractContextManager[object]:
     """A context in which this thread's calls on any process group go to `log`, at debug level.
 
     `dims` names the mesh dimensions of the groups that have some. The level is read now, and
@@ -35,17 +35,17 @@ def logged_collectives(
     """
     if not log.isEnabledFor(logging.DEBUG):
         return contextlib.nullcontext()
-    return _Logging(log, {group.group_name: tuple(names) for group, names in dims.items()})
+    return _CollectiveLogger(log, {group.group_name: tuple(names) for group, names in dims.items()})
 
 
-class _Logging(_torch.DispatchMode):
+class _CollectiveLogger(_torch.DispatchMode):
     def __init__(self, log: logging.Logger, dims: Mapping[str, tuple[str, ...]]) -> None:
         super().__init__()
         self._log, self._dims = log, dims
 
     def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Op, types: Iterable[type], args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         if any(map(_torch.is_dtensor_class, types)):
             return NotImplemented  # DTensor goes first, and its collectives come here.
         kwargs = kwargs or {}
@@ -53,7 +53,7 @@ class _Logging(_torch.DispatchMode):
             self._note(func, schema_of(func).named(args, kwargs))
         return func(*args, **kwargs)
 
-    def _note(self, op: Op, named: dict[str, Any]) -> None:
+    def _note(self, op: Op, named: dict[str, object]) -> None:
         """Before the call, so that the last line of a rank that hangs says where."""
         if "process_group" not in named and "group_name" not in named:
             return

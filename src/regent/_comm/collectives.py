@@ -8,7 +8,6 @@ Every function takes contiguous tensors.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,8 @@ from regent import _torch
 from regent._comm.reductions import Fold, fold_into, needs_widening
 from regent._comm.shared_memory import SharedGroup
 from regent._torch.device import is_on_gpu
+
+Communicator = SharedGroup | _torch.C10dBackend
 
 _FOLDS: dict[str, Fold] = {
     "sum": torch.add,
@@ -51,7 +52,7 @@ def _fold(stacked: torch.Tensor, reduction: str) -> torch.Tensor:
 
 
 def start(
-    backend: Any, kind: str, rows: torch.Tensor, reduction: str
+    backend: Communicator, kind: str, rows: torch.Tensor, reduction: str
 ) -> Callable[[], torch.Tensor]:
     """Start a collective, and return the function that waits for its result::
 
@@ -105,17 +106,17 @@ def _in_shared_memory(
     return result
 
 
-def all_gather(backend: Any, piece: torch.Tensor) -> torch.Tensor:
+def all_gather(backend: Communicator, shard: torch.Tensor) -> torch.Tensor:
     """``s -> [N, *s]``"""
-    return start(backend, "all_gather", piece[None], "")()
+    return start(backend, "all_gather", shard[None], "")()
 
 
-def all_to_all(backend: Any, pieces: torch.Tensor) -> torch.Tensor:
+def all_to_all(backend: Communicator, shards: torch.Tensor) -> torch.Tensor:
     """``[N, *s] -> [N, *s]``"""
-    return start(backend, "all_to_all", pieces, "")()
+    return start(backend, "all_to_all", shards, "")()
 
 
-def all_reduce_(backend: Any, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
+def all_reduce_(backend: Communicator, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
     """``s -> s``, in place."""
     if type(backend) is SharedGroup:
         backend.all_reduce(tensor, _FOLDS[reduction], tensor)
@@ -124,7 +125,7 @@ def all_reduce_(backend: Any, tensor: torch.Tensor, reduction: str) -> torch.Ten
     return tensor if result.data_ptr() == tensor.data_ptr() else tensor.copy_(result)
 
 
-def all_reduce(backend: Any, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
+def all_reduce(backend: Communicator, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
     """``s -> s``, into a new tensor."""
     if type(backend) is not SharedGroup:
         return all_reduce_(backend, tensor.clone(), reduction)
@@ -132,19 +133,19 @@ def all_reduce(backend: Any, tensor: torch.Tensor, reduction: str) -> torch.Tens
     return result
 
 
-def reduce_scatter(backend: Any, pieces: torch.Tensor, reduction: str) -> torch.Tensor:
+def reduce_scatter(backend: Communicator, shards: torch.Tensor, reduction: str) -> torch.Tensor:
     """``[N, *s] -> s``"""
-    return start(backend, "reduce_scatter", pieces, reduction)()[0]
+    return start(backend, "reduce_scatter", shards, reduction)()[0]
 
 
-def send(backend: Any, tensor: torch.Tensor, peer: int) -> None:
+def send(backend: Communicator, tensor: torch.Tensor, peer: int) -> None:
     if type(backend) is SharedGroup:
         backend.send(_bytes(tensor), peer)
     else:
         backend.send([_bytes(tensor)], peer, 0).wait()
 
 
-def receive(backend: Any, tensor: torch.Tensor, peer: int) -> torch.Tensor:
+def receive(backend: Communicator, tensor: torch.Tensor, peer: int) -> torch.Tensor:
     if type(backend) is SharedGroup:
         backend.receive(_bytes(tensor), peer)
     else:
@@ -152,19 +153,21 @@ def receive(backend: Any, tensor: torch.Tensor, peer: int) -> torch.Tensor:
     return tensor
 
 
-def start_broadcast(backend: Any, tensor: torch.Tensor, root: int) -> Any:
+def start_broadcast(backend: Communicator, tensor: torch.Tensor, root: int) -> dist.Work | None:
     """Start copying `root`'s tensor over the others'. Returns the work to wait for, if any."""
     if type(backend) is SharedGroup:
-        return backend.broadcast(_bytes(tensor), root)
+        backend.broadcast(_bytes(tensor), root)
+        return None
     options = dist.BroadcastOptions()  # type: ignore[attr-defined, unused-ignore]
     options.rootRank = root
     return backend.broadcast([_bytes(tensor)], options)
 
 
-def start_sum(backend: Any, tensor: torch.Tensor, root: int) -> Any:
+def start_sum(backend: Communicator, tensor: torch.Tensor, root: int) -> dist.Work | None:
     """Start adding the others' tensors to `root`'s, which may clobber theirs. Likewise."""
     if type(backend) is SharedGroup:
-        return backend.reduce(_numbers(tensor), torch.add, root)
+        backend.reduce(_numbers(tensor), torch.add, root)
+        return None
     options = dist.ReduceOptions()  # type: ignore[attr-defined, unused-ignore]
     options.rootRank = root
     return backend.reduce([_numbers(tensor)], options)

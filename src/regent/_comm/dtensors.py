@@ -1,6 +1,6 @@
-"""Convert between a rank's piece of a global tensor and a DTensor.
+"""Convert between a rank's shard of a global tensor and a DTensor.
 
-Both cut a dimension as ``torch.chunk`` does, so a piece serves either as it is.
+Both cut a dimension as ``torch.chunk`` does, so a shard serves either as it is.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from regent._sharding.placements import Placement, S, place, placements_of, show
 
 if TYPE_CHECKING:  # Importing it takes a second, which only its users should pay.
     from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import Placement as DTensorPlacement
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,9 +56,9 @@ def dtensor_placements(sharding: Sharding, names: Sequence[str]) -> list[Placeme
 
 
 def to_dtensor(
-    piece: torch.Tensor, sharding: Sharding, strides: Sequence[int], mesh: DeviceMesh
+    shard: torch.Tensor, sharding: Sharding, strides: Sequence[int], mesh: DeviceMesh
 ) -> DTensor:
-    """A DTensor over the memory of `piece`. `strides` are those of the whole tensor."""
+    """A DTensor over the memory of `shard`. `strides` are those of the whole tensor."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     placements = [
@@ -65,29 +66,29 @@ def to_dtensor(
         for p in dtensor_placements(sharding, mesh.mesh_dim_names or ())
     ]
     shape = torch.Size(sharding.shape)
-    return DTensor.from_local(piece, mesh, placements, shape=shape, stride=tuple(strides))
+    return DTensor.from_local(shard, mesh, placements, shape=shape, stride=tuple(strides))
 
 
 def from_dtensor(dtensor: DTensor, grid: Grid, worker: int) -> tuple[torch.Tensor, Sharding]:
-    """The piece that `worker` holds, and how the pieces on `grid` make the whole.
+    """The shard that `worker` holds, and how the shards on `grid` make the whole.
 
     A placement that global tensors lack, such as a pending mean, is replicated first. That
     communicates, so every rank has to make this call.
     """
     names = _matching_names(dtensor.device_mesh, grid, worker)
-    piece, kept = _local(dtensor)
+    shard, kept = _local(dtensor)
     whole = Sharding.replicated(grid.shape, dtensor.shape)
-    sharding = place(whole, grid.names, dict(zip(names, map(_ours, kept), strict=True)))
-    if piece.shape != (due := sharding.local_shape(grid.point(worker))):
+    sharding = place(whole, grid.names, dict(zip(names, map(_from_placement, kept), strict=True)))
+    if shard.shape != (due := sharding.local_shape(grid.point(worker))):
         raise ValueError(
-            f"this rank's piece of a DTensor split as {show(sharding, grid.names)} has shape "
-            f"{list(piece.shape)}, and should have {list(due)}. For uneven shards, give "
+            f"this rank's shard of a DTensor split as {show(sharding, grid.names)} has shape "
+            f"{list(shard.shape)}, and should have {list(due)}. For uneven shards, give "
             "DTensor.from_local the whole tensor's shape and stride."
         )
-    return piece, sharding
+    return shard, sharding
 
 
-def _ours(placement: Any) -> Placement:
+def _from_placement(placement: object) -> Placement:
     from torch.distributed.tensor import Partial, Shard
 
     if type(placement) is Shard:
@@ -95,11 +96,11 @@ def _ours(placement: Any) -> Placement:
     return P if type(placement) is Partial and placement.reduce_op == "sum" else R
 
 
-def _local(dtensor: DTensor) -> tuple[torch.Tensor, tuple[Any, ...]]:
-    """This rank's piece under placements that global tensors have too, and those."""
+def _local(dtensor: DTensor) -> tuple[torch.Tensor, tuple[DTensorPlacement, ...]]:
+    """This rank's shard under placements that global tensors have too, and those."""
     from torch.distributed.tensor import Replicate
 
-    kept = tuple(Replicate() if _ours(p) is R else p for p in dtensor.placements)
+    kept = tuple(Replicate() if _from_placement(p) is R else p for p in dtensor.placements)
     with torch.no_grad():
         if kept != dtensor.placements:
             dtensor = dtensor.redistribute(placements=kept)
@@ -109,8 +110,8 @@ def _local(dtensor: DTensor) -> tuple[torch.Tensor, tuple[Any, ...]]:
 def settled_copies(tensors: Sequence[Any]) -> list[torch.Tensor]:
     """As `payload.settled_copies`. `from_dtensor` takes a DTensor's copy without communicating."""
     found = {at: _local(t) for at, t in enumerate(tensors) if _torch.is_dtensor(t)}
-    pieces = [found[at][0] if at in found else tensor for at, tensor in enumerate(tensors)]
-    copies = payload.settled_copies(pieces)
+    shards = [found[at][0] if at in found else tensor for at, tensor in enumerate(tensors)]
+    copies = payload.settled_copies(shards)
     for at, (_, placements) in found.items():
         old = tensors[at]
         copies[at] = type(old).from_local(

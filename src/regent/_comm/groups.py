@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from regent import _torch
 from regent._comm import shared_memory
+from regent._comm.collectives import Communicator
 from regent._common.grid import mask_of
 from regent._protocol.messages import Died, GroupBroken, Signal
 from regent._rpc.interrupts import Interrupts, discard
@@ -47,7 +48,7 @@ class Groups:
         device_type: str,
         stores: Stores,
         interrupts: Interrupts,
-        alarm: Callable[[Signal], None],
+        send_signal: Callable[[Signal], None],
         stream: int = 0,
     ) -> None:
         self.stream = stream
@@ -55,20 +56,20 @@ class Groups:
         self.device_type = device_type
         self.on_gpu = device_type != "cpu"
         self.interrupts = interrupts
-        self.alarm = alarm
+        self.send_signal = send_signal
         self._stores = stores
         self.epoch = 0
-        self._backends: dict[tuple[Members, str], Any] = {}
+        self._backends: dict[tuple[Members, str], Communicator] = {}
         #: The ids of the script's process groups, which live in the worker's table.
-        self.ref_count: set[int] = set()
+        self.process_group_ids: set[int] = set()
         #: GPU communicators, each with the signals that must abort it.
         self._abortable: dict[Hashable, tuple[Any, set[Hashable]]] = {}
 
     def for_stream(self, stream: int) -> Groups:
-        interrupts = Interrupts(self.interrupts)
-        return Groups(self.worker, self.device_type, self._stores, interrupts, self.alarm, stream)
+        interrupts, send = Interrupts(self.interrupts), self.send_signal
+        return Groups(self.worker, self.device_type, self._stores, interrupts, send, stream)
 
-    def _threats(self, groups: Sequence[Members], epoch: Any) -> set[Hashable]:
+    def _signals_for(self, groups: Sequence[Members], epoch: Any) -> set[Hashable]:
         """The signals that end a wait on `groups`."""
         tokens: set[Hashable] = {GroupBroken(members, epoch, self.stream) for members in groups}
         return tokens | {Died(worker) for members in groups for worker in members}
@@ -89,10 +90,10 @@ class Groups:
 
     def close(self) -> None:
         for key in self._backends:
-            self._abortable.pop(key, None)
-        doomed = list(self._backends.values())
+            self.stop_aborting(key)
+        backends = list(self._backends.values())
         self._backends.clear()
-        discard(doomed)
+        discard(backends)
 
     def signal(self, token: Hashable) -> None:
         """End the waits that `token` concerns. Called from the worker's listening thread."""
@@ -102,15 +103,15 @@ class Groups:
             if token in tokens and self._abortable.pop(key, None) is not None:
                 backend.abort()
 
-    def abort_on(self, key: Hashable, backend: Any, tokens: set[Hashable]) -> None:
-        if tokens:
-            self._abortable[key] = (backend, tokens)
-        else:
-            self._abortable.pop(key, None)
+    def abort_on(self, key: Hashable, backend: object, tokens: set[Hashable]) -> None:
+        self._abortable[key] = (backend, tokens)
+
+    def stop_aborting(self, key: Hashable) -> None:
+        self._abortable.pop(key, None)
 
     def connect(
         self, members: Members, device_type: str, generation: Hashable, may_share: bool = False
-    ) -> Any:
+    ) -> Communicator:
         """A new backend. This blocks until every member has called it."""
         identity = (members, device_type, generation, self.stream)
         name = hashlib.blake2b(repr(identity).encode(), digest_size=12)
@@ -119,7 +120,7 @@ class Groups:
         if may_share and (
             group := shared_memory.connect(store, members.index(self.worker), len(members))
         ):
-            tokens = self._threats([members], generation)
+            tokens = self._signals_for([members], generation)
             group.look_up = functools.partial(self.interrupts.look_up, tokens)
             return group
         make = _torch.gloo_backend if device_type == "cpu" else _torch.gpu_backend
@@ -136,11 +137,11 @@ class Groups:
             try:  # Their own waits can be interrupted, so they need no other thread.
                 return job(*held.values())
             except BaseException as error:
-                self._give_up(groups, epoch, error)
+                self._fail(groups, epoch, error)
                 raise
-        tokens = self._threats(groups, epoch)
+        tokens = self._signals_for(groups, epoch)
         if any(backend is None for backend in held.values()):
-            self._drop_bereaved()
+            self._drop_groups_with_dead_members()
 
         def connect_and_run() -> T:
             for members, backend in held.items():
@@ -151,10 +152,10 @@ class Groups:
             return job(*(held[members] for members in groups))
 
         result = self.wait(groups, epoch, connect_and_run)
-        backends.update({(members, device_type): backend for members, backend in held.items()})
+        backends.update({(members, device_type): b for members, b in held.items() if b is not None})
         return result
 
-    def _drop_bereaved(self) -> None:
+    def _drop_groups_with_dead_members(self) -> None:
         """A member that dies between collectives starts no epoch, which would free its groups."""
         keys = [key for key in self._backends if self.interrupts.is_raised([*map(Died, key[0])])]
         discard([self._backends.pop(key) for key in keys])
@@ -162,12 +163,12 @@ class Groups:
     def wait(self, groups: Sequence[Members], epoch: int, job: Callable[[], T]) -> T:
         """Call `job`, which waits on `groups` as they were in `epoch`, interruptibly."""
         try:
-            return self.interrupts.run(job, self._threats(groups, epoch))
+            return self.interrupts.run(job, self._signals_for(groups, epoch))
         except BaseException as error:
-            self._give_up(groups, epoch, error)
+            self._fail(groups, epoch, error)
             raise
 
-    def _give_up(self, groups: Sequence[Members], epoch: int, error: BaseException) -> None:
+    def _fail(self, groups: Sequence[Members], epoch: int, error: BaseException) -> None:
         # A peer that drops its side makes this rank raise too, but later.
         error._failed_at = time.time()  # type: ignore[attr-defined]
         self.abandon(groups, epoch)
@@ -178,7 +179,7 @@ class Groups:
         for members in groups:
             token = GroupBroken(members, self.epoch if epoch is None else epoch, self.stream)
             self.signal(token)
-            self.alarm(Signal(mask_of(members), token))
+            self.send_signal(Signal(mask_of(members), token))
             keys = [
                 key for key in self._backends if key[0] == members and token.epoch == self.epoch
             ]

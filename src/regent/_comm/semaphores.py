@@ -11,14 +11,10 @@ STRIDE = 64
 #: A peer that is this close is waited for by yielding, because sleeping and waking take longer.
 _SPIN_SECONDS = 300e-6
 #: How often a sleeper looks whether it has been interrupted.
-_NAP_SECONDS = 0.02
+_SLEEP_SECONDS = 0.02
 
 _libc, _holding_the_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
 post, _try_take = _holding_the_gil.sem_post, _holding_the_gil.sem_trywait
-
-
-def at(address: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p(address)
 
 
 def initialise(semaphore: ctypes.c_void_p, value: int = 0) -> None:
@@ -26,8 +22,8 @@ def initialise(semaphore: ctypes.c_void_p, value: int = 0) -> None:
         raise OSError("this system has no semaphores that processes can share")
 
 
-def take(semaphore: ctypes.c_void_p, look_up: Callable[[bool], None]) -> None:
-    """``look_up(True)`` precedes each nap, and may raise. ``look_up(False)`` follows the last."""
+def take(semaphore: ctypes.c_void_p, check_interrupts: Callable[[bool], None]) -> None:
+    """`check_interrupts`, which may raise, gets True before each sleep and False after the last."""
     if not _try_take(semaphore):
         return
     deadline = time.perf_counter() + _SPIN_SECONDS
@@ -37,10 +33,10 @@ def take(semaphore: ctypes.c_void_p, look_up: Callable[[bool], None]) -> None:
             return
     try:
         while True:
-            look_up(True)
-            seconds, fraction = divmod(time.time() + _NAP_SECONDS, 1)
+            check_interrupts(True)
+            seconds, fraction = divmod(time.time() + _SLEEP_SECONDS, 1)
             until = (ctypes.c_long * 2)(int(seconds), int(fraction * 1e9))
             if not _libc.sem_timedwait(semaphore, until):
                 return
     finally:
-        look_up(False)
+        check_interrupts(False)

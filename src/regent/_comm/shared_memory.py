@@ -14,7 +14,7 @@ import json
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import final
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,7 @@ _REMEMBERED_VIEWS = 256
 _REFUSAL = 1 << 20
 
 
-class _Layout:
+class _SegmentLayout:
     """Where things are in the memory of a group of `size` ranks."""
 
     def __init__(self, size: int) -> None:
@@ -44,9 +44,10 @@ class _Layout:
         self.total = self.data + 4 * size * self.slot
 
 
+@final
 class SharedGroup:
     def __init__(self, memory: mmap.mmap, rank: int, size: int) -> None:
-        self._rank, self._size, self._layout = rank, size, _Layout(size)
+        self._rank, self._size, self._layout = rank, size, _SegmentLayout(size)
         self._memory, self._bytes = memory, torch.frombuffer(memory, dtype=torch.uint8)
         #: ``look_up(is_waiting)`` raises if this rank should not wait any longer.
         self.look_up: Callable[[bool], None] = lambda is_waiting: None
@@ -55,7 +56,7 @@ class SharedGroup:
         ]
         self._own = [each.pop(rank) for each in arrivals]
         self._peers, self._turn = arrivals, 0
-        self._views: dict[Any, list[list[torch.Tensor]]] = {}
+        self._views: dict[object, list[list[torch.Tensor]]] = {}
         #: Transfers so far: all that it has sent, and by peer those sent and received.
         self._posted, self._sent, self._received = 0, [0] * size, [0] * size
 
@@ -63,7 +64,7 @@ class SharedGroup:
         return self._size
 
     def _at(self, start: int, index: int) -> ctypes.c_void_p:
-        return semaphores.at(self._bytes.data_ptr() + start + STRIDE * index)
+        return ctypes.c_void_p(self._bytes.data_ptr() + start + STRIDE * index)
 
     def initialise(self) -> None:
         size = self._size
@@ -86,7 +87,7 @@ class SharedGroup:
             ]
         return views[self._turn]
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         turn, peers = self._turn, self._peers[self._turn]
         self._turn = 1 - turn
         for peer in peers:
@@ -94,21 +95,21 @@ class SharedGroup:
         for _ in peers:
             take(self._own[turn], self.look_up)
 
-    def _share(self, piece: torch.Tensor) -> list[torch.Tensor]:
-        """One round: every rank's `piece`, which stay valid until the next."""
-        slots = self._slots(piece.dtype, piece.shape)
-        slots[self._rank].copy_(piece)
-        self._meet()
+    def _share(self, chunk: torch.Tensor) -> list[torch.Tensor]:
+        """One round: every rank's `chunk`, which stay valid until the next."""
+        slots = self._slots(chunk.dtype, chunk.shape)
+        slots[self._rank].copy_(chunk)
+        self._barrier()
         return slots
 
-    def _cut(self, *tensors: torch.Tensor, rows: int = 1) -> Iterator[Sequence[torch.Tensor]]:
-        """Matching stretches of their last dimensions, of which `rows` fit into a slot."""
+    def _chunks(self, *tensors: torch.Tensor, rows: int = 1) -> Iterator[Sequence[torch.Tensor]]:
+        """Matching chunks of their last dimensions, of which `rows` fit into a slot."""
         step = self._layout.slot // rows // tensors[0].itemsize
         if tensors[0].shape[-1] <= step:
             return iter([tensors])
         return zip(*(tensor.split(step, -1) for tensor in tensors), strict=True)
 
-    # Tensors are contiguous. Those of several ranks' pieces are [ranks, elements], others flat.
+    # Tensors are contiguous. Those of several ranks' shards are [ranks, elements], others flat.
 
     def all_reduce(self, tensor: torch.Tensor, fold: Fold, out: torch.Tensor) -> None:
         """These two may have any one shape, and may be one tensor."""
@@ -116,46 +117,46 @@ class SharedGroup:
         if nbytes <= self._layout.slot and (size == 2 or nbytes * size <= _ONE_ROUND_BYTES):
             fold_into(self._share(tensor), fold, out)
             return
-        for piece, target in self._cut(tensor.view(-1), out.view(-1)):
-            terms = self._share(piece)
+        for chunk, target in self._chunks(tensor.view(-1), out.view(-1)):
+            terms = self._share(chunk)
             if size == 2:
                 fold_into(terms, fold, target)
                 continue
             parts = [term.tensor_split(size)[self._rank] for term in terms]
-            results = self._slots(piece.dtype, piece.shape)
+            results = self._slots(chunk.dtype, chunk.shape)
             fold_into(parts, fold, results[self._rank].tensor_split(size)[self._rank])
-            self._meet()
+            self._barrier()
             for rank, part in enumerate(target.tensor_split(size)):
                 part.copy_(results[rank].tensor_split(size)[rank])
 
     def all_gather(self, tensor: torch.Tensor, out: torch.Tensor) -> None:
-        for piece, target in self._cut(tensor, out):
-            for row, theirs in zip(target, self._share(piece), strict=True):
+        for chunk, target in self._chunks(tensor, out):
+            for row, theirs in zip(target, self._share(chunk), strict=True):
                 row.copy_(theirs)
 
     def all_to_all(self, rows: torch.Tensor, out: torch.Tensor) -> None:
-        for piece, target in self._cut(rows, out, rows=self._size):
-            for row, theirs in zip(target, self._share(piece), strict=True):
+        for chunk, target in self._chunks(rows, out, rows=self._size):
+            for row, theirs in zip(target, self._share(chunk), strict=True):
                 row.copy_(theirs[self._rank])
 
     def reduce_scatter(self, rows: torch.Tensor, fold: Fold, out: torch.Tensor) -> None:
-        for piece, target in self._cut(rows, out, rows=self._size):
-            fold_into([theirs[self._rank] for theirs in self._share(piece)], fold, target)
+        for chunk, target in self._chunks(rows, out, rows=self._size):
+            fold_into([theirs[self._rank] for theirs in self._share(chunk)], fold, target)
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        for (piece,) in self._cut(tensor):
-            slot = self._slots(piece.dtype, piece.shape)[root]
+        for (chunk,) in self._chunks(tensor):
+            slot = self._slots(chunk.dtype, chunk.shape)[root]
             if root == self._rank:
-                slot.copy_(piece)
-            self._meet()
+                slot.copy_(chunk)
+            self._barrier()
             if root != self._rank:
-                piece.copy_(slot)
+                chunk.copy_(slot)
 
     def reduce(self, tensor: torch.Tensor, fold: Fold, root: int) -> None:
-        for (piece,) in self._cut(tensor):
-            terms = self._share(piece)
+        for (chunk,) in self._chunks(tensor):
+            terms = self._share(chunk)
             if root == self._rank:
-                fold_into(terms, fold, piece)
+                fold_into(terms, fold, chunk)
 
     def _label(self, sender: int, receiver: int, count: int) -> int:
         """The byte, beside a pair's semaphore, that says which slot has its transfer."""
@@ -165,21 +166,21 @@ class SharedGroup:
     def send(self, data: torch.Tensor, peer: int) -> None:
         """Of bytes. It returns once the last of them are in a slot."""
         layout, rank = self._layout, self._rank
-        for (piece,) in self._cut(data):
+        for (chunk,) in self._chunks(data):
             number = self._posted % 2
             take(self._at(layout.vacancies, 2 * rank + number), self.look_up)
-            self._slot(rank, 2 + number)[: len(piece)].copy_(piece)
+            self._slot(rank, 2 + number)[: len(chunk)].copy_(chunk)
             self._memory[self._label(rank, peer, self._sent[peer])] = number
             self._posted, self._sent[peer] = self._posted + 1, self._sent[peer] + 1
             post(self._at(layout.deliveries, rank * self._size + peer))
 
     def receive(self, data: torch.Tensor, peer: int) -> None:
         layout, rank = self._layout, self._rank
-        for (piece,) in self._cut(data):
+        for (chunk,) in self._chunks(data):
             take(self._at(layout.deliveries, peer * self._size + rank), self.look_up)
             number = self._memory[self._label(peer, rank, self._received[peer])]
             self._received[peer] += 1
-            piece.copy_(self._slot(peer, 2 + number)[: len(piece)])
+            chunk.copy_(self._slot(peer, 2 + number)[: len(chunk)])
             post(self._at(layout.vacancies, 2 * peer + number))
 
 
@@ -189,7 +190,7 @@ def connect(store: dist.Store, rank: int, size: int) -> SharedGroup | None:
     The first rank makes a file with no name, which the others open through ``/proc``. So nothing is
     left behind, however they end. All its pages are claimed now, since a later shortage would kill.
     """
-    total, group = _Layout(size).total, None
+    total, group = _SegmentLayout(size).total, None
     with contextlib.ExitStack() as stack:
         if not rank:
             offer = {}

@@ -16,58 +16,70 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
-Site: TypeAlias = tuple[Any, ...] | None
+Frames: TypeAlias = tuple[Any, ...]
+Site: TypeAlias = Frames | None
 
 _REGENT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = f"{os.sep}torch{os.sep}"
 _RUNS_BACKWARD = "_engine_run_backward"
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
-
-class _UserFiles(dict[str, bool]):
-    """Whether a file is the user's own, as opposed to an installed library."""
-
-    def __missing__(self, path: str) -> bool:
-        installed = path.startswith((_REGENT, _STDLIB, "<frozen")) or "-packages" + os.sep in path
-        self[path] = not installed
-        return not installed
-
-
-_is_users = _UserFiles()
+#: For each file in any site: whether it is the user's own, as opposed to a library's.
+_is_users: dict[str, bool] = {}
+_torch_files: set[str] = set()
 #: On a thread that works for the script, the site that started it.
-started_at: ContextVar[tuple[Any, ...]] = ContextVar("started_at", default=())
+started_at: ContextVar[Frames] = ContextVar("started_at", default=())
+
+
+def _classify(frame: FrameType) -> bool:
+    """Enter the frame's file in the tables, and return whether it is the user's."""
+    path, names = frame.f_code.co_filename, frame.f_globals
+    if path in _is_users:
+        return _is_users[path]
+    # Generated code borrows the globals of a module, and is not in its file.
+    if f"{names.get('__name__')}.".startswith("torch.") and names.get("__file__") == path:
+        _torch_files.add(path)
+    installed = path.startswith((_REGENT, _STDLIB, "<frozen")) or "-packages" + os.sep in path
+    return _is_users.setdefault(path, not installed and path not in _torch_files)
 
 
 def call_site(skip: int = 2) -> Site:
     """The frames from the user's nearest line inward, less the innermost `skip`."""
     frame: FrameType | None = sys._getframe(skip)
-    site: tuple[Any, ...] = ()
+    site: Frames = ()
     while frame is not None:
         code = frame.f_code
         site = (code, frame.f_lasti) + site  # noqa: RUF005  # Unpacking is slower.
-        if _is_users[code.co_filename]:
-            return site
+        try:
+            if _is_users[code.co_filename]:
+                return site
+        except KeyError:
+            if _classify(frame):
+                return site
         frame = frame.f_back
     return (started_at.get() or _backward_call(site)) + site
 
 
-def _backward_call(site: tuple[Any, ...]) -> tuple[Any, ...]:
+def _backward_call(site: Frames) -> Frames:
     """A GPU's backward runs on a thread of autograd's own, while the script's waits for it."""
-    if not site or not (is_internal(path := site[0].co_filename) or _TORCH in path):
+    if not site or not (is_internal(path := site[0].co_filename) or path in _torch_files):
         return ()
     waiting = [f for f in sys._current_frames().values() if f.f_code.co_name == _RUNS_BACKWARD]
-    frame, outer = waiting[0] if len(waiting) == 1 else None, tuple[Any, ...]()
-    while frame is not None and not (outer and _is_users[outer[0].co_filename]):
-        outer, frame = (frame.f_code, frame.f_lasti, *outer), frame.f_back
+    outer: Frames = ()
+    frame = waiting[0] if len(waiting) == 1 else None
+    while frame is not None:
+        outer = (frame.f_code, frame.f_lasti, *outer)
+        frame = None if _classify(frame) else frame.f_back
     return outer
 
 
 def full_site() -> Site:
     """The whole stack, for calls that are not on the hot path."""
     frame: FrameType | None = sys._getframe(1)
-    site: tuple[Any, ...] = ()
+    site: Frames = ()
     while frame is not None:
-        site = (frame.f_code, frame.f_lasti, *site)
+        if (code := frame.f_code).co_filename not in _is_users:
+            _classify(frame)
+        site = (code, frame.f_lasti) + site  # noqa: RUF005
         frame = frame.f_back
     return site
 
@@ -92,7 +104,7 @@ def user_frame(site: Site) -> traceback.FrameSummary:
     """The innermost frame in the user's files or, failing that, outside PyTorch."""
     frames = _frames(site)[::-1]
     candidates = [frame for frame in frames if _is_users[frame.filename]]
-    candidates += [frame for frame in frames if _TORCH not in frame.filename]
+    candidates += [frame for frame in frames if frame.filename not in _torch_files]
     return next(iter(candidates + frames), traceback.FrameSummary("<unknown>", 0, ""))
 
 
@@ -104,7 +116,7 @@ def user_line(site: Site) -> str:
 
 def library_line(site: Site) -> str:
     """The innermost line beneath the user's that is in a library other than PyTorch, if any."""
-    frames = [frame for frame in _frames(site) if _TORCH not in frame.filename]
+    frames = [frame for frame in _frames(site) if frame.filename not in _torch_files]
     if not frames or _is_users[frames[-1].filename]:
         return ""
     return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}  {frames[-1].line or ''}"

@@ -139,7 +139,7 @@ class Future(Generic[T]):
         else:
             self._listen(run_elsewhere)
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[object, None, T]:
         import asyncio
 
         loop, ready = asyncio.get_running_loop(), asyncio.Event()

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 Dims: TypeAlias = str | Sequence[str]
 
@@ -36,7 +36,7 @@ def workers_in(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
-def as_integer(value: Any, what: str) -> int:
+def as_integer(value: object, what: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, got {value!r}")
     return operator.index(value)
@@ -134,11 +134,11 @@ class Grid:
             raise ValueError(f"a coordinate is missing for {missing}; give them all, or none")
         return self._select(point)[0]
 
-    def _checked(self, name: str, index: Any) -> int:
-        size, index = self.sizes[name], as_integer(index, f"the index of {name!r}")
+    def _checked(self, name: str, value: object) -> int:
+        size, index = self.sizes[name], as_integer(value, f"the index of {name!r}")
         if not -size <= index < size:
             raise IndexError(f"index {index} is out of range for {name!r}, whose size is {size}")
-        return int(index % size)
+        return index % size
 
     def _select(self, picks: Mapping[int, Sequence[int]]) -> tuple[int, ...]:
         """The workers at the picked indices of each axis, the first axis varying slowest."""
@@ -148,7 +148,7 @@ class Grid:
     def _everything(self) -> dict[int, Sequence[int]]:
         return {axis: range(size) for axis, size in enumerate(self.shape)}
 
-    def slice(self, coords: Mapping[str, Any]) -> Grid:
+    def slice(self, coords: Mapping[str, object]) -> Grid:
         picks, sizes = self._everything(), self.sizes
         for name, index in coords.items():
             axis = self.axis(name, TypeError)
@@ -166,7 +166,7 @@ class Grid:
         shape = (*self.shape[:axis], len(indices), *self.shape[axis + 1 :])
         return Grid(self.names, shape, self._select(self._everything() | {axis: indices}))
 
-    def split(self, arguments: Mapping[str, Any]) -> Grid:
+    def split(self, arguments: Mapping[str, object]) -> Grid:
         factors, given = {}, {}
         for name, value in arguments.items():
             if isinstance(value, str):

@@ -6,7 +6,7 @@ import gc
 import importlib
 import json
 import sys
-from typing import Any
+from types import ModuleType
 
 # The user's script is never imported again, so it needs no ``__main__`` guard.
 _BOOTSTRAP = (
@@ -16,7 +16,7 @@ _BOOTSTRAP = (
 )
 
 
-def import_quickly(module: str) -> Any:
+def import_quickly(module: str) -> ModuleType:
     """Importing torch makes no garbage worth looking for, and the collector's search takes a fifth
     of the time. Freezing what it did make keeps collections in forks from copying every page.
     """

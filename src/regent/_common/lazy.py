@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 
 def exports(
-    namespace: dict[str, Any], *sources: str
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    namespace: dict[str, object], *sources: str
+) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
     """A module's ``__getattr__`` and ``__dir__``, which serve the public names of `sources`.
 
     A source is imported only for a name that those before it lack.

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import importlib
 import importlib.abc
-import importlib.machinery
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 #: The modules that released versions named in pickles, and where their classes are now.
 _MOVED = {
@@ -23,9 +22,9 @@ _MOVED = {
 
 
 class _Finder(importlib.abc.Loader):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if any(f"{old}.".startswith(f"{name}.") for old in _MOVED):
-            return importlib.machinery.ModuleSpec(name, self, is_package=name not in _MOVED)
+            return ModuleSpec(name, self, is_package=name not in _MOVED)
         return None
 
     def exec_module(self, module: ModuleType) -> None:

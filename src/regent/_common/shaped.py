@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from regent._common.grid import Dims, Grid, as_names
 
@@ -33,7 +33,7 @@ class Shaped:
     def _axes(self, dims: Dims | None, more: Sequence[str]) -> tuple[int, ...]:
         return self._grid.axes(as_names(dims, *more))
 
-    def slice(self, **coords: Any) -> Self:
+    def slice(self, **coords: object) -> Self:
         """``slice(dp=0)`` removes a dimension, and ``slice(dp=slice(0, 2))`` narrows it."""
         return self._with(self._grid.slice(coords))
 

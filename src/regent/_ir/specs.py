@@ -6,7 +6,6 @@ import math
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -42,7 +41,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def overlap(a: range | None, b: range) -> bool:
-    """Whether two stretches of one storage share a byte. None is all of it."""
+    """Whether two ranges of one storage share a byte. None is all of it."""
     return a is None or (a.start < b.stop and b.start < a.stop)
 
 
@@ -68,7 +67,7 @@ class Spec:
     device: torch.device
     conj: bool
     neg: bool
-    #: How a global tensor is spread over its mesh. None if every rank holds all of it.
+    #: How a global tensor is sharded over its mesh. None if every rank holds all of it.
     sharding: Sharding | None
     numel: int
     itemsize: int
@@ -77,7 +76,7 @@ class Spec:
     #: Whether the elements fill those bytes, once each.
     dense: bool
 
-    _interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
+    _interned: weakref.WeakValueDictionary[object, Spec] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
     def __new__(
@@ -116,17 +115,17 @@ class Spec:
         flags = tensor.is_conj(), tensor.is_neg()
         return Spec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Spec, (*self._layout, self.sharding)
 
     @property
-    def _layout(self) -> tuple[Any, ...]:
+    def _layout(self) -> tuple[Sequence[int], Sequence[int], torch.dtype, torch.device, bool, bool]:
         return self.shape, self.strides, self.dtype, self.device, self.conj, self.neg
 
     def with_sharding(self, sharding: Sharding | None) -> Spec:
-        """This tensor, spread as `sharding` says."""
+        """This tensor, sharded as `sharding` says."""
         kept = None if sharding is None or sharding.is_replicated else sharding
-        return Spec(*self._layout, sharding=kept)  # type: ignore[misc]
+        return Spec(*self._layout, sharding=kept)
 
     def __repr__(self) -> str:
         where = "" if self.device == CPU else f" on {self.device.type}"

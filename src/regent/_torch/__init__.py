@@ -1,8 +1,6 @@
 """Every use of a private PyTorch API, so that a new release has one package to break."""
 
 from regent._torch.autograd import *
-from regent._torch.checkpoints import *
-from regent._torch.construction import *
 from regent._torch.dataless import *
 from regent._torch.dispatch import *
 from regent._torch.distributed import *

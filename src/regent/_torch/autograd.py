@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-
-_C: Any = torch._C
-
+from torch.autograd.graph import GradientEdge, Node
 
 #: The number of the backward pass that this thread is running, or -1.
-graph_task: Callable[[], int] = _C._current_graph_task_id
+graph_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def in_backward() -> bool:
@@ -26,7 +25,8 @@ def in_forward_mode() -> bool:
 
 
 def _is_called_from(*modules: str) -> bool:
-    frames = traceback.walk_stack(None)
+    """PyTorch keeps no state that says so. Only the names of public modules are relied on."""
+    frames = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
 
 
@@ -40,9 +40,8 @@ def may_stand_for_a_graph() -> bool:
     return in_backward() or _is_called_from("torch.autograd.functional", "torch.autograd.gradcheck")
 
 
-def running_node() -> Any:
-    """The autograd node whose hooks, or whose own backward, this thread is running."""
-    return _C._current_autograd_node()
+#: The autograd node whose hooks, or whose own backward, this thread is running.
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -54,15 +53,15 @@ def after_backward(callback: Callable[[], None]) -> None:
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
 
 
-def saves_tensors(node: Any) -> bool:
+def saves_tensors(node: object) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(type(node)))
 
 
-def function_of(node: Any) -> type | None:
+def function_of(node: object) -> type | None:
     """The custom autograd function that made `node`, if one did."""
     return getattr(node, "_forward_cls", None)
 
@@ -71,23 +70,23 @@ def set_node_number(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
 
-def make_seeds(roots: Sequence[torch.Tensor], seeds: Sequence[Any]) -> Sequence[Any]:
-    """The first half of ``autograd.grad``: check the seeds, and make those that are None."""
-    return torch.autograd._make_grads(tuple(roots), tuple(seeds), is_grads_batched=False)
+def make_seeds(
+    roots: Sequence[torch.Tensor], grad_outputs: Sequence[torch.Tensor | None]
+) -> Sequence[Any]:
+    """The first half of ``autograd.grad``: check `grad_outputs`, and make those that are None."""
+    return torch.autograd._make_grads(tuple(roots), tuple(grad_outputs), is_grads_batched=False)
 
 
-def run_grad(roots: Sequence[Any], seeds: Sequence[Any], targets: Sequence[Any]) -> Any:
-    """The second half, with unused targets allowed."""
-    run: Any = torch.autograd._engine_run_backward  # type: ignore[attr-defined, unused-ignore]
-    return run(
-        tuple(roots), tuple(seeds), False, False, tuple(targets), True, accumulate_grad=False
-    )
+def run_grad(roots: Sequence[object], grads: Sequence[object], inputs: Sequence[object]) -> Any:
+    """The second half, with unused inputs allowed."""
+    run = vars(torch.autograd)["_engine_run_backward"]
+    return run(tuple(roots), tuple(grads), False, False, tuple(inputs), True, accumulate_grad=False)
 
 
 @contextlib.contextmanager
 def without_hooks(tensor: torch.Tensor) -> Iterator[None]:
     """The hooks come back behind any that were registered meanwhile."""
-    hooks: Any = tensor._backward_hooks or {}
+    hooks = tensor._backward_hooks or {}
     kept = dict(hooks)
     for key in kept:
         del hooks[key]
@@ -100,7 +99,7 @@ def without_hooks(tensor: torch.Tensor) -> Iterator[None]:
 @contextlib.contextmanager
 def muted_hooks(leaf: torch.Tensor, ids: Collection[int]) -> Iterator[None]:
     """The hooks with these `ids` do nothing meanwhile. They stay in order and removable."""
-    tables: Any = (leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {})
+    tables = (leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {})
     muted = [(table, key, table[key]) for table in tables for key in table if key in ids]
     for table, key, _ in muted:
         table[key] = lambda _: None
@@ -123,7 +122,7 @@ def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
-def gradient_hook_ids(tensor: torch.Tensor) -> set[Any]:
+def gradient_hook_ids(tensor: torch.Tensor) -> set[int]:
     return {*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())}
 
 
@@ -132,12 +131,12 @@ def only_saves(function: type) -> bool:
     return function.__name__ == "_NoopSaveInputs"
 
 
-def gradient_shape(edge: torch.autograd.graph.GradientEdge) -> Sequence[int]:
+def gradient_shape(edge: GradientEdge) -> Sequence[int]:
     """The shape to which the engine sums what flows along `edge`."""
-    return edge.node._input_metadata[edge.output_nr].shape  # type: ignore[no-any-return, unused-ignore]
+    return edge.node._input_metadata[edge.output_nr].shape
 
 
-def base_of(tensor: Any) -> Any:
+def base_of(tensor: torch.Tensor) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
@@ -152,4 +151,4 @@ def is_held(tensor: Any) -> bool:
 
 def exchange_tensors(a: torch.Tensor, b: torch.Tensor) -> None:
     """Exchange what two objects stand for. Views and graphs keep the tensor that they had."""
-    _C._swap_tensor_impl(a, b)
+    torch._C._swap_tensor_impl(a, b)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
+from regent._torch.custom_backward import saved_tensor_hooks
+
 _C: Any = torch._C
 _KEY = _C.DispatchKey
+_T = TypeVar("_T")
 
 
 #: A context in which dispatch modes and subclasses are ignored.
@@ -21,7 +24,8 @@ no_overrides = _C.DisableTorchFunction
 _mode_count = _C._len_torch_dispatch_stack
 _mode_at = _C._get_dispatch_stack_at
 _function_mode_enabled = _C._is_torch_function_mode_enabled
-_transforms_active = _C._are_functorch_transforms_active
+#: Whether this thread is inside ``vmap``, or another transform of ``torch.func``.
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 suspend_modes = _python_dispatch._disable_current_modes
 
 
@@ -38,19 +42,29 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # The wrapper that True asks for costs more than a plain operator.
 
 
+def is_dispatch_bypassed() -> bool:
+    """Whether this is inside `no_dispatch`."""
+    return _C._dispatch_tls_is_dispatch_key_excluded(_KEY.Python)
+
+
 def mode_stack() -> list[Any]:
     """This thread's dispatch modes, outermost first."""
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
-def set_mode_stack(modes: Sequence[Any]) -> None:
+def set_mode_stack(modes: Sequence[_python_dispatch.TorchDispatchMode]) -> None:
     for _ in range(_mode_count()):
         _python_dispatch._pop_mode()
     for mode in modes:
         _python_dispatch._push_mode(mode)
 
 
-def call_without(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_without(
+    mode: DispatchMode,
+    function: Callable[..., _T],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> _T:
     """With `mode` off the stack, if it is the innermost."""
     count = _mode_count()
     if not count or _mode_at(count - 1) is not mode:
@@ -69,7 +83,7 @@ def dispatch_is_plain(own_mode: type) -> bool:
         (not modes or (modes == 1 and type(_mode_at(0)) is own_mode))
         and forward_ad._current_level < 0
         and not _function_mode_enabled()
-        and not _transforms_active()
+        and not is_transforming()
     )
 
 
@@ -87,7 +101,7 @@ def inherited_modes(without: type) -> Callable[[contextlib.ExitStack], None]:
     """A function that gives another thread this one's modes and saved-tensor hooks."""
     dispatch = [mode for mode in mode_stack() if not isinstance(mode, without)]
     function = torch.overrides._get_current_function_mode_stack()
-    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saved_tensor_hooks()
 
     def enter(stack: contextlib.ExitStack) -> None:
         set_mode_stack(dispatch)

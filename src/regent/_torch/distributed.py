@@ -1,12 +1,13 @@
-"""Backends, process groups and the table that c10d keeps of them."""
+"""Backends, process groups, c10d's table of them, and distributed checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
-import datetime
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from types import ModuleType
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,23 @@ from regent._torch.patches import per_thread_groups
 _C: Any = torch._C
 
 
-def gloo_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+class C10dBackend(Protocol):
+    """Such as gloo's. PyTorch's stubs leave its collectives out."""
+
+    size: Callable[[], int]
+    name: Callable[[], str]
+    abort: Callable[[], None]
+    allreduce: Callable[..., dist.Work]
+    alltoall_base: Callable[..., dist.Work]
+    broadcast: Callable[..., dist.Work]
+    reduce: Callable[..., dist.Work]
+    send: Callable[..., dist.Work]
+    recv: Callable[..., dist.Work]
+    _allgather_base: Callable[..., dist.Work]
+    _reduce_scatter_base: Callable[..., dist.Work]
+
+
+def gloo_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> C10dBackend:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout = timeout
@@ -28,26 +45,28 @@ def gloo_backend(store: dist.Store, rank: int, size: int, timeout: datetime.time
     return gloo(store, rank, size, options)
 
 
-def gpu_backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+def gpu_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> C10dBackend:
     backend = getattr(dist, f"ProcessGroup{ACCELERATOR.backend.upper()}")
     options = backend.Options()
     options._timeout = timeout
     return backend(store, rank, size, options)
 
 
-def all_gather_flat(backend: Any, output: torch.Tensor, piece: torch.Tensor) -> Any:
-    return backend._allgather_base(output, piece)
+def all_gather_flat(backend: C10dBackend, output: torch.Tensor, shard: torch.Tensor) -> dist.Work:
+    return backend._allgather_base(output, shard)
 
 
-def reduce_scatter_flat(backend: Any, output: torch.Tensor, whole: torch.Tensor) -> Any:
-    return backend._reduce_scatter_base(output, whole)
+def reduce_scatter_flat(
+    backend: C10dBackend, output: torch.Tensor, full: torch.Tensor
+) -> dist.Work:
+    return backend._reduce_scatter_base(output, full)
 
 
-def stand_in_backend(rank: int, size: int) -> Any:
+def stand_in_backend(rank: int, size: int) -> C10dBackend:
     return _C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
 
 
-def process_group(rank: int, size: int, backends: dict[str, Any]) -> dist.ProcessGroup:
+def process_group(rank: int, size: int, backends: Mapping[str, Any]) -> dist.ProcessGroup:
     """A group over `backends`, keyed by device type, that no global table knows of."""
     group: Any = dist.ProcessGroup(dist.HashStore(), rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
     for device_type, backend in backends.items():
@@ -58,11 +77,11 @@ def process_group(rank: int, size: int, backends: dict[str, Any]) -> dist.Proces
     return group
 
 
-def all_gather_single(module: Any) -> Callable[..., Any]:
+def all_gather_single(module: ModuleType) -> Callable[..., object]:
     return getattr(module, "all_gather_single", None) or module.all_gather_into_tensor
 
 
-def reduce_scatter_single(module: Any) -> Callable[..., Any]:
+def reduce_scatter_single(module: ModuleType) -> Callable[..., object]:
     return getattr(module, "reduce_scatter_single", None) or module.reduce_scatter_tensor
 
 
@@ -76,16 +95,15 @@ def default_group() -> dist.ProcessGroup:
     return c10d._get_default_group()
 
 
-def _backends(group: Any) -> list[Any]:
+def _backends(group: dist.ProcessGroup) -> list[Any]:
     backends = (group._get_backend(device) for device in group._device_types)
     return list(dict.fromkeys(getattr(backend, "wrapped_pg", backend) for backend in backends))
 
 
-def set_group_timeout(group: dist.ProcessGroup, timeout: datetime.timedelta) -> None:
+def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     for backend in _backends(group):
-        if setter := getattr(
-            backend, "set_timeout", getattr(backend, "_set_default_timeout", None)
-        ):
+        older = getattr(backend, "_set_default_timeout", None)
+        if setter := getattr(backend, "set_timeout", older):
             setter(timeout)
 
 
@@ -108,7 +126,7 @@ def sever(group: dist.ProcessGroup) -> None:
             for peer in set(range(group.size())) - {group.rank()}:
                 with contextlib.suppress(RuntimeError):
                     receipt = backend.recv([torch.empty(1, device="cpu")], peer, tag)
-                    receipt.wait(datetime.timedelta(milliseconds=1))
+                    receipt.wait(timedelta(milliseconds=1))
 
 
 def group_and_reduction(named: dict[str, Any]) -> tuple[dist.ProcessGroup, str]:
@@ -168,3 +186,17 @@ def registered(
             _C._distributed_c10d._unregister_process_group(group.group_name)
         for name in shadows:
             del vars(world)[name]
+
+
+#: The private names that the index of a `torch.distributed.checkpoint` is pickled with.
+CHECKPOINT_INDEX_GLOBALS = {
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
+    ("torch.serialization", "_get_layout"),
+}
+
+
+def checkpoint_storage_info(file: str, offset: int, length: int) -> object:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)

@@ -60,7 +60,7 @@ class _EngineMesh(DeviceMesh):
         return _identify(super()._create_sub_mesh(*args, **kwargs), self._thread_id)
 
 
-def _identify(mesh: Any, identity: Any) -> DeviceMesh:
+def _identify(mesh: Any, identity: int | None) -> DeviceMesh:
     mesh.__class__, mesh._thread_id, mesh._hash = _EngineMesh, identity, None
     return mesh
 
@@ -72,7 +72,7 @@ def _mesh_over(
     sizes: tuple[tuple[str, int], ...],
     rank: int,
     group_names: tuple[str, ...],
-) -> Any:
+) -> DeviceMesh:
     lock_dtensor_inference()
     names, shape = zip(*sizes, strict=True)
     layout = torch.tensor(ranks, device="cpu").view(shape)

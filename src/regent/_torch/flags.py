@@ -29,7 +29,7 @@ def _simple(getter: str, setter: str) -> Flag | None:
     if setter not in _SETTERS or not hasattr(_C, getter):
         return None
 
-    def write(value: Any) -> None:
+    def write(value: object) -> None:
         _SETTERS[setter](*value) if type(value) is tuple else _SETTERS[setter](value)
 
     return Flag(getattr(_C, getter), write, (setter,))
@@ -43,7 +43,7 @@ _PRECISIONS = [
 _OLDER_PRECISIONS = ("float32_matmul_precision", "cudnn_allow_tf32")
 
 
-def _read_precision() -> tuple[Any, ...]:
+def _read_precision() -> tuple[object, ...]:
     older = dict.fromkeys(_OLDER_PRECISIONS)
     for name in older:
         with contextlib.suppress(RuntimeError):  # The newer flags contradict it.
@@ -51,7 +51,7 @@ def _read_precision() -> tuple[Any, ...]:
     return (*older.values(), *(_C._get_fp32_precision_getter(*key) for key in _PRECISIONS))
 
 
-def _write_precision(values: tuple[Any, ...]) -> None:
+def _write_precision(values: tuple[object, ...]) -> None:
     for name, value, now in zip(_OLDER_PRECISIONS, values, _read_precision(), strict=False):
         if value not in (None, now):
             _SETTERS[f"_set_{name}"](value)
@@ -108,5 +108,5 @@ _FLAGS = {
 FLAGS: dict[str, Flag] = {name: flag for name, flag in _FLAGS.items() if flag is not None}
 
 
-def read_all() -> dict[str, Any]:
+def read_all() -> dict[str, object]:
     return {name: flag.read() for name, flag in FLAGS.items()}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,42 +30,45 @@ def hook_ids_and_children(module: torch.nn.Module) -> tuple[Iterator[int], Itera
     return itertools.chain.from_iterable(tables), module._modules.values()
 
 
-def remove_forward_hooks(module: torch.nn.Module, condition: Callable[[Any], bool]) -> None:
+def remove_forward_hooks(module: torch.nn.Module, condition: Callable[[object], bool]) -> None:
     for table in module._forward_pre_hooks, module._forward_hooks:
         for key in [key for key, hook in table.items() if condition(hook)]:
             del table[key]
             module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
-def calling_module(frame: Any) -> Any:
+def _self_in(frame: FrameType, module: str) -> Any:
+    """The object whose method `frame` is running, if `module` defines that."""
+    return frame.f_locals.get("self") if frame.f_globals.get("__name__") == module else None
+
+
+def calling_module(frame: FrameType) -> torch.nn.Module | None:
     """The module that is being called, if `frame` is where PyTorch calls its ``forward``."""
-    is_call = frame.f_code.co_qualname.startswith("Module._call_impl")
-    return frame.f_locals["self"] if is_call else None
+    return _self_in(frame, torch.nn.Module.__module__)
 
 
-def holds_any(module: Any, condition: Callable[[torch.Tensor], bool]) -> bool:
+def holds_any(module: torch.nn.Module, condition: Callable[[torch.Tensor], bool]) -> bool:
     """Whether any parameter or buffer meets `condition`, ten times as fast as `parameters()`."""
-    waiting, seen = [module], {id(module), id(None)}
+    waiting, seen = [module], {id(module)}
     for owner in waiting:
         for table in owner._parameters, owner._buffers:
             for tensor in table.values():
                 if tensor is not None and condition(tensor):
                     return True
         for child in owner._modules.values():
-            if id(child) not in seen:
+            if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 waiting.append(child)
     return False
 
 
-def module_hooks_behind(function: type) -> list[Callable[..., Any]] | None:
+def module_hooks_behind(function: type) -> list[Callable[..., object]] | None:
     """If `function` is being applied to install a module's backward hooks, those hooks."""
     if function is not torch.nn.modules._functions.BackwardHookFunction:
         return None
-    frame: Any = sys._getframe()
-    while frame and not isinstance(frame.f_locals.get("self"), torch.utils.hooks.BackwardHook):
-        frame = frame.f_back
-    owner = frame and frame.f_locals["self"]
+    cls = torch.utils.hooks.BackwardHook
+    callers = (_self_in(f, cls.__module__) for f, _ in traceback.walk_stack(sys._getframe(1)))
+    owner = next((caller for caller in callers if isinstance(caller, cls)), None)
     hooks = [*owner.user_hooks, *owner.user_pre_hooks] if owner else []
     return [getattr(hook, "hook", hook) for hook in hooks]
 
@@ -84,3 +89,25 @@ def recomputed_attributes(module: torch.nn.Module) -> Iterator[str]:
             yield hook.name
         elif isinstance(hook, BasePruningMethod):
             yield hook._tensor_name
+
+
+def with_tensors(module: torch.nn.Module, replace: Callable[[Any], object]) -> torch.nn.Module:
+    """A shallow copy of `module` and its descendants, with other parameters and buffers."""
+
+    def table(entries: Mapping[str, object], function: Callable[[Any], object]) -> object:
+        return {name: None if old is None else function(old) for name, old in entries.items()}
+
+    copy = object.__new__(type(module))
+    vars(copy).update(
+        vars(module),
+        _parameters=table(module._parameters, replace),
+        _buffers=table(module._buffers, replace),
+        _modules=table(module._modules, lambda child: with_tensors(child, replace)),
+    )
+    return copy
+
+
+def is_transient_buffer(root: torch.nn.Module, name: str) -> bool:
+    """Whether `name` is a buffer that is left out of the state dict."""
+    path, _, own = name.rpartition(".")
+    return own in root.get_submodule(path)._non_persistent_buffers_set

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ def fast_callable(op: Op) -> Callable[..., Any]:
     return op._op
 
 
-def bindings_named(name: str) -> list[Callable[..., Any]]:
+def bindings_named(name: str) -> list[Callable[..., object]]:
     """The compiled functions and methods of that name in PyTorch's Python API."""
     owners = (_C._VariableFunctions, _C.TensorBase, _C._nn)
     return [found for owner in owners if callable(found := getattr(owner, name, None))]
@@ -39,11 +39,11 @@ def is_composite(op: Op) -> bool:
     )
 
 
-def decompose(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def decompose(op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     return op._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def decomposition(op: Op) -> Callable[..., Any] | None:
+def decomposition(op: Op) -> Callable[..., object] | None:
     """PyTorch's Python formula for `op`, if it has one in terms of other ATen operators."""
     from torch._decomp import decomposition_table
 
@@ -51,13 +51,13 @@ def decomposition(op: Op) -> Callable[..., Any] | None:
     return formula if getattr(formula, "__module__", "") == "torch._decomp.decompositions" else None
 
 
-def as_operator(op: Any) -> Any:
+def as_operator(op: object) -> Any:
     """`op` as an overload or a packet of them, or None if it is no operator."""
     op = getattr(op, "_opoverload", op)
     return op if isinstance(op, Op | torch._ops.OpOverloadPacket) else None
 
 
-def custom_op_body(op: Op, device_type: str) -> Callable[..., Any] | None:
+def custom_op_body(op: Op, device_type: str) -> Callable[..., object] | None:
     """The Python function behind a `torch.library.custom_op`, if `op` is one."""
     from torch._library.custom_ops import OPDEFS
 

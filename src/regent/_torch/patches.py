@@ -11,7 +11,7 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -25,11 +25,12 @@ from regent._torch.flags import FLAGS
 from regent._torch.operators import Op, decompose
 
 _C: Any = torch._C
+_Decorator = Callable[[Callable[..., object]], Callable[..., object]]
 
 # Autograd
 
 
-def around_apply(wrapper: Callable[..., Any]) -> None:
+def around_apply(wrapper: Callable[..., object]) -> None:
     """Have ``wrapper(cls, real, args, kwargs)`` run for each ``apply`` of an autograd function.
 
     No mode sees that call. The patch goes beneath ``Function.apply``, because libraries bind that
@@ -38,7 +39,7 @@ def around_apply(wrapper: Callable[..., Any]) -> None:
     base: Any = torch.autograd.function._SingleLevelFunction
     earlier = getattr(vars(base).get("apply"), "__func__", None)
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls: type, /, *args: object, **kwargs: object) -> object:
         real = functools.partial(earlier, cls) if earlier else super(base, cls).apply
         return wrapper(cls, real, args, kwargs)
 
@@ -52,7 +53,7 @@ def _apply_through_the_base() -> None:
     function: Any = torch.autograd.Function
     compiled = vars(function)["apply"]
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls: Any, /, *args: object, **kwargs: object) -> object:
         if _C._are_functorch_transforms_active():
             return compiled.__get__(None, cls)(*args, **kwargs)
         if cls.setup_context is not function.setup_context:  # Such a forward gets its defaults.
@@ -63,12 +64,12 @@ def _apply_through_the_base() -> None:
     function.apply = classmethod(apply)
 
 
-def around_backward(make_seeds: Callable[..., Any], run: Callable[..., Any]) -> None:
+def around_backward(make_grads: Callable[..., object], run: Callable[..., object]) -> None:
     """Wrap the two halves of `backward` and `grad` in every spelling. Each wrapper gets the
-    wrapped function, the roots, and the seeds: at first with None for one that was left out.
+    wrapped function, the roots, and ``grad_outputs``: at first with None for one left out.
     """
     autograd: Any = torch.autograd
-    autograd._make_grads = functools.partial(make_seeds, autograd._make_grads)
+    autograd._make_grads = functools.partial(make_grads, autograd._make_grads)
     autograd._engine_run_backward = functools.partial(run, autograd._engine_run_backward)
 
 
@@ -77,7 +78,7 @@ def around_backward(make_seeds: Callable[..., Any], run: Callable[..., Any]) -> 
 _library = torch.library.Library("aten", "IMPL")
 
 
-def replace_formula(op: Op, formula: Callable[..., Any]) -> None:
+def replace_formula(op: Op, formula: Callable[..., object]) -> None:
     """Expand a composite operator with `formula` wherever a subclass or a mode is involved.
 
     Some of PyTorch's own read a tensor's memory, and never reach the dispatcher.
@@ -104,18 +105,20 @@ def keep_data_apart(kind: type) -> None:
     _wrapper_classes.append(kind)
 
 
-def before_parameter_data_assignment(handle: Callable[[Any, Any], bool]) -> None:
+def before_parameter_data_assignment(
+    handle: Callable[[torch.nn.Parameter, torch.Tensor], bool],
+) -> None:
     """Offer each ``parameter.data = source`` to `handle`, which says whether it has made it."""
     inherited: Any = torch.Tensor.data
 
-    def assign(parameter: Any, source: Any) -> None:
+    def assign(parameter: torch.nn.Parameter, source: torch.Tensor) -> None:
         if not handle(parameter, source):
             inherited.__set__(parameter, source)
 
     torch.nn.Parameter.data = property(inherited.__get__, assign)  # type: ignore[assignment]
 
 
-def around_memory_access(wrap: Callable[[Any], Any], methods: Iterable[str]) -> None:
+def around_memory_access(wrap: _Decorator, methods: Iterable[str]) -> None:
     """Wrap `methods` of all tensors, and ``.data``. A write through those bumps no version."""
     for name in methods:
         setattr(torch.Tensor, name, wrap(getattr(torch.Tensor, name)))
@@ -128,7 +131,7 @@ def replace_trunc_normal(kind: type, function: Callable[..., torch.Tensor]) -> N
     init: Any = torch.nn.init
     inherited = init._no_grad_trunc_normal_
 
-    def choose(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def choose(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         return (function if isinstance(tensor, kind) else inherited)(tensor, *args, **kwargs)
 
     init._no_grad_trunc_normal_ = choose
@@ -137,8 +140,8 @@ def replace_trunc_normal(kind: type, function: Callable[..., torch.Tensor]) -> N
 # Optimizers
 
 
-def before_optimizer_steps(hook: Callable[[torch.optim.Optimizer, Any, Any], None]) -> None:
-    """Have every optimizer call `hook` first. Optimizers do not announce themselves otherwise."""
+def before_optimizer_steps(hook: Callable[..., None]) -> None:
+    """Have each step begin with ``hook(optimizer, args, kwargs)``. Nothing else announces it."""
     register_optimizer_step_pre_hook(hook)
 
 
@@ -151,13 +154,13 @@ def enable_foreach(cls: type[torch.Tensor]) -> None:
     for_clipping.append(cls)
 
 
-def subdivide_foreach_groups(key: Callable[[torch.Tensor], Any]) -> None:
+def subdivide_foreach_groups(key: Callable[[torch.Tensor], Hashable]) -> None:
     """Have optimizers give one foreach or fused call only parameters of equal `key`."""
     optimizer: Any = torch.optim.Optimizer
     by_device = optimizer._group_tensors_by_device_and_dtype
 
-    def grouped(lists: Any, with_indices: bool = False) -> Any:
-        parts: dict[Any, list[int]] = {}
+    def grouped(lists: Sequence[Sequence[torch.Tensor]], with_indices: bool = False) -> object:
+        parts: dict[Hashable, list[int]] = {}
         for index, tensor in enumerate(() if torch.compiler.is_compiling() else lists[0]):
             parts.setdefault(key(tensor), []).append(index)
         if len(parts) < 2:
@@ -181,11 +184,11 @@ def around_flag_changes(around: Callable[[str], contextlib.AbstractContextManage
     PyTorch announces no change, and reading every flag takes as long as issuing an operator.
     """
 
-    def wrap(owner: Any, attribute: str, name: str) -> None:
+    def wrap(owner: object, attribute: str, name: str) -> None:
         setter = getattr(owner, attribute)
 
         @functools.wraps(setter)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: object, **kwargs: object) -> object:
             with around(name):
                 return setter(*args, **kwargs)
 
@@ -194,7 +197,7 @@ def around_flag_changes(around: Callable[[str], contextlib.AbstractContextManage
             descriptor.setter = watched
 
     # Properties such as ``cudnn.enabled`` took their setters when torch was imported.
-    descriptors: dict[Any, list[Any]] = {}
+    descriptors: dict[object, list[Any]] = {}
     for backend in vars(torch.backends.m).values():  # type: ignore[attr-defined]
         for descriptor in vars(type(backend)).values():
             if hasattr(descriptor, "setter") and type(descriptor) is not property:
@@ -211,20 +214,20 @@ def around_flag_changes(around: Callable[[str], contextlib.AbstractContextManage
 class _PerThreadWorld(threading.local):
     """Stands in for c10d's table of groups, and lets a thread shadow its entries."""
 
-    def __init__(self, shared: Any) -> None:
+    def __init__(self, shared: object) -> None:
         vars(self).update(_shared=shared)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._shared, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._shared, name, value)
 
 
 _world_lock = threading.Lock()
 
 
-def per_thread_groups() -> Any:
+def per_thread_groups() -> object:
     """Give each thread its own entries in c10d's table of groups. A stream is a thread."""
     with _world_lock:
         if not isinstance(c10d._world, _PerThreadWorld):
@@ -243,7 +246,7 @@ def lock_dtensor_inference() -> None:
 
 
 @functools.cache
-def around_to_local(dtensor: Any, wrapper: Callable[..., Any]) -> None:
+def around_to_local(dtensor: Any, wrapper: Callable[..., object]) -> None:
     """Have ``DTensor.to_local`` call ``wrapper(real, self, grad_placements)``.
 
     Without grad mode it applies no autograd function, so `around_apply` does not see it.
@@ -251,7 +254,7 @@ def around_to_local(dtensor: Any, wrapper: Callable[..., Any]) -> None:
     real = dtensor.to_local
 
     @functools.wraps(real)
-    def to_local(self: Any, *, grad_placements: Any = None) -> Any:
+    def to_local(self: torch.Tensor, *, grad_placements: object = None) -> object:
         return wrapper(real, self, grad_placements)
 
     dtensor.to_local = to_local
@@ -260,7 +263,7 @@ def around_to_local(dtensor: Any, wrapper: Callable[..., Any]) -> None:
 # Simulation
 
 
-def around_function(function: Any, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+def around_function(function: Any, wrap: _Decorator) -> None:
     """Replace a function with ``wrap(function)`` in place, since scripts import it by name."""
     original = types.FunctionType(
         function.__code__,
@@ -271,7 +274,7 @@ def around_function(function: Any, wrap: Callable[[Any], Callable[..., Any]]) ->
     )
     original.__kwdefaults__, signature = function.__kwdefaults__, inspect.signature(function)
 
-    def entry(*args: Any, _wrapped: Any = None, **kwargs: Any) -> Any:
+    def entry(*args: object, _wrapped: Callable[..., object], **kwargs: object) -> object:
         return _wrapped(*args, **kwargs)
 
     function.__code__ = entry.__code__.replace(co_freevars=function.__code__.co_freevars)
@@ -282,9 +285,11 @@ def around_function(function: Any, wrap: Callable[[Any], Callable[..., Any]]) ->
 @contextlib.contextmanager
 def without_cuda_runtime() -> Iterator[None]:
     """Have autocast take the GPU for the CPU, and ``synchronize`` do nothing, in a block."""
-    start_autocast = torch.autocast.__init__
+    start_autocast: Callable[..., None] = torch.autocast.__init__
 
-    def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+    def autocast(
+        self: object, device_type: str, dtype: object = None, *args: object, **kwargs: object
+    ) -> None:
         if device_type == ACCELERATOR.type:
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype(device_type)
         start_autocast(self, device_type, dtype, *args, **kwargs)

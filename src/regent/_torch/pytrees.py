@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.utils import _pytree
 
@@ -14,7 +12,7 @@ tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
 
-def tensor_paths(tree: Any) -> tuple[str, ...]:
+def tensor_paths(tree: object) -> tuple[str, ...]:
     """Where in `tree` its tensors are, as in ``[0]['loss']``."""
     leaves, _ = _pytree.tree_flatten_with_path(tree)
     return tuple(_pytree.keystr(path) for path, leaf in leaves if isinstance(leaf, torch.Tensor))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,12 +16,11 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function = _C._disabled_torch_function_impl
 share_storage = torch._functionalize_unsafe_set
 copy_metadata: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 is_view = torch.Tensor._is_view
 set_conj = _C._set_conj
 set_neg = _C._set_neg
-
-
-increment_versions: Callable[[Any], None] = _C._increment_version
+increment_versions: Callable[[Iterable[torch.Tensor]], None] = _C._increment_version
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -42,10 +41,6 @@ def guess_memory_format(tensor: torch.Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(tensor)
 
 
-def has_storage(tensor: torch.Tensor) -> bool:
-    return bool(_C._has_storage(tensor))
-
-
 def generator_id(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined, unused-ignore]
 
@@ -63,16 +58,11 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 outside_transforms = _C._DisableFuncTorch
 
 
-def is_transforming() -> bool:
-    """Whether this thread is inside ``vmap``, or another transform of ``torch.func``."""
-    return bool(_C._are_functorch_transforms_active())
-
-
 def beneath_vmap(function: Callable[..., torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """Call `function` outside the innermost ``vmap``, on the whole batch as a last dimension."""
     from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
-    transform: Any = retrieve_current_functorch_interpreter()
+    transform = retrieve_current_functorch_interpreter()
     if transform.key() != _C._functorch.TransformType.Vmap:
         raise NotImplementedError(
             "of the transforms of torch.func, collectives and casts support only vmap. "
@@ -84,8 +74,7 @@ def beneath_vmap(function: Callable[..., torch.Tensor], tensor: torch.Tensor) ->
         result = function(batch)
     if result is batch or dim is None:
         return tensor if result is batch else result
-    result = _C._functorch._add_batch_dim(result, result.dim() - 1, transform.level())
-    return result
+    return _C._functorch._add_batch_dim(result, result.dim() - 1, transform.level())
 
 
 def is_parameter_flagged(tensor: torch.Tensor) -> bool:
@@ -100,7 +89,6 @@ def branched_rng_state(seed: int) -> torch.Tensor:
     return state
 
 
-_GRAD: Any = torch.Tensor.grad
 #: ``.grad``, past a subclass's property.
-get_grad: Callable[[torch.Tensor], Any] = _GRAD.__get__
-set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = _GRAD.__set__
+get_grad: Callable[[torch.Tensor], Any] = _C.TensorBase.grad.__get__
+set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = _C.TensorBase.grad.__set__

@@ -18,6 +18,7 @@ import torch
 
 import regent._ir.kernels  # noqa: F401
 from regent import _torch
+from regent._comm.groups import Groups
 from regent._ir.inference import Slot
 from regent._ir.outputs import byte_offset
 from regent._ir.specs import Spec
@@ -25,10 +26,11 @@ from regent._ir.templates import Hole, OpTemplate, Template
 from regent._protocol.messages import SeedSlot
 from regent._torch import Op, tree_flatten, tree_leaves, tree_unflatten
 from regent._worker.conform import PredictionError, conform, hides_format
-from regent._worker.seeding import draw
-from regent._worker.shortcuts import binding_for
+from regent._worker.rng import draw
+from regent._worker.shortcuts import Kernel, binding_for
 from regent._worker.values import Values
 
+#: ``(template id, output id or ids, *operand ids, *scalars)``
 Command = tuple[Any, ...]
 #: Gives the code for an element of a command, or for one inside that element.
 Field = Callable[[int, int | None], str]
@@ -39,10 +41,10 @@ _IN_TABLE, LOCAL = "v[{}]", "t{}"
 class Scope:
     """The globals of generated code. Values are passed by name, so none of them becomes code."""
 
-    def __init__(self, **names: Any) -> None:
-        self._names = names
+    def __init__(self, **names: object) -> None:
+        self._names: dict[str, Any] = names
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         if value is None or type(value) in (bool, int):
             return repr(value)
         self._names[name := f"k{len(self._names)}"] = value
@@ -60,22 +62,28 @@ class Bound:
     #: Whether peers wait for this rank to run it, even on placeholders.
     communicates = False
 
-    def __init__(self, template: Template, values: Values, worker: int) -> None:
-        self.template = template
-        self.values = values
-        self.worker = worker
+    def __init__(self, template: Template, values: Values, groups: Groups) -> None:
+        self.template, self.values = template, values
+        self.groups, self.worker = groups, groups.worker
 
     def run(self, command: Command) -> None:
         raise NotImplementedError
 
-    def rehearse(self, command: Command) -> None:
+    def prepare_replay(self, command: Command) -> None:
         """The first run of a recording is about to run `command`. Later runs should be quick."""
 
+    def operand_ids(self, command: Command) -> Sequence[int]:
+        return command[2 : 2 + self.template.operand_count]
+
     def operands(self, command: Command) -> list[torch.Tensor]:
-        return self.values.get(command[2 : 2 + self.template.operand_count])
+        return self.values.get(self.operand_ids(command))
 
     def output_ids(self, command: Command) -> Sequence[int]:
         return (command[1],) if len(self.template.outputs) == 1 else command[1]
+
+    def store(self, command: Command, result: torch.Tensor) -> None:
+        """Keep the result of a template that has just one."""
+        self.values.by_id[command[1]] = result
 
     def stand_in(self, command: Command) -> None:
         """Leave placeholders where running the command would have left results."""
@@ -84,16 +92,21 @@ class Bound:
         self.values.poison(operands[index] for index in self.template.writes)
 
 
+def bound_for(command: Command, values: Values) -> Bound:
+    template_id, *_ = command
+    return values.by_id[template_id]
+
+
 class BoundOp(Bound):
     template: OpTemplate
     #: Whether a run has shown that its results are as predicted.
     is_proven = False
-    #: What `rehearse` saw: its operands' metadata, and the operator if it calls just that one.
+    #: From `prepare_replay`: its operands' metadata, and the operator if it calls just that one.
     operand_specs: Sequence[Spec] = ()
     op: Op | None = None
-    #: The quickest function that makes the call, once `rehearse` has looked for one.
-    _direct: Callable[..., Any] | None = None
-    _restriding: Callable[..., Any] | None = None
+    #: The quickest function that makes the call, once `prepare_replay` has looked for one.
+    _direct: Kernel | None = None
+    _restriding: Kernel | None = None
 
     def run(self, command: Command) -> None:
         """The checked run, which replaces itself once the results are known to conform."""
@@ -138,7 +151,7 @@ class BoundOp(Bound):
         leaves = [at for at, s in enumerate(slots) if isinstance(s, Slot) and not s.is_operand]
         by_leaf = {leaves[at]: spec for at, spec in specs.items()}
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> object:
             results = tree_leaves(kernel(*args, **kwargs))
             return tree_unflatten(_restrided(results, by_leaf), structure)
 
@@ -148,14 +161,14 @@ class BoundOp(Bound):
         """Adapt the template to this rank."""
 
     @functools.cached_property
-    def _call(self) -> Callable[[Command], Any]:
+    def _call(self) -> Callable[[Command], object]:
         self._prepare()
         return self._compile("return {}")
 
     def _targets(self, field: Field, variable: str = _IN_TABLE) -> str:
         single = len(self.template.outputs) == 1
 
-        def target(node: Any) -> str:
+        def target(node: object) -> str:
             if isinstance(node, Slot) and not node.is_operand:
                 return variable.format(field(1, None if single else node.position))
             if isinstance(node, list | tuple):
@@ -165,12 +178,12 @@ class BoundOp(Bound):
         return f"{target(self.template.result)} = " if self.template.outputs else ""
 
     def _expression(
-        self, function: Any, field: Field, constant: Callable[[Any], str], variable: str = _IN_TABLE
+        self, function: object, field: Field, scope: Scope, variable: str = _IN_TABLE
     ) -> str:
         """The call as code."""
-        template = self.template
+        template, constant = self.template, scope.constant
 
-        def text(node: Any) -> str:
+        def text(node: object) -> str:
             if isinstance(node, Hole) and node.is_tensor:
                 cast = f".to({constant(template.promote)})" if template.promote else ""
                 return variable.format(field(2 + node.position, None)) + cast
@@ -189,12 +202,12 @@ class BoundOp(Bound):
             )
         return f"{constant(function)}({', '.join(arguments)})"
 
-    def _compile(self, statement: str, function: Any = None) -> Callable[[Command], Any]:
+    def _compile(self, statement: str, function: Kernel | None = None) -> Callable[[Command], Any]:
         scope = Scope(v=self.values.by_id)
-        call = self._expression(function or self._function(), _own_field, scope.constant)
+        call = self._expression(function or self._function(), _own_field, scope)
         return scope.define(_code(f"def run(c): {statement.format(call)}"))
 
-    def rehearse(self, command: Command) -> None:
+    def prepare_replay(self, command: Command) -> None:
         if self._direct is None:
             with contextlib.suppress(Exception):  # The run itself is about to say what is wrong.
                 self.operand_specs = [*map(Spec.of, self.operands(command))]
@@ -208,18 +221,18 @@ class BoundOp(Bound):
     def statement(self, command: Command, scope: Scope) -> str:
         """One line of code that runs `command`, without looking at it again."""
         field = _fields(command, scope)
-        call = self._expression(self._direct or self._function(), field, scope.constant)
+        call = self._expression(self._direct or self._function(), field, scope)
         return self._targets(field) + call
 
     def local_statement(self, command: Command, scope: Scope) -> str:
         """The same over local variables, in a form that ``torch.compile`` can trace."""
         field = _fields(command, scope)
-        return self._targets(field, LOCAL) + self._expression(self.op, field, scope.constant, LOCAL)
+        return self._targets(field, LOCAL) + self._expression(self.op, field, scope, LOCAL)
 
-    def _function(self) -> Callable[..., Any]:
+    def _function(self) -> Kernel:
         return self._restriding or self._kernel()
 
-    def _kernel(self) -> Callable[..., Any]:
+    def _kernel(self) -> Kernel:
         template = self.template
         if template.body is not None:
             return pickle.loads(template.body)
@@ -229,7 +242,7 @@ class BoundOp(Bound):
         offset = template.seeding.offset(self.worker)
         generators: dict[torch.device, torch.Generator] = {}
 
-        def seeded(seed: int, *args: Any, **kwargs: Any) -> Any:
+        def seeded(seed: int, *args: object, **kwargs: object) -> object:
             device = template.outputs[0].spec.device if template.outputs else _device(args, kwargs)
             if device not in generators:
                 generators[device] = torch.Generator(device)
@@ -238,7 +251,7 @@ class BoundOp(Bound):
         return seeded
 
 
-def _restrided(tensors: list[Any], specs: Mapping[int, Spec]) -> list[Any]:
+def _restrided(tensors: list[torch.Tensor], specs: Mapping[int, Spec]) -> list[torch.Tensor]:
     for at, spec in specs.items():
         tensors[at] = tensors[at].as_strided(spec.shape, spec.strides)
     return tensors
@@ -256,7 +269,7 @@ def _own_field(index: int, inner: int | None) -> str:
     return f"c[{index}]" if inner is None else f"c[{index}][{inner}]"
 
 
-def _device(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+def _device(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.device:
     return next(a.device for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor))
 
 

@@ -1,20 +1,23 @@
 """Run the built-in collectives and transfers.
 
 Peers are waiting, so a rank whose operand is poisoned still joins, with zeros. The
-controller knows which results that spoils.
+controller knows which results that poisons.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from regent._comm import collectives
+from regent._comm.collectives import Communicator
 from regent._comm.groups import Groups, Members
 from regent._common.gpus import ACCELERATOR
-from regent._ir.templates import CoordinateTemplate, ReduceTemplate, Template, TransferTemplate
+from regent._ir.templates import CoordinateTemplate, ReduceTemplate, TransferTemplate
 from regent._worker.binding import Bound, Command
 from regent._worker.values import Values, require_memory
 
@@ -22,22 +25,18 @@ from regent._worker.values import Values, require_memory
 class BoundCoordinate(Bound):
     template: CoordinateTemplate
 
-    def __init__(self, template: CoordinateTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(template, values, groups.worker)
-        self._index = template.grid.index(self.worker, template.axes)
+    @functools.cached_property
+    def _index(self) -> int:
+        return self.template.grid.index(self.worker, self.template.axes)
 
     def run(self, command: Command) -> None:
-        self.values.by_id[command[1]] = self.template.outputs[0].spec.empty().fill_(self._index)
+        self.store(command, self.template.outputs[0].spec.empty().fill_(self._index))
 
 
 class BoundCommunication(Bound):
     communicates = True
     #: The groups that this rank takes part in, in an order that all ranks share.
     teams: list[Members]
-
-    def __init__(self, template: Template, values: Values, groups: Groups) -> None:
-        super().__init__(template, values, groups.worker)
-        self.groups = groups
 
     def run(self, command: Command) -> None:
         try:
@@ -73,23 +72,24 @@ class BoundReduce(BoundCommunication):
         template, (operand,) = self.template, operands
         data = _plain(operand)
         if self.teams and operand.numel():
-            spares = bool(template.outputs) and data is operand
+            keeps_input = bool(template.outputs) and data is operand
+            reduce = functools.partial(self._reduce, data, keeps_input)
             device = "cpu" if data.is_cpu else ACCELERATOR.type
-            result = self.groups.run(self.teams, device, lambda b: self._reduce(b, data, spares))
+            result = self.groups.run(self.teams, device, reduce)
         else:
             shape = template.outputs[0].spec.shape if template.outputs else data.shape
             result = data.clone().reshape(shape)
         if template.outputs:
-            self.values.by_id[command[1]] = result
+            self.store(command, result)
         elif result is not operand:
             operand.copy_(result)
 
-    def _reduce(self, backend: Any, data: torch.Tensor, spares_data: bool) -> torch.Tensor:
+    def _reduce(self, data: torch.Tensor, keeps_input: bool, backend: Communicator) -> torch.Tensor:
         reduction, scatter = self.template.reduction, self.template.scatter
         if reduction == "stack":
             return (collectives.all_to_all if scatter else collectives.all_gather)(backend, data)
-        reduce: Any = collectives.all_reduce if spares_data else collectives.all_reduce_
-        reduce = collectives.reduce_scatter if scatter else reduce
+        all_reduce = collectives.all_reduce if keeps_input else collectives.all_reduce_
+        reduce: Callable[..., torch.Tensor] = collectives.reduce_scatter if scatter else all_reduce
         if reduction == "avg":
             return reduce(backend, data, "sum").div_(backend.size())
         return reduce(backend, data, reduction)
@@ -104,12 +104,13 @@ class BoundTransfer(BoundCommunication):
         super().__init__(template, values, groups)
         edges = template.edges
         self._sums = len({receiver for _, receiver in edges}) < len(edges)
-        stars: dict[int, set[int]] = defaultdict(set)
+        by_root: dict[int, set[int]] = defaultdict(set)
         for sender, receiver in edges:
-            stars[receiver if self._sums else sender].update((sender, receiver))
-        mine = [(root, star) for root, star in sorted(stars.items()) if self.worker in star]
-        self._stars = [(root, tuple(sorted(star))) for root, star in mine if len(star) > 1]
-        self.teams = list(dict.fromkeys(members for _, members in self._stars))
+            by_root[receiver if self._sums else sender].update((sender, receiver))
+        ordered = [(root, tuple(sorted(members))) for root, members in sorted(by_root.items())]
+        #: The root and the members of each collective that this rank takes part in.
+        self._rooted = [(root, m) for root, m in ordered if self.worker in m and len(m) > 1]
+        self.teams = list(dict.fromkeys(members for _, members in self._rooted))
         self._sends = any(sender == self.worker for sender, _ in edges)
         self._keeps = (self.worker, self.worker) in edges
         self._receives = self.worker in template.receivers
@@ -119,7 +120,7 @@ class BoundTransfer(BoundCommunication):
 
     def stand_in(self, command: Command) -> None:
         if self._receives:
-            self.values.stand_in([command[1]], self.template.outputs, [])
+            self.values.stand_in(self.output_ids(command), self.template.outputs, [])
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         spec = self.template.outputs[0].spec
@@ -133,14 +134,14 @@ class BoundTransfer(BoundCommunication):
                 return result if root == self.worker else spec.empty().copy_(operands[0])
             return sent if root == self.worker else result
 
-        def transfer(*backends: Any) -> None:
+        def transfer(*backends: Communicator) -> None:
             start = collectives.start_sum if self._sums else collectives.start_broadcast
-            by_team = dict(zip(self.teams, backends, strict=True))
-            works = [start(by_team[m], buffer(root), m.index(root)) for root, m in self._stars]
+            by_members = dict(zip(self.teams, backends, strict=True))
+            works = [start(by_members[m], buffer(root), m.index(root)) for root, m in self._rooted]
             for work in filter(None, works):
                 work.wait()
 
         if self.teams and spec.numel:
             self.groups.run(self.teams, spec.device.type, transfer)
         if result is not None:
-            self.values.by_id[command[1]] = result
+            self.store(command, result)

@@ -31,7 +31,7 @@ class GraphPool:
     """The memory of one recording's graphs. They run in turn and keep nothing, so they share it."""
 
     @functools.cached_property
-    def handle(self) -> object:
+    def handle(self) -> Any:
         return device_module.graph_pool_handle()
 
     @functools.cached_property
@@ -92,7 +92,7 @@ class Graphed:
         self._graph, self._buffers, self._outputs = graph, buffers, outputs
         self._addresses = {at: inputs[at].data_ptr() for at in self._resident}
 
-    def _record(self, graph: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _record(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         # Other streams' threads go on allocating meanwhile.
         graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
         try:

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from regent import _torch
 from regent._comm.dtensors import from_dtensor, to_dtensor
@@ -22,7 +24,7 @@ from regent._torch import storage_id
 from regent._worker.conform import PredictionError
 
 
-class Conversions:
+class DTensorConversions:
     """The DTensors of one rank's run of one call."""
 
     def __init__(self, call: CallFunction, operands: Sequence[torch.Tensor], worker: int) -> None:
@@ -32,10 +34,10 @@ class Conversions:
         self._given: dict[int, Spec] = {}
         self._returned: dict[int, Spec] = {}
         self._dtensors: dict[int, torch.Tensor] = {}
-        self._meshes: dict[str, Any] = {}
+        self._meshes: dict[str, DeviceMesh] = {}
 
     def argument(
-        self, index: int, spec: Spec, groups: Sequence[Any], stack: contextlib.ExitStack
+        self, index: int, spec: Spec, groups: Sequence[ProcessGroup], stack: contextlib.ExitStack
     ) -> torch.Tensor:
         """An operand as a DTensor, which can communicate until `stack` is closed."""
         grid, device = self._grid, spec.device.type
@@ -45,74 +47,72 @@ class Conversions:
             self._meshes[device] = stack.enter_context(mesh)
         if index not in self._given:
             sharding = spec.sharding or Sharding.replicated(grid.shape, spec.shape)
-            piece, self._given[index] = self._operands[index].detach(), spec
-            self._dtensors[index] = to_dtensor(piece, sharding, spec.strides, self._meshes[device])
+            shard, self._given[index] = self._operands[index].detach(), spec
+            self._dtensors[index] = to_dtensor(shard, sharding, spec.strides, self._meshes[device])
         return self._dtensors[index]
 
-    def pieces(self, results: Sequence[Any]) -> list[torch.Tensor]:
+    def shards(self, results: Sequence[Any]) -> list[torch.Tensor]:
         """`results` as plain detached tensors.
 
         The controller gives a storage one view, and cannot tell where in a global tensor a part
-        of a piece lies. So what would share memory with a global tensor is copied, unless it is
+        of a shard lies. So what would share memory with a global tensor is copied, unless it is
         that very tensor.
         """
         self._dtensors.clear()
-        pieces = []
+        shards = []
         for at, result in enumerate(results):
             if _torch.is_dtensor(result):
-                piece, sharding = from_dtensor(result, self._grid, self._worker)
-                whole = Spec(result.shape, result.stride(), piece.dtype, piece.device)
+                shard, sharding = from_dtensor(result, self._grid, self._worker)
+                whole = Spec(result.shape, result.stride(), shard.dtype, shard.device)
                 self._returned[at] = whole.with_sharding(sharding)
-                result = piece
-            pieces.append(_torch.awaited(result).detach())
+                result = shard
+            shards.append(_torch.awaited(result).detach())
         if not (self._given or self._returned):
-            return pieces
-        users = Counter(map(storage_id, (*self._operands, *pieces)))
+            return shards
+        users = Counter(map(storage_id, (*self._operands, *shards)))
         given = {storage_id(self._operands[index]) for index in self._given}
-        for at, piece in enumerate(pieces):
+        for at, shard in enumerate(shards):
             if at not in self._returned:
-                pieces[at] = piece.clone() if storage_id(piece) in given else piece
-            elif self._operand_that_is(piece, self._returned[at]) is None:
-                pieces[at] = self._laid_out(at, piece, is_shared=users[storage_id(piece)] > 1)
-        return pieces
+                shards[at] = shard.clone() if storage_id(shard) in given else shard
+            elif self._operand_that_is(shard, self._returned[at]) is None:
+                shards[at] = self._laid_out(at, shard, is_shared=users[storage_id(shard)] > 1)
+        return shards
 
-    def _operand_that_is(self, piece: torch.Tensor, whole: Spec) -> int | None:
-        def memory(tensor: torch.Tensor) -> Any:
+    def _operand_that_is(self, shard: torch.Tensor, whole: Spec) -> int | None:
+        def memory(tensor: torch.Tensor) -> object:
             return storage_id(tensor), tensor.storage_offset(), Spec.of(tensor)
 
         alike = (index for index, spec in self._given.items() if spec is whole)
-        return next((i for i in alike if memory(self._operands[i]) == memory(piece)), None)
+        return next((i for i in alike if memory(self._operands[i]) == memory(shard)), None)
 
-    def _laid_out(self, at: int, piece: torch.Tensor, is_shared: bool) -> torch.Tensor:
-        """The piece of a new dense global tensor, in a storage of its own."""
+    def _laid_out(self, at: int, shard: torch.Tensor, is_shared: bool) -> torch.Tensor:
+        """The shard of a new dense global tensor, in a storage of its own."""
         whole = self._returned[at]
         if not whole.dense:
             strides = dense_strides(whole.shape, whole.strides)
-            whole = Spec(whole.shape, strides, whole.dtype, whole.device).with_sharding(
-                whole.sharding
-            )
-        self._returned[at], due = whole, shard_spec(whole, self._grid.point(self._worker))
-        if is_shared or piece.storage_offset() or not due.same_layout(Spec.of(piece)):
-            return due.empty().copy_(piece)
-        return piece
+            whole = Spec(whole.shape, strides, whole.dtype, whole.device, sharding=whole.sharding)
+        self._returned[at], expected = whole, shard_spec(whole, self._grid.point(self._worker))
+        if is_shared or shard.storage_offset() or not expected.same_layout(Spec.of(shard)):
+            return expected.empty().copy_(shard)
+        return shard
 
-    def describe(self, pieces: Sequence[torch.Tensor]) -> Signature:
+    def describe(self, shards: Sequence[torch.Tensor]) -> Signature:
         """The outputs as the controller sees them, where a global one is whole."""
-        outputs = list(describe(pieces, self._operands))
+        outputs = list(describe(shards, self._operands))
         for at, whole in self._returned.items():
-            same = self._operand_that_is(pieces[at], whole)
+            same = self._operand_that_is(shards[at], whole)
             new = Output(whole, outputs[at].storage, 0, whole.nbytes)
             outputs[at] = new if same is None else Output(whole, same, 0, 0)
         return Signature(tuple(outputs), (), spread=tuple(self._returned))
 
     def check(self, expected: Signature) -> None:
-        """Pieces can have the predicted shape and yet make another whole."""
+        """Shards can have the predicted shape and yet make another whole."""
 
-        def wholes(specs: Mapping[int, Spec]) -> dict[int, Any]:
+        def global_layouts(specs: Mapping[int, Spec]) -> object:
             return {at: (spec.shape, spec.sharding) for at, spec in specs.items()}
 
         predicted = {at: expected.outputs[at].spec for at in expected.spread}
-        if wholes(self._returned) != wholes(predicted):
+        if global_layouts(self._returned) != global_layouts(predicted):
             raise PredictionError(
                 "returned DTensors that differ from the prediction in position, shape or "
                 "placements. Use propagate='cached', and pass what decides those as an argument."
@@ -122,12 +122,12 @@ class Conversions:
 def local_outputs(
     expected: Signature, operands: Sequence[torch.Tensor], grid: Grid, worker: int
 ) -> Sequence[Output]:
-    """Of a global tensor, a rank makes its own piece."""
+    """Of a global tensor, a rank makes its own shard."""
     outputs = list(expected.outputs)
     for at, (spec, storage, _, _) in enumerate(outputs):
         if storage < len(operands) and at in expected.spread:
             (outputs[at],) = describe([operands[storage]], operands)
         elif spec.sharding is not None:
-            piece = shard_spec(spec, grid.point(worker))
-            outputs[at] = Output(piece, storage, 0, piece.nbytes)
+            shard = shard_spec(spec, grid.point(worker))
+            outputs[at] = Output(shard, storage, 0, shard.nbytes)
     return outputs

@@ -21,18 +21,18 @@ from regent._rpc import payload
 from regent._rpc.interrupts import discard
 from regent._sharding import templates as sharded
 from regent._worker import instruments, redistribution
-from regent._worker.binding import Bound, BoundOp, Command
+from regent._worker.binding import Bound, BoundOp, Command, bound_for
 from regent._worker.communication import BoundCoordinate, BoundReduce, BoundTransfer
 from regent._worker.functions import Invocation, adopt
 from regent._worker.process_groups import failed_at
 from regent._worker.replay import BoundProgram
 from regent._worker.resharding import BoundReshard
 from regent._worker.sharded import BoundShardedOp
-from regent._worker.stream_events import Mail
+from regent._worker.stream_events import StreamEvents
 from regent._worker.values import Values, require_memory
 
-_BINDERS: dict[type, Callable[[Any, Values, Groups], Bound]] = {
-    OpTemplate: lambda template, values, groups: BoundOp(template, values, groups.worker),
+_BINDERS: dict[type, type[Bound]] = {
+    OpTemplate: BoundOp,
     CoordinateTemplate: BoundCoordinate,
     ReduceTemplate: BoundReduce,
     TransferTemplate: BoundTransfer,
@@ -54,17 +54,18 @@ class Executor:
         self.worker = groups.worker
         self.groups = groups
         self.values: Values = main.values if main else Values()
-        self._mail: Mail = main._mail if main else Mail(self.values, groups.on_gpu)
+        self._events: StreamEvents = main._events if main else StreamEvents(self.values, groups)
         self.log: WorkerLog = main.log if main else process_log if owns_process else WorkerLog()
         #: The batch that it is running or 0, the command in it, and a count of steps within those.
         self.running = self.position = self.ticks = 0
         self.has_ended = False
         #: While a batch is watched: told of each step of a replay, just before it runs.
-        self.mark: Callable[[int, Any], None] | None = None
+        self.mark: Callable[[int, object], None] | None = None
         self.owns_process = owns_process
-        self._spoiled: tuple[int, ...] = ()
+        #: The operands that a remote function wrote to before it raised.
+        self._written: tuple[int, ...] = ()
         self._failures: list[Failure] = []
-        self._handlers: dict[type, Callable[[Any], Any]] = {
+        self._handlers: dict[type, Callable[[Any], object]] = {
             messages.Define: self._define,
             messages.Put: self._put,
             messages.Drop: lambda command: self.values.drop(command.id),
@@ -72,11 +73,11 @@ class Executor:
             list: self._fetch,
             messages.CallFunction: self._call,
             messages.Adopt: lambda command: adopt(command, self.values, self.worker),
-            messages.Post: lambda command: self._mail.post(command, groups.interrupts),
-            messages.Collect: lambda command: self._mail.collect(command, groups.interrupts),
+            messages.Post: lambda command: self._events.post(command, groups.interrupts),
+            messages.Collect: lambda command: self._events.collect(command, groups.interrupts),
             messages.EndStream: lambda command: setattr(self, "has_ended", True),
             messages.Extend: self._extend,
-            messages.Measure: lambda command: instruments.perform(command, self),
+            messages.Measure: lambda c: instruments.perform(c, self.values, groups, owns_process),
             messages.Replay: lambda command: self.values.by_id[command.id].replay(command, self),
         }
 
@@ -103,25 +104,25 @@ class Executor:
         self.running = self.position = 0
         return done
 
-    def perform(self, command: Any) -> Any:
+    def perform(self, command: object) -> object:
         """Run any command, and return its reply if it has one."""
         if type(command) is int:
             self.values.by_id.pop(command, None)
         elif type(command) is not tuple:
             return self._handlers[type(command)](command)
         elif self.values.poisoned:
-            self._run_carefully(self.values.by_id[command[0]], command)
+            self._run_despite_poison(bound_for(command, self.values), command)
         else:
             self.values.by_id[command[0]].run(command)
         return None
 
-    def attempt(self, command: Any, step: int) -> None:
+    def attempt(self, command: object, step: int) -> None:
         try:
             self.perform(command)
         except BaseException as error:
             self.recover(command, error, step)
 
-    def recover(self, command: Any, error: BaseException, step: int | None = None) -> None:
+    def recover(self, command: object, error: BaseException, step: int | None = None) -> None:
         """Report a failure, unless it only follows from one in the same replay."""
         failure = self._describe(error)._replace(step=step)
         if step is None:
@@ -129,12 +130,12 @@ class Executor:
         elif not any(earlier.position == self.position for earlier in self._failures):
             self._failures.append(failure._replace(spoiled=()))
         if type(command) is tuple:
-            self.values.by_id[command[0]].stand_in(command)
+            bound_for(command, self.values).stand_in(command)
 
     def _extend(self, command: messages.Extend) -> None:
         self.values.by_id.setdefault(command.id, BoundProgram()).extend(command, self.worker)
 
-    def _run_carefully(self, bound: Bound, command: Command) -> None:
+    def _run_despite_poison(self, bound: Bound, command: Command) -> None:
         """Run a template while some storage is poisoned."""
         if bound.communicates:
             return bound.run(command)
@@ -147,7 +148,7 @@ class Executor:
         else:
             require_memory(operands)
             bound.run(command)
-            self.values.heal(operands[index] for index in template.writes)
+            self.values.unpoison(operands[index] for index in template.writes)
 
     def _define(self, command: messages.Define) -> None:
         template = pickle.loads(command.template)
@@ -173,12 +174,12 @@ class Executor:
         tensors = self.values.get(ids)
         return None if self.values.any_poisoned(tensors) else list(map(payload.elements, tensors))
 
-    def _call(self, command: messages.CallFunction) -> Any:
+    def _call(self, command: messages.CallFunction) -> object:
         invocation = Invocation(command, self.values, self.groups, self.owns_process, self.log)
         try:
             reply = invocation.run()
         except BaseException:
-            self._spoiled = invocation.written
+            self._written = invocation.written
             invocation.stand_in()
             raise
         if command.expected is None and (written := invocation.written):
@@ -189,8 +190,8 @@ class Executor:
         return reply
 
     def _describe(self, error: BaseException) -> Failure:
-        spoiled, self._spoiled = self._spoiled, ()
-        return Failure(self.worker, self.position, *Raised.of(error), failed_at(error), spoiled)
+        written, self._written = self._written, ()
+        return Failure(self.worker, self.position, *Raised.of(error), failed_at(error), written)
 
     def close(self) -> None:
         self.values.by_id.clear()
@@ -198,6 +199,6 @@ class Executor:
 
     def disconnect(self) -> None:
         """Close this stream's connections, those of the script's process groups included."""
-        discard([self.values.by_id.pop(id_, None) for id_ in self.groups.ref_count])
+        discard([self.values.by_id.pop(id_, None) for id_ in self.groups.process_group_ids])
         self.groups.close()
         self.groups.interrupts.close()

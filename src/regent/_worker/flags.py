@@ -13,7 +13,6 @@ import pickle
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from regent._common import roles
 from regent._torch.flags import FLAGS, read_all
@@ -25,11 +24,11 @@ _DENORMALS = FLAGS["flush_denormal"]
 _lock = threading.Lock()
 #: For each flag that is set: how many streams need that, and what it was before.
 _holders: Counter[str] = Counter()
-_earlier: dict[str, Any] = {}
+_earlier: dict[str, object] = {}
 
 
 @contextlib.contextmanager
-def holding(values: Mapping[str, Any]) -> Iterator[None]:
+def holding(values: Mapping[str, object]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, value in values.items():
             with _lock:
@@ -49,7 +48,7 @@ def _release(name: str) -> None:
 
 
 @functools.cache
-def _decode(encoded: bytes) -> tuple[bool, dict[str, Any]]:
+def _decode(encoded: bytes) -> tuple[bool, dict[str, object]]:
     """Whether to flush denormals, and the other flags that differ from their defaults."""
     values = pickle.loads(encoded)
     flushes = values.pop("flush_denormal")
@@ -66,7 +65,7 @@ def under(encoded: bytes | None, owns_process: bool) -> contextlib.AbstractConte
 
 
 @contextlib.contextmanager
-def _under(flushes: bool, values: Mapping[str, Any]) -> Iterator[None]:
+def _under(flushes: bool, values: Mapping[str, object]) -> Iterator[None]:
     if roles.actors:  # They would make tensors of it. Operators' templates spell theirs out.
         values = {name: value for name, value in values.items() if name != "default_dtype"}
     flushed = _DENORMALS.read()

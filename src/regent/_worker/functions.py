@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from regent import _torch
 from regent._comm.collective_log import logged_collectives
@@ -27,11 +28,10 @@ from regent._rpc.interrupts import Interrupted
 from regent._torch import tensor_paths
 from regent._worker import flags, retained_tensors
 from regent._worker.conform import PredictionError, conform
-from regent._worker.dtensors import Conversions, local_outputs
-from regent._worker.generators import private_globals, seed_globals
+from regent._worker.dtensors import DTensorConversions, local_outputs
 from regent._worker.process_groups import run_with_groups
 from regent._worker.raw_writes import RawWrites, watch_for_exposure
-from regent._worker.seeding import PrivateDraws, seed_process
+from regent._worker.rng import PrivateRngMode, private_globals, seed_globals, seed_process
 from regent._worker.values import Values
 
 #: For the engine's own remote functions, which need to know more than a user's.
@@ -52,7 +52,7 @@ class Invocation:
         self._versions = [_torch.version(tensor) for tensor in self._operands]
         self._watcher: WriteWatcher | None = None
         self._raw_writes = RawWrites({})
-        self._conversions = Conversions(call, self._operands, groups.worker)
+        self._conversions = DTensorConversions(call, self._operands, groups.worker)
         self.worker = groups.worker
         self.log = log
 
@@ -75,7 +75,7 @@ class Invocation:
         watched = self._watcher.written if self._watcher else ()
         return tuple(sorted(bumped.union(watched, self._raw_writes.written)))
 
-    def run(self) -> Any:
+    def run(self) -> object:
         """Returns what the controller asked to be told, if anything."""
         call = self._call
         if call.reply and call.operands:
@@ -114,45 +114,45 @@ class Invocation:
 
     def _await_verdict(self) -> None:
         """The function may save or send its arguments, so they must be clean on every rank."""
-        clean, spoiled = OperandVerdict(self._call.id, True), OperandVerdict(self._call.id, False)
+        clean, poisoned = OperandVerdict(self._call.id, True), OperandVerdict(self._call.id, False)
         interrupts = self._groups.interrupts
-        interrupts.wait((clean, spoiled))
-        is_clean = not interrupts.is_raised((spoiled,))
-        interrupts.forget(clean if is_clean else spoiled)
+        interrupts.wait((clean, poisoned))
+        is_clean = not interrupts.is_raised((poisoned,))
+        interrupts.forget(clean if is_clean else poisoned)
         if not is_clean:
             raise Interrupted("an argument failed on another rank")
 
-    def _job(self, process_groups: Sequence[Any]) -> tuple[Any, bytes, list[torch.Tensor]]:
+    def _job(self, groups: Sequence[ProcessGroup]) -> tuple[object, bytes, list[torch.Tensor]]:
         """The result and, if its tensors stay here, its skeleton and those.
 
-        Taking the piece of a DTensor may communicate, so that too is done with the groups open.
+        Taking the shard of a DTensor may communicate, so that too is done with the groups open.
         """
         expected = self._call.expected
         with contextlib.ExitStack() as stack:
             dims = ([grid.names[axis] for axis in axes] for _, grid, axes in self._call.groups)
-            named = dict(zip(process_groups, dims, strict=True))
+            named = dict(zip(groups, dims, strict=True))
             stack.enter_context(logged_collectives(self.log, named))
-            result = self._invoke(process_groups, stack)
+            result = self._invoke(groups, stack)
             if expected is not None and expected.skeleton is None and expected.paths is None:
                 return result, b"", []
             skeleton, tensors = payload.split_tensors(result)
-            return result, skeleton, self._conversions.pieces(tensors)
+            return result, skeleton, self._conversions.shards(tensors)
 
-    def _invoke(self, process_groups: Sequence[Any], stack: contextlib.ExitStack) -> Any:
+    def _invoke(self, groups: Sequence[ProcessGroup], stack: contextlib.ExitStack) -> object:
         if self._values.any_poisoned(self._operands):
             raise Interrupted("an argument had already failed")
         call, settings = self._call, self._call.settings
         # Aliases, so that what the function does to their metadata stays its own affair.
         arguments = [operand.detach() for operand in self._operands]
 
-        def resolve(reference: Any) -> Any:
+        def resolve(reference: Any) -> object:
             if isinstance(reference, Grid):
                 return LocalMesh.of(reference, self._groups.worker, settings.first_worker)
             kind, index, *details = reference
             if kind == "dtensor":
-                spec, groups = details[0], [process_groups[at] for at in details[1]]
-                return self._conversions.argument(index, spec, groups, stack)
-            return arguments[index] if kind == "tensor" else process_groups[index]
+                spec, axes = details
+                return self._conversions.argument(index, spec, [groups[k] for k in axes], stack)
+            return arguments[index] if kind == "tensor" else groups[index]
 
         if self._owns_process:
             sys.path.extend(entry for entry in settings.path if entry not in sys.path)
@@ -168,7 +168,7 @@ class Invocation:
         """Other streams, actors and a local mesh's script draw from the process's too."""
         return self._owns_process and not self._groups.stream and not roles.actors
 
-    def _watch_memory(self, function: Any) -> contextlib.AbstractContextManager[None]:
+    def _watch_memory(self, function: object) -> contextlib.AbstractContextManager[None]:
         expected = self._call.expected
         # To look at a GPU's memory is to wait for it, so that is left to calls that wait anyway.
         watched = {
@@ -201,14 +201,14 @@ class Invocation:
                 if self._call.expected is None or self._call.groups:
                     self._watcher = WriteWatcher(self._operands)
             else:
-                self._watcher = PrivateDraws(self._operands, torch.Generator().manual_seed(seed))
+                self._watcher = PrivateRngMode(self._operands, torch.Generator().manual_seed(seed))
             if self._owns_process and settings.default_dtype is not None:
                 stack.enter_context(flags.holding({"default_dtype": settings.default_dtype}))
             stack.enter_context(self._watcher or contextlib.nullcontext())
             yield
 
     def _keep(
-        self, result: Any, skeleton: bytes, tensors: Sequence[torch.Tensor], expected: Signature
+        self, result: object, skeleton: bytes, tensors: Sequence[torch.Tensor], expected: Signature
     ) -> None:
         if expected.skeleton is None and expected.paths is None:
             return

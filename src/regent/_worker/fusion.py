@@ -19,13 +19,14 @@ import torch
 from regent._common.roles import role
 from regent._ir.outputs import Output
 from regent._protocol.messages import Bind, Export, ReplayOptions
-from regent._worker.binding import LOCAL, Bound, BoundOp, Command, Scope
+from regent._worker.binding import LOCAL, BoundOp, Command, Scope, bound_for
 from regent._worker.conform import conform
 from regent._worker.cuda_graphs import Graphed, GraphPool, can_capture
 from regent._worker.values import Values
 
 #: A command, with its number among the steps of all workers.
 Step = tuple[int, Any]
+_PureFunction = Callable[..., Sequence[torch.Tensor]]
 #: Their results depend on where in its storage a tensor lies, which a compiler may change.
 _READ_STORAGE = ("aten.as_strided", "aten._reshape_alias", "aten.set", "aten.resize")
 _IN_PROCESS = (
@@ -42,9 +43,11 @@ class _FusibleOperator(NamedTuple):
     is_view: bool
 
 
-def _operator(command: Any, values: Values, options: ReplayOptions) -> _FusibleOperator | None:
+def _operator(command: object, values: Values, options: ReplayOptions) -> _FusibleOperator | None:
     """`command`, if a run can hold it."""
-    bound = values.by_id[command[0]] if type(command) is tuple else None
+    if type(command) is not tuple:
+        return None
+    bound = bound_for(command, values)
     if not (isinstance(bound, BoundOp) and bound.is_proven and bound.op is not None):
         return None
     template, count = bound.template, bound.template.operand_count
@@ -63,9 +66,8 @@ def _operator(command: Any, values: Values, options: ReplayOptions) -> _FusibleO
     )
     if not (is_view or is_fresh):
         return None
-    return _FusibleOperator(
-        bound, command, command[2 : 2 + count], bound.output_ids(command), is_view
-    )
+    operands, outputs = bound.operand_ids(command), bound.output_ids(command)
+    return _FusibleOperator(bound, command, operands, outputs, is_view)
 
 
 class FusedRun:
@@ -118,7 +120,7 @@ class FusedRun:
 
 def _over_locals(
     operators: Sequence[_FusibleOperator], inputs: Sequence[int], results: Sequence[int]
-) -> Callable[..., Any]:
+) -> _PureFunction:
     def names(ids: Sequence[int]) -> str:
         return "".join(LOCAL.format(id_) + ", " for id_ in ids)
 
@@ -133,18 +135,18 @@ def _over_locals(
     return scope.define(compile(source, "<recording>", "exec"))
 
 
-def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+def _compiled(function: _PureFunction, backend: str) -> _PureFunction:
     """It waits for the first call, so that a backend which this worker lacks fails a step."""
 
     @functools.cache
-    def compiled() -> Any:
+    def compiled() -> _PureFunction:
         return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
     return lambda *inputs: compiled()(*inputs)
 
 
 def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step]:
-    """Steps that do the same, with a `FusedRun` for each stretch that `options` can speed up."""
+    """Steps that do the same, with a `FusedRun` for each segment that `options` can speed up."""
     if options.backend is not None and not type(role).is_worker:
         warnings.warn(_IN_PROCESS, RuntimeWarning, stacklevel=1)
         return steps
@@ -153,8 +155,8 @@ def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step
     found = {number: _operator(command, values, options) for number, command in steps}
     operators = {number: operator for number, operator in found.items() if operator}
     fused: list[Step] = []
-    for stretch in _stretches(steps, operators, options.cuda_graph):
-        fused += _with_run(stretch, operators, values)
+    for segment in _segments(steps, operators, options.cuda_graph):
+        fused += _with_run(segment, operators, values)
     transient, pool = _transient(steps, values), GraphPool()
     for _, command in fused:
         if type(command) is FusedRun:
@@ -162,7 +164,7 @@ def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step
     return fused
 
 
-def _stretches(
+def _segments(
     steps: Sequence[Step], operators: dict[int, _FusibleOperator], by_device: bool
 ) -> Iterator[list[Step]]:
     """Cut `steps` around each one that no run can hold. Bookkeeping cuts nothing."""
@@ -177,16 +179,16 @@ def _stretches(
             kind = None
         return kind
 
-    return (list(stretch) for _, stretch in itertools.groupby(steps, kind_of))
+    return (list(segment) for _, segment in itertools.groupby(steps, kind_of))
 
 
 def _with_run(
-    stretch: list[Step], operators: dict[int, _FusibleOperator], values: Values
+    segment: list[Step], operators: dict[int, _FusibleOperator], values: Values
 ) -> list[Step]:
     """Bind, run, make the views that live on, export, and then free what is left to free."""
-    own = {number: operators[number] for number, _ in stretch if number in operators}
+    own = {number: operators[number] for number, _ in segment if number in operators}
     made = {id_ for operator in own.values() for id_ in operator.outputs}
-    binds, exports, frees = ([s for s in stretch if type(s[1]) is k] for k in (Bind, Export, int))
+    binds, exports, frees = ([s for s in segment if type(s[1]) is k] for k in (Bind, Export, int))
     kept = made.difference(id_ for _, id_ in frees).union(export.id for _, export in exports)
     views: list[Step] = []
     computed: list[_FusibleOperator] = []
@@ -205,9 +207,9 @@ def _with_run(
         if id_ in kept and not operator.is_view
     }
     if not results:
-        return stretch
+        return segment
     inner = made - kept
-    steps = [(n, c) for n, c in stretch if n in own or (type(c) is int and c in inner)]
+    steps = [(n, c) for n, c in segment if n in own or (type(c) is int and c in inner)]
     run = FusedRun(steps, computed[::-1], results, values)
     outer = [(number, id_) for number, id_ in frees if id_ not in inner]
     return [*binds, (next(iter(own)), run), *views[::-1], *exports, *outer]
@@ -219,12 +221,9 @@ def _transient(steps: Sequence[Step], values: Values) -> set[int]:
     for _, command in steps:
         if type(command) is Bind:
             ids.add(command.id)
-        elif type(command) is tuple:
-            bound: Bound = values.by_id[command[0]]
-            count, outputs = bound.template.operand_count, bound.template.outputs
-            for id_, output in (
-                zip(bound.output_ids(command), outputs, strict=True) if outputs else ()
-            ):
-                if output.storage >= count or command[2 + output.storage] in ids:
+        elif type(command) is tuple and (bound := bound_for(command, values)).template.outputs:
+            operands = bound.operand_ids(command)
+            for id_, output in zip(bound.output_ids(command), bound.template.outputs, strict=True):
+                if output.storage >= len(operands) or operands[output.storage] in ids:
                     ids.add(id_)
     return ids

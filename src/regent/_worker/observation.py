@@ -10,7 +10,6 @@ import pickle
 import threading
 from collections.abc import Iterator
 from time import monotonic_ns
-from typing import Any
 
 from regent._protocol.messages import SPANS, Batch, Bind, Done, Export, ObserveBatch
 from regent._worker.executor import Executor
@@ -19,20 +18,20 @@ from regent._worker.fusion import FusedRun
 
 class _Observer:
     def __init__(self, executor: Executor, watch: ObserveBatch) -> None:
-        self._watch, self._census = watch, executor.values.by_id.get(watch.census)
+        self._watch, self._memory_tracker = watch, executor.values.by_id.get(watch.census)
         #: ``(position, step or None, operators fused, start, end)``
         self.spans: list[tuple[int, int | None, int, int, int]] = []
         self._position = 0
-        self._step: tuple[int, Any, int] | None = None
+        self._step: tuple[int, object, int] | None = None
 
-    def commands(self, commands: list[Any]) -> Iterator[Any]:
+    def commands(self, commands: list[object]) -> Iterator[object]:
         for self._position, command in enumerate(commands):
             start = monotonic_ns()
             yield command
             self._end_step()
             self._note(None, command, start)
 
-    def mark(self, step: int, command: Any) -> None:
+    def mark(self, step: int, command: object) -> None:
         self._end_step()
         if type(command) not in (int, Bind, Export):
             self._step = (step, command, monotonic_ns())
@@ -42,15 +41,14 @@ class _Observer:
             self._note(*self._step)
             self._step = None
 
-    def _note(self, step: int | None, command: Any, start: int) -> None:
+    def _note(self, step: int | None, command: object, start: int) -> None:
         end, label = monotonic_ns(), self._watch.labels[self._position]
         if label and self._watch.times:
-            fused = (
-                sum(type(c) is tuple for _, c in command.steps) if type(command) is FusedRun else 0
-            )
+            steps = command.steps if type(command) is FusedRun else ()
+            fused = sum(type(inner) is tuple for _, inner in steps)
             self.spans.append((self._position, step, fused, start, end))
-        if self._census is not None and type(command) is not int:
-            self._census.after(command, (label, step))
+        if self._memory_tracker is not None and type(command) is not int:
+            self._memory_tracker.after(command, (label, step))
 
 
 def run_watched(executor: Executor, batch: Batch) -> Done:

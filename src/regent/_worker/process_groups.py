@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 import traceback
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -38,22 +38,22 @@ def run_with_groups(
     call: CallFunction, values: Values, groups: Groups, job: Callable[[list[dist.ProcessGroup]], T]
 ) -> T:
     worker, first = groups.worker, call.settings.first_worker
-    teams = {id_: grid.group(worker, axes) for id_, grid, axes in call.groups}
-    peers = {peer for members in teams.values() for peer in members}
+    members_of = {id_: grid.group(worker, axes) for id_, grid, axes in call.groups}
+    peers = {peer for members in members_of.values() for peer in members}
     tokens: set[Hashable] = {CallFailed(call.id), *map(Died, peers)}
-    held = {id_: values.by_id.pop(id_, None) for id_ in teams}
-    groups.ref_count = {*teams, *filter(values.by_id.__contains__, groups.ref_count)}
+    held = {id_: values.by_id.pop(id_, None) for id_ in members_of}
+    groups.process_group_ids = {*held, *filter(values.by_id.__contains__, groups.process_group_ids)}
 
     def connect_and_run() -> T:
         try:
-            for id_, members in teams.items():
+            for id_, members in members_of.items():
                 held[id_] = held[id_] or _connect(groups, members, (id_, call.id))
                 if groups.on_gpu:
                     groups.abort_on(id_, held[id_], tokens)
-            ranks = [(held[id_], [peer - first for peer in teams[id_]]) for id_ in teams]
+            ranks = [(held[id_], [peer - first for peer in members_of[id_]]) for id_ in members_of]
             world_size = max(call.grid.workers) - first + 1
             with _torch.registered(ranks, worker - first, world_size):
-                return job([held[id_] for id_ in teams])
+                return job([held[id_] for id_ in members_of])
         except BaseException as error:
             error._failed_at = time.time()  # type: ignore[attr-defined]
             raise
@@ -63,14 +63,14 @@ def run_with_groups(
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         groups.signal(CallFailed(call.id))
-        groups.alarm(Signal(mask_of(peers - {worker}), CallFailed(call.id)))
+        groups.send_signal(Signal(mask_of(peers - {worker}), CallFailed(call.id)))
         discard([held.pop(id_) for id_ in list(held)])
-        _agree(groups, teams, failed=True)
+        _agree(groups, members_of, failed=True)
         raise
-    spoiled = _agree(groups, teams, failed=False)
-    for id_ in teams:
-        groups.abort_on(id_, None, set())
-    discard([held.pop(id_) for id_ in spoiled])
+    broken = _agree(groups, members_of, failed=False)
+    for id_ in members_of:
+        groups.stop_aborting(id_)
+    discard([held.pop(id_) for id_ in broken])
     values.by_id.update(held)
     return result
 
@@ -81,17 +81,17 @@ def _connect(groups: Groups, members: Members, generation: Hashable) -> dist.Pro
     return _torch.process_group(members.index(groups.worker), len(members), backends)
 
 
-def _agree(groups: Groups, teams: dict[int, Members], failed: bool) -> list[int]:
+def _agree(groups: Groups, members_of: dict[int, Members], failed: bool) -> list[int]:
     """The groups in which some member failed."""
 
-    def count(backend: Any) -> bool:
+    def count(backend: collectives.Communicator) -> bool:
         return bool(collectives.all_reduce_(backend, torch.tensor([int(failed)]), "sum"))
 
-    spoiled = []
-    for id_, members in teams.items():
+    broken = []
+    for id_, members in members_of.items():
         try:
             if len(members) > 1 and groups.run([members], "cpu", count):
-                spoiled.append(id_)
+                broken.append(id_)
         except RuntimeError:  # A member is dead, which the controller reports by itself.
-            spoiled.append(id_)
-    return spoiled
+            broken.append(id_)
+    return broken

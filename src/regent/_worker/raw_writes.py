@@ -14,7 +14,6 @@ import functools
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -69,9 +68,9 @@ def _checksum(tensor: torch.Tensor) -> int:
     return checksum
 
 
-def _exposing(access: Callable[..., Any]) -> Callable[..., Any]:
+def _exposing(access: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(access)
-    def exposing(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def exposing(tensor: torch.Tensor, /, *args: object, **kwargs: object) -> object:
         if (watch := _active.get()) is not None:
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if not caller.startswith("regent."):  # The engine declares what it writes.

@@ -1,7 +1,7 @@
 """Carry out redistributions.
 
-Every collective move has one form: pack a piece for each peer, exchange, unpack. Padding
-exists only in those buffers. Several tensors' pieces can stand side by side in them, which
+Every collective move has one form: pack a shard for each peer, exchange, unpack. Padding
+exists only in those buffers. Several tensors' shards can stand side by side in them, which
 is all that a gradient bucket is.
 """
 
@@ -11,11 +11,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from regent._comm import collectives
+from regent._comm.collectives import Communicator
 from regent._comm.groups import Groups
 from regent._comm.shared_memory import SharedGroup
 from regent._ir.layout import Point, Sharding
@@ -24,9 +25,9 @@ from regent._ir.specs import Spec, contiguous_strides, span
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.templates import (
     CrossTemplate,
-    FinishTemplate,
     GlobalTemplate,
     MoveTemplate,
+    ShardedOpTemplate,
     StartTemplate,
     local_outputs,
 )
@@ -34,14 +35,16 @@ from regent._worker.binding import Bound, Command
 from regent._worker.communication import BoundCommunication
 from regent._worker.values import Values, allocate
 
+T = TypeVar("T", bound=GlobalTemplate | ShardedOpTemplate)
 
-def localized(template: Any, worker: int) -> Any:
-    """`template` with this worker's pieces as its outputs."""
+
+def localized(template: T, worker: int) -> T:
+    """`template` with this worker's shards as its outputs."""
     outputs = local_outputs(template.outputs, template.grid.point(worker), template.operand_count)
     return dataclasses.replace(template, outputs=outputs)
 
 
-class _Division:
+class _Chunking:
     """How a tensor that is not split along an axis divides among that axis's ranks."""
 
     def __init__(self, finer: Sharding, where: tuple[int, int], point: Point) -> None:
@@ -57,7 +60,7 @@ class _Division:
         #: The size of the dimension on the first rank, which has the most.
         self.widest = math.prod(self._sizes) // max(length, 1) * chunk
 
-    def pieces(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    def shards(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         shape = [*tensor.shape[: self._dim], *self._sizes, *tensor.shape[self._dim + 1 :]]
         return tensor.view(shape).split_with_sizes(self._lengths, self._dim + self._at)
 
@@ -69,29 +72,29 @@ class LocalMove:
         self.move = move
         self.shape = move.after.local_shape(point)
         self._rank = point[move.axes[0]]
-        self._sent = move.joins and _Division(move.after, move.joins, point)
-        self._received = move.leaves and _Division(move.before, move.leaves, point)
+        self._sent = move.joins and _Chunking(move.after, move.joins, point)
+        self._received = move.leaves and _Chunking(move.before, move.leaves, point)
         padded = list(move.before.local_shape(point))
-        for division, where in ((self._sent, move.joins), (self._received, move.leaves)):
-            if division and where:
-                padded[where[0]] = division.widest
-        #: The length of a padded piece, which is the same on all ranks of the group.
+        for chunking, where in ((self._sent, move.joins), (self._received, move.leaves)):
+            if chunking and where:
+                padded[where[0]] = chunking.widest
+        #: The length of a padded shard, which is the same on all ranks of the group.
         self.length = math.prod(padded)
 
     def without_peers(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._sent:
-            return self._sent.pieces(tensor)[self._rank].reshape(self.shape)
+            return self._sent.shards(tensor)[self._rank].reshape(self.shape)
         return torch.zeros_like(tensor) if self._rank else tensor
 
     def pack(self, tensor: torch.Tensor, rows: torch.Tensor) -> None:
-        pieces = self._sent.pieces(tensor) if self._sent else [tensor]
-        for row, piece in zip(rows, pieces, strict=True):
-            row[: piece.numel()].view(piece.shape).copy_(piece)
+        shards = self._sent.shards(tensor) if self._sent else [tensor]
+        for row, shard in zip(rows, shards, strict=True):
+            row[: shard.numel()].view(shard.shape).copy_(shard)
 
     def unpack(self, rows: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-        pieces = self._received.pieces(tensor) if self._received else [tensor]
-        for row, piece in zip(rows, pieces, strict=True):
-            piece.copy_(row[: piece.numel()].view(piece.shape))
+        shards = self._received.shards(tensor) if self._received else [tensor]
+        for row, shard in zip(rows, shards, strict=True):
+            shard.copy_(row[: shard.numel()].view(shard.shape))
         return tensor
 
 
@@ -110,7 +113,7 @@ class BucketedCollective:
     def _columns(self) -> Sequence[torch.Tensor]:
         return self._buffer.split_with_sizes(self._lengths, 1)
 
-    def start(self, backend: Any) -> None:
+    def start(self, backend: Communicator) -> None:
         kind, reduction = self._move.kind, self._move.reduction
         if self._buffer.numel():
             self._finish = collectives.start(backend, kind, self._buffer, reduction)
@@ -136,19 +139,19 @@ class BucketedCollective:
         return self._buffer.view(self._steps[0].shape)
 
 
-class _Moving(BoundCommunication):
+class _BoundRedistribution(BoundCommunication):
     def __init__(
         self, template: MoveTemplate | StartTemplate, values: Values, groups: Groups
     ) -> None:
         super().__init__(localized(template, groups.worker), values, groups)
         grid = template.grid
         self._steps = [LocalMove(move, grid.point(self.worker)) for move in template.moves]
-        self._teams = [grid.group(self.worker, move.axes) for move in template.moves]
-        pairs = zip(self._teams, template.moves, strict=True)
-        self.teams = list({team: None for team, move in pairs if move.kind in COLLECTIVES})
+        self._members = [grid.group(self.worker, move.axes) for move in template.moves]
+        pairs = zip(self._members, template.moves, strict=True)
+        self.teams = list({members: None for members, move in pairs if move.kind in COLLECTIVES})
 
 
-class BoundMove(_Moving):
+class BoundMove(_BoundRedistribution):
     @functools.cached_property
     def _is_one_sum(self) -> bool:
         """Whether it needs no packing if its operand has its result's layout, as most sums do."""
@@ -161,29 +164,29 @@ class BoundMove(_Moving):
         if self.values.poisoned:  # What the target held before does not matter.
             source, *target = self.operands(command)
             if not self.values.any_poisoned([source]):
-                self.values.heal(target)
+                self.values.unpoison(target)
         super().run(command)
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         tensor, spec = operands[0], self.template.outputs and self.template.outputs[0].spec
         if spec and self._is_one_sum and _is_laid_out(tensor, spec):
             reduction = self._steps[0].move.reduction
-            self.values.by_id[command[1]] = self.groups.run(
+            result = self.groups.run(
                 self.teams, spec.device.type, lambda b: collectives.all_reduce(b, tensor, reduction)
             )
-            return
+            return self.store(command, result)
         target = None if spec else operands[1]
-        for step, team in zip(self._steps, self._teams, strict=True):
+        for step, members in zip(self._steps, self._members, strict=True):
             if step.move.kind not in COLLECTIVES:
                 tensor = step.without_peers(tensor)
                 continue
             exchange = BucketedCollective([step], [tensor])
 
-            def communicate(backend: Any, exchange: BucketedCollective = exchange) -> None:
+            def communicate(backend: Communicator, exchange: BucketedCollective = exchange) -> None:
                 exchange.start(backend)
                 exchange.wait()
 
-            self.groups.run([team], tensor.device.type, communicate)
+            self.groups.run([members], tensor.device.type, communicate)
             is_last = step is self._steps[-1]
             if step.move.kind == "all_reduce":
                 tensor = exchange.reduced()
@@ -200,24 +203,25 @@ class BoundMove(_Moving):
         if tensor is not target:
             target.copy_(tensor)
         if spec:
-            self.values.by_id[command[1]] = target
+            self.store(command, target)
 
 
 def _is_laid_out(tensor: torch.Tensor, spec: Spec) -> bool:
     return tensor.stride() == spec.strides and not (tensor.is_conj() or tensor.is_neg())
 
 
-class BoundStart(_Moving):
+class BoundStart(_BoundRedistribution):
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         exchange, device = BucketedCollective(self._steps, operands), operands[0].device.type
         self.groups.run(self.teams, device, exchange.start)
-        ticket = self.values.by_id[command[1]] = torch.empty(0)
+        self.store(command, ticket := torch.empty(0))
         ticket.pending = (exchange, self.teams, self.groups.epoch)  # type: ignore[attr-defined]
 
     def stand_in(self, command: Command) -> None:
         """Keep a ticket that was issued, so that its buffers outlive the collective."""
-        if command[1] in self.values.by_id:
-            self.values.poison([self.values.by_id[command[1]]])
+        (ticket_id,) = self.output_ids(command)
+        if ticket_id in self.values.by_id:
+            self.values.poison(self.values.get([ticket_id]))
         else:
             super().stand_in(command)
 
@@ -225,23 +229,19 @@ class BoundStart(_Moving):
 class BoundFinish(Bound):
     communicates = True
 
-    def __init__(self, template: FinishTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(template, values, groups.worker)
-        self._groups = groups
-
     def run(self, command: Command) -> None:
         ticket, *targets = self.operands(command)
         for target in targets:
             _restore_storage(target)
         if pending := getattr(ticket, "pending", None):
-            exchange, teams, epoch = pending
+            exchange, member_lists, epoch = pending
             if exchange.is_running:
-                self._groups.wait(teams, epoch, exchange.wait)
+                self.groups.wait(member_lists, epoch, exchange.wait)
             exchange.unpack(targets)
         if self.values.any_poisoned([ticket]):
             self.values.poison(targets)
         else:
-            self.values.heal(targets)
+            self.values.unpoison(targets)
 
 
 def _restore_storage(tensor: torch.Tensor) -> None:
@@ -253,21 +253,21 @@ def _restore_storage(tensor: torch.Tensor) -> None:
 
 class BoundAllocate(Bound):
     def __init__(self, template: GlobalTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(localized(template, groups.worker), values, groups.worker)
+        super().__init__(localized(template, groups.worker), values, groups)
 
     def run(self, command: Command) -> None:
         (output,), operands = self.template.outputs, self.operands(command)
         if operands:
-            self.values.by_id[command[1]] = output.spec.view_of(operands[0].untyped_storage())
+            self.store(command, output.spec.view_of(operands[0].untyped_storage()))
         else:
-            self.values.store([command[1]], allocate([output], []))
+            self.store(command, *allocate([output], []))
 
 
 class BoundAlias(BoundAllocate):
     def run(self, command: Command) -> None:
         tensor, *other = self.operands(command)
         storage = other[0].untyped_storage() if other else tensor.untyped_storage().clone()  # type: ignore[no-untyped-call, unused-ignore]
-        self.values.by_id[command[1]] = Spec.of(tensor).view_of(storage, byte_offset(tensor))
+        self.store(command, Spec.of(tensor).view_of(storage, byte_offset(tensor)))
 
 
 class BoundCross(BoundAllocate):
@@ -275,11 +275,6 @@ class BoundCross(BoundAllocate):
 
     def run(self, command: Command) -> None:
         (operand,), spec = self.operands(command), self.template.outputs[0].spec
-        if (
-            self.template.shares
-            and not operand.storage_offset()
-            and Spec.of(operand).same_layout(spec)
-        ):
-            self.values.by_id[command[1]] = operand.detach()
-        else:
-            self.values.by_id[command[1]] = spec.empty().copy_(operand)
+        may_share = self.template.shares and not operand.storage_offset()
+        shares = may_share and Spec.of(operand).same_layout(spec)
+        self.store(command, operand.detach() if shares else spec.empty().copy_(operand))

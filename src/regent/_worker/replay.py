@@ -25,28 +25,30 @@ from regent._protocol.messages import (
     ReplayOptions,
     SeedSlot,
 )
-from regent._worker.binding import BoundOp, Scope
-from regent._worker.fusion import FusedRun, fuse
+from regent._worker.binding import BoundOp, Scope, bound_for
+from regent._worker.fusion import FusedRun, Step, fuse
 from regent._worker.values import Values
 
 #: A long replay tells the watchdog that it is moving after this many steps.
 _STEPS_PER_TICK = 256
 #: The compiler's memory and time grow faster than a function does.
 _STEPS_PER_FUNCTION = 2048
+#: With the position of the step that each of its lines runs.
+_GeneratedFunction = tuple[Callable[..., None], list[int]]
 
 
 class ReplayHost(Protocol):
     worker: int
     values: Values
     ticks: int
-    mark: Callable[[int, Any], None] | None
+    mark: Callable[[int, object], None] | None
 
-    def attempt(self, command: Any, step: int) -> None:
+    def attempt(self, command: object, step: int) -> None:
         """Run a command. If it fails, report that and leave placeholders."""
 
-    def recover(self, command: Any, error: BaseException, step: int) -> None: ...
+    def recover(self, command: object, error: BaseException, step: int) -> None: ...
 
-    def perform(self, command: Any) -> Any: ...
+    def perform(self, command: object) -> object: ...
 
 
 class BoundProgram:
@@ -54,12 +56,12 @@ class BoundProgram:
 
     def __init__(self) -> None:
         #: Each command, with its number among the steps of all workers.
-        self.steps: list[tuple[int, Any]] = []
+        self.steps: list[Step] = []
         self._count = 0
         self._options = ReplayOptions()
-        self._functions: list[tuple[Callable[..., None], list[int]]] | None = None
+        self._functions: list[_GeneratedFunction] | None = None
         #: The same functions, announcing each step. They are made when a replay is first watched.
-        self._marked: list[tuple[Callable[..., None], list[int]]] = []
+        self._marked: list[_GeneratedFunction] = []
 
     def extend(self, command: Extend, worker: int) -> None:
         self._options = command.options
@@ -95,7 +97,7 @@ class BoundProgram:
             del error, traceback  # They hold this frame, and the step's tensors.
             return self._one_by_one(self.steps[at + 1 :], replay, runner)
 
-    def _one_by_one(self, steps: list[tuple[int, Any]], replay: Replay, runner: ReplayHost) -> None:
+    def _one_by_one(self, steps: list[Step], replay: Replay, runner: ReplayHost) -> None:
         by_id = runner.values.by_id
         for number, command in steps:
             runner.ticks += 1
@@ -109,18 +111,13 @@ class BoundProgram:
                 by_id[replay.ids[command.slot]] = by_id[command.id]
             else:
                 command = resolved(command, replay)
-                if (
-                    type(command) is tuple
-                    and self._functions is None
-                    and not runner.values.poisoned
-                ):
-                    by_id[command[0]].rehearse(command)
+                is_first = self._functions is None and not runner.values.poisoned
+                if is_first and type(command) is tuple:
+                    bound_for(command, runner.values).prepare_replay(command)
                 runner.attempt(command, number)
 
-    def _generate(
-        self, runner: ReplayHost, marked: bool = False
-    ) -> list[tuple[Callable[..., None], list[int]]]:
-        """Functions that run the steps in turn, each with the step of every line."""
+    def _generate(self, runner: ReplayHost, marked: bool = False) -> list[_GeneratedFunction]:
+        """Functions that run the steps in turn."""
         scope = Scope(v=runner.values.by_id, runner=runner, resolved=resolved)
         lines = [(at, _line(step, runner.values, scope)) for at, (_, step) in enumerate(self.steps)]
         if marked:
@@ -138,7 +135,7 @@ class BoundProgram:
         return functions
 
 
-def _line(command: Any, values: Values, scope: Scope) -> str:
+def _line(command: object, values: Values, scope: Scope) -> str:
     constant = scope.constant
     if type(command) is FusedRun:
         return f"{constant(command)}()"
@@ -150,7 +147,7 @@ def _line(command: Any, values: Values, scope: Scope) -> str:
         return f"v[ids[{command.slot}]] = v[{command.id}]"
     if type(command) is not tuple:
         return f"runner.perform(resolved({constant(command)}, replay))"
-    bound = values.by_id[command[0]]
+    bound = bound_for(command, values)
     if isinstance(bound, BoundOp) and bound.is_proven:
         return bound.statement(command, scope)
     if type(command[-1]) is SeedSlot:
@@ -158,7 +155,7 @@ def _line(command: Any, values: Values, scope: Scope) -> str:
     return f"{constant(bound)}.run({constant(command)})"
 
 
-def resolved(command: Any, replay: Replay) -> Any:
+def resolved(command: object, replay: Replay) -> object:
     """`command` with this replay's seed. A call also gets an identity of its own."""
     if type(command) is tuple and type(command[-1]) is SeedSlot:
         return (*command[:-1], replay.seeds[command[-1].slot])

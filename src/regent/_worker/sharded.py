@@ -40,8 +40,8 @@ class BoundShardedOp(BoundOp):
     template: ShardedOpTemplate
 
     def __init__(self, template: ShardedOpTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(localized(template, groups.worker), values, groups.worker)
-        self._local: Callable[..., Any] | None = None
+        super().__init__(localized(template, groups.worker), values, groups)
+        self._local: Callable[..., object] | None = None
 
     def _prepare(self) -> None:
         """At the first run, so that a rule which raises fails a command and not its definition."""
@@ -57,14 +57,14 @@ class BoundShardedOp(BoundOp):
             return
         structure = tree_flatten(template.result)[1]
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: object) -> object:
             seed, args = (args[0], args[1:]) if template.seeding else (0, args)
             results = local(schema.named(args, kwargs), seed)
             return tree_unflatten(results, structure) if template.outputs else None
 
         self._local = run
 
-    def _kernel(self) -> Callable[..., Any]:
+    def _kernel(self) -> Callable[..., object]:
         return self._local or super()._kernel()
 
     def _conform(

@@ -7,7 +7,7 @@ An operator object parses its arguments by its schema, which costs as much as a 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,20 +15,24 @@ from regent import _torch
 from regent._ir.writes import schema_of
 from regent._torch import Op
 
+Kernel = Callable[..., object]
+
 
 class _Dispatched(Exception):
     """Stops a trial before its kernel runs."""
 
 
 class _BindingProbe(_torch.DispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> NoReturn:
         raise _Dispatched(op, schema_of(op).named(args, kwargs or {}))
 
 
-def _dispatched(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _dispatched(function: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """The first operator that the call reaches, with its arguments."""
 
-    def identity(value: Any) -> Any:
+    def identity(value: object) -> object:
         if isinstance(value, list | tuple):
             return [identity(item) for item in value]
         return id(value) if isinstance(value, torch.Tensor) else (type(value), repr(value))
@@ -44,7 +48,7 @@ def _dispatched(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return None
 
 
-def binding_for(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+def binding_for(op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> Kernel:
     """A function that is seen to turn these arguments into this very call, or else `op` itself."""
     own = _torch.fast_callable(op)
     if op.namespace == "aten" and (expected := _dispatched(own, args, kwargs)):

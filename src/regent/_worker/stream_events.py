@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from regent._comm.groups import Groups
 from regent._ir.specs import Spec
 from regent._protocol.messages import Collect, Post
 from regent._rpc.interrupts import Interrupted, Interrupts
@@ -15,27 +16,27 @@ from regent._torch.device import current_stream, is_on_gpu, record_event
 from regent._worker.values import Values
 
 
-class _StreamEvent(NamedTuple):
+class _PostedTensor(NamedTuple):
     tensor: torch.Tensor
     is_poisoned: bool
     #: On a GPU, the point in the sender's stream.
     event: torch.Event | None
 
 
-class Mail:
+class StreamEvents:
     """A slot is a queue, because each replay of a recording posts to the same ones."""
 
-    def __init__(self, values: Values, on_gpu: bool) -> None:
-        self._values, self._on_gpu = values, on_gpu
-        self._slots: dict[int, deque[_StreamEvent]] = {}
+    def __init__(self, values: Values, groups: Groups) -> None:
+        self._values, self._on_gpu = values, groups.on_gpu
+        self._slots: dict[int, deque[_PostedTensor]] = {}
         self._lock = threading.Lock()
 
     def post(self, command: Post, interrupts: Interrupts) -> None:
         tensor = self._values.by_id[command.id]
         event = record_event() if self._on_gpu else None
-        letter = _StreamEvent(tensor, self._values.any_poisoned([tensor]), event)
+        posted = _PostedTensor(tensor, self._values.any_poisoned([tensor]), event)
         with self._lock:
-            self._slots.setdefault(command.slot, deque()).append(letter)
+            self._slots.setdefault(command.slot, deque()).append(posted)
         interrupts.notify()
 
     def collect(self, command: Collect, interrupts: Interrupts) -> None:
@@ -54,7 +55,7 @@ class Mail:
             self._values.by_id[command.id] = _alias(tensor)
         if command.inherits:
             own = self._values.get([command.id])
-            (self._values.poison if is_poisoned else self._values.heal)(own)
+            (self._values.poison if is_poisoned else self._values.unpoison)(own)
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:

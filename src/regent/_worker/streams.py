@@ -10,7 +10,6 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from regent._common.roles import role
 from regent._protocol.messages import Batch, Beat, Died, Done
@@ -38,7 +37,7 @@ class Lanes:
         self._lock = threading.Lock()
         #: The last batch that each stream has finished, and those that it has yet to.
         self._finished: dict[int, int] = {}
-        self._owed: set[int] = set()
+        self._unfinished: set[int] = set()
         self._threads: list[threading.Thread] = []
 
     def run(self, batch: Batch, executor: Executor | None = None) -> None:
@@ -49,7 +48,7 @@ class Lanes:
         with flags.under(batch.flags, executor.owns_process):
             done = executor.run(batch) if batch.watch is None else run_watched(executor, batch)
         self._finished[batch.stream] = batch.seq
-        self._owed.discard(batch.seq)
+        self._unfinished.discard(batch.seq)
         if self._threads:
             executor.groups.interrupts.notify()
         self._acknowledge(done)
@@ -64,7 +63,7 @@ class Lanes:
         with self._lock:
             if batch.stream not in self._others:
                 self._open(batch.stream)
-            self._owed.add(batch.seq)
+            self._unfinished.add(batch.seq)
             self._others[batch.stream][1].put(batch)
 
     def _open(self, stream: int) -> None:
@@ -103,24 +102,22 @@ class Lanes:
         """The progress of the stream that is furthest behind. May be called from any thread."""
         busy = [executor for executor in self._executors() if executor.running]
         if not busy:
-            owed = list(self._owed)
-            finished = min(owed) - 1 if owed else max(list(self._finished.values()), default=0)
+            queued = list(self._unfinished)
+            finished = min(queued) - 1 if queued else max(list(self._finished.values()), default=0)
             return Beat(self.main.worker, (finished, 0, 0), False)
         oldest = min(busy, key=lambda executor: executor.running)
         progress = (oldest.running - 1, oldest.position, oldest.ticks)
         return Beat(self.main.worker, progress, oldest.groups.interrupts.waiting)
 
-    def vitals(self) -> dict[str, Any]:
+    def vitals(self) -> dict[str, object]:
         """Where each stream is, and what the tensors take. May be called from any thread."""
         streams = {}
         for executor in self._executors():
             if seq := executor.running:
                 interrupts = executor.groups.interrupts
                 peers = [token.worker for token in interrupts.tokens if type(token) is Died]
-                streams[executor.groups.stream] = (
-                    (seq, executor.position),
-                    peers if interrupts.waiting else None,
-                )
+                awaited = peers if interrupts.waiting else None
+                streams[executor.groups.stream] = ((seq, executor.position), awaited)
         return {
             "streams": streams,
             "finished": dict(self._finished),

@@ -13,7 +13,7 @@ from regent._torch import storage_id
 
 
 class Values:
-    """The controller decides what a failure spoils. This map only stops a rank from computing
+    """The controller decides what a failure poisons. This map only stops a rank from computing
     on its own placeholders, which could have side effects or never end.
     """
 
@@ -23,16 +23,16 @@ class Values:
             weakref.WeakValueDictionary()
         )
 
-    def get(self, ids: Iterable[int]) -> list[Any]:
+    def get(self, ids: Iterable[int]) -> list[torch.Tensor]:
         return [self.by_id[id_] for id_ in ids]
 
     def store(self, ids: Iterable[int], tensors: Iterable[torch.Tensor]) -> None:
         self.by_id.update(zip(ids, tensors, strict=True))
 
     def drop(self, id_: int) -> None:
-        doomed = storage_id(self.by_id[id_])
+        dropped = storage_id(self.by_id[id_])
         for key, value in self.by_id.copy().items():  # Other streams change it meanwhile.
-            if isinstance(value, torch.Tensor) and storage_id(value) == doomed:
+            if isinstance(value, torch.Tensor) and storage_id(value) == dropped:
                 del self.by_id[key]
 
     def tensors(self) -> list[torch.Tensor]:
@@ -51,7 +51,7 @@ class Values:
         for tensor in tensors:
             self.poisoned[storage_id(tensor)] = tensor.untyped_storage()
 
-    def heal(self, tensors: Iterable[torch.Tensor]) -> None:
+    def unpoison(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             self.poisoned.pop(storage_id(tensor), None)
 

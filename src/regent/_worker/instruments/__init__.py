@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
+from regent._comm.groups import Groups
 from regent._protocol.messages import Measure
-from regent._worker.instruments.kernels import Kernels
+from regent._worker.instruments.kernels import KernelProfiler
 from regent._worker.instruments.memory_tracker import MemoryTracker
 from regent._worker.instruments.stopwatch import Stopwatch
-from regent._worker.instruments.tensorboard import Board
+from regent._worker.instruments.tensorboard import TensorBoardWriter
+from regent._worker.values import Values
 
-_KINDS: dict[str, Callable[[Any], Any]] = {
-    "board": lambda executor: Board(),
-    "census": lambda executor: MemoryTracker(executor.values, executor.groups.on_gpu),
-    "kernels": lambda executor: Kernels(executor.groups.device_type, executor.owns_process),
-    "stopwatch": lambda executor: Stopwatch(),
+_INSTRUMENTS: dict[str, Callable[[Values, Groups, bool], object]] = {
+    "board": lambda values, groups, owns_process: TensorBoardWriter(),
+    "census": lambda values, groups, owns_process: MemoryTracker(values, groups.on_gpu),
+    "kernels": lambda values, groups, owns_process: KernelProfiler(groups.on_gpu, owns_process),
+    "stopwatch": lambda values, groups, owns_process: Stopwatch(),
 }
 
 
-def perform(command: Measure, executor: Any) -> Any:
-    by_id = executor.values.by_id
+def perform(command: Measure, values: Values, groups: Groups, owns_process: bool) -> object:
+    by_id = values.by_id
     if command.id not in by_id:
-        by_id[command.id] = _KINDS[command.kind](executor)
+        by_id[command.id] = _INSTRUMENTS[command.kind](values, groups, owns_process)
     return getattr(by_id[command.id], command.method)(*command.args)

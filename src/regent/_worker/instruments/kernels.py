@@ -6,7 +6,6 @@ import json
 import os
 import tempfile
 import time
-from typing import Any
 
 import torch
 
@@ -15,19 +14,19 @@ from regent._common.gpus import ACCELERATOR
 _KEPT = {"cpu_op", "kernel", "gpu_memcpy", "gpu_memset", *ACCELERATOR.trace_categories}
 
 
-class Kernels:
-    def __init__(self, device_type: str, owns_process: bool) -> None:
-        self._device_type, self._owns_process = device_type, owns_process
-        self._profile: Any = None
+class KernelProfiler:
+    def __init__(self, on_gpu: bool, owns_process: bool) -> None:
+        self._on_gpu, self._owns_process = on_gpu, owns_process
+        self._profile: torch.autograd.profiler.profile | None = None
 
     def start(self) -> None:
         if self._owns_process:  # A process has one profiler, which threads cannot share.
             # Unlike ``torch.profiler``, this does not spend seconds importing the compiler.
-            device = None if self._device_type == "cpu" else self._device_type
+            device = ACCELERATOR.type if self._on_gpu else None
             self._profile = torch.autograd.profiler.profile(use_device=device, use_kineto=True)
             self._profile.__enter__()
 
-    def stop(self) -> list[dict[str, Any]]:
+    def stop(self) -> list[dict[str, object]]:
         """Chrome trace events, whose ``ts`` and ``dur`` are nanoseconds of the monotonic clock."""
         profile, self._profile = self._profile, None
         if profile is None:

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -29,11 +29,12 @@ class _LiveStorage(NamedTuple):
     device: str
 
 
-def _touched(command: Any) -> Iterable[int]:
+def _touched(command: object) -> Iterable[int]:
     """The tensors whose storages it may have made or resized."""
     if type(command) is tuple:
-        return [command[1]] if type(command[1]) is int else command[1] or ()
-    if type(command) in (Put, ResizeStorage, Collect):
+        _, outputs, *_ = command
+        return [outputs] if type(outputs) is int else outputs or ()
+    if isinstance(command, (Put, ResizeStorage, Collect)):
         return [command.id]
     return getattr(command, "outputs", ())
 
@@ -42,9 +43,9 @@ class MemoryTracker:
     def __init__(self, values: Values, on_gpu: bool) -> None:
         self._values, self._on_gpu = values, on_gpu
         self._live: dict[int, _LiveStorage] = {}
-        self._references: dict[int, weakref.ref[Any]] = {}
+        self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         #: Storages die on any thread, and in the middle of anything.
-        self._dead: deque[int] = deque()
+        self._freed: deque[int] = deque()
         self._lock = threading.Lock()
         self._total = self._peak = 0
         #: None while the live storages are the peak's. They are copied when the first one goes.
@@ -60,7 +61,7 @@ class MemoryTracker:
         if self._on_gpu:
             record_memory_history(None)
 
-    def after(self, command: Any, origin: Origin) -> None:
+    def after(self, command: object, origin: Origin) -> None:
         with self._lock:
             for tensor in map(self._values.by_id.get, _touched(command)):
                 if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
@@ -73,29 +74,27 @@ class MemoryTracker:
                 address = tensor.untyped_storage().data_ptr()
                 self._see(tensor, (0, None), bool(address) and address in addresses)
                 addresses.add(address)
-            self._bury()
+            self._forget_freed()
 
     def _see(self, tensor: torch.Tensor, origin: Origin, is_alias: bool) -> None:
         """A borrow is a storage of its own over the lender's memory, and is not counted."""
         storage, key = tensor.untyped_storage(), _torch.storage_id(tensor)
-        self._bury()
+        self._forget_freed()
         old, nbytes = self._live.get(key), storage.nbytes()
         if key not in self._references:
-            bury = self._dead.append
-            self._references[key] = weakref.ref(storage, lambda _: bury(key))
+            note_freed = self._freed.append
+            self._references[key] = weakref.ref(storage, lambda _: note_freed(key))
             if is_alias:
                 return
         elif old is None or old.nbytes == nbytes:
             return
         self._grow(nbytes - (old.nbytes if old else 0))
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        self._live[key] = _LiveStorage(
-            nbytes, origin, tuple(tensor.shape), dtype, tensor.device.type
-        )
+        shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+        self._live[key] = _LiveStorage(nbytes, origin, shape, dtype, tensor.device.type)
 
-    def _bury(self) -> None:
-        while self._dead:
-            del self._references[key := self._dead.popleft()]
+    def _forget_freed(self) -> None:
+        while self._freed:
+            del self._references[key := self._freed.popleft()]
             if key in self._live:
                 self._grow(-self._live[key].nbytes)
                 del self._live[key]
@@ -107,7 +106,7 @@ class MemoryTracker:
         elif nbytes < 0 and self._at_peak is None:
             self._at_peak = list(self._live.values())
 
-    def snapshot(self) -> tuple[list[Any], list[Any], bytes | None]:
+    def snapshot(self) -> tuple[list[object], list[object], bytes | None]:
         """The live storages, those at the peak, and the GPU allocator's pickled snapshot."""
         self._see_all()
         with self._lock:

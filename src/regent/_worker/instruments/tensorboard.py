@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-class Board:
+class TensorBoardWriter:
     def open(self, path: str) -> bool:
         try:
             from torch.utils.tensorboard import SummaryWriter
