@@ -172,7 +172,7 @@ def test_a_remote_class_forwards_construction_and_calls(mesh):
 
 
 @pytest.mark.parametrize("how", ["on all ranks", "on one rank", "by its argument", "constructor"])
-def test_a_failed_call_spoils_the_object_on_every_rank_and_no_other(mesh, how):
+def test_a_failed_call_poisons_the_object_on_every_rank_and_no_other(mesh, how):
     rank, other = mesh.rank("dp"), OpaqueObject(Tally)
     tally = OpaqueObject(lambda r: Tally().check(r) or Tally(), rank * (how == "constructor"))
     if how == "on all ranks":

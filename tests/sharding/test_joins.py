@@ -18,13 +18,13 @@ aten = torch.ops.aten
         ([(0,), (0,)], 2, set()),
     ],
 )
-def test_cat_splits_the_joined_dimension_only_for_equal_pieces(shapes, dim, dims):
+def test_cat_splits_the_joined_dimension_only_for_equal_chunks(shapes, dim, dims):
     assert splits(aten.cat.default, [randn(*shape) for shape in shapes], dim) == dims
 
 
 @pytest.mark.parametrize("form", ["{}", "{}_copy", "unsafe_{}"])
 @pytest.mark.parametrize(("sizes", "dims"), [([4, 4], {0, 1}), ([5, 3], {0}), ([8], {0, 1})])
-def test_split_splits_the_cut_dimension_only_for_equal_pieces(form, sizes, dims):
+def test_split_splits_the_cut_dimension_only_for_equal_chunks(form, sizes, dims):
     x = randn(3, 8)
     assert splits(getattr(aten, form.format("split")).Tensor, x, sizes[0], -1) == dims
     assert splits(getattr(aten, form.format("split_with_sizes")).default, x, sizes, 1) == dims

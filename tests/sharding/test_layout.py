@@ -58,9 +58,9 @@ def test_split_undoes_join_when_it_can():
     for factors in samples():
         cut, size = layout.join(factors, MESH), math.prod(factor.size for factor in factors)
         for outer in (n for n in range(1, min(size, 12) + 1) if size % n == 0):
-            if (pieces := layout.split(cut, (outer, size // outer), MESH)) is not None:
-                assert Sharding(MESH, tuple(pieces)).shape == (outer, size // outer)
-                assert layout.join(pieces[0] + pieces[1], MESH) == cut
+            if (parts := layout.split(cut, (outer, size // outer), MESH)) is not None:
+                assert Sharding(MESH, tuple(parts)).shape == (outer, size // outer)
+                assert layout.join(parts[0] + parts[1], MESH) == cut
                 answered += 1
     assert answered > 300
     assert layout.split((Factor(6, (0,)),), (3, 2), MESH) is None

@@ -34,14 +34,14 @@ def peers(point, axes):
     return [p for p in POINTS if all(p[a] == point[a] for a in range(3) if a not in axes)]
 
 
-def carry_out(move, pieces):
+def carry_out(move, shards):
     steps = {point: LocalMove(move, point) for point in POINTS}
     if move.kind not in COLLECTIVES:
-        return {point: steps[point].without_peers(pieces[point]) for point in POINTS}
+        return {point: steps[point].without_peers(shards[point]) for point in POINTS}
     sent, results = {}, {}
     for point, step in steps.items():
         sent[point] = torch.zeros(move.ranks if move.joins else 1, step.length)
-        step.pack(pieces[point], sent[point])
+        step.pack(shards[point], sent[point])
     for point, step in steps.items():
         row = point[move.axes[0]] if move.joins else 0
         rows = torch.stack([sent[peer][row] for peer in peers(point, move.axes)])
@@ -50,21 +50,21 @@ def carry_out(move, pieces):
     return results
 
 
-def test_random_plans_deliver_each_rank_its_piece():
+def test_random_plans_deliver_each_rank_its_shard():
     rng, whole = random.Random(0), torch.arange(120.0).view(6, 5, 4)
     kinds = set()
     for _ in range(100):
         source, target = random_sharding(rng), random_sharding(rng)
-        pieces = {}
+        shards = {}
         for point in POINTS:
-            pieces[point] = source.shard(whole, point)
+            shards[point] = source.shard(whole, point)
             for axis in source.partial_axes:  # Weights that add up to one.
-                pieces[point] = pieces[point] * (-1 if point[axis] else MESH[axis])
+                shards[point] = shards[point] * (-1 if point[axis] else MESH[axis])
         for move in cheapest(source, target, 4, CPU_COSTS)[1]:
-            pieces = carry_out(move, pieces)
+            shards = carry_out(move, shards)
             kinds.add(move.kind)
         for point in POINTS:
-            total = sum(pieces[peer] for peer in peers(point, target.partial_axes))
+            total = sum(shards[peer] for peer in peers(point, target.partial_axes))
             assert torch.equal(total, target.shard(whole, point)), (source, target)
     assert kinds == {*COLLECTIVES, "slice", "zero"}
 

@@ -20,7 +20,7 @@ def test_safe_softmax_gives_zeros_for_a_masked_row():
     assert splits(["_safe_softmax"], aten._safe_softmax, x, -1) == [{0}]
 
 
-def test_split_logits_are_normalised_by_pieces_in_single_precision():
+def test_split_logits_are_normalised_by_a_decomposition_in_single_precision():
     x = (randn(4, 300) * 4).detach().bfloat16()
     factors, named = factors_of(aten._log_softmax.default, (x, 1, False), [x])
     assert list(factors.pieces_for) == [factors.inputs[0][1]]
@@ -36,7 +36,7 @@ def test_layer_norm_splits_its_rows(inner, affine):
     assert found == [set(range(3 - inner))] * 2
 
 
-def test_the_pieces_of_fused_rms_norm_match_the_unfused_one():
+def test_the_decomposition_of_fused_rms_norm_matches_the_unfused_one():
     x, weight, grad = randn(3, 4, 5), randn(5), randn(3, 4, 5).flip(0)
     expected = aten._fused_rms_norm(x, [5], weight, None)
     factors, named = factors_of(aten._fused_rms_norm.default, (x, [5], weight, None), expected)
@@ -89,7 +89,7 @@ def test_batch_norm_with_a_reserve():
 
 
 @pytest.mark.parametrize("library", ["cudnn", "miopen"])
-def test_the_pieces_of_gpu_batch_norm_match_the_cpu_kernel(library):
+def test_the_decomposition_of_gpu_batch_norm_matches_the_cpu_kernel(library):
     x, weight, grad = randn(3, 4, 5), randn(4), randn(3, 4, 5).flip(0)
     bias, running, updated = randn(4), statistics(), statistics()
     reserve = [torch.empty(0, dtype=torch.uint8)] if library == "cudnn" else []

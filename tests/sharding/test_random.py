@@ -25,11 +25,11 @@ def draw(op, *args, seed=7, mesh=(1,), choice=(None,), like=None):
     call = Call(schema, tree_map_only(torch.Tensor, Spec.of, named), outputs)
     factors = find(schema)(call)
     strategy = Problem(call, factors, mesh).strategy(choice)
-    share, pieces = Share.of(mesh, strategy, factors, outputs), {}
+    share, shards = Share.of(mesh, strategy, factors, outputs), {}
     for point in points(mesh):
         local = named | {next(iter(named)): strategy.inputs[0].shard(args[0], point).clone()}
-        pieces[point] = LocalCall(schema, share, point)(local, seed)[0]
-    return assemble(pieces, strategy.outputs[0], outputs[0].dtype)
+        shards[point] = LocalCall(schema, share, point)(local, seed)[0]
+    return assemble(shards, strategy.outputs[0], outputs[0].dtype)
 
 
 def p(*shape):

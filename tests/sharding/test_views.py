@@ -103,7 +103,7 @@ def test_other_forms(op, args, dims):
         (lambda x: x.unfold(1, 2, 1), {0, 2}),
     ],
 )
-def test_backward_builds_only_the_local_piece(view, dims):
+def test_backward_builds_only_the_local_shard(view, dims):
     calls = record(view, randn(3, 4, 2).requires_grad_())
     ((op, args, _),) = [call for call in calls if "backward" in str(call[0])]
     assert splits(op, *args) == dims

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +11,10 @@ import torch
 
 from regent import _torch
 from regent._ir.outputs import Output, describe
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, Schema, instances
 from regent._ir.shortcuts import shortcut
 from regent._ir.specs import CPU, Spec
-from regent._torch import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from regent._torch import tree_flatten, tree_leaves, tree_unflatten
 
 #: Operators whose dataless form disagrees with the real kernel about a shape, or that
 #: read their operand's storage outside its own elements.
@@ -54,13 +54,13 @@ class Prediction(NamedTuple):
     #: New specs of the ``out=`` operands that the operator would resize.
     resized: dict[int, Spec]
 
-    def leaves(self) -> list[Any]:
+    def leaves(self) -> list[object]:
         """`result`, flattened."""
         return [self.result] if type(self.result) is Slot else tree_leaves(self.result)
 
 
 def predict(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[int]
+    schema: Schema, args: Args, kwargs: Kwargs, written: Sequence[int]
 ) -> Prediction | None:
     """Predict a call in which `Spec` objects stand for tensors.
 
@@ -77,19 +77,20 @@ def predict(
 
 
 def predict_by_faking(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[int]
+    schema: Schema, args: Args, kwargs: Kwargs, written: Sequence[int]
 ) -> Prediction | None:
     """`predict` for any operator, at the price of running it on FakeTensors."""
+    specs = [spec for _, spec in instances(Spec, schema.named(args, kwargs))]
     with _torch.fake_tensors():
         try:
             with _torch.outside_dispatcher():
-                operands, result = _call(schema, args, kwargs, Spec.empty)
+                operands = [spec.empty() for spec in specs]
+                result = schema.call_with(Spec, operands, args, kwargs)
         except Exception as error:
             if _torch.needs_real_data(error):
                 return None
             failure = error
         else:
-            specs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Spec)]
             if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:
                 result = _widen_statistics(result, specs)
             if schema.name in _STATE_ON_HOST:
@@ -97,7 +98,7 @@ def predict_by_faking(
             prediction = _summarise(result, operands, specs, written)
             # Some shape functions return the wrong tensor for ``out=``, and cannot be trusted.
             return None if prediction.outputs and schema.returns_operands else prediction
-    _raise_as_eager(schema, args, kwargs, failure)
+    _raise_as_eager(schema, args, kwargs, specs, failure)
     return None
 
 
@@ -117,13 +118,9 @@ def output_specs(
     ]
 
 
-def predicted_specs(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Spec | None] | None:
+def predicted_specs(schema: Schema, args: Args, kwargs: Kwargs) -> list[Spec | None] | None:
     """`output_specs` of a call that writes, without running it."""
-    named = schema.named(args, kwargs)
-    listed = [(name, v if isinstance(v, list) else [v]) for name, v in named.items()]
-    found = [(name, x) for name, values in listed for x in values if isinstance(x, Spec)]
+    found = list(instances(Spec, schema.named(args, kwargs)))
     specs, names = [spec for _, spec in found], schema.written(args, kwargs)
     if (names == {"self"} and not schema.changes_view) or ("self" in names and schema.by_position):
         return [spec for name, spec in found if name == "self"]
@@ -131,26 +128,13 @@ def predicted_specs(
     return output_specs(schema, predict(schema, args, kwargs, written), specs)
 
 
-def _call(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], make: Any
-) -> tuple[list[torch.Tensor], Any]:
-    operands = []
-
-    def operand(spec: Spec) -> torch.Tensor:
-        operands.append(make(spec))
-        return operands[-1]
-
-    args, kwargs = tree_map_only(Spec, operand, (args, kwargs))
-    return operands, schema.op(*args, **kwargs)
-
-
-def _widen_statistics(result: Sequence[Any], specs: Sequence[Spec]) -> tuple[Any, ...]:
+def _widen_statistics(result: Sequence[torch.Tensor | None], specs: Sequence[Spec]) -> object:
     widest = max(specs, key=lambda spec: spec.itemsize).dtype
     return result[0], *(None if t is None else t.to(widest) for t in result[1:])
 
 
 def _summarise(
-    result: Any, operands: list[torch.Tensor], specs: list[Spec], written: Sequence[int]
+    result: object, operands: list[torch.Tensor], specs: list[Spec], written: Sequence[int]
 ) -> Prediction:
     returned = {id(operands[index]): Slot(index, is_operand=True) for index in written}
     leaves, structure = tree_flatten(result)
@@ -166,13 +150,12 @@ def _summarise(
 
 
 def _raise_as_eager(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], failure: Exception
+    schema: Schema, args: Args, kwargs: Kwargs, specs: Sequence[Spec], failure: Exception
 ) -> None:
     """Shape functions word their errors differently, and some reject valid calls.
 
     So ask the real kernel, on zeros, when that is cheap. Returns if it accepts the call.
     """
-    specs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Spec)]
     cheap = sum(spec.numel * spec.itemsize for spec in specs) <= _TRIAL_BYTES
     if not (schema.is_aten and cheap and all(spec.device == CPU for spec in specs)):
         if schema.is_aten or "fake impl" not in str(failure):
@@ -186,7 +169,7 @@ def _raise_as_eager(
     keep_generator = torch.random.fork_rng([], enabled=schema.random)
     with _torch.suspend_modes(), keep_generator, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        _call(schema, args, kwargs, zeros)
+        schema.call_with(Spec, [*map(zeros, specs)], args, kwargs)
 
 
 def warm_up() -> None:

@@ -1,6 +1,6 @@
 """The one mechanism for objects that live on workers.
 
-An object rides on the storage of a one-byte tensor, its ticket. So it is freed, ordered, lent
+An object is attached to the storage of a one-byte tensor, its ticket. So it is freed, ordered, lent
 and poisoned exactly as a tensor is, and every remote function that gets it counts as a write.
 """
 
@@ -18,12 +18,12 @@ class OpaqueRef:
     """Wraps any value that a remote function returns, and keeps it on that worker.
 
     Pass the reference to later remote functions on the same mesh, and use ``.value`` there. The
-    value is freed when the controller's last reference goes. A call that fails spoils it.
+    value is freed when the controller's last reference goes. A call that fails poisons it.
     """
 
     __module__ = "regent"
 
-    def __init__(self, value: Any = None) -> None:
+    def __init__(self, value: object = None) -> None:
         self._ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
         if self._is_here():
             self.value = value
@@ -37,7 +37,7 @@ class OpaqueRef:
     def _is_here(self) -> bool:
         return on_a_worker() and not is_dataless(self._ticket)
 
-    def _storage(self) -> Any:
+    def _storage(self) -> torch.UntypedStorage:
         if not self._is_here():
             raise RuntimeError(
                 "the value of an OpaqueRef is on the workers. Use it inside a remote function, or "
@@ -54,7 +54,7 @@ class OpaqueRef:
         return box[0]
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: object) -> None:
         vars(self._storage()).setdefault("_resident", [None])[0] = value
 
     def drop(self) -> None:

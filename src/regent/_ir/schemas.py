@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from regent import _torch
 from regent._torch import Op
+
+T = TypeVar("T")
+#: An operator's arguments, as the dispatcher passes them.
+Args: TypeAlias = Sequence[object]
+Kwargs: TypeAlias = Mapping[str, object]
+#: All of them by name, for code that knows the operator and so their types.
+NamedArgs: TypeAlias = dict[str, Any]
 
 #: Operators that update running statistics without saying so, and the flag that makes them.
 _UPDATES_STATISTICS = {
@@ -59,24 +66,25 @@ class Schema:
         self.functional_name = functional_name(self.name)
         self.is_aten = op.namespace == "aten"
         self.arguments: list[Any] = schema.arguments
-        self.returns: list[Any] = schema.returns
+        self.returns: list[torch.Argument] = schema.returns
+        #: The names of its ``out=`` arguments.
+        self.out_names: list[str] = [a.name for a in self.arguments if a.is_out]
         #: Whether it returns nothing but the arguments that it writes.
         self.returns_operands = all(r.alias_info and r.alias_info.is_write for r in self.returns)
-        self.may_write = self.name in _UPDATES_STATISTICS or any(
-            argument.alias_info and argument.alias_info.is_write for argument in self.arguments
-        )
+        self._mutable = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
+        self.may_write = self.name in _UPDATES_STATISTICS or bool(self._mutable)
         self.composite = _torch.is_composite(op)
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         #: Whether its tensor argument serves only as a pattern of shape and dtype.
         self.ignores_values = self.name.endswith("_like") or self.name.startswith("new_")
-        self.leaves_empty = self.is_aten and "empty" in self.name.split("_")
+        words = set(self.name.split("_") if self.is_aten else ())
+        self.leaves_empty = "empty" in words
         #: Whether its result is zeros or uninitialised.
-        self.makes_blank = self.leaves_empty or (
-            self.is_aten and not {"zero", "zeros"}.isdisjoint(self.name.split("_"))
-        )
+        self.makes_blank = not words.isdisjoint(("empty", "zero", "zeros"))
         #: Whether it changes the shape or the storage of its first argument, and no value.
         self.changes_view = torch.Tag.inplace_view in op.tags
         self.is_view = op.is_view or self.changes_view
+        self.takes_lists = self.name.startswith(("_foreach_", "_fused_"))
         #: Whether each position of its lists is a call of its own.
         self.by_position = self.name.startswith(("_foreach_", *_OPTIMIZERS))
         self.pointwise = self.name.startswith("_foreach_") or self._is_pointwise()
@@ -95,27 +103,37 @@ class Schema:
             return False
         return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
-    def _is_runtime(self, argument: Any) -> bool:
+    def _is_runtime(self, argument: torch.Argument) -> bool:
         if self.pointwise or self.name in _FILLS or self.name.startswith(_OPTIMIZERS):
             return str(argument.type) in _NUMBER_TYPES
         return argument.name in _OFFSET_ARGUMENTS.get(self.name, ())
 
-    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def named(self, args: Args, kwargs: Kwargs) -> NamedArgs:
         """The given arguments by name, in the order of the call."""
         return dict(zip(self.runtime_names, args, strict=False)) | dict(kwargs)
 
-    def operands(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each tensor of a call, in order, with the name of its argument."""
-        for name, value in self.named(args, kwargs).items():
-            for item in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(item, torch.Tensor):
-                    yield name, item
+    def with_defaults(self, named: Kwargs) -> NamedArgs:
+        """Every argument but the ``out=`` ones, in the schema's order."""
+        return {a.name: named.get(a.name, a.default_value) for a in self.arguments if not a.is_out}
 
-    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[str]:
+    def unnamed(self, named: Kwargs) -> tuple[Args, Kwargs]:
+        """The inverse of `named`."""
+        given = [a for a in self.arguments if a.name in named]
+        kwargs = {a.name: named[a.name] for a in given if a.kwarg_only}
+        return [named[a.name] for a in given if not a.kwarg_only], kwargs
+
+    def operands(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, torch.Tensor]]:
+        return instances(torch.Tensor, self.named(args, kwargs))
+
+    def call_with(self, kind: type, operands: Sequence[object], args: Args, kwargs: Kwargs) -> Any:
+        """Call the operator with `operands`, in order, in place of the arguments of that `kind`."""
+        feed = iter(operands)
+        args, kwargs = substitute(kind, lambda _: next(feed), args, kwargs)
+        return self.op(*args, **kwargs)
+
+    def written(self, args: Args, kwargs: Kwargs) -> set[str]:
         """The names of the arguments that this call writes."""
-        names = {a.name for a in self.arguments if a.alias_info and a.alias_info.is_write}
+        names = set(self._mutable)
         if self.name in _UPDATES_STATISTICS:
             flag = _UPDATES_STATISTICS[self.name]
             if flag is None or self.named(args, kwargs)[flag]:
@@ -124,10 +142,9 @@ class Schema:
 
     def overwrites(self, name: str) -> bool:
         """Whether a written argument's old values are irrelevant."""
-        is_out = any(a.name == name and a.is_out for a in self.arguments)
-        return is_out or (name == "self" and self.name in _OVERWRITES)
+        return name in self.out_names or (name == "self" and self.name in _OVERWRITES)
 
-    def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    def draws(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether this call consumes randomness. Attention without dropout does not."""
         if not self.random:
             return False
@@ -137,15 +154,23 @@ class Schema:
         return named.get("training", True) is not False and named.get("train") is not False
 
 
+def instances(kind: type[T], named: Kwargs) -> Iterator[tuple[str, T]]:
+    """Each `kind` among a call's arguments, in order, with the name of its argument."""
+    for name, value in named.items():
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, kind):
+                yield name, item
+
+
 def substitute(
-    kind: type, function: Callable[[Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    kind: type[T], function: Callable[[T], object], args: Args, kwargs: Kwargs
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """An operator's arguments with `function` applied, in order, to each that is a `kind`.
 
     They nest one level at most, so this does without pytrees, at a tenth of their cost.
     """
 
-    def one(value: Any) -> Any:
+    def one(value: object) -> object:
         if isinstance(value, kind):  # First, because a `kind` can be a named tuple.
             return function(value)
         if isinstance(value, list | tuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 
@@ -186,12 +186,12 @@ def _may_be_channels_last(x: Spec) -> bool:
 
 
 @_shape_of("clone.default")
-def _clone(x: Spec, *, memory_format: Any) -> Result:
+def _clone(x: Spec, *, memory_format: torch.memory_format | None) -> Result:
     return x.with_shape(x.shape) if memory_format == torch.contiguous_format else None
 
 
 @_shape_of("constant_pad_nd.default")
-def _pad(x: Spec, pad: Sequence[int], value: Any = 0) -> Result:
+def _pad(x: Spec, pad: Sequence[int], value: float = 0) -> Result:
     shape = list(x.shape)
     for at, sides in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         shape[-1 - at] += sum(sides)

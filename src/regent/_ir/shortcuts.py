@@ -7,14 +7,14 @@ the general prediction.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from regent import _torch
 from regent._ir.outputs import Output, byte_offset, describe, fresh
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, Schema, instances
 from regent._ir.shapes import SHAPES
 from regent._ir.specs import CPU, Spec, broadcast, contiguous_strides
 
@@ -29,14 +29,9 @@ _DEVICE_BLIND = {
 _RESHAPES = {"aten.view.default", "aten._unsafe_view.default"}
 
 
-def shortcut(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs | None:
+def shortcut(schema: Schema, args: Sequence[Any], kwargs: Kwargs) -> Outputs | None:
     """The tensors that a call which writes nothing returns, if that is easy to tell."""
-    specs = [
-        item
-        for value in (*args, *kwargs.values())
-        for item in (value if isinstance(value, list | tuple) else (value,))
-        if isinstance(item, Spec)
-    ]
+    specs = [spec for _, spec in instances(Spec, schema.named(args, kwargs))]
     if not (schema.is_aten and specs) or any(
         s.device != specs[0].device or s.conj or s.neg or not s.numel for s in specs
     ):
@@ -64,11 +59,6 @@ def shortcut(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return None
 
 
-def _call(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], operands: Any) -> Any:
-    feed = iter(operands)
-    return schema.op(*[next(feed) if isinstance(a, Spec) else a for a in args], **kwargs)
-
-
 def _reshaped(spec: Spec, sizes: Sequence[int]) -> Output | None:
     """A view of a contiguous tensor is contiguous. That leaves open the stride of a size of 1."""
     shape = [spec.numel // -math.prod(sizes) if size == -1 else size for size in sizes]
@@ -77,11 +67,9 @@ def _reshaped(spec: Spec, sizes: Sequence[int]) -> Output | None:
     return Output(spec.with_shape(shape), 0, 0, 0) if fits and is_contiguous else None
 
 
-def _on_meta(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], specs: Sequence[Spec]
-) -> Outputs | None:
+def _on_meta(schema: Schema, args: Args, kwargs: Kwargs, specs: Sequence[Spec]) -> Outputs | None:
     (spec,) = specs
-    result = _call(schema, args, kwargs, [spec.empty("meta")])
+    result = schema.call_with(Spec, [spec.empty("meta")], args, kwargs)
     views = result if isinstance(result, list) else [result]
     if any(view.dtype != spec.dtype for view in views):
         return None
@@ -93,7 +81,7 @@ def _on_meta(
 
 
 def _elementwise(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], specs: Sequence[Spec]
+    schema: Schema, args: Args, kwargs: Kwargs, specs: Sequence[Spec]
 ) -> Output | None:
     """The real kernel gives the dtype, on one element. Row-major operands give the strides."""
     if "memory_format" in kwargs:
@@ -104,7 +92,7 @@ def _elementwise(
     ):
         return None
     operands = [torch.ones([1] * len(s.shape), dtype=s.dtype, device=CPU) for s in specs]
-    result = _call(schema, args, kwargs, operands)
+    result = schema.call_with(Spec, operands, args, kwargs)
     if result.dim() != len(shape) or describe([result], operands)[0].storage < len(specs):
         return None
     return fresh(Spec(shape, None, result.dtype, specs[0].device), len(specs))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from regent import _torch
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, Schema
 from regent._torch import Op, storage_id, tree_leaves
 
 _ONLY_READ = {"c10d::send", "c10d::barrier", "c10d::monitored_barrier_"}
@@ -36,16 +35,15 @@ class WriteWatcher(_torch.DispatchMode):
         """The positions of the operands written so far."""
         return tuple(i for i, storage in enumerate(self._operands) if storage in self._written)
 
-    def run(self, op: Op, args: Any, kwargs: Any) -> Any:
+    def run(self, op: Op, args: Args, kwargs: Kwargs) -> object:
         return op(*args, **kwargs)
 
     def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Op, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if any(map(_torch.is_dtensor_class, types)):
-            return NotImplemented  # DTensor goes first, and its operators on pieces come here.
+            return NotImplemented  # DTensor goes first, and its operators on shards come here.
         kwargs = kwargs or {}
-        assert isinstance(func, Op)
         schema = schema_of(func)
         if func.namespace == "c10d":
             targets = [] if schema.name in _ONLY_READ else tree_leaves(args[0])

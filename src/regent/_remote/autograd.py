@@ -9,23 +9,25 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from regent._comm.dtensors import AsDTensor
+from regent._ir.schemas import Args, Kwargs
 from regent._remote.functions import run
 from regent._tensor.calls import Request
 from regent._tensor.containers import map_tensors
 from regent._tensor.gradients.once import once_differentiable
 from regent._tensor.sharded.dtensors import as_dtensor
 from regent._tensor.sharded.placing import as_global
-from regent._tensor.tensor import is_global, place_of
+from regent._tensor.tensor import WrapperTensor, is_global, place_of, ref_of
 
 #: ``{(attribute, argument index): None}``. Sets are spelled as dicts of None, because only
 #: results that hold nothing but tensors and None can be cached.
-Marks = dict[Any, None]
+Marks = dict[tuple[str, object], None]
+FunctionClass = type[torch.autograd.Function]
 
 
 class _Context:
@@ -33,7 +35,7 @@ class _Context:
 
     def __init__(self, needs_input_grad: Sequence[bool]) -> None:
         self.needs_input_grad = tuple(needs_input_grad)
-        self.saved_tensors: tuple[Any, ...] = ()
+        self.saved_tensors: tuple[torch.Tensor | None, ...] = ()
         self._marked: dict[str, tuple[torch.Tensor, ...]] = {}
 
     def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
@@ -50,39 +52,39 @@ class _Context:
             self._marked["lazy_grads"] = ()
 
 
-def _position(value: Any, among: Sequence[Any]) -> int | None:
+def _position(value: object, among: Sequence[object]) -> int | None:
     return next((index for index, item in enumerate(among) if item is value), None)
 
 
-def _takes_ctx(cls: Any) -> bool:
+def _takes_ctx(cls: FunctionClass) -> bool:
     return cls.setup_context is torch.autograd.Function.setup_context
 
 
-class _Flagged(tuple[Any, ...]):
+class _WithGradFlags(tuple[object, ...]):
     """Values whose tensors keep ``requires_grad`` on a worker, since functions branch on it."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        flags = [
-            isinstance(value, torch.Tensor) and value.requires_grad for value in map(_bare, self)
-        ]
-        return _with_flags, (tuple(self), flags)
+    def __reduce__(self) -> tuple[object, ...]:
+        flags = [isinstance(v, torch.Tensor) and v.requires_grad for v in map(_unmarked, self)]
+        return _restore_requires_grad, (tuple(self), flags)
 
 
-def _bare(value: Any) -> Any:
+def _unmarked(value: object) -> object:
     return value.tensor if isinstance(value, AsDTensor) else value
 
 
-def _marked(values: Sequence[Any], positions: Collection[int]) -> _Flagged:
-    return _Flagged(as_dtensor(v) if at in positions else v for at, v in enumerate(values))
+def _marked(values: Sequence[object], positions: Collection[int]) -> _WithGradFlags:
+    return _WithGradFlags(as_dtensor(v) if at in positions else v for at, v in enumerate(values))
 
 
-def _with_flags(values: tuple[Any, ...], flags: Sequence[bool]) -> tuple[Any, ...]:
+def _restore_requires_grad(values: tuple[Any, ...], flags: Sequence[bool]) -> tuple[object, ...]:
     for value in itertools.compress(values, flags):
         value.requires_grad_()
     return values
 
 
-def _forward(cls: Any, needs_input_grad: Sequence[bool], args: Sequence[Any]) -> Any:
+def _forward(
+    cls: FunctionClass, needs_input_grad: Sequence[bool], args: tuple[object, ...]
+) -> object:
     ctx = _Context(needs_input_grad)
     with torch.no_grad():
         if _takes_ctx(cls):
@@ -106,16 +108,20 @@ def _forward(cls: Any, needs_input_grad: Sequence[bool], args: Sequence[Any]) ->
 
 
 def _backward(
-    cls: Any, needs_input_grad: Sequence[bool], saved: Any, attributes: Any, grads: Sequence[Any]
-) -> Any:
+    cls: FunctionClass,
+    needs_input_grad: Sequence[bool],
+    saved: Args,
+    attributes: Kwargs,
+    grads: Args,
+) -> object:
     ctx = _Context(needs_input_grad)
     vars(ctx).update(attributes, saved_tensors=saved)
     with torch.no_grad():
         return cls.backward(ctx, *grads)
 
 
-def remote_autograd_function(cls: type[torch.autograd.Function]) -> type[torch.autograd.Function]:
-    """A twin of the custom function `cls` whose forward and backward run on the workers.
+def remote_autograd_function(cls: FunctionClass) -> FunctionClass:
+    """A version of the custom function `cls` whose forward and backward run on the workers.
 
     Use it as ``remote_autograd_function(cls).apply(...)``. It can be differentiated once.
     An argument may be marked with `as_dtensor`, and backward then works on DTensors too.
@@ -125,15 +131,15 @@ def remote_autograd_function(cls: type[torch.autograd.Function]) -> type[torch.a
     return _remote_class(cls, ())
 
 
-def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
+def _remote_class(cls: FunctionClass, dtensors: tuple[int, ...]) -> FunctionClass:
     """Autograd has to see bare tensors, so the class remembers which arguments were marked."""
     variant = functools.cache(functools.partial(_remote_class, cls))
 
-    def call(method: str, function: Any, *args: Any) -> Any:
+    def call(method: str, function: Callable[..., object], *args: object) -> Any:
         request = Request(f"{cls.__name__}.{method}", function, (cls, *args), {})
         return run(request, "cached", optional_tensors=True)
 
-    def forward(ctx: Any, *args: Any) -> Any:
+    def forward(ctx: Any, *args: object) -> object:
         result, saved, ctx.attributes, marks = call(
             "forward", _forward, ctx.needs_input_grad, _marked(args, dtensors)
         )
@@ -149,7 +155,7 @@ def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
         ctx.set_materialize_grads("lazy_grads" not in marked)
         # Saving the very inputs and outputs lets autograd notice if they are overwritten.
         tensors = [t for t in (*args, *outputs) if isinstance(t, torch.Tensor)]
-        saved = [_twin(tensor, tensors) for tensor in saved]
+        saved = [_original(tensor, tensors) for tensor in saved]
         ctx.save_for_backward(*saved)
         given = [args[at] for at in dtensors]
         ctx.saved_dtensors = [
@@ -159,7 +165,7 @@ def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
     @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: Any) -> object:
         saved = _marked(ctx.saved_tensors, ctx.saved_dtensors)
         attributes, given = ctx.attributes, list(grads)
         if dtensors:
@@ -169,14 +175,14 @@ def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
                 given[at] = as_dtensor(as_global(given[at], place, f"{cls.__name__}.backward"))
         return call("backward", _backward, ctx.needs_input_grad, saved, attributes, given)
 
-    def apply(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def apply(remote_cls: Any, /, *args: object, **kwargs: object) -> object:
         if not _takes_ctx(cls):  # PyTorch gives such a function keywords and defaults.
             bound = inspect.signature(cls.forward).bind(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
         if marked := tuple(at for at, arg in enumerate(args) if isinstance(arg, AsDTensor)):
-            twin, args = variant(marked), tuple(map(_bare, args))
-        return super(twin, twin).apply(*args, **kwargs)
+            remote_cls, args = variant(marked), tuple(map(_unmarked, args))
+        return super(remote_cls, remote_cls).apply(*args, **kwargs)
 
     members = {
         "forward": staticmethod(forward),
@@ -186,9 +192,11 @@ def _remote_class(cls: Any, dtensors: tuple[int, ...]) -> Any:
     return type(f"Remote{cls.__name__}", (torch.autograd.Function,), members)
 
 
-def _twin(saved: Any, tensors: Sequence[Any]) -> Any:
-    def identity(tensor: Any) -> Any:
-        ref = getattr(tensor, "_ref", None)
-        return ref and (ref.storage, ref.spec, ref.offset)
+def _original(saved: object, tensors: Sequence[object]) -> object:
+    """The one of `tensors` that is the same view of the same storage, or else `saved`."""
+    return next((t for t in tensors if saved is not None and _key(t) == _key(saved)), saved)
 
-    return next((t for t in tensors if saved is not None and identity(t) == identity(saved)), saved)
+
+def _key(tensor: object) -> object:
+    ref = ref_of(tensor) if isinstance(tensor, WrapperTensor) else None
+    return ref and (ref.storage, ref.spec, ref.offset)

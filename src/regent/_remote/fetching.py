@@ -8,20 +8,19 @@ from typing import Any
 import torch
 
 from regent._common.future import Future
-from regent._ir.layout import Sharding
 from regent._remote.functions import Remote, function_name
 from regent._rpc import payload
 from regent._tensor import reads
 from regent._tensor.activation import active_place
 from regent._tensor.calls import Request
 from regent._tensor.places import Place
-from regent._tensor.sharded.redistribution import moved
+from regent._tensor.sharded.redistribution import replicated
 from regent._tensor.tensor import WrapperTensor, place_of
 
-Build = Callable[[Sequence[torch.Tensor]], Any]
+Unflatten = Callable[[Sequence[torch.Tensor]], object]
 
 
-def _take_apart(obj: Any) -> tuple[Place | None, list[WrapperTensor], Build]:
+def _flatten(obj: object) -> tuple[Place | None, list[WrapperTensor], Unflatten]:
     """The remote tensors in `obj`, and a function that rebuilds it around their values."""
     if isinstance(obj, WrapperTensor):
         return place_of(obj), [obj], lambda values: values[0]
@@ -33,11 +32,11 @@ def _take_apart(obj: Any) -> tuple[Place | None, list[WrapperTensor], Build]:
     plain = {index: t.detach().clone() for index, t in enumerate(tensors) if index not in remote}
     positions = list(remote)
 
-    def build(values: Sequence[torch.Tensor]) -> Any:
+    def unflatten(values: Sequence[torch.Tensor]) -> object:
         return payload.loads(skeleton, (plain | dict(zip(positions, values, strict=True))).get)
 
     place = next((place_of(t) for t in remote.values()), None)
-    return place or active_place(), list(remote.values()), build
+    return place or active_place(), list(remote.values()), unflatten
 
 
 def _coordinates(shard: Mapping[str, int] | None, coords: Mapping[str, int]) -> Mapping[str, int]:
@@ -48,45 +47,51 @@ def _coordinates(shard: Mapping[str, int] | None, coords: Mapping[str, int]) -> 
     return shard or coords
 
 
-def fetch_shard(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
+def fetch_shard(
+    obj: object, /, shard: Mapping[str, int] | None = None, **coords: int
+) -> Future[Any]:
     """A future for the value of `obj` as of now, with plain detached CPU tensors in it.
 
     Without coordinates, a global tensor comes whole, and a per-rank one from the first rank. With
     all of a rank's coordinates, each tensor is that rank's shard. The fetch fails if what it
     depends on failed on any rank.
     """
-    place, tensors, build = _take_apart(obj)
+    place, tensors, unflatten = _flatten(obj)
     if place is None:
-        future: Future[Any] = Future()
-        future._complete(lambda: build([]))
+        future: Future[object] = Future()
+        future._complete(lambda: unflatten([]))
         return future
     coordinates = _coordinates(shard, coords)
     if tensors and not coordinates:
-        return reads.whole_values(tensors, build)
+        return reads.whole_values(tensors, unflatten)
     worker = place.grid.worker_at(coordinates)
-    return reads.fetch(place, [worker], tensors, lambda rows: build(rows[0]))
+    return reads.fetch(place, [worker], tensors, lambda rows: unflatten(rows[0]))
 
 
-def fetch_shards(obj: Any) -> Future[list[Any]]:
+def fetch_shards(obj: object) -> Future[list[Any]]:
     """A future for the list of every rank's copy of `obj`, row-major."""
-    place, tensors, build = _take_apart(obj)
+    place, tensors, unflatten = _flatten(obj)
     if place is None:
         raise ValueError("this value holds no remote tensor, and no mesh is active")
-    return reads.fetch(place, place.grid.workers, tensors, lambda rows: [*map(build, rows)])
+    return reads.fetch(place, place.grid.workers, tensors, lambda rows: [*map(unflatten, rows)])
 
 
-def inspect(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: int) -> Any:
+def inspect(obj: object, /, shard: Mapping[str, int] | None = None, **coords: int) -> Any:
     """`fetch_shard`, and wait for the value."""
     return fetch_shard(obj, shard, **coords).result()
 
 
-def show(obj: Any, /, shard: Mapping[str, int] | None = None, **coords: int) -> None:
+def show(obj: object, /, shard: Mapping[str, int] | None = None, **coords: int) -> None:
     """`inspect`, and print the value."""
     print(inspect(obj, shard, **coords))
 
 
 def call_on_shard_and_fetch(
-    function: Any, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+    function: Callable[..., object] | str,
+    /,
+    *args: object,
+    shard: Mapping[str, int] | None = None,
+    **kwargs: object,
 ) -> Future[Any]:
     """Run `function` on one rank alone, and return a future for whatever it returns.
 
@@ -112,9 +117,5 @@ def fetch_from_shard(request: Request, shard: Mapping[str, int] | None) -> Futur
     coordinates = _coordinates(shard, {})
     worker = request.place.grid.worker_at(coordinates)
     if not coordinates:
-        request.replace_sharded(_replicated)
+        request.replace_sharded(replicated)
     return request.fetch_from(worker)
-
-
-def _replicated(tensor: WrapperTensor) -> WrapperTensor:
-    return moved(tensor, Sharding.replicated(place_of(tensor).grid.shape, tensor.shape), None)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import hashlib
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, overload
@@ -13,7 +15,6 @@ import torch
 from regent._ir.calls import Signature, resolve_function
 from regent._ir.opaque import OpaqueRef
 from regent._ir.outputs import fresh
-from regent._ir.results import has_plain_values, is_settled
 from regent._ir.specs import CPU, Spec
 from regent._rpc import payload
 from regent._session import captures
@@ -21,15 +22,16 @@ from regent._tensor.calls import Request
 from regent._tensor.dry_runs import aliasing, predict
 from regent._tensor.plans import remember
 from regent._tensor.tensor import WrapperTensor, ref_of
+from regent._torch import tree_leaves
 
-Propagate: TypeAlias = Callable[..., Any] | Literal["cached", "inspect", "mocked"]
+Propagate: TypeAlias = Callable[..., object] | Literal["cached", "inspect", "mocked"]
 
 NO_RESULT = payload.split_tensors(None)[0]
 _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 _TICKET = Spec((1,), None, torch.uint8, CPU)
 
 
-def function_name(function: Any) -> str:
+def function_name(function: object) -> str:
     if isinstance(function, str):
         if not all(part.isidentifier() for part in function.replace(":", ".", 1).split(".")):
             raise ValueError(f"{function!r} is not a dotted path such as 'package.module.function'")
@@ -42,7 +44,7 @@ def function_name(function: Any) -> str:
 class Remote:
     """What `remote` returns. Calling it runs `function` on every rank."""
 
-    def __init__(self, function: Any, propagate: Propagate) -> None:
+    def __init__(self, function: Callable[..., object] | str, propagate: Propagate) -> None:
         self._name = function_name(function)
         if not (callable(propagate) or propagate in ("cached", "inspect", "mocked")):
             raise ValueError(
@@ -53,7 +55,7 @@ class Remote:
         self.function = function
         self._propagate = propagate
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """On a worker it is the function itself, so remote functions can call each other."""
         return resolve_function, (self.function,)
 
@@ -62,7 +64,7 @@ class Remote:
         binds = instance is not None and isinstance(self.function, types.FunctionType)
         return types.MethodType(self, instance) if binds else self
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return run(Request(self._name, self.function, args, kwargs), self._propagate)
 
 
@@ -89,10 +91,10 @@ def new_ref(request: Request) -> OpaqueRef:
 
 
 @overload
-def remote(function: Callable[..., Any] | str, *, propagate: Propagate = ...) -> Remote: ...
+def remote(function: Callable[..., object] | str, *, propagate: Propagate = ...) -> Remote: ...
 @overload
-def remote(*, propagate: Propagate = ...) -> Callable[[Callable[..., Any]], Remote]: ...
-def remote(function: Any = None, *, propagate: Propagate = "cached") -> Any:
+def remote(*, propagate: Propagate = ...) -> Callable[[Callable[..., object]], Remote]: ...
+def remote(function: Any = None, *, propagate: Propagate = "cached") -> object:
     """Wrap a callable, or its dotted import path, to run on every rank. Also a decorator.
 
     Inside, tensors are plain, a mesh has ``rank(dim)``, ``size(dim)`` and ``dims``, and a
@@ -112,7 +114,7 @@ def remote(function: Any = None, *, propagate: Propagate = "cached") -> Any:
     return Remote(function, propagate)
 
 
-def _call_cached(request: Request, optional_tensors: bool) -> Any:
+def _call_cached(request: Request, optional_tensors: bool) -> object:
     """The first call is the trial, and the real thing too, so no side effect happens twice."""
     place = request.place
     tensors: list[Any] = request.tensors
@@ -127,9 +129,9 @@ def _call_cached(request: Request, optional_tensors: bool) -> Any:
         # What a function returns may depend on the state of the objects that it is given.
         tuple(ref_of(tensors[at]).id for at in request.residents),
     )
-    signature, settled = place.plans.get(key, (None, False))
+    signature, is_predictable = place.plans.get(key, (None, False))
     capture = captures.current()
-    if signature is not None and (settled or capture):
+    if signature is not None and (is_predictable or capture):
         return request.send(signature, signature.skeleton, place.varying)
     if capture:  # Nothing can be tried there, so it has to tell by itself.
         if request.residents:
@@ -145,6 +147,39 @@ def _call_cached(request: Request, optional_tensors: bool) -> Any:
         return request.send(*predict(request, "mocked"), place.varying)
     result, signature = request.observe(place.varying)
     # A plain value may depend on the data, so a call that returns one waits every time.
-    if not (has_plain_values(result) or place.plans.get(key) == (signature, False)):
-        remember(place, key, (signature, is_settled(request.function, result, optional_tensors)))
+    is_remote = all(leaf is None or _stays_remote(leaf) for leaf in tree_leaves(result))
+    if is_remote and place.plans.get(key) != (signature, False):
+        is_predictable = _is_predictable(request.function, result, optional_tensors)
+        remember(place, key, (signature, is_predictable))
     return result
+
+
+def _is_predictable(function: object, result: object, optional_tensors: bool) -> bool:
+    """Whether the script may go on without waiting for a later call's result.
+
+    A tensor that turns out otherwise raises when it is read. But the script acts at once on None,
+    or on an empty list, which the data may have decided. With `optional_tensors`, they only mark
+    where there is no tensor.
+    """
+    if result is None:
+        function = function.__func__ if isinstance(function, types.MethodType) else function
+        return isinstance(function, types.FunctionType) and _returns_nothing(function.__code__)
+    if optional_tensors:
+        return any(map(_stays_remote, tree_leaves(result)))
+    return all(map(_stays_remote, tree_leaves(result, is_leaf=lambda x: not tree_leaves(x))))
+
+
+def _stays_remote(value: object) -> bool:
+    return isinstance(value, torch.Tensor | OpaqueRef)
+
+
+@functools.lru_cache(maxsize=1024)
+def _returns_nothing(code: types.CodeType) -> bool:
+    """Whether every ``return`` in it is of the constant None."""
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if step.opname == "RETURN_CONST" and step.argval is not None:
+            return False
+        loads_none = before.opname == "LOAD_CONST" and before.argval is None
+        if step.opname == "RETURN_VALUE" and (step.is_jump_target or not loads_none):
+            return False
+    return True

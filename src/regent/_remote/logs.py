@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import SupportsFloat, SupportsIndex
 
 import torch
 
@@ -17,7 +17,7 @@ from regent._tensor.tensor import WrapperTensor, spec_of
 _FUNCTIONS = "regent._worker.logs"
 
 
-def log_remote(msg: str, /, *args: Any, level: int | str = logging.INFO) -> None:
+def log_remote(msg: str, /, *args: object, level: int | str = logging.INFO) -> None:
     """Log ``msg % args`` on every worker, after what was issued before. It does not wait.
 
     It runs on the mesh of the tensors among `args`, or else on the active mesh. Each rank
@@ -35,7 +35,7 @@ def set_remote_log_level(level: int | str) -> None:
     _send("set_remote_log_level", "set_level", _level_number(level))
 
 
-def _send(name: str, function: str, *args: Any) -> None:
+def _send(name: str, function: str, *args: object) -> None:
     def request(worker_groups: Sequence[Grid]) -> Request:
         path = f"{_FUNCTIONS}:{function}"
         return Request(name, path, (worker_groups, *args), {}, random=False, any_view=True)
@@ -58,10 +58,10 @@ def _level_number(level: object) -> int:
     return level
 
 
-def _check_format(msg: object, args: Sequence[Any]) -> None:
+def _check_format(msg: object, args: Sequence[object]) -> None:
     """Refuse at this line what every worker would complain of later."""
 
-    def stand_in(value: Any) -> Any:
+    def stand_in(value: object) -> object:
         """Formatting a tensor, or what may hold one, would fetch it."""
         if value is None or isinstance(value, str | float):
             return value
@@ -75,7 +75,7 @@ def _check_format(msg: object, args: Sequence[Any]) -> None:
         raise TypeError(
             f"the message must be a string, got {type(msg).__name__}. Use log_remote('%s', value)."
         )
-    values: Any = tuple(map(stand_in, args))
+    values: object = tuple(map(stand_in, args))
     if len(args) == 1 and isinstance(args[0], Mapping) and args[0]:
         values = {key: stand_in(value) for key, value in args[0].items()}
     try:

@@ -63,9 +63,8 @@ def new_state(seed: int | torch.Tensor) -> RandomState:
             seed ^= _PER_RANK_MARK
             by_worker = dict(zip(place.grid.workers, seeds, strict=True))
             salts = rng.Salts(place.session, by_worker, place.first_worker, seed % 2**64)
-    return RandomState(
-        torch.Generator().manual_seed(as_integer(seed, "the seed")).get_state(), salts
-    )
+    generator = torch.Generator().manual_seed(as_integer(seed, "the seed"))
+    return RandomState(generator.get_state(), salts)
 
 
 def manual_seed(seed: int | torch.Tensor) -> None:

@@ -1,15 +1,15 @@
-"""Run one rank's share of a strategy. Workers and the rule validator both use this."""
+"""Run a sharded call on one rank. Workers and the rule validator both use this."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from regent._ir import layout
 from regent._ir.layout import MeshShape, Point, Sharding
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Kwargs, NamedArgs, Schema
 from regent._ir.specs import Spec
 from regent._sharding.rule import Factors
 from regent._sharding.shard import Shard
@@ -23,7 +23,7 @@ def local_spec(spec: Spec, sharding: Sharding, point: Point) -> Spec:
     return Spec(shape, strides, spec.dtype, spec.device, spec.conj, spec.neg)
 
 
-def identity(reduction: str, dtype: torch.dtype) -> Any:
+def _identity(reduction: str, dtype: torch.dtype) -> float:
     if reduction in ("sum", "product") or dtype == torch.bool:
         return reduction in ("product", "min")
     if dtype.is_floating_point:
@@ -36,13 +36,15 @@ class Share(NamedTuple):
 
     mesh: MeshShape
     strategy: Strategy
-    rewrite: Callable[[Shard], Mapping[str, Any]] | None
-    local: Callable[[Shard, dict[str, Any]], Any] | None
+    rewrite: Callable[[Shard], Kwargs] | None
+    local: Callable[[Shard, NamedArgs], object] | None
     #: The whole outputs, as in `Call.outputs`.
     outputs: Sequence[Spec | None]
 
     @staticmethod
-    def of(mesh: MeshShape, strategy: Strategy, factors: Factors, outputs: Any) -> Share:
+    def of(
+        mesh: MeshShape, strategy: Strategy, factors: Factors, outputs: Sequence[Spec | None]
+    ) -> Share:
         return Share(mesh, strategy, factors.rewrite, factors.local, outputs)
 
 
@@ -55,38 +57,37 @@ class LocalCall:
         self._shard = Shard(
             share.mesh, point, strategy.cuts, strategy.inputs, strategy.outputs, self._kernel
         )
-        self._outs = [argument.name for argument in schema.arguments if argument.is_out]
         self._defaults = {
             argument.name: argument.default_value
             for argument in schema.arguments
             if argument.has_default_value() and not argument.kwarg_only
         }
         #: Kernels do odd things with empty tensors, so a rank that holds nothing runs none.
-        self._idle = any(not self._shard.size(label) for label in strategy.cuts)
-        self._silenced = [at for at, axes in strategy.once if any(point[axis] for axis in axes)]
+        self._skips = any(not self._shard.size(label) for label in strategy.cuts)
+        #: The operands, such as a bias, that another rank adds to the sum.
+        self._zeroed = [at for at, axes in strategy.once if any(point[axis] for axis in axes)]
         #: The arguments that differ on this rank.
-        self.changes = dict(share.rewrite(self._shard)) if share.rewrite and not self._idle else {}
+        self.changes = dict(share.rewrite(self._shard)) if share.rewrite and not self._skips else {}
         #: Whether the kernel itself, given `changes`, is all there is to it.
-        self.is_direct = not (self._idle or self._silenced or share.local)
+        self.is_direct = not (self._skips or self._zeroed or share.local)
 
-    def _kernel(self, args: Mapping[str, Any]) -> Any:
-        given = [a for a in self._schema.arguments if a.name in args]
-        named = {a.name: args[a.name] for a in given if a.kwarg_only}
-        return self._schema.op(*[args[a.name] for a in given if not a.kwarg_only], **named)
+    def _kernel(self, named: Kwargs) -> object:
+        args, kwargs = self._schema.unnamed(named)
+        return self._schema.op(*args, **kwargs)
 
-    def __call__(self, named: Mapping[str, Any], seed: int = 0) -> list[torch.Tensor | None]:
+    def __call__(self, named: Kwargs, seed: int = 0) -> list[torch.Tensor | None]:
         """One result per output. Operands that the call writes are written."""
         args = {**self._defaults, **named, **self.changes}
-        targets = [args[name] for name in self._outs]
+        targets = [args[name] for name in self._schema.out_names]
         if not targets and self._schema.name != self._schema.functional_name:
             targets = [next(iter(named.values()))]
         targets = tree_leaves(targets)
-        if self._idle:
-            results = self._nothing()
-            if targets and not self._outs:
+        if self._skips:
+            results = self._identities()
+            if targets and not self._schema.out_names:
                 return targets
         else:
-            self._silence(args)
+            self._zero_terms(args)
             self._shard.seed = seed
             local = self._share.local
             result = local(self._shard, args) if local else self._kernel(args)
@@ -96,25 +97,25 @@ class LocalCall:
                 target.copy_(value)
         return targets or results
 
-    def _silence(self, args: dict[str, Any]) -> None:
+    def _zero_terms(self, args: NamedArgs) -> None:
         at = 0
-        for argument in self._schema.arguments if self._silenced else ():
+        for argument in self._schema.arguments if self._zeroed else ():
             value = args.get(argument.name)
             items = list(value) if isinstance(value, list) else [value]
             for index, item in enumerate(items):
                 if isinstance(item, torch.Tensor):
-                    items[index] = torch.zeros_like(item) if at in self._silenced else item
+                    items[index] = torch.zeros_like(item) if at in self._zeroed else item
                     at += 1
             if argument.name in args:
                 args[argument.name] = items if isinstance(value, list) else items[0]
 
-    def _nothing(self) -> list[torch.Tensor | None]:
+    def _identities(self) -> list[torch.Tensor | None]:
         results: list[torch.Tensor | None] = []
         for spec, sharding in zip(self._share.outputs, self._shard.outputs, strict=True):
             if spec is None or sharding is None:
                 results.append(None)
             else:
                 reduction = sharding.partial[0][1] if sharding.partial else "sum"
-                piece = local_spec(spec, sharding, self._shard.point).empty()
-                results.append(piece.fill_(identity(reduction, spec.dtype)))
+                shard = local_spec(spec, sharding, self._shard.point).empty()
+                results.append(shard.fill_(_identity(reduction, spec.dtype)))
         return results

@@ -68,17 +68,17 @@ def place(start: Sharding, names: Sequence[str], placements: Placements) -> Shar
     others = set(range(len(mesh))) - set(named)
     cuts = [layout.keep(cut, others, mesh) for cut in start.cuts]
     partial = [pending for pending in start.partial if pending[0] in others]
-    arriving: dict[int, list[tuple[int, S]]] = {}
+    by_dim: dict[int, list[tuple[int, S]]] = {}
     for axis, placement in named.items():
         if isinstance(placement, S):
             dim = _checked_dim(placement, names[axis], shape)
             if mesh[axis] > 1 and shape[dim]:
-                arriving.setdefault(dim, []).append((axis, S(dim, placement.groups)))
+                by_dim.setdefault(dim, []).append((axis, S(dim, placement.groups)))
         elif placement is P:
             partial += [(axis, "sum")] * (mesh[axis] > 1)
         elif placement is not R and placement is not I:
             raise TypeError(f"a placement is R, P or S(dim); got {names[axis]}={placement!r}")
-    for dim, wanted in arriving.items():
+    for dim, wanted in by_dim.items():
         present = [pair for pair in _splits(dim, start.cuts[dim]) if pair[0] in named]
         if present == wanted and layout.axes_of(cuts[dim]):
             cuts[dim] = start.cuts[dim]
@@ -111,11 +111,11 @@ def _checked_dim(placement: S, axis: str, shape: Sequence[int]) -> int:
 
 def _add_axis(cut: Cut, axis: int, placement: S, start: Sharding) -> Cut:
     groups, size = placement.groups, start.shape[placement.dim]
-    pieces = layout.split(cut, (groups, size // groups), start.mesh)
-    if pieces is None:
+    parts = layout.split(cut, (groups, size // groups), start.mesh)
+    if parts is None:
         raise ValueError(f"{placement} does not line up with how that dimension is already split")
-    factors = [*pieces[0], *pieces[1]]
-    already = [at for at in range(len(pieces[0]), len(factors)) if factors[at].axes]
+    factors = [*parts[0], *parts[1]]
+    already = [at for at in range(len(parts[0]), len(factors)) if factors[at].axes]
     at = already[-1] if already else len(factors) - 1
     factors[at] = Factor(factors[at].size, (*factors[at].axes, axis))
     return layout.join(factors, start.mesh)

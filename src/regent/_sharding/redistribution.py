@@ -1,6 +1,6 @@
 """Plan a redistribution: the cheapest sequence of moves from one sharding to another.
 
-Only a factor's innermost axis can be removed, and a new axis arrives innermost. The
+Only a factor's innermost axis can be removed, and a new axis is added innermost. The
 best-first search runs over whole shardings, so it shrinks a tensor before it communicates and
 gathers last.
 """
@@ -21,7 +21,7 @@ COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")
 
 
 class Move(NamedTuple):
-    """A collective, ``slice`` (keep this rank's piece) or ``zero`` (keep on the first rank)."""
+    """A collective, ``slice`` (keep this rank's shard) or ``zero`` (keep on the first rank)."""
 
     kind: str
     axes: tuple[int, ...]
@@ -51,7 +51,7 @@ class Move(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _approaches(target: Cut, mesh: MeshShape) -> dict[Cut, list[tuple[int, int, Cut]]]:
+def _refinements(target: Cut, mesh: MeshShape) -> dict[Cut, list[tuple[int, int, Cut]]]:
     """For each cut that leads to `target` by adding axes: ``(axis, factor, next cut)``."""
     found: dict[Cut, list[tuple[int, int, Cut]]] = {target: []}
     frontier = [target]
@@ -65,14 +65,14 @@ def _approaches(target: Cut, mesh: MeshShape) -> dict[Cut, list[tuple[int, int, 
 
 def _moves(now: Sharding, target: Sharding) -> Iterator[Move]:
     mesh = now.mesh
-    approaches = [_approaches(cut, mesh) for cut in target.cuts]
-    arrivals = [
+    refinements = [_refinements(cut, mesh) for cut in target.cuts]
+    additions = [
         (axis, (dim, factor), finer)
         for dim, cut in enumerate(now.cuts)
-        for axis, factor, finer in approaches[dim].get(cut, ())
+        for axis, factor, finer in refinements[dim].get(cut, ())
     ]
     taken = {*now.split_axes, *now.partial_axes}
-    for axis, joins, finer in arrivals:
+    for axis, joins, finer in additions:
         after = now.with_cut(joins[0], finer)
         if axis not in taken:
             yield Move("slice", (axis,), now, after, joins=joins)
@@ -80,11 +80,11 @@ def _moves(now: Sharding, target: Sharding) -> Iterator[Move]:
             rest = tuple(pending for pending in now.partial if pending[0] != axis)
             yield Move("reduce_scatter", (axis,), now, after._replace(partial=rest), joins=joins)
     for dim, cut in enumerate(now.cuts):
-        for axis, factor, coarser in () if cut in approaches[dim] else coarsenings(cut, mesh):
+        for axis, factor, coarser in () if cut in refinements[dim] else coarsenings(cut, mesh):
             after = now.with_cut(dim, coarser)
             yield Move("all_gather", (axis,), now, after, (dim, factor))
-            for arriving, joins, finer in arrivals:
-                if arriving == axis and joins[0] != dim:
+            for added, joins, finer in additions:
+                if added == axis and joins[0] != dim:
                     moved = after.with_cut(joins[0], finer)
                     yield Move("all_to_all", (axis,), now, moved, (dim, factor), joins)
     unwanted = [pending for pending in now.partial if pending not in target.partial]
@@ -163,5 +163,5 @@ def cheapest(
             for move in _moves(now, target):
                 if (after := move.after) not in visited:
                     spent = seconds + move.seconds(itemsize, costs)
-                    hoped = spent + estimate(after, target, itemsize, costs)
-                    heapq.heappush(frontier, (hoped, next(order), spent, after, (*path, move)))
+                    bound = spent + estimate(after, target, itemsize, costs)
+                    heapq.heappush(frontier, (bound, next(order), spent, after, (*path, move)))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from regent._ir.schemas import Schema, functional_name
+from regent._ir.schemas import Kwargs, NamedArgs, Schema, functional_name, instances
 from regent._ir.specs import Spec
 from regent._sharding.shard import Shard
 from regent._torch import Op
@@ -44,20 +44,14 @@ class Runtime(NamedTuple):
 class Call:
     """A call as rules see it. In-place and ``out=`` calls look like their functional form."""
 
-    def __init__(
-        self, schema: Schema, named: Mapping[str, Any], outputs: Sequence[Spec | None]
-    ) -> None:
+    def __init__(self, schema: Schema, named: Kwargs, outputs: Sequence[Spec | None]) -> None:
         self.op: Op = schema.op
         self.name = schema.functional_name
         #: One per returned tensor. None where a tensor could be returned and is not.
         self.outputs = list(outputs)
-        self.args: dict[str, Any] = {}
-        for argument in schema.arguments:
-            if not argument.is_out:
-                value = named.get(argument.name, argument.default_value)
-                self.args[argument.name] = _hide(value, schema.runtime_names[argument.name])
-        listed = [(n, v if isinstance(v, list) else [v]) for n, v in self.args.items()]
-        found = [(name, x) for name, values in listed for x in values if isinstance(x, Spec)]
+        given = schema.with_defaults(named)
+        self.args: NamedArgs = {n: _hide(v, schema.runtime_names[n]) for n, v in given.items()}
+        found = list(instances(Spec, self.args))
         #: Its tensors in order, and the name of the argument that each came in.
         self.operands = [spec for _, spec in found]
         self.operand_names = [name for name, _ in found]
@@ -66,8 +60,14 @@ class Call:
         """An argument, defaults filled in. A tensor is a `Spec`."""
         return self.args[name]
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         return self.args.get(name, default)
+
+    @property
+    def output(self) -> Spec:
+        """The first, of a call that is known to return it."""
+        assert self.outputs[0] is not None
+        return self.outputs[0]
 
     def positions(self, operand: Operand) -> list[int]:
         if isinstance(operand, int):
@@ -75,7 +75,7 @@ class Call:
         return [at for at, name in enumerate(self.operand_names) if name == operand]
 
 
-def _hide(value: Any, runtime: bool) -> Any:
+def _hide(value: object, runtime: bool) -> object:
     if isinstance(value, list | tuple):
         return [_hide(item, runtime) for item in value]
     return Runtime(type(value)) if runtime and isinstance(value, int | float | complex) else value
@@ -94,12 +94,12 @@ class Factors:
     linear: Sequence[Sequence[Operand]] = ()
     #: Terms such as a bias. Where the output is a partial sum, one rank alone adds them.
     once: Sequence[Operand] = ()
-    #: What completes an output that lacks a split label: sum, max, min or product.
+    #: What reduces an output that lacks a split label: sum, max, min or product.
     reduction: str = "sum"
     #: The arguments that differ by rank, such as sizes. Called once per plan and rank.
-    rewrite: Callable[[Shard], Mapping[str, Any]] | None = None
+    rewrite: Callable[[Shard], Kwargs] | None = None
     #: ``local(shard, args)`` runs in place of the kernel. `args` is by name, with shards in it.
-    local: Callable[[Shard, dict[str, Any]], Any] | None = None
+    local: Callable[[Shard, NamedArgs], object] | None = None
     #: The labels whose splitting `local` is there to handle. The kernel alone would get it wrong.
     assisted: Collection[Any] = ()
     #: The labels that the kernel averages over, so that on a shard it gives that shard's mean.
@@ -107,7 +107,7 @@ class Factors:
     #: If an operand arrives split on one of these labels, `pieces` runs instead. It takes the
     #: arguments by name and is written with other operators, on whole tensors.
     pieces_for: Collection[Any] = ()
-    pieces: Callable[[dict[str, Any]], Any] | None = None
+    pieces: Callable[[NamedArgs], object] | None = None
     #: Positions of outputs whose values nothing reads, such as the seed of a dropout that is
     #: off. They count as replicated.
     unread: Collection[int] = ()
@@ -122,7 +122,7 @@ class Factors:
 class Decompose(NamedTuple):
     """A rule's answer that the call is always to be written with other operators."""
 
-    function: Callable[[dict[str, Any]], Any]
+    function: Callable[[NamedArgs], object]
 
 
 #: None means that the rule does not cover this call.
@@ -199,7 +199,7 @@ def _words(text: str, notation: str) -> list[str]:
 RULES: dict[str, RuleFunction] = {}
 
 
-def key_of(op: Any) -> str:
+def key_of(op: object) -> str:
     """The table's key for an operator or a packet of them."""
     parts = str(op).split(".")
     return ".".join([parts[0], functional_name(parts[1]), *parts[2:]])
@@ -230,11 +230,11 @@ def key_for(schema: Schema) -> str | None:
     """The key of the overload, of the overload that it is the ``out=`` form of, or of all."""
     key = key_of(schema.op)
     packet, _, overload = key.rpartition(".")
-    if any(argument.is_out for argument in schema.arguments):
+    if schema.out_names:
         key = f"{packet}.{_functional_overload(schema) or overload}"
     if key in RULES or packet in RULES:
         return key if key in RULES else packet
-    if schema.name.startswith(("_foreach_", "_fused_")):
+    if schema.takes_lists:
         return "aten.<foreach>"
     return "aten.<pointwise>" if schema.pointwise else None
 

@@ -10,6 +10,7 @@ import torch
 
 from regent._ir import layout
 from regent._ir.layout import Cut, MeshShape, Point, Sharding
+from regent._ir.schemas import Kwargs
 
 
 @dataclass
@@ -20,10 +21,10 @@ class Shard:
     inputs: Sequence[Sharding]
     outputs: Sequence[Sharding | None]
     #: ``kernel(args)`` calls the operator itself, in the variant that the script called.
-    kernel: Callable[[Mapping[str, Any]], Any]
+    kernel: Callable[[Kwargs], Any]
     #: For a random operator, this call's seed. It is the same on every rank.
     seed: int = 0
-    _indices: dict[Any, torch.Tensor] = field(default_factory=dict)
+    _indices: dict[tuple[Cut, torch.device], torch.Tensor] = field(default_factory=dict)
 
     def is_split(self, label: Hashable) -> bool:
         return bool(layout.axes_of(self.cuts.get(label, ())))
@@ -33,7 +34,7 @@ class Shard:
         return layout.local_size(self.cuts[label], self.mesh, self.point)
 
     def shape(self, output: int = 0) -> list[int]:
-        """The shape of this rank's piece of an output."""
+        """The shape of this rank's shard of an output."""
         sharding = self.outputs[output]
         assert sharding is not None
         return list(sharding.local_shape(self.point))

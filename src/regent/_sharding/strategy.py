@@ -67,15 +67,11 @@ class Problem:
             ]
         self.inputs, self.outputs = parts[: len(inputs)], parts[len(inputs) :]
         self._once = {at for operand in factors.once for at in call.positions(operand)}
-        groups = [
-            frozenset(at for o in group for at in call.positions(o)) for group in factors.linear
-        ]
-        self._linear = [
-            PassesPartial(group) for group in groups if group and self._keeps_sums(group)
-        ]
-        self._passes = [each for each in self._linear if not self._may_blow_up(each.operands)]
+        groups = [frozenset(at for o in g for at in call.positions(o)) for g in factors.linear]
+        self._linear = [PassesPartial(g) for g in groups if g and self._keeps_sums(g)]
+        self._passes = [each for each in self._linear if not self._may_overflow(each.operands)]
 
-    def _may_blow_up(self, group: frozenset[int]) -> bool:
+    def _may_overflow(self, group: frozenset[int]) -> bool:
         """Whether something that is not known to be moderate scales these operands."""
         call, terms = self.call, group | self._once
         others = [s.dtype for at, s in enumerate(call.operands) if at not in terms and s.numel]
@@ -92,16 +88,11 @@ class Problem:
         only_moves = self.call.op.is_view or self.call.name in ("_unsafe_view", "clone")
         if not only_moves and any(out and out.dtype == torch.float16 for out in self.call.outputs):
             return False
-        pairs = itertools.product([self.call.operands[at].dtype for at in group], self.call.outputs)
+        sources = [self.call.operands[at].dtype for at in group]
         return all(
-            out is None
-            or out.dtype == dtype != torch.bool  # A sum of booleans is never left pending.
-            or (
-                dtype.is_floating_point
-                and out.dtype.is_floating_point
-                and dtype.itemsize < out.itemsize
-            )
-            for dtype, out in pairs
+            a == b != torch.bool  # A sum of booleans is never left pending.
+            or (a.is_floating_point and b.is_floating_point and a.itemsize < b.itemsize)
+            for a, b in itertools.product(sources, [out.dtype for out in self.call.outputs if out])
         )
 
     def options(self, all_finite: bool = False) -> list[Option]:
@@ -116,13 +107,13 @@ class Problem:
             for parts, cut in zip(dims, sharding.cuts, strict=True):
                 if len(cut) > 1 or cut[0].axes:
                     cuts = layout.split(cut, [part.size for part in parts], self.mesh) or ()
-                    for (label, _), piece in zip(parts, cuts, strict=False):
-                        if label is not None and layout.axes_of(piece):
-                            offers.setdefault(label, []).append(piece)
+                    for (label, _), part in zip(parts, cuts, strict=False):
+                        if label is not None and layout.axes_of(part):
+                            offers.setdefault(label, []).append(part)
         return offers
 
     def candidates(self, current: Sequence[Sharding], writes: bool = True) -> Iterator[Strategy]:
-        """The strategies that keep some of what the operands have, the most faithful first.
+        """The strategies that keep some of what the operands have, the closest first.
 
         Unless the call `writes`, it is never worth gathering a label that every output has.
         """
@@ -186,7 +177,7 @@ class Problem:
             sharding = self._sharding(dims, cuts, [])
             if at in self._once:
                 free = summed - sums - set(sharding.split_axes)
-                # A rank with an empty piece runs no kernel, and would drop its share of the term.
+                # A rank with an empty shard runs no kernel, and would drop its share of the term.
                 if current and Sharding(self.mesh, tuple(cuts.values())).is_even:
                     sums |= free.intersection(current[at].partial_axes)
                 if free - sums:
@@ -198,15 +189,13 @@ class Problem:
         self, dims: Parts, cuts: Mapping[Hashable, Cut], partial: list[tuple[int, str]]
     ) -> Sharding:
         def cut(parts: list[DimFactor]) -> Cut:
-            pieces = [cuts.get(label) or layout.whole(size) for label, size in parts]
-            return (
-                pieces[0] if len(pieces) == 1 else layout.join(itertools.chain(*pieces), self.mesh)
-            )
+            each = [cuts.get(label) or layout.whole(size) for label, size in parts]
+            return each[0] if len(each) == 1 else layout.join(itertools.chain(*each), self.mesh)
 
         return Sharding(self.mesh, tuple(map(cut, dims)), tuple(sorted(partial)))
 
     def seconds(self, strategy: Strategy, current: Sequence[Sharding], costs: Costs) -> float:
-        """Redistributing the operands, computing, and completing what is left partial."""
+        """Redistributing the operands, computing, and reducing what is left partial."""
         total, traffic = 0.0, 0
         for spec, now, wanted in zip(self.call.operands, current, strategy.inputs, strict=True):
             total += estimate(now, wanted, spec.itemsize, costs) if now != wanted else 0
@@ -215,10 +204,8 @@ class Problem:
             if out and sharding and sharding.partial:
                 total += estimate(sharding, sharding.finished(), out.itemsize, costs)
         origin = (0,) * len(self.mesh)
-        volume = math.prod(
-            layout.local_size(cut, self.mesh, origin) for cut in strategy.cuts.values()
-        )
-        return total + costs.compute(2 * volume, traffic)
+        sizes = [layout.local_size(cut, self.mesh, origin) for cut in strategy.cuts.values()]
+        return total + costs.compute(2 * math.prod(sizes), traffic)
 
 
 def _axes_by_label(choice: Sequence[Option]) -> dict[Hashable, list[int]]:

@@ -1,13 +1,10 @@
-"""Templates for global tensors. Their outputs are whole, and each worker works out its piece."""
+"""Templates for global tensors. Their outputs are whole, and each worker works out its shard."""
 
 from __future__ import annotations
 
-import io
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FunctionType
-from typing import Any
 
 import cloudpickle
 
@@ -29,27 +26,16 @@ class ShardedOpTemplate(OpTemplate):
     signature: str
 
 
-class _SharePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Workers have the rules' own classes and functions, so it need not find that out each time."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if (
-            type(obj) in (type, FunctionType)
-            and str(obj.__module__).startswith(("regent._ir.", "regent._sharding."))
-            and "<" not in obj.__qualname__
-        ):
-            return NotImplemented
-        return super().reducer_override(obj)
-
-
 def pickle_share(share: Share) -> bytes:
-    _SharePickler(file := io.BytesIO()).dump(share)
-    return file.getvalue()
+    return cloudpickle.dumps(share)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GlobalTemplate(Template):
     grid: Grid
+    operand_count: int = 1
+    reads: tuple[int, ...] = (0,)
+    writes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +50,7 @@ class AliasTemplate(GlobalTemplate):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossTemplate(GlobalTemplate):
-    """The operand's piece as the output's piece, in the same memory if `shares`."""
+    """The operand's shard as the output's shard, in the same memory if `shares`."""
 
     shares: bool
 
@@ -90,7 +76,7 @@ class FinishTemplate(GlobalTemplate):
 
 @dataclass(frozen=True, kw_only=True)
 class ReshardTemplate(GlobalTemplate):
-    """Copy a tensor from `source` to `grid`, each piece straight to the ranks that need it."""
+    """Copy a tensor from `source` to `grid`, each shard straight to the ranks that need it."""
 
     source: Grid
     before: Sharding
@@ -98,20 +84,20 @@ class ReshardTemplate(GlobalTemplate):
 
 
 def shard_spec(spec: Spec, point: Point) -> Spec:
-    """A replicated tensor is its own piece, strides and all."""
+    """A replicated tensor is its own shard, strides and all."""
     return spec if spec.sharding is None else local_spec(spec, spec.sharding, point)
 
 
 def local_outputs(
     outputs: Sequence[Output], point: Point, operand_count: int
 ) -> tuple[Output, ...]:
-    pieces, storages = [], itertools.count(operand_count)
+    shards, storages = [], itertools.count(operand_count)
     for output in outputs:
         spec = shard_spec(output.spec, point)
         if output.storage < operand_count:
-            pieces.append(Output(spec, output.storage, 0, 0))
+            shards.append(Output(spec, output.storage, 0, 0))
         elif output.spec.sharding is None:
-            pieces.append(output._replace(storage=next(storages)))
+            shards.append(output._replace(storage=next(storages)))
         else:
-            pieces.append(Output(spec, next(storages), 0, spec.nbytes))
-    return tuple(pieces)
+            shards.append(Output(spec, next(storages), 0, spec.nbytes))
+    return tuple(shards)

@@ -18,7 +18,7 @@ def every_placement(names, choices):
             yield dict(order)
 
 
-def piece(whole, placements, sizes, coords):
+def shard(whole, placements, sizes, coords):
     for name, kind in placements.items():
         if isinstance(kind, S):
             grouped = whole.unflatten(kind.dim, (kind.groups, whole.shape[kind.dim] // kind.groups))
@@ -31,7 +31,7 @@ def piece(whole, placements, sizes, coords):
 
 
 def assert_holds(tensor, whole, placements):
-    """Every rank holds exactly its piece of `whole`, or a term of it."""
+    """Every rank holds exactly its shard of `whole`, or a term of it."""
     sizes = tensor.mesh.sizes
     kept = [name for name in sizes if placements.get(name) is not P]
     totals = {}
@@ -40,7 +40,7 @@ def assert_holds(tensor, whole, placements):
         key = tuple(at for name, at in zip(sizes, point, strict=True) if name in kept)
         totals[key] = totals[key] + held if key in totals else held
     for key, total in totals.items():
-        expected = piece(whole, placements, sizes, dict(zip(kept, key, strict=True)))
+        expected = shard(whole, placements, sizes, dict(zip(kept, key, strict=True)))
         assert_close(total, expected, rtol=0, atol=0, msg=lambda text: f"{placements}: {text}")
 
 

@@ -125,11 +125,11 @@ def written_unseen(a, b):
     ids=["operator", "custom", "remote", "custom then summed", "summed", "no_grad"],
 )
 def test_an_invariant_cannot_come_to_vary(mesh, body):
-    piece = regent.distribute(numbers(3, grad=True), mesh).to_local(tp=I)
+    shard = regent.distribute(numbers(3, grad=True), mesh).to_local(tp=I)
     with pytest.raises(SpmdTypeError, match=r"Invariant(?s:.*)to_local\(tp=I\)"):
-        regent.from_local(body(piece, mesh.rank("tp")), tp=P)
+        regent.from_local(body(shard, mesh.rank("tp")), tp=P)
     with pytest.raises(SpmdTypeError, match=r"Invariant(?s:.*)to_local\(tp=I\)"):
-        body(piece, mesh.rank("tp")).sum().backward()
+        body(shard, mesh.rank("tp")).sum().backward()
 
 
 def test_a_varying_seed_for_an_invariant_is_refused(mesh):
@@ -155,7 +155,7 @@ def test_a_custom_function_that_keeps_the_type_is_right(mesh, kind):
     assert_same_gradients(mesh, mapped, lambda a: a * a + 1, numbers(3, grad=True))
 
 
-def test_a_remote_function_on_replicated_pieces_is_right(pair):
+def test_a_remote_function_on_replicated_shards_is_right(pair):
     twin = regent.remote_autograd_function(SquarePlus)
     mapped = regent.local_map(lambda a: twin.apply(a, 1), in_types={"dp": R}, out_types={"dp": P})
     assert_same_gradients(pair, mapped, lambda a: 2 * (a * a + 1), numbers(3, grad=True))
@@ -206,18 +206,18 @@ def test_an_unevenly_flattened_tensor_can_be_split_evenly(mesh):
     assert_close(regent.inspect(flat.to_local(tp=S(0)), tp=1), whole.flatten()[3:])
 
 
-def test_pieces_are_read_only_and_show_later_writes(mesh):
+def test_shards_are_read_only_and_show_later_writes(mesh):
     tensor = regent.distribute(torch.zeros(4), mesh, tp=S(0))
-    pieces = tensor.to_local()
+    shards = tensor.to_local()
     with pytest.raises(errors.ReadOnlyError):
-        pieces[:1].add_(1)
+        shards[:1].add_(1)
     tensor += 1
-    assert pieces.tolist() == [1, 1]
+    assert shards.tolist() == [1, 1]
     with torch.inference_mode():
         assert (tensor * 2).to_local().tolist() == (tensor.to_local() * 2).tolist() == [2, 2]
 
 
-def test_backward_notices_a_write_to_saved_pieces(mesh):
+def test_backward_notices_a_write_to_saved_shards(mesh):
     data = regent.distribute(numbers(4), mesh, tp=S(0))
     weight = regent.distribute(numbers(2, grad=True), mesh)
     loss = regent.from_local(data.to_local() * weight.to_local(tp=R), tp=S(0)).sum()

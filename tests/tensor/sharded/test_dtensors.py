@@ -56,8 +56,8 @@ def test_dtensor_computes_values_and_gradients(threads):
         return product, loss, *torch.autograd.grad(loss, w)
 
     x, w = torch.randn(4, 6), torch.randn(6, 3)
-    spread = {"x": distribute(x, threads, dp=S(0), tp=S(1)), "w": distribute(w, threads, tp=S(0))}
-    assert_close(gather(remote(step)(as_dtensor(spread))), step({"x": x, "w": w}))
+    sharded = {"x": distribute(x, threads, dp=S(0), tp=S(1)), "w": distribute(w, threads, tp=S(0))}
+    assert_close(gather(remote(step)(as_dtensor(sharded))), step({"x": x, "w": w}))
 
 
 class Product(torch.autograd.Function):
@@ -75,12 +75,12 @@ class Product(torch.autograd.Function):
 
 def test_a_remote_autograd_function_takes_dtensors(threads):
     x, w = torch.randn(5, 4, requires_grad=True), torch.randn(4, 3, requires_grad=True)
-    spread = distribute(x, threads, dp=S(0)), distribute(w, threads, tp=S(1))
+    sharded = distribute(x, threads, dp=S(0)), distribute(w, threads, tp=S(1))
     product = regent.remote_autograd_function(Product)
     for _ in range(2):
         Product.apply(x, w, 2.0).square().sum().backward()
-        product.apply(*as_dtensor(spread), 2.0).square().sum().backward()
-        assert_close(gather([t.grad for t in spread]), [x.grad, w.grad])
+        product.apply(*as_dtensor(sharded), 2.0).square().sum().backward()
+        assert_close(gather([t.grad for t in sharded]), [x.grad, w.grad])
 
 
 def test_redistribution_works_on_any_order_of_ranks(threads):
@@ -107,7 +107,7 @@ def test_a_write_reaches_the_tensor_and_its_views(threads):
     scale = remote(lambda t: t.mul_(2))
     plain = torch.randn(5, 4)
     x = distribute(plain, threads, dp=S(0))
-    columns, rows = x[:, 1:3], x[1:4]  # The second is a view of a mirror.
+    columns, rows = x[:, 1:3], x[1:4]  # The second is a redistributed view.
     for _ in range(2):
         scale(as_dtensor(x)).add_(1)
         plain.mul_(2).add_(1)
@@ -131,10 +131,10 @@ def test_other_views_of_an_argument_come_back_as_copies(threads):
     plain = torch.randn(4, 3)
     for _ in range(2):
         x = distribute(plain, threads, dp=S(0))
-        turned, part, piece = views(as_dtensor(x))
+        turned, part, shard = views(as_dtensor(x))
         x.zero_()
         assert_close(gather([turned, part]), [plain.t(), plain[:, 1:]])
-        assert_close(regent.inspect(piece, dp=1, tp=0), plain[2:])
+        assert_close(regent.inspect(shard, dp=1, tp=0), plain[2:])
 
 
 def test_constants_and_per_rank_tensors_go_beside_dtensors(threads):

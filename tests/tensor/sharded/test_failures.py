@@ -1,4 +1,4 @@
-"""A failure near a redistribution hangs nobody and spoils what depends on it. Nothing leaks."""
+"""A failure near a redistribution hangs nobody and poisons what depends on it. Nothing leaks."""
 
 import gc
 import os
@@ -17,11 +17,11 @@ def ones(mesh):
 
 
 def broken(mesh):
-    """A global tensor of which one rank failed to make its piece."""
+    """A global tensor of which one rank failed to make its shard."""
     return regent.from_local(fail_on(ones(mesh).to_local(), mesh, dp=1), dp=S(0))
 
 
-def assert_spoiled(tensor):
+def assert_poisoned(tensor):
     with pytest.raises(regent.RemoteError, match="injected"):
         regent.gather(tensor)
 
@@ -37,17 +37,17 @@ def assert_spoiled(tensor):
         lambda t: t.to_mesh(t.mesh.slice(dp=0)),
     ],
 )
-def test_an_error_spoils_what_is_moved_and_nothing_else(pair, use):
-    spoiled, clean = use(broken(pair)), use(ones(pair))
-    assert_spoiled(spoiled)
+def test_an_error_poisons_what_is_moved_and_nothing_else(pair, use):
+    poisoned, clean = use(broken(pair)), use(ones(pair))
+    assert_poisoned(poisoned)
     assert regent.gather(clean).min() >= 1
 
 
-def test_an_error_in_backward_spoils_the_bucket_and_the_next_step_is_right(pair):
+def test_an_error_in_backward_poisons_the_bucket_and_the_next_step_is_right(pair):
     weights = regent.distribute([torch.ones(2, requires_grad=True) for _ in range(2)], pair)
     (broken(pair) * weights[0] * weights[1]).sum().backward()
     for weight in weights:
-        assert_spoiled(weight.grad)
+        assert_poisoned(weight.grad)
         weight.grad = None
     (ones(pair) * weights[0] * weights[1]).sum().backward()
     assert [weight.grad.tolist() for weight in weights] == [[4, 4]] * 2
@@ -65,15 +65,15 @@ def test_an_exception_in_mid_backward_leaves_no_bucket_stuck(pair):
 
 def test_views_follow_their_base_into_failure_and_out_of_it(pair):
     base = ones(pair)
-    rows, pieces = base[1:3], base.to_local()
+    rows, shards = base[1:3], base.to_local()
     base.copy_(broken(pair))
-    assert_spoiled(rows)
-    assert isinstance(error_of(pieces), regent.RemoteError)
+    assert_poisoned(rows)
+    assert isinstance(error_of(shards), regent.RemoteError)
 
     base.copy_(ones(pair) * 2)
     assert regent.fetch_shards(rows).result(PATIENCE)[1].tolist() == [[2, 2]] * 2
     rows.copy_(broken(pair)[:2])
-    assert_spoiled(base)
+    assert_poisoned(base)
 
 
 @pytest.mark.parametrize("during", ["redistribute", "gradients", "to_mesh"])

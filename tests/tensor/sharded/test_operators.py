@@ -1,4 +1,4 @@
-"""Operators that leave the usual path: lists, ``out=``, mirrors, decompositions and fallback."""
+"""Operators that leave the usual path: lists, ``out=``, views, decompositions and fallback."""
 
 import random
 

@@ -80,11 +80,11 @@ def test_a_mean_loss_weighs_tokens_and_not_ranks(pair):
 
 
 def test_gathering_over_the_wrong_axis_is_an_error_although_shapes_fit(grid):
-    pieces = regent.distribute(numbers(4), grid, tp=S(0)).to_local()
+    shards = regent.distribute(numbers(4), grid, tp=S(0)).to_local()
     with pytest.raises(regent.SpmdTypeError, match='Varying on axis "tp"'):
-        regent.from_local(pieces, dp=S(0))
+        regent.from_local(shards, dp=S(0))
     with pytest.raises(regent.SpmdTypeError, match='Varying on axis "tp"'):
-        regent.from_local(pieces.reduce("dp", "stack").flatten())
+        regent.from_local(shards.reduce("dp", "stack").flatten())
 
 
 def test_a_pending_sum_is_finished_before_it_is_added_to_or_read(grid):
@@ -100,11 +100,11 @@ def test_a_batch_need_not_divide(grid, rows):
     assert_same_step(grid.flatten("dp"), loss, loss, (randn(rows, 3), {"dp": S(0)}), (randn(3), {}))
 
 
-def test_unequal_pieces_are_refused_in_both_directions(grid):
+def test_unequal_shards_are_refused_in_both_directions(grid):
     mesh = grid.flatten("dp").slice(dp=slice(0, 3))
     with mesh.activate(), pytest.raises(regent.RankMismatchError, match="shape"):
-        pieces = regent.remote(lambda mesh: torch.ones((1, 4, 2)[mesh.rank()], 2))(mesh)
-        regent.from_local(pieces, dp=S(0))
+        shards = regent.remote(lambda mesh: torch.ones((1, 4, 2)[mesh.rank()], 2))(mesh)
+        regent.from_local(shards, dp=S(0))
     with pytest.raises(ValueError, match="split unevenly"):
         regent.distribute(torch.ones(7, 2), mesh, dp=S(0)).to_local()
 
@@ -201,5 +201,5 @@ def test_no_rank_holds_the_whole_model_during_a_weight_sync(grid):
 def test_worker_output_reaches_a_swapped_stdout_before_the_call_returns(pair):
     tensor = regent.distribute(torch.arange(2), pair, dp=S(0))
     with contextlib.redirect_stdout(io.StringIO()) as stdout:
-        regent.local_map(regent.remote(lambda piece: print(piece.item())))(tensor)
+        regent.local_map(regent.remote(lambda shard: print(shard.item())))(tensor)
     assert sorted(stdout.getvalue().splitlines()) == ["[dp=0, tp=0] 0", "[dp=1, tp=0] 1"]

@@ -52,7 +52,7 @@ def execute(seed, place, gradients, length=30):
     for _ in range(length):
         name, x, y = rng.choice(names), rng.choice(pool), rng.choice(pool)
         try:
-            # Autograd gets its own copies, which later writes cannot spoil.
+            # Autograd gets its own copies, which later writes cannot corrupt.
             with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
                 result = STEPS[name](x, y, rng.randrange(60))
         except regent.RegentError:
@@ -68,7 +68,7 @@ def execute(seed, place, gradients, length=30):
     if gradients:
         terms = list(leaves)
         for tensor in pool:
-            with contextlib.suppress(RuntimeError):  # As for a piece of a split, after a write.
+            with contextlib.suppress(RuntimeError):  # As for a chunk of a split, after a write.
                 terms += [tensor.clone()] * tensor.requires_grad
         weights = [torch.randint(-2, 3, t.shape, generator=generator).double() for t in terms]
         torch.autograd.backward(terms, [place(w) for w in weights])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from regent._torch import Op
 _library = torch.library.Library("regent", "FRAGMENT")
 
 
-def define(signature: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Op:
+def define(signature: str, kernel: Callable[..., object], shapes: Callable[..., object]) -> Op:
     """The operator has no derivative, and its kernel is free to use autograd itself."""
     name = _library.define(signature)
     _library.impl(name, kernel, "CompositeExplicitAutograd")

@@ -123,7 +123,12 @@ def _forward_shapes(
 
 
 def _backward_shapes(
-    grads: list[Tensor], x: Tensor, lengths: Any, state: list[Tensor], weights: Any, *options: Any
+    grads: object,
+    x: Tensor,
+    lengths: object,
+    state: list[Tensor],
+    weights: list[Tensor],
+    *_: object,
 ) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in (x, *state, *weights)]
 

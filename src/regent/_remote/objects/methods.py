@@ -9,16 +9,19 @@ from typing import Any
 from regent._common.future import Future
 from regent._ir.calls import resolve_function
 from regent._ir.opaque import OpaqueRef
+from regent._ir.schemas import Args, Kwargs
 from regent._remote.fetching import fetch_from_shard
 from regent._remote.functions import Propagate, function_name, new_ref, run
 from regent._tensor.calls import Request
 
 
-def _construct(constructor: Any, /, *args: Any, **kwargs: Any) -> OpaqueRef:
+def _construct(
+    constructor: Callable[..., object] | str, /, *args: object, **kwargs: object
+) -> OpaqueRef:
     return OpaqueRef(resolve_function(constructor)(*args, **kwargs))
 
 
-def _call(ref: OpaqueRef, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call(ref: OpaqueRef, name: str, /, *args: object, **kwargs: object) -> object:
     return getattr(ref.value, name)(*args, **kwargs)
 
 
@@ -26,12 +29,14 @@ class OpaqueObject(OpaqueRef):
     """``constructor(*args, **kwargs)``, built and kept on every rank. It may be a dotted path.
 
     Attributes that are set on this wrapper stay on the controller. In a remote function it is a
-    plain `OpaqueRef`. A call that fails on any rank spoils the object: later ones raise that error.
+    plain `OpaqueRef`. A call that fails on any rank poisons the object: later ones raise its error.
     """
 
     __module__ = "regent"
 
-    def __init__(self, constructor: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, constructor: Callable[..., object] | str, /, *args: object, **kwargs: object
+    ) -> None:
         self._label = function_name(constructor)
         request = Request(self._label, _construct, (constructor, *args), kwargs)
         request.check(differentiable=False)
@@ -40,17 +45,19 @@ class OpaqueObject(OpaqueRef):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(<{self._label} on the workers>)"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return OpaqueRef._riding_on, (self._ticket,)
 
-    def _request(self, name: str, args: Any, kwargs: Any, takes_global: bool = False) -> Request:
+    def _request(
+        self, name: str, args: Args, kwargs: Kwargs, takes_global: bool = False
+    ) -> Request:
         if not isinstance(name, str):
             raise TypeError(f"expected the name of a method, got {name!r}")
         arguments = (self, name, *args)
         return Request(f"{self._label}.{name}", _call, arguments, kwargs, takes_global=takes_global)
 
     def call_method(
-        self, name: str, /, *args: Any, propagate: Propagate | None = None, **kwargs: Any
+        self, name: str, /, *args: object, propagate: Propagate | None = None, **kwargs: object
     ) -> Any:
         """Call a method on every rank, and return its result, with remote tensors in it.
 
@@ -71,20 +78,20 @@ class OpaqueObject(OpaqueRef):
         return run(request, propagate)
 
     def call_method_on_shard_and_fetch(
-        self, name: str, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+        self, name: str, /, *args: object, shard: Mapping[str, int] | None = None, **kwargs: object
     ) -> Future[Any]:
         """Call a method on one rank alone, and return a future for whatever it returns."""
         return fetch_from_shard(self._request(name, args, kwargs), shard)
 
 
-def opaque_method(rule: Callable[..., Any]) -> Callable[..., Any]:
+def opaque_method(rule: Callable[..., object]) -> Callable[..., Any]:
     """In a subclass of `OpaqueObject`: call the object's method of this name, without waiting.
 
     The body predicts the result. It runs on the controller, on dataless tensors.
     """
 
     @functools.wraps(rule)
-    def method(self: OpaqueObject, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: OpaqueObject, /, *args: object, **kwargs: object) -> object:
         request = self._request(rule.__name__, args, kwargs)
         return run(request, lambda _, __, /, *args, **kwargs: rule(self, *args, **kwargs))
 
@@ -92,7 +99,7 @@ def opaque_method(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def remote_method(
-    stub: Callable[..., Any] | None = None, /, *, propagate: Propagate | None = None
+    stub: Callable[..., object] | None = None, /, *, propagate: Propagate | None = None
 ) -> Any:
     """In a subclass of `ControllerRemoteClass`: forward to the method of this name on every rank.
 
@@ -102,7 +109,7 @@ def remote_method(
         return functools.partial(remote_method, propagate=propagate)
 
     @functools.wraps(stub)
-    def method(self: OpaqueObject, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: OpaqueObject, /, *args: object, **kwargs: object) -> object:
         return self.call_method(stub.__name__, *args, propagate=propagate, **kwargs)
 
     return method

@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from regent._common.future import Future
 from regent._ir.opaque import OpaqueRef
+from regent._ir.schemas import Args, Kwargs
 from regent._ir.specs import Spec
 from regent._remote.fetching import fetch_from_shard
 from regent._remote.functions import run
@@ -25,7 +26,7 @@ from regent._tensor.calls import Request
 from regent._tensor.gradients.once import once_differentiable
 from regent._torch import storage_id
 
-Tensors = Sequence[torch.Tensor]
+Tensors = Sequence[Tensor]
 
 
 class _Modes(NamedTuple):
@@ -44,21 +45,21 @@ class _Modes(NamedTuple):
             module.get_submodule(name).training = not self.training
 
 
-class _ModuleHandle(NamedTuple):
+class _ModuleState(NamedTuple):
     """The controller's side of a module, which the real one is brought into line with."""
 
     ref: OpaqueRef
-    parameters: dict[str, torch.Tensor]
-    buffers: dict[str, torch.Tensor]
+    parameters: dict[str, Tensor]
+    buffers: dict[str, Tensor]
     modes: _Modes
     #: The names of the parameters that need a gradient.
-    learning: tuple[str, ...]
+    trainable: tuple[str, ...]
 
 
 # On the workers
 
 
-def _inventory(ref: OpaqueRef) -> tuple[Any, ...]:
+def _describe_module(ref: OpaqueRef) -> tuple[object, ...]:
     module = ref.value
     if not isinstance(module, nn.Module):
         raise TypeError(f"the constructor returned a {type(module).__name__}, and not a module")
@@ -74,7 +75,7 @@ def _inventory(ref: OpaqueRef) -> tuple[Any, ...]:
     )
 
 
-def _invoke(state: _ModuleHandle, method: str, args: Any, kwargs: Any) -> Any:
+def _invoke(state: _ModuleState, method: str, args: Args, kwargs: Kwargs) -> object:
     module = state.ref.value
     # Only a change is passed on, so the module's own code may also set a submodule's mode.
     if (module._regent_modes, module.training) != (state.modes, state.modes.training):
@@ -82,20 +83,18 @@ def _invoke(state: _ModuleHandle, method: str, args: Any, kwargs: Any) -> Any:
         module._regent_modes = state.modes
     _require_shared_memory(module, state)
     for name in state.parameters:
-        module.get_parameter(name).requires_grad_(name in state.learning)
+        module.get_parameter(name).requires_grad_(name in state.trainable)
     result = getattr(module, method)(*args, **kwargs)
     for name, held in state.buffers.items():  # As after ``self.count = self.count + 1``.
         new, (path, _, leaf) = module.get_buffer(name), name.rpartition(".")
-        if storage_id(new) != storage_id(held) and (new.shape, new.dtype) == (
-            held.shape,
-            held.dtype,
-        ):
+        is_alike = (new.shape, new.dtype) == (held.shape, held.dtype)
+        if is_alike and storage_id(new) != storage_id(held):
             setattr(module.get_submodule(path), leaf, held.copy_(new.detach()))
     _require_shared_memory(module, state)
     return result
 
 
-def _require_shared_memory(module: nn.Module, state: _ModuleHandle) -> None:
+def _require_shared_memory(module: nn.Module, state: _ModuleState) -> None:
     real = dict(module.named_parameters()) | dict(module.named_buffers())
     for name, held in (state.parameters | state.buffers).items():
         if name not in real or storage_id(real[name]) != storage_id(held):
@@ -105,7 +104,7 @@ def _require_shared_memory(module: nn.Module, state: _ModuleHandle) -> None:
             )
 
 
-def _forward(state: _ModuleHandle, wanted: Tensors | None, args: Any, kwargs: Any) -> Any:
+def _forward(state: _ModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs) -> object:
     """`wanted` are the inputs that need a gradient, or None if nothing does."""
     with torch.set_grad_enabled(wanted is not None):
         inputs = [tensor.requires_grad_() for tensor in wanted or ()]
@@ -113,20 +112,20 @@ def _forward(state: _ModuleHandle, wanted: Tensors | None, args: Any, kwargs: An
     skeleton, outputs = payload.split_tensors(result)
     # Copies, so that a write to one can reach neither the module nor its graph.
     copies = [output.detach().clone() for output in outputs]
-    sources = [*inputs, *map(state.ref.value.get_parameter, state.learning)]
+    sources = [*inputs, *map(state.ref.value.get_parameter, state.trainable)]
     graph = None if wanted is None else OpaqueRef((outputs, sources))
     return payload.loads(skeleton, copies.__getitem__), graph
 
 
-def _backward(ticket: torch.Tensor, grads: Sequence[torch.Tensor | None]) -> Tensors:
+def _backward(ticket: Tensor, grads: Sequence[Tensor | None]) -> Tensors:
     outputs, sources = OpaqueRef._riding_on(ticket).value
-    used = [
-        (o, g) for o, g in zip(outputs, grads, strict=True) if o.requires_grad and g is not None
-    ]
-    if not used:
+    pairs = zip(outputs, grads, strict=True)
+    if not (used := [(o, g) for o, g in pairs if o.requires_grad and g is not None]):
         return [torch.zeros_like(source) for source in sources]
-    roots, seeds = zip(*used, strict=True)
-    found = torch.autograd.grad(roots, sources, seeds, retain_graph=True, materialize_grads=True)
+    roots, grad_outputs = zip(*used, strict=True)
+    found = torch.autograd.grad(
+        roots, sources, grad_outputs, retain_graph=True, materialize_grads=True
+    )
     return [grad.detach().to_dense() for grad in found]
 
 
@@ -135,7 +134,9 @@ def _backward(ticket: torch.Tensor, grads: Sequence[torch.Tensor | None]) -> Ten
 
 class _OpaqueForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, issue: Callable[[], Any], skeleton: list[bytes], *sources: Any) -> Any:
+    def forward(
+        ctx: Any, issue: Callable[[], Any], skeleton: list[bytes], *sources: Tensor
+    ) -> object:
         result, graph = issue()
         skeleton[0], outputs = payload.split_tensors(result)
         ctx.set_materialize_grads(False)
@@ -145,7 +146,7 @@ class _OpaqueForward(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: Tensor | None) -> object:
         ticket, *sources = ctx.saved_tensors
         request = Request("OpaqueModule.backward", _backward, (ticket, grads), {}, random=False)
         request.flags = flags.current
@@ -164,10 +165,12 @@ class OpaqueModule(nn.Module):
 
     __module__ = "regent"
 
-    def __init__(self, constructor: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, constructor: Callable[..., object] | str, /, *args: object, **kwargs: object
+    ) -> None:
         super().__init__()
         self._object = OpaqueObject(constructor, *args, **kwargs)
-        request = Request(self._object._label, _inventory, (self._object,), {}, random=False)
+        request = Request(self._object._label, _describe_module, (self._object,), {}, random=False)
         (parameters, buffers, submodules, modes), _ = request.observe(request.place.varying)
         distinct = {id(tensor): (tensor, learns) for _, tensor, learns in parameters}
         leaves = {key: nn.Parameter(*each) for key, each in distinct.items()}
@@ -193,21 +196,20 @@ class OpaqueModule(nn.Module):
     def __repr__(self) -> str:
         return f"OpaqueModule(<{self._object._label} on the workers>)"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """In a remote function it is an `OpaqueRef` to the real module."""
         return _ref_of, (self._state(),)
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError("an OpaqueModule cannot be copied. Build another, and load_state_dict.")
 
-    def _state(self) -> _ModuleHandle:
-        parameters: dict[str, torch.Tensor] = dict(self.named_parameters())
-        learning = tuple(name for name, parameter in parameters.items() if parameter.requires_grad)
-        return _ModuleHandle(
-            self._object, parameters, dict(self.named_buffers()), _Modes.of(self), learning
-        )
+    def _state(self) -> _ModuleState:
+        parameters: dict[str, Tensor] = dict(self.named_parameters())
+        trainable = tuple(name for name, parameter in parameters.items() if parameter.requires_grad)
+        buffers = dict(self.named_buffers())
+        return _ModuleState(self._object, parameters, buffers, _Modes.of(self), trainable)
 
-    def forward(self, /, *args: Any, propagator: Any = None, **kwargs: Any) -> Any:
+    def forward(self, /, *args: object, propagator: Any = None, **kwargs: object) -> Any:
         """Call the real module.
 
         Args:
@@ -219,17 +221,16 @@ class OpaqueModule(nn.Module):
         name, state = f"{self._object._label}.forward", self._state()
         given = Request(name, None, (self._object, args), kwargs).tensors
         inputs = [tensor for tensor in given if tensor.requires_grad]
-        sources = [*inputs, *(state.parameters[name] for name in state.learning)]
+        sources = [*inputs, *(state.parameters[name] for name in state.trainable)]
         wanted = inputs if sources and torch.is_grad_enabled() else None
         request = Request(name, _forward, (state, wanted, args, kwargs), {})
         request.may_write(state.buffers.values())
 
-        def predict(_: _ModuleHandle, wanted: Tensors | None, args: Any, kwargs: Any) -> Any:
+        def predict(_: _ModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs) -> object:
             skeleton, outputs = payload.split_tensors(propagator(*args, **kwargs))
             copies = [output.clone() for output in outputs]
-            return payload.loads(
-                skeleton, copies.__getitem__
-            ), None if wanted is None else OpaqueRef()
+            graph = None if wanted is None else OpaqueRef()
+            return payload.loads(skeleton, copies.__getitem__), graph
 
         def issue() -> Any:
             return run(request, predict if propagator else "cached", optional_tensors=True)
@@ -240,29 +241,29 @@ class OpaqueModule(nn.Module):
         outputs = _OpaqueForward.apply(issue, skeleton, *sources)
         return payload.loads(skeleton[0], outputs.__getitem__)
 
-    def _method(self, name: str, args: Any, kwargs: Any) -> Request:
+    def _method(self, name: str, args: Args, kwargs: Kwargs) -> Request:
         state = self._state()
         request = Request(f"{self._object._label}.{name}", _call, (state, name, args, kwargs), {})
         request.may_write(state.buffers.values())
         return request
 
-    def call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call_method(self, name: str, /, *args: object, **kwargs: object) -> Any:
         """Call another method on every rank, outside autograd, and wait for its result."""
         with torch.no_grad():
             request = self._method(name, args, kwargs)
             return request.observe(request.place.varying)[0]
 
     def call_method_on_shard_and_fetch(
-        self, name: str, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+        self, name: str, /, *args: object, shard: Mapping[str, int] | None = None, **kwargs: object
     ) -> Future[Any]:
         """Call a method on one rank alone, outside autograd. It must not write to a parameter."""
         return fetch_from_shard(self._method(name, args, kwargs), shard)
 
 
-def _call(state: _ModuleHandle, name: str, args: Any, kwargs: Any) -> Any:
+def _call(state: _ModuleState, name: str, args: Args, kwargs: Kwargs) -> object:
     with torch.no_grad():
         return _invoke(state, name, args, kwargs)
 
 
-def _ref_of(state: _ModuleHandle) -> OpaqueRef:
+def _ref_of(state: _ModuleState) -> OpaqueRef:
     return state.ref

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import CPU, Spec
 from regent._sharding.rule import Call
 from regent._sharding.shard import Shard
 
-Args: TypeAlias = dict[str, Any]
 Results: TypeAlias = Sequence[torch.Tensor | None]
 
 
@@ -25,17 +24,17 @@ def wide(tensor: torch.Tensor) -> torch.Tensor:
     return cast(tensor, torch.promote_types(tensor.dtype, torch.float32))
 
 
-def finished(tensor: torch.Tensor) -> torch.Tensor:
+def reduced_now(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, through a nonlinear operator.
 
-    That completes a pending sum once, here, instead of at each of its uses.
+    That reduces a pending sum once, here, instead of at each of its uses.
     """
     return tensor.clamp(max=math.inf)
 
 
 def total(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-    """A finished sum that keeps its dimensions."""
-    return finished(tensor.sum(list(dims), keepdim=True))
+    """A sum, reduced over the ranks, that keeps its dimensions."""
+    return reduced_now(tensor.sum(list(dims), keepdim=True))
 
 
 def holds_first(shard: Shard, label: Hashable) -> bool:
@@ -43,19 +42,19 @@ def holds_first(shard: Shard, label: Hashable) -> bool:
     return not shard.is_split(label) or int(shard.indices(label, CPU)[0]) == 0
 
 
-def as_kernel(function: Callable[[Args], Results], call: Call) -> Callable[[Args], Any]:
-    """Pieces that give `function`'s results the shapes and dtypes of `call`'s outputs."""
-    return functools.partial(_conformed, function, call.outputs)
+def as_kernel(
+    function: Callable[[NamedArgs], Results], call: Call
+) -> Callable[[NamedArgs], object]:
+    """`function`, with its results given the shapes and dtypes of `call`'s outputs."""
 
-
-def _conformed(
-    function: Callable[[Args], Results], outputs: Sequence[Spec | None], args: Args
-) -> Any:
-    results: list[torch.Tensor | None] = []
-    for result, spec in zip(function(args), outputs, strict=True):
+    def conform(result: torch.Tensor | None, spec: Spec | None) -> torch.Tensor | None:
         if result is None or spec is None:
-            results.append(None)
-        else:
-            shaped = result if result.shape == spec.shape else result.reshape(spec.shape)
-            results.append(cast(shaped, spec.dtype))
-    return results[0] if len(results) == 1 else tuple(results)
+            return None
+        shaped = result if result.shape == spec.shape else result.reshape(spec.shape)
+        return cast(shaped, spec.dtype)
+
+    def kernel(args: NamedArgs) -> object:
+        results = [conform(*pair) for pair in zip(function(args), call.outputs, strict=True)]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return kernel

@@ -8,12 +8,12 @@ kernels pad or return the number of queries, so there it stays whole.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
-from regent._sharding.rule import Call, Dim, DimFactor, Dims, Factors, rule
+from regent._sharding.rule import Call, DimFactor, Dims, Factors, rule
 from regent._sharding.shard import Shard
 
 _CPU = "_scaled_dot_product_flash_attention_for_cpu"
@@ -22,7 +22,7 @@ _CUDA = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficien
 _ALIGNMENT = 16
 
 
-def _offset_causal(shard: Shard, args: dict[str, Any]) -> Any:
+def _offset_causal(shard: Shard, args: NamedArgs) -> object:
     """The kernel's causal flag counts queries from 0, so spell out this rank's rows of it."""
     if not shard.is_split("q"):
         return shard.kernel(args)
@@ -33,7 +33,7 @@ def _offset_causal(shard: Shard, args: dict[str, Any]) -> Any:
     return shard.kernel(args | {"attn_mask": mask, "is_causal": False})
 
 
-def _aligned_bias(shard: Shard, args: dict[str, Any]) -> Any:
+def _aligned_bias(shard: Shard, args: NamedArgs) -> object:
     """A shard is dense, and so has lost the padding that the whole bias had."""
     bias = args["attn_bias"]
     if any(stride % _ALIGNMENT for stride in bias.stride()[:-1]):
@@ -53,10 +53,8 @@ def _attention(call: Call) -> Factors | None:
     if key.shape[0] != batch or heads % shared:
         return None
     on_cpu = call.name.startswith(_CPU)
-    grouped: Dim = (
-        "h" if heads == shared else [DimFactor("h", shared), DimFactor("g", heads // shared)]
-    )
-    queries: Dims = ["b", grouped, "q" if on_cpu else None, None]
+    grouped = [DimFactor("h", shared), DimFactor("g", heads // shared)]
+    queries: Dims = ["b", "h" if heads == shared else grouped, "q" if on_cpu else None, None]
     keys: Dims = ["b", "h", None, None]
 
     def statistics(spec: Spec | None) -> Dims:

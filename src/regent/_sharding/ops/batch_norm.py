@@ -1,7 +1,7 @@
 """Batch norm, in all its spellings.
 
 Channels shard through, and in evaluation so does everything else. In training, a split batch
-or space is normalised by pieces, with the statistics of the whole batch.
+or space is normalised by a decomposition, with the whole batch's statistics.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ import functools
 
 import torch
 
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
-from regent._sharding.ops._accumulate import Args, Results, as_kernel, holds_first, total, wide
+from regent._sharding.ops._accumulate import Results, as_kernel, holds_first, total, wide
 from regent._sharding.rule import Call, Dims, Factors, rule
 from regent._sharding.shard import Shard
 
@@ -26,7 +27,7 @@ _ACTIVATIONS = ("input", "grad_out", "grad_output")
 _NEVER_TRAIN = ("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
 
 
-def _renamed(args: Args) -> Args:
+def _renamed(args: NamedArgs) -> NamedArgs:
     return {_SYNONYMS.get(name, name): value for name, value in args.items()}
 
 
@@ -39,12 +40,12 @@ def _by_channel(vector: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return wide(vector).view(-1, *[1] * (x.ndim - 2))
 
 
-def _scale(invstd: torch.Tensor, args: Args) -> torch.Tensor:
+def _scale(invstd: torch.Tensor, args: NamedArgs) -> torch.Tensor:
     weight = args["weight"]
     return invstd if weight is None else invstd * _by_channel(weight, args["input"])
 
 
-def _forward(reserves: bool, functional: bool, args: Args) -> Results:
+def _forward(reserves: bool, functional: bool, args: NamedArgs) -> Results:
     args = _renamed(args)
     x = wide(args["input"])
     dims, count = _batch(x)
@@ -69,7 +70,7 @@ def _forward(reserves: bool, functional: bool, args: Args) -> Results:
     return results
 
 
-def _backward(args: Args) -> Results:
+def _backward(args: NamedArgs) -> Results:
     args = _renamed(args)
     grad, x = wide(args["grad_out"]), wide(args["input"])
     dims, count = _batch(x)
@@ -116,14 +117,14 @@ def _batch_norm(call: Call) -> Factors | None:
     backward = call.name.endswith("_backward")
     if trains:
         reserves = any(spec and spec.dtype == torch.uint8 for spec in call.outputs)
-        pieces = _backward if backward else functools.partial(_forward, reserves, functional)
-        return Factors(inputs, outputs, pieces_for=others, pieces=as_kernel(pieces, call))
+        formula = _backward if backward else functools.partial(_forward, reserves, functional)
+        return Factors(inputs, outputs, pieces_for=others, pieces=as_kernel(formula, call))
     if backward or not any(spec and spec.numel for spec in call.outputs[1:]):
         return Factors(inputs, outputs)
     return Factors(inputs, outputs, local=functools.partial(_count_statistics_once, others))
 
 
-def _count_statistics_once(others: list[int], shard: Shard, args: Args) -> Results:
+def _count_statistics_once(others: list[int], shard: Shard, args: NamedArgs) -> Results:
     """Some kernels return the running statistics in evaluation, as terms of a sum over ranks."""
     output, *statistics = shard.kernel(args)
     if all(holds_first(shard, label) for label in others):

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import torch
 
+from regent._ir.schemas import NamedArgs
+from regent._ir.specs import Spec
 from regent._sharding.ops._accumulate import holds_first
-from regent._sharding.rule import Call, Dim, DimFactor, Dims, Factors, labels, rule, table
+from regent._sharding.ops.views import local_shape
+from regent._sharding.rule import Call, Dim, DimFactor, Dims, Factors, labels, rule
 from regent._sharding.shard import Shard
 
 
@@ -35,12 +37,12 @@ def _convolution_dims(call: Call) -> dict[str, Dims] | None:
     }
 
 
-def _work(call: Call, output: Any) -> int:
+def _work(call: Call, output: Spec) -> int:
     positions = (call["input"] if call["transposed"] else output).shape[2:]
     return 2 * math.prod(positions) * math.prod(call["weight"].shape[2:])
 
 
-def _groups(shard: Shard) -> dict[str, Any]:
+def _groups(shard: Shard) -> dict[str, object]:
     return {"groups": shard.size("g")} if shard.is_split("g") else {}
 
 
@@ -48,22 +50,15 @@ def _groups(shard: Shard) -> dict[str, Any]:
 def _convolution(call: Call) -> Factors | None:
     if (dims := _convolution_dims(call)) is None:
         return None
-    linear = [("input",), ("weight",)]
-    return Factors(
-        dims,
-        [dims["grad_output"]],
-        linear=linear,
-        once=["bias"],
-        rewrite=_groups,
-        work=_work(call, call.outputs[0]),
-    )
+    linear, work = [("input",), ("weight",)], _work(call, call.output)
+    return Factors(dims, [dims["grad_output"]], linear, once=["bias"], rewrite=_groups, work=work)
 
 
-def _groups_and_bias(shard: Shard) -> dict[str, Any]:
+def _groups_and_bias(shard: Shard) -> dict[str, object]:
     return _groups(shard) | ({"bias_sizes": shard.shape(2)} if shard.outputs[2] else {})
 
 
-def _bias_gradient_once(shard: Shard, args: dict[str, Any]) -> Any:
+def _bias_gradient_once(shard: Shard, args: NamedArgs) -> object:
     """Ranks that split the input channels all compute the same gradient of the bias."""
     *grads, bias = shard.kernel(args)
     return *grads, bias if holds_first(shard, "i") else torch.zeros_like(bias)
@@ -79,14 +74,10 @@ def _convolution_backward(call: Call) -> Factors | None:
     return Factors(dims, outputs, rewrite=_groups_and_bias, local=local, work=work)
 
 
-def _input_size(shard: Shard) -> dict[str, Any]:
-    return {"input_size": shard.shape()}
-
-
 def _planes(space: int, call: Call) -> Factors:
     """Each plane of `space` dimensions is treated alone, and indices count within it."""
     dims = labels(call.operands[0], without=range(-space, 0))
-    rewrite = _input_size if "input_size" in call.args else None
+    rewrite = functools.partial(local_shape, "input_size") if "input_size" in call.args else None
     return Factors([dims] * len(call.operands), [dims] * len(call.outputs), rewrite=rewrite)
 
 
@@ -103,19 +94,11 @@ _BY_PLANE = {
         *("upsample_nearest3d", "_upsample_nearest_exact3d", "upsample_trilinear3d"),
     ],
 }
-table(
-    {
-        name + suffix: functools.partial(_planes, space)
-        for space, names in _BY_PLANE.items()
-        for name in names
-        for suffix in ("", "_backward")
-    }
-)
-table({f"max_unpool{space}d": functools.partial(_planes, space) for space in (2, 3)})
-table(
-    {f"fractional_max_pool{space}d_backward": functools.partial(_planes, space) for space in (2, 3)}
-)
-table({name: functools.partial(_planes, 3) for name in ("pixel_shuffle", "pixel_unshuffle")})
+for _space, _names in _BY_PLANE.items():
+    rule(*_names, *(f"{name}_backward" for name in _names))(functools.partial(_planes, _space))
+rule("max_unpool2d", "fractional_max_pool2d_backward")(functools.partial(_planes, 2))
+rule("max_unpool3d", "fractional_max_pool3d_backward")(functools.partial(_planes, 3))
+rule("pixel_shuffle", "pixel_unshuffle")(functools.partial(_planes, 3))
 
 
 @rule(

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from regent._ir.layout import dense_strides
 from regent._sharding.rule import Call, Factors, Rule, labels, rule, table
@@ -23,7 +22,7 @@ def _new(call: Call) -> Factors | None:
     return Factors([dims], [dims], rewrite=partial(_local_layout, call.get("stride")))
 
 
-def _local_layout(strides: Sequence[int] | None, shard: Shard) -> dict[str, Any]:
+def _local_layout(strides: Sequence[int] | None, shard: Shard) -> dict[str, object]:
     size = shard.shape()
     if strides is None:
         return {"size": size}

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
+from regent._ir.schemas import NamedArgs
 from regent._sharding.rule import Call, Dims, Factors, labels, rule
 from regent._sharding.shard import Shard
 
 
-def _look_up(shard: Shard, args: dict[str, Any]) -> Any:
+def _look_up(shard: Shard, args: NamedArgs) -> torch.Tensor:
     """Rows that another rank owns come out as zeros, so the ranks' results add up."""
     if not shard.is_split("vocabulary"):
         return shard.kernel(args)
     indices, size = args["indices"], shard.inputs[0].shape[0]
     local, here = shard.locate("vocabulary", indices)
-    # What is out of range for the table is out of range for a piece of it, and the kernel raises.
+    # What is out of range for the table is out of range for a shard of it, and the kernel raises.
     local = torch.where((indices >= 0) & (indices < size), local, indices)
     rows = shard.kernel(args | {"indices": local, "padding_idx": -1})
     return rows.masked_fill_(~here.unsqueeze(-1), 0)
@@ -30,7 +29,7 @@ def _embedding(call: Call) -> Factors:
     return Factors(inputs, [output], [["weight"]], local=_look_up, assisted=["vocabulary"])
 
 
-def _accumulate(shard: Shard, args: dict[str, Any]) -> Any:
+def _accumulate(shard: Shard, args: NamedArgs) -> torch.Tensor:
     """Padding, and rows that another rank owns, all go to one spare row, which is skipped."""
     if not shard.is_split("vocabulary"):
         return shard.kernel(args)

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
-from regent._sharding.ops.views import result
 from regent._sharding.rule import Call, Dim, Factors, labels, rule
 from regent._sharding.shard import Shard
 
@@ -34,8 +34,8 @@ class _IndexedDim(NamedTuple):
 
 
 def _localize(
-    targets: Sequence[_IndexedDim], shard: Shard, args: dict[str, Any], *, spare: bool
-) -> tuple[dict[str, Any], torch.Tensor]:
+    targets: Sequence[_IndexedDim], shard: Shard, args: NamedArgs, *, spare: bool
+) -> tuple[NamedArgs, torch.Tensor]:
     """The arguments with local positions in them, and which positions are this rank's.
 
     The others become some valid position, or with `spare` the one after the last. What is out
@@ -61,8 +61,8 @@ def _localize(
 
 
 def _read_owned(
-    targets: Sequence[_IndexedDim], trailing: int, shard: Shard, args: dict[str, Any]
-) -> Any:
+    targets: Sequence[_IndexedDim], trailing: int, shard: Shard, args: NamedArgs
+) -> torch.Tensor:
     """Zeros stand for what other ranks own. `trailing` dimensions follow those of the indices."""
     if not (split := list(filter(shard.is_split, targets))):
         return shard.kernel(args)
@@ -70,15 +70,15 @@ def _read_owned(
     return shard.kernel(args).masked_fill_(~here.reshape(here.shape + (1,) * trailing), 0)
 
 
-def _write_owned(targets: Sequence[_IndexedDim], shard: Shard, args: dict[str, Any]) -> Any:
+def _write_owned(targets: Sequence[_IndexedDim], shard: Shard, args: NamedArgs) -> torch.Tensor:
     """What other ranks own is written to a spare position. Filtering it out would need a sync."""
     if not (split := list(filter(shard.is_split, targets))):
         return shard.kernel(args)
     args, _ = _localize(split, shard, args, spare=True)
-    piece, dims = args["self"], {target.dim for target in split}
-    inner = tuple(slice(size) for size in piece.shape)
-    args["self"] = piece.new_zeros([size + (dim in dims) for dim, size in enumerate(piece.shape)])
-    args["self"][inner].copy_(piece)
+    local, dims = args["self"], {target.dim for target in split}
+    inner = tuple(slice(size) for size in local.shape)
+    args["self"] = local.new_zeros([size + (dim in dims) for dim, size in enumerate(local.shape)])
+    args["self"][inner].copy_(local)
     if "out" in args:
         args["out"] = torch.empty_like(args["self"])
     return shard.kernel(args)[inner]
@@ -220,7 +220,7 @@ def _selection(call: Call, split_indices: bool) -> _IndexLabels | None:
 def _index(call: Call) -> Factors | None:
     if (found := _selection(call, split_indices=True)) is None:
         return None
-    local = partial(_read_owned, found.targets, len(result(call).shape) - found.landing.stop)
+    local = partial(_read_owned, found.targets, len(call.output.shape) - found.landing.stop)
     inputs = [found.base, *found.indices]
     return Factors(inputs, [found.selected], [["self"]], local=local, assisted=found.targets)
 

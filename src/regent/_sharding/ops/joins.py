@@ -1,46 +1,43 @@
 """Operators that join tensors, cut them apart, reorder them or pad them.
 
-The dimension that they work along stays whole, unless it is made of equal pieces. It is then
+The dimension that they work along stays whole, unless it is made of equal chunks. It is then
 ``(n h)`` and `h` can be split, so a fused QKV projection stays split by heads.
 """
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 from regent._ir.specs import Spec
-from regent._sharding.ops.views import result, view_rule
+from regent._sharding.ops.views import LINEAR, labelled, view_rule
 from regent._sharding.rule import Call, Dim, DimFactor, Factors, labels, rule
 from regent._sharding.shard import Shard
 
-_LINEAR = [(0,)]
-
 
 def _joined(whole: Spec, dim: int, sizes: list[int]) -> tuple[list[Dim], list[Dim]]:
-    """Labels for a tensor, and for its pieces of these sizes along `dim`."""
-    joined, piece = labels(whole, without=[dim]), labels(whole, without=[dim])
+    """Labels for a tensor, and for its chunks of these sizes along `dim`."""
+    joined, chunk = labels(whole, without=[dim]), labels(whole, without=[dim])
     if len(set(sizes)) == 1 and sizes[0]:
-        joined[dim], piece[dim] = [DimFactor(None, len(sizes)), DimFactor("h", sizes[0])], "h"
-    return joined, piece
+        joined[dim], chunk[dim] = [DimFactor(None, len(sizes)), DimFactor("h", sizes[0])], "h"
+    return joined, chunk
 
 
 @rule("cat")
 def _cat(call: Call) -> Factors:
-    output, dim = result(call), call["dim"]
+    output, dim = call.output, call["dim"]
     if not output.numel:
         return Factors([], [None])
     filled = {at: spec.shape[dim] for at, spec in enumerate(call.operands) if spec.numel}
-    joined, piece = _joined(output, dim, list(filled.values()))
+    joined, chunk = _joined(output, dim, list(filled.values()))
     empty = labels(output, without=[dim])
     inputs = [
-        piece if spec.numel else [None] if spec.shape == (0,) else empty  # (0,) fits any shape.
+        chunk if spec.numel else [None] if spec.shape == (0,) else empty  # (0,) fits any shape.
         for spec in call.operands
     ]
     return Factors(inputs, [joined], [list(filled)])
 
 
-def _piece_sizes(name: str, dim: int, shard: Shard) -> dict[str, Any]:
+def _chunk_sizes(name: str, dim: int, shard: Shard) -> dict[str, object]:
     sizes = [shard.shape(at)[dim] for at in range(len(shard.outputs))]
     return {name: sizes if name == "split_sizes" else sizes[0]}
 
@@ -49,27 +46,27 @@ def _piece_sizes(name: str, dim: int, shard: Shard) -> dict[str, Any]:
 @rule("unsafe_split.Tensor", "unsafe_split_with_sizes")
 def _split(call: Call) -> Factors:
     dim = call["dim"]
-    joined, piece = _joined(call["self"], dim, [spec.shape[dim] for spec in call.outputs if spec])
+    joined, chunk = _joined(call["self"], dim, [spec.shape[dim] for spec in call.outputs if spec])
     name = "split_sizes" if "split_sizes" in call.args else "split_size"
-    rewrite = partial(_piece_sizes, name, dim) if "h" in piece else None
-    return Factors([joined], [piece] * len(call.outputs), _LINEAR, rewrite=rewrite)
+    rewrite = partial(_chunk_sizes, name, dim) if "h" in chunk else None
+    return Factors([joined], [chunk] * len(call.outputs), LINEAR, rewrite=rewrite)
 
 
 def _stacked(whole: Spec, dim: int) -> tuple[list[Dim], list[Dim]]:
     dims = labels(whole, without=[dim])
-    return dims, [label for label in dims if label is not None]
+    return dims, labelled(dims)
 
 
 @rule("stack")
 def _stack(call: Call) -> Factors:
-    stacked, piece = _stacked(result(call), call["dim"])
-    return Factors([piece] * len(call.operands), [stacked], [["tensors"]])
+    stacked, chunk = _stacked(call.output, call["dim"])
+    return Factors([chunk] * len(call.operands), [stacked], [["tensors"]])
 
 
 @view_rule("unbind.int")
 def _unbind(call: Call) -> Factors:
-    stacked, piece = _stacked(call["self"], call["dim"])
-    return Factors([stacked], [piece] * len(call.outputs), _LINEAR)
+    stacked, chunk = _stacked(call["self"], call["dim"])
+    return Factors([stacked], [chunk] * len(call.outputs), LINEAR)
 
 
 @rule("flip", "roll")
@@ -77,7 +74,7 @@ def _reorder(call: Call) -> Factors:
     source = call["self"]
     flattens = call.name == "roll" and not call["dims"]
     dims = labels(source, without=range(len(source.shape)) if flattens else call["dims"])
-    return Factors([dims], [dims], _LINEAR)
+    return Factors([dims], [dims], LINEAR)
 
 
 @rule("repeat")
@@ -85,7 +82,7 @@ def _repeat(call: Call) -> Factors:
     shape, repeats = call["self"].shape, call["repeats"]
     dims = range(-len(shape), 0)
     tiled: list[Dim] = [[DimFactor(None, repeats[dim]), DimFactor(dim, shape[dim])] for dim in dims]
-    return Factors([dims], [[None] * (len(repeats) - len(shape)) + tiled], _LINEAR)
+    return Factors([dims], [[None] * (len(repeats) - len(shape)) + tiled], LINEAR)
 
 
 _EDGE_PADS = [f"{mode}_pad{n}d" for mode in ("reflection", "replication") for n in (1, 2, 3)]
@@ -96,4 +93,4 @@ def _pad(call: Call) -> Factors:
     widths = call.get("pad", call.get("padding"))
     padded = [-1 - at // 2 for at, width in enumerate(widths) if width]
     dims = labels(call["self"], without=padded)
-    return Factors([dims] * len(call.operands), [dims], () if call.get("value") else _LINEAR)
+    return Factors([dims] * len(call.operands), [dims], () if call.get("value") else LINEAR)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from regent._sharding.ops._accumulate import Args, Results, as_kernel, finished, wide
+from regent._ir.schemas import NamedArgs
+from regent._sharding.ops._accumulate import Results, as_kernel, reduced_now, wide
 from regent._sharding.rule import Call, Dims, Factors, labels, rule
 from regent._sharding.shard import Shard
+from regent._torch import Op
 
 _NONE, _MEAN, _SUM = range(3)
 #: The `ignore_index` of a rank that holds some of the classes.
 _ELSEWHERE = -(2**31)
 
 
-def _own_classes(classes: int, shard: Shard, args: Args) -> Any:
+def _own_classes(classes: int, shard: Shard, args: NamedArgs) -> object:
     """Ignore the targets whose class another rank holds."""
     if not shard.is_split("class"):
         return shard.kernel(args)
@@ -29,10 +32,9 @@ def _own_classes(classes: int, shard: Shard, args: Args) -> Any:
     return shard.kernel(args | {"target": local, "ignore_index": _ELSEWHERE})
 
 
-def _mean_nll(op: Any, args: Args) -> Results:
-    scores, target, weight, ignored = (
-        args[k] for k in ("self", "target", "weight", "ignore_index")
-    )
+def _mean_nll(op: Op, args: NamedArgs) -> Results:
+    scores, target, weight = args["self"], args["target"], args["weight"]
+    ignored = args["ignore_index"]
     if scores.dtype.itemsize >= 4:
         loss, count = op(scores, target, weight, _SUM, ignored)
     else:  # In half precision the sums would overflow or round where the mean does not.
@@ -41,7 +43,7 @@ def _mean_nll(op: Any, args: Args) -> Results:
         valid = target != ignored
         terms = valid if weight is None else torch.where(valid, weight[target * valid], 0)
         count = terms.sum(dtype=torch.float32)
-    loss, count = finished(torch.stack([loss, count]))  # One collective takes both sums.
+    loss, count = reduced_now(torch.stack([loss, count]))  # One collective takes both sums.
     return loss / count, count.clone()
 
 
@@ -61,13 +63,11 @@ def _nll(call: Call) -> Factors | None:
         return by_class(inputs | ({"grad_output": rows} if per_row else {}), [dims])
     if call["reduction"] != _MEAN:
         return by_class(inputs, [rows if per_row else None, None])
-    mean = functools.partial(_mean_nll, getattr(torch.ops.aten, call.name).default)
-    return Factors(
-        inputs, [None, None], pieces_for=dims, pieces=as_kernel(mean, call), averaged=rows
-    )
+    mean = as_kernel(functools.partial(_mean_nll, getattr(torch.ops.aten, call.name).default), call)
+    return Factors(inputs, [None, None], pieces_for=dims, pieces=mean, averaged=rows)
 
 
-def _share_of_mean(numel: int, shard: Shard, args: Args) -> Any:
+def _share_of_mean(numel: int, shard: Shard, args: NamedArgs) -> object:
     """The kernel divides by this rank's count, so weigh its result by this rank's share."""
     result = shard.kernel(args)
     if args["self"].numel() != numel:
@@ -75,7 +75,9 @@ def _share_of_mean(numel: int, shard: Shard, args: Args) -> Any:
     return result
 
 
-def _averaged(call: Call, inputs: Any, outputs: list[Dims | None]) -> Factors:
+def _averaged(
+    call: Call, inputs: Sequence[Dims] | Mapping[str, Any], outputs: list[Dims | None]
+) -> Factors:
     if call["reduction"] != _MEAN:
         return Factors(inputs, outputs)
     local = functools.partial(_share_of_mean, call["self"].numel)

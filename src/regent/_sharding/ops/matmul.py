@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
+from regent._ir.schemas import NamedArgs
 from regent._sharding.rule import SEPARATELY, Call, Dims, Factors, Rule, rule, table
 from regent._sharding.scaling import is_moderate
 from regent._sharding.shard import Shard
@@ -18,9 +18,8 @@ def _with_bias(left: Dims, right: Dims, out: Dims, call: Call, linear: bool = Tr
     bias = out[len(out) - len(call["self"].shape) :]
     if not (is_moderate(call["alpha"]) and is_moderate(call["beta"])):  # Not term by term.
         left, right = ([dim if dim in out else None for dim in dims] for dims in (left, right))
-    return Factors(
-        [bias, left, right], [out], linear=[(1,), (2,)] if linear else (), once=[0], work=2
-    )
+    sets = [(1,), (2,)] if linear else ()
+    return Factors([bias, left, right], [out], linear=sets, once=[0], work=2)
 
 
 table(
@@ -40,7 +39,7 @@ table(
 )
 
 
-def _padded_int_mm(shard: Shard, args: dict[str, Any]) -> torch.Tensor:
+def _padded_int_mm(shard: Shard, args: NamedArgs) -> torch.Tensor:
     """CUDA's kernel wants over 16 rows and other sizes in multiples of 8, unlike a shard."""
     left, right = args["self"], args["mat2"]
     (m, k), n = left.shape, right.shape[1]
@@ -50,7 +49,7 @@ def _padded_int_mm(shard: Shard, args: dict[str, Any]) -> torch.Tensor:
     return torch.ops.aten._int_mm(left, right)[:m, :n]
 
 
-table({"_int_mm": Rule("m k, k n -> m n", local=_padded_int_mm, work=2)})
+rule("_int_mm")(Rule("m k, k n -> m n", local=_padded_int_mm, work=2))
 
 
 #: By the operands' ranks. The dimension that ``offs`` cuts into groups stays whole.
@@ -67,7 +66,7 @@ def _grouped(call: Call) -> Factors | None:
     if call["bias"] is not None:
         return None
     left, right, out = _GROUPED[len(call["self"].shape), len(call["mat2"].shape)]
-    return Factors([left, right], [out], linear=[(0,), (1,)], local=_grouped_share, assisted=["g"])
+    return Factors([left, right], [out], linear=[(0,), (1,)], local=_own_groups, assisted=["g"])
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:
@@ -80,7 +79,7 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
     return pad(x, (0, columns, 0, rows))
 
 
-def _grouped_share(shard: Shard, args: dict[str, Any]) -> torch.Tensor:
+def _own_groups(shard: Shard, args: NamedArgs) -> torch.Tensor:
     left, ends, shape = args["self"], args["offs"], shard.shape()
 
     def product(left: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:

@@ -1,52 +1,52 @@
 """Softmax, and layer, RMS, group and weight norm.
 
-Rows shard through. Where the normalised dimension is split, pieces reduce its statistics
-across ranks, so logits split by vocabulary are never gathered.
+Rows shard through. Where the normalised dimension is split, a decomposition reduces its
+statistics across ranks, so logits split by vocabulary are never gathered.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 
-from regent._sharding.ops._accumulate import Args, Results, as_kernel, cast, total, wide
-from regent._sharding.rule import Call, DimFactor, Dims, Factors, labels, rule, table
+from regent._ir.schemas import NamedArgs
+from regent._sharding.ops._accumulate import Results, as_kernel, cast, total, wide
+from regent._sharding.rule import Call, DimFactor, Dims, Factors, labels, rule
 from regent._sharding.shard import Shard
 
 
-def _shifted(args: Args) -> tuple[torch.Tensor, torch.Tensor]:
+def _shifted(args: NamedArgs) -> tuple[torch.Tensor, torch.Tensor]:
     """The logits less each row's largest, and the largest."""
     logits = wide(cast(args["self"], args.get("dtype") or args["self"].dtype))
     largest = logits.amax(args["dim"], keepdim=True)
     return logits - largest, largest
 
 
-def _softmax(args: Args, safe: bool = False) -> Results:
+def _softmax(args: NamedArgs, safe: bool = False) -> Results:
     shifted, largest = _shifted(args)
     weights = shifted.exp_().div_(total(shifted, [args["dim"]]))
     return [weights.masked_fill_(largest == -math.inf, 0) if safe else weights]
 
 
-def _log_softmax(args: Args) -> Results:
+def _log_softmax(args: NamedArgs) -> Results:
     shifted, _ = _shifted(args)
     return [shifted.sub_(shifted.exp().sum(args["dim"], keepdim=True).log())]
 
 
-def _softmax_backward(args: Args) -> Results:
+def _softmax_backward(args: NamedArgs) -> Results:
     grad, output = wide(args["grad_output"]), wide(args["output"])
     return [(grad - total(grad * output, [args["dim"]])) * output]
 
 
-def _log_softmax_backward(args: Args) -> Results:
+def _log_softmax_backward(args: NamedArgs) -> Results:
     grad, output = wide(args["grad_output"]), wide(args["output"])
     return [grad - output.exp().mul_(total(grad, [args["dim"]]))]
 
 
-def _along_dim(pieces: Callable[[Args], Results], call: Call) -> Factors | None:
+def _along_dim(formula: Callable[[NamedArgs], Results], call: Call) -> Factors | None:
     first = call.operands[0]
     if not first.numel:
         return None
@@ -55,35 +55,32 @@ def _along_dim(pieces: Callable[[Args], Results], call: Call) -> Factors | None:
         [dims] * len(call.operands),
         [dims],
         pieces_for=[dims[call["dim"]]] if dims else [],
-        pieces=as_kernel(pieces, call),
+        pieces=as_kernel(formula, call),
     )
 
 
-_SOFTMAXES: dict[str, Any] = {
-    "_softmax": _softmax,
-    "_safe_softmax": functools.partial(_softmax, safe=True),
-    "_log_softmax": _log_softmax,
-    "_softmax_backward_data": _softmax_backward,
-    "_log_softmax_backward_data": _log_softmax_backward,
-}
-table({name: functools.partial(_along_dim, pieces) for name, pieces in _SOFTMAXES.items()})
+rule("_softmax")(partial(_along_dim, _softmax))
+rule("_safe_softmax")(partial(_along_dim, partial(_softmax, safe=True)))
+rule("_log_softmax")(partial(_along_dim, _log_softmax))
+rule("_softmax_backward_data")(partial(_along_dim, _softmax_backward))
+rule("_log_softmax_backward_data")(partial(_along_dim, _log_softmax_backward))
 
 
-def _row_mean(tensor: torch.Tensor, args: Args) -> torch.Tensor:
+def _row_mean(tensor: torch.Tensor, args: NamedArgs) -> torch.Tensor:
     shape = args["normalized_shape"]
     return total(tensor, range(-len(shape), 0)) / math.prod(shape)
 
 
-def _sum_of_rows(tensor: torch.Tensor, args: Args) -> torch.Tensor:
+def _sum_of_rows(tensor: torch.Tensor, args: NamedArgs) -> torch.Tensor:
     rows = list(range(tensor.ndim - len(args["normalized_shape"])))
     return tensor.sum(rows) if rows else tensor.clone()
 
 
-def _weighted(tensor: torch.Tensor, args: Args) -> torch.Tensor:
+def _weighted(tensor: torch.Tensor, args: NamedArgs) -> torch.Tensor:
     return tensor if args["weight"] is None else tensor * args["weight"]
 
 
-def _layer_norm(args: Args) -> Results:
+def _layer_norm(args: NamedArgs) -> Results:
     x = wide(args["input"])
     mean = _row_mean(x, args)
     centred = x - mean
@@ -92,14 +89,14 @@ def _layer_norm(args: Args) -> Results:
     return output if args["bias"] is None else output + args["bias"], mean, rstd
 
 
-def _rms_norm(args: Args) -> Results:
+def _rms_norm(args: NamedArgs) -> Results:
     x = wide(args["input"])
     eps = torch.finfo(x.dtype).eps if args["eps"] is None else args["eps"]
     rstd = (_row_mean(x * x, args) + eps).rsqrt()
     return _weighted(x * rstd, args), rstd
 
 
-def _row_norm_backward(args: Args) -> Results:
+def _row_norm_backward(args: NamedArgs) -> Results:
     """RMS norm is layer norm without the mean and the bias."""
     grad, x, mask = wide(args["grad_out"]), wide(args["input"]), args["output_mask"]
     centres = "mean" in args
@@ -116,36 +113,31 @@ def _row_norm_backward(args: Args) -> Results:
     return grads
 
 
-def _row_norm(pieces: Callable[[Args], Results], call: Call) -> Factors | None:
+def _row_norm(formula: Callable[[NamedArgs], Results], call: Call) -> Factors | None:
     x = call["input"]
     if not x.numel or x.dtype.is_complex:
         return None
     dims, inner = labels(x), len(call["normalized_shape"])
     rows = labels(x, without=range(-inner, 0))
-    if any(
-        call[name].shape[:-inner] != x.shape[:-inner] for name in {"mean", "rstd"} & {*call.args}
-    ):
+    statistics = [call[name] for name in ("mean", "rstd") if name in call.args]
+    if any(spec.shape[:-inner] != x.shape[:-inner] for spec in statistics):
         return None
-    # The weight has no label: if it alone is split, gathering it beats running the pieces.
+    # The weight has no label: if it alone is split, gathering it beats the decomposition.
     return Factors(
         {"input": dims, "grad_out": dims, "mean": rows, "rstd": rows},
         [dims, *[None if "grad_out" in call.args else rows] * (len(call.outputs) - 1)],
         pieces_for=dims[-inner:],
-        pieces=as_kernel(pieces, call),
+        pieces=as_kernel(formula, call),
     )
 
 
-table(
-    {
-        "native_layer_norm": functools.partial(_row_norm, _layer_norm),
-        "native_layer_norm_backward": functools.partial(_row_norm, _row_norm_backward),
-        "_fused_rms_norm": functools.partial(_row_norm, _rms_norm),
-        "_fused_rms_norm_backward": functools.partial(_row_norm, _row_norm_backward),
-    }
-)
+rule("native_layer_norm")(partial(_row_norm, _layer_norm))
+rule("_fused_rms_norm")(partial(_row_norm, _rms_norm))
+rule("native_layer_norm_backward")(partial(_row_norm, _row_norm_backward))
+rule("_fused_rms_norm_backward")(partial(_row_norm, _row_norm_backward))
 
 
-def _group_sizes(width: int, shard: Shard) -> dict[str, Any]:
+def _group_sizes(width: int, shard: Shard) -> dict[str, object]:
     return {"N": shard.size("n"), "C": shard.size("g") * width, "group": shard.size("g")}
 
 
@@ -160,11 +152,8 @@ def _group_norm(call: Call) -> Factors | None:
     statistics = ["n", "g"]
     inputs = {"input": dims, "grad_out": dims, "weight": channels, "bias": channels}
     others = channels if "grad_out" in call.args else statistics
-    return Factors(
-        inputs | {"mean": statistics, "rstd": statistics},
-        [dims, others, others],
-        rewrite=functools.partial(_group_sizes, width),
-    )
+    inputs |= {"mean": statistics, "rstd": statistics}
+    return Factors(inputs, [dims, others, others], rewrite=partial(_group_sizes, width))
 
 
 @rule("_weight_norm_interface", "_weight_norm_interface_backward")

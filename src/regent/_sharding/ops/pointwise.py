@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import broadcast
-from regent._sharding.rule import Call, Decompose, Factors, Rule, labels, rule, table
+from regent._sharding.rule import Call, Decompose, Factors, labels, rule
 from regent._sharding.shard import Shard
 
 _UNTAGGED_BACKWARDS = (
@@ -89,13 +89,13 @@ _REDUCING = {
 }
 
 
-def _reduce_each(name: str, args: dict[str, Any]) -> list[torch.Tensor]:
+def _reduce_each(name: str, args: NamedArgs) -> list[torch.Tensor]:
     reduce = getattr(torch.ops.aten, _REDUCING[name]).default
     options = {key: value for key, value in args.items() if key != "self"}
     return [reduce(tensor, **options) for tensor in args["self"]]
 
 
-def _triangle(upper: bool, shard: Shard, args: dict[str, Any]) -> torch.Tensor:
+def _triangle(upper: bool, shard: Shard, args: NamedArgs) -> torch.Tensor:
     if not (shard.is_split("row") or shard.is_split("column")):
         return shard.kernel(args)
     x = args["self"]
@@ -104,18 +104,11 @@ def _triangle(upper: bool, shard: Shard, args: dict[str, Any]) -> torch.Tensor:
     return x.masked_fill(columns < edge if upper else columns > edge, 0)
 
 
-_MATRICES = "... row column -> ... row column"
-table(
-    {
-        name: Rule(
-            _MATRICES,
-            linear=[("self",)],
-            local=partial(_triangle, name == "triu"),
-            assisted=("row", "column"),
-        )
-        for name in ("tril", "triu")
-    }
-)
+@rule("tril", "triu")
+def _triangular(call: Call) -> Factors:
+    dims = [*range(2 - len(call["self"].shape), 0), "row", "column"]
+    local = partial(_triangle, call.name == "triu")
+    return Factors([dims], [dims], [("self",)], local=local, assisted=("row", "column"))
 
 
 @rule("glu", "glu_backward", "linalg_cross")

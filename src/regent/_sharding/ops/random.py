@@ -11,18 +11,19 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from regent._ir.layout import Factor, Sharding
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec, contiguous_strides
 from regent._sharding.rule import Call, Factors, labels, rule, table
 from regent._sharding.shard import Shard
 
 #: Turns 64 random bits per element into values, given the arguments. It may overwrite the bits.
-Draw: TypeAlias = Callable[[Tensor, dict[str, Any], torch.dtype], Tensor]
+Draw: TypeAlias = Callable[[Tensor, NamedArgs, torch.dtype], Tensor]
 
 _STEP = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -51,7 +52,7 @@ def _xorshift(bits: Tensor, shift: int, scratch: Tensor | None = None) -> Tensor
 
 def _blocks(
     seed: int, owned: Sequence[range], sizes: Sequence[int], device: torch.device
-) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+) -> Iterator[tuple[tuple[int | slice, ...], Tensor]]:
     """``(where, bits)`` for each block of the box `owned` of a tensor of these sizes.
 
     SplitMix64's last xorshift leaves the high bits alone, so it is left to draws that need it.
@@ -70,19 +71,17 @@ def _blocks(
     for corner in itertools.product(*map(range, lengths[:cut]), range(0, lengths[cut], rows)):
         start, count = corner[-1], min(rows, lengths[cut] - corner[-1])
         offset = first + sum(at * step for at, step in zip(corner, steps, strict=False))
-        bits, scratch = (
-            torch.add(pattern[:count], _signed(offset), out=buffer[:count]),
-            spare[:count],
-        )
+        bits = torch.add(pattern[:count], _signed(offset), out=buffer[:count])
+        scratch = spare[:count]
         for shift, multiplier in _ROUNDS:
             _xorshift(bits, shift, scratch).mul_(_signed(multiplier))
         yield (*corner[:-1], slice(start, start + count)), bits
 
 
 def _fill(
-    out: Tensor, sharding: Sharding | None, shard: Shard, draw: Draw, args: dict[str, Any]
+    out: Tensor, sharding: Sharding | None, shard: Shard, draw: Draw, args: NamedArgs
 ) -> Tensor:
-    """Fill `out`, this rank's piece of a tensor. Tensors in `args` broadcast to it."""
+    """Fill `out`, this rank's shard of a tensor. Tensors in `args` broadcast to it."""
     assert sharding is not None
     if not out.numel():
         return out
@@ -113,7 +112,7 @@ def _unit(bits: Tensor) -> Tensor:
     return _centred(bits).add_(1).mul_(0.5)
 
 
-def _bernoulli(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def _bernoulli(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
     p = args["p" if "p" in args else "self"]
     if isinstance(p, Tensor):
         _require((p >= 0) & (p <= 1), "bernoulli expects every probability to be in [0, 1]")
@@ -121,39 +120,40 @@ def _bernoulli(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor
     return bits.lt_(min(int(p * _WORD), _WORD - 1) - _SIGN)
 
 
-def _uniform(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def _uniform(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
     low, high = args.get("from", 0.0), args.get("to", 1.0)
     values = _unit(bits).mul_(high - low).add_(low).to(dtype)
     return values.masked_fill_(values == high, low)  # Rounding can reach the excluded end.
 
 
-def _normal(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def _normal(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
     mean, std = args.get("mean", 0.0), args.get("std", 1.0)
     if isinstance(std, Tensor):
         _require(std >= 0, "normal expects all elements of std >= 0.0")
     return _centred(bits).erfinv_().mul_(math.sqrt(2)).mul_(std).add_(mean)
 
 
-def _log_normal(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def _log_normal(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
     return _normal(bits, args, dtype).exp_()
 
 
-def _exponential(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def _exponential(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
     values = _unit(bits).log_().mul_(-1 / args.get("lambd", 1.0))
     # Samplers divide by these, so none may round to zero.
     return values.clamp_(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
 
 
-def _cauchy(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def _cauchy(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
     return _centred(bits).mul_(math.pi / 2).tan_().mul_(args["sigma"]).add_(args["median"])
 
 
-def _geometric(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
+def _geometric(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
     return _unit(bits).log_().mul_(1 / math.log1p(-args["p"])).ceil_()
 
 
-def _integers(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
-    low, high = args.get("from", args.get("low", 0)), args.get("to", args.get("high"))
+def _integers(bits: Tensor, args: NamedArgs, dtype: torch.dtype) -> Tensor:
+    low: int = args["from"] if "from" in args else args.get("low", 0)
+    high = args.get("to", args.get("high"))
     if high is None and dtype.is_floating_point:
         high = int(2 / torch.finfo(dtype).eps) + 1
     elif high is None:
@@ -166,7 +166,7 @@ def _integers(bits: Tensor, args: dict[str, Any], dtype: torch.dtype) -> Tensor:
     return bits.add_(_signed(low + _SIGN))
 
 
-def _sample(draw: Draw, spec: Spec, in_place: bool, shard: Shard, args: dict[str, Any]) -> Tensor:
+def _sample(draw: Draw, spec: Spec, in_place: bool, shard: Shard, args: NamedArgs) -> Tensor:
     # On empty tensors the kernel checks the other arguments, and draws nothing.
     shard.kernel({k: v.new_empty(0) if torch.is_tensor(v) else v for k, v in args.items()})
     out = args["self"] if in_place else spec.with_shape(shard.shape()).empty()
@@ -174,8 +174,7 @@ def _sample(draw: Draw, spec: Spec, in_place: bool, shard: Shard, args: dict[str
 
 
 def _elementwise(draw: Draw, call: Call) -> Factors | None:
-    (out,) = call.outputs
-    assert out is not None
+    out = call.output
     if out.dtype.is_complex or not call.operands or isinstance(call.get("high"), Spec):
         return None
     local = partial(_sample, draw, out, call.op.overloadpacket.__name__.endswith("_"))
@@ -201,7 +200,7 @@ def _dropout(call: Call) -> Factors:
     return Factors([dims], [dims, dims], local=None if call["train"] is False else _drop)
 
 
-def _drop(shard: Shard, args: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _drop(shard: Shard, args: NamedArgs) -> tuple[Tensor, Tensor]:
     x, keep = args["input"], 1 - args["p"]
     if not 0 <= keep <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {args['p']}")
@@ -216,7 +215,7 @@ def _multinomial(call: Call) -> Factors:
     return Factors([dims], [dims], local=_choose)
 
 
-def _choose(shard: Shard, args: dict[str, Any]) -> Tensor:
+def _choose(shard: Shard, args: NamedArgs) -> Tensor:
     weights, count = args["self"], args["num_samples"]
     if count <= 0 or not weights.is_floating_point():
         return shard.kernel(args)  # It refuses these.

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import contiguous_strides
-from regent._sharding.ops._accumulate import finished
+from regent._sharding.ops._accumulate import reduced_now
+from regent._sharding.ops.views import labelled
 from regent._sharding.rule import Call, Factors, labels, rule, table
 
 
@@ -27,37 +29,36 @@ class _Over(NamedTuple):
     size: int
     dtype: torch.dtype
 
-    def of(self, reduce: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
+    def of(self, reduce: Callable[..., Tensor], x: Tensor, **options: object) -> Tensor:
         return reduce(x, self.dims, keepdim=self.keepdim, **options)
 
 
 def _over(call: Call) -> _Over:
-    shape, given, output = call["self"].shape, call.get("dim"), call.outputs[0]
-    assert output is not None
+    shape, given = call["self"].shape, call.get("dim")
     listed = [given] if isinstance(given, int) else given
     # An empty list means every dimension, except to `any` and `all`.
     if listed is None or (not listed and call.name not in ("any", "all")):
         listed = range(len(shape))
     dims = sorted({dim % len(shape) for dim in listed}) if shape else []
     count = math.prod([shape[dim] for dim in dims])
-    return _Over(dims, bool(call.get("keepdim")), count, output.dtype)
+    return _Over(dims, bool(call.get("keepdim")), count, call.output.dtype)
 
 
 def _factors(call: Call, *, split: bool = True, **options: Any) -> Factors:
     """`split` says whether the reduced dimensions may be split."""
     over, x = _over(call), call["self"]
     kept = labels(x, over.dims)
-    out = kept if over.keepdim else [label for label in kept if label is not None]
+    out = kept if over.keepdim else labelled(kept)
     return Factors({"self": labels(x) if split else kept}, [out] * len(call.outputs), **options)
 
 
-def _rewritten(pieces: Callable[[_Over, dict[str, Any]], Any], call: Call, **more: Any) -> Factors:
+def _rewritten(formula: Callable[[_Over, NamedArgs], object], call: Call, **more: Any) -> Factors:
     over, x = _over(call), call["self"]
     if over.size < 2 or not x.numel:  # Kernels have special cases for these.
         return _factors(call, split=False, **more)
     reduced = [labels(x)[dim] for dim in over.dims]
-    averaged = reduced if pieces is _mean else ()
-    rewritten = partial(pieces, over)
+    averaged = reduced if formula is _mean else ()
+    rewritten = partial(formula, over)
     return _factors(call, pieces_for=reduced, pieces=rewritten, averaged=averaged, **more)
 
 
@@ -65,11 +66,11 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _mean(over: _Over, args: dict[str, Any]) -> Tensor:
+def _mean(over: _Over, args: NamedArgs) -> Tensor:
     total = over.of(torch.sum, args["self"], dtype=_wide(over.dtype))
     if total.dtype == over.dtype:
         return total / over.size
-    return (finished(total) / over.size).to(over.dtype)  # The cast would take the sum anyway.
+    return (reduced_now(total) / over.size).to(over.dtype)  # The cast would take the sum anyway.
 
 
 def _squared_magnitude(x: Tensor) -> Tensor:
@@ -77,37 +78,37 @@ def _squared_magnitude(x: Tensor) -> Tensor:
     return x * x
 
 
-def _spread(root: bool, with_mean: bool, over: _Over, args: dict[str, Any]) -> Any:
+def _variance(root: bool, with_mean: bool, over: _Over, args: NamedArgs) -> object:
     """Two passes, since the mean of squares less the squared mean cancels badly."""
     x = args["self"].to(_wide(args["self"].dtype))
     mean = x.sum(over.dims, keepdim=True) / over.size
     correction = 1 if args["correction"] is None else args["correction"]
-    spread = over.of(torch.sum, _squared_magnitude(x - mean)) / max(over.size - correction, 0)
-    spread = (spread.sqrt() if root else spread).to(over.dtype)
+    result = over.of(torch.sum, _squared_magnitude(x - mean)) / max(over.size - correction, 0)
+    result = (result.sqrt() if root else result).to(over.dtype)
     if not with_mean:
-        return spread
-    return spread, (mean if over.keepdim else mean.squeeze(over.dims)).to(args["self"].dtype)
+        return result
+    return result, (mean if over.keepdim else mean.squeeze(over.dims)).to(args["self"].dtype)
 
 
-def _p_norm(order: float, over: _Over, args: dict[str, Any]) -> Tensor:
+def _p_norm(order: float, over: _Over, args: NamedArgs) -> Tensor:
     x = args["self"]
     x = x.to(_wide(torch.promote_types(x.dtype, over.dtype)))
     powers = _squared_magnitude(x) if order == 2 else x.abs().pow(order)
     return over.of(torch.sum, powers).pow(1 / order).to(over.dtype)
 
 
-def _logsumexp(over: _Over, args: dict[str, Any]) -> Tensor:
+def _logsumexp(over: _Over, args: NamedArgs) -> Tensor:
     x = args["self"].to(_wide(over.dtype))
     shift = x.amax(over.dims, keepdim=True).nan_to_num(0, 0, 0)
     total = (x - shift).exp().sum(over.dims, keepdim=True).log() + shift
     return (total if over.keepdim else total.squeeze(over.dims)).to(over.dtype)
 
 
-def _both_extremes(over: _Over, args: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _both_extremes(over: _Over, args: NamedArgs) -> tuple[Tensor, Tensor]:
     return over.of(torch.amin, args["self"]), over.of(torch.amax, args["self"])
 
 
-def _extreme(reduce: Callable[..., Tensor], over: _Over, args: dict[str, Any]) -> tuple[Any, Any]:
+def _extreme(reduce: Callable[..., Tensor], over: _Over, args: NamedArgs) -> tuple[Tensor, Tensor]:
     """The extreme and the lowest index that holds it. NaN is more extreme than any number."""
     x = args["self"]
     best = reduce(x, over.dims, keepdim=True)
@@ -121,7 +122,7 @@ def _extreme(reduce: Callable[..., Tensor], over: _Over, args: dict[str, Any]) -
     return best if over.keepdim else best.squeeze(over.dims), over.of(torch.amin, index)
 
 
-def _index_of_extreme(reduce: Callable[..., Tensor], over: _Over, args: dict[str, Any]) -> Tensor:
+def _index_of_extreme(reduce: Callable[..., Tensor], over: _Over, args: NamedArgs) -> Tensor:
     return _extreme(reduce, over, args)[1]
 
 
@@ -133,10 +134,10 @@ table(
         **dict.fromkeys(("amax", "any", "_is_any_true"), partial(_factors, reduction="max")),
         **dict.fromkeys(("amin", "all", "_is_all_true"), partial(_factors, reduction="min")),
         "mean": partial(_rewritten, _mean, linear=[("self",)]),
-        "var": partial(_rewritten, partial(_spread, False, False)),
-        "std": partial(_rewritten, partial(_spread, True, False)),
-        "var_mean": partial(_rewritten, partial(_spread, False, True)),
-        "std_mean": partial(_rewritten, partial(_spread, True, True)),
+        "var": partial(_rewritten, partial(_variance, False, False)),
+        "std": partial(_rewritten, partial(_variance, True, False)),
+        "var_mean": partial(_rewritten, partial(_variance, False, True)),
+        "std_mean": partial(_rewritten, partial(_variance, True, True)),
         "aminmax": partial(_rewritten, _both_extremes),
         "argmax": partial(_rewritten, partial(_index_of_extreme, torch.amax)),
         "argmin": partial(_rewritten, partial(_index_of_extreme, torch.amin)),

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from regent._ir.kernels.sparse import sparse_mm
+from regent._ir.schemas import NamedArgs
 from regent._sharding.rule import RULES, Call, Dims, Factors, key_of
 from regent._sharding.shard import Shard
 
 
-def _own_columns(shard: Shard, args: dict[str, Any]) -> Any:
+def _own_columns(shard: Shard, args: NamedArgs) -> object:
     """Only the entries that meet this rank's rows. One out of range stays, and raises."""
     if not shard.is_split("k"):
         return shard.kernel(args)

@@ -9,26 +9,15 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
+from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
-from regent._sharding.rule import (
-    SEPARATELY,
-    Call,
-    Dim,
-    DimFactor,
-    Factors,
-    Rule,
-    RuleFunction,
-    labels,
-    rule,
-    table,
-)
+from regent._sharding.rule import Call, Dim, DimFactor, Factors, Rule, RuleFunction, labels, rule
 from regent._sharding.shard import Shard
 
-_LINEAR = [(0,)]
+LINEAR = [(0,)]
 
 
 def view_rule(*names: str) -> Callable[[RuleFunction], RuleFunction]:
@@ -37,28 +26,13 @@ def view_rule(*names: str) -> Callable[[RuleFunction], RuleFunction]:
     return rule(*names, *(f"{name}_copy{dot}{overload}" for name, dot, overload in parsed))
 
 
-def result(call: Call) -> Spec:
-    output = call.outputs[0]
-    assert output is not None
-    return output
-
-
-def _local_shape(argument: str, shard: Shard) -> dict[str, Any]:
+def local_shape(argument: str, shard: Shard) -> dict[str, object]:
     return {argument: shard.shape()}
 
 
-table(
-    {
-        f"{name}{suffix}": Rule(notation, linear=SEPARATELY)
-        for name, notation in {
-            "_conj": "... -> ...",
-            "_neg_view": "... -> ...",
-            "view_as_real": "... -> ... _",
-            "view_as_complex": "... _ -> ...",
-        }.items()
-        for suffix in ("", "_copy")
-    }
-)
+view_rule("_conj", "_neg_view")(Rule("... -> ...", linear=LINEAR))
+view_rule("view_as_real")(Rule("... -> ... _", linear=LINEAR))
+view_rule("view_as_complex")(Rule("... _ -> ...", linear=LINEAR))
 
 
 def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
@@ -98,33 +72,33 @@ def _common_factors(before: Sequence[int], after: Sequence[int]) -> list[list[Di
     return [[parts(side, dim) for dim in range(len(sides[side]))] for side in (0, 1)]
 
 
-def _view_as_shard(shard: Shard, args: dict[str, Any]) -> Any:
+def _view_as_shard(shard: Shard, args: NamedArgs) -> torch.Tensor:
     return args["self"].view(shard.shape())
 
 
 @view_rule("view")
 @rule("_unsafe_view", "_reshape_alias", "_reshape_copy")
 def _reshape(call: Call) -> Factors:
-    source, output = call["self"], result(call)
+    source, output = call["self"], call.output
     if not source.numel:
-        return Factors([], [None], _LINEAR)
+        return Factors([], [None], LINEAR)
     before, after = _common_factors(source.shape, output.shape)
     if call.name == "_reshape_alias":  # Its strides are those of the whole tensor.
-        return Factors([before], [after], _LINEAR, local=_view_as_shard)
-    return Factors([before], [after], _LINEAR, rewrite=partial(_local_shape, "size"))
+        return Factors([before], [after], LINEAR, local=_view_as_shard)
+    return Factors([before], [after], LINEAR, rewrite=partial(local_shape, "size"))
 
 
 @view_rule("view.dtype")
 def _reinterpret(call: Call) -> Factors:
     source = call["self"]
-    dims = labels(source, without=[] if source.itemsize == result(call).itemsize else [-1])
+    dims = labels(source, without=[] if source.itemsize == call.output.itemsize else [-1])
     return Factors([dims], [dims])
 
 
 @view_rule("t")
 def _reverse(call: Call) -> Factors:
     dims = labels(call["self"])
-    return Factors([dims], [dims[::-1]], _LINEAR)
+    return Factors([dims], [dims[::-1]], LINEAR)
 
 
 @view_rule("transpose.int")
@@ -133,26 +107,26 @@ def _transpose(call: Call) -> Factors:
     swapped = list(dims)
     if dims:
         swapped[a], swapped[b] = dims[b], dims[a]
-    return Factors([dims], [swapped], _LINEAR)
+    return Factors([dims], [swapped], LINEAR)
 
 
 @view_rule("permute")
 def _permute(call: Call) -> Factors:
     dims = labels(call["self"])
-    return Factors([dims], [[dims[dim] for dim in call["dims"]]], _LINEAR)
+    return Factors([dims], [[dims[dim] for dim in call["dims"]]], LINEAR)
 
 
 @view_rule("unsqueeze")
 def _unsqueeze(call: Call) -> Factors:
-    dims = labels(result(call), without=[call["dim"]])
-    return Factors([_labelled(dims)], [dims], _LINEAR)
+    dims = labels(call.output, without=[call["dim"]])
+    return Factors([labelled(dims)], [dims], LINEAR)
 
 
-def _labelled(dims: Sequence[Dim]) -> list[Dim]:
+def labelled(dims: Sequence[Dim]) -> list[Dim]:
     return [dim for dim in dims if dim is not None]
 
 
-def _squeeze_only(dims: list[int], copy: bool, shard: Shard, args: dict[str, Any]) -> Any:
+def _squeeze_only(dims: list[int], copy: bool, shard: Shard, args: NamedArgs) -> torch.Tensor:
     squeeze = torch.ops.aten.squeeze_copy if copy else torch.ops.aten.squeeze
     return squeeze.dims(args["self"], dims)
 
@@ -166,18 +140,18 @@ def _squeeze(call: Call) -> Factors:
     gone = [dim for dim in asked if not source.shape or source.shape[dim] == 1]
     dims = labels(source, without=gone)
     local = None if gone == asked else partial(_squeeze_only, gone, call.name != "squeeze")
-    return Factors([dims], [_labelled(dims)], _LINEAR, local=local)
+    return Factors([dims], [labelled(dims)], LINEAR, local=local)
 
 
 @view_rule("expand")
 def _expand(call: Call) -> Factors:
-    source, output = call["self"], result(call)
+    source, output = call["self"], call.output
     dims = [
         dim if source.shape[dim] == output.shape[dim] else None
         for dim in range(-len(source.shape), 0)
     ]
     new = [None] * (len(output.shape) - len(dims))
-    return Factors([dims], [[*new, *dims]], _LINEAR, rewrite=partial(_local_shape, "size"))
+    return Factors([dims], [[*new, *dims]], LINEAR, rewrite=partial(local_shape, "size"))
 
 
 #: Labels for a tensor and for a window on it, given the call and their two specs.
@@ -186,11 +160,11 @@ _Window = Callable[[Call, Spec, Spec], tuple[list[Dim], list[Dim]]]
 
 def _select(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
     dims = labels(base, without=[call["dim"]])
-    return dims, _labelled(dims)
+    return dims, labelled(dims)
 
 
 def _slice(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
-    """Bounds that cover a whole dimension are clamped to cover any piece of it."""
+    """Bounds that cover a whole dimension are clamped to cover any shard of it."""
     covers = base.shape == view.shape and call["step"] == 1
     dims = labels(base, without=[] if covers else [call["dim"]])
     return dims, dims
@@ -198,7 +172,7 @@ def _slice(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
 
 def _diagonal(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
     dims = labels(base, without=[call["dim1"], call["dim2"]])
-    return dims, [*_labelled(dims), None]
+    return dims, [*labelled(dims), None]
 
 
 def _unfold(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
@@ -207,16 +181,16 @@ def _unfold(call: Call, base: Spec, view: Spec) -> tuple[list[Dim], list[Dim]]:
 
 
 def _read(window: _Window, call: Call) -> Factors:
-    base, view = window(call, call["self"], result(call))
-    return Factors([base], [view], _LINEAR)
+    base, view = window(call, call["self"], call.output)
+    return Factors([base], [view], LINEAR)
 
 
 def _embed(window: _Window, call: Call) -> Factors | None:
     gradient = call.operands[0]
-    base, view = window(call, result(call), gradient)
+    base, view = window(call, call.output, gradient)
     if len(view) != len(gradient.shape):  # It is broadcast.
         return None
-    return Factors([view], [base], _LINEAR, rewrite=partial(_local_shape, "input_sizes"))
+    return Factors([view], [base], LINEAR, rewrite=partial(local_shape, "input_sizes"))
 
 
 def _write(window: _Window, call: Call) -> Factors:
@@ -231,6 +205,6 @@ for _name, _overload, _window in (
     ("unfold", "", _unfold),
 ):
     view_rule(_name + _overload)(partial(_read, _window))
-    table({f"{_name}_backward": partial(_embed, _window)})
+    rule(f"{_name}_backward")(partial(_embed, _window))
     if _window is not _unfold:
-        table({f"{_name}_scatter": partial(_write, _window)})
+        rule(f"{_name}_scatter")(partial(_write, _window))

@@ -21,12 +21,12 @@ _SUM, _MEAN = 0, 1
 
 class _SplitBags(Trusted):
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, axes: list[int]) -> Any:
+    def forward(ctx: Any, sums: Tensor, axes: list[int]) -> object:
         result = split_sum(sums, 0, axes, "embedding_bag")
         return result.clone() if result is sums else result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> object:
         return grad, None
 
 
@@ -61,7 +61,7 @@ def _by_lookup(
     return result.to(weight.dtype), bags, sizes, sizes
 
 
-def _embedding_bag(op: Op, *args: Any, **kwargs: Any) -> Any:
+def _embedding_bag(op: Op, *args: object, **kwargs: object) -> object:
     named = schema_of(op).named(args, kwargs)
     weight, indices, mode = named["weight"], named["indices"], named.get("mode", _SUM)
     is_split = splitting(indices, 0) or splitting(weight, 0) or splitting(weight, -1)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from regent import _torch
+from regent._ir.schemas import Args
 from regent._ir.writes import schema_of
 from regent._torch import Op, tree_leaves, tree_map_only
 
@@ -45,26 +46,25 @@ class PaddedBatch(Tensor):
         return f"PaddedBatch({self.padded!r}, padding={self.padding!r})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Op, types: object, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch(op, args, kwargs or {})
 
 
-def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     schema = schema_of(op)
     batch = next(leaf for leaf in tree_leaves(args) if isinstance(leaf, PaddedBatch))
     if schema.name == "to_padded_tensor":
         return _to_padded(*args, **kwargs)
     args, kwargs = tree_map_only(PaddedBatch, lambda b: b.padded, (args, kwargs))
     if schema.name in _ATTENDS:
-        result = op(
-            **schema.named(args, kwargs) | {"mask": batch.padding, "mask_type": _KEY_PADDING}
-        )
+        masking = {"mask": batch.padding, "mask_type": _KEY_PADDING}
+        result = op(**schema.named(args, kwargs) | masking)
     elif schema.name in _BY_POSITION or schema.pointwise:
         result = op(*args, **kwargs)
     else:
         raise NotImplementedError(
-            f"{op} cannot run on the nested tensor inside a TransformerEncoder on a mesh. Build "
-            "the encoder with enable_nested_tensor=False."
+            f"{op} cannot run on the nested tensor inside a TransformerEncoder on a mesh. "
+            "Build the encoder with enable_nested_tensor=False."
         )
     if isinstance(result, tuple):
         return PaddedBatch(result[0], batch.padding), *result[1:]

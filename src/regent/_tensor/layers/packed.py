@@ -40,22 +40,22 @@ def lengths_of(batch_sizes: Tensor) -> Tensor:
     return _occupied(batch_sizes).sum(0)
 
 
-def _pad_with(padded: Tensor, occupied: Tensor, value: Any) -> Tensor:
+def _pad_with(padded: Tensor, occupied: Tensor, value: float) -> Tensor:
     empty = (~occupied).view(*occupied.shape, *[1] * (padded.dim() - 2))
     return padded.masked_fill(_beside(padded, empty), value)
 
 
 def _beside(tensor: Tensor, plain: Tensor) -> Tensor:
-    return (
-        tensor.new_empty(plain.shape, dtype=plain.dtype).copy_(plain) if tensor.is_cuda else plain
-    )
+    if not tensor.is_cuda:
+        return plain
+    return tensor.new_empty(plain.shape, dtype=plain.dtype).copy_(plain)
 
 
 @dataclass
 class _Unpacked:
     """What a pending packed tensor stands for."""
 
-    padded: Any
+    padded: Tensor
     occupied: Tensor
 
     def rows(self) -> Any:
@@ -91,7 +91,7 @@ def pack(padded: Any, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tenso
 
 class _Pad(Trusted):
     @staticmethod
-    def forward(ctx: Any, data: Any, batch_sizes: Tensor) -> Any:
+    def forward(ctx: Any, data: WrapperTensor, batch_sizes: Tensor) -> Tensor:
         occupied = _occupied(batch_sizes)
         ctx.lengths, pending = occupied.sum(0), data._ref.storage.prepare
         if isinstance(pending, _Unpacked) and torch.equal(pending.occupied, occupied):
@@ -100,22 +100,22 @@ class _Pad(Trusted):
         return _pad_with(split_sum(data[positions], 1, splitting(data, 0), _REASON), occupied, 0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> object:
         return aten._pack_padded_sequence(grad, ctx.lengths, False)[0], None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return _Pad.apply(tangent, lengths_of(ctx.lengths))  # The two are each other's transpose.
 
 
 def pad(
-    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: Any, total_length: int
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total_length: int
 ) -> tuple[Tensor, Tensor]:
     """``_pad_packed_sequence``."""
     batch_sizes = on_controller(batch_sizes)
     if not isinstance(data, WrapperTensor):
         arguments = (data, batch_sizes, batch_first, value, total_length)
-        return _torch.decompose(aten._pad_packed_sequence.default, arguments, {})  # type: ignore[no-any-return, unused-ignore]
+        return _torch.decompose(aten._pad_packed_sequence.default, arguments, {})
     if 0 < total_length < len(batch_sizes):
         raise RuntimeError(
             f"total_length is {total_length}, and the longest sequence has {len(batch_sizes)} steps"
@@ -132,14 +132,16 @@ def pad(
     return padded.transpose(0, 1) if batch_first else padded, lengths_of(batch_sizes)
 
 
-def _pack_backward(grad: Tensor, shape: list[int], batch_sizes: Tensor, batch_first: bool) -> Any:
+def _pack_backward(
+    grad: Tensor, shape: list[int], batch_sizes: Tensor, batch_first: bool
+) -> Tensor:
     if not isinstance(grad, WrapperTensor):
         arguments = (grad, shape, on_controller(batch_sizes), batch_first)
         return _torch.decompose(aten._pack_padded_sequence_backward.default, arguments, {})
     return pad(grad, batch_sizes, batch_first, 0, shape[batch_first])[0]
 
 
-FORMULAS: dict[Op, Callable[..., Any]] = {
+FORMULAS: dict[Op, Callable[..., object]] = {
     aten._pad_packed_sequence.default: pad,
     aten._pack_padded_sequence_backward.default: _pack_backward,
 }

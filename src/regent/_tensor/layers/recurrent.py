@@ -23,14 +23,15 @@ aten = torch.ops.aten
 
 def _operands(
     cell: RecurrentCell, lengths: Tensor | None, tensors: Sequence[Tensor]
-) -> tuple[Any, ...]:
+) -> tuple[Tensor, Tensor | None, list[Tensor], list[Tensor]]:
     end = 3 if cell.mode == "lstm" else 2
     return tensors[0], lengths, list(tensors[1:end]), list(tensors[end:])
 
 
 def _backward(
-    cell: RecurrentCell, grads: Any, x: Tensor, lengths: Any, state: Any, weights: Any
-) -> Any:
+    cell: RecurrentCell, lengths: Tensor | None, tensors: Sequence[Tensor], grads: Sequence[Tensor]
+) -> list[Tensor]:
+    x, lengths, state, weights = _operands(cell, lengths, tensors)
     if splitting(x, 1):
         # Given a choice, the planner would rather gather the batch than sum the weights'
         # gradients. It does not know that those share a bucket, nor what a layer costs to run.
@@ -42,16 +43,16 @@ def _backward(
 
 class _Layer(Trusted):
     @staticmethod
-    def forward(ctx: Any, cell: RecurrentCell, lengths: Tensor | None, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, cell: RecurrentCell, lengths: Tensor | None, *tensors: Tensor) -> object:
         ctx.cell, ctx.lengths = cell, lengths
         ctx.save_for_backward(*tensors)
         return tuple(rnn_layer(*_operands(cell, lengths, tensors), *cell))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Any, *grads: Tensor) -> object:
         tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if not torch.is_grad_enabled():
-            found = _backward(ctx.cell, grads, *_operands(ctx.cell, ctx.lengths, tensors))
+            found = _backward(ctx.cell, ctx.lengths, tensors, grads)
             return None, None, *(g if need else None for g, need in zip(found, needed, strict=True))
         # To be differentiated again, it has to be made of PyTorch's operators.
         views = [tensor.view_as(tensor) for tensor in tensors]  # A weight may be given twice.
@@ -65,7 +66,7 @@ def _layers(
     mode: str,
     x: Tensor,
     lengths: Tensor | None,
-    first: Any,
+    first: Tensor | Sequence[Tensor],
     weights: Sequence[Tensor],
     has_biases: bool,
     count: int,
@@ -93,7 +94,7 @@ def _layers(
     return x, *(torch.cat(parts) if count > 1 else parts[0] for parts in zip(*last, strict=True))
 
 
-def _is_ours(*args: Any) -> bool:
+def _can_fuse(*args: object) -> bool:
     """The transforms of ``torch.func``, and forward mode, need PyTorch's own formula."""
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
     return (
@@ -103,17 +104,17 @@ def _is_ours(*args: Any) -> bool:
     )
 
 
-def _on_padded(mode: str, op: Op, x: Tensor, *args: Any) -> Any:
-    if not _is_ours(x, args):
+def _on_padded(mode: str, op: Op, x: Tensor, *args: Any) -> object:
+    if not _can_fuse(x, args):
         return _torch.decompose(op, (x, *args), {})
     *options, batch_first = args
     output, *last = _layers(mode, x.transpose(0, 1) if batch_first else x, None, *options)
     return output.transpose(0, 1) if batch_first else output, *last
 
 
-def _on_packed(mode: str, op: Op, data: Tensor, batch_sizes: Tensor, *options: Any) -> Any:
+def _on_packed(mode: str, op: Op, data: Tensor, batch_sizes: Tensor, *options: Any) -> object:
     batch_sizes = on_controller(batch_sizes)
-    if not _is_ours(data, options):
+    if not _can_fuse(data, options):
         return _torch.decompose(op, (data, batch_sizes, *options), {})
     x, lengths = packed.pad(data, batch_sizes, False, 0, 0)
     output, *last = _layers(mode, x, lengths, *options)

@@ -1,6 +1,6 @@
 """Keep a batch split through an operator that mixes its rows.
 
-Such an operator leaves a pending sum the size of the whole batch. Left alone, that is finished on
+Such an operator leaves a pending sum the size of the whole batch. Left alone, that is reduced on
 every rank, and all that follows is computed once for each.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from regent import _torch
 from regent._ir.layout import Factor, Sharding, axes_of, join
@@ -21,13 +21,13 @@ from regent._tensor.sharded.redistribution import moved
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 
 
-def splitting(tensor: torch.Tensor, dim: int) -> list[int]:
+def splitting(tensor: Tensor, dim: int) -> list[int]:
     """The mesh axes that split this dimension."""
     sharding = tensor._ref.spec.sharding if isinstance(tensor, WrapperTensor) else None
     return axes_of(sharding.cuts[dim]) if sharding else []
 
 
-def split_sum(tensor: Any, dim: int, axes: Sequence[int], reason: str) -> Any:
+def split_sum(tensor: Any, dim: int, axes: Sequence[int], reason: str) -> Tensor:
     """`tensor`, with the sums that are pending along `axes` scattered over `dim`.
 
     It only saves time, so strict mode goes without. It is not differentiable.
@@ -41,7 +41,7 @@ def split_sum(tensor: Any, dim: int, axes: Sequence[int], reason: str) -> Any:
     return moved(tensor, sharding.with_cut(dim, cut)._replace(partial=left), reason)
 
 
-def split_alike(tensor: Any, dim: int, model: Any, model_dim: int, reason: str) -> Any:
+def split_alike(tensor: Tensor, dim: int, model: Any, model_dim: int, reason: str) -> Tensor:
     """`tensor` with `dim`, and nothing else, split as that dimension of `model` is."""
     if not isinstance(tensor, WrapperTensor):
         tensor = upload(tensor, place_of(model))
@@ -53,7 +53,7 @@ def split_alike(tensor: Any, dim: int, model: Any, model_dim: int, reason: str) 
     return moved(tensor, goal, reason)
 
 
-def on_controller(tensor: torch.Tensor) -> torch.Tensor:
+def on_controller(tensor: Tensor) -> Tensor:
     """The value of a tensor that decides shapes, such as the lengths of sequences."""
     if isinstance(tensor, WrapperTensor):
         return reads.agreed_value(tensor)

@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch import Tensor
 from regent import _torch
 from regent._common.errors import PlainTensorError
 from regent._ir.kernels.sparse import sparse_mm
+from regent._ir.schemas import Args
 from regent._ir.specs import contiguous_strides
 from regent._ir.writes import schema_of
 from regent._tensor import reads
@@ -27,8 +28,8 @@ from regent._tensor.constants import upload, warn_if_large
 from regent._tensor.layers.rows import split_sum, splitting
 from regent._tensor.places import Place
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.fallbacks import position
-from regent._tensor.sharded.redistribution import finished, moved
+from regent._tensor.sharded.fallbacks import at_position
+from regent._tensor.sharded.redistribution import finished, replicated
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 from regent._torch import Op, tree_leaves, tree_map_only
 
@@ -39,11 +40,11 @@ aten = torch.ops.aten
 class Entries:
     """A sparse tensor's storage, which its aliases share."""
 
-    indices: Any
-    values: Any
+    indices: Tensor
+    values: Tensor
     is_coalesced: bool = False
 
-    def map(self, function: Callable[[Any], Any]) -> Entries:
+    def map(self, function: Callable[[Any], Tensor]) -> Entries:
         return Entries(function(self.indices), function(self.values), self.is_coalesced)
 
     @staticmethod
@@ -76,13 +77,13 @@ class RemoteSparseTensor(Tensor):
             return torch.sparse_coo_tensor(plain.indices, plain.values, self.shape, **known)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        values = self.entries.values
-        return f"RemoteSparseTensor({list(self.shape)}, nnz={len(values)}, mesh={place_of(values)})"
+        count = len(self.entries.values)
+        return f"RemoteSparseTensor({list(self.shape)}, nnz={count}, mesh={_place(self)})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.whole().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     @property
@@ -96,7 +97,7 @@ class RemoteSparseTensor(Tensor):
         self.entries = source.entries
 
     @classmethod
-    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Op, types: object, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch(op, args, kwargs or {})
 
 
@@ -107,14 +108,14 @@ def is_sparse(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout not in (torch.strided, torch.jagged)
 
 
-def _place(tensors: Sequence[Any]) -> Place | None:
-    dense = (t.entries.values if isinstance(t, Sparse) else t for t in tensors)
-    return next((place_of(t) for t in dense if isinstance(t, WrapperTensor)), None)
+def _place(tensor: Tensor) -> Place | None:
+    dense = tensor.entries.values if isinstance(tensor, Sparse) else tensor
+    return place_of(dense) if isinstance(dense, WrapperTensor) else None
 
 
-def _beside(other: Tensor, tensor: Any) -> Any:
+def _beside(other: Tensor, tensor: object) -> Any:
     """`tensor`, copied to the mesh and device of `other` if it is plain."""
-    place = _place([other])
+    place = _place(other)
     if isinstance(tensor, Sparse | WrapperTensor) or not isinstance(tensor, Tensor) or not place:
         return tensor
     if not is_sparse(tensor):
@@ -123,7 +124,12 @@ def _beside(other: Tensor, tensor: Any) -> Any:
 
 
 def construct(
-    sparse_dim: int, dense_dim: int, size: Sequence[int], indices: Any, values: Any, **options: Any
+    sparse_dim: int,
+    dense_dim: int,
+    size: Sequence[int],
+    indices: Tensor,
+    values: Tensor,
+    **kw: object,
 ) -> Sparse:
     """``_sparse_coo_tensor_with_dims_and_tensors``."""
     if indices.shape != (sparse_dim, len(values)) or values.shape[1:] != tuple(size[sparse_dim:]):
@@ -132,7 +138,7 @@ def construct(
             f"not make a sparse tensor of size {list(size)}"
         )
     remote = values if isinstance(values, WrapperTensor) else indices
-    entries = Entries(indices, values, bool(options.get("is_coalesced")) or len(values) < 2)
+    entries = Entries(indices, values, bool(kw.get("is_coalesced")) or len(values) < 2)
     return Sparse(size, entries.map(lambda tensor: _beside(remote, tensor.detach())))
 
 
@@ -140,20 +146,21 @@ def _with_values(x: Sparse, values: Tensor) -> Sparse:
     return Sparse(x.shape, Entries(x.entries.indices.clone(), values, x.entries.is_coalesced))
 
 
-def _become(x: Sparse, source: Sparse) -> Sparse:
+def _assign(x: Sparse, source: Sparse) -> Sparse:
     vars(x.entries).update(vars(source.entries), values=source.entries.values.to(x.dtype))
     return x
 
 
 def _coalesce(x: Sparse) -> Sparse:
     indices, values = x.entries.indices, x.entries.values
-    sharding, sizes = sharding_of(indices), x.shape[: len(indices)]
-    if not sharding.is_replicated:
-        indices = moved(indices, sharding.replicated(sharding.mesh, indices.shape), "coalesce")
+    assert isinstance(indices, WrapperTensor)
+    if not sharding_of(indices).is_replicated:
+        indices = replicated(indices, "coalesce")
+    sizes = x.shape[: len(indices)]
     steps = contiguous_strides(sizes)
     flat = sum(index * step for index, step in zip(indices, steps, strict=True))
     keys, slots = torch.unique(flat, return_inverse=True)
-    sums = values.new_zeros(len(keys), *values.shape[1:]).index_add(0, slots, values)
+    sums: Any = values.new_zeros(len(keys), *values.shape[1:]).index_add(0, slots, values)
     indices = torch.stack([keys // step % size for step, size in zip(steps, sizes, strict=True)])
     return Sparse(x.shape, Entries(indices, finished(sums, "coalesce"), is_coalesced=True))
 
@@ -169,15 +176,15 @@ def _mark_coalesced(x: Sparse, flag: bool) -> Sparse:
     return x
 
 
-def _transpose(x: Sparse, a: int = 0, b: int = 1) -> Any:
+def _transpose(x: Sparse, a: int = 0, b: int = 1) -> Sparse | None:
     if x.dim() != 2 or len(x.entries.indices) != 2 or {a % 2, b % 2} != {0, 1}:
-        return NotImplemented
+        return None
     return Sparse(x.shape[::-1], Entries(x.entries.indices.flip(0), x.entries.values.clone()))
 
 
-def _add_(x: Any, y: Any, alpha: Any = 1) -> Any:
+def _add_(x: Tensor, y: object, alpha: complex = 1) -> Tensor | None:
     if not isinstance(y, Sparse) or x.shape != y.shape:
-        return NotImplemented
+        return None
     indices, values = y.entries.indices, y.entries.values
     values = (values if alpha == 1 else values * alpha).to(x.dtype)
     if not isinstance(x, Sparse):
@@ -185,25 +192,24 @@ def _add_(x: Any, y: Any, alpha: Any = 1) -> Any:
             return x.index_add_(0, indices[0], values)
         return x.index_put_(tuple(indices), values, accumulate=True)
     if len(indices) != len(x.entries.indices):
-        return NotImplemented
-    joined = Entries(
-        torch.cat([x.entries.indices, indices], 1), torch.cat([x.entries.values, values])
-    )
-    total = Sparse(x.shape, joined)
+        return None
+    indices = torch.cat([x.entries.indices, indices], 1)
+    values = torch.cat([x.entries.values, values])
+    total = Sparse(x.shape, Entries(indices, values))
     # A sum that is kept from step to step, such as momentum, must not grow without end.
-    is_crowded = len(joined.values) > 2 * math.prod(x.shape[: len(indices)])
-    return _become(x, _coalesce(total) if is_crowded else total)
+    is_crowded = len(values) > 2 * math.prod(x.shape[: len(indices)])
+    return _assign(x, _coalesce(total) if is_crowded else total)
 
 
-def _add(x: Tensor, y: Any, alpha: Any = 1) -> Any:
+def _add(x: Tensor, y: object, alpha: complex = 1) -> Tensor | None:
     if not isinstance(y, Sparse):
-        return NotImplemented
+        return None
     return _add_(_beside(y, x).to(torch.result_type(x, y), copy=True), y, alpha)
 
 
-def _scale(op: Op, x: Any, factor: Any) -> Any:
+def _scale(op: Op, x: Tensor, factor: object) -> Sparse | None:
     if not isinstance(x, Sparse) or (isinstance(factor, Tensor) and factor.dim()):
-        return NotImplemented
+        return None
     values = op(x.entries.values, factor)
     return x if schema_of(op).may_write else _with_values(x, values)
 
@@ -211,33 +217,35 @@ def _scale(op: Op, x: Any, factor: Any) -> Any:
 def _zero_(x: Sparse) -> Sparse:
     indices, values = x.entries.indices, x.entries.values
     nothing = indices.new_empty(len(indices), 0), values.new_empty(0, *values.shape[1:])
-    return _become(x, Sparse(x.shape, Entries(*nothing, is_coalesced=True)))
+    return _assign(x, Sparse(x.shape, Entries(*nothing, is_coalesced=True)))
 
 
-def _copy_(x: Any, source: Any, non_blocking: bool = False) -> Any:
+def _copy_(x: Tensor, source: Tensor, non_blocking: bool = False) -> Sparse | None:
     if not (isinstance(x, Sparse) and isinstance(source, Sparse) and x.shape == source.shape):
-        return NotImplemented
-    return _become(x, Sparse(x.shape, source.entries.map(torch.clone)))
+        return None
+    return _assign(x, Sparse(x.shape, source.entries.map(torch.clone)))
 
 
-def _to_copy(x: Sparse, layout: Any = None, memory_format: Any = None, **options: Any) -> Any:
+def _to_copy(
+    x: Sparse, layout: object = None, memory_format: object = None, **options: object
+) -> Sparse | None:
     if layout not in (None, torch.sparse_coo):
-        return NotImplemented
+        return None
     values = aten._to_copy(x.entries.values, **options)
     indices = x.entries.indices.to(values.device, copy=True)
     return Sparse(x.shape, Entries(indices, values, x.entries.is_coalesced))
 
 
-def _mask(x: Any, mask: Sparse) -> Any:
+def _mask(x: Tensor, mask: Sparse) -> Sparse | None:
     if isinstance(x, Sparse) or x.shape != mask.shape:
-        return NotImplemented
+        return None
     return _with_values(mask, x[tuple(mask.entries.indices)])
 
 
 def _mm(a: Any, b: Any) -> Any:
     sparse, dense = (a, b) if isinstance(a, Sparse) else (b, a)
     if isinstance(dense, Sparse) or (a.dim(), b.dim(), len(sparse.entries.indices)) != (2, 2, 2):
-        return NotImplemented
+        return None
     if a.shape[1] != b.shape[0] or a.dtype != b.dtype:
         raise RuntimeError(
             f"cannot multiply {a.dtype}{list(a.shape)} by {b.dtype}{list(b.shape)}: the dtypes and "
@@ -249,15 +257,15 @@ def _mm(a: Any, b: Any) -> Any:
     return split_sum(product, 0, splitting(b, 0), "a sparse product")
 
 
-def _addmm(bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
-    product = NotImplemented if isinstance(bias, Sparse) else _mm(a, b)
-    if product is NotImplemented:
-        return product
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: complex = 1, alpha: complex = 1) -> object:
+    if isinstance(bias, Sparse) or (product := _mm(a, b)) is None:
+        return None
     product = product if alpha == 1 else product * alpha
     return product.add(bias, alpha=beta) if beta else product
 
 
-_RULES: dict[str, Callable[..., Any]] = {
+#: Each returns None for a call that it does not cover.
+_RULES: dict[str, Callable[..., object]] = {
     "detach": lambda x: Sparse(x.shape, x.entries),
     "clone": lambda x, **_: Sparse(x.shape, x.entries.map(torch.clone)),
     "_to_copy": _to_copy,
@@ -287,19 +295,19 @@ _RULES: dict[str, Callable[..., Any]] = {
         for n in ("mul", "mul_", "div", "div_")
     },
     "mm": _mm,
-    "mv": lambda a, v: _mm(a, v[:, None])[:, 0] if a.dense_dim() == 0 else NotImplemented,
+    "mv": lambda a, v: _mm(a, v[:, None])[:, 0] if a.dense_dim() == 0 else None,
     "addmm": _addmm,
     "_sparse_addmm": _addmm,
 }
 
 
-def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(op: Op, args: Args, kwargs: dict[str, object]) -> object:
     """Run a call that has a sparse operand and a remote one, which may be the same."""
     schema = schema_of(op)
     if schema.composite:
         return _torch.decompose(op, args, kwargs)
     if schema.name.startswith("_foreach_"):
-        return _one_by_one(op, args, kwargs)
+        return _unroll_foreach(op, args, kwargs)
     operands, written = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
     remote = next(t for _, t in operands if isinstance(t, Sparse | WrapperTensor))
     plain = [(name, t) for name, t in operands if not isinstance(t, Sparse | WrapperTensor)]
@@ -316,16 +324,16 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for _, tensor in plain:
             warn_if_large(Entries.of(tensor).values if is_sparse(tensor) else tensor)
         result = rule(*(_beside(remote, arg) for arg in args), **kwargs)
-        if result is not NotImplemented:
+        if result is not None:
             return result
     return on_controller(op, args, kwargs)
 
 
-def _one_by_one(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _unroll_foreach(op: Op, args: Sequence[Any], kwargs: dict[str, object]) -> object:
     single = getattr(aten, schema_of(op).name.removeprefix("_foreach_"), None)
     if single is None or any(isinstance(arg, Tensor) and arg.dim() for arg in args):
         return on_controller(op, args, kwargs)
-    columns = ([tree_leaves(position(arg, at))[0] for arg in args] for at in range(len(args[0])))
+    columns = ([tree_leaves(at_position(arg, at))[0] for arg in args] for at in range(len(args[0])))
     results = [single(*column, **kwargs) for column in columns]
     if not schema_of(op).may_write:
         return results
@@ -333,10 +341,10 @@ def _one_by_one(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def on_controller(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def on_controller(op: Op, args: Args, kwargs: dict[str, object]) -> object:
     """Fetch the operands, run the call here, and send back what it makes or writes."""
     schema, copies = schema_of(op), {}
-    operands = [(n, t) for n, t in schema.operands(args, kwargs) if _place([t])]
+    operands = [(n, t) for n, t in schema.operands(args, kwargs) if _place(t)]
     explain.permit(f"communication here: {op} on a sparse tensor runs on the controller", ())
     size = 0
     for _, tensor in operands:
@@ -353,10 +361,10 @@ def on_controller(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         value = _beside(target, copies[id(target)])
         if value.shape != target.shape:
             raise NotImplementedError(f"{op} cannot resize a tensor on a mesh. Make a new one.")
-        _become(target, value) if isinstance(target, Sparse) else target.copy_(value)
+        _assign(target, value) if isinstance(target, Sparse) else target.copy_(value)
     given = {id(leaf) for leaf in tree_leaves((args, kwargs))}
 
-    def send(tensor: Tensor) -> Any:
+    def send(tensor: Tensor) -> Tensor:
         if id(tensor) in given and written:
             return targets.get(id(tensor), tensor)
         if is_sparse(tensor) and not tensor.is_sparse:

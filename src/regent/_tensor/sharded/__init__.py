@@ -1,1 +1,1 @@
-"""The global view: tensors whose shape is the whole and whose data is spread over a mesh."""
+"""The global view: tensors whose shape is the whole and whose data is sharded over a mesh."""

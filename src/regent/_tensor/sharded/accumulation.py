@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from regent import _torch
 from regent._common.locking import exclusive
@@ -28,12 +29,12 @@ class Accumulation:
         #: Whether the running pass is the last for the leaves that it reaches.
         self.is_last = True
         #: By id, the leaves whose ``.grad`` is partial: each with its goal and its hook.
-        self._open: dict[int, tuple[torch.Tensor, Spec, Any]] = {}
+        self._open: dict[int, tuple[torch.Tensor, Spec, RemovableHandle]] = {}
 
-    def keeps(self, leaf: Any, sharding: Sharding, goal: Spec) -> bool:
-        """Whether a gradient that is spread as `sharding` joins ``leaf.grad`` as it is.
+    def keeps_partial(self, leaf: Any, sharding: Sharding, goal: Spec) -> bool:
+        """Whether a gradient that is sharded as `sharding` joins ``leaf.grad`` as it is.
 
-        A ``.grad`` that is finished already stays so, or it would be needed twice over.
+        A ``.grad`` that is reduced already stays so, or it would be needed twice over.
         """
         if leaf.grad is None:
             if not sharding.partial or sharding.finished() != sharding_in(place_of(leaf), goal):
@@ -42,27 +43,27 @@ class Accumulation:
                 hook = leaf.register_post_accumulate_grad_hook(self._added)
                 self._open[id(leaf)] = leaf, goal, hook
         elif id(leaf) in self._open and sharding_of(leaf.grad) != sharding:
-            self._close(id(leaf), _finished)  # Or autograd's addition would have to communicate.
+            self._close(id(leaf), _reduce_now)  # Or autograd's addition would have to communicate.
         return id(leaf) in self._open
 
     def _added(self, leaf: torch.Tensor) -> None:
         if self.is_last:
             self._close(id(leaf), functools.partial(reduce_gradient, is_total=True))
 
-    def _close(self, key: int, finish: Any) -> None:
+    def _close(self, key: int, reduce: Callable[[WrapperTensor, Spec], WrapperTensor]) -> None:
         leaf, goal, hook = self._open.pop(key)
         hook.remove()
         if isinstance(leaf.grad, WrapperTensor):
-            leaf.grad = finish(leaf.grad, goal)
+            leaf.grad = reduce(leaf.grad, goal)
 
     def close(self) -> None:
-        """Finish the leaves that their last pass did not reach."""
+        """Reduce the gradients of the leaves that their last pass did not reach."""
         with torch.no_grad():
             for key in list(self._open):
-                self._close(key, _finished)
+                self._close(key, _reduce_now)
 
 
-def _finished(grad: WrapperTensor, goal: Spec) -> WrapperTensor:
+def _reduce_now(grad: WrapperTensor, goal: Spec) -> WrapperTensor:
     return moved(grad, goal, "gradients")
 
 
@@ -84,11 +85,11 @@ def accumulating(places: Iterable[Place]) -> Iterator[Accumulation]:
 
 
 @exclusive
-def arriving(grad: WrapperTensor, goal: Spec) -> WrapperTensor:
-    """What autograd should add to the ``.grad`` of a leaf that is spread as `goal`."""
+def gradient_to_accumulate(grad: WrapperTensor, goal: Spec) -> WrapperTensor:
+    """What autograd should add to the ``.grad`` of a leaf that is sharded as `goal`."""
     if accumulation := _accumulations.get(place_of(grad)):
         leaf, sharding = getattr(_torch.running_node(), "variable", None), sharding_of(grad)
-        if leaf is not None and accumulation.keeps(leaf, sharding, goal):
-            # Autograd copies a first gradient that it cannot take over, which would finish it.
+        if leaf is not None and accumulation.keeps_partial(leaf, sharding, goal):
+            # Autograd copies a first gradient that it cannot take over, which would reduce it.
             return moved(grad, goal.with_sharding(sharding), None) if leaf.grad is None else grad
     return reduce_gradient(grad, goal)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from regent._ir.specs import CPU, Spec
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.templates import FinishTemplate, StartTemplate
 from regent._tensor.places import Place
-from regent._tensor.plans import OpPlan, remember
+from regent._tensor.plans import OpPlan, cached
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.redistribution import (
     allocate,
@@ -41,26 +42,21 @@ from regent._tensor.tensor import (
     wrap,
 )
 
-#: A gradient bucket leaves when it holds this much.
+#: A gradient bucket is reduced once it holds this much.
 BUCKET_BYTES = 16 << 20
 _TICKET = Spec((0,), None, torch.float32, CPU)
 
 
-def kind_of(move: Move, spec: Spec) -> Any:
+def kind_of(move: Move, spec: Spec) -> Hashable:
     """Moves of one kind can share a collective."""
     return move.kind, move.axes, spec.dtype, spec.device
 
 
 def start_plan(place: Place, name: str, moves: tuple[Move, ...]) -> OpPlan:
-    count = len(moves)
+    count, grid = len(moves), place.grid
+    outputs, reads = (fresh(_TICKET, count),), tuple(range(count))
     template = StartTemplate(
-        name=name,
-        operand_count=count,
-        outputs=(fresh(_TICKET, count),),
-        reads=tuple(range(count)),
-        writes=(),
-        grid=place.grid,
-        moves=moves,
+        name=name, operand_count=count, outputs=outputs, reads=reads, grid=grid, moves=moves
     )
     return OpPlan(template, place.global_state, None, collectives=[moves[0].kind])
 
@@ -68,7 +64,7 @@ def start_plan(place: Place, name: str, moves: tuple[Move, ...]) -> OpPlan:
 def finish_plan(place: Place, name: str, count: int) -> OpPlan:
     writes = tuple(range(1, count + 1))
     template = FinishTemplate(
-        name=name, operand_count=count + 1, outputs=(), reads=(0,), writes=writes, grid=place.grid
+        name=name, operand_count=count + 1, outputs=(), writes=writes, grid=place.grid
     )
     return OpPlan(template, place.global_state, None)
 
@@ -102,14 +98,16 @@ class Bucket:
         if self.started:
             return
         place, sources, moves = self.place, self._sources, tuple(self._moves)
-        key = ("start", self._reason, *(t._ref.spec for t in (*sources, *self._targets)))
-        if key not in place.plans:
-            spec = sources[0]._ref.spec
+
+        def make() -> tuple[OpPlan, explain.Traffic]:
+            spec = self._sources[0]._ref.spec
             (first,) = traffic_of(moves[:1], spec, place)
             seconds = costs_for(spec, place).collective(first.kind, moves[0].ranks, self.nbytes)
             total = first._replace(nbytes=self.nbytes, seconds=seconds)
-            remember(place, key, (start_plan(place, self._reason, moves), total))
-        plan, traffic = place.plans[key]
+            return start_plan(place, self._reason, moves), total
+
+        key = ("start", self._reason, *(t._ref.spec for t in (*sources, *self._targets)))
+        plan, traffic = cached(place, key, make)
         for source in sources:
             ready(source._ref.storage)
         (self._ticket,) = plan.issue(sources)
@@ -120,11 +118,10 @@ class Bucket:
         self.start()
         if self._ticket is None:
             return
-        place, operands = self.place, [self._ticket, *self._targets]
-        key = ("finish", self._reason, len(operands))
-        if key not in place.plans:
-            remember(place, key, finish_plan(place, self._reason, len(self._targets)))
-        place.plans[key].issue(operands, notify=False)
+        place, reason, count = self.place, self._reason, len(self._targets)
+        plan = cached(place, ("finish", reason, count), lambda: finish_plan(place, reason, count))
+        operands = [self._ticket, *self._targets]
+        plan.issue(operands, notify=False)
         for target in self._targets:
             if target._ref.storage.prepare == self.finish:  # Or its source has been written since.
                 ready(target._ref.storage)
@@ -134,11 +131,11 @@ class Bucket:
             total.add_(target)
 
 
-class _Gradients:
+class _Reducer:
     """The buckets of one mesh during backward. Passes that run at once share them."""
 
     def __init__(self) -> None:
-        self.filling: dict[Any, Bucket] = {}
+        self.filling: dict[Hashable, Bucket] = {}
         self.in_flight: Bucket | None = None
         #: The threads whose passes have reached a leaf, and not ended.
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -169,19 +166,19 @@ class _Gradients:
         self.in_flight = None
 
 
-_gradients: weakref.WeakKeyDictionary[Place, _Gradients] = weakref.WeakKeyDictionary()
+_reducers: weakref.WeakKeyDictionary[Place, _Reducer] = weakref.WeakKeyDictionary()
 
 
 @exclusive
 def reduce_gradient(grad: WrapperTensor, goal: Spec, is_total: bool = False) -> WrapperTensor:
-    """`grad` spread as `goal`. Its last collective shares a bucket and overlaps backward.
+    """`grad` sharded as `goal`. Its last collective shares a bucket and overlaps backward.
 
     Unless it `is_total`, autograd is about to add it to a leaf's ``.grad``.
     """
     place, reason = place_of(grad), "gradients"
-    state = _gradients.setdefault(place, _Gradients())
+    reducer = _reducers.setdefault(place, _Reducer())
     if _torch.in_backward():
-        state.enter()
+        reducer.enter()
     moves = moves_between(place, goal, sharding_of(grad), sharding_in(place, goal))
     if not moves:
         return grad
@@ -191,56 +188,53 @@ def reduce_gradient(grad: WrapperTensor, goal: Spec, is_total: bool = False) -> 
     source = moved(grad, last.before, reason) if len(moves) > 1 or grad._ref.storage.link else grad
     settle(source)
     kind = kind_of(last, goal)
-    if kind not in state.filling or state.filling[kind].started:
-        state.filling[kind] = Bucket(place, reason)
-        _torch.after_backward(state.drain)
+    if kind not in reducer.filling or reducer.filling[kind].started:
+        reducer.filling[kind] = Bucket(place, reason)
+        _torch.after_backward(reducer.drain)
     result = allocate(place, goal)
-    state.filling[kind].add(source, last, result)
+    reducer.filling[kind].add(source, last, result)
     # Autograd may have handed the same tensor to others, who could write to it before it is read.
-    defer(source._ref.storage, state.filling[kind].start)
-    if not is_total and len(state.threads) == 1:
-        _postpone_accumulation(state.filling[kind], result._ref)
-    if state.filling[kind].nbytes >= BUCKET_BYTES:
-        state.launch(state.filling.pop(kind))
+    defer(source._ref.storage, reducer.filling[kind].start)
+    if not is_total and len(reducer.threads) == 1:
+        _defer_accumulation(reducer.filling[kind], result._ref)
+    if reducer.filling[kind].nbytes >= BUCKET_BYTES:
+        reducer.launch(reducer.filling.pop(kind))
     return result
 
 
-def _postpone_accumulation(bucket: Bucket, arriving: TensorRef) -> None:
+def _defer_accumulation(bucket: Bucket, incoming: TensorRef) -> None:
     """Keep autograd from adding to an existing ``.grad`` at once, which would drain the bucket.
 
     The bucket adds instead, and autograd is handed the total as if it were a first gradient.
     """
     node = _torch.running_node()
-    leaf: Any = getattr(node, "variable", None)
+    leaf = getattr(node, "variable", None)
     if leaf is None or not isinstance(total := leaf.grad, WrapperTensor) or torch.is_grad_enabled():
         return
     storage, spec = total._ref.storage, total._ref.spec
-    is_ordinary = (
-        storage.state is bucket.place.global_state
-        and storage.link is None
-        and not storage.followers
-    )
-    if is_ordinary and spec == arriving.spec and not total.requires_grad:
-        _LateAddition(node, bucket, arriving)
+    if storage.link is not None or storage.followers or total.requires_grad:
+        return
+    if storage.state is bucket.place.global_state and spec == incoming.spec:
+        _DeferredAccumulation(node, bucket, incoming)
 
 
-class _LateAddition:
+class _DeferredAccumulation:
     """Hooks for one run of a leaf's node. They follow the script's own, which see the increment."""
 
-    def __init__(self, node: Any, bucket: Bucket, arriving: TensorRef) -> None:
+    def __init__(self, node: Any, bucket: Bucket, incoming: TensorRef) -> None:
         self._leaf, self._total = node.variable, node.variable.grad
-        self._bucket, self._arriving = bucket, weakref.ref(arriving.storage)
+        self._bucket, self._incoming = bucket, weakref.ref(incoming.storage)
         self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
         _torch.after_backward(self._remove)  # `autograd.grad` never runs the node.
 
     @exclusive
-    def _before(self, grads: Any) -> Any:
+    def _before(self, grads: Sequence[torch.Tensor | None]) -> tuple[WrapperTensor] | None:
         (grad,) = grads
-        if not isinstance(grad, WrapperTensor) or grad._ref.storage is not self._arriving():
+        if not isinstance(grad, WrapperTensor) or grad._ref.storage is not self._incoming():
             return None
         if not state_of(grad).pending or self._leaf.grad is not self._total:
             return None
-        if len(_gradients[self._bucket.place].threads) > 1:  # Another may be adding to it now.
+        if len(_reducers[self._bucket.place].threads) > 1:  # Another may be adding to it now.
             return None
         self._bucket.add_later(self._total, grad)
         torch.autograd.graph.increment_version(self._total)
@@ -248,7 +242,7 @@ class _LateAddition:
         return (wrap(self._total._ref),)
 
     @exclusive
-    def _after(self, *grads: Any) -> None:
+    def _after(self, *grads: object) -> None:
         if getattr(self._leaf.grad, "_ref", None) is self._total._ref:
             self._leaf.grad = self._total
         self._remove()

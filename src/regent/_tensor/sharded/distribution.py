@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any, TypeVar, overload
 
@@ -20,15 +20,8 @@ from regent._tensor.containers import map_tensors, tensors_in
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.remote_tensor import RemoteTensor
-from regent._tensor.sharded import overlaps
-from regent._tensor.sharded.placing import (
-    place_of_mesh,
-    placed_copy,
-    require_global,
-    resharded,
-    scatter,
-    sharding_for,
-)
+from regent._tensor.sharded import overlaps, placing
+from regent._tensor.sharded.placing import placed_copy, require_global, resharded
 from regent._tensor.tensor import WrapperTensor, needs_grad, observer, place_of, sharding_of
 
 T = TypeVar("T")
@@ -36,14 +29,14 @@ T = TypeVar("T")
 
 class _Scatter(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
+    def forward(ctx: Any, tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTensor:
         ctx.device = tensor.device
         ctx.set_materialize_grads(False)
         mixing.transfers.add(ctx)
-        return scatter(tensor, place, sharding)
+        return placing.scatter(tensor, place, sharding)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> object:
         if isinstance(grad, WrapperTensor):
             require_global(grad, "backward of distribute")
             grad = _Fetched.apply(grad, [reads.whole_value(grad).result()], ctx.device)
@@ -54,7 +47,9 @@ class _Fetched(Trusted):
     """Joins a value that has been fetched to the graph of its tensor."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: WrapperTensor, value: list[torch.Tensor], device: Any) -> Any:
+    def forward(
+        ctx: Any, tensor: WrapperTensor, value: list[torch.Tensor], device: torch.device
+    ) -> object:
         ctx.home, ctx.device = (place_of(tensor), sharding_of(tensor).finished()), tensor.device
         ctx.set_materialize_grads(False)
         mixing.transfers.add(ctx)
@@ -62,11 +57,11 @@ class _Fetched(Trusted):
             return value[0].to(device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> object:
         return None if grad is None else copy_to(grad, *ctx.home).to(ctx.device), None, None
 
 
-def copy_to(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
+def copy_to(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tensor:
     """A global copy on the mesh's device, through which gradients flow back."""
     if not needs_grad(tensor):
         return placed_copy(tensor, place, sharding)
@@ -79,7 +74,9 @@ def _has_graph(tensor: torch.Tensor) -> bool:
     return needs_grad(tensor) and (not tensor.is_leaf or _torch.may_stand_for_a_graph())
 
 
-def _replaced(obj: Any, kind: type, copy: Callable[[list[Any]], dict[int, Any]]) -> Any:
+def _replaced(
+    obj: object, kind: type[T], copy: Callable[[list[T]], dict[int, torch.Tensor]]
+) -> Any:
     """`copy` gives replacements by id. What a transform has wrapped stays, and mixes as it is."""
     tensors = [t for t in tensors_in(obj, kind, in_modules=True) if not _torch.is_batched(t)]
     with _torch.outside_transforms():
@@ -105,9 +102,9 @@ def distribute(obj: object, mesh: Mesh, /, **placements: Placement) -> object:
     becomes a new leaf. Tensors that share memory still do. `obj` may be or hold containers,
     dataclasses and modules, which are copied.
     """
-    place = place_of_mesh(mesh)
+    place = placing.place_of_mesh(mesh)
 
-    def copy(tensors: list[torch.Tensor]) -> dict[int, Any]:
+    def copy(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         shardings = [_checked_sharding(tensor, place, placements) for tensor in tensors]
         return copy_all(tensors, place, shardings, [_has_graph(tensor) for tensor in tensors])
 
@@ -122,7 +119,7 @@ def _checked_sharding(tensor: torch.Tensor, place: Place, placements: Placements
         raise ValueError("a meta tensor has no data to distribute. Use regent.parallelize.")
     if not tensor.dim():
         placements = {axis: R if isinstance(how, S) else how for axis, how in placements.items()}
-    return sharding_for(place, tensor.shape, placements)
+    return placing.sharding_for(place, tensor.shape, placements)
 
 
 def copy_all(
@@ -133,7 +130,7 @@ def copy_all(
 ) -> dict[int, Any]:
     """Global copies by the ids of `tensors`, which alias one another as those do."""
     copies: dict[int, Any] = {}
-    first_at: dict[Any, torch.Tensor] = {}
+    first_at: dict[Hashable, torch.Tensor] = {}
     for tensor, sharding, keeps_graph in zip(tensors, shardings, keep_graphs, strict=True):
         region = overlaps.Region.of(tensor), tensor.is_conj(), tensor.is_neg()
         first = first_at.setdefault(id(tensor) if keeps_graph else region, tensor)
@@ -153,7 +150,11 @@ def copy_all(
     return copies
 
 
-def gather(obj: Any) -> Any:
+@overload
+def gather(obj: torch.Tensor) -> torch.Tensor: ...
+@overload
+def gather(obj: object) -> Any: ...
+def gather(obj: object) -> Any:
     """`obj` with each global tensor in it replaced by the whole, as a plain CPU tensor.
 
     Gradients flow back into a tensor that has a ``grad_fn``, and the copy of a leaf is detached.
@@ -162,7 +163,7 @@ def gather(obj: Any) -> Any:
     return _replaced(obj, WrapperTensor, _fetch_all)
 
 
-def _fetch_all(tensors: list[WrapperTensor]) -> dict[int, Any]:
+def _fetch_all(tensors: list[WrapperTensor]) -> dict[int, torch.Tensor]:
     for tensor in tensors:
         require_global(tensor, "gather")
     copies = {}

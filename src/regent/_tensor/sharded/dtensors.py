@@ -21,7 +21,7 @@ class _Marked(AsDTensor):
         return self.__reduce__() if shards is None else handover.reduce_as_dtensor(self.tensor)
 
 
-def as_dtensor(obj: Any) -> Any:
+def as_dtensor(obj: object) -> Any:
     """Mark the global tensors in `obj`, so that a remote function or an actor gets DTensors.
 
     Their `DeviceMesh` has the mesh's dimensions, and in a remote function they share memory with

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -45,7 +45,7 @@ class Event:
 class Explanation(Sequence[Event]):
     """A list of `Event` that prints as a table. In a ``with`` block it records that block."""
 
-    def __init__(self, events: dict[Any, Event]) -> None:
+    def __init__(self, events: dict[Hashable, Event]) -> None:
         self._events = events
 
     def __enter__(self) -> Self:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextvars
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,34 +11,30 @@ import torch
 
 from regent._ir.inference import Prediction, Slot
 from regent._ir.layout import Sharding
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, NamedArgs, Schema, substitute
 from regent._ir.specs import Spec
 from regent._tensor.activation import Activation
 from regent._tensor.plans import assemble
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.redistributed_views import mirror
+from regent._tensor.sharded.redistributed_views import redistributed_view
 from regent._tensor.sharded.redistribution import assign, moved
-from regent._tensor.tensor import WrapperTensor, place_of, settle
+from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, settle
 from regent._torch import tree_leaves, tree_map_only
 
-#: The operators whose pieces are running. One of them that comes round again must not recur.
-expanding: contextvars.ContextVar[tuple[Schema, ...]] = contextvars.ContextVar(
-    "expanding", default=()
-)
+#: The operators whose decompositions are running, so that none is decomposed inside its own.
+decomposing: ContextVar[tuple[Schema, ...]] = ContextVar("decomposing", default=())
 
 
 @dataclass
 class Fallback:
     schema: Schema
 
-    def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
-    ) -> Any:
+    def run(self, args: Args, kwargs: Kwargs, tensors: Sequence[WrapperTensor]) -> object:
         raise NotImplementedError
 
 
 @dataclass
-class Convert(Fallback):
+class RedistributeOperands(Fallback):
     """Redistribute some operands, call again, and copy back what was written."""
 
     targets: dict[int, Sharding]
@@ -50,9 +46,7 @@ class Convert(Fallback):
     #: Bytes gathered, if this is for want of a rule.
     fallback: int | None = None
 
-    def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
-    ) -> Any:
+    def run(self, args: Args, kwargs: Kwargs, tensors: Sequence[WrapperTensor]) -> object:
         name = str(self.schema)
         if explain.is_strict() and (remedies := self.remedies()):
             lacks = "has no sharding rule" if self.fallback else "cannot run on these shards"
@@ -63,13 +57,10 @@ class Convert(Fallback):
         for index, target in self.targets.items():
             key = (id(tensors[index]), target)
             if key not in copies:
-                copies[key] = (mirror if index in self.viewed else moved)(
-                    tensors[index], target, name
-                )
+                make = redistributed_view if index in self.viewed else moved
+                copies[key] = make(tensors[index], target, name)
             operands[index] = copies[key]
-        feed = iter(operands)
-        args, kwargs = substitute(WrapperTensor, lambda _: next(feed), args, kwargs)
-        result = self.schema.op(*args, **kwargs)
+        result = self.schema.call_with(WrapperTensor, operands, args, kwargs)
         originals = {}
         for index in self.written:
             if index in self.targets:
@@ -91,26 +82,21 @@ def _copy_back(target: WrapperTensor, copy: WrapperTensor, name: str) -> None:
 class Expand(Fallback):
     """Run a function of other operators in this one's place."""
 
-    function: Callable[[dict[str, Any]], Any]
+    function: Callable[[NamedArgs], object]
     prediction: Prediction
 
-    def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
-    ) -> Any:
-        schema, given = self.schema, self.schema.named(args, kwargs)
-        named = {
-            a.name: given.get(a.name, a.default_value) for a in schema.arguments if not a.is_out
-        }
-        token = expanding.set((*expanding.get(), schema))
+    def run(self, args: Args, kwargs: Kwargs, tensors: Sequence[WrapperTensor]) -> object:
+        named = self.schema.with_defaults(self.schema.named(args, kwargs))
+        token = decomposing.set((*decomposing.get(), self.schema))
         try:
             with Activation(place_of(tensors[0])):
                 return self._fit(self.function(named), tensors)
         finally:
-            expanding.reset(token)
+            decomposing.reset(token)
 
-    def _fit(self, result: Any, tensors: Sequence[WrapperTensor]) -> Any:
+    def _fit(self, result: object, tensors: Sequence[WrapperTensor]) -> object:
         """Give the results the dtypes, strides and aliasing that the kernel's would have."""
-        slots = tree_leaves(self.prediction.result)
+        slots = self.prediction.leaves()
         values, outputs = tree_leaves(result), {}
         taken = {tensor._ref.storage for tensor in tensors}
         for slot, value in zip(slots, values, strict=self.prediction.result is not None):
@@ -120,13 +106,12 @@ class Expand(Fallback):
                 if value is not tensors[slot.position]:
                     tensors[slot.position].copy_(value)
                 continue
-            outputs[slot.position] = _as_predicted(
-                value, self.prediction.outputs[slot.position].spec, taken
-            )
+            spec = self.prediction.outputs[slot.position].spec
+            outputs[slot.position] = _as_predicted(value, spec, taken)
         return assemble(self.prediction.result, outputs, tensors)  # type: ignore[arg-type]
 
 
-def _as_predicted(value: Any, spec: Spec, taken: set[Any]) -> Any:
+def _as_predicted(value: Any, spec: Spec, taken: set[StorageMeta]) -> torch.Tensor:
     if value is None:
         return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
     if tuple(value.shape) != spec.shape:
@@ -142,50 +127,42 @@ def _as_predicted(value: Any, spec: Spec, taken: set[Any]) -> Any:
 
 
 @dataclass
-class OneByOne(Fallback):
+class UnrollForeach(Fallback):
     """Run a foreach operator on each position of its lists alone."""
 
     length: int
 
-    def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
-    ) -> Any:
+    def run(self, args: Args, kwargs: Kwargs, tensors: Sequence[WrapperTensor]) -> object:
         results = []
         for at in range(self.length):
-            named = {name: position(value, at) for name, value in kwargs.items()}
-            results.append(self.schema.op(*(position(value, at) for value in args), **named))
+            named = {name: at_position(value, at) for name, value in kwargs.items()}
+            results.append(self.schema.op(*(at_position(value, at) for value in args), **named))
         if isinstance(results[0], tuple):
             return tuple([item for (item,) in column] for column in zip(*results, strict=True))
         return None if results[0] is None else [item for (item,) in results]
 
 
-def takes_lists(schema: Schema) -> bool:
-    return schema.name.startswith(("_foreach_", "_fused_"))
-
-
 def write_in_turn(
     schema: Schema,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Args,
+    kwargs: Kwargs,
     targets: Sequence[WrapperTensor],
-) -> Any:
-    """Run a call that writes several tensors, some of them in mirrors.
+) -> object:
+    """Run a call that writes several tensors, some of them in redistributed views.
 
-    Passing one write on outdates the base's other mirrors, so each must be passed on before the
+    Writing one back invalidates the base's other copies, so each must be written back before the
     next is made.
     """
-    if isinstance(args[0], list | tuple) and len(args[0]) > 1 and takes_lists(schema):
-        return OneByOne(schema, len(args[0])).run(args, kwargs, targets)
+    if isinstance(args[0], list | tuple) and len(args[0]) > 1 and schema.takes_lists:
+        return UnrollForeach(schema, len(args[0])).run(args, kwargs, targets)
     copies = {id(target): target.clone() for target in targets}
     originals = {id(copies[id(target)]): target for target in targets}
-    args, kwargs = tree_map_only(
-        WrapperTensor, lambda t: copies.get(id(t), t), (args, dict(kwargs))
-    )
+    args, kwargs = substitute(WrapperTensor, lambda t: copies.get(id(t), t), args, kwargs)
     result = schema.op(*args, **kwargs)
     for target in originals.values():
         _copy_back(target, copies[id(target)], str(schema))  # type: ignore[arg-type]
     return tree_map_only(WrapperTensor, lambda t: originals.get(id(t), t), result)
 
 
-def position(value: Any, at: int) -> Any:
+def at_position(value: object, at: int) -> object:
     return value[at : at + 1] if isinstance(value, list | tuple) else value

@@ -1,17 +1,16 @@
 """Gathered copies of tensors that are split for storage only.
 
-A copy is a mirror of its tensor: a write to that makes it stale, and a write to a view of it goes
-back. Evicting a copy that still has views, as autograd may have saved, empties its storage. Their
-next use gathers it again.
+A copy is a `RedistributedView` of its tensor: a write to that makes it stale, and a write to a view
+of it goes back. Evicting a copy that still has views, as autograd may have saved, empties its
+storage. Their next use gathers it again.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from threading import get_ident
-from typing import Any
 
 import torch
 
@@ -47,9 +46,8 @@ _TO_COPY = schema_of(torch.ops.aten._to_copy.default)
 @functools.lru_cache(maxsize=4096)
 def _gathered_spec(spec: Spec, axes: tuple[int, ...], dtype: torch.dtype) -> Spec:
     assert spec.sharding is not None
-    return Spec(spec.shape, spec.strides, dtype, spec.device).with_sharding(
-        unsplit(spec.sharding, axes)
-    )
+    sharding = unsplit(spec.sharding, axes)
+    return Spec(spec.shape, spec.strides, dtype, spec.device).with_sharding(sharding)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,7 +94,7 @@ class GatherCache:
     def start(self, requests: Iterable[tuple[WrapperTensor, torch.dtype]]) -> None:
         """Begin to gather those that it lacks, in as few collectives as their dtypes allow."""
         self.finish()
-        buckets: dict[Any, Bucket] = {}
+        buckets: dict[Hashable, Bucket] = {}
         for tensor, dtype in requests:
             if self.holds(tensor, dtype) or is_unfilled(tensor):  # A prefetch is no use of it.
                 continue
@@ -165,11 +163,9 @@ class GatherCache:
         if len(self._threads) > 1:
             return  # Another may be about to read a view, for which it takes no lock.
         for copy in self._copies.values():
-            if not _link(copy).is_empty and place_of(copy).route.usable:
+            if not _link(copy).is_empty and (route := place_of(copy).route).usable:
                 ref, _link(copy).is_empty = copy._ref, True
-                place_of(copy).route.send(
-                    ResizeStorage(ref.id, 0), Effects("evict"), (), call_site()
-                )
+                route.send(ResizeStorage(ref.id, 0), Effects("evict"), (), call_site())
                 expire(ref.storage)
 
     def clear(self) -> None:

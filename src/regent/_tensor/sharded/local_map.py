@@ -9,21 +9,16 @@ from typing import Any
 import torch
 
 from regent._ir.types import EQUAL, AxisTypes, I, P, R, V
-from regent._sharding import placements as placing
-from regent._sharding.placements import Placement, Placements, S
+from regent._sharding.placements import Placement, Placements, S, show
 from regent._spmd import gradients, reports
 from regent._spmd.ambient import enforcing
 from regent._tensor.activation import Activation
 from regent._tensor.remote_tensor import RemoteTensor
 from regent._tensor.sharded.local_view import FromLocal, to_local
 from regent._tensor.sharded.placing import sharding_for
-from regent._tensor.tensor import (
-    WrapperTensor,
-    is_global,
-    place_of,
-)
+from regent._tensor.tensor import WrapperTensor, is_global, place_of
 from regent._tensor.typed import REMOTE
-from regent._torch import tree_flatten, tree_unflatten
+from regent._torch import tree_leaves, tree_map_only
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Operand, Violation
 
@@ -31,9 +26,9 @@ Declared = Placements | Sequence[Placements | None] | None
 
 
 def from_local(tensor: torch.Tensor, /, **placements: Placement) -> RemoteTensor:
-    """A new global tensor of which each rank's `tensor` is a piece.
+    """A new global tensor of which each rank's `tensor` is a shard.
 
-    Each keyword says how the pieces along a mesh axis make the whole: ``S(d)`` concatenates
+    Each keyword says how the shards along a mesh axis make the whole: ``S(d)`` concatenates
     them and ``P`` sums them. Along the other axes they must be known to be equal.
     """
     if not isinstance(tensor, WrapperTensor) or is_global(tensor):
@@ -46,17 +41,17 @@ def from_local(tensor: torch.Tensor, /, **placements: Placement) -> RemoteTensor
             shape[placement.dim] *= grid.sizes[name]
     sharding = sharding_for(place, shape, placements)
     if not sharding.is_even:
-        shown = placing.show(sharding, grid.names)
-        raise ValueError(f"equal pieces of shape {list(tensor.shape)} cannot make {shown}")
+        shown = show(sharding, grid.names)
+        raise ValueError(f"equal shards of shape {list(tensor.shape)} cannot make {shown}")
     operand, setup = REMOTE.operand(tensor, "the tensor"), REMOTE.setup(tensor)
 
-    def judge(operands: Sequence[Operand]) -> AxisTypes:
-        return _as_pieces(operands[0], placements, setup.needs_grad(operand))
+    def check(operands: Sequence[Operand]) -> AxisTypes:
+        return _types_as_shards(operands[0], placements, setup.needs_grad(operand))
 
     try:
-        axis_types = judge([operand])
+        axis_types = check([operand])
     except Violation as violation:
-        raise reports.error(violation, "from_local", [tensor], [operand], judge, setup) from None
+        raise reports.error(violation, "from_local", [tensor], [operand], check, setup) from None
     if setup.needs_grad(operand) and enforcing():
         REMOTE.use(tensor, axis_types.used())
     stated = {name: local_type(p) for name, p in placements.items() if p is not R and p is not I}
@@ -67,14 +62,14 @@ def from_local(tensor: torch.Tensor, /, **placements: Placement) -> RemoteTensor
     return result
 
 
-def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> AxisTypes:
+def _types_as_shards(operand: Operand, placements: Placements, needs_grad: bool) -> AxisTypes:
     """The types of a tensor that is to be placed so. What is equal and undeclared is then R."""
     types, shards, ndim = operand.types, operand.typed.shards(), len(operand.spec.shape)
     for axis, kind in types.by_axis.items():
         placement, problem = placements.get(str(axis), R), None
         wanted = local_type(placement)
         if wanted in EQUAL and kind not in EQUAL:
-            why = "The pieces may differ, so they are not one replicated tensor."
+            why = "The shards may differ, so they are not one replicated tensor."
             problem = why + f" Concatenate them with {axis}=S(d), or sum them with {axis}=P."
         elif wanted is V and kind is P:
             problem = f"Terms of a sum would be concatenated. Sum them with {axis}=P."
@@ -95,7 +90,7 @@ def _as_pieces(operand: Operand, placements: Placements, needs_grad: bool) -> Ax
     return types.declare(dict.fromkeys(equal, R))
 
 
-def _per_leaf(declared: Declared, values: Sequence[Any], what: str) -> list[Placements]:
+def _per_leaf(declared: Declared, values: Sequence[object], what: str) -> list[Placements]:
     """One declaration for each of `values`, from one for all or a sequence of them."""
     if declared is None or isinstance(declared, Mapping):
         return [declared or {}] * len(values)
@@ -104,11 +99,12 @@ def _per_leaf(declared: Declared, values: Sequence[Any], what: str) -> list[Plac
     return [entry or {} for entry in declared]
 
 
-def _map(function: Callable[..., Any], value: Any, placements: Placements, wanted: Any) -> Any:
-    leaves, structure = tree_flatten(value)
-    return tree_unflatten(
-        [function(x, **placements) if wanted(x) else x for x in leaves], structure
-    )
+def _to_local(value: object, types: Placements) -> Any:
+    return tree_map_only(is_global, functools.partial(to_local, **types), value)
+
+
+def _from_local(value: object, types: Placements) -> object:
+    return tree_map_only(torch.Tensor, functools.partial(from_local, **types), value)
 
 
 def local_map(
@@ -117,8 +113,8 @@ def local_map(
     *,
     in_types: Declared = None,
     out_types: Declared = None,
-) -> Any:
-    """Wrap `function`, written for one rank's pieces, to take and return global tensors.
+) -> Callable[..., Any]:
+    """Wrap `function`, written for one rank's shards, to take and return global tensors.
 
     Also a decorator. `in_types` goes to ``to_local`` and `out_types` to `from_local`: each is one
     ``{axis: type}`` for all, or a sequence with one per positional argument or result.
@@ -127,19 +123,19 @@ def local_map(
         return functools.partial(local_map, in_types=in_types, out_types=out_types)
 
     @functools.wraps(function)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        places = [place_of(t) for t in tree_flatten((args, kwargs))[0] if is_global(t)]
+    def mapped(*args: object, **kwargs: object) -> object:
+        places = [place_of(t) for t in tree_leaves((args, kwargs)) if is_global(t)]
         if not places:
             raise TypeError("local_map needs a global tensor among the arguments")
         declared = zip(args, _per_leaf(in_types, args, "in_types"), strict=True)
-        pieces = [_map(to_local, value, types, is_global) for value, types in declared]
-        named = _map(to_local, kwargs, in_types if isinstance(in_types, Mapping) else {}, is_global)
+        local_args = [_to_local(value, types) for value, types in declared]
+        named = _to_local(kwargs, in_types if isinstance(in_types, Mapping) else {})
         with Activation(places[0]):
-            result = function(*pieces, **named)
+            result = function(*local_args, **named)
         several = isinstance(result, tuple | list) and not isinstance(out_types, Mapping | None)
         results = list(result) if several else [result]
         declared = zip(results, _per_leaf(out_types, results, "out_types"), strict=True)
-        wholes = [_map(from_local, value, types, torch.is_tensor) for value, types in declared]
-        return tuple(wholes) if several else wholes[0]
+        outputs = [_from_local(value, types) for value, types in declared]
+        return tuple(outputs) if several else outputs[0]
 
     return mapped

@@ -1,4 +1,4 @@
-"""Cross between the global view and the per-rank one. Each crossing is the other's backward.
+"""Convert between global and per-rank tensors. Each conversion is the other's backward.
 
 Along an axis, data that is split comes out V and its gradient goes back split. Replicated data
 comes out R, whose gradients are terms to be summed, or I, whose gradients are equal copies.
@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from regent._common.call_sites import Site, call_site
 from regent._common.errors import SpmdTypeError
@@ -26,19 +28,12 @@ from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.constants import upload
 from regent._tensor.places import Place, State
-from regent._tensor.plans import OpPlan, remember
+from regent._tensor.plans import OpPlan, cached
 from regent._tensor.read_only import LocalView, ReadOnlyAlias
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.placing import as_global, redistributed, require_global
 from regent._tensor.sharded.redistribution import copy_spec, moves_between, traffic_of
-from regent._tensor.tensor import (
-    WrapperTensor,
-    needs_grad,
-    place_of,
-    rebind,
-    settle,
-    sharding_of,
-)
+from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, rebind, settle, sharding_of
 from regent._tensor.typed import REMOTE
 from regent._typecheck.operands import Partition, Typed, partition_of
 
@@ -52,32 +47,31 @@ def _per_rank(place: Place, types: Types) -> State:
 
 
 @exclusive
-def _cross(tensor: WrapperTensor, spec: Spec, state: State, shares: bool) -> WrapperTensor:
+def _convert(tensor: WrapperTensor, spec: Spec, state: State, shares: bool) -> WrapperTensor:
     settle(tensor)
     place, ref = state.place, tensor._ref
-    key = ("cross", ref.spec, ref.storage.state, spec, state, shares, streams.active.get())
-    if key not in place.plans:
+
+    def make() -> OpPlan:
         name = "from_local" if state.view is View.GLOBAL else "to_local"
         check_call(name, [("tensor", tensor)], place)
-        template = CrossTemplate(
-            name=name,
-            operand_count=1,
-            outputs=(fresh(spec, 1),),
-            reads=(0,),
-            writes=(),
-            grid=place.grid,
-            shares=shares,
-        )
-        remember(place, key, OpPlan(template, state))
-    return place.plans[key].issue([tensor])[0]  # type: ignore[no-any-return, unused-ignore]
+        outputs = (fresh(spec, 1),)
+        template = CrossTemplate(name=name, outputs=outputs, grid=place.grid, shares=shares)
+        return OpPlan(template, state)
+
+    key = ("cross", ref.spec, ref.storage.state, spec, state, shares, streams.active.get())
+    return cached(place, key, make).issue([tensor])[0]
+
+
+def _shards(tensor: WrapperTensor, types: Types, shares: bool) -> WrapperTensor:
+    spec = shard_spec(copy_spec(tensor._ref.spec, sharding_of(tensor)), (0,) * len(types))
+    return _convert(tensor, spec, _per_rank(place_of(tensor), types), shares)
 
 
 @exclusive
-def _pieces(tensor: WrapperTensor, types: Types) -> WrapperTensor:
-    place, ref = place_of(tensor), tensor._ref
-    spec = shard_spec(copy_spec(ref.spec, sharding_of(tensor)), (0,) * len(types))
+def _read_only_shards(tensor: WrapperTensor, types: Types) -> WrapperTensor:
+    ref = tensor._ref
     shares = ref.covers_storage and not (ref.spec.conj or ref.spec.neg)
-    result = _cross(tensor, spec, _per_rank(place, types), shares)
+    result = _shards(tensor, types, shares)
     kind = ReadOnlyAlias if shares else LocalView
     kind(result._ref.storage, tensor, "came from to_local(), and belongs to a global tensor")
     if tensor.is_inference() or result.is_inference():
@@ -87,43 +81,39 @@ def _pieces(tensor: WrapperTensor, types: Types) -> WrapperTensor:
 
 
 def _gradient_sharding(sharding: Sharding, types: Types) -> Sharding:
-    """How the per-rank gradients of pieces of these types make up the whole gradient."""
+    """How the per-rank gradients of shards of these types make up the whole gradient."""
     terms = [axis for axis, kind in enumerate(types) if kind is R and sharding.mesh[axis] > 1]
     return sharding._replace(partial=tuple((axis, "sum") for axis in terms))
 
 
-def _dual(types: Types) -> Types:
+def _backward_types(types: Types) -> Types:
     return tuple(kind.backward_type() for kind in types)
 
 
 def _partition(sharding: Sharding, names: Sequence[str]) -> Partition:
     """A dimension that is split in groups has no such description, and stays plain V."""
-    return partition_of(
-        [tuple(names[a] for a in cut[0].axes) * (len(cut) == 1) for cut in sharding.cuts]
-    )
+    axes = [cut[0].axes if len(cut) == 1 else () for cut in sharding.cuts]
+    return partition_of([tuple(names[axis] for axis in each) for each in axes])
 
 
 class _ToLocal(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: WrapperTensor, types: Types, in_backward: bool) -> Any:
+    def forward(ctx: Any, tensor: WrapperTensor, types: Types, in_backward: bool) -> WrapperTensor:
         ctx.sharding, ctx.types, ctx.place = sharding_of(tensor), types, place_of(tensor)
         ctx.set_materialize_grads(False)
         if in_backward:  # Autograd accumulates into gradients, so this one must be writable.
-            spec = shard_spec(copy_spec(tensor._ref.spec, ctx.sharding), (0,) * len(types))
-            return _cross(tensor, spec, _per_rank(ctx.place, types), shares=False)
+            return _shards(tensor, types, shares=False)
         ctx.site = call_site()
-        return _pieces(tensor, types)
+        return _read_only_shards(tensor, types)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> object:
         if grad is not None:
             check_call("backward of to_local", [("gradient", grad)], ctx.place, per_rank=True)
             grad = grad if isinstance(grad, WrapperTensor) else upload(grad, ctx.place)
-            _check_gradient(
-                _per_rank(ctx.place, _dual(ctx.types)).types, grad, getattr(ctx, "site", None)
-            )
-            whole = _gradient_sharding(ctx.sharding, ctx.types)
-            grad = FromLocal.apply(grad, whole, _dual(ctx.types))
+            types = _backward_types(ctx.types)
+            _check_gradient(_per_rank(ctx.place, types).types, grad, getattr(ctx, "site", None))
+            grad = FromLocal.apply(grad, _gradient_sharding(ctx.sharding, ctx.types), types)
         return grad, None, None
 
 
@@ -132,7 +122,7 @@ def _check_gradient(wanted: AxisTypes, grad: WrapperTensor, site: Site) -> None:
     for axis in wanted.axes(*EQUAL):
         if grad._ref.storage.types.declared(axis) in (V, P):
             raise SpmdTypeError(
-                f'the gradient of these pieces has to be equal on axis "{axis}", but it may differ.'
+                f'the gradient of these shards has to be equal on axis "{axis}", but it may differ.'
                 f"\n  {reports.line(site)}\nUnchecked code, such as a hook, used them differently "
                 f"on each rank. To have the ranks' gradients summed, use to_local({axis}=R)."
             )
@@ -140,26 +130,25 @@ def _check_gradient(wanted: AxisTypes, grad: WrapperTensor, site: Site) -> None:
 
 class FromLocal(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: WrapperTensor, sharding: Sharding, types: Types) -> Any:
+    def forward(ctx: Any, tensor: WrapperTensor, sharding: Sharding, types: Types) -> WrapperTensor:
         ctx.sharding, ctx.types, ctx.place = sharding, types, place_of(tensor)
         ctx.set_materialize_grads(False)
         spec = Spec(sharding.shape, None, tensor.dtype, tensor.device).with_sharding(sharding)
-        return _cross(tensor, spec, place_of(tensor).global_state, shares=False)
+        return _convert(tensor, spec, place_of(tensor).global_state, shares=False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> object:
         if grad is not None:
-            grad = as_global(grad, ctx.place, "backward of from_local")
-            grad = redistributed(
-                grad, _gradient_sharding(ctx.sharding, ctx.types), "backward of from_local"
-            )
-            grad = _ToLocal.apply(grad, _dual(ctx.types), True)
+            name, sharding = "backward of from_local", _gradient_sharding(ctx.sharding, ctx.types)
+            grad = redistributed(as_global(grad, ctx.place, name), sharding, name)
+            grad = _ToLocal.apply(grad, _backward_types(ctx.types), True)
         return grad, None, None
 
 
 def to_local(tensor: WrapperTensor, /, **types: Placement) -> Any:
     require_global(tensor, "to_local")
-    grid, now = place_of(tensor).grid, sharding_of(tensor)
+    place, now = place_of(tensor), sharding_of(tensor)
+    grid = place.grid
     given = {placing.axis_of(name, grid.names): kind for name, kind in types.items()}
     for axis in (axis for axis, kind in given.items() if kind is V):
         if axis not in now.split_axes and grid.shape[axis] > 1:
@@ -173,38 +162,26 @@ def to_local(tensor: WrapperTensor, /, **types: Placement) -> Any:
             f"a per-rank tensor has one shape on all ranks, and this one is split unevenly: "
             f"{placing.show(sharding, grid.names)}. Pad it, or redistribute it first."
         )
-    spread, axis_types = {*sharding.split_axes, *sharding.partial_axes}, []
-    for axis, name in enumerate(grid.names):
-        if axis not in spread and axis not in given and grid.shape[axis] > 1 and needs_grad(tensor):
+    unequal = dict.fromkeys(sharding.split_axes, V) | dict.fromkeys(sharding.partial_axes, P)
+    untold = [n for a, n in enumerate(grid.names) if a not in unequal and a not in given]
+    for name in untold if needs_grad(tensor) else ():
+        if grid.sizes[name] > 1:
             raise SpmdTypeError(
                 f'this tensor is replicated over "{name}" and needs a gradient, so say how:\n'
                 f"  to_local({name}=R)  ranks use it differently, and their gradients are summed\n"
                 f"  to_local({name}=I)  ranks use it alike, and each has the whole gradient"
             )
-        axis_types.append(
-            P
-            if axis in sharding.partial_axes
-            else V
-            if axis in spread
-            else I
-            if given.get(axis) is I
-            else R
-        )
+    axis_types = [unequal.get(a, I if given.get(a) is I else R) for a in range(len(grid.shape))]
     unasked = [grid.names[axis] for axis in now.partial_axes if axis not in given]
     if unasked:
         remedies = [f"write to_local({name}=R) for the sum, or {name}=P" for name in unasked]
         explain.permit("communication here: to_local takes a pending sum", remedies)
         spec = tensor._ref.spec
-        traffic = traffic_of(
-            moves_between(place_of(tensor), spec, now, sharding), spec, place_of(tensor)
-        )
+        traffic = traffic_of(moves_between(place, spec, now, sharding), spec, place)
         explain.record([t for t in traffic if set(t.axes) & set(unasked)], "to_local")
-    result: WrapperTensor = _ToLocal.apply(
-        redistributed(tensor, sharding), tuple(axis_types), False
-    )
-    untold = [n for a, n in enumerate(grid.names) if a not in spread and a not in given]
+    result = _ToLocal.apply(redistributed(tensor, sharding), tuple(axis_types), False)
     told = result._ref.storage.types
     told = told.but(loose=told.by_axis.keys() & untold, pinned=result.requires_grad)
-    REMOTE.store(result, place_of(tensor).varying.types)  # So that this line counts as the origin.
-    REMOTE.assign(result, Typed(told, _partition(sharding, grid.names)), "takes its pieces")
+    REMOTE.store(result, place.varying.types)  # So that this line counts as the origin.
+    REMOTE.assign(result, Typed(told, _partition(sharding, grid.names)), "takes its shards")
     return result

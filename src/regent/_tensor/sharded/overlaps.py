@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -32,7 +32,7 @@ from regent._tensor.tensor import (
 class Region(NamedTuple):
     """Where a tensor lies in its storage, in one process."""
 
-    storage: Any
+    storage: Hashable
     #: In bytes.
     start: int
     spec: Spec
@@ -60,7 +60,7 @@ class Region(NamedTuple):
 
 def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
     """The groups of two or more that may share elements."""
-    by_storage: dict[Any, list[tuple[Region, torch.Tensor]]] = {}
+    by_storage: dict[Hashable, list[tuple[Region, torch.Tensor]]] = {}
     for tensor in tensors if len(tensors) > 1 else ():
         if tensor.numel():
             region = Region.of(tensor)
@@ -81,7 +81,9 @@ def _are_alike(group: Sequence[torch.Tensor]) -> bool:
     return len({(t.dtype, t.is_conj(), t.is_neg()) for t in group}) == 1
 
 
-def share_plain(group: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> Sequence[Any]:
+def share_plain(
+    group: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor]:
     """The plain `copies` of `group`, moved into one storage in which they overlap as it does."""
     if not _are_alike(group):
         return copies
@@ -89,17 +91,11 @@ def share_plain(group: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -
     origin, stop = min(r.start for r in regions), max(r.stop for r in regions)
     with Activation(None):
         flat = copies[0].new_empty((stop - origin) // copies[0].itemsize)
-        for region, copy in sorted(zip(regions, copies, strict=True), key=_is_differentiable):
+        pairs = list(zip(regions, copies, strict=True))
+        for region, copy in sorted(pairs, key=lambda pair: pair[1].requires_grad):
             once = tuple(slice(None if stride else 1) for stride in region.spec.strides)
             region.within(flat, origin)[once].copy_(copy[once])
-        return [
-            region.within(flat if copy.requires_grad else flat.detach(), origin)
-            for region, copy in zip(regions, copies, strict=True)
-        ]
-
-
-def _is_differentiable(pair: tuple[Region, torch.Tensor]) -> bool:
-    return pair[1].requires_grad
+        return [r.within(flat if c.requires_grad else flat.detach(), origin) for r, c in pairs]
 
 
 def link_remote(group: Sequence[torch.Tensor], copies: Sequence[WrapperTensor]) -> None:
@@ -154,7 +150,7 @@ def _catch_up(view: WrapperTensor) -> None:
 
 
 @functools.lru_cache(maxsize=2)
-def _shared_elements(target: Region, source: Region) -> tuple[Any, Any]:
+def _shared_elements(target: Region, source: Region) -> tuple[torch.Tensor, torch.Tensor | None]:
     """For each element of `target`: whether it is in `source`, and which that is, row-major."""
     origin, stop = min(target.start, source.start), max(target.stop, source.stop)
     with _torch.no_dispatch():

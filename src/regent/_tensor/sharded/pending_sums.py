@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from regent._ir import layout
 from regent._ir.inference import Prediction
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, NamedArgs, Schema, instances
 from regent._ir.specs import CPU, Spec
 from regent._sharding.rule import Call, Factors
 from regent._sharding.scaling import divides, is_moderate
 from regent._sharding.strategy import Strategy
 from regent._tensor.plans import OpPlan, assemble
-from regent._tensor.sharded.fallbacks import Convert, Expand, Fallback
+from regent._tensor.sharded.fallbacks import Expand, Fallback, RedistributeOperands
 from regent._tensor.tensor import WrapperTensor
 from regent._torch import in_backward
 
@@ -28,15 +27,13 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass
-class _Scale(Fallback):
+class _ScalePartial(Fallback):
     """Numbers are not part of a plan's key, so each call's own decide which way it goes."""
 
     term_by_term: OpPlan
-    sum_first: Convert
+    sum_first: RedistributeOperands
 
-    def run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[WrapperTensor]
-    ) -> Any:
+    def run(self, args: Args, kwargs: Kwargs, tensors: Sequence[WrapperTensor]) -> object:
         plan, numbers = self.term_by_term, _numbers(self.schema, args, kwargs)
         is_divisor = divides(self.schema.name)
         if all(is_moderate(number, is_divisor) for number in numbers):
@@ -44,29 +41,24 @@ class _Scale(Fallback):
         return self.sum_first.run(args, kwargs, tensors)
 
 
-def _numbers(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def _numbers(schema: Schema, args: Args, kwargs: Kwargs) -> list[complex]:
     """Those that travel with the call, in order."""
-    return [
-        item
-        for name, value in schema.named(args, kwargs).items()
-        if schema.runtime_names[name]
-        for item in (value if isinstance(value, list | tuple) else [value])
-        if isinstance(item, int | float | complex)
-    ]
+    named = schema.named(args, kwargs)
+    values = instances(object, {n: v for n, v in named.items() if schema.runtime_names[n]})
+    return [value for _, value in values if isinstance(value, int | float | complex)]
 
 
-def guarded(
-    plan: OpPlan, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> OpPlan | Fallback:
+def guarded(plan: OpPlan, schema: Schema, args: Args, kwargs: Kwargs) -> OpPlan | Fallback:
     """`plan`, which has to look at its numbers first if it applies them to a pending sum."""
     if not (schema.pointwise and _numbers(schema, args, kwargs)):
         return plan
-    tensors: list[Any] = [tensor for _, tensor in schema.operands(args, kwargs)]
-    shardings = enumerate(tensor._ref.spec.sharding for tensor in tensors)
-    if not (finished := {at: s.finished() for at, s in shardings if s and s.partial}):
+    tensors = instances(WrapperTensor, schema.named(args, kwargs))
+    shardings = enumerate(tensor._ref.spec.sharding for _, tensor in tensors)
+    if not (targets := {at: s.finished() for at, s in shardings if s and s.partial}):
         return plan
     remedies = ["a pending sum is scaled by infinity or divided by zero: redistribute it first"]
-    return _Scale(schema, plan, Convert(schema, finished, plan.writes, (), remedies.copy))
+    sum_first = RedistributeOperands(schema, targets, plan.writes, (), remedies.copy)
+    return _ScalePartial(schema, plan, sum_first)
 
 
 # Half precision
@@ -85,11 +77,8 @@ def widened(
     if not (prediction and schema.is_aten and pending):
         return None
     output, sharding = pending[0]
-    summed = [
-        label
-        for label, cut in strategy.cuts.items()
-        if not set(layout.axes_of(cut)).isdisjoint(sharding.partial_axes)
-    ]
+    axes = set(sharding.partial_axes)
+    summed = [label for label, cut in strategy.cuts.items() if axes & set(layout.axes_of(cut))]
     if call.get("reduction", 0) == 0:  # Other than in a loss, one rank has the only such term.
         summed = [label for label in summed if label not in factors.assisted]
     if not summed or factors.reduction in ("max", "min"):
@@ -116,7 +105,7 @@ def _may_round(result: Spec) -> bool:
     return bool(matmul.allow_bf16_reduced_precision_reduction)
 
 
-def _in_float32(op: Any, dtype: torch.dtype, named: dict[str, Any]) -> Any:
+def _in_float32(op: Callable[..., object], dtype: torch.dtype, named: NamedArgs) -> object:
     """Casting the result back is what takes the sum."""
     if "dtype" in named:
         return op(**named | {"self": named["self"].to(dtype), "dtype": torch.float32})

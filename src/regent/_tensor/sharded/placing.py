@@ -1,9 +1,9 @@
-"""Make a global tensor, and move it within a mesh or to another."""
+"""Make a global tensor, and move it within a mesh or to another, with its gradient."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -33,8 +33,8 @@ from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
-from regent._tensor.plans import OpPlan, remember
-from regent._tensor.sharded.accumulation import arriving
+from regent._tensor.plans import OpPlan, cached
+from regent._tensor.sharded.accumulation import gradient_to_accumulate
 from regent._tensor.sharded.redistribution import copy_spec, finished, moved
 from regent._tensor.tensor import (
     StorageMeta,
@@ -54,11 +54,11 @@ def require_global(tensor: WrapperTensor, name: str) -> None:
     if state_of(tensor).view is View.PER_RANK:
         raise WrongViewError(
             f"{name} works on global tensors, and this one is per-rank. "
-            "Say how its pieces make a whole with regent.from_local."
+            "Say how its shards make a whole with regent.from_local."
         )
 
 
-def sharding_for(place: Place, shape: Any, placements: Placements) -> Sharding:
+def sharding_for(place: Place, shape: Sequence[int], placements: Placements) -> Sharding:
     return placing.place(Sharding.replicated(place.grid.shape, shape), place.grid.names, placements)
 
 
@@ -71,7 +71,7 @@ def place_of_mesh(mesh: object) -> Place:
 # Leaves
 
 
-def _place_gradient(place: Place, goal: Spec, grad: Any) -> Any:
+def _place_gradient(place: Place, goal: Spec, grad: torch.Tensor | None) -> torch.Tensor | None:
     if grad is None or grad.shape != goal.shape:  # The leaf may have been reshaped in place.
         return None
     if type(grad) is torch.Tensor and grad.layout == torch.strided and not grad.requires_grad:
@@ -82,11 +82,11 @@ def _place_gradient(place: Place, goal: Spec, grad: Any) -> Any:
     if grad.requires_grad:
         return redistributed(grad, goal.sharding or sharding_for(place_of(grad), goal.shape, {}))
     spec = Spec(goal.shape, goal.strides, grad.dtype, grad.device).with_sharding(goal.sharding)
-    return arriving(grad, spec)
+    return gradient_to_accumulate(grad, spec)
 
 
 def track_leaf(leaf: WrapperTensor) -> None:
-    """Have the gradient of `leaf` arrive spread as the leaf is, at the script's hooks too."""
+    """Have the gradient of `leaf` arrive sharded as the leaf is, at the script's hooks too."""
     if leaf.requires_grad and leaf.is_leaf:
         for old in vars(leaf).pop("_placer", ()):
             old.remove()
@@ -106,13 +106,13 @@ def script_hook_ids(leaf: WrapperTensor) -> set[int]:
 
 
 def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTensor:
-    """Send each rank its own piece of a plain tensor, and nothing else."""
+    """Send each rank its own shard of a plain tensor, and nothing else."""
     device = CUDA if place.has_gpus else CPU
     spec = copy_spec(Spec(tensor.shape, tensor.stride(), tensor.dtype, device), sharding)
     remedy = "Split it over more ranks, or load it on the workers with regent.load_weights."
-    check_message_size(sharding.largest_shard * spec.itemsize, "one rank's piece", remedy)
+    check_message_size(sharding.largest_shard * spec.itemsize, "one rank's shard", remedy)
     grid, id_, storage = place.grid, new_id(), StorageMeta(place.global_state, spec.nbytes)
-    holders: dict[Any, list[int]] = {}
+    holders: dict[tuple[bool, int], list[int]] = {}
     for worker in grid.workers:
         point = grid.point(worker)
         is_zero = any(point[axis] for axis in sharding.partial_axes)
@@ -124,9 +124,9 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTe
     for turn, ((is_zero, _), workers) in enumerate(holders.items()):
         point, route = grid.point(workers[0]), place.route.to(mask_of(workers))
         with _torch.no_dispatch():
-            piece = local_spec(spec, sharding, point).empty(CPU)
-            piece.zero_() if is_zero else piece.copy_(sharding.shard(tensor.detach(), point))
-            data = payload.pack(piece)._replace(device_type=device.type)
+            shard = local_spec(spec, sharding, point).empty(CPU)
+            shard.zero_() if is_zero else shard.copy_(sharding.shard(tensor.detach(), point))
+            data = payload.pack(shard)._replace(device_type=device.type)
         effects = Effects("distribute", grid, (0,), (0,), creates=int(turn == 0), whole=spec)
         route.send(Put(id_, data), effects, (storage,), call_site())
         if len(data.data) > LARGE_CONSTANT_BYTES:
@@ -153,7 +153,7 @@ def as_global(grad: torch.Tensor, place: Place, name: str) -> WrapperTensor:
 # Within a mesh
 
 
-class _WayBack:
+class _GradientRedistribution:
     """Brings a gradient to the placement that its tensor had before it was moved to `target`."""
 
     def __init__(
@@ -164,7 +164,7 @@ class _WayBack:
         used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
         self._untouched = set(range(len(source.mesh))) - used - set(named)
 
-    def __call__(self, grad: Any) -> Any:
+    def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None:
             return None
         grad = as_global(grad, self._place, self._reason)
@@ -176,19 +176,15 @@ class _WayBack:
 class _Redistribute(Trusted):
     @staticmethod
     def forward(
-        ctx: Any,
-        tensor: WrapperTensor,
-        target: Sharding,
-        named: Collection[int],
-        reason: str | None,
-    ) -> Any:
-        ctx.way_back = _WayBack(tensor, target, named, reason)
+        ctx: Any, tensor: WrapperTensor, target: Sharding, axes: Sequence[int], reason: str | None
+    ) -> WrapperTensor:
+        ctx.redistribute_grad = _GradientRedistribution(tensor, target, axes, reason)
         ctx.set_materialize_grads(False)
         return moved(tensor, target, reason)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        return ctx.way_back(grad), None, None, None
+    def backward(ctx: Any, grad: torch.Tensor | None) -> object:
+        return ctx.redistribute_grad(grad), None, None, None
 
 
 def redistributed(tensor: WrapperTensor, target: Sharding, reason: str | None = None) -> Any:
@@ -200,8 +196,8 @@ def redistributed(tensor: WrapperTensor, target: Sharding, reason: str | None = 
     return moved(tensor, target, reason)
 
 
-def pin(tensor: WrapperTensor, placements: Placements) -> Any:
-    """`redistribute`, which also finishes the gradient here even if the value was in place."""
+def pin(tensor: WrapperTensor, placements: Placements) -> torch.Tensor:
+    """`redistribute`, which also reduces the gradient here even if the value was in place."""
     require_global(tensor, "a plan")
     names = place_of(tensor).grid.names
     target = placing.place(sharding_of(tensor), names, placements)
@@ -211,8 +207,8 @@ def pin(tensor: WrapperTensor, placements: Placements) -> Any:
     if not is_global(tensor) or sharding_of(tensor) != target:
         return _Redistribute.apply(tensor, target, named, "the plan")
     view: Any = tensor.expand_as(tensor)  # A custom function's could not be written in place.
-    way_back = _WayBack(tensor, target, named, "the plan")
-    view.grad_fn.register_prehook(lambda grads: (way_back(grads[0]),))
+    redistribute_grad = _GradientRedistribution(tensor, target, named, "the plan")
+    view.grad_fn.register_prehook(lambda grads: (redistribute_grad(grads[0]),))
     return view
 
 
@@ -230,43 +226,37 @@ def _reshard(tensor: WrapperTensor, destination: Place, target: Sharding) -> Wra
         raise ValueError("tensors cannot move between a local mesh and a process mesh")
     tensor = finished(tensor, "to_mesh")
     settle(tensor)
-    ref = tensor._ref
-    key: tuple[Any, ...] = ("reshard", ref.spec, ref.storage.state, destination, target.cuts)
-    key += (streams.active.get(),)
-    if key not in source.plans:
+    spec, state, stream = tensor._ref.spec, state_of(tensor), streams.active.get()
+
+    def make() -> OpPlan:
         check_call("to_mesh", [("tensor", tensor)], source)
         if tensor.is_cuda:
             require_gpus(destination)
         template = ReshardTemplate(
             name="to_mesh",
-            operand_count=1,
-            outputs=(fresh(copy_spec(ref.spec, target.finished()), 1),),
-            reads=(0,),
-            writes=(),
+            outputs=(fresh(copy_spec(spec, target.finished()), 1),),
             grid=destination.grid,
             source=source.grid,
             before=sharding_of(tensor),
             after=target.finished(),
         )
         route = source.route.to(source.route.mask | destination.route.mask)
-        remember(
-            source,
-            key,
-            OpPlan(template, destination.global_state, route=route, collectives=["send"]),
-        )
-    (result,) = source.plans[key].issue([tensor])
+        return OpPlan(template, destination.global_state, route=route, collectives=["send"])
+
+    plan = cached(source, ("reshard", spec, state, destination, target.cuts, stream), make)
+    (result,) = plan.issue([tensor])
     return moved(result, target, None) if target.partial else result
 
 
 class _Reshard(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: WrapperTensor, destination: Place, target: Sharding) -> Any:
+    def forward(ctx: Any, tensor: WrapperTensor, destination: Place, target: Sharding) -> object:
         ctx.home, ctx.away = (place_of(tensor), sharding_of(tensor).finished()), destination
         ctx.set_materialize_grads(False)
         return _reshard(tensor, destination, target)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> object:
         if grad is not None:
             grad = _Reshard.apply(as_global(grad, ctx.away, "backward of to_mesh"), *ctx.home)
         return grad, None, None

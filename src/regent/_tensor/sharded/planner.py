@@ -7,14 +7,13 @@ PyTorch's decomposition of it; or, which is always right, gathered on every rank
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import regent._sharding.ops  # noqa: F401
 from regent import _torch
 from regent._ir.inference import Prediction, Slot
 from regent._ir.layout import Sharding
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Kwargs, NamedArgs, Schema, instances
 from regent._ir.specs import Spec
 from regent._sharding import placements, rule
 from regent._sharding.local import Share
@@ -22,18 +21,11 @@ from regent._sharding.redistribution import cheapest
 from regent._sharding.rule import Call, Decompose, Factors
 from regent._sharding.strategy import Problem, Strategy
 from regent._tensor.places import Place
-from regent._tensor.sharded.fallbacks import (
-    Convert,
-    Expand,
-    Fallback,
-    OneByOne,
-    expanding,
-    position,
-    takes_lists,
-)
+from regent._tensor.sharded import fallbacks
+from regent._tensor.sharded.fallbacks import Expand, Fallback, RedistributeOperands, UnrollForeach
 from regent._tensor.sharded.pending_sums import widened
 from regent._tensor.sharded.redistribution import costs_for, moves_between, traffic_of
-from regent._tensor.tensor import sharding_in
+from regent._tensor.tensor import WrapperTensor, sharding_in
 
 
 class GlobalCall:
@@ -42,15 +34,14 @@ class GlobalCall:
     def __init__(
         self,
         schema: Schema,
-        named: Mapping[str, Any],
+        named: Kwargs,
         written: Sequence[int],
         prediction: Prediction | None,
         place: Place,
     ) -> None:
         self._schema, self._named, self._written = schema, named, written
         self._prediction, self._place = prediction, place
-        listed = [(n, v if isinstance(v, list) else [v]) for n, v in named.items()]
-        found = [(n, x) for n, values in listed for x in values if isinstance(x, Spec)]
+        found = list(instances(Spec, named))
         self._specs = [spec for _, spec in found]
         self._current = [sharding_in(place, spec) for spec in self._specs]
         if schema.ignores_values:
@@ -68,9 +59,9 @@ class GlobalCall:
         if is_whole and not random:
             return None
         # A call with a list for ``out=`` returns nothing that a rule's outputs could stand for.
-        fills_list = not self._schema.returns and any(a.is_out for a in self._schema.arguments)
+        fills_list = not self._schema.returns and self._schema.out_names
         function = rule.find(self._schema) if self._prediction and not fills_list else None
-        if function and takes_lists(self._schema) and (plan := self._for_lists(function)):
+        if function and self._schema.takes_lists and (plan := self._for_lists(function)):
             return plan
         call = self._call(self._named, self._slots)
         answer = function(call) if function else None
@@ -83,15 +74,15 @@ class GlobalCall:
     def is_product(self) -> bool:
         """Whether its rule counts arithmetic, as those of matrix products and convolutions do."""
         function = rule.find(self._schema) if self._prediction else None
-        if function is None or takes_lists(self._schema):
+        if function is None or self._schema.takes_lists:
             return False
         answer = function(self._call(self._named, self._slots))
         return isinstance(answer, Factors) and answer.work > 0
 
-    def _call(self, named: Mapping[str, Any], slots: Sequence[Any]) -> Call:
+    def _call(self, named: Kwargs, slots: Sequence[object]) -> Call:
         return Call(self._schema, named, [self._spec_at(slot) for slot in slots])
 
-    def _spec_at(self, slot: Any) -> Spec | None:
+    def _spec_at(self, slot: object) -> Spec | None:
         if not isinstance(slot, Slot) or self._prediction is None:
             return None
         position = slot.position
@@ -115,12 +106,11 @@ class GlobalCall:
 
         def seconds(candidate: tuple[Strategy, list[Sharding]]) -> float:
             strategy, needs = candidate
-            back = [
-                (needs[at], self._current[at], self._specs[at].itemsize) for at in self._written
-            ]
-            return problem.seconds(strategy, current, costs) + sum(
-                cheapest(*b, costs)[0] for b in back
+            back = (
+                cheapest(needs[at], self._current[at], self._specs[at].itemsize, costs)[0]
+                for at in self._written
             )
+            return problem.seconds(strategy, current, costs) + sum(back)
 
         return self._convert(min(possible, key=seconds)[1]) if possible else self._gather()
 
@@ -129,41 +119,37 @@ class GlobalCall:
         needs = dict(zip(self._inputs, strategy.inputs, strict=True))
         for slot, sharding in zip(self._slots, strategy.outputs, strict=True):
             if isinstance(slot, Slot) and slot.is_operand and sharding is not None:
-                unfinished = any(how != "sum" for _, how in sharding.partial)
-                if unfinished or needs.setdefault(slot.position, sharding) != sharding:
+                only_sums = all(how == "sum" for _, how in sharding.partial)
+                if not only_sums or needs.setdefault(slot.position, sharding) != sharding:
                     return None
         whole = self._replicated()
         return [needs.get(at, whole[at]) for at in range(len(self._specs))]
 
     def _for_lists(self, function: rule.RuleFunction) -> Share | Fallback | None:
         """One choice per position. If every position fits as it is, one kernel serves them all."""
-        lists = [
-            value for value in self._named.values() if isinstance(value, list | tuple) and value
-        ]
+        lists = [v for v in self._named.values() if isinstance(v, list | tuple) and v]
         length = len(lists[0]) if lists else 0
         if length < 2:
             return None
         if isinstance(self._named.get("scalars"), Spec):
             return self._gather()
-        first = {name: position(value, 0) for name, value in self._named.items()}
-        elementwise = len(self._slots) == length and isinstance(
-            function(self._call(first, self._slots[:1])), Factors
-        )
+        first = {name: fallbacks.at_position(value, 0) for name, value in self._named.items()}
+        answer = len(self._slots) == length and function(self._call(first, self._slots[:1]))
+        elementwise = isinstance(answer, Factors)
         loose = [value for value in self._named.values() if isinstance(value, Spec)]
         columns = zip(*(value for value in lists if isinstance(value[0], Spec)), strict=True)
         if not elementwise or any(s.sharding for s in loose) or not all(map(_aligned, columns)):
-            return OneByOne(self._schema, length)
+            return UnrollForeach(self._schema, length)
         outputs = tuple(sharding_in(self._place, spec) for spec in lists[0])
         strategy = Strategy(tuple(self._current[at] for at in self._inputs), outputs, {}, ())
-        return Share(
-            self._place.grid.shape, strategy, None, None, [*map(self._spec_at, self._slots)]
-        )
+        specs = [self._spec_at(slot) for slot in self._slots]
+        return Share(self._place.grid.shape, strategy, None, None, specs)
 
     def _without_rule(self) -> Fallback:
         schema, prediction = self._schema, self._prediction
         decomposition = _torch.decomposition(schema.op)
         is_pure = prediction and not self._written and not self._viewed() and not schema.random
-        if prediction and is_pure and decomposition and schema not in expanding.get():
+        if prediction and is_pure and decomposition and schema not in fallbacks.decomposing.get():
             gather = self._gather()
             return Expand(schema, functools.partial(_decompose, decomposition, gather), prediction)
         return self._gather()
@@ -171,7 +157,7 @@ class GlobalCall:
     def _replicated(self) -> list[Sharding]:
         return [Sharding.replicated(self._place.grid.shape, spec.shape) for spec in self._specs]
 
-    def _gather(self) -> Convert:
+    def _gather(self) -> RedistributeOperands:
         convert = self._convert(self._replicated())
         gathered = [self._specs[at] for at in convert.targets]
         if any(spec.sharding and spec.sharding.split_axes for spec in gathered):
@@ -183,13 +169,13 @@ class GlobalCall:
         tracked = self._schema.name != "_unsafe_view"  # Its operand is a temporary.
         return [o.storage for o in outputs if tracked and o.storage < len(self._specs)]
 
-    def _convert(self, needs: Sequence[Sharding]) -> Convert:
+    def _convert(self, needs: Sequence[Sharding]) -> RedistributeOperands:
         current = [sharding_in(self._place, spec) for spec in self._specs]
         return self.convert({at: need for at, need in enumerate(needs) if need != current[at]})
 
-    def convert(self, targets: dict[int, Sharding]) -> Convert:
+    def convert(self, targets: dict[int, Sharding]) -> RedistributeOperands:
         remedies = functools.partial(self._remedies, targets)
-        return Convert(self._schema, targets, self._written, self._viewed(), remedies)
+        return RedistributeOperands(self._schema, targets, self._written, self._viewed(), remedies)
 
     def _remedies(self, targets: Mapping[int, Sharding]) -> list[str]:
         place, names, remedies = self._place, self._place.grid.names, []
@@ -215,12 +201,11 @@ def _aligned(column: Sequence[Spec]) -> bool:
     return all(s.sharding == first or (s.sharding is None and not s.shape) for s in column)
 
 
-def _decompose(decomposition: Any, gather: Convert, named: dict[str, Any]) -> Any:
-    arguments = [a for a in gather.schema.arguments if a.name in named]
-    args = [named[a.name] for a in arguments if not a.kwarg_only]
-    kwargs = {a.name: named[a.name] for a in arguments if a.kwarg_only}
+def _decompose(
+    decomposition: Callable[..., object], gather: RedistributeOperands, named: NamedArgs
+) -> object:
+    args, kwargs = gather.schema.unnamed(named)
     result = decomposition(*args, **kwargs)
     if result is NotImplemented:
-        tensors: list[Any] = [tensor for _, tensor in gather.schema.operands(args, kwargs)]
-        return gather.run(args, kwargs, tensors)
+        return gather.run(args, kwargs, [tensor for _, tensor in instances(WrapperTensor, named)])
     return result

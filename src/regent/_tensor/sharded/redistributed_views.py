@@ -1,9 +1,8 @@
 """Views that need communication.
 
-Such a view is a true view of a mirror: a redistributed copy of its base that is kept in step.
-A write to the mirror goes back to the base at once. A write to the base leaves the mirror
-pending, and it is copied again when next used. So this works for every view operator, and no
-write is lost.
+Such a view is a true view of a redistributed copy of its base. A write to the copy goes back to the
+base at once. A write to the base leaves the copy pending, and it is refreshed when next used. So
+this works for every view operator, and no write is lost.
 """
 
 from __future__ import annotations
@@ -35,7 +34,7 @@ class RedistributedView(StorageLink):
         super().__init__(copy._ref.storage, base, refusal)
         self._spec, self._reason = copy._ref.spec, reason
         #: Whether the copy's storage is laid out as the base's is.
-        self.faithful = base._ref.covers_storage and _is_faithful(base)
+        self.has_base_layout = base._ref.covers_storage and _has_base_layout(base)
 
     def refresh(self, view: WrapperTensor) -> None:
         reason = f"refreshing {self._reason}"
@@ -52,7 +51,7 @@ class RedistributedView(StorageLink):
         ready(storage)  # That write changed nothing that this copy holds.
 
     def repeat(self, base: WrapperTensor, view: WrapperTensor) -> None:
-        """Make the storage of `view`, a copy of this one, a mirror of `base`."""
+        """Make the storage of `view`, a copy of this one, follow `base`."""
         RedistributedView(base, whole_storage(view, self._spec), self._reason)
 
     def in_base(self, offset: int) -> int:
@@ -66,7 +65,7 @@ class RedistributedView(StorageLink):
 
 
 def _may_be_stale(storage: StorageMeta) -> bool:
-    """Whether another thread has written to the base since this mirror was refreshed, or still
+    """Whether another thread has written to the base since this copy was refreshed, or still
     can before a block sends the write. Then only the view's own elements must go back.
     """
     capture = captures.current()
@@ -92,9 +91,9 @@ def any_mirrored(tensors: Sequence[WrapperTensor], positions: Sequence[int]) -> 
     return any(isinstance(tensors[at]._ref.storage.link, RedistributedView) for at in positions)
 
 
-def _is_faithful(tensor: WrapperTensor) -> bool:
+def _has_base_layout(tensor: WrapperTensor) -> bool:
     link = tensor._ref.storage.link
-    return not isinstance(link, RedistributedView) or link.faithful
+    return not isinstance(link, RedistributedView) or link.has_base_layout
 
 
 def _steps(spec: Spec) -> list[tuple[int, int, int]]:
@@ -115,7 +114,7 @@ def _with_gaps(spec: Spec) -> Spec:
     """`spec` with its gaps narrowed, but not closed.
 
     Strides decide whether ``reshape`` and ``contiguous`` copy, and so whether a write to their
-    result reaches the base. A dense mirror would alias where one process does not.
+    result reaches the base. A dense copy would alias where one process does not.
     """
     strides, reach, narrowed = list(spec.strides), 1, 1
     for stride, size, dim in _steps(spec):
@@ -128,7 +127,7 @@ def _with_gaps(spec: Spec) -> Spec:
 
 
 @exclusive
-def mirror(base: WrapperTensor, sharding: Sharding, reason: str) -> WrapperTensor:
+def redistributed_view(base: WrapperTensor, sharding: Sharding, reason: str) -> WrapperTensor:
     spec = base._ref.spec
     has_gaps = spec.numel and not (spec.dense or _overlaps(spec))
     goal = _with_gaps(spec).with_sharding(sharding) if has_gaps else sharding
@@ -138,14 +137,14 @@ def mirror(base: WrapperTensor, sharding: Sharding, reason: str) -> WrapperTenso
 
 
 def addressable(tensor: WrapperTensor, name: str) -> WrapperTensor:
-    """`tensor`, or a mirror of it, whose storage every rank holds as one process would."""
+    """`tensor`, or a replicated view of it, whose storage every rank holds as one process would."""
     ref = tensor._ref
     sharding = ref.spec.sharding
-    if _is_faithful(tensor) and sharding is None:
+    if _has_base_layout(tensor) and sharding is None:
         return tensor
-    if not (_is_faithful(tensor) and sharding and ref.covers_storage):
+    if not (_has_base_layout(tensor) and sharding and ref.covers_storage):
         raise RuntimeError(
             f"{name} addresses storage directly, and this is a view of a sharded tensor, whose "
             "storage no rank holds. Call it on the base, or on a clone."
         )
-    return mirror(tensor, Sharding.replicated(sharding.mesh, ref.spec.shape), name)
+    return redistributed_view(tensor, Sharding.replicated(sharding.mesh, ref.spec.shape), name)

@@ -1,9 +1,8 @@
-"""Change how a global tensor is spread. Nothing here involves autograd."""
+"""Issue the commands that redistribute or allocate a global tensor, below autograd."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from regent._common.locking import exclusive
 from regent._ir.layout import Sharding, dense_strides
@@ -16,7 +15,7 @@ from regent._sharding.templates import AllocateTemplate, MoveTemplate
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
-from regent._tensor.plans import OpPlan, remember
+from regent._tensor.plans import OpPlan, cached
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.explain import Traffic
 from regent._tensor.tensor import WrapperTensor, place_of, settle, sharding_in
@@ -27,7 +26,7 @@ def costs_for(spec: Spec, place: Place) -> Costs:
 
 
 def copy_spec(spec: Spec, sharding: Sharding) -> Spec:
-    """The spec of a copy of `spec` that is spread as `sharding` says."""
+    """The spec of a copy of `spec` that is sharded as `sharding` says."""
     strides = spec.strides if spec.dense else dense_strides(spec.shape, spec.strides)
     return Spec(spec.shape, strides, spec.dtype, spec.device).with_sharding(sharding)
 
@@ -37,15 +36,11 @@ def moves_between(place: Place, spec: Spec, source: Sharding, target: Sharding) 
 
 
 def traffic_of(moves: Sequence[Move], spec: Spec, place: Place) -> list[Traffic]:
+    size, costs, names = spec.itemsize, costs_for(spec, place), place.grid.names
     return [
-        Traffic(
-            move.kind,
-            tuple(place.grid.names[axis] for axis in move.axes),
-            move.nbytes(spec.itemsize),
-            move.seconds(spec.itemsize, costs_for(spec, place)),
-        )
-        for move in moves
-        if move.kind in COLLECTIVES
+        Traffic(m.kind, tuple(names[a] for a in m.axes), m.nbytes(size), m.seconds(size, costs))
+        for m in moves
+        if m.kind in COLLECTIVES
     ]
 
 
@@ -57,39 +52,39 @@ def _move(
     settle(operands[0])
     ref, in_place = operands[0]._ref, len(operands) > 1
     place = ref.storage.state.place
-    key = ("move", ref.spec, ref.storage.state, goal, in_place, streams.active.get())
-    known = place.plans.get(key)
-    if known is None:
+
+    def make() -> tuple[OpPlan, list[Traffic]]:
         check_call("redistribute", [("tensor", operands[0])], place)
         moves = moves_between(place, goal, sharding_in(place, ref.spec), sharding_in(place, goal))
-        traffic = traffic_of(moves, goal, place)
+        traffic, writes = traffic_of(moves, goal, place), (1,) * in_place
         template = MoveTemplate(
             name="redistribute",
             operand_count=len(operands),
             outputs=() if in_place else (fresh(goal, 1),),
-            reads=(0,),
-            writes=(1,) * in_place,
+            writes=writes,
             grid=place.grid,
             moves=moves,
         )
-        plan = OpPlan(
-            template,
-            place.global_state,
-            None,
-            overwrites=template.writes,
-            collectives=[collective.kind for collective in traffic],
-        )
-        remember(place, key, known := (plan, traffic))
-    results = known[0].issue(operands, notify=notify)
+        kinds = [collective.kind for collective in traffic]
+        plan = OpPlan(template, place.global_state, None, overwrites=writes, collectives=kinds)
+        return plan, traffic
+
+    key = ("move", ref.spec, ref.storage.state, goal, in_place, streams.active.get())
+    plan, traffic = cached(place, key, make)
+    results = plan.issue(operands, notify=notify)
     if reason is not None:
-        explain.record(known[1], reason)
-    return results  # type: ignore[no-any-return, unused-ignore]
+        explain.record(traffic, reason)
+    return results
 
 
 def moved(tensor: WrapperTensor, goal: Spec | Sharding, reason: str | None) -> WrapperTensor:
-    """A copy of `tensor`, spread as `goal`. `reason` is why, if the script did not ask."""
+    """A copy of `tensor`, sharded as `goal`. `reason` is why, if the script did not ask."""
     goal = goal if isinstance(goal, Spec) else copy_spec(tensor._ref.spec, goal)
     return _move([tensor], goal, reason)[0]
+
+
+def replicated(tensor: WrapperTensor, reason: str | None = None) -> WrapperTensor:
+    return moved(tensor, Sharding.replicated(place_of(tensor).grid.shape, tensor.shape), reason)
 
 
 @exclusive
@@ -103,7 +98,7 @@ def assign(target: WrapperTensor, source: WrapperTensor, reason: str, notify: bo
 
 
 def finished(tensor: WrapperTensor, reason: str | None, keep_sums: bool = False) -> WrapperTensor:
-    """`tensor` with its pending reductions taken."""
+    """`tensor` with its partial placements reduced."""
     sharding = tensor._ref.spec.sharding
     if sharding is None or all(keep_sums and how == "sum" for _, how in sharding.partial):
         return tensor
@@ -111,28 +106,22 @@ def finished(tensor: WrapperTensor, reason: str | None, keep_sums: bool = False)
 
 
 @exclusive
-def _allocation(place: Place, output: Output, operands: list[WrapperTensor]) -> Any:
-    key = ("allocate", output.spec, len(operands))
-    if key not in place.plans:
-        count = len(operands)
+def _allocation(place: Place, output: Output, operands: list[WrapperTensor]) -> WrapperTensor:
+    def make() -> OpPlan:
         template = AllocateTemplate(
-            name="allocate",
-            operand_count=count,
-            outputs=(output,),
-            reads=(),
-            writes=(),
-            grid=place.grid,
+            name="allocate", operand_count=count, outputs=(output,), reads=(), grid=place.grid
         )
-        remember(place, key, OpPlan(template, place.global_state, None))
-    shift = -operands[0]._ref.offset if operands else 0
-    return place.plans[key].issue(operands, shift=shift)[0]
+        return OpPlan(template, place.global_state, None)
+
+    count, shift = len(operands), -operands[0]._ref.offset if operands else 0
+    return cached(place, ("allocate", output.spec, count), make).issue(operands, shift=shift)[0]
 
 
 def allocate(place: Place, spec: Spec) -> WrapperTensor:
     """An uninitialised global tensor."""
-    return _allocation(place, fresh(spec, 0), [])  # type: ignore[no-any-return, unused-ignore]
+    return _allocation(place, fresh(spec, 0), [])
 
 
 def whole_storage(view: WrapperTensor, spec: Spec) -> WrapperTensor:
     """The tensor like `spec` that `view`'s storage was allocated as."""
-    return _allocation(place_of(view), Output(spec, 0, 0, 0), [view])  # type: ignore[no-any-return, unused-ignore]
+    return _allocation(place_of(view), Output(spec, 0, 0, 0), [view])

@@ -23,7 +23,7 @@ def register_rule(
     """Say how a custom operator runs on shards, as in ``"m k, k n -> m n"``.
 
     Words label the dimensions of each tensor argument and result. The operator must give the
-    right piece when all dimensions of one label are split alike. Splitting a label that a result
+    right shard when all dimensions of one label are split alike. Splitting a label that a result
     lacks must give terms of a sum. ``...`` is any number of dimensions and ``_`` one that is
     never split.
 

@@ -8,16 +8,16 @@ whole and narrowing casts stay on the shards, so those are all that autograd sav
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from regent._ir import layout
 from regent._ir.inference import Prediction
 from regent._ir.layout import Sharding
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.specs import Spec
-from regent._tensor.sharded.fallbacks import Convert, Fallback
+from regent._tensor.sharded.fallbacks import Fallback, RedistributeOperands
 from regent._tensor.sharded.planner import GlobalCall
 from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, state_of
 from regent._torch import in_backward
@@ -62,7 +62,7 @@ def is_split(spec: Spec, axes: Sequence[int]) -> bool:
 class OnShards(NamedTuple):
     """Wraps the `extra` of a call that is to be planned as if nothing were marked."""
 
-    extra: Any
+    extra: object
 
 
 @dataclass
@@ -74,15 +74,15 @@ class Gather:
     #: Whether running on the shards would split a product, or communicate during backward.
     is_needed: bool
     #: Gathers for this call alone, where no gatherer does.
-    uncached: Convert | None = None
+    uncached: RedistributeOperands | None = None
 
     def run(
         self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         tensors: Sequence[WrapperTensor],
-        on_shards: Callable[[], Any],
-    ) -> Any:
+        on_shards: Callable[[], object],
+    ) -> object:
         operands, is_changed = list(tensors), False
         for at in self.positions:
             gatherer = _gatherer_of(tensors[at])
@@ -90,17 +90,19 @@ class Gather:
                 operands[at], is_changed = copy, True
         if not is_changed:
             return self.uncached.run(args, kwargs, tensors) if self.uncached else on_shards()
-        feed = iter(operands)
-        args, kwargs = substitute(WrapperTensor, lambda _: next(feed), args, kwargs)
-        return self.schema.op(*args, **kwargs)
+        return self.schema.call_with(WrapperTensor, operands, args, kwargs)
 
 
 class CastShards:
     """The plan of a cast to fewer bits, such as autocast's. A gather then moves fewer bytes."""
 
     def run(
-        self, args: Any, kwargs: Any, tensors: Sequence[WrapperTensor], on_shards: Callable[[], Any]
-    ) -> Any:
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        tensors: Sequence[WrapperTensor],
+        on_shards: Callable[[], Any],
+    ) -> object:
         (source,), cast = tensors, on_shards()
         gatherer = _gatherer_of(source)
         mark(cast._ref.storage, state_of(source).storage_axes, gatherer)
