@@ -1,1 +1,1 @@
-"""Pipeline parallelism. `actions`, `orders`, `timeline` and `schedule` are data, without torch."""
+"""Pipeline parallelism. `schedule` and what it imports are data, and need no torch."""

@@ -1,4 +1,4 @@
-"""What a pipeline's ranks do, what each action waits for, and whether a list of them is whole."""
+"""A pipeline's actions, what each waits for, and whether a list of them is complete."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Action(NamedTuple):
 
 
 #: Each rank's actions, in the order in which it does them.
-Rows: TypeAlias = Sequence[Sequence[Action]]
+ActionRows: TypeAlias = Sequence[Sequence[Action]]
 
 
 def prerequisites(action: Action, present: Collection[Action]) -> list[Action]:
@@ -103,7 +103,7 @@ def merged(row: Sequence[Action]) -> list[Action]:
     return result
 
 
-def check_whole(rows: Rows, stages: int, microbatches: int) -> None:
+def check_complete(rows: ActionRows, stages: int, microbatches: int) -> None:
     """Raise unless each action that a step needs is there once, on its stage's rank."""
     present: set[Action] = set()
     for rank, row in enumerate(rows):

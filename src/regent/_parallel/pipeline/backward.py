@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from regent import _torch
 from regent._common.autograd_graphs import nodes_behind
@@ -25,15 +25,17 @@ from regent._spmd import gradients
 from regent._spmd.settings import Trusted
 from regent._tensor.coroutines import autocast_devices
 
-Node = Any
+#: A gradient, and the edge along which it is yet to flow.
+_EdgeGrad = tuple[GradientEdge, torch.Tensor]
+_Grads = Sequence[torch.Tensor | None]
 
 
 @dataclass
 class _Fork:
-    node: Node
+    node: Any
     #: The edges that lead only to weights, by position.
     edges: dict[int, GradientEdge]
-    received: Sequence[torch.Tensor | None]
+    received: _Grads
 
 
 class StageGraph:
@@ -43,20 +45,21 @@ class StageGraph:
         self.first_node = first_node
         #: What the stage's inputs hang from.
         self.anchor = plain_scalar().requires_grad_()
-        #: Scalars: the loss, and an outlet for each tensor that a later stage took.
+        #: Scalars: the loss, and a `StageOutput` for each tensor that a later stage took.
         self.roots: list[torch.Tensor] = []
-        self.arriving: list[StageEdge] = []
-        self.leaving: list[StageEdge] = []
+        self.output_edges: list[StageEdge] = []
+        self.input_edges: list[StageEdge] = []
         self._forks: list[_Fork] = []
-        self._flows: list[tuple[GradientEdge, torch.Tensor]] = []
+        self._edge_grads: list[_EdgeGrad] = []
 
     def backward(self) -> None:
-        self._whole(list(nodes_behind(self.roots)))
+        roots, self.roots = self.roots, []
+        _run(roots, retain_graph=self._is_joined(nodes_behind(roots)))
 
     def input_backward(self) -> None:
         nodes = list(nodes_behind(self.roots))
         if self._is_joined(nodes):  # The earlier stage cannot wait for what flows that way.
-            return self._whole(nodes)
+            return self.backward()
         on_path = _leading_to(get_gradient_edge(self.anchor).node, nodes)
         now = [root for root in self.roots if root.grad_fn in on_path]
         self.roots = [root for root in self.roots if root.grad_fn not in on_path]
@@ -72,33 +75,29 @@ class StageGraph:
                 hook.remove()
 
     def weight_backward(self) -> None:
-        roots, forks, flows = self.roots, self._forks, self._flows
-        self.roots, self._forks, self._flows = [], [], []
+        roots, forks, edge_grads = self.roots, self._forks, self._edge_grads
+        self.roots, self._forks, self._edge_grads = [], [], []
         if forks:
             wanted = [edge for fork in forks for edge in fork.edges.values()]
-            _during_backward(wanted, lambda: _call_forks(forks, flows))
+            _during_backward(wanted, lambda: _call_forks(forks, edge_grads))
         # Per-rank leaves behind the bare edges get their types while a gateway is alive.
         gateway = _RunInBackward.apply(plain_scalar().requires_grad_(), bool).grad_fn
         gradients.gateways.add(gateway)
-        _run(roots, flows)
+        _run(roots, edge_grads)
 
-    def _whole(self, nodes: list[Node]) -> None:
-        roots, self.roots = self.roots, []
-        _run(roots, retain_graph=self._is_joined(nodes))
-
-    def _is_joined(self, nodes: list[Node]) -> bool:
+    def _is_joined(self, nodes: Iterable[Node]) -> bool:
         """Whether a tensor of an earlier stage was used without a cut, as by its ``to_local``."""
         return any(_torch.node_number(node) < self.first_node for node in nodes)
 
-    def _keep(self, node: Node, edges: dict[int, GradientEdge], made: Any, received: Any) -> None:
+    def _keep(self, node: Node, edges: dict[int, GradientEdge], made: _Grads, got: _Grads) -> None:
         if isinstance(node, BackwardCFunction):  # It cannot be asked for only some gradients.
-            self._flows += _along(edges, made)
+            self._edge_grads += _along(edges, made)
         else:
-            self._forks.append(_Fork(node, edges, received))
+            self._forks.append(_Fork(node, edges, got))
 
 
 def _leading_to(goal: Node, nodes: list[Node]) -> set[Node]:
-    users: dict[Node, list[Node]] = {}
+    users: dict[Node | None, list[Node]] = {}
     for node in nodes:
         for earlier, _ in node.next_functions:
             users.setdefault(earlier, []).append(node)
@@ -115,19 +114,16 @@ def _edges_leaving(path: set[Node], node: Node) -> dict[int, GradientEdge]:
     return {at: GradientEdge(to, nr) for at, (to, nr) in pairs if to is not None and to not in path}
 
 
-def _along(edges: dict[int, GradientEdge], made: Any) -> list[tuple[GradientEdge, torch.Tensor]]:
-    return [
-        (edge, made[at].sum_to_size(_torch.gradient_shape(edge)))
-        for at, edge in edges.items()
-        if made[at] is not None
-    ]
+def _along(edges: dict[int, GradientEdge], made: _Grads) -> list[_EdgeGrad]:
+    given = [(edge, grad) for at, edge in edges.items() if (grad := made[at]) is not None]
+    return [(edge, grad.sum_to_size(_torch.gradient_shape(edge))) for edge, grad in given]
 
 
-def _call_forks(forks: list[_Fork], flows: list[tuple[GradientEdge, torch.Tensor]]) -> None:
+def _call_forks(forks: list[_Fork], edge_grads: list[_EdgeGrad]) -> None:
     while forks:
         fork = forks.pop(0)
         made = fork.node(*fork.received)
-        flows += _along(fork.edges, made if isinstance(made, tuple) else (made,))
+        edge_grads += _along(fork.edges, made if isinstance(made, tuple) else (made,))
 
 
 class _RunInBackward(Trusted):
@@ -137,7 +133,7 @@ class _RunInBackward(Trusted):
         return plain_scalar()
 
     @staticmethod
-    def backward(ctx: Any, seed: torch.Tensor) -> Any:
+    def backward(ctx: Any, grad_output: object) -> tuple[None, None]:
         ctx.function()
         return None, None
 
@@ -152,14 +148,12 @@ def _during_backward(wanted: list[GradientEdge], function: Callable[[], None]) -
     torch.autograd.grad(root, inputs, plain_scalar(), allow_unused=True)
 
 
-def _run(
-    roots: list[torch.Tensor], flows: Sequence[tuple[GradientEdge, Any]] = (), **options: Any
-) -> None:
-    """An outlet ignores its seed. The loss's is left out, so that its type is checked."""
-    pairs: list[Any] = [(r, plain_scalar() if type(r) is torch.Tensor else None) for r in roots]
-    if pairs or flows:
-        outputs, seeds = zip(*pairs, *flows, strict=True)
-        torch.autograd.backward(outputs, seeds, **options)
+def _run(roots: list[torch.Tensor], edge_grads: Sequence[_EdgeGrad] = (), **options: Any) -> None:
+    """A `StageOutput` ignores its gradient. The loss's is left out, so that its type is checked."""
+    pairs = [(root, plain_scalar() if type(root) is torch.Tensor else None) for root in roots]
+    if pairs or edge_grads:
+        outputs, grad_outputs = zip(*pairs, *edge_grads, strict=True)
+        torch.autograd.backward(outputs, grad_outputs, **options)
 
 
 def without_autocast() -> contextlib.ExitStack:

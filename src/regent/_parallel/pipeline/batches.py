@@ -11,8 +11,9 @@ import torch
 
 from regent._common.errors import PlainTensorError
 from regent._ir.types import R
-from regent._parallel.pipeline.orders import even_ranges
-from regent._parallel.pipeline.transfers import StandIns, send, splits_of
+from regent._parallel.pipeline.builtin_schedules import even_ranges
+from regent._parallel.pipeline.transfers import ProxyLeaves, send, shard_placements
+from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._sharding.placements import S
 from regent._tensor.containers import map_tensors
 from regent._tensor.places import Place
@@ -22,19 +23,19 @@ from regent._tensor.tensor import WrapperTensor, is_global, needs_grad
 Weight = Callable[[Any], Any]
 
 
-class Microbatches:
-    """Rows are dealt as evenly as they go. With fewer rows than `count` there are fewer parts."""
+class SplitBatch:
+    """Rows are divided as evenly as they go. Fewer rows than `count` make fewer parts."""
 
-    def __init__(self, batch: Any, count: int, place: Place, data_axes: Sequence[str]) -> None:
+    def __init__(self, batch: object, count: int, place: Place, data_axes: Sequence[str]) -> None:
         self._place, self._rows_over = place, dict.fromkeys(data_axes, S(0))
         self.ranges = [rows for rows in even_ranges(rows_in(batch), count) if rows]
         self._splits: dict[int, dict[str, S]] = {}
         self._wholes: dict[tuple[int, Place], torch.Tensor] = {}
         self._batch = map_tensors(self._whole_rows, batch)
         #: For a batch that needs a gradient.
-        self.stand_ins = StandIns()
+        self.proxies = ProxyLeaves()
 
-    def _whole_rows(self, tensor: Any) -> Any:
+    def _whole_rows(self, tensor: Any) -> torch.Tensor:
         """One transfer and one gather, after which each rank can take its rows of any part."""
         if not isinstance(tensor, WrapperTensor):
             if needs_grad(tensor):
@@ -45,7 +46,9 @@ class Microbatches:
             return tensor
         tensor = send(tensor, self._place)
         if is_global(tensor):
-            rows = {a: how for a, how in splits_of(tensor, self._place).items() if how.dim == 0}
+            rows = {
+                a: how for a, how in shard_placements(tensor, self._place).items() if how.dim == 0
+            }
             tensor = tensor.redistribute(**dict.fromkeys(rows, R))
             self._splits[id(tensor)] = dict.fromkeys(rows, S(0))
         return tensor
@@ -61,14 +64,12 @@ class Microbatches:
         given = given if any(given) else [float(len(rows)) for rows in self.ranges]
         return [value / sum(given) for value in given]
 
-    def take(self, index: int, note: Callable[[torch.Tensor, Any], None]) -> Any:
-        """`note` is told each tensor, and a function that puts the whole batch's on a mesh."""
+    def take(self, index: int, tracker: MicrobatchTracker) -> object:
+        """One part. `tracker` learns its tensors, and how to put the whole batch's on a mesh."""
 
         def part(tensor: torch.Tensor) -> torch.Tensor:
-            note(
-                placed := self._placed(self.ranges[index], tensor),
-                functools.partial(self._whole, tensor),
-            )
+            placed = self._placed(self.ranges[index], tensor)
+            tracker.add_input(placed, functools.partial(self._whole, tensor))
             return placed
 
         return map_tensors(part, self._batch)
@@ -89,14 +90,14 @@ class Microbatches:
             return scatter(part, self._place, sharding_for(self._place, part.shape, splits))
         if splits := self._splits.get(id(tensor), {}):
             part = part.redistribute(**splits)
-        return self.stand_ins.of(part if splits else part.clone())
+        return self.proxies.proxy_for(part if splits else part.clone())
 
 
 def _rows(rows: range, tensor: torch.Tensor) -> Any:
     return tensor[rows.start : rows.stop] if tensor.dim() else tensor
 
 
-def rows_in(batch: Any) -> int:
+def rows_in(batch: object) -> int:
     shapes: list[list[int]] = []
     map_tensors(lambda tensor: shapes.append(list(tensor.shape)), batch)
     lengths = {shape[0] for shape in shapes if shape}

@@ -1,6 +1,6 @@
 """Show a leaf's hooks the whole batch's gradient, once, as one process does.
 
-Autograd would run them for each microbatch, and again for a weight that another stage borrowed.
+Autograd would run them for each microbatch, and again for a weight that another stage also uses.
 A hook that clips, or that steps an optimizer, would then give another answer.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 
@@ -20,15 +19,15 @@ from regent._tensor.tensor import WrapperTensor, place_of, ref_of
 
 
 @contextlib.contextmanager
-def hooks_at_the_end(parameters: Iterable[torch.Tensor]) -> Iterator[Callable[[Any], None]]:
+def deferred_grad_hooks(parameters: Iterable[torch.Tensor]) -> Iterator[Callable[[object], None]]:
     """A leaf that has hooks gathers the block's gradients apart, and gets their sum at once.
 
     If the block raises, it gets none. The block can name more leaves, with the function it gets.
     """
     first_id, seen, hooked = new_id(), set(), []
-    sums: dict[Place, list[Any]] = {}
+    sums: dict[Place, list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
-    def defer(leaf: Any) -> None:
+    def defer(leaf: object) -> None:
         if isinstance(leaf, WrapperTensor) and ref_of(leaf).id < first_id and id(leaf) not in seen:
             seen.add(id(leaf))
             if ids := script_hook_ids(leaf):

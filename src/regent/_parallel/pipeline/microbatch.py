@@ -1,4 +1,4 @@
-"""One microbatch's way through the stages.
+"""Run one microbatch's forward through the stages.
 
 The model's own forward runs as a coroutine, which pauses where a stage begins. Whatever it uses
 of an earlier stage is brought over at first use, so nothing has to be traced or declared.
@@ -9,9 +9,10 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,12 +21,21 @@ from regent import _torch
 from regent._common.call_sites import call_site
 from regent._common.errors import WrongMeshError
 from regent._parallel.pipeline.backward import StageGraph
-from regent._parallel.pipeline.transfers import Inlet, Loans, Outlet, StageEdge, send
-from regent._parallel.pipeline.whole_batch.arguments import leaves
-from regent._parallel.pipeline.whole_batch.contributions import Contributions
-from regent._parallel.pipeline.whole_batch.dependence import Formula
-from regent._parallel.pipeline.whole_batch.functions import Calls, apply_custom, apply_own
-from regent._parallel.pipeline.whole_batch.tracking import TrackedStorage
+from regent._parallel.pipeline.transfers import (
+    StageEdge,
+    StageInput,
+    StageOutput,
+    WeightCopies,
+    send,
+)
+from regent._parallel.pipeline.whole_batch.arguments import tensors_of
+from regent._parallel.pipeline.whole_batch.dependence import TrackedStorage, after_move
+from regent._parallel.pipeline.whole_batch.function_mode import (
+    MicrobatchFunctionMode,
+    apply_custom,
+    apply_own,
+)
+from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._spmd.settings import Trusted
 from regent._tensor import rng
 from regent._tensor.activation import Activation, in_global_view
@@ -41,26 +51,28 @@ from regent._tensor.tensor import (
 )
 from regent._torch.custom_backward import around_node
 
+T = TypeVar("T")
 
-class Passage:
+
+class Microbatch:
     """`function` runs with each stage's mesh active, unless `global_view` is None.
 
-    `finish` makes the passage's result of the function's, on the last stage that was reached.
+    `finish` turns the function's result into `result`, on the last stage that was reached.
     """
 
     def __init__(
         self,
-        function: Callable[[], Any],
-        finish: Callable[[Passage, Any], Any],
+        function: Callable[[], object],
+        finish: Callable[[Microbatch, object], object],
         name: str,
         places: Sequence[Place],
-        loans: Loans,
+        weight_copies: WeightCopies,
         global_view: bool | None,
-        contributions: Contributions,
+        tracker: MicrobatchTracker,
     ) -> None:
-        self.contributions, self._finish = contributions, finish
-        contributions.bring = self.bring
-        self._places, self._loans, self._global_view = places, loans, global_view
+        self.tracker, self._finish = tracker, finish
+        tracker.bring = self.bring
+        self._places, self._weight_copies, self._global_view = places, weight_copies, global_view
         self._is_training = torch.is_grad_enabled()
         self._function, self._name, self._seed = function, name, rng.next_seed()
         self._rng_state = _torch.branched_rng_state(self._seed)
@@ -72,8 +84,8 @@ class Passage:
         self.result: Any = None
         #: Whether its loss is waiting for the other microbatches' forwards.
         self.is_waiting = False
-        #: A tensor's successor, and the stage that made it. That has any later writes.
-        self._copies = WeakIdKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
+        #: For a tensor: the stage that copied it, and the copy, which has any later writes.
+        self._copies = WeakIdKeyDictionary()
         self._aliases = _Aliases()
         #: Those that follow it from stage to stage.
         self._activations: list[Activation] = []
@@ -110,7 +122,7 @@ class Passage:
             with Activation(active, bool(self._global_view)) as activation:
                 self._activations.append(activation)
                 self.graphs.append(StageGraph(_torch.next_node_number()))
-                with self.contributions.tracker, Calls(self.contributions, self._operands):
+                with self.tracker, MicrobatchFunctionMode(self.tracker, self._operands):
                     result = self._function()
                 self.result = self._finish(self, _torch.tree_map(self.bring, result))
                 self._aliases.check()
@@ -135,14 +147,14 @@ class Passage:
         """Give the microbatch up."""
         if self._coroutine is not None:
             self._coroutine.close()
-        self.contributions.close()
+        self.tracker.close()
 
-    def _operands(self, arguments: Any) -> Any:
+    def _operands(self, arguments: T) -> T:
         assert self._coroutine is not None
         self._coroutine.check_cancelled()
         return self.bring(arguments)
 
-    def enter(self, stage: int, arguments: Any) -> Any:
+    def enter(self, stage: int, arguments: T) -> T:
         """Pause until `stage` is due. Its `arguments` are sent after the first of two pauses."""
         while self.stage < stage:
             self._aliases.check()
@@ -165,7 +177,7 @@ class Passage:
             return value if all(items[key] is value[key] for key in value) else items
         if not isinstance(value, WrapperTensor):
             return value
-        tracker = self.contributions.tracker
+        tracker = self.tracker
         with _torch.no_overrides():
             was, tracker.is_paused = tracker.is_paused, True
             try:
@@ -176,9 +188,9 @@ class Passage:
                 tracker.copied(value, copy)
             return copy
 
-    def _brought(self, tensor: WrapperTensor, place: Place) -> Any:
+    def _brought(self, tensor: WrapperTensor, place: Place) -> WrapperTensor:
         if tensor.is_leaf and tensor.requires_grad:
-            self._loans.on_use(tensor)
+            self._weight_copies.on_use(tensor)
         while (successor := self._copies.get(tensor)) and successor[0] <= self.stage:
             tensor = successor[1]
         maker = self._maker(tensor)
@@ -186,20 +198,17 @@ class Passage:
             return tensor
         if _torch.in_backward():  # A checkpointed layer is running again.
             return send(tensor, place)
-        if self._loans.covers(tensor):
-            return self._loans.borrow(tensor, place)
+        if self._weight_copies.covers(tensor):
+            return self._weight_copies.copy_on(tensor, place)
         with torch.set_grad_enabled(self._is_training):  # A later use may need the gradient.
             copy = send(tensor, place)
             if maker != self.stage:
-                cut, earlier, graph = (
-                    StageEdge(place_of(tensor)),
-                    self.graphs[maker],
-                    self.graphs[-1],
-                )
-                earlier.roots.append(Outlet.apply(tensor, cut))
-                earlier.arriving.append(cut)
-                graph.leaving.append(cut)
-                copy = Inlet.apply(graph.anchor, copy.detach(), cut)
+                edge = StageEdge(place_of(tensor))
+                earlier, graph = self.graphs[maker], self.graphs[-1]
+                earlier.roots.append(StageOutput.apply(tensor, edge))
+                earlier.output_edges.append(edge)
+                graph.input_edges.append(edge)
+                copy = StageInput.apply(graph.anchor, copy.detach(), edge)
         self._copies[tensor] = self.stage, copy
         self._aliases.add(tensor, copy)
         return copy
@@ -217,22 +226,22 @@ class Passage:
     def made(
         self, results: Sequence[TensorRef], operands: Sequence[TensorRef], function: str | None
     ) -> None:
-        self.contributions.tracker.note_sources(results, operands, function)
+        self.tracker.note_sources(results, operands, function)
 
     def gathered(self, tensor: WrapperTensor, copy: torch.Tensor) -> None:
-        if not (tracker := self.contributions.tracker).is_paused:
+        if not (tracker := self.tracker).is_paused:
             with _torch.no_overrides():
-                if found := tracker.of(tensor):
-                    found = found.unrecorded() if isinstance(found, Formula) else found
-                    storage = TrackedStorage(order=tracker.value(tensor).storage.order)
+                if found := after_move(tracker.dependence(tensor), tensor.dim(), tensor.dim()):
+                    storage = TrackedStorage(order=tracker.record(tensor).storage.order)
                     tracker.add(copy, tracker.tolerated(found), storage)
 
     def read(self, tensor: WrapperTensor, value: object) -> None:
-        if not self.contributions.tracker.is_paused:
-            self.contributions.note_read(tensor, value)
+        if not self.tracker.is_paused:
+            # Past this call, the one that tells observers, and the tensor's method.
+            self.tracker.note_read(tensor, value, reader=sys._getframe(3))
 
     def tested(self, tensor: WrapperTensor) -> torch.Tensor:
-        return tensor if self.contributions.tracker.is_paused else self.contributions.tested(tensor)
+        return tensor if self.tracker.is_paused else self.tracker.tested(tensor)
 
 
 class _Aliases:
@@ -259,25 +268,26 @@ class _Aliases:
             )
 
 
-def bring_to_function(cls: type, real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def bring_to_function(cls: type, real: Callable[..., T], args: Any, kwargs: Any) -> T:
     """Function modes do not see a custom function's arguments, only what it does with them."""
-    passage = current if isinstance(current := observer.get(), Passage) else None
-    if passage is None:
+    if not isinstance(microbatch := observer.get(), Microbatch):
         return real(*args, **kwargs)
     if issubclass(cls, Trusted):  # It has been told which mesh its operands are on.
         with _torch.no_overrides():
-            return apply_own(passage.contributions, real, args, kwargs)
-    first = passage.stage
-    result = apply_custom(passage.contributions, real, passage.bring(args), passage.bring(kwargs))
-    if passage.stage != first:
+            return apply_own(microbatch.tracker, real, args, kwargs)
+    first = microbatch.stage
+    result = apply_custom(
+        microbatch.tracker, real, microbatch.bring(args), microbatch.bring(kwargs)
+    )
+    if microbatch.stage != first:
         with _torch.no_overrides():
-            node = next((t.grad_fn for t in leaves([result]) if t.grad_fn is not None), None)
+            node = next((t.grad_fn for t in tensors_of(result) if t.grad_fn is not None), None)
         if _torch.function_of(node):
-            around_node(node, functools.partial(_across_stages, cls.__name__, passage.stage))
+            around_node(node, functools.partial(_across_stages, cls.__name__, microbatch.stage))
     return result
 
 
-def _across_stages(name: str, stage: int, backward: Callable[..., Any], *grads: Any) -> Any:
+def _across_stages(name: str, stage: int, backward: Callable[..., T], *grads: object) -> T:
     """Backward can change stages only by calling the layers again, as a checkpoint's does."""
     try:
         return backward(*grads)

@@ -11,12 +11,12 @@ from torch import nn
 
 from regent._common.grid import Dims, as_names
 from regent._parallel.pipeline.actions import Action, Kind
-from regent._parallel.pipeline.batches import Microbatches, Weight
-from regent._parallel.pipeline.hooks import hooks_at_the_end
-from regent._parallel.pipeline.running import PipelineRun
+from regent._parallel.pipeline.batches import SplitBatch, Weight
+from regent._parallel.pipeline.execution import PipelineRun
+from regent._parallel.pipeline.hooks import deferred_grad_hooks
 from regent._parallel.pipeline.schedule import Schedule
 from regent._parallel.pipeline.stages import Stages
-from regent._parallel.pipeline.transfers import Loans
+from regent._parallel.pipeline.transfers import WeightCopies
 from regent._parallel.plan_reading import Plan
 from regent._sharding.placements import axis_of
 from regent._tensor.activation import Activation, active_place, in_global_view
@@ -80,7 +80,7 @@ class Pipeline:
         return self._schedule
 
     def step(
-        self, loss: Callable[[Any], torch.Tensor], batch: Any, weight: Weight | None = None
+        self, loss: Callable[[Any], torch.Tensor], batch: object, weight: Weight | None = None
     ) -> torch.Tensor:
         """Run forward and backward, and add the gradients to the parameters' ``.grad``.
 
@@ -99,11 +99,11 @@ class Pipeline:
         if self._training_order == self._forward_order:
             raise ValueError("the schedule has no backward, so it can only evaluate")
         parameters = self._stages.module.parameters()
-        with hooks_at_the_end(parameters) as defer, self._run(batch, weight, defer) as run:
+        with deferred_grad_hooks(parameters) as defer, self._run(batch, weight, defer) as run:
             return run.step(self._training_order, loss)
 
     def evaluate(
-        self, function: Callable[[Any], Any], batch: Any, weight: Weight | None = None
+        self, function: Callable[[Any], Any], batch: object, weight: Weight | None = None
     ) -> Any:
         """Run only the forwards, without gradients, and join what `function` returns.
 
@@ -115,16 +115,16 @@ class Pipeline:
 
     @contextlib.contextmanager
     def _run(
-        self, batch: Any, weight: Weight | None, on_use: Callable[[Any], None]
+        self, batch: object, weight: Weight | None, on_use: Callable[[object], None]
     ) -> Iterator[PipelineRun]:
         if self._stages.running is not None:
             raise RuntimeError("this pipeline is running already, and takes one batch at a time")
         global_view = None if active_place() is None else in_global_view()
         with Activation(None), accumulating(self._stages.places) as accumulation:
-            loans, first = Loans(on_use), self._stages.places[0]
-            parts = Microbatches(batch, self._schedule.microbatches, first, self._data_axes)
+            weight_copies, first = WeightCopies(on_use), self._stages.places[0]
+            parts = SplitBatch(batch, self._schedule.microbatches, first, self._data_axes)
             options = weight, self._per_microbatch, global_view
-            yield PipelineRun(self._stages, loans, parts, accumulation, *options)
+            yield PipelineRun(self._stages, weight_copies, parts, accumulation, *options)
 
 
 def _schedule_for(schedule: object, ranks: int, stages: int, microbatches: int | None) -> Schedule:

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from regent._common.grid import as_integer
-from regent._parallel.pipeline import actions, orders, timeline
+from regent._parallel.pipeline import actions, timeline
 from regent._parallel.pipeline.actions import Action, Kind
+from regent._parallel.pipeline.builtin_schedules import BY_NAME
 from regent._parallel.pipeline.timeline import Timeline
 
 
@@ -36,7 +37,7 @@ class Schedule:
             raise ValueError("a schedule needs at least one action")
         stages = 1 + max(action.stage for row in parsed for action in row)
         microbatches = 1 + max(action.microbatch for row in parsed for action in row)
-        actions.check_whole(parsed, stages, microbatches)
+        actions.check_complete(parsed, stages, microbatches)
         vars(self).update(rows=parsed, stages=stages, microbatches=microbatches)
         self.simulate()
 
@@ -46,15 +47,15 @@ class Schedule:
 
         `stages` is a multiple of `ranks`, by default one for each.
         """
-        if name not in orders.BY_NAME:
-            raise ValueError(f"there is no schedule {name!r}, only {tuple(orders.BY_NAME)}")
+        if name not in BY_NAME:
+            raise ValueError(f"there is no schedule {name!r}, only {tuple(BY_NAME)}")
         stages = ranks if stages is None else stages
         for what, count in {"ranks": ranks, "microbatches": microbatches, "stages": stages}.items():
             if as_integer(count, what) < 1:
                 raise ValueError(f"{what} must be at least 1, got {count}")
         if stages % ranks:
             raise ValueError(f"{stages} stages do not divide among {ranks} ranks")
-        order = orders.BY_NAME[name]
+        order = BY_NAME[name]
         return cls(order(range(rank, stages, ranks), microbatches) for rank in range(ranks))
 
     @classmethod

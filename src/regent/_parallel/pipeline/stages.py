@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from torch import nn
 
@@ -17,10 +16,7 @@ from regent._parallel import conversion
 from regent._parallel.fsdp import gather_on_use
 from regent._parallel.initialisation import initialise, survey
 from regent._parallel.method_wrappers import surround
-from regent._parallel.pipeline.microbatch import (
-    Passage,
-    bring_to_function,
-)
+from regent._parallel.pipeline.microbatch import Microbatch, bring_to_function
 from regent._parallel.plan_reading import Plan, resolve, shardings_of, stored_axes
 from regent._sharding import placements as placing
 from regent._tensor.places import Place
@@ -52,7 +48,7 @@ class Stages:
     def __init__(self, module: nn.Module, splits: Sequence[str], places: Sequence[Place]) -> None:
         self.splits, self.places = splits, places
         #: The microbatch whose forward or backward is running.
-        self.running: Passage | None = None
+        self.running: Microbatch | None = None
         self.module = module
         self._modules = dict(module.named_modules(remove_duplicate=False))
         _check_splits(splits, self._modules)
@@ -85,7 +81,7 @@ class Stages:
 
         for name in dict.fromkeys([*self._outermost(""), *self.splits]):
             layer, stage = self._modules[name], self._stage_of[name]
-            hook = _Entrance(self, stage, name in self.splits)
+            hook = _LayerPreHook(self, stage, name in self.splits)
             layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         module.register_forward_pre_hook(_OutsideStepGuard(self), prepend=True)
         if _is_callable(module):
@@ -136,28 +132,32 @@ class _Hook:
     def __deepcopy__(self, memo: object) -> _Hook:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Hook, ()
 
-    def __call__(self, module: nn.Module, *arguments: Any) -> Any:
+    def __call__(self, module: nn.Module, *arguments: object) -> object:
         return None
 
 
 @dataclasses.dataclass
-class _Entrance(_Hook):
+class _LayerPreHook(_Hook):
     """Brings a layer its arguments, and begins a stage if the layer is a split."""
 
     stages: Stages
     stage: int
     is_split: bool
 
-    def __call__(self, module: nn.Module, *arguments: Any) -> Any:
-        passage = self.stages.running
-        if passage is None:
+    def __call__(self, module: nn.Module, *arguments: object) -> object:
+        microbatch = self.stages.running
+        if microbatch is None:
             return None
         if _torch.in_backward():
-            return passage.bring(arguments, self.stages.places[self.stage])
-        return passage.enter(self.stage, arguments) if self.is_split else passage.bring(arguments)
+            return microbatch.bring(arguments, self.stages.places[self.stage])
+        return (
+            microbatch.enter(self.stage, arguments)
+            if self.is_split
+            else microbatch.bring(arguments)
+        )
 
 
 @dataclasses.dataclass
@@ -166,16 +166,16 @@ class _OnStages(_Hook):
 
     stages: Stages
 
-    def __call__(self, *arguments: Any) -> contextlib.AbstractContextManager[None]:
-        passage = self.stages.running
-        return contextlib.nullcontext() if passage is None else passage.on_stages()
+    def __call__(self, *arguments: object) -> contextlib.AbstractContextManager[None]:
+        microbatch = self.stages.running
+        return contextlib.nullcontext() if microbatch is None else microbatch.on_stages()
 
 
 @dataclasses.dataclass
 class _OutsideStepGuard(_Hook):
     stages: Stages
 
-    def __call__(self, module: nn.Module, *arguments: Any) -> None:
+    def __call__(self, module: nn.Module, *arguments: object) -> None:
         if self.stages.running is None and len(set(self.stages.places)) > 1:
             raise RuntimeError(
                 "this module is split over a pipeline. Call it in the function that you give to "

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from regent._common.tables import format_table
-from regent._parallel.pipeline.actions import Action, Kind, Rows, prerequisites
+from regent._parallel.pipeline.actions import Action, ActionRows, Kind, prerequisites
 
 
 class ActionSpan(NamedTuple):
@@ -72,7 +72,7 @@ class Timeline:
         return json.dumps({"traceEvents": [*names, *events]})
 
 
-def simulate(rows: Rows, costs: Mapping[Kind, float], latency: float) -> Timeline:
+def simulate(rows: ActionRows, costs: Mapping[Kind, float], latency: float) -> Timeline:
     """Transfers occupy no rank, and arrive `latency` after their send. Raises on a deadlock."""
     present = {action for row in rows for action in row}
     queues, clocks = [deque(row) for row in rows], [0.0] * len(rows)
@@ -98,10 +98,10 @@ def simulate(rows: Rows, costs: Mapping[Kind, float], latency: float) -> Timelin
                 if other not in spans
             )
             raise ValueError(f"the schedule deadlocks:{''.join(stuck)}")
-    return Timeline(tuple(sorted(spans.values(), key=_turn)), len(rows))
+    return Timeline(tuple(sorted(spans.values(), key=_issue_key)), len(rows))
 
 
-def _turn(span: ActionSpan) -> tuple[float, int]:
+def _issue_key(span: ActionSpan) -> tuple[float, int]:
     """A worker does its part of a transfer in program order, so among simultaneous actions the
     transfers go first, and then the later stages, which may still ask earlier ones for a tensor.
     """

@@ -6,7 +6,7 @@ The autograd graph is cut wherever one does, so that each stage's backward can r
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -30,20 +30,22 @@ from regent._tensor.tensor import (
     storage_of,
 )
 
+T = TypeVar("T")
 
-def splits_of(tensor: torch.Tensor, place: Place) -> dict[str, S]:
-    """How a global tensor is split along the axes that `place` has."""
+
+def shard_placements(tensor: torch.Tensor, place: Place) -> dict[str, S]:
+    """How a global tensor is sharded along the axes that `place` has."""
     types = type_of(tensor).items()
     return {axis: how for axis, how in types if isinstance(how, S) and axis in place.grid.names}
 
 
-def send(tensor: Any, place: Place) -> Any:
-    """`tensor` on `place`, with its splits or its types. Data goes between stages only here."""
+def send(tensor: T, place: Place) -> T:
+    """`tensor` on `place`, with its placements or its types. Data goes between stages only here."""
     if not isinstance(tensor, WrapperTensor) or place_of(tensor) is place:
         return tensor
     remote: Any = tensor
     if is_global(tensor):
-        return remote.to_mesh(Mesh._of(place), **splits_of(tensor, place))
+        return remote.to_mesh(Mesh._of(place), **shard_placements(tensor, place))
     grid, worker = place_of(tensor).grid, place.grid.workers[0]
     coords = grid.coords(worker) if worker in grid.workers else {}
     own = {axis: at for axis, at in coords.items() if axis not in place.grid.names}
@@ -62,7 +64,7 @@ def plain_scalar() -> torch.Tensor:
 
 
 class StageEdge:
-    """Joins the two ends of a severed edge. It holds only the gradient, on its way back."""
+    """Where the graph is cut between two stages. It holds only the gradient, on its way back."""
 
     def __init__(self, home: Place) -> None:
         self._home = home
@@ -73,56 +75,56 @@ class StageEdge:
             self.gradient = send(self.gradient, self._home)
 
 
-class Outlet(Trusted):
+class StageOutput(Trusted):
     """Ends the earlier stage's graph in a plain scalar, so that the activation can be freed."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: WrapperTensor, cut: StageEdge) -> torch.Tensor:
-        ctx.cut = cut
+    def forward(ctx: Any, tensor: WrapperTensor, edge: StageEdge) -> torch.Tensor:
+        ctx.edge = edge
         if not is_global(tensor):
             gradients.gateways.add(ctx)
         return plain_scalar()
 
     @staticmethod
-    def backward(ctx: Any, seed: torch.Tensor) -> Any:
-        gradient, ctx.cut.gradient = ctx.cut.gradient, None
+    def backward(ctx: Any, grad_output: object) -> tuple[torch.Tensor | None, None]:
+        gradient, ctx.edge.gradient = ctx.edge.gradient, None
         return gradient, None
 
 
-class Inlet(Trusted):
+class StageInput(Trusted):
     """Starts the later stage's graph from `anchor`. A leaf would refuse writes in place."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, data: torch.Tensor, cut: StageEdge) -> torch.Tensor:
-        ctx.cut = cut
+    def forward(ctx: Any, anchor: object, data: torch.Tensor, edge: StageEdge) -> torch.Tensor:
+        ctx.edge = edge
         ctx.set_materialize_grads(False)
         return data.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: WrapperTensor | None) -> tuple[None, None, None]:
         if grad is not None:
-            earlier = ctx.cut.gradient
-            ctx.cut.gradient = grad if earlier is None else send(earlier, place_of(grad)) + grad
+            earlier = ctx.edge.gradient
+            ctx.edge.gradient = grad if earlier is None else send(earlier, place_of(grad)) + grad
         return None, None, None
 
 
 # Tensors that serve a whole step
 
 
-class StandIns:
+class ProxyLeaves:
     """Leaves that gather gradients during a step, in place of tensors that get them at its end."""
 
     def __init__(self) -> None:
         self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+    def proxy_for(self, tensor: Any) -> Any:
         if not tensor.requires_grad:
             return tensor
         self._pairs.append((tensor, tensor.detach().requires_grad_()))
         return self._pairs[-1][1]
 
     def backward(self) -> None:
-        used: list[Any] = [(t, leaf.grad) for t, leaf in self._pairs if leaf.grad is not None]
+        used = [(t, leaf.grad) for t, leaf in self._pairs if leaf.grad is not None]
         self._pairs = []
         if used:
             tensors, grads = zip(*used, strict=True)
@@ -130,7 +132,7 @@ class StandIns:
                 torch.autograd.backward(tensors, grads)
 
 
-class Loans(StandIns):
+class WeightCopies(ProxyLeaves):
     """Copies of the weights and buffers that a stage uses and another mesh holds.
 
     Each is sent once a step and its gradient returned once, so a tied weight remains one tensor.
@@ -142,19 +144,18 @@ class Loans(StandIns):
         self.on_use = on_use
         self._first_id = new_id()
         self._is_training = torch.is_grad_enabled()
-        self._copies: dict[tuple[int, Place], tuple[WrapperTensor, Any]] = {}
+        self._copies: dict[tuple[int, Place], tuple[WrapperTensor, WrapperTensor]] = {}
 
     def covers(self, tensor: WrapperTensor) -> bool:
         """Whether `tensor` outlives a microbatch."""
         return tensor.is_leaf and (tensor.requires_grad or ref_of(tensor).id < self._first_id)
 
-    def borrow(self, tensor: WrapperTensor, place: Place) -> Any:
+    def copy_on(self, tensor: WrapperTensor, place: Place) -> WrapperTensor:
         key = (id(tensor), place)
         if key not in self._copies:
             with torch.set_grad_enabled(self._is_training):
                 copy = send(tensor, place)
-            StorageLink(
-                storage_of(copy), read_only="is a copy of a tensor that another stage holds"
-            )
-            self._copies[key] = tensor, self.of(copy)
+            reason = "is a copy of a tensor that another stage holds"
+            StorageLink(storage_of(copy), read_only=reason)
+            self._copies[key] = tensor, self.proxy_for(copy)
         return self._copies[key][1]

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 
-def leaves(tree: Any, kinds: Any = torch.Tensor, found: list[Any] | None = None) -> list[Any]:
-    found = [] if found is None else found
+
+class UnsupportedArgument(Exception):
+    """Ends a walk over a call's arguments, at one that it cannot handle."""
+
+
+def tensors_of(*trees: object) -> list[torch.Tensor]:
+    return leaves(trees, torch.Tensor, [])
+
+
+def leaves(tree: Iterable[object], kind: type[T] | tuple[type[T], ...], found: list[T]) -> list[T]:
+    """`found`, with each item of `tree` that is a `kind` appended."""
     for item in tree.values() if type(tree) is dict else tree:
-        if isinstance(item, kinds):
+        if isinstance(item, kind):
             found.append(item)
         elif isinstance(item, tuple | list) or type(item) is dict:
-            leaves(item, kinds, found)
+            leaves(item, kind, found)
         elif type(item) is slice:
-            leaves((item.start, item.stop), kinds, found)
+            leaves((item.start, item.stop), kind, found)
     return found
 
 
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(function: Callable[[object], object], tree: Any) -> Any:
     kind = type(tree)
     if kind is tuple or kind is list or kind is torch.Size:
         return kind([mapped(function, item) for item in tree])

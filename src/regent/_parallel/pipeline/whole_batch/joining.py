@@ -7,19 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from regent._parallel.pipeline.transfers import send
-from regent._parallel.pipeline.whole_batch.contributions import Contributions
-from regent._parallel.pipeline.whole_batch.dependence import (
-    Dependence,
-    Formula,
-    Mixed,
-    Rows,
-    Term,
-    mixed,
-)
-from regent._parallel.pipeline.whole_batch.formulas import Expression
-from regent._parallel.pipeline.whole_batch.tracking import Tracker
+from regent._parallel.pipeline.whole_batch.dependence import Formula, Mixed, Rows, Term, mixed
+from regent._parallel.pipeline.whole_batch.replay import Expression
+from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._tensor.places import Place
 
 
@@ -27,85 +20,79 @@ from regent._tensor.places import Place
 class MicrobatchPart:
     """One microbatch's part of a tensor: its rows, its contribution, or the whole."""
 
-    tensor: torch.Tensor
+    tensor: Tensor
     dtype: torch.dtype
     place: Place
     rows: Rows | None = None
     is_term: bool = False
     #: If it must be computed from whole terms: its formula, and the contribution to each leaf.
     expression: Expression | None = None
-    terms: list[torch.Tensor] = field(default_factory=list)
+    terms: list[Tensor] = field(default_factory=list)
 
     @property
     def is_shared(self) -> bool:
         return not (self.rows or self.is_term or self.expression)
 
 
-def part_of(tensor: torch.Tensor, contributions: Contributions, what: str) -> MicrobatchPart:
+def part_of(tensor: Tensor, tracker: MicrobatchTracker, what: str) -> MicrobatchPart:
     """`what` names the tensor in an error."""
-    tracker, part = (
-        contributions.tracker,
-        MicrobatchPart(tensor, tensor.dtype, contributions.place_of(tensor)),
-    )
-    found = tracker.of(tensor)
+    part = MicrobatchPart(tensor, tensor.dtype, tracker.place_of(tensor))
+    found = tracker.dependence(tensor)
     if isinstance(found, Term | Formula):
         found = tracker.tolerated(found.doubt) or found
-    if isinstance(found, Rows) and tracker.value(tensor).storage.order.is_sorted:
+    if isinstance(found, Rows) and tracker.record(tensor).storage.order.is_sorted:
         found = tracker.tolerated(mixed("its rows are sorted"), found)
     if isinstance(found, Formula) and found.step is None:
         found = found.unrecorded()
-    if isinstance(found, Formula | Mixed) and (whole := contributions.whole(tensor)) is not None:
+    if isinstance(found, Formula | Mixed) and (whole := tracker.whole(tensor)) is not None:
         return MicrobatchPart(whole, part.dtype, part.place)
     if isinstance(found, Mixed):
         raise found.error(what)
     if isinstance(found, Formula) and (found.nonlinear or not tensor.is_floating_point()):
         part.expression = Expression(found)
-        with contributions.aside():
-            part.terms = [contributions.of_leaf(leaf) for leaf in part.expression.leaves]
+        with tracker.untracked():
+            part.terms = [tracker.leaf_contribution(leaf) for leaf in part.expression.leaves]
     elif isinstance(found, Term | Formula):
         tracker.assign(tensor, found)
-        part.tensor, part.is_term = contributions.of(tensor), True
+        part.tensor, part.is_term = tracker.contribution(tensor), True
     else:
         part.rows = found
     return part
 
 
-def part_of_result(tensor: torch.Tensor, contributions: Contributions) -> MicrobatchPart:
+def part_of_result(tensor: Tensor, tracker: MicrobatchTracker) -> MicrobatchPart:
     if not tensor.dim():
-        _take_for_mean(tensor, contributions.tracker)
-    return part_of(tensor, contributions, "this result")
+        _take_for_mean(tensor, tracker)
+    return part_of(tensor, tracker, "this result")
 
 
-def part_of_loss(loss: torch.Tensor, contributions: Contributions) -> MicrobatchPart:
-    tracker = contributions.tracker
-    if isinstance(found := tracker.of(loss), Rows):  # One row's own loss, as a sum or as a mean.
+def part_of_loss(loss: Tensor, tracker: MicrobatchTracker) -> MicrobatchPart:
+    found = tracker.dependence(loss)
+    if isinstance(found, Rows):  # One row's own loss, as a sum or as a mean.
         unknown = Mixed("it is not reduced over the rows", None, lacks_count=True)
         tracker.assign(loss, tracker.tolerated(unknown))
     elif found is None:
         tracker.assign(loss, Term(tracker.share, is_mean=True))
     _take_for_mean(loss, tracker)
-    return part_of(loss, contributions, "the loss")
+    return part_of(loss, tracker, "the loss")
 
 
-def _take_for_mean(number: torch.Tensor, tracker: Tracker) -> None:
+def _take_for_mean(number: Tensor, tracker: MicrobatchTracker) -> None:
     """By giving weights, the script says that it is a mean whether or not that can be seen."""
-    found = tracker.of(number)
-    is_linear = isinstance(found, Term | Formula) and not getattr(found, "nonlinear", None)
-    if tracker.given_weight is not None and (
-        _lacks_count(found) or (is_linear and tracker.batch.needs_weight)
-    ):
-        tracker.assign(number, Term(tracker.given_weight, is_mean=True))
-
-
-def _lacks_count(found: Dependence) -> bool:
+    found = tracker.dependence(number)
+    if tracker.given_weight is None:
+        return
     if isinstance(found, Formula) and found.nonlinear:
         found = found.doubt or found.nonlinear
     if isinstance(found, Term | Formula):
-        return not found.is_mean or found.doubt is not None
-    return isinstance(found, Mixed) and found.lacks_count
+        lacks_count = not found.is_mean or found.doubt is not None or tracker.batch.needs_weight
+    else:
+        lacks_count = isinstance(found, Mixed) and found.lacks_count
+    if lacks_count:
+        tracker.assign(number, Term(tracker.given_weight, is_mean=True))
 
 
-def totals(parts: Sequence[MicrobatchPart | None], what: str) -> list[torch.Tensor]:
+def totals(parts: Sequence[MicrobatchPart | None], what: str) -> list[Tensor]:
     """The whole batch's value of each leaf of the formula that the `parts` have in common."""
     expression = next(part.expression for part in parts if part and part.expression)
     signature = expression.signature()
@@ -117,11 +104,11 @@ def totals(parts: Sequence[MicrobatchPart | None], what: str) -> list[torch.Tens
     return [_sum([term.detach() for term in terms], alike[-1].place) for terms in each]
 
 
-def _sum(tensors: Sequence[torch.Tensor], place: Place) -> torch.Tensor:
+def _sum(tensors: Sequence[Tensor], place: Place) -> Tensor:
     return functools.reduce(torch.add, [send(tensor, place) for tensor in tensors])
 
 
-def joined(parts: Sequence[MicrobatchPart], shares: Sequence[float], what: str) -> torch.Tensor:
+def joined(parts: Sequence[MicrobatchPart], shares: Sequence[float], what: str) -> Tensor:
     """`shares` are the microbatches' fractions of the batch."""
     last = parts[-1]
     if any(part.expression for part in parts):

@@ -1,25 +1,40 @@
-"""Compute for the whole batch what a microbatch has computed from its data alone.
+"""Run the script's recorded calls again, on other values.
 
 The first backward needs the number of labels in the whole batch, before the other microbatches have
-run. So the calls that involve no parameter are kept, and those that lead to a count are run again.
+run. So a `Tape` keeps the calls that involve no parameter, and reruns those that lead to a count.
+
+An `Expression` reruns the calls on reductions. An affine one needs only the microbatch's own terms,
+each scaled up to a whole batch. Any other, such as a product of two means, needs all microbatches'.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from regent._parallel.pipeline.transfers import send
-from regent._parallel.pipeline.whole_batch.arguments import leaves, mapped
-from regent._parallel.pipeline.whole_batch.sizes import Size
-from regent._parallel.pipeline.whole_batch.tracking import TrackedStorage, TrackedTensor
+from regent._parallel.pipeline.whole_batch.arguments import (
+    UnsupportedArgument,
+    leaves,
+    mapped,
+    tensors_of,
+)
+from regent._parallel.pipeline.whole_batch.dependence import (
+    Formula,
+    FormulaStep,
+    TrackedStorage,
+    TrackedTensor,
+    WeightedTerm,
+)
+from regent._parallel.pipeline.whole_batch.sizes import TrackedSize
 from regent._tensor.places import Place
 
 
-class Pattern(NamedTuple):
+class ShapeOnly(NamedTuple):
     """A tensor that lends only its shape and dtype, as to ``expand_as``."""
 
     shape: tuple[int, ...]
@@ -27,40 +42,26 @@ class Pattern(NamedTuple):
     device: torch.device
 
 
-class _TapedCall(NamedTuple):
-    function: Callable[..., Any]
-    #: Positional and keyword, with a `TrackedTensor` or a `Pattern` for each tensor.
-    arguments: Any
+class TapedCall(NamedTuple):
+    function: Callable[..., object]
+    #: Positional and keyword, with a `TrackedTensor` or a `ShapeOnly` for each tensor.
+    arguments: Sequence[object]
     results: list[TrackedTensor]
     written: set[TrackedStorage]
-
-
-class _NotReplayable(Exception):
-    """The whole batch's value cannot be computed."""
 
 
 class Tape:
     def __init__(self) -> None:
         #: For each tensor of the microbatch, what gives the whole batch's on a mesh.
-        self.inputs: dict[TrackedTensor, Callable[[Place], torch.Tensor]] = {}
-        self._calls: list[_TapedCall] = []
+        self.inputs: dict[TrackedTensor, Callable[[Place], Tensor]] = {}
+        self._calls: list[TapedCall] = []
 
-    def add(
-        self,
-        function: Callable[..., Any],
-        arguments: Any,
-        results: list[TrackedTensor],
-        written: Iterable[TrackedStorage],
-    ) -> None:
-        self._calls.append(call := _TapedCall(function, arguments, results, set(written)))
-        for storage in call.written.union(value.storage for value in results):
+    def add(self, call: TapedCall) -> None:
+        self._calls.append(call)
+        for storage in call.written.union(value.storage for value in call.results):
             storage.is_replayable = True
 
-    def clear(self) -> None:
-        self.inputs.clear()
-        self._calls.clear()
-
-    def whole(self, value: TrackedTensor, place: Place) -> torch.Tensor | None:
+    def whole(self, value: TrackedTensor, place: Place) -> Tensor | None:
         """None if it depends on a parameter, on chance, or on a size that was not followed."""
         if not value.storage.is_replayable:
             return None
@@ -68,28 +69,28 @@ class Tape:
         calls = []
         for call in reversed(self._calls):
             if not needed.isdisjoint((*call.results, *call.written)):
-                operands = leaves(call.arguments, TrackedTensor)
+                operands = leaves(call.arguments, TrackedTensor, [])
                 needed.update(operands, (each.storage for each in operands))
                 calls.append(call)
-        known: dict[TrackedTensor, torch.Tensor] = {}
+        known: dict[TrackedTensor, Tensor] = {}
         fill = functools.partial(self._filled, known, place)
         try:
             for call in reversed(calls):
                 args, kwargs = mapped(fill, call.arguments)
-                results = leaves([call.function(*args, **kwargs)])
+                results = tensors_of(call.function(*args, **kwargs))
                 known.update(zip(call.results, results, strict=True))
             return fill(value)
-        except (_NotReplayable, RuntimeError, IndexError, ValueError):
+        except (UnsupportedArgument, RuntimeError, IndexError, ValueError):
             return None
 
-    def _filled(self, known: dict[TrackedTensor, torch.Tensor], place: Place, item: Any) -> Any:
-        if isinstance(item, Size):
+    def _filled(self, known: dict[TrackedTensor, Tensor], place: Place, item: object) -> Any:
+        if isinstance(item, TrackedSize):
             if item.whole is None:
-                raise _NotReplayable
+                raise UnsupportedArgument
             return item.whole
-        if isinstance(item, Pattern):
+        if isinstance(item, ShapeOnly):
             if None in item.shape:
-                raise _NotReplayable
+                raise UnsupportedArgument
             return torch.empty((), dtype=item.dtype, device=item.device).expand(item.shape)
         if not isinstance(item, TrackedTensor):
             return item
@@ -100,5 +101,51 @@ class Tape:
             elif item.tensor is not None and item.storage.is_replayable:
                 known[item] = send(item.tensor, place)
             else:
-                raise _NotReplayable
+                raise UnsupportedArgument
         return known[item]
+
+
+class Expression:
+    """One formula as a function of its `leaves`."""
+
+    def __init__(self, formula: Formula) -> None:
+        steps: set[FormulaStep] = set()
+        self.formula, frontier = formula, [formula]
+        while frontier:
+            step = frontier.pop().step
+            assert step is not None
+            if step not in steps:
+                steps.add(step)
+                leaves(step.arguments, Formula, frontier)
+        self._steps = sorted(steps, key=lambda step: step.time)
+        self.leaves = leaves([step.arguments for step in self._steps], WeightedTerm, [])
+
+    def signature(self) -> object:
+        """Equal for microbatches that have made the same calls."""
+
+        def token(item: object) -> object:
+            if isinstance(item, Formula) and item.step:
+                return self._steps.index(item.step), item.output
+            item = item.tensor if isinstance(item, WeightedTerm) else item
+            return item.shape if isinstance(item, Tensor) else item
+
+        names = [getattr(step.function, "__name__", "") for step in self._steps]
+        return [mapped(token, step.arguments) for step in self._steps], names
+
+    def evaluate(self, values: Sequence[Tensor], place: Place) -> Tensor:
+        given = dict(zip(self.leaves, values, strict=True))
+        results: dict[FormulaStep | None, list[Tensor]] = {}
+
+        def fill(item: object) -> object:
+            if isinstance(item, Formula):
+                return results[item.step][item.output]
+            return send(given[item] if isinstance(item, WeightedTerm) else item, place)
+
+        for step in self._steps:
+            args, kwargs = mapped(fill, step.arguments)
+            with torch.set_grad_enabled(step.is_differentiated and torch.is_grad_enabled()):
+                if step.writes:
+                    args = (args[0].clone(), *args[1:])
+                result = step.function(*args, **kwargs)
+            results[step] = [args[0]] if step.writes else tensors_of(result)
+        return results[self.formula.step][self.formula.output]

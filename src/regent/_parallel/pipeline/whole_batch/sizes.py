@@ -1,47 +1,71 @@
 """Numbers that remember what the whole batch would have given.
 
 ``loss.sum() / x.shape[0]`` is a mean, and ``loss.sum() / 8`` is a sum, even for eight rows. So a
-shape hands out its number of rows as a `Size`, which carries its whole value through arithmetic.
+shape hands out its number of rows as a `TrackedSize`, whose whole value survives arithmetic.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
+
+#: Is told the plain and the whole value when ``int`` or ``float`` strips the latter.
+_OnRead: TypeAlias = Callable[[float, float | None], None]
 
 
-class Size:
+def _arithmetic(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The method for a binary operator, and the reflected one."""
+
+    def method(left: object, right: object, on_read: _OnRead) -> object:
+        if not (isinstance(left, int | float) and isinstance(right, int | float)):
+            return NotImplemented
+        value = function(plain(left), plain(right))
+        try:
+            whole = function(whole_of(left), whole_of(right))
+        except (TypeError, ArithmeticError):
+            whole = None
+        return value if isinstance(value, complex) else sized(value, whole, on_read)
+
+    return lambda a, b: method(a, b, a.on_read), lambda a, b: method(b, a, a.on_read)
+
+
+class TrackedSize:
     """A number that is computed from a microbatch's count of rows."""
 
     #: The whole batch's value. None if it is not known.
-    whole: Any
-    #: Told the plain and the whole value when ``int`` or ``float`` strips the latter.
-    on_read: Callable[[Any, Any], None]
+    whole: float | None
+    on_read: _OnRead
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
 
     def __int__(self) -> int:
-        return int(self._read())
+        self.on_read(plain(self), self.whole)
+        return int(plain(self))
 
     def __float__(self) -> float:
-        return float(self._read())
-
-    def _read(self) -> Any:
         self.on_read(plain(self), self.whole)
-        return plain(self)
+        return float(plain(self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(plain(self)), (plain(self),)
 
 
-class _Int(Size, int):
+class _Int(TrackedSize, int):
     pass
 
 
-class _Float(Size, float):
+class _Float(TrackedSize, float):
     pass
 
 
-def sized(value: Any, whole: Any, on_read: Callable[[Any, Any], None]) -> Any:
+def sized(value: float, whole: float | None, on_read: _OnRead) -> Any:
     if value == whole:
         return value
     size = _Int(value) if isinstance(value, int) else _Float(value)
@@ -49,31 +73,9 @@ def sized(value: Any, whole: Any, on_read: Callable[[Any, Any], None]) -> Any:
     return size
 
 
-def plain(number: Any) -> Any:
+def plain(number: object) -> Any:
     return number.real if isinstance(number, _Int | _Float) else number
 
 
-def whole_of(value: Any) -> Any:
-    return value.whole if isinstance(value, Size) else value
-
-
-def _arithmetic(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[..., Any]:
-    def apply(left: Any, right: Any) -> Any:
-        return function(right, left) if is_reflected else function(left, right)
-
-    def method(self: Size, other: Any) -> Any:
-        if not isinstance(other, int | float):
-            return NotImplemented
-        value = apply(plain(self), plain(other))
-        try:
-            whole = apply(self.whole, whole_of(other))
-        except (TypeError, ArithmeticError):
-            whole = None
-        return value if isinstance(value, complex) else sized(value, whole, self.on_read)
-
-    return method
-
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    setattr(Size, f"__{_name}__", _arithmetic(getattr(operator, _name), False))
-    setattr(Size, f"__r{_name}__", _arithmetic(getattr(operator, _name), True))
+def whole_of(value: object) -> Any:
+    return value.whole if isinstance(value, TrackedSize) else value

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from regent._ir.schemas import Schema
 from regent._ir.specs import Spec
-from regent._sharding.rule import Call, Factors, find
+from regent._parallel.pipeline.whole_batch.dependence import OperatorCall, RowDims
+from regent._sharding.rule import Call, Dim, Dims, Factors, find
 
-Dims: TypeAlias = tuple[tuple[int, int], ...]
-MIXES, REDUCES = "mixes", "reduces"
+#: Where each output has the rows, or why none does. None if no rule covers the call.
+_Outcome: TypeAlias = list[RowDims] | Literal["mixes", "reduces"] | None
 
 
 class _Shape(NamedTuple):
@@ -29,8 +31,8 @@ class _Shape(NamedTuple):
     device: torch.device
 
 
-def _frozen(value: Any, is_runtime: bool = False) -> Any:
-    if isinstance(value, torch.Tensor):
+def _frozen(value: object, is_runtime: bool = False) -> Hashable:
+    if isinstance(value, Tensor):
         return _Shape(value.shape, value.dtype, value.device)
     if isinstance(value, list | tuple):
         return tuple([_frozen(item, is_runtime) for item in value])
@@ -39,13 +41,13 @@ def _frozen(value: Any, is_runtime: bool = False) -> Any:
     return type(value)() if is_runtime and isinstance(value, int | float) else value
 
 
-def _thawed(value: Any) -> Any:
+def _thawed(value: object) -> Any:
     if isinstance(value, _Shape):
         return Spec(value.shape, None, value.dtype, value.device)
     return tuple(map(_thawed, value)) if type(value) is tuple else value
 
 
-def _labels(dim: Any) -> list[tuple[Any, int]]:
+def _labels(dim: Dim) -> list[tuple[Hashable, int]]:
     """The labels of one dimension, each with the size of the factors before it."""
     if not isinstance(dim, list):
         return [] if dim is None else [(dim, 1)]
@@ -53,32 +55,21 @@ def _labels(dim: Any) -> list[tuple[Any, int]]:
     return [(p.label, math.prod(sizes[:at])) for at, p in enumerate(dim) if p.label is not None]
 
 
-def follow(
-    schema: Schema,
-    named: Mapping[str, Any],
-    outputs: Sequence[torch.Tensor | None],
-    dims: tuple[Dims, ...],
-) -> Any:
-    """Each output's `Rows.dims`, `MIXES` or `REDUCES`. None if no rule covers the call."""
-    frozen = tuple((k, _frozen(v, schema.runtime_names[k])) for k, v in named.items())
-    return _follow(schema, frozen, _frozen(outputs), dims)
+def follow_rows(call: OperatorCall) -> _Outcome:
+    named = tuple((k, _frozen(v, call.schema.runtime_names[k])) for k, v in call.named.items())
+    dims = tuple(getattr(each.dependence, "dims", ()) for each in call.operands)
+    return _follow(call.schema, named, _frozen(call.outputs), dims)
 
 
 @functools.lru_cache(maxsize=4096)
-def _follow(
-    schema: Schema,
-    named: tuple[tuple[str, Any], ...],
-    outputs: tuple[_Shape | None, ...],
-    dims: tuple[Dims, ...],
-) -> Any:
+def _follow(schema: Schema, named: object, outputs: object, dims: tuple[RowDims, ...]) -> _Outcome:
     rule, call = find(schema), Call(schema, dict(_thawed(named)), _thawed(outputs))
     factors = rule(call) if rule and any(dims) and len(call.operands) == len(dims) else None
     if not isinstance(factors, Factors):
         return None
-    inputs: Any = factors.inputs
-    if isinstance(inputs, Mapping):
-        inputs = [inputs.get(name) for name in call.operand_names]
-    common: dict[Any, int] | None = None
+    given = factors.inputs
+    inputs = [given.get(n) for n in call.operand_names] if isinstance(given, Mapping) else given
+    common: dict[Hashable, int] | None = None
     for at, candidates in enumerate(dims):
         if candidates:
             labelled = inputs[at] if at < len(inputs) else None
@@ -89,14 +80,14 @@ def _follow(
                 continue  # The rule takes a mask of one row for one that broadcasts.
             common = found if common is None else {k: n for k, n in common.items() if k in found}
     if not common:
-        return MIXES
+        return "mixes"
 
-    def places(output: Any, labels: Mapping[Any, int]) -> Dims:
+    def row_dims(output: Dims | None, labels: Mapping[Hashable, int]) -> RowDims:
         numbered = enumerate(output or (), -len(output or ()))
         each = [(at, label, before) for at, dim in numbered for label, before in _labels(dim)]
         return tuple((at, before * labels[label]) for at, label, before in each if label in labels)
 
-    if not factors.outputs or not places(factors.outputs[0], common):
-        return REDUCES
+    if not factors.outputs or not row_dims(factors.outputs[0], common):
+        return "reduces"
     apart = {label: n for label, n in common.items() if label not in factors.pieces_for}
-    return [places(output, apart) for output in factors.outputs] if apart else MIXES
+    return [row_dims(output, apart) for output in factors.outputs] if apart else "mixes"

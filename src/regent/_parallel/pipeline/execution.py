@@ -10,31 +10,33 @@ import functools
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from regent._common.call_sites import full_site, user_frame
 from regent._parallel.pipeline.actions import Action, Kind
 from regent._parallel.pipeline.backward import without_autocast
-from regent._parallel.pipeline.batches import Microbatches, Weight
-from regent._parallel.pipeline.microbatch import Passage
+from regent._parallel.pipeline.batches import SplitBatch, Weight
+from regent._parallel.pipeline.microbatch import Microbatch
 from regent._parallel.pipeline.stages import Stages
-from regent._parallel.pipeline.transfers import Loans, send
+from regent._parallel.pipeline.transfers import WeightCopies, send
 from regent._parallel.pipeline.whole_batch import joining
-from regent._parallel.pipeline.whole_batch.contributions import Contributions
+from regent._parallel.pipeline.whole_batch.dispatch_mode import WholeBatch
 from regent._parallel.pipeline.whole_batch.module_state import ModuleState
-from regent._parallel.pipeline.whole_batch.tracking import Tracker, WholeBatch
+from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.accumulation import Accumulation
 from regent._tensor.sharded.distribution import distribute
 from regent._tensor.tensor import WrapperTensor
-from regent._torch import tree_map
+from regent._torch import tree_map, tree_map_only
 
 _FORWARDS = (Kind.FORWARD, Kind.SEND_FORWARD)
 _FOR_WEIGHTS = (Kind.BACKWARD, Kind.WEIGHT_BACKWARD)
-_warned: dict[Any, Any] = {}
+_warned: dict[str | tuple[str, type[Warning], int], int] = {}
+#: The script's function of a microbatch.
+_Function: TypeAlias = Callable[[Any], object]
 
 
 class PipelineRun:
@@ -43,14 +45,14 @@ class PipelineRun:
     def __init__(
         self,
         stages: Stages,
-        loans: Loans,
-        microbatches: Microbatches,
+        weight_copies: WeightCopies,
+        microbatches: SplitBatch,
         accumulation: Accumulation,
         weight: Weight | None,
         per_microbatch: bool,
         global_view: bool | None,
     ) -> None:
-        self._stages, self._loans, self._microbatches = stages, loans, microbatches
+        self._stages, self._weight_copies, self._split = stages, weight_copies, microbatches
         self._accumulation, self._global_view = accumulation, global_view
         self._weights, ranges = microbatches.weights(weight), microbatches.ranges
         self._shares = [len(rows) / ranges[-1].stop for rows in ranges]
@@ -62,17 +64,17 @@ class PipelineRun:
         self._nonlinear: dict[int, joining.MicrobatchPart] = {}
         self._totals: list[torch.Tensor] | None = None
 
-    def step(self, order: Sequence[Action], loss: Callable[[Any], Any]) -> torch.Tensor:
+    def step(self, order: Sequence[Action], loss: _Function) -> torch.Tensor:
         losses = [send(each, self._stages.places[-1]) for each in self._issue(order, loss)]
         with without_autocast():
-            self._loans.backward()
-            self._microbatches.stand_ins.backward()
+            self._weight_copies.backward()
+            self._split.proxies.backward()
         return functools.reduce(torch.add, losses if self._totals is None else losses[:1])
 
-    def evaluate(self, order: Sequence[Action], function: Callable[[Any], Any]) -> Any:
+    def evaluate(self, order: Sequence[Action], function: _Function) -> object:
         return tree_map(self._joined, *self._issue(order, function))
 
-    def _joined(self, *parts: Any) -> Any:
+    def _joined(self, *parts: Any) -> torch.Tensor | None:
         if all(part is None for part in parts):
             return None
         if not all(isinstance(part, joining.MicrobatchPart) for part in parts):
@@ -80,61 +82,60 @@ class PipelineRun:
             raise TypeError(f"evaluate can join only tensors, and the function returned a {kind}")
         return send(joining.joined(parts, self._shares, "a result"), self._stages.places[-1])
 
-    def _issue(self, order: Sequence[Action], function: Callable[[Any], Any]) -> list[Any]:
+    def _issue(self, order: Sequence[Action], function: _Function) -> list[Any]:
         """Each microbatch's result. A small batch has fewer of them than the schedule."""
         pending = deque(action for action in order if action.microbatch < len(self._shares))
         last = {action.microbatch: action for action in pending}
         closing = {action.stage: action for action in pending if action.kind in _FOR_WEIGHTS}
-        passages: dict[int, Passage] = {}
+        running: dict[int, Microbatch] = {}
         results, is_reordered = {}, False
         try:
             while pending:
                 action = pending.popleft()
                 index = action.microbatch
                 self._accumulation.is_last = action is closing.get(action.stage)
-                if index not in passages:
-                    passages[index] = self._passage(function, index)
-                self._stages.running = passages[index]
-                with self._state.of(index):
-                    self._do(action, passages[index])
+                if index not in running:
+                    running[index] = self._microbatch(function, index)
+                self._stages.running = running[index]
+                with self._state.private_to(index):
+                    self._do(action, running[index])
                 if self._nonlinear and not is_reordered:
                     pending, is_reordered = _forwards_first(pending, self._nonlinear[index]), True
                 if action is last[index]:
                     with torch.no_grad():
-                        self._state.finish(index, passages[index].contributions)
-                    passages[index].contributions.close()
-                    results[index] = passages.pop(index).result
+                        self._state.finish(index, running[index].tracker)
+                    running[index].tracker.close()
+                    results[index] = running.pop(index).result
         except Exception as error:
             error.add_note(f"In stage {action.stage}, microbatch {index}, at action {action}.")
             raise
         finally:
             self._stages.running, self._accumulation.is_last = None, True
             self._nonlinear.clear()
-            while passages:
-                passages.popitem()[1].close()
+            while running:
+                running.popitem()[1].close()
         with torch.no_grad():
             self._state.commit(self._shares)
         return [results[index] for index in sorted(results)]
 
-    def _passage(self, function: Callable[[Any], Any], index: int) -> Passage:
-        places, rows = self._stages.places, len(self._microbatches.ranges[index])
-        tracker = Tracker(self._batch, index, rows, self._weights[index])
+    def _microbatch(self, function: _Function, index: int) -> Microbatch:
+        places, rows = self._stages.places, len(self._split.ranges[index])
+        tracker = MicrobatchTracker(self._batch, index, rows, self._weights[index], places[-1])
         tracker.before_write = functools.partial(self._state.before_write, index)
-        contributions = Contributions(tracker, places[-1])
-        inputs = [self._microbatches.take(index, contributions.add_input)]
+        inputs = [self._split.take(index, tracker)]
         finish = functools.partial(self._root, index) if self._is_training else _parts
         name, view = f"regent-microbatch-{index}", self._global_view
-        return Passage(
-            lambda: function(inputs.pop()), finish, name, places, self._loans, view, contributions
+        return Microbatch(
+            lambda: function(inputs.pop()), finish, name, places, self._weight_copies, view, tracker
         )
 
-    def _root(self, index: int, passage: Passage, loss: object) -> torch.Tensor:
+    def _root(self, index: int, microbatch: Microbatch, loss: object) -> torch.Tensor:
         """Where the microbatch's backward is to start."""
-        part = joining.part_of_loss(_checked(loss), passage.contributions)
+        part = joining.part_of_loss(_checked(loss), microbatch.tracker)
         if part.expression is None:
             return _remote(part.tensor, part)
         self._nonlinear[index] = part
-        passage.wait()
+        microbatch.wait()
         if self._totals is None:
             parts = [self._nonlinear.get(each) for each in range(len(self._shares))]
             self._totals = joining.totals(parts, "the loss")
@@ -143,40 +144,40 @@ class PipelineRun:
         values = [send(v, part.place) + (t - t.detach()) if t.requires_grad else v for v, t in each]
         return _remote(part.expression.evaluate(values, part.place), part)
 
-    def _do(self, action: Action, passage: Passage) -> None:
+    def _do(self, action: Action, microbatch: Microbatch) -> None:
         stage = action.stage
-        if passage.is_waiting:
+        if microbatch.is_waiting:
             if action.kind in _FORWARDS:
                 return
-            passage.resume()
-            self._end_forward(passage)
+            microbatch.resume()
+            self._end_forward(microbatch)
         if action.kind is Kind.FORWARD:
-            self._send_to(stage, passage)
-            self._forward(stage, passage)
+            self._send_to(stage, microbatch)
+            self._forward(stage, microbatch)
         elif action.kind is Kind.SEND_FORWARD:
-            self._send_to(stage + 1, passage)
-        elif stage < len(passage.graphs):
-            passage.stage = stage
+            self._send_to(stage + 1, microbatch)
+        elif stage < len(microbatch.graphs):
+            microbatch.stage = stage
             with without_autocast(), Activation(self._stages.places[stage]):
-                _backward(action.kind, passage)
+                _backward(action.kind, microbatch)
 
-    def _send_to(self, stage: int, passage: Passage) -> None:
-        if passage.stage < stage:
-            passage.resume()
+    def _send_to(self, stage: int, microbatch: Microbatch) -> None:
+        if microbatch.stage < stage:
+            microbatch.resume()
 
-    def _forward(self, stage: int, passage: Passage) -> None:
-        if not passage.has_returned:
-            self._stages.forward(stage, passage.resume)
-            if passage.has_returned:
-                self._end_forward(passage)
+    def _forward(self, stage: int, microbatch: Microbatch) -> None:
+        if not microbatch.has_returned:
+            self._stages.forward(stage, microbatch.resume)
+            if microbatch.has_returned:
+                self._end_forward(microbatch)
 
-    def _end_forward(self, passage: Passage) -> None:
-        if unreached := self._stages.splits[passage.stage :]:
+    def _end_forward(self, microbatch: Microbatch) -> None:
+        if unreached := self._stages.splits[microbatch.stage :]:
             _warn(f"the forward ended without reaching {unreached[0]!r}")
         if self._is_training:
-            if passage.result.requires_grad:  # Unless the script has given it no weight.
-                passage.graphs[passage.stage].roots.append(passage.result)
-            passage.result = passage.result.detach()
+            if microbatch.result.requires_grad:  # Unless the script has given it no weight.
+                microbatch.graphs[microbatch.stage].roots.append(microbatch.result)
+            microbatch.result = microbatch.result.detach()
 
 
 def _remote(root: torch.Tensor, loss: joining.MicrobatchPart) -> torch.Tensor:
@@ -186,13 +187,9 @@ def _remote(root: torch.Tensor, loss: joining.MicrobatchPart) -> torch.Tensor:
     return root.to(loss.dtype)
 
 
-def _parts(passage: Passage, result: Any) -> Any:
-    def part(item: Any) -> Any:
-        if not isinstance(item, torch.Tensor):
-            return item
-        return joining.part_of_result(item, passage.contributions)
-
-    return tree_map(part, result)
+def _parts(microbatch: Microbatch, result: object) -> object:
+    part = functools.partial(joining.part_of_result, tracker=microbatch.tracker)
+    return tree_map_only(torch.Tensor, part, result)
 
 
 def _forwards_first(pending: deque[Action], loss: joining.MicrobatchPart) -> deque[Action]:
@@ -216,12 +213,12 @@ def _warn(message: str) -> None:
     )
 
 
-def _backward(kind: Kind, passage: Passage) -> None:
-    graph = passage.graphs[passage.stage]
+def _backward(kind: Kind, microbatch: Microbatch) -> None:
+    graph = microbatch.graphs[microbatch.stage]
     if kind is Kind.WEIGHT_BACKWARD:
         return graph.weight_backward()
-    for cut in graph.leaving if kind is Kind.SEND_BACKWARD else graph.arriving:
-        cut.send_back()
+    for edge in graph.input_edges if kind is Kind.SEND_BACKWARD else graph.output_edges:
+        edge.send_back()
     if kind is Kind.BACKWARD:
         graph.backward()
     elif kind is Kind.INPUT_BACKWARD:
@@ -230,9 +227,7 @@ def _backward(kind: Kind, passage: Passage) -> None:
 
 def _checked(loss: object) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        found = (
-            f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-        )
+        found = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
         raise TypeError(f"the loss must be a tensor of one element, got {found}")
     if not loss.requires_grad:
         raise RuntimeError("the loss depends on nothing that requires a gradient")

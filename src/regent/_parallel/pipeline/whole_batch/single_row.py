@@ -10,18 +10,19 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from regent._parallel.pipeline.whole_batch.arguments import leaves, mapped
+from regent._parallel.pipeline.whole_batch.arguments import UnsupportedArgument, mapped, tensors_of
 from regent._parallel.pipeline.whole_batch.dependence import Dependence, Mixed, Rows, Term, mixed
-from regent._parallel.pipeline.whole_batch.sizes import Size, plain
-from regent._parallel.pipeline.whole_batch.tracking import TrackedStorage, Tracker, WholeBatch
+from regent._parallel.pipeline.whole_batch.dispatch_mode import DependenceMode, WholeBatch
+from regent._parallel.pipeline.whole_batch.sizes import TrackedSize, plain
 from regent._tensor.activation import Activation
 
 _MAX_KEPT = 4096
-_results: dict[Any, list[Dependence]] = {}
+_results: dict[object, list[Dependence]] = {}
 
 
 class _Doubled(NamedTuple):
@@ -31,17 +32,13 @@ class _Doubled(NamedTuple):
     is_zero: bool
 
 
-class _CannotDouble(Exception):
-    """What the call would be for two rows is not known."""
-
-
 def with_two_rows(
-    tracker: Tracker, function: Callable[..., Any], arguments: Any, writes: bool
+    tracker: DependenceMode, function: Callable[..., object], arguments: object, writes: bool
 ) -> list[Dependence]:
     """The dependence of each result, with None where this shows nothing."""
     try:
         doubled = mapped(functools.partial(_doubled, tracker), arguments)
-    except _CannotDouble:
+    except UnsupportedArgument:
         return []
     key = function, repr(doubled), tracker.batch.rows
     if key not in _results:
@@ -52,34 +49,32 @@ def with_two_rows(
     return [mixed(of.why, of.lacks_count) if isinstance(of, Mixed) else of for of in _results[key]]
 
 
-def _doubled(tracker: Tracker, item: Any) -> Any:
-    if isinstance(item, Size):
-        if item.whole is None:
-            raise _CannotDouble
-        more, rest = divmod(item.whole - plain(item), tracker.batch.rows - 1)
-        if rest:
-            raise _CannotDouble
-        return plain(item) + more
-    if not isinstance(item, torch.Tensor):
+def _doubled(tracker: DependenceMode, item: object) -> object:
+    if isinstance(item, TrackedSize):
+        if item.whole is None or (item.whole - plain(item)) % (tracker.batch.rows - 1):
+            raise UnsupportedArgument
+        return plain(item) + (item.whole - plain(item)) // (tracker.batch.rows - 1)
+    if not isinstance(item, Tensor):
         return 1.0 if type(item) is float else item
-    rows, shape = tracker.of(item), list(item.shape)
+    rows, storage, shape = tracker.dependence(item), tracker.record(item).storage, list(item.shape)
     if rows is not None:
-        if not isinstance(rows, Rows) or len(rows.dims) != 1 or rows.selection:
-            raise _CannotDouble
-        if not tracker.value(item).storage.order.is_plain:
-            raise _CannotDouble
+        is_plain = storage.order.is_plain
+        if not (isinstance(rows, Rows) and len(rows.dims) == 1 and is_plain) or rows.selection:
+            raise UnsupportedArgument
         shape[rows.dims[0][0]] *= 2
-    return _Doubled(tuple(shape), item.dtype, rows, tracker.value(item).storage.is_zero)
+    return _Doubled(tuple(shape), item.dtype, rows, storage.is_zero)
 
 
-def _tried(function: Any, arguments: Any, writes: bool, rows: int) -> list[Dependence]:
-    tracker = Tracker(WholeBatch(2 * rows, per_microbatch=False), 0, 2, None)
+def _tried(
+    function: Callable[..., object], arguments: object, writes: bool, rows: int
+) -> list[Dependence]:
+    tracker = DependenceMode(WholeBatch(2 * rows, per_microbatch=False), 0, 2, None)
 
-    def made(item: Any) -> Any:
+    def made(item: object) -> object:
         if not isinstance(item, _Doubled):
             return torch.device("meta") if isinstance(item, torch.device) else item
         tensor = torch.empty(item.shape, dtype=item.dtype, device="meta")
-        tracker.add(tensor, item.rows, TrackedStorage(is_zero=item.is_zero))
+        tracker.add(tensor, item.rows).storage.is_zero = item.is_zero
         return tensor
 
     # It may need data, or have a size that was not followed.
@@ -87,6 +82,6 @@ def _tried(function: Any, arguments: Any, writes: bool, rows: int) -> list[Depen
         args, kwargs = mapped(made, arguments)
         with tracker:
             result = function(*args, **kwargs)
-        found = [tracker.of(tensor) for tensor in leaves([args[0] if writes else result])]
+        found = [tracker.dependence(tensor) for tensor in tensors_of(args[0] if writes else result)]
         return [of if isinstance(of, Rows | Term | Mixed) else None for of in found]
     return []

@@ -3,39 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
 
-import torch
+from torch import Tensor
 
 from regent._common.call_sites import Site
-from regent._ir.schemas import Schema
 from regent._parallel.pipeline.whole_batch.dependence import (
+    MASK_DTYPES,
     Dependence,
     Formula,
     MaskedElements,
     Mixed,
+    OperatorCall,
     Rows,
     Term,
     TrackedOperand,
+    from_end,
     mixed,
     worst,
 )
-from regent._parallel.pipeline.whole_batch.labels import MIXES, REDUCES, follow
-from regent._parallel.pipeline.whole_batch.reductions import PRODUCTS, of_reductions
+from regent._parallel.pipeline.whole_batch.reduction_rules import PRODUCTS, of_reductions
+from regent._parallel.pipeline.whole_batch.sharding_rules import follow_rows
 from regent._sharding.rule import find
-
-
-class Microbatch(Protocol):
-    """What the rules need to know of the microbatch."""
-
-    rows: int
-    #: Its fraction of the batch.
-    share: float
-
-    def averaged(self, selection: MaskedElements | None) -> Dependence: ...
-    def selected_by(self, mask: torch.Tensor) -> MaskedElements: ...
-
 
 #: Where these lose the rows, they have added them up.
 _SUMS = {"sum", "nansum", "count_nonzero", "histc", *PRODUCTS}
@@ -49,34 +38,21 @@ _ON_MATRICES = ("tril", "triu", "_pdist", "linalg_pinv", "linalg_lstsq", "linalg
 _ROW_BY_ROW = {
     *("im2col", "col2im", "affine_grid_generator", "diag_embed", "bucketize", "_masked_softmax"),
     *("poisson", "binomial", "_standard_gamma", "_sample_dirichlet", "rrelu_with_noise"),
-    *(
-        "_ctc_loss",
-        "_cudnn_ctc_loss",
-        "_cudnn_rnn",
-        "_embedding_bag",
-        "_embedding_bag_forward_only",
-    ),
+    *("_ctc_loss", "_cudnn_ctc_loss", "_embedding_bag", "_embedding_bag_forward_only"),
     *("_flash_attention_forward", "_efficient_attention_forward", "_cudnn_attention_forward"),
-    *("_scaled_mm", "_scaled_grouped_mm", "masked_scatter", "lift_fresh"),
+    *("_scaled_mm", "_scaled_grouped_mm", "masked_scatter", "lift_fresh", "_cudnn_rnn"),
 }
-_MASKS = (torch.bool, torch.uint8)
 
 
-class Operation:
-    """One call that has an operand which depends on the batch."""
+class OperatorRules:
+    """The rules for one `call`. `averaged` gives the dependence of a mean over the rows."""
 
     def __init__(
-        self,
-        schema: Schema,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        operands: Sequence[TrackedOperand],
-        outputs: Sequence[torch.Tensor | None],
-        microbatch: Microbatch,
+        self, call: OperatorCall, share: float, averaged: Callable[..., Dependence]
     ) -> None:
-        self._schema, self._name = schema, schema.functional_name
-        self._named, self._microbatch = schema.named(args, kwargs), microbatch
-        self._operands, self._outputs = operands, outputs
+        self._schema, self._named, self._operands, self._outputs, self._rows = call
+        self._call, self._name = call, call.schema.functional_name
+        self._share, self._averaged = share, averaged
 
     def results(self) -> list[Dependence]:
         """One for each output."""
@@ -89,6 +65,7 @@ class Operation:
             return first if isinstance(first, Rows) and self._name.endswith("_like") else None
         if schema.may_write and schema.overwrites("self") and not isinstance(first, Rows):
             self._operands = self._operands[1:]
+            self._call = self._call._replace(operands=self._operands)
         # Offsets into sorted tokens are positions within the microbatch, whatever made them.
         values = [o.dependence for o in self._operands if o.dependence and o.name != "offs"]
         if found := worst(values):
@@ -97,8 +74,7 @@ class Operation:
         if len(rows) == len(values):
             return self._of_rows(rows) if rows else None
         if not rows:
-            output, share = self._outputs[0], self._microbatch.share
-            return of_reductions(schema, self._named, self._operands, output, share)
+            return of_reductions(self._call, self._share)
         is_count = self._name in ("mul", "div") and all(
             not (each.tensor.dim() or each.tensor.requires_grad or each.dependence.is_mean)
             for each in self._operands
@@ -111,14 +87,11 @@ class Operation:
 
     def _reduced(self, selection: MaskedElements | None) -> Dependence:
         name, named = self._name, self._named
-        default = next(
-            (a.default_value for a in self._schema.arguments if a.name == "reduction"), 0
-        )
-        reduction = named.get("reduction", default)
+        reduction = self._argument("reduction")
         if name.startswith("nll_loss") and reduction == 1:
             return mixed(f"{name} averages over labels that were not counted", lacks_count=True)
         if name == "mean" or reduction == 1:
-            return self._microbatch.averaged(selection)
+            return self._averaged(selection)
         is_sum = name in _SUMS or "backward" in name or reduction == 2
         is_sum |= named.get("ord", named.get("p")) in (0, 1)
         return Term() if is_sum else self._mixes()
@@ -126,16 +99,20 @@ class Operation:
     def _of_rows(self, rows: list[Rows]) -> Dependence | list[Dependence]:
         name, first = self._name, rows[0]
         selection = next((each.selection for each in rows if each.selection), None)
-        if name in ("detach", "alias", "_to_copy", "clone") or (
-            self._schema.pointwise and all(each == first for each in rows) and self._keeps_shape()
-        ):
+        if name in ("detach", "alias", "_to_copy", "clone"):
+            return first
+        source, output = self._operands[0].tensor, self._outputs[0]
+        is_alike = self._schema.pointwise and all(each == first for each in rows)
+        if is_alike and output is not None and output.dim() >= source.dim():
             return first
         if name in ("nonzero", "masked_select"):
-            _, mask, picked, *_ = self._operands[-1]
-            selection = self._microbatch.selected_by(mask) if picked else selection
+            mask = self._operands[-1]
+            selection = _selected_by(mask) if mask.dependence else selection
             return Rows(((-1 - (name == "nonzero"), 1),), selection)
-        if name in ("sum", "mean") and first.dims and self._reduces(first.dims[0][0]):
-            return self._reduced(selection)
+        if name in ("sum", "mean") and first.dims:
+            dims = self._named.get("dim")
+            if not dims or first.dims[0][0] in [from_end(each, source) for each in dims]:
+                return self._reduced(selection)
         if "grouped_mm" in name and (experts := self._operands[1]).tensor.dim() == 3:
             return self._mixes() if experts.dependence else first  # A token meets one matrix.
         if name.startswith(_ON_MATRICES) and first.dims and all(at >= -2 for at, _ in first.dims):
@@ -150,21 +127,13 @@ class Operation:
             return found
         return self._by_rule(selection)
 
-    def _reduces(self, dim: int) -> bool:
-        ndim, dims = self._operands[0].tensor.dim(), self._named.get("dim")
-        return not dims or dim in [each % ndim - ndim for each in dims]
-
-    def _keeps_shape(self) -> bool:
-        output = self._outputs[0] if self._outputs else None
-        return output is not None and output.dim() >= self._operands[0].tensor.dim()
-
     def _reshaped(self, rows: Rows) -> Dependence:
         before, after = self._operands[0].tensor.shape, self._shape()
         if 0 in after:
             return Rows(((after.index(0) - len(after), 1),), rows.selection)
         found: dict[tuple[int, int], None] = {}
         for dim, repeats in rows.dims:
-            count = self._microbatch.rows if rows.selection is None else 0
+            count = self._rows if rows.selection is None else 0
             is_single = count == 1 or (not count and before[dim] == repeats)
             start = math.prod(before[:dim]) * repeats
             found |= dict.fromkeys(_dims_at(start, 1 if is_single else count, after))
@@ -176,16 +145,15 @@ class Operation:
         assert self._outputs[0] is not None
         return tuple(self._outputs[0].shape)
 
-    def _dim(self) -> int:
-        ndim = self._operands[0].tensor.dim() or 1
-        default = next(a.default_value for a in self._schema.arguments if a.name == "dim")
-        dim: int = self._named.get("dim", default)
-        return dim % ndim - ndim
+    def _argument(self, name: str) -> int:
+        """An integer argument, or its default. 0 if the operator has no such argument."""
+        default = next((a.default_value for a in self._schema.arguments if a.name == name), 0)
+        return self._named.get(name, default)
 
     def _by_position(self, rows: Rows, selection: MaskedElements | None) -> Dependence:
         """None unless the operator works along the rows."""
-        name, dim, source = self._name, self._dim(), self._operands[0].tensor
-        if [at for at, _ in rows.dims] != [dim]:
+        name, source = self._name, self._operands[0].tensor
+        if not rows.lie_along(dim := from_end(self._argument("dim"), source)):
             return None
         if name == "sort":  # Tokens are sorted by expert, and put back afterwards.
             return self._mixes() if source.is_floating_point() else rows
@@ -198,26 +166,24 @@ class Operation:
             return Rows(((dim, rows.dims[0][1] * len(parts)),), selection)
         sizes = [output.shape[dim] for output in self._outputs if output is not None]
         block = source.shape[dim] // rows.dims[0][1] or 1
-        start = self._named.get("start") or 0
-        is_aligned = self._named.get("step", 1) == 1 and not start % block
+        start, step = self._named.get("start") or 0, self._named.get("step", 1)
+        is_aligned = step == 1 and not start % block
         if is_aligned and len(set(sizes)) == 1 and sizes[0] and not sizes[0] % block:
             return Rows(((dim, sizes[0] // block or 1),), selection)
         if not source.shape[dim]:
             return rows
         if name != "slice":  # Chunks, whose sums add up to the sum of all.
             return Rows(((dim, 1),), MaskedElements())
-        if (
-            self._named.get("step", 1) > 1
-            and not block // self._microbatch.rows % self._named["step"]
-        ):
+        if step > 1 and not block // self._rows % step:
             return rows
         return mixed("slice takes some of the rows by position", lacks_count=True)
 
     def _along(self, selection: MaskedElements | None) -> Dependence:
         """Gathers and scatters along one dimension. None if the rules know best."""
         by_name = {each.name: each.dependence for each in self._operands}
-        base, index, dim = by_name.get("self"), by_name.get("index"), self._dim()
-        if isinstance(base, Rows) and [at for at, _ in base.dims] == [dim]:
+        base, index = by_name.get("self"), by_name.get("index")
+        dim = from_end(self._argument("dim"), self._operands[0].tensor)
+        if isinstance(base, Rows) and base.lie_along(dim):
             if not isinstance(index, Rows):
                 return mixed(f"{self._name} takes rows by position")
             if self._name in ("gather", "index_select"):
@@ -235,21 +201,21 @@ class Operation:
 
     def _accumulated(self) -> Dependence:
         """Rows are added into a table, as when tokens are counted by expert."""
-        return Term() if self._operands[0].is_zero else self._mixes()
+        return Term() if self._operands[0].record.storage.is_zero else self._mixes()
 
     def _indexed(self, selection: MaskedElements | None) -> Dependence:
         """``self[indices]``, read or written."""
         base, source = self._operands[0].dependence, self._operands[0].tensor
-        values = {id(each.tensor): each.dependence for each in self._operands}
+        by_id = {id(each.tensor): each for each in self._operands}
         indexed: list[int] = []
-        by_rows: list[tuple[torch.Tensor, Rows]] = []
+        by_rows: list[tuple[Tensor, Rows]] = []
         dim, ndim = -source.dim(), 0
         for index in self._named["indices"]:
-            width = index.dim() if index is not None and index.dtype in _MASKS else 1
+            width = index.dim() if index is not None and index.dtype in MASK_DTYPES else 1
             if index is not None:
                 indexed += range(dim, dim + width)
-                ndim = max(ndim, 1 if index.dtype in _MASKS else index.dim())
-                if isinstance(value := values[id(index)], Rows):
+                ndim = max(ndim, 1 if index.dtype in MASK_DTYPES else index.dim())
+                if isinstance(value := by_id[id(index)].dependence, Rows):
                     by_rows.append((index, value))
             dim += width
         kept = [p for p in base.dims if p[0] not in indexed] if isinstance(base, Rows) else []
@@ -269,30 +235,26 @@ class Operation:
         if not by_rows:
             return base
         index, rows = by_rows[0]
-        if index.dtype in _MASKS:
-            return Rows(((-1 - after, 1),), self._microbatch.selected_by(index))
+        if index.dtype in MASK_DTYPES:
+            return Rows(((-1 - after, 1),), _selected_by(by_id[id(index)]))
         return Rows(tuple((at - after, repeats) for at, repeats in rows.dims), rows.selection)
 
     def _by_rule(self, selection: MaskedElements | None) -> Dependence | list[Dependence]:
-        dims = tuple(getattr(each.dependence, "dims", ()) for each in self._operands)
-        found = follow(self._schema, self._named, self._outputs, dims)
+        found = follow_rows(self._call)
         if found is None:
             return self._by_shape(selection)
-        if found == MIXES and self._name == "squeeze":  # A single row.
-            return Rows((), selection)
-        if found == MIXES:
-            is_pick = self._name in ("select", "unbind")
-            return mixed(f"{self._name} takes rows by position", True) if is_pick else self._mixes()
-        if found == REDUCES:
+        if found == "reduces":
             return self._reduced(selection)
+        if found == "mixes":
+            if self._name in ("select", "unbind"):
+                return mixed(f"{self._name} takes rows by position", lacks_count=True)
+            return Rows((), selection) if self._name == "squeeze" else self._mixes()  # Of one row.
         return [Rows(each, selection) for each in found]
 
     def _by_shape(self, selection: MaskedElements | None) -> Dependence | list[Dependence]:
         """No rule covers the call. If rows stay apart, an output as long as them holds them."""
         _, source, rows, *_ = next(each for each in self._operands if each.dependence)
         assert isinstance(rows, Rows)
-        if not self._outputs:
-            return None
         if self._outputs[0] is not None and not self._outputs[0].dim():
             is_reduction = self._name in _SUMS or self._name == "mean" or "loss" in self._name
             if is_reduction or source.numel() > 1:
@@ -306,12 +268,10 @@ class Operation:
             return mixed(why)
         along = self._named.get("dim")
         along = [along] if isinstance(along, int) else along or []
-        if rows.dims and {at for at, _ in rows.dims} <= {
-            d % source.dim() - source.dim() for d in along
-        }:
+        if rows.dims and {at for at, _ in rows.dims} <= {from_end(dim, source) for dim in along}:
             return self._mixes()
 
-        def kept(output: torch.Tensor | None) -> Rows:
+        def kept(output: Tensor | None) -> Rows:
             shape = () if output is None else output.shape
             leading = [(at + source.dim(), repeats) for at, repeats in rows.dims]
             same = [(at, n) for at, n in leading if shape[at : at + 1] == source.shape[at : at + 1]]
@@ -329,17 +289,18 @@ class Operation:
         return not given.keys().isdisjoint(("weight", "boundaries"))
 
 
-def of_function(
-    name: str,
-    operands: Sequence[tuple[Dependence, Sequence[int]]],
-    shape: Sequence[int],
-    site: Site,
+def _selected_by(mask: TrackedOperand) -> MaskedElements:
+    return MaskedElements((mask.tensor.detach(), mask.record, mask.record.storage.time))
+
+
+def of_remote_function(
+    name: str, site: Site, given: list[tuple[Dependence, Sequence[int]]], shape: Sequence[int]
 ) -> Dependence:
-    """A remote function's result, from the dependence and the shape of its arguments."""
-    if not all(isinstance(rows, Rows) for rows, _ in operands):
+    """Its result's dependence, from the dependence and the shape of its arguments."""
+    with_rows = [(rows, before) for rows, before in given if isinstance(rows, Rows)]
+    if len(with_rows) < len(given):
         return Mixed(f"the remote function {name} takes a reduction over the rows", site)
-    for rows, before in operands:
-        assert isinstance(rows, Rows)
+    for rows, before in with_rows:
         for dim, repeats in rows.dims:
             at = dim + len(before)
             is_dropped = before[dim] > 1 and (*before[:at], *before[at + 1 :]) == tuple(shape)

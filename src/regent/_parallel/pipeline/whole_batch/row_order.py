@@ -6,23 +6,23 @@ only tensors in one order may meet, and only a position in that order may pick a
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-import torch
-
-from regent._ir.schemas import Schema
 from regent._parallel.pipeline.whole_batch.dependence import (
     ANY,
     BATCH,
+    MASK_DTYPES,
     Dependence,
     Mixed,
-    Order,
+    OperatorCall,
+    RowOrder,
     Rows,
     TrackedOperand,
+    from_end,
     mixed,
 )
 
+_POSITION_AS_VALUE = "a row's position is used as a value"
 _INDICES = ("index", "indices")
 _READS = {"index", "_unsafe_index", "index_select", "gather"}
 _INDEXING = {
@@ -32,70 +32,77 @@ _INDEXING = {
 }
 
 
-def orders_of(
-    schema: Schema,
-    named: Mapping[str, Any],
-    operands: Sequence[TrackedOperand],
-    key: Hashable,
-    result: Dependence,
-) -> list[Order] | Mixed:
+def orders_of(call: OperatorCall, key: Hashable, result: Dependence) -> list[RowOrder] | Mixed:
     """The order of each output, the last standing for the rest. `key` names the first operand."""
+    if call.schema.pointwise and call.rows > 1:
+        # Its operands may repeat the rows differently, as flattened [2, n] and [n, 2] do.
+        each = [o.dependence for o in call.operands if o.order.rows is BATCH]
+        rows = [r.dims for r in each if isinstance(r, Rows) and not r.selection]
+        dims = {found[0] for found in rows if len(found) == 1}
+        if len(dims) > len({at for at, _ in dims}):
+            return _disordered("an operator")
+    orders, output = _orders(call, key, result), call.outputs[0]
+    holds_positions = not isinstance(orders, Mixed) and orders[0].into
+    if holds_positions and output is not None and output.is_floating_point():
+        return mixed(_POSITION_AS_VALUE)
+    return orders
+
+
+def _orders(call: OperatorCall, key: Hashable, result: Dependence) -> list[RowOrder] | Mixed:
+    schema, named, operands, *_ = call
     name, first = schema.functional_name, operands[0]
     rows = [each for each in operands if isinstance(each.dependence, Rows) and each.name != "offs"]
     if schema.ignores_values or not rows:
-        return [Order(ANY)]
+        return [RowOrder(ANY)]
     if name == "sort" and _is_along(first, named.get("dim", -1)):
         own, into = first.order  # Sorting a permutation inverts it.
         new = (key, named.get("descending", False)) if into in (None, ANY) else into
-        return [Order(new), Order(new, own)]
+        return [RowOrder(new), RowOrder(new, own)]
     if name == "nonzero":
-        return [Order(first.order.rows, first.order.rows)]
-    if name in _INDEXING and isinstance(result, Rows) and (index := _row_index(named, operands)):
+        return [RowOrder(first.order.rows, first.order.rows)]
+    if name in _INDEXING and isinstance(result, Rows) and (index := _row_index(call)):
         return _indexed(name, first, index, [each for each in rows if each is not first])
     if name == "embedding" and rows[-1].order.into is ANY:
-        return mixed("a row's position is used as a value")
+        return mixed(_POSITION_AS_VALUE)
     found = _common(name, rows)
     if isinstance(found, Mixed):
         return found
     held = [each.order.into for each in rows if each.order.into and each.name not in _INDICES]
-    return [Order(found, found if held[:1] == [ANY] else next(iter(held), None))]
+    return [RowOrder(found, found if held[:1] == [ANY] else next(iter(held), None))]
 
 
 def _is_along(operand: TrackedOperand, dim: int) -> bool:
-    ndim, rows = operand.tensor.dim() or 1, operand.dependence
-    return isinstance(rows, Rows) and [at for at, _ in rows.dims] == [dim % ndim - ndim]
+    rows = operand.dependence
+    return isinstance(rows, Rows) and rows.lie_along(from_end(dim, operand.tensor))
 
 
-def _row_index(
-    named: Mapping[str, Any], operands: Sequence[TrackedOperand]
-) -> TrackedOperand | None:
+def _row_index(call: OperatorCall) -> TrackedOperand | None:
     """The integer index that picks rows, or that places them in a tensor which has none."""
-    base = operands[0]
+    named, operands, base = call.named, call.operands, call.operands[0]
     if "indices" not in named:
         index = next(each for each in operands if each.name == "index")
         is_placed = base.dependence is None and _is_along(index, named["dim"])
         return index if _is_along(base, named["dim"]) or is_placed else None
-    dim, by_id = 0, {id(each.tensor): each for each in operands}
+    dim = 0
     for tensor in named["indices"]:
-        is_mask = tensor is not None and tensor.dtype in (torch.bool, torch.uint8)
+        is_mask = tensor is not None and tensor.dtype in MASK_DTYPES
         if tensor is not None and not is_mask and _is_along(base, dim):
-            return by_id[id(tensor)]
+            return next(each for each in reversed(operands) if each.tensor is tensor)
         dim += tensor.dim() if is_mask else 1
     given = [each for each in operands if each.name == "indices" and each.dependence]
-    if base.dependence or any(each.tensor.dtype in (torch.bool, torch.uint8) for each in given):
+    if base.dependence or any(each.tensor.dtype in MASK_DTYPES for each in given):
         return None
     return max(given, key=lambda each: each.order.into is not None, default=None)
 
 
 def _indexed(
     name: str, base: TrackedOperand, index: TrackedOperand, others: Sequence[TrackedOperand]
-) -> list[Order] | Mixed:
+) -> list[RowOrder] | Mixed:
     own = _common(name, others)
     if isinstance(own, Mixed):
         return own
     if name in _READS and base.dependence is None:  # A table is looked up.
-        is_position = index.order.into is ANY
-        return mixed("a row's position is used as a value") if is_position else [Order(own)]
+        return mixed(_POSITION_AS_VALUE) if index.order.into is ANY else [RowOrder(own)]
     if index.order.into is None:
         return mixed(f"{name} has an index of the rows that is not made of their positions")
     into = own if index.order.into is ANY else index.order.into
@@ -107,23 +114,15 @@ def _indexed(
     source = base if name in _READS else others[-1]
     held = None if source.name in _INDICES else source.order.into
     if name in _READS:
-        return [Order(own, into if held is ANY else held)]
-    return [Order(base.order.rows if into is ANY else into, own if held is ANY else held)]
+        return [RowOrder(own, into if held is ANY else held)]
+    return [RowOrder(base.order.rows if into is ANY else into, own if held is ANY else held)]
 
 
-def _common(name: str, operands: Sequence[TrackedOperand]) -> Any:
+def _common(name: str, operands: Sequence[TrackedOperand]) -> Hashable:
+    """The order that they share, or a `Mixed`."""
     orders = {each.order.rows for each in operands} - {ANY}
     return _disordered(name) if len(orders) > 1 else next(iter(orders), ANY)
 
 
 def _disordered(name: str) -> Mixed:
     return mixed(f"{name} pairs rows that are in different orders")
-
-
-def interleaves(operands: Sequence[TrackedOperand]) -> Mixed | None:
-    """Whether a pointwise call's operands repeat the rows differently, as in `[2, n]`, `[n, 2]`."""
-    rows: list[Any] = [each.dependence for each in operands if each.order.rows is BATCH]
-    dims = {
-        of.dims for of in rows if isinstance(of, Rows) and len(of.dims) == 1 and not of.selection
-    }
-    return _disordered("an operator") if len(dims) > len({at for ((at, _),) in dims}) else None
