@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import regent
 from regent import S, checkpoint
-from regent._checkpoint import weights
+from regent._checkpoint import chunks
 from regent.pipelining import Pipeline
 from tests.checkpoint.support import PLAN, Run, assert_identical
 from tests.launch.support import PATIENCE, Gate, ends, everywhere, hold_rank
@@ -112,7 +112,7 @@ def test_the_first_format_still_opens(grid):
 
 
 def test_replicas_are_written_once_and_not_by_the_controller(grid, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "BLOCK_ELEMENTS", 50_000)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 50_000)
     values = torch.randn(2, 512, 512)
     state = {"a": regent.distribute(values[0], grid, tp=S(1))}
     state["b"] = state["tied"] = regent.distribute(values[1], grid)

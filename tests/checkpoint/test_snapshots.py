@@ -9,7 +9,7 @@ import torch
 import regent
 from regent import S, checkpoint
 from regent._checkpoint import memory_store
-from regent._checkpoint.members import Member
+from regent._checkpoint.workers import WorkerRef
 from tests.checkpoint.support import PLAN, Run, assert_identical, kill
 from tests.launch.support import Gate, everywhere, fail_on, hold_rank, on_worker
 
@@ -36,9 +36,9 @@ def held(mesh, snapshots):
     owner = snapshots._owner
 
     def count():
-        memory_store.ask(memory_store.here.address, memory_store.SHELF, "drop", b"", 0, 0).result()
-        lots = [lot for (whose, _), lot in memory_store._lots.items() if whose == owner]
-        return [sum(chunk.nbytes for chunk in lot.values()) for lot in lots]
+        memory_store.ask(memory_store.here.address, memory_store.STORE, "drop", b"", 0, 0).result()
+        saves = [save for (whose, _), save in memory_store._saves.items() if whose == owner]
+        return [sum(chunk.nbytes for chunk in save.values()) for save in saves]
 
     return on_worker(mesh, count)
 
@@ -82,7 +82,7 @@ def test_each_loss_in_turn_is_survived_with_no_snapshot_between(mesh):
         restored(snapshots, mesh.repair())
 
 
-@pytest.mark.parametrize("moment", ["stock", "_fetch"])
+@pytest.mark.parametrize("moment", ["put", "_fetch"])
 def test_a_death_during_a_save_or_a_restore_leaves_the_last_snapshot(mesh, moment):
     def arm():
         def die(*args):
@@ -118,7 +118,7 @@ def test_a_replacement_draws_with_the_seed_of_the_rank_that_it_replaces(mesh):
     assert draw() == expected
 
 
-def test_saving_does_not_wait_and_a_spoiled_snapshot_replaces_nothing(grid):
+def test_saving_does_not_wait_and_a_poisoned_snapshot_replaces_nothing(grid):
     snapshots = checkpoint.Snapshots(every=2)
     snapshots.save(1, w=spread(grid, 1))
     assert snapshots.restore(w=spread(grid, 0)) is None
@@ -145,22 +145,22 @@ def test_two_copies_are_kept_and_none_passes_the_controller(grid):
     assert grid.stats()["bytes_via_controller"] - before < 50_000
     assert torch.equal(regent.gather(fresh), whole)
     kept = [held(grid.slice(dp=dp, tp=tp), snapshots) for dp in range(2) for tp in range(2)]
-    assert [len(lots) for lots in kept] == [1] * 4
-    assert sum(lots[0] for lots in kept) == 2 * whole.nbytes
+    assert [len(saves) for saves in kept] == [1] * 4
+    assert sum(saves[0] for saves in kept) == 2 * whole.nbytes
 
 
 def test_the_second_copy_is_on_another_host(grid, monkeypatch):
-    def host(member):
-        return member.worker_group.coords(member.worker)["dp"]
+    def host(ref):
+        return ref.worker_group.coords(ref.worker)["dp"]
 
-    monkeypatch.setattr(Member, "host", property(host))
+    monkeypatch.setattr(WorkerRef, "host", property(host))
     snapshots, whole = checkpoint.Snapshots(), torch.ones(4, 4)
     state = {axis: regent.distribute(whole, grid, **{axis: S(0)}) for axis in grid.names}
     snapshots.save(0, **state)
     snapshots.wait()
-    for piece, keepers in snapshots._complete.kept:
-        assert sorted(map(host, keepers)) == [0, 1]
-        assert set(keepers) <= set(piece.holders) or len({*map(host, piece.holders)}) == 1
+    for holders, *_, replicas in snapshots._complete.shards:
+        assert sorted(map(host, replicas)) == [0, 1]
+        assert set(replicas) <= set(holders) or len({*map(host, holders)}) == 1
 
 
 @pytest.mark.parametrize("where", ["threads", "plain"])

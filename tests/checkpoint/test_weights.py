@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import regent
 from regent import S
-from regent._checkpoint import weights
+from regent._checkpoint import chunks, safetensors_files, shard_loading
 
 PLAN = {
     "*qkv.weight": {"tp": S(0, groups=3)},
@@ -63,8 +63,8 @@ def test_a_meta_model_loads_with_no_data_through_the_controller(grid, file):
 
 
 @pytest.mark.parametrize("block", [2, 11, 1000])
-def test_every_rank_gets_its_piece_under_any_sharding(threads, file, monkeypatch, block):
-    monkeypatch.setattr(weights, "BLOCK_ELEMENTS", block)
+def test_every_rank_gets_its_shard_under_any_sharding(threads, file, monkeypatch, block):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", block)
     save_file({"w": (whole := torch.randn(6, 1, 9))}, file)
     choices = [regent.R, S(0), S(1), S(2), S(0, groups=2), S(2, groups=3)]
     for dp, tp in [
@@ -82,7 +82,7 @@ def test_a_worker_reads_only_its_slices_a_block_at_a_time(threads, file, monkeyp
     save_file({"weight": torch.randn(12, 8)}, file)
     model = nn.Linear(8, 12, bias=False)
     regent.parallelize(model, threads, {"weight": {"tp": S(0, groups=3), "dp": S(1)}})
-    sizes, real_open = [], weights._open
+    sizes, real_open = [], safetensors_files._open
 
     class Counting:
         def __init__(self, inner):
@@ -104,8 +104,8 @@ def test_a_worker_reads_only_its_slices_a_block_at_a_time(threads, file, monkeyp
             sizes.append((part := self.inner[box]).numel())
             return part
 
-    monkeypatch.setattr(weights, "_open", lambda name: Counting(real_open(name)))
-    monkeypatch.setattr(weights, "BLOCK_ELEMENTS", 8)
+    monkeypatch.setattr(safetensors_files, "_open", lambda name: Counting(real_open(name)))
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 8)
     regent.load_weights(model, file)
     assert (sum(sizes), max(sizes)) == (12 * 8, 4)
 
@@ -265,15 +265,15 @@ def test_a_file_that_does_not_fit_writes_nothing(threads, file):
 def test_a_read_error_on_one_worker_is_raised_and_a_second_try_works(threads, file, monkeypatch):
     model = regent.parallelize(body(), threads, PLAN)
     save_file(values := values_for(model), file)
-    read = weights._read
+    read = shard_loading._read
 
-    def failing(piece, stored, sharding, point):
+    def failing(shard, stored, sharding, point):
         if point == (1, 0):
             raise OSError("input/output error")
-        read(piece, stored, sharding, point)
+        read(shard, stored, sharding, point)
 
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "_read", failing)
+        patch.setattr(shard_loading, "_read", failing)
         with pytest.raises(regent.RemoteError, match="input/output error") as caught:
             regent.load_weights(model, file)
     assert caught.value.coords == {"dp": 1, "tp": 0}

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import regent
 from regent import S
-from regent._parallel.deferred import replay
+from regent._parallel.deferred import graph
 from regent.pipelining import Pipeline
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -40,7 +40,7 @@ def on_meta(build):
 @pytest.fixture(params=["on the mesh", "small ones here"])
 def _either_way(request, monkeypatch):
     if request.param == "on the mesh":
-        monkeypatch.setattr(replay, "_SMALL", 0)
+        monkeypatch.setattr(graph, "_SMALL", 0)
 
 
 class Exact(nn.Module):

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from regent._actors import arrays, waits
-from regent._actors.call_queues import service
+from regent._actors.call_queues import PendingCall, service
 from regent._actors.node import Address, here
 from regent._actors.runner import Runner, courier
+from regent._common.boxes import Box, Runs, box_runs, overlaps, whole_runs
 from regent._common.future import Future
 from regent._common.grid import as_integer
 
 _MEMORY = "memory"
-Box: TypeAlias = tuple[slice, ...]
+T = TypeVar("T")
+#: Boxes of the whole buffer, each with the view of the caller's data that it goes to or from.
+_Views: TypeAlias = list[tuple[list[range], Any]]
 
 
 class BufferShard(NamedTuple):
@@ -26,15 +28,18 @@ class BufferShard(NamedTuple):
 
     address: Address
     key: bytes
-    #: For each dimension, its stretches as ``(start in the piece, start in the whole, length)``.
-    runs: Sequence[Sequence[tuple[int, int, int]]]
+    runs: Runs
+
+    def ask(self, method: str, *args: object) -> PendingCall:
+        return service(self.address, _MEMORY).ask(method, self.key, *args)
 
 
-class _LentMemory:
+class _BufferService:
     def __init__(self) -> None:
-        self._lent: dict[bytes, tuple[Any, Runner | None]] = {}
+        self._lent: dict[bytes, tuple[object, Runner | None]] = {}
 
-    def lend(self, key: bytes, data: Any, owner: Runner | None = None) -> None:
+    def lend(self, key: bytes, data: object, owner: Runner | None = None) -> None:
+        serve()
         self._lent[key] = (data, owner)
         if owner is not None:
             owner.belongings[key] = functools.partial(self.drop, key)
@@ -44,10 +49,10 @@ class _LentMemory:
             raise ValueError("this RemoteBuffer was dropped, or the actor that made it has stopped")
         return entry[0]
 
-    def read(self, key: bytes, boxes: Sequence[Box]) -> list[Any]:
+    def read(self, key: bytes, boxes: Sequence[Box]) -> list[object]:
         return [arrays.for_sending(self._get(key)[(*box, ...)]) for box in boxes]
 
-    def write(self, key: bytes, boxes: Sequence[Box], values: Sequence[Any]) -> None:
+    def write(self, key: bytes, boxes: Sequence[Box], values: Sequence[object]) -> None:
         for box, value in zip(boxes, values, strict=True):
             arrays.assign(self._get(key)[(*box, ...)], value)
 
@@ -56,8 +61,13 @@ class _LentMemory:
             owner.belongings.pop(key, None)
 
 
-memory = _LentMemory()
-here.targets[_MEMORY] = Runner(memory)
+memory = _BufferService()
+
+
+def serve() -> None:
+    """Have this process answer for the buffers that it lends, from now on."""
+    if _MEMORY not in here.targets:
+        here.targets.setdefault(_MEMORY, Runner(memory))
 
 
 def _flat_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[range, ...]]:
@@ -78,22 +88,6 @@ def _flat_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[r
             start += count
 
 
-def _overlaps(piece: BufferShard, wanted: Sequence[range]) -> Iterator[tuple[Box, Box]]:
-    """``(where in the piece, where in wanted)`` for each box that the two share."""
-    by_dim = []
-    for runs, want in zip(piece.runs, wanted, strict=True):
-        shared = [(at - s, max(s, want.start), min(s + n, want.stop)) for at, s, n in runs]
-        by_dim.append(
-            [
-                (slice(shift + a, shift + b), slice(a - want.start, b - want.start))
-                for shift, a, b in shared
-                if a < b
-            ]
-        )
-    for box in itertools.product(*by_dim):
-        yield tuple(pair[0] for pair in box), tuple(pair[1] for pair in box)
-
-
 class RemoteBuffer:
     """A small, picklable handle to a tensor or a NumPy array in another process.
 
@@ -102,7 +96,7 @@ class RemoteBuffer:
     on one host and TCP between hosts. The memory is kept until `drop`, or until the actor that made
     the handle stops.
 
-    Made from a remote tensor, it is a read-only copy as of now, which stays spread over the
+    Made from a remote tensor, it is a read-only copy as of now, which stays sharded over the
     workers. A per-rank tensor's then has the mesh's dimensions before its own.
     """
 
@@ -112,11 +106,11 @@ class RemoteBuffer:
         key = os.urandom(12)
         self._is_copy = hasattr(data, "_publish")
         if self._is_copy:
-            shape, self._pieces = data._publish(key)
+            shape, self._shards = data._publish(key)
         else:
             memory.lend(key, data := arrays.checked(data, "RemoteBuffer"), waits.current.get())
             shape = data.shape
-            self._pieces = [BufferShard(here.address, key, [[(0, 0, size)] for size in shape])]
+            self._shards = [BufferShard(here.address, key, whole_runs(shape))]
         self.dtype = data.dtype
         self._window = tuple(map(range, shape))
         #: The dimensions that indexing has left.
@@ -171,8 +165,8 @@ class RemoteBuffer:
                 "index the buffer first, as in buffer[:2, 1:], or give flat data and an offset."
             )
 
-    def _stretches(self, data: Any, offset: int | None, verb: str) -> tuple[Any, list[Any]]:
-        """`data` or else a row-major stand-in, and ``(box of the whole, view of that)`` pairs."""
+    def _views(self, data: Any, offset: int | None, verb: str) -> tuple[object, _Views]:
+        """`data` or else a row-major copy of it, and views of that."""
         arrays.require_dtype(data, self.dtype)
         offset = None if offset is None else as_integer(offset, "offset")
         self._require_shape(tuple(data.shape), offset, verb)
@@ -190,31 +184,35 @@ class RemoteBuffer:
             at += math.prod(shape)
         return dense, pairs
 
-    def _shares(self, pairs: Sequence[Any]) -> Iterator[tuple[BufferShard, list[Box], list[Any]]]:
-        for piece in self._pieces:
-            found = [(a, view[(*b, ...)]) for box, view in pairs for a, b in _overlaps(piece, box)]
+    def _by_shard(self, pairs: _Views) -> Iterator[tuple[BufferShard, list[Box], list[object]]]:
+        for shard in self._shards:
+            found = [
+                (in_shard, view[(*in_view, ...)])
+                for box, view in pairs
+                for in_shard, in_view in overlaps(shard.runs, box_runs(box))
+            ]
             if found:
-                yield piece, [box for box, _ in found], [view for _, view in found]
+                yield shard, [box for box, _ in found], [view for _, view in found]
 
-    def read_into(self, dst: Any, offset: int | None = None) -> Future[Any]:
+    def read_into(self, dst: T, offset: int | None = None) -> Future[T]:
         """Fill `dst`, which has the buffer's shape or is flat. The future gives `dst`.
 
         With an `offset`, `dst` is flat or whole rows, and takes the row-major elements from there.
         """
         target = arrays.checked(dst, "read_into", written=True)
-        dense, pairs = self._stretches(target, offset, "read")
-        shares = list(self._shares(pairs))
-        calls = [service(p.address, _MEMORY).ask("read", p.key, boxes) for p, boxes, _ in shares]
+        dense, pairs = self._views(target, offset, "read")
+        parts = list(self._by_shard(pairs))
+        calls = [shard.ask("read", boxes) for shard, boxes, _ in parts]
 
-        def fill(replies: list[Any]) -> Any:
-            for (_, _, views), values in zip(shares, replies, strict=True):
+        def fill(replies: list[list[object]]) -> T:
+            for (_, _, views), values in zip(parts, replies, strict=True):
                 for view, value in zip(views, values, strict=True):
                     arrays.assign(view, value)
             if dense is not target:
                 arrays.assign(target, dense)
             return dst
 
-        arrived, filled = waits.Gathered(calls, fill), Future[Any]()
+        arrived, filled = waits.Gathered(calls, fill), Future[T]()
 
         def finish() -> None:
             arrived.exception()
@@ -227,20 +225,18 @@ class RemoteBuffer:
         """A future for a new CPU tensor, or array, of all its elements."""
         return self.read_into(arrays.empty(self.shape, self.dtype))
 
-    def write(self, src: Any, offset: int | None = None) -> Future[None]:
+    def write(self, src: object, offset: int | None = None) -> Future[None]:
         """The reverse of `read_into`. It copies `src` as it is now."""
         if self._is_copy:
             raise ValueError("this RemoteBuffer is a copy of a remote tensor, so it is read-only")
-        _, pairs = self._stretches(arrays.checked(src, "write"), offset, "write")
+        _, pairs = self._views(arrays.checked(src, "write"), offset, "write")
         calls = [
-            service(p.address, _MEMORY).ask(
-                "write", p.key, boxes, [*map(arrays.for_sending, views)]
-            )
-            for p, boxes, views in self._shares(pairs)
+            shard.ask("write", boxes, [*map(arrays.for_sending, views)])
+            for shard, boxes, views in self._by_shard(pairs)
         ]
         return waits.Gathered(calls, lambda _: None)
 
     def drop(self) -> Future[None]:
         """Revoke every handle to this memory, and let it be freed. Any holder may."""
-        calls = [service(p.address, _MEMORY).ask("drop", p.key) for p in self._pieces]
+        calls = [shard.ask("drop") for shard in self._shards]
         return waits.Gathered(calls, lambda _: None, outlasts_failures=True)

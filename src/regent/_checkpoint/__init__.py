@@ -1,1 +1,1 @@
-"""Take training state apart, keep it on disk or in other ranks, and put it back."""
+"""Save and load training state: on disk, in other ranks' memory, and as safetensors."""

@@ -1,19 +1,25 @@
-"""What saved state looks like, wherever it is kept, and how to read any part of a tensor."""
+"""Saved state as chunks of tensors, wherever they are stored, and how to read any part of one."""
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
+from regent._checkpoint.rng_state import RngState
+from regent._checkpoint.trees import Tree
+from regent._common.boxes import Box, Runs, box_runs, overlaps
 from regent._common.errors import RegentError
+from regent._ir.layout import Factor, Sharding
 from regent._rpc import payload
 
-Box: TypeAlias = tuple[slice, ...]
-#: For each dimension, stretches as ``(start in the piece, start in the whole, length)``.
-Runs: TypeAlias = Sequence[Sequence[tuple[int, int, int]]]
+#: The most elements that a save puts in a chunk, or that are read from safetensors at a time.
+CHUNK_ELEMENTS = 1 << 22
+#: Gives the values in some boxes of one chunk.
+ChunkReader: TypeAlias = Callable[[Sequence[Box]], Iterator[torch.Tensor]]
 
 
 class CheckpointError(RegentError, RuntimeError):
@@ -21,7 +27,7 @@ class CheckpointError(RegentError, RuntimeError):
 
     __module__ = "regent.checkpoint"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A worker has not imported the public module, so it would send a copy of the class."""
         return _error, self.args
 
@@ -30,92 +36,99 @@ def _error(*args: object) -> CheckpointError:
     return CheckpointError(*args)
 
 
-class Readable(Protocol):
-    def read(self) -> Any: ...
+def abbreviate(names: Sequence[str], limit: int = 6) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 
-class AtHand(NamedTuple):
-    """A value in the controller's own memory."""
+class TensorSource(Protocol):
+    """A tensor in a checkpoint, a snapshot or a safetensors file."""
 
-    value: Any
+    @property
+    def key(self) -> str: ...
 
-    def read(self) -> Any:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def readers(self) -> Iterator[tuple[Box, ChunkReader]]:
+        """Its chunks, which tile it."""
+
+
+class ChunkLocation(Protocol):
+    def read(self) -> object: ...
+
+
+@dataclass(eq=False)
+class ControllerChunk:
+    """The location of a chunk that is in the controller's own memory."""
+
+    value: torch.Tensor
+
+    def read(self) -> torch.Tensor:
         return self.value
 
 
 class Chunk(NamedTuple):
-    """A box of a tensor's elements."""
-
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    where: Readable
-
-
-class TensorForm(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    #: Of a per-rank tensor, the mesh axes that it varies along. They are its first dimensions.
-    rank_axes: tuple[str, ...] = ()
-    was_remote: bool = False
+    location: ChunkLocation
 
 
 class StoredTensor(NamedTuple):
-    form: TensorForm
-    chunks: Sequence[Chunk]
+    """A `TensorSource` in a checkpoint or a snapshot. A chunk can only be read whole."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    #: Of a per-rank tensor, the mesh axes that it varies along. They are its first dimensions.
+    rank_axes: tuple[str, ...]
+    was_remote: bool
+    chunks: list[Chunk]
+
+    def readers(self) -> Iterator[tuple[Box, ChunkReader]]:
+        for chunk in self.chunks:
+            box = tuple(slice(at, at + n) for at, n in zip(chunk.offsets, chunk.sizes, strict=True))
+            yield box, functools.partial(self._read, chunk)
+
+    def _read(self, chunk: Chunk, boxes: Sequence[Box]) -> Iterator[torch.Tensor]:
+        try:
+            data = chunk.location.read()
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot read {self.key}: {error}") from None
+        if not isinstance(data, torch.Tensor) or data.shape != chunk.sizes:
+            raise CheckpointError(f"a chunk of {self.key} is not what its index describes")
+        return (data[box].detach() for box in boxes)
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
     """Each name's tree has keys for leaves, which lead to a tensor or to some other value."""
 
-    #: How errors speak of it.
+    #: What errors call it.
     title: str
-    trees: Mapping[str, Any]
+    trees: Mapping[str, Tree]
     tensors: Mapping[str, StoredTensor]
-    values: Mapping[str, Callable[[], Any]]
+    values: Mapping[str, Callable[[], object]]
     #: The names of what was neither an object nor held a tensor.
     plain: Sequence[str]
-    random: Mapping[str, Any] | None
+    random: RngState | None
 
 
-def whole_runs(shape: Sequence[int]) -> Runs:
-    return [[(0, 0, size)] for size in shape]
+def stacked(sharding: Sharding, axes: Sequence[int]) -> Sharding:
+    """Per-rank tensors as the shards of one, which has a leading dimension for each of `axes`."""
+    leading = [(Factor(sharding.mesh[axis], (axis,)),) for axis in axes]
+    return Sharding(sharding.mesh, (*leading, *sharding.cuts), sharding.partial)
 
 
-def _shared(chunk: Chunk, runs: Runs) -> list[tuple[Box, Box]]:
-    """``(where in the piece, where in the chunk)`` for each box that is in both."""
-    by_dim = []
-    for first, size, stretches in zip(chunk.offsets, chunk.sizes, runs, strict=True):
-        spans = [(at - s, max(s, first), min(s + n, first + size)) for at, s, n in stretches]
-        by_dim.append(
-            [
-                (slice(a + shift, b + shift), slice(a - first, b - first))
-                for shift, a, b in spans
-                if a < b
-            ]
-        )
-    boxes = itertools.product(*by_dim)
-    return [(tuple(pair[0] for pair in box), tuple(pair[1] for pair in box)) for box in boxes]
+def read_into(out: torch.Tensor | None, source: TensorSource, runs: Runs) -> None:
+    """Read a part of `source`, one chunk at a time. With no `out`, only check that it can be."""
+    for chunk, read in source.readers():
+        if pairs := list(overlaps(runs, box_runs(chunk))):
+            for (box, _), values in zip(pairs, read([box for _, box in pairs]), strict=True):
+                if out is not None:
+                    out[box].copy_(values)
 
 
-def parts(key: str, stored: StoredTensor, runs: Runs) -> Iterator[tuple[Box, torch.Tensor]]:
-    """Where in the piece each part of it goes, and its values. One chunk is held at a time."""
-    for chunk in stored.chunks:
-        if boxes := _shared(chunk, runs):
-            try:
-                data = chunk.where.read()
-            except CheckpointError as error:
-                raise CheckpointError(f"cannot read {key}: {error}") from None
-            if not isinstance(data, torch.Tensor) or data.shape != chunk.sizes:
-                raise CheckpointError(f"a chunk of {key} is not what its index describes")
-            for here, there in boxes:
-                yield here, data[there].detach()
-
-
-def read_into(piece: torch.Tensor, key: str, stored: StoredTensor, runs: Runs) -> None:
-    for here, values in parts(key, stored, runs):
-        piece[here].copy_(values)
-
-
-def cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Row-major, in a storage that holds nothing else."""
-    return payload.plain_empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+def read_box(source: TensorSource, box: Box, dtype: torch.dtype) -> torch.Tensor:
+    """Into a new tensor on this process's CPU."""
+    out = payload.plain_empty([span.stop - span.start for span in box], dtype)
+    read_into(out, source, box_runs(box))
+    return out

@@ -17,14 +17,18 @@ import torch
 
 from regent._checkpoint import index, memory_store, records
 from regent._checkpoint.folders import PendingSave
-from regent._checkpoint.loading import Putting
-from regent._checkpoint.members import Member, members_of, plain_errors, results
-from regent._checkpoint.saving import LiveChunk, Taken
+from regent._checkpoint.loading import StateLoader
+from regent._checkpoint.memory_store import WRITER, ask
+from regent._checkpoint.saving import FlatState, least_loaded
 from regent._checkpoint.vetoes import skips_saving
+from regent._checkpoint.workers import WorkerRef, unwrapped_errors, wait_all
 from regent._common.future import Future
 from regent._session import captures
 from regent._session.worker_groups import Errand
 from regent._tensor.activation import Activation, active_place
+
+#: A chunk by its number, or an encoded value by its key.
+_Item = tuple[int | str, torch.Tensor | bytes]
 
 _log = logging.getLogger("regent")
 #: The background saves that no later save or load has waited for.
@@ -60,7 +64,7 @@ def _raise(error: Exception) -> None:
     raise error
 
 
-def settled_folder(path: str | os.PathLike[str]) -> Path:
+def folder_after_saves(path: str | os.PathLike[str]) -> Path:
     """Waits for background saves, which keeps them in order and their copies to one set."""
     for errand in list(_started):
         failure = errand.unseen_failure()
@@ -70,35 +74,29 @@ def settled_folder(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def _shares(taken: Taken) -> dict[Member, list[LiveChunk]]:
-    """Of the ranks that have a piece, the one with the least to write so far writes it."""
-    shares: dict[Member, list[LiveChunk]] = {}
-    load: Counter[Member] = Counter()
-    for piece in sorted(taken.pieces, key=lambda piece: len(piece.holders)):
-        if piece.holders:
-            writer = min(piece.holders, key=load.__getitem__)
-            load[writer] += piece.nbytes
-            shares.setdefault(writer, []).extend(piece.cuts)
-    return shares
-
-
-def _encoded(taken: Taken) -> list[tuple[Any, Any]]:
-    return [(key, records.encode_value(key, value)) for key, value in taken.values.items()]
+def _flatten(state: Mapping[str, object]) -> tuple[FlatState, Iterator[_Item]]:
+    """Also picks each shard's writer among its holders, and gives what the controller writes."""
+    flat, load = FlatState(state), Counter[WorkerRef]()
+    for shard in sorted(flat.shards, key=lambda shard: len(shard.holders)):
+        if shard.holders:
+            shard.replicas.append(least_loaded(shard.holders, shard, load))
+    values = [(key, records.encode_value(key, value)) for key, value in flat.values.items()]
+    return flat, itertools.chain[_Item](values, flat.controller_chunks())
 
 
 def _commit(
     draft: PendingSave,
-    taken: Taken,
-    own: Iterable[tuple[Any, Any]],
-    others: Sequence[Mapping[Any, records.ChunkRecord] | None],
+    flat: FlatState,
+    own: Iterable[_Item],
+    others: Sequence[Mapping[int, records.ChunkRecord] | None],
 ) -> None:
     written = records.write(draft.stem, own)
     for theirs in others:
-        written.update(theirs or {})
-    draft.commit(index.encode(taken, written), written.values())
+        written.update((theirs or {}).items())
+    draft.commit(index.encode(flat, written), written.values())
 
 
-def save(path: str | os.PathLike[str], /, **state: Any) -> None:
+def save(path: str | os.PathLike[str], /, **state: object) -> None:
     """Write `state` and the random state to the folder `path`, and wait until it is on the disk.
 
     A checkpoint that is there is replaced in one step, or on any failure left as it was.
@@ -111,15 +109,14 @@ def save(path: str | os.PathLike[str], /, **state: Any) -> None:
     if skips_saving(state, path):
         return
     with on_the_controller():
-        folder, taken = settled_folder(path), Taken(state)
-        own = itertools.chain(_encoded(taken), taken.own_chunks())
+        folder, (flat, own) = folder_after_saves(path), _flatten(state)
         with contextlib.closing(PendingSave(folder)) as draft:
-            writes = taken.hand_over(_shares(taken), functools.partial(records.write, draft.stem))
-            rows = results(writes, taken.members)
-            _commit(draft, taken, own, [written for row in rows for written in row])
+            writes = flat.stage(functools.partial(records.write, draft.stem))
+            rows = wait_all(writes, flat.workers)
+            _commit(draft, flat, own, [written for row in rows for written in row])
 
 
-def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[None]:
+def save_in_background(path: str | os.PathLike[str], /, **state: object) -> Future[None]:
     """`save` the values as of now, while training goes on.
 
     Each rank keeps a copy of its share in CPU memory until it is written. A later save or load
@@ -129,35 +126,31 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
     if skips_saving(state, path):
         return in_background(lambda: None)
     with on_the_controller():
-        folder, taken = settled_folder(path), Taken(state)
-        own, shares = [*_encoded(taken), *taken.own_chunks()], _shares(taken)
-        draft, lot = PendingSave(folder), (os.urandom(12), 0)
+        folder, (flat, items) = folder_after_saves(path), _flatten(state)
+        own, shares = list(items), flat.shares()
+        draft, save_id = PendingSave(folder), (os.urandom(12), 0)
         try:
-            copies = taken.hand_over(shares, functools.partial(memory_store.stock, lot))
+            copies = flat.stage(functools.partial(memory_store.put, save_id))
         except BaseException:
             draft.close()
             raise
-    leases = taken.leases()  # The workers must outlast the script's last reference to their mesh.
+    leases = flat.release()  # The workers must outlast the script's last reference to their mesh.
     worker_groups = [lease.worker_group for lease in leases]
-    taken.release()
 
     def finish() -> None:
         try:
-            results(copies, taken.members)
-            numbers = {member: [cut.number for cut in cuts] for member, cuts in shares.items()}
+            wait_all(copies, flat.workers)
             writes = [
-                memory_store.ask(
-                    member.address, memory_store.SCRIBE, "write", lot, draft.stem, listed
-                )
-                for member, listed in numbers.items()
+                ask(worker.address, WRITER, "write", save_id, draft.stem, [c.number for c in share])
+                for worker, share in shares.items()
             ]
-            _commit(draft, taken, own, results(writes, taken.members))
+            _commit(draft, flat, own, wait_all(writes, flat.workers))
         except Exception as error:
             _log.warning("the background save to %s failed: %s", folder, error)
             raise
         finally:
             draft.close()
-            memory_store.discard(shares, lot[0], below=1)
+            memory_store.discard(shares, save_id[0], below=1)
             leases.clear()
 
     _started.add(future := in_background(finish))
@@ -166,7 +159,7 @@ def save_in_background(path: str | os.PathLike[str], /, **state: Any) -> Future[
     return future
 
 
-def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
+def load(path: str | os.PathLike[str], /, **state: object) -> dict[str, Any]:
     """Fill `state` in place from the checkpoint in `path`, and restore the random state.
 
     The state may be on any mesh, with any placements, or plain. It is matched and the files are
@@ -178,7 +171,7 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
         under a name that is given a plain value here, such as None.
     """
     with on_the_controller() as was_active:
-        putting = Putting(index.read(settled_folder(path))[0], state, was_active)
-        with plain_errors([member for place in putting.places for member in members_of(place)]):
-            putting.carry_out(verify=True)
-    return putting.returned
+        loader = StateLoader(index.read(folder_after_saves(path))[0], state, was_active)
+        with unwrapped_errors(loader.workers):
+            loader.load(verify=True)
+    return loader.returned

@@ -9,19 +9,20 @@ import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 from torch import nn
 
 from regent._checkpoint import chunks, disk, folders, index
-from regent._checkpoint.chunks import CheckpointError, Saved, StoredTensor
+from regent._checkpoint.chunks import CheckpointError, SavedState, StoredTensor
 from regent._checkpoint.records import writing
 from regent._checkpoint.vetoes import skips_saving
+from regent._common.boxes import blocks, whole_runs
 from regent._rpc import payload
 from regent._sharding.placements import nearest
 
-#: Roughly how many elements are in memory at a time.
+#: The most elements that are in memory at a time.
 _SLAB_ELEMENTS = 1 << 24
 _DTYPES = {
     torch.bool: "BOOL",
@@ -53,7 +54,7 @@ def export(
     file = target if is_file else target / "model.safetensors"
     with disk.on_the_controller(), contextlib.ExitStack() as stack:
         if not isinstance(source, nn.Module):
-            saved = index.read(disk.settled_folder(source))[0]
+            saved = index.read(disk.folder_after_saves(source))[0]
         stack.enter_context(writing(file))
         folders.make(file.parent)
         with tempfile.TemporaryDirectory(prefix=".regent-export-", dir=file.parent) as scratch:
@@ -71,35 +72,29 @@ def export(
         folders.sync(file.parent)
 
 
-def _weights(saved: Saved, name: str) -> dict[str, StoredTensor]:
+def _weights(saved: SavedState, name: str) -> dict[str, StoredTensor]:
     if not isinstance(tree := saved.trees.get(name), Mapping):
         hint = nearest(name, list(saved.trees))
         raise CheckpointError(f"{saved.title} has no module named {name}.{hint}")
-    distinct: dict[Any, tuple[str, StoredTensor]] = {}
+    distinct: dict[object, tuple[str, StoredTensor]] = {}
     for label, key in tree.items():
         if isinstance(key, str) and (stored := saved.tensors.get(key)) is not None:
-            if stored.form.dtype not in _DTYPES:
-                raise CheckpointError(f"{key} is {stored.form.dtype}, which safetensors lacks")
+            if stored.dtype not in _DTYPES:
+                raise CheckpointError(f"{key} is {stored.dtype}, which safetensors lacks")
             distinct.setdefault(tuple(stored.chunks) or key, (str(label), stored))
     # The widest first, so that every tensor is aligned.
-    return dict(sorted(distinct.values(), key=lambda pair: -pair[1].form.dtype.itemsize))
+    return dict(sorted(distinct.values(), key=lambda pair: -pair[1].dtype.itemsize))
 
 
 def _write(stream: BinaryIO, weights: Mapping[str, StoredTensor]) -> None:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for key, ((shape, dtype, *_), _) in weights.items():
+    for key, (_, shape, dtype, *_) in weights.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
         header[key] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
-    for key, stored in weights.items():
-        shape = stored.form.shape
-        rows, step = shape[0] if shape else 1, _SLAB_ELEMENTS // (math.prod(shape[1:]) or 1) or 1
-        for first in range(0, rows, step):
-            count = min(step, rows - first)
-            runs = [[(0, first, count)], *chunks.whole_runs(shape[1:])][: len(shape)]
-            slab = payload.plain_empty([run[0][2] for run in runs], stored.form.dtype)
-            chunks.read_into(slab, key, stored, runs)
-            stream.write(payload.elements(slab)[1])
+    for stored in weights.values():
+        for _, box in blocks(stored.shape, whole_runs(stored.shape), _SLAB_ELEMENTS):
+            stream.write(payload.elements(chunks.read_box(stored, box, stored.dtype))[1])

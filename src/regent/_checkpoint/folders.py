@@ -36,7 +36,7 @@ def make(folder: Path) -> None:
 
 
 class PendingSave:
-    """One save's claim on a folder, until `close`."""
+    """One save's lock on a folder, until `close`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -45,25 +45,25 @@ class PendingSave:
             make(folder)
             self._lock = os.open(folder, os.O_RDONLY)
         try:
-            self._claim()
+            self._acquire()
         except BaseException:
             os.close(self._lock)
             raise
 
-    def _claim(self) -> None:
+    def _acquire(self) -> None:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise CheckpointError(f"another save is writing to {self._folder}") from None
         except OSError:  # Some network file systems have no locks.
             pass
-        if not self._sweep() and not any(self._folder.glob("*.distcp")):
+        if not self._delete_leftovers() and not any(self._folder.glob("*.distcp")):
             raise CheckpointError(
                 f"{self._folder / index.NAME} is not a checkpoint's, and saving would replace it"
             )
 
-    def _sweep(self) -> bool:
-        """Delete leftovers. False if the index cannot be read, so that they cannot be told."""
+    def _delete_leftovers(self) -> bool:
+        """False if the index cannot be read, so that it is not known which files are in use."""
         try:
             used = index.read(self._folder)[1]
         except FileNotFoundError:
@@ -95,7 +95,7 @@ class PendingSave:
 
     def close(self) -> None:
         try:
-            self._sweep()
+            self._delete_leftovers()
         finally:
             with contextlib.suppress(OSError):  # A forked child would otherwise keep the lock.
                 fcntl.flock(self._lock, fcntl.LOCK_UN)

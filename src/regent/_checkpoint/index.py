@@ -20,9 +20,9 @@ import torch
 
 from regent import _torch
 from regent._checkpoint import trees
-from regent._checkpoint.chunks import CheckpointError, Chunk, Saved, StoredTensor, TensorForm
+from regent._checkpoint.chunks import CheckpointError, Chunk, SavedState, StoredTensor
 from regent._checkpoint.records import ChunkRecord
-from regent._checkpoint.saving import Taken
+from regent._checkpoint.saving import FlatState
 
 NAME = ".metadata"
 VERSION = 1
@@ -41,37 +41,38 @@ _ALLOWED = {
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"it names {module}.{name}, which no index needs")
         return super().find_class(module, name)
 
 
-def encode(taken: Taken, records: Mapping[int | str, ChunkRecord]) -> bytes:
+def encode(state: FlatState, records: Mapping[int | str, ChunkRecord]) -> bytes:
     """`records` has each chunk by its number, and each plain value by its key."""
     from torch.distributed.checkpoint import metadata as dcp
 
-    entries: dict[str, Any] = {key: dcp.BytesStorageMetadata() for key in taken.values}
-    places: dict[Any, Any] = {dcp.MetadataIndex(key): records[key] for key in taken.values}
-    tensors = taken.stored(records.__getitem__)
-    for key, (form, chunks) in tensors.items():
-        boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, chunk[:2])) for chunk in chunks]
-        properties = dcp.TensorProperties(dtype=form.dtype)
-        entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(form.shape), boxes)
-        places |= {dcp.MetadataIndex(key, c.offsets, at): c.where for at, c in enumerate(chunks)}
+    entries: dict[str, Any] = {key: dcp.BytesStorageMetadata() for key in state.values}
+    places: dict[object, Any] = {dcp.MetadataIndex(key): records[key] for key in state.values}
+    tensors = state.stored(records.__getitem__)
+    for key, tensor in tensors.items():
+        boxes = [dcp.ChunkStorageMetadata(*map(torch.Size, c[:2])) for c in tensor.chunks]
+        properties = dcp.TensorProperties(dtype=tensor.dtype)
+        entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(tensor.shape), boxes)
+        for at, (offsets, _, location) in enumerate(tensor.chunks):
+            places[dcp.MetadataIndex(key, offsets, at)] = location
     names = {file: Path(file).name for file in {record.file for record in records.values()}}
     storage = {
         place: _torch.checkpoint_storage_info(names[file], offset, length)
         for place, (file, offset, length, _) in places.items()
     }
-    ordered = {key: entries[key] for key in taken.paths}
-    index: Any = dcp.Metadata(ordered, taken.paths, storage, dcp.StorageMeta(), _DCP_VERSION)
+    ordered = {key: entries[key] for key in state.paths}
+    index: Any = dcp.Metadata(ordered, state.paths, storage, dcp.StorageMeta(), _DCP_VERSION)
     index.regent = {
-        "trees": taken.trees,
-        "plain": taken.plain,
-        "random": taken.random,
-        "remote": {key: form.rank_axes for key, (form, _) in tensors.items() if form.was_remote},
+        "trees": state.trees,
+        "plain": state.plain,
+        "random": state.random,
+        "remote": {key: tensor.rank_axes for key, tensor in tensors.items() if tensor.was_remote},
         "checksums": {(names[r.file], r.offset): r.checksum for r in records.values()},
     }
     body = pickle.dumps(index, protocol=4)
@@ -101,7 +102,7 @@ def _unpickle(file: Path) -> Any:
     return index
 
 
-def read(folder: Path) -> tuple[Saved, set[str]]:
+def read(folder: Path) -> tuple[SavedState, set[str]]:
     """What the checkpoint holds, and the names of its data files."""
     index = _unpickle(folder / NAME)
     try:
@@ -110,20 +111,20 @@ def read(folder: Path) -> tuple[Saved, set[str]]:
         raise CheckpointError(f"{folder / NAME} is not a whole index: {error!r}") from None
 
 
-def _read_value(key: str, record: ChunkRecord) -> Any:
+def _read_value(key: str, record: ChunkRecord) -> object:
     try:
         return record.read()
     except CheckpointError as error:
         raise CheckpointError(f"cannot read {key}: {error}") from error.__cause__
 
 
-def _interpret(index: Any, folder: Path) -> Saved:
+def _interpret(index: Any, folder: Path) -> SavedState:
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
     own = getattr(index, "regent", {})
     checksums, remote = own.get("checksums", {}), own.get("remote", {})
 
-    def record(key: str, offsets: Any = None) -> ChunkRecord:
+    def record(key: str, offsets: tuple[int, ...] | None = None) -> ChunkRecord:
         info = index.storage_data[MetadataIndex(key, offsets)]
         name = info.relative_path
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -141,13 +142,12 @@ def _interpret(index: Any, folder: Path) -> Saved:
         boxes = [(tuple(c.offsets), tuple(c.sizes)) for c in entry.chunks if 0 not in c.sizes]
         if sum(math.prod(sizes) for _, sizes in boxes) != math.prod(entry.size):
             raise CheckpointError(f"the chunks of {key} in {folder} do not make a whole tensor")
-        form = TensorForm(
-            tuple(entry.size), entry.properties.dtype, remote.get(key, ()), key in remote
-        )
-        tensors[key] = StoredTensor(form, [Chunk(*box, record(key, box[0])) for box in boxes])
+        chunks = [Chunk(*box, record(key, box[0])) for box in boxes]
+        shape, dtype = tuple(entry.size), entry.properties.dtype
+        tensors[key] = StoredTensor(key, shape, dtype, remote.get(key, ()), key in remote, chunks)
     if own:
-        return Saved(str(folder), own["trees"], tensors, values, own["plain"], own["random"])
+        return SavedState(str(folder), own["trees"], tensors, values, own["plain"], own["random"])
     paths = index.planner_data or {}
-    named = trees.unflatten({key: paths.get(key, (key,)) for key in index.state_dict_metadata})
+    named: Any = trees.unflatten({key: paths.get(key, (key,)) for key in index.state_dict_metadata})
     plain = [name for name, tree in named.items() if isinstance(tree, str) and tree in values]
-    return Saved(str(folder), named, tensors, values, plain, None)
+    return SavedState(str(folder), named, tensors, values, plain, None)

@@ -1,57 +1,58 @@
 """Copies of chunks in a worker's memory, and the services that move them beside its streams.
 
-Importing this module starts them. The shelf itself never waits for another process, so two
-workers can copy from each other at once.
+Each service has its own thread. `STORE` (get, drop) never waits for another process, so two workers
+can copy from each other at once. `REPLICATOR` (copy) and `WRITER` (write) may take long.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from regent._actors.call_queues import PendingCall, service
 from regent._actors.node import Address, here
 from regent._actors.runner import Runner
-from regent._checkpoint import records
-from regent._checkpoint.members import UNREACHABLE, Member
+from regent._checkpoint.records import ChunkRecord, write
+from regent._checkpoint.workers import UNREACHABLE, WorkerRef
 from regent._common.errors import WorkerLostError
 
-SHELF, PORTER, SCRIBE = "checkpoint-shelf", "checkpoint-porter", "checkpoint-scribe"
+STORE, REPLICATOR, WRITER = "checkpoint-store", "checkpoint-replicator", "checkpoint-writer"
 #: Whose chunks they are, and which of its saves they belong to.
-Lot: TypeAlias = tuple[bytes, int]
+SaveId: TypeAlias = tuple[bytes, int]
 
-_lots: dict[Lot, dict[int, torch.Tensor]] = {}
+_saves: dict[SaveId, dict[int, torch.Tensor]] = {}
 
 
-def ask(address: Address, target: str, method: str, *args: Any) -> PendingCall:
+def ask(address: Address, target: str, method: str, *args: object) -> PendingCall:
     line = service(address, target)
     line.address = address  # A replacement has the same name, and may listen elsewhere.
     return line.ask(method, *args)
 
 
-def stock(lot: Lot, chunks: Iterable[tuple[int, torch.Tensor]]) -> None:
-    _lots.setdefault(lot, {}).update(chunks)
+def put(save: SaveId, chunks: Iterable[tuple[int, torch.Tensor]]) -> None:
+    serve()
+    _saves.setdefault(save, {}).update(chunks)
 
 
-def discard(members: Iterable[Member], owner: bytes, below: float, spared: int = -1) -> None:
-    """Have `members` free the owner's earlier lots. It does not wait."""
-    for member in members:
-        if member.is_alive:
-            ask(member.address, SHELF, "drop", owner, below, spared)
+def discard(workers: Iterable[WorkerRef], owner: bytes, below: float, spared: int = -1) -> None:
+    """Have `workers` free the owner's earlier saves. It does not wait."""
+    for worker in workers:
+        if worker.is_alive:
+            ask(worker.address, STORE, "drop", owner, below, spared)
 
 
-def _fetch(address: Address, lot: Lot, numbers: Sequence[int]) -> list[torch.Tensor]:
+def _fetch(address: Address, save: SaveId, numbers: Sequence[int]) -> list[torch.Tensor]:
     if address.name == here.address.name:
-        return _Shelf().get(lot, numbers)
-    return ask(address, SHELF, "get", lot, numbers).result()
+        return _MemoryStore().get(save, numbers)
+    return ask(address, STORE, "get", save, numbers).result()
 
 
-class Shelved(NamedTuple):
-    """A chunk that each of these processes has."""
+class MemoryChunk(NamedTuple):
+    """The location of a chunk that is in the store of each of these processes."""
 
-    lot: Lot
+    save: SaveId
     number: int
     addresses: Sequence[Address]
 
@@ -60,36 +61,35 @@ class Shelved(NamedTuple):
         *nearer, last = sorted(self.addresses, key=lambda a: (a.name != me.name, a.host != me.host))
         for address in nearer:
             try:
-                return _fetch(address, self.lot, [self.number])[0]
+                return _fetch(address, self.save, [self.number])[0]
             except UNREACHABLE:
                 continue
-        return _fetch(last, self.lot, [self.number])[0]
+        return _fetch(last, self.save, [self.number])[0]
 
 
-class _Shelf:
-    def get(self, lot: Lot, numbers: Sequence[int]) -> list[torch.Tensor]:
+class _MemoryStore:
+    def get(self, save: SaveId, numbers: Sequence[int]) -> list[torch.Tensor]:
         try:
-            return [_lots[lot][number] for number in numbers]
+            return [_saves[save][number] for number in numbers]
         except KeyError:
             raise WorkerLostError("the process that had a copy has been replaced") from None
 
     def drop(self, owner: bytes, below: float, spared: int) -> None:
-        for lot in list(_lots):
-            if lot[0] == owner and spared != lot[1] < below:
-                del _lots[lot]
+        for save in list(_saves):
+            if save[0] == owner and spared != save[1] < below:
+                del _saves[save]
 
-
-class _Porter:
-    def copy(self, lot: Lot, source: Address, numbers: Sequence[int]) -> None:
+    def copy(self, save: SaveId, source: Address, numbers: Sequence[int]) -> None:
         """Clones, because what arrives may be a mapping of memory that its sender owns."""
-        copies = [chunk.clone() for chunk in _fetch(source, lot, numbers)]
-        stock(lot, zip(numbers, copies, strict=True))
+        copies = [chunk.clone() for chunk in _fetch(source, save, numbers)]
+        put(save, zip(numbers, copies, strict=True))
+
+    def write(self, save: SaveId, stem: str, numbers: Sequence[int]) -> dict[int, ChunkRecord]:
+        return write(stem, ((number, _saves[save].pop(number)) for number in numbers))
 
 
-class _Scribe:
-    def write(self, lot: Lot, stem: str, numbers: Sequence[int]) -> dict[int, records.ChunkRecord]:
-        return records.write(stem, ((number, _lots[lot].pop(number)) for number in numbers))
-
-
-for _name, _service in ((SHELF, _Shelf()), (PORTER, _Porter()), (SCRIBE, _Scribe())):
-    here.targets[_name] = Runner(_service)
+def serve() -> None:
+    """Have this process answer calls to the store, from now on."""
+    for name in STORE, REPLICATOR, WRITER:
+        if name not in here.targets:
+            here.targets.setdefault(name, Runner(_MemoryStore()))

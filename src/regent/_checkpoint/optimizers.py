@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from regent._checkpoint.chunks import CheckpointError
-from regent._checkpoint.weight_matching import some
+from regent._checkpoint.chunks import CheckpointError, abbreviate
 
 
-def names_of(optimizer: Optimizer, state: Mapping[str, Any]) -> list[list[str]] | None:
+def names_of(optimizer: Optimizer, state: Mapping[str, object]) -> list[list[str]] | None:
     """Each group's names, if `state` has every parameter. Several modules' get a prefix."""
     groups = [[id(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
     wanted = {number for group in groups for number in group}
@@ -29,7 +27,7 @@ def names_of(optimizer: Optimizer, state: Mapping[str, Any]) -> list[list[str]] 
     return [[".".join(found[n]) if clash else found[n][1] for n in group] for group in groups]
 
 
-def named_state(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[str, Any]:
+def named_state(optimizer: Optimizer, state: Mapping[str, object]) -> dict[str, object]:
     numbered, names = optimizer.state_dict(), names_of(optimizer, state)
     if names is None:
         return numbered
@@ -51,15 +49,15 @@ def could_belong(shape: Sequence[int], parameter: torch.Tensor, optimizer: Optim
 
 
 def match(
-    title: str, optimizer: Optimizer, state: Mapping[str, Any], saved: Sequence[Sequence[Any]]
-) -> list[Sequence[Any]]:
+    title: str, optimizer: Optimizer, state: Mapping[str, object], saved: Sequence[Sequence[object]]
+) -> list[Sequence[object]]:
     """What each parameter of each group was saved as: by name if both have names, else in order."""
     names = names_of(optimizer, state)
     if names and len(names) == len(saved) and all(isinstance(n, str) for g in saved for n in g):
         for at, (own, theirs) in enumerate(zip(names, saved, strict=True)):
-            if odd := sorted(set(own) ^ set(theirs)):
+            if odd := sorted(set(own) ^ set(map(str, theirs))):
                 raise CheckpointError(
-                    f"group {at} of {title} differs from the saved one in {some(odd)}"
+                    f"group {at} of {title} differs from the saved one in {abbreviate(odd)}"
                 )
         return list(names)
     sizes = [len(group["params"]) for group in optimizer.param_groups]

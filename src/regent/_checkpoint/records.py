@@ -1,4 +1,4 @@
-"""Data files: a row of records, each one `torch.save` of a chunk or of a plain value."""
+"""Data files: a sequence of records, each one `torch.save` of a chunk or of a plain value."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -23,15 +23,16 @@ _NUMPY: list[Any] = [
     numpy.dtype,
     *{type(numpy.dtype(code)) for code in "?bhilqBHILQefdFD"},
 ]
+K = TypeVar("K")
 _REMEDY = "If you trust its class, allow that with torch.serialization.add_safe_globals."
 
 
-def encode(value: Any) -> bytes:
+def encode(value: object) -> bytes:
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
 
 
-def _decode(data: bytes) -> Any:
+def _decode(data: bytes) -> object:
     try:
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
@@ -40,7 +41,7 @@ def _decode(data: bytes) -> Any:
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def encode_value(key: str, value: Any) -> bytes:
+def encode_value(key: str, value: object) -> bytes:
     """Refuses now what a load would refuse later."""
     try:
         data = encode(value)
@@ -61,7 +62,7 @@ class ChunkRecord(NamedTuple):
     #: None in a checkpoint that PyTorch wrote.
     checksum: int | None
 
-    def read(self) -> Any:
+    def read(self) -> object:
         end = self.offset + self.length
         try:
             with open(self.file, "rb") as file:
@@ -92,7 +93,7 @@ def writing(path: object) -> Iterator[None]:
         raise CheckpointError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def write(stem: str, items: Iterable[tuple[Any, torch.Tensor | bytes]]) -> dict[Any, ChunkRecord]:
+def write(stem: str, items: Iterable[tuple[K, torch.Tensor | bytes]]) -> dict[K, ChunkRecord]:
     """Make a new file whose name starts with `stem`. It is on the disk when this returns."""
     path, records = f"{stem}-{os.urandom(4).hex()}.distcp", {}
     with writing(path), open(path, "xb") as file:

@@ -36,11 +36,11 @@ def recovering(
         raise ValueError(f"retries must be at least 0, got {retries}")
     if shrink is not None:
         mesh._grid.axis(shrink)
-    is_whole, outer = True, _activations()
+    is_first_try, outer = True, _activations()
     was_active = bool(outer) and outer[-1].place is mesh._place
     while True:
         try:
-            if is_whole:
+            if is_first_try:
                 return function(mesh)
             mesh = _repaired(mesh, shrink)
             with mesh.activate(outer[-1].global_view) if was_active else contextlib.nullcontext():
@@ -48,7 +48,7 @@ def recovering(
         except WorkerLostError as error:
             if not retries or mesh.healthy:  # If it is healthy, the loss was another mesh's.
                 raise
-            retries, is_whole = retries - 1, False
+            retries, is_first_try = retries - 1, False
             _log.warning("recovering, because %s", str(error).partition("\n")[0])
         for activation in _activations():
             if activation not in outer:

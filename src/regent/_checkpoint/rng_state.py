@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy
 import torch
@@ -13,7 +12,15 @@ from regent._tensor import rng
 from regent._tensor.places import Place
 
 
-def capture() -> dict[str, Any]:
+class RngState(TypedDict):
+    torch: bytes
+    cuda: list[bytes]
+    python: tuple[object, ...]
+    numpy: Any
+    rank_seeds: dict[int, int]
+
+
+def capture() -> RngState:
     salts = rng.installed.salts
 
     def number(worker: int) -> int:
@@ -36,7 +43,7 @@ def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def install(state: Mapping[str, Any], places: list[Place]) -> None:
+def install(state: RngState, places: list[Place]) -> None:
     """The ranks' seeds go by process number, to the workers that `places` now have."""
     torch.set_rng_state(_as_tensor(state["torch"]))
     for device, data in enumerate(state["cuda"][: torch.cuda.device_count()]):
@@ -46,12 +53,8 @@ def install(state: Mapping[str, Any], places: list[Place]) -> None:
     seeds, salts = state["rank_seeds"], rng.NO_SALTS
     if seeds and places:
         first = min(place.first_worker for place in places)
-        worker_groups = {
-            worker_group for place in places for worker_group in place.route.worker_groups
-        }
-        numbers = {
-            worker: slot - first for f in worker_groups for slot, worker in f.current.items()
-        }
+        groups = {group for place in places for group in place.route.worker_groups}
+        numbers = {worker: slot - first for g in groups for slot, worker in g.current.items()}
         by_worker = {worker: seeds[n] for worker, n in numbers.items() if n in seeds}
         salts = rng.Salts(places[0].session, by_worker, first, torch.initial_seed())
     elif seeds:

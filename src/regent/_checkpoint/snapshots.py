@@ -1,6 +1,6 @@
 """Keep the training state in the workers' memory, so that recovery needs no disk.
 
-The controller keeps the plain values, and a list of who has each piece. A copy is listed only
+The controller keeps the plain values, and a list of who has each shard. A copy is listed only
 once it has arrived, and a snapshot only once all its copies have, so what is listed can be used
 whenever a failure comes.
 """
@@ -18,98 +18,84 @@ from typing import Any, NamedTuple
 
 from regent._actors.node import here
 from regent._checkpoint import memory_store
-from regent._checkpoint.chunks import AtHand, CheckpointError, Readable, Saved
+from regent._checkpoint.chunks import CheckpointError, ControllerChunk, SavedState, abbreviate
 from regent._checkpoint.disk import in_background, on_the_controller
-from regent._checkpoint.loading import Putting
-from regent._checkpoint.members import Member, members_of, plain_errors, results
-from regent._checkpoint.memory_store import Lot, Shelved
-from regent._checkpoint.saving import LiveChunk, SavedShard, Taken
+from regent._checkpoint.loading import StateLoader
+from regent._checkpoint.memory_store import REPLICATOR, MemoryChunk, SaveId, ask
+from regent._checkpoint.saving import FlatState, SavedShard, least_loaded
 from regent._checkpoint.vetoes import skips_saving
-from regent._checkpoint.weight_matching import some
+from regent._checkpoint.workers import WorkerRef, unwrapped_errors, wait_all
 from regent._common.future import Future
 from regent._common.grid import as_integer
 from regent._tensor.calls import Request
 
 #: Roughly the most that one message between two workers carries.
 _BATCH_BYTES = 32 << 20
-
-
-class _KeptShard(NamedTuple):
-    piece: SavedShard
-    keepers: list[Member]
+_Moves = Sequence[tuple[SavedShard, WorkerRef]]
 
 
 class _Snapshot(NamedTuple):
     step: int
-    lot: Lot
-    taken: Taken
-    own: dict[int, Readable]
-    kept: list[_KeptShard]
+    save_id: SaveId
+    flat: FlatState
+    on_controller: dict[int, ControllerChunk]
 
-    def saved(self) -> Saved:
-        where = dict(self.own)
-        for piece, keepers in self.kept:
-            addresses = [keeper.address for keeper in keepers]
-            where |= {cut.number: Shelved(self.lot, cut.number, addresses) for cut in piece.cuts}
-        taken, title = self.taken, f"the snapshot of step {self.step}"
-        values = {key: functools.partial(copy.deepcopy, v) for key, v in taken.values.items()}
-        tensors = taken.stored(where.__getitem__)
-        return Saved(title, taken.trees, tensors, values, taken.plain, taken.random)
+    @property
+    def shards(self) -> list[SavedShard]:
+        return [shard for shard in self.flat.shards if shard.holders]
+
+    def saved(self) -> SavedState:
+        locations: dict[int, ControllerChunk | MemoryChunk] = {**self.on_controller}
+        for shard in self.shards:
+            addresses = [replica.address for replica in shard.replicas]
+            for chunk in shard.chunks:
+                locations[chunk.number] = MemoryChunk(self.save_id, chunk.number, addresses)
+        flat, title = self.flat, f"the snapshot of step {self.step}"
+        values = {key: functools.partial(copy.deepcopy, v) for key, v in flat.values.items()}
+        tensors = flat.stored(locations.__getitem__)
+        return SavedState(title, flat.trees, tensors, values, flat.plain, flat.random)
+
+    def replicate(self, moves: _Moves, workers: Sequence[WorkerRef]) -> None:
+        """Have each worker copy a shard from its first replica, and then list it as a replica."""
+        batches: dict[tuple[WorkerRef, WorkerRef, int], list[int]] = {}
+        sent: Counter[tuple[WorkerRef, WorkerRef]] = Counter()
+        for shard, target in moves:
+            for chunk in shard.chunks:
+                pair = shard.replicas[0], target
+                batches.setdefault((*pair, sent[pair] // _BATCH_BYTES), []).append(chunk.number)
+                sent[pair] += shard.nbytes // len(shard.chunks)
+        calls = [
+            ask(target.address, REPLICATOR, "copy", self.save_id, source.address, numbers)
+            for (source, target, _), numbers in batches.items()
+        ]
+        wait_all(calls, workers)
+        for shard, target in moves:
+            shard.replicas.append(target)
 
 
-class _Chooser:
-    """Picks keepers among `members`, and spreads the bytes evenly over them."""
-
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
-        self._load: Counter[Member] = Counter()
-
-    def pick(self, candidates: Sequence[Member], piece: SavedShard) -> Member:
-        chosen = min(candidates, key=self._load.__getitem__)
-        self._load[chosen] += piece.nbytes
-        return chosen
-
-    def another(
-        self, keepers: Sequence[Member], piece: SavedShard, holders: Sequence[Member] = ()
-    ) -> Member | None:
-        """Who else should keep it, if anyone: on another host first, and then one that has it."""
-        hosts = {keeper.host for keeper in keepers}
-        if len(hosts) > 1:
-            return None
-        for is_far in (True, False) if len(keepers) == 1 else (True,):
-            for pool in (holders, self._members):
-                others = (member for member in pool if member not in keepers)
-                if candidates := [m for m in others if (m.host not in hosts) == is_far]:
-                    return self.pick(candidates, piece)
+def _next_replica(
+    shard: SavedShard, pools: Sequence[Sequence[WorkerRef]], load: Counter[WorkerRef]
+) -> WorkerRef | None:
+    """Who else should store it, if anyone: on another host first, and then of an earlier pool."""
+    hosts = {replica.host for replica in shard.replicas}
+    if len(hosts) > 1:
         return None
+    for is_far in (True, False) if len(shard.replicas) == 1 else (True,):
+        for pool in pools:
+            others = (worker for worker in pool if worker not in shard.replicas)
+            if candidates := [w for w in others if (w.host not in hosts) == is_far]:
+                return least_loaded(candidates, shard, load)
+    return None
 
 
-def _send(lot: Lot, moves: Sequence[tuple[_KeptShard, Member]], members: Sequence[Member]) -> None:
-    """Have each member copy a piece from its first keeper, and then list it as a keeper."""
-    batches: dict[tuple[Member, Member, int], list[int]] = {}
-    sent: Counter[tuple[Member, Member]] = Counter()
-    for (piece, keepers), target in moves:
-        for cut in piece.cuts:
-            pair = keepers[0], target
-            batches.setdefault((*pair, sent[pair] // _BATCH_BYTES), []).append(cut.number)
-            sent[pair] += piece.nbytes // len(piece.cuts)
-    calls = [
-        memory_store.ask(target.address, memory_store.PORTER, "copy", lot, source.address, numbers)
-        for (source, target, _), numbers in batches.items()
-    ]
-    results(calls, members)
-    for kept, target in moves:
-        kept.keepers.append(target)
-
-
-def _free(members: set[Member], owner: bytes) -> None:
+def _free(workers: set[WorkerRef], owner: bytes) -> None:
     """A finalizer may run anywhere, so it leaves the calls to the node's thread."""
-    if members and not here.is_forked:
-        here.soon(lambda: memory_store.discard(members, owner, math.inf))
+    if workers and not here.is_forked:
+        here.soon(lambda: memory_store.discard(workers, owner, math.inf))
 
 
 class Snapshots:
-    """The latest training state, with each piece in the memory of two workers.
+    """The latest training state, with each shard in the memory of two workers.
 
     They are on different hosts where the state's meshes span several. The memory is freed when
     this object is.
@@ -128,11 +114,11 @@ class Snapshots:
         self._owner, self._count = os.urandom(12), 0
         self._complete: _Snapshot | None = None
         self._pending: Future[None] | None = None
-        #: All that may have something of ours.
-        self._members: set[Member] = set()
-        weakref.finalize(self, _free, self._members, self._owner).atexit = False  # type: ignore[misc, unused-ignore]
+        #: The workers whose stores may have chunks of ours.
+        self._workers: set[WorkerRef] = set()
+        weakref.finalize(self, _free, self._workers, self._owner).atexit = False  # type: ignore[misc, unused-ignore]
 
-    def save(self, step: int, /, **state: Any) -> None:
+    def save(self, step: int, /, **state: object) -> None:
         """If `step` is a multiple of ``every``, start a snapshot of `state` and the random state.
 
         It waits only for the snapshot before, and raises that one's failure, if any.
@@ -141,36 +127,33 @@ class Snapshots:
             return
         with on_the_controller():
             self.wait()
-            taken = Taken(state)
-            taken.values = copy.deepcopy(taken.values)
-            own: dict[int, Readable] = {n: AtHand(chunk) for n, chunk in taken.own_chunks()}
+            flat = FlatState(state)
+            flat.values = copy.deepcopy(flat.values)
+            own = {number: ControllerChunk(chunk) for number, chunk in flat.controller_chunks()}
             self._count += 1
-            snapshot = _Snapshot(step, (self._owner, self._count), taken, own, [])
-            chooser, moves = _Chooser(taken.members), []
-            shares: dict[Member, list[LiveChunk]] = {}
-            for piece in (piece for piece in taken.pieces if piece.holders):
-                snapshot.kept.append(
-                    kept := _KeptShard(piece, [chooser.pick(piece.holders, piece)])
-                )
-                second = chooser.another(kept.keepers, piece, piece.holders)
-                if second is not None and second in piece.holders:
-                    kept.keepers.append(second)
+            snapshot = _Snapshot(step, (self._owner, count := self._count), flat, own)
+            load, moves = Counter[WorkerRef](), []
+            for shard in snapshot.shards:
+                shard.replicas.append(least_loaded(shard.holders, shard, load))
+                second = _next_replica(shard, (shard.holders, flat.workers), load)
+                if second is not None and second in shard.holders:
+                    shard.replicas.append(second)
                 elif second is not None:
-                    moves.append((kept, second))
-                for keeper in kept.keepers:
-                    shares.setdefault(keeper, []).extend(piece.cuts)
-            self._members.update(taken.members)
-            copies = taken.hand_over(shares, functools.partial(memory_store.stock, snapshot.lot))
-        taken.release()
+                    moves.append((shard, second))
+            self._workers.update(flat.workers)
+            # A rank with no share may yet be sent copies, so its store has to serve too.
+            put = functools.partial(memory_store.put, snapshot.save_id)
+            copies = flat.stage(put, skip_idle=False)
+        flat.release()
 
         def finish() -> None:
             try:
-                results(copies, taken.members)
-                _send(snapshot.lot, moves, taken.members)
+                wait_all(copies, flat.workers)
+                snapshot.replicate(moves, flat.workers)
                 self._complete = snapshot
             finally:
-                spared = self._complete.lot[1] if self._complete else -1
-                memory_store.discard(list(self._members), self._owner, snapshot.lot[1] + 1, spared)
+                spared = self._complete.save_id[1] if self._complete else -1
+                memory_store.discard(list(self._workers), self._owner, count + 1, spared)
 
         self._pending = in_background(finish, delays_exit=False)
 
@@ -181,10 +164,10 @@ class Snapshots:
             self._pending = None
             pending.result()
 
-    def restore(self, /, **state: Any) -> int | None:
+    def restore(self, /, **state: object) -> int | None:
         """Fill `state`, on any mesh, from the last complete snapshot, and return its step.
 
-        With no snapshot it changes nothing and returns None. Pieces that have lost a copy get
+        With no snapshot it changes nothing and returns None. Shards that have lost a copy get
         another first. Raises `CheckpointError` if one has lost both.
         """
         with on_the_controller() as was_active:
@@ -193,40 +176,34 @@ class Snapshots:
                 self._pending = None
             if (snapshot := self._complete) is None:
                 return None
-            _forget_the_lost(snapshot)
-            keepers = {keeper for kept in snapshot.kept for keeper in kept.keepers}
-            with plain_errors(keepers):
-                putting = Putting(snapshot.saved(), state, was_active)
-            members = [*{member: None for place in putting.places for member in members_of(place)}]
-            involved = [*keepers.union(members)]
-            self._members.update(members)
-            for place in putting.places:  # A new process has no services until it imports them.
-                start = Request(
-                    "restoring", memory_store.stock, (snapshot.lot, ()), {}, place, False
-                )
-                results([start.fetch_from_each(place.grid.workers)], involved)
-            chooser = _Chooser(members)
-            wanted = [(kept, chooser.another(kept.keepers, kept.piece)) for kept in snapshot.kept]
-            _send(snapshot.lot, [(kept, to) for kept, to in wanted if to is not None], involved)
-            with plain_errors(involved):
-                putting.carry_out(verify=False)
-        self.values = putting.returned
+            _drop_lost_replicas(snapshot)
+            replicas = {replica for shard in snapshot.shards for replica in shard.replicas}
+            with unwrapped_errors(replicas):
+                loader = StateLoader(snapshot.saved(), state, was_active)
+            involved = [*replicas.union(loader.workers)]
+            self._workers.update(loader.workers)
+            for place in loader.places:  # A new process has yet to start its store.
+                start = Request("restoring", memory_store.serve, (), {}, place, False)
+                wait_all([start.fetch_from_each(place.grid.workers)], involved)
+            load = Counter[WorkerRef]()
+            wanted = [(s, _next_replica(s, [loader.workers], load)) for s in snapshot.shards]
+            snapshot.replicate([(shard, to) for shard, to in wanted if to is not None], involved)
+            with unwrapped_errors(involved):
+                loader.load(verify=False)
+        self.values = loader.returned
         return snapshot.step
 
 
-def _forget_the_lost(snapshot: _Snapshot) -> None:
-    gone: dict[Member, None] = {}
-    for _, keepers in snapshot.kept:
-        if alive := [keeper for keeper in keepers if keeper.is_alive]:
-            keepers[:] = alive
+def _drop_lost_replicas(snapshot: _Snapshot) -> None:
+    gone: dict[WorkerRef, None] = {}
+    for *_, replicas in snapshot.shards:
+        if alive := [replica for replica in replicas if replica.is_alive]:
+            replicas[:] = alive
         else:
-            gone |= dict.fromkeys(keepers)
+            gone |= dict.fromkeys(replicas)
     if gone:
-        labels = [
-            worker_group.label(worker)
-            for worker_group, worker in sorted(gone, key=lambda m: m.worker)
-        ]
+        labels = [group.label(worker) for group, worker in sorted(gone, key=lambda w: w.worker)]
         raise CheckpointError(
             f"every copy of a part of the snapshot of step {snapshot.step} was lost, with "
-            f"{some(labels, 16)}. Load a checkpoint instead."
+            f"{abbreviate(labels, 16)}. Load a checkpoint instead."
         )

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from types import UnionType
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 Path: TypeAlias = tuple[str | int, ...]
+#: Nested state with each leaf's key in its place.
+Tree: TypeAlias = "str | dict[object, Tree] | list[Tree] | tuple[Tree, ...]"
+Leaves: TypeAlias = dict[str, tuple[Path, object]]
+T = TypeVar("T")
 
 
-def holds(value: Any, kinds: Any) -> bool:
-    if isinstance(value, kinds):
-        return True
-    items = value.values() if isinstance(value, Mapping) else value
-    return isinstance(value, Mapping | list | tuple) and any(holds(i, kinds) for i in items)
+def children(value: object) -> Iterable[object]:
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
 
 
-def _mapping_like(model: Any, items: dict[Any, Any]) -> Any:
-    return type(model)(items) if type(model) in (Counter, OrderedDict) else items
+def holds(value: object, kinds: type | UnionType) -> bool:
+    return isinstance(value, kinds) or any(holds(child, kinds) for child in children(value))
 
 
-def flatten(value: Any, path: Path, leaves: dict[str, tuple[Path, Any]]) -> Any:
+def _mapping_like(model: object, items: dict[object, T]) -> dict[object, T]:
+    kind: type = type(model)
+    return kind(items) if type(model) in (Counter, OrderedDict) else items
+
+
+def flatten(value: object, path: Path, leaves: Leaves) -> Tree:
     """Add the leaves of `value` to `leaves`, and return it with their keys in their place."""
     if isinstance(value, Mapping) and all(type(key) in (str, int, float, bool) for key in value):
         items = {key: flatten(item, (*path, str(key)), leaves) for key, item in value.items()}
@@ -40,27 +49,20 @@ def flatten(value: Any, path: Path, leaves: dict[str, tuple[Path, Any]]) -> Any:
     return key
 
 
-def unflatten(paths: Mapping[str, Path]) -> Any:
+def unflatten(paths: Mapping[str, Path]) -> Tree:
     """The tree of keys that has each at its path."""
     if (leaf := next((key for key, path in paths.items() if not path), None)) is not None:
         return leaf
-    branches: dict[Any, dict[str, Path]] = {}
+    branches: dict[object, dict[str, Path]] = {}
     for key, path in paths.items():
         branches.setdefault(path[0], {})[key] = path[1:]
-    if branches and all(isinstance(step, int) for step in branches):
-        return [unflatten(branches.get(at, {})) for at in range(max(branches) + 1)]
+    indices = [step for step in branches if isinstance(step, int)]
+    if indices and len(indices) == len(branches):
+        return [unflatten(branches.get(at, {})) for at in range(max(indices) + 1)]
     return {step: unflatten(branch) for step, branch in branches.items()}
 
 
-def keys_of(tree: Any) -> Iterator[str]:
-    if isinstance(tree, str):
-        yield tree
-    else:
-        for branch in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from keys_of(branch)
-
-
-def rebuild(tree: Any, model: Any, leaf: Callable[[str, Any], Any]) -> Any:
+def rebuild(tree: Tree, model: object, leaf: Callable[[str, object], object]) -> Any:
     """`tree` with ``leaf(key, what model has there or None)`` for each key.
 
     PyTorch's own checkpoints turn a mapping's keys into strings and drop empty mappings, so those
@@ -72,7 +74,7 @@ def rebuild(tree: Any, model: Any, leaf: Callable[[str, Any], Any]) -> Any:
         listed = dict(enumerate(model)) if isinstance(model, list | tuple) else {}
         return type(tree)(rebuild(branch, listed.get(at), leaf) for at, branch in enumerate(tree))
     others = dict(model) if isinstance(model, Mapping) else {}
-    spelled = {str(key): key for key in others}
+    spelled: dict[object, object] = {str(key): key for key in others}
     items = {}
     for step, branch in tree.items():
         key = step if step in others else spelled.get(step, step)

@@ -7,33 +7,38 @@ weight is stored twice does it read values, to compare them.
 from __future__ import annotations
 
 import functools
-import itertools
-import json
-import math
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from regent._checkpoint.weight_matching import StoredWeight, Unmatched, has_memory, match, some
-from regent._ir.calls import LocalMesh
-from regent._ir.layout import Point, Sharding
-from regent._ir.types import View
+from regent._checkpoint import shard_loading
+from regent._checkpoint.chunks import abbreviate
+from regent._checkpoint.safetensors_files import StoredWeight, check_readable, read_headers
+from regent._checkpoint.shard_loading import TensorLoad, memory_of
 from regent._launch.engine import engine_of
+from regent._parallel.deferred.tensor import has_memory
+from regent._sharding.placements import nearest
 from regent._tensor.activation import Activation
 from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
-from regent._tensor.mesh import Mesh
-from regent._tensor.places import Place
-from regent._tensor.tensor import WrapperTensor, sharding_of, state_of
-from regent._tensor.uninitialised import overlooking
+from regent._tensor.uninitialised import is_unfilled, overlooking
 
 _NAME = "load_weights"
-#: Roughly how many elements of a file a reader has in memory at a time.
-BLOCK_ELEMENTS = 1 << 22
+#: How quantisers name what it takes to read a weight, and those names that nothing else has.
+_MAY_BE_A_SCALE = re.compile(r"scale|zero|absmax|quant|SCB")
+_IS_A_SCALE = re.compile(r"weight_scale|scale_inv|zero_point|qzeros|absmax")
+
+
+class Unmatched(NamedTuple):
+    """The module's names that the files lack, and the files' names that were not loaded."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> Unmatched:
@@ -54,169 +59,96 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool =
     if not isinstance(module, nn.Module):
         raise TypeError(f"{_NAME} takes an nn.Module, got {type(module).__name__}")
     with torch.no_grad(), Activation(None):
-        found = _catalogue(Path(path).expanduser().absolute())
-        loads = match(module, found, strict, path, _contents)
-    plain: list[tuple[torch.Tensor, StoredWeight]] = []
-    groups: dict[tuple[Place, bool], list[tuple[Any, StoredWeight]]] = {}
-    for tensor, stored in loads.pairs:
-        if isinstance(tensor, WrapperTensor):
-            state = state_of(tensor)
-            group = groups.setdefault((state.place, state.view is View.PER_RANK), [])
-            group.append((tensor, stored))
-        elif not has_memory(tensor):
+        found = read_headers(Path(path).expanduser().absolute())
+        loads, derived, unmatched = _match(module, found, strict, path)
+        if keys := [load.source.key for load in loads if not has_memory(load.tensor)]:
             raise ValueError(
-                f"{stored.key} would go to a tensor that has no memory. "
-                "Call regent.parallelize first."
+                f"{keys[0]} would go to a tensor that has no memory. Call regent.parallelize first."
             )
-        else:
-            plain.append((tensor, stored))
-    with torch.no_grad(), Activation(None):
-        for (place, _), group in groups.items():
-            with overlooking(tensor for tensor, _ in group):
-                check_call(_NAME, [(s.key, t) for t, s in group], place, range(len(group)))
-            files = sorted({stored.file for _, stored in group})
-            probe = Request(_NAME, _probe, (files,), {}, place, random=False)
+        for place, group in shard_loading.by_call(loads):
+            named = [(load.source.key, load.tensor) for load in group]
+            with overlooking(load.tensor for load in group):
+                check_call(_NAME, named, place, range(len(group)))
+            files = sorted({found[key].file for key, _ in named})
+            probe = Request(_NAME, check_readable, (files,), {}, place, random=False)
             engine_of(place).fill(functools.partial(probe.observe, place.constant))
-        for (place, _), group in groups.items():
-            _load_on(place, group)
-        for tensor, stored in plain:
-            _read(tensor, stored, Sharding.replicated((), stored.shape), ())
-        if loads.derived:
-            module.load_state_dict(loads.derived, strict=False)
-    return loads.unmatched
+        shard_loading.load_shards(_NAME, loads)
+        if derived:
+            module.load_state_dict(derived, strict=False)
+    return unmatched
 
 
-def _load_on(place: Place, group: Sequence[tuple[WrapperTensor, StoredWeight]]) -> None:
-    for tensor, _ in group:
-        tensor.zero_()  # Only a whole overwrite revives a tensor that an earlier failure spoiled.
-    jobs = [(tensor, stored, sharding_of(tensor)) for tensor, stored in group]
-    arguments = (Mesh._of(place), jobs)
-    request = Request(_NAME, _read_pieces, arguments, {}, place, random=False, takes_global=True)
-    engine_of(place).fill(lambda: request.observe(place.constant, range(len(jobs))))
+def _match(
+    module: nn.Module, found: Mapping[str, StoredWeight], strict: bool, path: object
+) -> tuple[list[TensorLoad], dict[str, torch.Tensor], Unmatched]:
+    """Also gives the entries that only ``load_state_dict`` can put back, such as extra state."""
+    tensors = {n: t for n, t in module.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    prefix = f"{getattr(module, 'base_model_prefix', '')}."
 
+    def spellings(key: str) -> list[str]:
+        return [key, *(n for n in (prefix + key, key.removeprefix(prefix)) if n not in found)]
 
-# What the files hold
+    # Older files store buffers that the model now computes, and Hugging Face lists some more.
+    obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    named: dict[str, StoredWeight] = {}
+    skipped, unexpected = [], []
+    for key, stored in found.items():
+        name = next((name for name in spellings(key) if name in tensors or name in buffers), None)
+        if name in buffers and is_unfilled(buffers[name]):
+            tensors.setdefault(name, buffers[name])
+        if name in tensors and name not in named:
+            named[name] = stored
+            continue
+        skipped.append(key)
+        if name not in buffers and not any(re.search(pattern, key) for pattern in obsolete):
+            unexpected.append(key)
 
+    problems = []
+    if misshapen := [
+        f"{name} is {list(tensor.shape)} in the module and {list(named[name].shape)} in the file"
+        for name, tensor in tensors.items()
+        if name in named and named[name].shape != tensor.shape
+    ]:
+        problems.append(f"wrong shapes: {abbreviate(misshapen)}.")
+    firsts: dict[Hashable, str] = {}
+    for name in (name for name in tensors if name in named):
+        first = firsts.setdefault(memory_of(tensors[name]), name)
+        if first != name and not misshapen:
+            tied = {f"model.{first}": named[first], f"model.{name}": named[name]}
+            problems += shard_loading.tie_problems(tied, tensors[name].dtype)
+    owners = {_owner(name) for name in tensors}
+    ours = [key for key in skipped if any(_owner(name) in owners for name in spellings(key))]
+    if scales := _scales(ours, found):
+        problems.append(
+            f"the weights are quantised, and the module has no place for {abbreviate(scales)}, "
+            "without which they mean nothing. Dequantise the file, or load an unquantised one."
+        )
+    is_fatal = bool(problems)
 
-def _open(file: str) -> Any:
-    try:
-        import safetensors
-    except ImportError as error:
-        raise ImportError(
-            f"{_NAME} needs the safetensors package: pip install 'torchregent[safetensors]'"
-        ) from error
-    if not os.path.isfile(file):
-        raise FileNotFoundError(f"there is no file {file}")
-    try:
-        return safetensors.safe_open(file, framework="pt")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{file} is truncated, or is not a safetensors file: {error}") from None
-
-
-def _header(file: Path) -> dict[str, StoredWeight]:
-    with _open(str(file)) as opened:
-        keys = opened.keys()
-        slices = {key: opened.get_slice(key) for key in keys}
-        return {
-            key: StoredWeight(str(file), key, tuple(each.get_shape()), each.get_dtype())
-            for key, each in slices.items()
-        }
-
-
-def _contents(stored: StoredWeight) -> Iterator[torch.Tensor]:
-    for boxes in blocks(Sharding.replicated((), stored.shape), ()):
-        with _open(stored.file) as opened:
-            for _, box in boxes:
-                yield opened.get_slice(stored.key)[box] if box else opened.get_tensor(stored.key)
-
-
-def _choose(folder: Path) -> Path:
-    for pattern in ("model.safetensors", "*.safetensors.index.json", "*.safetensors"):
-        found = sorted(file for file in folder.iterdir() if file.match(pattern))
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = some([file.name for file in found])
-            raise ValueError(f"{folder} has {names}, and no one index of them. Name the file.")
-    raise FileNotFoundError(f"{folder} has no .safetensors file")
-
-
-def _catalogue(path: Path) -> dict[str, StoredWeight]:
-    path = _choose(path) if path.is_dir() else path
-    if path.suffix != ".json":
-        return _header(path)
-    try:
-        files = {k: path.parent / v for k, v in json.loads(path.read_bytes())["weight_map"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    missing = [name for name, tensor in tensors.items() if memory_of(tensor) not in firsts]
+    if strict and missing:
+        problems.append(f"missing: {abbreviate(missing)}.{nearest(missing[0], unexpected)}")
+    if strict and unexpected:
+        problems.append(f"unexpected: {abbreviate(unexpected)}.")
+    if problems:
+        remedy = "" if is_fatal else " Pass strict=False to load the rest."
+        lines = "".join(f"\n  {problem}" for problem in problems)
         raise ValueError(
-            f"{path} is not an index, whose 'weight_map' gives each tensor's file: {error!r}"
-        ) from None
-    headers = {file: _header(file) for file in dict.fromkeys(files.values())}
-    for key, file in files.items():
-        if key not in headers[file]:
-            raise ValueError(f"{path} says that {key} is in {file.name}, and it is not")
-    found = {key: headers[file][key] for key, file in files.items()}
-    for stored in (stored for header in headers.values() for stored in header.values()):
-        first = found.setdefault(stored.key, stored)
-        if first is not stored and stored.key not in files:
-            raise ValueError(
-                f"{stored.key} is in {first.file} and in {stored.file}. Name one in {path}."
-            )
-    return found
+            f"{path} does not fit this {type(module).__name__}:{lines}\nNothing was loaded.{remedy}"
+        )
+    own = {memory_of(tensor) for tensor in (*module.parameters(), *buffers.values())}
+    derived = {n: torch.empty_like(tensors[n]) for key, n in firsts.items() if key not in own}
+    loads = [TensorLoad(derived.get(name, tensors[name]), named[name]) for name in firsts.values()]
+    return loads, derived, Unmatched(missing, skipped)
 
 
-# On the workers
+def _owner(key: str) -> str:
+    """The name of the layer, also of ``layer.weight.absmax``."""
+    return re.sub(r"(^|\.)(weight\..*|[^.]*)$", "", key)
 
 
-def _probe(files: Sequence[str]) -> None:
-    for file in files:
-        with _open(file):
-            pass
-
-
-def _read_pieces(
-    mesh: LocalMesh, jobs: Sequence[tuple[torch.Tensor, StoredWeight, Sharding]]
-) -> None:
-    point = tuple(mesh.ranks.values())
-    for piece, stored, sharding in jobs:
-        if not any(point[axis] for axis in sharding.partial_axes):
-            _read(piece, stored, sharding, point)
-
-
-def _read(piece: torch.Tensor, stored: StoredWeight, sharding: Sharding, point: Point) -> None:
-    """Mapped pages stay in memory until the file is closed, so each block opens it anew."""
-    for boxes in blocks(sharding, point):
-        with _open(stored.file) as opened:
-            source = opened.get_slice(stored.key)
-            if tuple(source.get_shape()) != stored.shape:
-                raise ValueError(f"{stored.file} changed while it was being loaded")
-            for here, there in boxes:
-                piece[here].copy_(source[there] if there else opened.get_tensor(stored.key))
-            del source
-
-
-Box = tuple[slice, ...]
-
-
-def blocks(sharding: Sharding, point: Point) -> Iterator[list[tuple[Box, Box]]]:
-    """Lists of ``(where in the piece, where in the whole)`` that together cover the piece."""
-    shape = sharding.shape
-    if 0 in sharding.local_shape(point):
-        return
-    if not shape:
-        yield [((), ())]
-        return
-    # A block is one index of each dimension before `cut`, and as many of `cut` as fit.
-    cut = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= BLOCK_ELEMENTS)
-    limits = [*[1] * cut, BLOCK_ELEMENTS // math.prod(shape[cut + 1 :]), *shape[cut + 1 :]]
-    runs = [list(_runs(sharding, dim, point, limit)) for dim, limit in enumerate(limits)]
-    for outer in itertools.product(*runs[: cut + 1]):
-        boxes = (outer + inner for inner in itertools.product(*runs[cut + 1 :]))
-        yield [(tuple(run[0] for run in box), tuple(run[1] for run in box)) for box in boxes]
-
-
-def _runs(sharding: Sharding, dim: int, point: Point, limit: int) -> Iterator[tuple[slice, slice]]:
-    for here, there, size in sharding.runs(dim, point):
-        for start in range(0, size, limit):
-            stop = min(start + limit, size)
-            yield slice(here + start, here + stop), slice(there + start, there + stop)
+def _scales(keys: Sequence[str], found: Mapping[str, StoredWeight]) -> list[str]:
+    quantised = {_owner(key) for key, stored in found.items() if stored.is_quantised}
+    patterns = (_MAY_BE_A_SCALE if _owner(key) in quantised else _IS_A_SCALE for key in keys)
+    return [k for k, p in zip(keys, patterns, strict=True) if p.search(k.removeprefix(_owner(k)))]

@@ -16,6 +16,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from regent._common.boxes import Run, Runs
+
 #: The size of each mesh axis, and one rank's coordinate on each.
 MeshShape: TypeAlias = tuple[int, ...]
 Point: TypeAlias = tuple[int, ...]
@@ -73,23 +75,23 @@ def split(cut: Cut, sizes: Sequence[int], mesh: MeshShape) -> list[Cut] | None:
         return [cut]
     if not axes_of(cut):
         return [whole(size) for size in sizes]
-    left, pieces = list(cut), []
+    left, cuts = list(cut), []
     for wanted in sizes[:-1]:
-        piece = []
+        factors = []
         while wanted > 1:
             size, axes = left[0]
             if wanted % size == 0:
-                piece.append(left.pop(0))
+                factors.append(left.pop(0))
                 wanted //= size
                 continue
             taken = len(axes) if wanted % _ways(axes, mesh) == 0 else None
             prefixes = (k for k in range(len(axes)) if _ways(axes[:k], mesh) == wanted)
             if size % wanted or (taken := taken if taken is not None else next(prefixes, -1)) < 0:
                 return None
-            piece.append(Factor(wanted, axes[:taken]))
+            factors.append(Factor(wanted, axes[:taken]))
             left[0], wanted = Factor(size // wanted, axes[taken:]), 1
-        pieces.append(join(piece, mesh))
-    return [*pieces, join(left, mesh)]
+        cuts.append(join(factors, mesh))
+    return [*cuts, join(left, mesh)]
 
 
 def keep(cut: Cut, axes: Collection[int], mesh: MeshShape) -> Cut:
@@ -170,8 +172,8 @@ class Sharding(NamedTuple):
     def local_shape(self, point: Point) -> tuple[int, ...]:
         return tuple([local_size(cut, self.mesh, point) for cut in self.cuts])
 
-    def runs(self, dim: int, point: Point) -> Iterator[tuple[int, int, int]]:
-        """A rank's stretches along `dim`: ``(start in its piece, start in the whole, length)``."""
+    def runs(self, dim: int, point: Point) -> Iterator[Run]:
+        """A rank's runs of consecutive indices along `dim`."""
         factors, width = list(self.cuts[dim]), 1
         while len(factors) > 1 and not factors[-1].axes:
             width *= factors.pop().size
@@ -182,6 +184,9 @@ class Sharding(NamedTuple):
         length = len(owned) * width
         for count, start in enumerate(starts if length else ()):
             yield count * length, (start * factors[-1].size + owned.start) * width, length
+
+    def shard_runs(self, point: Point) -> Runs:
+        return [list(self.runs(dim, point)) for dim in range(len(self.cuts))]
 
     def box(self, whole_tensor: torch.Tensor, point: Point) -> torch.Tensor:
         """A view of a rank's elements, with one dimension per factor."""

@@ -8,26 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from regent import _torch
 from regent._sharding.placements import Placement
 from regent._tensor.containers import UNPLACED
 from regent._tensor.places import Place
 from regent._tensor.sharded.distribution import copy_to
-from regent._tensor.sharded.placing import (
-    pin,
-    sharding_for,
-)
+from regent._tensor.sharded.placing import pin, sharding_for
 from regent._tensor.tensor import WrapperTensor
-from regent._torch import (
-    in_forward_mode,
-    is_transforming,
-    remove_forward_hooks,
-    tree_flatten,
-    tree_unflatten,
-)
 
 
 def remove_boundaries(module: nn.Module) -> None:
-    remove_forward_hooks(module, lambda hook: type(getattr(hook, "__self__", None)) is Boundary)
+    _torch.remove_forward_hooks(module, lambda h: type(getattr(h, "__self__", None)) is Boundary)
 
 
 @dataclass
@@ -40,10 +31,10 @@ class Boundary:
     place: Place | None
     name: str
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Boundary:
+    def __deepcopy__(self, memo: dict[object, object]) -> Boundary:
         return Boundary(self.side, {}, None, self.name) if UNPLACED in memo else self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Boundary, (self.side, {}, None, self.name)
 
     def attach(self, module: nn.Module) -> None:
@@ -52,29 +43,28 @@ class Boundary:
         else:
             module.register_forward_hook(self.after)
 
-    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def before(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         if len(args) == 1 and isinstance(args[0], torch.Tensor) and not kwargs and self.place:
             return (self._placed(args[0], self.place),), kwargs
         return self.after(module, None, (args, kwargs))
 
-    def after(self, module: nn.Module, args: Any, value: Any) -> Any:
+    def after(self, module: nn.Module, args: object, value: object) -> object:
         if self.place is None:
             return None
         if isinstance(value, torch.Tensor):
             return self._placed(value, self.place)
-        leaves, structure = tree_flatten(value)
-        at = next((at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)), None)
-        if at is None:
+        leaves, structure = _torch.tree_flatten(value)
+        tensor = next((leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), None)
+        if tensor is None:
             raise TypeError(
                 f"the plan places the {self.side} of {self.name!r}, which has no tensor"
             )
-        tensor = leaves[at]
         placed = self._placed(tensor, self.place)
         # Self-attention is given one tensor three times, and may check that it is one.
-        return tree_unflatten([placed if leaf is tensor else leaf for leaf in leaves], structure)
+        return _torch.tree_unflatten([placed if x is tensor else x for x in leaves], structure)
 
-    def _placed(self, tensor: torch.Tensor, place: Place) -> Any:
-        if is_transforming() or in_forward_mode():
+    def _placed(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        if _torch.is_transforming() or _torch.in_forward_mode():
             return tensor  # A placement is only a hint, and its function has no rule for these.
         try:
             if isinstance(tensor, WrapperTensor):

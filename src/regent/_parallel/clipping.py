@@ -1,7 +1,7 @@
 """Clip gradients by their joint norm, wherever they are.
 
-Each rank takes the norm of the pieces that it answers for, and one collective per mesh shares
-those numbers. Of the ranks that hold copies of a piece, only the first counts it.
+Each rank takes the norm of the shards that it holds, and one collective per mesh shares
+those numbers. Of the ranks that hold copies of a shard, only the first counts it.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ Groups = dict[tuple[Place, bool], list[Any]]
 
 
 def _grouped(parameters: Iterable[torch.Tensor]) -> tuple[list[Any], Groups]:
-    plain: list[Any] = []
+    plain = []
     groups: Groups = {}
     seen: set[int] = set()
     for index, parameter in enumerate(parameters):
@@ -107,8 +107,8 @@ def _require_one_norm(grad: WrapperTensor, index: int) -> None:
     if names := tuple(axis for axis in typed.types.axes(V) if axis not in typed.shards()):
         raise TypeError(
             f"the gradient of parameter {index} is per-rank and may differ along {names}, and "
-            "nothing says whether the ranks hold terms or pieces of it, so it has no one norm. "
-            f"Combine terms first, as with p.grad.reduce_({names}, 'avg'). Declare pieces with "
+            "nothing says whether the ranks hold terms or shards of it, so it has no one norm. "
+            f"Combine terms first, as with p.grad.reduce_({names}, 'avg'). Declare shards with "
             "assert_type(p, {axis: S(dim)}), or make the parameters global with regent.parallelize."
         )
 
@@ -119,18 +119,19 @@ def _split_axes(grad: WrapperTensor) -> set[int]:
     return {place_of(grad).grid.axis(str(name)) for name in REMOTE.typed(grad).shards()}
 
 
-def _total_norm(plain: list[torch.Tensor], groups: Groups, order: float) -> Any:
+def _total_norm(plain: list[torch.Tensor], groups: Groups, order: float) -> torch.Tensor:
     if not groups:
         return get_total_norm(plain, order)
     home, _ = next(iter(groups))
-    norms = [_sent(_rank_norms([p.grad for p in group], order), home) for group in groups.values()]
+    vectors = (_rank_norms([p.grad for p in group], order) for group in groups.values())
+    norms: list[torch.Tensor] = [_moved_to(vector, home) for vector in vectors]
     if plain:
         norms.append(get_total_norm(plain, order).cpu())
     spec = _norm_spec(norms, ())
     return _call(_norm, (norms, order, spec), spec, home.constant)
 
 
-def _rank_norms(grads: Sequence[WrapperTensor], order: float) -> Any:
+def _rank_norms(grads: Sequence[WrapperTensor], order: float) -> WrapperTensor:
     """A replicated vector, whose norm is that of all of `grads`."""
     place = place_of(grads[0])
     grid, grads = place.grid, [finished(grad, _NAME) for grad in grads]
@@ -144,7 +145,7 @@ def _rank_norms(grads: Sequence[WrapperTensor], order: float) -> Any:
         return _call(_own_norm, arguments, spec, place.constant)
     # Each rank fills its own slot, because a sum over several axes is one collective.
     own = _call(_own_norm, arguments, spec, place.joined([], axes))
-    norms: Any = from_local(own, **dict.fromkeys(names, P))
+    norms = from_local(own, **dict.fromkeys(names, P))
     return moved(norms, Sharding.replicated(grid.shape, norms.shape), _NAME)
 
 
@@ -153,21 +154,24 @@ def _norm_spec(tensors: Sequence[torch.Tensor], shape: tuple[int, ...]) -> Spec:
     return Spec(shape, None, dtype.to_real(), tensors[0].device)
 
 
-def _sent(tensor: Any, place: Place) -> Any:
+def _moved_to(tensor: WrapperTensor, place: Place) -> WrapperTensor:
     if place_of(tensor) is place:
         return tensor
-    return to_mesh(tensor if place.has_gpus else tensor.cpu(), Mesh._of(place), {})
+    source: Any = tensor if place.has_gpus else tensor.cpu()
+    return to_mesh(source, Mesh._of(place), {})
 
 
-def _constant_on(place: Place, total: Any) -> Any:
+def _constant_on(place: Place, total: Any) -> WrapperTensor:
     """A constant, because that scales gradients of either view and leaves them in it."""
     if place_of(total) is place:
         return total
-    copy = _sent(total, place)
+    copy = _moved_to(total, place)
     return _call(torch.clone, (copy,), _norm_spec([copy], ()), place.constant)
 
 
-def _call(function: Callable[..., Any], args: Sequence[Any], result: Spec, state: State) -> Any:
+def _call(
+    function: Callable[..., torch.Tensor], args: Sequence[object], result: Spec, state: State
+) -> WrapperTensor:
     request = Request(_NAME, function, args, {}, state.place, random=False, takes_global=True)
     signature = Signature((fresh(result, len(request.tensors)),), (), paths=("",))
     return request.send(signature, _ONE_TENSOR, state)
@@ -179,15 +183,15 @@ def _call(function: Callable[..., Any], args: Sequence[Any], result: Spec, state
 def _own_norm(
     mesh: LocalMesh,
     axes: Sequence[str],
-    pieces: Sequence[torch.Tensor],
+    shards: Sequence[torch.Tensor],
     copied: Sequence[Sequence[str]],
     order: float,
     result: Spec,
 ) -> torch.Tensor:
-    """`copied` has, for each piece, the axes along which other ranks hold the same."""
+    """`copied` has, for each shard, the axes along which other ranks hold the same."""
     ranks = mesh.ranks
-    pairs = zip(pieces, copied, strict=True)
-    counted = [piece for piece, along in pairs if not any(ranks[axis] for axis in along)]
+    pairs = zip(shards, copied, strict=True)
+    counted = [shard for shard, along in pairs if not any(ranks[axis] for axis in along)]
     slots = result.empty().zero_()
     slots[mesh.rank(axes) if axes else 0] = _norm(counted, order, result.with_shape(()))
     return slots

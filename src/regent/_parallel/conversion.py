@@ -1,4 +1,4 @@
-"""Turn tensors into global ones on a mesh, in place, so that every reference to them stays good.
+"""Turn tensors into global ones on a mesh, in place, so that every reference to them stays valid.
 
 A tensor that is on a mesh already moves, with its gradient and its optimizers' state.
 """
@@ -6,21 +6,25 @@ A tensor that is on a mesh already moves, with its gradient and its optimizers' 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from regent import _torch
+from regent._common.errors import RegentError
 from regent._ir.layout import Sharding
 from regent._ir.specs import CPU, CUDA, Spec
-from regent._parallel.deferred.tensor import DeferredTensor
-from regent._parallel.moving import carried, meet_optimizer, move_optimizer_state, require_open
-from regent._tensor.layers.sparse import RemoteSparseTensor, is_sparse
+from regent._parallel.deferred.tensor import has_memory
+from regent._tensor import reads
+from regent._tensor.constants import upload
+from regent._tensor.layers.sparse import Entries, RemoteSparseTensor, is_sparse
 from regent._tensor.places import Place
 from regent._tensor.sharded.overlaps import overlapping
-from regent._tensor.sharded.placing import require_global, sharding_for, track_leaf
+from regent._tensor.sharded.placing import placed_copy, require_global, sharding_for, track_leaf
 from regent._tensor.sharded.redistribution import allocate, copy_spec
 from regent._tensor.tensor import (
     WrapperTensor,
@@ -30,22 +34,25 @@ from regent._tensor.tensor import (
     ref_of,
     sharding_of,
     spec_of,
+    state_of,
     storage_of,
 )
 from regent._torch import patches
 
 
-def convert(tensors: Mapping[str, Any], shardings: Mapping[int, Sharding], place: Place) -> None:
+def convert(
+    tensors: Mapping[str, torch.Tensor], shardings: Mapping[int, Sharding], place: Place
+) -> None:
     """Convert all of `tensors` or, on an error, none. `shardings` is keyed by their ids."""
     _install()
     tensors = {n: t for n, t in tensors.items() if not _stays(t, place, shardings[id(t)])}
     check_convertible(tensors.items())
-    made: dict[Any, Any] = {}
+    made: dict[Hashable, torch.Tensor] = {}
     copies = [_copy(name, t, place, shardings[id(t)], made) for name, t in tensors.items()]
     moving = [tensor for tensor in tensors.values() if is_global(tensor)]
     for tensor, copy in zip(tensors.values(), copies, strict=True):
-        _become(tensor, copy)
-    move_optimizer_state(moving)
+        _take_over(tensor, copy)
+    _move_optimizer_state(moving)
 
 
 def release_derived_weights(module: nn.Module) -> None:
@@ -67,10 +74,10 @@ def _stays(tensor: Any, place: Place, sharding: Sharding) -> bool:
 
 
 def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    owners: dict[Any, tuple[str, Spec]] = {}
+    owners: dict[Hashable, tuple[str, Spec]] = {}
     dense: dict[torch.Tensor, str] = {}
     for name, tensor in tensors:
-        require_open(name, tensor)
+        _require_open(name, tensor)
         if is_sparse(tensor) and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
             raise TypeError(
                 f"{name} is a sparse parameter, which cannot be placed. Make it a buffer or, to "
@@ -79,7 +86,7 @@ def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         if not is_sparse(tensor):
             spec, address = Spec.of(tensor), _address(tensor)
             if address and owners.setdefault(address, (name, spec))[1] != spec:
-                raise _would_come_apart(owners[address][0], name)
+                raise _aliasing_error(owners[address][0], name)
             if spec.dense and not tensor.is_meta and address and owners[address][0] == name:
                 dense[tensor] = name
         if not _is_placed(tensor) and _torch.is_held(tensor):
@@ -89,10 +96,10 @@ def check_convertible(tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
                 "parameters for good, so place the original."
             )
     for first, second, *_ in overlapping([*dense]):
-        raise _would_come_apart(dense[first], dense[second])
+        raise _aliasing_error(dense[first], dense[second])
 
 
-def _would_come_apart(first: str, second: str) -> ValueError:
+def _aliasing_error(first: str, second: str) -> ValueError:
     return ValueError(
         f"{first} and {second} share memory in different layouts, and would come apart. Keep one "
         "as the parameter, and view it in forward."
@@ -103,7 +110,7 @@ def _is_placed(tensor: torch.Tensor) -> bool:
     return is_global(tensor) or isinstance(tensor, RemoteSparseTensor)
 
 
-def _address(tensor: torch.Tensor) -> Any:
+def _address(tensor: torch.Tensor) -> Hashable:
     if tensor.is_meta:  # Its pointer is only its offset.
         return tensor.numel() and (_torch.storage_id(tensor), tensor.storage_offset())
     if not isinstance(tensor, WrapperTensor):
@@ -113,7 +120,7 @@ def _address(tensor: torch.Tensor) -> Any:
 
 
 def _copy(
-    name: str, tensor: torch.Tensor, place: Place, sharding: Sharding, made: dict[Any, Any]
+    name: str, tensor: torch.Tensor, place: Place, sharding: Sharding, made: dict[Hashable, Any]
 ) -> torch.Tensor:
     """`made` has the earlier copies by address, so that tensors which share memory still do."""
     if is_sparse(tensor) or not (address := _address(tensor)):
@@ -121,7 +128,9 @@ def _copy(
     elif address not in made:
         made[address] = _fresh_copy(tensor, place, sharding)
         copy = made[address].detach()
-    elif sharding_of(copy := made[address].detach()) != sharding:
+    elif sharding_of(made[address]) == sharding:
+        copy = made[address].detach()
+    else:
         raise ValueError(f"the plan places {name} apart from a tensor whose memory it shares")
     if _is_placed(tensor):
         return copy
@@ -130,23 +139,22 @@ def _copy(
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _fresh_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> Any:
-    if not (tensor.is_meta or isinstance(tensor, DeferredTensor)):
-        return carried(tensor, place, sharding)
+def _fresh_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tensor:
+    if has_memory(tensor):
+        return _copy_to_place(tensor, place, sharding)
     spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
     return allocate(place, copy_spec(spec, sharding))
 
 
-def _become(tensor: Any, copy: Any) -> None:
+def _take_over(tensor: Any, copy: Any) -> None:
     grad = tensor.grad if tensor.is_leaf else None
     if isinstance(tensor, RemoteSparseTensor):
         tensor.data = copy
-    elif is_global(tensor):
+        return
+    if is_global(tensor):
         rebind(tensor, copy)
     else:
         _swap(tensor, copy)
-    if isinstance(tensor, RemoteSparseTensor):
-        return
     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.requires_grad:
         tensor.requires_grad_(True).requires_grad_(False)  # Hooked now, for when it is thawed.
     if is_global(tensor):
@@ -154,10 +162,10 @@ def _become(tensor: Any, copy: Any) -> None:
     if grad is not None and not grad.is_meta:
         place = place_of(tensor)
         sharding = spec_of(tensor).sharding or sharding_for(place, tensor.shape, {})
-        tensor.grad = carried(grad, place, sharding)
+        tensor.grad = _copy_to_place(grad, place, sharding)
 
 
-def _swap(tensor: Any, copy: Any) -> None:
+def _swap(tensor: torch.Tensor, copy: torch.Tensor) -> None:
     """Unlike `swap_tensors`, this allows weak references, such as a recurrent layer keeps.
 
     They refer to the object, which stays the same.
@@ -171,24 +179,92 @@ def _swap(tensor: Any, copy: Any) -> None:
     _torch.rebind_hooks(tensor)
 
 
-def _refuse_old_graph(grads: Any) -> None:
+def _refuse_old_graph(grads: object) -> None:
     raise RuntimeError(
         "this graph was recorded before its parameters were placed on a mesh, so its gradients "
         "would be lost. Run forward again."
     )
 
 
-def _assign_data(parameter: Any, source: Any) -> bool:
+def _assign_data(parameter: torch.Tensor, source: object) -> bool:
     """``new.weight.data = placed.weight.data``: a plain parameter goes where its data is."""
     if type(parameter) is not nn.Parameter or not isinstance(source, WrapperTensor):
         return False
     check_convertible([("a plain parameter that is given remote data", parameter)])
     with torch.inference_mode(False):
-        _become(parameter, nn.Parameter(source.detach(), parameter.requires_grad))
+        _take_over(parameter, nn.Parameter(source.detach(), parameter.requires_grad))
     return True
+
+
+# Moving between meshes
+
+
+def _require_open(name: str, tensor: torch.Tensor) -> None:
+    data = tensor.entries.values if isinstance(tensor, RemoteSparseTensor) else tensor
+    if isinstance(data, WrapperTensor) and not place_of(data).route.usable:
+        raise RegentError(
+            f"{name} is on {place_of(data)}, which is closed or lost, and its values are gone with "
+            "it. Build the model again or load a checkpoint. To keep a model, place it on the new "
+            "mesh before you close the old one."
+        )
+
+
+def _copy_to_place(
+    tensor: torch.Tensor, place: Place, sharding: Sharding | None = None
+) -> torch.Tensor:
+    """A global copy of `tensor`, replicated if it is sparse or has no `sharding`."""
+    if is_sparse(tensor):
+        entries = Entries.of(tensor).map(functools.partial(_copy_to_place, place=place))
+        return RemoteSparseTensor(tensor.shape, entries)
+    if isinstance(tensor, WrapperTensor) and place_of(tensor).session is not place.session:
+        tensor = reads.agreed_value(tensor)  # No connection joins these workers.
+    return placed_copy(tensor, place, sharding or sharding_for(place, tensor.shape, {}))
+
+
+class _Optimizers:
+    """Optimizers do not announce themselves. Those that have stepped are known, and follow at
+    once, so that the old mesh may close. The others catch up at their first step.
+    """
+
+    known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    any_parameter_moved = False
+
+
+def _move_optimizer_state(parameters: Iterable[torch.Tensor]) -> None:
+    if moved := {id(parameter) for parameter in parameters}:
+        _Optimizers.any_parameter_moved = True
+        for optimizer in list(_Optimizers.known):
+            _move_state(optimizer, moved)
+
+
+def _before_optimizer_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    if optimizer not in _Optimizers.known:
+        if _Optimizers.any_parameter_moved:
+            _move_state(optimizer, ())
+        _Optimizers.known.add(optimizer)
+
+
+def _move_state(optimizer: Optimizer, resharded: Collection[int]) -> None:
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, WrapperTensor) and is_global(parameter):
+            move = functools.partial(_colocated, parameter, id(parameter) in resharded)
+            state.update(_torch.tree_map_only(torch.Tensor, move, dict(state)))
+
+
+def _colocated(parameter: WrapperTensor, is_resharded: bool, value: torch.Tensor) -> torch.Tensor:
+    data = value.entries.values if isinstance(value, RemoteSparseTensor) else value
+    place, is_like = place_of(parameter), value.shape == parameter.shape
+    if not isinstance(data, WrapperTensor) or (
+        place_of(data) is place and not (is_resharded and is_like and is_global(value))
+    ):
+        return value
+    _require_open("an optimizer's state", value)
+    if state_of(data).known:  # A step count, which the controller reads without waiting.
+        return upload(reads.agreed_value(data), place)
+    return _copy_to_place(value, place, sharding_of(parameter) if is_like else None)
 
 
 @functools.cache
 def _install() -> None:
     patches.before_parameter_data_assignment(_assign_data)
-    patches.before_optimizer_steps(meet_optimizer)
+    patches.before_optimizer_steps(_before_optimizer_step)

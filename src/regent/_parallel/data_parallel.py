@@ -11,7 +11,6 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -37,8 +36,8 @@ from regent._tensor.tensor import (
 
 def _batch_rows(tensors: Sequence[torch.Tensor]) -> int:
     """The commonest number of rows. Vectors, such as positions, count only if nothing else does."""
-    voters = [tensor for tensor in tensors if tensor.dim() > 1] or tensors
-    counts = collections.Counter(len(tensor) for tensor in voters)
+    counted = [tensor for tensor in tensors if tensor.dim() > 1] or tensors
+    counts = collections.Counter(len(tensor) for tensor in counted)
     return max(counts, key=lambda rows: (rows > 1, counts[rows]))
 
 
@@ -49,11 +48,11 @@ def _can_be_split(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def split_by_rows(
-    arguments: list[Any], place: Place, axes: Sequence[str]
-) -> Iterator[Callable[[Any], Any] | None]:
+    arguments: list[object], place: Place, axes: Sequence[str]
+) -> Iterator[Callable[[object], object] | None]:
     """Gives a function that puts the originals back in the call's result."""
     for kept in list(_KeptArgument.alive):
-        kept.catch_up()
+        kept.sync()
     sized = [tensor for tensor in tensors_in(arguments) if not tensor.is_nested and tensor.dim()]
     plain = list(filter(_can_be_split, sized))
     if not plain or _torch.is_transforming() or _torch.in_forward_mode():
@@ -75,10 +74,10 @@ def split_by_rows(
     finally:
         restored(arguments)
     for tensor, watch in zip(plain, watches, strict=True):
-        _hand_back(tensor, copies[id(tensor)], watch.saw_write)
+        _write_back(tensor, copies[id(tensor)], watch.saw_write)
 
 
-def _hand_back(original: torch.Tensor, copy: WrapperTensor, is_written: bool) -> None:
+def _write_back(original: torch.Tensor, copy: WrapperTensor, is_written: bool) -> None:
     if copy.shape != original.shape:
         raise RuntimeError(
             "forward reshaped an argument in place, and data_parallel had given it a copy. Assign "
@@ -115,7 +114,7 @@ class _KeptArgument(StorageLink):
         if (original := self._original()) is not None and original.shape == self._spec.shape:
             original.data.copy_(whole_storage(view, self._spec))
 
-    def catch_up(self) -> None:
+    def sync(self) -> None:
         original, copy = self._original(), self._copy()
         if original is None or copy is None or original.shape != copy.shape:
             self.alive.discard(self)

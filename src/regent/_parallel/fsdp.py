@@ -11,7 +11,7 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -55,26 +55,26 @@ class _ParameterGroup:
         #: In forward and in backward: the dtype in which each slot was last read.
         self.reads: tuple[dict[int, torch.dtype], dict[int, torch.dtype]] = ({}, {})
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _ParameterGroup:
-        twin = memo[id(self)] = _ParameterGroup(self.module, self._schedule)
+    def __deepcopy__(self, memo: dict[int, object]) -> _ParameterGroup:
+        clone = memo[id(self)] = _ParameterGroup(self.module, self._schedule)
         parts = self.module, self._schedule, self._slots
-        twin.module, twin._schedule, twin._slots = copy.deepcopy(parts, memo)
-        return twin
+        clone.module, clone._schedule, clone._slots = copy.deepcopy(parts, memo)
+        return clone
 
     def __call__(self, arguments: object) -> contextlib.AbstractContextManager[None]:
         return self._schedule.running(self)
 
-    def own(self, slots: list[Slot]) -> None:
+    def set_slots(self, slots: list[Slot]) -> None:
         self._slots, self.reads = slots, ({}, {})
-        self.adopt()
+        self.refresh()
 
-    def adopt(self) -> None:
+    def refresh(self) -> None:
         """Read the slots anew, since the module may have been given other tensors."""
         axes, self._held = self._schedule.axes, {}
         for at, (module, name) in enumerate(self._slots):
             tensor = _torch.parameters_of(module).get(name)
             tensor = None if tensor is None else _torch.unwrapped(tensor)
-            if isinstance(tensor, WrapperTensor) and _can_be_stored(ref_of(tensor), axes):
+            if isinstance(tensor, WrapperTensor) and _is_fully_sharded(ref_of(tensor), axes):
                 mark(storage_of(tensor), axes, self)
                 self._held.setdefault(storage_of(tensor), (at, weakref.ref(ref_of(tensor))))
                 if not is_unfilled(tensor):
@@ -83,7 +83,7 @@ class _ParameterGroup:
     def prefetch(self) -> None:
         forward, backward = self.reads
         if not in_backward():
-            self.adopt()
+            self.refresh()
         requests = []
         for at, reference in self._held.values():
             ref = reference()
@@ -108,7 +108,7 @@ class _ParameterGroup:
 
     def _note_use(self, tensor: WrapperTensor, dtype: torch.dtype | None = None) -> None:
         if self._schedule.active or in_backward():
-            self._schedule.reach(self)
+            self._schedule.on_read(self)
             if held := self._held.get(storage_of(tensor)):
                 self.reads[in_backward()][held[0]] = dtype or tensor.dtype
 
@@ -127,7 +127,7 @@ class _ParameterGroup:
         return tensor
 
 
-def _can_be_stored(ref: TensorRef, axes: Sequence[int]) -> bool:
+def _is_fully_sharded(ref: TensorRef, axes: Sequence[int]) -> bool:
     spec, storage = ref.spec, ref.storage
     is_own = ref.covers_storage and storage.link is None and storage.state.dropped_at is None
     return is_own and is_split(spec, axes) and not (spec.conj or spec.neg)
@@ -145,7 +145,7 @@ class GatherSchedule:
 
     def __init__(self, axes: tuple[int, ...]) -> None:
         self.axes = axes
-        #: The root is first.
+        #: FSDP's units, with the root first.
         self.blocks: list[_ParameterGroup] = []
         #: The blocks whose forward is running, outermost first.
         self.active: list[_ParameterGroup] = []
@@ -154,21 +154,21 @@ class GatherSchedule:
         self._resident: set[_ParameterGroup] = set()
         self._latest: _ParameterGroup | None = None
         self._is_in_backward = False
-        self._recorded_with: Any = None
+        self._recorded_with: object = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> GatherSchedule:
-        twin = memo[id(self)] = GatherSchedule(self.axes)
-        twin.blocks = copy.deepcopy(self.blocks, memo)
-        return twin
+    def __deepcopy__(self, memo: dict[int, object]) -> GatherSchedule:
+        clone = memo[id(self)] = GatherSchedule(self.axes)
+        clone.blocks = copy.deepcopy(self.blocks, memo)
+        return clone
 
-    def cover(self, root: nn.Module) -> None:
+    def assign_parameters(self, root: nn.Module) -> None:
         """Give each parameter that `root` has now to a block."""
         known = {block.module: block for block in self.blocks}
         for module, slots in _slots_by_block(root).items():
             if module not in known:
                 self.blocks.append(known.setdefault(module, _ParameterGroup(module, self)))
                 surround(module, "forward", known[module])
-            known[module].own(slots)
+            known[module].set_slots(slots)
 
     @contextlib.contextmanager
     def running(self, block: _ParameterGroup) -> Iterator[None]:
@@ -184,7 +184,7 @@ class GatherSchedule:
             self._recorded_with = self._predictions()
             captures.with_reset(self._reset)  # A recording gathers all that it uses.
         if in_backward():  # A recomputation.
-            block.adopt()
+            block.refresh()
         elif self._is_in_backward and not self.active:  # That pass raised.
             self._end_pass()
         if block not in self.active:
@@ -201,7 +201,7 @@ class GatherSchedule:
         elif block not in self.active and self._successor(block) is not block:
             self._evict(block)
 
-    def reach(self, block: _ParameterGroup) -> None:
+    def on_read(self, block: _ParameterGroup) -> None:
         """An operator reads one of the parameters of `block`."""
         is_held = block in self._resident and block in (self._latest, self.blocks[0])
         if not (is_held or block in self.active):
@@ -244,7 +244,7 @@ class GatherSchedule:
         for block in self.blocks:
             self._evict(block)
 
-    def _predictions(self) -> Any:
+    def _predictions(self) -> object:
         reads = [table.copy() for block in self.blocks for table in block.reads]
         return [table.copy() for table in self._successors], reads
 
@@ -257,17 +257,14 @@ class GatherSchedule:
 
 
 def _block_names(root: nn.Module) -> list[str]:
-    """The root, and the members of its outermost lists of layers."""
+    """The root, and the children of its outermost lists of layers."""
     names = [""]
     for name, module in root.named_modules():
         inside = any(block and f"{name}.".startswith(f"{block}.") for block in names)
         if isinstance(module, nn.ModuleList | nn.Sequential) and not inside:
-            members = [
-                (k, m)
-                for k, m in module.named_children()
-                if type(m).forward is not nn.Module.forward
-            ]
-            names += [f"{name}.{key}".lstrip(".") for key, _ in members]
+            for key, child in module.named_children():
+                if type(child).forward is not nn.Module.forward:
+                    names.append(f"{name}.{key}".lstrip("."))
     return names
 
 
@@ -290,5 +287,5 @@ def _slots_by_block(root: nn.Module) -> dict[nn.Module, list[Slot]]:
 def gather_on_use(root: nn.Module, axes: Sequence[int]) -> GatherSchedule:
     """Have the parameters of `root`, which are split over `axes`, gathered a block at a time."""
     schedule = GatherSchedule(tuple(axes))
-    schedule.cover(root)
+    schedule.assign_parameters(root)
     return schedule

@@ -6,21 +6,19 @@ A tensor whose value is not known gets none, and raises if it is used before it 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
 from regent import _torch
 from regent._launch.engine import engine_of
-from regent._parallel.deferred.graph import Recipe, compute_here, undisturbed
+from regent._parallel.deferred.graph import Recipe, compute_on_cpu, compute_on_mesh, replay_context
 from regent._parallel.deferred.reconstruction import reconstruct
-from regent._parallel.deferred.replay import replay
 from regent._parallel.deferred.tensor import DeferredTensor, has_values, recipe_of
 from regent._tensor import uninitialised
 from regent._tensor.places import Place
 from regent._tensor.sharded.placing import scatter
-from regent._tensor.tensor import place_of, sharding_of
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 
 _FILL = (
     "Load it with regent.load_weights, regent.checkpoint.load or load_state_dict, or overwrite all "
@@ -36,7 +34,9 @@ _EMPTY = f"its constructor left it empty. {_FILL}"
 Source = Recipe | torch.Tensor | str
 
 
-def survey(module: nn.Module, tensors: Mapping[str, Any], place: Place) -> dict[str, Source]:
+def survey(
+    module: nn.Module, tensors: Mapping[str, torch.Tensor], place: Place
+) -> dict[str, Source]:
     """Before they are placed: where each of `tensors` that has no data is to get its values."""
     return engine_of(place).fill(lambda: _sources(module, tensors)) or {}
 
@@ -58,20 +58,22 @@ def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str
 
 
 def initialise(
-    module: nn.Module, tensors: Mapping[str, Any], sources: Mapping[str, Source]
+    module: nn.Module, tensors: Mapping[str, torch.Tensor], sources: Mapping[str, Source]
 ) -> None:
     """After they are placed: fill `tensors`, each rank computing its own shards."""
     records = [vars(tensor).pop("_record", None) for tensor in tensors.values()]
     if any(records):
         _compute_attributes(module)
     for name, tensor in tensors.items():
-        source = sources.get(name)
+        if (source := sources.get(name)) is None:
+            continue
+        assert isinstance(tensor, WrapperTensor)
         if isinstance(source, Recipe):
-            replay(source, tensor)
+            compute_on_mesh(source, tensor)
         elif isinstance(source, torch.Tensor):
-            with undisturbed():
+            with replay_context():
                 tensor.copy_(scatter(source, place_of(tensor), sharding_of(tensor)))
-        elif source is not None and tensor.numel():
+        elif tensor.numel():
             uninitialised.mark(tensor, f"{name} has no values yet: {source}")
 
 
@@ -87,7 +89,7 @@ def _compute_attributes(module: nn.Module) -> None:
     }
     if not found:
         return
-    values = compute_here([recipe_of(tensor) for tensor in found.values()])
+    values = compute_on_cpu([recipe_of(tensor) for tensor in found.values()])
     plain = {key: value.to(found[key].device) for key, value in zip(found, values, strict=True)}
     for owner in module.modules():
         for name, value in vars(owner).items():

@@ -19,16 +19,17 @@ from regent._tensor.containers import UNPLACED
 from regent._torch import calling_module
 
 #: It is given ``[args, kwargs]``, and may replace them. It may give a function for the result.
-Context = Callable[[list[Any]], AbstractContextManager[Any]]
+Context = Callable[[list[object]], AbstractContextManager[Callable[[object], object] | None]]
+Method = Callable[..., object]
 
 
-class _Surrounded:
-    def __init__(self, module: nn.Module, name: str, own: Any, context: Context) -> None:
+class _WrappedMethod:
+    def __init__(self, module: nn.Module, name: str, own: Method | None, context: Context) -> None:
         """`own` is what the instance had under `name`. If None, each call asks the class."""
         self._module, self._name, self.own, self._context = module, name, own, context
         functools.update_wrapper(self, self._method(), updated=())  # Libraries read its signature.
 
-    def _method(self, caller: nn.Module | None = None) -> Any:
+    def _method(self, caller: nn.Module | None = None) -> Method:
         """`caller` may be a shallow copy of the module, which shares this object."""
         if self.own is not None:
             return self.own
@@ -38,20 +39,20 @@ class _Surrounded:
         found = next(vars(base)[self._name] for base in owner.__mro__ if self._name in vars(base))
         return found.__get__(module, owner) if hasattr(found, "__get__") else found
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         arguments: list[Any] = [args, kwargs]
         method = self._method(calling_module(sys._getframe(1)))
         with self._context(arguments) as finish:
             result = method(*arguments[0], **arguments[1])
             return result if finish is None else finish(result)
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[Any, object]) -> Method:
         if UNPLACED in memo:
             return copy.deepcopy(self._method(), memo)
         module, own, context = copy.deepcopy((self._module, self.own, self._context), memo)
-        return _Surrounded(module, self._name, own, context)
+        return _WrappedMethod(module, self._name, own, context)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickles as the bare method, as the module's tensors pickle as plain ones."""
         return functools.partial, (self._method(),)
 
@@ -59,12 +60,12 @@ class _Surrounded:
 def surround(module: nn.Module, name: str, context: Context) -> None:
     is_inherited = name not in vars(module) and hasattr(type(module), name)
     own = None if is_inherited else getattr(module, name)
-    vars(module)[name] = _Surrounded(module, name, own, context)
+    vars(module)[name] = _WrappedMethod(module, name, own, context)
 
 
-def remove_surroundings(module: nn.Module) -> None:
+def unwrap_methods(module: nn.Module) -> None:
     attributes = vars(module)
     for name in list(attributes):
-        while isinstance(attributes.get(name), _Surrounded):
+        while isinstance(attributes.get(name), _WrappedMethod):
             if (own := attributes.pop(name).own) is not None:
                 attributes[name] = own

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -15,15 +15,17 @@ from torch import nn
 from regent import _torch
 from regent._common.grid import Dims, as_names
 from regent._common.locking import exclusive
+from regent._ir.layout import Sharding
 from regent._ir.types import View
 from regent._launch.engine import engine_of
 from regent._parallel.boundaries import remove_boundaries
 from regent._parallel.conversion import convert, release_derived_weights
 from regent._parallel.data_parallel import split_by_rows
+from regent._parallel.deferred.reconstruction import named_tensors
 from regent._parallel.deferred.tensor import DeferredTensor
 from regent._parallel.fsdp import GatherSchedule, gather_on_use
 from regent._parallel.initialisation import initialise, survey
-from regent._parallel.method_wrappers import remove_surroundings, surround
+from regent._parallel.method_wrappers import surround, unwrap_methods
 from regent._parallel.plan_reading import Plan, entries_for, resolve, shardings_of, stored_axes
 from regent._session import captures
 from regent._sharding import placements as placing
@@ -76,23 +78,21 @@ def parallelize(
     place.route.check()
     stored, data_axes = stored_axes(plan, fully_shard), as_names(data_parallel)
     axes = [placing.axis_of(name, place.grid.names) for name in (*stored, *data_axes)]
-    tensors = _tensors_of(module)
+    tensors = named_tensors(module)
     _refuse_lazy(tensors)
     chosen, boundaries = resolve(plan, tensors, module, place)
-    if (
-        placed_modules
-        and sum(t.numel() * t.itemsize for t in tensors.values()) > _LARGE_MODEL_BYTES
-    ):
+    nbytes = sum(tensor.numel() * tensor.itemsize for tensor in tensors.values())
+    if placed_modules and nbytes > _LARGE_MODEL_BYTES:
         gc.collect()  # A placed module refers to itself, so only the collector frees its shards.
     _place(module, tensors, shardings_of(tensors, chosen, stored, place), place)
 
     for owner in module.modules():
         remove_boundaries(owner)
-        remove_surroundings(owner)
+        unwrap_methods(owner)
     for target, boundary in boundaries:
         boundary.attach(target)
     schedule = gather_on_use(module, axes[: len(stored)]) if stored else None
-    root = _Root(module, place, dict(plan or {}), stored, data_axes, schedule)
+    root = _RootContext(module, place, dict(plan or {}), stored, data_axes, schedule)
     if type(module).forward is not nn.Module.forward or "forward" in vars(module):
         surround(module, "forward", root)
     if callable(getattr(module, "generate", None)):
@@ -101,17 +101,17 @@ def parallelize(
     return module
 
 
-def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
-    parameters = module.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
-
-
 def _refuse_lazy(tensors: Mapping[str, torch.Tensor]) -> None:
     if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} has no shape yet. Call a lazy module once, and then place it.")
 
 
-def _place(module: nn.Module, tensors: Mapping[str, Any], shardings: Any, place: Place) -> None:
+def _place(
+    module: nn.Module,
+    tensors: Mapping[str, torch.Tensor],
+    shardings: dict[int, Sharding],
+    place: Place,
+) -> None:
     distinct = dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
     release_derived_weights(module)
     sources = survey(module, distinct, place)
@@ -122,21 +122,21 @@ def _place(module: nn.Module, tensors: Mapping[str, Any], shardings: Any, place:
 def _is_unplaced(tensor: torch.Tensor) -> bool:
     """A plain or constant parameter, or a plain buffer with no alias, unless it is held."""
     if isinstance(tensor, WrapperTensor):
-        is_stray = state_of(tensor).view is View.CONSTANT
-        is_stray = is_stray and isinstance(tensor, nn.Parameter)
+        is_new = state_of(tensor).view is View.CONSTANT
+        is_new = is_new and isinstance(tensor, nn.Parameter)
     elif nn.parameter.is_lazy(tensor) or isinstance(tensor, DeferredTensor):
         return True
     else:
-        is_stray = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
-        if is_stray and not isinstance(tensor, nn.Parameter):
-            is_stray = not (tensor.requires_grad or _torch.shares_storage(tensor))
-    if not is_stray or tensor.is_inference() or _torch.base_of(tensor) is not tensor:
+        is_new = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
+        if is_new and not isinstance(tensor, nn.Parameter):
+            is_new = not (tensor.requires_grad or _torch.shares_storage(tensor))
+    if not is_new or tensor.is_inference() or _torch.base_of(tensor) is not tensor:
         return False
     return not _torch.is_held(tensor)
 
 
 @dataclass
-class _Root:
+class _RootContext:
     """The context of a placed module's ``forward`` and ``generate``."""
 
     module: nn.Module
@@ -149,12 +149,12 @@ class _Root:
     def __post_init__(self) -> None:
         placed_modules.add(self.module)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Root:
+    def __deepcopy__(self, memo: dict[int, object]) -> _RootContext:
         module, schedule = copy.deepcopy((self.module, self.schedule), memo)
         return replace(self, module=module, schedule=schedule)
 
     @contextlib.contextmanager
-    def __call__(self, arguments: list[Any]) -> Iterator[Any]:
+    def __call__(self, arguments: list[object]) -> Iterator[Callable[[object], object] | None]:
         if not _torch.is_transforming() and _torch.holds_any(self.module, _is_unplaced):
             self._place_additions()
         # Its factories make constants, which also suit any per-rank code that the module has.
@@ -172,7 +172,7 @@ class _Root:
         """One that cannot be converted stays plain, which is slower and as right."""
         if _torch.in_functional_call():  # The tensors are the caller's.
             return
-        named = _tensors_of(self.module)
+        named = named_tensors(self.module)
         added = {name: tensor for name, tensor in named.items() if _is_unplaced(tensor)}
         _refuse_lazy(added)
         if capture := captures.current():
@@ -186,4 +186,4 @@ class _Root:
         with torch.inference_mode(False), Activation(None):
             _place(self.module, added, shardings, self.place)
         if self.schedule is not None:
-            self.schedule.cover(self.module)
+            self.schedule.assign_parameters(self.module)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
+import torch
 from torch import nn
 
 from regent._common.grid import Dims, as_names
@@ -48,7 +48,7 @@ def stored_axes(plan: Plan | None, fully_shard: Dims | None) -> tuple[str, ...]:
 
 
 def resolve(
-    plan: Plan | None, tensors: Mapping[str, Any], module: nn.Module, place: Place
+    plan: Plan | None, tensors: Mapping[str, torch.Tensor], module: nn.Module, place: Place
 ) -> tuple[dict[int, dict[str, Placement]], list[tuple[nn.Module, Boundary]]]:
     if not isinstance(plan, Mapping | None):
         raise TypeError(f"a plan maps globs to placements, and this is a {type(plan).__name__}")
@@ -87,7 +87,7 @@ def resolve(
 
 
 def shardings_of(
-    tensors: Mapping[str, Any],
+    tensors: Mapping[str, torch.Tensor],
     chosen: Mapping[int, Placements],
     stored: Sequence[str],
     place: Place,

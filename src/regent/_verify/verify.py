@@ -6,19 +6,18 @@ definition, so a mesh that is much further away has a bug.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
 
-from regent._checkpoint.weight_matching import has_memory
 from regent._common.grid import Dims
 from regent._common.tables import format_table
+from regent._parallel.deferred.graph import default_dtype
+from regent._parallel.deferred.tensor import has_memory
 from regent._parallel.parallelize import Plan, parallelize
 from regent._sharding.placements import Placements
 from regent._tensor.activation import Activation
@@ -26,7 +25,7 @@ from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.distribution import distribute, gather
 from regent._tensor.tensor import WrapperTensor
-from regent._verify.tracing import Crossing, Tracer
+from regent._verify.tracing import BoundaryKey, BoundaryTracer
 
 _LOSS = object()
 _SHOWN = 8
@@ -99,7 +98,7 @@ def verify(
     plan: Plan | None = None,
     *,
     fully_shard: Dims | None = None,
-    inputs: Sequence[Any] = (),
+    inputs: Sequence[object] = (),
     placements: Placements | Sequence[Placements | None] | None = None,
 ) -> VerifyReport:
     """Run ``step(model, *inputs).backward()`` in float64, plainly and on `mesh`, and compare.
@@ -125,19 +124,19 @@ def verify(
     if len(placements) != len(inputs):
         raise ValueError(f"placements has {len(placements)} entries, for {len(inputs)} inputs")
 
-    with Activation(None), torch.enable_grad(), _own_random_state():
+    with Activation(None), torch.enable_grad(), torch.random.fork_rng(_gpus()):
         template = copy.deepcopy(module)
         template.zero_grad()
         dropouts = _turn_off_dropout(template)
         inputs = gather(list(inputs))
         placed = parallelize(copy.deepcopy(template), mesh, plan, fully_shard)
-        spread = [distribute(x, mesh, **p or {}) for x, p in zip(inputs, placements, strict=True)]
+        sharded = [distribute(x, mesh, **p or {}) for x, p in zip(inputs, placements, strict=True)]
         comparison = _ReferenceValues()
-        with _default_dtype(torch.float64):
+        with default_dtype(torch.float64):
             wide = copy.deepcopy(template).double()
             tracer = _run("float64", wide, step, map_tensors(_widened, inputs), comparison.keep)
         _run("plain", template, step, map_tensors(_cloned, inputs), comparison.measure_plain)
-        _run("mesh", placed, step, spread, comparison.measure_mesh)
+        _run("mesh", placed, step, sharded, comparison.measure_mesh)
         names = [name for name, _ in template.named_parameters()]
         return _report(comparison, tracer, names, dropouts)
 
@@ -175,22 +174,8 @@ def _gpus() -> range:
     return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
-def _own_random_state() -> Any:
-    return torch.random.fork_rng(_gpus())
-
-
 def _random_state() -> torch.Tensor:
     return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())])
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:
@@ -205,9 +190,9 @@ def _run(
     name: str,
     model: nn.Module,
     step: Callable[..., torch.Tensor],
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     observe: Callable[[Hashable, torch.Tensor], None],
-) -> Tracer:
+) -> BoundaryTracer:
     state = _random_state()
 
     def refuse_draws(module: str) -> None:
@@ -218,7 +203,7 @@ def _run(
             )
 
     try:
-        tracer = Tracer(model, lambda at, grad, value: observe((at, grad), value), refuse_draws)
+        tracer = BoundaryTracer(model, observe, refuse_draws)
         loss = step(model, *inputs)
         refuse_draws("")
         if not (torch.is_tensor(loss) and loss.numel() == 1):
@@ -294,7 +279,7 @@ class _ReferenceValues:
 
 
 def _report(
-    comparison: _ReferenceValues, tracer: Tracer, names: list[str], dropouts: int
+    comparison: _ReferenceValues, tracer: BoundaryTracer, names: list[str], dropouts: int
 ) -> VerifyReport:
     owned: dict[str, list[str]] = {}
     for name in filter(comparison.has, names):
@@ -308,27 +293,26 @@ def _report(
     notes = ["Dropout was off in all three runs."] if dropouts else []
     if any(check.allowed == math.inf for check in (loss, *gradients.values())):
         notes.append("Some values are not finite in one process either, so they cannot be judged.")
-    if all((loss, *gradients.values())):
-        return VerifyReport(loss, gradients, notes=notes)
-    for module, phase, check in _suspects(comparison, tracer, loss, gradients, owned):
-        if check.mesh > check.allowed:
-            return VerifyReport(loss, gradients, module, phase, check, notes)
+    if not all((loss, *gradients.values())):
+        for module, phase, check in _checks_in_order(comparison, tracer, loss, gradients, owned):
+            if check.mesh > check.allowed:
+                return VerifyReport(loss, gradients, module, phase, check, notes)
     return VerifyReport(loss, gradients, notes=notes)
 
 
-def _suspects(
+def _checks_in_order(
     comparison: _ReferenceValues,
-    tracer: Tracer,
+    tracer: BoundaryTracer,
     loss: Check,
     gradients: Mapping[str, Check],
     owned: Mapping[str, list[str]],
 ) -> Iterator[tuple[str, str, Check]]:
     """Every value in the order that it is computed, with the module whose code computes it."""
 
-    def at(crossing: Crossing, caller: str, backward: bool) -> Iterator[tuple[str, str, Check]]:
-        if comparison.has(key := (crossing, backward)):
-            what = f"{crossing.side} {crossing.position} of {crossing.module or 'the root'}"
-            culprit = crossing.module if (crossing.side == "input") == backward else caller
+    def at(boundary: BoundaryKey, caller: str, backward: bool) -> Iterator[tuple[str, str, Check]]:
+        if comparison.has(key := (boundary, backward)):
+            what = f"{boundary.side} {boundary.position} of {boundary.module or 'the root'}"
+            culprit = boundary.module if (boundary.side == "input") == backward else caller
             check = comparison.check(key, f"gradient of {what}" if backward else what)
             yield culprit, "backward" if backward else "forward", check
 

@@ -1,7 +1,7 @@
 """Draw which rank holds what, from metadata alone.
 
-Rows follow one dimension and columns another, with a table for each piece of any further split
-dimension. Only the pieces that are shown are worked out, so no size makes this slow.
+Rows follow one dimension and columns another, with a table for each shard of any further split
+dimension. Only the shards that are shown are worked out, so no size makes this slow.
 """
 
 from __future__ import annotations

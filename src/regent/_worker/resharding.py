@@ -1,6 +1,6 @@
 """Copy a global tensor to another mesh, worker to worker.
 
-Each receiver gets each of its elements once, from one replica. Pieces go in an order that all
+Each receiver gets each of its elements once, from one replica. Transfers go in an order that all
 ranks share and in bounded chunks, so no rank waits in a cycle or holds much besides its shards.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,8 +15,7 @@ import torch
 
 from regent._comm import collectives
 from regent._comm.groups import Groups
-from regent._common.grid import Grid
-from regent._ir.layout import Cut, MeshShape, Point, Sharding, axes_of, owned_indices
+from regent._common.boxes import Run, Runs, block_shape, intersect
 from regent._sharding.templates import ReshardTemplate
 from regent._worker.binding import Command
 from regent._worker.communication import BoundCommunication
@@ -28,14 +26,16 @@ _CHUNK_ELEMENTS = 1 << 21
 
 #: Ascending positions along a dimension. A range takes no memory, however long it is.
 Positions = range | torch.Tensor
-Selection = list[Positions]
 
 
-def _owned(cut: Cut, mesh: MeshShape, point: Point) -> Positions:
-    if axes_of(cut[1:]):
-        return owned_indices(cut, mesh, point)
-    outer, inner = cut[0].owned(mesh, point), math.prod(factor.size for factor in cut[1:])
-    return range(outer.start * inner, outer.stop * inner)
+def _positions(runs: Sequence[Run], side: int) -> Positions:
+    """Where the result of `intersect` lies in its first part, or with a `side` of 1 its second."""
+    starts, lengths = [run[side] for run in runs], [run[2] for run in runs]
+    if starts[-1] + lengths[-1] - starts[0] == (count := sum(lengths)):
+        return range(starts[0], starts[0] + count)
+    repeats = torch.tensor(lengths)
+    shifts = torch.tensor(starts) - repeats.cumsum(0) + repeats
+    return torch.arange(count) + shifts.repeat_interleave(repeats)
 
 
 def _listed(positions: Positions) -> torch.Tensor:
@@ -44,31 +44,18 @@ def _listed(positions: Positions) -> torch.Tensor:
     return positions
 
 
-def _shared(mine: Positions, theirs: Positions) -> Positions:
-    """Where among `mine` the positions stand that `theirs` has too."""
-    if isinstance(mine, range) and isinstance(theirs, range):
-        start, stop = max(mine.start, theirs.start), min(mine.stop, theirs.stop)
-        return range(start - mine.start, stop - mine.start)
-    return torch.isin(_listed(mine), _listed(theirs)).nonzero().flatten()
-
-
-def _indices(sharding: Sharding, grid: Grid, worker: int) -> Selection:
-    return [_owned(cut, sharding.mesh, grid.point(worker)) for cut in sharding.cuts]
-
-
 def _senders(template: ReshardTemplate, receiver: int) -> Sequence[int]:
-    """One holder of each piece: the receiver's own replica if it has one, else spread evenly."""
+    """One holder of each shard: the receiver's own replica if it has one, else spread evenly."""
     source, turn = template.source, template.grid.workers.index(receiver)
     replica = receiver if receiver in source else source.workers[turn % len(source.workers)]
     return source.group(replica, sorted(template.before.split_axes))
 
 
-def _chunks(selection: Selection) -> Iterator[tuple[Any, ...]]:
-    """Indices that pick `selection` a bounded number of elements at a time."""
-    parts, inner = [], math.prod(map(len, selection))
-    for positions in selection:
-        inner //= len(positions)
-        step = max(_CHUNK_ELEMENTS // inner, 1)
+def _chunks(shared: Runs, side: int) -> Iterator[tuple[slice | torch.Tensor, ...]]:
+    """Indices that pick one side's `shared` elements, a bounded number at a time."""
+    parts, selection = [], [_positions(runs, side) for runs in shared]
+    steps = block_shape([*map(len, selection)], _CHUNK_ELEMENTS)
+    for positions, step in zip(selection, steps, strict=True):
         parts.append([positions[at : at + step] for at in range(0, len(positions), step)])
     for chunk in itertools.product(*parts):
         if all(int(p[-1] - p[0]) + 1 == len(p) for p in chunk):
@@ -101,11 +88,11 @@ class BoundReshard(BoundCommunication):
         if self._receives:
             self.values.stand_in([command[1]], self.template.outputs, [])
 
-    def _overlap(self, sender: int, receiver: int) -> tuple[Selection, Selection]:
+    def _overlap(self, sender: int, receiver: int) -> Runs:
         template = self.template
-        held = _indices(template.before, template.source, sender)
-        wanted = _indices(template.after, template.grid, receiver)
-        return list(map(_shared, held, wanted)), list(map(_shared, wanted, held))
+        held = template.before.shard_runs(template.source.point(sender))
+        wanted = template.after.shard_runs(template.grid.point(receiver))
+        return list(map(intersect, held, wanted))
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         result: Any = self.template.outputs[0].spec.empty() if self._receives else None
@@ -116,21 +103,20 @@ class BoundReshard(BoundCommunication):
             """One for all chunks: allocating each anew would leave holes in the heap."""
             return scratch.resize_(shape)
 
-        def copy(backend: Any = None) -> None:
+        def copy(backend: object = None) -> None:
             for sender, receiver in self._pairs:
-                sent, received = self._overlap(sender, receiver)
-                if not all(map(len, sent)):
+                if not all(shared := self._overlap(sender, receiver)):
                     continue
-                for source, target in zip(_chunks(sent), _chunks(received), strict=True):
+                for source, target in zip(_chunks(shared, 0), _chunks(shared, 1), strict=True):
                     if sender == receiver:
                         result[target] = operands[0][source]
                     elif sender == self.worker:
-                        piece = operands[0][source]
-                        piece = buffer(piece.shape).copy_(piece)
-                        collectives.send(backend, piece, self._members.index(receiver))
+                        chunk = operands[0][source]
+                        chunk = buffer(chunk.shape).copy_(chunk)
+                        collectives.send(backend, chunk, self._members.index(receiver))
                     else:
-                        piece, peer = buffer(result[target].shape), self._members.index(sender)
-                        result[target] = collectives.receive(backend, piece, peer)
+                        chunk, peer = buffer(result[target].shape), self._members.index(sender)
+                        result[target] = collectives.receive(backend, chunk, peer)
 
         self.groups.run(self.teams, self._device.type, copy) if self.teams else copy()
         if self._receives:

@@ -32,7 +32,9 @@ _EMPTY = schema_of(aten.empty.memory_format)
 
 
 class _Factories(_torch.DispatchMode):
-    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         schema, kwargs = schema_of(op), kwargs or {}
         if "device" not in schema.runtime_names or any(schema.operands(args, kwargs)):
             return op(*args, **kwargs)
@@ -44,18 +46,17 @@ class _Factories(_torch.DispatchMode):
         if schema.name not in _FILLS or not isinstance(tensor, DeferredTensor):
             return tensor
         (position, fill), others = _FILLS[schema.name], list(args)
-        tensor = record(_EMPTY, (others.pop(position),), _like(tensor))
+        like = {"dtype": tensor.dtype, "device": tensor.device}
+        tensor = record(_EMPTY, (others.pop(position),), like)
         return fill(tensor, *others, **{k: v for k, v in kwargs.items() if k == "generator"})
-
-
-def _like(tensor: torch.Tensor) -> dict[str, Any]:
-    return {"dtype": tensor.dtype, "device": tensor.device}
 
 
 class _DataAssignments(torch.overrides.TorchFunctionMode):
     """``plain.data = deferred`` never reaches the dispatcher."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func == _SET_DATA and isinstance(args[1], DeferredTensor):
             args = args if isinstance(args[0], DeferredTensor) else (args[0], computed(args[1]))
         return func(*args, **(kwargs or {}))

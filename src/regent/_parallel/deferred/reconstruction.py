@@ -1,9 +1,9 @@
 """Work out what a plain meta model's constructors would have put in its tensors.
 
 Nothing recorded them, so only two cases can be known. PyTorch's own layers fill themselves by
-``reset_parameters``, and a Transformers model is a function of its config. Either holds only if no
-other constructor surrounds the module, because that one may have written anything. And a tensor's
-version tells whether the script has since written to it, or replaced it.
+``reset_parameters``, and a Transformers model is a function of its config. Either holds only if the
+module is not nested in another constructor, which may have written anything. And a tensor's version
+tells whether the script has since written to it, or replaced it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from regent import _torch
 from regent._parallel.deferred.context import deferred_init
 
 #: A tensor of the model, and one that has or defers its value. None if that is not known.
-_Findings = Iterator[tuple[torch.Tensor, torch.Tensor | None]]
+_InitialValues = Iterator[tuple[torch.Tensor, torch.Tensor | None]]
 
 
 def reconstruct(module: nn.Module) -> dict[int, torch.Tensor | None]:
@@ -34,27 +34,29 @@ def reconstruct(module: nn.Module) -> dict[int, torch.Tensor | None]:
     return values
 
 
-def _visit(module: nn.Module, is_surrounded: bool, seen: set[tuple[int, bool]]) -> _Findings:
-    if (id(module), is_surrounded) in seen or not any(t.is_meta for t in _named(module).values()):
+def _visit(module: nn.Module, is_nested: bool, seen: set[tuple[int, bool]]) -> _InitialValues:
+    if (id(module), is_nested) in seen or not any(
+        t.is_meta for t in named_tensors(module).values()
+    ):
         return
-    seen.add((id(module), is_surrounded))
+    seen.add((id(module), is_nested))
     if _follows_from_config(module):
-        yield from _from_config(module, is_surrounded)
-    elif not is_surrounded and _reset_of(module) and all(map(_is_stock, module.modules())):
+        yield from _from_config(module, is_nested)
+    elif not is_nested and _reset_of(module) and all(map(_is_torch_layer, module.modules())):
         yield from _from_resets(module)
     else:
         own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
         yield from ((tensor, None) for tensor in own if tensor.is_meta)
         for child in module.children():
-            yield from _visit(child, is_surrounded or not _is_stock(module), seen)
+            yield from _visit(child, is_nested or not _is_torch_layer(module), seen)
 
 
-def _named(module: nn.Module) -> dict[str, Any]:
-    parameters: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False))
-    return parameters | dict(module.named_buffers(remove_duplicate=False))
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
 
 
-def _is_stock(module: nn.Module) -> bool:
+def _is_torch_layer(module: nn.Module) -> bool:
     return type(module).__init__.__module__.startswith("torch.nn.")
 
 
@@ -83,12 +85,12 @@ def _is_as_built(tensor: torch.Tensor, fresh: torch.Tensor) -> bool:
     return _writes(tensor) in (0, _writes(fresh))  # ``Module.to`` replaces a buffer.
 
 
-def _from_resets(module: nn.Module) -> _Findings:
-    tensors = {id(tensor): tensor for tensor in _named(module).values()}
+def _from_resets(module: nn.Module) -> _InitialValues:
+    tensors = {id(tensor): tensor for tensor in named_tensors(module).values()}
     with torch.device("cpu"), deferred_init():
         fresh = {key: torch.empty(t.shape, dtype=t.dtype) for key, t in tensors.items()}
-        twin = _torch.with_tensors(module, lambda tensor: fresh[id(tensor)])
-        for child in reversed(list(twin.modules())):  # A parent may refine its children's.
+        rebuilt = _torch.with_tensors(module, lambda tensor: fresh[id(tensor)])
+        for child in reversed(list(rebuilt.modules())):  # A parent may refine its children's.
             if reset := _reset_of(child):
                 reset()
     for key, tensor in tensors.items():
@@ -96,18 +98,18 @@ def _from_resets(module: nn.Module) -> _Findings:
             yield tensor, fresh[key] if _is_as_built(tensor, fresh[key]) else None
 
 
-def _from_config(model: Any, is_surrounded: bool) -> _Findings:
+def _from_config(model: Any, is_nested: bool) -> _InitialValues:
     """Within another model, only the buffers that no file stores, such as rotary frequencies."""
     untouched, values = {}, {}
     with contextlib.suppress(TypeError):  # Its constructor needs more than the config.
         with torch.device("meta"):
-            untouched = _named(type(model)(copy.deepcopy(model.config)))
+            untouched = named_tensors(type(model)(copy.deepcopy(model.config)))
         with torch.device("cpu"), deferred_init():
-            values = _named(type(model)(copy.deepcopy(model.config)))
-    for name, tensor in _named(model).items():
+            values = named_tensors(type(model)(copy.deepcopy(model.config)))
+    for name, tensor in named_tensors(model).items():
         is_as_built = name in values and _is_as_built(tensor, untouched[name])
         if tensor.is_meta:
-            is_trusted = not is_surrounded or _torch.is_transient_buffer(model, name)
+            is_trusted = not is_nested or _torch.is_transient_buffer(model, name)
             yield tensor, values[name] if is_as_built and is_trusted else None
         elif (
             is_as_built and not untouched[name].is_meta and _writes(values[name]) > _writes(tensor)

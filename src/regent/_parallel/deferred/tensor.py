@@ -1,7 +1,7 @@
 """A tensor that has no data, and records the operators that would have given it some.
 
 It claims the device that it was asked for, and not the meta device, because initialisers skip
-meta tensors. A meta twin predicts shapes, strides and aliasing. Where a value is needed, as by
+meta tensors. A meta tensor predicts shapes, strides and aliasing. Where a value is needed, as by
 ``item()`` or ``nonzero``, the controller computes the tensors concerned and lets them go again.
 """
 
@@ -12,7 +12,7 @@ import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 
@@ -20,12 +20,16 @@ from regent import _torch
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._ir.writes import schema_of
-from regent._parallel.deferred.graph import DeferredCall, DeferredOutput, Recipe, compute_here
+from regent._parallel.deferred.graph import DeferredCall, DeferredOutput, Recipe, compute_on_cpu
 from regent._tensor.rng import draw_seeds
 from regent._tensor.uninitialised import COPIES
 from regent._torch import Op, storage_id, tree_leaves, tree_map_only
 
 _META = torch.device("meta")
+#: The meta tensor of each operand, by its id.
+_Metas = Mapping[int, torch.Tensor]
+_Args = Sequence[object]
+_Kwargs = Mapping[str, object]
 
 
 @dataclass(eq=False)
@@ -37,27 +41,27 @@ class _DeferredStorage:
 
 
 @dataclass(eq=False, frozen=True)
-class _DeferredMeta:
-    twin: torch.Tensor
+class _DeferredRecord:
+    meta: torch.Tensor
     value: DeferredOutput
     storage: _DeferredStorage
 
     @property
     def covers_storage(self) -> bool:
-        twin = self.twin
-        dense = twin.permute(sorted(range(twin.dim()), key=twin.stride, reverse=True))
-        return dense.is_contiguous() and twin.nbytes == twin.untyped_storage().nbytes()
+        meta = self.meta
+        dense = meta.permute(sorted(range(meta.dim()), key=meta.stride, reverse=True))
+        return dense.is_contiguous() and meta.nbytes == meta.untyped_storage().nbytes()
 
 
 class DeferredTensor(torch.Tensor):
     __torch_function__ = _torch.no_torch_function
 
-    _record: _DeferredMeta
+    _record: _DeferredRecord
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override, unused-ignore]
-        cls, op: Op, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, op: Op, types: object, args: _Args = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         if (schema := schema_of(op)).composite:  # As in inference mode.
             return _torch.decompose(op, args, kwargs or {})
         return record(schema, args, kwargs or {})
@@ -70,7 +74,7 @@ class DeferredTensor(torch.Tensor):
     def data(self, source: torch.Tensor) -> None:
         if not isinstance(source, DeferredTensor):
             source = record(_CLONE, (source.detach(),), {})
-        _become(self, source)
+        _rebind(self, source)
 
     def detach(self) -> torch.Tensor:
         if _torch.is_dispatch_bypassed():  # As for an upload, which would crash.
@@ -84,7 +88,7 @@ class DeferredTensor(torch.Tensor):
         offset = int(self.storage_offset()) * self.element_size()
         return self.numel() and offset - (self._record.storage.number << 48)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[object]:
         return computed(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -96,12 +100,13 @@ class DeferredTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype}, deferred=True)"
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(result).update(copy.deepcopy(_attributes(self), memo))
+        attributes = {name: value for name, value in vars(self).items() if name != "_record"}
+        vars(result).update(copy.deepcopy(attributes, memo))
         return result
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """Pickles as the plain tensor."""
         value = computed(self).requires_grad_(self.requires_grad)
         if _torch.is_parameter_flagged(self):
@@ -109,12 +114,12 @@ class DeferredTensor(torch.Tensor):
         return value.__reduce_ex__(protocol)
 
 
-def _attributes(tensor: DeferredTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if name != "_record"}
-
-
 def recipe_of(tensor: DeferredTensor) -> Recipe:
     return Recipe(tensor._record.value, tensor._record.storage.last_write)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, DeferredTensor))
 
 
 def has_values(tensor: DeferredTensor) -> bool:
@@ -122,20 +127,20 @@ def has_values(tensor: DeferredTensor) -> bool:
 
 
 def computed(tensor: DeferredTensor) -> torch.Tensor:
-    return compute_here([recipe_of(tensor)])[0].to(tensor.device)
+    return compute_on_cpu([recipe_of(tensor)])[0].to(tensor.device)
 
 
-def _wrap(record: _DeferredMeta, device: torch.device) -> DeferredTensor:
-    twin = record.twin
-    geometry = twin.shape, twin.stride(), twin.storage_offset()
+def _wrap(record: _DeferredRecord, device: torch.device) -> DeferredTensor:
+    meta = record.meta
+    geometry = meta.shape, meta.stride(), meta.storage_offset()
     tensor: DeferredTensor = _torch.make_wrapper(
-        DeferredTensor, *geometry, None, twin.dtype, torch.strided, device
+        DeferredTensor, *geometry, None, meta.dtype, torch.strided, device
     )
     tensor._record = record
     return tensor
 
 
-def _become(tensor: DeferredTensor, source: Any) -> None:
+def _rebind(tensor: DeferredTensor, source: DeferredTensor) -> None:
     _torch.copy_metadata(tensor, source)
     tensor._record = source._record
 
@@ -143,17 +148,16 @@ def _become(tensor: DeferredTensor, source: Any) -> None:
 _CLONE = schema_of(torch.ops.aten.clone.default)
 
 
-def record(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def record(schema: Schema, args: _Args, kwargs: _Kwargs) -> Any:
     """Note a call, and return deferred results. Failing that, run it on the controller."""
     named = list(schema.operands(args, kwargs))
     names = schema.written(args, kwargs)
     written = [(name, tensor) for name, tensor in named if name in names]
-    is_ours = all(isinstance(t, DeferredTensor) for _, t in written) and all(
-        isinstance(t, DeferredTensor) or _is_plain(t) for _, t in named
-    )
+    others = [(name, tensor) for name, tensor in named if not isinstance(tensor, DeferredTensor)]
+    can_defer = all(name not in names and _is_plain(tensor) for name, tensor in others)
     with _torch.suspend_modes():
-        twins = {id(tensor): _twin(tensor) for _, tensor in named} if is_ours else {}
-        prediction = _predict(schema, args, kwargs, twins) if is_ours else None
+        metas = {id(tensor): _meta_of(tensor) for _, tensor in named} if can_defer else {}
+        prediction = _predict(schema, args, kwargs, metas) if can_defer else None
         if prediction is None:
             return _run_now(schema, args, kwargs, [tensor for _, tensor in written])
         if kwargs.get("device") == _META:
@@ -163,7 +167,7 @@ def record(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
             storage = target._record.storage  # type: ignore[attr-defined]
             storage.last_write = node
             storage.has_values |= not schema.pointwise or schema.overwrites(name)
-        return _results(node, prediction[0], [tensor for _, tensor in named], twins)
+        return _results(node, prediction[0], [tensor for _, tensor in named], metas)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -171,17 +175,15 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
+def _meta_of(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DeferredTensor):
-        return tensor._record.twin.detach()  # The call may change its geometry.
+        return tensor._record.meta.detach()  # The call may change its geometry.
     return torch.empty_like(tensor, device=_META)
 
 
-def _predict(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], twins: Mapping[int, Any]
-) -> tuple[Any] | None:
+def _predict(schema: Schema, args: _Args, kwargs: _Kwargs, metas: _Metas) -> tuple[object] | None:
     """The result on the meta device, or None if it takes values to know."""
-    args, kwargs = substitute(torch.Tensor, lambda tensor: twins[id(tensor)], args, kwargs)
+    args, kwargs = substitute(torch.Tensor, lambda tensor: metas[id(tensor)], args, kwargs)
     if "device" in schema.runtime_names:
         kwargs["device"] = _META
     kwargs |= {name: None for name in ("generator", "pin_memory") if name in kwargs}
@@ -194,7 +196,7 @@ def _predict(
 
 
 def _node(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[Any]
+    schema: Schema, args: _Args, kwargs: Mapping[str, Any], outputs: Sequence[torch.Tensor | None]
 ) -> DeferredCall:
     needs = []
     for name, tensor in schema.operands(args, kwargs):
@@ -206,7 +208,7 @@ def _node(
                 needs.append(own.storage.last_write)
     seed = draw_seeds(kwargs.get("generator"), 1)[0] if schema.draws(args, kwargs) else None
 
-    def frozen(tensor: Any) -> Any:
+    def frozen(tensor: torch.Tensor) -> object:
         return tensor._record.value if isinstance(tensor, DeferredTensor) else tensor.clone()
 
     args, kwargs = substitute(torch.Tensor, frozen, args, kwargs)
@@ -216,39 +218,39 @@ def _node(
 
 
 def _results(
-    node: DeferredCall, prediction: Any, operands: Sequence[Any], twins: Mapping[int, torch.Tensor]
-) -> Any:
+    node: DeferredCall, prediction: object, operands: Sequence[torch.Tensor], metas: _Metas
+) -> object:
     schema, positions = node.schema, {id(t): at for at, t in enumerate(tree_leaves(prediction))}
     deferred = [tensor for tensor in operands if isinstance(tensor, DeferredTensor)]
-    storages = {storage_id(t._record.twin): t._record.storage for t in deferred}
-    device = node.kwargs.get("device") or next((t.device for t in (*deferred, *operands)), CPU)
+    storages = {storage_id(t._record.meta): t._record.storage for t in deferred}
+    device: Any = node.kwargs.get("device") or next((t.device for t in (*deferred, *operands)), CPU)
     is_blank = schema.leaves_empty or (schema.name in COPIES and not all(map(has_values, deferred)))
 
-    def result(twin: torch.Tensor) -> DeferredTensor:
-        storage = storages.setdefault(storage_id(twin), _DeferredStorage(not is_blank))
-        made = _DeferredMeta(twin, DeferredOutput(node, positions[id(twin)]), storage)
-        operand = next((t for t in deferred if twins[id(t)] is twin), None)
+    def result(meta: torch.Tensor) -> DeferredTensor:
+        storage = storages.setdefault(storage_id(meta), _DeferredStorage(not is_blank))
+        made = _DeferredRecord(meta, DeferredOutput(node, positions[id(meta)]), storage)
+        operand = next((t for t in deferred if metas[id(t)] is meta), None)
         if operand is None:
             return _wrap(made, device)
-        if schema.changes_view or twin.shape != operand.shape:
-            _become(operand, _wrap(made, operand.device))
+        if schema.changes_view or meta.shape != operand.shape:
+            _rebind(operand, _wrap(made, operand.device))
         return operand
 
     return tree_map_only(torch.Tensor, result, prediction)
 
 
 def _run_now(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any]
-) -> Any:
+    schema: Schema, args: _Args, kwargs: _Kwargs, written: Sequence[torch.Tensor]
+) -> object:
     operands = {id(t): t for _, t in schema.operands(args, kwargs) if isinstance(t, DeferredTensor)}
     values = {key: computed(tensor) for key, tensor in operands.items()}
     args, kwargs = substitute(DeferredTensor, lambda tensor: values[id(tensor)], args, kwargs)
     result = schema.op(*args, **kwargs)
-    originals = {id(values[id(t)]): t for t in written if id(t) in values}
+    originals = {id(values[id(t)]): operands[id(t)] for t in written if id(t) in values}
     for target in originals.values():
         value = values[id(target)]
         if schema.changes_view or value.shape != target.shape:
-            _become(target, record(_CLONE, (value,), {}))
+            _rebind(target, record(_CLONE, (value,), {}))
         else:
             target.copy_(value)
     return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result)

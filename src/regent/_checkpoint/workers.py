@@ -1,11 +1,11 @@
-"""The workers that keep state, and waits for them that end when one is lost."""
+"""Refer to the workers that store state, and wait for their calls or for their loss."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from regent._actors.node import Address
 from regent._checkpoint.chunks import CheckpointError
@@ -15,6 +15,7 @@ from regent._common.grid import format_coords
 from regent._session.worker_groups import WorkerGroup
 from regent._tensor.places import Place
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.05
 #: How long after a process has hung up its agent may take to report the loss.
 _REPORT_SECONDS = 2.0
@@ -22,8 +23,8 @@ _REPORT_SECONDS = 2.0
 UNREACHABLE = (WorkerLostError, ActorError, ConnectionError)
 
 
-class Member(NamedTuple):
-    """One process. Its replacement is another member, with none of its memory."""
+class WorkerRef(NamedTuple):
+    """One process. Its replacement is another `WorkerRef`, with none of its memory."""
 
     worker_group: WorkerGroup
     worker: int
@@ -41,19 +42,19 @@ class Member(NamedTuple):
         return not (self.worker in self.worker_group.losses or self.worker_group.closing)
 
 
-def members_of(place: Place) -> list[Member]:
-    return [Member(place.session.group_of[worker], worker) for worker in place.grid.workers]
+def workers_of(place: Place) -> list[WorkerRef]:
+    return [WorkerRef(place.session.group_of[worker], worker) for worker in place.grid.workers]
 
 
-def _raise_loss(members: Collection[Member]) -> None:
-    for worker_group, worker in members:
+def _raise_loss(workers: Collection[WorkerRef]) -> None:
+    for worker_group, worker in workers:
         if worker in worker_group.losses:
             raise worker_group.loss(worker)
 
 
 @contextlib.contextmanager
-def plain_errors(members: Collection[Member]) -> Iterator[None]:
-    """Raise what a worker found as itself, and a loss only once `Mesh.repair` knows of it."""
+def unwrapped_errors(workers: Collection[WorkerRef]) -> Iterator[None]:
+    """Unwrap a worker's `CheckpointError`. Raise a loss only once `Mesh.repair` knows of it."""
     try:
         yield
     except (RemoteError, *UNREACHABLE) as error:
@@ -63,18 +64,18 @@ def plain_errors(members: Collection[Member]) -> Iterator[None]:
         if not isinstance(cause, UNREACHABLE):
             raise
         deadline = time.monotonic() + _REPORT_SECONDS
-        while members and time.monotonic() < deadline:
-            _raise_loss(members)
-            worker_group, worker = next(iter(members))
+        while workers and time.monotonic() < deadline:
+            _raise_loss(workers)
+            worker_group, worker = next(iter(workers))
             worker_group.lost[worker]._settles(_POLL_SECONDS)
         raise WorkerLostError(f"a worker that keeps state cannot be reached: {cause}") from error
 
 
-def results(futures: Sequence[Future[Any]], members: Collection[Member]) -> list[Any]:
-    """Unless a member is lost, all have ended before the first failure is raised."""
+def wait_all(futures: Sequence[Future[T]], workers: Collection[WorkerRef]) -> list[T]:
+    """Unless a worker is lost, all have ended before the first failure is raised."""
     for future in futures:
         while not future._settles(_POLL_SECONDS):
-            _raise_loss(members)
+            _raise_loss(workers)
         future.exception()
-    with plain_errors(members):
+    with unwrapped_errors(workers):
         return [future.result() for future in futures]

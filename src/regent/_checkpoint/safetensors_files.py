@@ -1,0 +1,112 @@
+"""Find the tensors in safetensors files, and read slices of them."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from regent._checkpoint import chunks
+from regent._checkpoint.chunks import ChunkReader, abbreviate
+from regent._common.boxes import Box, blocks, whole_runs
+
+
+class StoredWeight(NamedTuple):
+    """A `TensorSource` in a safetensors file."""
+
+    file: str
+    key: str
+    shape: tuple[int, ...]
+    #: In the words of safetensors, such as ``"BF16"``.
+    dtype: str
+
+    @property
+    def is_quantised(self) -> bool:
+        is_narrow = re.fullmatch(r"F[468](_.*)?|[IU]8|[IU]32", self.dtype)
+        return bool(is_narrow) and len(self.shape) > 1
+
+    def readers(self) -> Iterator[tuple[Box, ChunkReader]]:
+        for _, chunk in blocks(self.shape, whole_runs(self.shape), chunks.CHUNK_ELEMENTS):
+            yield chunk, functools.partial(self._read, [span.start for span in chunk])
+
+    def _read(self, offsets: Sequence[int], boxes: Sequence[Box]) -> Iterator[torch.Tensor]:
+        """Mapped pages stay in memory until the file is closed, so each chunk opens it anew."""
+        with _open(self.file) as opened:
+            stored = opened.get_slice(self.key)
+            if tuple(stored.get_shape()) != self.shape:
+                raise ValueError(f"{self.file} changed while it was being loaded")
+            for box in boxes:
+                spans = [slice(o + s.start, o + s.stop) for o, s in zip(offsets, box, strict=True)]
+                yield stored[tuple(spans)] if spans else opened.get_tensor(self.key)
+
+
+def _open(file: str) -> Any:
+    try:
+        import safetensors
+    except ImportError as error:
+        raise ImportError(
+            "load_weights needs the safetensors package: pip install 'torchregent[safetensors]'"
+        ) from error
+    if not os.path.isfile(file):
+        raise FileNotFoundError(f"there is no file {file}")
+    try:
+        return safetensors.safe_open(file, framework="pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is truncated, or is not a safetensors file: {error}") from None
+
+
+def _header(file: Path) -> dict[str, StoredWeight]:
+    with _open(str(file)) as opened:
+        keys = opened.keys()
+        slices = {key: opened.get_slice(key) for key in keys}
+        return {
+            key: StoredWeight(str(file), key, tuple(each.get_shape()), each.get_dtype())
+            for key, each in slices.items()
+        }
+
+
+def _choose(folder: Path) -> Path:
+    for pattern in ("model.safetensors", "*.safetensors.index.json", "*.safetensors"):
+        found = sorted(file for file in folder.iterdir() if file.match(pattern))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = abbreviate([file.name for file in found])
+            raise ValueError(f"{folder} has {names}, and no one index of them. Name the file.")
+    raise FileNotFoundError(f"{folder} has no .safetensors file")
+
+
+def read_headers(path: Path) -> dict[str, StoredWeight]:
+    path = _choose(path) if path.is_dir() else path
+    if path.suffix != ".json":
+        return _header(path)
+    try:
+        files = {k: path.parent / v for k, v in json.loads(path.read_bytes())["weight_map"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{path} is not an index, whose 'weight_map' gives each tensor's file: {error!r}"
+        ) from None
+    headers = {file: _header(file) for file in dict.fromkeys(files.values())}
+    for key, file in files.items():
+        if key not in headers[file]:
+            raise ValueError(f"{path} says that {key} is in {file.name}, and it is not")
+    found = {key: headers[file][key] for key, file in files.items()}
+    for stored in (stored for header in headers.values() for stored in header.values()):
+        first = found.setdefault(stored.key, stored)
+        if first is not stored and stored.key not in files:
+            raise ValueError(
+                f"{stored.key} is in {first.file} and in {stored.file}. Name one in {path}."
+            )
+    return found
+
+
+def check_readable(files: Sequence[str]) -> None:
+    for file in files:
+        with _open(file):
+            pass
