@@ -90,10 +90,7 @@ class StoredTensor(NamedTuple):
             yield box, functools.partial(self._read, chunk)
 
     def _read(self, chunk: Chunk, boxes: Sequence[Box]) -> Iterator[torch.Tensor]:
-        try:
-            data = chunk.location.read()
-        except CheckpointError as error:
-            raise CheckpointError(f"cannot read {self.key}: {error}") from None
+        data = read_stored(self.key, chunk.location)
         if not isinstance(data, torch.Tensor) or data.shape != chunk.sizes:
             raise CheckpointError(f"a chunk of {self.key} is not what its index describes")
         return (data[box].detach() for box in boxes)
@@ -110,6 +107,13 @@ class SavedState(NamedTuple):
     #: The names of what was neither an object nor held a tensor.
     plain: Sequence[str]
     random: RngState | None
+
+
+def read_stored(key: str, location: ChunkLocation) -> object:
+    try:
+        return location.read()
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot read {key}: {error}") from error.__cause__
 
 
 def stacked(sharding: Sharding, axes: Sequence[int]) -> Sharding:

@@ -20,7 +20,7 @@ import torch
 
 from regent import _torch
 from regent._checkpoint import trees
-from regent._checkpoint.chunks import CheckpointError, Chunk, SavedState, StoredTensor
+from regent._checkpoint.chunks import CheckpointError, Chunk, SavedState, StoredTensor, read_stored
 from regent._checkpoint.records import ChunkRecord
 from regent._checkpoint.saving import FlatState
 
@@ -111,13 +111,6 @@ def read(folder: Path) -> tuple[SavedState, set[str]]:
         raise CheckpointError(f"{folder / NAME} is not a whole index: {error!r}") from None
 
 
-def _read_value(key: str, record: ChunkRecord) -> object:
-    try:
-        return record.read()
-    except CheckpointError as error:
-        raise CheckpointError(f"cannot read {key}: {error}") from error.__cause__
-
-
 def _interpret(index: Any, folder: Path) -> SavedState:
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
@@ -137,7 +130,7 @@ def _interpret(index: Any, folder: Path) -> SavedState:
     tensors, values = {}, {}
     for key, entry in index.state_dict_metadata.items():
         if not hasattr(entry, "chunks"):
-            values[key] = functools.partial(_read_value, key, record(key))
+            values[key] = functools.partial(read_stored, key, record(key))
             continue
         boxes = [(tuple(c.offsets), tuple(c.sizes)) for c in entry.chunks if 0 not in c.sizes]
         if sum(math.prod(sizes) for _, sizes in boxes) != math.prod(entry.size):

@@ -80,6 +80,8 @@ class BoundReshard(BoundCommunication):
         pairs = [(s, r) for r in template.grid.workers for s in _senders(template, r)]
         self.teams = [self._members] if any(s != r for s, r in pairs) else []
         self._pairs = [pair for pair in pairs if me in pair]
+        #: Of the pairs that share one box at most. Strided overlaps can be too long to keep.
+        self._overlaps: dict[tuple[int, int], Runs] = {}
 
     def operands(self, command: Command) -> list[torch.Tensor]:
         return super().operands(command) if self.worker in self.template.source else []
@@ -89,10 +91,15 @@ class BoundReshard(BoundCommunication):
             self.values.stand_in([command[1]], self.template.outputs, [])
 
     def _overlap(self, sender: int, receiver: int) -> Runs:
+        if (shared := self._overlaps.get((sender, receiver))) is not None:
+            return shared
         template = self.template
         held = template.before.shard_runs(template.source.point(sender))
         wanted = template.after.shard_runs(template.grid.point(receiver))
-        return list(map(intersect, held, wanted))
+        shared = list(map(intersect, held, wanted))
+        if all(len(runs) <= 1 for runs in shared):
+            self._overlaps[sender, receiver] = shared
+        return shared
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         result: Any = self.template.outputs[0].spec.empty() if self._receives else None
@@ -103,7 +110,7 @@ class BoundReshard(BoundCommunication):
             """One for all chunks: allocating each anew would leave holes in the heap."""
             return scratch.resize_(shape)
 
-        def copy(backend: object = None) -> None:
+        def copy(backend: Any = None) -> None:
             for sender, receiver in self._pairs:
                 if not all(shared := self._overlap(sender, receiver)):
                     continue
