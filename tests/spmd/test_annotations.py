@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import regent
 from regent import I, P, R, S, SpmdTypeError, V, spmd
-from regent._spmd import generators
+from regent._spmd import generator_types
 from regent.spmd import PartitionSpec, Scalar, assert_type
 
 
@@ -27,7 +27,7 @@ def spec(tensor):
 
 @pytest.fixture
 def plain(fake_mesh, monkeypatch):
-    monkeypatch.setattr(generators, "_declared", {})
+    monkeypatch.setattr(generator_types, "_declared", {})
     with spmd.typecheck():
         yield lambda kind, grad=False: assert_type(
             torch.empty(4).fill_(0.75).requires_grad_(grad), {"tp": kind}, R
@@ -254,7 +254,7 @@ def test_dropout_that_draws_nothing_needs_no_generator(plain):
 
 
 def test_checking_changes_no_value(fake_mesh, monkeypatch):
-    monkeypatch.setattr(generators, "_declared", {})
+    monkeypatch.setattr(generator_types, "_declared", {})
 
     def train():
         torch.manual_seed(0)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from regent import I, P, R, S, SpmdTypeError, V, spmd
-from regent._spmd import debug_checks
+from regent._spmd.debug import declared_types
 from regent.spmd import PartitionSpec, rules
 from tests.spmd.ranks import on_plain_tensors
 
@@ -37,7 +37,7 @@ class Rank:
 def outcome(scenario, rank, local):
     with warnings.catch_warnings(record=True) as caught, spmd.typecheck(local=local, debug=True):
         warnings.simplefilter("always")
-        debug_checks.warn_once.cache_clear()
+        declared_types.warn_once.cache_clear()
         try:
             scenario(rank)
         except SpmdTypeError as failure:
@@ -217,7 +217,7 @@ def test_in_local_mode_v_may_stand_for_the_terms_of_a_sum(run):
 def test_a_function_that_does_not_commute_with_its_types_is_caught(run, function, kind):
     found = run(lambda rank: opaque(function, tp=kind)(rank.make(8, tp=kind)))
     assert found.startswith("error")
-    assert "pieces do not make up" in found
+    assert "shards do not make up" in found
 
 
 def test_an_axis_without_a_whole_does_not_excuse_the_others(run):
@@ -228,7 +228,7 @@ def test_an_axis_without_a_whole_does_not_excuse_the_others(run):
 @pytest.mark.parametrize(
     ("function", "given", "kind", "reason"),
     [
-        (torch.sin, V, S(0), "nothing says how the pieces of argument 0"),
+        (torch.sin, V, S(0), "nothing says how the shards of argument 0"),
         (lambda x: x.view(2, 2), S(0), S(0), "raises RuntimeError"),
         (lambda x: x[:4] * 1, S(0), S(0), "a size may be built in"),
         (lambda x: x.mean() / 2, S(0), P, "a factor of 2"),

@@ -1,4 +1,4 @@
-"""Global mode: an operator on shards has to give the shards of what it gives on whole tensors."""
+"""Global mode: an operator on shards has to give the shards of what it gives on full tensors."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import regent
 from regent import I, P, R, S, V, spmd
-from regent._spmd import generators
+from regent._spmd import generator_types
 from regent.spmd import PartitionSpec, RedistributeError, SpmdTypeError
 
 
@@ -120,9 +120,9 @@ def test_mutate_type_moves_the_spec(typed):
 
 
 def test_shards_are_no_terms_of_a_sum(typed):
-    with refused("pieces of one tensor"):
+    with refused("shards of one tensor"):
         spmd.all_reduce(typed(4, tp=S(0)), "tp", src=V, dst=R)
-    with refused("pieces of one tensor"):
+    with refused("shards of one tensor"):
         spmd.reinterpret(typed(4, tp=S(0)), "tp", src=V, dst=P)
 
 
@@ -345,14 +345,14 @@ def test_a_batch_mean_is_the_ranks_own_only_along_the_batch(typed):
 
 @contextlib.contextmanager
 def generator_declared(**types):
-    before = dict(generators._declared)
-    generators._declared.clear()
+    before = dict(generator_types._declared)
+    generator_types._declared.clear()
     try:
         spmd.assert_type(torch.default_generator, types)
         yield
     finally:
-        generators._declared.clear()
-        generators._declared.update(before)
+        generator_types._declared.clear()
+        generator_types._declared.update(before)
 
 
 @pytest.mark.parametrize("heads", [1, 2])

@@ -1,4 +1,4 @@
-"""Whatever global mode accepts gives the shards of the same calls on whole tensors.
+"""Whatever global mode accepts gives the shards of the same calls on full tensors.
 
 A program has no collectives, so its four ranks can run one after another in this process. Set
 ``GLOBAL_PROGRAMS`` for a longer search.
@@ -99,7 +99,7 @@ def piece(whole, spec, rank):
 
 
 def operand(rng, like=None):
-    """A whole tensor and a spec. Most are like the other operand, or few programs would fit."""
+    """A full tensor and a spec. Most are like the other operand, or few programs would fit."""
     if like and rng.random() < 0.6:
         dims = list(zip(like[0].shape, like[1], strict=True))[rng.randrange(like[0].dim()) :]
         dims = [rng.choice([dim] * 6 + [(1, ()), (dim[0], ()), (2, ())]) for dim in dims]

@@ -157,7 +157,7 @@ def test_a_global_rejection(typed):
         F.softmax(logits, 1) needs dimension 1 of logits whole, but it is sharded over "tp".
           train.py  logits = assert_type(empty(2, 4), {"tp": S(1)}, R)  declares it: logits is S(1)
           train.py  F.softmax(logits, 1)
-        Running it on the shards would not give the shards of running it on whole tensors.
+        Running it on the shards would not give the shards of running it on full tensors.
         Write this first:
           logits = all_gather(logits, "tp", src=S(1), dst=R)  every rank gets the whole
         To work on the shards as they are, use local_map.

@@ -48,9 +48,9 @@ def test_the_report_lists_what_passed_and_what_the_hook_refused():
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (unary(lambda x: x.softmax(1), "mn->mn"), r"is \{shard: S\(1\)\}, but its pieces do not"),
+        (unary(lambda x: x.softmax(1), "mn->mn"), r"is \{shard: S\(1\)\}, but its shards do not"),
         (unary(torch.t, "mn->mn"), r"is \{shard: S\(0\)\}, but it is \{shard: S\(1\)\}"),
-        (unary(torch.relu, "mn->mn", linear_in=(0,)), r"is \{shard: P\}, but its pieces do not"),
+        (unary(torch.relu, "mn->mn", linear_in=(0,)), r"is \{shard: P\}, but its shards do not"),
         (unary(lambda x: x + 1e-6 * torch.randn(4, 6), "__->__"), r"is \{shard: R\}, but"),
     ],
     ids=["mixes", "transposes", "nonlinear", "unequal replicas"],

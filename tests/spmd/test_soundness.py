@@ -2,7 +2,9 @@
 
 import pytest
 
-from regent._spmd import converting, gradients, operators
+from regent._spmd import gradients
+from regent._spmd.checker import dispatch_mode
+from regent._spmd.collectives import type_checking
 from regent._typecheck import conversions, local
 from tests.sweeps import ranks, types
 
@@ -38,8 +40,8 @@ BREAKAGES = {
 @pytest.mark.parametrize("breakage", BREAKAGES)
 def test_the_sweep_notices_a_broken_rule(breakage, monkeypatch):
     monkeypatch.setattr(*BREAKAGES[breakage])
-    monkeypatch.setattr(operators, "_hits", {})
-    monkeypatch.setattr(converting, "_type_conversion", conversions.type_conversion)
+    monkeypatch.setattr(dispatch_mode, "_cache", {})
+    monkeypatch.setattr(type_checking, "_type_conversion", conversions.type_conversion)
     with ranks.plain() as setting:
         reports = (types.sweep(setting, [seed])[1].get(seed, "") for seed in range(1000))
         assert any("replicas differ" in report or "and holds" in report for report in reports)

@@ -20,11 +20,11 @@ import torch
 import regent
 import tensor_parallel
 from regent import I, P, R, S, V, spmd
-from regent._spmd import collectives
+from regent._spmd.collectives import api
 from regent._typecheck import conversions
 
 EXAMPLE = tensor_parallel.__file__
-COLLECTIVES = {n for n in dir(spmd) if getattr(spmd, n) is getattr(collectives, n, None)}
+COLLECTIVES = {n for n in dir(spmd) if getattr(spmd, n) is getattr(api, n, None)}
 COLLECTIVES -= {"I", "P", "R", "S", "V"}
 AXES = ["dp", "tp", ("dp", "tp")]
 UNCHANGED = (None, None, None)

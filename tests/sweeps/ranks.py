@@ -65,7 +65,7 @@ class Setting:
         return []
 
     def types_of(self, tensor):
-        return _spelled(setting_of(tensor).label(tensor).storage.types, self.keys)
+        return _spelled(setting_of(tensor).metadata(tensor).storage.types, self.keys)
 
 
 class Remote(Setting):

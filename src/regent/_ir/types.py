@@ -18,7 +18,7 @@ class View(enum.Enum):
 
 
 class AxisType(enum.Enum):
-    """How a tensor's pieces relate along one mesh axis.
+    """How a tensor's shards relate along one mesh axis.
 
     Attributes:
         R: Replicate. Equal data, which each rank uses in its own way. Its gradient is P.
@@ -71,7 +71,7 @@ class AxisTypes:
     #: Whether it is P on some axis.
     partial: bool
 
-    _interned: ClassVar[dict[tuple[Any, ...], AxisTypes]] = {}
+    _interned: ClassVar[dict[object, AxisTypes]] = {}
 
     def __new__(
         cls,
@@ -94,7 +94,7 @@ class AxisTypes:
         return self
 
     def __repr__(self) -> str:
-        return f"{{{', '.join(f'{axis}: {kind}' for axis, kind in self.by_axis.items())}}}"
+        return f"{{{', '.join(f'{axis}: {typ}' for axis, typ in self.by_axis.items())}}}"
 
     def on(self, axis: Axis) -> AxisType | None:
         return self.by_axis.get(axis, R if self.constant else None)
@@ -103,7 +103,7 @@ class AxisTypes:
         return None if axis in self.loose else self.by_axis.get(axis)
 
     def axes(self, *types: AxisType) -> list[Axis]:
-        return [axis for axis, kind in self.by_axis.items() if kind in types]
+        return [axis for axis, typ in self.by_axis.items() if typ in types]
 
     def but(self, **changes: Any) -> AxisTypes:
         fields = {name: getattr(self, name) for name in self.__slots__ if name != "partial"}
@@ -120,12 +120,12 @@ class AxisTypes:
 
     def loosened(self) -> AxisTypes:
         """Only what is known of the data."""
-        by_axis = {axis: R if kind in EQUAL else V for axis, kind in self.by_axis.items()}
+        by_axis = {axis: R if typ in EQUAL else V for axis, typ in self.by_axis.items()}
         return AxisTypes(by_axis, loose=by_axis, blank=self.blank)
 
     @functools.cache  # noqa: B019
     def gradient(self) -> AxisTypes:
-        return AxisTypes({axis: kind.backward_type() for axis, kind in self.used().by_axis.items()})
+        return AxisTypes({axis: typ.backward_type() for axis, typ in self.used().by_axis.items()})
 
 
 UNTYPED = AxisTypes({})
@@ -143,9 +143,9 @@ def widest(operands: Iterable[AxisTypes]) -> AxisTypes:
     by_axis, loose = {}, set()
     for axis in dict.fromkeys(axis for types in operands for axis in types.by_axis):
         column = [types.on(axis) for types in operands]
-        if kind := next(kind for kind in (V, None, P, I, R) if kind in column):
-            by_axis[axis] = kind
-            sources = (types for types in operands if kind in EQUAL or types.on(axis) is kind)
+        if typ := next(typ for typ in (V, None, P, I, R) if typ in column):
+            by_axis[axis] = typ
+            sources = (types for types in operands if typ in EQUAL or types.on(axis) is typ)
             if all(axis in types.loose or types is CONSTANT for types in sources):
                 loose.add(axis)
     return AxisTypes(by_axis, loose, constant=all(types.constant for types in operands))

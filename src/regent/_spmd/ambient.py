@@ -1,4 +1,4 @@
-"""What this thread has said about checking: the current mesh and the check mode."""
+"""The thread-local state of the type checker: the current mesh and the check mode."""
 
 from __future__ import annotations
 
@@ -7,27 +7,29 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed import ProcessGroup
 
-from regent._ir.types import CONSTANT, AxisTypes
+from regent._ir.types import CONSTANT, Axis, AxisTypes
 from regent._torch import in_backward
-from regent._typecheck.operands import CheckMode, Setup
+from regent._typecheck.axes import MeshAxis
+from regent._typecheck.operands import CheckMode
 
 
 class CurrentMesh(NamedTuple):
-    #: Without those of size 1.
+    #: Without those of size 1. They are names while `remote_tensor` is set, and else `MeshAxis`.
     axes: tuple[Any, ...] = ()
-    local_axes: frozenset[Any] = frozenset()
+    local_axes: frozenset[Axis] = frozenset()
     #: Those of size 1 too.
-    by_name: Mapping[str, Any] = {}
+    by_name: Mapping[str, MeshAxis] = {}
     #: The process groups that came with it, by name and by their axes' layouts.
-    groups: Mapping[Any, Any] = {}
+    groups: Mapping[object, ProcessGroup] = {}
 
 
 NO_MESH = CurrentMesh()
-_tokens: dict[tuple[Any, ...], object] = {}
+_tokens: dict[object, object] = {}
 
 
-class _Here(threading.local):
+class _CheckerState(threading.local):
     mesh = NO_MESH
     #: Whether a ``typecheck`` block is open.
     checking = False
@@ -40,58 +42,37 @@ class _Here(threading.local):
     #: The types of the numbers in the PyTorch call that is running.
     numbers: AxisTypes = CONSTANT
     #: While meta tensors stand in for remote ones, one of those.
-    model: torch.Tensor | None = None
-    #: Stands in cache keys for all that `setup` reads here.
+    remote_tensor: torch.Tensor | None = None
+    #: Interned for the fields that a verdict depends on, so that a cache key needs only this.
     token: object = None
 
 
-here = _Here()
+here = _CheckerState()
 
 
-class changed:
-    """A block in which some of `here` is different."""
+class override:
+    """A block in which some fields of `here` have other values."""
 
-    def __init__(self, **changes: Any) -> None:
+    def __init__(self, **changes: object) -> None:
         self._changes = changes
 
     def __enter__(self) -> None:
         self._before = {name: getattr(here, name) for name in (*self._changes, "token")}
         vars(here).update(self._changes)
-        state = (
-            *here.mesh[:2],
-            here.checking,
-            here.strict,
-            here.is_global,
-            here.check_mode,
-            here.numbers,
-        )
-        here.token = _tokens.setdefault(state, object())
+        options = (here.checking, here.strict, here.is_global, here.check_mode)
+        here.token = _tokens.setdefault((*here.mesh[:2], *options, here.numbers), object())
 
     def __exit__(self, *exception: object) -> None:
         vars(here).update(self._before)
 
 
-def unchecked() -> changed:
-    return changed(check_mode=CheckMode.UNCHECKED)
+def unchecked() -> override:
+    return override(check_mode=CheckMode.UNCHECKED)
 
 
 def enforcing() -> bool:
     """Whether a violation is an error now. Forward rules say nothing about backward."""
     return here.check_mode is not CheckMode.UNCHECKED and not in_backward()
-
-
-def setup(axes: tuple[Any, ...], gradual: bool) -> Setup:
-    mesh = here.mesh
-    named = [name for name, axis in mesh.by_name.items() if axis in mesh.local_axes]
-    return Setup(
-        axes,
-        strict=here.checking and here.strict,
-        is_global=here.is_global,
-        local_axes=frozenset(named) if gradual and mesh.by_name else mesh.local_axes,
-        gradual=gradual,
-        check_mode=here.check_mode if enforcing() else CheckMode.UNCHECKED,
-        grad_enabled=torch.is_grad_enabled(),
-    )
 
 
 def is_type_checking() -> bool:

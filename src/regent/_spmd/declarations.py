@@ -1,9 +1,10 @@
-"""Say what types a tensor has, and ask."""
+"""`assert_type` and its relatives, which declare a tensor's types, and the queries for them."""
 
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, P, V
+from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import generators, replicas, reports
-from regent._spmd.ambient import enforcing, here
-from regent._spmd.groups import normalize_axis
-from regent._spmd.settings import Setting, setting_of
+from regent._spmd import generator_types, reports
+from regent._spmd.ambient import here
+from regent._spmd.axis_groups import normalize_axis
+from regent._spmd.debug import replicas
+from regent._spmd.generator_types import types_of
+from regent._spmd.settings import TensorAdapter, is_remote, operand_of, setting_of
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Operand, Typed, Violation, partition_of
@@ -37,31 +40,31 @@ class PartitionSpec(tuple[Any, ...]):
 
     __module__ = "regent.spmd"
 
-    def __new__(cls, *entries: Any) -> PartitionSpec:
+    def __new__(cls, *entries: object) -> PartitionSpec:
         return super().__new__(cls, (tuple(e) if isinstance(e, list) else e for e in entries))
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
+    def __getnewargs__(self) -> tuple[object, ...]:
         return tuple(self)
 
     def __repr__(self) -> str:
         return f"PartitionSpec({', '.join(map(repr, self))})"
 
-    def axes_with_partition_spec(self) -> set[Any]:
+    def axes_with_partition_spec(self) -> set[object]:
         """The axes that split some dimension."""
         return {axis for entry in self for axis in axes_of(entry)}
 
 
-def axes_of(entry: Any) -> tuple[Any, ...]:
+def axes_of(entry: object) -> tuple[object, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def spec_of(entries: Sequence[Sequence[Any]]) -> PartitionSpec:
+def spec_of(entries: Sequence[Sequence[object]]) -> PartitionSpec:
     return PartitionSpec(*(e[0] if len(e) == 1 else tuple(e) or None for e in entries))
 
 
 @dataclass(frozen=True)
 class SpmdType:
-    """A whole type: ``{axis: type}``, and perhaps a `PartitionSpec`."""
+    """A tensor's type: ``{axis: type}``, and perhaps a `PartitionSpec`."""
 
     __module__ = "regent.spmd"
 
@@ -69,9 +72,9 @@ class SpmdType:
     partition_spec: PartitionSpec | None = None
 
 
-def _merged(types: Sequence[Any]) -> tuple[SpmdType, AxisType | None]:
+def _merged(types: Sequence[object]) -> tuple[SpmdType, AxisType | None]:
     """Also returns the bare type among them, which stands for all other axes."""
-    by_axis: dict[Any, Placement] = {}
+    by_axis: dict[object, Placement] = {}
     specs: set[PartitionSpec | None] = {None}
     bare = [given for given in types if isinstance(given, AxisType)]
     if len(bare) > 1:
@@ -83,11 +86,11 @@ def _merged(types: Sequence[Any]) -> tuple[SpmdType, AxisType | None]:
         if isinstance(given, PartitionSpec):
             specs.add(given)
         elif isinstance(given, Mapping):
-            for axis, kind in given.items():
-                if not isinstance(kind, AxisType | S):
-                    raise TypeError(f"a type is R, I, V, P or S(dim); got {kind!r} for {axis!r}")
-                if by_axis.setdefault(axis, kind) != kind:
-                    raise SpmdTypeError(f"axis {axis!r} is given as {by_axis[axis]} and as {kind}")
+            for axis, typ in given.items():
+                if not isinstance(typ, AxisType | S):
+                    raise TypeError(f"a type is R, I, V, P or S(dim); got {typ!r} for {axis!r}")
+                if by_axis.setdefault(axis, typ) != typ:
+                    raise SpmdTypeError(f"axis {axis!r} is given as {by_axis[axis]} and as {typ}")
         elif isinstance(given, S):
             raise TypeError(f"{given} needs the axis that shards it, as in {{'tp': {given}}}")
         elif given is not None and not isinstance(given, AxisType):
@@ -97,7 +100,7 @@ def _merged(types: Sequence[Any]) -> tuple[SpmdType, AxisType | None]:
     return SpmdType(by_axis, next(iter(specs), None)), next(iter(bare), None)
 
 
-def merge_types(*types: Any) -> SpmdType:
+def merge_types(*types: object) -> SpmdType:
     """Combine dicts, `SpmdType` objects and a spec. A bare type fills the mesh's other axes."""
     merged, bare = _merged(types)
     if bare is None:
@@ -115,35 +118,36 @@ def _require_mesh(axes: tuple[Axis, ...], bare: AxisType) -> tuple[Axis, ...]:
 
 
 def read_types(
-    types: Sequence[Any], resolve: Any, mesh: tuple[Axis, ...] | None, ndim: int
+    types: Sequence[object],
+    resolve: Callable[[object], tuple[Axis, ...]],
+    mesh: tuple[Axis, ...] | None,
+    ndim: int,
 ) -> tuple[dict[Axis, AxisType], list[tuple[Axis, ...]]]:
     """The local types, and each dimension's axes. `resolve` gives the axes of a key."""
     merged, bare = _merged(types)
     axis_types: dict[Axis, AxisType] = {}
     entries: list[tuple[Axis, ...]] = [()] * ndim
 
-    def put(key: Any, kind: AxisType) -> tuple[Axis, ...]:
-        axes: tuple[Axis, ...] = resolve(key)
+    def put(key: object, typ: AxisType) -> tuple[Axis, ...]:
+        axes = resolve(key)
         for axis in axes:
-            if axis_types.setdefault(axis, kind) is not kind:
-                raise SpmdTypeError(f'axis "{axis}" is given as {axis_types[axis]} and as {kind}')
+            if axis_types.setdefault(axis, typ) is not typ:
+                raise SpmdTypeError(f'axis "{axis}" is given as {axis_types[axis]} and as {typ}')
         return axes
 
     spec = merged.partition_spec
-    for key, kind in merged.local_type.items():
-        axes = put(key, local_type(kind))
-        if isinstance(kind, S):
+    for key, typ in merged.local_type.items():
+        axes = put(key, local_type(typ))
+        if isinstance(typ, S):
             if spec is not None:
+                raise SpmdTypeError(f"{typ} was given beside a PartitionSpec. Write V, or drop it.")
+            if not -ndim <= typ.dim < ndim or typ.groups != 1:
+                raise SpmdTypeError(f"{typ} does not fit a tensor of {ndim} dimensions")
+            if axes and entries[typ.dim] not in ((), axes):
                 raise SpmdTypeError(
-                    f"{kind} was given beside a PartitionSpec. Write V, or drop it."
+                    f"two axes shard dimension {typ.dim}, in no stated order. Use a PartitionSpec."
                 )
-            if not -ndim <= kind.dim < ndim or kind.groups != 1:
-                raise SpmdTypeError(f"{kind} does not fit a tensor of {ndim} dimensions")
-            if axes and entries[kind.dim] not in ((), axes):
-                raise SpmdTypeError(
-                    f"two axes shard dimension {kind.dim}, in no stated order. Use a PartitionSpec."
-                )
-            entries[kind.dim] = axes or entries[kind.dim]
+            entries[typ.dim] = axes or entries[typ.dim]
     if spec is not None:
         if len(spec) != ndim:
             raise SpmdTypeError(f"{spec} does not fit a tensor of {ndim} dimensions")
@@ -152,29 +156,27 @@ def read_types(
     if len(set(placed)) < len(placed):
         raise SpmdTypeError(f"an axis can shard only one dimension, once; got {spec_of(entries)}")
     if bare is not None:
-        axis_types = (
-            dict.fromkeys(_require_mesh((), bare) if mesh is None else mesh, bare) | axis_types
-        )
+        others = _require_mesh((), bare) if mesh is None else mesh
+        axis_types = dict.fromkeys(others, bare) | axis_types
     return axis_types, entries
 
 
-def stated(tensor: Tensor, types: Sequence[Any]) -> Typed:
+def stated(tensor: Tensor, types: Sequence[object]) -> Typed:
     """What `types` say of `tensor`."""
-    setting = _annotatable(holder := _holder(tensor))
-    mesh = setting.axes(holder) if setting.gradual else here.mesh.axes or None
-    axis_types, entries = read_types(
-        types, lambda k: setting.resolve(holder, k), mesh, tensor.dim()
-    )
-    return Typed(AxisTypes(axis_types), partition_of(entries) if holder is tensor else None)
+    adapter = _annotatable(holder := _holder(tensor))
+    mesh = adapter.axes(holder) if adapter.is_remote else here.mesh.axes or None
+    resolve = functools.partial(adapter.resolve, holder)
+    by_axis, entries = read_types(types, resolve, mesh, tensor.dim())
+    return Typed(AxisTypes(by_axis), partition_of(entries) if holder is tensor else None)
 
 
 def _holder(tensor: Tensor) -> Tensor:
     """Inside ``vmap``, the types of a remote example are those of its whole batch."""
     batch = _torch.unwrapped(tensor) if isinstance(tensor, Tensor) else tensor
-    return batch if setting_of(batch).gradual else tensor
+    return batch if is_remote(batch) else tensor
 
 
-def _annotatable(tensor: object) -> Setting:
+def _annotatable(tensor: object) -> TensorAdapter:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"only tensors have SPMD types, and this is a {type(tensor).__name__}")
     if _torch.is_dtensor(tensor):
@@ -184,17 +186,17 @@ def _annotatable(tensor: object) -> Setting:
     return setting_of(tensor)
 
 
-def refined(operand: Operand, claim: Typed, is_global: Any) -> Typed:
-    """The types of `operand` with `claim` added. Raises if they contradict each other."""
-    types, shards, claimed = operand.types, operand.typed.shards(), claim.shards()
-    for axis, kind in claim.types.by_axis.items():
+def refined(operand: Operand, asserted: Typed, is_global: Callable[[Axis], bool]) -> Typed:
+    """The types of `operand` with `asserted` added. Raises if they contradict each other."""
+    types, shards, dims = operand.types, operand.typed.shards(), asserted.shards()
+    for axis, typ in asserted.types.by_axis.items():
         found = types.declared(axis)
-        if kind is P and found is V and axis in shards and is_global(axis):
+        if typ is P and found is V and axis in shards and is_global(axis):
             problem = f"{{0}} is said to be Partial on axis {{axis}}, but it is S({shards[axis]})."
-        elif found not in (None, kind) and not (kind is P and (found is V or types.blank)):
-            problem = f"{{0}} is said to be {kind.value} on axis {{axis}}, but it is {found.value}."
-        elif axis in shards and claimed.get(axis, shards[axis]) != shards[axis]:
-            problem = f"{{0}} is said to be S({claimed[axis]}) on {{axis}}, not S({shards[axis]})."
+        elif found not in (None, typ) and not (typ is P and (found is V or types.blank)):
+            problem = f"{{0}} is said to be {typ.value} on axis {{axis}}, but it is {found.value}."
+        elif axis in shards and dims.get(axis, shards[axis]) != shards[axis]:
+            problem = f"{{0}} is said to be S({dims[axis]}) on {{axis}}, not S({shards[axis]})."
         else:
             continue
         raise Violation(
@@ -204,11 +206,11 @@ def refined(operand: Operand, claim: Typed, is_global: Any) -> Typed:
             "assert_type only states what holds already.",
             "To change a type, use a collective or a cast, such as redistribute.",
         )
-    after = types.declare(claim.types.by_axis).but(blank=False, means=types.means - set(claimed))
+    after = types.declare(asserted.types.by_axis).but(blank=False, means=types.means - set(dims))
     mesh_axes.require_orthogonal(after.by_axis)
     ndim = len(operand.spec.shape)
     entries = Typed(after, operand.partition).entries(ndim)
-    for dim, entry in enumerate(claim.entries(ndim)):
+    for dim, entry in enumerate(asserted.entries(ndim)):
         if entry and tuple(axis for axis in entry if axis in entries[dim]) == entries[dim]:
             entries[dim] = entry
         elif entry and entry != tuple(axis for axis in entries[dim] if axis in entry):
@@ -217,45 +219,44 @@ def refined(operand: Operand, claim: Typed, is_global: Any) -> Typed:
                 [0],
                 f"dimension {dim} of {{0}} is said to be sharded over {entry}, but it is over "
                 f"{entries[dim]}.",
-                "The order of the axes decides which piece each rank holds.",
+                "The order of the axes decides which shard each rank holds.",
             )
     return Typed(after.but(pinned=after.pinned or operand.requires_grad), partition_of(entries))
 
 
-def declare(tensor: Tensor, claim: Typed, op: str = "assert_type") -> None:
+def declare(tensor: Tensor, asserted: Typed, op: str = "assert_type") -> None:
     account_for(tensor)
-    setting = _annotatable(tensor := _holder(tensor))
-    operand = setting.operand(tensor, "the tensor")
+    adapter = _annotatable(tensor := _holder(tensor))
+    operand = adapter.operand(tensor, "the tensor")
     try:
-        typed = refined(operand, claim, setting.setup(tensor).checks_shards)
+        typed = refined(operand, asserted, adapter.setup(tensor).checks_shards)
     except Violation as violation:
         if not _torch.in_backward():
             raise reports.error(violation, op, [tensor], [operand]) from None
-        return overwrite(tensor, claim, "declares it")  # Types in backward are only estimates.
+        return overwrite(tensor, asserted, "declares it")  # Types in backward are only estimates.
     if typed != operand.typed:
-        is_news = any(operand.types.declared(a) is not k for a, k in claim.types.by_axis.items())
-        if is_news and not operand.covers:  # It says nothing about the rest of the storage.
-            setting.separate(tensor)
-        setting.assign(tensor, typed, "declares it")
-    if here.debug and enforcing():
-        replicas.check(tensor, op)
+        is_new = any(operand.types.declared(a) is not k for a, k in asserted.types.by_axis.items())
+        if is_new and not operand.covers:  # It says nothing about the rest of the storage.
+            adapter.separate(tensor)
+        adapter.assign(tensor, typed, "declares it")
+    replicas.check(tensor, op)
 
 
-def overwrite(tensor: Tensor, claim: Typed, note: str, alone: bool = True) -> None:
-    """Give `tensor` the claimed types, whatever it had. Without `alone`, its views too."""
-    setting = setting_of(tensor)
-    operand = setting.operand(tensor)
+def overwrite(tensor: Tensor, asserted: Typed, note: str, alone: bool = True) -> None:
+    """Give `tensor` the asserted types, whatever it had. Without `alone`, its views too."""
+    adapter = setting_of(tensor)
+    operand = adapter.operand(tensor)
     if alone or not operand.covers:
-        setting.separate(tensor)
-    axes, ndim = claim.types.by_axis, tensor.dim()
-    pairs = zip(operand.typed.entries(ndim), claim.entries(ndim), strict=True)
+        adapter.separate(tensor)
+    axes, ndim = asserted.types.by_axis, tensor.dim()
+    pairs = zip(operand.typed.entries(ndim), asserted.entries(ndim), strict=True)
     entries = [(*(axis for axis in old if axis not in axes), *new) for old, new in pairs]
-    types = operand.types.declare(axes).but(blank=False, means=claim.types.means, severed=False)
-    setting.assign(tensor, Typed(types, partition_of(entries)), note)
+    types = operand.types.declare(axes).but(blank=False, means=asserted.types.means, severed=False)
+    adapter.assign(tensor, Typed(types, partition_of(entries)), note)
 
 
 @reports.boundary
-def assert_type(tensor: T, *types: Any, partition_spec: PartitionSpec | None = None) -> T:
+def assert_type(tensor: T, *types: object, partition_spec: PartitionSpec | None = None) -> T:
     """Set the axes that have no type yet, verify the others, and return `tensor`.
 
     It may be a list of tensors, or a `torch.Generator`: R says that the ranks seeded it alike,
@@ -273,57 +274,57 @@ def assert_type(tensor: T, *types: Any, partition_spec: PartitionSpec | None = N
         for item in tensor:
             assert_type(item, *types, partition_spec=partition_spec)
     elif isinstance(tensor, torch.Generator):
-        generators.declare(tensor, _generator_types(types), overwrite=False)
+        generator_types.declare(tensor, _generator_types(types), overwrite=False)
     else:
         declare(tensor, stated(tensor, (*types, partition_spec)))  # type: ignore[arg-type]
     return tensor
 
 
-def _generator_types(types: Sequence[Any]) -> dict[Axis, AxisType]:
-    def resolve(key: Any) -> tuple[Axis, ...]:
+def _generator_types(types: Sequence[object]) -> dict[Axis, AxisType]:
+    def resolve(key: object) -> tuple[Axis, ...]:
         return mesh_axes.components(normalize_axis(key), here.mesh.axes)
 
     return read_types(types, resolve, here.mesh.axes or None, 0)[0]
 
 
-def assert_local_type(tensor: T, type: Any) -> T:
+def assert_local_type(tensor: T, type: object) -> T:
     """An older name of `assert_type`."""
     return assert_type(tensor, type)
 
 
-def _like(tensor: Tensor, source: Tensor, overrides: Any, with_shards: bool) -> Tensor:
+def _like(tensor: Tensor, source: Tensor, overrides: object, with_shards: bool) -> Tensor:
     if torch.compiler.is_compiling():
         return tensor
     account_for(source)
-    model, changes = _annotatable(source).operand(source).typed, stated(tensor, [overrides])
-    kept = {a: k for a, k in model.types.by_axis.items() if a not in model.types.loose}
+    pattern, changes = _annotatable(source).operand(source).typed, stated(tensor, [overrides])
+    kept = {a: k for a, k in pattern.types.by_axis.items() if a not in pattern.types.loose}
     entries = changes.entries(tensor.dim())
-    shards = [a for a in model.shards() if a not in changes.types.by_axis] * with_shards
+    shards = [a for a in pattern.shards() if a not in changes.types.by_axis] * with_shards
     if shards and source.dim() != tensor.dim():
         raise SpmdTypeError(
             f"a spec for {source.dim()} dimensions cannot describe {tensor.dim()}. "
             "Use assert_local_type_like."
         )
-    for dim, entry in enumerate(model.entries(source.dim()) if shards else ()):
+    for dim, entry in enumerate(pattern.entries(source.dim()) if shards else ()):
         entries[dim] = (*(axis for axis in entry if axis in shards), *entries[dim])
     declare(tensor, Typed(AxisTypes({**kept, **changes.types.by_axis}), partition_of(entries)))
     return tensor
 
 
 @reports.boundary
-def assert_type_like(tensor: Tensor, source: Tensor, overrides: Any = None) -> Tensor:
+def assert_type_like(tensor: Tensor, source: Tensor, overrides: object = None) -> Tensor:
     """`assert_type` with the types and spec of `source`, but for the axes in `overrides`."""
     return _like(tensor, source, overrides, with_shards=True)
 
 
 @reports.boundary
-def assert_local_type_like(tensor: Tensor, source: Tensor, overrides: Any = None) -> Tensor:
+def assert_local_type_like(tensor: Tensor, source: Tensor, overrides: object = None) -> Tensor:
     """`assert_type_like`, without the spec."""
     return _like(tensor, source, overrides, with_shards=False)
 
 
 @reports.boundary
-def mutate_type(tensor: T, axis: Any = None, *, src: Any, dst: Any) -> T:
+def mutate_type(tensor: T, axis: object = None, *, src: Any, dst: Any) -> T:
     """Verify that the type is `src`, and overwrite it with `dst`. Autograd is not told.
 
     Without `axis`, either may be ``{axis: type}``, and two bare types mean every typed axis.
@@ -333,23 +334,22 @@ def mutate_type(tensor: T, axis: Any = None, *, src: Any, dst: Any) -> T:
     keyed = [given for given in (src, dst) if isinstance(given, Mapping)]
     if (keyed and axis is not None) or (len(keyed) == 2 and src.keys() != dst.keys()):
         raise ValueError("name the axes once: as axis, or as the same keys of src and dst")
-    is_generator = isinstance(tensor, torch.Generator)
     target: Any = tensor
-    types = (
-        generators.kinds_of(target) if is_generator else _annotatable(target).operand(target).types
-    )
+    is_generator = isinstance(target, torch.Generator)
+    types = types_of(target) if is_generator else _annotatable(target).operand(target).types
     keys = [axis] if axis is not None else list(keyed[0] if keyed else types.by_axis)
     before, after = ({k: t[k] if isinstance(t, Mapping) else t for k in keys} for t in (src, dst))
     if is_generator:
-        generators.declare(target, _generator_types([before]), overwrite=False)
-        generators.declare(target, _generator_types([after]), overwrite=True)
+        generator_types.declare(target, _generator_types([before]), overwrite=False)
+        generator_types.declare(target, _generator_types([after]), overwrite=True)
         return tensor
-    claim, operand = stated(target, [before]), setting_of(target).operand(target, "the tensor")
-    for name, kind in claim.types.by_axis.items():
+    asserted, operand = stated(target, [before]), operand_of(target, "the tensor")
+    for name, typ in asserted.types.by_axis.items():
         found, dim = types.on(name), operand.typed.shards().get(name)
-        agrees = found is kind and (dim is None or claim.shards().get(name, dim) == dim)
+        agrees = found is typ and (dim is None or asserted.shards().get(name, dim) == dim)
         if not agrees and name not in types.loose and not _torch.in_backward():
-            problem = f"{{call}} expects {_escaped(claim)}, but {{0}} is {_escaped(operand.typed)}."
+            wanted, held = _escaped(asserted), _escaped(operand.typed)
+            problem = f"{{call}} expects {wanted}, but {{0}} is {held}."
             violation = Violation(name, [0], problem, "The new type would be a guess.")
             raise reports.error(violation, "mutate_type", [target], [operand])
     account_for(target)
@@ -362,15 +362,15 @@ def _escaped(typed: Typed) -> str:
 
 
 @reports.boundary
-def reinterpret_no_grad(tensor: Tensor, axis: Any, *, dst: AxisType) -> Tensor:
+def reinterpret_no_grad(tensor: Tensor, axis: object, *, dst: AxisType) -> Tensor:
     """Turn R into I or I into R, in place, on a tensor that needs no gradient."""
     if dst not in EQUAL:
         raise ValueError(f"dst must be R or I, got {dst!r}")
     if torch.compiler.is_compiling():
         return tensor
-    setting, claim = _annotatable(tensor), stated(tensor, [{axis: dst}])
-    operand = setting.operand(tensor, "the tensor")
-    for name in claim.types.by_axis:
+    adapter, asserted = _annotatable(tensor), stated(tensor, [{axis: dst}])
+    operand = adapter.operand(tensor, "the tensor")
+    for name in asserted.types.by_axis:
         found = operand.types.on(name)
         if tensor.requires_grad or (found not in EQUAL and (found or here.checking)):
             violation = Violation(
@@ -381,44 +381,45 @@ def reinterpret_no_grad(tensor: Tensor, axis: Any, *, dst: AxisType) -> Tensor:
                 "Use convert, which has a backward.",
             )
             raise reports.error(violation, "reinterpret_no_grad", [tensor], [operand])
-    overwrite(tensor, claim, "reinterprets it")
+    overwrite(tensor, asserted, "reinterprets it")
     return tensor
 
 
-def _typed(value: Any) -> Typed:
-    if not isinstance(value, Tensor):
-        return Typed(getattr(value, "types", AxisTypes({})), getattr(value, "partition", None))
-    setting = setting_of(holder := _holder(value))
-    typed = setting.typed(holder) if setting.is_typed(holder) else Typed(AxisTypes({}))
+def _typed(value: object) -> Typed:
+    if not isinstance(value, Tensor):  # A `Scalar` has ``types``, and a rule's result ``kinds``.
+        types = getattr(value, "types", getattr(value, "kinds", UNTYPED))
+        return Typed(types, getattr(value, "partition", None))
+    adapter = setting_of(holder := _holder(value))
+    typed = adapter.typed(holder) if adapter.is_typed(holder) else Typed(UNTYPED)
     return typed if holder is value else Typed(typed.types)
 
 
-def get_local_type(value: Any) -> dict[Any, AxisType]:
+def get_local_type(value: object) -> dict[Any, AxisType]:
     """``{axis: type}`` of a tensor or a `Scalar`, which is empty if it has none."""
     return dict(_typed(value).types.by_axis)
 
 
-def has_local_type(tensor: Any) -> bool:
+def has_local_type(tensor: object) -> bool:
     """Whether any axis of `tensor` has a type."""
     return bool(get_local_type(tensor))
 
 
-def maybe_get_axis_local_type(tensor: Tensor, axis: Any) -> AxisType | None:
+def maybe_get_axis_local_type(tensor: Tensor, axis: object) -> AxisType | None:
     """The type on one axis, or None."""
-    setting = setting_of(tensor := _holder(tensor))
-    types = {setting.operand(tensor).types.by_axis.get(a) for a in setting.resolve(tensor, axis)}
+    adapter = setting_of(tensor := _holder(tensor))
+    types = {adapter.operand(tensor).types.by_axis.get(a) for a in adapter.resolve(tensor, axis)}
     return types.pop() if len(types) == 1 else None
 
 
-def get_axis_local_type(tensor: Tensor, axis: Any) -> AxisType:
+def get_axis_local_type(tensor: Tensor, axis: object) -> AxisType:
     """The type on one axis. Raises `ValueError` if there is none."""
-    kind = maybe_get_axis_local_type(tensor, axis)
-    if kind is None:
+    typ = maybe_get_axis_local_type(tensor, axis)
+    if typ is None:
         raise ValueError(f"the tensor has no type on {axis!r}; it is {_typed(tensor).show()}")
-    return kind
+    return typ
 
 
-def get_partition_spec(tensor: Any) -> PartitionSpec | None:
+def get_partition_spec(tensor: object) -> PartitionSpec | None:
     """Which axes shard each dimension, or None if none is known to shard any."""
     typed = _typed(tensor)
     return spec_of(typed.entries(len(typed.partition or ()))) if typed.shards() else None

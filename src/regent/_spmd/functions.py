@@ -6,87 +6,75 @@ import contextvars
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from regent import _torch
-from regent._common.call_sites import full_site, user_line
-from regent._common.errors import SpmdTypeError
 from regent._ir.types import EQUAL, UNTYPED, P
-from regent._spmd import (
-    debug_checks,
-    declarations,
-    dtensors,
-    gradients,
-    raw,
-    registry,
-    reports,
-    rules,
-)
-from regent._spmd.ambient import changed, enforcing, here, unchecked
-from regent._spmd.meta_reference import typed_by_reference
-from regent._spmd.settings import Origins, Setting, Trusted, setting_of
-from regent._torch import in_backward, patches, tree_leaves
-from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation
+from regent._spmd import declarations, gradients, registry, reports, rules, settings
+from regent._spmd.ambient import CurrentMesh, enforcing, here, override, unchecked
+from regent._spmd.checker import c10d_ops, dtensor
+from regent._spmd.checker.dispatch_mode import checker_modes
+from regent._spmd.checker.operator_call import Args, Function, Kwargs
+from regent._spmd.debug.declared_types import verified
+from regent._spmd.settings import TensorAdapter, Trusted, operand_of, setting_of, tensors_in
+from regent._torch import in_backward, patches, tree_map_only
+from regent._typecheck.operands import CheckMode, Setup, Typed
 from regent._typecheck.operators import require_uniform_use, type_values
 
 T = TypeVar("T")
+FunctionClass = type[torch.autograd.Function]
 #: Given the arguments and the result of a function, it types the latter.
-_Annotate = Callable[[Sequence[Any], Any], None]
+_Annotate = Callable[[Args, object], None]
 #: The function whose ``typecheck_forward`` is running, and whose ``apply`` is thus the real one.
 _replacing: contextvars.ContextVar[type | None] = contextvars.ContextVar("legacy", default=None)
 
 
-def _apply(cls: Any, real: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+def _apply(cls: FunctionClass, real: Function, args: Args, kwargs: Kwargs) -> object:
     if issubclass(cls, Trusted) or here.check_mode is CheckMode.UNCHECKED:
         return real(*args, **kwargs)
-    tensors = sorted(_tensors((args, kwargs)), key=lambda tensor: not setting_of(tensor).gradual)
+    tensors = sorted(tensors_in((args, kwargs)), key=lambda tensor: not settings.is_remote(tensor))
     if not tensors and hasattr(cls, "spmd_typecheck"):
-        return _from_nothing(cls, real(*args, **kwargs), args)
-    setting = setting_of(tensors[0]) if tensors else None
-    if setting is None or not setting.is_checked(tensors[0]):
-        return real(*args, **kwargs)
-    if setting.gradual and not all(
-        setting.is_typed(t) for t in tensors if setting_of(t) is setting
-    ):
+        return _type_factory(cls, real(*args, **kwargs), args)
+    is_global = not all(map(settings.is_typed, filter(settings.is_remote, tensors)))
+    if not tensors or is_global or not (adapter := setting_of(tensors[0])).is_checked(tensors[0]):
         return real(*args, **kwargs)  # In the global view there is nothing to get wrong.
     if _torch.is_functional_collective(cls):
-        return raw.differentiate(real, *args)
-    if handler := dtensors.handler_of(cls):
+        return c10d_ops.differentiate(real, *args)
+    if handler := dtensor.handler_of(cls):
         return handler(real, *args, **kwargs)
-    return _Application(cls, real, setting).run(args, kwargs)
+    return _FunctionCall(cls, real, adapter).run(args, kwargs)
 
 
-def _from_nothing(cls: Any, result: Any, args: Sequence[Any]) -> Any:
+def _type_factory(cls: FunctionClass, result: object, args: Args) -> object:
     """Without a tensor among the arguments, only the results tell whether checking is on."""
-    if any(setting_of(output).is_checked(output) for output in _tensors(result)):
+    if any(setting_of(output).is_checked(output) for output in tensors_in(result)):
         _undeclare(result, ())
         run_hook(cls, args, result)
     return result
 
 
-def _undeclare(result: Any, args: Sequence[Any]) -> None:
+def _undeclare(result: object, args: Args) -> None:
     """An argument that is also a result has been written, and its views with it."""
-    for output in _tensors(result):
-        setting = setting_of(output)
-        types = setting.typed(output).types.loosened() if setting.gradual else UNTYPED
-        if not (any(output is arg for arg in args) and setting.covers(output)):
-            setting.separate(output)
-        setting.assign(output, Typed(types), "returns it")
+    for output in tensors_in(result):
+        adapter = setting_of(output)
+        types = adapter.typed(output).types.loosened() if adapter.is_remote else UNTYPED
+        if not (any(output is arg for arg in args) and adapter.covers(output)):
+            adapter.separate(output)
+        adapter.assign(output, Typed(types), "returns it")
 
 
-class _Application:
-    def __init__(self, cls: Any, real: Callable[..., Any], setting: Setting) -> None:
-        self._cls, self._real, self._setting = cls, real, setting
+class _FunctionCall:
+    def __init__(self, cls: Any, real: Function, adapter: TensorAdapter) -> None:
+        self._cls, self._real, self._adapter = cls, real, adapter
         self._name: str = cls.__name__
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        cls = self._cls
-        if _replacing.get() is cls:
+    def run(self, args: Args, kwargs: Kwargs) -> object:
+        if _replacing.get() is self._cls:
             return self._typed_by(None, args, kwargs)
         declared = self._declaration()
         if declared is None:
@@ -95,12 +83,10 @@ class _Application:
             raise TypeError(f"{self._name}.apply takes no keyword arguments while it is checked")
         if here.debug and enforcing():
             names = {id(tensor): name for name, tensor in tensor_arguments(self._cls, args)}
-            return debug_checks.verified(
-                self._name, lambda *a: declared(a), self._real, args, {}, names
-            )
+            return verified(self._name, lambda *a: declared(a), self._real, args, {}, names)
         return declared(args)
 
-    def _declaration(self) -> Callable[[Sequence[Any]], Any] | None:
+    def _declaration(self) -> Callable[[Args], object] | None:
         cls = self._cls
         if hasattr(cls, "spmd_typecheck"):
             return self._by_hook
@@ -110,162 +96,170 @@ class _Application:
             return self._by_reference
         return self._as_operator if cls in registry.local_functions else None
 
-    def _use(self, args: Sequence[Any]) -> bool:
+    def _use(self, args: Args) -> bool:
         """Record the differentiable uses of arguments, and return whether there are any."""
         is_used = False
         for _, tensor in tensor_arguments(self._cls, args) if enforcing() else ():
-            setting = setting_of(tensor)
-            if setting.setup(tensor).needs_grad(operand := setting.operand(tensor)):
-                setting.use(tensor, operand.types.used())
+            adapter = setting_of(tensor)
+            if adapter.setup(tensor).needs_grad(operand := adapter.operand(tensor)):
+                adapter.use(tensor, operand.types.used())
                 is_used = True
         return is_used
 
-    def _watch(self, args: Sequence[Any], result: Any, declared: bool = True) -> None:
+    def _watch(self, args: Args, result: object, declared: bool = True) -> None:
         """In backward, types are estimates. Only a hook makes them exact when forward recurs."""
         if not in_backward() or (hasattr(self._cls, "spmd_typecheck") and _is_recomputing()):
             outputs = result if isinstance(result, tuple) else (result,)
             inputs = tensor_arguments(self._cls, args)
             gradients.watch_function(self._name, inputs, outputs, declared)
 
-    def _typed_by(
-        self, annotate: _Annotate | None, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+    def _typed_by(self, annotate: _Annotate | None, args: Args, kwargs: Kwargs) -> object:
         """Run it unchecked. `annotate` sees the arguments with the types that they had."""
-        before = [_TypedArgument.of(arg) if isinstance(arg, Tensor) else None for arg in args]
+        before = [_TypedArgument(arg) if isinstance(arg, Tensor) else None for arg in args]
         with unchecked():
             result = self._real(*args, **kwargs)
             _undeclare(result, args)
-            outputs = _tensors(result)
+            outputs = tensors_in(result)
             entered = [e.restored(outputs) if e else a for e, a in zip(before, args, strict=True)]
         if annotate:
             annotate(entered, result)
         if self._use(entered) and annotate and here.check_mode is CheckMode.TRANSPARENT:
             # Grad mode is off, so only their types can say that a gradient will flow.
             for output in filter(Tensor.is_floating_point, outputs):
-                setting_of(output).use(output, setting_of(output).typed(output).types.used())
+                setting_of(output).use(output, settings.typed_of(output).types.used())
         self._watch(entered, result)
         for (_, tensor), output in itertools.product(tensor_arguments(self._cls, args), outputs):
             _follow_sum(tensor, output)
         return result
 
-    def _undeclared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _undeclared(self, args: Args, kwargs: Kwargs) -> object:
         cls = self._cls
         hooks = _torch.module_hooks_behind(cls)
         unknown = [hook for hook in hooks or () if hook not in registry.local_hooks]
         is_strict = here.checking and here.strict and enforcing()
         if unknown and here.checking and enforcing():
-            raise _refusal(
+            raise reports.error_at_caller(
                 f"the backward hook {getattr(unknown[0], '__name__', unknown[0])} may change what "
                 "a gradient means.",
                 "If it does not, say so with register_local_backward_hook.",
             )
         is_builtin = hooks is not None or cls is CheckpointFunction or _torch.only_saves(cls)
         if is_strict and not is_builtin:
-            raise _refusal(
+            raise reports.error_at_caller(
                 f"{self._name} is an autograd function that nothing is declared about.",
                 "If it never communicates, use register_local_autograd_function. Otherwise give it "
                 "an spmd_typecheck hook, or use register_decomposition.",
             )
-        if not (is_builtin or self._setting.gradual):
+        if not (is_builtin or self._adapter.is_remote):
             return self._typed_by(None, args, kwargs)
         if not is_builtin and enforcing():
-            self._judged(args, require_uniform_use)
+            self._enforce(args, require_uniform_use)
         # Its forward is checked as any code is, and its backward against what came of that.
         self._use(args)
         will_flow = torch.is_grad_enabled() or here.check_mode is CheckMode.TRANSPARENT
-        with changed(check_mode=CheckMode.TRANSPARENT if will_flow else here.check_mode):
+        with override(check_mode=CheckMode.TRANSPARENT if will_flow else here.check_mode):
             result = self._real(*args, **kwargs)
         if not is_builtin:
             self._watch(args, result, declared=False)
         return result
 
-    def _judged(self, args: Sequence[Any], rule: Callable[[Sequence[Operand], Setup], T]) -> T:
+    def _enforce(self, args: Args, rule: Callable[..., T]) -> T:
         named = _named(self._cls, args).items()
-        inputs = [(n, t) for n, v in named for t in _tensors(v) if setting_of(t) is self._setting]
+        inputs = [(n, t) for n, v in named for t in tensors_in(v) if setting_of(t) is self._adapter]
         tensors = [tensor for _, tensor in inputs]
-        operands = [self._setting.operand(tensor, name) for name, tensor in inputs]
-        setup = self._setting.setup(tensors[0]) if tensors else Setup()
+        operands = [self._adapter.operand(tensor, name) for name, tensor in inputs]
+        setup = self._adapter.setup(tensors[0]) if tensors else Setup()
+        check = functools.partial(rule, setup=setup)
+        return reports.enforce(check, self._name, tensors, operands, setup)
 
-        def judge(operands: Sequence[Operand]) -> T:
-            return rule(operands, setup)
+    def _as_operator(self, args: Args) -> object:
+        typed = self._enforce(args, functools.partial(type_values, facts=None))
 
-        try:
-            return judge(operands)
-        except Violation as violation:
-            raise reports.error(violation, self._name, tensors, operands, judge, setup) from None
-
-    def _as_operator(self, args: Sequence[Any]) -> Any:
-        typed = self._judged(args, lambda operands, setup: type_values(operands, None, setup))
-
-        def annotate(args: Sequence[Any], result: Any) -> None:
-            for output in _tensors(result):
-                setting_of(output).assign(output, typed, "returns it", _tensors(args))
+        def annotate(args: Args, result: object) -> None:
+            for output in tensors_in(result):
+                setting_of(output).assign(output, typed, "returns it", tensors_in(args))
 
         return self._typed_by(annotate, args, {})
 
-    def _by_reference(self, args: Sequence[Any]) -> Any:
+    def _by_reference(self, args: Args) -> object:
         self._use(args)
-        types = typed_by_reference(registry.decompositions[self._cls], args, self._setting)
+        types = _reference_types(registry.decompositions[self._cls], args, self._adapter)
 
-        def annotate(args: Sequence[Any], result: Any) -> None:
-            outputs = _tensors(result)
+        def annotate(args: Args, result: object) -> None:
+            outputs = tensors_in(result)
             if [output.dim() for output in outputs] != [ndim for ndim, _ in types]:
-                raise _refusal(
+                raise reports.error_at_caller(
                     f"{self._name} and its decomposition return different tensors.",
                     "They have to agree in number, and each in its number of dimensions.",
                 )
             for output, (_, typed) in zip(outputs, types, strict=True):
-                setting_of(output).assign(output, typed, "returns it", _tensors(args))
+                setting_of(output).assign(output, typed, "returns it", tensors_in(args))
 
         return self._typed_by(annotate, args, {})
 
-    def _by_replacement(self, args: Sequence[Any]) -> Any:
+    def _by_replacement(self, args: Args) -> object:
         token = _replacing.set(self._cls)
         try:
             return self._cls.typecheck_forward(*args)
         finally:
             _replacing.reset(token)
 
-    def _by_hook(self, args: Sequence[Any]) -> Any:
+    def _by_hook(self, args: Args) -> object:
         _hook_arguments(self._cls, _named(self._cls, args))  # A faulty hook fails before forward.
         return self._typed_by(functools.partial(run_hook, self._cls), args, {})
 
 
-class _TypedArgument(NamedTuple):
+class _TypedArgument:
     """An argument, with the types that it had before forward could write to it."""
 
-    tensor: Tensor
-    typed: Typed
-    origins: Origins
-
-    @staticmethod
-    def of(tensor: Tensor) -> _TypedArgument:
-        setting = setting_of(tensor)
-        return _TypedArgument(tensor, setting.typed(tensor), setting.label(tensor).storage.origins)
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.typed = tensor, settings.typed_of(tensor)
+        self.origins = setting_of(tensor).metadata(tensor).storage.origins
 
     def restored(self, outputs: Sequence[Tensor]) -> Tensor:
         """The argument itself or, if its types have changed, an alias that has the old ones."""
-        tensor, setting = self.tensor, setting_of(self.tensor)
-        is_same = setting.typed(tensor).types.by_axis == self.typed.types.by_axis
+        tensor, adapter = self.tensor, setting_of(self.tensor)
+        is_same = adapter.typed(tensor).types.by_axis == self.typed.types.by_axis
         if is_same and not any(tensor is output for output in outputs):
             return tensor
         alias = tensor.detach().requires_grad_(tensor.requires_grad)
-        setting.separate(alias)
-        setting.assign(alias, self.typed, "passes it")
-        setting.label(alias).storage.origins = self.origins
+        adapter.separate(alias)
+        adapter.assign(alias, self.typed, "passes it")
+        adapter.metadata(alias).storage.origins = self.origins
         return alias
+
+
+def _reference_types(
+    reference: Function, args: Args, adapter: TensorAdapter
+) -> list[tuple[int, Typed]]:
+    """Run `reference` on meta tensors, for the ndim and the types of each result."""
+    first = next(tensor for tensor in tensors_in(args) if setting_of(tensor) is adapter)
+    mesh = CurrentMesh(adapter.axes(first), adapter.setup(first).local_axes)
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        with unchecked():
+            shape, strides = tensor.shape, tensor.stride()
+            twin = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
+        settings.PLAIN.assign(twin, operand_of(tensor).typed, "passes it", [tensor])
+        return twin.requires_grad_(tensor.requires_grad)
+
+    twins = tree_map_only(Tensor, stand_in, tuple(args))
+    options = {"mesh": mesh, "strict": False, "remote_tensor": first} if adapter.is_remote else {}
+    with override(checking=True, debug=False, **options), checker_modes(), torch.device("meta"):
+        outputs = tensors_in(reference(*twins))
+        return [(output.dim(), settings.PLAIN.typed(output)) for output in outputs]
 
 
 def _follow_sum(argument: Tensor, output: Tensor) -> None:
     """Terms that share their memory with their sum have been overwritten by it."""
-    setting = setting_of(argument)
-    types, partition = setting.typed(argument)
-    if types.partial and setting_of(output) is setting and setting.covers(argument):
-        after = setting.typed(output).types
-        summed = {axis: kind for axis in types.axes(P) if (kind := after.declared(axis)) in EQUAL}
-        if summed and after in setting.overlapping(argument):
+    adapter = setting_of(argument)
+    types, partition = adapter.typed(argument)
+    if types.partial and setting_of(output) is adapter and adapter.covers(argument):
+        after = adapter.typed(output).types
+        summed = {axis: typ for axis in types.axes(P) if (typ := after.declared(axis)) in EQUAL}
+        if summed and after in adapter.overlapping(argument):
             types = types.declare(summed).but(severed=types.pinned)
-            setting.assign(argument, Typed(types, partition), "sums it in place")
+            adapter.assign(argument, Typed(types, partition), "sums it in place")
 
 
 def _is_recomputing() -> bool:
@@ -273,7 +267,7 @@ def _is_recomputing() -> bool:
     return node is not None and node.name() == f"{CheckpointFunction.__name__}Backward"
 
 
-def run_hook(cls: Any, args: Sequence[Any], result: Any) -> None:
+def run_hook(cls: Any, args: Args, result: object) -> None:
     """Have the ``spmd_typecheck`` of `cls` type `result`, and see that it leaves nothing out."""
     named = _named(cls, args)
     takes_outputs, wanted = _hook_arguments(cls, named)
@@ -288,20 +282,20 @@ def run_hook(cls: Any, args: Sequence[Any], result: Any) -> None:
     if not enforcing():
         return
     for name, value in named.items():
-        if any(id(tensor) not in seen for tensor in _tensors(value)):
-            raise _refusal(
+        if any(id(tensor) not in seen for tensor in tensors_in(value)):
+            raise reports.error_at_caller(
                 f"{cls.__name__}.spmd_typecheck says nothing about the argument {name}.",
                 "Assert its type, give it to a rule, or pass it to rules.ignore.",
             )
-    for index, output in enumerate(_tensors(result)):
+    for index, output in enumerate(tensors_in(result)):
         if id(output) not in seen:
-            raise _refusal(
+            raise reports.error_at_caller(
                 f"{cls.__name__}.spmd_typecheck leaves output {index} without a type.",
                 "Assert its type, or return it from the hook.",
             )
 
 
-def tensor_arguments(cls: Any, args: Sequence[Any]) -> list[tuple[str, Tensor]]:
+def tensor_arguments(cls: FunctionClass, args: Args) -> list[tuple[str, Tensor]]:
     """The tensors that autograd knows of, in its order, each with its name in ``forward``."""
     parameters = _signature(cls).parameters.values()
     names = dict(enumerate(p.name for p in parameters if p.kind < p.VAR_POSITIONAL))
@@ -309,7 +303,7 @@ def tensor_arguments(cls: Any, args: Sequence[Any]) -> list[tuple[str, Tensor]]:
     return [(names.get(at, f"argument {at}"), tensor) for at, tensor in tensors]
 
 
-def _named(cls: Any, args: Sequence[Any]) -> dict[str, Any]:
+def _named(cls: FunctionClass, args: Args) -> dict[str, object]:
     """The arguments of ``forward`` by name, defaults filled in."""
     bound = _signature(cls).bind_partial(*args)
     bound.apply_defaults()
@@ -317,7 +311,7 @@ def _named(cls: Any, args: Sequence[Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _signature(cls: Any) -> inspect.Signature:
+def _signature(cls: FunctionClass) -> inspect.Signature:
     takes_ctx = cls.setup_context is torch.autograd.Function.setup_context
     signature = inspect.signature(cls.forward)
     parameters = list(signature.parameters.values())
@@ -326,14 +320,14 @@ def _signature(cls: Any) -> inspect.Signature:
     return signature.replace(parameters=parameters)
 
 
-def _hook_arguments(cls: Any, named: Mapping[str, Any]) -> tuple[bool, dict[str, Any]]:
+def _hook_arguments(cls: Any, named: Kwargs) -> tuple[bool, dict[str, object]]:
     """Whether the hook takes the outputs, and the arguments of forward that it asks for."""
     owner, hook = cls.__name__, cls.spmd_typecheck
     if not callable(hook):
         raise TypeError(f"{owner}.spmd_typecheck must be a static method, got {hook!r}")
     parameters = list(inspect.signature(hook).parameters.values())
     takes_outputs = bool(parameters) and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL
-    wanted: dict[str, Any] = {}
+    wanted: dict[str, object] = {}
     for parameter in parameters[takes_outputs:]:
         if parameter.kind is parameter.VAR_KEYWORD:
             wanted |= named
@@ -345,14 +339,6 @@ def _hook_arguments(cls: Any, named: Mapping[str, Any]) -> tuple[bool, dict[str,
                 f"{tuple(named)}"
             )
     return takes_outputs, wanted
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _refusal(problem: str, remedy: str) -> SpmdTypeError:
-    return SpmdTypeError(f"{problem}\n  {user_line(full_site())}\n{remedy}")
 
 
 @functools.cache

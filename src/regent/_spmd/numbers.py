@@ -6,24 +6,23 @@ is not, and what could not say so, such as a bool or a branch, is refused.
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType, SimpleNamespace
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
 from regent._common.call_sites import full_site
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, AxisType, AxisTypes, P, V, widest
+from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, P, V, widest
 from regent._spmd import reports
-from regent._spmd.ambient import changed, enforcing, here
-from regent._spmd.groups import normalize_axis
-from regent._spmd.settings import setting_of
-from regent._torch import tree_leaves
+from regent._spmd.ambient import enforcing, here, override
+from regent._spmd.axis_groups import normalize_axis
+from regent._spmd.error_messages import line
+from regent._spmd.settings import operand_of, setting_of
 from regent._typecheck.operands import Operand, Violation
 
-#: How many there are. While there is none, no call needs its arguments searched for one.
+#: How many `Scalar` objects exist. While there is none, no call has to be searched for one.
 live = SimpleNamespace(count=0)
 
 
@@ -39,18 +38,18 @@ class Scalar:
     def __new__(cls, value: complex, spmd_type: Mapping[Any, AxisType]) -> Any:
         if isinstance(value, bool) or not isinstance(value, int | float | complex):
             raise TypeError(f"a Scalar holds an int, a float or a complex, got {value!r}")
-        if not all(isinstance(kind, AxisType) for kind in spmd_type.values()):
+        if not all(isinstance(typ, AxisType) for typ in spmd_type.values()):
             raise TypeError(f"a number is R, I, V or P on each axis, got {spmd_type!r}")
-        by_axis = {normalize_axis(axis): kind for axis, kind in spmd_type.items()}
+        by_axis = {normalize_axis(axis): typ for axis, typ in spmd_type.items()}
         return typed_number(value, AxisTypes({a: k for a, k in by_axis.items() if a.size() > 1}))
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
     def __del__(self) -> None:
         self._live.count -= 1
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._plain, (self.value,)
 
     @property
@@ -59,28 +58,24 @@ class Scalar:
         return self._plain.__pos__(self)
 
     @property
-    def local_type(self) -> dict[Any, AxisType]:
+    def local_type(self) -> dict[Axis, AxisType]:
         """The type on each axis."""
         return dict(self.types.by_axis)
 
 
-def typed_number(value: Any, types: AxisTypes) -> Any:
-    plain: Any = next(kind for kind in _CLASSES if isinstance(value, kind))
+def typed_number(value: object, types: AxisTypes) -> Scalar:
+    plain: Any = next(cls for cls in _CLASSES if isinstance(value, cls))
     number = plain.__new__(_CLASSES[plain], value)
     number.types = types.but(constant=True, blank=False, pinned=False, means=())
     live.count += 1
     return number
 
 
-def _is_checked() -> bool:
-    return here.checking and enforcing()
-
-
 def _refuse(what: str, types: AxisTypes, why: str) -> NoReturn:
-    raise SpmdTypeError(f"{what} a number that is {types}.\n  {reports.line(full_site())}\n{why}")
+    raise SpmdTypeError(f"{what} a number that is {types}.\n  {line(full_site())}\n{why}")
 
 
-def _untyped(plain: type, name: str, number: Scalar, *others: Any) -> Any:
+def _untyped(plain: type, name: str, number: Scalar, *others: object) -> object:
     """An int leaves a float to the float's own method, which would know nothing of types."""
     result = getattr(plain, name)(number, *others)
     if result is NotImplemented and isinstance(others[0], float | complex):
@@ -90,14 +85,14 @@ def _untyped(plain: type, name: str, number: Scalar, *others: Any) -> Any:
     return result
 
 
-def _arithmetic(plain: type, name: str) -> Callable[..., Any]:
-    def operator(*numbers: Any) -> Any:
-        result = _untyped(plain, name, *numbers)
+def _arithmetic(plain: type, name: str) -> Callable[..., object]:
+    def operator(self: Scalar, *others: object) -> object:
+        result = _untyped(plain, name, self, *others)
         if result is NotImplemented:
             return result
-        typed = [number.types for number in numbers if isinstance(number, Scalar)]
+        typed = [number.types for number in (self, *others) if isinstance(number, Scalar)]
         types = widest(typed)
-        if any(each.partial for each in typed) and _is_checked():
+        if any(each.partial for each in typed) and here.checking and enforcing():
             scales = name in _SCALINGS and len(typed) == 1
             adds = name in ("__add__", "__sub__") and typed == [types, types]
             if not (scales or adds):
@@ -109,10 +104,10 @@ def _arithmetic(plain: type, name: str) -> Callable[..., Any]:
     return operator
 
 
-def _comparison(plain: type, name: str) -> Callable[..., Any]:
-    def operator(self: Scalar, *other: Any) -> Any:
+def _comparison(plain: type, name: str) -> Callable[..., object]:
+    def operator(self: Scalar, *other: object) -> object:
         result = _untyped(plain, name, self, *other)
-        if result is not NotImplemented and self.types.axes(V, P) and _is_checked():
+        if result is not NotImplemented and self.types.axes(V, P) and here.checking and enforcing():
             _refuse("this line branches on", self.types, _DIVERGES + " " + _ESCAPE)
         return result
 
@@ -130,7 +125,7 @@ def _subclass(plain: type) -> type:
     names = [f"__{side}{stem}__" for stem in _BINARY.split() for side in ("", "r")]
     names += [f"__{stem}__" for stem in _UNARY.split()]
     tests = [f"__{stem}__" for stem in ("lt", "le", "gt", "ge", "eq", "ne", "bool")]
-    members: dict[str, Any] = {n: _arithmetic(plain, n) for n in names if hasattr(plain, n)}
+    members: dict[str, object] = {n: _arithmetic(plain, n) for n in names if hasattr(plain, n)}
     members |= {name: _comparison(plain, name) for name in tests}
     return type("Scalar", (Scalar, plain), members | {"_plain": plain, "__hash__": plain.__hash__})
 
@@ -138,45 +133,13 @@ def _subclass(plain: type) -> type:
 _CLASSES = {plain: _subclass(plain) for plain in (int, float, complex)}
 
 
-def given(arguments: Any) -> Iterator[Any]:
-    """The leaves of a call's arguments, with slices taken apart."""
-    for leaf in tree_leaves(arguments):
-        yield from (leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else (leaf,)
-
-
-class ReadAsNumber(Exception):
-    """PyTorch wants a number of a V argument, as in ``x[rank]``, so the call has to start again.
-
-    It reads such arguments before it computes anything. Searching every call for them beforehand
-    would slow all the others down.
-    """
-
-    def __init__(self, types: AxisTypes) -> None:
-        self.types = types
-
-
-#: The functions that catch `ReadAsNumber`. They hold a call in ``args`` and ``kwargs``.
-catchers: set[CodeType] = set()
-
-
 def varying(types: AxisTypes) -> AxisTypes:
     """The types of a number that is read from a tensor of `types`."""
     return AxisTypes(dict.fromkeys(types.axes(V), V), constant=True)
 
 
-def notice_read(tensor: Tensor, types: AxisTypes) -> None:
-    if set(types.axes(V)) <= set(here.numbers.axes(V)) or not _is_checked():
-        return
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code not in catchers:
-        frame = frame.f_back
-    call = (frame.f_locals["args"], frame.f_locals["kwargs"]) if frame else ()
-    if any(argument is tensor for argument in given(call)):
-        raise ReadAsNumber(varying(types))
-
-
 def partial_read(tensor: Tensor, types: AxisTypes, op: str) -> SpmdTypeError:
-    def retry(operands: Any) -> None:
+    def retry(operands: Sequence[Operand]) -> None:
         for axis in (violation.axis, *operands[0].types.axes(P)):
             if operands[0].types.on(axis) not in EQUAL:
                 raise Violation(axis, [0], violation.problem, violation.why)
@@ -188,14 +151,10 @@ def partial_read(tensor: Tensor, types: AxisTypes, op: str) -> SpmdTypeError:
         "Each rank holds one term of a sum, and none of them is its value.",
     )
     setup = setting_of(tensor).setup(tensor)._replace(grad_enabled=False)
-    return reports.error(violation, op, [tensor], [_operand(tensor)], retry, setup)
+    return reports.error(violation, op, [tensor], [operand_of(tensor, "the tensor")], retry, setup)
 
 
-def _operand(tensor: Tensor) -> Operand:
-    return setting_of(tensor).operand(tensor, "the tensor")
-
-
-def read(function: Callable[..., Any], tensor: Tensor, types: AxisTypes) -> Any:
+def read(function: Callable[..., object], tensor: Tensor, types: AxisTypes) -> object:
     """``function(tensor)``, for one of the methods that bring its values into Python."""
     name = function.__name__.strip("_")
     if types.partial:
@@ -204,7 +163,7 @@ def read(function: Callable[..., Any], tensor: Tensor, types: AxisTypes) -> Any:
     if not differing.by_axis:
         return function(tensor)
 
-    def typed(value: Any) -> Any:
+    def typed(value: object) -> object:
         if type(value) is list:
             return [typed(item) for item in value]
         if name in ("item", "tolist") and type(value) in _CLASSES:
@@ -217,8 +176,8 @@ def read(function: Callable[..., Any], tensor: Tensor, types: AxisTypes) -> Any:
             _DIVERGES,
             "item() keeps the type of a number. " + _ESCAPE,
         )
-        raise reports.error(violation, name, [tensor], [_operand(tensor)])
+        raise reports.error(violation, name, [tensor], [operand_of(tensor, "the tensor")])
 
-    with changed(numbers=differing):
+    with override(numbers=differing):
         values = function(tensor)
     return typed(values)

@@ -18,16 +18,16 @@ __all__ = [
 ]
 
 C = TypeVar("C", bound=type)
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 local_functions: weakref.WeakSet[type] = weakref.WeakSet()
 legacy_functions: weakref.WeakSet[type] = weakref.WeakSet()
-decompositions: dict[type, Callable[..., Any]] = {}
-local_hooks: list[Callable[..., Any]] = []
+decompositions: dict[type, Callable[..., object]] = {}
+local_hooks: list[Callable[..., object]] = []
 unchecked_code: set[CodeType] = set()
 
 
-def _require_function(cls: Any) -> None:
+def _require_function(cls: object) -> None:
     if not (isinstance(cls, type) and hasattr(cls, "apply") and hasattr(cls, "backward")):
         raise TypeError(f"expected a subclass of torch.autograd.Function, got {cls!r}")
 
@@ -59,7 +59,7 @@ def register_autograd_function(cls: C) -> C:
     return cls
 
 
-def register_decomposition(cls: type, ref_impl: Callable[..., Any] | None = None) -> Any:
+def register_decomposition(cls: type, ref_impl: Callable[..., object] | None = None) -> Any:
     """Type an autograd function by running `ref_impl`, its plain equivalent, on meta tensors.
 
     Without `ref_impl` this is a decorator for it.

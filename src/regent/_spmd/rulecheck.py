@@ -1,7 +1,7 @@
 """Test an ``spmd_typecheck`` hook against its function's forward, in one process.
 
-Whole tensors are cut into the ranks' pieces, and forward runs on each. The outputs, put together
-as the hook's types say, have to be what forward gives on the whole tensors.
+Full tensors are cut into the ranks' shards, and forward runs on each. The outputs, put together
+as the hook's types say, have to be what forward gives on the full tensors.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,21 +24,26 @@ from regent._common.errors import RegentError, SpmdTypeError
 from regent._ir.specs import contiguous_strides
 from regent._ir.types import EQUAL, Axis, I, P, R, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import declarations, full_tensor, functions
+from regent._spmd import declarations, functions
 from regent._spmd.ambient import unchecked
+from regent._spmd.checker.api import typecheck
+from regent._spmd.current_mesh import set_current_mesh
+from regent._spmd.debug import full_tensor
 from regent._spmd.declarations import SpmdType, spec_of
-from regent._spmd.meshes import set_current_mesh
-from regent._spmd.modes import typecheck
-from regent._spmd.plain import PLAIN
-from regent._torch import tree_leaves, tree_map_only
+from regent._spmd.functions import FunctionClass
+from regent._spmd.settings import PLAIN, tensors_in
+from regent._torch import tree_map_only
 from regent._typecheck.axes import MeshAxis, offsets_of
 from regent._typecheck.operands import Typed
 
+T = TypeVar("T")
 #: For each tensor argument, its type on each axis.
 Placements: TypeAlias = dict[str, dict[str, Placement]]
+#: By axis, a rank's process group and the ranks in it.
+_Groups: TypeAlias = dict[str, tuple[dist.ProcessGroup, list[int]]]
 #: How long a rank waits in a collective for one that has failed or gone elsewhere.
-_PATIENCE = datetime.timedelta(seconds=30)
-#: Not one that a test is likely to have drawn its tensors with, or a term would be the whole.
+_TIMEOUT = datetime.timedelta(seconds=30)
+#: Not one that a test is likely to have drawn its tensors with, or a term would be the sum.
 _SEED = 0x9E3779B9
 
 
@@ -64,8 +69,8 @@ class RuleCheckReport:
 
 
 def rulecheck(
-    cls: type,
-    args: Sequence[Any],
+    cls: FunctionClass,
+    args: Sequence[object],
     placements: Mapping[str, SpmdType | Mapping[str, Placement]] | None = None,
     *,
     mesh: Mapping[str, int] | None = None,
@@ -76,13 +81,13 @@ def rulecheck(
     """Raise `RuleCheckError` unless the hook of `cls` is true of its forward, in global mode.
 
     Args:
-        args: For ``cls.apply``, with whole tensors. An axis's name stands for its process group.
+        args: For ``cls.apply``, with full tensors. An axis's name stands for its process group.
         placements: The types of each tensor, by its name in forward, on every axis. If the hook
             refuses them, its `SpmdTypeError` is raised. By default, replicas, shards and partial
             sums are tried in turn, and a report is returned.
         mesh: The size of each axis. By default there is one of size 2, named by the string in
             `args`, or else ``"shard"``.
-        rtol, atol: For the comparison with the whole result. Replicas have to be exactly equal.
+        rtol, atol: For the comparison with the full result. Replicas have to be exactly equal.
         local_tensor_mode: Give each rank a thread and process groups, so that forward can
             communicate. It is implied if an argument names an axis.
     """
@@ -119,8 +124,7 @@ def _candidates(tensors: Mapping[str, Tensor], mesh: Mapping[str, int]) -> Itera
     for choice in itertools.product(*(_along_one_axis(tensors, size) for size in mesh.values())):
         placement = {n: {a: c[n] for a, c in zip(mesh, choice, strict=True)} for n in tensors}
         if all(
-            length % math.prod(mesh[a] for a, kind in placement[name].items() if kind == S(dim))
-            == 0
+            length % math.prod(mesh[a] for a, typ in placement[name].items() if typ == S(dim)) == 0
             for name, tensor in tensors.items()
             for dim, length in enumerate(tensor.shape)
         ):
@@ -144,7 +148,7 @@ def _along_one_axis(tensors: Mapping[str, Tensor], size: int) -> list[dict[str, 
 
 
 def _in_mesh_order(types: Mapping[str, Placement], ndim: int) -> SpmdType:
-    entries = [[axis for axis, kind in types.items() if kind == S(dim)] for dim in range(ndim)]
+    entries = [[axis for axis, typ in types.items() if typ == S(dim)] for dim in range(ndim)]
     return SpmdType({a: V if isinstance(k, S) else k for a, k in types.items()}, spec_of(entries))
 
 
@@ -156,23 +160,23 @@ class _SimulatedRanks:
         self.axes = {n: MeshAxis.of(mesh[n], step) for n, step in zip(mesh, strides, strict=True)}
         self.coordinates = list(itertools.product(*map(range, mesh.values())))
         self._strides = strides
-        self._groups: list[dict[str, tuple[dist.ProcessGroup, list[int]]]] = []
+        self._groups: list[_Groups] = []
         if communicates:
             store = dist.HashStore()
             self._groups = self._in_threads(lambda rank: self._connect(store, rank))
 
-    def _connect(self, store: dist.Store, rank: int) -> dict[str, tuple[Any, list[int]]]:
+    def _connect(self, store: dist.Store, rank: int) -> _Groups:
         groups = {}
         for at, (name, axis) in enumerate(self.axes.items()):
             index, size = self.coordinates[rank][at], axis.size()
             first = rank - index * self._strides[at]
             own = dist.PrefixStore(f"{name}/{first}", store)
-            backend = _torch.gloo_backend(own, index, size, _PATIENCE)
+            backend = _torch.gloo_backend(own, index, size, _TIMEOUT)
             group = _torch.process_group(index, size, {"cpu": backend})
             groups[name] = group, [first + offset for offset in offsets_of(axis)]
         return groups
 
-    def _in_threads(self, work: Callable[[int], Any]) -> list[Any]:
+    def _in_threads(self, work: Callable[[int], T]) -> list[T]:
         with ThreadPoolExecutor(len(self.coordinates)) as pool:
             futures = [pool.submit(work, rank) for rank in range(len(self.coordinates))]
             for future in as_completed(futures):  # The first failure is the cause of the others.
@@ -180,7 +184,7 @@ class _SimulatedRanks:
         return [future.result() for future in futures]
 
     @contextlib.contextmanager
-    def as_rank(self, rank: int) -> Iterator[dict[str, Any]]:
+    def as_rank(self, rank: int) -> Iterator[dict[str, dist.ProcessGroup]]:
         """Yields the rank's process groups, by name."""
         own = self._groups[rank] if self._groups else {}
         groups = {name: group for name, (group, _) in own.items()}
@@ -188,17 +192,17 @@ class _SimulatedRanks:
         with known if own else contextlib.nullcontext(), set_current_mesh(groups or self.axes):
             yield groups
 
-    def apply(self, cls: Any, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+    def apply(self, cls: FunctionClass, arguments: Sequence[Sequence[object]]) -> list[object]:
         """What ``cls.apply`` returns on each rank."""
 
-        def run(rank: int) -> Any:
+        def run(rank: int) -> object:
             with self.as_rank(rank) as groups, torch.no_grad():
                 return cls.apply(*_prepared(arguments[rank], groups))
 
         return self._in_threads(run) if self._groups else list(map(run, range(len(arguments))))
 
 
-def _prepared(args: Sequence[Any], groups: Mapping[str, Any]) -> list[Any]:
+def _prepared(args: Sequence[object], groups: Mapping[str, object]) -> list[object]:
     named = [groups.get(arg, arg) if isinstance(arg, str) else arg for arg in args]
     return list(tree_map_only(Tensor, _untyped_copy, named))
 
@@ -207,15 +211,11 @@ def _untyped_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-def _tensors(result: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-
-
 class _RuleCheck:
     def __init__(
         self,
-        cls: type,
-        args: Sequence[Any],
+        cls: FunctionClass,
+        args: Sequence[object],
         mesh: Mapping[str, int],
         communicates: bool,
         rtol: float,
@@ -226,81 +226,80 @@ class _RuleCheck:
         self.tensors = dict(functions.tensor_arguments(cls, self._args))
         self._world = _SimulatedRanks(mesh, communicates)
         self._axes: list[MeshAxis] = list(self._world.axes.values())
-        [self._whole] = _SimulatedRanks(dict.fromkeys(mesh, 1), communicates).apply(
-            cls, [self._args]
-        )
+        single_rank = _SimulatedRanks(dict.fromkeys(mesh, 1), communicates)
+        [self._full] = single_rank.apply(cls, [self._args])
 
-    def types(self, placements: Mapping[str, Any]) -> tuple[dict[str, Typed], list[Typed]]:
+    def types(self, placements: Mapping[str, object]) -> tuple[dict[str, Typed], list[Typed]]:
         """Of the arguments and, by the hook, of the outputs. Forward does not run."""
         if placements.keys() != self.tensors.keys():
             raise ValueError(f"expected types for {tuple(self.tensors)}, got {tuple(placements)}")
         with self._world.as_rank(0) as groups:
             inputs = {n: declarations.stated(t, [placements[n]]) for n, t in self.tensors.items()}
             for (name, typed), axis in itertools.product(inputs.items(), self._axes):
-                if axis.size() > 1 and not full_tensor.has_whole(typed, axis):
+                if axis.size() > 1 and not full_tensor.is_defined(typed, axis):
                     raise ValueError(f'{name} needs R, I, P or S(dim) on axis "{axis}"')
-            args = _prepared(self._pieces(inputs)[0], groups)
-            result = tree_map_only(Tensor, _untyped_copy, self._whole)
+            args = _prepared(self._shards(inputs)[0], groups)
+            result = tree_map_only(Tensor, _untyped_copy, self._full)
             with typecheck("strict", local=False, debug=False):
                 for name, tensor in functions.tensor_arguments(self._cls, args):
                     declarations.declare(tensor, inputs[name])
                 functions.run_hook(self._cls, args, result)
-            return inputs, [PLAIN.operand(output).typed for output in _tensors(result)]
+            return inputs, [PLAIN.operand(output).typed for output in tensors_in(result)]
 
-    def _pieces(self, types: Mapping[str, Typed]) -> list[list[Any]]:
+    def _shards(self, types: Mapping[str, Typed]) -> list[list[object]]:
         """Each rank's arguments."""
         generator = torch.Generator().manual_seed(_SEED)
         cut = {id(t): self._cut(t, types[name], generator) for name, t in self.tensors.items()}
         ranks = range(len(self._world.coordinates))
         return [[cut[id(a)][rank] if id(a) in cut else a for a in self._args] for rank in ranks]
 
-    def _cut(self, whole: Tensor, typed: Typed, generator: torch.Generator) -> list[Tensor]:
-        summed: list[Any] = typed.types.axes(P)
-        indices = list(itertools.product(*(range(axis.size()) for axis in summed)))
-        noise = [torch.randn(whole.shape, generator=generator).to(whole) for _ in indices[1:]]
-        terms = dict(zip(indices, [whole - sum(noise) if noise else whole, *noise], strict=True))
-        pieces = []
+    def _cut(self, full: Tensor, typed: Typed, generator: torch.Generator) -> list[Tensor]:
+        sizes: dict[Axis, int] = {axis: axis.size() for axis in self._axes}
+        summed = typed.types.axes(P)
+        indices = list(itertools.product(*(range(sizes[axis]) for axis in summed)))
+        noise = [torch.randn(full.shape, generator=generator).to(full) for _ in indices[1:]]
+        terms = dict(zip(indices, [full - sum(noise) if noise else full, *noise], strict=True))
+        shards = []
         for coordinate in self._world.coordinates:
             own: dict[Axis, int] = dict(zip(self._axes, coordinate, strict=True))
-            piece = terms[tuple(own[axis] for axis in summed)]
-            for dim, entry in enumerate(typed.entries(whole.dim())):
-                for axis in (self._axes[self._axes.index(axis)] for axis in entry):  # type: ignore[arg-type]
-                    if piece.shape[dim] % axis.size():
-                        raise ValueError(
-                            f"{list(whole.shape)} cannot be cut evenly as {typed.show()}"
-                        )
-                    piece = piece.tensor_split(axis.size(), dim)[own[axis]]
-            pieces.append(piece)
-        return pieces
+            shard = terms[tuple(own[axis] for axis in summed)]
+            for dim, entry in enumerate(typed.entries(full.dim())):
+                for axis in entry:
+                    if shard.shape[dim] % sizes[axis]:
+                        shape = list(full.shape)
+                        raise ValueError(f"{shape} cannot be cut evenly as {typed.show()}")
+                    shard = shard.tensor_split(sizes[axis], dim)[own[axis]]
+            shards.append(shard)
+        return shards
 
     def compare(self, given: object, inputs: Mapping[str, Typed], outputs: Sequence[Typed]) -> None:
-        results = [_tensors(r) for r in self._world.apply(self._cls, self._pieces(inputs))]
-        for at, (typed, whole) in enumerate(zip(outputs, _tensors(self._whole), strict=True)):
-            if fault := self._fault([result[at] for result in results], typed, whole):
+        results = [tensors_in(r) for r in self._world.apply(self._cls, self._shards(inputs))]
+        for at, (typed, full) in enumerate(zip(outputs, tensors_in(self._full), strict=True)):
+            if fault := self._fault([result[at] for result in results], typed, full):
                 raise RuleCheckError(
                     f"given {given}, the hook of {self._cls.__name__} says that output {at} is "
                     f"{full_tensor.shown(typed, self._axes)}, but {fault}."
                 )
 
-    def _fault(self, pieces: Sequence[Tensor], typed: Typed, whole: Tensor) -> str | None:
-        if len({piece.shape for piece in pieces}) > 1:
+    def _fault(self, shards: Sequence[Tensor], typed: Typed, full: Tensor) -> str | None:
+        if len({shard.shape for shard in shards}) > 1:
             return "its shape differs between the ranks"
         axes = [axis for axis in self._axes if axis.size() > 1]
-        rows = torch.stack(list(pieces)).view([*(axis.size() for axis in axes), *pieces[0].shape])
-        if vague := [axis for axis in axes if not full_tensor.has_whole(typed, axis)]:
-            return f'that does not say how its pieces along "{vague[0]}" join'
+        rows = torch.stack(list(shards)).view([*(axis.size() for axis in axes), *shards[0].shape])
+        if vague := [axis for axis in axes if not full_tensor.is_defined(typed, axis)]:
+            return f'that does not say how its shards along "{vague[0]}" join'
 
         def fits(typed: Typed) -> bool:
             found = full_tensor.assembled(rows, axes, typed)
             equal = [at for at, axis in enumerate(axes) if typed.types.on(axis) in EQUAL]
             return (
                 all(torch.allclose(rows, rows.narrow(at, 0, 1), 0, 0, True) for at in equal)
-                and (found.shape, found.dtype) == (whole.shape, whole.dtype)
-                and torch.allclose(found, whole, self._rtol, self._atol, equal_nan=True)
+                and (found.shape, found.dtype) == (full.shape, full.dtype)
+                and torch.allclose(found, full, self._rtol, self._atol, equal_nan=True)
             )
 
         if fits(typed):
             return None
-        if truth := next(filter(fits, full_tensor.layouts(axes, pieces[0].dim())), None):
+        if truth := next(filter(fits, full_tensor.layouts(axes, shards[0].dim())), None):
             return f"it is {full_tensor.shown(truth, axes)}"
-        return "its pieces do not make up what forward gives on whole tensors"
+        return "its shards do not make up what forward gives on full tensors"

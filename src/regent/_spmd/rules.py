@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,14 +16,16 @@ from regent._common.errors import SpmdTypeError
 from regent._ir.specs import CPU, Spec
 from regent._ir.types import UNTYPED, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import declarations, replicas, reports
-from regent._spmd.ambient import enforcing, here
-from regent._spmd.settings import setting_of
+from regent._spmd import declarations, reports
+from regent._spmd.debug import replicas
+from regent._spmd.settings import operand_of, setting_of
 from regent._typecheck import conversions
 from regent._typecheck.conversions import EXCHANGE, GATHER, PICK, PLACE, SCATTER, Conversion
 from regent._typecheck.facts import of_einsum
 from regent._typecheck.operands import Operand, Partition, Setup, Typed, Violation
 from regent._typecheck.operators import type_values
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,10 @@ class NdimWithSpmdType:
 Value = Tensor | NdimWithSpmdType
 
 
-def _operand(value: Value, name: str) -> Operand:
+def _operand(value: object, name: str) -> Operand:
     if isinstance(value, Tensor):
         declarations.account_for(value)
-        return setting_of(value).operand(value, name)
+        return operand_of(value, name)
     if not isinstance(value, NdimWithSpmdType):
         raise TypeError(f"expected a tensor or the result of a rule, got {type(value).__name__}")
     spec = Spec((2,) * value.ndim, None, torch.float32, CPU)
@@ -55,7 +57,7 @@ def _derive(
     values: Sequence[Value],
     rule: Callable[[Sequence[Operand], Tensor, Setup], tuple[int, Typed]],
     out: Tensor | None,
-) -> Any:
+) -> Value:
     operands = [_operand(value, f"operand {at}") for at, value in enumerate(values)]
     sources = [value if isinstance(value, Tensor) else value.source for value in values]
     source = next((tensor for tensor in sources if tensor is not None), None)
@@ -69,8 +71,11 @@ def _derive(
 
 
 def einsum(
-    equation: str, *operands: Value, linear_in: Sequence[Any] = (), out: Tensor | None = None
-) -> Any:
+    equation: str,
+    *operands: Value,
+    linear_in: Sequence[int | Sequence[int]] = (),
+    out: Tensor | None = None,
+) -> Value:
     """The type of a computation that is shaped as `equation`, such as ``"mk,nk->mn"``.
 
     A letter that the output lacks is summed over, ``_`` is a dimension that has to be whole, and
@@ -82,9 +87,8 @@ def einsum(
     """
     groups = [frozenset([group] if isinstance(group, int) else group) for group in linear_in]
     if any(at not in range(len(operands)) for group in groups for at in group):
-        raise ValueError(
-            f"linear_in={linear_in} names an operand that is not among {len(operands)}"
-        )
+        count = len(operands)
+        raise ValueError(f"linear_in={linear_in} names an operand that is not among {count}")
 
     def rule(given: Sequence[Operand], source: Tensor, setup: Setup) -> tuple[int, Typed]:
         facts = of_einsum(equation, [operand.spec.shape for operand in given], groups)
@@ -93,7 +97,9 @@ def einsum(
     return _derive("einsum", operands, rule, out)
 
 
-def _converted(function: str, x: Value, axis: Any, src: Any, dst: Any, out: Tensor | None) -> Any:
+def _converted(
+    function: str, x: Value, axis: object, src: Placement, dst: Placement, out: Tensor | None
+) -> Value:
     def rule(given: Sequence[Operand], source: Tensor, setup: Setup) -> tuple[int, Typed]:
         ndim = len(given[0].spec.shape)
         start, goal = (conversions.normal(side, ndim) for side in (src, dst))
@@ -109,36 +115,44 @@ def _converted(function: str, x: Value, axis: Any, src: Any, dst: Any, out: Tens
     return _derive(function, [x], rule, out)
 
 
-def all_reduce(x: Value, axis: Any, *, src: Placement = P, dst: Placement, out: Any = None) -> Any:
+def all_reduce(
+    x: Value, axis: object, *, src: Placement = P, dst: Placement, out: Tensor | None = None
+) -> Value:
     """The type of ``spmd.all_reduce``."""
     return _converted("all_reduce", x, axis, src, dst, out)
 
 
-def all_gather(x: Value, axis: Any, *, src: Placement = V, dst: Placement, out: Any = None) -> Any:
+def all_gather(
+    x: Value, axis: object, *, src: Placement = V, dst: Placement, out: Tensor | None = None
+) -> Value:
     """The type of ``spmd.all_gather``."""
     return _converted("all_gather", x, axis, src, dst, out)
 
 
 def reduce_scatter(
-    x: Value, axis: Any, *, src: Placement = P, dst: Placement = V, out: Any = None
-) -> Any:
+    x: Value, axis: object, *, src: Placement = P, dst: Placement = V, out: Tensor | None = None
+) -> Value:
     """The type of ``spmd.reduce_scatter``."""
     return _converted("reduce_scatter", x, axis, src, dst, out)
 
 
 def all_to_all(
-    x: Value, axis: Any, *, src: Placement = V, dst: Placement = V, out: Any = None
-) -> Any:
+    x: Value, axis: object, *, src: Placement = V, dst: Placement = V, out: Tensor | None = None
+) -> Value:
     """The type of ``spmd.all_to_all``."""
     return _converted("all_to_all", x, axis, src, dst, out)
 
 
-def convert(x: Value, axis: Any, *, src: Placement, dst: Placement, out: Any = None) -> Any:
+def convert(
+    x: Value, axis: object, *, src: Placement, dst: Placement, out: Tensor | None = None
+) -> Value:
     """The type of ``spmd.convert``."""
     return _converted("convert", x, axis, src, dst, out)
 
 
-def reinterpret(x: Value, axis: Any, *, src: Placement, dst: Placement, out: Any = None) -> Any:
+def reinterpret(
+    x: Value, axis: object, *, src: Placement, dst: Placement, out: Tensor | None = None
+) -> Value:
     """The type of ``spmd.reinterpret``."""
     return _converted("reinterpret", x, axis, src, dst, out)
 
@@ -148,7 +162,7 @@ def ignore(*tensors: Tensor | None) -> None:
     declarations.account_for(*tensors)
 
 
-def output(out: Any, typed: Any) -> Any:
+def output(out: T, typed: object) -> T:
     """Give the real result `out`, or each of a sequence of them, the types of `typed`."""
     if isinstance(out, list | tuple):
         if not isinstance(typed, list | tuple) or len(typed) != len(out):
@@ -164,8 +178,7 @@ def output(out: Any, typed: Any) -> Any:
                 f"the output has {out.dim()} dimensions, and its type has {len(operand.spec.shape)}"
             )
         declarations.account_for(out)
-        claim = operand.types.but(blank=False, pinned=out.requires_grad)
-        setting_of(out).assign(out, Typed(claim, operand.partition), "returns it")
-        if here.debug and enforcing():
-            replicas.check(out, "the hook")
+        types = operand.types.but(blank=False, pinned=out.requires_grad)
+        setting_of(out).assign(out, Typed(types, operand.partition), "returns it")
+        replicas.check(out, "the hook")
     return out

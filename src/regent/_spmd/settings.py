@@ -1,117 +1,71 @@
-"""The two settings that typed code runs in: plain tensors on a rank, and remote tensors.
+"""One interface to a tensor's types and to its ranks, whether the tensor is plain or remote.
 
-Everything above this module is written once, against `Setting` and `AxisGroup`.
+The checker and the collectives are written once, against `TensorAdapter`. The adapter of plain
+tensors is here, and is the default. Remote tensors name theirs in a class attribute.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 
 from regent import _torch
-from regent._common.call_sites import Site, call_site
 from regent._ir.specs import Spec
 from regent._ir.types import Axis, AxisTypes
-from regent._spmd import ambient
-from regent._typecheck.operands import Operand, Partition, Setup, Typed
+from regent._spmd import axis_groups, plain_types
+from regent._spmd.ambient import enforcing, here
+from regent._spmd.axis_groups import AxisGroup, axes_in, normalize_axis
+from regent._spmd.error_messages import ViolationReport
+from regent._spmd.metadata import Lineage, Origins, SharedTypes, TensorType
+from regent._typecheck import axes as mesh_axes
+from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation
 
-#: For each axis, the line where its type arose, and what that line did.
-Origins: TypeAlias = Mapping[Axis, tuple[Site, str]]
-
-
-class SharedTypes(Protocol):
-    """The types that a tensor shares with its views."""
-
-    origins: Origins
-
-    @property
-    def types(self) -> AxisTypes: ...
+FIRST_USE = "differentiates it undeclared, so each rank owns its copy"
 
 
-class TensorType(Protocol):
-    """A tensor's own part of its type."""
-
-    partition: Partition
-
-    @property
-    def storage(self) -> SharedTypes: ...
+class CheckerMode(_torch.DispatchMode):
+    """Base of the mode that types operators, so that this module can tell whether it is active."""
 
 
 class Trusted(torch.autograd.Function):
     """Base of Regent's own autograd functions, which type their results themselves."""
 
 
-class AxisGroup(Protocol):
-    """The ranks along one axis. ``rows`` has one entry along its first dimension for each."""
+class TensorAdapter(Protocol):
+    #: Remote tensors are always checked, and gradually: an axis need not be declared.
+    is_remote: bool
 
-    size: int
-
-    @property
-    def is_real(self) -> bool:
-        """False if it only pretends to communicate."""
-
-    def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor: ...
-
-    def gather(self, tensor: Tensor) -> Tensor: ...
-
-    def scatter(self, rows: Tensor) -> Tensor:
-        """The sum of the rows that the ranks have for this one."""
-
-    def exchange(self, rows: Tensor) -> Tensor: ...
-
-    def index(self, like: Tensor) -> int | Tensor:
-        """This rank's position. Only where it is an int may ranks hold different shapes."""
-
-    def exchange_uneven(
-        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]
-    ) -> Tensor: ...
-
-
-class Setting:
-    #: Whether checking is always on, and tolerates what was never declared.
-    gradual: bool
-
-    def label(self, tensor: Tensor) -> TensorType:
-        raise NotImplementedError
+    def metadata(self, tensor: Tensor) -> TensorType: ...
 
     def is_typed(self, tensor: Tensor) -> bool:
         """Whether there is anything to check or to update about `tensor`."""
-        raise NotImplementedError
 
     def axes(self, tensor: Tensor) -> tuple[Axis, ...]:
         """Those of the mesh, without any of size 1."""
-        raise NotImplementedError
 
-    def resolve(self, tensor: Tensor, axis: Any) -> tuple[Axis, ...]:
+    def resolve(self, tensor: Tensor, axis: object) -> tuple[Axis, ...]:
         """The axes that what the script calls `axis` consists of, outermost first."""
-        raise NotImplementedError
 
-    def team(self, tensor: Tensor, axis: Any) -> AxisGroup:
-        raise NotImplementedError
+    def group(self, tensor: Tensor, axis: object) -> AxisGroup: ...
 
     def store(self, tensor: Tensor, types: AxisTypes, is_claim: bool = True) -> None:
-        """Change the types of `tensor` and its views. Without `is_claim`, data stays as known."""
-        raise NotImplementedError
+        """Change the types of `tensor` and its views. `is_claim` makes a constant per-rank."""
 
     def separate(self, tensor: Tensor) -> None:
-        """Give `tensor` a storage of its own over the same memory."""
-        raise NotImplementedError
+        """Stop `tensor` from sharing its types with its views. It keeps its memory."""
 
     def covers(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is all of the memory that its storage describes."""
-        raise NotImplementedError
+        """Whether `tensor` is all of the memory that its types describe."""
 
     def overlapping(self, tensor: Tensor) -> list[AxisTypes]:
-        """The types of the other live storages over the memory of `tensor`."""
-        raise NotImplementedError
+        """The types of the live aliases of `tensor` that do not share its own."""
 
-    def regrouped(self, tensor: Tensor, target: Any, in_place: bool) -> Tensor:
-        """`tensor`, typed in terms of another mesh over the same ranks."""
-        raise NotImplementedError
+    def regrouped(self, tensor: Tensor, target: object, in_place: bool) -> Tensor:
+        """`tensor`, typed in terms of another mesh over the same ranks. Raises `Violation`."""
 
     def tracks_backward(self) -> bool:
         """Whether the operators of the running backward pass give their results types."""
@@ -121,21 +75,28 @@ class Setting:
         """Whether a one-element tensor is true, on any of the ranks that this script drives."""
         return bool(flag)
 
-    def lend(self, tensor: Tensor, typed: Typed, note: str) -> AbstractContextManager[None]:
+    def retyped(self, tensor: Tensor, typed: Typed, note: str) -> AbstractContextManager[None]:
         """Have this one tensor object carry `typed` for the length of the block."""
-        raise NotImplementedError
-
-    # The rest is the same in both.
 
     def is_checked(self, tensor: Tensor) -> bool:
-        return ambient.here.checking or (self.gradual and self.is_typed(tensor))
+        return here.checking or (self.is_remote and self.is_typed(tensor))
 
     def setup(self, tensor: Tensor) -> Setup:
-        return ambient.setup(self.axes(tensor), self.gradual)
+        mesh = here.mesh
+        named = [name for name, axis in mesh.by_name.items() if axis in mesh.local_axes]
+        return Setup(
+            self.axes(tensor),
+            strict=here.checking and here.strict,
+            is_global=here.is_global,
+            local_axes=frozenset(named) if self.is_remote and mesh.by_name else mesh.local_axes,
+            gradual=self.is_remote,
+            check_mode=here.check_mode if enforcing() else CheckMode.UNCHECKED,
+            grad_enabled=torch.is_grad_enabled(),
+        )
 
     def typed(self, tensor: Tensor) -> Typed:
-        label = self.label(tensor)
-        return Typed(label.storage.types, None if _torch.is_batched(tensor) else label.partition)
+        found = self.metadata(tensor)
+        return Typed(found.storage.types, None if _torch.is_batched(tensor) else found.partition)
 
     def has_typed_leaves(self, root: Tensor) -> bool:
         return self.is_typed(root)
@@ -150,62 +111,144 @@ class Setting:
         return Operand(name, spec, *self.typed(tensor), tensor.requires_grad, self.covers(tensor))
 
     def assign(self, tensor: Tensor, typed: Typed, note: str, since: Sequence[Tensor] = ()) -> None:
-        """Retype `tensor` with its views. Types that one of `since` has too arose where its did."""
-        storages = [setting_of(source).label(source).storage for source in (*since, tensor)]
-        origins = Lineage.of(typed.types, [storage.types for storage in storages], note).trace(
-            storages
-        )
+        """Retype `tensor` with its views. A type that one of `since` has keeps its origin."""
+        storages = [setting_of(source).metadata(source).storage for source in (*since, tensor)]
+        before = [storage.types for storage in storages]
+        origins: Origins = Lineage.of(typed.types, before, note).trace(storages)
         self.store(tensor, typed.types)
-        label = self.label(tensor)
-        label.storage.origins = origins
+        metadata = self.metadata(tensor)
+        metadata.storage.origins = origins
         if not _torch.is_batched(tensor):
-            label.partition = typed.partition
+            metadata.partition = typed.partition
 
     def use(self, tensor: Tensor, types: AxisTypes) -> None:
         """Record what a differentiable use has settled about `tensor`."""
-        storage = self.label(tensor).storage
+        storage = self.metadata(tensor).storage
         if types is not storage.types:
             storage.origins = Lineage.of(types, [storage.types], FIRST_USE).trace([storage])
             self.store(tensor, types, is_claim=False)
 
 
-FIRST_USE = "differentiates it undeclared, so each rank owns its copy"
+class PlainAdapter(TensorAdapter):
+    """For a process that is one rank of an ordinary SPMD program."""
+
+    is_remote = False
+
+    def metadata(self, tensor: Tensor) -> plain_types.PlainTensorType:
+        return plain_types.metadata_of(tensor)
+
+    def is_typed(self, tensor: Tensor) -> bool:
+        return plain_types.existing(tensor) is not None
+
+    def axes(self, tensor: Tensor) -> tuple[Axis, ...]:
+        return here.mesh.axes
+
+    def resolve(self, tensor: Tensor, axis: object) -> tuple[Axis, ...]:
+        if (remote := here.remote_tensor) is not None:
+            return setting_of(remote).resolve(remote, axis)
+        known = [*self._on_current_mesh(tensor).types.by_axis, *here.mesh.axes]
+        return mesh_axes.components(normalize_axis(axis), known)
+
+    def group(self, tensor: Tensor, axis: object) -> AxisGroup:
+        if not tensor.is_meta:
+            return axis_groups.C10dAxisGroup(axis)
+        if (remote := here.remote_tensor) is not None:
+            return axis_groups.LocalAxisGroup(setting_of(remote).group(remote, axis).size)
+        return axis_groups.LocalAxisGroup(normalize_axis(axis).size())
+
+    def _on_current_mesh(self, tensor: Tensor) -> Typed:
+        typed = self.typed(tensor)
+        if set(here.mesh.axes) >= typed.types.by_axis.keys():
+            return typed
+        try:
+            return mesh_axes.regroup(typed, here.mesh.axes)
+        except Violation as violation:
+            op, operands = "relabelling to the current mesh", [super().operand(tensor)]
+            report = ViolationReport(violation, op, [tensor], operands, shared_types_of)
+            raise report.error(here.mesh.axes) from None
+
+    def operand(self, tensor: Tensor, name: str = "x") -> Operand:
+        with _torch.no_overrides():
+            spec, typed = self.spec(tensor), self._on_current_mesh(tensor)
+            return Operand(name, spec, *typed, tensor.requires_grad, plain_types.covers(tensor))
+
+    def store(self, tensor: Tensor, types: AxisTypes, is_claim: bool = True) -> None:
+        plain_types.metadata_of(tensor).storage.types = types
+
+    def assign(self, tensor: Tensor, typed: Typed, note: str, since: Sequence[Tensor] = ()) -> None:
+        super().assign(tensor, typed, note, since)
+        if typed.partition and not _torch.is_batched(tensor) and self.covers(tensor):
+            # For ``nn.Parameter(tensor)``, which makes an alias that no mode sees.
+            plain_types.metadata_of(tensor).storage.layout = (tensor.shape, typed.partition)
+
+    def separate(self, tensor: Tensor) -> None:
+        old = plain_types.metadata_of(tensor)
+        old.storage.types = old.storage.types.but(blank=False)
+        with _torch.no_overrides():
+            plain_types.separate(tensor, old.storage.types, old.storage.origins, old.partition)
+
+    def covers(self, tensor: Tensor) -> bool:
+        with _torch.no_overrides():
+            return plain_types.covers(tensor)
+
+    def overlapping(self, tensor: Tensor) -> list[AxisTypes]:
+        return [storage.types for storage in plain_types.overlapping(tensor)]
+
+    def regrouped(self, tensor: Tensor, target: object, in_place: bool) -> Tensor:
+        stated = target if isinstance(target, Mapping) else {}
+        has_types = any(hasattr(value, "backward_type") for value in stated.values())
+        axes = [axis for axis in axes_in(list(stated) if has_types else target) if axis.layout]
+        mesh_axes.require_orthogonal(axes)
+        typed = mesh_axes.regroup(self.typed(tensor), axes)
+        mesh_axes.require_within(typed, axes)
+        for axis, typ in stated.items() if has_types else ():
+            mesh_axes.require_type(typed, normalize_axis(axis), typ)
+        result = tensor if in_place else tensor.view_as(tensor)
+        if not (in_place and self.covers(tensor)):
+            self.separate(result)
+        self.assign(result, typed, "relabels it to another mesh", [tensor])
+        return result
+
+    def tracks_backward(self) -> bool:
+        return any(isinstance(mode, CheckerMode) for mode in _torch.mode_stack())
+
+    @contextmanager
+    def retyped(self, tensor: Tensor, typed: Typed, note: str) -> Iterator[None]:
+        own = plain_types.metadata_of(tensor)
+        self.separate(tensor)
+        self.assign(tensor, typed, note)
+        try:
+            yield
+        finally:
+            vars(_torch.unwrapped(tensor))[plain_types.ATTRIBUTE] = own
 
 
-class Lineage(NamedTuple):
-    """Where a call's result gets each of its types from. Decided once for each plan."""
-
-    #: The operand that has the same type on an axis, or None if the call makes it so.
-    sources: dict[Axis, int | None]
-    note: str
-    #: The one operand that it takes everything from, or -1.
-    heir: int
-
-    @staticmethod
-    def of(result: AxisTypes, operands: Sequence[AxisTypes], note: str) -> Lineage:
-        def source(axis: Axis) -> int | None:
-            alike = (at for at, k in enumerate(operands) if k.declared(axis) is result.on(axis))
-            return next(alike, None)
-
-        sources = {axis: source(axis) for axis in result.by_axis if axis not in result.loose}
-        heirs = (
-            at
-            for at, types in enumerate(operands)
-            if all(types.declared(axis) is result.on(axis) for axis in sources)
-        )
-        return Lineage(sources, note, next(heirs, -1))
-
-    def trace(self, storages: Sequence[SharedTypes], site: Site = None) -> Origins:
-        if self.heir >= 0:
-            return storages[self.heir].origins
-        own = (site or call_site(), self.note)
-        sources = self.sources.items()
-        return {a: own if at is None else storages[at].origins.get(a, own) for a, at in sources}
+PLAIN = PlainAdapter()
 
 
-#: By tensor class. Whatever class is absent is plain.
-SETTINGS: dict[type | None, Setting] = {}
+def setting_of(tensor: object) -> TensorAdapter:
+    return getattr(type(tensor), "_spmd_setting", PLAIN)
 
 
-def setting_of(tensor: Tensor) -> Setting:
-    return getattr(type(tensor), "_spmd_setting", None) or SETTINGS[None]
+def is_remote(tensor: object) -> bool:
+    return setting_of(tensor).is_remote
+
+
+def is_typed(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and setting_of(value).is_typed(value)
+
+
+def typed_of(tensor: Tensor) -> Typed:
+    return setting_of(tensor).typed(tensor)
+
+
+def operand_of(tensor: Tensor, name: str = "x") -> Operand:
+    return setting_of(tensor).operand(tensor, name)
+
+
+def shared_types_of(value: object) -> SharedTypes | None:
+    return setting_of(value).metadata(value).storage if is_typed(value) else None
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from regent._common.locking import exclusive
@@ -11,7 +9,7 @@ from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
 from regent._ir.templates import CoordinateTemplate, ReduceTemplate
 from regent._ir.types import R, V, View
-from regent._spmd.settings import Lineage
+from regent._spmd.metadata import Lineage
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
@@ -33,8 +31,7 @@ def issue(
     ref = tensor._ref
     state = ref.storage.state
     place = state.place
-    key: tuple[Any, ...] = ("reduce", ref.spec, state, axes, reduction, scatter, in_place)
-    key += (streams.active.get(),)
+    key = ("reduce", ref.spec, state, axes, reduction, scatter, in_place, streams.active.get())
     plan = place.plans.get(key)
     if plan is None:
         grid, name = place.grid, reductions.collective_kind(reduction, scatter)
@@ -55,12 +52,9 @@ def issue(
             scatter=scatter,
         )
         after = place.state(View.PER_RANK, types)
-        written = (
-            place.joined([state, after]) if scatter else state.but(view=after.view, known=False)
-        )
-        plan = OpPlan(
-            template, after, None, retypes={0: written} if in_place else {}, collectives=(name,)
-        )
+        written = state.but(view=after.view, known=False)
+        retypes = {0: place.joined([state, after]) if scatter else written} if in_place else {}
+        plan = OpPlan(template, after, None, retypes=retypes, collectives=(name,))
         plan.effects.whole = ref.spec if in_place else template.outputs[0].spec
         remember(place, key, plan)
     outputs = plan.issue([tensor])
@@ -69,9 +63,8 @@ def issue(
 
 def check_in_place(tensor: WrapperTensor) -> None:
     spec = tensor._ref.spec
-    if not spec.dense and any(
-        n > 1 and not s for n, s in zip(spec.shape, spec.strides, strict=True)
-    ):
+    dims = () if spec.dense else zip(spec.shape, spec.strides, strict=True)
+    if any(size > 1 and not stride for size, stride in dims):
         raise RuntimeError(
             "several elements of this tensor are a single memory location, so it cannot be "
             "reduced in place. Clone it first."
@@ -93,9 +86,6 @@ def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> Wra
             grid=place.grid,
             axes=axes,
         )
-        remember(
-            place,
-            key,
-            OpPlan(template, state, lineage=Lineage.of(state.types, [], "numbers the ranks")),
-        )
-    return place.plans[key].issue([])[0]  # type: ignore[no-any-return, unused-ignore]
+        lineage = Lineage.of(state.types, [], "numbers the ranks")
+        remember(place, key, OpPlan(template, state, lineage=lineage))
+    return place.plans[key].issue([])[0]

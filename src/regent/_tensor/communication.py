@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -14,9 +15,10 @@ from regent._common.locking import exclusive
 from regent._ir.outputs import fresh
 from regent._ir.templates import TransferTemplate
 from regent._ir.types import AxisTypes, P, R, V, View
-from regent._spmd import converting, reports
+from regent._spmd import reports
 from regent._spmd.ambient import enforcing, unchecked
-from regent._spmd.settings import Trusted
+from regent._spmd.collectives.type_checking import copy_back, overwritten
+from regent._spmd.settings import Trusted, tensors_in
 from regent._tensor import collectives, streams
 from regent._tensor.borrows import crossings, on_stream
 from regent._tensor.checks import check_call, require_gpus
@@ -26,9 +28,13 @@ from regent._tensor.plans import OpPlan, remember
 from regent._tensor.streams import Stream
 from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle, state_of
 from regent._tensor.typed import REMOTE
-from regent._torch import tree_leaves, tree_map_only
+from regent._torch import tree_map_only
 from regent._typecheck import reductions
 from regent._typecheck.operands import Operand, Typed, Violation, severed
+
+T = TypeVar("T")
+#: Positions among the dimensions of a mesh.
+Axes = tuple[int, ...]
 
 
 def _typed(
@@ -40,16 +46,13 @@ def _typed(
     operand, setup = REMOTE.operand(tensor, "the tensor"), REMOTE.setup(tensor)
     differentiable = setup.needs_grad(operand)
 
-    def judge(operands: Sequence[Operand]) -> AxisTypes:
+    def check(operands: Sequence[Operand]) -> AxisTypes:
         types = operands[0].types
         if types.severed and differentiable:
             raise severed(0)
         return rule(types.used() if differentiable else types, differentiable)
 
-    try:
-        types = judge([operand])
-    except Violation as violation:
-        raise reports.error(violation, name, [tensor], [operand], judge, setup) from None
+    types = reports.enforce(check, name, [tensor], [operand], setup)
     if differentiable:
         REMOTE.use(tensor, operand.types.used())
     return types
@@ -58,15 +61,12 @@ def _typed(
 # Collectives
 
 
-def _reduced_kinds(
-    tensor: WrapperTensor, axes: tuple[int, ...], reduction: str, scatter: bool
+def _reduced_types(
+    tensor: WrapperTensor, axes: Axes, reduction: str, scatter: bool
 ) -> AxisTypes | None:
     names = place_of(tensor).names_of(axes)
-    return _typed(
-        "reduce",
-        tensor,
-        lambda k, grad: reductions.reduced_kinds(k, names, reduction, scatter, grad),
-    )
+    rule = functools.partial(reductions.reduced_types, names, reduction, scatter)
+    return _typed("reduce", tensor, rule)
 
 
 class _Linear(Trusted):
@@ -75,13 +75,15 @@ class _Linear(Trusted):
     """
 
     @staticmethod
-    def forward(ctx: Any, tensor: Any, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
+    def forward(
+        ctx: Any, tensor: WrapperTensor, axes: Axes, reduction: str, scatter: bool
+    ) -> WrapperTensor:
         ctx.call = (axes, reduction, scatter)
         ctx.set_materialize_grads(False)
         return collectives.issue(tensor, axes, reduction, scatter)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         axes, reduction, scatter = ctx.call
         if grad is None:
             pass
@@ -95,10 +97,10 @@ class _Linear(Trusted):
         return grad, None, None, None
 
 
-def _reduced(tensor: WrapperTensor, axes: tuple[int, ...], reduction: str, scatter: bool) -> Any:
+def _reduced(tensor: WrapperTensor, axes: Axes, reduction: str, scatter: bool) -> WrapperTensor:
     spec, grid = tensor._ref.spec, place_of(tensor).grid
     reductions.reduced_shape(spec, grid.size(axes), reduction, scatter)
-    types = _reduced_kinds(tensor, axes, reduction, scatter)
+    types = _reduced_types(tensor, axes, reduction, scatter)
     if not needs_grad(tensor):
         result = collectives.issue(tensor, axes, reduction, scatter)
     elif reduction in ("sum", "avg", "stack"):
@@ -122,11 +124,11 @@ def reduce_tensor(
 ) -> Any:
     place, scatter = place_of(tensor), bool(scatter)
     grid, axes = place.grid, place.grid.axes(dims)
-    wiring, home = None, place
+    mapping, home = None, place
     if mesh is not None:
         home = _destination(mesh, place)
         spare = [grid.names[a] for a in axes if not scatter and grid.names[a] not in mesh.names]
-        wiring = _wiring(place, grid.slice(dict.fromkeys(spare, 0)), home)
+        mapping = _transfer_map(place, grid.slice(dict.fromkeys(spare, 0)), home)
     if out is not None:
         if not isinstance(out, torch.Tensor):
             raise TypeError(f"out must be a remote tensor, got {type(out).__name__}")
@@ -138,8 +140,8 @@ def reduce_tensor(
             )
         check_call("reduce", [("out", out)], home, written=(0,))
     result = _reduced(tensor, axes, reduction, scatter)
-    if wiring is not None:
-        result = _moved(result, wiring)
+    if mapping is not None:
+        result = _moved(result, mapping)
     return result if out is None else out.copy_(result)
 
 
@@ -158,9 +160,9 @@ def reduce_tensor_(tensor: WrapperTensor, dims: Dims, reduction: str, scatter: b
     _check_in_place(tensor, reduction, scatter)
     if needs_grad(tensor):
         result = _reduced(tensor, axes, reduction, scatter)
-        is_pending = tensor._ref.storage.types.partial
-        return converting.copy_back(REMOTE, tensor, result) if is_pending else tensor.copy_(result)
-    typed = _overwritten(tensor, axes, reduction, scatter)
+        is_partial = state_of(tensor).types.partial
+        return copy_back(REMOTE, tensor, result) if is_partial else tensor.copy_(result)
+    typed = _typed_in_place(tensor, axes, reduction, scatter)
     collectives.issue(tensor, axes, reduction, scatter, in_place=True)
     torch.autograd.graph.increment_version(tensor)
     if typed is not None:
@@ -168,12 +170,12 @@ def reduce_tensor_(tensor: WrapperTensor, dims: Dims, reduction: str, scatter: b
     return tensor
 
 
-def _overwritten(
-    tensor: WrapperTensor, axes: tuple[int, ...], reduction: str, scatter: bool
+def _typed_in_place(
+    tensor: WrapperTensor, axes: Axes, reduction: str, scatter: bool
 ) -> Typed | None:
     """The types after a reduction in place. None if they may stay as they are."""
     operand, names = REMOTE.operand(tensor, "the tensor"), place_of(tensor).names_of(axes)
-    types = _reduced_kinds(tensor, axes, reduction, scatter)
+    types = _reduced_types(tensor, axes, reduction, scatter)
     if types is None:
         types = operand.types.declare(dict.fromkeys(names, V if scatter else R))
         return Typed(types) if operand.covers else None
@@ -183,7 +185,7 @@ def _overwritten(
         is_free = operand.covers and not REMOTE.overlapping(tensor) and types.loose >= set(names)
         return Typed(types) if is_free else None
     try:
-        return converting.overwritten(REMOTE, tensor, operand, Typed(types))
+        return overwritten(REMOTE, tensor, operand, Typed(types))
     except Violation as violation:
         if scatter and not operand.types.pinned and operand.types.loose >= set(names):
             return None  # The rest was undeclared, and becomes V with it.
@@ -194,7 +196,7 @@ def _overwritten(
 
 
 @dataclass(frozen=True, eq=False)
-class _Wiring:
+class _TransferMap:
     """A linear map between meshes. Its adjoint is the same edges, reversed."""
 
     source: Place
@@ -203,19 +205,19 @@ class _Wiring:
     #: The dimensions that the senders and the destination share. None in the adjoint.
     kept: tuple[str, ...] | None
     #: Those of the source along which every rank sends.
-    whole: tuple[str, ...] = ()
+    sending: tuple[str, ...] = ()
 
     def result_state(self, state: State) -> State:
         """What is known of the data, whatever its types."""
         place = self.destination
         if self.kept is None:
             return place.varying
-        return place.state(View.PER_RANK, self.result_kinds(state.types.loosened(), False))
+        return place.state(View.PER_RANK, self.result_types(state.types.loosened(), False))
 
-    def result_kinds(self, types: AxisTypes, needs_grad: bool) -> AxisTypes:
+    def result_types(self, types: AxisTypes, needs_grad: bool) -> AxisTypes:
         blank = self.destination.constant.types
         kept = [name for name in self.kept or () if name in blank.by_axis]
-        return reductions.sent_kinds(types, self.whole, kept, blank, needs_grad)
+        return reductions.sent_types(types, self.sending, kept, blank, needs_grad)
 
 
 def _destination(mesh: object, source: Place) -> Place:
@@ -224,10 +226,10 @@ def _destination(mesh: object, source: Place) -> Place:
     return mesh._place.on_stream(source.stream)
 
 
-def _wiring(source: Place, senders: Grid, destination: Place) -> _Wiring:
-    key = ("wiring", senders, destination)
-    if (wiring := source.plans.get(key)) is not None:
-        return wiring
+def _transfer_map(source: Place, senders: Grid, destination: Place) -> _TransferMap:
+    key = ("transfer map", senders, destination)
+    if (mapping := source.plans.get(key)) is not None:
+        return mapping
     if source.session is not destination.session:
         source.route.check()
         destination.route.check()
@@ -242,47 +244,47 @@ def _wiring(source: Place, senders: Grid, destination: Place) -> _Wiring:
     kept = tuple(name for name in senders.names if name in grid.names)
     axes = [grid.axis(name) for name in kept]
     edges = tuple((senders.workers[grid.index(worker, axes)], worker) for worker in grid.workers)
-    whole = tuple(name for name in kept if senders.sizes[name] == source.grid.sizes[name])
-    remember(source, key, wiring := _Wiring(source, destination, edges, kept, whole))
-    return wiring
+    sending = tuple(name for name in kept if senders.sizes[name] == source.grid.sizes[name])
+    remember(source, key, mapping := _TransferMap(source, destination, edges, kept, sending))
+    return mapping
 
 
 @exclusive
-def _reversed(wiring: _Wiring) -> _Wiring:
-    key = ("adjoint", wiring)
-    if key not in wiring.destination.plans:
-        edges = tuple((receiver, sender) for sender, receiver in wiring.edges)
-        remember(wiring.destination, key, _Wiring(wiring.destination, wiring.source, edges, None))
-    return wiring.destination.plans[key]
+def _reversed(mapping: _TransferMap) -> _TransferMap:
+    key, source = ("adjoint", mapping), mapping.destination
+    if key not in source.plans:
+        edges = tuple((receiver, sender) for sender, receiver in mapping.edges)
+        remember(source, key, _TransferMap(source, mapping.source, edges, None))
+    return source.plans[key]
 
 
 @exclusive
-def _transfer(tensor: WrapperTensor, wiring: _Wiring) -> WrapperTensor:
+def _transfer(tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
     settle(tensor)
-    ref, source, destination = tensor._ref, wiring.source, wiring.destination
-    key = ("transfer", ref.spec, ref.storage.state, wiring, streams.active.get())
+    ref, source, destination = tensor._ref, mapping.source, mapping.destination
+    key = ("transfer", ref.spec, ref.storage.state, mapping, streams.active.get())
     plan = source.plans.get(key)
     if plan is None:
         check_call("to_mesh", [("tensor", tensor)], source, per_rank=True)
         if tensor.is_cuda:
             require_gpus(destination)
-        senders = {sender for sender, _ in wiring.edges}
-        receivers = {receiver for _, receiver in wiring.edges}
-        kind = "send"
+        senders = {sender for sender, _ in mapping.edges}
+        receivers = {receiver for _, receiver in mapping.edges}
+        collective = "send"
         if len(senders) != len(receivers):
-            kind = "broadcast" if len(senders) < len(receivers) else "reduce"
+            collective = "broadcast" if len(senders) < len(receivers) else "reduce"
         template = TransferTemplate(
             name="to_mesh",
             operand_count=1,
             outputs=(fresh(ref.spec.with_shape(ref.spec.shape), 1),),
             reads=(0,),
             writes=(),
-            edges=wiring.edges,
+            edges=mapping.edges,
             receivers=frozenset(destination.grid.workers),
         )
         route = source.route.to(sum(1 << s for s in senders) | destination.route.mask)
         plan = OpPlan(
-            template, wiring.result_state(ref.storage.state), route=route, collectives=[kind]
+            template, mapping.result_state(ref.storage.state), route=route, collectives=[collective]
         )
         remember(source, key, plan)
     return plan.issue([tensor])[0]
@@ -290,19 +292,19 @@ def _transfer(tensor: WrapperTensor, wiring: _Wiring) -> WrapperTensor:
 
 class _Transfer(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: Any, wiring: _Wiring) -> Any:
-        ctx.wiring = wiring
+    def forward(ctx: Any, tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
+        ctx.mapping = mapping
         ctx.set_materialize_grads(False)
-        return _transfer(tensor, wiring)
+        return _transfer(tensor, mapping)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
-        return None if grad is None else _Transfer.apply(grad, _reversed(ctx.wiring)), None
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None if grad is None else _Transfer.apply(grad, _reversed(ctx.mapping)), None
 
 
-def _moved(tensor: WrapperTensor, wiring: _Wiring) -> Any:
-    types = _typed("to_mesh", tensor, wiring.result_kinds)
-    result = _Transfer.apply(tensor, wiring) if needs_grad(tensor) else _transfer(tensor, wiring)
+def _moved(tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
+    types = _typed("to_mesh", tensor, mapping.result_types)
+    result = _Transfer.apply(tensor, mapping) if needs_grad(tensor) else _transfer(tensor, mapping)
     if result.grad_fn is not None:
         crossings.add(result.grad_fn)
     if types is not None:
@@ -320,7 +322,7 @@ class MeshSlice:
     def __reduce__(self) -> NoReturn:
         raise TypeError("slice_mesh only chooses senders, so follow it with to_mesh")
 
-    def slice_mesh(self, **coords: Any) -> MeshSlice:
+    def slice_mesh(self, **coords: int | slice) -> MeshSlice:
         return MeshSlice(self._tensor, self._senders.slice(coords))
 
     def to_mesh(self, dest: Mesh, stream: Stream | None = None) -> torch.Tensor:
@@ -331,7 +333,7 @@ class MeshSlice:
         """
         with on_stream(self._tensor, stream) as tensor:
             place = place_of(tensor)
-            return _moved(tensor, _wiring(place, self._senders, _destination(dest, place)))
+            return _moved(tensor, _transfer_map(place, self._senders, _destination(dest, place)))
 
 
 def all_ranks(tensor: WrapperTensor) -> MeshSlice:
@@ -341,22 +343,21 @@ def all_ranks(tensor: WrapperTensor) -> MeshSlice:
 # The same, over containers.
 
 
-def _refuse_plain(tree: Any, method: str) -> None:
-    def refuse_plain(leaf: Any) -> None:
-        if not isinstance(leaf, WrapperTensor):
-            raise PlainTensorError(
-                f"{method} works on remote tensors, and was given a controller's "
-                "tensor. Create it under mesh.activate()."
-            )
+def _remote_tensors(tree: object, method: str) -> list[WrapperTensor]:
+    remote = [tensor for tensor in tensors_in(tree) if isinstance(tensor, WrapperTensor)]
+    if len(remote) < len(tensors_in(tree)):
+        raise PlainTensorError(
+            f"{method} works on remote tensors, and was given a controller's tensor. "
+            "Create it under mesh.activate()."
+        )
+    return remote
 
-    tree_map_only(torch.Tensor, refuse_plain, tree)
 
+def _each(tree: T, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> T:
+    _remote_tensors(tree, method)
+    done: dict[int, object] = {}  # A tensor listed twice, as a tied weight is, is handled once.
 
-def _each(tree: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    _refuse_plain(tree, method)
-    done: dict[int, Any] = {}  # A tensor listed twice, as a tied weight is, is handled once.
-
-    def apply(leaf: Any) -> Any:
+    def apply(leaf: object) -> object:
         if id(leaf) not in done:
             done[id(leaf)] = getattr(leaf, method)(*args, **kwargs)
         return done[id(leaf)]
@@ -365,39 +366,37 @@ def _each(tree: Any, method: str, args: tuple[Any, ...], kwargs: Mapping[str, An
 
 
 def reduce(
-    tensors: Any,
+    tensors: T,
     dims: Dims,
     reduction: str = "sum",
     scatter: bool = False,
     *,
     mesh: Mesh | None = None,
-) -> Any:
+) -> T:
     """``t.reduce(...)`` for each tensor in a nested container."""
     return _each(tensors, "reduce", (dims, reduction, scatter), {"mesh": mesh})
 
 
-def reduce_(tensors: Any, dims: Dims, reduction: str = "sum", scatter: bool = False) -> Any:
+def reduce_(tensors: T, dims: Dims, reduction: str = "sum", scatter: bool = False) -> T:
     """``t.reduce_(...)`` for each tensor in a nested container, or, if one is unfit, for none."""
-    _refuse_plain(tensors, "reduce_")
-    distinct: dict[Any, WrapperTensor] = {}  # A state dict lists tied weights as separate aliases.
-    for tensor in tree_leaves(tensors):
-        if isinstance(tensor, WrapperTensor):
-            ref, place = tensor._ref, place_of(tensor)
-            check_call("reduce_", [("tensor", tensor)], place, [0], per_rank=True)
-            _check_in_place(tensor, reduction, bool(scatter))
-            size = place.grid.size(place.grid.axes(dims))
-            reductions.reduced_shape(ref.spec, size, reduction, scatter)
-            distinct.setdefault((ref.storage, ref.spec, ref.offset), tensor)
+    distinct: dict[object, WrapperTensor] = {}  # A state dict has tied weights as separate aliases.
+    for tensor in _remote_tensors(tensors, "reduce_"):
+        ref, place = tensor._ref, place_of(tensor)
+        check_call("reduce_", [("tensor", tensor)], place, [0], per_rank=True)
+        _check_in_place(tensor, reduction, bool(scatter))
+        size = place.grid.size(place.grid.axes(dims))
+        reductions.reduced_shape(ref.spec, size, reduction, scatter)
+        distinct.setdefault((ref.storage, ref.spec, ref.offset), tensor)
     for tensor in distinct.values():
         reduce_tensor_(tensor, dims, reduction, scatter)
     return tensors
 
 
-def to_mesh(tensors: Any, dest: Mesh, stream: Stream | None = None, **placements: Any) -> Any:
+def to_mesh(tensors: object, dest: Mesh, stream: Stream | None = None, **placements: object) -> Any:
     """``t.to_mesh(dest)`` for each tensor in a nested container."""
     return _each(tensors, "to_mesh", (dest, stream), placements)
 
 
-def slice_mesh(tensors: Any, /, **coords: Any) -> Any:
+def slice_mesh(tensors: object, /, **coords: int | slice) -> Any:
     """``t.slice_mesh(...)`` for each tensor in a nested container."""
     return _each(tensors, "slice_mesh", (), coords)

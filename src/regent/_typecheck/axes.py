@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from regent._ir.types import Axis
+from regent._sharding.placements import Placement
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Typed, Violation, partition_of
 
@@ -94,9 +95,14 @@ def flattened(axes: Sequence[MeshAxis]) -> MeshAxis:
     return axis_through(_span(axes))
 
 
-def require_orthogonal(axes: Iterable[Any]) -> None:
-    for a, b in itertools.combinations(dict.fromkeys(axes), 2):
-        if isinstance(a, MeshAxis) and not a.isorthogonal(b):
+def _mesh_axes(axes: Iterable[Axis]) -> list[MeshAxis]:
+    """The axes of remote tensors are names, which have no layout to compare."""
+    return [axis for axis in axes if isinstance(axis, MeshAxis)]
+
+
+def require_orthogonal(axes: Iterable[Axis]) -> None:
+    for a, b in itertools.combinations(dict.fromkeys(_mesh_axes(axes)), 2):
+        if not a.isorthogonal(b):
             raise Violation(
                 a,
                 [],
@@ -106,10 +112,10 @@ def require_orthogonal(axes: Iterable[Any]) -> None:
             )
 
 
-def components(axis: MeshAxis, known: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
+def components(axis: MeshAxis, known: Iterable[Axis]) -> tuple[MeshAxis, ...]:
     """Those of `known` that `axis` flattens, outermost first. Failing that, `axis` itself."""
     offsets = offsets_of(axis)
-    inside = [other for other in set(known) if set(offsets_of(other)) < set(offsets)]
+    inside = [other for other in {*_mesh_axes(known)} if set(offsets_of(other)) < set(offsets)]
     inside.sort(key=lambda other: -offsets.index(offsets_of(other)[1]))
     if inside and _span(inside) == offsets:
         return tuple(inside)
@@ -117,8 +123,8 @@ def components(axis: MeshAxis, known: Iterable[MeshAxis]) -> tuple[MeshAxis, ...
 
 
 def regroup(typed: Typed, target: Iterable[MeshAxis]) -> Typed:
-    """The same types, told in terms of the `target` axes wherever they overlap."""
-    source: list[Any] = list(typed.types.by_axis)
+    """The same types, expressed in terms of the `target` axes wherever they overlap."""
+    source = _mesh_axes(typed.types.by_axis)
     arriving = [axis for axis in target if axis not in source]
     by_axis, loose = dict(typed.types.by_axis), set(typed.types.loose)
     entries = typed.entries(len(typed.partition or ()))
@@ -136,8 +142,8 @@ def regroup(typed: Typed, target: Iterable[MeshAxis]) -> Typed:
         by_axis |= dict.fromkeys(new, types.pop())
         loose |= set(new) if loose >= set(old) else set()
         entries = [_regrouped(entry, old, new) for entry in entries]
-    kinds_after = typed.types.but(by_axis=by_axis, loose=loose & set(by_axis))
-    return Typed(kinds_after, partition_of(entries))
+    after = typed.types.but(by_axis=by_axis, loose=loose & set(by_axis))
+    return Typed(after, partition_of(entries))
 
 
 def _apart(axis: MeshAxis, others: Iterable[MeshAxis]) -> bool:
@@ -167,13 +173,12 @@ def _cannot_regroup(old: list[MeshAxis], new: list[MeshAxis], need: str) -> Viol
 
 
 def require_within(typed: Typed, target: Sequence[MeshAxis]) -> None:
-    left: list[Any] = [axis for axis in typed.types.by_axis if axis not in target]
-    if left:
+    if left := [axis for axis in _mesh_axes(typed.types.by_axis) if axis not in target]:
         raise _cannot_regroup(left, list(target), "the same ranks")
 
 
-def require_type(typed: Typed, axis: MeshAxis, kind: Any) -> None:
+def require_type(typed: Typed, axis: MeshAxis, typ: Placement) -> None:
     found = typed.types.on(axis)
-    if axis.size() > 1 and found is not local_type(kind):
-        problem = f"{{call}} makes {{0}} {found or 'untyped'} on axis {{axis}}, not {kind}."
+    if axis.size() > 1 and found is not local_type(typ):
+        problem = f"{{call}} makes {{0}} {found or 'untyped'} on axis {{axis}}, not {typ}."
         raise Violation(axis, [0], problem, "Relabelling moves no data, so it changes no meaning.")

@@ -9,9 +9,9 @@ from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._typecheck.operands import (
     CheckMode,
-    Misplaced,
     Operand,
     Setup,
+    ShardOrderViolation,
     Typed,
     Violation,
     partition_of,
@@ -21,44 +21,44 @@ from regent._typecheck.operands import (
 
 # What a rank does. Each is linear, and appears below opposite its adjoint.
 SUM, GATHER, SCATTER, EXCHANGE = "all-reduce", "all-gather", "reduce-scatter", "all-to-all"
-KEEP, PICK, PLACE, FIRST = "keep", "pick own piece", "place among zeros", "zero but on first rank"
+KEEP, PICK, PLACE, FIRST = "keep", "pick own shard", "place among zeros", "zero but on first rank"
 COMMUNICATES = (SUM, GATHER, SCATTER, EXCHANGE)
 
 
-class Row(NamedTuple):
+class ConversionRule(NamedTuple):
     forward: str
     backward: str
     expert: bool = False
 
 
 #: By function, ``src`` and ``dst``. V stands for ``S(i)`` too, except to ``reinterpret``.
-CONVERSIONS: dict[tuple[str, AxisType, AxisType], Row] = {
-    ("all_reduce", P, R): Row(SUM, SUM),
-    ("all_reduce", P, I): Row(SUM, KEEP),
-    ("all_gather", V, R): Row(GATHER, SCATTER),
-    ("all_gather", V, I): Row(GATHER, PICK),
-    ("reduce_scatter", P, V): Row(SCATTER, GATHER),
-    ("all_to_all", V, V): Row(EXCHANGE, EXCHANGE),
-    ("convert", I, R): Row(KEEP, SUM),
-    ("convert", R, I): Row(KEEP, FIRST, expert=True),
-    ("convert", R, V): Row(PICK, PLACE),
-    ("convert", I, V): Row(PICK, GATHER),
-    ("convert", R, P): Row(FIRST, FIRST),
-    ("convert", I, P): Row(FIRST, KEEP, expert=True),
-    ("convert", V, P): Row(PLACE, PICK, expert=True),
-    ("convert", V, V): Row(KEEP, KEEP),
-    ("reinterpret", V, P): Row(KEEP, KEEP),
-    ("reinterpret", R, V): Row(KEEP, KEEP, expert=True),
-    ("reinterpret", R, P): Row(KEEP, KEEP, expert=True),
-    ("reinterpret", I, V): Row(KEEP, SUM),
-    ("reinterpret", I, P): Row(KEEP, SUM, expert=True),
-    ("reinterpret", I, R): Row(KEEP, SUM, expert=True),
-    ("reinterpret", R, I): Row(KEEP, FIRST, expert=True),
+CONVERSIONS: dict[tuple[str, AxisType, AxisType], ConversionRule] = {
+    ("all_reduce", P, R): ConversionRule(SUM, SUM),
+    ("all_reduce", P, I): ConversionRule(SUM, KEEP),
+    ("all_gather", V, R): ConversionRule(GATHER, SCATTER),
+    ("all_gather", V, I): ConversionRule(GATHER, PICK),
+    ("reduce_scatter", P, V): ConversionRule(SCATTER, GATHER),
+    ("all_to_all", V, V): ConversionRule(EXCHANGE, EXCHANGE),
+    ("convert", I, R): ConversionRule(KEEP, SUM),
+    ("convert", R, I): ConversionRule(KEEP, FIRST, expert=True),
+    ("convert", R, V): ConversionRule(PICK, PLACE),
+    ("convert", I, V): ConversionRule(PICK, GATHER),
+    ("convert", R, P): ConversionRule(FIRST, FIRST),
+    ("convert", I, P): ConversionRule(FIRST, KEEP, expert=True),
+    ("convert", V, P): ConversionRule(PLACE, PICK, expert=True),
+    ("convert", V, V): ConversionRule(KEEP, KEEP),
+    ("reinterpret", V, P): ConversionRule(KEEP, KEEP),
+    ("reinterpret", R, V): ConversionRule(KEEP, KEEP, expert=True),
+    ("reinterpret", R, P): ConversionRule(KEEP, KEEP, expert=True),
+    ("reinterpret", I, V): ConversionRule(KEEP, SUM),
+    ("reinterpret", I, P): ConversionRule(KEEP, SUM, expert=True),
+    ("reinterpret", I, R): ConversionRule(KEEP, SUM, expert=True),
+    ("reinterpret", R, I): ConversionRule(KEEP, FIRST, expert=True),
 }
 
 
 #: Of a cast to the type that its operand has.
-UNCHANGED = Row(KEEP, KEEP)
+UNCHANGED = ConversionRule(KEEP, KEEP)
 
 
 def dimension(dim: int, ndim: int) -> int:
@@ -83,17 +83,19 @@ class Conversion(NamedTuple):
     function: str
     src: Placement
     dst: Placement
-    row: Row
-    #: The dimension along which V pieces are stacked, and the one that is unbound into them.
+    row: ConversionRule
+    #: The dimension along which V shards are stacked, and the one that is unbound into them.
     stacked: int | None = None
     unbound: int | None = None
 
+    @property
+    def keeps_shape(self) -> bool:
+        return not (isinstance(self.src, S) or isinstance(self.dst, S))
 
-def find(function: str, src: Placement, dst: Placement, expert_mode: bool = True) -> Row:
+
+def find(function: str, src: Placement, dst: Placement, expert_mode: bool = True) -> ConversionRule:
     for name, placement in (("src", src), ("dst", dst)):
-        if not isinstance(placement, AxisType) and not (
-            isinstance(placement, S) and placement.groups == 1
-        ):
+        if not (placement.groups == 1 if isinstance(placement, S) else type(placement) is AxisType):
             raise ValueError(f"{name} must be R, I, V, P or S(dim), got {placement!r}")
     source = local_type(src)
     if src == dst and (function == "convert" or (function == "reinterpret" and src is source)):
@@ -161,7 +163,7 @@ def _check_source(conversion: Conversion, operand: Operand, axis: Axis, setup: S
             axis,
             [0],
             "{call} takes the ranks' values as terms of a sum, but {0} is sharded over {axis}.",
-            "Different pieces of one tensor would be added to each other.",
+            "Different shards of one tensor would be added to each other.",
         )
     elif not (
         found is wanted
@@ -186,7 +188,7 @@ def _consequence(wanted: AxisType, found: AxisType, is_summed: bool) -> str:
     if found is V:
         return "The ranks hold different values, which would be taken for copies of one."
     if wanted is V:
-        return "The ranks hold copies of one value, which would be taken for different pieces."
+        return "The ranks hold copies of one value, which would be taken for different shards."
     twice = found is R
     return f"Its gradient would be summed over the ranks {'twice' if twice else 'nowhere'}."
 
@@ -207,7 +209,7 @@ def _entries(
                 [0],
                 f"{{call}} expects dimension {src.dim} of {{0}} to be sharded over {{axis}}, but "
                 f"{found}.",
-                "The pieces would be put together along the wrong dimension.",
+                "The shards would be put together along the wrong dimension.",
             )
         is_kept = conversion.row.forward == KEEP
         if is_kept and isinstance(dst, S) and shards.get(axis, dst.dim) != dst.dim:
@@ -216,23 +218,23 @@ def _entries(
                 [0],
                 f"{{call}} moves no data, but {{0}} is S({shards[axis]}) on axis {{axis}}, and not "
                 f"{dst}.",
-                "The same pieces would be taken for those of another tensor.",
+                "The same shards would be taken for those of another tensor.",
                 f"To move them, use redistribute with src=S({shards[axis]}).",
             )
         tail = entries[shards[axis]][-len(strict) :] if axis in shards else tuple(strict)
         if tail != tuple(strict):
-            raise Misplaced(
+            raise ShardOrderViolation(
                 axis,
                 [0],
                 "{call} removes axis {axis} from a dimension of {0} that other axes shard further.",
-                "The pieces that it joins are not neighbours in the whole tensor.",
+                "The shards that it joins are not neighbours in the full tensor.",
                 "Remove the innermost axis first, or all of them at once in their order.",
             )
     entries = [tuple(axis for axis in entry if axis not in axes) for entry in entries]
     if conversion.unbound is not None:
         gone = entries.pop(conversion.unbound)
         if checked and (lost := [axis for axis in gone if setup.checks_shards(axis)]):
-            raise Misplaced(
+            raise ShardOrderViolation(
                 lost[0],
                 [0],
                 "{call} unbinds a dimension of {0} that is sharded over {axis}.",

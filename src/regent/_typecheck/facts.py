@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from regent._ir.specs import Spec
 from regent._sharding import rule
 from regent._sharding.rule import Call, DimFactor, Factors
 from regent._sharding.strategy import Parts, Problem
+from regent._typecheck.operands import is_inexact
 
 
 class Facts(NamedTuple):
@@ -24,7 +25,7 @@ class Facts(NamedTuple):
     linear: Sequence[frozenset[int]] = ()
     #: Terms, such as a bias, that are added to a product.
     once: frozenset[int] = frozenset()
-    #: Labels that the kernel alone cannot work on in pieces.
+    #: Labels that the kernel alone cannot work on in shards.
     whole: Collection[Hashable] = ()
     #: Labels that the call averages over.
     averaged: Collection[Hashable] = ()
@@ -34,13 +35,13 @@ class Facts(NamedTuple):
 
 def look_up(
     schema: Schema,
-    named: Mapping[str, Any],
+    named: Mapping[str, object],
     names: Sequence[str],
     outputs: Sequence[Spec | None] | None,
 ) -> Facts | None:
     """`named` has a `Spec` for each tensor, and `names` says which argument each operand is."""
     function = rule.find(schema)
-    if outputs is None or not outputs:
+    if not outputs:
         return None
     # Dropout stops the sharding rule, whose draws must match one process. These need not.
     call = Call(schema, {**named, "dropout_p": 0.0}, outputs)
@@ -83,13 +84,10 @@ def _alias(call: Call) -> Factors | None:
 
 def _keeps_sums(call: Call, group: Sequence[rule.Operand], outputs: Sequence[Spec]) -> bool:
     """Rounding to another floating type is linear enough. Truncating to an integer is not."""
-
-    def inexact(spec: Spec) -> bool:
-        return spec.dtype.is_floating_point or spec.dtype.is_complex
-
-    sources = [call.operands[index] for operand in group for index in call.positions(operand)]
+    sources = [call.operands[index].dtype for operand in group for index in call.positions(operand)]
     return all(
-        output.dtype != torch.bool and (inexact(output) or not any(map(inexact, sources)))
+        output.dtype != torch.bool
+        and (is_inexact(output.dtype) or not any(map(is_inexact, sources)))
         for output in outputs
     )
 
@@ -115,9 +113,8 @@ def of_einsum(
         spare = len(shape) - len(term.replace("...", ""))
         if spare < 0 or (spare and "..." not in term):
             raise ValueError(f"{term!r} in {equation!r} does not fit {len(shape)} dimensions")
-        inputs[position] = [
-            [DimFactor(*pair)] for pair in zip(labels(term, spare), shape, strict=True)
-        ]
+        dims = zip(labels(term, spare), shape, strict=True)
+        inputs[position] = [[DimFactor(*dim)] for dim in dims]
         widest = max(widest, spare)
     known = {part.label for dims in inputs.values() for (part,) in dims}
     if unknown := set(labels(right, widest)) - known - {None}:

@@ -32,10 +32,6 @@ class Fix(NamedTuple):
     differentiable: bool
     is_narrow: bool
 
-    @property
-    def keeps_shape(self) -> bool:
-        return _keeps_shape(self.conversion)
-
     def code(self, operand: str, spell: Callable[[Axis], str]) -> str:
         function, src, dst, row = self.conversion[:4]
         arguments = [*[f"src={src}"] * (src is not P), f"dst={dst}"]
@@ -106,7 +102,7 @@ def _axes_to_fix(
         try:
             attempt(conversions.type_conversion(conversion, operand, axes, setup)[1])
         except Violation as again:
-            is_alike = operand.types.on(again.axis) is conversion.src and _keeps_shape(conversion)
+            is_alike = operand.types.on(again.axis) is conversion.src and conversion.keeps_shape
             if again.axis in axes or not is_alike:
                 return []
             axes.append(again.axis)
@@ -114,24 +110,20 @@ def _axes_to_fix(
             return axes
 
 
-def _keeps_shape(conversion: Conversion) -> bool:
-    return not (isinstance(conversion.src, S) or isinstance(conversion.dst, S))
-
-
 def _candidates(
     operand: Operand, axis: Axis, ranks: int, beside_terms: bool
 ) -> Iterator[tuple[str, Placement, Placement]]:
     """If `ranks` is 0, other operands have to fit this one, so its shape must stay."""
-    kind, dim = operand.types.on(axis), operand.typed.shards().get(axis)
-    if kind is P:
+    typ, dim = operand.types.on(axis), operand.typed.shards().get(axis)
+    if typ is P:
         yield from (("all_reduce", P, dst) for dst in EQUAL)
         if ranks and operand.spec.shape and operand.spec.shape[0] % ranks == 0:
             yield "reduce_scatter", P, S(0)
-    elif kind is V and dim is None and (beside_terms or operand.spec.numel == 1):
+    elif typ is V and dim is None and (beside_terms or operand.spec.numel == 1):
         yield "reinterpret", V, P
-    elif kind is V and dim is not None and ranks:
+    elif typ is V and dim is not None and ranks:
         yield from (("all_gather", S(dim), dst) for dst in EQUAL)
-    elif kind is I:
+    elif typ is I:
         yield "convert", I, R
-    elif kind is R:
+    elif typ is R:
         yield "convert", R, P

@@ -21,13 +21,13 @@ def result_on(
     """The type on `axis` of what is computed from the operands at the positions `read`."""
     column: dict[int, AxisType] = {}
     for at in read:
-        if kind := operands[at].types.on(axis):
-            column[at] = kind
+        if typ := operands[at].types.on(axis):
+            column[at] = typ
         elif setup.strict and not setup.gradual:
             raise untyped(axis, at)
     wanted = {at for at in column if setup.needs_grad(operands[at])}
     require_uniform(axis, column, wanted)
-    partial = {at for at, kind in column.items() if kind is P}
+    partial = {at for at, typ in column.items() if typ is P}
     if partial:
         blank = {at for at in read if operands[at].types.blank or not operands[at].spec.numel}
         unread = set(range(len(operands))) - set(read)
@@ -46,13 +46,13 @@ def result_on(
 def require_uniform(axis: Axis, column: Mapping[int, AxisType], wanted: Collection[int]) -> None:
     """Nothing sums the gradient of an I, so every rank has to use it in the same way."""
     for invariant in (at for at in wanted if column[at] is I):
-        for at, kind in column.items():
-            if kind in (V, P) or (kind is R and at in wanted):
+        for at, typ in column.items():
+            if typ in (V, P) or (typ is R and at in wanted):
                 raise Violation(
                     axis,
                     [invariant, at],
                     "{call} mixes {0}, which is Invariant on axis {axis}, with {1}, which is "
-                    f"{kind.value}.",
+                    f"{typ.value}.",
                     "Each rank would get only its own part of the gradient of {0}, and nothing "
                     "would add the parts up.",
                 )
@@ -64,11 +64,11 @@ def _passes_sums(
     """`spare` operands are zeros, empty or overwritten, so they may count as terms too."""
     if facts is None:
         return False
-    others = {kind for at, kind in column.items() if at not in partial and at not in spare}
+    others = {typ for at, typ in column.items() if at not in partial and at not in spare}
     if facts.once and partial == facts.once and others == {V}:
         return True  # A bias that is itself a sum, added to the terms of a product.
     groups = (group | facts.once for group in facts.linear)
-    varies = any(kind is V for kind in column.values())
+    varies = any(typ is V for typ in column.values())
     return not varies and any(partial <= group <= partial | spare for group in groups)
 
 
@@ -78,7 +78,7 @@ def _not_linear(
     first = partial[0]
     groups = [group | facts.once for group in facts.linear] if facts else []
     groups = [group for group in groups if first in group]
-    varying = [at for at, kind in column.items() if kind is V]
+    varying = [at for at, typ in column.items() if typ is V]
     if groups and varying:
         return Violation(
             axis,
@@ -125,10 +125,8 @@ def written_on(
     if value is None or before is None or before is value:
         return value or before
     is_loose = axis in types.loose
-    pinned = target.requires_grad or (
-        types.pinned and setup.check_mode is not CheckMode.TRANSPARENT
-    )
-    is_fixed = pinned and not is_loose
+    is_pinned = types.pinned and setup.check_mode is not CheckMode.TRANSPARENT
+    is_fixed = (target.requires_grad or is_pinned) and not is_loose
     if P in (before, value):
         if is_fixed or not (types.blank or (erased and is_loose)):
             raise Violation(
@@ -155,19 +153,19 @@ def written_on(
 
 
 def require_unshared(
-    at: int, before: AxisTypes, after: AxisTypes, rivals: Sequence[AxisTypes]
+    at: int, before: AxisTypes, after: AxisTypes, aliases: Sequence[AxisTypes]
 ) -> None:
     """A cast shares its operand's memory, under types that a write must leave true."""
-    for rival in rivals:
-        for axis, kind in after.by_axis.items():
-            theirs = rival.declared(axis)
-            breaks = rival.by_axis.get(axis) in EQUAL and kind not in EQUAL
-            if breaks or (theirs and before.on(axis) is not kind):
+    for alias in aliases:
+        for axis, typ in after.by_axis.items():
+            theirs = alias.declared(axis)
+            breaks = alias.by_axis.get(axis) in EQUAL and typ not in EQUAL
+            if breaks or (theirs and before.on(axis) is not typ):
                 raise Violation(
                     axis,
                     [at],
-                    f"{{call}} would leave {{0}} {kind.value} on axis {{axis}}, but a cast shares "
-                    f"its memory with a tensor that is {rival.by_axis[axis].value}.",
+                    f"{{call}} would leave {{0}} {typ.value} on axis {{axis}}, but a cast shares "
+                    f"its memory with a tensor that is {alias.by_axis[axis].value}.",
                     "The type of that tensor would no longer describe its data.",
                     "Write to a clone, or delete the other tensor first. A view at an index that "
                     "differs by rank is such a cast too: write with index_put or torch.where.",

@@ -1,10 +1,12 @@
-"""What the type rules are given, and how they object."""
+"""What the type rules are given, and the `Violation` that they raise."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+import torch
 
 from regent._ir.specs import Spec
 from regent._ir.types import Axis, AxisTypes, V
@@ -30,18 +32,18 @@ class Typed(NamedTuple):
 
     def show(self) -> str:
         shards = self.shards()
-        types: Mapping[Axis, Any] = {
-            axis: f"S({shards[axis]})" if axis in shards else kind
-            for axis, kind in self.types.by_axis.items()
+        types: Mapping[Axis, object] = {
+            axis: f"S({shards[axis]})" if axis in shards else typ
+            for axis, typ in self.types.by_axis.items()
         }
         listed = ", ".join(f"{axis}: {types[axis]}" for axis in sorted(types, key=str))
         return f"{{{listed}}}" if types else "constant" if self.types.constant else "untyped"
 
 
-_partitions: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+_partitions: dict[tuple[object, ...], Partition] = {}
 
 
-def partition_of(entries: Sequence[Any]) -> Partition:
+def partition_of(entries: Sequence[object]) -> Partition:
     """Interned, so that a cache key can hold its id."""
     return _partitions.setdefault(tuple(entries), tuple(entries)) if any(entries) else None
 
@@ -55,11 +57,15 @@ class Operand(NamedTuple):
     #: Whether it is all of the memory that its types describe.
     covers: bool = False
     #: Equal for the operands of a call that are views of each other, where that matters.
-    family: int | None = None
+    alias_group: int | None = None
 
     @property
     def typed(self) -> Typed:
         return Typed(self.types, self.partition)
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def families(storages: Sequence[Hashable]) -> tuple[int, ...] | None:
@@ -85,7 +91,7 @@ class Setup(NamedTuple):
     #: The axes of the current mesh.
     axes: tuple[Axis, ...] = ()
     strict: bool = False
-    #: Whether shards must give the pieces of what whole tensors would, but along `local_axes`.
+    #: Whether shards must give the shards of what full tensors would, but along `local_axes`.
     is_global: bool = False
     local_axes: frozenset[Axis] = frozenset()
     #: Whether undeclared axes are tolerated, as they are on remote tensors.
@@ -118,7 +124,7 @@ class Violation(Exception):
         self.problem, self.why, self.remedy = problem, why, remedy
 
 
-class Misplaced(Violation):
+class ShardOrderViolation(Violation):
     """A collective that would leave a dimension's shards out of order."""
 
 
@@ -127,7 +133,7 @@ def untyped(axis: Axis, position: int) -> Violation:
         axis,
         [position],
         "{call} needs the type of {0} on axis {axis}, and it has none.",
-        "Nothing in its data says whether the ranks hold copies, pieces or terms of a sum.",
+        "Nothing in its data says whether the ranks hold copies, shards or terms of a sum.",
         'Declare it, as in assert_type({0}, {{{axis}: R}}), or use strict_mode="permissive".',
     )
 

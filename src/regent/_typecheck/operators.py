@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from regent._ir.types import CONSTANT, EQUAL, UNTYPED, Axis, AxisType, AxisTypes
 from regent._typecheck import local
 from regent._typecheck.facts import Facts, look_up
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed
-from regent._typecheck.partitions import Flow
+from regent._typecheck.partitions import ShardPropagator
 
 _NUMBER = Spec((), (), torch.float64, CPU)
 Outputs = Callable[[], Sequence[Spec | None] | None]
@@ -31,7 +31,7 @@ class TypedCall(NamedTuple):
     """A call whose arguments, by name, have an `Operand` for each tensor."""
 
     schema: Schema
-    named: Mapping[str, Any]
+    named: Mapping[str, object]
     #: Predicts the outputs. Few verdicts need them.
     outputs: Outputs
     #: The types of the numbers among the arguments.
@@ -49,6 +49,11 @@ class TypedCall(NamedTuple):
         listed = (v if type(v) is list else [v] for v in self.named.values())
         return [item for items in listed for item in items if isinstance(item, Operand)]
 
+    @property
+    def written(self) -> list[int]:
+        names = self.schema.written((), self.named)
+        return [at for at, operand in enumerate(self.tensors) if operand.name in names]
+
     def _numbers(self) -> list[Operand]:
         """One that stands where a tensor could is an operand to the rule table too."""
         slots = [a.name for a in self.schema.arguments if str(a.type) == "Tensor"]
@@ -57,10 +62,10 @@ class TypedCall(NamedTuple):
             names = [""]
         return [Operand(name, _NUMBER, self.numbers) for name in names]
 
-    def with_tensors(self, tensors: Sequence[Any]) -> TypedCall:
+    def with_tensors(self, tensors: Sequence[object]) -> TypedCall:
         feed = iter(tensors)
 
-        def one(value: Any) -> Any:
+        def one(value: object) -> object:
             if type(value) is list:
                 return [one(item) for item in value]
             return next(feed) if isinstance(value, Operand) else value
@@ -77,11 +82,11 @@ def type_call(call: TypedCall, setup: Setup) -> Verdict:
     """Raises `Violation`, except where the check mode is unchecked."""
     lengths = {len(v) for v in call.named.values() if type(v) is list and v}
     if not call.schema.by_position or len(lengths) != 1:
-        return _Typing(call, setup).verdict()
-    return _in_turn(call, lengths.pop(), setup)
+        return _CallChecker(call, setup).verdict()
+    return _type_foreach(call, lengths.pop(), setup)
 
 
-def _in_turn(call: TypedCall, length: int, setup: Setup) -> Verdict:
+def _type_foreach(call: TypedCall, length: int, setup: Setup) -> Verdict:
     """The positions of an optimizer's lists are separate calls, and need not be typed alike.
 
     Each sees what the earlier ones did to the views that it shares with them.
@@ -93,7 +98,7 @@ def _in_turn(call: TypedCall, length: int, setup: Setup) -> Verdict:
         at = [int(operand.name) for operand in _position(numbered, index, length).tensors]
         single = _position(call, index, length).with_tensors([tensors[i] for i in at])
         try:
-            verdict = _Typing(single, setup).verdict()
+            verdict = _CallChecker(single, setup).verdict()
         except Violation as violation:
             at += range(len(given), len(call.operands))
             violation.culprits = tuple(at[culprit] for culprit in violation.culprits)
@@ -101,11 +106,9 @@ def _in_turn(call: TypedCall, length: int, setup: Setup) -> Verdict:
         results.append(verdict.results[0])
         for position, typed in verdict.retypes.items():
             changed = tensors[at[position]] = tensors[at[position]]._replace(**typed._asdict())
-            if changed.family is not None:
-                family = changed.family
-                tensors = [
-                    t._replace(types=typed.types) if t.family == family else t for t in tensors
-                ]
+            for other, operand in enumerate(tensors if changed.alias_group is not None else ()):
+                if operand.alias_group == changed.alias_group:
+                    tensors[other] = operand._replace(types=typed.types)
     retypes = {at: new.typed for at, new in enumerate(tensors) if new.typed != given[at].typed}
     return Verdict(tuple(results), retypes)
 
@@ -132,24 +135,29 @@ def type_values(operands: Sequence[Operand], facts: Facts | None, setup: Setup) 
     if setup.check_mode is CheckMode.UNCHECKED:
         return Typed(widest(operand.types for operand in operands))
     operands, read = _after_use(operands, setup), range(len(operands))
-    types = {
-        axis: local.result_on(axis, operands, read, lambda: facts, setup)
-        for axis in _axes(operands, setup)
-    }
-    axis_types = _kinds(types, operands, setup)
+    axis_types = _result_types(_local_types(operands, read, lambda: facts, setup), operands, setup)
     if not (setup.is_global and facts):
         return Typed(axis_types)
-    flow = Flow(operands, read, setup)
-    flow.require_placed()
-    return flow.outputs(facts, axis_types)[0]
+    shards = ShardPropagator(operands, read, setup)
+    shards.require_placed()
+    return shards.outputs(facts, axis_types)[0]
 
 
 def require_uniform_use(operands: Sequence[Operand], setup: Setup) -> None:
     """What can be asked of any function: that no differentiable I meets another type in it."""
     operands = _after_use(operands, setup)
     for axis in _axes(operands, setup):
-        column = {at: kind for at, o in enumerate(operands) if (kind := o.types.on(axis))}
+        column = {at: typ for at, o in enumerate(operands) if (typ := o.types.on(axis))}
         local.require_uniform(axis, column, [at for at in column if setup.needs_grad(operands[at])])
+
+
+def _local_types(
+    operands: Sequence[Operand],
+    read: Sequence[int],
+    facts: Callable[[], Facts | None],
+    setup: Setup,
+) -> dict[Axis, AxisType | None]:
+    return {a: local.result_on(a, operands, read, facts, setup) for a in _axes(operands, setup)}
 
 
 def _axes(operands: Sequence[Operand], setup: Setup) -> list[Axis]:
@@ -163,11 +171,11 @@ def _after_use(operands: Sequence[Operand], setup: Setup) -> list[Operand]:
     return [o._replace(types=o.types.used()) if setup.needs_grad(o) else o for o in operands]
 
 
-def _kinds(
+def _result_types(
     types: Mapping[Axis, AxisType | None], sources: Sequence[Operand], setup: Setup
 ) -> AxisTypes:
     everything = [source.types for source in sources]
-    by_axis = {axis: kind for axis, kind in types.items() if kind}
+    by_axis = {axis: typ for axis, typ in types.items() if typ}
     return AxisTypes(
         by_axis,
         loose=[a for a in widest(everything).loose if by_axis.get(a) in (R, V)],
@@ -177,14 +185,13 @@ def _kinds(
     )
 
 
-class _Typing:
+class _CallChecker:
     def __init__(self, call: TypedCall, setup: Setup) -> None:
         self._call, self._schema, self._setup = call, call.schema, setup
         self._given = self._operands = call.operands
         # Fused Adagrad says that it writes its step counts, and only reads them.
-        names = call.schema.written((), call.named) - {"state_steps"}
-        count = 0 if call.schema.changes_view else len(call.tensors)
-        self._written = [at for at in range(count) if self._given[at].name in names]
+        written = () if call.schema.changes_view else call.written
+        self._written = [at for at in written if self._given[at].name != "state_steps"]
         self._erased = [at for at in self._written if call.schema.overwrites(self._given[at].name)]
         self._read = [at for at in range(len(self._given)) if at not in self._erased]
         self._facts = functools.cache(call.facts)
@@ -195,7 +202,7 @@ class _Typing:
         if self._schema.ignores_values or not self._call.tensors:
             return self._created()
         self._operands = _after_use(self._given, self._setup)
-        results = self._placed(self._view() if self._schema.is_view else self._computed())
+        results = self._with_partitions(self._view() if self._schema.is_view else self._computed())
         retypes = {at: self._operands[at].typed for at in range(len(self._call.tensors))}
         for at in self._written:
             retypes[at] = self._write(at, results[0])
@@ -224,22 +231,19 @@ class _Typing:
         return self._verdict([Typed(types.but(blank=schema.makes_blank))], retypes)
 
     def _created(self) -> Verdict:
-        """Factories, and tensors made in the image of another."""
+        """Factories, including ``*_like`` and ``new_*``."""
         schema, setup, tensors = self._schema, self._setup, self._call.tensors
         numbers = self._call.numbers
         inherits = bool(tensors) and (setup.gradual or not schema.name.startswith("new_"))
         if inherits:
-            pattern = tensors[0].types
-            types = AxisTypes(
-                pattern.by_axis, pattern.loose, pattern.means, constant=pattern.constant
-            )
+            types = tensors[0].types.but(blank=False, pinned=False, severed=False)
             if not schema.makes_blank:  # Ones on every rank are not terms that add up to one.
                 types = types.declare(dict.fromkeys(types.axes(P), R))
         elif schema.leaves_empty or schema.random:
             types = UNTYPED
         else:
             types = AxisTypes(dict.fromkeys(_axes(tensors, setup), R), constant=True)
-        types = self._drawn(types.declare(dict.fromkeys(numbers.axes(V, P), V)), not inherits)
+        types = self._with_rng(types.declare(dict.fromkeys(numbers.axes(V, P), V)), not inherits)
         partition = tensors[0].partition if inherits else None
         result = Typed(types.but(blank=schema.makes_blank), partition)
         return self._verdict([result], dict.fromkeys(self._written, result))
@@ -252,30 +256,29 @@ class _Typing:
 
     def _computed(self) -> AxisTypes:
         operands, setup = self._operands, self._setup
-        types = {
-            axis: local.result_on(axis, operands, self._read, self._facts, setup)
-            for axis in _axes(operands, setup)
-        }
+        types = _local_types(operands, self._read, self._facts, setup)
         if not self._read:  # It fills its target, which only zeros leave a valid sum.
             target = operands[self._written[0]].types
             keeps = self._schema.makes_blank
             types = {a: R if k is P and not keeps else k for a, k in target.by_axis.items()}
-            return self._drawn(_kinds(types, [operands[self._written[0]]], setup), False)
-        return self._drawn(_kinds(types, [operands[at] for at in self._read], setup), False)
+            return self._with_rng(_result_types(types, [operands[self._written[0]]], setup), False)
+        return self._with_rng(
+            _result_types(types, [operands[at] for at in self._read], setup), False
+        )
 
-    def _drawn(self, types: AxisTypes, adopts: bool) -> AxisTypes:
+    def _with_rng(self, types: AxisTypes, adopts: bool) -> AxisTypes:
         """Draws are equal only from a generator that the ranks share, and differ only otherwise."""
         generator = self._call.generator
         if generator is None:
             return types
         for axis in dict.fromkeys([*types.by_axis, *generator.by_axis]):
-            drawn, kind = generator.on(axis), types.on(axis)
+            drawn, typ = generator.on(axis), types.on(axis)
             if drawn is V:
                 column = {at: k for at, o in enumerate(self._operands) if (k := o.types.on(axis))}
                 wanted = [at for at in column if self._setup.needs_grad(self._operands[at])]
-                if kind is P or any(column[at] is not R and column[at] is not V for at in wanted):
-                    raise _unshared(axis, kind or R)
-            elif drawn and kind is V:
+                if typ is P or any(column[at] is not R and column[at] is not V for at in wanted):
+                    raise _unshared(axis, typ or R)
+            elif drawn and typ is V:
                 raise Violation(
                     axis,
                     [0],
@@ -283,20 +286,26 @@ class _Typing:
                     "Every rank would draw the same numbers for different elements.",
                     "Use a generator that is seeded by rank, and declare it V.",
                 )
-            elif not drawn and kind in EQUAL and self._setup.strict:
-                raise _unshared(axis, kind)
+            elif not drawn and typ in EQUAL and self._setup.strict:
+                raise _unshared(axis, typ)
             if drawn is V or (drawn and adopts):
                 types = types.declare({axis: V if drawn is V else R})
         return types.but(constant=False)
 
-    def _placed(self, types: AxisTypes) -> list[Typed]:
+    def _with_partitions(self, types: AxisTypes) -> list[Typed]:
         if not self._setup.is_global:
             return [Typed(types)]
         blank = [at for at in self._written if self._operands[at].types.blank]
-        flow = Flow(self._operands, [at for at in self._read if at not in blank], self._setup)
+        shards = ShardPropagator(
+            self._operands, [at for at in self._read if at not in blank], self._setup
+        )
         if not self._schema.is_view:
-            flow.require_placed()
-        return flow.outputs(self._facts(), types) if flow.matters and self._read else [Typed(types)]
+            shards.require_placed()
+        return (
+            shards.outputs(self._facts(), types)
+            if shards.matters and self._read
+            else [Typed(types)]
+        )
 
     def _write(self, at: int, result: Typed) -> Typed:
         target, setup = self._operands[at], self._setup
@@ -308,11 +317,11 @@ class _Typing:
             if target.types.on(axis) is V:
                 column = {i: k for i in [*sources, at] if (k := self._operands[i].types.on(axis))}
                 local.require_uniform(axis, column, [i for i in sources if i in column])
-            kind = local.written_on(
+            typ = local.written_on(
                 axis, at, target, value.on(axis), setup, erased=erased, differentiable=bool(sources)
             )
-            if kind:
-                by_axis[axis] = kind
+            if typ:
+                by_axis[axis] = typ
         after = target.types.but(
             by_axis=by_axis,
             loose=target.types.loose & value.loose,
@@ -328,11 +337,11 @@ class _Typing:
         return Typed(after, result.partition if adopts else target.partition)
 
 
-def _unshared(axis: Axis, kind: AxisType) -> Violation:
+def _unshared(axis: Axis, typ: AxisType) -> Violation:
     return Violation(
         axis,
         [0],
-        f"{{call}} has to be {kind.value} on axis {{axis}}, but its generator is not declared "
+        f"{{call}} has to be {typ.value} on axis {{axis}}, but its generator is not declared "
         "shared along it.",
         "Ranks that were seeded differently would draw different values.",
         "Seed the ranks alike, and say so: assert_type(torch.default_generator, {{{axis}: R}}).",

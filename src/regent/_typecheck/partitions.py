@@ -1,4 +1,4 @@
-"""The global check: running on shards must give the shards of running on whole tensors.
+"""The global check: running on shards must give the shards of running on full tensors.
 
 Shapes and size arguments are local, so the rule is asked about the local call, and each axis
 is followed from the label that it shards in an operand to that label in the outputs.
@@ -10,7 +10,8 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from types import EllipsisType
+from typing import TypeAlias
 
 from regent._ir.types import Axis, AxisTypes, P, V
 from regent._sharding.rule import DimFactor
@@ -23,7 +24,7 @@ Run: TypeAlias = tuple[tuple[Axis, ...], int]
 #: The entry of a dimension that was only broadcast, and so goes with any sharding. Where such a
 #: dimension was flattened with others, it stands for the axes of its run.
 FREE = Ellipsis
-_WRONG = "Running it on the shards would not give the shards of running it on whole tensors."
+_WRONG = "Running it on the shards would not give the shards of running it on full tensors."
 _LOCAL = "To work on the shards as they are, use local_map."
 
 
@@ -37,11 +38,17 @@ class Strided:
     runs: tuple[Run, ...]
 
 
-def _runs(entry: Any, size: int) -> list[Run]:
-    return list(entry.runs) if isinstance(entry, Strided) else [(entry, size)]
+#: What shards one dimension.
+Entry: TypeAlias = tuple[Axis, ...] | Strided | EllipsisType
 
 
-def _entry(runs: Sequence[Run]) -> Any:
+def _runs(entry: Entry, size: int) -> list[Run]:
+    if isinstance(entry, Strided):
+        return list(entry.runs)
+    return [(entry if isinstance(entry, tuple) else (FREE,), size)]
+
+
+def _entry(runs: Sequence[Run]) -> Entry:
     merged: list[Run] = []
     for axes, size in runs:
         if axes == (FREE,) and size == 1:
@@ -53,30 +60,30 @@ def _entry(runs: Sequence[Run]) -> Any:
     return Strided(tuple(merged)) if len(merged) > 1 else merged[0][0] if merged else ()
 
 
-def _axes(entry: Any) -> list[Axis]:
-    runs = () if entry is FREE else _runs(entry, 0)
-    return [axis for axes, _ in runs for axis in axes if axis is not FREE]
+def _axes(entry: Entry) -> list[Axis]:
+    return [axis for axes, _ in _runs(entry, 0) for axis in axes if axis is not FREE]
 
 
-def _bound(entry: Any) -> Any:
+def _bound(entry: Entry) -> Entry:
     """`entry`, with its free runs taken to be whole."""
     if not isinstance(entry, Strided):
         return entry
     return _entry([(() if FREE in axes else axes, size) for axes, size in entry.runs])
 
 
-def _fits(entry: Any, wanted: Any) -> bool:
+def _fits(entry: Entry, wanted: Entry) -> bool:
     if _bound(entry) == wanted:
         return True
-    if _bound(entry) == entry:
+    if not isinstance(entry, Strided) or _bound(entry) == entry:
         return False
-    pieces = _split(wanted, [DimFactor(None, size) for _, size in entry.runs])
-    return pieces is not None and all(
-        FREE in axes or axes == piece for (axes, _), piece in zip(entry.runs, pieces, strict=True)
+    factors = _split(wanted, [DimFactor(None, size) for _, size in entry.runs])
+    return factors is not None and all(
+        FREE in axes or axes == factor
+        for (axes, _), factor in zip(entry.runs, factors, strict=True)
     )
 
 
-def _split(entry: Any, parts: Sequence[DimFactor]) -> list[Any] | None:
+def _split(entry: Entry, parts: Sequence[DimFactor]) -> list[Entry] | None:
     """The entry of each factor of a dimension."""
     entry = entry if len(parts) == 1 else _bound(entry)
     if len(parts) == 1 or not _axes(entry):
@@ -107,26 +114,32 @@ def settled(partition: Partition) -> Partition:
                 entry.runs[-1][0][0],
                 [0],
                 "{call} puts a dimension sharded over {axis} behind another one.",
-                "The rank's elements are then no single piece of the result's dimension.",
+                "The rank's elements are then no single shard of the result's dimension.",
                 "Keep the sharded dimension outermost, or apart. " + _LOCAL,
             )
         entries.append(tuple(_axes(entry)))
     return partition_of(entries)
 
 
-def flattened(shape: Sequence[int], entries: Sequence[Any], span: slice) -> list[Any]:
+def flattened(
+    shape: Sequence[int], entries: Sequence[tuple[Axis, ...]], span: slice
+) -> list[Entry]:
     """The entries once the dimensions in `span` are one."""
     merged = _entry(list(zip(entries[span], shape[span], strict=True)))
     return [*entries[: span.start], merged, *entries[span.stop :]]
 
 
 def inferred(
-    shape: Sequence[int], entries: Sequence[Any], sizes: Sequence[int], found: list[Any], dim: int
-) -> list[Any]:
+    shape: Sequence[int],
+    entries: Sequence[Entry],
+    sizes: Sequence[int],
+    found: Sequence[Entry],
+    dim: int,
+) -> Sequence[Entry]:
     """The entries `found` for a reshape to `sizes`, given that `dim` was written as -1.
 
-    A piece of length n that becomes ``(1, n)`` fits either dimension being the sharded one. If
-    the 1 is new and inferred, it is what grows with the whole tensor: a rank has one head.
+    A shard of length n that becomes ``(1, n)`` fits either dimension being the sharded one. If
+    the 1 is new and inferred, it is what grows with the full tensor: a rank has one head.
     """
 
     def ones_before(lengths: Sequence[int], end: int) -> int:
@@ -140,7 +153,7 @@ def inferred(
     return [*found[:dim], found[inner], *[()] * (inner - dim), *found[inner + 1 :]]
 
 
-def _entries(operand: Operand, setup: Setup) -> list[Any]:
+def _entries(operand: Operand, setup: Setup) -> list[Entry]:
     """An operand's entries on the axes that are checked."""
 
     def checked(axes: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -157,7 +170,7 @@ def _entries(operand: Operand, setup: Setup) -> list[Any]:
     return entries
 
 
-class Flow:
+class ShardPropagator:
     """Follows the operands' shards through one call."""
 
     def __init__(self, operands: Sequence[Operand], read: Sequence[int], setup: Setup) -> None:
@@ -165,16 +178,13 @@ class Flow:
         self._operands, self._read, self._setup = operands, read, setup
         self._entries = [_entries(operand, setup) for operand in operands]
         for at, operand in enumerate(operands):
-            if at not in read and not any(self._entries[at]) and self._is_open(operand):
+            is_open = operand.types.blank or operand.types.by_axis.keys() <= operand.types.loose
+            if at not in read and not any(self._entries[at]) and is_open:
                 self._entries[at] = [FREE] * len(operand.spec.shape)
         #: An operand that each axis shards.
         self._sharded = {
             axis: at for at, dims in enumerate(self._entries) for e in dims for axis in _axes(e)
         }
-
-    @staticmethod
-    def _is_open(target: Operand) -> bool:
-        return target.types.blank or not target.types.by_axis.keys() - target.types.loose
 
     @property
     def matters(self) -> bool:
@@ -191,7 +201,7 @@ class Flow:
                         axis,
                         [at, self._sharded[axis]],
                         "{call} combines {0}, each rank's own mean over {axis}, with shards.",
-                        "One process would use the mean of the whole tensor.",
+                        "One process would use the mean of the full tensor.",
                         "Sum the means with all_reduce, and divide by the size of the axis.",
                     )
                 if axis not in types.means and self._setup.strict:
@@ -199,7 +209,7 @@ class Flow:
                         axis,
                         [at],
                         "{call} needs to know which dimension of {0} is sharded over {axis}.",
-                        "In global mode the ranks' values are pieces of one tensor.",
+                        "In global mode the ranks' values are shards of one tensor.",
                         "Declare it, as in assert_type({0}, {{{axis}: S(0)}}). " + _LOCAL,
                     )
 
@@ -211,30 +221,30 @@ class Flow:
                     axis,
                     [at],
                     "{call} has no rule for {0}, which is sharded over {axis}.",
-                    "Nothing says that it treats the shards as it would the whole tensor.",
+                    "Nothing says that it treats the shards as it would the full tensor.",
                     "For an operator of your own, use regent.register_rule. " + _LOCAL,
                 )
             return [Typed(types)]
         by_label = self._by_label(facts)
         return [self._output(parts, by_label, facts, types) for parts in facts.outputs]
 
-    def _by_label(self, facts: Facts) -> dict[Hashable, Any]:
+    def _by_label(self, facts: Facts) -> dict[Hashable, Entry]:
         kept = {part.label for dims in facts.outputs for parts in dims or () for part in parts}
-        holders: dict[Hashable, list[tuple[int, Any]]] = {}
+        holders: dict[Hashable, list[tuple[int, Entry]]] = {}
         for at, entries in enumerate(self._entries):
             dims = facts.inputs.get(at)
             if dims is None and at not in self._read:
                 continue
             for dim, entry in enumerate(entries):
                 parts = dims[dim] if dims else [DimFactor(None, 0)]
-                pieces = _split(entry, parts)
-                for (label, size), piece in zip(parts, pieces or [entry], strict=False):
+                factors = _split(entry, parts)
+                for (label, size), factor in zip(parts, factors or [entry], strict=False):
                     is_whole = label in facts.whole and label not in facts.averaged
-                    if _axes(piece) and (pieces is None or label is None or is_whole):
-                        raise _needs_whole(_axes(piece)[0], at, dim)
-                    if label is not None and (piece or size > 1 or label not in kept):
-                        holders.setdefault(label, []).append((at, piece))
-        by_label: dict[Hashable, Any] = {}
+                    if _axes(factor) and (factors is None or label is None or is_whole):
+                        raise _needs_whole(_axes(factor)[0], at, dim)
+                    if label is not None and (factor or size > 1 or label not in kept):
+                        holders.setdefault(label, []).append((at, factor))
+        by_label: dict[Hashable, Entry] = {}
         owners: dict[Axis, tuple[Hashable, int]] = {}
         for label, held in holders.items():
             bound = [(at, entry) for at, entry in held if entry is not FREE]
@@ -256,7 +266,7 @@ class Flow:
         return by_label
 
     def _output(
-        self, dims: Parts | None, by_label: dict[Hashable, Any], facts: Facts, types: AxisTypes
+        self, dims: Parts | None, by_label: dict[Hashable, Entry], facts: Facts, types: AxisTypes
     ) -> Typed:
         if dims is None:
             return Typed(types)
@@ -278,13 +288,12 @@ class Flow:
             runs = [
                 run
                 for entry, part in zip(found, parts, strict=True)
-                for run in _runs((FREE,) if entry is FREE else entry, part.size)
+                for run in _runs(entry, part.size)
             ]
             is_free = _entry(runs) == (FREE,) or all(entry is FREE for entry in found)
             entries.append(FREE if is_free else _entry(runs))
-        return Typed(
-            types.declare(dict.fromkeys(summed, P)).but(means=means), partition_of(entries)
-        )
+        types = types.declare(dict.fromkeys(summed, P)).but(means=means)
+        return Typed(types, partition_of(entries))
 
     def _require_sum(self, axis: Axis, facts: Facts) -> None:
         if not facts.sums:
@@ -325,7 +334,7 @@ def _needs_whole(axis: Axis, at: int, dim: int) -> Violation:
     )
 
 
-def _mismatch(first: int, wanted: Any, second: int, found: Any) -> Violation:
+def _mismatch(first: int, wanted: Entry, second: int, found: Entry) -> Violation:
     missing = [axis for axis in _axes(wanted) if axis not in _axes(found)]
     how = "is not" if missing else "has its axes in another order"
     return Violation(

@@ -8,7 +8,7 @@ import torch
 
 from regent._ir.specs import Spec
 from regent._ir.types import EQUAL, Axis, AxisTypes, I, P, R, V
-from regent._typecheck.operands import Violation
+from regent._typecheck.operands import Violation, is_inexact
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "stack")
 
@@ -35,7 +35,7 @@ def reduced_shape(spec: Spec, size: int, reduction: str, scatter: bool) -> tuple
 
 
 def _check_dtype(dtype: torch.dtype, reduction: str) -> None:
-    inexact = dtype.is_floating_point or dtype.is_complex
+    inexact = is_inexact(dtype)
     if reduction == "avg" and not inexact:
         raise TypeError(f"cannot average {dtype}. Convert it to a floating dtype first.")
     if reduction in ("band", "bor", "bxor") and inexact:
@@ -48,29 +48,24 @@ def _check_dtype(dtype: torch.dtype, reduction: str) -> None:
         raise TypeError(f"{dtype} has no order, so it has no {reduction!r}")
 
 
-def reduced_kinds(
-    types: AxisTypes, axes: Sequence[Axis], reduction: str, scatter: bool, needs_grad: bool
+def reduced_types(
+    axes: Sequence[Axis], reduction: str, scatter: bool, types: AxisTypes, needs_grad: bool
 ) -> AxisTypes:
-    """R on the reduced axes, or V when each rank keeps a different piece. Raises `Violation`."""
-    for axis, kind in types.by_axis.items():
+    """R on the reduced axes, or V when each rank keeps a different shard. Raises `Violation`."""
+    for axis, typ in types.by_axis.items():
         is_linear = reduction in ("sum", "avg") or (reduction == "stack" and axis not in axes)
-        if kind is P and not (is_linear or types.blank):
-            raise Violation(
-                axis,
-                [0],
-                f"{{call}} takes the {reduction} of {{0}}, which is Partial on axis {{axis}}.",
-                "Each rank holds one term of a sum, and only the sum of the terms means anything.",
-            )
+        if typ is P and not (is_linear or types.blank):
+            raise nonlinear_reduction(axis, reduction)
     for axis in axes:
-        kind = types.declared(axis) or V
-        if kind in EQUAL and reduction == "sum" and not types.blank:
+        typ = types.declared(axis) or V
+        if typ in EQUAL and reduction == "sum" and not types.blank:
             raise Violation(
                 axis,
                 [0],
-                f"{{call}} sums {{0}} over axis {{axis}}, where it is {kind.value}.",
+                f"{{call}} sums {{0}} over axis {{axis}}, where it is {typ.value}.",
                 "Every rank holds all of it already, so it would be counted once for each rank.",
             )
-        if kind is I and needs_grad:
+        if typ is I and needs_grad:
             raise _loses_gradient(axis)
     # Where nothing was declared and nothing is differentiated, nothing is known but equality.
     is_loose = not (scatter or needs_grad)
@@ -79,28 +74,28 @@ def reduced_kinds(
     return result.but(loose=result.loose.union(loose), blank=False, pinned=needs_grad)
 
 
-def sent_kinds(
+def sent_types(
     types: AxisTypes,
-    whole: Collection[Axis],
+    sending: Collection[Axis],
     kept: Collection[Axis],
     blank: AxisTypes,
     needs_grad: bool,
 ) -> AxisTypes:
     """The types of a copy on a mesh whose constants are `blank`. Raises `Violation`.
 
-    All ranks along the axes `whole` send, and the destination has the axes `kept` too.
+    All ranks along the axes `sending` send, and the destination has the axes `kept` too.
     """
-    for axis, kind in types.by_axis.items():
-        if axis not in whole and kind is P:
+    for axis, typ in types.by_axis.items():
+        if axis not in sending and typ is P:
             raise Violation(
                 axis,
                 [0],
                 "{call} sends from only some ranks of axis {axis}, where {0} is Partial.",
                 "Each rank holds one term of a sum, and the others would be left out.",
             )
-        if axis not in whole and kind is I and needs_grad:
+        if axis not in sending and typ is I and needs_grad:
             raise _loses_gradient(axis)
-    carried = {axis: kind for axis, kind in types.by_axis.items() if axis in kept}
+    carried = {axis: typ for axis, typ in types.by_axis.items() if axis in kept}
     loose = [axis for axis in blank.loose if axis not in carried or axis in types.loose]
     by_axis = {**blank.by_axis, **carried}
     return AxisTypes(by_axis, () if needs_grad else loose, types.means, pinned=needs_grad)
@@ -112,4 +107,13 @@ def _loses_gradient(axis: Axis) -> Violation:
         [0],
         "{call} uses {0}, which is Invariant on axis {axis}, differently on each rank.",
         "Each rank would get only its own part of the gradient, and nothing would add them up.",
+    )
+
+
+def nonlinear_reduction(axis: Axis, reduction: str) -> Violation:
+    return Violation(
+        axis,
+        [0],
+        f"{{call}} takes the {reduction} of {{0}}, which is Partial on axis {{axis}}.",
+        "Each rank holds one term of a sum, and only the sum of the terms means anything.",
     )

@@ -12,7 +12,22 @@ from regent._ir.types import V as Varying
 from regent._sharding.placements import S
 from regent._sharding.placements import S as Shard
 from regent._spmd.ambient import is_type_checking
-from regent._spmd.collectives import (
+from regent._spmd.axis_groups import normalize_axis, set_dist
+from regent._spmd.checker.api import (
+    TYPE_CHECKING,
+    local,
+    no_typecheck,
+    trace,
+    traceback_filtering,
+    typecheck,
+)
+from regent._spmd.checker.dtensor import (
+    TensorSharding,
+    dtensor_placement_to_spmd_type,
+    spmd_redistribute,
+    spmd_type_to_dtensor_placement,
+)
+from regent._spmd.collectives.api import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -23,6 +38,15 @@ from regent._spmd.collectives import (
     reinterpret,
     shard,
     unshard,
+)
+from regent._spmd.current_mesh import (
+    current_mesh,
+    current_mesh_all_names,
+    current_mesh_names,
+    normalize_mesh,
+    normalize_partition_spec,
+    reinterpret_mesh,
+    set_current_mesh,
 )
 from regent._spmd.declarations import (
     PartitionSpec,
@@ -40,31 +64,7 @@ from regent._spmd.declarations import (
     mutate_type,
     reinterpret_no_grad,
 )
-from regent._spmd.dtensors import (
-    TensorSharding,
-    dtensor_placement_to_spmd_type,
-    spmd_redistribute,
-    spmd_type_to_dtensor_placement,
-)
-from regent._spmd.groups import normalize_axis, set_dist
-from regent._spmd.mapping import Infer, local_map
-from regent._spmd.meshes import (
-    current_mesh,
-    current_mesh_all_names,
-    current_mesh_names,
-    normalize_mesh,
-    normalize_partition_spec,
-    reinterpret_mesh,
-    set_current_mesh,
-)
-from regent._spmd.modes import (
-    TYPE_CHECKING,
-    local,
-    no_typecheck,
-    trace,
-    traceback_filtering,
-    typecheck,
-)
+from regent._spmd.local_map import Infer, local_map
 from regent._spmd.numbers import Scalar
 from regent._spmd.registry import *  # noqa: F403
 from regent._typecheck.axes import MeshAxis

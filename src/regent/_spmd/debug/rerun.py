@@ -8,20 +8,22 @@ a rank that went its own way would leave the others waiting in a collective.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from regent import _torch
 from regent._ir.types import Axis
 from regent._ir.writes import schema_of
-from regent._spmd import generators
-from regent._spmd.settings import AxisGroup, setting_of
-from regent._torch import storage_id, tree_leaves, tree_map_only
+from regent._spmd import generator_types
+from regent._spmd.axis_groups import AxisGroup, LocalAxisGroup
+from regent._spmd.settings import is_remote, setting_of, tensors_in
+from regent._torch import Op, storage_id, tree_leaves, tree_map_only
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Typed
 
@@ -29,7 +31,7 @@ T = TypeVar("T")
 
 
 class Untestable(Exception):
-    """A claim can be neither confirmed nor refuted. The text says why."""
+    """A declared type can be neither confirmed nor refuted. The text says why."""
 
 
 class Sample(NamedTuple):
@@ -44,70 +46,46 @@ class Sample(NamedTuple):
 class RankSet:
     """All the ranks of a call."""
 
-    def __init__(self, like: Tensor, teams: Mapping[Axis, AxisGroup]) -> None:
-        self._like, self.teams = like, teams
+    def __init__(self, like: Tensor, groups: Mapping[Axis, AxisGroup]) -> None:
+        self._like, self.groups = like, groups
 
     def size(self, axes: Sequence[Axis]) -> int:
-        return math.prod(self.teams[axis].size for axis in axes)
+        return math.prod(self.groups[axis].size for axis in axes)
 
     def position(self, axes: Sequence[Axis]) -> int | Tensor:
         position: int | Tensor = 0
         for axis in axes:
-            position = position * self.teams[axis].size + self.teams[axis].index(self._like)
+            position = position * self.groups[axis].size + self.groups[axis].rank(self._like)
         return position
 
     def rows(self, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
         for axis in reversed(axes):
-            tensor = self.teams[axis].gather(tensor)
+            tensor = self.groups[axis].all_gather(tensor)
         return tensor
 
     def total(self, number: Tensor | float) -> float:
         """The sum over all ranks, to the same bit on each."""
         own = self._like.new_zeros((), dtype=torch.float64) + number
-        return float(self.rows(own, list(self.teams)).sum())
+        return float(self.rows(own, list(self.groups)).sum())
 
     def anywhere(self, flag: Tensor | bool) -> bool:
         return self.total(flag) > 0
 
 
-class _Alone:
-    """The team of an axis along which this rank has the whole tensors."""
-
-    size = 1
-    is_real = True
-
-    def sum(self, tensor: Tensor, in_place: bool = False) -> Tensor:
-        return tensor if in_place else tensor.clone()
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        return tensor[None].clone()
-
-    def scatter(self, rows: Tensor) -> Tensor:
-        return rows[0].clone()
-
-    def exchange(self, rows: Tensor) -> Tensor:
-        return rows.clone()
-
-    def index(self, like: Tensor) -> int:
-        return 0
-
-    def exchange_uneven(self, tensor: Tensor, sent: Any, received: Any) -> Tensor:
-        return tensor.clone()
+#: The axes along which the running rerun has the full tensors.
+_unsharded_axes: ContextVar[Sequence[Axis]] = ContextVar("unsharded", default=())
 
 
-_whole_axes: contextvars.ContextVar[Sequence[Axis]] = contextvars.ContextVar("whole", default=())
-
-
-def team_of(tensor: Tensor, axis: Any) -> AxisGroup:
-    """The team for a typed collective, which in a rerun on whole tensors is this rank alone."""
-    setting = setting_of(tensor)
-    if whole := _whole_axes.get():
-        inside = {part in whole for part in setting.resolve(tensor, axis)}
+def axis_group_of(tensor: Tensor, axis: object) -> AxisGroup:
+    """The group for a typed collective, which in a rerun on full tensors is this rank alone."""
+    adapter = setting_of(tensor)
+    if unsharded := _unsharded_axes.get():
+        inside = {part in unsharded for part in adapter.resolve(tensor, axis)}
         if inside == {True}:
-            return _Alone()
+            return LocalAxisGroup(1)
         if True in inside:
-            raise Untestable("one of its collectives also spans an axis that has no whole")
-    return setting.team(tensor, axis)
+            raise Untestable("one of its collectives also spans an axis that has no full tensor")
+    return adapter.group(tensor, axis)
 
 
 class _RerunMode(_torch.DispatchMode):
@@ -117,23 +95,25 @@ class _RerunMode(_torch.DispatchMode):
         self._own = {storage_id(tensor): tensor for tensor in own}
         self._restore = restore
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema, kwargs, whole = schema_of(op), kwargs or {}, _whole_axes.get()
+    def __torch_dispatch__(
+        self, op: Op, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
+        schema, kwargs, unsharded = schema_of(op), kwargs or {}, _unsharded_axes.get()
         named = schema.named(args, kwargs)
         written = [named.get(name) for name in schema.written(args, kwargs)]
         if "process_group" in named or "group_name" in named:
             axis = MeshAxis.of(_torch.group_and_reduction(named)[0])
-            if any(isinstance(a, MeshAxis) and not axis.isorthogonal(a) for a in whole):
+            if any(isinstance(a, MeshAxis) and not axis.isorthogonal(a) for a in unsharded):
                 raise Untestable("it communicates through torch.distributed itself")
             written += args[:1] if op.namespace == "c10d" and "barrier" not in schema.name else ()
         if any(storage_id(tensor) not in self._own for tensor in _strided(written)):
             raise Untestable("it writes to a tensor that is not among its arguments")
         if schema.random and schema.draws(args, kwargs):
-            if whole:
+            if unsharded:
                 raise Untestable("it draws random numbers")
             if named.get("generator") is not None:
                 self._restore.enter_context(_rewound(named["generator"]))
-        if not (whole or schema.is_view or op.namespace == "c10d"):
+        if not (unsharded or schema.is_view or op.namespace == "c10d"):
             args, kwargs = _in_one_dtype((args, kwargs), _strided(written))
         result = op(*args, **kwargs)
         is_literal = op is torch.ops.aten.lift_fresh.default
@@ -150,12 +130,11 @@ def _in_one_dtype(arguments: T, written: Sequence[Tensor]) -> T:
     leaders = [tensor for tensor in written if tensor.is_floating_point()] or floats
     dtype = max((tensor.dtype for tensor in leaders), key=lambda dtype: dtype.itemsize)
     read = set(map(id, floats)) - set(map(id, written))
-    cast: T = tree_map_only(Tensor, lambda t: t.to(dtype) if id(t) in read else t, arguments)
-    return cast
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if id(t) in read else t, arguments)
 
 
-def _strided(tree: Any) -> list[Tensor]:
-    return [t for t in tree_leaves(tree) if isinstance(t, Tensor) and t.layout == torch.strided]
+def _strided(tree: object) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(tree) if tensor.layout == torch.strided]
 
 
 @contextlib.contextmanager
@@ -174,34 +153,34 @@ class SavedCall(NamedTuple):
 
     name: str
     ranks: RankSet
-    function: Callable[..., Any]
-    arguments: tuple[Sequence[Any], Mapping[str, Any]]
+    function: Callable[..., object]
+    arguments: tuple[Sequence[object], Mapping[str, object]]
     #: By the id of each tensor among the arguments.
     inputs: Mapping[int, Sample]
     #: By position among the leaves of the result.
     outputs: Mapping[int, Sample]
 
-    def again(
+    def rerun(
         self,
         inputs: Sequence[Tensor],
         then: Callable[[list[Tensor]], T],
-        whole_axes: Sequence[Axis] = (),
+        unsharded_axes: Sequence[Axis] = (),
     ) -> T:
         """Run it on copies of `inputs`, and return what `then` makes of the outputs."""
         copies = {key: tensor.clone() for key, tensor in zip(self.inputs, inputs, strict=True)}
         args, kwargs = tree_map_only(Tensor, lambda t: copies.get(id(t), t), self.arguments)
         problem = None
         with contextlib.ExitStack() as stack:
-            stack.callback(_whole_axes.reset, _whole_axes.set(whole_axes))
-            for device in {torch.device("cpu"), *(t.device for t in inputs if not _is_remote(t))}:
-                stack.enter_context(_rewound(generators.default_for(device)))
+            stack.callback(_unsharded_axes.reset, _unsharded_axes.set(unsharded_axes))
+            for device in {torch.device("cpu"), *(t.device for t in inputs if not is_remote(t))}:
+                stack.enter_context(_rewound(generator_types.default_for(device)))
             # Activation checkpointing counts what is saved.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
             try:
                 with _RerunMode(list(copies.values()), stack):
                     leaves = tree_leaves(self.function(*args, **kwargs))
                     result = then([leaves[at] for at in self.outputs])
-                for tensor in filter(_is_remote, _strided(result)):  # A worker may have failed.
+                for tensor in filter(is_remote, _strided(result)):  # A worker may have failed.
                     setting_of(tensor).any_rank(tensor.detach().any())
             except Untestable as reason:
                 problem = str(reason)
@@ -211,11 +190,3 @@ class SavedCall(NamedTuple):
         if self.ranks.anywhere(problem is not None):
             raise Untestable(problem or "on other tensors it fails on another rank")
         return result
-
-
-def _is_remote(tensor: Tensor) -> bool:
-    return setting_of(tensor).gradual
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

@@ -1,6 +1,6 @@
-"""Put the ranks' pieces of a tensor together, as its types say, and tell which types would fit.
+"""Put the ranks' shards of a tensor together, as its types say, and tell which types would fit.
 
-``rows`` is every rank's piece, under one leading dimension for each of some mesh axes.
+``rows`` is every rank's shard, under one leading dimension for each of some mesh axes.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from regent._ir.types import Axis, AxisTypes, P, R, V
 from regent._typecheck.operands import Typed, partition_of
 
 
-def has_whole(typed: Typed, axis: Axis) -> bool:
-    """Whether the pieces along `axis` stand for one tensor. Those of a plain V do not."""
-    kind = typed.types.on(axis)
-    return axis in typed.shards() if kind is V else kind is not None
+def is_defined(typed: Typed, axis: Axis) -> bool:
+    """Whether the shards along `axis` stand for one tensor. Those of a plain V do not."""
+    typ = typed.types.on(axis)
+    return axis in typed.shards() if typ is V else typ is not None
 
 
 def assembled(rows: Tensor, axes: Sequence[Axis], typed: Typed) -> Tensor:
-    """The whole tensor. Of replicas it takes the first, so they have to be compared elsewhere."""
+    """The full tensor. Of replicas it takes the first, so they have to be compared elsewhere."""
     shards = typed.shards()
     for at, axis in reversed(list(enumerate(axes))):
         if axis not in shards:
@@ -38,7 +38,7 @@ def assembled(rows: Tensor, axes: Sequence[Axis], typed: Typed) -> Tensor:
 
 
 def layouts(axes: Sequence[Axis], ndim: int) -> Iterator[Typed]:
-    """Every way in which pieces along `axes` can make up a whole, replicas first."""
+    """Every way in which shards along `axes` can make up a full tensor, replicas first."""
     for choice in itertools.product([R, P, *range(ndim)], repeat=len(axes)):
         chosen = dict(zip(axes, choice, strict=True))
         types = AxisTypes({axis: V if isinstance(c, int) else c for axis, c in chosen.items()})
@@ -49,7 +49,7 @@ def layouts(axes: Sequence[Axis], ndim: int) -> Iterator[Typed]:
 
 def shown(typed: Typed, axes: Sequence[Axis]) -> str:
     """The types on `axes`, and the order of any that share a dimension."""
-    types = AxisTypes({axis: kind for axis, kind in typed.types.by_axis.items() if axis in axes})
+    types = AxisTypes({axis: typ for axis, typ in typed.types.by_axis.items() if axis in axes})
     typed = typed._replace(types=types)
     shared = [entry for entry in typed.entries(len(typed.partition or ())) if len(entry) > 1]
     return typed.show() + "".join(f" with {' outside '.join(map(str, e))}" for e in shared)

@@ -1,7 +1,7 @@
-"""Debug mode's second test: a function's declared types hold of its data, forward and backward.
+"""Check that a function's declared types hold of its data, forward and backward.
 
-Forward, the function is run again on whole tensors, and has to give what its outputs' types make
-of the ranks' pieces. What cannot be tested is said in a warning, and never passes in silence.
+Forward, the function is run again on full tensors, and has to give what its outputs' types make
+of the ranks' shards. What cannot be tested is said in a warning, and never passes in silence.
 """
 
 from __future__ import annotations
@@ -11,55 +11,57 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from regent import _torch
-from regent._common.call_sites import full_site, user_frame, user_line
-from regent._common.errors import SpmdTypeError
+from regent._common.call_sites import full_site, user_frame
 from regent._ir.types import EQUAL, Axis, P, V
-from regent._spmd import adjoints, full_tensor, replicas
-from regent._spmd.ambient import changed, unchecked
-from regent._spmd.reruns import RankSet, Sample, SavedCall, Untestable
-from regent._spmd.settings import setting_of
+from regent._spmd import reports
+from regent._spmd.ambient import override, unchecked
+from regent._spmd.debug import full_tensor, gradcheck, replicas
+from regent._spmd.debug.rerun import RankSet, Sample, SavedCall, Untestable
+from regent._spmd.settings import is_remote, operand_of, setting_of, tensors_in
 from regent._torch import tree_leaves
 from regent._typecheck.operands import CheckMode, Typed
+
+T = TypeVar("T")
 
 
 def verified(
     name: str,
-    typed: Callable[..., Any],
-    bare: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    typed: Callable[..., T],
+    bare: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     names: Mapping[int, str],
-) -> Any:
+) -> T:
     """Return ``typed(*args, **kwargs)``, which is `bare` with its results given their types.
 
     Every rank has to call this, since it communicates. `names` has the arguments' names by id.
     """
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    tensors = [t for t in tensors if setting_of(t).gradual] or tensors
-    if not tensors or not all(map(_has_pieces, tensors)):
+    tensors = tensors_in((args, kwargs))
+    tensors = [t for t in tensors if is_remote(t)] or tensors
+    if not tensors or not all(map(_is_testable, tensors)):
         return typed(*args, **kwargs)
-    like, setting = tensors[0], setting_of(tensors[0])
+    like, adapter = tensors[0], setting_of(tensors[0])
     before = {id(t): _sample(names.get(id(t), "an argument"), t) for t in tensors}
     result = typed(*args, **kwargs)
     inputs = {id(tensor): _with_asserted(before[id(tensor)], tensor) for tensor in tensors}
     outputs = {
         at: _sample(f"output {at}", leaf)
         for at, leaf in enumerate(tree_leaves(result))
-        if isinstance(leaf, Tensor) and setting_of(leaf) is setting and _has_pieces(leaf)
+        if isinstance(leaf, Tensor) and setting_of(leaf) is adapter and _is_testable(leaf)
     }
     samples = [*inputs.values(), *outputs.values()]
     axes = sorted({axis for sample in samples for axis in sample.typed.types.by_axis}, key=str)
-    teams = {axis: setting.team(like, axis) for axis in axes}
-    if teams and all(team.is_real for team in teams.values()):
-        shards_checked = setting.setup(like).checks_shards
-        with changed(check_mode=CheckMode.UNCHECKED, debug=False, tracing=False), torch.no_grad():
-            ranks = RankSet(inputs[id(like)].data, teams)
+    groups = {axis: adapter.group(like, axis) for axis in axes}
+    if groups and all(group.is_real for group in groups.values()):
+        shards_checked = adapter.setup(like).checks_shards
+        with override(check_mode=CheckMode.UNCHECKED, debug=False, tracing=False), torch.no_grad():
+            ranks = RankSet(inputs[id(like)].data, groups)
             call = SavedCall(name, ranks, bare, (args, kwargs), inputs, outputs)
             with _or_warning(f"the types of the results of {name}"):
                 _test_forward(call, shards_checked)
@@ -68,26 +70,26 @@ def verified(
     return result
 
 
-def _has_pieces(tensor: Tensor) -> bool:
-    setting = setting_of(tensor)
+def _is_testable(tensor: Tensor) -> bool:
+    adapter = setting_of(tensor)
     if tensor.is_meta or _torch.is_batched(tensor) or _torch.is_dtensor(tensor):
         return False
-    return tensor.layout == torch.strided and (not setting.gradual or setting.is_typed(tensor))
+    return tensor.layout == torch.strided and (not adapter.is_remote or adapter.is_typed(tensor))
 
 
 def _sample(name: str, tensor: Tensor) -> Sample:
-    typed = setting_of(tensor).operand(tensor).typed
+    typed = operand_of(tensor).typed
     with unchecked():
         return Sample(name, tensor.detach().clone(), typed, tensor.requires_grad)
 
 
 def _with_asserted(sample: Sample, tensor: Tensor) -> Sample:
     """With what the call has declared of an argument, but not what it has overwritten."""
-    before, after = sample.typed, setting_of(tensor).operand(tensor).typed
+    before, after = sample.typed, operand_of(tensor).typed
     kept = {
-        axis: kind
-        for axis, kind in before.types.by_axis.items()
-        if axis not in before.types.loose and (kind, after.types.on(axis)) != (V, P)
+        axis: typ
+        for axis, typ in before.types.by_axis.items()
+        if axis not in before.types.loose and (typ, after.types.on(axis)) != (V, P)
     }
     return sample._replace(typed=Typed(after.types.declare(kept), after.partition))
 
@@ -107,24 +109,20 @@ def warn_once(text: str, filename: str, line: int) -> None:
     warnings.warn_explicit(text, UserWarning, filename, line)
 
 
-def _refutation(problem: str, detail: str) -> SpmdTypeError:
-    return SpmdTypeError(f"{problem}\n  {user_line(full_site())}\n{detail}")
-
-
 def _test_backward(call: SavedCall) -> None:
-    sources = list(filter(adjoints.is_differentiable, call.inputs.values()))
-    targets = list(filter(adjoints.is_differentiable, call.outputs.values()))
+    sources = list(filter(gradcheck.is_differentiable, call.inputs.values()))
+    targets = list(filter(gradcheck.is_differentiable, call.outputs.values()))
     if not (sources and targets):
         return
-    for sample, axis in itertools.product([*sources, *targets], call.ranks.teams):
+    for sample, axis in itertools.product([*sources, *targets], call.ranks.groups):
         if axis not in sample.typed.types.by_axis:
             raise Untestable(f'{sample.name} has no type on axis "{axis}"')
     doubts = []
     for source in sources:
         try:
-            if fault := adjoints.fault(call, source):
+            if fault := gradcheck.fault(call, source):
                 problem = f"the backward of {call.name} does not fit its declared types."
-                raise _refutation(problem, f"Tested on this call's data, {fault}")
+                raise reports.error_at_caller(problem, f"Tested on this call's data, {fault}")
         except Untestable as reason:
             doubts.append(reason)
     if doubts:
@@ -132,10 +130,10 @@ def _test_backward(call: SavedCall) -> None:
 
 
 def _test_forward(call: SavedCall, shards_checked: Callable[[Axis], bool]) -> None:
-    """R and I claim only that replicas are equal, which is tested wherever they are declared."""
+    """R and I say only that replicas are equal, which is tested wherever they are declared."""
     inputs, outputs = list(call.inputs.values()), list(call.outputs.values())
-    axes = [a for a in call.ranks.teams if all(full_tensor.has_whole(s.typed, a) for s in inputs)]
-    claimed = {
+    axes = [a for a in call.ranks.groups if all(full_tensor.is_defined(s.typed, a) for s in inputs)]
+    exact = {
         axis
         for output in outputs
         for axis in (*output.typed.shards(), *output.typed.types.axes(P))
@@ -144,28 +142,28 @@ def _test_forward(call: SavedCall, shards_checked: Callable[[Axis], bool]) -> No
     # V may stand for terms of a sum only in local mode, and only if the function made the terms.
     strict = [a for a in axes if shards_checked(a) or any(s.typed.types.on(a) is P for s in inputs)]
     vague = {a for a in strict for output in outputs if output.typed.types.declared(a) is V}
-    if tested := [axis for axis in axes if axis in claimed | vague]:
-        _compare_with_whole(call, tested, strict)
-    for sample, axis in itertools.product(inputs, sorted(claimed, key=str)):
-        if not full_tensor.has_whole(sample.typed, axis):
-            raise Untestable(f'nothing says how the pieces of {sample.name} along "{axis}" join')
+    if tested := [axis for axis in axes if axis in exact | vague]:
+        _compare_with_full(call, tested, strict)
+    for sample, axis in itertools.product(inputs, sorted(exact, key=str)):
+        if not full_tensor.is_defined(sample.typed, axis):
+            raise Untestable(f'nothing says how the shards of {sample.name} along "{axis}" join')
 
 
-def _compare_with_whole(call: SavedCall, axes: Sequence[Axis], strict: Sequence[Axis]) -> None:
+def _compare_with_full(call: SavedCall, axes: Sequence[Axis], strict: Sequence[Axis]) -> None:
     ranks, inputs = call.ranks, call.inputs.values()
     joined = [full_tensor.assembled(_rows(ranks, s.data, axes), axes, s.typed) for s in inputs]
-    results = call.again(joined, list, axes)
+    results = call.rerun(joined, list, axes)
     sizes = [ranks.total(_magnitude(s.data)) for s in inputs if s.data.is_floating_point()]
     comparisons = [
-        _ShardComparison(call, axes, output, whole.detach(), max(sizes, default=0))
-        for output, whole in zip(call.outputs.values(), results, strict=True)
+        _ShardComparison(call, axes, output, full.detach(), max(sizes, default=0))
+        for output, full in zip(call.outputs.values(), results, strict=True)
     ]
     for comparison in comparisons:
         comparison.test(strict)
 
 
 def _rows(ranks: RankSet, tensor: Tensor, axes: Sequence[Axis]) -> Tensor:
-    ragged = [replicas.is_ragged(tensor, ranks.teams[axis]) for axis in axes]
+    ragged = [replicas.is_ragged(tensor, ranks.groups[axis]) for axis in axes]
     if ranks.anywhere(any(ragged)):
         raise Untestable("the ranks' tensors differ in shape")
     return ranks.rows(tensor, axes)
@@ -176,65 +174,56 @@ def _magnitude(tensor: Tensor) -> Tensor | float:
 
 
 class _ShardComparison:
-    """One output's pieces, beside what the function makes of whole tensors."""
+    """One output's shards, beside what the function makes of full tensors."""
 
     def __init__(
-        self,
-        call: SavedCall,
-        axes: Sequence[Axis],
-        output: Sample,
-        whole: Tensor,
-        input_size: float,
+        self, call: SavedCall, axes: Sequence[Axis], output: Sample, full: Tensor, input_size: float
     ) -> None:
         self._name, self._ranks, self._axes, self._output = call.name, call.ranks, axes, output
-        self._rows, self._whole = _rows(call.ranks, output.data, axes), whole
+        self._rows, self._full = _rows(call.ranks, output.data, axes), full
         self._tolerance: Tensor | float = 0
-        if whole.is_floating_point() or whole.is_complex():
+        if full.is_floating_point() or full.is_complex():
             # Wide, because a kernel may round inside, and a wrong type is wrong by far more.
-            relative = max(torch.finfo(whole.dtype).eps ** 0.5, 1e-2)
+            relative = max(torch.finfo(full.dtype).eps ** 0.5, 1e-2)
             self._tolerance = relative * _magnitude(self._rows) + 1e-6 * input_size
-        everyone = _rows(call.ranks, whole, axes)
+        everyone = _rows(call.ranks, full, axes)
         if not self._is_close(everyone, everyone[(0,) * len(axes)].expand_as(everyone)):
             raise Untestable("it depends on the rank, or on a tensor that is not an argument")
 
     def test(self, strict: Sequence[Axis]) -> None:
         axes, output = self._axes, self._output
-        vague = [axis for axis in axes if not full_tensor.has_whole(output.typed, axis)]
+        vague = [axis for axis in axes if not full_tensor.is_defined(output.typed, axis)]
         if all(output.typed.types.on(axis) in EQUAL for axis in axes):
             return
         if not vague and self._fits(output.typed):
             return
-        fitting = [
-            typed for typed in full_tensor.layouts(axes, output.data.dim()) if self._fits(typed)
-        ]
+        fitting = list(filter(self._fits, full_tensor.layouts(axes, output.data.dim())))
         if any(self._allows(typed, vague, strict) for typed in fitting):
             return
         declared = full_tensor.shown(output.typed, axes)
         problem = f"{output.name} of {self._name} is declared {declared}"
         if fitting:
-            raise _refutation(
+            raise reports.error_at_caller(
                 f"{problem}, but it is {full_tensor.shown(fitting[0], axes)}.",
-                "Only so do the ranks' pieces make up what the function gives on whole tensors.",
+                "Only so do the ranks' shards make up what the function gives on full tensors.",
             )
         if len(vague) == len(axes):
             return
         if vague:
-            raise Untestable(
-                f'nothing says how the pieces of {output.name} along "{vague[0]}" join'
-            )
+            axis = vague[0]
+            raise Untestable(f'nothing says how the shards of {output.name} along "{axis}" join')
         found = full_tensor.assembled(self._rows, axes, output.typed)
-        if found.shape != self._whole.shape:
-            raise Untestable("it gives another shape on whole tensors, so a size may be built in")
+        if found.shape != self._full.shape:
+            raise Untestable("it gives another shape on full tensors, so a size may be built in")
         for size in {self._ranks.size(axes), *(self._ranks.size([axis]) for axis in axes)}:
-            if self._is_close(found, self._whole * size) or self._is_close(
-                found * size, self._whole
-            ):
+            scalings = ((found, self._full * size), (found * size, self._full))
+            if any(self._is_close(*pair) for pair in scalings):
                 raise Untestable(
-                    f"on whole tensors it differs by a factor of {size}, which is right only if "
+                    f"on full tensors it differs by a factor of {size}, which is right only if "
                     "the number of ranks is built in"
                 )
-        raise _refutation(
-            f"{problem}, but its pieces do not make up what the function gives on whole tensors.",
+        raise reports.error_at_caller(
+            f"{problem}, but its shards do not make up what the function gives on full tensors.",
             "No type would fit. It may mix elements along a sharded dimension, or be nonlinear in "
             "a Partial argument.",
         )
@@ -254,7 +243,7 @@ class _ShardComparison:
 
     def _fits(self, typed: Typed) -> bool:
         found = full_tensor.assembled(self._rows, self._axes, typed)
-        if not self._is_close(found, self._whole):
+        if not self._is_close(found, self._full):
             return False
         equal = [at for at, axis in enumerate(self._axes) if typed.types.on(axis) in EQUAL]
         rows = self._rows

@@ -1,4 +1,4 @@
-"""Debug mode's first test: what is typed R or I is the same on every rank of the axis."""
+"""Check that what is typed R or I is the same on every rank of the axis."""
 
 from __future__ import annotations
 
@@ -7,20 +7,23 @@ from torch import Tensor
 
 from regent._ir.types import EQUAL
 from regent._spmd import reports
-from regent._spmd.ambient import unchecked
-from regent._spmd.settings import AxisGroup, setting_of
+from regent._spmd.ambient import enforcing, here, unchecked
+from regent._spmd.axis_groups import AxisGroup
+from regent._spmd.settings import is_remote, setting_of
 from regent._typecheck.operands import Violation
 
 
 def check(tensor: Tensor, op: str) -> None:
-    """Every rank has to call this, since it communicates."""
-    setting = setting_of(tensor)
-    types = setting.typed(tensor).types
+    """Does nothing outside debug mode. Every rank has to call this, since it communicates."""
+    if not (here.debug and enforcing()):
+        return
+    adapter = setting_of(tensor)
+    types = adapter.typed(tensor).types
     if types.blank or tensor.is_meta or tensor.layout != torch.strided:
         return
     for axis in sorted(set(types.axes(*EQUAL)) - types.loose, key=str):
-        team = setting.team(tensor, axis)
-        if team.is_real and _disagree(tensor, team):
+        group = adapter.group(tensor, axis)
+        if group.is_real and _disagree(tensor, group):
             violation = Violation(
                 axis,
                 [0],
@@ -32,21 +35,21 @@ def check(tensor: Tensor, op: str) -> None:
             raise reports.error(violation, op, [tensor])
 
 
-def _disagree(tensor: Tensor, team: AxisGroup) -> bool:
+def _disagree(tensor: Tensor, group: AxisGroup) -> bool:
     with unchecked(), torch.no_grad():
-        if is_ragged(tensor, team):
+        if is_ragged(tensor, group):
             return True
         if not tensor.numel():
             return False
-        return setting_of(tensor).any_rank(differ(team.gather(tensor.detach())))
+        return setting_of(tensor).any_rank(differ(group.all_gather(tensor.detach())))
 
 
-def is_ragged(tensor: Tensor, team: AxisGroup) -> bool:
+def is_ragged(tensor: Tensor, group: AxisGroup) -> bool:
     """Whether its shape differs between the ranks, which would break a gather."""
-    if setting_of(tensor).gradual:
+    if is_remote(tensor):
         return False
     shape = torch.tensor([hash(tuple(tensor.shape))], device=tensor.device)
-    return bool(differ(team.gather(shape)))
+    return bool(differ(group.all_gather(shape)))
 
 
 def differ(rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turn checking on and off."""
+"""`typecheck`, `no_typecheck` and the other blocks that switch checking on and off."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from regent._spmd import dtensors, functions, gradients
-from regent._spmd.ambient import changed, here, is_type_checking, unchecked
-from regent._spmd.calls import watching
-from regent._spmd.mapping import Infer, check_tree
-from regent._spmd.operators import log
+from regent._spmd import functions, gradients
+from regent._spmd.ambient import here, is_type_checking, override, unchecked
+from regent._spmd.checker import dtensor
+from regent._spmd.checker.dispatch_mode import checker_modes, log
+from regent._spmd.local_map import Infer, Params, T, check_tree
 from regent._typecheck.operands import CheckMode
 
 
@@ -30,7 +30,7 @@ def typecheck(
         strict_mode: ``"strict"``, the default, wants every operand typed on every axis in play
             and every autograd function declared. ``"permissive"`` skips what is missing.
         local: False also demands that each operator on shards gives the shards of what it would
-            give on whole tensors.
+            give on full tensors.
         debug: Test declarations against the data, which communicates and waits at every step.
     """
     if strict_mode not in (None, "strict", "permissive"):
@@ -40,22 +40,22 @@ def typecheck(
         "is_global": here.is_global if local is None else not local,
         "debug": here.debug if debug is None else bool(debug),
     }
-    dtensors.install()
+    dtensor.install()
     functions.install()
     gradients.install()
-    with changed(checking=True, check_mode=CheckMode.CHECKED, **options), watching():
+    with override(checking=True, check_mode=CheckMode.CHECKED, **options), checker_modes():
         yield
 
 
 def local() -> contextlib.AbstractContextManager[None]:
     """Leave global mode for this block. Results lose their specs."""
-    return contextlib.nullcontext() if torch.compiler.is_compiling() else changed(is_global=False)
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else override(is_global=False)
 
 
 class _Paused:
-    def __init__(self, in_types: Any, out_types: Any) -> None:
+    def __init__(self, in_types: object, out_types: object) -> None:
         self._types = (in_types, out_types)
-        self._open: list[changed] = []
+        self._open: list[override] = []
 
     def __enter__(self) -> None:
         if self._types != (Infer, Infer):
@@ -68,11 +68,11 @@ class _Paused:
         if not torch.compiler.is_compiling():
             self._open.pop().__exit__()
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[Params, T]) -> Callable[Params, T]:
         in_types, out_types = self._types
 
         @functools.wraps(function)
-        def paused(*args: Any, **kwargs: Any) -> Any:
+        def paused(*args: Params.args, **kwargs: Params.kwargs) -> T:
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             check_tree(args, in_types, "in_types")
@@ -85,7 +85,11 @@ class _Paused:
 
 
 def no_typecheck(
-    fn: Callable[..., Any] | None = None, /, *, in_types: Any = Infer, out_types: Any = Infer
+    fn: Callable[..., object] | None = None,
+    /,
+    *,
+    in_types: object = Infer,
+    out_types: object = Infer,
 ) -> Any:
     """Suspend checking, in a block or a decorated function. Results are left undeclared.
 
@@ -105,14 +109,14 @@ def trace(enabled: bool = True) -> Iterator[None]:
             if not log.hasHandlers():
                 log.addHandler(handler := logging.StreamHandler())
                 stack.callback(log.removeHandler, handler)
-            stack.enter_context(watching())
-        stack.enter_context(changed(tracing=bool(enabled)))
+            stack.enter_context(checker_modes())
+        stack.enter_context(override(tracing=bool(enabled)))
         yield
 
 
 def traceback_filtering(mode: str = "auto") -> contextlib.AbstractContextManager[None]:
     """With ``"off"``, the tracebacks of type errors keep Regent's own frames."""
-    return changed(filters_tracebacks=mode != "off")
+    return override(filters_tracebacks=mode != "off")
 
 
 class _TypeChecking:

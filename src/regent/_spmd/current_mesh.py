@@ -1,4 +1,4 @@
-"""The current mesh, and tensors that are told in terms of another."""
+"""The current mesh, and retyping a tensor in terms of another mesh."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from torch.distributed import ProcessGroup
 from regent._common.errors import SpmdTypeError
 from regent._ir.specs import contiguous_strides
 from regent._spmd import reports
-from regent._spmd.ambient import NO_MESH, CurrentMesh, changed, here, is_type_checking
+from regent._spmd.ambient import NO_MESH, CurrentMesh, here, is_type_checking, override
+from regent._spmd.axis_groups import axes_in, normalize_axis
 from regent._spmd.declarations import PartitionSpec, axes_of, has_local_type, spec_of
-from regent._spmd.groups import normalize_axis
-from regent._spmd.plain import axes_in
 from regent._spmd.settings import setting_of
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis
+from regent._typecheck.operands import Violation
 
 
-def normalize_mesh(axes: Any) -> frozenset[MeshAxis]:
+def normalize_mesh(axes: object) -> frozenset[MeshAxis]:
     """The axes of a mesh, without those of size 1. Raises if any two overlap."""
     listed = [axis for axis in axes_in(axes) if axis.size() > 1]
     if len(listed) > 1 and not listed[0].isorthogonal(*listed[1:]):
@@ -62,7 +62,7 @@ def _read(mesh: Any) -> CurrentMesh:
 
 
 @contextlib.contextmanager
-def set_current_mesh(axes: Any = None, *, local_axes: Iterable[Any] = ()) -> Iterator[None]:
+def set_current_mesh(axes: object = None, *, local_axes: Iterable[object] = ()) -> Iterator[None]:
     """Make a mesh current in this thread. Remote tensors need this only for `local_axes`.
 
     Args:
@@ -74,14 +74,12 @@ def set_current_mesh(axes: Any = None, *, local_axes: Iterable[Any] = ()) -> Ite
         raise SpmdTypeError("no mesh is current, so set_current_mesh needs one")
     mesh = here.mesh if axes is None else _read(axes)
     mesh_axes.names.update({axis: name for name, axis in mesh.by_name.items() if axis.layout})
-    with changed(mesh=mesh):
+    with override(mesh=mesh):
         keys = [local_axes] if isinstance(local_axes, str) else local_axes
-        local = frozenset(axis for axis in map(normalize_axis, keys) if axis.size() > 1)
+        local = {axis for axis in map(normalize_axis, keys) if axis.size() > 1}
         if local != set(mesh.axes[: len(local)]):
-            raise SpmdTypeError(
-                f"local_axes must be the outermost of {mesh.axes}, got {set(local)}"
-            )
-        with changed(mesh=mesh._replace(local_axes=local)):
+            raise SpmdTypeError(f"local_axes must be the outermost of {mesh.axes}, got {local}")
+        with override(mesh=mesh._replace(local_axes=frozenset(local))):
             yield
 
 
@@ -102,8 +100,8 @@ def current_mesh_names() -> dict[str, MeshAxis] | None:
 
 
 @reports.boundary
-def reinterpret_mesh(tensor: Tensor, type: Any, *, inplace: bool = False) -> Tensor:
-    """Tell the types of `tensor` in terms of another mesh of the same ranks. No data moves.
+def reinterpret_mesh(tensor: Tensor, type: object, *, inplace: bool = False) -> Tensor:
+    """Express the types of `tensor` in terms of another mesh of the same ranks. No data moves.
 
     Axes that both meshes have keep their types. The others must form groups that cover the same
     ranks, with one type each: ``{dp: V, cp: V}`` becomes ``{dp_cp: V}``.
@@ -114,7 +112,10 @@ def reinterpret_mesh(tensor: Tensor, type: Any, *, inplace: bool = False) -> Ten
     """
     if torch.compiler.is_compiling():
         return tensor
-    setting = setting_of(tensor)
-    if not (setting.gradual or is_type_checking() or has_local_type(tensor)):
+    adapter = setting_of(tensor)
+    if not (adapter.is_remote or is_type_checking() or has_local_type(tensor)):
         return tensor
-    return setting.regrouped(tensor, type, inplace)
+    try:
+        return adapter.regrouped(tensor, type, inplace)
+    except Violation as violation:
+        raise reports.error(violation, "reinterpret_mesh", [tensor]) from None

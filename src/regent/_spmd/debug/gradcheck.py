@@ -19,17 +19,14 @@ import torch
 from torch import Tensor
 
 from regent._ir.types import EQUAL, AxisTypes, I
-from regent._spmd import replicas
-from regent._spmd.reruns import Sample, SavedCall, Untestable
+from regent._spmd.debug import replicas
+from regent._spmd.debug.rerun import Sample, SavedCall, Untestable
 
 
 class _Precision(NamedTuple):
     dtype: torch.dtype
     step: float
     tolerance: float
-
-
-_PRECISIONS = (_Precision(torch.float64, 1e-6, 1e-4), _Precision(torch.float32, 1e-3, 2e-2))
 
 
 class _Product(NamedTuple):
@@ -44,12 +41,10 @@ def is_differentiable(sample: Sample) -> bool:
 
 def fault(call: SavedCall, source: Sample) -> str | None:
     """What is wrong with the gradient of the input `source`, if anything is."""
-    for precision in _PRECISIONS[:-1]:
-        try:
-            return _AdjointTrial(call, source, precision).fault()
-        except Untestable:
-            continue
-    return _AdjointTrial(call, source, _PRECISIONS[-1]).fault()
+    try:
+        return _AdjointTrial(call, source, _Precision(torch.float64, 1e-6, 1e-4)).fault()
+    except Untestable:
+        return _AdjointTrial(call, source, _Precision(torch.float32, 1e-3, 2e-2)).fault()
 
 
 class _AdjointTrial:
@@ -62,8 +57,8 @@ class _AdjointTrial:
 
     def fault(self) -> str | None:
         name, types = self._source.name, self._source.typed.types.gradient()
-        seeds = self._seeds(alike=False)
-        grad = self._backward(seeds)
+        grad_outputs = self._grad_outputs(alike=False)
+        grad = self._backward(grad_outputs)
         for axis in types.axes(*EQUAL):
             rows = self._ranks.rows(grad, [axis])
             if self._ranks.anywhere(replicas.differ(rows)):
@@ -71,11 +66,11 @@ class _AdjointTrial:
                     f'the gradient of {name} has to be {types.on(axis)} on axis "{axis}", but the '
                     "ranks get different ones. A sum over that axis is missing."
                 )
-        if 1 in self._factors(seeds, grad):
+        if 1 in self._factors(grad_outputs, grad):
             return None
         # If all ranks have the same gradients, a sum over them is a product with their number.
-        trials = [self._seeds(alike=True) for _ in range(2)]
-        first, second = (self._factors(seeds, self._backward(seeds)) for seeds in trials)
+        trials = [self._grad_outputs(alike=True) for _ in range(2)]
+        first, second = (self._factors(trial, self._backward(trial)) for trial in trials)
         if not first & second:
             raise Untestable(f"the gradient of {name} is not the derivative of its forward")
         factor = min(first & second, key=lambda factor: abs(math.log(factor)))
@@ -87,16 +82,17 @@ class _AdjointTrial:
             f"{'taken once too often' if factor > 1 else 'missing'}."
         )
 
-    def _factors(self, seeds: Sequence[Tensor], grad: Tensor) -> set[float]:
+    def _factors(self, grad_outputs: Sequence[Tensor], grad: Tensor) -> set[float]:
         """Those numbers of ranks, and inverses of them, by which backward may exceed forward."""
         direction = self._noise(self._point, self._source.typed.types.used())
-        slope, coarse = (self._slope(seeds, direction, n * self._precision.step) for n in (1, 3))
+        step = self._precision.step
+        slope, coarse = (self._slope(grad_outputs, direction, n * step) for n in (1, 3))
         if not (slope.scale and self._is_close(slope, coarse)):
             if slope.scale or self._ranks.anywhere(grad.any()):
                 raise Untestable(f"it has no slope in {self._source.name} that can be measured")
             return {1}
         found = self._product([(grad, direction, self._source)])
-        axes = list(self._ranks.teams)
+        axes = list(self._ranks.groups)
         subsets = (s for n in range(len(axes) + 1) for s in itertools.combinations(axes, n))
         factors = {self._ranks.size(subset) ** power for subset in subsets for power in (1, -1)}
         return {f for f in factors if self._is_close(slope, _Product(found.value / f, 0))}
@@ -104,7 +100,7 @@ class _AdjointTrial:
     def _is_close(self, a: _Product, b: _Product) -> bool:
         return abs(a.value - b.value) <= self._precision.tolerance * a.scale
 
-    def _seeds(self, alike: bool) -> list[Tensor]:
+    def _grad_outputs(self, alike: bool) -> list[Tensor]:
         return [
             self._noise(out.data, AxisTypes({}) if alike else out.typed.types.gradient())
             for out in self._targets.values()
@@ -113,9 +109,9 @@ class _AdjointTrial:
     def _noise(self, like: Tensor, types: AxisTypes) -> Tensor:
         """Values in (-1, 1) that differ between the ranks wherever `types` allows.
 
-        They are a hash, which needs no generator and is computed alike in both settings.
+        They are a hash, which needs no generator and is computed alike on plain and remote tensors.
         """
-        rank = self._ranks.position([a for a, kind in types.by_axis.items() if kind not in EQUAL])
+        rank = self._ranks.position([a for a, typ in types.by_axis.items() if typ not in EQUAL])
         count = like.new_ones(like.numel(), dtype=torch.float64).cumsum(0).view(like.shape)
         phase = count * 12.9898 + (count * 0 + rank) * 78.233 + next(self._draws) * 37.719
         return (phase.sin() * 43758.5453).frac()
@@ -127,26 +123,26 @@ class _AdjointTrial:
     def _inputs(self, point: Tensor) -> list[Tensor]:
         return [point if s is self._source else self._cast(s) for s in self._call.inputs.values()]
 
-    def _backward(self, seeds: Sequence[Tensor]) -> Tensor:
+    def _backward(self, grad_outputs: Sequence[Tensor]) -> Tensor:
         # Backward may retype a leaf, and with it all its views. Later draws depend on the types.
         point = self._point.detach().clone().requires_grad_()
 
         def differentiate(outputs: list[Tensor]) -> Tensor:
-            pairs = [(outputs[at], seed) for at, seed in zip(self._targets, seeds, strict=True)]
+            pairs = [(outputs[at], g) for at, g in zip(self._targets, grad_outputs, strict=True)]
             roots = [out for out, _ in pairs if out.requires_grad]
-            given = [seed.to(out.dtype, copy=True) for out, seed in pairs if out.requires_grad]
+            given = [g.to(out.dtype, copy=True) for out, g in pairs if out.requires_grad]
             grad = torch.autograd.grad(roots, point, given, allow_unused=True)[0] if roots else None
             return torch.zeros_like(point) if grad is None else grad
 
         with torch.enable_grad():
-            return self._call.again(self._inputs(point), differentiate).detach()
+            return self._call.rerun(self._inputs(point), differentiate).detach()
 
-    def _slope(self, seeds: Sequence[Tensor], direction: Tensor, step: float) -> _Product:
+    def _slope(self, grad_outputs: Sequence[Tensor], direction: Tensor, step: float) -> _Product:
         ends = [(self._point + sign * step * direction).to(self._point.dtype) for sign in (1, -1)]
-        high, low = (self._call.again(self._inputs(end), list) for end in ends)
+        high, low = (self._call.rerun(self._inputs(end), list) for end in ends)
         if self._ranks.anywhere(any(high[at].shape != low[at].shape for at in self._targets)):
             raise Untestable("the shapes of its results depend on the data")
-        pairs = zip(self._targets.items(), seeds, strict=True)
+        pairs = zip(self._targets.items(), grad_outputs, strict=True)
         return self._product([(g, (high[at] - low[at]) / (2 * step), y) for (at, y), g in pairs])
 
     def _product(self, factors: Sequence[tuple[Tensor, Tensor, Sample]]) -> _Product:

@@ -3,85 +3,86 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from regent import _torch
-from regent._common.call_sites import full_site, user_line
-from regent._common.errors import SpmdTypeError
 from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V, widest
 from regent._ir.writes import schema_of
-from regent._spmd import converting, labels, reports
-from regent._spmd.ambient import changed, enforcing
-from regent._spmd.plain import PLAIN
+from regent._spmd import plain_types, reports
+from regent._spmd.ambient import enforcing, override
+from regent._spmd.collectives import type_checking
+from regent._spmd.settings import PLAIN, tensors_in
 from regent._torch import Op, tree_leaves
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import conversions, local
 from regent._typecheck.conversions import Conversion
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, partition_of
+from regent._typecheck.reductions import nonlinear_reduction
 
 
-class _CollectiveForm(NamedTuple):
+class _Signature(NamedTuple):
     function: str
     src: AxisType
     dst: AxisType
 
 
-_REDUCE, _GATHER = _CollectiveForm("all_reduce", P, R), _CollectiveForm("all_gather", V, R)
-_SCATTER, _EXCHANGE = _CollectiveForm("reduce_scatter", P, V), _CollectiveForm("all_to_all", V, V)
+_REDUCE, _GATHER = _Signature("all_reduce", P, R), _Signature("all_gather", V, R)
 #: By what an operator's name contains, underscores aside.
 _FORMS = {
     "allreduce": _REDUCE,
     "allgather": _GATHER,
-    "reducescatter": _SCATTER,
-    "alltoall": _EXCHANGE,
+    "reducescatter": _Signature("reduce_scatter", P, V),
+    "alltoall": _Signature("all_to_all", V, V),
 }
 
 
-def handler_of(op: Op) -> Callable[[Op, Sequence[Any], Mapping[str, Any]], Any] | None:
+def handler_of(op: Op) -> Callable[..., object] | None:
     if op.namespace not in ("c10d", *_torch.FUNCTIONAL_COLLECTIVES):
         return None
     name = op.overloadpacket.__name__.replace("_", "")
     if "barrier" in name:
-        return lambda op, args, kwargs: op(*args, **kwargs)
+        return run_untyped
     if name in ("waittensor", "wraptensorautograd"):
         return _pass_on
     form = next((form for part, form in _FORMS.items() if part in name), None)
     return functools.partial(_collective, form) if form else _refuse
 
 
-def differentiate(real: Callable[..., Any], *args: Any) -> Any:
+def run_untyped(op: Op, /, *args: object, **kwargs: object) -> object:
+    return op(*args, **kwargs)
+
+
+def differentiate(real: Callable[..., object], *args: object) -> object:
     """Apply the autograd function of a functional collective, whose operator is then typed."""
-    for tensor in tree_leaves(args) if enforcing() else ():
-        if isinstance(tensor, Tensor) and tensor.requires_grad:
+    for tensor in tensors_in(args) if enforcing() else ():
+        if tensor.requires_grad:
             PLAIN.use(tensor, PLAIN.operand(tensor).types.used())
-    with changed(check_mode=CheckMode.TRANSPARENT):
+    with override(check_mode=CheckMode.TRANSPARENT):
         return real(*args)
 
 
-def _pass_on(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    result = op(*args, **kwargs)
-    if result is not args[0]:
-        label = PLAIN.label(args[0])
-        labels.attach(result, label.storage, label.partition)
+def _pass_on(op: Op, tensor: Tensor) -> object:
+    result = op(tensor)
+    if result is not tensor:
+        metadata = PLAIN.metadata(tensor)
+        plain_types.attach(result, metadata.storage, metadata.partition)
     return result
 
 
-def _refuse(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _refuse(op: Op, /, *args: object, **kwargs: object) -> object:
     if enforcing():
         name = op.overloadpacket.__name__.strip("_")
-        raise SpmdTypeError(
-            f"{name} has no SPMD type.\n  {user_line(full_site())}\n"
-            "Call it under no_typecheck(), and then declare what the ranks hold with mutate_type."
+        raise reports.error_at_caller(
+            f"{name} has no SPMD type.",
+            "Call it under no_typecheck(), and then declare what the ranks hold with mutate_type.",
         )
     return op(*args, **kwargs)
 
 
-def _collective(
-    form: _CollectiveForm, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def _collective(form: _Signature, op: Op, /, *args: object, **kwargs: object) -> object:
     named = schema_of(op).named(args, kwargs)
     group, reduction = _torch.group_and_reduction(named)
     is_functional = op.namespace != "c10d"
@@ -97,7 +98,7 @@ def _collective(
         try:
             typed = _result(form, reduction, operand, along, setup, is_functional)
             if in_place and setup.check_mode is not CheckMode.UNCHECKED:
-                typed = converting.overwritten(PLAIN, source, operand, typed)
+                typed = type_checking.overwritten(PLAIN, source, operand, typed)
         except Violation as violation:
             raise reports.error(violation, form.function, [source], [operand]) from None
         results.append(typed)
@@ -119,7 +120,7 @@ def _collective(
 
 
 def _result(
-    form: _CollectiveForm,
+    form: _Signature,
     reduction: str,
     operand: Operand,
     axes: Sequence[Axis],
@@ -138,12 +139,7 @@ def _result(
         )
     is_linear = reduction in ("sum", "avg", "premul_sum")
     if is_checked and not is_linear and operand.types.partial:
-        raise Violation(
-            operand.types.axes(P)[0],
-            [0],
-            f"{{call}} takes the {reduction} of {{0}}, which is Partial on axis {{axis}}.",
-            "Each rank holds one term of a sum, and only the sum of the terms means anything.",
-        )
+        raise nonlinear_reduction(operand.types.axes(P)[0], reduction)
     for axis in axes if is_checked and src is P and reduction == "sum" else ():
         if operand.types.on(axis) is V and not operand.types.blank:
             raise Violation(
@@ -167,12 +163,12 @@ def _result(
     return typed._replace(partition=partition_of([rows if undoes else (), *rest]))
 
 
-def _as_one(form: _CollectiveForm, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
+def _as_one(form: _Signature, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
     """The types of what arrives from any of a list of inputs."""
     types = widest(result.types for result in results)
     for at, result in enumerate(results if enforcing() else ()):
-        for axis, kind in result.types.by_axis.items():
-            if any((other.types.on(axis) is P) != (kind is P) for other in results):
+        for axis, typ in result.types.by_axis.items():
+            if any((other.types.on(axis) is P) != (typ is P) for other in results):
                 violation = Violation(
                     axis,
                     [at],
@@ -183,7 +179,7 @@ def _as_one(form: _CollectiveForm, sources: Sequence[Tensor], results: Sequence[
     return Typed(types)
 
 
-def _filled(form: _CollectiveForm, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
+def _filled(form: _Signature, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
     """The types of a buffer that receives `result`."""
     operand, setup = PLAIN.operand(buffer, "the output"), PLAIN.setup(buffer)
     types = operand.types
@@ -192,7 +188,7 @@ def _filled(form: _CollectiveForm, buffer: Tensor, result: Typed, axes: Sequence
         return Typed(result.types.declare(kept), operand.partition)
     try:
         by_axis = {}
-        for axis, kind in result.types.by_axis.items():
+        for axis, typ in result.types.by_axis.items():
             if axis in axes and form.dst is R and types.on(axis) not in (*EQUAL, None):
                 raise Violation(
                     axis,
@@ -202,9 +198,9 @@ def _filled(form: _CollectiveForm, buffer: Tensor, result: Typed, axes: Sequence
                     "Gather into a new buffer, or retype this one with mutate_type.",
                 )
             by_axis[axis] = local.written_on(
-                axis, 0, operand, kind, setup, erased=operand.covers, differentiable=False
+                axis, 0, operand, typ, setup, erased=operand.covers, differentiable=False
             )
-        after = types.declare({axis: kind for axis, kind in by_axis.items() if kind})
+        after = types.declare({axis: typ for axis, typ in by_axis.items() if typ})
         local.require_unshared(0, types, after, PLAIN.overlapping(buffer))
     except Violation as violation:
         raise reports.error(violation, form.function, [buffer], [operand]) from None

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import AxisType
-from regent._spmd import debug_checks, declarations, replicas
-from regent._spmd.ambient import changed, enforcing, here
+from regent._spmd import declarations
+from regent._spmd.ambient import enforcing, here, override
+from regent._spmd.debug import declared_types, replicas
 from regent._spmd.declarations import PartitionSpec, SpmdType
-from regent._spmd.settings import setting_of
-from regent._torch import tree_leaves
+from regent._spmd.settings import is_remote, tensors_in
 from regent._typecheck.operands import CheckMode
+
+T = TypeVar("T")
+Params = ParamSpec("Params")
 
 
 class _Infer:
@@ -29,17 +32,18 @@ class _Infer:
 Infer = _Infer()
 
 
-def _as_leaf(spec: Any) -> tuple[Any, ...] | None:
+def _as_leaf(spec: object) -> tuple[object, ...] | None:
     """The arguments for `assert_type`, if `spec` describes one tensor."""
     if isinstance(spec, PartitionSpec | SpmdType | AxisType):
         return (spec,)
     if isinstance(spec, Mapping) and all(hasattr(t, "backward_type") for t in spec.values()):
         return (spec,)
-    is_pair = type(spec) is tuple and len(spec) == 2 and isinstance(spec[0], Mapping)
-    return spec if is_pair and (spec[1] is None or isinstance(spec[1], PartitionSpec)) else None
+    if type(spec) is not tuple or len(spec) != 2 or not isinstance(spec[0], Mapping):
+        return None
+    return spec if isinstance(spec[1], PartitionSpec | None) else None
 
 
-def _paired(value: Any, spec: Any, path: str) -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
+def _paired(value: object, spec: Any, path: str) -> Iterator[tuple[Tensor, tuple[object, ...]]]:
     """The value decides how to read a spec, since a pair can be one leaf or two."""
     if spec is Infer:
         raise SpmdTypeError(f"{path} is Infer, which can only stand for all of in_types")
@@ -55,45 +59,43 @@ def _paired(value: Any, spec: Any, path: str) -> Iterator[tuple[Tensor, tuple[An
             raise SpmdTypeError(f"{path} has {len(spec)} entries, for {len(value)} values")
         for index, (item, entry) in enumerate(zip(value, spec, strict=True)):
             yield from _paired(item, entry, f"{path}[{index}]")
-    elif spec is not None or any(map(torch.is_tensor, tree_leaves(value))):
+    elif spec is not None or tensors_in(value):
         raise SpmdTypeError(f"{path} is {spec!r}, which does not describe {type(value).__name__}")
 
 
-def check_tree(value: Any, spec: Any, what: str, trusted: bool = False) -> None:
+def check_tree(value: object, spec: object, what: str, trusted: bool = False) -> None:
     """Assert `spec` of the tensors in `value`. If `trusted`, overwrite what they have."""
-    leaves = tree_leaves(value)
-    is_checked = here.checking or any(torch.is_tensor(t) and setting_of(t).gradual for t in leaves)
+    is_checked = here.checking or any(map(is_remote, tensors_in(value)))
     if spec is Infer or not is_checked or here.check_mode is CheckMode.UNCHECKED:
         return
     for tensor, types in list(_paired(value, spec, what)):
         if trusted:
             declarations.overwrite(tensor, declarations.stated(tensor, types), "declares it")
-            if here.debug and enforcing():
-                replicas.check(tensor, what)
+            replicas.check(tensor, what)
         else:
             declarations.declare(tensor, declarations.stated(tensor, types), what)
 
 
 def local_map(
-    *, in_types: Any = Infer, out_types: Any
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    *, in_types: object = Infer, out_types: object
+) -> Callable[[Callable[Params, T]], Callable[Params, T]]:
     """A decorator: assert the arguments' types, check the body locally, and assert the results'.
 
     Each of the two mirrors its values' structure. A tensor is described by ``{axis: type}``, a
-    `PartitionSpec` or a pair of both, and anything else by None. Debug mode tests the claim.
+    `PartitionSpec` or a pair of both, and anything else by None. Debug mode tests the types.
     """
     if out_types is Infer:
         raise SpmdTypeError("out_types must be given: local checking cannot infer a spec")
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        def locally(*args: Any, **kwargs: Any) -> Any:
-            with changed(is_global=False):
+    def decorate(function: Callable[Params, T]) -> Callable[Params, T]:
+        def locally(*args: Params.args, **kwargs: Params.kwargs) -> T:
+            with override(is_global=False):
                 result = function(*args, **kwargs)
                 check_tree(result, out_types, "out_types")
             return result
 
         @functools.wraps(function)
-        def mapped(*args: Any, **kwargs: Any) -> Any:
+        def mapped(*args: Params.args, **kwargs: Params.kwargs) -> T:
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             check_tree(args, in_types, "in_types")
@@ -101,7 +103,7 @@ def local_map(
                 name = getattr(function, "__name__", "local_map")
                 names = {id(arg): f"argument {at}" for at, arg in enumerate(args)}
                 names |= {id(arg): key for key, arg in kwargs.items()}
-                return debug_checks.verified(name, locally, function, args, kwargs, names)
+                return declared_types.verified(name, locally, function, args, kwargs, names)
             return locally(*args, **kwargs)
 
         return mapped

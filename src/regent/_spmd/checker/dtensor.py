@@ -1,10 +1,10 @@
-"""The border with DTensor, whose own operators are not checked."""
+"""Convert between SPMD types and DTensor's placements. Its own operators are not checked."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,18 @@ from regent._sharding.placements import Placement, S
 from regent._spmd import declarations
 from regent._spmd.ambient import is_type_checking, unchecked
 from regent._spmd.declarations import PartitionSpec, axes_of, spec_of
-from regent._spmd.plain import PLAIN
+from regent._spmd.settings import PLAIN
 from regent._torch import patches
 from regent._typecheck.operands import Typed
 
+if TYPE_CHECKING:  # Importing these takes long.
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
 
-def dtensor_placement_to_spmd_type(placement: Any, grad_placement: Any = None) -> Placement:
+Apply = Callable[..., Tensor]
+
+
+def dtensor_placement_to_spmd_type(placement: object, grad_placement: object = None) -> Placement:
     """``Shard`` is S and ``Partial`` is P. ``Replicate`` is I, or R if its gradient is partial."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
@@ -45,45 +51,46 @@ def spmd_type_to_dtensor_placement(spmd_type: Placement) -> Any:
     raise ValueError(f"{spmd_type!r} has no placement. For V, say which dimension with S(dim).")
 
 
-def _claim(local: Tensor, mesh: Any, placements: Sequence[Any], grads: Any) -> Typed:
-    types, entries = {}, [list[Any]() for _ in local.shape]
+def _placement_types(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[object], grads: Any
+) -> Typed:
+    types, entries = {}, [list[object]() for _ in local.shape]
     for dim, placement in enumerate(placements):
-        kind = dtensor_placement_to_spmd_type(placement, grads and grads[dim])
-        if isinstance(kind, S):
-            entries[kind.dim].append(mesh.get_group(dim))
+        typ = dtensor_placement_to_spmd_type(placement, grads and grads[dim])
+        if isinstance(typ, S):
+            entries[typ.dim].append(mesh.get_group(dim))
         else:
-            types[mesh.get_group(dim)] = kind
+            types[mesh.get_group(dim)] = typ
     return declarations.stated(local, [types, spec_of(entries)])
 
 
-def _from_local(real: Any, local: Tensor, mesh: Any, placements: Any, *rest: Any) -> Any:
-    claim = _claim(local, mesh, placements, rest[3] if len(rest) > 3 else None)
+def _from_local(
+    real: Apply, local: Tensor, mesh: DeviceMesh, placements: Sequence[object], *rest: object
+) -> Tensor:
+    typed = _placement_types(local, mesh, placements, rest[3] if len(rest) > 3 else None)
     if not (local.requires_grad and torch.is_grad_enabled()):  # R and I are then the same.
         types = PLAIN.operand(local).types
-        equal = [axis for axis in claim.types.axes(*EQUAL) if types.on(axis) in EQUAL]
-        claim = claim._replace(types=claim.types.declare({a: types.on(a) or R for a in equal}))
-    declarations.declare(local, claim, "DTensor.from_local")
+        equal = [axis for axis in typed.types.axes(*EQUAL) if types.on(axis) in EQUAL]
+        typed = typed._replace(types=typed.types.declare({a: types.on(a) or R for a in equal}))
+    declarations.declare(local, typed, "DTensor.from_local")
     with unchecked():
         return real(local, mesh, placements, *rest)
 
 
-def _to_local(real: Any, whole: Any, grads: Any) -> Any:
+def _to_local(real: Apply, dtensor: DTensor, grads: object) -> Tensor:
     with unchecked():
-        local = real(whole, grads)
+        local = real(dtensor, grads)
     PLAIN.separate(local)
     PLAIN.store(local, UNTYPED)
-    claim = _claim(local, whole.device_mesh, whole.placements, grads)
-    PLAIN.assign(local, claim, "takes it from a DTensor")
+    typed = _placement_types(local, dtensor.device_mesh, dtensor.placements, grads)
+    PLAIN.assign(local, typed, "takes it from a DTensor")
     return local
 
 
-def handler_of(cls: type) -> Callable[..., Any] | None:
+def handler_of(cls: type) -> Apply | None:
     """For one of DTensor's autograd functions, what runs in place of ``apply``."""
-    role = _torch.dtensor_role(cls)
-    if role is None:
-        return None
-    handlers: dict[str, Callable[..., Any]] = {"from_local": _from_local, "to_local": _to_local}
-    return handlers.get(role, _bypass)
+    handlers: dict[str, Apply] = {"from_local": _from_local, "to_local": _to_local}
+    return handlers.get(role, _bypass) if (role := _torch.dtensor_role(cls)) else None
 
 
 def install() -> None:
@@ -91,13 +98,13 @@ def install() -> None:
         patches.around_to_local(cls, _to_local_without_grad)
 
 
-def _to_local_without_grad(real: Any, tensor: Any, grad_placements: Any) -> Any:
+def _to_local_without_grad(real: Apply, tensor: DTensor, grad_placements: object) -> Tensor:
     if torch.is_grad_enabled() or not is_type_checking():
         return real(tensor, grad_placements=grad_placements)
     return _to_local(lambda x, grads: real(x, grad_placements=grads), tensor, grad_placements)
 
 
-def _bypass(real: Any, *args: Any, **kwargs: Any) -> Any:
+def _bypass(real: Apply, *args: object, **kwargs: object) -> Tensor:
     with unchecked():
         return real(*args, **kwargs)
 
@@ -107,11 +114,11 @@ class TensorSharding(PartitionSpec):
 
     __module__ = "regent.spmd"
 
-    def __new__(cls, *dim_shardings: Any) -> Any:
+    def __new__(cls, *dim_shardings: object) -> TensorSharding:
         return tuple.__new__(cls, dim_shardings)
 
 
-def spmd_redistribute(x: Any, src: TensorSharding, dst: TensorSharding) -> Any:
+def spmd_redistribute(x: DTensor, src: TensorSharding, dst: TensorSharding) -> DTensor:
     """Redistribute the DTensor `x`, which has to be sharded as `src`, to `dst`."""
     from torch.distributed.tensor import Replicate, Shard
 

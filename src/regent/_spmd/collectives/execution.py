@@ -1,7 +1,7 @@
-"""Run a collective or a cast, forward and backward, on the ranks of a `AxisGroup`.
+"""Run a collective or a cast, forward and backward, on the ranks of an `AxisGroup`.
 
-A dimension is cut into one row for each rank, the team works on rows, and rows are joined
-again. So each kind of step is written once for V and ``S(i)``, in both settings.
+A dimension is cut into one row for each rank, the group works on rows, and rows are joined
+again. So each step is written once for V and ``S(i)``, on plain and remote tensors.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regent._spmd.settings import AxisGroup, Trusted
+from regent._spmd.axis_groups import AxisGroup
+from regent._spmd.settings import Trusted
 from regent._typecheck.conversions import EXCHANGE, FIRST, GATHER, KEEP, PICK, PLACE, SCATTER, SUM
 
 
 class ShardLayout(NamedTuple):
-    """How the ranks' pieces make up a whole."""
+    """How the ranks' shards make up the full tensor."""
 
     dim: int = 0
     #: Whether they are stacked along a dimension that they lack, and not concatenated.
@@ -55,34 +56,37 @@ class CollectiveStep(NamedTuple):
         return self.action == KEEP and self.dtypes(dtype) == (dtype, dtype)
 
 
-def run(step: CollectiveStep, team: AxisGroup, tensor: Tensor) -> Tensor:
+def run(step: CollectiveStep, group: AxisGroup, tensor: Tensor) -> Tensor:
     """The result has memory of its own, unless the step `is_identity`."""
     if step.is_identity(tensor.dtype):
         return tensor
     working, out = step.dtypes(tensor.dtype)
-    return _act(step, team, tensor.to(working)).to(out).detach()
+    return _act(step, group, tensor.to(working)).to(out).detach()
 
 
-def _act(step: CollectiveStep, team: AxisGroup, x: Tensor) -> Tensor:
+def _act(step: CollectiveStep, group: AxisGroup, x: Tensor) -> Tensor:
     action, cut, joined = step.action, step.cut, step.joined
     if action == KEEP:
         return x
     if action == SUM:
-        return team.sum(x)
+        return group.all_reduce(x)
     if action == FIRST:
-        index = team.index(x)
+        index = group.rank(x)
         if isinstance(index, int):
             return torch.zeros_like(x) if index else x.clone()
         return x.masked_fill(index != 0, 0)
     if action == GATHER:
-        return _join(team.gather(_padded(x, joined)), joined)
+        return _join(group.all_gather(_padded(x, joined)), joined)
     if action == SCATTER:
-        return _trimmed(team.scatter(_rows(x, cut, team.size)), cut, team)
+        shard = group.reduce_scatter(_rows(x, cut, group.size))
+        if cut.sizes is None:
+            return shard
+        return shard.narrow(cut.dim, 0, cut.sizes[group.rank(shard)]).contiguous()
     if action == PICK:
-        return _pick(x, cut, team)
+        return _pick(x, cut, group)
     if action == PLACE:
-        own, index = _padded(x, joined), team.index(x)
-        rows = own.new_zeros(team.size, *own.shape)
+        own, index = _padded(x, joined), group.rank(x)
+        rows = own.new_zeros(group.size, *own.shape)
         if isinstance(index, int):
             rows[index] = own
         else:
@@ -90,24 +94,25 @@ def _act(step: CollectiveStep, team: AxisGroup, x: Tensor) -> Tensor:
         return _join(rows, joined)
     assert action == EXCHANGE
     if cut.sizes is not None and joined.sizes is not None:
-        return team.exchange_uneven(x, cut.sizes, joined.sizes)
-    return _join(team.exchange(_rows(x, cut, team.size)), joined)
+        return group.all_to_all(x, cut.sizes, joined.sizes)
+    ones = [1] * group.size
+    return _join(group.all_to_all(_rows(x, cut, group.size), ones, ones), joined)
 
 
-def _pick(x: Tensor, cut: ShardLayout, team: AxisGroup) -> Tensor:
-    index = team.index(x)
+def _pick(x: Tensor, cut: ShardLayout, group: AxisGroup) -> Tensor:
+    index = group.rank(x)
     if not isinstance(index, int):
-        return _rows(x, cut, team.size).index_select(0, index.view(1))[0]
+        return _rows(x, cut, group.size).index_select(0, index.view(1))[0]
     if cut.sizes is None:
-        piece = _rows(x, cut, team.size)[index]
+        shard = _rows(x, cut, group.size)[index]
     else:
-        piece = x.split(list(cut.sizes), cut.dim)[index]
-    return piece.clone(memory_format=torch.contiguous_format)
+        shard = x.split(list(cut.sizes), cut.dim)[index]
+    return shard.clone(memory_format=torch.contiguous_format)
 
 
 def _rows(x: Tensor, cut: ShardLayout, count: int) -> Tensor:
     if cut.sizes is not None:
-        return torch.stack([_padded(piece, cut) for piece in x.split(list(cut.sizes), cut.dim)])
+        return torch.stack([_padded(shard, cut) for shard in x.split(list(cut.sizes), cut.dim)])
     if not cut.stacked:
         x = x.unflatten(cut.dim, (count, x.shape[cut.dim] // count))
     return x.movedim(cut.dim, 0) if cut.dim else x
@@ -117,41 +122,33 @@ def _join(rows: Tensor, joined: ShardLayout) -> Tensor:
     dim = joined.dim
     if joined.sizes is not None:
         return torch.cat([rows[k].narrow(dim, 0, n) for k, n in enumerate(joined.sizes)], dim)
-    whole = rows.movedim(0, dim).contiguous() if dim else rows
-    return whole if joined.stacked else whole.flatten(dim, dim + 1)
+    full = rows.movedim(0, dim).contiguous() if dim else rows
+    return full if joined.stacked else full.flatten(dim, dim + 1)
 
 
-def _padded(piece: Tensor, pieces: ShardLayout) -> Tensor:
-    """Backends want equal pieces, so shorter ones travel with zeros after them."""
-    if pieces.sizes is None:
-        return piece
-    spare = max(pieces.sizes) - piece.shape[pieces.dim]
-    return torch.nn.functional.pad(piece, [0, 0] * (piece.dim() - 1 - pieces.dim) + [0, spare])
+def _padded(shard: Tensor, layout: ShardLayout) -> Tensor:
+    """Backends want equal shards, so shorter ones travel with zeros after them."""
+    if layout.sizes is None:
+        return shard
+    spare = max(layout.sizes) - shard.shape[layout.dim]
+    return torch.nn.functional.pad(shard, [0, 0] * (shard.dim() - 1 - layout.dim) + [0, spare])
 
 
-def _trimmed(piece: Tensor, cut: ShardLayout, team: AxisGroup) -> Tensor:
-    if cut.sizes is None:
-        return piece
-    return piece.narrow(cut.dim, 0, cut.sizes[team.index(piece)]).contiguous()
-
-
-class Stepper(NamedTuple):
-    """Runs steps on one team, and keeps their results' types up to date."""
-
-    team: AxisGroup
-    #: ``run(step, team, tensor)``, with whatever the setting wants around it.
-    run: Callable[[CollectiveStep, AxisGroup, Tensor], Tensor]
+#: `run`, or a wrapper of it that types the result.
+Run = Callable[[CollectiveStep, AxisGroup, Tensor], Tensor]
 
 
 class Differentiable(Trusted):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, step: CollectiveStep, stepper: Stepper) -> Tensor:
-        ctx.step, ctx.stepper = step.backward(tensor.dtype), stepper
-        result = stepper.run(step, stepper.team, tensor)
+    def forward(
+        ctx: Any, tensor: Tensor, step: CollectiveStep, group: AxisGroup, run: Run
+    ) -> Tensor:
+        ctx.step, ctx.group, ctx.run = step.backward(tensor.dtype), group, run
+        result = run(step, group, tensor)
         return tensor.view_as(tensor) if result is tensor else result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         if torch.is_grad_enabled() and grad.requires_grad:
-            return Differentiable.apply(grad, ctx.step, ctx.stepper), None, None
-        return ctx.stepper.run(ctx.step, ctx.stepper.team, grad), None, None
+            return Differentiable.apply(grad, ctx.step, ctx.group, ctx.run), None, None, None
+        return ctx.run(ctx.step, ctx.group, grad), None, None, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,21 +12,12 @@ from regent import _torch
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import I, P, R, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import converting, reports
-from regent._spmd.settings import AxisGroup
-from regent._spmd.steps import CollectiveStep, ShardLayout
+from regent._spmd import reports
+from regent._spmd.axis_groups import AxisGroup
+from regent._spmd.collectives import type_checking
+from regent._spmd.collectives.execution import CollectiveStep, ShardLayout
 from regent._typecheck import conversions
-from regent._typecheck.conversions import (
-    EXCHANGE,
-    GATHER,
-    PICK,
-    PLACE,
-    SCATTER,
-    SUM,
-    Conversion,
-    dimension,
-    normal,
-)
+from regent._typecheck.conversions import EXCHANGE, GATHER, PICK, PLACE, SCATTER, Conversion
 
 Options = Mapping[str, Any] | None
 _BACKWARD_OPTIONS = ("op_dtype", "out_dtype", "async_op", "backward_options")
@@ -35,7 +25,7 @@ _BACKWARD_OPTIONS = ("op_dtype", "out_dtype", "async_op", "backward_options")
 
 def all_reduce(
     x: Tensor,
-    axis: Any,
+    axis: object,
     *,
     src: Placement = P,
     dst: Placement,
@@ -66,7 +56,7 @@ def all_reduce(
 
 def all_gather(
     x: Tensor,
-    axis: Any,
+    axis: object,
     *,
     src: Placement = V,
     dst: Placement,
@@ -79,7 +69,7 @@ def all_gather(
 ) -> Tensor:
     """``V | S(i) -> R | I``: stack the ranks' values along `gather_dim`, or concatenate along i.
 
-    Backward is a reduce-scatter for R, and keeps the rank's own piece for I. `split_sizes` gives
+    Backward is a reduce-scatter for R, and keeps the rank's own shard for I. `split_sizes` gives
     every rank's length, if they differ. The other options are those of `all_reduce`.
     """
     dtypes = (op_dtype, out_dtype, backward_options)
@@ -88,7 +78,7 @@ def all_gather(
 
 def reduce_scatter(
     x: Tensor,
-    axis: Any,
+    axis: object,
     *,
     src: Placement = P,
     dst: Placement = V,
@@ -99,7 +89,7 @@ def reduce_scatter(
     async_op: bool = False,
     backward_options: Options = None,
 ) -> Tensor:
-    """``P -> V | S(i)``: each rank gets its entry of `scatter_dim` of the sum, or its piece of i.
+    """``P -> V | S(i)``: each rank gets its entry of `scatter_dim` of the sum, or its shard of i.
 
     Backward is an all-gather. `split_sizes` gives every rank's length, if they differ. The other
     options are those of `all_reduce`.
@@ -110,7 +100,7 @@ def reduce_scatter(
 
 def all_to_all(
     x: Tensor,
-    axis: Any,
+    axis: object,
     *,
     src: Placement = V,
     dst: Placement = V,
@@ -135,7 +125,7 @@ def all_to_all(
 
 def convert(
     x: Tensor,
-    axis: Any,
+    axis: object,
     *,
     src: Placement,
     dst: Placement,
@@ -156,7 +146,7 @@ def convert(
 
 def reinterpret(
     x: Tensor,
-    axis: Any,
+    axis: object,
     *,
     src: Placement,
     dst: Placement,
@@ -177,7 +167,7 @@ def reinterpret(
 
 def redistribute(
     x: Tensor,
-    axis: Any,
+    axis: object,
     *,
     src: Placement,
     dst: Placement,
@@ -188,23 +178,23 @@ def redistribute(
 ) -> Tensor:
     """``any -> any``: whichever collective or `convert` keeps the meaning of `x`."""
     _require_tensor(x)
-    function = conversions.route(normal(src, x.dim()), normal(dst, x.dim()))
+    function = conversions.route(conversions.normal(src, x.dim()), conversions.normal(dst, x.dim()))
     return _apply(function, x, axis, src, dst, (op_dtype, out_dtype, backward_options))
 
 
-def invariant_to_replicate(x: Tensor, axis: Any, **options: Any) -> Tensor:
+def invariant_to_replicate(x: Tensor, axis: object, **options: Any) -> Tensor:
     """``I -> R``, by `convert`."""
     return convert(x, axis, src=I, dst=R, **options)
 
 
-def shard(x: Tensor, axis: Any, *, src: Placement, dst: Placement, **options: Any) -> Tensor:
+def shard(x: Tensor, axis: object, *, src: Placement, dst: Placement, **options: Any) -> Tensor:
     """``R | I -> S(i)``, by `convert`."""
     if not isinstance(dst, S):
         raise ValueError(f"shard needs dst=S(dim), got {dst!r}")
     return convert(x, axis, src=src, dst=dst, **options)
 
 
-def unshard(x: Tensor, axis: Any, *, src: Placement, dst: Placement, **options: Any) -> Tensor:
+def unshard(x: Tensor, axis: object, *, src: Placement, dst: Placement, **options: Any) -> Tensor:
     """``S(i) -> R | I``, by `all_gather`."""
     if not isinstance(src, S):
         raise ValueError(f"unshard needs src=S(dim), got {src!r}")
@@ -212,59 +202,38 @@ def unshard(x: Tensor, axis: Any, *, src: Placement, dst: Placement, **options: 
 
 
 #: A dimension and the ranks' lengths along it, as the script gave them.
-Given = tuple[int | None, Sequence[int] | None]
+Split = tuple[int | None, Sequence[int] | None]
 
 
 def _apply(
     function: str,
     x: Tensor,
-    axis: Any,
+    axis: object,
     src: Placement,
     dst: Placement,
     dtypes: tuple[torch.dtype | None, torch.dtype | None, Options],
     *,
-    cut: Given = (None, None),
-    join: Given = (None, None),
+    cut: Split = (None, None),
+    join: Split = (None, None),
     expert_mode: bool = True,
     in_place: bool = False,
 ) -> Tensor:
     _require_tensor(x)
-    src, dst = normal(src, x.dim()), normal(dst, x.dim())
+    src, dst = conversions.normal(src, x.dim()), conversions.normal(dst, x.dim())
     row = conversions.find(function, src, dst, expert_mode)
-    team = converting.team_of(_whole_batch(x), axis)
-    cuts, joins = _pieces(row.forward, x, team, src, dst, cut, join)
+    group = type_checking.axis_group_of(_unbatched(x), axis)
+    cuts, joins = _layouts(row.forward, x, group, src, dst, cut, join)
     _check_options(*dtypes)
     step = CollectiveStep(row.forward, row.backward, cuts, joins, *dtypes)
-    conversion = Conversion(
-        function,
-        src,
-        dst,
-        row,
-        stacked=joins.dim if joins.stacked else None,
-        unbound=cuts.dim if cuts.stacked else None,
-    )
+    stacked, unbound = joins.dim if joins.stacked else None, cuts.dim if cuts.stacked else None
+    conversion = Conversion(function, src, dst, row, stacked, unbound)
     try:
-        return _run(conversion, step, axis, team, in_place, x)
+        return type_checking.apply(conversion, step, axis, group, in_place, x)
     except SpmdTypeError as failure:
         raise reports.without_frames(failure)  # noqa: B904
 
 
-def _run(
-    conversion: Conversion,
-    step: CollectiveStep,
-    axis: Any,
-    team: AxisGroup,
-    in_place: bool,
-    x: Tensor,
-) -> Tensor:
-    if _torch.is_transforming():  # No dimension is negative, so a last one shifts none.
-        again = functools.partial(_run, conversion, step, axis, team, in_place)
-        return _torch.beneath_vmap(again, x)
-    _require_backward_dtype(conversion.function, step, x)
-    return converting.apply(conversion, step, x, axis, team, in_place)
-
-
-def _whole_batch(x: Tensor) -> Tensor:
+def _unbatched(x: Tensor) -> Tensor:
     return _torch.unwrapped(x) if _torch.is_transforming() else x
 
 
@@ -275,90 +244,89 @@ def _require_tensor(x: object) -> None:
         raise SpmdTypeError("a DTensor has placements. Redistribute it, or pass its to_local().")
 
 
-def _pieces(
-    action: str, x: Tensor, team: AxisGroup, src: Placement, dst: Placement, cut: Given, join: Given
+def _layouts(
+    op: str, x: Tensor, group: AxisGroup, src: Placement, dst: Placement, cut: Split, join: Split
 ) -> tuple[ShardLayout, ShardLayout]:
     cuts = joins = ShardLayout()
-    if action == EXCHANGE and (cut[1] is not None or join[1] is not None):
-        return _uneven_exchange(x, team, src, dst, cut, join)
+    if op == EXCHANGE and (cut[1] is not None or join[1] is not None):
+        return _uneven_exchange(x, group, src, dst, cut, join)
     stacks = not (isinstance(src, S) or isinstance(dst, S))
-    if action in (SCATTER, PICK, EXCHANGE):
-        cuts = _described(dst, cut, stacks, x.dim(), team)
+    if op in (SCATTER, PICK, EXCHANGE):
+        cuts = _described(dst, cut, stacks, x.dim(), group)
         length = x.shape[cuts.dim]
-        if action == PICK and not stacks and length % team.size:
-            chunk = -(-length // team.size)
-            sizes = [max(min(chunk, length - k * chunk), 0) for k in range(team.size)]
+        if op == PICK and not stacks and length % group.size:
+            chunk = -(-length // group.size)
+            sizes = [max(min(chunk, length - k * chunk), 0) for k in range(group.size)]
             cuts = ShardLayout(cuts.dim, False, tuple(sizes))
         if cuts.sizes is not None and sum(cuts.sizes) != length:
             raise ValueError(f"split_sizes {list(cuts.sizes)} do not add up to {length}")
-        if cuts.sizes is None and (length != team.size if stacks else length % team.size):
+        if cuts.sizes is None and (length != group.size if stacks else length % group.size):
             raise ValueError(
                 f"dimension {cuts.dim} of a tensor of shape {list(x.shape)} has to be "
-                f"{'' if stacks else 'a multiple of '}{team.size}, the size of the axis"
+                f"{'' if stacks else 'a multiple of '}{group.size}, the size of the axis"
             )
-    if action in (GATHER, PLACE, EXCHANGE):
-        joins = _described(src, join, stacks, x.dim() + (stacks and action != EXCHANGE), team)
-    return _even(cuts, x, team, False), _even(joins, x, team, True)
+    if op in (GATHER, PLACE, EXCHANGE):
+        joins = _described(src, join, stacks, x.dim() + (stacks and op != EXCHANGE), group)
+    return _even(cuts, x, group, False), _even(joins, x, group, True)
 
 
 def _described(
-    placement: Placement, given: Given, stacks: bool, ndim: int, team: AxisGroup
+    placement: Placement, given: Split, stacks: bool, ndim: int, group: AxisGroup
 ) -> ShardLayout:
     dim, sizes = given
     if isinstance(placement, S):
-        if dim is not None and dimension(dim, ndim) != placement.dim:
+        if dim is not None and conversions.dimension(dim, ndim) != placement.dim:
             raise ValueError(f"dimension {dim} was given beside {placement}. Leave it out.")
         dim = placement.dim
     if sizes is not None and stacks:
         raise ValueError("split_sizes needs S(dim). Values that are stacked have one shape.")
-    return ShardLayout(
-        dimension(dim or 0, ndim), stacks, None if sizes is None else _sizes(sizes, team)
-    )
+    lengths = None if sizes is None else _sizes(sizes, group)
+    return ShardLayout(conversions.dimension(dim or 0, ndim), stacks, lengths)
 
 
-def _sizes(sizes: Sequence[int], team: AxisGroup) -> tuple[int, ...]:
+def _sizes(sizes: Sequence[int], group: AxisGroup) -> tuple[int, ...]:
     lengths = tuple([int(size) for size in sizes])
-    if len(lengths) != team.size or min(lengths) < 0:
-        raise ValueError(f"expected a length for each of {team.size} ranks, got {list(lengths)}")
+    if len(lengths) != group.size or min(lengths) < 0:
+        raise ValueError(f"expected a length for each of {group.size} ranks, got {list(lengths)}")
     return lengths
 
 
-def _even(pieces: ShardLayout, x: Tensor, team: AxisGroup, is_own: bool) -> ShardLayout:
-    """Without sizes if they are equal. With `is_own`, `x` is one of the pieces."""
-    if pieces.sizes is None:
-        return pieces
-    equal = min(pieces.sizes) == max(pieces.sizes)
-    index = 0 if equal else _own_index(x, team, pieces.sizes)
-    if is_own and x.shape[pieces.dim] != pieces.sizes[index]:
+def _even(layout: ShardLayout, x: Tensor, group: AxisGroup, is_own: bool) -> ShardLayout:
+    """Without sizes if they are equal. With `is_own`, `x` is one of the shards."""
+    if layout.sizes is None:
+        return layout
+    equal = min(layout.sizes) == max(layout.sizes)
+    index = 0 if equal else _own_index(x, group, layout.sizes)
+    if is_own and x.shape[layout.dim] != layout.sizes[index]:
         raise ValueError(
-            f"split_sizes gives this rank {pieces.sizes[index]}, and it has {x.shape[pieces.dim]}"
+            f"split_sizes gives this rank {layout.sizes[index]}, and it has {x.shape[layout.dim]}"
         )
-    return ShardLayout(pieces.dim) if equal else pieces
+    return ShardLayout(layout.dim) if equal else layout
 
 
-def _own_index(x: Tensor, team: AxisGroup, sizes: Sequence[int]) -> int:
-    index = team.index(_whole_batch(x))
+def _own_index(x: Tensor, group: AxisGroup, sizes: Sequence[int]) -> int:
+    index = group.rank(_unbatched(x))
     if not isinstance(index, int):
         raise ValueError(
-            f"a remote tensor has one shape on all ranks, and these pieces are {list(sizes)}. "
+            f"a remote tensor has one shape on all ranks, and these shards are {list(sizes)}. "
             "Pad it, or make this call inside a remote function."
         )
     return index
 
 
 def _uneven_exchange(
-    x: Tensor, team: AxisGroup, src: Placement, dst: Placement, cut: Given, join: Given
+    x: Tensor, group: AxisGroup, src: Placement, dst: Placement, cut: Split, join: Split
 ) -> tuple[ShardLayout, ShardLayout]:
     for side, (dim, _) in ((dst, cut), (src, join)):
-        if _described(side, (dim, None), False, x.dim(), team).dim:
+        if _described(side, (dim, None), False, x.dim(), group).dim:
             raise ValueError("all_to_all takes split sizes only along dimension 0")
-    even = (len(x) // team.size,) * team.size
-    sent, received = [even if sizes is None else _sizes(sizes, team) for _, sizes in (cut, join)]
+    even = (len(x) // group.size,) * group.size
+    sent, received = [even if sizes is None else _sizes(sizes, group) for _, sizes in (cut, join)]
     if sum(sent) != len(x):
         raise ValueError(f"input_split_sizes {list(sent)} do not add up to {len(x)}")
     if sent == received == even:
         return ShardLayout(), ShardLayout()
-    _own_index(x, team, sent if sent != even else received)
+    _own_index(x, group, sent if sent != even else received)
     return ShardLayout(0, False, sent), ShardLayout(0, False, received)
 
 
@@ -372,16 +340,3 @@ def _check_options(op_dtype: object, out_dtype: object, backward: Options) -> No
                 raise ValueError(f"backward_options takes {_BACKWARD_OPTIONS}, and got {key!r}")
         deeper = backward.get("backward_options")
         _check_options(backward.get("op_dtype"), backward.get("out_dtype"), deeper)
-
-
-def _require_backward_dtype(function: str, step: CollectiveStep, x: Tensor) -> None:
-    backward = step.backward(x.dtype)
-    needs_grad = x.requires_grad and torch.is_grad_enabled()
-    if needs_grad and step.adjoint in (SUM, SCATTER) and backward.op_dtype is None:
-        for dtype in (x.dtype, *step.dtypes(x.dtype), backward.out_dtype):
-            if dtype is not None and dtype.itemsize < 4:
-                raise ValueError(
-                    f"the backward of this {function} sums gradients over the ranks, and {dtype} "
-                    "would round them. Choose the dtype of that sum, as in "
-                    "backward_options={'op_dtype': torch.float32}."
-                )

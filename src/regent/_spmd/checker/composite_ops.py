@@ -1,0 +1,150 @@
+"""Follow shards through composite calls, whose operators lose track of them in global mode.
+
+Operators see only local sizes. So they cannot tell which dimension a reshape means to be the
+sharded one where a rank's shard has length 1, nor that a loss divides by the rank's own count.
+`CORRECTIONS` repairs the types of those results afterwards.
+
+A product flattens its batch dimensions on the way to a kernel, and a length of 1 leaves no trace in
+the flattened shape. So a call in `FLATTENING` is typed by tracing it on longer meta tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regent._common.limits import MAX_PLANS
+from regent._ir.schemas import substitute
+from regent._ir.types import P, V
+from regent._spmd import plain_types
+from regent._spmd.ambient import CurrentMesh, here, override, unchecked
+from regent._spmd.checker.operator_call import Args, Kwargs
+from regent._spmd.settings import PLAIN, is_typed, operand_of, setting_of, tensors_in, typed_of
+from regent._torch import tree_leaves
+from regent._typecheck import partitions
+from regent._typecheck.operands import Setup, Typed, Violation, partition_of
+
+
+def _inferring(result: Tensor, source: Tensor, sizes: object, first: int = 0) -> None:
+    """`sizes` are those of the result from dimension `first` on."""
+    if isinstance(sizes, Sequence) and -1 in sizes:
+        before = (source.shape, typed_of(source).entries(source.dim()))
+        after = (result.shape, typed_of(result).entries(result.dim()))
+        if (entries := partitions.inferred(*before, *after, first + sizes.index(-1))) != after[1]:
+            setting_of(result).metadata(result).partition = partition_of(entries)
+
+
+def _reshape(result: Tensor, input: Tensor, *sizes: object, **named: object) -> None:
+    sizes = (*sizes, *named.values())
+    _inferring(result, input, sizes[0] if isinstance(sizes[0], Sequence) else sizes)
+
+
+def _unflatten(result: Tensor, input: Tensor, dim: int, sizes: Sequence[int]) -> None:
+    _inferring(result, input, sizes, dim % input.dim())
+
+
+def _flatten(result: Tensor, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> None:
+    if result.dim() < input.dim() and input.numel():
+        span = slice(start_dim % input.dim(), end_dim % input.dim() + 1)
+        setup = setting_of(input).setup(input)
+        before = typed_of(input).entries(input.dim())
+        given = [tuple(filter(setup.checks_shards, entry)) for entry in before]
+        entries = partitions.flattened(input.shape, given, span)
+        setting_of(result).metadata(result).partition = partition_of(entries)
+
+
+def _averaged(result: Tensor, input: Tensor, dims: Sequence[int]) -> None:
+    """The operators summed over `dims`, and then divided by a local length."""
+    types = typed_of(result).types
+    axes = [a for a, dim in typed_of(input).shards().items() if dim in dims and types.on(a) is P]
+    if axes:
+        types = types.declare(dict.fromkeys(axes, V)).but(means=types.means.union(axes))
+        setting_of(result).assign(result, Typed(types), "takes each rank's own mean")
+
+
+def _cross_entropy(result: Tensor, input: Tensor, target: Tensor, **options: object) -> None:
+    legacy = (options["size_average"], options["reduce"])
+    if options["reduction"] == "mean" if legacy == (None, None) else False not in legacy:
+        _averaged(result, input, range(input.dim()))
+
+
+def _kl_div(result: Tensor, input: Tensor, target: Tensor, **options: object) -> None:
+    if options["reduction"] == "batchmean":
+        _averaged(result, input, [0])
+
+
+#: Each takes the result of a call, and then the call's own arguments.
+CORRECTIONS: dict[object, Any] = {
+    **dict.fromkeys((Tensor.view, Tensor.reshape, torch.reshape), _reshape),
+    **dict.fromkeys((Tensor.unflatten, torch.unflatten), _unflatten),
+    **dict.fromkeys((Tensor.flatten, torch.flatten), _flatten),
+    F.cross_entropy: _cross_entropy,
+    F.kl_div: _kl_div,
+}
+#: Composites that flatten, and take no sizes.
+FLATTENING = {
+    *(torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__),
+    *(torch.einsum, torch.tensordot, torch.inner, Tensor.inner),
+    *(F.linear, F.scaled_dot_product_attention, torch.repeat_interleave, Tensor.repeat_interleave),
+}
+_traced: dict[object, Typed | None] = {}
+
+
+def call_flattening(func: Callable[..., Any], /, *args: object, **kwargs: object) -> Tensor:
+    leaves = tree_leaves((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    short = next(filter(_has_short_shard, tensors), None)
+    if short is None or "out" in kwargs or not all(map(is_typed, tensors)):
+        return func(*args, **kwargs)
+    key = (func, here.token, *kwargs, *map(_described, leaves))
+    if key not in _traced:
+        if len(_traced) >= MAX_PLANS:
+            _traced.clear()
+        _traced[key] = _trace(func, args, kwargs, setting_of(short).setup(short))
+    if (typed := _traced[key]) is None:
+        return func(*args, **kwargs)
+    with override(is_global=False):
+        result = func(*args, **kwargs)
+    adapter = setting_of(result)
+    types = adapter.typed(result).types.declare(dict.fromkeys(typed.types.axes(P), P))
+    adapter.assign(result, typed._replace(types=types), "sums over a sharded dimension", tensors)
+    return result
+
+
+def _has_short_shard(tensor: Tensor) -> bool:
+    dims = typed_of(tensor).shards().values() if 1 in tensor.shape and is_typed(tensor) else ()
+    return any(tensor.shape[dim] == 1 for dim in dims)
+
+
+def _described(leaf: object) -> object:
+    return (leaf.shape, leaf.dtype, typed_of(leaf)) if isinstance(leaf, Tensor) else leaf
+
+
+def _trace(func: Callable[..., Any], args: Args, kwargs: Kwargs, setup: Setup) -> Typed | None:
+    """None if the real operands have something wrong with them that they can show better."""
+    for typed in (operand_of(tensor).typed for tensor in tensors_in((args, kwargs))):
+        if any(map(setup.checks_shards, set(typed.types.axes(V)) - set(typed.shards()))):
+            return None
+    args, kwargs = substitute(Tensor, _doubled, args, kwargs)
+    mesh = CurrentMesh(setup.axes, setup.local_axes)
+    try:
+        with override(mesh=mesh, strict=False, debug=False, tracing=False), torch.no_grad():
+            typed = PLAIN.typed(func(*args, **kwargs))
+        return typed._replace(partition=partitions.settled(typed.partition))
+    except (RuntimeError, Violation):
+        return None
+
+
+def _doubled(tensor: Tensor) -> Tensor:
+    typed = operand_of(tensor).typed
+    entries = typed.entries(tensor.dim())
+    shape = [size * 2 if axes else size for size, axes in zip(tensor.shape, entries, strict=True)]
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # Autocast mixes them.
+    with unchecked():
+        stand_in = torch.empty(shape, dtype=dtype, device="meta")
+    plain_types.attach_new(stand_in, typed.types, {}, typed.partition)
+    return stand_in

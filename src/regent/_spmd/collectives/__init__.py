@@ -1,0 +1,1 @@
+"""The typed collectives and casts, such as `all_reduce` and `convert`."""

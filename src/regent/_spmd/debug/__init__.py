@@ -1,0 +1,1 @@
+"""Debug mode, which tests declared types against the data."""
