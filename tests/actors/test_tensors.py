@@ -9,7 +9,7 @@ import torch
 
 import regent
 from regent import Actor, ActorError, RemoteError, S, endpoint, errors
-from regent._rpc import buffers
+from regent._rpc.message import pool
 from tests.actors.cast import Counter
 from tests.launch.support import PATIENCE, Gate, everywhere, fail_on, hold_rank
 
@@ -63,7 +63,7 @@ def test_shared_memory_is_reused_and_takes_no_descriptors(spawn, one):
     before, files = (open_files(), actor.run.call_one(open_files).get()), set()
     for _ in range(40):
         actor.run.call_one(len, tensor).get()
-        files.update(buffers.pool._files[-1:])
+        files.update(pool._files[-1:])
     assert len(files) <= 10
     del files
     for _ in range(40):

@@ -15,7 +15,7 @@ import zmq
 import regent
 from regent import S, WorkerLostError
 from regent._launch import handshake, keys, modules
-from regent._rpc import curve
+from regent._rpc import zeromq
 from tests.actors.cast import Counter
 from tests.hosts.conftest import Loopback
 from tests.launch.support import PATIENCE, ends, everywhere, fail_on, timeouts
@@ -77,28 +77,29 @@ def test_strangers_are_refused_and_disturb_nothing(spread, launcher, tmp_path):
                 except ConnectionResetError:
                     pass
         with zmq.Context() as context, context.socket(zmq.DEALER) as unencrypted:
-            unencrypted.linger, monitor = 0, unencrypted.get_monitor_socket(curve.ENDINGS)
+            unencrypted.linger, monitor = 0, unencrypted.get_monitor_socket(zeromq.ENDINGS)
             unencrypted.connect(f"tcp://{address}")
             unencrypted.send(bait)
             assert monitor.poll(PATIENCE * 1000)
-            curve.hang_up(unencrypted, monitor)
+            unencrypted.disable_monitor()
+            monitor.close(0)
         with pytest.raises(ConnectionError, match="it has another key"):
-            handshake.ask(address, curve.Key(keys.new_key()), "stop")
-        half_right = curve.Key(keys.new_key())  # It knows the agent's public key, and no more.
-        half_right.server = curve.Key(launcher.key).server
+            handshake.ask(address, zeromq.Key(keys.new_key()), "stop")
+        half_right = zeromq.Key(keys.new_key())  # It knows the agent's public key, and no more.
+        half_right.server = zeromq.Key(launcher.key).server
         with pytest.raises(ConnectionError, match="it has another key"):
             handshake.ask(address, half_right, "stop")
         assert total(spread) == 6
         assert silent.recv(1)
     assert not marker.exists()
-    assert handshake.ask(address, curve.Key(launcher.key), "describe")["workers"] == 2
+    assert handshake.ask(address, zeromq.Key(launcher.key), "describe")["workers"] == 2
 
 
 def test_the_key_is_in_no_command_line_or_environment(spread, launcher):
     for agent in launcher.agents.values():
         for process in (psutil.Process(agent.pid), *psutil.Process(agent.pid).children(True)):
             assert launcher.key.decode() not in json.dumps([process.cmdline(), process.environ()])
-    assert launcher.key.decode() not in repr(launcher) + repr(curve.Key(launcher.key))
+    assert launcher.key.decode() not in repr(launcher) + repr(zeromq.Key(launcher.key))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import regent
 from regent._launch import handshake, keys
 from regent._launch.launchers import on_ray, ray_host
-from regent._rpc.curve import Key
+from regent._rpc.zeromq import Key
 
 HEAD, PLAIN, FOUR, EIGHT = {}, {"CPU": 8}, {"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 8}
 
@@ -61,9 +61,9 @@ def test_importing_launchers_imports_neither_ray_nor_torch():
 
 def test_a_host_takes_only_the_key_that_was_announced():
     key, other, host = keys.new_key(), keys.new_key(), ray_host.RayHost()
-    with ray_host.sending(other, *host.open_letterbox("127.0.0.1")), pytest.raises(TimeoutError):
+    with ray_host.sending(other, *host.open_key_socket("127.0.0.1")), pytest.raises(TimeoutError):
         host.start_agent(ray_host.digest(key), False, 0.2)
-    with ray_host.sending(key, *host.open_letterbox("127.0.0.1")):
+    with ray_host.sending(key, *host.open_key_socket("127.0.0.1")):
         address = host.start_agent(ray_host.digest(key), False, 30)
     try:
         assert handshake.ask(address, Key(key), "describe")["gpus"] == 0

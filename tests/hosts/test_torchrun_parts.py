@@ -10,14 +10,16 @@ import regent
 from regent._launch import handshake, keys
 from regent._launch.launchers import on_torchrun
 from regent._launch.launchers.torchrun_ranks import Leader, follow
-from regent._rpc import curve
+from regent._rpc import zeromq
 
 KEY = keys.new_key()
 
 
 def agent_pid(address):
-    dialled, answer = handshake.dial(address, curve.Key(KEY), {"ask": "describe"}, is_patient=True)
-    curve.hang_up(*dialled)
+    client, answer = handshake.connect(
+        address, zeromq.Key(KEY), {"ask": "describe"}, is_patient=True
+    )
+    client.close()
     return answer["pid"]
 
 
@@ -48,10 +50,10 @@ def test_ranks_keep_their_agents_until_they_hear_the_status():
         ]
         try:
             [address] = leader.agents(30)
-            connection, answer = handshake.dial(address, curve.Key(KEY), {"ask": "describe"})
+            connection, answer = handshake.connect(address, zeromq.Key(KEY), {"ask": "describe"})
             os.kill(answer["pid"], signal.SIGKILL)
-            assert connection[1].poll(30_000)
-            curve.hang_up(*connection)
+            assert connection.monitor.poll(30_000)
+            connection.close()
             assert (successor := agent_pid(address)) != answer["pid"]
         finally:
             leader.end(7)

@@ -28,7 +28,7 @@ def local_producers():
             function(pipe, *args)
 
     def family(pipe):
-        """The ids of a producer, its warden and its loader's worker. Then it ignores everything."""
+        """The pids of a producer, its subreaper and loader's worker. Then it ignores everything."""
         loader = iter(DataLoader(range(99), num_workers=1, collate_fn=lambda _: os.getpid()))
         pipe.send([os.getpid(), os.getppid(), next(loader)])
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

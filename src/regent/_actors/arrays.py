@@ -7,29 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def _is_tensor(data: object) -> bool:
-    return isinstance(data, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def _is_array(data: object) -> bool:
-    return isinstance(data, getattr(sys.modules.get("numpy"), "ndarray", ()))
+def _is_instance(data: object, module: str, name: str) -> bool:
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
 def checked(data: Any, name: str, written: bool = False) -> Any:
     """The same memory, outside autograd."""
-    if _is_tensor(data):
+    if _is_instance(data, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if type(data.detach()) is not torch.Tensor or data.layout != torch.strided or data.is_meta:
             raise TypeError(f"{name} takes a plain dense tensor here, got {type(data).__name__}")
         return data.detach()
-    if not _is_array(data):
+    if not _is_instance(data, "numpy", "ndarray"):
         raise TypeError(f"{name} takes a tensor or a NumPy array, got {type(data).__name__}")
     if written and not data.flags.writeable:
         raise ValueError(f"{name} has to write to its array, which is read-only")
     return data
 
 
-def require_dtype(data: Any, dtype: Any) -> None:
+def require_dtype(data: Any, dtype: object) -> None:
     if type(data.dtype) is not type(dtype) or data.dtype != dtype:
         raise TypeError(f"the buffer holds {dtype!r}, and this data is {data.dtype!r}")
 
@@ -44,17 +40,17 @@ def empty(shape: Sequence[int], dtype: Any) -> Any:
 
 def row_major(data: Any) -> Any:
     """`data` itself if it is laid out so."""
-    if _is_tensor(data):
+    if _is_instance(data, "torch", "Tensor"):
         return data.contiguous()
     return data if data.flags.c_contiguous else data.copy()
 
 
 def for_sending(data: Any) -> Any:
-    return data.cpu() if _is_tensor(data) else row_major(data)
+    return data.cpu() if _is_instance(data, "torch", "Tensor") else row_major(data)
 
 
-def assign(target: Any, value: Any) -> None:
-    if not _is_tensor(target):
+def assign(target: Any, value: object) -> None:
+    if not _is_instance(target, "torch", "Tensor"):
         target[...] = value
         return
     torch = sys.modules["torch"]

@@ -9,27 +9,31 @@ import time
 import warnings
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from regent._actors import encoding
 from regent._actors.node import CALL, PROBE, Address, CallOutcome, here
-from regent._actors.waits import Pending, Trail, current
+from regent._actors.waits import Pending, ProbePath, current
 from regent._common import limits
 from regent._common.errors import ActorError, StallWarning, WorkerLostError
 from regent._common.future import Future
 from regent._common.grid import format_coords
 from regent._common.stall_clock import stall_clock
 from regent._common.tracebacks import Raised
-from regent._rpc.buffers import MAPPED_BYTES, Cargo, Parts
-from regent._rpc.local_connections import Wire
+from regent._rpc.connections import Connection
+from regent._rpc.message import MAPPED_BYTES, Message, Parts
 
 _ids = itertools.count(1)
 #: An actor with this many unfinished calls will not miss the next for a moment.
 _BUSY_CALLS = 64
 #: How long an error waits to learn how a process died.
-_INQUEST_SECONDS = 5.0
+_EXIT_REASON_SECONDS = 5.0
 #: How long a reply says anything about an actor's load or health.
 _STALE_SECONDS = 0.25
+
+_clients: weakref.WeakValueDictionary[tuple[str, str], RpcClient] = weakref.WeakValueDictionary()
+_clients_lock = threading.RLock()
 
 
 class SupervisorClient(NamedTuple):
@@ -39,7 +43,7 @@ class SupervisorClient(NamedTuple):
     target: str
     slot: int
 
-    def ask(self, method: str, *args: Any) -> PendingCall:
+    def ask(self, method: str, *args: object) -> PendingCall:
         return service(self.address, self.target).ask(method, self.slot, *args)
 
 
@@ -69,31 +73,31 @@ def error_from(raised: Raised, callee: Callee, method: str) -> BaseException:
 
 
 class PendingCall(Pending[Any]):
-    wire: Wire | None = None
+    connection: Connection | None = None
     has_failed = False
     outcome: int | None = None
 
-    def __init__(self, line: Line, method: str, cost: int) -> None:
+    def __init__(self, client: RpcClient, method: str, cost: int) -> None:
         Future.__init__(self)
-        self.id, self.line, self.method, self.cost = next(_ids), line, method, cost
+        self.id, self.line, self.method, self.cost = next(_ids), client, method, cost
 
     def answer(self, outcome: int, backlog: int, parts: Parts | OSError) -> None:
-        line = self.line
-        line.backlog = backlog and (backlog, time.monotonic())
+        client = self.line
+        client.backlog = (backlog, time.monotonic()) if backlog else None
         if self.method not in ("__watch__", "__stop__", "__init__") or outcome:
-            line.is_down = outcome > CallOutcome.RAISED and self.id > line.born
+            client.is_down = outcome > CallOutcome.RAISED and self.id > client.restarted_after
         if outcome:
             self.outcome = outcome
             self.fail(functools.partial(self._raise, outcome, parts))
         else:
-            line.forget(self)
+            client.forget(self)
             self._complete(functools.partial(encoding.loads, parts))
 
     def abandon(self) -> None:
-        self.line.is_down = self.id > self.line.born
+        self.line.is_down = self.id > self.line.restarted_after
         self.fail(self._raise_loss)
 
-    def fail(self, produce: Any) -> None:
+    def fail(self, produce: Callable[[], object]) -> None:
         self.has_failed = True
         self.line.forget(self)
         self._complete(produce)
@@ -101,9 +105,8 @@ class PendingCall(Pending[Any]):
     def _raise(self, outcome: int, parts: Parts | OSError) -> NoReturn:
         callee, content = self.line.callee, encoding.loads(parts)
         if outcome == CallOutcome.REFUSED:
-            raise ActorError(
-                f"{callee.label() or 'the target'} {content}", None, dict(callee.coords)
-            )
+            target = callee.label() or "the target"
+            raise ActorError(f"{target} {content}", None, dict(callee.coords))
         method, raised = content
         raise error_from(raised, callee, method)
 
@@ -111,44 +114,40 @@ class PendingCall(Pending[Any]):
         callee, reason, was_closed = self.line.callee, "cannot be reached", False
         if callee.supervisor is not None:
             try:
-                reason, was_closed = callee.supervisor.ask("inquest").result(_INQUEST_SECONDS)
+                reason, was_closed = callee.supervisor.ask("inquest").result(_EXIT_REASON_SECONDS)
             except Exception:
                 reason = "is gone"
-        error = WorkerLostError(
-            f"the process of {callee.label() or 'a peer'} {reason}", dict(callee.coords)
-        )
+        peer = callee.label() or "a peer"
+        error = WorkerLostError(f"the process of {peer} {reason}", dict(callee.coords))
         error._was_closed = was_closed
         raise error
 
     def _callees(self) -> list[str]:
         return [] if self._done else [self.line.callee.label(self.method) or self.method]
 
-    def _probe(self, trail: Trail) -> None:
-        if self.wire is not None and not self._done:
-            self.wire.send((PROBE, self.id, self.line.target, "", trail), encoding.NOTHING)
+    def _probe(self, path: ProbePath) -> None:
+        if self.connection is not None and not self._done:
+            self.connection.send((PROBE, self.id, self.line.target, "", path), encoding.NOTHING)
 
 
 class _HeldCall(NamedTuple):
     #: None if `after` is to give the target's new address.
     call: PendingCall | None
-    header: tuple[Any, ...]
-    cargo: Cargo
+    header: tuple[object, ...]
+    message: Message
     after: Future[Any] | None
 
 
-class Line:
-    _lines: weakref.WeakValueDictionary[tuple[str, str], Line] = weakref.WeakValueDictionary()
-    _creation = threading.RLock()
-
+class RpcClient:
     def __init__(self, address: Address, target: str, callee: Callee) -> None:
         self.address, self.target, self.callee = address, target, callee
         self.pending: dict[int, PendingCall] = {}
         #: How many calls, anybody's, the target had yet to finish at its latest reply, and when.
-        self.backlog: Any = 0
+        self.backlog: tuple[int, float] | None = None
         #: Whether its latest call found it gone.
         self.is_down = False
         #: Earlier calls than this were for an actor that has been restarted since.
-        self.born = 0
+        self.restarted_after = 0
         self.has_dropped = False
         self._pinged = 0.0
         self._nbytes = 0
@@ -156,24 +155,24 @@ class Line:
         self._lock = threading.RLock()
 
     @classmethod
-    def to(cls, address: Address, target: str, callee: Callee) -> Line:
+    def to(cls, address: Address, target: str, callee: Callee) -> RpcClient:
         """All references to a target share one, which is what keeps their calls in order."""
-        with cls._creation:
-            line = cls._lines.get((address.name, target))
-            if line is None:
-                line = cls._lines[address.name, target] = cls(address, target, callee)
+        with _clients_lock:
+            client = _clients.get((address.name, target))
+            if client is None:
+                client = _clients[address.name, target] = cls(address, target, callee)
             elif callee.supervisor is None:  # It has nobody to ask where a replacement listens.
-                line.address = address
-            return line
+                client.address = address
+            return client
 
-    def ask(self, method: str, *args: Any) -> PendingCall:
+    def ask(self, method: str, *args: object) -> PendingCall:
         return self.send(method, encoding.dump_arguments(method, args, {}, per_rank=False)[0])
 
     def send(
         self,
         method: str,
-        cargo: Cargo,
-        options: Any = None,
+        message: Message,
+        options: object = None,
         after: Future[Any] | None = None,
         via: str | None = None,
     ) -> PendingCall:
@@ -183,9 +182,8 @@ class Line:
         """
         if here.is_forked:
             here.open()
-        call = PendingCall(
-            self, method, max(cargo.nbytes, MAPPED_BYTES) if cargo.file else cargo.nbytes
-        )
+        cost = max(message.nbytes, MAPPED_BYTES) if message.file else message.nbytes
+        call = PendingCall(self, method, cost)
         takes_room = not method.startswith("__")
         if takes_room and self._is_full():
             self._wait_for_room()
@@ -197,9 +195,9 @@ class Line:
                 self.pending[call.id] = call
                 self._nbytes += call.cost
             if after is None and not self._held:
-                self._transmit(call, header, cargo)
+                self._transmit(call, header, message)
                 return call
-            self._held.append(_HeldCall(call, header, cargo, after))
+            self._held.append(_HeldCall(call, header, message, after))
         if after is not None:
             after._listen(lambda: here.soon(self._release))
         return call
@@ -211,27 +209,27 @@ class Line:
             self._held.append(_HeldCall(None, (), encoding.NOTHING, found))
             found._listen(lambda: here.soon(self._release))
 
-    def _transmit(self, call: PendingCall, header: tuple[Any, ...], cargo: Cargo) -> None:
+    def _transmit(self, call: PendingCall, header: tuple[object, ...], message: Message) -> None:
         try:
-            wire = call.wire = here.wire_to(self.address)
+            connection = call.connection = here.connection_to(self.address)
         except OSError as error:
-            return call.fail(functools.partial(_raise, error))
+            return call.fail(functools.partial(throw, error))
         here.expected[call.id] = call
-        wire.send(header, cargo, len(self.pending) > _BUSY_CALLS)
-        if wire.is_lost and here.expected.pop(call.id, None) is not None:
+        connection.send(header, message, len(self.pending) > _BUSY_CALLS)
+        if connection.is_lost and here.expected.pop(call.id, None) is not None:
             call.abandon()
 
     def _release(self) -> None:
         with self._lock:
             while self._held and ((after := self._held[0].after) is None or after.done()):
-                call, header, cargo, _ = self._held.popleft()
-                has_failed = after is not None and after.exception() is not None
-                if call is None:
-                    self.address = self.address if has_failed else after.result()  # type: ignore[union-attr]
-                elif has_failed:
-                    call.fail(after.result)  # type: ignore[union-attr]
-                else:
-                    self._transmit(call, header, cargo)
+                call, header, message, _ = self._held.popleft()
+                if after is not None and after.exception() is not None:
+                    if call is not None:
+                        call.fail(after.result)
+                elif call is not None:
+                    self._transmit(call, header, message)
+                elif after is not None:
+                    self.address = after.result()
 
     def forget(self, call: PendingCall) -> None:
         with self._lock:
@@ -274,9 +272,9 @@ class Line:
                 oldest._block(has_room)
 
 
-def _raise(error: BaseException) -> NoReturn:
+def throw(error: BaseException) -> NoReturn:
     raise error
 
 
-def service(address: Address, target: str) -> Line:
-    return Line.to(address, target, Callee())
+def service(address: Address, target: str) -> RpcClient:
+    return RpcClient.to(address, target, Callee())

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+#: A function on dataless tensors, or ``"wait"``.
+Propagate: TypeAlias = Callable[..., object] | str | None
 
 
 class Actor:
@@ -20,18 +22,20 @@ class Actor:
     __module__ = "regent"
 
 
-class Marking(NamedTuple):
-    propagate: Any
+class EndpointOptions(NamedTuple):
+    propagate: Propagate
     explicit_response_port: bool
 
 
 @overload
 def endpoint(method: F, /) -> F: ...
 @overload
-def endpoint(*, propagate: Any = ..., explicit_response_port: bool = ...) -> Callable[[F], F]: ...
 def endpoint(
-    method: Any = None, /, *, propagate: Any = None, explicit_response_port: bool = False
-) -> Any:
+    *, propagate: Propagate = ..., explicit_response_port: bool = ...
+) -> Callable[[F], F]: ...
+def endpoint(
+    method: F | None = None, /, *, propagate: Propagate = None, explicit_response_port: bool = False
+) -> F | Callable[[F], F]:
     """Let other processes call this method, plain or async, of an `Actor`.
 
     Args:
@@ -43,14 +47,14 @@ def endpoint(
     if not (propagate is None or propagate == "wait" or callable(propagate)):
         raise ValueError(f"propagate must be a function or 'wait', got {propagate!r}")
 
-    def mark(method: Any) -> Any:
+    def mark(method: F) -> F:
         if not inspect.isfunction(method):
             raise TypeError(f"@endpoint goes on a plain method, got {method!r}")
         if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
             raise TypeError(f"{method.__name__} is a generator. Send its values to a Port instead.")
         if method.__name__.startswith("_"):
             raise ValueError(f"an endpoint's name cannot start with '_', got {method.__name__}")
-        vars(method)["_regent_endpoint"] = Marking(propagate, explicit_response_port)
+        vars(method)["_regent_endpoint"] = EndpointOptions(propagate, explicit_response_port)
         return method
 
     return mark if method is None else mark(method)
@@ -70,12 +74,12 @@ def is_async(cls: type) -> bool:
     return any(map(is_async_function, [*endpoints_of(cls).values(), *filter(None, hooks)]))
 
 
-def is_async_function(function: Any) -> bool:
+def is_async_function(function: Callable[..., object]) -> bool:
     """It sees through a decorator whose plain wrapper returns the coroutine."""
     return inspect.iscoroutinefunction(inspect.unwrap(function, stop=inspect.iscoroutinefunction))
 
 
-def outline(function: Any, skip: int) -> inspect.Signature:
+def signature_of(function: Callable[..., object], skip: int) -> inspect.Signature:
     """What a caller has to know of its parameters, which unpickles without the actor's class."""
     parameters = list(inspect.signature(function).parameters.values())
     for _ in range(skip):
@@ -91,14 +95,16 @@ def outline(function: Any, skip: int) -> inspect.Signature:
     )
 
 
-def outlines(cls: type) -> dict[str, inspect.Signature]:
+def signatures(cls: type) -> dict[str, inspect.Signature]:
     return {
-        name: outline(method, 1 + method._regent_endpoint.explicit_response_port)
+        name: signature_of(method, 1 + method._regent_endpoint.explicit_response_port)
         for name, method in endpoints_of(cls).items()
     }
 
 
-def check_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> None:
+def check_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

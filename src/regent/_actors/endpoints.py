@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -10,15 +11,16 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
-from regent._actors import declarations, encoding
-from regent._actors.call_queues import Callee, Line, PendingCall, SupervisorClient, service
+from regent._actors import encoding
+from regent._actors.call_queues import Callee, PendingCall, RpcClient, SupervisorClient, service
+from regent._actors.declarations import Propagate, check_arguments
 from regent._actors.encoding import Shards
 from regent._actors.hosting import HOST, CallOptions
 from regent._actors.node import Address, CallOutcome, here
 from regent._actors.ports import Port
 from regent._actors.runner import courier, log
 from regent._actors.values import ValueMesh
-from regent._actors.waits import Gathered, Pending, Trail
+from regent._actors.waits import Gathered, Pending, ProbePath
 from regent._common.errors import ActorError, WrongMeshError
 from regent._common.future import Future
 from regent._common.grid import Grid
@@ -26,6 +28,7 @@ from regent._common.grid import Grid
 T = TypeVar("T")
 
 _SILENT = CallOptions(is_silent=True)
+_groups: weakref.WeakValueDictionary[str, ActorGroup] = weakref.WeakValueDictionary()
 
 
 class TensorServices(Protocol):
@@ -35,54 +38,46 @@ class TensorServices(Protocol):
         """Deposit each slot's shards, in stream order, once they are known to be clean."""
 
     def collect(
-        self, name: str, grid: Grid, rule: Any, arguments: Any, send: Callable[[bytes], None]
-    ) -> Any:
+        self, name: str, grid: Grid, rule: Propagate, args: object, send: Callable[[bytes], None]
+    ) -> object:
         """Remote tensors for what the actors deposit under the ticket that `send` is given."""
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class ActorGroup:
     """What all references to the actors of one `spawn` share, within a process."""
 
-    _teams: weakref.WeakValueDictionary[str, ActorGroup] = weakref.WeakValueDictionary()
-    #: Only in the owner's process.
-    nursery: Any = None
-    rules: Mapping[str, Any] = {}
+    target: str
+    name: str
+    grid: Grid
+    addresses: dict[int, Address]
+    supervisor: tuple[Address, str]
+    signatures: Mapping[str, inspect.Signature]
 
-    def __init__(
-        self,
-        target: str,
-        name: str,
-        grid: Grid,
-        addresses: Mapping[int, Address],
-        supervisor: tuple[Address, str],
-        outlines: Mapping[str, inspect.Signature],
-    ) -> None:
-        self.target, self.name, self.grid, self.supervisor = target, name, grid, supervisor
-        self.addresses, self.outlines = dict(addresses), outlines
+    def __post_init__(self) -> None:
+        #: These two are set only in the owner's process.
+        self.factory: Any = None
+        self.rules: Mapping[str, Propagate] = {}
         #: In the owner's process, which alone can restart them: the slots that it has stopped.
         self.stopped: set[int] = set()
         #: The ``(endpoint, number of arguments, *keywords)`` that are known to fit.
-        self.accepted: set[tuple[Any, ...]] = set()
+        self.accepted: set[tuple[object, ...]] = set()
         self.turns = itertools.count(int.from_bytes(os.urandom(2)))
-        self._lines: dict[int, Line] = {}
-        self._teams[target] = self
+        self._clients: dict[int, RpcClient] = {}
+        _groups[self.target] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields = (self.target, self.name, self.grid, self.addresses, self.supervisor, self.outlines)
-        return _team, fields
+    def __reduce__(self) -> tuple[object, ...]:
+        return _find_group, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     def target_of(self, slot: int) -> str:
         return f"{self.target}-{slot}"
 
-    def line(self, slot: int) -> Line:
-        if slot not in self._lines:
+    def client(self, slot: int) -> RpcClient:
+        if slot not in self._clients:
             coords = tuple(self.grid.coords(slot).items())
             callee = Callee(self.name, coords, SupervisorClient(*self.supervisor, slot))
-            self._lines[slot] = Line.to(self.addresses[slot], self.target_of(slot), callee)
-        return self._lines[slot]
-
-    def move(self, slot: int, address: Address) -> None:
-        self.addresses[slot] = self.line(slot).address = address
+            self._clients[slot] = RpcClient.to(self.addresses[slot], self.target_of(slot), callee)
+        return self._clients[slot]
 
     def engine(self) -> TensorServices:
         supervisor: Any = here.targets.get(self.supervisor[1])
@@ -93,12 +88,9 @@ class ActorGroup:
             )
         return supervisor.instance.engine()
 
-    def hand_over(self, shards: Shards, slots: Sequence[int]) -> Future[Any]:
-        return self.engine().hand_over(shards, slots)
 
-
-def _team(target: str, *fields: Any) -> ActorGroup:
-    return ActorGroup._teams.get(target) or ActorGroup(target, *fields)
+def _find_group(target: str, *fields: Any) -> ActorGroup:
+    return _groups.get(target) or ActorGroup(target, *fields)
 
 
 class _Arrival(Pending[T]):
@@ -106,9 +98,9 @@ class _Arrival(Pending[T]):
         super().__init__()
         self._unanswered = unanswered
 
-    def _probe(self, trail: Trail) -> None:
+    def _probe(self, path: ProbePath) -> None:
         for call in self._unanswered.copy():
-            call._probe(trail)
+            call._probe(path)
 
 
 class Replies(Generic[T]):
@@ -137,13 +129,13 @@ class Replies(Generic[T]):
 class Endpoint:
     """One endpoint of a mesh of actors. Calls from one process reach each actor in order."""
 
-    def __init__(self, team: ActorGroup, grid: Grid, name: str) -> None:
-        self._team, self._grid, self._name = team, grid, name
+    def __init__(self, group: ActorGroup, grid: Grid, name: str) -> None:
+        self._group, self._grid, self._name = group, grid, name
 
     def __repr__(self) -> str:
-        return f"<endpoint {self._team.name}.{self._name}>"
+        return f"<endpoint {self._group.name}.{self._name}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
             f"{self._name} is an endpoint. Say which actors to call, as in "
             f"{self._name}.call(...), or with call_one, choose, broadcast or stream."
@@ -152,67 +144,64 @@ class Endpoint:
     def _send(
         self,
         slots: Sequence[int],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
         options: CallOptions | None = None,
     ) -> list[PendingCall]:
-        team, name, ready = self._team, self._name, None
-        if (form := (name, len(args), *kwargs)) not in team.accepted:
-            declarations.check_arguments(f"{team.name}.{name}", team.outlines[name], args, kwargs)
-            if len(team.accepted) < 1000:
-                team.accepted.add(form)
-        cargo, shards = encoding.dump_arguments(name, args, kwargs)
+        group, name, ready = self._group, self._name, None
+        if (form := (name, len(args), *kwargs)) not in group.accepted:
+            check_arguments(f"{group.name}.{name}", group.signatures[name], args, kwargs)
+            if len(group.accepted) < 1000:
+                group.accepted.add(form)
+        message, shards = encoding.dump_arguments(name, args, kwargs)
         if shards is not None:
-            ready = team.hand_over(shards, slots)
+            ready = group.engine().hand_over(shards, slots)
             options = (options or CallOptions())._replace(shards=shards.ticket)
-        calls = [team.line(slot).send(name, cargo, options, ready) for slot in slots]
+        calls = [group.client(slot).send(name, message, options, ready) for slot in slots]
         for call in calls if options and options.is_silent else ():
-            call._listen(functools.partial(_mention_if_lost, call, ready))
+            call._listen(functools.partial(_report_if_lost, call, ready))
         return calls
 
     def _least_loaded(self) -> int:
         slots = self._grid.workers
-        turn = next(self._team.turns) % len(slots)
-        return min(slots[turn:] + slots[:turn], key=lambda slot: self._team.line(slot).load())
+        turn = next(self._group.turns) % len(slots)
+        return min(slots[turn:] + slots[:turn], key=lambda slot: self._group.client(slot).load())
 
-    def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
+    def call(self, /, *args: object, **kwargs: object) -> Future[ValueMesh[Any]]:
         """Call every actor. The future fails as soon as any of them does."""
-        grid = self._grid
+        grid, slots = self._grid, self._grid.workers
+        calls = self._send(slots, args, kwargs)
+        return Gathered(calls, lambda all_: ValueMesh(grid, dict(zip(slots, all_, strict=True))))
 
-        def arrange(results: list[Any]) -> ValueMesh[Any]:
-            return ValueMesh(grid, dict(zip(grid.workers, results, strict=True)))
-
-        return Gathered(self._send(grid.workers, args, kwargs), arrange)
-
-    def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def call_one(self, /, *args: object, **kwargs: object) -> Future[Any]:
         """Call the only actor."""
         if len(slots := self._grid.workers) != 1:
             raise ValueError(
-                f"call_one needs exactly one actor, and {self._team.name} has {len(slots)} here. "
+                f"call_one needs exactly one actor, and {self._group.name} has {len(slots)} here. "
                 "Slice the mesh first, or use call or choose."
             )
         return self._send(slots, args, kwargs)[0]
 
-    def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def choose(self, /, *args: object, **kwargs: object) -> Future[Any]:
         """Call the actor with the fewest unfinished calls, sparing those known to have failed."""
         return self._send([self._least_loaded()], args, kwargs)[0]
 
-    def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
+    def broadcast(self, /, *args: object, **kwargs: object) -> None:
         """Call every actor, and want no reply. A failure goes to their owner's supervisor."""
-        if not self._team.stopped.isdisjoint(self._grid.workers):
-            name = self._team.name
+        if not self._group.stopped.isdisjoint(self._grid.workers):
+            name = self._group.name
             raise ActorError(f"{name} was stopped, so a broadcast would be lost. Restart it first.")
         self._send(self._grid.workers, args, kwargs, _SILENT)
 
-    def stream(self, /, *args: Any, **kwargs: Any) -> Replies[Any]:
+    def stream(self, /, *args: object, **kwargs: object) -> Replies[Any]:
         """Call every actor, and yield their replies as they arrive."""
         return Replies(self._send(self._grid.workers, args, kwargs))
 
-    def rref(self, /, *args: Any, **kwargs: Any) -> Any:
+    def rref(self, /, *args: object, **kwargs: object) -> Any:
         """Call every actor, and return its tensors as remote ones. The data stays where it is."""
-        team, slots, engine = self._team, self._grid.workers, self._team.engine()
-        name = f"{team.name}.{self._name}"
-        if (rule := team.rules.get(self._name)) is None:
+        group, slots, engine = self._group, self._grid.workers, self._group.engine()
+        name = f"{group.name}.{self._name}"
+        if (rule := group.rules.get(self._name)) is None:
             raise TypeError(
                 f"rref has to know what {name} returns. Declare it with "
                 "@endpoint(propagate=function) or @endpoint(propagate='wait')."
@@ -221,34 +210,38 @@ class Endpoint:
         def send(ticket: bytes) -> None:
             calls = self._send(slots, args, kwargs, CallOptions(keep=ticket))
             for slot, call in zip(slots, calls, strict=True):
-                call._listen(functools.partial(_spoil_if_failed, call, slot, ticket))
+                _on_failure(call, functools.partial(_poison, call.line, slot, ticket))
 
-        declarations.check_arguments(name, team.outlines[self._name], args, kwargs)
+        check_arguments(name, group.signatures[self._name], args, kwargs)
         return engine.collect(name, self._grid, rule, (args, kwargs), send)
 
 
-def _mention_if_lost(call: PendingCall, ready: Future[Any] | None) -> None:
+def _report_if_lost(call: PendingCall, ready: object) -> None:
     """A broadcast that its actor never saw has no other way to be heard of."""
-    line = call.line
-    if ready is not None and call.wire is None:
-        courier.submit(lambda: line.ask("__unsent__", call.method, call.exception()))
-    elif call.outcome == CallOutcome.REFUSED and not line.has_dropped:
-        line.has_dropped = True
-        log.warning("a broadcast to %s was dropped: it was stopped", line.callee.label(call.method))
+    client = call.line
+    if ready is not None and call.connection is None:
+        courier.submit(lambda: client.ask("__unsent__", call.method, call.exception()))
+    elif call.outcome == CallOutcome.REFUSED and not client.has_dropped:
+        client.has_dropped = True
+        label = client.callee.label(call.method)
+        log.warning("a broadcast to %s was dropped: it was stopped", label)
 
 
-def _spoil_if_failed(call: PendingCall, slot: int, ticket: bytes) -> None:
+def _on_failure(call: PendingCall, handler: Callable[[Any], object]) -> None:
+    """Give `handler` the call's error, if there is one, on a thread that may block."""
+    call._listen(lambda: call.has_failed and courier.submit(lambda: handler(call.exception())))
+
+
+def _poison(client: RpcClient, slot: int, ticket: bytes, error: BaseException) -> None:
     """Or the stream would wait for ever."""
-    if call.has_failed:
-        host = service(call.line.address, HOST)
-        courier.submit(lambda: host.ask("spoil", slot, ticket, call.exception()))
+    service(client.address, HOST).ask("poison", slot, ticket, error)
 
 
 def send(
     endpoint: Endpoint,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    port: Port[Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    port: Port[T] | None = None,
     selection: Literal["all", "choose"] = "all",
 ) -> None:
     """Call `endpoint`, and have each actor send its reply, or its error, straight to `port`.
@@ -265,12 +258,7 @@ def send(
     options = _SILENT if port is None else CallOptions(port=port)
     for call in endpoint._send(slots, tuple(args), dict(kwargs or {}), options):
         if port is not None:
-            call._listen(functools.partial(_forward_if_failed, call, port))
-
-
-def _forward_if_failed(call: PendingCall, port: Port[Any]) -> None:
-    if call.has_failed:
-        courier.submit(lambda: port.exception(call.exception()))  # type: ignore[arg-type]
+            _on_failure(call, port.exception)
 
 
 class Accumulator(Generic[T]):
@@ -283,7 +271,7 @@ class Accumulator(Generic[T]):
             raise TypeError("Accumulator takes an endpoint, a starting value and a function")
         self._endpoint, self._identity, self._combine = endpoint, identity, combine
 
-    def accumulate(self, /, *args: Any, **kwargs: Any) -> Future[T]:
+    def accumulate(self, /, *args: object, **kwargs: object) -> Future[T]:
         """Call every actor, and return a future of the folded replies."""
         calls = self._endpoint._send(self._endpoint._grid.workers, args, kwargs)
         return Gathered(calls, lambda all_: functools.reduce(self._combine, all_, self._identity))

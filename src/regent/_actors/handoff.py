@@ -10,21 +10,17 @@ from regent._common.future import Future
 #: A call's ticket, and a slot. Workers on threads share this table.
 Key: TypeAlias = tuple[bytes, int]
 
-_deposits: dict[Key, Future[Any]] = {}
+_deposits: dict[Key, Future[object]] = {}
 
 
-def _box(key: Key) -> Future[Any]:
-    return _deposits.setdefault(key, Future())
-
-
-def put(key: Key, produce: Callable[[], Any]) -> None:
-    _box(key)._complete(produce)
+def put(key: Key, produce: Callable[[], object]) -> None:
+    _deposits.setdefault(key, Future())._complete(produce)
 
 
 def take(key: Key) -> Any:
     """Wait for a value, and remove it."""
     try:
-        return _box(key).result()
+        return _deposits.setdefault(key, Future()).result()
     finally:
         del _deposits[key]
 

@@ -1,4 +1,4 @@
-"""An actor's life in its own process: construction, endpoints, failure and cleanup."""
+"""An actor's lifecycle in its own process: construction, endpoints, failure and cleanup."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ import functools
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from typing import Any, NamedTuple
 
 from regent._actors import declarations, encoding, handoff, waits
-from regent._actors.call_queues import Callee
+from regent._actors.call_queues import Callee, throw
 from regent._actors.node import Address, CallOutcome, CallTarget, IncomingCall, here
 from regent._actors.ports import Port, ResponsePort
 from regent._actors.runner import Runner, failure, log
-from regent._actors.surrounding import surrounded
 from regent._actors.values import Point
 from regent._common import roles
 from regent._common.grid import Grid
-from regent._rpc.buffers import Cargo
-from regent._rpc.local_connections import Wire
+from regent._rpc.connections import Connection
+from regent._rpc.message import Message
 
-SPAWNER, HOST = "spawner", "host"
+HOST = "host"
+_Context = Callable[[], contextlib.AbstractContextManager[object]]
+_Coroutine = Coroutine[object, object, object]
 
 
 class CallOptions(NamedTuple):
@@ -38,7 +39,7 @@ class CallOptions(NamedTuple):
     is_silent: bool = False
 
 
-class Identity(NamedTuple):
+class ActorIdentity(NamedTuple):
     """Which actor of which mesh."""
 
     target: str
@@ -61,57 +62,57 @@ _ORDINARY = CallOptions()
 
 
 class ActorRunner(Runner):
-    def __init__(self, life: IncomingCall, predecessor: Runner | None) -> None:
-        """`life` is the owner's call of the constructor, which is answered when the actor ends."""
+    def __init__(self, init: IncomingCall, predecessor: Runner | None) -> None:
+        """`init` is the owner's call of the constructor. The actor's end answers it."""
         super().__init__(None)
-        self.identity: Identity = life.options
+        self.identity: ActorIdentity = init.options
         self.label = self.identity.callee.label()
         #: Gives a context for each endpoint, or each step of an async one, to run in.
-        self.surround: Callable[[], Any] = contextlib.nullcontext
+        self.surround: _Context = contextlib.nullcontext
         #: Told of a call that raised, once its caller has been.
         self.after_failure: Callable[[str, BaseException], None] | None = None
-        self._life, self._predecessor = life, predecessor
+        self._init, self._predecessor = init, predecessor
         #: The owner's other open call, which a failed broadcast answers.
         self._watch: IncomingCall | None = None
         self._endpoints: dict[str, Any] = {}
-        self._constructor: Callable[[], Any] = type(None)
+        self._constructor: Callable[[], object] = type(None)
         #: What ended it, and in which method.
-        self._fatality: tuple[str, BaseException] | None = None
+        self._fatal_error: tuple[str, BaseException] | None = None
 
-    def deliver(self, letter: IncomingCall) -> None:
-        if letter.method == "__stop__":
-            self._unfinished.add((letter.wire, letter.id))
-            self.stop(drain=letter.options)._listen(letter.reply)
-        elif letter.method == "__watch__":
-            self._watch = letter
-            self.ended._listen(self._tell_owner)
-        elif letter.method == "__unsent__":
-            self._tell_owner(failure(*encoding.loads(letter.parts)[0]), CallOutcome.RAISED)
-            letter.reply()
+    def deliver(self, call: IncomingCall) -> None:
+        if call.method == "__stop__":
+            self._unfinished.add((call.connection, call.id))
+            self.stop(drain=call.options)._listen(call.reply)
+        elif call.method == "__watch__":
+            self._watch = call
+            self.ended._listen(self._notify_owner)
+        elif call.method == "__unsent__":
+            self._notify_owner(failure(*encoding.loads(call.parts)[0]))
+            call.reply()
         else:
-            super().deliver(letter)
+            super().deliver(call)
 
-    def pass_probe(self, trail: waits.Trail) -> None:
-        if trail and (predecessor := self._predecessor) is not None:
-            predecessor.pass_probe(trail)
-        super().pass_probe(trail)
+    def pass_probe(self, path: waits.ProbePath) -> None:
+        if path and (predecessor := self._predecessor) is not None:
+            predecessor.pass_probe(path)
+        super().pass_probe(path)
 
-    def hung_up(self, wire: Wire) -> None:
-        if self._life.wire is wire:
+    def on_disconnect(self, connection: Connection) -> None:
+        if self._init.connection is connection:
             self.stop(drain=False)
 
     def fail(self, method: str, error: BaseException) -> None:
-        self._fatality = self._fatality or (method, error)
+        self._fatal_error = self._fatal_error or (method, error)
         self.stop(drain=False)
 
-    def _tell_owner(self, *reply: Any) -> bool:
+    def _notify_owner(self, failed: Message | None = None) -> bool:
         watch, self._watch = self._watch, None
         if watch is not None:
-            watch.reply(*reply)
+            watch.reply(failed or encoding.NOTHING, CallOutcome.RAISED if failed else 0)
         return watch is not None
 
-    def _arguments(self, letter: IncomingCall, ticket: bytes | None) -> Any:
-        parts, letter.parts = letter.parts, ()
+    def _arguments(self, call: IncomingCall, ticket: bytes | None) -> Any:
+        parts, call.parts = call.parts, ()
         shards = () if ticket is None else handoff.take((ticket, self.identity.slot))
         return encoding.loads(parts, shards)
 
@@ -119,10 +120,10 @@ class ActorRunner(Runner):
         if self._predecessor is not None:
             self._predecessor.stop(drain=False).result()
             self._predecessor = None
-        _draw_apart(self)
+        _reseed(self)
         try:
             sys.path.extend(entry for entry in self.identity.path if entry not in sys.path)
-            (cls, *args), kwargs = self._arguments(self._life, self.identity.shards)
+            (cls, *args), kwargs = self._arguments(self._init, self.identity.shards)
             self._endpoints = declarations.endpoints_of(cls)
             self._is_async = declarations.is_async(cls)
             self._constructor = functools.partial(cls, *args, **kwargs)
@@ -137,49 +138,49 @@ class ActorRunner(Runner):
         self._constructor = type(None)
         here.leave_if_forked()
 
-    def _invoke(self, letter: IncomingCall) -> Any:
-        args, kwargs = self._arguments(letter, letter.options and letter.options.shards)
-        method = self._endpoints[letter.method]
+    def _invoke(self, call: IncomingCall) -> object:
+        args, kwargs = self._arguments(call, call.options and call.options.shards)
+        method = self._endpoints[call.method]
         if method._regent_endpoint.explicit_response_port:
-            args = (self._open_port(letter), *args)
+            args = (self._open_port(call), *args)
         if self.surround is contextlib.nullcontext:
             return method(self.instance, *args, **kwargs)
         with self.surround():
             result = method(self.instance, *args, **kwargs)
-        return surrounded(result, self.surround) if type(result) is types.CoroutineType else result
+        return _surrounded(result, self.surround) if type(result) is types.CoroutineType else result
 
-    def _open_port(self, letter: IncomingCall) -> Port[Any]:
+    def _open_port(self, call: IncomingCall) -> Port[object]:
         """Whichever comes first answers the call: a value, an exception or the actor's end."""
 
-        def settle(result: Any, error: BaseException | None) -> None:
-            if self.belongings.pop(letter, None):
+        def settle(result: object, error: BaseException | None) -> None:
+            if self.belongings.pop(call, None):
                 port.close()
-                self._answer(letter, result, error)
+                self._answer(call, result, error)
 
-        def turn_away() -> None:
+        def reject() -> None:
             port.close()
-            self._turn_away(letter)
+            self._reject(call)
 
-        port = letter.port = ResponsePort(settle)
-        self.belongings[letter] = turn_away
+        port = call.port = ResponsePort(settle)
+        self.belongings[call] = reject
         return port
 
-    def _respond(self, letter: IncomingCall, result: Any, error: BaseException | None) -> None:
-        if letter.port is None:
-            self._answer(letter, result, error)
-        elif error is not None and letter in self.belongings:
-            letter.port.exception(error)
+    def _respond(self, call: IncomingCall, result: object, error: BaseException | None) -> None:
+        if call.port is None:
+            self._answer(call, result, error)
+        elif error is not None and call in self.belongings:
+            call.port.exception(error)
         elif error is not None:
             log.error("%s failed after it had replied", self.label, exc_info=error)
         if error is not None and self.after_failure is not None:
-            self.after_failure(letter.method, error)
+            self.after_failure(call.method, error)
 
-    def _answer(self, letter: IncomingCall, result: Any, error: BaseException | None) -> None:
+    def _answer(self, call: IncomingCall, result: object, error: BaseException | None) -> None:
         here.before_reply()
-        super()._respond(letter, result, error)
+        super()._respond(call, result, error)
 
-    def _wrap(self, letter: IncomingCall, result: Any) -> Cargo:
-        options = letter.options or _ORDINARY
+    def _encode_result(self, call: IncomingCall, result: object) -> Message:
+        options = call.options or _ORDINARY
         if options.keep is not None:
             handoff.put((options.keep, self.identity.slot), _snapshot(result))
         elif options.port is not None:
@@ -188,37 +189,35 @@ class ActorRunner(Runner):
             return encoding.dumps(result)
         return encoding.NOTHING
 
-    def _complain(self, letter: IncomingCall, error: BaseException) -> None:
-        options = letter.options or _ORDINARY
+    def _reply_with_error(self, call: IncomingCall, error: BaseException) -> None:
+        options = call.options or _ORDINARY
         if options.port is not None:
-            options.port._fail(error, self.identity.callee, letter.method)
-            return letter.reply()
-        if options.is_silent and not self._tell_owner(
-            failure(letter.method, error), CallOutcome.RAISED
-        ):
+            options.port._fail(error, self.identity.callee, call.method)
+            return call.reply()
+        if options.is_silent and not self._notify_owner(failure(call.method, error)):
             log.error("another broadcast to %s failed", self.label, exc_info=error)
-        super()._complain(letter, error)
+        super()._reply_with_error(call, error)
 
-    def _turn_away(self, letter: IncomingCall) -> None:
-        if letter.options and letter.options.shards:
-            handoff.discard((letter.options.shards, self.identity.slot))
-        if self._fatality is None:
-            return super()._turn_away(letter)
-        letter.reply(failure(*self._fatality), CallOutcome.ENDED)
+    def _reject(self, call: IncomingCall) -> None:
+        if call.options and call.options.shards:
+            handoff.discard((call.options.shards, self.identity.slot))
+        if self._fatal_error is None:
+            return super()._reject(call)
+        call.reply(failure(*self._fatal_error), CallOutcome.ENDED)
 
-    def _clean_up(self) -> Any:
+    def _clean_up(self) -> object:
         cleanup = getattr(self.instance, "__cleanup__", None)
-        return cleanup and cleanup(self._fatality and self._fatality[1])
+        return cleanup and cleanup(self._fatal_error and self._fatal_error[1])
 
     def _finish(self) -> None:
         self.instance = None
         roles.actors.discard(self)
         here.before_reply()
-        if self._fatality is None:
-            self._life.reply()
+        if self._fatal_error is None:
+            self._init.reply()
             here.soon(self._unregister)
         else:  # It stays, to tell later callers why.
-            self._life.reply(failure(*self._fatality), CallOutcome.ENDED)
+            self._init.reply(failure(*self._fatal_error), CallOutcome.ENDED)
         super()._finish()
 
     def _unregister(self) -> None:
@@ -226,7 +225,28 @@ class ActorRunner(Runner):
             del here.targets[self.identity.target]
 
 
-def _snapshot(result: Any) -> Callable[[], Any]:
+async def _surrounded(coroutine: _Coroutine, context: _Context) -> object:
+    """Each step gets a context of its own, because other tasks use the thread in between."""
+    return await _steps(coroutine, context)
+
+
+@types.coroutine
+def _steps(coroutine: _Coroutine, context: _Context) -> Generator[object, object, object]:
+    resume: Callable[[Any], object] = coroutine.send
+    value: object = None
+    while True:
+        with context():
+            try:
+                awaited = resume(value)
+            except StopIteration as end:
+                return end.value
+        try:
+            resume, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            resume, value = coroutine.throw, error
+
+
+def _snapshot(result: object) -> Callable[[], object]:
     """The actor may change what it returned before a stream has collected it."""
     from regent._comm import dtensors
     from regent._rpc import payload
@@ -236,50 +256,42 @@ def _snapshot(result: Any) -> Callable[[], Any]:
     return lambda: payload.loads(skeleton, copies.__getitem__)
 
 
-class _Spawner(CallTarget):
-    """It runs on the reading thread, so the actor is there for the calls that follow."""
-
-    def deliver(self, letter: IncomingCall) -> None:
-        target = letter.options.target
-        runner = ActorRunner(letter, here.targets.get(target))  # type: ignore[arg-type]
-        here.targets[target] = runner
-        runner.start()
-
-
 class _HostService(CallTarget):
-    def deliver(self, letter: IncomingCall) -> None:
-        (slot, *rest), _ = encoding.loads(letter.parts)
-        if letter.method == "stop_all":
-            ends = [actor.stop(*rest) for actor in self._actors_in(slot)]
-            return waits.Gathered(ends, list, outlasts_failures=True)._listen(letter.reply)
-        if letter.method == "spoil":
-            handoff.put((rest[0], slot), functools.partial(_raise, *rest[1:]))
-        letter.reply()
+    """It runs on the reading thread, so a new actor is there for the calls that follow."""
 
-    @staticmethod
-    def _actors_in(slot: int) -> Iterator[ActorRunner]:
-        for target in reversed(list(here.targets.values())):
-            if isinstance(target, ActorRunner) and target.identity.slot == slot:
-                yield target
+    def deliver(self, call: IncomingCall) -> None:
+        if call.method == "__init__":
+            target = call.options.target
+            runner = here.targets[target] = ActorRunner(call, here.targets.get(target))  # type: ignore[arg-type]
+            return runner.start()
+        (slot, *rest), _ = encoding.loads(call.parts)
+        if call.method == "stop_all":
+            ends = [actor.stop(*rest) for actor in actors()[::-1] if actor.identity.slot == slot]
+            return waits.Gathered(ends, list, outlasts_failures=True)._listen(call.reply)
+        if call.method == "poison":
+            handoff.put((rest[0], slot), functools.partial(throw, *rest[1:]))
+        call.reply()
 
 
-def _draw_apart(actor: ActorRunner) -> None:
+def actors() -> list[ActorRunner]:
+    """Those of this process, the oldest first."""
+    return [target for target in list(here.targets.values()) if isinstance(target, ActorRunner)]
+
+
+def _reseed(actor: ActorRunner) -> None:
     """Forks inherit one random state, and remote functions leave one. Actors would sample alike."""
     is_first = not roles.actors
     roles.actors.add(actor)
     if is_first and roles.process_device() is not None:
         random.seed()
-        if hasattr(torch := sys.modules.get("torch"), "seed"):
-            torch.seed()  # type: ignore[union-attr, unused-ignore]
-        if hasattr(numpy := sys.modules.get("numpy.random"), "seed"):
-            numpy.seed()  # type: ignore[union-attr, unused-ignore]
+        for module in ("torch", "numpy.random"):
+            if seed := getattr(sys.modules.get(module), "seed", None):
+                seed()
 
 
-def _raise(error: BaseException) -> NoReturn:
-    raise error
-
-
-here.targets.update({SPAWNER: _Spawner(), HOST: _HostService()})
+def serve() -> None:
+    """Let this process host actors."""
+    here.serve(HOST, _HostService())
 
 
 def running(name: str) -> ActorRunner:

@@ -6,18 +6,20 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Self, TypeAlias
 
 from regent._actors import declarations, encoding, supervision
 from regent._actors.call_queues import SupervisorClient
 from regent._actors.endpoints import ActorGroup, Endpoint
-from regent._actors.hosting import SPAWNER, Identity
+from regent._actors.hosting import HOST, ActorIdentity
 from regent._actors.node import Address
 from regent._actors.waits import Gathered
 from regent._common.future import Future
 from regent._common.grid import Grid
 from regent._common.shaped import Shaped
-from regent._rpc.buffers import Cargo
+from regent._rpc.message import Message
+
+_Arguments: TypeAlias = tuple[Sequence[object], Mapping[str, object]]
 
 
 class Processes(Shaped):
@@ -37,82 +39,71 @@ class Processes(Shaped):
     def _with(self, grid: Grid) -> Self:
         return type(self)(grid, self._addresses, self._supervisor)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Processes, (self._slots, self._addresses, self._supervisor)
 
     def __repr__(self) -> str:
         return f"Mesh({self._slots})"
 
-    def spawn(self, name: str, cls: type, /, *args: Any, **kwargs: Any) -> ActorMesh:
+    def spawn(self, name: str, cls: type, /, *args: object, **kwargs: object) -> ActorMesh:
         """As `Mesh.spawn`. The calling actor becomes the owner."""
         if not isinstance(name, str) or not name:
             raise TypeError(f"spawn takes a name and then a class, got the name {name!r}")
         if not (isinstance(cls, type) and issubclass(cls, declarations.Actor)):
             raise TypeError(f"spawn takes a subclass of regent.Actor, got {cls!r}")
-        target, outlines = f"actor-{os.urandom(12).hex()}", declarations.outlines(cls)
-        team = ActorGroup(target, name, self._slots, self._addresses, self._supervisor, outlines)
-        nursery = _Nursery(team, cls)
-        nursery.start(self._slots.workers, (args, kwargs), revive=False)
-        return ActorMesh._of(team, self._slots)
+        target, signatures = f"actor-{os.urandom(12).hex()}", declarations.signatures(cls)
+        addresses = dict(self._addresses)
+        group = ActorGroup(target, name, self._slots, addresses, self._supervisor, signatures)
+        _ActorFactory(group, cls).start(self._slots.workers, (args, kwargs), is_restart=False)
+        return ActorMesh._of(group, self._slots)
 
 
-class _Birth(NamedTuple):
-    cargo: Cargo
-    #: Remote tensors were among the arguments, and have been used up.
-    is_spent: bool
+class _ActorFactory:
+    """Starts and restarts a group's actors for their owner, as long as any may need it."""
 
-
-class _Nursery:
-    """The owner's means of starting a team's actors. It lasts while any of them may need it."""
-
-    def __init__(self, team: ActorGroup, cls: type) -> None:
-        self._team, self._cls = team, cls
-        self._births: dict[int, _Birth] = {}
-        self.guardian = supervision.Guardian(team.name, self._slice_at)
-        team.nursery = self
-        team.rules = {
-            name: method._regent_endpoint.propagate
-            for name, method in declarations.endpoints_of(cls).items()
-        }
+    def __init__(self, group: ActorGroup, cls: type) -> None:
+        self._group, self._cls = group, cls
+        #: Each constructor's arguments. None if they had remote tensors, which are used up.
+        self._messages: dict[int, Message | None] = {}
+        self._supervisor = supervision.Guardian(group.name, self._slice_at)
+        group.factory = self
+        methods = declarations.endpoints_of(cls).items()
+        group.rules = {name: method._regent_endpoint.propagate for name, method in methods}
 
     def _slice_at(self, slot: int) -> ActorMesh:
-        return ActorMesh._of(self._team, Grid((), (), (slot,)))
+        return ActorMesh._of(self._group, Grid((), (), (slot,)))
 
-    def start(self, slots: Sequence[int], arguments: Any, revive: bool) -> None:
-        team, shards, ready = self._team, None, None
+    def start(self, slots: Sequence[int], arguments: _Arguments | None, is_restart: bool) -> None:
+        group, name, shards, ready = self._group, self._group.name, None, None
         if arguments is not None:
             args, kwargs = arguments
             _check_constructor(self._cls, args, kwargs)
-            cargo, shards = encoding.dump_arguments(team.name, (self._cls, *args), kwargs)
-        elif any(self._births[slot].is_spent for slot in slots):
-            raise TypeError(f"{team.name} was given remote tensors, so restart needs new arguments")
-        if revive:
-            self.guardian.stop(slots, drain=False)
-            self.guardian.dismiss(slots)
-            revivals = {
-                slot: SupervisorClient(*team.supervisor, slot).ask("revive") for slot in slots
-            }
-            for slot, revival in revivals.items():
-                team.move(slot, revival.result())
+            message, shards = encoding.dump_arguments(name, (self._cls, *args), kwargs)
+        elif any(self._messages[slot] is None for slot in slots):
+            raise TypeError(f"{name} was given remote tensors, so restart needs new arguments")
+        if is_restart:
+            self._supervisor.stop(slots, drain=False)
+            self._supervisor.dismiss(slots)
+            revived = [SupervisorClient(*group.supervisor, slot).ask("revive") for slot in slots]
+            for slot, address in zip(slots, revived, strict=True):
+                group.addresses[slot] = group.client(slot).address = address.result()
         if arguments is not None:
-            ready = team.hand_over(shards, slots) if shards else None
-            self._births.update(dict.fromkeys(slots, _Birth(cargo, shards is not None)))
+            ready = group.engine().hand_over(shards, slots) if shards else None
+            self._messages.update(dict.fromkeys(slots, None if shards else message))
         path = tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-        ticket = shards.ticket if shards else None
+        ticket, controller = shards.ticket if shards else None, group.supervisor[0]
         for slot in slots:
-            line = team.line(slot)
-            identity = Identity(
-                team.target_of(slot), team.name, team.grid, slot, team.supervisor[0], path, ticket
-            )
-            life = line.send("__init__", self._births[slot].cargo, identity, ready, via=SPAWNER)
-            line.is_down, line.born = False, life.id - 1
-            self.guardian.watch(slot, line, life)
+            client, target = group.client(slot), group.target_of(slot)
+            identity = ActorIdentity(target, name, group.grid, slot, controller, path, ticket)
+            init = client.send("__init__", self._messages[slot] or message, identity, ready, HOST)
+            client.is_down, client.restarted_after = False, init.id - 1
+            self._supervisor.watch(slot, client, init)
 
 
-def _check_constructor(cls: type, args: Any, kwargs: Any) -> None:
+def _check_constructor(cls: type, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     constructor = cls.__init__  # type: ignore[misc]
     if inspect.isfunction(constructor):
-        signature = declarations.outline(constructor, 1)
+        signature = declarations.signature_of(constructor, 1)
     elif constructor is object.__init__:
         signature = inspect.Signature()
     else:
@@ -128,17 +119,17 @@ class ActorMesh(Shaped):
     """
 
     __module__ = "regent"
-    _team: ActorGroup
+    _group: ActorGroup
     _slots: Grid
 
     def __init__(self) -> None:
         raise TypeError("an ActorMesh comes from mesh.spawn(name, Class, ...)")
 
     @classmethod
-    def _of(cls, team: ActorGroup, grid: Grid) -> Self:
+    def _of(cls, group: ActorGroup, grid: Grid) -> Self:
         mesh = object.__new__(cls)
-        mesh._team, mesh._slots = team, grid
-        vars(mesh).update({name: Endpoint(team, grid, name) for name in team.outlines})
+        mesh._group, mesh._slots = group, grid
+        vars(mesh).update({name: Endpoint(group, grid, name) for name in group.signatures})
         return mesh
 
     @property
@@ -146,9 +137,9 @@ class ActorMesh(Shaped):
         return self._slots
 
     def _with(self, grid: Grid) -> Self:
-        return self._of(self._team, grid)
+        return self._of(self._group, grid)
 
-    def _hidden_or(self, name: str) -> Any:
+    def _hidden_or(self, name: str) -> object:
         return vars(self).get(name) or getattr(self._slots, name)
 
     # A property would win over an endpoint of its name.
@@ -158,14 +149,14 @@ class ActorMesh(Shaped):
     def __getattr__(self, name: str) -> Endpoint:
         if name.startswith("_"):
             raise AttributeError(name)
-        known = ", ".join(self._team.outlines) or "none"
-        raise AttributeError(f"{self._team.name} has no endpoint {name!r}. Its endpoints: {known}.")
+        actor, known = self._group.name, ", ".join(self._group.signatures) or "none"
+        raise AttributeError(f"{actor} has no endpoint {name!r}. Its endpoints: {known}.")
 
     def __repr__(self) -> str:
-        return f"ActorMesh({self._team.name!r}, {self._slots})".replace(", )", ")")
+        return f"ActorMesh({self._group.name!r}, {self._slots})".replace(", )", ")")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self._team, self._slots)
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._of, (self._group, self._slots)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ActorMesh) and other._key == self._key
@@ -175,7 +166,7 @@ class ActorMesh(Shaped):
 
     @property
     def _key(self) -> tuple[str, Grid]:
-        return self._team.target, self._slots
+        return self._group.target, self._slots
 
     def stop(self, drain: bool = True) -> Future[None]:
         """End these actors: their children first, then their ``__cleanup__``. The processes stay.
@@ -183,20 +174,20 @@ class ActorMesh(Shaped):
         Calls already made are finished first, unless `drain` is false. Async endpoints that are
         still suspended five seconds later are cancelled.
         """
-        if self._team.nursery is not None:
-            self._team.stopped.update(self._slots.workers)
-        return supervision.stop_lines(map(self._team.line, self._slots.workers), bool(drain))
+        if self._group.factory is not None:
+            self._group.stopped.update(self._slots.workers)
+        return supervision.stop_clients(map(self._group.client, self._slots.workers), bool(drain))
 
-    def restart(self, /, *args: Any, **kwargs: Any) -> Future[None]:
+    def restart(self, /, *args: object, **kwargs: object) -> Future[None]:
         """Construct these actors anew, with their first arguments unless others are given.
 
         A process that has died is replaced. Every reference to the actors reaches the new ones.
         Only the owner's process can restart them. The future is done when they are constructed.
         """
-        nursery, slots = self._team.nursery, self._slots.workers
-        if nursery is None:
-            raise RuntimeError(f"only the process that spawned {self._team.name} can restart it")
-        nursery.start(slots, (args, kwargs) if args or kwargs else None, revive=True)
-        self._team.stopped.difference_update(slots)
-        pings = [self._team.line(slot).send("__ping__", encoding.NOTHING) for slot in slots]
+        factory, slots = self._group.factory, self._slots.workers
+        if factory is None:
+            raise RuntimeError(f"only the process that spawned {self._group.name} can restart it")
+        factory.start(slots, (args, kwargs) if args or kwargs else None, is_restart=True)
+        self._group.stopped.difference_update(slots)
+        pings = [self._group.client(slot).send("__ping__", encoding.NOTHING) for slot in slots]
         return Gathered(pings, lambda _: None)

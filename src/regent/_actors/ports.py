@@ -11,16 +11,17 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from regent._actors import encoding
-from regent._actors.call_queues import PORT, Callee, Line, error_from
+from regent._actors.call_queues import PORT, Callee, RpcClient, error_from
 from regent._actors.node import Address, CallTarget, IncomingCall, here
 from regent._actors.runner import courier
 from regent._common.future import Future
 from regent._common.tracebacks import Raised
+from regent._rpc.message import Parts
 
 T = TypeVar("T")
 
 
-def _open(method: str, parts: Any) -> Any:
+def _decode(method: str, parts: Parts | OSError) -> object:
     content = encoding.loads(parts)
     if method == "exception":
         raise content
@@ -29,23 +30,23 @@ def _open(method: str, parts: Any) -> Any:
     return content
 
 
-class _Receipt(Future[Any]):
+class _RecvFuture(Future[object]):
     """If its only wait is given up, it leaves the queue until it is asked about again.
 
     Or a loop that calls ``recv`` with a timeout would lose a value for each time that ran out.
     """
 
-    def __init__(self, queue: _PortQueue, port: Port[Any]) -> None:
+    def __init__(self, queue: _PortQueue, port: object) -> None:
         super().__init__()
         #: It keeps the port open until its value has been seen.
-        self._port: Port[Any] | None = port
+        self._port: object = port
         self._queue, self._claims, self._has_left = queue, 0, False
 
     def _rejoin(self) -> None:
         with self._queue.lock:
             if self._has_left:
                 self._has_left = False
-                self._queue.takers.appendleft(self)
+                self._queue.receivers.appendleft(self)
                 self._queue.match()
 
     def _listen(self, listener: Callable[[], object]) -> None:
@@ -60,7 +61,7 @@ class _Receipt(Future[Any]):
             if self._claims or self._has_left or (self._done and self._produce is None):
                 return
             if self._produce is None:
-                self._queue.takers.remove(self)
+                self._queue.receivers.remove(self)
             else:
                 self._queue.values.appendleft((None, self._produce))
             self._has_left, self._done, self._produce = True, 0, None
@@ -74,7 +75,7 @@ class _Receipt(Future[Any]):
             raise
         self._port = None
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[object, None, object]:
         import asyncio
 
         try:
@@ -92,34 +93,34 @@ class _PortQueue(CallTarget):
     """A sender is answered when its value is taken, so a full port holds it up."""
 
     def __init__(self) -> None:
-        #: A value that was given back has no letter left to answer.
-        self.values: deque[tuple[IncomingCall | None, Callable[[], Any]]] = deque()
-        self.takers: deque[_Receipt] = deque()
+        #: A value that was given back has no call left to answer.
+        self.values: deque[tuple[IncomingCall | None, Callable[[], object]]] = deque()
+        self.receivers: deque[_RecvFuture] = deque()
         self.lock = threading.RLock()
 
-    def deliver(self, letter: IncomingCall) -> None:
-        self.values.append((letter, functools.partial(_open, letter.method, letter.parts)))
+    def deliver(self, call: IncomingCall) -> None:
+        self.values.append((call, functools.partial(_decode, call.method, call.parts)))
         self.match()
 
-    def take(self, port: Port[Any]) -> Future[Any]:
-        self.takers.append(future := _Receipt(self, port))
+    def take(self, port: object) -> Future[Any]:
+        self.receivers.append(future := _RecvFuture(self, port))
         self.match()
         return future
 
     def match(self) -> None:
         with self.lock:
-            while self.values and self.takers:
-                letter, produce = self.values.popleft()
-                if letter is not None:
-                    letter.reply()
-                self.takers.popleft()._complete(produce)
+            while self.values and self.receivers:
+                call, produce = self.values.popleft()
+                if call is not None:
+                    call.reply()
+                self.receivers.popleft()._complete(produce)
 
     def close(self, target: str) -> None:
         with self.lock:
             del here.targets[target]
             while self.values:
-                if letter := self.values.popleft()[0]:
-                    letter.refuse("was closed")
+                if call := self.values.popleft()[0]:
+                    call.refuse("was closed")
 
 
 class Port(Generic[T]):
@@ -133,25 +134,26 @@ class Port(Generic[T]):
 
     def __init__(self) -> None:
         queue, target = _PortQueue(), f"port-{os.urandom(12).hex()}"
-        self._line = Line.to(here.address, target, PORT)
+        self._client = RpcClient.to(here.address, target, PORT)
         here.targets[target] = self._queue = queue
-        weakref.finalize(self, here.open().chores.add, lambda: queue.close(target)).atexit = False  # type: ignore[misc, unused-ignore]
+        release = weakref.finalize(self, here.open().loop.call_soon, lambda: queue.close(target))
+        release.atexit = False  # type: ignore[misc, unused-ignore]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _port_at, (self._line.address, self._line.target)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _port_at, (self._client.address, self._client.target)
 
     def send(self, value: T) -> None:
         """Queue a copy of `value` for `recv`. Blocks while the port is full."""
-        self._line.send("value", encoding.dumps(value))
+        self._client.send("value", encoding.dumps(value))
 
     def exception(self, error: BaseException) -> None:
         """Have the receiver's next future raise `error`."""
         if not isinstance(error, BaseException):
             raise TypeError(f"expected an exception, got {error!r}")
-        self._line.send("exception", encoding.dumps(error))
+        self._client.send("exception", encoding.dumps(error))
 
     def _fail(self, error: BaseException, callee: Callee, method: str) -> None:
-        self._line.send("failure", encoding.dumps((Raised.of(error), callee, method)))
+        self._client.send("failure", encoding.dumps((Raised.of(error), callee, method)))
 
     def recv(self) -> Future[T]:
         """A future for the next value."""
@@ -160,15 +162,15 @@ class Port(Generic[T]):
         return self._queue.take(self)
 
 
-class ResponsePort(Port[Any], CallTarget):
+class ResponsePort(Port[object], CallTarget):
     """The original settles its call on the spot, so the actor's next step cannot overtake that."""
 
-    def __init__(self, settle: Callable[[Any, BaseException | None], None]) -> None:
-        self._settle: Any = settle
-        self._line = Line.to(here.address, f"port-{os.urandom(12).hex()}", PORT)
-        here.targets[self._line.target] = self
+    def __init__(self, settle: Callable[[object, BaseException | None], None]) -> None:
+        self._settle = settle
+        self._client = RpcClient.to(here.address, f"port-{os.urandom(12).hex()}", PORT)
+        here.targets[self._client.target] = self
 
-    def send(self, value: Any) -> None:
+    def send(self, value: object) -> None:
         here.open()  # It raises in a forked child.
         self._settle(value, None)
 
@@ -178,24 +180,24 @@ class ResponsePort(Port[Any], CallTarget):
         here.open()
         self._settle(None, error)
 
-    def deliver(self, letter: IncomingCall) -> None:
+    def deliver(self, call: IncomingCall) -> None:
         def forward() -> None:
             try:
-                value = _open(letter.method, letter.parts)
+                value = _decode(call.method, call.parts)
             except BaseException as error:
                 self._settle(None, error)
             else:
                 self._settle(value, None)
 
-        letter.reply()
+        call.reply()
         courier.submit(forward)
 
     def close(self) -> None:
-        here.targets.pop(self._line.target, None)
+        here.targets.pop(self._client.target, None)
         self._settle = lambda *_: None
 
 
-def _port_at(address: Address, target: str) -> Port[Any]:
+def _port_at(address: Address, target: str) -> Port[object]:
     port = object.__new__(Port)
-    port._line = Line.to(address, target, PORT)
+    port._client = RpcClient.to(address, target, PORT)
     return port

@@ -49,7 +49,7 @@ class DefaultGroup:
         self._fault, self._is_closed = "", False
         self._lock = threading.Lock()
         with DefaultGroup._claim:
-            _require_vacancy()
+            _require_no_default_group()
             DefaultGroup.current = self
         settings = {
             "RANK": str(self._rank),
@@ -73,14 +73,14 @@ class DefaultGroup:
         identity, store = self.runner.identity, self._store
         grid, size = identity.grid, len(identity.grid.workers)
         try:
-            while not self._meet(size):
+            while not self._rendezvous(size):
                 store.post("leave", self._rank)
         except dist.DistStoreError as error:
             raise dist.DistStoreError(
                 f"init_process_group has to be called on all {size} ranks of {identity.name}, "
                 f"and they did not all come: {error}"
             ) from None
-        store.post("watch", self._rank).add_callback(self._heard)
+        store.post("watch", self._rank).add_callback(self._on_fault)
         backend = self.backend or ("cpu:gloo,cuda:nccl" if self._device == "cuda" else "gloo")
         dist.init_process_group(
             backend, store=store, rank=self._rank, world_size=size, timeout=timeout
@@ -91,10 +91,10 @@ class DefaultGroup:
         self._dims[_torch.default_group()] = list(names)
         self.set_timeout(timeout)
 
-    def _meet(self, size: int) -> bool:
+    def _rendezvous(self, size: int) -> bool:
         """False if it met an actor that is being replaced, whose successor has yet to come."""
-        store, team = self._store, self.runner.identity.target.rpartition("-")[0]
-        store.name = store.request("meet", team, self._rank, size)
+        store, topic = self._store, self.runner.identity.target.rpartition("-")[0]
+        store.name = store.request("rendezvous", topic, self._rank, size)
         stays = not self.runner._is_abandoned
         if not stays or store.add("staying", 1) == size:
             store.set("complete", "yes" if stays else "no")
@@ -123,18 +123,18 @@ class DefaultGroup:
     def _fail(self, method: str, error: BaseException) -> None:
         callee = self.runner.identity.callee
         self._fault = self._fault or f"{callee.label(method)} raised {type(error).__name__}"
-        self._store.post("spoil", self._fault)
-        self._sever()
+        self._store.post("poison", self._fault)
+        self._abort()
 
-    def _heard(self, watch: Future[str | None]) -> None:
+    def _on_fault(self, watch: Future[str | None]) -> None:
         """A dead peer's sockets close by themselves, but NCCL does not notice that."""
         if fault := "the process of rank 0 is gone" if watch.exception() else watch.result():
             self._fault = fault  # The first of all, of which this rank's own may be an effect.
-            timer = threading.Timer(_GRACE_SECONDS, self._sever)
+            timer = threading.Timer(_GRACE_SECONDS, self._abort)
             timer.daemon = True
             timer.start()
 
-    def _sever(self) -> None:
+    def _abort(self) -> None:
         with self._lock:
             if not self._is_closed:
                 for group, _ in _torch.known_groups():
@@ -143,8 +143,8 @@ class DefaultGroup:
     def close(self) -> None:
         """Objects such as DDP may still hold the groups, so their connections are cut too."""
         runner = self.runner
-        if runner._fatality is not None:
-            self._fail(*runner._fatality)
+        if runner._fatal_error is not None:
+            self._fail(*runner._fatal_error)
         with self._lock:
             self._is_closed = True
         groups = [group for group, _ in _torch.known_groups()]
@@ -172,7 +172,7 @@ def _destroy() -> None:
         dist.destroy_process_group()
 
 
-def _require_vacancy() -> None:
+def _require_no_default_group() -> None:
     if roles.process_device() is None:
         raise RuntimeError(
             "a process has one default process group, and the workers of local_proc_mesh are "
@@ -191,7 +191,7 @@ def _require_vacancy() -> None:
         )
 
 
-def world_of(runner: ActorRunner) -> DefaultGroup | None:
+def default_group_of(runner: ActorRunner) -> DefaultGroup | None:
     world = DefaultGroup.current
     return world if world is not None and world.runner is runner else None
 
@@ -224,7 +224,7 @@ def init_process_group(
     runner, limit = running("init_process_group"), checked_timeout(timeout)
     if not isinstance(backend, str | None):
         raise TypeError(f"backend must be a name such as 'gloo', got {backend!r}")
-    if (world := world_of(runner)) is not None:
+    if (world := default_group_of(runner)) is not None:
         if world.is_implicit and runner.instance is None:
             if backend not in (None, dist.get_backend()):
                 raise ValueError(

@@ -10,39 +10,44 @@ import queue
 import threading
 import time
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from regent._actors import encoding, waits
 from regent._actors.node import CallOutcome, CallTarget, IncomingCall, here
 from regent._common import limits
 from regent._common.future import Future
 from regent._common.tracebacks import Raised
-from regent._rpc.buffers import Cargo
-from regent._rpc.local_connections import Wire, guarded
+from regent._rpc.connections import Connection
+from regent._rpc.event_loop import guarded
+from regent._rpc.message import Message
+
+if TYPE_CHECKING:
+    from asyncio import Task
 
 log = logging.getLogger("regent")
-_END = object()
+#: What a mailbox holds: a call, a function for its thread to call, or None at the end.
+_Work: TypeAlias = IncomingCall | Callable[[], object] | None
 
 
-def failure(method: str, error: BaseException) -> Cargo:
+def failure(method: str, error: BaseException) -> Message:
     return encoding.dumps((method, Raised.of(error)))
 
 
 class Runner(CallTarget, waits.Waiter):
     """As it is, it runs one of the engine's services. Its thread starts with its first call."""
 
-    def __init__(self, instance: Any, is_async: bool = False) -> None:
+    def __init__(self, instance: Any) -> None:
         self.instance, self.awaited = instance, {}
         self.label = type(instance).__name__
         #: What to do at its end, latest first: stop its children, revoke its buffers.
         self.belongings: dict[object, Callable[[], object]] = {}
         self.ended: Future[None] = Future()
-        self._is_async = is_async
-        self._mailbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._unfinished: set[tuple[Wire, int]] = set()
+        self._is_async = False
+        self._mailbox: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        self._unfinished: set[tuple[Connection, int]] = set()
         #: What each task of its event loop is performing.
-        self._tasks: dict[Any, Any] = {}
+        self._tasks: dict[Task[None], _Work] = {}
         self._lock = threading.Lock()
         self._wake: Callable[[], object] = bool
         self._is_closed = self._is_abandoned = False
@@ -57,13 +62,13 @@ class Runner(CallTarget, waits.Waiter):
                 self.thread = threading.Thread(None, self._run, f"regent-{self.label}", daemon=True)
                 self.thread.start()
 
-    def deliver(self, letter: IncomingCall) -> None:
-        self._unfinished.add((letter.wire, letter.id))
-        if not self.submit(letter):
-            self._skip(letter)
+    def deliver(self, call: IncomingCall) -> None:
+        self._unfinished.add((call.connection, call.id))
+        if not self.submit(call):
+            self._skip(call)
 
-    def submit(self, work: Any) -> bool:
-        """Queue a letter, or a function for its thread to call. False if it takes no more."""
+    def submit(self, work: _Work) -> bool:
+        """False if it takes no more."""
         if self.thread is None:
             self.start()
         with self._lock:
@@ -76,34 +81,30 @@ class Runner(CallTarget, waits.Waiter):
     def stop(self, drain: bool) -> Future[None]:
         self._is_abandoned |= not drain
         self.stopped_at = min(self.stopped_at, time.monotonic())
-        self.submit(_END)
+        self.submit(None)
         return self.ended
 
-    def probe(self, wire: Wire, call: int, trail: tuple[Any, ...]) -> None:
-        if (wire, call) in self._unfinished:
-            self.pass_probe(trail)
+    def probe(self, connection: Connection, call: int, path: waits.ProbePath) -> None:
+        if (connection, call) in self._unfinished:
+            self.pass_probe(path)
             for task, future in self.awaited.copy().items():
                 work = self._tasks.get(task)
-                if type(work) is IncomingCall and (work.wire, work.id) == (wire, call):
+                if type(work) is IncomingCall and (work.connection, work.id) == (connection, call):
                     step = (b"%d" % id(task), self.label)
-                    if step not in trail:
-                        future._probe((*trail, step))
+                    if step not in path:
+                        future._probe((*path, step))
 
     def activity(self) -> tuple[list[str], int, list[str]]:
         """The methods that it is in, its unfinished calls, and the calls that it waits for."""
         if self._is_async:
-            methods = [
-                work.method for work in list(self._tasks.values()) if type(work) is IncomingCall
-            ]
+            running = list(self._tasks.values())
+            methods = [work.method for work in running if type(work) is IncomingCall]
         else:
             methods = [self._latest] if self._unfinished else []
         blocked = self.blocked
         futures = [*self.awaited.copy().values(), *(blocked[:1] if blocked else ())]
-        return (
-            ["__init__"] if self.instance is None else methods,
-            len(self._unfinished),
-            [callee for future in futures for callee in future._callees()],
-        )
+        callees = [callee for future in futures for callee in future._callees()]
+        return ["__init__"] if self.instance is None else methods, len(self._unfinished), callees
 
     # What an actor does otherwise.
 
@@ -113,28 +114,28 @@ class Runner(CallTarget, waits.Waiter):
     def _construct(self) -> None:
         """Runs next, inside the event loop if there is one."""
 
-    def _invoke(self, letter: IncomingCall) -> Any:
-        args, kwargs = encoding.loads(letter.parts)
-        return getattr(self.instance, letter.method)(*args, **kwargs)
+    def _invoke(self, call: IncomingCall) -> object:
+        args, kwargs = encoding.loads(call.parts)
+        return getattr(self.instance, call.method)(*args, **kwargs)
 
-    def _respond(self, letter: IncomingCall, result: Any, error: BaseException | None) -> None:
+    def _respond(self, call: IncomingCall, result: object, error: BaseException | None) -> None:
         if error is None:
             try:
-                return letter.reply(self._wrap(letter, result), 0, len(self._unfinished))
+                return call.reply(self._encode_result(call, result), 0, len(self._unfinished))
             except Exception as problem:
                 error = TypeError(f"its result cannot be sent: {problem}")
-        self._complain(letter, error)
+        self._reply_with_error(call, error)
 
-    def _wrap(self, letter: IncomingCall, result: Any) -> Cargo:
+    def _encode_result(self, call: IncomingCall, result: object) -> Message:
         return encoding.dumps(result)
 
-    def _complain(self, letter: IncomingCall, error: BaseException) -> None:
-        letter.reply(failure(letter.method, error), CallOutcome.RAISED, len(self._unfinished))
+    def _reply_with_error(self, call: IncomingCall, error: BaseException) -> None:
+        call.reply(failure(call.method, error), CallOutcome.RAISED, len(self._unfinished))
 
-    def _turn_away(self, letter: IncomingCall) -> None:
-        letter.refuse("was stopped")
+    def _reject(self, call: IncomingCall) -> None:
+        call.refuse("was stopped")
 
-    def _clean_up(self) -> Any:
+    def _clean_up(self) -> object:
         """May return a coroutine."""
 
     def _finish(self) -> None:
@@ -149,11 +150,11 @@ class Runner(CallTarget, waits.Waiter):
             self._serve_async()
         else:
             self._construct()
-            while (work := self._mailbox.get()) is not _END:
+            while (work := self._mailbox.get()) is not None:
                 self._perform(work)
                 del work
             self._close()
-            self._perform(self._dismantle, is_final=True)
+            self._perform(self._tear_down, is_final=True)
         self._finish()
 
     def _serve_async(self) -> None:
@@ -164,13 +165,13 @@ class Runner(CallTarget, waits.Waiter):
 
         def read_mailbox() -> None:  # Tasks take their first steps in the order of their making.
             while not self._mailbox.empty():
-                if (work := self._mailbox.get()) is _END:
+                if (work := self._mailbox.get()) is None:
                     self._close()
                     return loop.stop()
                 tasks[task := loop.create_task(self._perform_async(work))] = work
                 task.add_done_callback(forget)
 
-        def forget(task: Any) -> None:
+        def forget(task: Task[None]) -> None:
             work = tasks.pop(task, None)
             if task.cancelled():  # Before its first step.
                 self._conclude(work, None, asyncio.CancelledError())
@@ -188,12 +189,12 @@ class Runner(CallTarget, waits.Waiter):
                 if timer:
                     timer.cancel()
 
-        def cancel(doomed: list[Any]) -> None:
+        def cancel(doomed: Sequence[Task[object]]) -> None:
             for task in doomed:
                 task.cancel()
             run_until(lambda: not tasks and all(t.done() for t in doomed), limits.CANCEL_SECONDS)
 
-        def complete(coroutine: Any) -> None:
+        def complete(coroutine: Coroutine[object, None, None]) -> None:
             task = loop.create_task(coroutine, context=context)
             task.add_done_callback(lambda _: loop.stop())
             run_until(task.done)
@@ -209,12 +210,12 @@ class Runner(CallTarget, waits.Waiter):
         cancel(list(tasks))
         while tasks:  # They ignore their cancellation.
             self._skip(tasks.popitem()[1])
-        complete(self._perform_async(self._dismantle, is_final=True))
+        complete(self._perform_async(self._tear_down, is_final=True))
         cancel(list(asyncio.all_tasks(loop)))
         complete(loop.shutdown_asyncgens())
         loop.close()  # Unlike asyncio.run, it does not wait for threads that may never return.
 
-    def _perform(self, work: Any, is_final: bool = False) -> None:
+    def _perform(self, work: _Work, is_final: bool = False) -> None:
         if self._is_abandoned and not is_final:
             return self._skip(work)
         try:
@@ -224,7 +225,7 @@ class Runner(CallTarget, waits.Waiter):
         else:
             self._conclude(work, result, None)
 
-    async def _perform_async(self, work: Any, is_final: bool = False) -> None:
+    async def _perform_async(self, work: _Work, is_final: bool = False) -> None:
         if self._is_abandoned and not is_final:
             return self._skip(work)
         try:
@@ -237,24 +238,24 @@ class Runner(CallTarget, waits.Waiter):
         else:
             self._conclude(work, result, None)
 
-    def _begin(self, work: Any) -> Any:
-        if type(work) is not IncomingCall:
-            return work()
+    def _begin(self, work: _Work) -> object:
+        if not isinstance(work, IncomingCall):
+            return work and work()
         self._latest = work.method
         return None if work.method == "__ping__" else self._invoke(work)
 
-    def _conclude(self, work: Any, result: Any, error: BaseException | None) -> None:
+    def _conclude(self, work: _Work, result: object, error: BaseException | None) -> None:
         here.leave_if_forked()
         if type(work) is IncomingCall:
-            self._unfinished.discard((work.wire, work.id))
+            self._unfinished.discard((work.connection, work.id))
             self._respond(work, result, error)
         elif error is not None:
             log.error("%s raised outside any call", self.label, exc_info=error)
 
-    def _skip(self, work: Any) -> None:
+    def _skip(self, work: _Work) -> None:
         if type(work) is IncomingCall:
-            self._unfinished.discard((work.wire, work.id))
-            self._turn_away(work)
+            self._unfinished.discard((work.connection, work.id))
+            self._reject(work)
 
     def _close(self) -> None:
         with self._lock:
@@ -262,7 +263,7 @@ class Runner(CallTarget, waits.Waiter):
         while not self._mailbox.empty():
             self._skip(self._mailbox.get())
 
-    def _dismantle(self) -> Any:
+    def _tear_down(self) -> object:
         while keys := list(self.belongings):  # Other threads take some out meanwhile.
             for key in reversed(keys):
                 guarded(self.belongings.pop(key, bool))

@@ -14,7 +14,7 @@ from regent._actors.call_queues import PendingCall, service
 from regent._actors.node import Address
 from regent._actors.stores import STORES
 from regent._common.errors import RegentError
-from regent._rpc.local_connections import Wire
+from regent._rpc.connections import Connection
 
 _LOOK_SECONDS = 0.25
 #: C++ holds only its own half of a store, which is useless without the Python half.
@@ -37,8 +37,8 @@ class RemoteStore(dist.Store):
     ) -> None:
         super().__init__()
         self.name = name
-        self._line, self._gives_up = service(address, STORES), gives_up
-        self._wire: Wire | None = None
+        self._client, self._gives_up = service(address, STORES), gives_up
+        self._connection: Connection | None = None
         self.set_timeout(timeout)
         _open.add(self)
 
@@ -46,17 +46,17 @@ class RemoteStore(dist.Store):
         """Call it when no communicator needs the store. Its entries stay; see `stores.free`."""
         _open.discard(self)
 
-    def post(self, method: str, *args: Any) -> PendingCall:
+    def post(self, method: str, *args: object) -> PendingCall:
         """Make a request of the service, without waiting."""
-        return self._line.ask(method, self.name, *args)
+        return self._client.ask(method, self.name, *args)
 
-    def request(self, method: str, *args: Any, timeout: timedelta | None = None) -> Any:
-        if self._wire is not None and self._wire.is_lost:  # A replacement has none of the entries.
+    def request(self, method: str, *args: object, timeout: timedelta | None = None) -> Any:
+        if self._connection and self._connection.is_lost:  # A replacement has none of the entries.
             raise dist.DistStoreError("the process that served the store is gone")
         limit = self.timeout if timeout is None else timeout  # type: ignore[attr-defined, unused-ignore]
         seconds = limit.total_seconds() or math.inf
         call, deadline = self.post(method, *args), time.monotonic() + seconds
-        self._wire = call.wire
+        self._connection = call.connection
         while not call._settles(min(_LOOK_SECONDS, deadline - time.monotonic())):
             if (is_late := time.monotonic() >= deadline) or self._gives_up():
                 self.post("cancel", call.id)

@@ -14,12 +14,12 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from regent._actors import declarations, encoding, waits
-from regent._actors.call_queues import Line, PendingCall
+from regent._actors.call_queues import PendingCall, RpcClient
 from regent._actors.hosting import ActorRunner
 from regent._actors.node import CallOutcome
 from regent._actors.runner import Runner
@@ -54,16 +54,15 @@ class ActorFailure:
         return str(self.error)
 
 
-class _Script:
+class _ScriptOwner:
     """Stands as the owner of the actors that no actor spawned."""
 
     def __init__(self) -> None:
         self.handlers: list[supervise] = []
         self.is_doomed = False
 
-    def __supervise__(self, failure: ActorFailure) -> Any:
-        handlers = reversed(self.handlers[:])
-        return any(supervision.handler(failure) for supervision in handlers)
+    def __supervise__(self, failure: ActorFailure) -> bool:
+        return any(supervision.handler(failure) for supervision in self.handlers[::-1])
 
     def give_up(self, error: BaseException) -> None:
         is_interactive = hasattr(sys, "ps1")
@@ -81,7 +80,7 @@ class _Script:
             signal.pthread_kill(main.ident, signal.SIGINT)
 
 
-script = _Script()
+script = _ScriptOwner()
 root = Runner(script)
 
 
@@ -119,18 +118,23 @@ def settle() -> None:
         done.result()
 
 
+def exit_now(status: int) -> NoReturn:
+    """Unlike `SystemExit`, it runs none of the script's ``finally`` blocks and exit handlers."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
 def exit_if_doomed() -> None:
     if script.is_doomed:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(1)
+        exit_now(1)
 
 
 class Guardian:
-    """An owner's watch over the ranks of one actor mesh."""
+    """Supervises the ranks of one actor mesh for their owner."""
 
-    def __init__(self, name: str, slice_at: Callable[[int], Any]) -> None:
+    def __init__(self, name: str, slice_at: Callable[[int], object]) -> None:
         owner = waits.current.get()
         self.owner: Runner = owner if isinstance(owner, ActorRunner) else root
         self.owner.start()
@@ -138,19 +142,19 @@ class Guardian:
         #: The open call of each rank's constructor.
         self.lives: dict[int, PendingCall] = {}
 
-    def watch(self, slot: int, line: Line, life: PendingCall) -> None:
-        self.lives[slot] = life
-        self.owner.belongings.setdefault(self, self._stop_all)
-        for call in (life, line.send("__watch__", encoding.NOTHING)):
-            call._listen(functools.partial(self._heard, slot, life, call))
+    def watch(self, slot: int, client: RpcClient, init: PendingCall) -> None:
+        self.lives[slot] = init
+        self.owner.belongings.setdefault(self, lambda: self.stop([*self.lives], True).result())
+        for call in (init, client.send("__watch__", encoding.NOTHING)):
+            call._listen(functools.partial(self._on_reply, slot, init, call))
 
-    def _heard(self, slot: int, life: PendingCall, call: PendingCall) -> None:
-        if self.lives.get(slot) is not life:
+    def _on_reply(self, slot: int, init: PendingCall, call: PendingCall) -> None:
+        if self.lives.get(slot) is not init:
             return
-        if call is life and not call.has_failed:
+        if call is init and not call.has_failed:
             self.dismiss([slot])
-        elif call is life or call.outcome == CallOutcome.RAISED:
-            self.owner.submit(functools.partial(self._report, slot, life, call))
+        elif call is init or call.outcome == CallOutcome.RAISED:
+            self.owner.submit(functools.partial(self._report, slot, init, call))
 
     def dismiss(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -160,35 +164,34 @@ class Guardian:
 
     def stop(self, slots: Iterable[int], drain: bool) -> Future[None]:
         """It fails for nobody's death: that is what the owner's supervisor hears of."""
-        lives = [life for slot in slots if (life := self.lives.get(slot))]
-        return stop_lines([life.line for life in lives], drain)
+        lives = [init for slot in slots if (init := self.lives.get(slot))]
+        return stop_clients([init.line for init in lives], drain)
 
-    def _stop_all(self) -> None:
-        self.stop(list(self.lives), drain=True).result()
-
-    def _report(self, slot: int, life: PendingCall, call: PendingCall) -> Any:
+    def _report(self, slot: int, init: PendingCall, call: PendingCall) -> Awaitable[None] | None:
         error: Any = call.exception()
         if getattr(error, "_was_closed", False):
-            return self.dismiss([slot] * (self.lives.get(slot) is life))
-        if self.lives.get(slot, life) is not life:  # It has been restarted meanwhile.
+            self.dismiss([slot] * (self.lives.get(slot) is init))
             return None
-        coords = dict(life.line.callee.coords)
-        failure = ActorFailure(self._name, coords, error, self._slice_at(slot), call is not life)
+        if self.lives.get(slot, init) is not init:  # It has been restarted meanwhile.
+            return None
+        coords = dict(init.line.callee.coords)
+        failure = ActorFailure(self._name, coords, error, self._slice_at(slot), call is not init)
         try:
             verdict = getattr(self.owner.instance, "__supervise__", lambda _: False)(failure)
         except BaseException as problem:
             verdict = problem
         if isinstance(verdict, types.CoroutineType):
             return self._await_verdict(failure, verdict)
-        return self._judge(failure, verdict)
+        self._escalate_unless_handled(failure, verdict)
+        return None
 
-    async def _await_verdict(self, failure: ActorFailure, verdict: Any) -> None:
+    async def _await_verdict(self, failure: ActorFailure, verdict: Awaitable[object]) -> None:
         try:
-            self._judge(failure, await verdict)
+            self._escalate_unless_handled(failure, await verdict)
         except (Exception, SystemExit, KeyboardInterrupt) as problem:
-            self._judge(failure, problem)
+            self._escalate_unless_handled(failure, problem)
 
-    def _judge(self, failure: ActorFailure, verdict: object) -> None:
+    def _escalate_unless_handled(self, failure: ActorFailure, verdict: object) -> None:
         error: BaseException = failure.error
         if isinstance(verdict, BaseException):
             error = ActorError(f"{error}\nIts supervisor then raised {verdict!r}", verdict)
@@ -200,6 +203,6 @@ class Guardian:
             script.give_up(error)
 
 
-def stop_lines(lines: Iterable[Line], drain: bool) -> Future[None]:
-    calls = [line.send("__stop__", encoding.NOTHING, drain) for line in lines]
+def stop_clients(clients: Iterable[RpcClient], drain: bool) -> Future[None]:
+    calls = [client.send("__stop__", encoding.NOTHING, drain) for client in clients]
     return waits.Gathered(calls, lambda _: None, outlasts_failures=True)

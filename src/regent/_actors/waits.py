@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _PROBE_SECONDS = 0.25
 #: Each step is the id of a wait, and who waits.
-Trail = tuple[tuple[bytes, str], ...]
+ProbePath = tuple[tuple[bytes, str], ...]
 
 
 class Waiter:
@@ -30,26 +30,26 @@ class Waiter:
     thread: threading.Thread | None = None
     #: What it is blocked on with no timeout, and that wait's id.
     blocked: tuple[Pending[Any], bytes] | None = None
-    cycle: Trail = ()
+    cycle: ProbePath = ()
     #: When it was first asked to stop.
     stopped_at = float("inf")
     #: What each of its tasks awaits.
     awaited: dict[Any, Pending[Any]]
 
-    def pass_probe(self, trail: Trail) -> None:
+    def pass_probe(self, path: ProbePath) -> None:
         if blocked := self.blocked:
             future, id_ = blocked
-            if trail and trail[0][0] == id_:
-                self.cycle = trail
-            elif all(step[0] != id_ for step in trail):
-                future._probe((*trail, (id_, self.label)))
+            if path and path[0][0] == id_:
+                self.cycle = path
+            elif all(step[0] != id_ for step in path):
+                future._probe((*path, (id_, self.label)))
 
 
 current: contextvars.ContextVar[Any] = contextvars.ContextVar("regent_actor", default=None)
 
 
 class Pending(Future[T]):
-    def _probe(self, trail: Trail) -> None:
+    def _probe(self, path: ProbePath) -> None:
         raise NotImplementedError
 
     def _callees(self) -> list[str]:
@@ -61,7 +61,7 @@ class Pending(Future[T]):
             self._block(lambda: False)
         super()._wait(timeout)
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[object, None, T]:
         import asyncio
 
         awaited, task = getattr(current.get(), "awaited", {}), asyncio.current_task()
@@ -125,9 +125,9 @@ class Gathered(Pending[T]):
             combine, self._left, self._calls = self._combine, 0, ()
         self._complete(call.result if fails else lambda: combine([c.result() for c in calls]))
 
-    def _probe(self, trail: Trail) -> None:
+    def _probe(self, path: ProbePath) -> None:
         for call in self._calls:
-            call._probe(trail)
+            call._probe(path)
 
     def _callees(self) -> list[str]:
         return [callee for call in self._calls for callee in call._callees()]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import sys
 
-from regent._launch import keys
-from regent._launch.daemon import Daemon, serve_attached
+from regent._cli.scripts import Subparsers
+from regent._launch import daemon, keys
 from regent._launch.handshake import DEFAULT_PORT
-from regent._rpc.curve import Key
 
 KEY_FILE = "the key's file (default: $REGENT_KEY_FILE, or ~/.regent/key)"
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Subparsers) -> None:
     agent = commands.add_parser("agent", help="let scripts that have the key run workers here")
     agent.add_argument(
         "--listen",
@@ -28,25 +27,24 @@ def add_to(commands: Any) -> None:
         action="store_true",
         help="for launchers: read the key from standard input, and end when that does",
     )
-    agent.set_defaults(handle=_agent)
+    agent.set_defaults(handler=_agent)
 
     key = commands.add_parser("key", help="make a new key, for agents that you start by hand")
     key.add_argument("file", nargs="?", help=KEY_FILE)
-    key.set_defaults(handle=_key)
+    key.set_defaults(handler=_key)
 
 
 def _agent(arguments: argparse.Namespace) -> None:
     if arguments.attached:
-        return serve_attached(arguments.listen)
-    daemon = Daemon(Key(keys.read_key(arguments.key_file)), arguments.listen)
-    print(daemon.address, flush=True)
-    daemon.run()
+        key = keys.checked_key(sys.stdin.buffer.readline(), "the standard input")
+    else:
+        key = keys.read_key(arguments.key_file)
+    daemon.serve(key, arguments.listen, arguments.attached)
 
 
 def _key(arguments: argparse.Namespace) -> None:
     try:
-        print(
-            f"Wrote {keys.write_key(arguments.file)}. Copy it to every host, and keep it private."
-        )
+        file = keys.write_key(arguments.file)
     except FileExistsError as error:
         raise FileExistsError(f"{error.filename} exists, and was left as it is") from None
+    print(f"Wrote {file}. Copy it to every host, and keep it private.")

@@ -11,45 +11,40 @@ import socket
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import zmq
 
 from regent._cli import submitting
-from regent._cli.scripts import positive
+from regent._cli.scripts import Subparsers, export_launcher, positive
 from regent._common.machine import usable_cores, visible_gpus
 from regent._launch import handshake, keys
 from regent._launch.launchers import choosing
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm.launcher import Slurm
-from regent._rpc.curve import Key
-from regent._rpc.sockets import private_directory
+from regent._rpc.zeromq import Key, private_directory
 
 _OLDEST_TORCH = (2, 11)
 _FEWEST_FILES = 1024
 _LEAST_SPACE = 64 << 20
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Subparsers) -> None:
     parser = commands.add_parser("doctor", help="check this set-up, and say what to fix")
     parser.add_argument("--launcher", help="also run a small mesh with it, as `regent run` would")
     parser.add_argument("--hosts", type=positive, help="how many hosts to use")
-    submitting.take_request(parser)
-    parser.set_defaults(handle=_doctor)
+    submitting.add_slurm_arguments(parser)
+    parser.set_defaults(handler=_doctor)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    if arguments.launcher is not None:
-        os.environ["REGENT_LAUNCHER"] = arguments.launcher
-    if arguments.hosts is not None:
-        os.environ["REGENT_HOSTS"] = str(arguments.hosts)
+    export_launcher(arguments)
     choice = choosing.normalise(None)
     if submitting.is_for_slurm(arguments):
-        choice = Slurm(choosing.hosts_asked(), **vars(submitting.request_of(arguments)))
+        choice = Slurm(choosing.hosts_asked(), **vars(submitting.resources_of(arguments)))
     choosing.before_script()
     passed = [_report(subject, check) for subject, check in _LOCAL_CHECKS.items()]
     if os.environ.get("REGENT_LAUNCHER"):
-        passed.append(_examine_launcher(choice))
+        passed.append(_check_launcher(choice))
     return 0 if all(passed) else 1
 
 
@@ -131,7 +126,7 @@ _LOCAL_CHECKS = {
 }
 
 
-class _KeptAgents(Launcher):
+class _SharedAgents(Launcher):
     """Keeps one set of agents for every check, so that none waits in a queue again."""
 
     def __init__(self) -> None:
@@ -151,15 +146,15 @@ class _KeptAgents(Launcher):
         return self.addresses
 
 
-def _examine_launcher(choice: Hashable) -> bool:
-    held = _KeptAgents()
+def _check_launcher(choice: Hashable) -> bool:
+    held = _SharedAgents()
     try:
         if not _report("launcher", partial(held.open, choice)):
             return False
         with ThreadPoolExecutor(64) as pool:
             asked = {each: pool.submit(_agent, each, Key(held.key)) for each in held.addresses}
             reached = [_report(f"agent {each}", found.result) for each, found in asked.items()]
-        return all(reached) and _examine_mesh(held if held.real else "local")
+        return all(reached) and _check_mesh(held if held.real else "local")
     finally:
         if held.real is not None:
             held.real.close()
@@ -177,13 +172,13 @@ def _agent(address: str, key: Key) -> str:
     return f"{answer['name']}, {answer['gpus']} GPUs, {answer['cores']} cores, the same versions"
 
 
-def _examine_mesh(launcher: Launcher | str) -> bool:
-    from regent._cli.trial import HealthTrial
+def _check_mesh(launcher: Launcher | str) -> bool:
+    from regent._cli.health_check import MeshCheck
 
-    trial = HealthTrial()
+    checks = MeshCheck()
     try:
-        return _report("mesh", partial(trial.start, launcher)) and all(
-            [_report("actor call", trial.actor_call), _report("collective", trial.collective)]
+        return _report("mesh", partial(checks.start, launcher)) and all(
+            [_report("actor call", checks.actor_call), _report("collective", checks.collective)]
         )
     finally:
-        trial.close()
+        checks.close()

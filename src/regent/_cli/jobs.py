@@ -6,35 +6,35 @@ import argparse
 import contextlib
 import shlex
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from regent._cli import submitting
+from regent._cli.scripts import Subparsers
 from regent._launch import handshake, keys
 from regent._launch.launchers.slurm import jobs, records
-from regent._rpc.curve import Key
+from regent._rpc.zeromq import Key
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Subparsers) -> None:
     job = commands.add_parser("job", help="reserve Slurm hosts that scripts can connect to")
     actions = job.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     create = actions.add_parser("create", help="reserve hosts, for launcher='job:NAME'")
     create.add_argument("specs", nargs="+", metavar="NAME:HOSTS[:TYPE]", help="TYPE is a partition")
-    submitting.take_request(create, wait="return once the agents are running")
-    create.set_defaults(handle=_create)
+    submitting.add_slurm_arguments(create, wait="return once the agents are running")
+    create.set_defaults(handler=_create)
 
     describe = actions.add_parser("describe", help="show a job and its agents, or all jobs")
     describe.add_argument("name", nargs="?")
-    describe.set_defaults(handle=_describe)
+    describe.set_defaults(handler=_describe)
 
-    for name, handle, summary in (
+    for name, handler, summary in (
         ("stop", _halt, "end the workers and disconnect their scripts, but keep the hosts"),
         ("bounce", _halt, "kill the workers, for their scripts to restart with mesh.repair()"),
         ("kill", _kill, "give up the hosts, and forget the job"),
     ):
         action = actions.add_parser(name, help=summary)
         action.add_argument("name")
-        action.set_defaults(handle=handle, request=name)
+        action.set_defaults(handler=handler, request=name)
 
 
 def _parse(spec: str) -> tuple[str, int, str]:
@@ -50,7 +50,7 @@ def _create(arguments: argparse.Namespace) -> None:
     for name, hosts, partition in map(_parse, arguments.specs):
         if name in wanted:
             raise ValueError(f"the job {name!r} is listed twice")
-        wanted[name] = (name, hosts, submitting.request_of(arguments, partition))
+        wanted[name] = (name, hosts, submitting.resources_of(arguments, partition))
     if arguments.dry_run:
         return print(*(jobs.batch(*job) for job in wanted.values()), sep="\n")
     made = []
@@ -69,7 +69,7 @@ def _create(arguments: argparse.Namespace) -> None:
         jobs.agents(record, through_queue=True)
 
 
-def _ask(record: records.JobRecord, addresses: list[str], request: str) -> dict[str, Any]:
+def _ask(record: records.JobRecord, addresses: list[str], request: str) -> dict[str, object]:
     """Each agent's answer, or its `ConnectionError`. One that is lost holds up no other."""
     key = Key(keys.read_key(record.folder / "key"))
     with ThreadPoolExecutor(64) as pool:

@@ -22,7 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
-        outcome = arguments.handle(arguments)
+        outcome = arguments.handler(arguments)
     except (ValueError, OSError, RuntimeError) as error:
         print(f"regent: error: {error}", file=sys.stderr)
         return 1

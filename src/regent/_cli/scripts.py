@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 import runpy
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from regent._cli import submitting
 from regent._launch.launchers import choosing
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def positive(text: str) -> int:
@@ -20,42 +21,42 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def take_script(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", help="a Python file")
-    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+def export_launcher(arguments: argparse.Namespace) -> None:
+    """Make ``--launcher`` and ``--hosts`` the defaults of `proc_mesh`."""
+    for name, value in (("REGENT_LAUNCHER", arguments.launcher), ("REGENT_HOSTS", arguments.hosts)):
+        if value is not None:
+            os.environ[name] = str(value)
 
 
 def script_runner(arguments: argparse.Namespace) -> Callable[[], None]:
     """A function that runs the script as ``python script.py`` would."""
     if not os.path.isfile(arguments.script):
         raise FileNotFoundError(f"there is no script {arguments.script}")
-    return functools.partial(_run_script, arguments.script, arguments.args)
+
+    def run() -> None:
+        sys.argv[:] = [script := arguments.script, *arguments.args]
+        sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
+
+    return run
 
 
-def _run_script(script: str, args: list[str]) -> None:
-    sys.argv[:] = [script, *args]
-    sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
-    runpy.run_path(os.path.abspath(script), run_name="__main__")
-
-
-def add_to(commands: Any) -> None:
+def add_to(commands: Subparsers) -> None:
     parser = commands.add_parser("run", help="run a script, with its meshes on a launcher's hosts")
     parser.add_argument(
         "--launcher",
         help="local, ray, slurm, torchrun, job:NAME, or agents' addresses joined by commas",
     )
     parser.add_argument("--hosts", type=positive, help="how many hosts to use")
-    submitting.take_request(parser, wait="show the job's log, and exit with its status")
-    take_script(parser)
-    parser.set_defaults(handle=_run)
+    submitting.add_slurm_arguments(parser, wait="show the job's log, and exit with its status")
+    parser.add_argument("script", help="a Python file")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    parser.set_defaults(handler=_run)
 
 
 def _run(arguments: argparse.Namespace) -> Callable[[], None] | int:
     run = script_runner(arguments)
-    if arguments.launcher is not None:
-        os.environ["REGENT_LAUNCHER"] = arguments.launcher
-    if arguments.hosts is not None:
-        os.environ["REGENT_HOSTS"] = str(arguments.hosts)
+    export_launcher(arguments)
     if (status := submitting.submit(arguments)) is not None:
         return status
     choosing.before_script()

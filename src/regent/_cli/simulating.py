@@ -11,9 +11,9 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from regent._cli.scripts import positive, script_runner
+from regent._cli.scripts import Subparsers, positive, script_runner
 
 if TYPE_CHECKING:
     from regent._simulator.report import Report
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 _STEPS = 3
 
 
-class _Enough(BaseException):
+class _StepLimitReached(BaseException):
     """Ends the script, past its ``except Exception``."""
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Subparsers) -> None:
     parser = commands.add_parser("simulate", help="predict a script's time and memory")
     add = parser.add_argument
     add("--hardware", default="h100", metavar="NAME|FILE", help="h100 (default), a100 or a profile")
@@ -39,12 +39,12 @@ def add_to(commands: Any) -> None:
     add("--replay", metavar="FILE", help="play a saved history, in place of a script")
     add("script", nargs="?", help="a Python file")
     add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
-    parser.set_defaults(handle=_simulate)
+    parser.set_defaults(handler=_simulate)
 
     parser = commands.add_parser("calibrate", help="measure this machine, for simulate --hardware")
     parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
-    parser.set_defaults(handle=_calibrate)
+    parser.set_defaults(handler=_calibrate)
 
 
 def _writable(name: str) -> Path:
@@ -67,10 +67,8 @@ def _simulate(arguments: argparse.Namespace) -> Callable[[], int] | None:
     for name in ("hosts", "gpus", "steps", "history") if arguments.replay else ():
         if getattr(arguments, name) is not None:
             raise ValueError(f"--{name} needs a script, and cannot go with --replay")
-    used = {
-        Path(arguments.script or arguments.replay).resolve(),
-        Path(arguments.hardware).resolve(),
-    }
+    inputs = (arguments.script or arguments.replay, arguments.hardware)
+    used = {Path(name).resolve() for name in inputs}
     for name in ("trace", "html", "history"):
         if (given := getattr(arguments, name)) is not None:
             setattr(arguments, name, path := _writable(given))
@@ -95,12 +93,12 @@ def _run(simulator: Simulator, script: Callable[[], None], arguments: argparse.N
 
     def count() -> None:
         if next(steps) >= (arguments.steps or _STEPS):
-            raise _Enough
+            raise _StepLimitReached
 
     inner: deque[Simulator] = deque(maxlen=1)
     simulator._on_step, simulator._on_inner = count, inner.append
     try:
-        with contextlib.suppress(_Enough), simulator, cuda_as_cpu():
+        with contextlib.suppress(_StepLimitReached), simulator, cuda_as_cpu():
             script()
     except SystemExit as ending:
         if ending.code:

@@ -8,11 +8,10 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from regent._actors.call_queues import service
 from regent._actors.node import CONTROLLER, Address, here, this_host
-from regent._cli.scripts import positive
+from regent._cli.scripts import Subparsers, positive
 from regent._common.errors import RegentError
 from regent._common.tables import format_table
 from regent._session.status import STATUS, RankStatus, Task
@@ -21,12 +20,12 @@ _PATIENCE_SECONDS = 10
 _MOST_NAMES = 4
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Subparsers) -> None:
     parser = commands.add_parser("status", help="show what each rank of a running script is doing")
     parser.add_argument(
         "pid", nargs="?", type=positive, help="the script's process, if you are running several"
     )
-    parser.set_defaults(handle=_status)
+    parser.set_defaults(handler=_status)
 
 
 def _controllers() -> dict[int, tuple[str, str]]:

@@ -17,7 +17,7 @@ from regent._launch.launchers.slurm.batch import BatchScript
 _POLL_SECONDS = 2.0
 
 
-def take_request(parser: argparse.ArgumentParser, wait: str | None = None) -> None:
+def add_slurm_arguments(parser: argparse.ArgumentParser, wait: str | None = None) -> None:
     """`wait` is the help of ``--wait``, for the commands that submit something."""
     group = parser.add_argument_group("Slurm")
     group.add_argument("--partition", help="where to allocate the hosts")
@@ -37,10 +37,9 @@ def take_request(parser: argparse.ArgumentParser, wait: str | None = None) -> No
     )
 
 
-def request_of(arguments: argparse.Namespace, partition: str | None = None) -> commands.Resources:
-    return commands.Resources(
-        partition or arguments.partition, arguments.gpus, arguments.time, arguments.slurm or ()
-    )
+def resources_of(arguments: argparse.Namespace, partition: str | None = None) -> commands.Resources:
+    partition = partition or arguments.partition
+    return commands.Resources(partition, arguments.gpus, arguments.time, arguments.slurm or ())
 
 
 def is_for_slurm(arguments: argparse.Namespace) -> bool:
@@ -66,7 +65,7 @@ def submit(arguments: argparse.Namespace) -> int | None:
         print(f"# Inside an allocation nothing is submitted.\n{shlex.join(command)}")
         return 0
     log = Path(f"regent-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log").absolute()
-    batch = BatchScript(script.name, hosts, request_of(arguments), command, log)
+    batch = BatchScript(script.name, hosts, resources_of(arguments), command, log)
     if arguments.dry_run:
         print(batch)
         return 0

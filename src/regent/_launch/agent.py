@@ -21,25 +21,21 @@ import time
 import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from typing import Any
 
-import zmq
-
-from regent._common.grid import mask_of, workers_in
+from regent._common.grid import workers_in
 from regent._common.limits import HEARTBEAT_SECONDS, LINGER_SECONDS, MAX_RANKS_PER_HOST
-from regent._launch.loop import Loop
-from regent._launch.spawn import last_words, spawn
+from regent._launch.spawn import log_tail, spawn, wait_or_kill
 from regent._protocol import messages
 from regent._protocol.acknowledgements import Tally
 from regent._rpc.channels import Channel
-from regent._rpc.sockets import Inbox, SendSocket
+from regent._rpc.event_loop import EventLoop
+from regent._rpc.zeromq import IpcChannel
 
 
 @dataclass(eq=False)
-class _Server:
+class _ForkServerProcess:
     process: subprocess.Popen[bytes]
-    connection: Connection
+    channel: Channel
     log: str
     #: When its latest worker ended.
     last_used: float = 0.0
@@ -71,7 +67,7 @@ class _OutputPipe:
 
 @dataclass
 class _WorkerProcess:
-    server: _Server
+    server: _ForkServerProcess
     outputs: list[_OutputPipe]
     commands: Channel | None = None
     signals: Channel | None = None
@@ -83,9 +79,9 @@ class Agent:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         directory: str,
-        send: Callable[[Any], None],
+        send: Callable[[object], None],
         guard: Callable[[Callable[[], None]], None] | None = None,
     ) -> None:
         """`send` reaches the controller. `guard` runs each reader, if faults are to be caught."""
@@ -96,54 +92,43 @@ class Agent:
         self._listener.setblocking(False)
         self._listener.listen(2 * MAX_RANKS_PER_HOST)
         self._tally = Tally()
-        self._servers: dict[Hashable, _Server] = {}
-        self._workers: dict[int, _WorkerProcess] = {}
+        self._servers: dict[Hashable, _ForkServerProcess] = {}
+        self.workers: dict[int, _WorkerProcess] = {}
         self._beats: dict[int, messages.Beat] = {}
         self._pulse_due = 0.0
         #: What it is watching, each with the way to close it.
         self._open: dict[int, Callable[[], None]] = {}
         self._watch(self._listener.fileno(), self._accept, self._listener.close)
 
-    @property
-    def worker_count(self) -> int:
-        return len(self._workers)
-
     def tick(self) -> None:
         if time.monotonic() >= self._pulse_due:
             self._send(messages.Pulse(list(self._beats.values())))
             self._beats.clear()
-            self._retire_idle_servers()
+            self._kill_idle_servers()
             self._pulse_due = time.monotonic() + HEARTBEAT_SECONDS / 2
 
-    def obey(self, message: Any, frame: bytes) -> None:
+    def handle(self, message: object, frame: bytes) -> None:
         match message:
             case messages.Batch():
                 for worker in workers_in(message.workers & self._tally.alive):
-                    own = self._workers[worker]
-                    self._loop.relay(own.signals if message.stream else own.commands, frame)
-                self._tell(*self._tally.sent(message.seq, message.workers))
+                    own = self.workers[worker]
+                    self._relay(own.signals if message.stream else own.commands, frame)
+                self._report(*self._tally.sent(message.seq, message.workers))
             case messages.Signal():
                 self._signal(message)
             case messages.Launch():
                 self._launch(message)
             case messages.Stop():
-                self._stop(message)
-
-    def kill_workers(self) -> None:
-        self._stop(messages.Stop(mask_of(self._workers)))
+                self.stop(message)
 
     def shut_down(self) -> None:
         for source in list(self._open):
             self._close(source)
         for server in self._servers.values():
-            if not any(w.server is server and w.commands for w in self._workers.values()):
+            if not any(w.server is server and w.commands for w in self.workers.values()):
                 server.process.kill()  # It may still be importing, and deaf until it has.
         for server in self._servers.values():
-            try:
-                server.process.wait(timeout=5)
-            except subprocess.TimeoutExpired:
-                server.process.kill()
-                server.process.wait()
+            wait_or_kill(server.process, 5)
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def _watch(self, source: int, reader: Callable[[], None], close: Callable[[], None]) -> None:
@@ -154,31 +139,30 @@ class Agent:
         self._loop.unwatch(source)
         self._open.pop(source)()
 
-    def _tell(self, *news: Any) -> None:
-        for message in news:
+    def _report(self, *replies: object) -> None:
+        for message in replies:
             if message is not None:
                 self._send(message)
 
-    def _workers_of(self, server: _Server) -> dict[int, _WorkerProcess]:
-        return {id_: worker for id_, worker in self._workers.items() if worker.server is server}
+    def _workers_of(self, server: _ForkServerProcess) -> dict[int, _WorkerProcess]:
+        return {id_: worker for id_, worker in self.workers.items() if worker.server is server}
 
-    def _stop(self, stop: messages.Stop) -> None:
+    def stop(self, stop: messages.Stop) -> None:
         for server in list(self._servers.values()):
             workers = self._workers_of(server)
             if workers and all(stop.workers >> id_ & 1 and not w.pid for id_, w in workers.items()):
-                self._retire(server)  # It may be stuck in an import, and no use to the next mesh.
+                self._kill_server(server)  # It may be stuck importing, and no use to a next mesh.
             elif workers:
-                with contextlib.suppress(OSError):
-                    server.connection.send(stop)
+                self._relay(server.channel, messages.encode(stop))
 
-    def _retire_idle_servers(self) -> None:
+    def _kill_idle_servers(self) -> None:
         """Each distinct `env` has a server, with a copy of torch. The last stays with the agent."""
         for server in list(self._servers.values()):
             unused = time.monotonic() - server.last_used > LINGER_SECONDS
             if len(self._servers) > 1 and unused and not self._workers_of(server):
-                self._retire(server)
+                self._kill_server(server)
 
-    def _retire(self, server: _Server) -> None:
+    def _kill_server(self, server: _ForkServerProcess) -> None:
         self._servers = {key: s for key, s in self._servers.items() if s is not server}
         server.process.kill()
 
@@ -187,20 +171,26 @@ class Agent:
             channel = Channel(self._listener.accept()[0])
         except BlockingIOError:  # The event was for this number's last owner.
             return
-        channel.socket.setblocking(False)
-        self._watch(
-            channel.socket.fileno(), lambda: self._hear_worker(channel), channel.socket.close
-        )
+        self._watch_channel(channel, lambda: self._read_worker(channel))
 
-    def _hang_up(self, channel: Channel | None) -> None:
+    def _watch_channel(self, channel: Channel, reader: Callable[[], None]) -> None:
+        channel.socket.setblocking(False)
+        self._watch(channel.socket.fileno(), reader, channel.socket.close)
+
+    def _relay(self, channel: Channel | None, frame: bytes) -> None:
+        """Send without blocking. A dead peer is found by reading."""
+        if channel is not None and channel.socket.fileno() >= 0 and not channel.send(frame):
+            self._loop.flush_later(channel.socket.fileno(), channel.flush)
+
+    def _close_channel(self, channel: Channel | None) -> None:
         if channel is not None and channel.socket.fileno() >= 0:
             self._close(channel.socket.fileno())
 
-    def _hear_worker(self, channel: Channel) -> None:
+    def _read_worker(self, channel: Channel) -> None:
         try:
             frames = channel.receive()
         except EOFError:  # The fork server will say how it died.
-            return self._hang_up(channel)
+            return self._close_channel(channel)
         for message in map(messages.decode, frames):
             match message:
                 case messages.Done():
@@ -209,36 +199,36 @@ class Agent:
                         self._send(done)
                 case messages.Flush():
                     self._forward_output(message.worker)
-                    self._tell(message)
+                    self._report(message)
                 case messages.Beat():
                     self._beats[message.worker] = message
                 case messages.Signal():
                     self._signal(message)
-                    self._tell(message)  # For the peers on other hosts, and the next epoch.
-                case messages.Started() if message.worker in self._workers:
-                    self._greet(message, channel)
+                    self._report(message)  # For the peers on other hosts, and the next epoch.
+                case messages.Started() if message.worker in self.workers:
+                    self._on_started(message, channel)
 
     def _forward_output(self, worker: int) -> None:
         """What a worker printed must reach the controller before its next message does."""
-        if sender := self._workers.get(worker):
+        if sender := self.workers.get(worker):
             for output in sender.outputs:
                 self._echo(output)
 
     def _echo(self, output: _OutputPipe) -> None:
-        self._tell(output.read())
+        self._report(output.read())
 
-    def _greet(self, started: messages.Started, channel: Channel) -> None:
-        worker = self._workers[started.worker]
+    def _on_started(self, started: messages.Started, channel: Channel) -> None:
+        worker = self.workers[started.worker]
         setattr(worker, "signals" if started.for_signals else "commands", channel)
         worker.pid = started.pid
         if worker.commands and worker.signals:
             self._tally.started(started.worker)
-            self._tell(started)
+            self._report(started)
 
     def _signal(self, message: messages.Signal) -> None:
         frame = messages.encode(message)
         for worker in workers_in(message.workers & self._tally.alive):
-            self._loop.relay(self._workers[worker].signals, frame)
+            self._relay(self.workers[worker].signals, frame)
 
     def _launch(self, launch: messages.Launch) -> None:
         key = (launch.preload, frozenset(launch.env.items()))
@@ -247,18 +237,17 @@ class Agent:
                 self._servers[key] = self._start_server(launch)
             except (OSError, ValueError) as error:  # The other meshes must outlive this.
                 reason = f"could not be started: {error}"
-                return self._tell(*[messages.Exited(id_, reason) for id_ in launch.workers])
+                return self._report(*[messages.Exited(id_, reason) for id_ in launch.workers])
         server = self._servers[key]
         for worker in launch.workers:
             paths = {name: f"{self.directory}/{worker}.{name}" for name in ("stdout", "stderr")}
             outputs = [_OutputPipe(path, worker, name) for name, path in paths.items()]
             for output in outputs:
                 self._watch(output.descriptor, functools.partial(self._echo, output), output.close)
-            self._workers[worker] = _WorkerProcess(server, outputs)
-        with contextlib.suppress(OSError):  # Its death is reported when its end is read.
-            server.connection.send(launch)
+            self.workers[worker] = _WorkerProcess(server, outputs)
+        self._relay(server.channel, messages.encode(launch))
 
-    def _start_server(self, launch: messages.Launch) -> _Server:
+    def _start_server(self, launch: messages.Launch) -> _ForkServerProcess:
         ours, theirs = socket.socketpair()
         log = f"{self.directory}/fork-server-{min(launch.workers)}.log"
         with theirs:
@@ -269,35 +258,33 @@ class Agent:
                 env=launch.environ | launch.env,
                 pass_fds=[theirs.fileno()],
             )
-        server = _Server(process, Connection(ours.detach()), log)
-        self._watch(
-            server.connection.fileno(), lambda: self._hear_server(server), server.connection.close
-        )
+        server = _ForkServerProcess(process, Channel(ours), log)
+        self._watch_channel(server.channel, lambda: self._read_server(server))
         return server
 
-    def _hear_server(self, server: _Server) -> None:
+    def _read_server(self, server: _ForkServerProcess) -> None:
         try:
-            if server.connection.poll():  # The event may have been for this number's last owner.
-                self._exited(server.connection.recv())
-        except (EOFError, ConnectionError):
-            self._close(server.connection.fileno())
+            for frame in server.channel.receive():
+                self._on_exited(messages.decode(frame))
+        except EOFError:
+            self._close_channel(server.channel)
             self._servers = {key: s for key, s in self._servers.items() if s is not server}
             reason = f"lost its fork server, which ended with status {server.process.wait()}"
             for id_, worker in self._workers_of(server).items():
                 if worker.pid:  # It dies with its parent, but what it started would not.
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.killpg(worker.pid, signal.SIGKILL)
-                self._exited(messages.Exited(id_, reason + last_words(server.log)))
+                self._on_exited(messages.Exited(id_, reason + log_tail(server.log)))
 
-    def _exited(self, exited: messages.Exited) -> None:
-        worker = self._workers.pop(exited.worker)
+    def _on_exited(self, exited: messages.Exited) -> None:
+        worker = self.workers.pop(exited.worker)
         worker.server.last_used = time.monotonic()
         for output in worker.outputs:
             self._echo(output)
             self._close(output.descriptor)
-        self._hang_up(worker.commands)
-        self._hang_up(worker.signals)
-        self._tell(exited, *self._tally.exited(exited.worker))
+        self._close_channel(worker.commands)
+        self._close_channel(worker.signals)
+        self._report(exited, *self._tally.exited(exited.worker))
         self._signal(messages.Signal(self._tally.alive, messages.Died(exited.worker)))
 
 
@@ -311,20 +298,19 @@ def raise_file_limit() -> None:
 def main(directory: str, lifeline: str) -> None:
     """The agent of the controller's own host."""
     raise_file_limit()
-    context, loop, ended = zmq.Context(), Loop(), list[bool]()
-    inbox, outbox = Inbox(context, directory, "agent"), SendSocket(context, directory, "controller")
-    agent = Agent(loop, directory, lambda message: outbox.send(messages.encode(message)))
+    link, loop, ended = IpcChannel(directory, "agent", "controller"), EventLoop(), list[bool]()
+    agent = Agent(loop, directory, lambda message: link.send(messages.encode(message)))
 
-    def hear() -> None:
-        for frame in inbox.drain():
-            agent.obey(messages.decode(frame), frame)
+    def read() -> None:
+        for frame in link.receive():
+            agent.handle(messages.decode(frame), frame)
 
-    loop.watch(inbox.descriptor, hear)
+    loop.watch(link.descriptor, read)
     loop.watch(int(lifeline), lambda: ended.append(True))
     try:
-        hear()
+        read()
         while not ended:
-            loop.turn(HEARTBEAT_SECONDS / 2)
+            loop.poll(HEARTBEAT_SECONDS / 2)
             agent.tick()
     except BaseException:
         with contextlib.suppress(OSError):

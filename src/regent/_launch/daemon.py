@@ -21,16 +21,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import zmq
-
+from regent._common.grid import mask_of
 from regent._common.limits import HEARTBEAT_SECONDS
 from regent._common.machine import usable_cores, visible_gpus
-from regent._launch import handshake, keys, modules
+from regent._launch import handshake, modules
 from regent._launch.agent import Agent, raise_file_limit
-from regent._launch.loop import Loop
 from regent._protocol import messages
-from regent._rpc import curve
-from regent._rpc.sockets import private_directory
+from regent._rpc import zeromq
+from regent._rpc.event_loop import EventLoop
 
 _SIOCGIFADDR = 0x8915
 #: A worker that starts a mesh of its own must not take these for its orders.
@@ -48,7 +46,7 @@ def interface_with(ip: str) -> str | None:
 
 
 @dataclass(eq=False)
-class _Tenant:
+class _ControllerClient:
     #: The same for all the connections of one session.
     session: str
     #: What the controller knows this host by, and so what the other hosts will.
@@ -58,16 +56,16 @@ class _Tenant:
 
 
 class Daemon:
-    def __init__(self, key: curve.Key, listen: str) -> None:
+    def __init__(self, key: zeromq.Key, listen: str) -> None:
         """`listen` is ``host:port``. The host ``0.0.0.0`` is every interface, and port 0 any."""
         host, port = handshake.split_address(listen)
-        self._key, self._loop = key, Loop()
-        self._router = key.serve(f"tcp://{handshake.resolve(host)}:{port or '*'}")
-        self.address: str = self._router.last_endpoint.decode().removeprefix("tcp://")  # type: ignore[union-attr, unused-ignore]
-        self._tenants: dict[bytes, _Tenant] = {}
+        self._key, self._loop = key, EventLoop()
+        self._server = zeromq.CurveServer(key, handshake.resolve(host), port)
+        self.address = self._server.address
+        self._clients: dict[bytes, _ControllerClient] = {}
         self._is_ending = False
         self._gpus = visible_gpus()
-        self._loop.watch(self._router.fileno(), self._hear)
+        self._loop.watch(self._server.descriptor, self._read)
         raise_file_limit()
 
     def end(self, *ignored: object) -> None:
@@ -80,31 +78,35 @@ class Daemon:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, self.end)
         if lifeline is not None:
-            self._loop.watch(lifeline, lambda: None if os.read(lifeline, 4096) else self.end())
+            try:
+                self._loop.watch(lifeline, lambda: None if os.read(lifeline, 4096) else self.end())
+            except PermissionError:  # A regular file cannot be polled, and has ended already.
+                self.end()
         try:
             while not self._is_ending:
-                self._hear()  # A send may have taken the router's signal that it has more.
-                self._loop.turn(HEARTBEAT_SECONDS / 2)
-                for identity, tenant in list(self._tenants.items()):
-                    tenant.agent.tick()
-                    if tenant.is_gone:
-                        self._tenants.pop(identity).agent.shut_down()
+                self._read()  # A send may have taken the socket's signal that it has more.
+                self._loop.poll(HEARTBEAT_SECONDS / 2)
+                for identity, client in list(self._clients.items()):
+                    client.agent.tick()
+                    if client.is_gone:
+                        self._clients.pop(identity).agent.shut_down()
         finally:
-            self._router.close()
-            for tenant in self._tenants.values():
-                tenant.agent.shut_down()
+            self._server.socket.close()
+            for client in self._clients.values():
+                client.agent.shut_down()
 
-    def _hear(self) -> None:
-        router: Any = self._router
-        while router.get(zmq.EVENTS) & zmq.POLLIN:
-            identity, *frames = self._router.recv_multipart()
-            frame = b"".join(frames)
-            if tenant := self._tenants.get(identity):
-                self._guard(identity, functools.partial(self._obey, tenant, frame))
-            elif frame.startswith(b"{"):
-                with contextlib.suppress(ValueError, KeyError, OSError, zmq.ZMQError):
-                    answer = json.dumps(self._answer(identity, json.loads(frame)))
-                    self._router.send_multipart([identity, answer.encode()], zmq.NOBLOCK)
+    def _read(self) -> None:
+        while arrived := self._server.receive():  # An answer may take the socket's signal too.
+            for identity, *frames in arrived:
+                self._dispatch(identity, b"".join(frames))
+
+    def _dispatch(self, identity: bytes, frame: bytes) -> None:
+        if client := self._clients.get(identity):
+            self._guard(identity, functools.partial(self._handle, client, frame))
+        elif frame.startswith(b"{"):
+            with contextlib.suppress(ValueError, KeyError, OSError):
+                answer = json.dumps(self._answer(identity, json.loads(frame)))
+                self._server.send([identity, answer.encode()])
 
     def _guard(self, identity: bytes, action: Callable[[], None]) -> None:
         """A fault in serving one controller ends that one's workers, and no other's."""
@@ -115,73 +117,65 @@ class Daemon:
             self._evict(identity, f"lost its agent to a fault:\n{traceback.format_exc()}")
 
     def _evict(self, identity: bytes, reason: str) -> None:
-        if tenant := self._tenants.get(identity):
-            self._tell(identity, messages.Evicted(reason))
-            tenant.is_gone = True
+        if client := self._clients.get(identity):
+            self._send(identity, messages.Evicted(reason))
+            client.is_gone = True
 
-    def _tell(self, identity: bytes, message: Any) -> None:
-        try:
-            frames = curve.frames(messages.encode(message))
-            self._router.send_multipart([identity, *frames], zmq.NOBLOCK)
-        except zmq.ZMQError:
-            if tenant := self._tenants.get(identity):
-                tenant.is_gone = True
+    def _send(self, identity: bytes, message: object) -> None:
+        was_sent = self._server.send([identity, *zeromq.frames(messages.encode(message))])
+        if not was_sent and (client := self._clients.get(identity)):
+            client.is_gone = True
 
-    def _answer(self, identity: bytes, request: dict[str, Any]) -> dict[str, Any]:
+    def _answer(self, identity: bytes, request: dict[str, Any]) -> dict[str, object]:
         if request["ask"] == "join" and not handshake.mismatches(request["versions"]):
             self._admit(identity, request["session"], request["ip"])
-        for other, tenant in self._tenants.items():
+        for other, client in self._clients.items():
             if request["ask"] == "stop":
                 self._evict(other, "was stopped with its job's other workers")
             elif request["ask"] == "bounce":
-                tenant.agent.kill_workers()
+                client.agent.stop(messages.Stop(mask_of(client.agent.workers)))
         return {
             "versions": handshake.versions(),
             "name": socket.gethostname(),
             "pid": os.getpid(),
             "gpus": self._gpus,
             "cores": usable_cores(),
-            "controllers": len(self._tenants),
-            "workers": sum(tenant.agent.worker_count for tenant in self._tenants.values()),
+            "controllers": len(self._clients),
+            "workers": sum(len(client.agent.workers) for client in self._clients.values()),
         }
 
     def _admit(self, identity: bytes, session: str, ip: str) -> None:
-        for old, tenant in list(self._tenants.items()):
-            if (tenant.session, tenant.ip) == (session, ip):  # Its link was cut, and is back.
-                self._tenants.pop(old).agent.shut_down()
-        tell, guard = (functools.partial(method, identity) for method in (self._tell, self._guard))
-        self._tenants[identity] = _Tenant(
-            session, ip, Agent(self._loop, private_directory(), tell, guard)
-        )
+        for old, client in list(self._clients.items()):
+            if (client.session, client.ip) == (session, ip):  # Its link was cut, and is back.
+                self._clients.pop(old).agent.shut_down()
+        send, guard = (functools.partial(method, identity) for method in (self._send, self._guard))
+        agent = Agent(self._loop, zeromq.private_directory(), send, guard)
+        self._clients[identity] = _ControllerClient(session, ip, agent)
 
-    def _obey(self, tenant: _Tenant, frame: bytes) -> None:
+    def _handle(self, client: _ControllerClient, frame: bytes) -> None:
         message = messages.decode(frame)
         if isinstance(message, messages.Launch):
-            message = self._settle(message, tenant)
-        tenant.agent.obey(message, frame)
+            message = self._localise(message, client)
+        client.agent.handle(message, frame)
 
-    def _settle(self, launch: messages.Launch, tenant: _Tenant) -> messages.Launch:
+    def _localise(self, launch: messages.Launch, client: _ControllerClient) -> messages.Launch:
         """Workers get this host's environment and installation, and the script's own modules."""
         environ = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        if interface := interface_with(tenant.ip):
+        if interface := interface_with(client.ip):
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 environ.setdefault(name, interface)
-        path = [*modules.unpack(launch.modules, tenant.agent.directory), *sys.path]
+        path = [*modules.unpack(launch.modules, client.agent.directory), *sys.path]
         return launch._replace(
             environ=environ,
             path=[os.path.abspath(entry) for entry in path if isinstance(entry, str)],
             cwd=launch.cwd if os.path.isdir(launch.cwd) else os.getcwd(),
             modules=(),
-            network=(self._key, tenant.ip),
+            network=(self._key, client.ip),
         )
 
 
-def serve_attached(listen: str) -> None:
-    """An agent that a launcher holds by its standard streams.
-
-    It reads the key as one line, prints its address as one line, and ends when its input does.
-    """
-    key = keys.checked_key(sys.stdin.buffer.readline(), "the standard input")
-    daemon = Daemon(curve.Key(key), listen)
+def serve(key: bytes, listen: str, is_attached: bool) -> None:
+    """Print the address as one line, and serve. An attached agent ends when its input does."""
+    daemon = Daemon(zeromq.Key(key), listen)
     print(daemon.address, flush=True)
-    daemon.run(lifeline=sys.stdin.fileno())
+    daemon.run(lifeline=sys.stdin.fileno() if is_attached else None)

@@ -9,29 +9,23 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import shutil
 import signal
+import socket
 import sys
 import traceback
-from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-from regent._common.grid import workers_in
 from regent._common.interpreters import import_quickly
-from regent._protocol.messages import Exited, Launch, Stop
+from regent._protocol.messages import Exited, Launch, Stop, decode, encode
+from regent._rpc.channels import Channel
 from regent._worker.process import serve
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    with contextlib.suppress(ValueError):
-        return f"was killed by signal {-code} ({signal.Signals(-code).name})"
-    return f"was killed by signal {-code}"
+from regent._worker.subreaper import describe_exit
 
 
 class ForkServer:
-    def __init__(self, agent: Connection, directory: str) -> None:
+    def __init__(self, agent: Channel, directory: str) -> None:
         self._agent = agent
         self._directory = directory
         self._workers: dict[int, int] = {}  # By process id.
@@ -41,14 +35,17 @@ class ForkServer:
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
 
     def run(self) -> NoReturn:
-        with contextlib.suppress(EOFError, ConnectionError):
+        poller, agent = select.poll(), self._agent.socket.fileno()
+        for descriptor in (agent, self._child_ended):
+            poller.register(descriptor, select.POLLIN)
+        with contextlib.suppress(EOFError):
             while True:
-                ready = wait([self._agent, self._child_ended])
+                ready = dict(poller.poll())
                 if self._child_ended in ready:
                     os.read(self._child_ended, 4096)
                     self._reap()
-                if self._agent in ready:
-                    self._obey(self._agent.recv())
+                for frame in self._agent.receive() if agent in ready else ():
+                    self._handle(decode(frame))
         for pid in self._workers:
             _kill(pid)
         for pid in self._workers:
@@ -56,17 +53,16 @@ class ForkServer:
         shutil.rmtree(self._directory, ignore_errors=True)
         os._exit(0)
 
-    def _obey(self, message: Launch | Stop) -> None:
+    def _handle(self, message: object) -> None:
         if isinstance(message, Launch):
             for worker in message.workers:
                 try:
                     self._workers[self._fork(worker, message)] = worker
                 except OSError as error:
-                    self._agent.send(Exited(worker, f"could not be forked: {error}"))
-        else:
-            doomed = set(workers_in(message.workers))
+                    self._agent.send(encode(Exited(worker, f"could not be forked: {error}")))
+        elif isinstance(message, Stop):
             for pid, worker in self._workers.items():
-                if worker in doomed:
+                if message.workers >> worker & 1:
                     _kill(pid)
 
     def _fork(self, worker: int, launch: Launch) -> int:
@@ -77,7 +73,7 @@ class ForkServer:
             os.setpgid(0, 0)  # So that what a remote function starts is stopped with it.
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            self._agent.close()
+            self._agent.socket.close()
             os.close(self._child_ended)
             os.close(self._wake)
             serve(worker, launch, self._directory, parent)
@@ -94,7 +90,7 @@ class ForkServer:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)
                 reason = describe_exit(os.waitstatus_to_exitcode(status))
-                self._agent.send(Exited(self._workers.pop(pid), reason))
+                self._agent.send(encode(Exited(self._workers.pop(pid), reason)))
 
 
 def _kill(pid: int) -> None:
@@ -106,4 +102,4 @@ def _kill(pid: int) -> None:
 def main(directory: str, descriptor: str, preload: str) -> NoReturn:
     if int(preload):
         import_quickly("regent._worker.startup")
-    ForkServer(Connection(int(descriptor)), directory).run()
+    ForkServer(Channel(socket.socket(fileno=int(descriptor))), directory).run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import ipaddress
 import json
@@ -9,19 +10,14 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any, TypeAlias
-
-import zmq
+from typing import Any
 
 from regent._common.limits import timeouts
 from regent._common.version import VERSION
-from regent._rpc import curve
+from regent._rpc import zeromq
 
 DEFAULT_PORT = 26_600
 _RETRY_SECONDS = 0.1
-
-#: A connection, and the monitor that says when it is over.
-Dialled: TypeAlias = tuple[zmq.Socket[bytes], zmq.Socket[bytes]]
 
 
 @functools.cache
@@ -70,9 +66,9 @@ def own_ip(toward: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def dial(
-    address: str, key: curve.Key, request: Mapping[str, Any], is_patient: bool = False
-) -> tuple[Dialled, dict[str, Any]]:
+def connect(
+    address: str, key: zeromq.Key, request: Mapping[str, object], is_patient: bool = False
+) -> tuple[zeromq.CurveClient, dict[str, Any]]:
     """Send the agent at `address` a request. If `is_patient`, it may still be starting.
 
     Raises `ConnectionError`, which says why, if there is no answer.
@@ -81,26 +77,17 @@ def dial(
     ip, deadline = resolve(host), time.monotonic() + min(timeouts.link, 600)
     may_be_dying = is_patient  # An agent that was just killed can still accept, and then drop.
     while True:
-        dealer, monitor = key.dial(f"tcp://{ip}:{port}")
-        poller, event = zmq.Poller(), None
-        try:
-            for source in (dealer, monitor):
-                poller.register(source, zmq.POLLIN)
-            if dealer.poll(0, zmq.POLLOUT):
-                dealer.send(json.dumps({**request, "ip": ip}).encode(), zmq.NOBLOCK)
-            ready = dict(poller.poll(max(int((deadline - time.monotonic()) * 1000), 1)))
-            if dealer in ready:
-                return (dealer, monitor), json.loads(dealer.recv())
-            event = int.from_bytes(monitor.recv()[:2], sys.byteorder) if ready else None
-        except zmq.Again:
-            event = zmq.Event.CLOSED
-        except BaseException:
-            curve.hang_up(dealer, monitor)
-            raise
-        curve.hang_up(dealer, monitor)
-        if event == zmq.Event.DISCONNECTED and may_be_dying:
+        with contextlib.ExitStack() as undo:
+            undo.callback((client := zeromq.CurveClient(key, f"{ip}:{port}")).close)
+            client.send([json.dumps({**request, "ip": ip}).encode()])
+            if frame := client.wait(deadline - time.monotonic()):
+                answer = json.loads(frame)
+                undo.pop_all()
+                return client, answer
+            was_dropped = client.was_dropped()
+        if was_dropped and may_be_dying:
             may_be_dying = False
-        elif event == zmq.Event.DISCONNECTED:
+        elif was_dropped:
             raise ConnectionError(
                 f"{address} refused the connection: it has another key, or is no Regent agent"
             )
@@ -109,8 +96,8 @@ def dial(
         time.sleep(_RETRY_SECONDS)
 
 
-def ask(address: str, key: curve.Key, what: str) -> dict[str, Any]:
+def ask(address: str, key: zeromq.Key, what: str) -> dict[str, Any]:
     """One of the requests that need no session: ``describe``, ``bounce`` or ``stop``."""
-    dialled, answer = dial(address, key, {"ask": what})
-    curve.hang_up(*dialled)
+    client, answer = connect(address, key, {"ask": what})
+    client.close()
     return answer

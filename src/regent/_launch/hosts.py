@@ -18,16 +18,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from regent._actors import stores
 from regent._actors.node import here
 from regent._common.errors import WorkerLostError
 from regent._common.grid import mask_of, workers_in
 from regent._common.limits import LINGER_SECONDS, timeouts
 from regent._launch import handshake, modules
-from regent._launch.connections import Connection, LocalConnection, RemoteConnection
+from regent._launch.agent_connections import AgentConnection, LocalAgent, RemoteAgent
 from regent._launch.launchers.base import Launcher
 from regent._protocol import messages
 from regent._protocol.acknowledgements import Tally
-from regent._rpc import curve
+from regent._rpc import zeromq
 from regent._session.links import Capacity, WorkerLink
 
 
@@ -35,9 +36,9 @@ from regent._session.links import Capacity, WorkerLink
 class _AgentHost:
     number: int
     address: str
-    #: What the script's threads go by. The pump uses it once it has moved to `live`.
-    connection: Connection | None = None
-    live: Connection | None = None
+    #: The script's threads read this. The session's thread uses it once it has moved to `live`.
+    connection: AgentConnection | None = None
+    live: AgentConnection | None = None
     #: Those that have been launched on it, and have not exited.
     workers: int = 0
     silence: float = 0.0
@@ -48,26 +49,27 @@ class HostsLink(WorkerLink):
 
     def __init__(self, launcher: Launcher | None = None) -> None:
         """With no launcher there is one host, this one."""
+        stores.serve()  # The members of a communicator find each other through the controller.
         self._launcher = launcher
         self._id = os.urandom(8).hex()
         self._hosts: list[_AgentHost] = []
         self._spares: deque[str] = deque()
         #: For each `proc_mesh` call, the host of each block of its workers.
-        self._seats: dict[str, list[_AgentHost]] = {}
-        self._arrivals: deque[_AgentHost] = deque()
+        self._hosts_by_job: dict[str, list[_AgentHost]] = {}
+        self._newly_connected: deque[_AgentHost] = deque()
         self._preparing = threading.Lock()
-        #: Its "workers" are hosts. `_addressees` has each open batch's real ones.
+        #: Its "workers" are hosts. `_recipients` has each open batch's real ones.
         self._tally = Tally()
-        self._addressees: dict[int, int] = {}
-        self._news: list[Any] = []
+        self._recipients: dict[int, int] = {}
+        self._received: list[Any] = []
         self._unchecked: set[_AgentHost] = set()
         self._sources: dict[int, _AgentHost] = {}
-        heard, rung = os.pipe()
-        self._bell, self._clapper = io.FileIO(heard, "r"), io.FileIO(rung, "w")
-        os.set_blocking(rung, False)
+        reader, writer = os.pipe()
+        self._wakeup_reader, self._wakeup_writer = io.FileIO(reader, "r"), io.FileIO(writer, "w")
+        os.set_blocking(writer, False)
         self._poller = select.poll()
-        self._poller.register(heard, select.POLLIN)
-        self._heard_at = time.monotonic()
+        self._poller.register(reader, select.POLLIN)
+        self._counted_at = time.monotonic()
         try:
             self._open()
         except BaseException:
@@ -79,35 +81,33 @@ class HostsLink(WorkerLink):
     def _open(self) -> None:
         if (launcher := self._launcher) is None:
             self._hosts.append(_AgentHost(0, ""))
-            return self._arrive(self._hosts[0], LocalConnection())
+            return self._set_connection(self._hosts[0], LocalAgent())
         addresses, wanted = list(launcher.start()), launcher.hosts
-        if len(addresses) < (wanted or 1):
-            raise ValueError(
-                f"{wanted or 1} hosts are wanted, and {launcher!r} has {len(addresses)}"
-            )
+        if (found := len(addresses)) < (wanted or 1):
+            raise ValueError(f"{wanted or 1} hosts are wanted, and {launcher!r} has {found}")
         ips = [handshake.resolve(handshake.split_address(address)[0]) for address in addresses]
         if len(set(map(handshake.is_loopback, ips))) > 1:
             raise ValueError(f"other hosts could not reach the loopback address among {addresses}")
         self._hosts += [_AgentHost(*pair) for pair in enumerate(addresses[:wanted])]
         self._spares += addresses[len(self._hosts) :]
-        self._key = curve.Key(launcher.key)
+        self._key = zeromq.Key(launcher.key)
         with ThreadPoolExecutor(min(len(self._hosts), 64)) as pool:
-            list(pool.map(lambda host: self._dial(host, host.address, True), self._hosts))
+            list(pool.map(lambda host: self._connect(host, host.address, True), self._hosts))
         here.join(self._key, handshake.own_ip(ips[0]))
 
-    def _dial(self, host: _AgentHost, address: str, is_patient: bool) -> None:
-        connection = RemoteConnection(address, self._key, f"{self._id}/{host.number}", is_patient)
+    def _connect(self, host: _AgentHost, address: str, is_patient: bool) -> None:
+        session = f"{self._id}/{host.number}"
+        self._set_connection(host, RemoteAgent(address, self._key, session, is_patient))
         host.address = address
-        self._arrive(host, connection)
 
-    def _arrive(self, host: _AgentHost, connection: Connection) -> None:
+    def _set_connection(self, host: _AgentHost, connection: AgentConnection) -> None:
         host.connection = connection
-        self._arrivals.append(host)
+        self._newly_connected.append(host)
 
     def capacity(self) -> Capacity:
         with self._preparing:
             if not any(host.connection for host in self._hosts):
-                self._revive(self._hosts[0])
+                self._reconnect(self._hosts[0])
             known = [each.capacity() for host in self._hosts if (each := host.connection)]
         gpus = min((c.gpus for c in known), default=0)
         return Capacity(len(self._hosts), gpus, min((c.cores for c in known), default=1))
@@ -118,24 +118,24 @@ class HostsLink(WorkerLink):
         with self._preparing:
             idlest = sorted(self._hosts, key=lambda h: (not h.connection, h.workers.bit_count()))
             blocks = {position // launch.per_host for position in launch.workers.values()}
-            seats = self._seats.setdefault(launch.job, idlest[: max(blocks) + 1])
-            for host in (seats[block] for block in blocks):
+            hosts = self._hosts_by_job.setdefault(launch.job, idlest[: max(blocks) + 1])
+            for host in (hosts[block] for block in blocks):
                 if host.connection is None:
-                    self._revive(host)
+                    self._reconnect(host)
         return launch
 
-    def _revive(self, host: _AgentHost) -> None:
+    def _reconnect(self, host: _AgentHost) -> None:
         if self._launcher is None:
-            return self._arrive(host, LocalConnection())
+            return self._set_connection(host, LocalAgent())
         lost = host.address
         for _ in range(len(self._spares)):
             self._spares.rotate(-1)
             with contextlib.suppress(ConnectionError):
-                self._dial(host, self._spares[-1], is_patient=False)
+                self._connect(host, self._spares[-1], is_patient=False)
                 self._spares[-1] = lost
                 return
         try:
-            self._dial(host, self._launcher.replace(lost) or lost, is_patient=True)
+            self._connect(host, self._launcher.replace(lost) or lost, is_patient=True)
         except OSError as error:
             raise WorkerLostError(
                 f"the host at {lost} is lost, and there is no other to take its place: {error}. "
@@ -144,7 +144,7 @@ class HostsLink(WorkerLink):
 
     def wake(self) -> None:
         try:  # noqa: SIM105  # A context manager would add to every fetch's latency.
-            self._clapper.write(b"\0")
+            self._wakeup_writer.write(b"\0")
         except (OSError, ValueError):
             pass
 
@@ -152,17 +152,17 @@ class HostsLink(WorkerLink):
         for host in self._hosts:
             if host.connection is not None:
                 host.connection.disown()
-        self._bell.close()
-        self._clapper.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
-    # On the pump.
+    # On the session's thread.
 
     def _adopt(self) -> None:
-        while self._arrivals:
-            host = self._arrivals.popleft()
+        while self._newly_connected:
+            host = self._newly_connected.popleft()
             connection = host.live = host.connection
             assert connection is not None
-            for source in (connection.news, connection.ending):
+            for source in (connection.descriptor, connection.end_descriptor):
                 self._sources[source] = host
                 self._poller.register(source, select.POLLIN)
             self._tally.started(host.number)
@@ -171,17 +171,17 @@ class HostsLink(WorkerLink):
             self._unchecked.add(host)
 
     def send(self, message: Any) -> None:
-        if self._arrivals:
+        if self._newly_connected:
             self._adopt()
         if type(message) is messages.Launch:
             return self._launch(message)
-        reached = self._post(message)
+        reached = self._broadcast(message)
         if type(message) is messages.Batch:
-            self._addressees[message.seq] = message.workers
+            self._recipients[message.seq] = message.workers
             if finished := self._tally.sent(message.seq, reached):
                 self._finish(finished)
 
-    def _post(self, message: Any, but: _AgentHost | None = None) -> int:
+    def _broadcast(self, message: Any, but: _AgentHost | None = None) -> int:
         """Send to the hosts of the message's workers, and return those as a mask."""
         frame, reached = messages.encode(message), 0
         for host in self._hosts:
@@ -197,80 +197,79 @@ class HostsLink(WorkerLink):
                 self._unchecked.add(host)
 
     def _launch(self, launch: messages.Launch) -> None:
-        for block, host in enumerate(self._seats[launch.job]):
+        for block, host in enumerate(self._hosts_by_job[launch.job]):
             own = {w: at for w, at in launch.workers.items() if at // launch.per_host == block}
             if own and host.live is None:
-                self._news += [messages.Exited(worker, "lost its host") for worker in own]
+                self._received += [messages.Exited(worker, "lost its host") for worker in own]
             elif own:
                 host.workers |= mask_of(own)
                 self._write(host, messages.encode(launch._replace(workers=own)))
 
     def _finish(self, merged: list[messages.Done]) -> None:
         for seq, _, failures, replies in merged:
-            self._news.append(messages.Done(seq, self._addressees.pop(seq), failures, replies))
+            self._received.append(messages.Done(seq, self._recipients.pop(seq), failures, replies))
 
     def receive(self, seconds: float) -> list[Any]:
-        if self._arrivals:
+        if self._newly_connected:
             self._adopt()
         while self._unchecked:
             self._read(self._unchecked.pop())
-        for source, _ in self._poller.poll(0 if self._news else int(seconds * 1000)):
+        for source, _ in self._poller.poll(0 if self._received else int(seconds * 1000)):
             if (host := self._sources.get(source)) is None:
-                if source == self._bell.fileno():
-                    self._bell.read(256)
+                if source == self._wakeup_reader.fileno():
+                    self._wakeup_reader.read(256)
             elif host.live is not None:
-                (self._read if source == host.live.news else self._check)(host)
-        if (now := time.monotonic()) - self._heard_at > 0.25:
-            self._count_silence(min(now - self._heard_at, 0.5))  # We may have been suspended.
-            self._heard_at = now
-        news, self._news = self._news, []
-        return news
+                (self._read if source == host.live.descriptor else self._check)(host)
+        if (now := time.monotonic()) - self._counted_at > 0.25:
+            self._count_silence(min(now - self._counted_at, 0.5))  # We may have been suspended.
+            self._counted_at = now
+        received, self._received = self._received, []
+        return received
 
     def _read(self, host: _AgentHost) -> None:
-        for message in map(messages.decode, host.live.drain() if host.live else ()):
+        for message in map(messages.decode, host.live.receive() if host.live else ()):
             host.silence, kind = 0.0, type(message)
             if kind is messages.Done:
                 part = messages.Done(message.seq, 1 << host.number, *message[2:])
                 self._finish(self._tally.done(part))
             elif kind is messages.Evicted:
-                return self._lose(host, message.reason)
+                return self._on_host_lost(host, message.reason)
             elif kind is messages.Exited:
-                self._bury(host, message)
+                self._on_exited(host, message)
             else:
                 if kind is messages.Signal:
-                    self._post(message, but=host)
-                self._news.append(message)
+                    self._broadcast(message, but=host)
+                self._received.append(message)
 
-    def _bury(self, host: _AgentHost, exited: messages.Exited) -> None:
+    def _on_exited(self, host: _AgentHost, exited: messages.Exited) -> None:
         """Its own agent has told the workers of that host."""
         host.workers &= ~(1 << exited.worker)
-        self._news.append(exited)
+        self._received.append(exited)
         if others := sum(other.workers for other in self._hosts if other is not host):
-            self._post(messages.Signal(others, messages.Died(exited.worker)))
+            self._broadcast(messages.Signal(others, messages.Died(exited.worker)))
 
     def _check(self, host: _AgentHost) -> None:
-        if host.live is not None and (reason := host.live.obituary()):
+        if host.live is not None and (reason := host.live.exit_reason()):
             self._read(host)
-            self._lose(host, reason)
+            self._on_host_lost(host, reason)
 
     def _count_silence(self, seconds: float) -> None:
         for host in self._hosts:
             host.silence += seconds
             if host.live is not None and host.silence > timeouts.heartbeat + 5:
-                self._lose(
-                    host, f"lost {host.live.name}, which was silent for {host.silence:.0f} s"
-                )
+                reason = f"lost {host.live.name}, which was silent for {host.silence:.0f} s"
+                self._on_host_lost(host, reason)
 
-    def _lose(self, host: _AgentHost, reason: str) -> None:
+    def _on_host_lost(self, host: _AgentHost, reason: str) -> None:
         if (connection := host.live) is None:
             return
-        for source in (connection.news, connection.ending):
+        for source in (connection.descriptor, connection.end_descriptor):
             self._poller.unregister(source)
             del self._sources[source]
         connection.close(kill=True)
         host.live = host.connection = None
         for worker in workers_in(host.workers):
-            self._bury(host, messages.Exited(worker, reason))
+            self._on_exited(host, messages.Exited(worker, reason))
         self._finish(self._tally.exited(host.number))
 
     def close(self) -> None:
@@ -279,7 +278,7 @@ class HostsLink(WorkerLink):
                 if host.connection is not None:
                     host.connection.close()
         finally:
-            self._bell.close()
-            self._clapper.close()
+            self._wakeup_reader.close()
+            self._wakeup_writer.close()
             if self._launcher is not None:
                 self._launcher.close()

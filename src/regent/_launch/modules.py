@@ -22,9 +22,8 @@ _REGENT = Path(__file__).resolve().parents[1]
 
 def _is_installed(path: Path) -> bool:
     homes = [*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages()]
-    return any(
-        map(path.is_relative_to, (_REGENT, *(Path(home).resolve() for home in homes)))
-    ) or any(part.endswith("-packages") for part in path.parts)
+    roots = [_REGENT, *(Path(home).resolve() for home in homes)]
+    return any(map(path.is_relative_to, roots)) or any(p.endswith("-packages") for p in path.parts)
 
 
 def _sources(folder: Path) -> Iterator[Path]:

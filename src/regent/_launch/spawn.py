@@ -1,4 +1,4 @@
-"""Start one of the engine's own programs in a new interpreter."""
+"""Start one of the engine's own programs in a new interpreter, and see to its end."""
 
 from __future__ import annotations
 
@@ -17,7 +17,15 @@ def spawn(module: str, *arguments: object, log: str, **options: Any) -> subproce
         )
 
 
-def last_words(log: str) -> str:
+def wait_or_kill(process: subprocess.Popen[bytes], seconds: float) -> None:
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def log_tail(log: str) -> str:
     try:
         with open(log, errors="replace") as output:
             text = output.read()[-2000:].strip()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from regent._actors import hosting
 from regent._actors.debugger import hook
 from regent._comm.groups import Groups, Stores, memory_stores
 from regent._common.grid import workers_in
@@ -24,12 +25,11 @@ from regent._worker.streams import Lanes
 
 
 def _running_worker() -> int | None:
-    invocation = running.get(None)
-    return None if invocation is None else invocation.worker
+    return invocation.worker if (invocation := running.get(None)) is not None else None
 
 
 class _WorkerThread(threading.Thread):
-    def __init__(self, worker: int, stores: Stores, report: Callable[[Any], None]) -> None:
+    def __init__(self, worker: int, stores: Stores, report: Callable[[object], None]) -> None:
         super().__init__(name=f"regent-worker-{worker}", daemon=True)
         groups = Groups(worker, "cpu", stores, Interrupts(), report)
         self.lanes = Lanes(Executor(groups, owns_process=False), report, self._crash)
@@ -62,10 +62,11 @@ class ThreadLink(WorkerLink):
     is_local = True
 
     def __init__(self) -> None:
+        hosting.serve()
         self._stores = memory_stores()
         self._tally = Tally()
         self._workers: dict[int, _WorkerThread] = {}
-        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._received: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pulse_due = 0.0
 
     def capacity(self) -> Capacity:
@@ -77,7 +78,7 @@ class ThreadLink(WorkerLink):
     def _alive(self, mask: int) -> list[_WorkerThread]:
         return [self._workers[worker] for worker in workers_in(mask & self._tally.alive)]
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         match message:
             case messages.Batch():
                 for worker in self._alive(message.workers):
@@ -89,27 +90,27 @@ class ThreadLink(WorkerLink):
             case messages.Launch():
                 hook.install(message, _running_worker)
                 for id_ in message.workers:
-                    self._workers[id_] = _WorkerThread(id_, self._stores, self._news.put)
+                    self._workers[id_] = _WorkerThread(id_, self._stores, self._received.put)
                     self._workers[id_].start()
                     self._tally.started(id_)
-                    self._news.put(messages.Started(id_, os.getpid()))
+                    self._received.put(messages.Started(id_, os.getpid()))
             case messages.Stop():
                 for worker in self._alive(message.workers):
                     worker.stop()
                 for worker in self._alive(message.workers):
                     # A thread cannot be killed. One that is deep in user code is left to end.
                     worker.join(timeout=0.5)
-                    self._news.put(messages.Exited(worker.lanes.main.worker, "was stopped"))
+                    self._received.put(messages.Exited(worker.lanes.main.worker, "was stopped"))
 
     def wake(self) -> None:
-        self._news.put(None)
+        self._received.put(None)
 
     def receive(self, seconds: float) -> list[Any]:
         if time.monotonic() >= self._pulse_due:
             self._pulse_due = time.monotonic() + HEARTBEAT_SECONDS
             return [messages.Pulse([worker.lanes.beat() for worker in self._workers.values()])]
         try:
-            message = self._news.get(timeout=seconds)
+            message = self._received.get(timeout=seconds)
         except queue.Empty:
             return []
         match message:
@@ -120,9 +121,9 @@ class ThreadLink(WorkerLink):
             case messages.Exited():
                 if self._workers.pop(message.worker, None) is None:
                     return []
-                news = [message, *self._tally.exited(message.worker)]
+                received = [message, *self._tally.exited(message.worker)]
                 self.send(messages.Signal(self._tally.alive, messages.Died(message.worker)))
-                return news
+                return received
         return [] if message is None else [message]
 
     def close(self) -> None:

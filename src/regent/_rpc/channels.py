@@ -1,4 +1,4 @@
-"""Framed messages over a Unix socket, between an agent and its own host's workers.
+"""Framed messages over a Unix socket, between an agent and its fork servers and workers.
 
 ZeroMQ passes each message through a background thread at both ends. On this hop, which never
 leaves the host, that would be a third of a fetch's latency.
@@ -23,12 +23,6 @@ class Channel:
         self._unsent: deque[bytes | memoryview] = deque()
         self._received = bytearray()
         self._send_lock = threading.Lock()
-
-    @staticmethod
-    def connect(path: str) -> Channel:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(path)
-        return Channel(connection)
 
     def send(self, frame: bytes) -> bool:
         """Returns whether everything has been written."""

@@ -1,4 +1,8 @@
-"""Turn tensors, and values that hold them, into bytes and back."""
+"""Turn tensors, and values that hold them, into bytes and back.
+
+Commands and pipes carry a copy of a tensor's elements. Actors' messages take the same memory as an
+out-of-band buffer, which a large tensor's receiver maps instead of copying.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +17,11 @@ from typing import Any, NamedTuple
 import torch
 
 from regent._ir.specs import CPU, Spec
-from regent._rpc.buffers import MAPPED_BYTES
+from regent._rpc.message import MAPPED_BYTES
 from regent._rpc.pickling import CodePickler, by_name
 from regent._torch import no_dispatch
+
+_PLAIN_REDUCERS = {**copyreg.dispatch_table, torch.memory_format: by_name}
 
 
 class Payload(NamedTuple):
@@ -32,14 +38,21 @@ class Payload(NamedTuple):
         return Spec(self.shape, self.strides, self.dtype, torch.device(self.device_type))
 
 
-def elements(tensor: torch.Tensor) -> tuple[tuple[int, ...], bytes]:
-    """Dense strides, and the tensor's values laid out by them."""
+def _memory(tensor: torch.Tensor) -> tuple[tuple[int, ...], ctypes.Array[ctypes.c_char]]:
+    """Dense strides, and host memory with the values laid out by them: its own, if that is so."""
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
         tensor = torch.empty_like(tensor, device=CPU).copy_(tensor.detach())
     # Autograd's stand-in for a gradient of zeros has no memory behind it.
-    address, size = tensor.data_ptr(), tensor.nbytes
-    data = bytes((ctypes.c_char * size).from_address(address)) if address else bytes(size)
-    return tensor.stride(), data
+    address, array = tensor.data_ptr(), ctypes.c_char * tensor.nbytes
+    memory = array.from_address(address) if address else array()
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return tensor.stride(), memory
+
+
+def elements(tensor: torch.Tensor) -> tuple[tuple[int, ...], bytes]:
+    """Dense strides, and a copy of the tensor's values laid out by them."""
+    strides, memory = _memory(tensor)
+    return strides, bytes(memory)
 
 
 def pack(tensor: torch.Tensor) -> Payload:
@@ -53,37 +66,37 @@ def unpack(payload: tuple[Any, ...]) -> torch.Tensor:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
     if len(data) != tensor.nbytes:
         raise RuntimeError(f"got {len(data)} bytes for a tensor of shape {list(shape)} and {dtype}")
-    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    if type(data) is bytes:
+        ctypes.memmove(tensor.data_ptr(), data, len(data))
+    elif size := len(data):
+        memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")[:] = data
     return tensor
 
 
-class _Pickler(CodePickler):
-    def __init__(self, file: io.BytesIO, reference: Callable[[Any], Any]) -> None:
-        self._reference = reference
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-
-    def persistent_id(self, obj: Any) -> Any:
-        return self._reference(obj)
-
-
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, resolve: Callable[[Any], Any]) -> None:
-        self._resolve = resolve
-        super().__init__(io.BytesIO(data))
-
-    def persistent_load(self, reference: Any) -> Any:
-        return self._resolve(reference)
+    persistent_load: Callable[[Any], object]
 
 
-def dumps(value: Any, reference: Callable[[Any], Any]) -> bytes:
+def dumps(value: object, reference: Callable[[object], object]) -> bytes:
     """Pickle `value`, putting ``reference(x)`` in place of each object for which it is not None."""
-    buffer = io.BytesIO()
-    _Pickler(buffer, reference).dump(value)
-    return buffer.getvalue()
+    pickler = CodePickler(file := io.BytesIO())
+    pickler.persistent_id = reference
+    pickler.dump(value)
+    return file.getvalue()
 
 
-def loads(data: bytes, resolve: Callable[[Any], Any]) -> Any:
-    return _Unpickler(data, resolve).load()
+def loads(data: bytes, resolve: Callable[[Any], object]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.persistent_load = resolve
+    return unpickler.load()
+
+
+def dump_plain(value: object) -> bytes:
+    """Pickle data that holds no code of the script's, with no call into Python for each object."""
+    pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = _PLAIN_REDUCERS
+    pickler.dump(value)
+    return file.getvalue()
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -91,7 +104,7 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and not (exotic or tensor.is_meta)
 
 
-def split_tensors(value: Any, only_ordinary: bool = False) -> tuple[bytes, list[torch.Tensor]]:
+def split_tensors(value: object, only_ordinary: bool = False) -> tuple[bytes, list[torch.Tensor]]:
     """Pickle `value` without its tensors, wherever they are. Each is listed once.
 
     With `only_ordinary`, parameters, sparse tensors and the like pickle in their own way,
@@ -99,7 +112,7 @@ def split_tensors(value: Any, only_ordinary: bool = False) -> tuple[bytes, list[
     """
     found: dict[int, tuple[int, torch.Tensor]] = {}
 
-    def reference(item: Any) -> int | None:
+    def reference(item: object) -> int | None:
         if isinstance(item, torch.Tensor) and (not only_ordinary or _is_ordinary(item)):
             return found.setdefault(id(item), (len(found), item))[0]
         return None
@@ -108,7 +121,7 @@ def split_tensors(value: Any, only_ordinary: bool = False) -> tuple[bytes, list[
 
 
 @dataclass(frozen=True)
-class _Gap:
+class _TensorSlot:
     """Where a skeleton's n-th tensor goes."""
 
     position: int
@@ -117,7 +130,7 @@ class _Gap:
 def same_skeleton(a: bytes, b: bytes) -> bool:
     """Equal values can pickle differently: bytes show which strings are one object, for one."""
     try:
-        return a == b or bool(loads(a, _Gap) == loads(b, _Gap))
+        return a == b or bool(loads(a, _TensorSlot) == loads(b, _TensorSlot))
     except Exception:
         return False
 
@@ -141,51 +154,25 @@ def settled_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return copies
 
 
-def reduce_to_buffer(tensor: torch.Tensor) -> Any:
+def reduce_to_buffer(tensor: torch.Tensor) -> tuple[object, ...] | None:
     """Pickle a tensor's own elements, not its whole storage, as an out-of-band buffer."""
     if not _is_ordinary(tensor):
-        return NotImplemented
+        return None
     with no_dispatch():
-        data = tensor.detach()
-        if not data.is_cpu or data.is_conj() or data.is_neg() or not data.is_contiguous():
-            data = torch.empty_like(data, device=CPU).copy_(data)
-    address, size = data.data_ptr(), data.nbytes
-    memory: Any = (ctypes.c_char * size).from_address(address) if address else bytearray(size)
-    if address:
-        memory.owner = data
-    layout = (tuple(data.shape), data.stride(), data.dtype)
-    extras = (tensor.is_cuda, tensor.requires_grad)
-    return _from_buffer, (pickle.PickleBuffer(memory), *layout, *extras)
+        strides, memory = _memory(tensor.detach())
+    fields = (tuple(tensor.shape), tensor.dtype, tensor.device.type, strides)
+    return _from_buffer, ((*fields, pickle.PickleBuffer(memory)), tensor.requires_grad)
 
 
-def _from_buffer(
-    memory: Any,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    was_on_gpu: bool,
-    requires_grad: bool,
-) -> torch.Tensor:
-    with no_dispatch():
-        if len(memory) >= MAPPED_BYTES:
+def _from_buffer(payload: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
+    shape, dtype, device_type, strides, memory = payload
+    if len(memory) < MAPPED_BYTES:  # A copy, so that a small tensor does not keep the message.
+        tensor = unpack(payload)
+    else:
+        with no_dispatch():
             storage = torch.frombuffer(memory, dtype=dtype).untyped_storage()
             tensor = Spec(shape, strides, dtype, CPU).view_of(storage)
-        else:  # A copy, so that keeping a small tensor does not keep the whole message.
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
-            if size := len(memory):
-                memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")[:] = (
-                    memory
-                )
-        if was_on_gpu and torch.cuda.is_available():
+    if device_type == "cuda" and torch.cuda.is_available():
+        with no_dispatch():
             tensor = tensor.cuda()
     return tensor.requires_grad_(requires_grad)
-
-
-class _PlainPickler(pickle.Pickler):
-    dispatch_table = {**copyreg.dispatch_table, torch.memory_format: by_name}
-
-
-def dump_plain(value: Any) -> bytes:
-    """Pickle data that holds no code of the script's."""
-    _PlainPickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-    return buffer.getvalue()

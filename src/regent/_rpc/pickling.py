@@ -1,19 +1,21 @@
-"""Pickle the script's functions and classes. It does not import torch."""
+"""The one pickler of the script's functions, classes and values. It does not import torch."""
 
 from __future__ import annotations
 
 import importlib
 import inspect
+import io
 import marshal
+import pickle
 import pkgutil
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
 
 import cloudpickle
 
 
-def by_name(constant: Any) -> tuple[Any, ...]:
+def by_name(constant: object) -> tuple[Callable[[str], object], tuple[str]]:
     """For a memory format. Left to itself, pickle finds one through any module that has imported
     torch, such as one of the script's, and the worker would have to import that module.
     """
@@ -21,7 +23,19 @@ def by_name(constant: Any) -> tuple[Any, ...]:
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: Any) -> Any:
+    def __init__(
+        self,
+        file: io.BytesIO,
+        reducer: Callable[[object], object] | None = None,
+        buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+    ) -> None:
+        """`reducer` is asked first about each object, and returns None to leave it."""
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback=buffer_callback)
+        self._reducer = reducer
+
+    def reducer_override(self, obj: object) -> object:
+        if self._reducer is not None and (reduced := self._reducer(obj)) is not None:
+            return reduced
         # Some releases of cloudpickle erase the file name, and tracebacks need it. Format 2
         # ignores reference counts, so that equal calls make equal bytes.
         if type(obj) is types.CodeType:
@@ -33,12 +47,12 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return by_name(obj)
         if isinstance(obj, type) and obj.__name__ == "SDPBackend":  # It goes by two names.
             return pkgutil.resolve_name, ("torch.nn.attention:SDPBackend",)
-        if name := _global_draw(obj):  # A copy of the generator would repeat itself in each call.
+        if name := _global_rng_method(obj):  # A copy would repeat its numbers in each call.
             return pkgutil.resolve_name, (name,)
         return super().reducer_override(obj)
 
 
-def _global_draw(obj: Any) -> str | None:
+def _global_rng_method(obj: object) -> str | None:
     """The name of `obj`, if it is a method of Python's or NumPy's global generator."""
     if isinstance(obj, types.MethodType | types.BuiltinMethodType):
         for module in ("random", "numpy.random"):

@@ -5,18 +5,16 @@ from __future__ import annotations
 import enum
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from regent._ir.calls import LocalMesh
 from regent._ir.specs import CPU, Spec
 from regent._rpc import payload
+from regent._rpc.pipe_queue import PackedValue
 from regent._sharding.placements import Placement
-
-#: A pickled `Outline`, and the elements of each tensor. It unpickles without importing torch.
-Parcel: TypeAlias = tuple[bytes, list[bytes]]
 
 
 class ProducerStatus(enum.Enum):
@@ -26,7 +24,7 @@ class ProducerStatus(enum.Enum):
     ENDED = enum.auto()
     FAILED = enum.auto()
     #: A call on the worker's end failed, so later ones are skipped.
-    SPOILED = enum.auto()
+    POISONED = enum.auto()
 
 
 class Position(NamedTuple):
@@ -51,8 +49,8 @@ class ProducerJob(NamedTuple):
     resume: Position | None = None
 
 
-class Start(NamedTuple):
-    """A worker's first words to its producer."""
+class ProducerInit(NamedTuple):
+    """A worker's first message to its producer."""
 
     job: ProducerJob
     mesh: LocalMesh
@@ -74,6 +72,10 @@ class Outline(NamedTuple):
         specs = [Spec.of(tensor) for tensor in tensors]
         return Outline(skeleton, tuple(s.shape for s in specs), tuple(s.dtype for s in specs))
 
+    def filled(self, make: Callable[[tuple[int, ...], torch.dtype], torch.Tensor]) -> object:
+        """The value, with ``make(shape, dtype)`` for each tensor."""
+        return payload.loads(self.skeleton, [*map(make, self.shapes, self.dtypes)].__getitem__)
+
     def same_structure(self, other: Outline) -> bool:
         return self.dtypes == other.dtypes and payload.same_skeleton(self.skeleton, other.skeleton)
 
@@ -83,24 +85,23 @@ class Outline(NamedTuple):
     def __str__(self) -> str:
         specs = [Spec(s, None, d, CPU) for s, d in zip(self.shapes, self.dtypes, strict=True)]
         try:
-            return repr(payload.loads(self.skeleton, lambda at: _Text(specs[at])))[:300]
+            return repr(payload.loads(self.skeleton, lambda at: _Unquoted(specs[at])))[:300]
         except Exception:  # Its own code may have needed real tensors.
             return f"an object with {', '.join(map(str, specs))}"
 
 
-class _Text(str):
+class _Unquoted(str):
     __repr__ = str.__str__
 
 
-def take_apart(value: Any) -> tuple[bytes, list[torch.Tensor]]:
+def take_apart(value: object) -> tuple[bytes, list[torch.Tensor]]:
     """As `payload.split_tensors`, but NumPy's arrays of numbers are data too."""
     found: dict[int, tuple[int, Any]] = {}
     array = getattr(sys.modules.get("numpy"), "ndarray", ())
 
     def reference(item: Any) -> int | None:
-        if isinstance(item, torch.Tensor) or (
-            isinstance(item, array) and item.dtype.kind in "biufc"
-        ):
+        is_numeric = isinstance(item, array) and item.dtype.kind in "biufc"
+        if is_numeric or isinstance(item, torch.Tensor):
             return found.setdefault(id(item), (len(found), item))[0]
         return None
 
@@ -114,21 +115,20 @@ def elements(tensor: torch.Tensor) -> bytes:
     return payload.elements(tensor.detach().contiguous())[1]
 
 
-def pack(outline: Outline, tensors: Sequence[torch.Tensor]) -> Parcel:
-    """`outline` describes the value, of which `tensors` may be one rank's pieces."""
-    pieces = [tuple(tensor.shape) for tensor in tensors]
-    return pickle.dumps((outline, pieces)), [*map(elements, tensors)]
+def pack(outline: Outline, tensors: Sequence[torch.Tensor]) -> PackedValue:
+    """`outline` describes the value, of which `tensors` may be one rank's shards."""
+    shards = [tuple(tensor.shape) for tensor in tensors]
+    return pickle.dumps((outline, shards)), [*map(elements, tensors)]
 
 
-def outline_of(parcel: Parcel) -> Outline:
-    outline: Outline = pickle.loads(parcel[0])[0]
-    return outline
+def outline_of(packed: PackedValue) -> Outline:
+    return pickle.loads(packed[0])[0]
 
 
-def unpack(parcel: Parcel) -> tuple[Outline, list[torch.Tensor]]:
-    outline, shapes = pickle.loads(parcel[0])
+def unpack(packed: PackedValue) -> tuple[Outline, list[torch.Tensor]]:
+    outline, shapes = pickle.loads(packed[0])
     specs = [Spec(s, None, dtype, CPU) for s, dtype in zip(shapes, outline.dtypes, strict=True)]
     return outline, [
         payload.unpack((spec.shape, spec.dtype, "cpu", spec.strides, data))
-        for spec, data in zip(specs, parcel[1], strict=True)
+        for spec, data in zip(specs, packed[1], strict=True)
     ]

@@ -1,123 +1,103 @@
-"""Direct connections between processes on different hosts, for actors. One thread owns them."""
+"""Actors' connections between hosts, over ZeroMQ. One thread owns them."""
 
 from __future__ import annotations
 
 import functools
 import pickle
-import threading
-import time
-from collections.abc import Callable
-from typing import Any
 
 import zmq
 
-from regent._rpc import buffers as cargoes
-from regent._rpc import curve
-from regent._rpc.buffers import Cargo
-from regent._rpc.local_connections import Chores, Listener, Wire, guarded
+from regent._rpc import zeromq
+from regent._rpc.connections import Connection, MessageHandler
+from regent._rpc.event_loop import EventLoop, guarded
+from regent._rpc.message import Message, split
 
 #: How often the listening end checks that its callers are still connected.
-_ROLL_CALL_SECONDS = 1.0
+_PING_SECONDS = 1.0
 
 
-class _FarWire(Wire):
-    socket: zmq.Socket[bytes]
+class _CurveConnection(Connection):
+    def __init__(self, transport: CurveTransport, identity: bytes = b"") -> None:
+        """It has an `identity` at the listening end, and gets a `client` at the other."""
+        self.identity, self._transport = identity, transport
+        self.client: zeromq.CurveClient | None = None
 
-    def __init__(self, exchange: RemoteListener, identity: list[bytes]) -> None:
-        super().__init__()
-        self.identity = identity
-        self._exchange = exchange
+    def send(self, header: tuple[object, ...], message: Message, may_wait: bool = False) -> None:
+        self.traffic += message.nbytes
+        self._transport.loop.call_soon(functools.partial(self._transmit, header, message))
 
-    def send(self, header: tuple[Any, ...], cargo: Cargo, may_wait: bool = False) -> None:
-        self.traffic += cargo.nbytes
-        self._exchange.chores.add(functools.partial(self._transmit, header, cargo))
+    def _transmit(self, header: tuple[object, ...], message: Message) -> None:
+        if self.is_lost:
+            return
+        head = pickle.dumps((header, message.contents), pickle.HIGHEST_PROTOCOL)
+        frames = [head, *(zeromq.frames(message.file.mapping()) if message.file else ())]
+        if self.client is not None:  # It hears of a failure from its monitor.
+            self.client.send(frames)
+            return self._read(self.client)
+        if not self._transport.server.send([self.identity, *frames]):
+            self.close()
+        self._transport.read_callers()
 
-    def _transmit(self, header: tuple[Any, ...], cargo: Cargo) -> None:
-        bulk = curve.frames(cargo.file.mapping()) if cargo.file else []
-        self.write([pickle.dumps((header, cargo.contents), pickle.HIGHEST_PROTOCOL), *bulk])
-
-    def write(self, frames: list[Any]) -> None:
+    def open(self, key: zeromq.Key, address: str) -> None:
         try:
-            if not self.is_lost:
-                self.socket.send_multipart([*self.identity, *frames], zmq.NOBLOCK)
-        except zmq.ZMQError:
-            if self.identity:  # The dialling end hears of it from its monitor.
-                self._exchange.forget(self)
-
-
-class RemoteListener:
-    """Listens on one interface for the holders of `key`, and dials them."""
-
-    def __init__(self, key: curve.Key, interface: str, port: int, listener: Listener) -> None:
-        self.chores = Chores()
-        self._key, self._listener = key, listener
-        self._router = key.serve(f"tcp://{interface}:{port or '*'}")
-        self.endpoint: str = self._router.last_endpoint.decode()  # type: ignore[union-attr, unused-ignore]
-        self._callers: dict[bytes, _FarWire] = {}
-        self._poller = zmq.Poller()
-        self._readers: dict[Any, Callable[[], None]] = {}
-        self._watch(self._router, self._hear_caller)
-        self._watch(self.chores.descriptor, self.chores.run)
-        threading.Thread(target=self._run, name="regent-exchange", daemon=True).start()
-
-    def _watch(self, source: Any, reader: Callable[[], None]) -> None:
-        self._readers[source] = reader
-        self._poller.register(source, zmq.POLLIN)
-
-    def connect(self, endpoint: str) -> Wire:
-        wire = _FarWire(self, [])
-        self.chores.add(functools.partial(self._dial, wire, endpoint))
-        return wire
-
-    def _dial(self, wire: _FarWire, endpoint: str) -> None:
-        try:
-            socket, monitor = self._key.dial(endpoint)
+            client = self.client = zeromq.CurveClient(key, address)
         except (OSError, zmq.ZMQError):
-            return self.forget(wire)
-        wire.socket = socket
+            return self.close()
+        loop = self._transport.loop
 
-        def hear() -> None:
-            while socket.poll(0):
-                self._deliver(wire, socket.recv_multipart())
+        def close_if_over() -> None:
+            if client.monitor.poll(0):
+                self._read(client)
+                loop.unwatch(client.descriptor)
+                loop.unwatch(client.monitor.fileno())
+                client.close()
+                self.close()
 
-        def end() -> None:
-            hear()
-            for source in (socket, monitor):
-                self._poller.unregister(source)
-                del self._readers[source]
-            curve.hang_up(socket, monitor)
-            self.forget(wire)
+        loop.watch(client.descriptor, functools.partial(self._read, client))
+        loop.watch(client.monitor.fileno(), close_if_over)
+        close_if_over()
 
-        self._watch(socket, hear)
-        self._watch(monitor, end)
+    def _read(self, client: zeromq.CurveClient) -> None:
+        for frames in client.receive():
+            guarded(functools.partial(self.deliver, *frames))
 
-    def _hear_caller(self) -> None:
-        identity, *frames = self._router.recv_multipart()
-        if identity not in self._callers:
-            self._callers[identity] = _FarWire(self, [identity])
-            self._callers[identity].socket = self._router
-        self._deliver(self._callers[identity], frames)
+    def deliver(self, head: bytes, *bulk: bytes) -> None:
+        if head:  # Or it is a ping.
+            header, contents = pickle.loads(head)
+            self.traffic += len(head) + sum(map(len, bulk))
+            parts = split(bytearray().join(bulk), contents) if bulk else contents
+            self._transport.handler.on_message(self, header, parts)
 
-    def _deliver(self, wire: _FarWire, frames: list[bytes]) -> None:
-        if frames[0]:
-            header, contents = pickle.loads(frames[0])
-            wire.traffic += sum(map(len, frames))
-            if len(frames) > 1:
-                contents = cargoes.split(bytearray().join(frames[1:]), contents)
-            self._listener.heard(wire, header, contents)
+    def close(self) -> None:
+        self._transport.callers.pop(self.identity, None)
+        self.is_lost = True
+        self._transport.handler.on_disconnect(self)
 
-    def forget(self, wire: _FarWire) -> None:
-        for identity in wire.identity:
-            del self._callers[identity]
-        wire.is_lost = True
-        self._listener.lost(wire)
 
-    def _run(self) -> None:
-        due = 0.0
-        while True:
-            for source, _ in self._poller.poll(int(_ROLL_CALL_SECONDS * 1000)):
-                guarded(self._readers.get(source, bool))
-            if time.monotonic() > due:
-                for wire in list(self._callers.values()):
-                    wire.write([b""])
-                due = time.monotonic() + _ROLL_CALL_SECONDS
+class CurveTransport:
+    """Listens on one interface for the holders of `key`, and connects to them."""
+
+    def __init__(self, key: zeromq.Key, interface: str, port: int, handler: MessageHandler) -> None:
+        self.loop, self.handler, self._key = EventLoop(), handler, key
+        self.server = zeromq.CurveServer(key, interface, port)
+        self.callers: dict[bytes, _CurveConnection] = {}
+        self.loop.watch(self.server.descriptor, self.read_callers)
+        self.loop.call_soon(self.read_callers)
+        self.loop.start("regent-remote-rpc", self._ping_callers, _PING_SECONDS)
+
+    def connect(self, address: str) -> Connection:
+        connection = _CurveConnection(self)
+        self.loop.call_soon(functools.partial(connection.open, self._key, address))
+        return connection
+
+    def read_callers(self) -> None:
+        for identity, *frames in self.server.receive():
+            if identity not in self.callers:
+                self.callers[identity] = _CurveConnection(self, identity)
+            guarded(functools.partial(self.callers[identity].deliver, *frames))
+
+    def _ping_callers(self) -> None:
+        for identity, connection in list(self.callers.items()):
+            if not self.server.send([identity, b""]):
+                connection.close()
+        self.read_callers()

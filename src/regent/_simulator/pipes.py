@@ -10,11 +10,11 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from regent._ir.calls import LocalMesh, Signature, resolve_function
-from regent._ir.specs import CPU, Spec
+from regent._ir.specs import CPU
 from regent._remote.functions import NO_RESULT
 from regent._rpc import payload, pipe_messages
 from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
@@ -31,7 +31,7 @@ class _SimulatedSource:
         self.inbox: deque[Outline] = deque()
         self._job = job
         self._turns: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._news: queue.SimpleQueue[Outline | Exception | None] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Outline | Exception | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="regent-source", daemon=True)
         self._failure: Exception | None = None
         self._skipped = job.resume.messages if job.resume else 0
@@ -44,30 +44,28 @@ class _SimulatedSource:
             self._thread.start()
         else:
             self._turns.put(True)
-        if isinstance(news := self._news.get(), Exception):
-            raise news
-        return news
+        if isinstance(result := self._results.get(), Exception):
+            raise result
+        return result
 
     def stop(self) -> None:
         self._turns.put(False)
 
-    def _tell(self, news: Outline | Exception | None) -> None:
-        self._news.put(news)
+    def _yield(self, result: Outline | Exception | None) -> None:
+        self._results.put(result)
         if not self._turns.get():
             raise GeneratorExit
 
-    def send(self, value: Any) -> None:
+    def send(self, value: object) -> None:
         if self._skipped:
             self._skipped -= 1
         else:
-            self._tell(Outline.of(*pipe_messages.take_apart(value)))
+            self._yield(Outline.of(*pipe_messages.take_apart(value)))
 
-    def recv(self) -> Any:
+    def recv(self) -> object:
         while not self.inbox:
-            self._tell(RuntimeError("the producer waits for a value. Send it before recv()."))
-        outline = self.inbox.popleft()
-        zeros = [*map(payload.plain_zeros, outline.shapes, outline.dtypes)]
-        return payload.loads(outline.skeleton, zeros.__getitem__)
+            self._yield(RuntimeError("the producer waits for a value. Send it before recv()."))
+        return self.inbox.popleft().filled(payload.plain_zeros)
 
     def _run(self) -> None:
         try:
@@ -77,19 +75,19 @@ class _SimulatedSource:
                 values = source if is_whole else resolve_function(source)(self, *args, **kwargs)
                 for value in () if values is None else values:
                     self.send(value)
-                self._tell(None)
+                self._yield(None)
         except GeneratorExit:
             pass
         except BaseException as error:
             exited = RuntimeError(f"the pipe's producer raised {error!r}")
             self._failure = error if isinstance(error, Exception) else exited
-            self._news.put(self._failure)
+            self._results.put(self._failure)
 
 
-class _Lazy(NamedTuple):
+class _LazyFuture(NamedTuple):
     """As a future that is never done, so that nothing is read ahead."""
 
-    result: Callable[[], list[Any]]
+    result: Callable[[], list[tuple[list[Outline], ProducerStatus]]]
     done: Callable[[], bool] = bool
 
 
@@ -104,28 +102,23 @@ class SimulatedProducers:
         self._source = _SimulatedSource(job, mesh)
         weakref.finalize(self, self._source.stop).atexit = False  # type: ignore[misc, unused-ignore]
 
-    def ask(self, function: str, *args: Any) -> _Lazy:
+    def ask(self, function: str, *args: object) -> _LazyFuture:
         """Only ``peek`` is waited for. The source starts its next pass by itself."""
-        return _Lazy(self._peek)
+        return _LazyFuture(self._peek)
 
-    def _peek(self) -> list[Any]:
+    def _peek(self) -> list[tuple[list[Outline], ProducerStatus]]:
         outline = self._source.next()
         answer = ([], ProducerStatus.ENDED) if outline is None else ([outline], ProducerStatus.MORE)
         return [answer] * len(self.place.grid.workers)
 
-    def _request(self, name: str, *args: Any) -> Request:
+    def _request(self, name: str, *args: object) -> Request:
         place = self.place.on_stream(streams.active.get())
         return Request(f"pipe.{name}", int, args, {}, place, random=False)
 
-    def take(
-        self, number: int, outline: Outline, specs: Sequence[Spec], spread: bool, check: bool
-    ) -> Any:
-        place = (request := self._request("recv")).place
-        return request.send_for(
-            specs, outline.skeleton, place.global_state if spread else place.varying
-        )
+    def take(self, number: int, described: Outline | None) -> Request:
+        return self._request("recv")
 
-    def put(self, number: int, value: Any) -> None:
+    def put(self, number: int, value: object) -> None:
         request = self._request("send", value)
         request.send(Signature((), ()), NO_RESULT, request.place.varying)
         self._source.inbox.append(Outline.of(*pipe_messages.take_apart(value)))

@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from regent._protocol.messages import Flush
 
@@ -30,7 +29,8 @@ class CapturedOutput:
     def __init__(self, worker: int, directory: str) -> None:
         self._worker = worker
         self._streams: list[_OutputStream] = []
-        self._echoed = threading.Semaphore(0)
+        #: Released when the controller has shown what was printed.
+        self.echoed = threading.Semaphore(0)
         self._lock = threading.Lock()
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
             pipe = os.open(os.path.join(directory, f"{worker}.{name}"), os.O_WRONLY)
@@ -44,7 +44,7 @@ class CapturedOutput:
         libc = ctypes.CDLL(None)  # C would hold back what it prints to a pipe.
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, ctypes.c_size_t(0))
 
-    def drain(self, tell: Callable[[Any], None]) -> None:
+    def drain(self, send: Callable[[Flush], None]) -> None:
         """Return once the controller has shown what Python printed. A reply would overtake it."""
         out, err = self._streams
         if out.was_written or err.was_written or self._lock.locked():
@@ -53,8 +53,5 @@ class CapturedOutput:
                     stream.was_written = False
                     with contextlib.suppress(ValueError):
                         stream.flush()
-                tell(Flush(self._worker))
-                self._echoed.acquire(timeout=_ECHO_SECONDS)
-
-    def echoed(self) -> None:
-        self._echoed.release()
+                send(Flush(self._worker))
+                self.echoed.acquire(timeout=_ECHO_SECONDS)

@@ -1,4 +1,4 @@
-"""The life of a worker process: one thread runs commands, another listens and beats.
+"""A worker process's main loop: one thread runs commands, another listens and beats.
 
 It imports torch at its first command, unless the fork server has, so actors can do without.
 """
@@ -10,14 +10,14 @@ import ctypes
 import functools
 import os
 import select
-import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from regent._actors import buffers, meshes, status, stores
+from regent._actors import buffers, hosting, status, stores
 from regent._actors.debugger import hook
 from regent._actors.node import here
 from regent._common import gpus
@@ -26,22 +26,24 @@ from regent._common.roles import become_worker_process
 from regent._protocol.messages import ECHOED, Batch, Beat, Launch, Started, decode, encode
 from regent._rpc.channels import Channel
 from regent._worker.output import CapturedOutput
+from regent._worker.subreaper import die_with_parent
 
 if TYPE_CHECKING:
     from regent._worker.streams import Lanes
 
-#: Importing them registers their services.
-_SERVICES = (buffers, meshes, stores)
-_PR_SET_PDEATHSIG = 1
+#: Importing it registers its service.
+_SERVICES = (buffers,)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _LazyEngine:
     """Starts the tensor engine when it is first needed."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(
+        self, worker: int, launch: Launch, directory: str, send: Callable[[object], None]
+    ) -> None:
         self.lanes: Lanes | None = None
-        self._arguments = arguments
+        self._arguments = worker, launch, directory, send
         self._early_signals: list[Hashable] = []
         self._lock = threading.Lock()
 
@@ -62,28 +64,32 @@ class _LazyEngine:
 
 def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     """Called in a fresh fork of the fork server. Runs until the process is killed."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     output = CapturedOutput(worker, directory)
-    _take_on_environment(worker, launch)
+    _apply_environment(worker, launch)
     _keep_freed_memory()
-    commands, signals = (Channel.connect(os.path.join(directory, "workers")) for _ in range(2))
+    commands, signals = (Channel(socket.socket(socket.AF_UNIX)) for _ in range(2))
+    for channel in (commands, signals):
+        channel.socket.connect(os.path.join(directory, "workers"))
 
-    def tell(message: Any) -> None:
+    def send(message: object) -> None:
         commands.send(encode(message))
 
     hook.install(launch, lambda: worker)
     become_worker_process(launch.device)
-    here.before_reply = functools.partial(output.drain, tell)
+    here.before_reply = functools.partial(output.drain, send)
+    hosting.serve()
+    stores.serve()
     here.open(f"{launch.job}-{launch.workers[worker]}")
     if launch.network is not None:
         here.join(*launch.network)
-    engine = _LazyEngine(worker, launch, directory, tell)
+    engine = _LazyEngine(worker, launch, directory, send)
     status.serve(lambda: engine.lanes.vitals() if engine.lanes else {})
     if launch.preload:
         engine.start()
     signals.send(encode(Started(worker, os.getpid(), here.address, for_signals=True)))
-    tell(Started(worker, os.getpid(), here.address))
-    listening = (worker, engine, signals, parent, output.echoed)
+    send(Started(worker, os.getpid(), here.address))
+    listening = (worker, engine, signals, parent, output)
     threading.Thread(target=_listen, args=listening, daemon=True).start()
     with contextlib.suppress(EOFError):
         while True:
@@ -93,7 +99,7 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     os._exit(1)
 
 
-def _take_on_environment(worker: int, launch: Launch) -> None:
+def _apply_environment(worker: int, launch: Launch) -> None:
     os.environ.clear()
     os.environ.update(launch.environ | launch.env)
     sys.path[:] = launch.path
@@ -101,8 +107,8 @@ def _take_on_environment(worker: int, launch: Launch) -> None:
     if not launch.preload:  # For whoever imports torch first.
         os.environ["OMP_NUM_THREADS"] = str(launch.threads)
     if launch.device == "cuda":
-        seat = launch.workers[worker] % launch.per_host
-        os.environ.update(gpus.environment(seat, f"{launch.job}-{worker}", os.environ))
+        local_rank = launch.workers[worker] % launch.per_host
+        os.environ.update(gpus.environment(local_rank, f"{launch.job}-{worker}", os.environ))
 
 
 def _keep_freed_memory() -> None:
@@ -117,7 +123,7 @@ def _keep_freed_memory() -> None:
 
 
 def _listen(
-    worker: int, engine: _LazyEngine, signals: Channel, parent: int, echoed: Callable[[], None]
+    worker: int, engine: _LazyEngine, signals: Channel, parent: int, output: CapturedOutput
 ) -> None:
     """Other streams' batches come this way too, so that a busy main stream does not delay them."""
     poller, due = select.poll(), 0.0
@@ -133,7 +139,7 @@ def _listen(
                     if isinstance(message, Batch):
                         engine.start().submit(message)
                     elif message.token == ECHOED:
-                        echoed()
+                        output.echoed.release()
                     else:
                         engine.signal(message.token)
     finally:

@@ -1,35 +1,32 @@
-"""The life of a pipe's producer: run the user's source, and send what it gives to the worker."""
+"""A pipe's producer process: run the user's source, and send what it gives to the worker."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import pickle
 import random
 import sys
 import threading
-import traceback
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
-import cloudpickle
 import torch
 
-from regent._common.call_sites import is_internal
+from regent._common.tracebacks import Raised
 from regent._ir.calls import resolve_function
 from regent._ir.layout import Sharding
 from regent._rpc import payload, pipe_messages
-from regent._rpc.pipe_messages import Outline, ProducerStatus, Start
-from regent._rpc.pipe_socket import Mailbox
+from regent._rpc.pipe_messages import Outline, ProducerInit, ProducerStatus
+from regent._rpc.pipe_queue import PipeQueue
 from regent._sharding import placements
 
 
 class ProducerPipe:
     """What a producer is given: its end of the pipe, and its rank's coordinates."""
 
-    def __init__(self, mailbox: Mailbox, start: Start) -> None:
-        self._mailbox, self._job = mailbox, start.job
+    def __init__(self, queue: PipeQueue, start: ProducerInit) -> None:
+        self._queue, self._job = queue, start.job
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._received = 0
         #: How many messages to drop, because they were received before a checkpoint.
@@ -37,7 +34,7 @@ class ProducerPipe:
         self.ranks, self.sizes = start.mesh.ranks, start.mesh.sizes
         self.rank, self.size = start.mesh.rank, start.mesh.size
 
-    def send(self, value: Any) -> None:
+    def send(self, value: object) -> None:
         """Queue `value` for the controller's next ``recv``. Waits while the queue is full."""
         with self._sending:
             if self._skipped:
@@ -51,37 +48,37 @@ class ProducerPipe:
                 checksum = zlib.crc32(pipe_messages.elements(tensor), checksum)
             outline = outline._replace(checksum=checksum)
             if self._job.is_whole:
-                tensors = [*map(self._own_piece, tensors)]
-        parcel = pipe_messages.pack(outline, tensors)
+                tensors = [*map(self._own_shard, tensors)]
+        packed = pipe_messages.pack(outline, tensors)
         with self._sending:
-            with self._mailbox.changed:
-                self._mailbox.changed.wait_for(self._mailbox.has_room)
-            self._mailbox.put(parcel)
+            with self._queue.changed:
+                self._queue.changed.wait_for(self._queue.has_room)
+            self._queue.put(packed)
 
     def recv(self) -> Any:
         """Wait for this rank's part of the controller's next ``send``, with CPU tensors in it."""
         with self._receiving:
-            self._mailbox.announce_idle()
-            with self._mailbox.changed:
-                self._mailbox.changed.wait_for(lambda: self._mailbox.arrived > self._received)
-            outline, tensors = pipe_messages.unpack(self._mailbox.take(self._received))
+            self._queue.announce_idle()
+            with self._queue.changed:
+                self._queue.changed.wait_for(lambda: self._queue.arrived > self._received)
+            outline, tensors = pipe_messages.unpack(self._queue.take(self._received))
             self._received += 1
         return payload.loads(outline.skeleton, tensors.__getitem__)
 
-    def _own_piece(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _own_shard(self, tensor: torch.Tensor) -> torch.Tensor:
         whole = Sharding.replicated(tuple(self.sizes.values()), tensor.shape)
         sharding = placements.place(whole, tuple(self.sizes), self._job.placements)
         return sharding.shard(tensor.contiguous(), tuple(self.ranks.values()))
 
 
-def produce(mailbox: Mailbox) -> None:
+def produce(queue: PipeQueue) -> None:
     """Go through the source once for each time that the worker asks. Returns only on a failure."""
     # The controller ends a worker's unfinished line at each reply, so a line leaves in one write.
     sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     sys.stderr.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:
-        start: Start = pickle.loads(_next_notice(mailbox))
-        pipe, job = ProducerPipe(mailbox, start), start.job
+        start: ProducerInit = pickle.loads(_next_notice(queue))
+        pipe, job = ProducerPipe(queue, start), start.job
         torch.set_num_threads(start.threads)
         torch.set_default_dtype(job.default_dtype)
         source, args, kwargs = pickle.loads(job.source)
@@ -101,13 +98,13 @@ def produce(mailbox: Mailbox) -> None:
             if pipe._skipped:
                 raise ValueError(f"the data ends before its saved position, message {skipped}")
             skipped = 0
-            mailbox.announce(ProducerStatus.ENDED)
-            _next_notice(mailbox)
+            queue.announce(ProducerStatus.ENDED)
+            _next_notice(queue)
     except BaseException as error:
-        mailbox.announce(_last_words(error))
+        queue.announce(Raised.of(error))
 
 
-def _checked(values: Any) -> Iterable[Any]:
+def _checked(values: Iterable[object] | None) -> Iterable[object]:
     if isinstance(values, torch.Tensor | dict):
         raise TypeError(
             f"the producer returned one {type(values).__name__}. Yield each value, send it, or "
@@ -116,10 +113,10 @@ def _checked(values: Any) -> Iterable[Any]:
     return () if values is None else values
 
 
-def _next_notice(mailbox: Mailbox) -> Any:
-    with mailbox.changed:
-        notice = mailbox.changed.wait_for(lambda: mailbox.notice)
-        mailbox.notice = None
+def _next_notice(queue: PipeQueue) -> Any:
+    with queue.changed:
+        notice = queue.changed.wait_for(lambda: queue.notice)
+        queue.notice = None
     return notice
 
 
@@ -128,14 +125,3 @@ def _seed(seed: int) -> None:
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
-
-
-def _last_words(error: BaseException) -> tuple[bytes, str]:
-    """The exception, if it pickles, and its traceback."""
-    frames = error.__traceback__
-    while frames and frames.tb_next and is_internal(frames.tb_frame.f_code.co_filename):
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    with contextlib.suppress(Exception):
-        return cloudpickle.dumps(error), text
-    return b"", text

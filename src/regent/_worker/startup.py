@@ -8,25 +8,31 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from regent._actors.store_client import RemoteStore
-from regent._comm.groups import Groups, Stores, file_stores
+from regent._comm.groups import Groups, file_stores
 from regent._protocol.messages import Done, Launch
 from regent._rpc.interrupts import Interrupts
 from regent._worker.executor import Executor
 from regent._worker.streams import Lanes
 
 
-def start_engine(worker: int, launch: Launch, directory: str, tell: Callable[[Any], None]) -> Lanes:
+def start_engine(
+    worker: int, launch: Launch, directory: str, send: Callable[[object], None]
+) -> Lanes:
     torch.set_num_threads(launch.threads)
     if launch.device == "cuda":
         torch.cuda.init()
-    stores = file_stores(directory) if launch.network is None else _controller_stores(launch)
-    groups = Groups(worker, launch.device, stores, Interrupts(), tell)
-    report = _after_the_gpu(tell) if launch.device == "cuda" else tell
+
+    def on_controller(name: str) -> RemoteStore:
+        return RemoteStore(launch.controller, f"{launch.session}/{name}")
+
+    stores = file_stores(directory) if launch.network is None else on_controller
+    groups = Groups(worker, launch.device, stores, Interrupts(), send)
+    report = _after_the_gpu(send) if launch.device == "cuda" else send
     streams = sys.__stdout__, sys.__stderr__  # A remote function may replace or close them.
 
     def acknowledge(done: Done) -> None:
@@ -38,18 +44,14 @@ def start_engine(worker: int, launch: Launch, directory: str, tell: Callable[[An
     return Lanes(Executor(groups, owns_process=True), acknowledge, _crash)
 
 
-def _controller_stores(launch: Launch) -> Stores:
-    return lambda name: RemoteStore(launch.controller, f"{launch.session}/{name}")
-
-
 def _crash(error: BaseException) -> NoReturn:
     traceback.print_exception(error)
     os._exit(1)
 
 
-def _after_the_gpu(tell: Callable[[Any], None]) -> Callable[[Any], None]:
+def _after_the_gpu(send: Callable[[Done], None]) -> Callable[[Done], None]:
     """Acknowledge each batch once its kernels have run, without holding up the next batch."""
-    launched: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+    launched: queue.SimpleQueue[tuple[torch.cuda.Event, Done]] = queue.SimpleQueue()
 
     def acknowledge() -> None:
         while True:
@@ -59,7 +61,7 @@ def _after_the_gpu(tell: Callable[[Any], None]) -> Callable[[Any], None]:
             except RuntimeError as error:  # A device-side fault leaves the context unusable.
                 print(f"the GPU failed: {error}", file=sys.stderr, flush=True)
                 os._exit(1)
-            tell(done)
+            send(done)
 
     threading.Thread(target=acknowledge, daemon=True).start()
     return lambda done: launched.put((torch.cuda.current_stream().record_event(), done))

@@ -1,9 +1,9 @@
 """The small process that stands between a worker and its producer, and ends the producer.
 
 The producer runs the user's code, so it cannot be trusted to notice anything: it may hold the
-interpreter's lock for ever, or have a `DataLoader`'s processes of its own. The warden imports no
+interpreter's lock for ever, or have a `DataLoader`'s processes of its own. The subreaper imports no
 torch and only watches. When the lifeline closes, or either process ends, it kills the producer's
-whole group and reaps it. So once the warden is gone, all of them are.
+whole group and reaps it. So once the subreaper is gone, all of them are.
 """
 
 from __future__ import annotations
@@ -14,13 +14,12 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
 import traceback
 from typing import NoReturn
 
 from regent._common.interpreters import import_quickly
-from regent._rpc.pipe_socket import Mailbox
+from regent._rpc.pipe_queue import PipeQueue
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_MILLISECONDS = 100
@@ -32,7 +31,7 @@ def main(lifeline: str, data: str, capacity: str, worker_pid: str) -> NoReturn:
     producer = os.fork()
     if not producer:
         line.close()
-        _become_producer(Mailbox(connection, int(capacity)))
+        _become_producer(PipeQueue(connection, int(capacity)))
     with contextlib.suppress(OSError):  # Whichever of the two comes first does it.
         os.setpgid(producer, producer)
     poller, ended, status = select.poll(), 0, 0
@@ -52,19 +51,30 @@ def main(lifeline: str, data: str, capacity: str, worker_pid: str) -> NoReturn:
     os._exit(0)
 
 
-def _become_producer(mailbox: Mailbox) -> NoReturn:
+def _become_producer(queue: PipeQueue) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         # It listens from the start, so that the worker does not wait for the import of torch.
-        threading.Thread(target=mailbox.listen, daemon=True).start()
-        import_quickly("regent._worker.producer").produce(mailbox)
+        threading.Thread(target=queue.listen, daemon=True).start()
+        import_quickly("regent._worker.producer").produce(queue)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    with contextlib.suppress(ValueError):
+        return f"was killed by signal {-code} ({signal.Signals(-code).name})"
+    return f"was killed by signal {-code}"
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))

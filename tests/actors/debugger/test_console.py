@@ -3,7 +3,7 @@
 import pytest
 
 from regent._actors.debugger.console import ANSWER_SECONDS, GATHER_SECONDS, PROMPT, Console
-from regent._actors.debugger.reports import StopReport, Who
+from regent._actors.debugger.reports import RankInfo, StopReport
 
 
 class Scene:
@@ -18,7 +18,7 @@ class Scene:
         self.prompt = self.console.prompt(self.now)
 
     def stop(self, rank, output="here\n", actor="trainer", job="job"):
-        who = Who(job, rank, 4, {"dp": rank // 2, "tp": rank % 2}, actor)
+        who = RankInfo(job, rank, 4, {"dp": rank // 2, "tp": rank % 2}, actor)
         report = StopReport(f"{actor}{rank}", who, "step", "train.py:7", output, "(Pdb) ")
         self.console.stopped(report, lambda line: self.sent.append((rank, line)), self.now)
 

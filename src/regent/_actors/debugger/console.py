@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from regent._actors.debugger.reports import StopReport
 from regent._actors.debugger.selection import FORMS, CommandError, select
 from regent._common.grid import format_coords
+from regent._common.tables import format_table
 
 PROMPT = "(regent) "
 #: How long the first prompt waits for the rest of a mesh to stop too.
@@ -133,9 +134,9 @@ class Console:
                 self._ignored_jobs.update(stop.report.who.job for stop in self._stops.values())
                 self._release(self._stops.values())
             elif self._attached is None:
-                self._obey(_SHORT.get(word, word), rest)
+                self._run_command(_SHORT.get(word, word), rest)
             elif word in ("attach", "cast", "detach") and not rest.startswith("="):
-                self._obey(word, rest)
+                self._run_command(word, rest)
             else:
                 self._command([self._attached], line)
         except CommandError as error:
@@ -143,7 +144,7 @@ class Console:
 
     # Commands.
 
-    def _obey(self, word: str, rest: str) -> None:
+    def _run_command(self, word: str, rest: str) -> None:
         if rest and word in ("list", "detach", "continue", *_QUITS):
             raise CommandError(f"{word} takes no argument. For some ranks: cast <ranks> <command>")
         match word:
@@ -188,9 +189,7 @@ class Console:
             place = (str(who.rank), format_coords(who.coords) or "-", who.actor or "-")
             state = "" if stop.reply else " (running)"
             rows.append((f"#{stop.number}", *place, function, location + state))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            self._write("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
+        self._write(format_table(rows) + "\n")
 
     def _attach(self, stop: _StoppedRank) -> None:
         self._attached, stop.unseen = stop, ""

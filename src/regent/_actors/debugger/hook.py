@@ -15,9 +15,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from regent._actors import waits
-from regent._actors.debugger.reports import Who
+from regent._actors.debugger.reports import RankInfo
 from regent._actors.hosting import ActorRunner
-from regent._actors.node import here
+from regent._actors.node import Address, here
 from regent._common.grid import Grid
 from regent._protocol.messages import Launch
 
@@ -39,8 +39,7 @@ def install(launch: Launch, running_worker: Callable[[], int | None]) -> None:
 
 
 class _ImportWatch:
-    def __init__(self) -> None:
-        self._is_searching = False
+    _is_searching = False
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name != "pdb" or self._is_searching:
@@ -63,7 +62,7 @@ class _ImportWatch:
 def _divert(pdb: ModuleType) -> None:
     original = pdb.Pdb.set_trace
 
-    def set_trace(self: Any, frame: FrameType | None = None, **options: Any) -> None:
+    def set_trace(self: object, frame: FrameType | None = None, **options: Any) -> None:
         frame = frame or sys._getframe(1)
         if getattr(self, "is_remote", False) or (found := _identify()) is None:
             return original(self, frame, **options)
@@ -76,7 +75,7 @@ def _divert(pdb: ModuleType) -> None:
     pdb.Pdb.set_trace = set_trace
 
 
-def _identify() -> tuple[Who, Any] | None:
+def _identify() -> tuple[RankInfo, Address | None] | None:
     """Who is running, and its controller's address. None for the controller's own code."""
     worker = next((found for find in _finders if (found := find()) is not None), None)
     if isinstance(actor := waits.current.get(), ActorRunner):
@@ -87,5 +86,5 @@ def _identify() -> tuple[Who, Any] | None:
         grid, slot, name = Grid.counting_from(0, dict(launch.sizes)), launch.workers[worker], ""
     else:
         return None
-    who = Who(launch.job, grid.workers.index(slot), len(grid.workers), grid.coords(slot), name)
+    who = RankInfo(launch.job, grid.workers.index(slot), len(grid.workers), grid.coords(slot), name)
     return who, launch.controller

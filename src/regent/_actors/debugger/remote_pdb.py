@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from regent._actors.call_queues import service
-from regent._actors.debugger.reports import SERVICE, StopReport, Who
+from regent._actors.debugger.reports import SERVICE, RankInfo, StopReport
 from regent._actors.node import Address, here
 from regent._common.call_sites import is_internal
 
@@ -45,11 +45,11 @@ class RemotePdb(pdb.Pdb):
     #: Tells the hook not to divert it again.
     is_remote = True
 
-    def __init__(self, who: Who, controller: Address, frame: FrameType) -> None:
+    def __init__(self, who: RankInfo, controller: Address, frame: FrameType) -> None:
         self._streams = _Streams(self)
         super().__init__(stdin=self._streams, stdout=self._streams, nosigint=True, readrc=False)
         self._who = who
-        self._desk = service(controller, SERVICE)
+        self._server = service(controller, SERVICE)
         self._key = f"{here.address.name}/{threading.get_ident()}"
         self._fetched: set[str] = set()
         #: The function that the engine called.
@@ -73,10 +73,10 @@ class RemotePdb(pdb.Pdb):
             raise _Released
         return command
 
-    def _ask(self, method: str, *args: Any) -> Any:
+    def _ask(self, method: str, *args: object) -> Any:
         """None if the controller cannot be reached."""
         try:
-            return self._desk.ask(method, *args).result()
+            return self._server.ask(method, *args).result()
         except Exception:
             return None
 

@@ -16,7 +16,7 @@ from regent._common.grid import format_coords
 SERVICE = "debugger"
 
 
-class Who(NamedTuple):
+class RankInfo(NamedTuple):
     #: Names the `proc_mesh` call that started its worker.
     job: str
     #: Its row-major position in the mesh that it was started or spawned on, and that mesh's size.
@@ -34,7 +34,7 @@ class Who(NamedTuple):
 class StopReport(NamedTuple):
     #: Names the thread, among those of all processes.
     key: str
-    who: Who
+    who: RankInfo
     function: str
     #: As ``file:line``.
     location: str

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from regent._actors.debugger.reports import Who
+from regent._actors.debugger.reports import RankInfo
 
 FORMS = "'*', '2', '0,2', '1:3', 'dp=0,tp=1', an actor's name, or a row of list such as '#2'"
 _SPAN = re.compile(r"(\d+)|(\d*):(\d*)(?::([1-9]\d*))?")
@@ -16,7 +16,7 @@ class CommandError(Exception):
     """Its text is all that the user needs to see."""
 
 
-def select(text: str, stopped: Mapping[int, Who]) -> list[int]:
+def select(text: str, stopped: Mapping[int, RankInfo]) -> list[int]:
     """The numbers of the stops that match. Terms of one kind add up, and kinds narrow down."""
     kinds: dict[str, set[int]] = {}
     for term in text.split(","):
@@ -28,7 +28,7 @@ def select(text: str, stopped: Mapping[int, Who]) -> list[int]:
     return chosen
 
 
-def _match(term: str, stopped: Mapping[int, Who]) -> tuple[str, list[int]]:
+def _match(term: str, stopped: Mapping[int, RankInfo]) -> tuple[str, list[int]]:
     everyone = stopped.items()
     if term == "*":
         return "rank", list(stopped)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 
 from regent._common.limits import STOP_SECONDS
+from regent._launch.spawn import wait_or_kill
 
 
 class AgentProcess:
@@ -40,9 +41,5 @@ class AgentProcess:
     def close(self) -> None:
         self._lifeline.close()
         self._process.terminate()  # A fork of this process may hold the lifeline too.
-        try:
-            self._process.wait(STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        wait_or_kill(self._process, STOP_SECONDS)
         self._output.close()

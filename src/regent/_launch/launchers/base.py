@@ -66,9 +66,8 @@ class Addresses(Launcher):
         super().__init__(hosts)
         if isinstance(addresses, str):
             raise TypeError(f"addresses must be a list, as in [{addresses!r}]")
-        self.addresses = [
-            f"{host}:{port}" for host, port in map(handshake.split_address, addresses)
-        ]
+        pairs = map(handshake.split_address, addresses)
+        self.addresses = [f"{host}:{port}" for host, port in pairs]
         if not self.addresses:
             raise ValueError("the list of agents' addresses is empty")
         if repeated := {a for a in self.addresses if self.addresses.count(a) > 1}:

@@ -42,8 +42,9 @@ def make(choice: Hashable, needed: int | None) -> Launcher | None:
         return choice
     # One host does without these, and starts sooner.
     from regent._launch.launchers import on_ray, on_torchrun
-    from regent._launch.launchers.slurm import launcher as slurm
+    from regent._launch.launchers.slurm.commands import allocated_hosts
     from regent._launch.launchers.slurm.jobs import Job
+    from regent._launch.launchers.slurm.launcher import Slurm
 
     asked = hosts_asked()
     if isinstance(choice, tuple):
@@ -53,8 +54,8 @@ def make(choice: Hashable, needed: int | None) -> Launcher | None:
         return on_ray.Ray(asked or needed)
     if choice == "torchrun":
         return on_torchrun.Torchrun(asked)
-    if choice == "slurm":
-        return slurm.by_name(asked, needed)
+    if choice == "slurm":  # The first mesh sizes a new allocation only.
+        return Slurm(asked or (None if allocated_hosts() else needed))
     if choice.startswith("job:"):
         return Job(choice.removeprefix("job:"), asked)
     if any(mark in choice for mark in ":,."):

@@ -14,6 +14,7 @@ import socket
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from regent._common.limits import STOP_SECONDS
@@ -60,7 +61,7 @@ class Ray(Launcher):
         self._bundle: dict[str, float] = {}
         #: The actor in each bundle, and the bundle of each agent that there has been.
         self._actors: dict[int, Any] = {}
-        self._seats: dict[str, int] = {}
+        self._bundle_of: dict[str, int] = {}
 
     def start(self) -> Sequence[str]:
         ray = self._ray = _connect(self.address)
@@ -78,37 +79,35 @@ class Ray(Launcher):
 
     def replace(self, address: str) -> str:
         """If its node is dead, Ray moves the bundle to another."""
-        self._dismiss([seat := self._seats[address]], seconds=2)
+        self._stop_actors([index := self._bundle_of[address]], seconds=2)
         try:
-            return self._place([seat])[0]
+            return self._place([index])[0]
         except ConnectionError:  # Until Ray finds a node dead, it still sends actors there.
-            self._dismiss([seat], seconds=2)
-            return self._place([seat])[0]
+            self._stop_actors([index], seconds=2)
+            return self._place([index])[0]
 
-    def _place(self, seats: Sequence[int]) -> list[str]:
+    def _place(self, indices: Sequence[int]) -> list[str]:
         ray, gpus = self._ray, self._bundle.get("GPU", 0)
-        for seat in seats:
+        resources = {"num_cpus": self._bundle.get("CPU", 0), "num_gpus": gpus}
+        for index in indices:
             strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
-                self._group, placement_group_bundle_index=seat
+                self._group, placement_group_bundle_index=index
             )
-            self._actors[seat] = (
-                ray.remote(ray_host.RayHost)
-                .options(
-                    num_cpus=self._bundle.get("CPU", 0), num_gpus=gpus, scheduling_strategy=strategy
-                )
-                .remote()
-            )
-        actors, deadline = [self._actors[seat] for seat in seats], time.monotonic() + self.timeout
+            host = ray.remote(ray_host.RayHost).options(scheduling_strategy=strategy, **resources)
+            self._actors[index] = host.remote()
+        actors, deadline = (
+            [self._actors[index] for index in indices],
+            time.monotonic() + self.timeout,
+        )
         try:
-            boxes = ray.get([a.open_letterbox.remote() for a in actors], timeout=self.timeout)
-            with contextlib.ExitStack() as letters:
-                for box in boxes:
-                    letters.enter_context(ray_host.sending(self.key, *box))
+            sockets = ray.get([a.open_key_socket.remote() for a in actors], timeout=self.timeout)
+            with contextlib.ExitStack() as senders:
+                for endpoint in sockets:
+                    senders.enter_context(ray_host.sending(self.key, *endpoint))
                 left = max(deadline - time.monotonic(), 1)
-                order = (ray_host.digest(self.key), gpus > 0, left)
-                addresses = ray.get(
-                    [a.start_agent.remote(*order) for a in actors], timeout=left + 5
-                )
+                digest = ray_host.digest(self.key)
+                starts = [a.start_agent.remote(digest, gpus > 0, left) for a in actors]
+                addresses = ray.get(starts, timeout=left + 5)
         except ray.exceptions.GetTimeoutError:
             raise TimeoutError(
                 f"Ray found no node to run an agent on within {self.timeout:g} s"
@@ -117,12 +116,12 @@ class Ray(Launcher):
             raise ConnectionError(
                 f"Ray could not start an agent. Is Regent installed on every node?\n{error}"
             ) from None
-        self._seats.update(zip(addresses, seats, strict=True))
+        self._bundle_of.update(zip(addresses, indices, strict=True))
         return addresses
 
-    def _dismiss(self, seats: Sequence[int], seconds: float) -> None:
+    def _stop_actors(self, indices: Sequence[int], seconds: float) -> None:
         """Ray would kill an agent before that had cleared up."""
-        if actors := [self._actors.pop(seat) for seat in seats if seat in self._actors]:
+        if actors := [self._actors.pop(index) for index in indices if index in self._actors]:
             stops = [actor.stop_agent.remote() for actor in actors]
             self._ray.wait(stops, num_returns=len(stops), timeout=seconds)
             for actor in actors:
@@ -133,10 +132,10 @@ class Ray(Launcher):
         try:
             # Once it is shut down Ray has released everything, and a call would start a cluster.
             if group is not None and self._ray.is_initialized():
-                self._dismiss(list(self._actors), STOP_SECONDS if self._seats else 0)
+                self._stop_actors(list(self._actors), STOP_SECONDS if self._bundle_of else 0)
                 self._ray.util.remove_placement_group(group)
         finally:
-            self._actors, self._seats = {}, {}
+            self._actors, self._bundle_of = {}, {}
 
 
 def reservation(
@@ -156,7 +155,7 @@ def _fits(node: Resources, bundle: Resources) -> bool:
     return all(node.get(name, 0) >= amount for name, amount in bundle.items())
 
 
-def _connect(address: str | None) -> Any:
+def _connect(address: str | None) -> ModuleType:
     """The module ``ray``, connected to a cluster."""
     if address in (None, "", "auto"):
         address = os.environ.get("RAY_ADDRESS") or "auto"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import datetime
 import hmac
 import os
@@ -17,16 +16,17 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
+from regent._actors.supervision import exit_now
 from regent._common.limits import START_SECONDS
 from regent._launch import handshake, keys
 from regent._launch.launchers.base import Launcher
-from regent._launch.launchers.torchrun_ranks import KeptAgent, Leader, follow
+from regent._launch.launchers.torchrun_ranks import Leader, RestartingAgent, follow
+from regent._worker.subreaper import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 #: Once the ranks have met, the script's process has the nonce and the agents' addresses in this.
-_MET = "REGENT_TORCHRUN"
+_RENDEZVOUS = "REGENT_TORCHRUN"
 #: These would tell a library that its process is one rank of a `torch.distributed` program.
 _MISLEADING = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ROLE_NAME"} | {
     f"{scope}_{name}" for scope in ("LOCAL", "GROUP", "ROLE") for name in ("RANK", "WORLD_SIZE")
@@ -46,26 +46,25 @@ class Torchrun(Launcher):
     __module__ = "regent.launchers"
 
     def start(self) -> Sequence[str]:
-        if _MET not in os.environ:
-            end, pid = _meet(), os.getpid()
+        if _RENDEZVOUS not in os.environ:
+            end, pid = _rendezvous(), os.getpid()
             atexit.register(lambda: os.getpid() == pid and end(int(hasattr(sys, "last_value"))))
-        nonce, *addresses = os.environ[_MET].split()
+        nonce, *addresses = os.environ[_RENDEZVOUS].split()
         self.key = job_key(keys.read_key(), nonce)
         return addresses
 
 
 def before_script() -> None:
     """Rank 0 runs the command again as its child, and so learns its status however it ends."""
-    if _MET in os.environ:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        return
-    end = _meet()
+    if _RENDEZVOUS in os.environ:
+        return die_with_parent()
+    end = _rendezvous()
     # torchrun signals the whole process group, and what a signal means is up to the script.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *ignored: None)
     status = subprocess.call([sys.executable, *sys.orig_argv[1:]])
     end(status := status if status >= 0 else 128 - status)
-    _leave(status)
+    exit_now(status)
 
 
 def job_key(secret: bytes, nonce: str) -> bytes:
@@ -104,7 +103,7 @@ def _take_rank() -> _TorchrunRank:
     return rank
 
 
-def _meet() -> Callable[[int], None]:
+def _rendezvous() -> Callable[[int], None]:
     """Only rank 0 returns, with a function that ends the job with a status."""
     rank, secret = _take_rank(), keys.read_key()
     from torch.distributed import TCPStore
@@ -127,7 +126,7 @@ def _meet() -> Callable[[int], None]:
         key, is_first = job_key(secret, nonce), rank.is_first_on_node
         status = follow(key, address, rank.number, ip if is_first else None)
         # A spare rank that failed would have torchrun kill its node's first, which is clearing up.
-        _leave(status if is_first else 0)
+        exit_now(status if is_first else 0)
 
     key = job_key(secret, nonce := secrets.token_hex(16))
     with contextlib.ExitStack() as undo:
@@ -135,8 +134,8 @@ def _meet() -> Callable[[int], None]:
         undo.callback(leader.end, 1)
         for other in range(1, rank.total):
             store.set(f"regent/{other}", f"{nonce} {leader.address}")
-        agent = undo.enter_context(contextlib.closing(KeptAgent(key, ip)))
-        os.environ[_MET] = " ".join([nonce, agent.address, *leader.agents(START_SECONDS)])
+        agent = undo.enter_context(contextlib.closing(RestartingAgent(key, ip)))
+        os.environ[_RENDEZVOUS] = " ".join([nonce, agent.address, *leader.agents(START_SECONDS)])
         undo.pop_all()
 
     def end(status: int) -> None:
@@ -144,11 +143,3 @@ def _meet() -> Callable[[int], None]:
         leader.end(status)
 
     return end
-
-
-def _leave(status: int) -> NoReturn:
-    """`SystemExit` would run the script's ``finally`` blocks and exit handlers on every rank."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status)

@@ -1,7 +1,7 @@
 """The Ray actor that holds one host's agent, and the way that the job's key gets to it.
 
 Ray's channels may be plaintext, so the key takes an encrypted connection of its own. Ray carries
-only what may be overheard: the public key of the actor's letterbox, by which the controller knows
+only what may be overheard: the public key of the actor's socket, by which the controller knows
 it, and a digest of the job's key, by which the actor tells that from anything a stranger sends.
 """
 
@@ -17,7 +17,7 @@ import zmq
 
 from regent._launch.launchers.agent_process import AgentProcess
 
-_LONGEST_LETTER = 4096
+_MAX_KEY_BYTES = 4096
 
 
 def digest(key: bytes) -> bytes:
@@ -26,7 +26,7 @@ def digest(key: bytes) -> bytes:
 
 @contextlib.contextmanager
 def sending(key: bytes, endpoint: str, public: bytes) -> Iterator[None]:
-    """Offer `key` to the letterbox at `endpoint` for as long as the block lasts."""
+    """Offer `key` to the socket at `endpoint` for as long as the block lasts."""
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_serverkey, socket.linger = public, 0
@@ -38,17 +38,17 @@ def sending(key: bytes, endpoint: str, public: bytes) -> Iterator[None]:
 class RayHost:
     _agent: AgentProcess | None = None
 
-    def open_letterbox(self, ip: str | None = None) -> tuple[str, bytes]:
+    def open_key_socket(self, ip: str | None = None) -> tuple[str, bytes]:
         """Returns its endpoint and public key. `ip` is by default the Ray node's."""
         if ip is None:
             import ray
 
             ip = ray.util.get_node_ip_address()
         self._ip, self._context = ip, zmq.Context()
-        self._letterbox = box = self._context.socket(zmq.PULL)
-        public, box.curve_secretkey = zmq.curve_keypair()
-        box.curve_server, box.maxmsgsize = True, _LONGEST_LETTER
-        return f"tcp://{ip}:{box.bind_to_random_port(f'tcp://{ip}')}", public
+        self._socket = socket = self._context.socket(zmq.PULL)
+        public, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_server, socket.maxmsgsize = True, _MAX_KEY_BYTES
+        return f"tcp://{ip}:{socket.bind_to_random_port(f'tcp://{ip}')}", public
 
     def start_agent(self, expected: bytes, has_gpus: bool, seconds: float) -> str:
         """Wait for the key whose digest is `expected`. Returns the agent's address."""
@@ -63,9 +63,9 @@ class RayHost:
 
     def _receive(self, expected: bytes, deadline: float) -> bytes:
         while (left := deadline - time.monotonic()) > 0:
-            has_letter = self._letterbox.poll(int(min(left, 60) * 1000))
-            if has_letter and digest(letter := self._letterbox.recv()) == expected:
-                return letter
+            has_message = self._socket.poll(int(min(left, 60) * 1000))
+            if has_message and digest(key := self._socket.recv()) == expected:
+                return key
         raise TimeoutError(f"the script's host did not reach {self._ip}. Is a firewall between?")
 
     def stop_agent(self) -> None:

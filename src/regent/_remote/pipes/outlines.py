@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -20,7 +20,7 @@ from regent._common.limits import timeouts
 from regent._common.stall_clock import stall_clock
 from regent._ir.layout import Sharding
 from regent._remote.pipes.producers import Producers
-from regent._rpc import payload, pipe_messages
+from regent._rpc import pipe_messages
 from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
 from regent._sharding.placements import S
 from regent._tensor.activation import Activation
@@ -43,31 +43,26 @@ class Description(WithoutCoordinates):
     """Runs a describing generator on dataless tensors, and is the pipe that it is given."""
 
     def __init__(
-        self, describe: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, describe: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
-        self._sent: deque[Outline] = deque()
+        self.inbox: deque[Outline] = deque()
         self._has_failed = False
         with Activation(None):
-            self._examples = describe(self, *args, **kwargs)
-        if not inspect.isgenerator(self._examples):
+            generator = describe(self, *args, **kwargs)
+        if not inspect.isgenerator(generator):
             raise ValueError(
                 "a pipe's description must be a generator, which yields an example of each "
                 "message. To do without one, use regent.create_pipe."
             )
+        self._examples = generator
 
-    def send(self, value: Any) -> NoReturn:
+    def send(self, value: object) -> NoReturn:
         raise RuntimeError("a describing generator cannot send. Yield an example instead.")
 
-    def recv(self) -> Any:
-        if not self._sent:
+    def recv(self) -> object:
+        if not self.inbox:
             raise RuntimeError("the producer would wait here for a value. Send it before recv().")
-        outline = self._sent.popleft()
-        layouts = zip(outline.shapes, outline.dtypes, strict=True)
-        stand_ins = [torch.empty(shape, dtype=dtype) for shape, dtype in layouts]
-        return payload.loads(outline.skeleton, stand_ins.__getitem__)
-
-    def note_sent(self, outline: Outline) -> None:
-        self._sent.append(outline)
+        return self.inbox.popleft().filled(lambda shape, dtype: torch.empty(shape, dtype=dtype))
 
     def next(self) -> Outline | None:
         if self._has_failed:
@@ -95,7 +90,7 @@ class Lookahead:
         self._after = [ProducerStatus.MORE] * len(self._grid.workers)
         self._is_ahead = [False] * len(self._grid.workers)
         self._known = 0
-        self._asking: Future[list[Any]] | None = None
+        self._asking: Future[list[tuple[list[Outline], ProducerStatus]]] | None = None
 
     def next(self) -> Sequence[Outline] | None:
         """Every rank's outline of the next message, until `advance`. None at the end."""
@@ -104,7 +99,7 @@ class Lookahead:
             if self._has_ended():
                 return None
             self._ask()
-            self._hear()
+            self._read_replies()
             if stall_clock.now() > warn_at and not self._rows:
                 warn_at = float("inf")
                 self._warn()
@@ -113,10 +108,8 @@ class Lookahead:
     def advance(self) -> None:
         self._rows.popleft()
         if self._asking is not None and self._asking.done():
-            self._hear()
-        if len(self._rows) <= self._low_water and all(
-            s is ProducerStatus.MORE for s in self._after
-        ):
+            self._read_replies()
+        if len(self._rows) <= self._low_water and set(self._after) == {ProducerStatus.MORE}:
             self._ask()
 
     def rewind(self) -> None:
@@ -126,21 +119,20 @@ class Lookahead:
     def _ask(self) -> None:
         self._asking = self._asking or self._producers.ask("peek", self._known)
 
-    def _hear(self) -> None:
+    def _read_replies(self) -> None:
         assert self._asking is not None
         replies, self._asking = self._asking.result(), None
         rows = list(zip(*(outlines for outlines, _ in replies), strict=False))
         self._rows += rows
         self._known += len(rows)
-        self._is_ahead = [len(outlines) > len(rows) for outlines, _ in replies]
-        self._after = [
-            ProducerStatus.MORE if len(o) > len(rows) else status for o, status in replies
-        ]
+        for at, (outlines, status) in enumerate(replies):
+            self._is_ahead[at] = len(outlines) > len(rows)
+            self._after[at] = ProducerStatus.MORE if self._is_ahead[at] else status
 
     def _has_ended(self) -> bool:
-        if ProducerStatus.SPOILED in self._after:
-            self._producers.raise_if_spoiled()
-        if ProducerStatus.SPOILED in self._after or ProducerStatus.FAILED in self._after:
+        if ProducerStatus.POISONED in self._after:
+            self._producers.raise_if_poisoned()
+        if ProducerStatus.POISONED in self._after or ProducerStatus.FAILED in self._after:
             self._producers.ask("explain", self._known).result()
         if ProducerStatus.ENDED in self._after and any(self._is_ahead):
             ended, going = self._after.index(ProducerStatus.ENDED), self._is_ahead.index(True)
@@ -152,15 +144,11 @@ class Lookahead:
         return all(status is ProducerStatus.ENDED for status in self._after)
 
     def _warn(self) -> None:
-        states = enumerate(zip(self._after, self._is_ahead, strict=True))
-        late = [
-            _rank(self._grid, at) for at, state in states if state == (ProducerStatus.MORE, False)
-        ]
-        message = f"no message for {timeouts.stall_warning:.0f} s from the producer of rank "
+        going = [at for at, status in enumerate(self._after) if status is ProducerStatus.MORE]
+        late = "; ".join(_rank(self._grid, at) for at in going if not self._is_ahead[at])
+        message = f"no message for {timeouts.stall_warning:.0f} s from the producer of rank {late}"
         frame = user_frame(full_site())
-        warnings.warn_explicit(
-            message + "; ".join(late), StallWarning, frame.filename, frame.lineno or 0
-        )
+        warnings.warn_explicit(message, StallWarning, frame.filename, frame.lineno or 0)
 
 
 def _rank(grid: Grid, position: int) -> str:
@@ -170,7 +158,7 @@ def _rank(grid: Grid, position: int) -> str:
 def agree(
     row: Sequence[Outline], place: Place, job: ProducerJob, number: int
 ) -> list[Sharding] | None:
-    """Check that the ranks' outlines make one value. With placements, say how each is spread."""
+    """Check that the ranks' outlines make one value. With placements, say how each is sharded."""
     grid = place.grid
 
     def refuse(a: int, b: int, problem: str, remedy: str) -> NoReturn:
@@ -196,25 +184,25 @@ def agree(
     for index, shape in enumerate(row[0].shapes):
         sharding = sharding_for(place, shape, job.placements)
         if axes:
-            pieces = [outline.shapes[index] for outline in row]
-            sharding = sharding_for(place, _joined(pieces, grid, job), job.placements)
+            shards = [outline.shapes[index] for outline in row]
+            sharding = sharding_for(place, _joined(shards, grid, job), job.placements)
             for at, worker in enumerate(grid.workers):
-                if sharding.local_shape(grid.point(worker)) != pieces[at]:
-                    remedy = "Give the ranks equal pieces, or cut them as torch.chunk would."
-                    other = at or len(pieces) - 1
-                    refuse(0, other, "has pieces that make no global tensor", remedy)
+                if sharding.local_shape(grid.point(worker)) != shards[at]:
+                    remedy = "Give the ranks equal shards, or cut them as torch.chunk would."
+                    other = at or len(shards) - 1
+                    refuse(0, other, "has shards that make no global tensor", remedy)
         shardings.append(sharding)
     return shardings
 
 
-def _joined(pieces: Sequence[tuple[int, ...]], grid: Grid, job: ProducerJob) -> list[int]:
-    """The shape that `pieces`, one for each rank, concatenate to."""
-    shape, by_worker = list(pieces[0]), dict(zip(grid.workers, pieces, strict=True))
+def _joined(shards: Sequence[tuple[int, ...]], grid: Grid, job: ProducerJob) -> list[int]:
+    """The shape that `shards`, one for each rank, concatenate to."""
+    shape, by_worker = list(shards[0]), dict(zip(grid.workers, shards, strict=True))
     axes: dict[int, list[int]] = {}
     for name, placement in job.placements.items():
         if isinstance(placement, S):
             axes.setdefault(placement.dim % len(shape), []).append(grid.names.index(name))
     for dim, along in axes.items():
         line = [by_worker[worker] for worker in grid.group(grid.workers[0], along)]
-        shape[dim] = sum(piece[dim] for piece in line if len(piece) == len(shape))
+        shape[dim] = sum(shard[dim] for shard in line if len(shard) == len(shape))
     return shape

@@ -28,6 +28,7 @@ from regent._tensor.streams import Stream
 from regent._tensor.tensor import WrapperTensor, place_of
 
 MAX_MESSAGES = 50
+_Function = Callable[..., object]
 
 
 class Pipe(WithoutCoordinates):
@@ -41,11 +42,11 @@ class Pipe(WithoutCoordinates):
     def __init__(
         self,
         source: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         max_messages: int,
         placements: Mapping[str, Placement],
-        describe: Callable[..., Any] | None = None,
+        describe: _Function | None = None,
     ) -> None:
         _forbid_in_a_block("makes a pipe", "Make it before the block.")
         place = active_place()
@@ -124,7 +125,9 @@ class Pipe(WithoutCoordinates):
         if shardings is not None:
             specs = [spec.with_sharding(s) for spec, s in zip(specs, shardings, strict=True)]
         is_described = self._description is not None
-        value = producers.take(self._received, outline, specs, shardings is not None, is_described)
+        request = producers.take(self._received, outline if is_described else None)
+        state = request.place.varying if shardings is None else request.place.global_state
+        value = request.send_for(specs, outline.skeleton, state)
         self._received += 1
         self._in_this_pass += 1
         if not is_described:
@@ -145,7 +148,7 @@ class Pipe(WithoutCoordinates):
             if not self._has_ended:
                 raise
 
-    def send(self, value: Any) -> None:
+    def send(self, value: object) -> None:
         """Give each producer its rank's copy of `value`, once that is known to be clean on all.
 
         It returns at once. While a producer's queue is full, the active stream waits.
@@ -159,7 +162,7 @@ class Pipe(WithoutCoordinates):
         producers.put(self._sent, value)
         self._sent += 1
         if self._description is not None:
-            self._description.note_sent(Outline.of(skeleton, tensors))
+            self._description.inbox.append(Outline.of(skeleton, tensors))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last message that was received, for a checkpoint."""
@@ -208,17 +211,17 @@ def _forbid_in_a_block(problem: str, remedy: str) -> None:
         capture.refuse(problem, remedy)
 
 
-def _is_iterable(source: Any) -> bool:
+def _is_iterable(source: object) -> bool:
     indexed = hasattr(source, "__getitem__") and not callable(source)
     return not isinstance(source, str) and (isinstance(source, Iterable) or indexed)
 
 
-def _pickled(name: str, source: Any) -> bytes:
-    handles: list[str] = []
+def _pickled(name: str, source: object) -> bytes:
+    refs: list[str] = []
 
-    def reference(item: Any) -> bool | None:
+    def reference(item: object) -> bool | None:
         if isinstance(item, WrapperTensor | OpaqueRef | Placed | ProcessGroup | Stream | Pipe):
-            handles.append(type(item).__name__)
+            refs.append(type(item).__name__)
             return True
         return None
 
@@ -229,9 +232,9 @@ def _pickled(name: str, source: Any) -> bytes:
         raise TypeError(
             f"cannot send {name} to the producers: {error}. Pass a function that makes it there."
         ) from error
-    if handles:
+    if refs:
         raise ValueError(
-            f"a producer is a process of its own, so {name} cannot take a {handles[0]} with it. "
+            f"a producer is a process of its own, so {name} cannot take a {refs[0]} with it. "
             "Make its data outside mesh.activate(), or use pipe.send()."
         )
     check_message_size(len(pickled), name, "Pass a function that loads the data.")
@@ -239,7 +242,7 @@ def _pickled(name: str, source: Any) -> bytes:
 
 
 def create_pipe(
-    source: Any, /, *args: Any, max_messages: int = MAX_MESSAGES, **kwargs: Any
+    source: object, /, *args: object, max_messages: int = MAX_MESSAGES, **kwargs: object
 ) -> Pipe:
     """Start a producer process for each rank of the active mesh. Messages may have any shape.
 
@@ -250,7 +253,7 @@ def create_pipe(
             ``pipe.sizes``, and returns an iterable, yields, or calls ``pipe.send``.
         max_messages: How many may wait to be received, in each direction.
         **kwargs: Those that are placements, as in ``dp=S(0)``, make the tensors global: each rank
-            keeps its piece of an iterable's, and a function's are the pieces. Ranks along the
+            keeps its shard of an iterable's, and a function's are the shards. Ranks along the
             other axes must get equal data. With no placements, tensors are per-rank.
     """
     placements = {name: p for name, p in kwargs.items() if isinstance(p, S | AxisType)}
@@ -259,8 +262,8 @@ def create_pipe(
 
 
 def remote_generator(
-    producer: Callable[..., Any] | str, /, max_messages: int = MAX_MESSAGES, **placements: Placement
-) -> Callable[[Callable[..., Any]], Callable[..., Pipe]]:
+    producer: _Function | str, /, max_messages: int = MAX_MESSAGES, **placements: Placement
+) -> Callable[[_Function], Callable[..., Pipe]]:
     """Decorate a generator that describes `producer`, so that ``recv`` never has to wait.
 
     Calling the result starts a pipe, as `create_pipe` does. Both functions get a pipe and the
@@ -269,9 +272,9 @@ def remote_generator(
     """
     function_name(producer)
 
-    def decorate(describe: Callable[..., Any]) -> Callable[..., Pipe]:
+    def decorate(describe: _Function) -> Callable[..., Pipe]:
         @functools.wraps(describe)
-        def start(*args: Any, **kwargs: Any) -> Pipe:
+        def start(*args: object, **kwargs: object) -> Pipe:
             return Pipe(producer, args, kwargs, max_messages, placements, describe)
 
         return start

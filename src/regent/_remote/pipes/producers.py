@@ -1,19 +1,18 @@
-"""The controller's hold on a pipe's producers.
+"""The controller's client of a pipe's producers.
 
 Questions go on a side stream, so that their answers do not wait for the compute queue. Each stream
-that moves data has a reference of its own, which a failed call spoils.
+that moves data has a reference of its own, which a failed call poisons.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from regent._common.future import Future
 from regent._ir.calls import Signature
 from regent._ir.opaque import OpaqueRef
-from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.specs import CPU, CUDA
 from regent._remote.fetching import fetch_shard
 from regent._remote.functions import NO_RESULT, new_ref
 from regent._rpc.pipe_messages import Outline, ProducerJob
@@ -35,11 +34,11 @@ class Producers:
         self._ends: dict[Place, OpaqueRef] = {}
         arguments = (self._id, job, Mesh._of(place), capacity)
         with self._side.stream.activate():
-            function, draws = f"{_FUNCTIONS}:start", job.resume is None
-            request = Request("create_pipe", function, arguments, {}, self._side, draws)
+            function, is_random = f"{_FUNCTIONS}:start", job.resume is None
+            request = Request("create_pipe", function, arguments, {}, self._side, is_random)
             self._owner, _ = request.observe(self._side.varying)
 
-    def _request(self, name: str, place: Place, function: str, *args: Any) -> Request:
+    def _request(self, name: str, place: Place, function: str, *args: object) -> Request:
         request = Request(f"pipe.{name}", f"{_FUNCTIONS}:{function}", args, {}, place, random=False)
         request.keeps = (self._owner,)  # It is freed on another stream, which may be far ahead.
         return request
@@ -50,7 +49,7 @@ class Producers:
             self._ends[place] = new_ref(self._request("recv", place, "attach", self._id))
         return place, self._ends[place]
 
-    def ask(self, function: str, *args: Any) -> Future[list[Any]]:
+    def ask(self, function: str, *args: object) -> Future[list[Any]]:
         """Every rank's answer."""
         request = self._request("recv", self._side, function, self._id, *args)
         return request.fetch_from_each(self.place.grid.workers)
@@ -61,23 +60,18 @@ class Producers:
         seeds = self.ask("seed_of").result()
         return tuple(seeds if len(set(seeds)) > 1 else seeds[:1])
 
-    def take(
-        self, number: int, outline: Outline, specs: Sequence[Spec], spread: bool, check: bool
-    ) -> Any:
+    def take(self, number: int, described: Outline | None) -> Request:
+        """A call, yet to be sent, that returns the tensors of that message."""
         place, end = self._end()
-        arguments = (end, number, outline if check else None, self.device)
-        request = self._request("recv", place, "take", *arguments)
-        return request.send_for(
-            specs, outline.skeleton, place.global_state if spread else place.varying
-        )
+        return self._request("recv", place, "take", end, number, described, self.device)
 
-    def put(self, number: int, value: Any) -> None:
+    def put(self, number: int, value: object) -> None:
         place, end = self._end()
         self._request("send", place, "put", end, number, value).fetch_from_each(place.grid.workers)
         confirm = self._request("send", place, "confirm", self._id, number)
         confirm.send(Signature((), ()), NO_RESULT, place.varying)
 
-    def raise_if_spoiled(self) -> None:
+    def raise_if_poisoned(self) -> None:
         for end in self._ends.values():
             fetch_shard(end).result()
 

@@ -96,18 +96,13 @@ def find(program: str) -> str:
 
 def call(program: str, *arguments: str, text: str = "") -> str:
     """What the program prints, given `text` to read. If it fails, the error has its words."""
-    environ = {name: value for name, value in os.environ.items() if not _is_a_filter(name)}
-    done = subprocess.run(
-        [find(program), *arguments], input=os.fsencode(text), capture_output=True, env=environ
-    )
+    # A user's defaults for listing jobs could hide ours, which would then seem to be over.
+    env = {k: value for k, value in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    command = [find(program), *arguments]
+    done = subprocess.run(command, input=os.fsencode(text), capture_output=True, env=env)
     if done.returncode:
         raise RuntimeError(f"{program} failed:\n{done.stderr.decode(errors='replace').strip()}")
     return os.fsdecode(done.stdout)
-
-
-def _is_a_filter(variable: str) -> bool:
-    """A user's defaults for listing jobs could hide ours, which would then seem to be over."""
-    return variable.startswith(("SQUEUE_", "SCANCEL_"))
 
 
 def status(job: str, name: str) -> JobStatus:

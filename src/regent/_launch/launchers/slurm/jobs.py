@@ -13,7 +13,7 @@ from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm import commands, records
 from regent._launch.launchers.slurm.batch import BatchScript
 from regent._launch.launchers.slurm.records import JobRecord
-from regent._launch.spawn import last_words
+from regent._launch.spawn import log_tail
 
 _POLL_SECONDS = 1.0
 
@@ -68,7 +68,7 @@ def agents(record: JobRecord, through_queue: bool = False) -> list[str]:
         now, log = status(record), str(record.folder / "log")
         if now.is_over or now.state == "COMPLETING":
             raise ConnectionError(
-                f"{job} is over: {now}. Make it again with `regent job create`{last_words(log)}"
+                f"{job} is over: {now}. Make it again with `regent job create`{log_tail(log)}"
             )
         if now.state != "RUNNING":
             if not through_queue:
@@ -80,7 +80,7 @@ def agents(record: JobRecord, through_queue: bool = False) -> list[str]:
             return addresses
         elif time.monotonic() > deadline:
             raise ConnectionError(
-                f"{job} has only {len(addresses)} of its {record.hosts} agents{last_words(log)}"
+                f"{job} has only {len(addresses)} of its {record.hosts} agents{log_tail(log)}"
             )
         time.sleep(_POLL_SECONDS)  # Neither Slurm nor a shared file system has an event for this.
 

@@ -43,7 +43,7 @@ class Slurm(Launcher):
     def start(self) -> Sequence[str]:
         if (allocated := commands.allocated_hosts()) is None:
             # Agents cannot be this first step: with --exclusive, Slurm gives its tasks one core.
-            nodes = self._run(self._request.allocation_flags(self.hosts or 1), None)
+            nodes = self._run(self._request.allocation_flags(self.hosts or 1), None, None)
             return self._place([f"--jobid={nodes[0].job}", f"--nodes={len(nodes)}"])
         if allocated < (self.hosts or 1):
             raise ValueError(
@@ -62,9 +62,7 @@ class Slurm(Launcher):
         self._placed |= {agent.address: agent for agent in agents}
         return [agent.address for agent in agents]
 
-    def _run(
-        self, flags: list[str], key: bytes | None, seconds: float | None = None
-    ) -> list[PlacedTask]:
+    def _run(self, flags: list[str], key: bytes | None, seconds: float | None) -> list[PlacedTask]:
         self._steps.append(step := SrunStep(flags, key))
         try:
             return step.tasks(seconds)
@@ -76,8 +74,3 @@ class Slurm(Launcher):
         while self._steps:  # The first goes last, as it may hold the allocation.
             self._steps.pop().close()
         self._placed.clear()
-
-
-def by_name(asked: int | None, needed: int | None) -> Slurm:
-    """What ``launcher="slurm"`` means. The first mesh sizes a new allocation only."""
-    return Slurm(asked or (None if commands.allocated_hosts() else needed))

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from regent._common.interpreters import command_line
 from regent._launch import handshake, keys
-from regent._launch.daemon import Daemon
+from regent._launch.daemon import Daemon, serve
 from regent._launch.launchers.slurm import commands, records
-from regent._rpc.curve import Key
+from regent._rpc.zeromq import Key
 
 
 def main(folder: str | None = None, listen: str | None = None) -> None:
@@ -24,9 +24,7 @@ def main(folder: str | None = None, listen: str | None = None) -> None:
     elif listen is None:
         _keep_an_agent(Path(folder))
     else:
-        daemon = Daemon(Key(keys.read_key(Path(folder, "key"))), listen)
-        print(daemon.address, flush=True)
-        daemon.run(lifeline=sys.stdin.fileno())
+        serve(keys.read_key(Path(folder, "key")), listen, is_attached=True)
 
 
 def _serve_script() -> None:
@@ -54,14 +52,14 @@ def _keep_an_agent(folder: Path) -> None:
 def _ip_toward(host: str, is_controller: bool = True) -> str:
     """This node's address on its route to `host`, or if that is loopback, to the other nodes."""
     is_alone = os.environ.get("SLURM_JOB_NUM_NODES") == "1" and is_controller
-    for landmark in _landmarks(host):
+    for target in _route_targets(host):
         with contextlib.suppress(OSError):
-            if not handshake.is_loopback(ip := handshake.own_ip(landmark)) or is_alone:
+            if not handshake.is_loopback(ip := handshake.own_ip(target)) or is_alone:
                 return ip
     return "127.0.0.1"
 
 
-def _landmarks(first: str) -> Iterator[str]:
+def _route_targets(first: str) -> Iterator[str]:
     yield first
     yield socket.gethostname()
     yield from commands.call("scontrol", "show", "hostnames").split()

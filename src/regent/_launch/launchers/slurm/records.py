@@ -70,9 +70,8 @@ def load(name: str) -> JobRecord:
     try:
         fields = json.loads(file.read_bytes())
         if (version := fields["format"]) == FORMAT:
-            return JobRecord(
-                name, str(int(fields["slurm_id"])), int(fields["hosts"]), fields["partition"]
-            )
+            slurm_id = str(int(fields["slurm_id"]))
+            return JobRecord(name, slurm_id, int(fields["hosts"]), fields["partition"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise ValueError(
             f"the record {file} is missing or damaged. Unless the job is being created now, "

@@ -42,8 +42,8 @@ class SrunStep:
         srun = [commands.find("srun"), "--job-name=regent", "--input=all", *commands.STEP_FLAGS]
         task = [_AGENT, "sh", *command_line(f"{__package__}.node")] if key else [_PLACEHOLDER]
         # In a session of its own, so that Ctrl-C reaches the controller alone.
-        self._tether = subprocess.Popen(
-            command_line(f"{__package__}.tether", *srun, *flags, "sh", "-c", *task),
+        self._wrapper = subprocess.Popen(
+            command_line(f"{__package__}.srun_wrapper", *srun, *flags, "sh", "-c", *task),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -51,23 +51,23 @@ class SrunStep:
             env={n: value for n, value in os.environ.items() if not n.startswith(_NOT_INHERITED)},
             start_new_session=True,
         )
-        assert self._tether.stdin is not None
-        self._lifeline = self._tether.stdin
+        assert self._wrapper.stdin is not None
+        self.lifeline = self._wrapper.stdin
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._is_up = False
         _steps.add(self)
         threading.Thread(target=self._read, name="regent-srun", daemon=True).start()
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.write((key or b"") + b"\n")
+            self.lifeline.write((key or b"") + b"\n")
 
     def _read(self) -> None:
-        assert self._tether.stdout is not None
-        with self._tether.stdout as output:
-            for raw in output:
+        assert self._wrapper.stdout is not None
+        with self._wrapper.stdout as stdout:
+            for raw in stdout:
                 line = raw.decode(errors="replace").rstrip()
                 if not self._is_up:
                     self._lines.put(line)
-                elif not (_REPORT.search(line) or self._lifeline.closed):
+                elif not (_REPORT.search(line) or self.lifeline.closed):
                     print(line, file=sys.stderr, flush=True)  # A time limit, for one.
         self._lines.put(None)
 
@@ -75,21 +75,21 @@ class SrunStep:
         """Wait for them all, and return them in the order of their nodes."""
         deadline = None if seconds is None else time.monotonic() + seconds
         placed: dict[int, PlacedTask] = {}
-        words: list[str] = []
+        output: list[str] = []
         while True:
             try:
                 line = self._lines.get(timeout=deadline and max(deadline - time.monotonic(), 0))
             except queue.Empty:
-                words.append(f"Nothing came within {seconds:g} s.")
+                output.append(f"Nothing came within {seconds:g} s.")
                 break
             if line is None:
                 break
             if not (report := _REPORT.search(line)):
-                words.append(line)
+                output.append(line)
                 if line.startswith("srun: ") and not re.match("srun: (error|fatal)", line):
                     print(f"regent: {line}", file=sys.stderr, flush=True)  # News of the queue.
             elif report[1] is None:
-                words += self._last_words()
+                output += self._final_output()
                 break
             else:
                 index, count, job, node, address = report.groups()
@@ -97,27 +97,24 @@ class SrunStep:
                 if len(placed) == int(count):
                     self._is_up = True
                     return [placed[index] for index in sorted(placed)]
-        raise ConnectionError("\n".join(["srun could not start the agents:", *words[-40:]]))
+        raise ConnectionError("\n".join(["srun could not start the agents:", *output[-40:]]))
 
-    def _last_words(self) -> list[str]:
+    def _final_output(self) -> list[str]:
         """An agent's traceback travels apart from the news of its end, and may come after it."""
-        self.hang_up()
+        self.lifeline.close()
         return [line for line in iter(self._lines.get, None) if not _REPORT.search(line)]
 
-    def hang_up(self) -> None:
-        self._lifeline.close()
-
     def close(self) -> None:
-        self.hang_up()
+        self.lifeline.close()
         if not self._is_up:
-            self._tether.terminate()
-        self._tether.wait()
+            self._wrapper.terminate()
+        self._wrapper.wait()
 
 
-def _let_go_after_fork() -> None:
+def _close_inputs_after_fork() -> None:
     """A forked child, such as a DataLoader's, must not keep the parent's nodes."""
     for step in _steps:
-        step.hang_up()
+        step.lifeline.close()
 
 
-os.register_at_fork(after_in_child=_let_go_after_fork)
+os.register_at_fork(after_in_child=_close_inputs_after_fork)

@@ -15,10 +15,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 #: A pickle, and then the buffers that it refers to.
-Parts: TypeAlias = Sequence[Any]
+Parts: TypeAlias = Sequence[bytes | bytearray | memoryview]
 
 INLINE_BYTES = 48 << 10
 #: From this size on a file is mapped instead of read, and used again once its readers let go.
@@ -31,6 +31,7 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _numbers = itertools.count(1)
+_forks = 0
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
@@ -38,12 +39,12 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
     return [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
 
-def split(whole: Any, sizes: Sequence[int]) -> Parts:
+def split(whole: bytearray | ctypes.Array[ctypes.c_char], sizes: Sequence[int]) -> Parts:
     view = memoryview(whole).cast("B")
     return [view[start : start + size] for start, size in zip(_offsets(sizes), sizes, strict=False)]
 
 
-class File:
+class MemoryFile:
     descriptor = -1
 
     def __init__(self, size: int) -> None:
@@ -83,13 +84,13 @@ class _FilePool:
     """The latest files. Filling one again is many times faster than faulting in a new one."""
 
     def __init__(self) -> None:
-        self._files: list[File] = []
+        self._files: list[MemoryFile] = []
         self._lock = threading.Lock()
 
-    def take(self, size: int) -> tuple[File, int]:
+    def take(self, size: int) -> tuple[MemoryFile, int]:
         with self._lock:
             fits = (f for f in self._files if not f.loans and size <= f.size <= 1.25 * size)
-            file = next(fits, None) or File(size)
+            file = next(fits, None) or MemoryFile(size)
             files = [*(other for other in self._files if other is not file), file][-_POOL_FILES:]
             while sum(kept.size for kept in files) > _POOL_BYTES:
                 del files[0]
@@ -104,22 +105,22 @@ class _FilePool:
 pool = _FilePool()
 
 
-class Cargo:
-    """What a message carries. The sender may change its own data as soon as this is made."""
+class Message:
+    """A pickle and its out-of-band buffers, copied, so the sender may change its own at once."""
 
-    file: File | None = None
+    file: MemoryFile | None = None
     _loan = 0
 
     def __init__(self, data: bytes, buffers: Sequence[memoryview] = ()) -> None:
         self.nbytes = len(data) + sum(map(len, buffers)) if buffers else len(data)
         #: The parts themselves, or else their sizes in `file`.
-        self.contents: Parts
+        self.contents: Parts | list[int]
         if self.nbytes + 8 * len(buffers) <= INLINE_BYTES:
             self.contents = (data, *map(bytearray, buffers))
             return
         sizes = [len(data), *map(len, buffers)]
         size = _offsets(sizes)[-1]
-        self.file, self._loan = pool.take(size) if size >= MAPPED_BYTES else (File(size), 0)
+        self.file, self._loan = pool.take(size) if size >= MAPPED_BYTES else (MemoryFile(size), 0)
         self.file.fill([data, *buffers])
         self.contents = sizes
 
@@ -128,12 +129,9 @@ class Cargo:
             self.file.loans.discard(self._loan)
 
 
-class _Forks:
-    count = 0
-
-
 def _note_fork() -> None:
-    _Forks.count += 1
+    global _forks
+    _forks += 1
 
 
 os.register_at_fork(before=_note_fork)
@@ -141,7 +139,7 @@ os.register_at_fork(before=_note_fork)
 
 def receive(descriptor: int, sizes: Sequence[int], release: Callable[[], None]) -> Parts:
     """The parts in a sender's file. `release` is called, from anywhere, once it may be reused."""
-    size, forks = _offsets(sizes)[-1], _Forks.count
+    size, forks = _offsets(sizes)[-1], _forks
     if size < MAPPED_BYTES:
         os.preadv(descriptor, [copy := bytearray(size)], 0)
         return split(copy, sizes)
@@ -153,7 +151,7 @@ def receive(descriptor: int, sizes: Sequence[int], release: Callable[[], None]) 
 
     def unmap() -> None:
         _libc.munmap(address, size)
-        if _Forks.count == forks:  # Or a child may still be reading it.
+        if _forks == forks:  # Or a child may still be reading it.
             release()
 
     whole = (ctypes.c_char * size).from_address(address)

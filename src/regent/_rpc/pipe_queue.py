@@ -2,6 +2,8 @@
 
 Each end reads all the time, so a write never waits for long. What bounds memory is a count: a
 sender stops once `capacity` of its messages have yet to be taken.
+
+It pickles straight to and from the socket. A `Channel`'s frames would copy each batch thrice more.
 """
 
 from __future__ import annotations
@@ -10,12 +12,14 @@ import contextlib
 import pickle
 import socket
 import threading
-from typing import Any
+from typing import Any, TypeAlias
 
+#: A pickled `Outline`, and the elements of each tensor. It unpickles without importing torch.
+PackedValue: TypeAlias = tuple[bytes, list[bytes]]
 _MESSAGE, _TAKEN, _IDLE, _NOTICE = range(4)
 
 
-class Mailbox:
+class PipeQueue:
     def __init__(self, connection: socket.socket, capacity: int) -> None:
         self._connection = connection
         self._capacity = capacity
@@ -23,11 +27,11 @@ class Mailbox:
         #: Guards what follows, and is notified of every change to it.
         self.changed = threading.Condition()
         #: Those not yet taken, numbered from 0 in the order in which they were put.
-        self.messages: dict[int, Any] = {}
+        self.messages: dict[int, PackedValue] = {}
         self.arrived = self.sent = self._taken_by_peer = 0
         #: Whether the peer has sent, or waited for more, since it last took a message.
         self._peer_went_on = True
-        #: The peer's latest word. It needs no room, and never overtakes a message.
+        #: The peer's latest control message. It needs no room, and never overtakes a message.
         self.notice: Any = None
 
     def listen(self) -> None:
@@ -35,9 +39,9 @@ class Mailbox:
         gone = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
         with gone, self._connection.makefile("rb") as stream:
             while True:
-                self._file(*pickle.load(stream))
+                self._record(*pickle.load(stream))
 
-    def _file(self, kind: int, content: Any) -> None:
+    def _record(self, kind: int, content: Any) -> None:
         with self.changed:
             if kind == _MESSAGE:
                 self.messages[self.arrived] = content
@@ -52,12 +56,12 @@ class Mailbox:
                 self.notice = content
             self.changed.notify_all()
 
-    def has_room(self) -> bool:
-        return self.untaken < self._capacity
-
     @property
     def untaken(self) -> int:
         return self.sent - self._taken_by_peer
+
+    def has_room(self) -> bool:
+        return self.untaken < self._capacity
 
     def is_handled(self) -> bool:
         """Whether the peer has taken all that was sent, and is done with the last of it."""
@@ -71,24 +75,24 @@ class Mailbox:
         """This end is done with the messages that it has taken."""
         self._write(_IDLE, None)
 
-    def put(self, message: Any) -> None:
+    def put(self, message: PackedValue) -> None:
         """The caller has waited for room, and for its turn."""
         self._write(_MESSAGE, message)
         with self.changed:
             self.sent += 1
             self.changed.notify_all()
 
-    def take(self, number: int) -> Any:
+    def take(self, number: int) -> PackedValue:
         """Remove a message that has arrived, which makes room for another."""
         with self.changed:
             message = self.messages.pop(number)
         self._write(_TAKEN, None)
         return message
 
-    def announce(self, notice: Any) -> None:
+    def announce(self, notice: object) -> None:
         self._write(_NOTICE, notice)
 
-    def _write(self, kind: int, content: Any) -> None:
+    def _write(self, kind: int, content: object) -> None:
         # If the peer is gone, `listen` finds that out.
         with self._writing, contextlib.suppress(OSError), self._connection.makefile("wb") as stream:
             pickle.dump((kind, content), stream, pickle.HIGHEST_PROTOCOL)

@@ -7,6 +7,7 @@ import socket
 from typing import Any
 
 from regent._actors.declarations import Actor, endpoint
+from regent._actors.meshes import ActorMesh
 from regent._common.limits import set_timeouts
 from regent._launch.launchers.base import Launcher
 from regent._launch.start import proc_mesh
@@ -20,11 +21,11 @@ class HealthProbe(Actor):
         return socket.gethostname()
 
     @endpoint
-    def reach(self, other: Any) -> str:
+    def reach(self, other: ActorMesh) -> str:
         return f"{socket.gethostname()} reached {other.host.call_one().result(_PATIENCE_SECONDS)}"
 
 
-class HealthTrial:
+class MeshCheck:
     _mesh: Any = None
 
     def start(self, launcher: Launcher | str) -> str:

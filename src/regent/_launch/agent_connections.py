@@ -1,0 +1,107 @@
+"""The controller's connection to one agent: its own child, or one on another host.
+
+Each kind has a `name` by which errors speak of the agent, a `descriptor` that is readable when
+`receive` may have something new, and an `end_descriptor` that is when the connection is over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import socket
+from typing import TypeAlias
+
+from regent._common.machine import usable_cores, visible_gpus
+from regent._launch import handshake
+from regent._launch.spawn import log_tail, spawn, wait_or_kill
+from regent._rpc import zeromq
+from regent._session.links import Capacity
+
+
+class LocalAgent:
+    name, shares_socket = "its agent", False
+
+    def __init__(self) -> None:
+        self._directory = zeromq.private_directory()
+        self._log = os.path.join(self._directory, "agent.log")
+        self._lifeline, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, self._directory, ignore_errors=True)
+            undo.callback(self._lifeline.close)
+            # In a session of its own, so that Ctrl-C reaches the controller alone.
+            self._agent = spawn(
+                "regent._launch.agent",
+                *(self._directory, theirs.fileno()),
+                log=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+            undo.pop_all()
+        self._channel = zeromq.IpcChannel(self._directory, "controller", "agent")
+        self.send, self.receive = self._channel.send, self._channel.receive
+        self.descriptor, self.end_descriptor = self._channel.descriptor, self._lifeline.fileno()
+
+    def capacity(self) -> Capacity:
+        return Capacity(1, visible_gpus(), usable_cores())
+
+    def exit_reason(self) -> str | None:
+        """The rest of a sentence about its workers, or None if it is not over."""
+        try:
+            report = self._lifeline.recv(1 << 16, socket.MSG_DONTWAIT).decode(errors="replace")
+        except BlockingIOError:
+            return None
+        return f"lost its agent{log_tail(self._log)} {report}".strip()
+
+    def close(self, kill: bool = False) -> None:
+        self.disown()
+        wait_or_kill(self._agent, 0 if kill else 10)
+        self._channel.context.destroy(linger=0)
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def disown(self) -> None:
+        self._lifeline.close()
+
+
+class RemoteAgent:
+    #: `receive` has to follow a `send`, which may have used up the descriptor's signal.
+    shares_socket = True
+
+    def __init__(self, address: str, key: zeromq.Key, session: str, is_patient: bool) -> None:
+        request = {"ask": "join", "versions": handshake.versions(), "session": session}
+        self._client, answer = handshake.connect(address, key, request, is_patient)
+        if differences := handshake.mismatches(answer["versions"]):
+            self.close()
+            raise RuntimeError(
+                f"the agent at {address} runs other versions: {'; '.join(differences)}. "
+                "Install the same ones on every host."
+            )
+        self.name = f"its agent at {address}"
+        self._capacity = Capacity(1, answer["gpus"], answer["cores"])
+        self.descriptor, self.end_descriptor = (
+            self._client.descriptor,
+            self._client.monitor.fileno(),
+        )
+
+    def capacity(self) -> Capacity:
+        return self._capacity
+
+    def send(self, frame: bytes) -> None:
+        self._client.send(zeromq.frames(frame))  # If it is over, the monitor is about to say so.
+
+    def receive(self) -> list[bytes]:
+        return [b"".join(frames) for frames in self._client.receive()]
+
+    def exit_reason(self) -> str | None:
+        if not self._client.monitor.poll(0):
+            return None
+        return f"lost {self.name}, which died or no longer answers on the network"
+
+    def close(self, kill: bool = False) -> None:
+        self._client.close()
+
+    def disown(self) -> None:
+        """A fork has no ZeroMQ thread, so the agent hears nothing more if the parent dies."""
+
+
+AgentConnection: TypeAlias = LocalAgent | RemoteAgent
