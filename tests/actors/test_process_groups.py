@@ -5,6 +5,8 @@ import contextlib
 import logging
 import os
 import signal
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 
 import regent
 from regent import ActorError, S, as_dtensor, endpoint
+from regent._actors.store_client import RemoteStore
 
 
 class Shell(regent.Actor):
@@ -146,6 +149,24 @@ def test_a_rank_that_raises_releases_its_peers(grid, wait):
             run(actors, total)
         run(actors, connect)
         assert run(actors, total) == [10] * 4
+
+
+def test_a_rank_that_raises_at_once_does_not_fail_a_slower_ones_constructor(grid):
+    class Uneven(Shell):
+        def __init__(self):
+            delay = 0.2 * (regent.current_rank().rank == 2)
+
+            def slow_set(*args, set_=RemoteStore.set):
+                time.sleep(delay)
+                set_(*args)
+
+            with mock.patch.object(RemoteStore, "set", slow_set):
+                super().__init__()
+
+    with spawned(grid, Uneven) as actors:
+        with pytest.raises(ActorError, match="ZeroDivisionError"):
+            run(actors.slice(dp=0, tp=1), lambda _: 1 / 0)
+        assert run(actors, lambda _: dist.get_rank()) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -76,6 +76,7 @@ def test_a_failed_constructor_is_reported_and_the_other_ranks_work(spawn, failur
     ):
         actors.add.call(0).get()
     assert actors.slice(tp=1).add.call().get().values() == [1, 1]
+    actors.slice(dp=0, tp=0).rank.call_one().get()  # While it is busy, choose would pass it over.
     assert {actors.rank.choose().get() for _ in range(12)} == {0, 1, 3}
     failure.actor.restart(broken=None).get()
     assert actors.add.call().get().values() == [1, 2, 1, 2]

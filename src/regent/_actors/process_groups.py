@@ -90,6 +90,10 @@ class DefaultGroup:
         self._dims = {self.mesh.get_group(name): [name] for name in names}
         self._dims[_torch.default_group()] = list(names)
         self.set_timeout(timeout)
+        # A rank that went on and raised would break the store under peers that still connect.
+        if store.add("connected", 1) == size:
+            store.set("ready", "")
+        store.wait(["ready"])
 
     def _rendezvous(self, size: int) -> bool:
         """False if it met an actor that is being replaced, whose successor has yet to come."""
