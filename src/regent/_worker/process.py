@@ -31,8 +31,6 @@ from regent._worker.subreaper import die_with_parent
 if TYPE_CHECKING:
     from regent._worker.streams import Lanes
 
-#: Importing it registers its service.
-_SERVICES = (buffers,)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -78,8 +76,8 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     hook.install(launch, lambda: worker)
     become_worker_process(launch.device)
     here.before_reply = functools.partial(output.drain, send)
-    hosting.serve()
-    stores.serve()
+    for service in (hosting, stores, buffers):
+        service.serve()
     here.open(f"{launch.job}-{launch.workers[worker]}")
     if launch.network is not None:
         here.join(*launch.network)
