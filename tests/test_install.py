@@ -1,4 +1,4 @@
-"""The README's first example runs from an installed copy, however Python is started."""
+"""An installed copy runs the README's first example however Python starts, and has its types."""
 
 import json
 import os
@@ -22,6 +22,29 @@ with regent.proc_mesh(dp=1) as mesh, mesh.activate():
 WORKERS_PRINT = """
 with regent.proc_mesh(dp=2) as mesh, mesh.activate():
     regent.remote(print)("hello from a worker")
+"""
+TYPED_SCRIPT = """
+from typing import assert_type
+
+import torch
+
+import regent
+
+with regent.proc_mesh(dp=2) as mesh:
+    x = regent.distribute(torch.ones(4), mesh, dp=regent.S(0))
+    assert_type(x.mesh, regent.Mesh)
+    assert_type(x.redistribute(dp=regent.R), regent.RemoteTensor)
+    assert_type(x.to_local().reduce("dp").to_mesh(mesh), regent.RemoteTensor)
+    assert_type(regent.from_local(x.to_local(), dp=regent.S(0)), regent.RemoteTensor)
+    assert_type(regent.compile(torch.relu)(x + 1), torch.Tensor)
+    x.to_locale()
+"""
+# The parts of PyTorch that the script has no use for take most of the time.
+MYPY_CONFIG = """
+[mypy]
+strict = true
+[mypy-torch._dynamo.*,torch._inductor.*,torch.distributed.*,torch.fx.*,torch.onnx.*,ray.*]
+follow_imports = skip
 """
 
 
@@ -94,6 +117,17 @@ def test_the_example_runs_from_the_command_line(from_git, tmp_path):
     code = EXAMPLE.code + WHICH_COPY
     output = run(sys.executable, "-c", code, cwd=tmp_path, env=environment(from_git))
     assert output == expected(from_git)
+
+
+def test_a_type_checker_finds_the_tensors_methods(from_wheel, tmp_path):
+    (tmp_path / "typed.py").write_text(TYPED_SCRIPT)
+    (tmp_path / "mypy.ini").write_text(MYPY_CONFIG)
+    command = [sys.executable, "-m", "mypy", "typed.py", "--no-error-summary"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=tmp_path, env=environment(from_wheel)
+    )
+    (error,) = done.stdout.splitlines()
+    assert '"RemoteTensor" has no attribute "to_locale"; maybe "to_local"?' in error
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from regent._ir.inference import predict, predict_by_faking
 from regent._ir.outputs import describe
 from regent._ir.schemas import substitute
 from regent._ir.shapes import SHAPES
-from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.specs import CPU, GPU, Spec
 from regent._ir.writes import schema_of
 from regent._torch import tree_leaves
 
@@ -186,7 +186,7 @@ def test_every_shape_function_has_random_calls():
     assert {name.removeprefix("aten.") for name in SHAPES} - on_gpus <= CALLS.keys()
 
 
-@pytest.mark.parametrize("device", [CPU, CUDA], ids=str)
+@pytest.mark.parametrize("device", [CPU, GPU], ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_shortcut_answers_as_faketensor_and_the_kernel_do(name, device):
     packet, overload = name.split(".")
@@ -213,4 +213,4 @@ def test_a_shortcut_answers_as_faketensor_and_the_kernel_do(name, device):
                 assert repr(predicted.spec) == repr(output.spec), call
                 assert predicted.spec.same_layout(output.spec), call
                 assert predicted[1:3] == output[1:3], call
-    assert answered >= 10 or device == CUDA
+    assert answered >= 10 or device == GPU

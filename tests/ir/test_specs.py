@@ -3,7 +3,7 @@ import pickle
 import pytest
 import torch
 
-from regent._ir.specs import CPU, CUDA, Spec, contiguous_strides, span
+from regent._ir.specs import CPU, GPU, Spec, contiguous_strides, span
 
 BASE = torch.arange(24.0).view(2, 3, 4)
 
@@ -17,7 +17,7 @@ def test_equal_specs_are_one_object_even_after_pickling():
 
 def test_the_offset_and_the_gpu_index_are_left_out():
     assert Spec.of(BASE[0]) is Spec.of(BASE[1])
-    assert Spec((1,), None, torch.float32, torch.device("cuda", 3)).device == CUDA
+    assert Spec((1,), None, torch.float32, torch.device("cuda", 3)).device == GPU
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 0, 3), (1, 4, 1)])

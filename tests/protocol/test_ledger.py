@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from regent._protocol.effects import Effects
-from regent._protocol.failures import Ledger
+from regent._protocol.ledger import Ledger
 from regent._protocol.messages import Done, Failure
 
 W0, W1, BOTH = 0b01, 0b10, 0b11
@@ -98,7 +98,7 @@ def test_a_whole_overwrite_clears_poison_and_an_update_does_not(ledger):
 
 def test_an_unpredicted_write_is_poisoned_only_if_some_rank_failed(ledger):
     a, b = Storage(), Storage()
-    wrote = {"spoiled": (0,), "raised": False}
+    wrote = {"written": (0,), "raised": False}
     send(ledger, 1, BOTH, op([a]), op([b]))
     done(ledger, 1, BOTH, raised(0, 0, **wrote), raised(0, 1, **wrote), raised(1, 1, blame=9.0))
 

@@ -1,7 +1,7 @@
 """The watchdog, on a clock that the test turns."""
 
 from regent._common.limits import HEARTBEAT_SECONDS, Timeouts
-from regent._protocol.failures import LoggedBatch
+from regent._protocol.ledger import LoggedBatch
 from regent._protocol.messages import Beat
 from regent._protocol.watchdog import Silent, Watchdog
 

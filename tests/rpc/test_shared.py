@@ -69,7 +69,7 @@ def test_a_wait_can_be_interrupted():
             raise Interrupted
 
     def work(group, rank):
-        group.look_up = give_up
+        group.check_interrupts = give_up
         if rank:
             with pytest.raises(Interrupted):
                 collectives.all_reduce(group, torch.ones(1), "sum")

@@ -6,9 +6,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from regent._ir.layout import axes_of
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
-from regent._sharding.local import LocalCall, Share
+from regent._sharding.local import LocalCall, ShardedCall
 from regent._sharding.rule import Call, find
-from regent._sharding.strategy import Problem
+from regent._sharding.strategy import StrategySpace
 from tests.sweeps.validator import validate
 
 
@@ -28,7 +28,7 @@ def problem_of(op, args, mesh):
     schema = schema_of(op)
     named = tree_map_only(torch.Tensor, Spec.of, schema.named(args, {}))
     call = Call(schema, named, [Spec.of(output) for output in tree_leaves(op(*args))])
-    return Problem(call, find(schema)(call), mesh)
+    return StrategySpace(call, find(schema)(call), mesh)
 
 
 def unmoved(op, args, *shardings):
@@ -42,6 +42,6 @@ def first_rank(op, args, dim):
     problem, schema = problem_of(op, args, (2,)), schema_of(op)
     strategies = [problem.strategy([option]) for option in problem.options()]
     strategy = next(s for s in strategies if axes_of(s.inputs[0].cuts[dim]))
-    share = Share.of((2,), strategy, problem.factors, problem.call.outputs)
+    share = ShardedCall.of((2,), strategy, problem.factors, problem.call.outputs)
     named = schema.named([strategy.inputs[0].shard(args[0], (0,)), *args[1:]], {})
     return lambda **changes: LocalCall(schema, share, (0,))(named | changes)

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
 from regent._sharding.rule import Call, find
-from regent._sharding.strategy import Problem, Split
+from regent._sharding.strategy import Split, StrategySpace
 from tests.sharding.layers import aten, both, factors_of, randn, splits
 
 CPU = "_scaled_dot_product_flash_attention_for_cpu"
@@ -37,7 +37,7 @@ def split_heads(op, named):
     specs = {k: Spec.of(v) if isinstance(v, torch.Tensor) else v for k, v in named.items()}
     outputs = [Spec.of(t) if isinstance(t, torch.Tensor) else None for t in results]
     call = Call(schema_of(op), specs, outputs)
-    problem = Problem(call, find(schema_of(op))(call), (2,))
+    problem = StrategySpace(call, find(schema_of(op))(call), (2,))
     assert problem.options() == [None, Split("b"), Split("h")]
     strategy = problem.strategy([Split("h")])
     for sharding in filter(None, (*strategy.inputs, *strategy.outputs)):

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
-from regent._sharding.local import LocalCall, Share
+from regent._sharding.local import LocalCall, ShardedCall
 from regent._sharding.rule import Call
-from regent._sharding.strategy import Problem, Split
+from regent._sharding.strategy import Split, StrategySpace
 from tests.sharding.layers import aten, both, factors_of, randn, splits
 
 reductions = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
@@ -38,7 +38,7 @@ def test_a_mean_in_half_precision_does_not_overflow(weight):
     target[:808] = -100
     args = scores, target, weight, 1, -100
     factors, named = factors_of(aten.nll_loss_forward.default, args, [scores[0, 0]] * 2)
-    loss, count = factors.pieces(named)
+    loss, count = factors.decomposition(named)
     assert (loss.item(), count.item()) == (10, 8192 if weight is None else 16384)
 
 
@@ -49,8 +49,8 @@ def test_a_target_out_of_range_raises_when_classes_are_split(wrong):
     factors, named = factors_of(op, args, [scalar, scalar])
     specs = named | {name: Spec.of(named[name]) for name in ("self", "target")}
     call = Call(schema_of(op), specs, [Spec.of(scalar)] * 2)
-    share = Share.of(
-        (2,), Problem(call, factors, (2,)).strategy([Split("class")]), factors, call.outputs
+    share = ShardedCall.of(
+        (2,), StrategySpace(call, factors, (2,)).strategy([Split("class")]), factors, call.outputs
     )
     with pytest.raises(IndexError, match=f"Target {wrong} is out of bounds"):
         LocalCall(schema_of(op), share, (1,))(named | {"self": scores[:, 3:]})

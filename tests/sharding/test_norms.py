@@ -23,8 +23,8 @@ def test_safe_softmax_gives_zeros_for_a_masked_row():
 def test_split_logits_are_normalised_by_a_decomposition_in_single_precision():
     x = (randn(4, 300) * 4).detach().bfloat16()
     factors, named = factors_of(aten._log_softmax.default, (x, 1, False), [x])
-    assert list(factors.pieces_for) == [factors.inputs[0][1]]
-    assert torch.equal(factors.pieces(named), x.float().log_softmax(1).bfloat16())
+    assert list(factors.decompose_on) == [factors.inputs[0][1]]
+    assert torch.equal(factors.decomposition(named), x.float().log_softmax(1).bfloat16())
 
 
 @pytest.mark.parametrize("affine", [0, 1, 2])
@@ -40,11 +40,11 @@ def test_the_decomposition_of_fused_rms_norm_matches_the_unfused_one():
     x, weight, grad = randn(3, 4, 5), randn(5), randn(3, 4, 5).flip(0)
     expected = aten._fused_rms_norm(x, [5], weight, None)
     factors, named = factors_of(aten._fused_rms_norm.default, (x, [5], weight, None), expected)
-    torch.testing.assert_close(factors.pieces(named), expected)
+    torch.testing.assert_close(factors.decomposition(named), expected)
     args = (grad, x, [5], expected[1], weight, [True, True])
     factors, named = factors_of(aten._fused_rms_norm_backward.default, args, [x, weight])
     grads = torch.autograd.grad(expected[0], (x, weight), grad)
-    torch.testing.assert_close(factors.pieces(named), grads)
+    torch.testing.assert_close(factors.decomposition(named), grads)
 
 
 @pytest.mark.parametrize("groups", [1, 3, 6])
@@ -97,8 +97,10 @@ def test_the_decomposition_of_gpu_batch_norm_matches_the_cpu_kernel(library):
     forward, backward = (getattr(aten, name).default for name in both(f"{library}_batch_norm"))
     args = x, weight, bias, *running, True, 0.1, 1e-5
     factors, named = factors_of(forward, args, [*expected, *reserve])
-    torch.testing.assert_close((factors.pieces(named), running), ((*expected, *reserve), updated))
+    torch.testing.assert_close(
+        (factors.decomposition(named), running), ((*expected, *reserve), updated)
+    )
     grads = torch.autograd.grad(expected[0], (x, weight, bias), grad)
     args = x, grad, weight, *running, *expected[1:], 1e-5, *reserve
     factors, named = factors_of(backward, args, grads)
-    torch.testing.assert_close(factors.pieces(named), grads)
+    torch.testing.assert_close(factors.decomposition(named), grads)

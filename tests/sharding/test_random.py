@@ -7,10 +7,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
-from regent._sharding.local import LocalCall, Share
+from regent._sharding.local import LocalCall, ShardedCall
 from regent._sharding.ops import random as rules
 from regent._sharding.rule import Call, find
-from regent._sharding.strategy import Problem, Split
+from regent._sharding.strategy import Split, StrategySpace
 from tests.sweeps.validator import assemble, points, validate
 
 aten = torch.ops.aten
@@ -24,8 +24,8 @@ def draw(op, *args, seed=7, mesh=(1,), choice=(None,), like=None):
     outputs = [Spec.of(t) for t in tree_leaves(op(*args) if like is None else like)]
     call = Call(schema, tree_map_only(torch.Tensor, Spec.of, named), outputs)
     factors = find(schema)(call)
-    strategy = Problem(call, factors, mesh).strategy(choice)
-    share, shards = Share.of(mesh, strategy, factors, outputs), {}
+    strategy = StrategySpace(call, factors, mesh).strategy(choice)
+    share, shards = ShardedCall.of(mesh, strategy, factors, outputs), {}
     for point in points(mesh):
         local = named | {next(iter(named)): strategy.inputs[0].shard(args[0], point).clone()}
         shards[point] = LocalCall(schema, share, point)(local, seed)[0]
@@ -170,6 +170,8 @@ def test_invalid_parameters_raise(case):
     outputs = [Spec.of(p())] * len(schema.returns)
     call = Call(schema, tree_map_only(torch.Tensor, Spec.of, named), outputs)
     factors = find(schema)(call)
-    share = Share.of((1,), Problem(call, factors, (1,)).strategy([None]), factors, outputs)
+    share = ShardedCall.of(
+        (1,), StrategySpace(call, factors, (1,)).strategy([None]), factors, outputs
+    )
     with pytest.raises(RuntimeError, match=r"expect|between|bounds"):
         LocalCall(schema, share, (0,))(named)

@@ -24,7 +24,7 @@ def splits(function, x):
     named = schema.named(args, kwargs) | {"self": Spec.of(x)}
     factors = find(schema)(Call(schema, named, outputs))
     direct = {d for d, cut in cuts if any(factor.axes for factor in cut)}
-    return direct, {label % x.ndim for label in factors.pieces_for}
+    return direct, {label % x.ndim for label in factors.decompose_on}
 
 
 def norm(order):

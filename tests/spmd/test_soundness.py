@@ -2,7 +2,7 @@
 
 import pytest
 
-from regent._spmd import gradients
+from regent._spmd import gradient_types
 from regent._spmd.checker import dispatch_mode
 from regent._spmd.collectives import type_checking
 from regent._typecheck import conversions, local
@@ -28,7 +28,7 @@ def require_sound(setting, count):
 BREAKAGES = {
     "every operator is linear": (local, "_passes_sums", lambda *args: True),
     "src is believed": (conversions, "_check_source", lambda *args: None),
-    "any loss will do": (gradients, "_check_loss", lambda *args: None),
+    "any loss will do": (gradient_types, "_check_loss", lambda *args: None),
     "a write keeps its target's type": (
         local,
         "written_on",

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import regent
 from regent import spmd
-from regent._spmd.settings import setting_of
+from regent._spmd.adapters import adapter_of
 from tests.sweeps.meanings import AXES, RANKS, Backward, Call, Leaf, function_of, group_of
 
 
@@ -65,7 +65,7 @@ class Setting:
         return []
 
     def types_of(self, tensor):
-        return _spelled(setting_of(tensor).metadata(tensor).storage.types, self.keys)
+        return _spelled(adapter_of(tensor).metadata(tensor).storage.types, self.keys)
 
 
 class Remote(Setting):

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 import regent
-from regent._tensor.sharded.fallbacks import Expand
+from regent._tensor.sharded.fallbacks import Decomposition
 from regent._tensor.sharded.planner import GlobalCall
 from tests.sweeps.cases import Case
 from tests.sweeps.compare import Subject, Verdict, judge
@@ -95,7 +95,7 @@ def recording_coverage() -> Iterator[dict[str, set[str]]]:
 
     def noting_the_lack(call: Any) -> Any:
         detour = without_rule(call)
-        call.kind = "decomposition" if isinstance(detour, Expand) else "fallback"
+        call.kind = "decomposition" if isinstance(detour, Decomposition) else "fallback"
         return detour
 
     def noting_the_plan(call: Any, random: bool) -> Any:

@@ -17,9 +17,9 @@ from regent._ir import layout
 from regent._ir.layout import Factor
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
-from regent._sharding.local import LocalCall, Share
+from regent._sharding.local import LocalCall, ShardedCall
 from regent._sharding.rule import Call, Decompose, find
-from regent._sharding.strategy import Problem, Split
+from regent._sharding.strategy import Split, StrategySpace
 from tests.sweeps.spreading import terms_of
 
 MESHES = [(2,), (3,), (4,), (2, 2), (2, 3)]
@@ -135,7 +135,7 @@ def validate(op, args, kwargs=None, *, meshes=MESHES, seed=0, most=4, rule=None)
     factors = rule(call)
     if factors is None:
         return Verdict("none")
-    pieces = factors.function if isinstance(factors, Decompose) else factors.pieces
+    pieces = factors.function if isinstance(factors, Decompose) else factors.decomposition
     if pieces is not None and not schema.draws(args, kwargs or {}):
         given = kernel.copies()
         results = tree_leaves(pieces(kernel.filled(given)))
@@ -151,17 +151,17 @@ def validate(op, args, kwargs=None, *, meshes=MESHES, seed=0, most=4, rule=None)
         return Verdict("pieces")
     verdict = Verdict("rule")
     for mesh in meshes:
-        problem = Problem(call, factors, mesh)
+        problem = StrategySpace(call, factors, mesh)
         if schema.draws(args, kwargs or {}):  # The reference is our own run on one rank.
             whole = problem.strategy([None] * len(mesh))
-            expected, _ = _simulate(kernel, Share.of(mesh, whole, factors, call.outputs), rng)
+            expected, _ = _simulate(kernel, ShardedCall.of(mesh, whole, factors, call.outputs), rng)
         for strategy in _choices(problem, rng, most):
             if kernel.in_place and strategy.inputs[: len(expected)] != strategy.outputs:
                 continue
             context = f"{op} on {specs} with {strategy.inputs} -> {strategy.outputs}"
             try:
                 results, after = _simulate(
-                    kernel, Share.of(mesh, strategy, factors, call.outputs), rng
+                    kernel, ShardedCall.of(mesh, strategy, factors, call.outputs), rng
                 )
             except Exception as error:
                 raise WrongRule(f"{context}: {error!r}") from error

@@ -56,5 +56,5 @@ def assign(target: Any, value: object) -> None:
     torch = sys.modules["torch"]
     with torch.inference_mode(target.is_inference()):
         target.copy_(value)
-    if target.is_cuda:
-        torch.cuda.current_stream(target.device).synchronize()
+    if not target.is_cpu:
+        torch.get_device_module(target.device).current_stream(target.device).synchronize()

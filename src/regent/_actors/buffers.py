@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 from regent._actors import arrays, waits
 from regent._actors.call_queues import PendingCall, service
 from regent._actors.node import Address, here
-from regent._actors.runner import Runner, courier
+from regent._actors.runner import Runner, background_runner
 from regent._common.boxes import Box, Runs, box_runs, overlaps, whole_runs
 from regent._common.future import Future
 from regent._common.grid import as_integer
@@ -42,7 +42,7 @@ class _BufferService:
         serve()
         self._lent[key] = (data, owner)
         if owner is not None:
-            owner.belongings[key] = functools.partial(self.drop, key)
+            owner.cleanups[key] = functools.partial(self.drop, key)
 
     def _get(self, key: bytes) -> Any:
         if (entry := self._lent.get(key)) is None:
@@ -58,7 +58,7 @@ class _BufferService:
 
     def drop(self, key: bytes) -> None:
         if owner := self._lent.pop(key, (None, None))[1]:
-            owner.belongings.pop(key, None)
+            owner.cleanups.pop(key, None)
 
 
 memory = _BufferService()
@@ -218,7 +218,7 @@ class RemoteBuffer:
             arrived.exception()
             filled._complete(arrived.result)
 
-        arrived._listen(lambda: courier.submit(finish))
+        arrived._listen(lambda: background_runner.submit(finish))
         return filled
 
     def read(self) -> Future[Any]:

@@ -79,10 +79,10 @@ class PendingCall(Pending[Any]):
 
     def __init__(self, client: RpcClient, method: str, cost: int) -> None:
         Future.__init__(self)
-        self.id, self.line, self.method, self.cost = next(_ids), client, method, cost
+        self.id, self.client, self.method, self.cost = next(_ids), client, method, cost
 
     def answer(self, outcome: int, backlog: int, parts: Parts | OSError) -> None:
-        client = self.line
+        client = self.client
         client.backlog = (backlog, time.monotonic()) if backlog else None
         if self.method not in ("__watch__", "__stop__", "__init__") or outcome:
             client.is_down = outcome > CallOutcome.RAISED and self.id > client.restarted_after
@@ -94,16 +94,16 @@ class PendingCall(Pending[Any]):
             self._complete(functools.partial(encoding.loads, parts))
 
     def abandon(self) -> None:
-        self.line.is_down = self.id > self.line.restarted_after
+        self.client.is_down = self.id > self.client.restarted_after
         self.fail(self._raise_loss)
 
     def fail(self, produce: Callable[[], object]) -> None:
         self.has_failed = True
-        self.line.forget(self)
+        self.client.forget(self)
         self._complete(produce)
 
     def _raise(self, outcome: int, parts: Parts | OSError) -> NoReturn:
-        callee, content = self.line.callee, encoding.loads(parts)
+        callee, content = self.client.callee, encoding.loads(parts)
         if outcome == CallOutcome.REFUSED:
             target = callee.label() or "the target"
             raise ActorError(f"{target} {content}", None, dict(callee.coords))
@@ -111,10 +111,12 @@ class PendingCall(Pending[Any]):
         raise error_from(raised, callee, method)
 
     def _raise_loss(self) -> NoReturn:
-        callee, reason, was_closed = self.line.callee, "cannot be reached", False
+        callee, reason, was_closed = self.client.callee, "cannot be reached", False
         if callee.supervisor is not None:
             try:
-                reason, was_closed = callee.supervisor.ask("inquest").result(_EXIT_REASON_SECONDS)
+                reason, was_closed = callee.supervisor.ask("exit_reason").result(
+                    _EXIT_REASON_SECONDS
+                )
             except Exception:
                 reason = "is gone"
         peer = callee.label() or "a peer"
@@ -123,11 +125,11 @@ class PendingCall(Pending[Any]):
         raise error
 
     def _callees(self) -> list[str]:
-        return [] if self._done else [self.line.callee.label(self.method) or self.method]
+        return [] if self._done else [self.client.callee.label(self.method) or self.method]
 
     def _probe(self, path: ProbePath) -> None:
         if self.connection is not None and not self._done:
-            self.connection.send((PROBE, self.id, self.line.target, "", path), encoding.NOTHING)
+            self.connection.send((PROBE, self.id, self.client.target, "", path), encoding.NOTHING)
 
 
 class _HeldCall(NamedTuple):

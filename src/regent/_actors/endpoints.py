@@ -18,7 +18,7 @@ from regent._actors.encoding import Shards
 from regent._actors.hosting import HOST, CallOptions
 from regent._actors.node import Address, CallOutcome, here
 from regent._actors.ports import Port
-from regent._actors.runner import courier, log
+from regent._actors.runner import background_runner, log
 from regent._actors.values import ValueMesh
 from regent._actors.waits import Gathered, Pending, ProbePath
 from regent._common.errors import ActorError, WrongMeshError
@@ -210,7 +210,7 @@ class Endpoint:
         def send(ticket: bytes) -> None:
             calls = self._send(slots, args, kwargs, CallOptions(keep=ticket))
             for slot, call in zip(slots, calls, strict=True):
-                _on_failure(call, functools.partial(_poison, call.line, slot, ticket))
+                _on_failure(call, functools.partial(_poison, call.client, slot, ticket))
 
         check_arguments(name, group.signatures[self._name], args, kwargs)
         return engine.collect(name, self._grid, rule, (args, kwargs), send)
@@ -218,9 +218,9 @@ class Endpoint:
 
 def _report_if_lost(call: PendingCall, ready: object) -> None:
     """A broadcast that its actor never saw has no other way to be heard of."""
-    client = call.line
+    client = call.client
     if ready is not None and call.connection is None:
-        courier.submit(lambda: client.ask("__unsent__", call.method, call.exception()))
+        background_runner.submit(lambda: client.ask("__unsent__", call.method, call.exception()))
     elif call.outcome == CallOutcome.REFUSED and not client.has_dropped:
         client.has_dropped = True
         label = client.callee.label(call.method)
@@ -229,7 +229,9 @@ def _report_if_lost(call: PendingCall, ready: object) -> None:
 
 def _on_failure(call: PendingCall, handler: Callable[[Any], object]) -> None:
     """Give `handler` the call's error, if there is one, on a thread that may block."""
-    call._listen(lambda: call.has_failed and courier.submit(lambda: handler(call.exception())))
+    call._listen(
+        lambda: call.has_failed and background_runner.submit(lambda: handler(call.exception()))
+    )
 
 
 def _poison(client: RpcClient, slot: int, ticket: bytes, error: BaseException) -> None:

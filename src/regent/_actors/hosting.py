@@ -153,7 +153,7 @@ class ActorRunner(Runner):
         """Whichever comes first answers the call: a value, an exception or the actor's end."""
 
         def settle(result: object, error: BaseException | None) -> None:
-            if self.belongings.pop(call, None):
+            if self.cleanups.pop(call, None):
                 port.close()
                 self._answer(call, result, error)
 
@@ -162,13 +162,13 @@ class ActorRunner(Runner):
             self._reject(call)
 
         port = call.port = ResponsePort(settle)
-        self.belongings[call] = reject
+        self.cleanups[call] = reject
         return port
 
     def _respond(self, call: IncomingCall, result: object, error: BaseException | None) -> None:
         if call.port is None:
             self._answer(call, result, error)
-        elif error is not None and call in self.belongings:
+        elif error is not None and call in self.cleanups:
             call.port.exception(error)
         elif error is not None:
             log.error("%s failed after it had replied", self.label, exc_info=error)

@@ -65,7 +65,7 @@ class _ActorFactory:
         self._group, self._cls = group, cls
         #: Each constructor's arguments. None if they had remote tensors, which are used up.
         self._messages: dict[int, Message | None] = {}
-        self._supervisor = supervision.Guardian(group.name, self._slice_at)
+        self._supervisor = supervision.ActorSupervisor(group.name, self._slice_at)
         group.factory = self
         methods = declarations.endpoints_of(cls).items()
         group.rules = {name: method._regent_endpoint.propagate for name, method in methods}
@@ -84,7 +84,9 @@ class _ActorFactory:
         if is_restart:
             self._supervisor.stop(slots, drain=False)
             self._supervisor.dismiss(slots)
-            revived = [SupervisorClient(*group.supervisor, slot).ask("revive") for slot in slots]
+            revived = [
+                SupervisorClient(*group.supervisor, slot).ask("replace_process") for slot in slots
+            ]
             for slot, address in zip(slots, revived, strict=True):
                 group.addresses[slot] = group.client(slot).address = address.result()
         if arguments is not None:

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from regent._actors import encoding
 from regent._actors.call_queues import PORT, Callee, RpcClient, error_from
 from regent._actors.node import Address, CallTarget, IncomingCall, here
-from regent._actors.runner import courier
+from regent._actors.runner import background_runner
 from regent._common.future import Future
 from regent._common.tracebacks import Raised
 from regent._rpc.message import Parts
@@ -190,7 +190,7 @@ class ResponsePort(Port[object], CallTarget):
                 self._settle(value, None)
 
         call.reply()
-        courier.submit(forward)
+        background_runner.submit(forward)
 
     def close(self) -> None:
         here.targets.pop(self._client.target, None)

@@ -24,6 +24,7 @@ from regent._actors.values import Point
 from regent._comm.collective_log import logged_collectives
 from regent._common import limits, roles
 from regent._common.future import Future
+from regent._common.gpus import ACCELERATOR
 from regent._common.logs import process_log
 from regent._rpc.interrupts import discard
 
@@ -60,7 +61,7 @@ class DefaultGroup:
         self._environment = {name: os.environ.get(name) for name in settings}
         os.environ.update(settings)
         self._store = RemoteStore(identity.controller, "", timeout, lambda: runner._is_abandoned)
-        runner.belongings[self] = self.close
+        runner.cleanups[self] = self.close
         try:
             self._connect(timeout)
         except BaseException as error:
@@ -81,7 +82,8 @@ class DefaultGroup:
                 f"and they did not all come: {error}"
             ) from None
         store.post("watch", self._rank).add_callback(self._on_fault)
-        backend = self.backend or ("cpu:gloo,cuda:nccl" if self._device == "cuda" else "gloo")
+        both = f"cpu:gloo,{ACCELERATOR.type}:{ACCELERATOR.backend}"
+        backend = self.backend or ("gloo" if self._device == "cpu" else both)
         dist.init_process_group(
             backend, store=store, rank=self._rank, world_size=size, timeout=timeout
         )
@@ -166,7 +168,7 @@ class DefaultGroup:
         for name, value in self._environment.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-        runner.belongings.pop(self, None)
+        runner.cleanups.pop(self, None)
         runner.surround, runner.after_failure = contextlib.nullcontext, None
         DefaultGroup.current = None
 

@@ -41,7 +41,7 @@ class Runner(CallTarget, waits.Waiter):
         self.instance, self.awaited = instance, {}
         self.label = type(instance).__name__
         #: What to do at its end, latest first: stop its children, revoke its buffers.
-        self.belongings: dict[object, Callable[[], object]] = {}
+        self.cleanups: dict[object, Callable[[], object]] = {}
         self.ended: Future[None] = Future()
         self._is_async = False
         self._mailbox: queue.SimpleQueue[_Work] = queue.SimpleQueue()
@@ -264,11 +264,11 @@ class Runner(CallTarget, waits.Waiter):
             self._skip(self._mailbox.get())
 
     def _tear_down(self) -> object:
-        while keys := list(self.belongings):  # Other threads take some out meanwhile.
+        while keys := list(self.cleanups):  # Other threads take some out meanwhile.
             for key in reversed(keys):
-                guarded(self.belongings.pop(key, bool))
+                guarded(self.cleanups.pop(key, bool))
         return self._clean_up()
 
 
 #: Does what a reading thread must not, because it may block or take long.
-courier = Runner(None)
+background_runner = Runner(None)

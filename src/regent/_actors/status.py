@@ -11,7 +11,7 @@ from regent._actors import hosting
 from regent._actors.node import here
 from regent._actors.runner import Runner
 
-VITALS = "vitals"
+WORKER_STATUS = "vitals"
 
 
 def actors() -> list[tuple[int, str, list[str], int, list[str]]]:
@@ -24,4 +24,4 @@ def serve(engine: Callable[[], dict[str, object]]) -> None:
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return {"resident": pages * os.sysconf("SC_PAGE_SIZE"), "actors": actors()} | engine()
 
-    here.serve(VITALS, Runner(SimpleNamespace(read=read)))
+    here.serve(WORKER_STATUS, Runner(SimpleNamespace(read=read)))

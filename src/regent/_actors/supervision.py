@@ -59,7 +59,7 @@ class _ScriptOwner:
 
     def __init__(self) -> None:
         self.handlers: list[supervise] = []
-        self.is_doomed = False
+        self.has_failed = False
 
     def __supervise__(self, failure: ActorFailure) -> bool:
         return any(supervision.handler(failure) for supervision in self.handlers[::-1])
@@ -70,9 +70,9 @@ class _ScriptOwner:
         with contextlib.suppress(Exception):
             print(f"regent.{type(error).__name__}: {error}", file=sys.stderr)
             print(f"No supervisor dealt with this failure{ending}.", file=sys.stderr, flush=True)
-        if is_interactive or self.is_doomed:
+        if is_interactive or self.has_failed:
             return
-        self.is_doomed, main = True, threading.main_thread()
+        self.has_failed, main = True, threading.main_thread()
         if main.is_alive() and main.ident is not None:
             timer = threading.Timer(_UNWIND_SECONDS, os._exit, [1])
             timer.daemon = True
@@ -126,12 +126,12 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
-def exit_if_doomed() -> None:
-    if script.is_doomed:
+def exit_if_failed() -> None:
+    if script.has_failed:
         exit_now(1)
 
 
-class Guardian:
+class ActorSupervisor:
     """Supervises the ranks of one actor mesh for their owner."""
 
     def __init__(self, name: str, slice_at: Callable[[int], object]) -> None:
@@ -140,16 +140,16 @@ class Guardian:
         self.owner.start()
         self._name, self._slice_at = name, slice_at
         #: The open call of each rank's constructor.
-        self.lives: dict[int, PendingCall] = {}
+        self.init_calls: dict[int, PendingCall] = {}
 
     def watch(self, slot: int, client: RpcClient, init: PendingCall) -> None:
-        self.lives[slot] = init
-        self.owner.belongings.setdefault(self, lambda: self.stop([*self.lives], True).result())
+        self.init_calls[slot] = init
+        self.owner.cleanups.setdefault(self, lambda: self.stop([*self.init_calls], True).result())
         for call in (init, client.send("__watch__", encoding.NOTHING)):
             call._listen(functools.partial(self._on_reply, slot, init, call))
 
     def _on_reply(self, slot: int, init: PendingCall, call: PendingCall) -> None:
-        if self.lives.get(slot) is not init:
+        if self.init_calls.get(slot) is not init:
             return
         if call is init and not call.has_failed:
             self.dismiss([slot])
@@ -158,23 +158,23 @@ class Guardian:
 
     def dismiss(self, slots: Iterable[int]) -> None:
         for slot in slots:
-            self.lives.pop(slot, None)
-        if not self.lives:
-            self.owner.belongings.pop(self, None)
+            self.init_calls.pop(slot, None)
+        if not self.init_calls:
+            self.owner.cleanups.pop(self, None)
 
     def stop(self, slots: Iterable[int], drain: bool) -> Future[None]:
         """It fails for nobody's death: that is what the owner's supervisor hears of."""
-        lives = [init for slot in slots if (init := self.lives.get(slot))]
-        return stop_clients([init.line for init in lives], drain)
+        init_calls = [init for slot in slots if (init := self.init_calls.get(slot))]
+        return stop_clients([init.client for init in init_calls], drain)
 
     def _report(self, slot: int, init: PendingCall, call: PendingCall) -> Awaitable[None] | None:
         error: Any = call.exception()
         if getattr(error, "_was_closed", False):
-            self.dismiss([slot] * (self.lives.get(slot) is init))
+            self.dismiss([slot] * (self.init_calls.get(slot) is init))
             return None
-        if self.lives.get(slot, init) is not init:  # It has been restarted meanwhile.
+        if self.init_calls.get(slot, init) is not init:  # It has been restarted meanwhile.
             return None
-        coords = dict(init.line.callee.coords)
+        coords = dict(init.client.callee.coords)
         failure = ActorFailure(self._name, coords, error, self._slice_at(slot), call is not init)
         try:
             verdict = getattr(self.owner.instance, "__supervise__", lambda _: False)(failure)

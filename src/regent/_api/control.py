@@ -1,5 +1,6 @@
 """The public names that do not need torch."""
 
+# mypy: implicit-reexport
 from regent._actors.buffers import RemoteBuffer
 from regent._actors.declarations import Actor, endpoint
 from regent._actors.endpoints import Accumulator, send

@@ -1,5 +1,6 @@
 """The public names that need torch."""
 
+# mypy: implicit-reexport
 import regent.checkpoint as checkpoint
 import regent.pipelining as pipelining
 import regent.plans as plans
@@ -45,7 +46,7 @@ from regent._tensor.gradients.generators import (
     gradient_execution_order,
 )
 from regent._tensor.remote_tensor import RemoteTensor, type_of
-from regent._tensor.sharded.distribution import distribute, gather
+from regent._tensor.sharded.distribute import distribute, gather
 from regent._tensor.sharded.dtensors import as_dtensor
 from regent._tensor.sharded.explain import explain, strict
 from regent._tensor.sharded.local_map import from_local, local_map

@@ -77,7 +77,7 @@ class Space:
         self._axes = [axis for axis, size in enumerate(programs.mesh) if size > 1]
         self._data_parallel: dict[int, Chosen] = {}
 
-    def families(self) -> Iterator[Family]:
+    def first_aliases(self) -> Iterator[Family]:
         programs = self.programs
         pinned = {name for tensor in programs.step.parameters.values() for name in tensor.node.pins}
         free = [axis for axis in self._axes if programs.names[axis] not in pinned]

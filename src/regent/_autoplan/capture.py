@@ -28,7 +28,7 @@ from regent._protocol import messages
 from regent._protocol.effects import Entry
 from regent._session.routes import Route
 from regent._sharding.placements import Placement, Placements
-from regent._sharding.strategy import Problem
+from regent._sharding.strategy import StrategySpace
 from regent._simulator import history
 from regent._simulator.kernels import apply_rule
 from regent._simulator.link import Note
@@ -110,7 +110,7 @@ class _Reader:
         self._nodes: dict[Hashable, StepNode] = {}
         self._seen: Counter[Hashable] = Counter()
         self._live: dict[int | None, Tensor] = {}
-        self._problems: dict[int, tuple[Problem | None, list[int], list[Slot | None]]] = {}
+        self._problems: dict[int, tuple[StrategySpace | None, list[int], list[Slot | None]]] = {}
         model = trial.model
         tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
         place = place_of(next(iter(tensors.values())))
@@ -312,7 +312,7 @@ def _any_number(name: str) -> str:
 
 def _problem(
     template: Template, operands: Sequence[Spec], mesh: tuple[int, ...]
-) -> tuple[Problem | None, list[int], list[Slot | None]]:
+) -> tuple[StrategySpace | None, list[int], list[Slot | None]]:
     """The rule's problem, where its inputs are among the operands, and a slot for each output."""
     slots: list[Slot | None]
     if isinstance(template, OpTemplate) and operands and (found := apply_rule(template, operands)):
@@ -321,6 +321,6 @@ def _problem(
         given = tree_leaves([holes.get(a.name) for a in schema.arguments if not a.is_out])
         order = [leaf.position for leaf in given if isinstance(leaf, Hole) and leaf.is_tensor]
         slots = [s if isinstance(s, Slot) else None for s in tree_leaves(template.result)]
-        return Problem(call, factors, mesh), order, slots
+        return StrategySpace(call, factors, mesh), order, slots
     slots = [Slot(at, False) for at in range(len(template.outputs))]
     return None, list(range(len(operands))), slots

@@ -13,13 +13,13 @@ from regent._autoplan import solver
 from regent._autoplan.step import CapturedStep, StepNode, StepStorage, Tensor
 from regent._common.grid import Grid
 from regent._ir import layout
-from regent._ir.layout import Cut, Sharding
+from regent._ir.layout import DimSharding, Sharding
 from regent._ir.specs import Spec
 from regent._ir.types import R
 from regent._sharding.costs import Costs
 from regent._sharding.placements import Placement, S, place, placements_of
 from regent._sharding.redistribution import estimate
-from regent._sharding.strategy import Option, Problem, Split
+from regent._sharding.strategy import Option, Split, StrategySpace
 from regent._simulator.hardware import Hardware
 from regent._tensor.sharded.buckets import BUCKET_BYTES
 
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
     outputs: tuple[Sharding | None, ...]
     #: Of an operator: its option along each axis so far, and how that cuts its labels.
     options: tuple[Option, ...] = ()
-    cuts: Mapping[Hashable, Cut] = {}
+    cuts: Mapping[Hashable, DimSharding] = {}
 
 
 Chosen: TypeAlias = Mapping[StepNode, Choice]
@@ -130,12 +130,14 @@ class Programs:
             return kept or found
         return found
 
-    def _extend(self, node: StepNode, problem: Problem, now: Choice, axis: int) -> Iterator[Choice]:
+    def _extend(
+        self, node: StepNode, problem: StrategySpace, now: Choice, axis: int
+    ) -> Iterator[Choice]:
         # A mean runs as a sum and a division, which is as good as splitting its label.
         means = [Split(label) for label in problem.sizes if label in problem.factors.averaged]
         for option in dict.fromkeys([*problem.options(), *means]):
             options = (*now.options, *[None] * (axis - len(now.options)), option)
-            ways: list[Mapping[Hashable, Cut]] = [now.cuts]
+            ways: list[Mapping[Hashable, DimSharding]] = [now.cuts]
             if isinstance(option, Split):
                 label = option.label
                 cut = now.cuts.get(label) or layout.whole(problem.sizes[label])

@@ -29,7 +29,7 @@ from regent._simulator import hardware as profiles
 from regent._simulator.hardware import Device, Hardware, HardwareLike, Network
 from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh, no_mesh
-from regent._tensor.sharded.placing import place_of_mesh
+from regent._tensor.sharded.global_tensors import place_of_mesh
 from regent._tensor.tensor import WrapperTensor
 
 #: How often a candidate that the simulator finds too large is solved again with less memory.
@@ -174,7 +174,7 @@ class _Search:
             self._simulate(up_to=space.floor)
             if space.floor > self._fastest:
                 break
-            for family in space.families():
+            for family in space.first_aliases():
                 self._offer(space, family, self._limit, _RETRIES)
             if space.is_deep:
                 self._simulate()

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from regent._ir.specs import Spec
 from regent._sharding.placements import Placements
-from regent._sharding.strategy import Problem
+from regent._sharding.strategy import StrategySpace
 
 #: The name of the model's unit that stores something, or the number of the call of a unit that
 #: computes it. It is empty for what comes before them all.
@@ -23,7 +23,7 @@ class StepNode:
     inputs: list[Spec]
     outputs: list[Spec | None]
     #: None for what can only run replicated.
-    problem: Problem | None = None
+    problem: StrategySpace | None = None
     #: ``(output, input)`` for each output that is an input, written in place.
     in_place: Sequence[tuple[int, int]] = ()
     is_view: bool = False

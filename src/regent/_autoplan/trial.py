@@ -22,7 +22,7 @@ from regent._simulator.report import Report
 from regent._simulator.simulator import Simulator
 from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.distribution import distribute
+from regent._tensor.sharded.distribute import distribute
 
 
 @dataclass

@@ -24,7 +24,7 @@ from regent._checkpoint.vetoes import skips_saving
 from regent._checkpoint.workers import WorkerRef, unwrapped_errors, wait_all
 from regent._common.future import Future
 from regent._session import captures
-from regent._session.worker_groups import Errand
+from regent._session.worker_groups import BackgroundSave
 from regent._tensor.activation import Activation, active_place
 
 #: A chunk by its number, or an encoded value by its key.
@@ -32,7 +32,7 @@ _Item = tuple[int | str, torch.Tensor | bytes]
 
 _log = logging.getLogger("regent")
 #: The background saves that no later save or load has waited for.
-_started: set[Errand] = set()
+_started: set[BackgroundSave] = set()
 os.register_at_fork(after_in_child=_started.clear)
 
 
@@ -45,8 +45,8 @@ def on_the_controller() -> Iterator[bool]:
         yield was_active
 
 
-def in_background(work: Callable[[], None], delays_exit: bool = True) -> Errand:
-    future = Errand()
+def in_background(work: Callable[[], None], delays_exit: bool = True) -> BackgroundSave:
+    future = BackgroundSave()
 
     def run() -> None:
         try:

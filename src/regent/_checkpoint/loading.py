@@ -21,9 +21,9 @@ from regent._ir.types import View
 from regent._parallel.deferred.tensor import has_memory
 from regent._sharding.placements import nearest
 from regent._tensor.checks import check_call
-from regent._tensor.constants import upload
 from regent._tensor.tensor import WrapperTensor, place_of, state_of
 from regent._tensor.uninitialised import overlooking
+from regent._tensor.uploads import upload
 
 _NAME = "loading"
 

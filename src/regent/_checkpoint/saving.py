@@ -22,11 +22,11 @@ from regent._ir.layout import Sharding
 from regent._ir.types import P, V, View
 from regent._launch.engine import engine_of
 from regent._rpc import payload
-from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
+from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, WorkerLease
-from regent._tensor.sharded.redistribution import finished
+from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.tensor import WrapperTensor, place_of, ref_of, sharding_of, state_of
 
 T = TypeVar("T")
@@ -133,7 +133,7 @@ class FlatState:
         names: tuple[str, ...] = ()
         shares: list[tuple[tuple[int, ...], list[WorkerRef]]] = []
         if isinstance(tensor, WrapperTensor):
-            tensor = finished(tensor, "a checkpoint")
+            tensor = reduce_partial(tensor, "a checkpoint")
             state, place = state_of(tensor), place_of(tensor)
             axes = state.positions(V, P) if state.view is View.PER_RANK else ()
             sharding, grid = stacked(sharding_of(tensor), axes), place.grid

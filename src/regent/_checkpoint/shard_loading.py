@@ -15,7 +15,7 @@ from regent._ir.calls import LocalMesh
 from regent._ir.layout import Point, Sharding
 from regent._ir.types import View
 from regent._launch.engine import engine_of
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.tensor import WrapperTensor, ref_of, sharding_of, spec_of, state_of, storage_of

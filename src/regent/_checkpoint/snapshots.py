@@ -27,7 +27,7 @@ from regent._checkpoint.vetoes import skips_saving
 from regent._checkpoint.workers import WorkerRef, unwrapped_errors, wait_all
 from regent._common.future import Future
 from regent._common.grid import as_integer
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 
 #: Roughly the most that one message between two workers carries.
 _BATCH_BYTES = 32 << 20

@@ -24,8 +24,8 @@ from regent._launch.engine import engine_of
 from regent._parallel.deferred.tensor import has_memory
 from regent._sharding.placements import nearest
 from regent._tensor.activation import Activation
-from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
+from regent._tensor.function_calls import Request
 from regent._tensor.uninitialised import is_unfilled, overlooking
 
 _NAME = "load_weights"

@@ -8,6 +8,7 @@ from typing import Any
 
 from regent._actors.declarations import Actor, endpoint
 from regent._actors.meshes import ActorMesh
+from regent._common.gpus import ACCELERATOR
 from regent._common.limits import set_timeouts
 from regent._launch.launchers.base import Launcher
 from regent._launch.start import proc_mesh
@@ -52,7 +53,8 @@ class MeshCheck:
             total = self._mesh.rank().reduce(()).item()
         except Exception as error:
             raise RuntimeError(
-                f"{error}\nCheck the firewall, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
+                f"{error}\nCheck the firewall, and GLOO_SOCKET_IFNAME or "
+                f"{ACCELERATOR.interface_variable}."
             ) from None
         if total != sum(range(ranks)):
             raise RuntimeError(f"the sum of {ranks} ranks' numbers came out as {total}")

@@ -121,7 +121,7 @@ class Groups:
             group := shared_memory.connect(store, members.index(self.worker), len(members))
         ):
             tokens = self._signals_for([members], generation)
-            group.look_up = functools.partial(self.interrupts.look_up, tokens)
+            group.check_interrupts = functools.partial(self.interrupts.check_interrupts, tokens)
             return group
         make = _torch.gloo_backend if device_type == "cpu" else _torch.gpu_backend
         return make(store, members.index(self.worker), len(members), _FOREVER)

@@ -49,8 +49,8 @@ class SharedGroup:
     def __init__(self, memory: mmap.mmap, rank: int, size: int) -> None:
         self._rank, self._size, self._layout = rank, size, _SegmentLayout(size)
         self._memory, self._bytes = memory, torch.frombuffer(memory, dtype=torch.uint8)
-        #: ``look_up(is_waiting)`` raises if this rank should not wait any longer.
-        self.look_up: Callable[[bool], None] = lambda is_waiting: None
+        #: ``check_interrupts(is_waiting)`` raises if this rank should not wait any longer.
+        self.check_interrupts: Callable[[bool], None] = lambda is_waiting: None
         arrivals = [
             [self._at(self._layout.arrivals, 2 * k + t) for k in range(size)] for t in (0, 1)
         ]
@@ -93,7 +93,7 @@ class SharedGroup:
         for peer in peers:
             post(peer)
         for _ in peers:
-            take(self._own[turn], self.look_up)
+            take(self._own[turn], self.check_interrupts)
 
     def _share(self, chunk: torch.Tensor) -> list[torch.Tensor]:
         """One round: every rank's `chunk`, which stay valid until the next."""
@@ -168,7 +168,7 @@ class SharedGroup:
         layout, rank = self._layout, self._rank
         for (chunk,) in self._chunks(data):
             number = self._posted % 2
-            take(self._at(layout.vacancies, 2 * rank + number), self.look_up)
+            take(self._at(layout.vacancies, 2 * rank + number), self.check_interrupts)
             self._slot(rank, 2 + number)[: len(chunk)].copy_(chunk)
             self._memory[self._label(rank, peer, self._sent[peer])] = number
             self._posted, self._sent[peer] = self._posted + 1, self._sent[peer] + 1
@@ -177,7 +177,7 @@ class SharedGroup:
     def receive(self, data: torch.Tensor, peer: int) -> None:
         layout, rank = self._layout, self._rank
         for (chunk,) in self._chunks(data):
-            take(self._at(layout.deliveries, peer * self._size + rank), self.look_up)
+            take(self._at(layout.deliveries, peer * self._size + rank), self.check_interrupts)
             number = self._memory[self._label(peer, rank, self._received[peer])]
             self._received[peer] += 1
             chunk.copy_(self._slot(peer, 2 + number)[: len(chunk)])

@@ -12,7 +12,6 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
@@ -26,8 +25,6 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 #: For each file in any site: whether it is the user's own, as opposed to a library's.
 _is_users: dict[str, bool] = {}
 _torch_files: set[str] = set()
-#: On a thread that works for the script, the site that started it.
-started_at: ContextVar[Frames] = ContextVar("started_at", default=())
 
 
 def _classify(frame: FrameType) -> bool:
@@ -56,7 +53,7 @@ def call_site(skip: int = 2) -> Site:
             if _classify(frame):
                 return site
         frame = frame.f_back
-    return (started_at.get() or _backward_call(site)) + site
+    return _backward_call(site) + site
 
 
 def _backward_call(site: Frames) -> Frames:

@@ -25,7 +25,7 @@ class Signature(NamedTuple):
     #: Failing that, where in the result its tensors are. If neither, the result is ignored.
     paths: tuple[str, ...] | None = None
     #: The positions of the outputs that were DTensors, and so are global.
-    spread: tuple[int, ...] = ()
+    global_outputs: tuple[int, ...] = ()
 
 
 class Settings(NamedTuple):

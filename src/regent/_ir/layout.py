@@ -37,14 +37,14 @@ class Factor(NamedTuple):
 
 
 #: How one dimension is split. `join` gives the normal form, in which equal layouts are equal.
-Cut: TypeAlias = tuple[Factor, ...]
+DimSharding: TypeAlias = tuple[Factor, ...]
 
 
-def whole(size: int) -> Cut:
+def whole(size: int) -> DimSharding:
     return (Factor(size),)
 
 
-def axes_of(cut: Cut) -> list[int]:
+def axes_of(cut: DimSharding) -> list[int]:
     return [axis for factor in cut for axis in factor.axes]
 
 
@@ -52,7 +52,7 @@ def _ways(axes: Iterable[int], mesh: MeshShape) -> int:
     return math.prod([mesh[axis] for axis in axes])
 
 
-def join(factors: Iterable[Factor], mesh: MeshShape) -> Cut:
+def join(factors: Iterable[Factor], mesh: MeshShape) -> DimSharding:
     """The cut of a dimension that is the product of `factors`."""
     merged: list[Factor] = []
     for factor in factors:
@@ -69,7 +69,7 @@ def join(factors: Iterable[Factor], mesh: MeshShape) -> Cut:
     return tuple(merged) or whole(1)
 
 
-def split(cut: Cut, sizes: Sequence[int], mesh: MeshShape) -> list[Cut] | None:
+def split(cut: DimSharding, sizes: Sequence[int], mesh: MeshShape) -> list[DimSharding] | None:
     """Cuts of dimensions of these sizes that `join` to `cut`, if there are any."""
     if len(sizes) == 1:
         return [cut]
@@ -94,23 +94,23 @@ def split(cut: Cut, sizes: Sequence[int], mesh: MeshShape) -> list[Cut] | None:
     return [*cuts, join(left, mesh)]
 
 
-def keep(cut: Cut, axes: Collection[int], mesh: MeshShape) -> Cut:
+def keep(cut: DimSharding, axes: Collection[int], mesh: MeshShape) -> DimSharding:
     """`cut` as it would be if only `axes` split it."""
     return join([Factor(f.size, tuple(a for a in f.axes if a in axes)) for f in cut], mesh)
 
 
-def coarsenings(cut: Cut, mesh: MeshShape) -> Iterator[tuple[int, int, Cut]]:
+def coarsenings(cut: DimSharding, mesh: MeshShape) -> Iterator[tuple[int, int, DimSharding]]:
     """``(axis, position of its factor, what is left)`` for each axis that can be removed."""
     for at, (size, axes) in enumerate(cut):
         if axes:
             yield axes[-1], at, join([*cut[:at], Factor(size, axes[:-1]), *cut[at + 1 :]], mesh)
 
 
-def local_size(cut: Cut, mesh: MeshShape, point: Point) -> int:
+def local_size(cut: DimSharding, mesh: MeshShape, point: Point) -> int:
     return math.prod([len(factor.owned(mesh, point)) for factor in cut])
 
 
-def owned_indices(cut: Cut, mesh: MeshShape, point: Point) -> torch.Tensor:
+def owned_indices(cut: DimSharding, mesh: MeshShape, point: Point) -> torch.Tensor:
     """The global indices of a rank's elements along a dimension, ascending."""
     indices = torch.zeros(1, dtype=torch.int64, device="cpu")
     for factor in cut:
@@ -122,7 +122,7 @@ def owned_indices(cut: Cut, mesh: MeshShape, point: Point) -> torch.Tensor:
 
 class Sharding(NamedTuple):
     mesh: MeshShape
-    cuts: tuple[Cut, ...]
+    cuts: tuple[DimSharding, ...]
     #: ``(axis, reduction)`` for each axis along which ranks hold contributions, sorted.
     #: Only sums outlast the operator that makes them.
     partial: tuple[tuple[int, str], ...] = ()
@@ -162,11 +162,11 @@ class Sharding(NamedTuple):
                 count *= length
         return count
 
-    def finished(self) -> Sharding:
+    def without_partial(self) -> Sharding:
         """With every pending reduction taken."""
         return Sharding(self.mesh, self.cuts)
 
-    def with_cut(self, dim: int, cut: Cut) -> Sharding:
+    def with_cut(self, dim: int, cut: DimSharding) -> Sharding:
         return Sharding(self.mesh, (*self.cuts[:dim], cut, *self.cuts[dim + 1 :]), self.partial)
 
     def local_shape(self, point: Point) -> tuple[int, ...]:

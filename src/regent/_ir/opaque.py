@@ -29,7 +29,7 @@ class OpaqueRef:
             self.value = value
 
     @staticmethod
-    def _riding_on(ticket: torch.Tensor) -> OpaqueRef:
+    def _from_ticket(ticket: torch.Tensor) -> OpaqueRef:
         ref = object.__new__(OpaqueRef)
         ref._ticket = ticket
         return ref

@@ -16,7 +16,7 @@ from regent._ir.layout import Sharding
 _GPU_TYPE = ACCELERATOR.type
 CPU = torch.device("cpu")
 #: Each worker is shown its own GPU first, so this means the same on all of them.
-CUDA = torch.device(_GPU_TYPE, 0)
+GPU = torch.device(_GPU_TYPE, 0)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -91,7 +91,7 @@ class Spec:
     ) -> Spec:
         shape = tuple(shape)
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
-        device = CUDA if device.type == _GPU_TYPE else device
+        device = GPU if device.type == _GPU_TYPE else device
         key = (shape, strides, dtype, device, conj, neg, sharding)
         with cls._lock:
             self = cls._interned.get(key)

@@ -21,6 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from regent._common.gpus import ACCELERATOR
 from regent._common.grid import mask_of
 from regent._common.limits import HEARTBEAT_SECONDS
 from regent._common.machine import usable_cores, visible_gpus
@@ -162,7 +163,7 @@ class Daemon:
         """Workers get this host's environment and installation, and the script's own modules."""
         environ = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         if interface := interface_with(client.ip):
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            for name in ("GLOO_SOCKET_IFNAME", ACCELERATOR.interface_variable):
                 environ.setdefault(name, interface)
         path = [*modules.unpack(launch.modules, client.agent.directory), *sys.path]
         return launch._replace(

@@ -21,11 +21,11 @@ from regent._ir.specs import CPU, Spec
 from regent._remote.pipes.producers import Producers
 from regent._rpc import payload
 from regent._sharding.costs import Costs
-from regent._spmd import functions, gradients
+from regent._spmd import autograd_functions, gradient_types
 from regent._tensor import backward, collectives, flags, operators, remote_tensor
 from regent._tensor.activation import Activation
-from regent._tensor.calls import ProcessGroup, Request
-from regent._tensor.handover import ActorTensors
+from regent._tensor.actor_tensors import ActorTensors
+from regent._tensor.function_calls import ProcessGroup, Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.tensor import WrapperTensor
@@ -40,7 +40,7 @@ _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 @functools.cache
 def _install() -> None:
     """Make the changes to PyTorch that remote tensors need."""
-    for part in flags, operators, remote_tensor, functions, gradients, backward:
+    for part in flags, operators, remote_tensor, autograd_functions, gradient_types, backward:
         part.install()
 
 

@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from regent._actors import supervision
-from regent._actors.debugger.server import open_desk
+from regent._actors.debugger.server import start_debug_server
 from regent._common.future import stream
 from regent._common.gpus import ACCELERATOR, DEVICE_TYPES, SHARE_GPUS
 from regent._common.grid import as_integer
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _sessions: dict[Hashable, Session] = {}
 _lock = threading.Lock()
 #: What starts meshes instead, inside a simulator's ``with`` block.
-stand_in: ContextVar[Callable[[dict[str, int]], Mesh] | None] = ContextVar("mesh", default=None)
+mesh_factory: ContextVar[Callable[[dict[str, int]], Mesh] | None] = ContextVar("mesh", default=None)
 
 
 def _load_engine() -> object:
@@ -163,7 +163,7 @@ def _start(
     env: dict[str, str],
     is_local: bool = False,
 ) -> Mesh:
-    if (simulate := stand_in.get()) is not None:
+    if (simulate := mesh_factory.get()) is not None:
         return simulate(sizes)
     with _lock:
         if choice not in _sessions or not _sessions[choice].stays():
@@ -171,7 +171,7 @@ def _start(
                 ended.shut_down()  # Its launcher has to be closed before it is started again.
             _sessions[choice] = Session(connect(), _load_engine, timeouts)
             started.append(weakref.ref(_sessions[choice], started.remove))
-        session, controller = _sessions[choice], open_desk()
+        session, controller = _sessions[choice], start_debug_server()
     try:
         room = session.link.capacity()
         sizes, per_host = _arrange(sizes, room, is_local or choice is None)
@@ -212,7 +212,7 @@ def _start(
 def _close_at_exit() -> None:
     """Finish queued work unless the script is dying, and show the errors that nobody fetched."""
     dying = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    dying |= supervision.script.is_doomed
+    dying |= supervision.script.has_failed
     for session in _sessions.values():
         with contextlib.suppress(KeyboardInterrupt):
             stop_actors(session, session.worker_groups(), drain=not dying)
@@ -220,7 +220,7 @@ def _close_at_exit() -> None:
                 worker_group.unattended = True
                 session.stop(worker_group, drain=not dying).result()
         session.shut_down()
-    supervision.exit_if_doomed()
+    supervision.exit_if_failed()
 
 
 def _forget_after_fork() -> None:

@@ -21,7 +21,7 @@ from regent._rpc.interrupts import SHUTDOWN, Interrupts, join_helpers
 from regent._session.links import Capacity, WorkerLink
 from regent._worker.executor import Executor
 from regent._worker.functions import running
-from regent._worker.streams import Lanes
+from regent._worker.streams import WorkerStreams
 
 
 def _running_worker() -> int | None:
@@ -32,28 +32,28 @@ class _WorkerThread(threading.Thread):
     def __init__(self, worker: int, stores: Stores, report: Callable[[object], None]) -> None:
         super().__init__(name=f"regent-worker-{worker}", daemon=True)
         groups = Groups(worker, "cpu", stores, Interrupts(), report)
-        self.lanes = Lanes(Executor(groups, owns_process=False), report, self._crash)
+        self.streams = WorkerStreams(Executor(groups, owns_process=False), report, self._crash)
         self.batches: queue.SimpleQueue[messages.Batch | None] = queue.SimpleQueue()
         self._report = report
 
     def run(self) -> None:
-        executor = self.lanes.main
+        executor = self.streams.main
         try:
             while (batch := self.batches.get()) and not executor.groups.interrupts.is_raised(()):
-                self.lanes.run(batch)
+                self.streams.run(batch)
         except BaseException as error:
             self._crash(error)
-        self.lanes.close()
+        self.streams.close()
         self._report(messages.Exited(executor.worker, "was stopped"))
 
     def stop(self) -> None:
-        self.lanes.signal(SHUTDOWN)
+        self.streams.signal(SHUTDOWN)
         self.batches.put(None)
 
     def _crash(self, error: BaseException) -> None:
-        if not self.lanes.main.groups.interrupts.is_raised(()):
+        if not self.streams.main.groups.interrupts.is_raised(()):
             # At once, so that it precedes the errors of the commands that stopping interrupts.
-            self._report(messages.Exited(self.lanes.main.worker, f"crashed with {error!r}"))
+            self._report(messages.Exited(self.streams.main.worker, f"crashed with {error!r}"))
         self.stop()
 
 
@@ -82,11 +82,11 @@ class ThreadLink(WorkerLink):
         match message:
             case messages.Batch():
                 for worker in self._alive(message.workers):
-                    (worker.lanes.submit if message.stream else worker.batches.put)(message)
+                    (worker.streams.submit if message.stream else worker.batches.put)(message)
                 self._tally.sent(message.seq, message.workers)
             case messages.Signal():
                 for worker in self._alive(message.workers):
-                    worker.lanes.signal(message.token)
+                    worker.streams.signal(message.token)
             case messages.Launch():
                 hook.install(message, _running_worker)
                 for id_ in message.workers:
@@ -100,7 +100,7 @@ class ThreadLink(WorkerLink):
                 for worker in self._alive(message.workers):
                     # A thread cannot be killed. One that is deep in user code is left to end.
                     worker.join(timeout=0.5)
-                    self._received.put(messages.Exited(worker.lanes.main.worker, "was stopped"))
+                    self._received.put(messages.Exited(worker.streams.main.worker, "was stopped"))
 
     def wake(self) -> None:
         self._received.put(None)
@@ -108,7 +108,7 @@ class ThreadLink(WorkerLink):
     def receive(self, seconds: float) -> list[Any]:
         if time.monotonic() >= self._pulse_due:
             self._pulse_due = time.monotonic() + HEARTBEAT_SECONDS
-            return [messages.Pulse([worker.lanes.beat() for worker in self._workers.values()])]
+            return [messages.Pulse([worker.streams.beat() for worker in self._workers.values()])]
         try:
             message = self._received.get(timeout=seconds)
         except queue.Empty:

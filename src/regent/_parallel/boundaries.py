@@ -12,8 +12,8 @@ from regent import _torch
 from regent._sharding.placements import Placement
 from regent._tensor.containers import UNPLACED
 from regent._tensor.places import Place
-from regent._tensor.sharded.distribution import copy_to
-from regent._tensor.sharded.placing import pin, sharding_for
+from regent._tensor.sharded.distribute import copy_to
+from regent._tensor.sharded.global_tensors import pin, sharding_for
 from regent._tensor.tensor import WrapperTensor
 
 

@@ -22,15 +22,15 @@ from regent._ir.specs import Spec
 from regent._ir.types import P, V, View
 from regent._rpc import payload
 from regent._tensor.activation import Activation
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
-from regent._tensor.sharded.distribution import gather
+from regent._tensor.sharded.distribute import gather
+from regent._tensor.sharded.global_tensors import to_mesh
 from regent._tensor.sharded.local_map import from_local
-from regent._tensor.sharded.placing import to_mesh
-from regent._tensor.sharded.redistribution import finished, moved
+from regent._tensor.sharded.redistribution import moved, reduce_partial
+from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.tensor import WrapperTensor, place_of, spec_of, state_of
-from regent._tensor.typed import REMOTE
 
 _NAME = "clip_grad_norm_"
 _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
@@ -134,7 +134,7 @@ def _total_norm(plain: list[torch.Tensor], groups: Groups, order: float) -> torc
 def _rank_norms(grads: Sequence[WrapperTensor], order: float) -> WrapperTensor:
     """A replicated vector, whose norm is that of all of `grads`."""
     place = place_of(grads[0])
-    grid, grads = place.grid, [finished(grad, _NAME) for grad in grads]
+    grid, grads = place.grid, [reduce_partial(grad, _NAME) for grad in grads]
     split = [_split_axes(grad) for grad in grads]
     axes = sorted(set().union(*split))
     names = [grid.names[axis] for axis in axes]

@@ -17,17 +17,22 @@ from torch.optim import Optimizer
 from regent import _torch
 from regent._common.errors import RegentError
 from regent._ir.layout import Sharding
-from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.specs import Spec
 from regent._parallel.deferred.tensor import has_memory
 from regent._tensor import reads
-from regent._tensor.constants import upload
 from regent._tensor.layers.sparse import Entries, RemoteSparseTensor, is_sparse
 from regent._tensor.places import Place
+from regent._tensor.sharded.global_tensors import (
+    placed_copy,
+    require_global,
+    sharding_for,
+    track_leaf,
+)
 from regent._tensor.sharded.overlaps import overlapping
-from regent._tensor.sharded.placing import placed_copy, require_global, sharding_for, track_leaf
 from regent._tensor.sharded.redistribution import allocate, copy_spec
 from regent._tensor.tensor import (
     WrapperTensor,
+    device_of,
     is_global,
     place_of,
     rebind,
@@ -37,6 +42,7 @@ from regent._tensor.tensor import (
     state_of,
     storage_of,
 )
+from regent._tensor.uploads import upload
 from regent._torch import patches
 
 
@@ -142,7 +148,7 @@ def _copy(
 def _fresh_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Tensor:
     if has_memory(tensor):
         return _copy_to_place(tensor, place, sharding)
-    spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, CUDA if place.has_gpus else CPU)
+    spec = Spec(tensor.shape, tensor.stride(), tensor.dtype, device_of(place))
     return allocate(place, copy_spec(spec, sharding))
 
 

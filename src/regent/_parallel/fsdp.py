@@ -18,7 +18,7 @@ from torch import nn
 
 from regent import _torch
 from regent._common.locking import exclusive
-from regent._parallel.method_wrappers import surround
+from regent._parallel.method_wrappers import wrap_method
 from regent._session import captures
 from regent._tensor.sharded.gather_cache import GatherCache
 from regent._tensor.sharded.storage_axes import Gather, is_split, mark
@@ -167,7 +167,7 @@ class GatherSchedule:
         for module, slots in _slots_by_block(root).items():
             if module not in known:
                 self.blocks.append(known.setdefault(module, _ParameterGroup(module, self)))
-                surround(module, "forward", known[module])
+                wrap_method(module, "forward", known[module])
             known[module].set_slots(slots)
 
     @contextlib.contextmanager

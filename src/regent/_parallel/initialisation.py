@@ -17,7 +17,7 @@ from regent._parallel.deferred.reconstruction import reconstruct
 from regent._parallel.deferred.tensor import DeferredTensor, has_values, recipe_of
 from regent._tensor import uninitialised
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import scatter
+from regent._tensor.sharded.global_tensors import scatter
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 
 _FILL = (
@@ -34,7 +34,7 @@ _EMPTY = f"its constructor left it empty. {_FILL}"
 Source = Recipe | torch.Tensor | str
 
 
-def survey(
+def initial_values(
     module: nn.Module, tensors: Mapping[str, torch.Tensor], place: Place
 ) -> dict[str, Source]:
     """Before they are placed: where each of `tensors` that has no data is to get its values."""

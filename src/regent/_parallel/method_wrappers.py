@@ -57,7 +57,7 @@ class _WrappedMethod:
         return functools.partial, (self._method(),)
 
 
-def surround(module: nn.Module, name: str, context: Context) -> None:
+def wrap_method(module: nn.Module, name: str, context: Context) -> None:
     is_inherited = name not in vars(module) and hasattr(type(module), name)
     own = None if is_inherited else getattr(module, name)
     vars(module)[name] = _WrappedMethod(module, name, own, context)

@@ -24,17 +24,17 @@ from regent._parallel.data_parallel import split_by_rows
 from regent._parallel.deferred.reconstruction import named_tensors
 from regent._parallel.deferred.tensor import DeferredTensor
 from regent._parallel.fsdp import GatherSchedule, gather_on_use
-from regent._parallel.initialisation import initialise, survey
-from regent._parallel.method_wrappers import surround, unwrap_methods
+from regent._parallel.initialisation import initial_values, initialise
+from regent._parallel.method_wrappers import unwrap_methods, wrap_method
 from regent._parallel.plan_reading import Plan, entries_for, resolve, shardings_of, stored_axes
 from regent._session import captures
 from regent._sharding import placements as placing
 from regent._tensor import streams
 from regent._tensor.activation import Activation, in_global_view
 from regent._tensor.mesh import Mesh
-from regent._tensor.mixing import placed_modules
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import place_of_mesh
+from regent._tensor.plain_operands import placed_modules
+from regent._tensor.sharded.global_tensors import place_of_mesh
 from regent._tensor.tensor import WrapperTensor, state_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -94,10 +94,10 @@ def parallelize(
     schedule = gather_on_use(module, axes[: len(stored)]) if stored else None
     root = _RootContext(module, place, dict(plan or {}), stored, data_axes, schedule)
     if type(module).forward is not nn.Module.forward or "forward" in vars(module):
-        surround(module, "forward", root)
+        wrap_method(module, "forward", root)
     if callable(getattr(module, "generate", None)):
         engine_of(place).adapt_generate(module)
-        surround(module, "generate", root)
+        wrap_method(module, "generate", root)
     return module
 
 
@@ -114,7 +114,7 @@ def _place(
 ) -> None:
     distinct = dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
     release_derived_weights(module)
-    sources = survey(module, distinct, place)
+    sources = initial_values(module, distinct, place)
     convert(distinct, shardings, place)
     initialise(module, distinct, sources)
 

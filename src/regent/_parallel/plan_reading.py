@@ -15,7 +15,7 @@ from regent._parallel.boundaries import Boundary
 from regent._sharding import placements as placing
 from regent._sharding.placements import Placement, Placements, S
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import sharding_for
+from regent._tensor.sharded.global_tensors import sharding_for
 
 Plan = Mapping[str, Placements]
 

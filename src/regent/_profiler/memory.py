@@ -35,7 +35,9 @@ def record_memory_history(enabled: bool = True, *, max_entries: int = 100_000) -
                 tracker.tell("stop")
         if enabled:
             # Under one id on all meshes, because a batch may go to several.
-            new = {f: Instrument("census", session, r) for f, r in instruments.living(session)}
+            new = {
+                f: Instrument("memory_tracker", session, r) for f, r in instruments.living(session)
+            }
             for tracker in new.values():
                 tracker.id = next(iter(new.values())).id
             for future in [tracker.ask("start", max_entries) for tracker in new.values()]:
@@ -56,7 +58,7 @@ def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str]) -> Path:
     for session in instruments.sessions("dump_memory_snapshot()"):
         tap = session.outbox.watcher if isinstance(session.outbox.watcher, Tap) else Tap(session)
         for worker_group, route in instruments.living(session):
-            tracker = tap.trackers.get(worker_group) or Instrument("census", session, route)
+            tracker = tap.trackers.get(worker_group) or Instrument("memory_tracker", session, route)
             asked.append((worker_group, tap, tracker.ask("snapshot", route=route)))
     found = {(f, w): (tap, got) for f, tap, future in asked for w, got in future.result().items()}
     folder = files.new_folder(parent, "memory")

@@ -42,7 +42,7 @@ class _Cycle:
         self._kernels: dict[WorkerGroup, Instrument] = {}
         for session in open_sessions():
             for group, route in instruments.living(session):
-                if kernels or (kernels is None and group.device == "cuda"):
+                if kernels or (kernels is None and group.has_gpus):
                     self._kernels[group] = Instrument("kernels", session, route)
                     self._kernels[group].tell("start")
 

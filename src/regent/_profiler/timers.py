@@ -59,7 +59,7 @@ class ExecutionTimer:
             yield
         finally:
             if place.route.usable:
-                self._stopwatches[place].tell("stop", region, self._on_gpu, name)
+                self._stopwatches[place].tell("stop", region, name)
 
     def summary(self, **coords: int) -> Future[dict[str, Timing]]:
         """A future for one rank's ``count``, ``mean``, ``total``, ``minimum``, ``maximum`` and

@@ -211,7 +211,7 @@ class ObserveBatch(NamedTuple):
     #: Whether to reply, at the position `SPANS`, with when each command ran.
     times: bool
     #: The instrument to tell of new storages, or 0.
-    census: int
+    memory_tracker: int
 
 
 SPANS = -1
@@ -300,8 +300,8 @@ class Failure(NamedTuple):
     #: Orders the ranks that failed one command: the lowest is the cause, the rest are echoes.
     blame: float
     #: Operands that it wrote although the controller did not expect it to.
-    spoiled: tuple[int, ...] = ()
-    #: False if it succeeded here, and only lists what is spoiled should it fail on another rank.
+    written: tuple[int, ...] = ()
+    #: False if it succeeded here, and only lists what is poisoned should it fail on another rank.
     raised: bool = True
     #: Which of a recording's steps it was.
     step: int | None = None

@@ -11,7 +11,7 @@ from regent._common.call_sites import Site
 from regent._common.grid import mask_of, workers_in
 from regent._common.limits import HEARTBEAT_SECONDS, Timeouts
 from regent._protocol.effects import sites
-from regent._protocol.failures import LoggedBatch
+from regent._protocol.ledger import LoggedBatch
 from regent._protocol.messages import Beat
 
 

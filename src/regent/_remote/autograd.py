@@ -17,11 +17,11 @@ import torch
 from regent._comm.dtensors import AsDTensor
 from regent._ir.schemas import Args, Kwargs
 from regent._remote.functions import run
-from regent._tensor.calls import Request
 from regent._tensor.containers import map_tensors
+from regent._tensor.function_calls import Request
 from regent._tensor.gradients.once import once_differentiable
 from regent._tensor.sharded.dtensors import as_dtensor
-from regent._tensor.sharded.placing import as_global
+from regent._tensor.sharded.global_tensors import as_global
 from regent._tensor.tensor import WrapperTensor, is_global, place_of, ref_of
 
 #: ``{(attribute, argument index): None}``. Sets are spelled as dicts of None, because only

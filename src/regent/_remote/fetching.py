@@ -12,7 +12,7 @@ from regent._remote.functions import Remote, function_name
 from regent._rpc import payload
 from regent._tensor import reads
 from regent._tensor.activation import active_place
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 from regent._tensor.places import Place
 from regent._tensor.sharded.redistribution import replicated
 from regent._tensor.tensor import WrapperTensor, place_of

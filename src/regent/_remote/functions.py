@@ -18,8 +18,8 @@ from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
 from regent._rpc import payload
 from regent._session import captures
-from regent._tensor.calls import Request
 from regent._tensor.dry_runs import aliasing, predict
+from regent._tensor.function_calls import Request
 from regent._tensor.plans import remember
 from regent._tensor.tensor import WrapperTensor, ref_of
 from regent._torch import tree_leaves
@@ -87,7 +87,7 @@ def new_ref(request: Request) -> OpaqueRef:
     signature = Signature((fresh(_TICKET, len(request.tensors)),), (), paths=())
     ticket = request.send(signature, _ONE_TENSOR, request.place.varying)
     request.place.session.engine.made_object(ticket, request)
-    return OpaqueRef._riding_on(ticket)
+    return OpaqueRef._from_ticket(ticket)
 
 
 @overload

@@ -10,8 +10,8 @@ import torch
 
 from regent._common.grid import Grid
 from regent._remote.functions import run
-from regent._tensor.calls import Request
-from regent._tensor.sharded.redistribution import finished
+from regent._tensor.function_calls import Request
+from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.tensor import WrapperTensor, spec_of
 
 _FUNCTIONS = "regent._worker.logs"
@@ -43,7 +43,7 @@ def _send(name: str, function: str, *args: object) -> None:
     with torch.no_grad():
         place = request(()).place
         call = request([worker_group.grid for worker_group in place.route.worker_groups])
-        call.replace_sharded(lambda tensor: finished(tensor, name))
+        call.replace_sharded(lambda tensor: reduce_partial(tensor, name))
         run(call, "inspect")
 
 

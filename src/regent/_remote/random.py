@@ -30,7 +30,7 @@ class RandomState:
     """What every rank will draw next, on its CPU and on its GPU."""
 
     _generator: torch.Tensor
-    _salts: rng.Salts
+    _salts: rng.RankSeeds
 
 
 def get_state() -> RandomState:
@@ -52,7 +52,7 @@ def new_state(seed: int | torch.Tensor) -> RandomState:
 
     A remote integer scalar gives each rank its own seed, as in ``mesh.process_idx() + 42``.
     """
-    salts = rng.NO_SALTS
+    salts = rng.NO_RANK_SEEDS
     if isinstance(seed, WrapperTensor):
         place = place_of(seed)
         values = [inspect(seed)] if is_global(seed) else fetch_shards(seed).result()
@@ -62,7 +62,7 @@ def new_state(seed: int | torch.Tensor) -> RandomState:
         if len(set(seeds)) > 1:
             seed ^= _PER_RANK_MARK
             by_worker = dict(zip(place.grid.workers, seeds, strict=True))
-            salts = rng.Salts(place.session, by_worker, place.first_worker, seed % 2**64)
+            salts = rng.RankSeeds(place.session, by_worker, place.first_worker, seed % 2**64)
     generator = torch.Generator().manual_seed(as_integer(seed, "the seed"))
     return RandomState(generator.get_state(), salts)
 

@@ -21,17 +21,17 @@ from regent._remote.functions import function_name
 from regent._replay.coalescing import abandon, drop_survivors, free_outer, require_borrows_ended
 from regent._replay.differentiation import RecordedBackward
 from regent._replay.recorder import Recorder
-from regent._replay.recordings import Outlined, RawRecording, Recording, first_difference, outline
+from regent._replay.recording import Outlined, RawRecording, Recording, first_difference, outline
 from regent._replay.variables import Variables
 from regent._session import captures
-from regent._spmd.ambient import here
+from regent._spmd.context import checker
 from regent._tensor import flags, rng, streams
 from regent._tensor.activation import active_place, in_global_view
-from regent._tensor.calls import autocast_settings
 from regent._tensor.checks import check_call
-from regent._tensor.constants import upload
 from regent._tensor.dry_runs import aliasing
+from regent._tensor.function_calls import autocast_settings
 from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle
+from regent._tensor.uploads import upload
 from regent._torch import get_grad, tree_flatten, tree_unflatten
 
 P = ParamSpec("P")
@@ -131,7 +131,7 @@ class Compiled:
         factories = (active_place(), in_global_view(), flags.current)
         chance = (rng.per_rank_dims.get(), rng.installed.salts)
         arguments = (*map(describe, leaves), *map(layout, tensors), *aliasing(tensors))
-        return structure, arguments, modes, factories, chance, streams.active.get(), here.token
+        return structure, arguments, modes, factories, chance, streams.active.get(), checker.token
 
     def _record(
         self,

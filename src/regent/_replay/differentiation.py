@@ -15,17 +15,18 @@ from regent._ir.specs import Spec
 from regent._protocol.messages import ReplayOptions
 from regent._replay.programs import is_step
 from regent._replay.recorder import Recorder
-from regent._replay.recordings import Routine
+from regent._replay.recording import RecordedCall
 from regent._session import captures
-from regent._spmd import gradients
-from regent._spmd.ambient import unchecked
-from regent._spmd.settings import Trusted
+from regent._spmd import gradient_types
+from regent._spmd.adapters import SelfTypedFunction
+from regent._spmd.context import unchecked
 from regent._tensor.activation import Activation
 from regent._tensor.backward import remote_leaves
 from regent._tensor.borrows import crossings
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import as_global
+from regent._tensor.sharded.global_tensors import as_global
 from regent._tensor.sharded.redistribution import allocate, copy_spec, moved
+from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.tensor import (
     StorageMeta,
     TensorRef,
@@ -36,17 +37,16 @@ from regent._tensor.tensor import (
     sharding_of,
     wrap,
 )
-from regent._tensor.typed import REMOTE
 
 
 def _blank_gradient(output: WrapperTensor) -> WrapperTensor:
     place = place_of(output)
     if is_global(output):
-        return allocate(place, copy_spec(output._ref.spec, sharding_of(output).finished()))
+        return allocate(place, copy_spec(output._ref.spec, sharding_of(output).without_partial()))
     with unchecked(), place.stream.activate():
         blank: Any = torch.empty_like(output.detach(), memory_format=torch.contiguous_format)
-    dual = gradients.dual(output)
-    REMOTE.store(blank, dual.types, is_claim=False)
+    dual = gradient_types.dual(output)
+    REMOTE.store(blank, dual.types, is_declaration=False)
     blank._ref.partition = dual.partition
     return blank
 
@@ -61,7 +61,7 @@ def _scaled_paths(outputs: Sequence[WrapperTensor]) -> set[frozenset[int]]:
         frozenset(users)
         for node, users in served.items()
         if _torch.saves_tensors(node)
-        and not issubclass(_torch.function_of(node) or object, Trusted)
+        and not issubclass(_torch.function_of(node) or object, SelfTypedFunction)
     }
 
 
@@ -128,7 +128,7 @@ class RecordedBackward:
         saved = [id_ for id_ in used if id_ in recorder.made]
         read = {storage for node in nodes for storage in node.reads}
         grads = list(dict.fromkeys(grad._ref.id for grad in self._grads if grad is not None))
-        self._routine = Routine(recorder, nodes, [*blanks, *saved], grads, captured, options)
+        self._routine = RecordedCall(recorder, nodes, [*blanks, *saved], grads, captured, options)
         self._saved = [position(id_) for id_ in saved]
         self._captured = [position(id_) for id_ in used if id_ in recorder.captured]
         self._specs = [(place_of(t), t._ref.spec, is_global(t)) for t in self._blanks]
@@ -158,7 +158,7 @@ class RecordedBackward:
         if any(place_of(t) is not place_of(outputs[0]) for t in (*leaves, *outputs)):
             crossings.add(results[0].grad_fn)
         if not all(map(is_global, leaves)):
-            gradients.gateways.add(results[0].grad_fn)
+            gradient_types.gateways.add(results[0].grad_fn)
         return dict(zip(self._outputs, results, strict=True))
 
     def run(
@@ -222,7 +222,7 @@ def _conformed(
     return blank if grad is None else blank.copy_(grad)
 
 
-class _ReplayFunction(Trusted):
+class _ReplayFunction(SelfTypedFunction):
     @staticmethod
     def forward(
         ctx: Any, run: tuple[Any, ...], *leaves: WrapperTensor

@@ -84,7 +84,7 @@ def _learning(tensor: torch.Tensor) -> set[int] | None:
     return _torch.gradient_hook_ids(tensor) if tensor.requires_grad else None
 
 
-class Surroundings:
+class CapturedState:
     """The tensors and modules that a function uses without being given them."""
 
     def __init__(self, recorder: Recorder, written: set[StorageMeta]) -> None:

@@ -16,9 +16,8 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
-import torch
-
 from regent._common.roles import role
+from regent._torch.device import current_stream, device_module
 from regent._torch.flags import FLAGS
 
 T = TypeVar("T")
@@ -62,7 +61,7 @@ class Interrupts:
     def is_raised(self, tokens: Collection[Hashable]) -> bool:
         return SHUTDOWN in self._raised or not self._raised.isdisjoint(tokens)
 
-    def look_up(self, tokens: Collection[Hashable], is_waiting: bool) -> None:
+    def check_interrupts(self, tokens: Collection[Hashable], is_waiting: bool) -> None:
         """For a wait that polls: say that it goes on, which raises if it must not, or has ended."""
         self.waiting, self.tokens = is_waiting, tokens
         if is_waiting and self.is_raised(tokens):
@@ -116,12 +115,12 @@ class Interrupts:
 def _as_this_thread(job: Callable[[], None]) -> Callable[[], None]:
     """The helper has to take on what belongs to its owner's thread."""
     is_worker, flushes = role.is_worker, _DENORMALS.read()
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    stream = current_stream() if device_module.is_initialized() else None
 
     def as_owner() -> None:
         role.is_worker = is_worker
         _DENORMALS.write(flushes)
-        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+        with contextlib.nullcontext() if stream is None else device_module.stream(stream):
             job()
 
     return as_owner

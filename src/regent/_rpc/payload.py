@@ -20,6 +20,7 @@ from regent._ir.specs import CPU, Spec
 from regent._rpc.message import MAPPED_BYTES
 from regent._rpc.pickling import CodePickler, by_name
 from regent._torch import no_dispatch
+from regent._torch.device import current_stream, device_module, is_on_gpu
 
 _PLAIN_REDUCERS = {**copyreg.dispatch_table, torch.memory_format: by_name}
 
@@ -147,10 +148,10 @@ def plain_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def settled_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies that another thread may use at once, whatever its CUDA stream."""
+    """Copies that another thread may use at once, whatever its GPU stream."""
     copies = [tensor.detach().clone() for tensor in tensors]
-    if any(tensor.is_cuda for tensor in tensors):
-        torch.cuda.current_stream().synchronize()
+    if any(is_on_gpu(tensor) for tensor in tensors):
+        current_stream().synchronize()
     return copies
 
 
@@ -172,7 +173,7 @@ def _from_buffer(payload: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
         with no_dispatch():
             storage = torch.frombuffer(memory, dtype=dtype).untyped_storage()
             tensor = Spec(shape, strides, dtype, CPU).view_of(storage)
-    if device_type == "cuda" and torch.cuda.is_available():
+    if device_type != "cpu" and device_module.is_available():
         with no_dispatch():
-            tensor = tensor.cuda()
+            tensor = tensor.to(device_type)
     return tensor.requires_grad_(requires_grad)

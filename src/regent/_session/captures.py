@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -131,16 +130,30 @@ class Capture:
             later(self.postponed.pop(0))
 
 
+#: Stands for no capture on a thread that is known to be the script's. It is never open.
+_NO_CAPTURE = Capture()
+
+
 def current() -> Capture | None:
     if not open_captures:
         return None
-    capture = _current.get()
-    if capture is None and threading.current_thread().name.startswith("Dummy"):
+    if (capture := _current.get()) is None:
         from regent._torch import in_backward
 
-        if in_backward():  # Autograd runs a GPU's backward on a thread of its own.
+        if in_backward():  # One that this thread did not start, so it is autograd's, for a GPU.
             return next((each for each in open_captures if each.runs_backward), None)
     return capture if capture is not None and capture.is_open else None
+
+
+@contextlib.contextmanager
+def running_backward() -> Iterator[None]:
+    capture = current() or _NO_CAPTURE
+    token, capture.runs_backward = _current.set(capture), capture.runs_backward + 1
+    try:
+        yield
+    finally:
+        capture.runs_backward -= 1
+        _current.reset(token)
 
 
 def later(action: Callable[[], object]) -> None:
@@ -154,18 +167,14 @@ def later(action: Callable[[], object]) -> None:
 @contextlib.contextmanager
 def uncaptured() -> Iterator[None]:
     """Commands in this block happen once, and at once."""
-    capture = current()
-    if capture is not None:
-        capture.is_open = False
-    runs_backward, token = capture.runs_backward if capture else 0, _current.set(None)
+    capture = current() or Capture()
+    runs_backward, token = capture.runs_backward, _current.set(_NO_CAPTURE)
     try:
-        if capture is not None:
-            capture.runs_backward = 0
+        capture.is_open, capture.runs_backward = False, 0
         yield
     finally:
         _current.reset(token)
-        if capture is not None:
-            capture.is_open, capture.runs_backward = True, runs_backward
+        capture.is_open, capture.runs_backward = True, runs_backward
 
 
 def with_reset(reset: Callable[[], None]) -> None:

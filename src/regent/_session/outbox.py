@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from regent._protocol import messages
 from regent._protocol.effects import Effects, Entry, Flags
-from regent._protocol.failures import FetchOutcome, Ledger
+from regent._protocol.ledger import FetchOutcome, Ledger
 from regent._protocol.stream_order import FlagTurns, Turns
 from regent._session.routes import END_OF_STREAM, Route
 from regent._session.worker_groups import WorkerGroup
@@ -71,9 +71,7 @@ class Outbox:
             for observer in self.observers:
                 observer(seq, route, entries)
             commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
-            after = (
-                self._turn(route, seq, counts) if route.worker_groups[0].device == "cuda" else ()
-            )
+            after = self._turn(route, seq, counts) if route.worker_groups[0].has_gpus else ()
             if flags is not None:
                 after += self.flag_turns.take(seq, route.stream, route.mask, flags, self._in_flight)
             watcher = self.watcher

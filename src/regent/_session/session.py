@@ -25,7 +25,7 @@ from regent._common.limits import HEARTBEAT_SECONDS, START_SECONDS, STOP_SECONDS
 from regent._common.stall_clock import stall_clock
 from regent._protocol import messages
 from regent._protocol.effects import Entry
-from regent._protocol.failures import Ledger, LoggedBatch
+from regent._protocol.ledger import Ledger, LoggedBatch
 from regent._protocol.watchdog import Silent, Watchdog
 from regent._session import reports
 from regent._session.links import WorkerLink

@@ -17,7 +17,7 @@ from regent._actors.runner import Runner
 from regent._common.call_sites import user_line
 from regent._common.grid import format_coords, workers_in
 from regent._protocol.effects import Entry, sites
-from regent._protocol.failures import LoggedBatch
+from regent._protocol.ledger import LoggedBatch
 from regent._session.session import Session, open_sessions
 from regent._session.worker_groups import WorkerGroup
 
@@ -58,23 +58,23 @@ class _Survey:
             w: self._ask(f, w) for f in session.worker_groups() for w in list(f.current.values())
         }
         deadline = time.monotonic() + _ANSWER_SECONDS
-        self._vitals: dict[int, dict[str, Any]] = {}
+        self._status: dict[int, dict[str, Any]] = {}
         self._silent: set[int] = set()
         for worker, call in asked.items():
             if call and call._settles(deadline - time.monotonic()) and not call.has_failed:
-                self._vitals[worker] = call.result()
+                self._status[worker] = call.result()
             elif call:
                 self._silent.add(worker)
         self._log = session.unacknowledged()
-        for worker in asked.keys() - self._vitals.keys():
-            self._vitals[worker] = self._from_beat(worker)
+        for worker in asked.keys() - self._status.keys():
+            self._status[worker] = self._from_beat(worker)
 
     @staticmethod
     def _ask(group: WorkerGroup, worker: int) -> PendingCall | None:
         address = group.addresses.get(group.slots[worker])
         if address is None or worker in group.losses:
             return None
-        return service(address, status.VITALS).ask("read")
+        return service(address, status.WORKER_STATUS).ask("read")
 
     def _from_beat(self, worker: int) -> dict[str, object]:
         beat, group = self._session.latest_beat(worker), self._session.group_of[worker]
@@ -92,7 +92,7 @@ class _Survey:
 
     def _owed(self, worker: int) -> list[tuple[LoggedBatch, int]]:
         """Its unfinished batches, each with the position that it has reached."""
-        found, owed = self._vitals.get(worker, {}), []
+        found, owed = self._status.get(worker, {}), []
         positions = dict(place for place, _ in found.get("streams", {}).values())
         for record in self._log:
             finished = found.get("finished", {}).get(record.stream, 0)
@@ -111,7 +111,7 @@ class _Survey:
         others = [peer for peer in peers if peer != worker]
 
         def lags(peer: int) -> bool:
-            place, waits = self._vitals.get(peer, {}).get("streams", {}).get(record.stream, (0, 0))
+            place, waits = self._status.get(peer, {}).get("streams", {}).get(record.stream, (0, 0))
             has_joined = place == (record.seq, at) and waits is not None
             owes = any((r.seq, position) <= (record.seq, at) for r, position in self._owed(peer))
             return peer in self._silent or (owes and not has_joined)
@@ -121,7 +121,7 @@ class _Survey:
         return labels or ["another stream, or the controller"]
 
     def _commands(self, group: WorkerGroup, worker: int) -> list[Task]:
-        streams, tasks = self._vitals[worker].get("streams", {}), []
+        streams, tasks = self._status[worker].get("streams", {}), []
         for record, at in self._owed(worker):
             (seq, _), peers = streams.get(record.stream, ((0, 0), None))
             if seq == record.seq:
@@ -130,7 +130,7 @@ class _Survey:
                 name += f" (stream {record.stream})" * bool(record.stream)
                 waits = [] if peers is None else self._laggards(worker, record, at, peers)
                 tasks.append(Task(name, line, waits))
-        if not tasks and group.device == "cuda":  # Its thread runs ahead of its GPU.
+        if not tasks and group.has_gpus:  # Its thread runs ahead of its GPU.
             batches = (record for record in self._log if record.waiting >> worker & 1)
             if first := _first_issued(entry for record in batches for entry in record.entries):
                 name, line = first
@@ -148,7 +148,7 @@ class _Survey:
                 0,
                 {},
             )
-        found = self._vitals.setdefault(worker, {})
+        found = self._status.setdefault(worker, {})
         tasks = self._commands(group, worker)
         backlog = sum(1 for r, at in self._owed(worker) for _ in sites(r.entries[at:]))
         for slot, name, methods, unfinished, callees in found.get("actors", ()):

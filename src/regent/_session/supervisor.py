@@ -6,19 +6,17 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from regent._actors import stores, supervision
+from regent._actors import supervision
 from regent._actors.call_queues import service
 from regent._actors.hosting import HOST
 from regent._actors.meshes import Processes
 from regent._actors.node import Address, here
-from regent._actors.runner import Runner, courier
+from regent._actors.runner import Runner, background_runner
 from regent._actors.waits import Gathered
 from regent._common.grid import Grid
 from regent._session.session import Session
 from regent._session.worker_groups import WorkerGroup
 
-#: The members of a communicator find each other through the controller's store.
-_SERVICES = (stores,)
 #: How long a mesh that is abandoned waits for its actors to clean up.
 _CLEANUP_SECONDS = 2.0
 #: How long after a process has hung up its agent may take to say why.
@@ -37,7 +35,7 @@ class ProcessSupervisor:
         #: The claims on those worker groups, which keep them alive with no `Mesh` in the script.
         self.leases: dict[WorkerGroup, Any] = {}
         here.targets[self._target] = self._runner = Runner(self)
-        for runner in (self._runner, courier):  # No thread can be started at exit.
+        for runner in (self._runner, background_runner):  # No thread can be started at exit.
             runner.start()
 
     @classmethod
@@ -65,7 +63,7 @@ class ProcessSupervisor:
 
     # The methods that other processes call.
 
-    def inquest(self, slot: int) -> tuple[str, bool]:
+    def exit_reason(self, slot: int) -> tuple[str, bool]:
         """The rest of a sentence about the slot's latest loss, and whether it was meant."""
         group, worker = self.session.group_of[slot], self.current(slot)
         if worker not in group.losses and not self._is_reachable(slot):
@@ -81,7 +79,7 @@ class ProcessSupervisor:
     def locate(self, slot: int) -> Address:
         return self.session.group_of[slot].address(slot)
 
-    def revive(self, slot: int) -> Address:
+    def replace_process(self, slot: int) -> Address:
         group, worker = self.session.group_of[slot], self.current(slot)
         if worker in group.losses or not self._is_reachable(slot):
             group.lost[worker]._settles(_REPORT_SECONDS)
@@ -99,13 +97,13 @@ def stop_actors(session: Session, worker_groups: Sequence[WorkerGroup], drain: b
     if supervisor is None or not worker_groups:
         return
     slots = {slot: group.address(slot) for group in worker_groups for slot in group.current}
-    for guardian in reversed(list(supervision.root.belongings)):
-        if isinstance(guardian, supervision.Guardian):
-            lives = list(guardian.lives.items())
-            own = [slot for slot, life in lives if life.line.address == slots.get(slot)]
+    for owned in reversed(list(supervision.root.cleanups)):
+        if isinstance(owned, supervision.ActorSupervisor):
+            init_calls = list(owned.init_calls.items())
+            own = [slot for slot, init in init_calls if init.client.address == slots.get(slot)]
             if drain:
-                guardian.stop(own, drain).result()
-            guardian.dismiss(own)
+                owned.stop(own, drain).result()
+            owned.dismiss(own)
     calls = [service(at, HOST).ask("stop_all", slot, drain) for slot, at in slots.items()]
     Gathered(calls, list, outlasts_failures=True)._settles(None if drain else _CLEANUP_SECONDS)
     if drain:

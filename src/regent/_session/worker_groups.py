@@ -14,7 +14,7 @@ from regent._common.grid import Grid, format_coords
 from regent._protocol.messages import Launch, Printed
 
 
-class Errand(Future[None]):
+class BackgroundSave(Future[None]):
     """Background work that needs workers. A failure that nobody has asked for is raised later."""
 
     #: Whether the script has been given the outcome, or has abandoned the work.
@@ -60,7 +60,7 @@ class WorkerGroup:
     #: The slots that a mesh has gone on without, so that it is whole without them.
     left_out: set[int] = field(default_factory=set)
     #: The script's background work that needs these workers. Closing waits for it.
-    errands: set[Errand] = field(default_factory=set)
+    background_saves: set[BackgroundSave] = field(default_factory=set)
     #: Completes with the errors that the script never saw.
     stopped: Future[list[RegentError]] = field(default_factory=Future)
     start_deadline: float = float("inf")
@@ -82,13 +82,20 @@ class WorkerGroup:
         for worker in self.grid.workers:
             self.enlist(worker, worker)
 
+    @property
+    def has_gpus(self) -> bool:
+        return self.device != "cpu"
+
     def enlist(self, worker: int, slot: int) -> None:
         self.started[worker], self.lost[worker] = Future(), Future()
         self.slots[worker], self.current[slot] = slot, worker
         self.mask |= 1 << worker
 
-    def stay_for(self, errand: Errand) -> None:
-        self.errands = {errand, *(other for other in self.errands if not other.is_settled)}
+    def stay_for(self, save: BackgroundSave) -> None:
+        self.background_saves = {
+            save,
+            *(other for other in self.background_saves if not other.is_settled),
+        }
 
     def coords(self, worker: int) -> dict[str, int]:
         return self.grid.coords(self.slots[worker])

@@ -31,7 +31,7 @@ def _identity(reduction: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
 
 
-class Share(NamedTuple):
+class ShardedCall(NamedTuple):
     """What every rank needs to work out its part of a call."""
 
     mesh: MeshShape
@@ -44,14 +44,14 @@ class Share(NamedTuple):
     @staticmethod
     def of(
         mesh: MeshShape, strategy: Strategy, factors: Factors, outputs: Sequence[Spec | None]
-    ) -> Share:
-        return Share(mesh, strategy, factors.rewrite, factors.local, outputs)
+    ) -> ShardedCall:
+        return ShardedCall(mesh, strategy, factors.rewrite, factors.local, outputs)
 
 
 class LocalCall:
     """One rank's part of a call."""
 
-    def __init__(self, schema: Schema, share: Share, point: Point) -> None:
+    def __init__(self, schema: Schema, share: ShardedCall, point: Point) -> None:
         strategy = share.strategy
         self._schema, self._share = schema, share
         self._shard = Shard(

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from regent._common.grid import as_integer
 from regent._ir import layout
-from regent._ir.layout import Cut, Factor, Sharding
+from regent._ir.layout import DimSharding, Factor, Sharding
 from regent._ir.types import AxisType, I, P, R
 
 
@@ -88,7 +88,7 @@ def place(start: Sharding, names: Sequence[str], placements: Placements) -> Shar
     return Sharding(mesh, tuple(cuts), tuple(sorted(partial)))
 
 
-def _splits(dim: int, cut: Cut) -> list[tuple[int, S]]:
+def _splits(dim: int, cut: DimSharding) -> list[tuple[int, S]]:
     """The axes that split a dimension, outermost first, each with its placement."""
     return [
         (axis, S(dim, math.prod(outer.size for outer in cut[:at])))
@@ -109,7 +109,7 @@ def _checked_dim(placement: S, axis: str, shape: Sequence[int]) -> int:
     return placement.dim % len(shape)
 
 
-def _add_axis(cut: Cut, axis: int, placement: S, start: Sharding) -> Cut:
+def _add_axis(cut: DimSharding, axis: int, placement: S, start: Sharding) -> DimSharding:
     groups, size = placement.groups, start.shape[placement.dim]
     parts = layout.split(cut, (groups, size // groups), start.mesh)
     if parts is None:

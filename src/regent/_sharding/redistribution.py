@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from regent._ir.layout import Cut, MeshShape, Sharding, coarsenings
+from regent._ir.layout import DimSharding, MeshShape, Sharding, coarsenings
 from regent._sharding.costs import Costs
 
 COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all")
@@ -51,9 +51,11 @@ class Move(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _refinements(target: Cut, mesh: MeshShape) -> dict[Cut, list[tuple[int, int, Cut]]]:
+def _refinements(
+    target: DimSharding, mesh: MeshShape
+) -> dict[DimSharding, list[tuple[int, int, DimSharding]]]:
     """For each cut that leads to `target` by adding axes: ``(axis, factor, next cut)``."""
-    found: dict[Cut, list[tuple[int, int, Cut]]] = {target: []}
+    found: dict[DimSharding, list[tuple[int, int, DimSharding]]] = {target: []}
     frontier = [target]
     for finer in frontier:
         for axis, factor, coarser in coarsenings(finer, mesh):

@@ -104,10 +104,10 @@ class Factors:
     assisted: Collection[Any] = ()
     #: The labels that the kernel averages over, so that on a shard it gives that shard's mean.
     averaged: Collection[Any] = ()
-    #: If an operand arrives split on one of these labels, `pieces` runs instead. It takes the
+    #: If an operand arrives split on one of these labels, `decomposition` runs. It takes the
     #: arguments by name and is written with other operators, on whole tensors.
-    pieces_for: Collection[Any] = ()
-    pieces: Callable[[NamedArgs], object] | None = None
+    decompose_on: Collection[Any] = ()
+    decomposition: Callable[[NamedArgs], object] | None = None
     #: Positions of outputs whose values nothing reads, such as the seed of a dropout that is
     #: off. They count as replicated.
     unread: Collection[int] = ()

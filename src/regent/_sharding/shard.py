@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from regent._ir import layout
-from regent._ir.layout import Cut, MeshShape, Point, Sharding
+from regent._ir.layout import DimSharding, MeshShape, Point, Sharding
 from regent._ir.schemas import Kwargs
 
 
@@ -17,14 +17,14 @@ from regent._ir.schemas import Kwargs
 class Shard:
     mesh: MeshShape
     point: Point
-    cuts: Mapping[Hashable, Cut]
+    cuts: Mapping[Hashable, DimSharding]
     inputs: Sequence[Sharding]
     outputs: Sequence[Sharding | None]
     #: ``kernel(args)`` calls the operator itself, in the variant that the script called.
     kernel: Callable[[Kwargs], Any]
     #: For a random operator, this call's seed. It is the same on every rank.
     seed: int = 0
-    _indices: dict[tuple[Cut, torch.device], torch.Tensor] = field(default_factory=dict)
+    _indices: dict[tuple[DimSharding, torch.device], torch.Tensor] = field(default_factory=dict)
 
     def is_split(self, label: Hashable) -> bool:
         return bool(layout.axes_of(self.cuts.get(label, ())))
@@ -43,7 +43,7 @@ class Shard:
         """The global positions along `label` of this rank's elements, ascending."""
         return self.positions(self.cuts[label], device)
 
-    def positions(self, cut: Cut, device: torch.device) -> torch.Tensor:
+    def positions(self, cut: DimSharding, device: torch.device) -> torch.Tensor:
         if (cut, device) not in self._indices:
             self._indices[cut, device] = layout.owned_indices(cut, self.mesh, self.point).to(device)
         return self._indices[cut, device]

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from regent._ir import layout
-from regent._ir.layout import Cut, Factor, MeshShape, Sharding
+from regent._ir.layout import DimSharding, Factor, MeshShape, Sharding
 from regent._ir.specs import Spec
 from regent._sharding.costs import Costs
 from regent._sharding.redistribution import estimate
@@ -40,12 +40,12 @@ Parts: TypeAlias = list[list[DimFactor]]
 class Strategy(NamedTuple):
     inputs: tuple[Sharding, ...]
     outputs: tuple[Sharding | None, ...]
-    cuts: dict[Hashable, Cut]
+    cuts: dict[Hashable, DimSharding]
     #: ``(operand, axes)``: only the first rank along the axes adds this replicated term.
     once: tuple[tuple[int, tuple[int, ...]], ...]
 
 
-class Problem:
+class StrategySpace:
     """A rule applied to one call on one mesh."""
 
     def __init__(self, call: Call, factors: Factors, mesh: MeshShape) -> None:
@@ -97,12 +97,12 @@ class Problem:
 
     def options(self, all_finite: bool = False) -> list[Option]:
         """Everything that the rule allows along one axis, or would if values were `all_finite`."""
-        splits = [Split(label) for label in self.sizes if label not in self.factors.pieces_for]
+        splits = [Split(label) for label in self.sizes if label not in self.factors.decompose_on]
         return [None, *splits, *(self._linear if all_finite else self._passes)]
 
-    def offered(self, current: Sequence[Sharding]) -> dict[Hashable, list[Cut]]:
+    def offered(self, current: Sequence[Sharding]) -> dict[Hashable, list[DimSharding]]:
         """How the operands are split now, by label."""
-        offers: dict[Hashable, list[Cut]] = {}
+        offers: dict[Hashable, list[DimSharding]] = {}
         for dims, sharding in zip(self.inputs, current, strict=True):
             for parts, cut in zip(dims, sharding.cuts, strict=True):
                 if len(cut) > 1 or cut[0].axes:
@@ -137,7 +137,9 @@ class Problem:
                 if strategy := self.strategy(choice, dict(zip(wanted, cuts, strict=True)), current):
                     yield strategy
 
-    def _cuts_for(self, label: Hashable, axes: list[int], offers: list[Cut]) -> list[Cut]:
+    def _cuts_for(
+        self, label: Hashable, axes: list[int], offers: list[DimSharding]
+    ) -> list[DimSharding]:
         covering = [cut for cut in offers if set(axes) <= set(layout.axes_of(cut))]
         kept = dict.fromkeys(layout.keep(cut, axes, self.mesh) for cut in covering)
         return list(kept) or [(Factor(self.sizes[label], tuple(axes)),)]
@@ -145,7 +147,7 @@ class Problem:
     def strategy(
         self,
         choice: Sequence[Option],
-        split: Mapping[Hashable, Cut] | None = None,
+        split: Mapping[Hashable, DimSharding] | None = None,
         current: Sequence[Sharding] = (),
     ) -> Strategy | None:
         """The strategy that takes these options, or None if they do not go together."""
@@ -186,9 +188,9 @@ class Problem:
         return Strategy(tuple(inputs), tuple(outputs), cuts, tuple(once))
 
     def _sharding(
-        self, dims: Parts, cuts: Mapping[Hashable, Cut], partial: list[tuple[int, str]]
+        self, dims: Parts, cuts: Mapping[Hashable, DimSharding], partial: list[tuple[int, str]]
     ) -> Sharding:
-        def cut(parts: list[DimFactor]) -> Cut:
+        def cut(parts: list[DimFactor]) -> DimSharding:
             each = [cuts.get(label) or layout.whole(size) for label, size in parts]
             return each[0] if len(each) == 1 else layout.join(itertools.chain(*each), self.mesh)
 
@@ -202,7 +204,7 @@ class Problem:
             traffic += wanted.largest_shard * spec.itemsize
         for out, sharding in zip(self.call.outputs, strategy.outputs, strict=True):
             if out and sharding and sharding.partial:
-                total += estimate(sharding, sharding.finished(), out.itemsize, costs)
+                total += estimate(sharding, sharding.without_partial(), out.itemsize, costs)
         origin = (0,) * len(self.mesh)
         sizes = [layout.local_size(cut, self.mesh, origin) for cut in strategy.cuts.values()]
         return total + costs.compute(2 * math.prod(sizes), traffic)

@@ -6,28 +6,22 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cloudpickle
-
 from regent._common.grid import Grid
 from regent._ir.layout import Point, Sharding
 from regent._ir.outputs import Output
 from regent._ir.specs import Spec
 from regent._ir.templates import OpTemplate, Template
-from regent._sharding.local import Share, local_spec
+from regent._sharding.local import local_spec
 from regent._sharding.redistribution import Move
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardedOpTemplate(OpTemplate):
     grid: Grid
-    #: A pickled `Share`. It may hold a user's functions.
-    share: bytes
+    #: A pickled `ShardedCall`. It may hold a user's functions.
+    call: bytes
     #: The operator's schema, as text.
     signature: str
-
-
-def pickle_share(share: Share) -> bytes:
-    return cloudpickle.dumps(share)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +43,7 @@ class AliasTemplate(GlobalTemplate):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossTemplate(GlobalTemplate):
+class LocalViewTemplate(GlobalTemplate):
     """The operand's shard as the output's shard, in the same memory if `shares`."""
 
     shares: bool

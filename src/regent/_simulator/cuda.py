@@ -42,5 +42,5 @@ def cuda_as_cpu() -> Iterator[None]:
     def stay(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         return tensor
 
-    with patches.without_cuda_runtime(), mock.patch.object(RemoteTensor, "cuda", stay), CudaAsCpu():
+    with patches.without_gpu_runtime(), mock.patch.object(RemoteTensor, "cuda", stay), CudaAsCpu():
         yield

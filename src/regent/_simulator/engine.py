@@ -32,10 +32,10 @@ from regent._sharding.templates import shard_spec
 from regent._simulator.cuda import CudaAsCpu
 from regent._simulator.decoding import generate_in_full
 from regent._simulator.pipes import SimulatedProducers
-from regent._simulator.savers import guard_savers, standing_in
+from regent._simulator.saver_patches import guard_savers, standing_in
 from regent._tensor import reads
-from regent._tensor.calls import Request
-from regent._tensor.dry_runs import aliasing, call_here, stand_ins
+from regent._tensor.dry_runs import aliasing, call_here, fake_operands
+from regent._tensor.function_calls import Request
 from regent._tensor.places import State
 from regent._tensor.tensor import StorageMeta, WrapperTensor, ref_of, spec_of, storage_of
 
@@ -126,7 +126,7 @@ class SimulatedEngine(Engine):
         return self._on_zeros(request, worker)
 
     def _on_zeros(self, request: Request, worker: int) -> _ZeroRunResult:
-        if (size := sum(spec.nbytes for spec in _pieces(request, worker))) > MAX_ZEROS:
+        if (size := sum(spec.nbytes for spec in _shard_specs(request, worker))) > MAX_ZEROS:
             raise NotImplementedError(
                 f"{request.name} cannot be simulated: it needs values, and its arguments would be "
                 f"{size:,} bytes of zeros. Make it a remote function with a propagate function."
@@ -178,14 +178,14 @@ def _as_a_worker() -> Iterator[None]:
         role.is_worker = was_worker
 
 
-def _pieces(request: Request, worker: int) -> list[Spec]:
+def _shard_specs(request: Request, worker: int) -> list[Spec]:
     point = request.place.grid.point(worker)
     specs = (spec_of(t) if isinstance(t, WrapperTensor) else Spec.of(t) for t in request.tensors)
     return [shard_spec(spec, point) for spec in specs]
 
 
 def _operands(request: Request, worker: int) -> list[torch.Tensor]:
-    return stand_ins(_pieces(request, worker), aliasing(request.tensors))
+    return fake_operands(_shard_specs(request, worker), aliasing(request.tensors))
 
 
 def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _ZeroRunResult:

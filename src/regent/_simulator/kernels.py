@@ -17,7 +17,7 @@ from regent._ir.writes import schema_of
 from regent._sharding import rule
 from regent._sharding import templates as sharded
 from regent._sharding.redistribution import COLLECTIVES, Move
-from regent._sharding.strategy import Problem
+from regent._sharding.strategy import StrategySpace
 from regent._sharding.templates import local_outputs, shard_spec
 from regent._simulator.history import Kernel, Load, SimulatedTraffic
 from regent._torch import tree_leaves, tree_map
@@ -95,7 +95,7 @@ class Describer:
     ) -> tuple[SimulatedTraffic, ...]:
         if isinstance(template, ReduceTemplate):
             ranks, stacks = template.grid.size(template.axes), template.reduction == "stack"
-            kind = reductions.collective_kind(template.reduction, template.scatter)
+            kind = reductions.collective_name(template.reduction, template.scatter)
             nbytes = _size(operands[0]) * (ranks if stacks else 1)
             return (self._along(kind, template.grid, template.axes, nbytes),) * (ranks > 1)
         if not isinstance(template, sharded.MoveTemplate | sharded.StartTemplate):
@@ -197,8 +197,10 @@ def _flops(template: OpTemplate, operands: Sequence[Spec]) -> Callable[[Point], 
     if call is None or factors is None or not factors.work:
         return None
     if not isinstance(template, sharded.ShardedOpTemplate):
-        total = factors.work * math.prod(Problem(call, factors, ()).sizes.values())
+        total = factors.work * math.prod(StrategySpace(call, factors, ()).sizes.values())
         return lambda point: total
-    share = pickle.loads(template.share)
-    cuts, work = share.strategy.cuts.values(), factors.work
-    return lambda point: work * math.prod(layout.local_size(c, share.mesh, point) for c in cuts)
+    sharded_call = pickle.loads(template.call)
+    cuts, work = sharded_call.strategy.cuts.values(), factors.work
+    return lambda point: (
+        work * math.prod(layout.local_size(c, sharded_call.mesh, point) for c in cuts)
+    )

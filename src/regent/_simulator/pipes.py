@@ -19,7 +19,7 @@ from regent._remote.functions import NO_RESULT
 from regent._rpc import payload, pipe_messages
 from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
 from regent._tensor import streams
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 from regent._tensor.places import Place
 
 

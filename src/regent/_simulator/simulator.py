@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from regent._common.grid import as_integer
 from regent._common.limits import MAX_SIMULATED_RANKS, Timeouts
-from regent._launch.start import checked_sizes, stand_in
+from regent._launch.start import checked_sizes, mesh_factory
 from regent._protocol.messages import Launch
 from regent._session.routes import HOUSEKEEPING
 from regent._session.session import Session
@@ -27,13 +27,13 @@ from regent._sharding.placements import nearest
 from regent._simulator import hardware as profiles
 from regent._simulator import history as events
 from regent._simulator.engine import SimulatedEngine
-from regent._simulator.graph import to_dot
+from regent._simulator.graphviz import to_dot
 from regent._simulator.hardware import Hardware, HardwareLike
 from regent._simulator.history import History
 from regent._simulator.link import Note, SimulatedLink
 from regent._simulator.machine import Machine, Timings
 from regent._simulator.report import Report
-from regent._simulator.savers import guard_savers, guarding_open
+from regent._simulator.saver_patches import guard_savers, guarding_open
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, WorkerLease
 from regent._tensor.tensor import WrapperTensor, place_of, ref_of
@@ -86,9 +86,9 @@ class Simulator:
         weakref.finalize(self, _dismiss, register_optimizer_step_post_hook(hook), self._link)
 
     def __enter__(self) -> Self:
-        if isinstance(outer := getattr(stand_in.get(), "__self__", None), Simulator):
+        if isinstance(outer := getattr(mesh_factory.get(), "__self__", None), Simulator):
             outer._on_inner(self)
-        self._exits.callback(stand_in.reset, stand_in.set(self._start))
+        self._exits.callback(mesh_factory.reset, mesh_factory.set(self._start))
         self._exits.enter_context(guarding_open())
         return self
 

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from regent import _torch
 from regent._common.errors import SpmdTypeError
 from regent._sharding.placements import nearest
-from regent._spmd.ambient import here
+from regent._spmd.context import checker
 from regent._typecheck.axes import MeshAxis, flattened, offsets_of
 
 dist: Any = torch.distributed
@@ -37,7 +37,7 @@ def normalize_axis(axis: object) -> MeshAxis:
         raise TypeError(
             f"an axis is a name, a process group, a MeshAxis or a tuple of them; got {axis!r}"
         )
-    names = here.mesh.by_name
+    names = checker.mesh.by_name
     if axis not in names:
         known = f"It has {tuple(names)}.{nearest(axis, names)}"
         raise SpmdTypeError(
@@ -59,7 +59,7 @@ def axes_in(mesh: object) -> list[MeshAxis]:
 def _process_group_of(axis: object) -> ProcessGroup:
     if isinstance(axis, ProcessGroup):
         return axis
-    groups = here.mesh.groups
+    groups = checker.mesh.groups
     if isinstance(axis, str) and axis in groups:
         return groups[axis]
     wanted = normalize_axis(axis)

@@ -12,11 +12,11 @@ from torch.distributed import ProcessGroup
 
 from regent._common.errors import SpmdTypeError
 from regent._ir.specs import contiguous_strides
-from regent._spmd import reports
-from regent._spmd.ambient import NO_MESH, CurrentMesh, here, is_type_checking, override
+from regent._spmd import type_errors
+from regent._spmd.adapters import adapter_of
 from regent._spmd.axis_groups import axes_in, normalize_axis
-from regent._spmd.declarations import PartitionSpec, axes_of, has_local_type, spec_of
-from regent._spmd.settings import setting_of
+from regent._spmd.context import NO_MESH, CurrentMesh, checker, is_type_checking, override
+from regent._spmd.type_annotations import PartitionSpec, axes_of, has_local_type, spec_of
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Violation
@@ -70,9 +70,9 @@ def set_current_mesh(axes: object = None, *, local_axes: Iterable[object] = ()) 
             groups. By default, the current one.
         local_axes: Outermost axes along which global mode does not follow shards.
     """
-    if axes is None and here.mesh is NO_MESH:
+    if axes is None and checker.mesh is NO_MESH:
         raise SpmdTypeError("no mesh is current, so set_current_mesh needs one")
-    mesh = here.mesh if axes is None else _read(axes)
+    mesh = checker.mesh if axes is None else _read(axes)
     mesh_axes.names.update({axis: name for name, axis in mesh.by_name.items() if axis.layout})
     with override(mesh=mesh):
         keys = [local_axes] if isinstance(local_axes, str) else local_axes
@@ -85,12 +85,12 @@ def set_current_mesh(axes: object = None, *, local_axes: Iterable[object] = ()) 
 
 def current_mesh() -> frozenset[MeshAxis] | None:
     """The axes of the current mesh, without those of size 1. None if there is none."""
-    return None if here.mesh is NO_MESH else frozenset(here.mesh.axes)
+    return None if checker.mesh is NO_MESH else frozenset(checker.mesh.axes)
 
 
 def current_mesh_all_names() -> dict[str, MeshAxis] | None:
     """The named axes of the current mesh. None if there is none."""
-    return None if here.mesh is NO_MESH else dict(here.mesh.by_name)
+    return None if checker.mesh is NO_MESH else dict(checker.mesh.by_name)
 
 
 def current_mesh_names() -> dict[str, MeshAxis] | None:
@@ -99,7 +99,7 @@ def current_mesh_names() -> dict[str, MeshAxis] | None:
     return named and {name: axis for name, axis in named.items() if axis.size() > 1}
 
 
-@reports.boundary
+@type_errors.boundary
 def reinterpret_mesh(tensor: Tensor, type: object, *, inplace: bool = False) -> Tensor:
     """Express the types of `tensor` in terms of another mesh of the same ranks. No data moves.
 
@@ -112,10 +112,10 @@ def reinterpret_mesh(tensor: Tensor, type: object, *, inplace: bool = False) -> 
     """
     if torch.compiler.is_compiling():
         return tensor
-    adapter = setting_of(tensor)
+    adapter = adapter_of(tensor)
     if not (adapter.is_remote or is_type_checking() or has_local_type(tensor)):
         return tensor
     try:
         return adapter.regrouped(tensor, type, inplace)
     except Violation as violation:
-        raise reports.error(violation, "reinterpret_mesh", [tensor]) from None
+        raise type_errors.error(violation, "reinterpret_mesh", [tensor]) from None

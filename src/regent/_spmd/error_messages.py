@@ -23,7 +23,7 @@ from regent._common.call_sites import Site, full_site, user_frame
 from regent._common.errors import RedistributeError, SpmdTypeError
 from regent._ir.types import Axis
 from regent._sharding.placements import S
-from regent._spmd.ambient import here
+from regent._spmd.context import checker
 from regent._spmd.metadata import SharedTypes
 from regent._typecheck import fixes
 from regent._typecheck.axes import MeshAxis
@@ -226,5 +226,5 @@ class ViolationReport:
 
 
 def _spelled(axis: Axis) -> str:
-    is_named = not isinstance(axis, MeshAxis) or str(axis) in here.mesh.by_name
+    is_named = not isinstance(axis, MeshAxis) or str(axis) in checker.mesh.by_name
     return f'"{axis}"' if is_named else "group"

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import AxisType
-from regent._spmd import declarations
-from regent._spmd.ambient import enforcing, here, override
+from regent._spmd import type_annotations
+from regent._spmd.adapters import is_remote, tensors_in
+from regent._spmd.context import checker, enforcing, override
 from regent._spmd.debug import declared_types, replicas
-from regent._spmd.declarations import PartitionSpec, SpmdType
-from regent._spmd.settings import is_remote, tensors_in
+from regent._spmd.type_annotations import PartitionSpec, SpmdType
 from regent._typecheck.operands import CheckMode
 
 T = TypeVar("T")
@@ -65,15 +65,17 @@ def _paired(value: object, spec: Any, path: str) -> Iterator[tuple[Tensor, tuple
 
 def check_tree(value: object, spec: object, what: str, trusted: bool = False) -> None:
     """Assert `spec` of the tensors in `value`. If `trusted`, overwrite what they have."""
-    is_checked = here.checking or any(map(is_remote, tensors_in(value)))
-    if spec is Infer or not is_checked or here.check_mode is CheckMode.UNCHECKED:
+    is_checked = checker.checking or any(map(is_remote, tensors_in(value)))
+    if spec is Infer or not is_checked or checker.check_mode is CheckMode.UNCHECKED:
         return
     for tensor, types in list(_paired(value, spec, what)):
         if trusted:
-            declarations.overwrite(tensor, declarations.stated(tensor, types), "declares it")
+            type_annotations.overwrite(
+                tensor, type_annotations.stated(tensor, types), "declares it"
+            )
             replicas.check(tensor, what)
         else:
-            declarations.declare(tensor, declarations.stated(tensor, types), what)
+            type_annotations.declare(tensor, type_annotations.stated(tensor, types), what)
 
 
 def local_map(
@@ -99,7 +101,7 @@ def local_map(
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             check_tree(args, in_types, "in_types")
-            if here.debug and enforcing():
+            if checker.debug and enforcing():
                 name = getattr(function, "__name__", "local_map")
                 names = {id(arg): f"argument {at}" for at, arg in enumerate(args)}
                 names |= {id(arg): key for key, arg in kwargs.items()}

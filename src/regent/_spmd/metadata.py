@@ -31,17 +31,17 @@ class TensorType(Protocol):
     def storage(self) -> SharedTypes: ...
 
 
-class Lineage(NamedTuple):
+class Provenance(NamedTuple):
     """Where a call's result gets each of its types from. Decided once for each plan."""
 
     #: The operand that has the same type on an axis, or None if the call makes it so.
     sources: dict[Axis, int | None]
     note: str
     #: The one operand that it takes everything from, or -1.
-    heir: int
+    inherits_from: int
 
     @staticmethod
-    def of(result: AxisTypes, operands: Sequence[AxisTypes], note: str) -> Lineage:
+    def of(result: AxisTypes, operands: Sequence[AxisTypes], note: str) -> Provenance:
         def source(axis: Axis) -> int | None:
             alike = (at for at, k in enumerate(operands) if k.declared(axis) is result.on(axis))
             return next(alike, None)
@@ -49,11 +49,11 @@ class Lineage(NamedTuple):
         sources = {axis: source(axis) for axis in result.by_axis if axis not in result.loose}
         wanted = [result.on(axis) for axis in sources]
         heirs = (at for at, k in enumerate(operands) if [*map(k.declared, sources)] == wanted)
-        return Lineage(sources, note, next(heirs, -1))
+        return Provenance(sources, note, next(heirs, -1))
 
     def trace(self, storages: Sequence[SharedTypes], site: Site = None) -> Origins:
-        if self.heir >= 0:
-            return storages[self.heir].origins
+        if self.inherits_from >= 0:
+            return storages[self.inherits_from].origins
         own = (site or call_site(), self.note)
         sources = self.sources.items()
         return {a: own if at is None else storages[at].origins.get(a, own) for a, at in sources}

@@ -24,14 +24,14 @@ from regent._common.errors import RegentError, SpmdTypeError
 from regent._ir.specs import contiguous_strides
 from regent._ir.types import EQUAL, Axis, I, P, R, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import declarations, functions
-from regent._spmd.ambient import unchecked
+from regent._spmd import autograd_functions, type_annotations
+from regent._spmd.adapters import PLAIN, tensors_in
+from regent._spmd.autograd_functions import FunctionClass
 from regent._spmd.checker.api import typecheck
+from regent._spmd.context import unchecked
 from regent._spmd.current_mesh import set_current_mesh
 from regent._spmd.debug import full_tensor
-from regent._spmd.declarations import SpmdType, spec_of
-from regent._spmd.functions import FunctionClass
-from regent._spmd.settings import PLAIN, tensors_in
+from regent._spmd.type_annotations import SpmdType, spec_of
 from regent._torch import tree_map_only
 from regent._typecheck.axes import MeshAxis, offsets_of
 from regent._typecheck.operands import Typed
@@ -223,7 +223,7 @@ class _RuleCheck:
     ) -> None:
         self._cls, self._rtol, self._atol = cls, rtol, atol
         self._args = _prepared(args, {})  # A tensor that is passed twice becomes two.
-        self.tensors = dict(functions.tensor_arguments(cls, self._args))
+        self.tensors = dict(autograd_functions.tensor_arguments(cls, self._args))
         self._world = _SimulatedRanks(mesh, communicates)
         self._axes: list[MeshAxis] = list(self._world.axes.values())
         single_rank = _SimulatedRanks(dict.fromkeys(mesh, 1), communicates)
@@ -234,16 +234,18 @@ class _RuleCheck:
         if placements.keys() != self.tensors.keys():
             raise ValueError(f"expected types for {tuple(self.tensors)}, got {tuple(placements)}")
         with self._world.as_rank(0) as groups:
-            inputs = {n: declarations.stated(t, [placements[n]]) for n, t in self.tensors.items()}
+            inputs = {
+                n: type_annotations.stated(t, [placements[n]]) for n, t in self.tensors.items()
+            }
             for (name, typed), axis in itertools.product(inputs.items(), self._axes):
                 if axis.size() > 1 and not full_tensor.is_defined(typed, axis):
                     raise ValueError(f'{name} needs R, I, P or S(dim) on axis "{axis}"')
             args = _prepared(self._shards(inputs)[0], groups)
             result = tree_map_only(Tensor, _untyped_copy, self._full)
             with typecheck("strict", local=False, debug=False):
-                for name, tensor in functions.tensor_arguments(self._cls, args):
-                    declarations.declare(tensor, inputs[name])
-                functions.run_hook(self._cls, args, result)
+                for name, tensor in autograd_functions.tensor_arguments(self._cls, args):
+                    type_annotations.declare(tensor, inputs[name])
+                autograd_functions.run_hook(self._cls, args, result)
             return inputs, [PLAIN.operand(output).typed for output in tensors_in(result)]
 
     def _shards(self, types: Mapping[str, Typed]) -> list[list[object]]:

@@ -16,9 +16,9 @@ from regent._common.errors import SpmdTypeError
 from regent._ir.specs import CPU, Spec
 from regent._ir.types import UNTYPED, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import declarations, reports
+from regent._spmd import type_annotations, type_errors
+from regent._spmd.adapters import adapter_of, operand_of
 from regent._spmd.debug import replicas
-from regent._spmd.settings import operand_of, setting_of
 from regent._typecheck import conversions
 from regent._typecheck.conversions import EXCHANGE, GATHER, PICK, PLACE, SCATTER, Conversion
 from regent._typecheck.facts import of_einsum
@@ -44,7 +44,7 @@ Value = Tensor | NdimWithSpmdType
 
 def _operand(value: object, name: str) -> Operand:
     if isinstance(value, Tensor):
-        declarations.account_for(value)
+        type_annotations.account_for(value)
         return operand_of(value, name)
     if not isinstance(value, NdimWithSpmdType):
         raise TypeError(f"expected a tensor or the result of a rule, got {type(value).__name__}")
@@ -63,9 +63,9 @@ def _derive(
     source = next((tensor for tensor in sources if tensor is not None), None)
     source = torch.empty(0, device="meta") if source is None else source
     try:
-        ndim, typed = rule(operands, source, setting_of(source).setup(source))
+        ndim, typed = rule(operands, source, adapter_of(source).setup(source))
     except Violation as violation:
-        raise reports.error(violation, f"rules.{name}", values, operands) from None
+        raise type_errors.error(violation, f"rules.{name}", values, operands) from None
     result = NdimWithSpmdType(ndim, *typed, source)
     return result if out is None else output(out, result)
 
@@ -108,7 +108,7 @@ def _converted(
         stacked = 0 if stacks and row.forward in (GATHER, PLACE, EXCHANGE) else None
         unbound = 0 if stacks and row.forward in (SCATTER, PICK, EXCHANGE) else None
         conversion = Conversion(function, start, goal, row, stacked, unbound)
-        axes = setting_of(source).resolve(source, axis)
+        axes = adapter_of(source).resolve(source, axis)
         _, typed = conversions.type_conversion(conversion, given[0], axes, setup)
         return ndim + (stacked is not None) - (unbound is not None), typed
 
@@ -159,7 +159,7 @@ def reinterpret(
 
 def ignore(*tensors: Tensor | None) -> None:
     """Declare that these arguments take no part in the value of any output."""
-    declarations.account_for(*tensors)
+    type_annotations.account_for(*tensors)
 
 
 def output(out: T, typed: object) -> T:
@@ -177,8 +177,8 @@ def output(out: T, typed: object) -> T:
             raise SpmdTypeError(
                 f"the output has {out.dim()} dimensions, and its type has {len(operand.spec.shape)}"
             )
-        declarations.account_for(out)
+        type_annotations.account_for(out)
         types = operand.types.but(blank=False, pinned=out.requires_grad)
-        setting_of(out).assign(out, Typed(types, operand.partition), "returns it")
+        adapter_of(out).assign(out, Typed(types, operand.partition), "returns it")
         replicas.check(out, "the hook")
     return out

@@ -16,7 +16,7 @@ import torch
 
 from regent._common.autograd_graphs import leaves_behind, nodes_behind
 from regent._session import captures
-from regent._tensor import mixing, streams
+from regent._tensor import plain_operands, streams
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.borrows import crossings
 from regent._tensor.places import Place
@@ -42,7 +42,7 @@ def remote_leaves(roots: Sequence[object]) -> list[WrapperTensor]:
 
 
 def _follow(activation: Activation, thread: int, grads: Sequence[object]) -> None:
-    if any(type(grad) is torch.Tensor for grad in grads) and mixing.transfers:
+    if any(type(grad) is torch.Tensor for grad in grads) and plain_operands.transfers:
         activation.place = None  # This part of forward ran on the controller.
     for place in _places(grads)[:1]:
         activation.place = place
@@ -74,23 +74,20 @@ def _run(
     **options: object,
 ) -> T:
     places, capture = _places([*roots, *grad_outputs]), captures.current()
-    if mixing.transfers and not places:
+    if plain_operands.transfers and not places:
         places = _places(remote_leaves(roots))[:1]
-    if not (places or capture):
-        return engine(roots, grad_outputs, *args, **options)
     with contextlib.ExitStack() as stack:
         if places:
             stack.enter_context(places[0].stream.activate())
             activation = stack.enter_context(Activation(places[0], follows_stream=False))
             follow = functools.partial(_follow, activation, threading.get_ident())
-            may_move = crossings or mixing.transfers or len(places) > 1
+            may_move = crossings or plain_operands.transfers or len(places) > 1
             for node in nodes_behind(roots) if may_move else ():
                 stack.callback(node.register_prehook(follow).remove)
         if capture:  # Plain roots may lead to remote leaves, as a pipeline's do.
             capture.before_backward(roots, bool(options.get("accumulate_grad")))
-            capture.runs_backward += 1
-            stack.callback(lambda: setattr(capture, "runs_backward", capture.runs_backward - 1))
-        return engine(roots, grad_outputs, *args, **options)
+        with captures.running_backward():
+            return engine(roots, grad_outputs, *args, **options)
 
 
 def placed_hook(hook: Callable[[torch.Tensor], T]) -> Callable[[torch.Tensor], T]:

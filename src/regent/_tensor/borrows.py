@@ -21,7 +21,7 @@ from regent._protocol.effects import Effects, Entry
 from regent._protocol.messages import Collect, Drop, Post
 from regent._session import captures
 from regent._session.routes import FREE
-from regent._spmd.settings import Trusted, setting_of
+from regent._spmd.adapters import SelfTypedFunction, adapter_of
 from regent._tensor.checks import check_call
 from regent._tensor.places import Access, Place, State, new_id
 from regent._tensor.streams import Borrow, Stream
@@ -113,7 +113,7 @@ def _copied_to(tensor: Any, stream: Stream) -> WrapperTensor:
         return handed_over(tensor.clone(), stream)
 
 
-class _Lent(Trusted):
+class _Lent(SelfTypedFunction):
     """`alias` is `tensor` on another stream. The gradient goes back to the owner's."""
 
     @staticmethod
@@ -158,7 +158,7 @@ def _settle_types(tensor: WrapperTensor) -> None:
         and storage.state.view is not View.GLOBAL
         and storage.state.dropped_at is None
     ):
-        setting_of(tensor).use(tensor, storage.types.used())
+        adapter_of(tensor).use(tensor, storage.types.used())
 
 
 class Loan(Borrow):

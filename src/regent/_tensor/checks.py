@@ -21,6 +21,7 @@ from regent._common.errors import (
     WrongStreamError,
     WrongViewError,
 )
+from regent._common.gpus import ACCELERATOR
 from regent._ir.types import View
 from regent._tensor import streams
 from regent._tensor.places import Access, Place
@@ -179,5 +180,5 @@ def require_gpus(place: Place) -> None:
     if not place.has_gpus:
         raise RuntimeError(
             f"the workers of {place} have no GPUs. Keep the tensor on the CPU, or start the mesh "
-            "with device='cuda' on a machine that has one for each worker."
+            f"with device={ACCELERATOR.type!r} on a machine that has one for each worker."
         )

@@ -9,7 +9,7 @@ from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
 from regent._ir.templates import CoordinateTemplate, ReduceTemplate
 from regent._ir.types import R, V, View
-from regent._spmd.metadata import Lineage
+from regent._spmd.metadata import Provenance
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
@@ -34,7 +34,7 @@ def issue(
     key = ("reduce", ref.spec, state, axes, reduction, scatter, in_place, streams.active.get())
     plan = place.plans.get(key)
     if plan is None:
-        grid, name = place.grid, reductions.collective_kind(reduction, scatter)
+        grid, name = place.grid, reductions.collective_name(reduction, scatter)
         check_call(name, [("tensor", tensor)], place, [0] * in_place, per_rank=True)
         shape = reductions.reduced_shape(ref.spec, grid.size(axes), reduction, scatter)
         names = place.names_of(axes)
@@ -86,6 +86,6 @@ def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> Wra
             grid=place.grid,
             axes=axes,
         )
-        lineage = Lineage.of(state.types, [], "numbers the ranks")
-        remember(place, key, OpPlan(template, state, lineage=lineage))
+        provenance = Provenance.of(state.types, [], "numbers the ranks")
+        remember(place, key, OpPlan(template, state, provenance=provenance))
     return place.plans[key].issue([])[0]

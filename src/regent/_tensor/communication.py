@@ -15,20 +15,21 @@ from regent._common.locking import exclusive
 from regent._ir.outputs import fresh
 from regent._ir.templates import TransferTemplate
 from regent._ir.types import AxisTypes, P, R, V, View
-from regent._spmd import reports
-from regent._spmd.ambient import enforcing, unchecked
+from regent._spmd import type_errors
+from regent._spmd.adapters import SelfTypedFunction, tensors_in
 from regent._spmd.collectives.type_checking import copy_back, overwritten
-from regent._spmd.settings import Trusted, tensors_in
+from regent._spmd.context import enforcing, unchecked
 from regent._tensor import collectives, streams
 from regent._tensor.borrows import crossings, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.plans import OpPlan, remember
+from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.streams import Stream
 from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle, state_of
-from regent._tensor.typed import REMOTE
 from regent._torch import tree_map_only
+from regent._torch.device import is_on_gpu
 from regent._typecheck import reductions
 from regent._typecheck.operands import Operand, Typed, Violation, severed
 
@@ -52,7 +53,7 @@ def _typed(
             raise severed(0)
         return rule(types.used() if differentiable else types, differentiable)
 
-    types = reports.enforce(check, name, [tensor], [operand], setup)
+    types = type_errors.enforce(check, name, [tensor], [operand], setup)
     if differentiable:
         REMOTE.use(tensor, operand.types.used())
     return types
@@ -69,7 +70,7 @@ def _reduced_types(
     return _typed("reduce", tensor, rule)
 
 
-class _Linear(Trusted):
+class _Linear(SelfTypedFunction):
     """Sums and stacks. All-reduce and all-to-all are their own adjoints, and all-gather and
     reduce-scatter are each other's.
     """
@@ -189,7 +190,7 @@ def _typed_in_place(
     except Violation as violation:
         if scatter and not operand.types.pinned and operand.types.loose >= set(names):
             return None  # The rest was undeclared, and becomes V with it.
-        raise reports.error(violation, "reduce_", [tensor], [operand]) from None
+        raise type_errors.error(violation, "reduce_", [tensor], [operand]) from None
 
 
 # Transfers
@@ -266,7 +267,7 @@ def _transfer(tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
     plan = source.plans.get(key)
     if plan is None:
         check_call("to_mesh", [("tensor", tensor)], source, per_rank=True)
-        if tensor.is_cuda:
+        if is_on_gpu(tensor):
             require_gpus(destination)
         senders = {sender for sender, _ in mapping.edges}
         receivers = {receiver for _, receiver in mapping.edges}
@@ -290,7 +291,7 @@ def _transfer(tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
     return plan.issue([tensor])[0]
 
 
-class _Transfer(Trusted):
+class _Transfer(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
         ctx.mapping = mapping

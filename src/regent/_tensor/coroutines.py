@@ -25,7 +25,7 @@ from regent._common.call_sites import Site, user_frame
 from regent._common.future import acquire_interruptibly
 from regent._common.gpus import ACCELERATOR
 from regent._common.roles import role
-from regent._spmd.ambient import here
+from regent._spmd.context import checker
 from regent._tensor.activation import MeshMode
 from regent._torch.device import device_module
 
@@ -139,7 +139,7 @@ def autocast_devices() -> list[str]:
 
 def _inherited_state() -> contextlib.AbstractContextManager[None]:
     """A block that gives another thread this one's state, other than its active mesh."""
-    checking, is_worker = dict(vars(here)), role.is_worker
+    checking, is_worker = dict(vars(checker)), role.is_worker
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     casts = {device: torch.get_autocast_dtype(device) for device in autocast_devices()}
     stream = device_module.current_stream() if device_module.is_initialized() else None
@@ -147,7 +147,7 @@ def _inherited_state() -> contextlib.AbstractContextManager[None]:
 
     @contextlib.contextmanager
     def block() -> Iterator[None]:
-        vars(here).update(checking)
+        vars(checker).update(checking)
         role.is_worker = is_worker
         with torch.inference_mode(inference), contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(grad))

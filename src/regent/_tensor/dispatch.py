@@ -25,20 +25,20 @@ from regent._protocol.effects import Effects
 from regent._protocol.messages import ResizeStorage
 from regent._session import captures
 from regent._session.captures import open_captures
-from regent._spmd.ambient import here
-from regent._tensor import derivations, flags, mixing, rng, streams, uninitialised
-from regent._tensor.calls import Request
+from regent._spmd.context import checker
+from regent._tensor import flags, known_values, plain_operands, rng, streams, uninitialised
 from regent._tensor.checks import check_call
-from regent._tensor.constants import upload
+from regent._tensor.function_calls import Request
 from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, Observe, ResizeOutputs, plan_call
 from regent._tensor.plans import OpPlan, assemble, remember, retype
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.fallbacks import Fallback, write_in_turn
-from regent._tensor.sharded.redistributed_views import addressable, any_mirrored
-from regent._tensor.sharded.redistribution import finished
+from regent._tensor.sharded.redistributed_views import addressable, any_redistributed
+from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
 from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, rebind, settle
+from regent._tensor.uploads import upload
 from regent._torch import graph_task, make_wrapper, tree_leaves, tree_map_only
 
 grad_enabled = torch.is_grad_enabled
@@ -106,7 +106,7 @@ def describe(
 
 def plan_key(schema: Schema, arguments: Key, extra: object = None) -> Key:
     """All that a call's plan depends on."""
-    mode, in_forward = here.check_mode, graph_task() < 0
+    mode, in_forward = checker.check_mode, graph_task() < 0
     return schema, arguments, extra, grad_enabled(), flags.current, mode, in_forward, stream()
 
 
@@ -185,7 +185,7 @@ def _run_in_steps(
             on_shards = functools.partial(run, schema, args, kwargs, place, OnShards(extra), shift)
             return plan.run(args, kwargs or {}, tensors, on_shards)
         return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
-    if len(plan.writes) > 1 and any_mirrored(tensors, plan.writes):
+    if len(plan.writes) > 1 and any_redistributed(tensors, plan.writes):
         return write_in_turn(schema, args, kwargs or {}, [tensors[at] for at in plan.writes])
     if plan.seeded:
         scalars.append(rng.next_seed(schema.named(args, kwargs or {}).get("generator")))
@@ -194,13 +194,13 @@ def _run_in_steps(
         values = _on_known_values(schema, args, kwargs or {})
     outputs = plan.issue(tensors, scalars, shift)
     if plan.known == "lazily":
-        derivations.note(schema, args, kwargs or {}, outputs)
+        known_values.note(schema, args, kwargs or {}, outputs)
     elif plan.known and outputs:
         for output, value in zip(outputs, tree_leaves(values), strict=True):
             output._ref.storage.value = value
-    if plan.unfinished:
+    if plan.needs_reduction:
         explain.permit(f"communication here: {schema} reduces a split dimension", ())
-        outputs = [finished(output, str(schema), keep_sums=True) for output in outputs]
+        outputs = [reduce_partial(output, str(schema), keep_sums=True) for output in outputs]
     return assemble(plan.result, outputs, tensors)
 
 
@@ -216,9 +216,13 @@ def issue_simple(
         route.wait()
     id_, storage = new_id(), StorageMeta(plan.state, plan.nbytes)
     site = call_site(3)
-    if lineage := plan.lineage:
-        heir = lineage.heir
-        storage.origins = storages[heir].origins if heir >= 0 else lineage.trace(storages, site)
+    if provenance := plan.provenance:
+        inherits_from = provenance.inherits_from
+        storage.origins = (
+            storages[inherits_from].origins
+            if inherits_from >= 0
+            else provenance.trace(storages, site)
+        )
     storages.append(storage)
     route.queue.append((route, (plan.id, id_, *operands), plan.effects, storages, site))
     result = make_wrapper(*plan.simple)  # type: ignore[misc]
@@ -253,7 +257,7 @@ def _with_plain(
         # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
         return _on_known_values(schema, args, kwargs)
     on_workers = functools.partial(run, schema, place=place, extra=extra)
-    return mixing.run(on_workers, schema, args, kwargs, place)
+    return plain_operands.run(on_workers, schema, args, kwargs, place)
 
 
 def _run_unplanned(
@@ -276,8 +280,8 @@ def _run_unplanned(
     known = [tensor._ref.storage.state.known for tensor in tensors]
     if all(known) and "lazily" in known and schema.is_aten and not (plan.written or plan.random):
         on_workers = functools.partial(_uploaded, place, tensors[0].device)
-        return tree_map_only(torch.Tensor, on_workers, derivations.evaluate(schema, args, kwargs))
-    if any_mirrored(
+        return tree_map_only(torch.Tensor, on_workers, known_values.evaluate(schema, args, kwargs))
+    if any_redistributed(
         tensors, plan.written
     ):  # Other threads may refresh a redistributed copy during the wait.
         return write_in_turn(schema, args, kwargs, [tensors[at] for at in plan.written])

@@ -16,7 +16,7 @@ from regent._ir.outputs import describe, fresh
 from regent._ir.specs import Spec
 from regent._ir.writes import WriteWatcher
 from regent._rpc import payload
-from regent._tensor.calls import ProcessGroup, Request
+from regent._tensor.function_calls import ProcessGroup, Request
 from regent._tensor.tensor import WrapperTensor
 from regent._torch import tensor_paths
 
@@ -43,7 +43,7 @@ def call_here(
     def group(wanted: ProcessGroup) -> object:
         members = wanted._place.grid.group(worker, wanted._axes)
         rank, size = members.index(worker), len(members)
-        backends = {"cpu": _torch.stand_in_backend(rank, size)}
+        backends = {"cpu": _torch.fake_backend(rank, size)}
         process_groups.append(
             (_torch.process_group(rank, size, backends), [m - first for m in members])
         )
@@ -72,7 +72,7 @@ def predict(request: Request, propagate: object) -> tuple[Signature, bytes]:
         _refuse_dtensors(request, "takes")
     specs = [Spec.of(tensor) for tensor in request.tensors]
     with _torch.fake_tensors():
-        operands = stand_ins(specs, aliasing(request.tensors))
+        operands = fake_operands(specs, aliasing(request.tensors))
         try:
             result, written = call_here(request, propagate, operands, request.place.grid.workers[0])
         except Exception as error:
@@ -97,7 +97,7 @@ def _refuse_dtensors(request: Request, verb: str) -> NoReturn:
     )
 
 
-def stand_ins(specs: Sequence[Spec], shared: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
+def fake_operands(specs: Sequence[Spec], shared: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
     """Uninitialised tensors that share storages as the real ones do."""
     extents: dict[int, tuple[int, int]] = {}
     for spec, (owner, offset) in zip(specs, shared, strict=True):

@@ -12,6 +12,7 @@ from regent._actors.debugger import server
 from regent._actors.meshes import ActorMesh, Processes
 from regent._actors.node import here
 from regent._common.errors import WorkerLostError
+from regent._common.gpus import ACCELERATOR
 from regent._common.grid import Dims, Grid
 from regent._common.shaped import Shaped
 from regent._common.tables import format_table
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     import torch
 
     from regent._tensor.activation import Activation
-    from regent._tensor.calls import ProcessGroup
+    from regent._tensor.function_calls import ProcessGroup
 
 #: A new worker may be lost too, before it has started.
 _REPAIR_ATTEMPTS = 4
@@ -172,7 +173,7 @@ class Mesh(Placed, Shaped):
         """``cuda`` if each worker has a GPU, else ``cpu``."""
         import torch
 
-        return torch.device("cuda" if self._place.has_gpus else "cpu")
+        return torch.device(ACCELERATOR.type if self._place.has_gpus else "cpu")
 
     @property
     def pids(self) -> list[int]:
@@ -291,16 +292,16 @@ class Mesh(Placed, Shaped):
         jobs = [group.launch.job for group in worker_groups if group.launch]
         if drain:
             server.release(jobs)
-        errands = [errand for group in worker_groups for errand in group.errands]
+        background_saves = [save for group in worker_groups for save in group.background_saves]
         try:
-            failures = [errand.unseen_failure() for errand in errands if drain]
+            failures = [save.unseen_failure() for save in background_saves if drain]
             stop_actors(session, worker_groups, drain)
         except KeyboardInterrupt:
             drain = False
             raise
         finally:
-            for errand in errands:
-                errand.is_settled = True
+            for save in background_saves:
+                save.is_settled = True
             stopping = [session.stop(group, drain) for group in worker_groups]
         for activation in _activations():
             if activation.place is not None and set(activation.place.route.worker_groups) & set(

@@ -12,20 +12,20 @@ import torch
 from regent import _torch
 from regent._common.errors import SpmdTypeError
 from regent._ir.schemas import Schema
-from regent._ir.specs import Spec
+from regent._ir.specs import GPU, Spec
 from regent._ir.writes import schema_of
-from regent._spmd.reports import without_frames
-from regent._tensor import reads, reshaping, rng
+from regent._spmd.type_errors import without_frames
+from regent._tensor import in_place_views, reads, rng
 from regent._tensor.activation import MeshMode, active_place, in_global_view, is_implicit
 from regent._tensor.checks import check_call
-from regent._tensor.constants import upload
 from regent._tensor.dispatch import as_strided, resize, run
 from regent._tensor.layers import bags, nested, packed, recurrent, rows, sparse
-from regent._tensor.operator_types import replaces
 from regent._tensor.places import Place
+from regent._tensor.result_states import replaces
 from regent._tensor.tensor import WrapperTensor, place_of, rebind, wrap
+from regent._tensor.uploads import upload
 from regent._torch import Op, patches
-from regent._typecheck.operands import families
+from regent._typecheck.operands import first_aliases
 
 aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ Handler: TypeAlias = Callable[[Schema, Sequence[Any], Mapping[str, Any], MeshMod
 #: The modules that make tensors to hold the controller's own storages, indices and seeds.
 _PLUMBING = (
     *("torch._utils.", "torch.storage.", "torch.serialization.", "torch.random."),
-    *("torch.cuda.random.", "torch.multiprocessing.", "torch.utils.data.", "safetensors."),
+    *(f"torch.{GPU.type}.random.", "torch.multiprocessing.", "torch.utils.data.", "safetensors."),
 )
 
 
@@ -59,7 +59,7 @@ def _creates(
     if device is not None and device.type == "meta":
         args = _torch.tree_map_only(WrapperTensor, lambda t: t._ref.spec.empty("meta"), args)
     place = None
-    if not any(schema.operands(args, kwargs)) or (device is not None and device.type == "cuda"):
+    if not any(schema.operands(args, kwargs)) or (device is not None and device.type == GPU.type):
         place = _factory_place(device, mode)
     return run(schema, args, kwargs, place, ambient)
 
@@ -161,8 +161,8 @@ def _index_select(
 ) -> object:
     """A batch that is put in another order, as by length or by beam, stays split."""
     result, (tensor, dim, _) = run(schema, args, kwargs), args
-    if result.shape == tensor.shape != () and (axes := rows.splitting(tensor, dim)):
-        return rows.split_sum(result, dim % tensor.dim(), axes, str(schema))
+    if result.shape == tensor.shape != () and (axes := rows.sharding_axes(tensor, dim)):
+        return rows.scatter_partial(result, dim % tensor.dim(), axes, str(schema))
     return result
 
 
@@ -266,7 +266,7 @@ def _foreach_in_place(
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
     refs = [t._ref for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     covers = tuple([ref.covers_extent for ref in refs]) if replaces(schema) else None
-    result = run(schema, args, kwargs, extra=(covers, families([h.storage for h in refs])))
+    result = run(schema, args, kwargs, extra=(covers, first_aliases([h.storage for h in refs])))
     if isinstance(args[0][0] if args[0] else None, WrapperTensor):
         torch.autograd.graph.increment_version(args[0])
     return result
@@ -280,7 +280,7 @@ def _in_place_view(schema: Schema) -> Handler:
     view = next(op for op in forms if [a.type for a in schema_of(op).arguments] == types)
 
     def reshape(tensor: WrapperTensor, *args: object) -> WrapperTensor:
-        reshaping.refuse_if_viewed(tensor, schema.name)
+        in_place_views.refuse_if_viewed(tensor, schema.name)
         return rebind(tensor, dispatch(None, view, (), (tensor, *args)))
 
     return _on_remote_self(reshape)

@@ -115,7 +115,7 @@ class Place:
         self.session = leases[0].session
         self.route = self.session.route(mask_of(grid.workers), stream._number)
         self.leases = tuple({c: None for c in leases if c.worker_group in self.route.worker_groups})
-        self.has_gpus = all(group.device == "cuda" for group in self.route.worker_groups)
+        self.has_gpus = all(group.has_gpus for group in self.route.worker_groups)
         #: Process numbers count from here.
         self.first_worker = min(group.grid.workers[0] for group in self.route.worker_groups)
         self.plans: dict[Hashable, Any] = {}

@@ -6,25 +6,26 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 
 from regent import _torch
 from regent._ir.inference import Prediction, Slot, predict
 from regent._ir.outputs import Output
 from regent._ir.schemas import Schema, substitute
-from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.specs import CPU, GPU, Spec
 from regent._ir.templates import Hole, OpTemplate, Seeding
 from regent._ir.types import View
 from regent._rpc import payload
-from regent._sharding.local import Share
-from regent._sharding.templates import ShardedOpTemplate, pickle_share
-from regent._spmd.settings import Lineage
+from regent._sharding.local import ShardedCall
+from regent._sharding.templates import ShardedOpTemplate
+from regent._spmd.adapters import Provenance
 from regent._tensor import rng
 from regent._tensor.activation import in_global_view, is_implicit
 from regent._tensor.checks import check_call, require_gpus
-from regent._tensor.operator_types import ResultStates, type_per_rank
 from regent._tensor.places import Known, Place, State
 from regent._tensor.plans import OpPlan
+from regent._tensor.result_states import ResultStates, type_per_rank
 from regent._tensor.sharded.fallbacks import Fallback
 from regent._tensor.sharded.pending_sums import guarded
 from regent._tensor.sharded.planner import GlobalCall
@@ -77,7 +78,7 @@ def plan_call(
     if prediction is not None and not prediction.outputs and not written and schema.returns:
         return Answer(prediction.result)
     seeding, outcome = _outcome(schema, args, kwargs, place, written, prediction)
-    state, share = outcome.states[0], None
+    state, sharded = outcome.states[0], None
     if state is place.global_state and refs:
         call = GlobalCall(schema, schema.named(*dataless), written, prediction, place)
         if not on_shards and (marked := plan_marked(schema, call, refs, written, prediction)):
@@ -85,10 +86,10 @@ def plan_call(
         choice = call.plan(random=seeding is not None)
         if isinstance(choice, Fallback):
             return choice
-        share = choice
+        sharded = choice
     if prediction is None:
         return Observe(outcome, written, seeding is not None)
-    outputs = prediction.outputs if share is None else _spread(prediction, share)
+    outputs = prediction.outputs if sharded is None else _with_shardings(prediction, sharded)
     if schema.name in ("select", "slice", "as_strided"):
         outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
 
@@ -103,16 +104,16 @@ def plan_call(
     promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in refs], prediction)
     if (
         promote is None
-        and share is None
+        and sharded is None
         and _hides_default_dtype(schema, args, kwargs, named, prediction)
     ):
         return Observe(outcome, written, seeding is not None)  # Such a call carries the default.
     body = _torch.custom_op_body(schema.op, (refs[0].spec.device if refs else CPU).type)
     make: Any = OpTemplate
-    if share is not None:
-        signature, pickled = str(_torch.schema(schema.op)), pickle_share(share)
+    if sharded is not None:
+        signature, pickled = str(_torch.schema(schema.op)), cloudpickle.dumps(sharded)
         make = functools.partial(
-            ShardedOpTemplate, grid=place.grid, share=pickled, signature=signature
+            ShardedOpTemplate, grid=place.grid, call=pickled, signature=signature
         )
     template = make(
         name=str(schema),
@@ -136,12 +137,12 @@ def plan_call(
         seeded=seeding is not None,
         known=known,
         states=outcome.states if len(outcome.states) > 1 else (),
-        lineage=outcome.lineage,
+        provenance=outcome.provenance,
     )
     is_recorded = any(needs_grad(tensor) for _, tensor in named)
     is_flagged = any(ref.spec.conj or ref.spec.neg for ref in refs)
     plan.only_writes = not (known or outputs or is_recorded or is_flagged)
-    return guarded(plan, schema, args, kwargs) if share else plan
+    return guarded(plan, schema, args, kwargs) if sharded else plan
 
 
 def _outcome(
@@ -169,9 +170,9 @@ def _outcome(
     state = place.joined([], varying or rng.per_rank_axes(place))
     if not tensors and state is place.constant and in_global_view() and _is_sizeable(args):
         return seeding, ResultStates([place.global_state], {})
-    lineage = Lineage.of(state.types, [], "makes it for each rank")
+    provenance = Provenance.of(state.types, [], "makes it for each rank")
     state = state.but(types=state.types.but(blank=schema.makes_blank))
-    return seeding, ResultStates([state], {}, lineage if lineage.sources else None)
+    return seeding, ResultStates([state], {}, provenance if provenance.sources else None)
 
 
 def _is_sizeable(args: Sequence[object]) -> bool:
@@ -179,9 +180,9 @@ def _is_sizeable(args: Sequence[object]) -> bool:
     return not (args and args[0] == [])
 
 
-def _spread(prediction: Prediction, share: Share) -> tuple[Output, ...]:
+def _with_shardings(prediction: Prediction, sharded: ShardedCall) -> tuple[Output, ...]:
     outputs = list(prediction.outputs)
-    for slot, sharding in zip(prediction.leaves(), share.strategy.outputs, strict=False):
+    for slot, sharding in zip(prediction.leaves(), sharded.strategy.outputs, strict=False):
         if isinstance(slot, Slot) and not slot.is_operand:
             output = outputs[slot.position]
             outputs[slot.position] = output._replace(spec=output.spec.with_sharding(sharding))
@@ -192,10 +193,10 @@ def _on_the_workers(kwargs: Mapping[str, Any], place: Place) -> Mapping[str, obj
     device = kwargs.get("device")
     if device is None or device.type == "cpu":
         return kwargs if device is None else {**kwargs, "device": CPU}
-    if device.type != "cuda":
-        raise ValueError(f"workers compute on 'cpu' or 'cuda', not on {device.type!r}")
+    if device.type != GPU.type:
+        raise ValueError(f"workers compute on 'cpu' or {GPU.type!r}, not on {device.type!r}")
     require_gpus(place)
-    return {**kwargs, "device": CUDA}
+    return {**kwargs, "device": GPU}
 
 
 def _stays_known(

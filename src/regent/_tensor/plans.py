@@ -18,9 +18,9 @@ from regent._rpc import payload
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._session.routes import HOUSEKEEPING, Route
-from regent._spmd import reports
-from regent._spmd.ambient import enforcing
-from regent._spmd.settings import FIRST_USE, Lineage
+from regent._spmd import type_errors
+from regent._spmd.adapters import FIRST_USE, Provenance
+from regent._spmd.context import enforcing
 from regent._tensor import flags
 from regent._tensor.places import Known, Place, Resident, State
 from regent._tensor.tensor import (
@@ -56,21 +56,21 @@ class OpPlan:
         seeded: bool = False,
         known: Known = False,
         states: Sequence[State] = (),
-        lineage: Lineage | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
         self.template = template
         self.outputs = outputs = template.outputs
         #: Of the new storages. If they differ, they take `states` in turn.
         self.state, self.states = state, states or (state,)
         #: Where the outputs' declared types come from.
-        self.lineage = lineage
+        self.provenance = provenance
         self.name = template.name
         self.result = result
         #: The states that it leaves its operands in, where that is a change.
         self.retypes = tuple((retypes or {}).items())
         self.writes = template.writes
         #: Whether an output is partial in a way that has to be completed at once.
-        self.unfinished = any(
+        self.needs_reduction = any(
             how != "sum" for o in outputs if o.spec.sharding for _, how in o.spec.sharding.partial
         )
         self._communicates = bool(collectives)
@@ -79,7 +79,7 @@ class OpPlan:
         #: Whether the controller computes the result too.
         self.known = known
         #: Whether `issue` is all that a call takes.
-        self.is_routine = not (seeded or known or self.unfinished or len(self.writes) > 1)
+        self.is_routine = not (seeded or known or self.needs_reduction or len(self.writes) > 1)
         count = template.operand_count
         viewed = {output.storage for output in outputs if output.storage < count}
         writes = (*template.writes, *viewed, *new_storages(outputs, count))
@@ -89,7 +89,7 @@ class OpPlan:
         #: The arguments of the wrapper, for the commonest case: one new tensor and nothing else.
         self.simple: tuple[Any, ...] | None = None
         if result == Slot(0) and not (
-            viewed or template.writes or seeded or known or self.unfinished or self.retypes
+            viewed or template.writes or seeded or known or self.needs_reduction or self.retypes
         ):
             ((self.spec, _, offset, self.nbytes),) = outputs
             if not (offset or self.spec.conj or self.spec.neg):
@@ -157,8 +157,8 @@ class OpPlan:
         self.route.send(command, effects, storages, site)
         if self.retypes:
             retype(storages, self.retypes, self.writes, site)
-        if self.lineage and len(storages) > len(refs):
-            origins = self.lineage.trace(storages, site)
+        if self.provenance and len(storages) > len(refs):
+            origins = self.provenance.trace(storages, site)
             for storage in storages[len(refs) :]:
                 storage.origins = origins
         for index in self.writes:
@@ -180,7 +180,7 @@ class OpPlan:
                 local.require_unshared(index, before.types, after.types, [before.types])
         except Violation as violation:
             if enforcing():
-                raise reports.error(violation, self.name.split(".")[1], operands) from None
+                raise type_errors.error(violation, self.name.split(".")[1], operands) from None
 
 
 def retype(
@@ -193,7 +193,7 @@ def retype(
         storage, before = storages[index], storages[index].state.types
         if state.types.by_axis != before.by_axis or state.types.loose != before.loose:
             note = "writes to it" if index in writes else FIRST_USE
-            storage.origins = Lineage.of(state.types, [before], note).trace([storage], site)
+            storage.origins = Provenance.of(state.types, [before], note).trace([storage], site)
         storage.state = state
 
 

@@ -24,9 +24,9 @@ from regent._protocol.messages import Command
 from regent._rpc import payload
 from regent._session import captures, reports
 from regent._sharding.templates import shard_spec
-from regent._spmd.ambient import enforcing
-from regent._spmd.numbers import partial_read
-from regent._tensor import assignments
+from regent._spmd.context import enforcing
+from regent._spmd.typed_scalars import partial_read
+from regent._tensor import data_assignment
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, state_of
@@ -55,7 +55,7 @@ def ask(
     session, capture = place.session, captures.current()
     if capture is not None and capture.repeats:
         captures.forbid_waiting(f"the result of {effects.name}")
-    assignments.require_unwritten()
+    data_assignment.require_unwritten()
     future: Future[T] = _CapturedFuture() if capture else Future()
 
     def answer(cause: Cause | None, replies: dict[int, bytes]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
 
@@ -19,28 +20,29 @@ from regent._protocol.messages import Drop
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._sharding.placements import Placement, place, placements_of, show
-from regent._spmd.declarations import get_local_type
+from regent._spmd.type_annotations import get_local_type
 from regent._tensor import (
-    aliases,
+    actor_tensors,
     arithmetic,
-    assignments,
     backward,
     borrows,
     communication,
-    handover,
+    copying,
+    data_assignment,
     operators,
     reads,
 )
 from regent._tensor.activation import Activation
 from regent._tensor.borrows import is_borrowed, on_stream
 from regent._tensor.checks import check_call, require_gpus
-from regent._tensor.constants import upload
+from regent._tensor.in_place_ops import in_place
+from regent._tensor.in_place_views import reshape, resize
+from regent._tensor.local_aliases import LocalView
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Access, State
-from regent._tensor.read_only import LocalView
-from regent._tensor.reshaping import reshape, resize
-from regent._tensor.sharded import local_view, placing
+from regent._tensor.sharded import global_tensors, local_view
 from regent._tensor.sharded.redistributed_views import RedistributedView
+from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.streams import Stream
 from regent._tensor.tensor import (
     WrapperTensor,
@@ -53,9 +55,9 @@ from regent._tensor.tensor import (
     sharding_of,
     state_of,
 )
-from regent._tensor.typed import REMOTE
-from regent._tensor.updates import in_place
+from regent._tensor.uploads import upload
 from regent._torch import get_grad, patches, set_grad
+from regent._torch.device import is_on_gpu
 
 aten = torch.ops.aten
 _T = TypeVar("_T")
@@ -84,8 +86,9 @@ def _beside(tensor: WrapperTensor, other: torch.Tensor) -> WrapperTensor:
 
 
 def _observed(tensor: WrapperTensor, value: _T) -> _T:
+    """For the methods that read, to call directly."""
     if current := observer.get():
-        current.read(tensor, value)
+        current.read(tensor, value, sys._getframe(2))
     return value
 
 
@@ -93,7 +96,7 @@ class RemoteTensor(WrapperTensor):
     """A tensor whose data is on a mesh, while its shape and autograd history are in the script."""
 
     __module__ = "regent"
-    _spmd_setting = REMOTE
+    _spmd_adapter = REMOTE
 
     if not TYPE_CHECKING:  # These keep PyTorch's signatures.
         __torch_dispatch__ = classmethod(operators.dispatch)
@@ -143,8 +146,10 @@ class RemoteTensor(WrapperTensor):
 
         The other axes stay as they are. The result is a copy, unless nothing had to change.
         """
-        placing.require_global(self, "redistribute")
-        return placing.redistributed(self, place(sharding_of(self), self.mesh.names, placements))
+        global_tensors.require_global(self, "redistribute")
+        return global_tensors.redistributed(
+            self, place(sharding_of(self), self.mesh.names, placements)
+        )
 
     def to_local(self, /, **types: Placement) -> RemoteTensor:
         """Each rank's shard, as a read-only per-rank tensor.
@@ -203,7 +208,7 @@ class RemoteTensor(WrapperTensor):
         """
         if placements or is_global(self):
             with on_stream(self, stream) as tensor:
-                return placing.to_mesh(tensor, dest, placements)
+                return global_tensors.to_mesh(tensor, dest, placements)
         return cast(RemoteTensor, communication.all_ranks(self).to_mesh(dest, stream))
 
     def slice_mesh(self, **coords: int | slice) -> communication.MeshSlice:
@@ -317,8 +322,8 @@ class RemoteTensor(WrapperTensor):
         notes = f"mesh={state.place}"
         if is_global(self):
             notes += f", placement={show(sharding_of(self), grid.names)}"
-        if self.is_cuda:
-            notes += ", device='cuda'"
+        if is_on_gpu(self):
+            notes += f", device={self.device.type!r}"
         if self.grad_fn is not None:
             notes += f", grad_fn=<{self.grad_fn.name()}>"
         elif self.requires_grad:
@@ -338,7 +343,7 @@ class RemoteTensor(WrapperTensor):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         """Pickles as the plain tensor, so that what `torch.save` writes loads anywhere."""
-        value = aliases.to_save(self)
+        value = copying.to_save(self)
         with _torch.no_dispatch():
             if _torch.is_parameter_flagged(self):
                 value = torch.nn.Parameter(value, self.requires_grad)
@@ -355,7 +360,7 @@ class RemoteTensor(WrapperTensor):
             raise RuntimeError(
                 "Only Tensors created explicitly by the user (graph leaves) support deepcopy"
             )
-        result = aliases.deep_copy(self, memo)
+        result = copying.deep_copy(self, memo)
         memo[id(self)] = result.requires_grad_(self.requires_grad)
         if self.grad is not None and not _torch.is_parameter_flagged(self):
             result.grad = copy.deepcopy(self.grad, memo)
@@ -375,10 +380,10 @@ class RemoteTensor(WrapperTensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
         data = _beside(self, source.detach())
         if not isinstance(source, WrapperTensor):
-            assignments.watch(source, data)
+            data_assignment.watch(source, data)
         rebind(self, data)
         if is_global(self):
-            placing.track_leaf(self)
+            global_tensors.track_leaf(self)
 
     def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         require_gpus(place_of(self))
@@ -392,7 +397,7 @@ class RemoteTensor(WrapperTensor):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         torch.Tensor.requires_grad_(self, requires_grad)
         if is_global(self):
-            placing.track_leaf(self)
+            global_tensors.track_leaf(self)
         return self
 
     @property
@@ -422,7 +427,7 @@ class RemoteTensor(WrapperTensor):
     # What streams, actors and buffers call, since they do without torch.
 
     _lend = borrows.lend
-    _publish = handover.publish
+    _publish = actor_tensors.publish
 
     def _reduce_for_actors(self, shards: Shards | None) -> tuple[object, ...]:
         if shards is None:
@@ -444,7 +449,7 @@ def _move_loaded_state(optimizer: torch.optim.Optimizer, args: object, kwargs: o
                     value.dim() or not (parameter.dim() or name == "step")
                 ):
                     if is_global(parameter) and value.shape == parameter.shape:
-                        state[name] = placing.scatter(
+                        state[name] = global_tensors.scatter(
                             value, place_of(parameter), sharding_of(parameter)
                         )
                     else:

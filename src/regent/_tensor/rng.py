@@ -20,7 +20,7 @@ from regent._tensor.places import Place, State
 
 
 @dataclass(frozen=True, eq=False)
-class Salts:
+class RankSeeds:
     """A seed of its own for each worker, installed by `regent.random.set_state`."""
 
     session: Session | None = None
@@ -31,7 +31,7 @@ class Salts:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Loaded again, they go by process number, on whichever mesh draws."""
-        return Salts, (None, self.by_worker, self.first_worker, self.seed)
+        return RankSeeds, (None, self.by_worker, self.first_worker, self.seed)
 
     def on(self, place: Place) -> Mapping[int, int]:
         if self.session is None:
@@ -40,18 +40,22 @@ class Salts:
         return self.by_worker if self.session is place.session else {}
 
 
-NO_SALTS = Salts()
+NO_RANK_SEEDS = RankSeeds()
 
 
 class _Installed:
     #: Process-wide, like the generator that it goes with.
-    latest = NO_SALTS
+    latest = NO_RANK_SEEDS
 
     @property
-    def salts(self) -> Salts:
+    def salts(self) -> RankSeeds:
         """They lapse when the generator is seeded anew, as by `torch.manual_seed`."""
         latest = self.latest
-        return latest if latest is NO_SALTS or latest.seed == torch.initial_seed() else NO_SALTS
+        return (
+            latest
+            if latest is NO_RANK_SEEDS or latest.seed == torch.initial_seed()
+            else NO_RANK_SEEDS
+        )
 
 
 installed = _Installed()

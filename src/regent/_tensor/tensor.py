@@ -14,6 +14,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -23,12 +24,12 @@ from regent._common.call_sites import Site
 from regent._common.locking import exclusive
 from regent._ir.layout import Sharding
 from regent._ir.outputs import Output
-from regent._ir.specs import Spec, overlap
+from regent._ir.specs import CPU, GPU, Spec, overlap
 from regent._ir.types import EQUAL, AxisTypes, View, widest
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._session.routes import FREE
-from regent._spmd.settings import Origins
+from regent._spmd.adapters import Origins
 from regent._tensor.places import Place, State, new_id
 from regent._torch import make_wrapper
 from regent._typecheck.operands import Partition
@@ -165,6 +166,10 @@ def place_of(tensor: WrapperTensor) -> Place:
     return tensor._ref.storage.state.place
 
 
+def device_of(place: Place) -> torch.device:
+    return GPU if place.has_gpus else CPU
+
+
 def sharding_in(place: Place, spec: Spec) -> Sharding:
     return spec.sharding or Sharding.replicated(place.grid.shape, spec.shape)
 
@@ -234,8 +239,8 @@ class Observer(Protocol):
 
     def gathered(self, tensor: WrapperTensor, copy: torch.Tensor) -> None: ...
 
-    def read(self, tensor: WrapperTensor, value: object) -> None:
-        """The script has turned `tensor` into a Python number, a list or an array."""
+    def read(self, tensor: WrapperTensor, value: object, reader: FrameType) -> None:
+        """The frame `reader` has turned `tensor` into a Python number, a list or an array."""
 
     def tested(self, tensor: WrapperTensor) -> torch.Tensor:
         """What an ``if`` is to see in place of `tensor`."""

@@ -70,7 +70,7 @@ def set_node_number(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
 
-def make_seeds(
+def make_grad_outputs(
     roots: Sequence[torch.Tensor], grad_outputs: Sequence[torch.Tensor | None]
 ) -> Sequence[Any]:
     """The first half of ``autograd.grad``: check `grad_outputs`, and make those that are None."""

@@ -62,7 +62,7 @@ def reduce_scatter_flat(
     return backend._reduce_scatter_base(output, full)
 
 
-def stand_in_backend(rank: int, size: int) -> C10dBackend:
+def fake_backend(rank: int, size: int) -> C10dBackend:
     return _C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
 
 

@@ -283,7 +283,7 @@ def around_function(function: Any, wrap: _Decorator) -> None:
 
 
 @contextlib.contextmanager
-def without_cuda_runtime() -> Iterator[None]:
+def without_gpu_runtime() -> Iterator[None]:
     """Have autocast take the GPU for the CPU, and ``synchronize`` do nothing, in a block."""
     start_autocast: Callable[..., None] = torch.autocast.__init__
 

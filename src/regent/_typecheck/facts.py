@@ -12,7 +12,7 @@ from regent._ir.schemas import Schema
 from regent._ir.specs import Spec
 from regent._sharding import rule
 from regent._sharding.rule import Call, DimFactor, Factors
-from regent._sharding.strategy import Parts, Problem
+from regent._sharding.strategy import Parts, StrategySpace
 from regent._typecheck.operands import is_inexact
 
 
@@ -51,7 +51,7 @@ def look_up(
         factors = function(call) if function else _alias(call)
         if not isinstance(factors, Factors):
             return None
-        problem = Problem(call, factors, ())
+        problem = StrategySpace(call, factors, ())
     except ValueError:  # The shapes do not fit, which the kernel will say better.
         return None
 
@@ -68,7 +68,7 @@ def look_up(
         ],
         [positions(group) for group in groups],
         positions(factors.once),
-        [*factors.pieces_for, *factors.assisted],
+        [*factors.decompose_on, *factors.assisted],
         factors.averaged,
         factors.reduction == "sum" and all(spec.dtype != torch.bool for spec in present),
     )

@@ -68,7 +68,7 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def families(storages: Sequence[Hashable]) -> tuple[int, ...] | None:
+def first_aliases(storages: Sequence[Hashable]) -> tuple[int, ...] | None:
     """For operands with these `storages`, the first that shares each. None if none is shared."""
     if len(set(storages)) == len(storages):
         return None

@@ -13,7 +13,7 @@ from regent._typecheck.operands import Violation, is_inexact
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "stack")
 
 
-def collective_kind(reduction: str, scatter: bool) -> str:
+def collective_name(reduction: str, scatter: bool) -> str:
     if reduction == "stack":
         return "all_to_all" if scatter else "all_gather"
     return "reduce_scatter" if scatter else "all_reduce"

@@ -23,8 +23,9 @@ from regent._sharding.placements import Placements
 from regent._tensor.activation import Activation
 from regent._tensor.containers import map_tensors
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.distribution import distribute, gather
+from regent._tensor.sharded.distribute import distribute, gather
 from regent._tensor.tensor import WrapperTensor
+from regent._torch.device import device_module
 from regent._verify.tracing import BoundaryKey, BoundaryTracer
 
 _LOSS = object()
@@ -171,11 +172,11 @@ def _turn_off_dropout(root: nn.Module) -> int:
 
 
 def _gpus() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return range(device_module.device_count() if device_module.is_initialized() else 0)
 
 
 def _random_state() -> torch.Tensor:
-    return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())])
+    return torch.cat([torch.get_rng_state(), *map(device_module.get_rng_state, _gpus())])
 
 
 def _cloned(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ import torch
 
 from regent._common.grid import Grid
 from regent._ir import layout
-from regent._ir.layout import Cut, MeshShape, Sharding
+from regent._ir.layout import DimSharding, MeshShape, Sharding
 from regent._ir.types import P, V, View
 from regent._sharding import placements
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of, state_of
@@ -104,7 +104,7 @@ def _show(drawing: Drawing) -> None:
 # What to draw
 
 
-def _run_at(cut: Cut, mesh: MeshShape, index: int) -> _IndexRun:
+def _run_at(cut: DimSharding, mesh: MeshShape, index: int) -> _IndexRun:
     coords, width = {}, math.prod(factor.size for factor in cut)
     run = _IndexRun(0, width, {})
     for factor in cut:

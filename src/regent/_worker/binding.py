@@ -85,10 +85,10 @@ class Bound:
         """Keep the result of a template that has just one."""
         self.values.by_id[command[1]] = result
 
-    def stand_in(self, command: Command) -> None:
+    def make_placeholders(self, command: Command) -> None:
         """Leave placeholders where running the command would have left results."""
         operands = self.operands(command)
-        self.values.stand_in(self.output_ids(command), self.template.outputs, operands)
+        self.values.make_placeholders(self.output_ids(command), self.template.outputs, operands)
         self.values.poison(operands[index] for index in self.template.writes)
 
 

@@ -36,7 +36,7 @@ class BoundCoordinate(Bound):
 class BoundCommunication(Bound):
     communicates = True
     #: The groups that this rank takes part in, in an order that all ranks share.
-    teams: list[Members]
+    peer_groups: list[Members]
 
     def run(self, command: Command) -> None:
         try:
@@ -45,10 +45,10 @@ class BoundCommunication(Bound):
             poisoned = self.values.any_poisoned(operands)
             self.exchange(command, [torch.zeros_like(t) if poisoned else t for t in operands])
         except BaseException:
-            self.groups.abandon(self.teams)
+            self.groups.abandon(self.peer_groups)
             raise
         if poisoned:
-            self.stand_in(command)
+            self.make_placeholders(command)
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         raise NotImplementedError
@@ -66,16 +66,16 @@ class BoundReduce(BoundCommunication):
     def __init__(self, template: ReduceTemplate, values: Values, groups: Groups) -> None:
         super().__init__(template, values, groups)
         members = template.grid.group(self.worker, template.axes)
-        self.teams = [members] if len(members) > 1 else []
+        self.peer_groups = [members] if len(members) > 1 else []
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         template, (operand,) = self.template, operands
         data = _plain(operand)
-        if self.teams and operand.numel():
+        if self.peer_groups and operand.numel():
             keeps_input = bool(template.outputs) and data is operand
             reduce = functools.partial(self._reduce, data, keeps_input)
             device = "cpu" if data.is_cpu else ACCELERATOR.type
-            result = self.groups.run(self.teams, device, reduce)
+            result = self.groups.run(self.peer_groups, device, reduce)
         else:
             shape = template.outputs[0].spec.shape if template.outputs else data.shape
             result = data.clone().reshape(shape)
@@ -110,7 +110,7 @@ class BoundTransfer(BoundCommunication):
         ordered = [(root, tuple(sorted(members))) for root, members in sorted(by_root.items())]
         #: The root and the members of each collective that this rank takes part in.
         self._rooted = [(root, m) for root, m in ordered if self.worker in m and len(m) > 1]
-        self.teams = list(dict.fromkeys(members for _, members in self._rooted))
+        self.peer_groups = list(dict.fromkeys(members for _, members in self._rooted))
         self._sends = any(sender == self.worker for sender, _ in edges)
         self._keeps = (self.worker, self.worker) in edges
         self._receives = self.worker in template.receivers
@@ -118,9 +118,9 @@ class BoundTransfer(BoundCommunication):
     def operands(self, command: Command) -> list[torch.Tensor]:
         return super().operands(command) if self._sends else []
 
-    def stand_in(self, command: Command) -> None:
+    def make_placeholders(self, command: Command) -> None:
         if self._receives:
-            self.values.stand_in(self.output_ids(command), self.template.outputs, [])
+            self.values.make_placeholders(self.output_ids(command), self.template.outputs, [])
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         spec = self.template.outputs[0].spec
@@ -136,12 +136,12 @@ class BoundTransfer(BoundCommunication):
 
         def transfer(*backends: Communicator) -> None:
             start = collectives.start_sum if self._sums else collectives.start_broadcast
-            by_members = dict(zip(self.teams, backends, strict=True))
+            by_members = dict(zip(self.peer_groups, backends, strict=True))
             works = [start(by_members[m], buffer(root), m.index(root)) for root, m in self._rooted]
             for work in filter(None, works):
                 work.wait()
 
-        if self.teams and spec.numel:
-            self.groups.run(self.teams, spec.device.type, transfer)
+        if self.peer_groups and spec.numel:
+            self.groups.run(self.peer_groups, spec.device.type, transfer)
         if result is not None:
             self.store(command, result)

@@ -103,7 +103,7 @@ class DTensorConversions:
             same = self._operand_that_is(shards[at], whole)
             new = Output(whole, outputs[at].storage, 0, whole.nbytes)
             outputs[at] = new if same is None else Output(whole, same, 0, 0)
-        return Signature(tuple(outputs), (), spread=tuple(self._returned))
+        return Signature(tuple(outputs), (), global_outputs=tuple(self._returned))
 
     def check(self, expected: Signature) -> None:
         """Shards can have the predicted shape and yet make another whole."""
@@ -111,7 +111,7 @@ class DTensorConversions:
         def global_layouts(specs: Mapping[int, Spec]) -> object:
             return {at: (spec.shape, spec.sharding) for at, spec in specs.items()}
 
-        predicted = {at: expected.outputs[at].spec for at in expected.spread}
+        predicted = {at: expected.outputs[at].spec for at in expected.global_outputs}
         if global_layouts(self._returned) != global_layouts(predicted):
             raise PredictionError(
                 "returned DTensors that differ from the prediction in position, shape or "
@@ -125,7 +125,7 @@ def local_outputs(
     """Of a global tensor, a rank makes its own shard."""
     outputs = list(expected.outputs)
     for at, (spec, storage, _, _) in enumerate(outputs):
-        if storage < len(operands) and at in expected.spread:
+        if storage < len(operands) and at in expected.global_outputs:
             (outputs[at],) = describe([operands[storage]], operands)
         elif spec.sharding is not None:
             shard = shard_spec(spec, grid.point(worker))

@@ -39,7 +39,7 @@ _BINDERS: dict[type, type[Bound]] = {
     sharded.ShardedOpTemplate: BoundShardedOp,
     sharded.AllocateTemplate: redistribution.BoundAllocate,
     sharded.AliasTemplate: redistribution.BoundAlias,
-    sharded.CrossTemplate: redistribution.BoundCross,
+    sharded.LocalViewTemplate: redistribution.BoundCross,
     sharded.MoveTemplate: redistribution.BoundMove,
     sharded.StartTemplate: redistribution.BoundStart,
     sharded.FinishTemplate: redistribution.BoundFinish,
@@ -128,9 +128,9 @@ class Executor:
         if step is None:
             self._failures.append(failure)
         elif not any(earlier.position == self.position for earlier in self._failures):
-            self._failures.append(failure._replace(spoiled=()))
+            self._failures.append(failure._replace(written=()))
         if type(command) is tuple:
-            bound_for(command, self.values).stand_in(command)
+            bound_for(command, self.values).make_placeholders(command)
 
     def _extend(self, command: messages.Extend) -> None:
         self.values.by_id.setdefault(command.id, BoundProgram()).extend(command, self.worker)
@@ -144,7 +144,7 @@ class Executor:
         if only_views and not template.writes:
             bound.run(command)
         elif self.values.any_poisoned(operands[index] for index in template.reads):
-            bound.stand_in(command)
+            bound.make_placeholders(command)
         else:
             require_memory(operands)
             bound.run(command)
@@ -159,7 +159,7 @@ class Executor:
         try:
             self.values.by_id[command.id] = payload.unpack(data).to(data.device_type)
         except BaseException:
-            self.values.stand_in([command.id], [fresh(data.spec, 0)], [])
+            self.values.make_placeholders([command.id], [fresh(data.spec, 0)], [])
             raise
 
     def _resize(self, command: messages.ResizeStorage) -> None:
@@ -180,7 +180,7 @@ class Executor:
             reply = invocation.run()
         except BaseException:
             self._written = invocation.written
-            invocation.stand_in()
+            invocation.make_placeholders()
             raise
         if command.expected is None and (written := invocation.written):
             # If another rank failed before it wrote these, the ranks no longer agree on them.

@@ -105,11 +105,11 @@ class Invocation:
         self._keep(result, skeleton, tensors, call.expected)
         return None
 
-    def stand_in(self) -> None:
+    def make_placeholders(self) -> None:
         call = self._call
         self._values.poison(self._operands[index] for index in self.written)
         if call.expected is not None:
-            self._values.stand_in(call.outputs, self._local(call.expected), self._operands)
+            self._values.make_placeholders(call.outputs, self._local(call.expected), self._operands)
             self._values.poison(self._operands[index] for index in call.expected.writes)
 
     def _await_verdict(self) -> None:
@@ -236,6 +236,6 @@ def adopt(command: Adopt, values: Values, worker: int) -> None:
     try:
         results, _ = conform(values.by_id.pop(command.call), expected, operands)
     except BaseException:
-        values.stand_in(command.outputs, expected, operands)
+        values.make_placeholders(command.outputs, expected, operands)
         raise
     values.store(command.outputs, results)

@@ -16,9 +16,9 @@ from regent._worker.executor import Executor
 from regent._worker.fusion import FusedRun
 
 
-class _Observer:
+class _BatchObserver:
     def __init__(self, executor: Executor, watch: ObserveBatch) -> None:
-        self._watch, self._memory_tracker = watch, executor.values.by_id.get(watch.census)
+        self._watch, self._memory_tracker = watch, executor.values.by_id.get(watch.memory_tracker)
         #: ``(position, step or None, operators fused, start, end)``
         self.spans: list[tuple[int, int | None, int, int, int]] = []
         self._position = 0
@@ -53,7 +53,7 @@ class _Observer:
 
 def run_watched(executor: Executor, batch: Batch) -> Done:
     assert batch.watch is not None
-    began, observer = monotonic_ns(), _Observer(executor, batch.watch)
+    began, observer = monotonic_ns(), _BatchObserver(executor, batch.watch)
     executor.mark = observer.mark
     try:
         done = executor.run(batch, observer.commands(pickle.loads(batch.commands)))

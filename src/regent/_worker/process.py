@@ -29,7 +29,7 @@ from regent._worker.output import CapturedOutput
 from regent._worker.subreaper import die_with_parent
 
 if TYPE_CHECKING:
-    from regent._worker.streams import Lanes
+    from regent._worker.streams import WorkerStreams
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -40,24 +40,24 @@ class _LazyEngine:
     def __init__(
         self, worker: int, launch: Launch, directory: str, send: Callable[[object], None]
     ) -> None:
-        self.lanes: Lanes | None = None
+        self.streams: WorkerStreams | None = None
         self._arguments = worker, launch, directory, send
         self._early_signals: list[Hashable] = []
         self._lock = threading.Lock()
 
-    def start(self) -> Lanes:
+    def start(self) -> WorkerStreams:
         with self._lock:
-            if self.lanes is None:
+            if self.streams is None:
                 from regent._worker.startup import start_engine
 
-                self.lanes = start_engine(*self._arguments)
+                self.streams = start_engine(*self._arguments)
                 for token in self._early_signals:
-                    self.lanes.signal(token)
-            return self.lanes
+                    self.streams.signal(token)
+            return self.streams
 
     def signal(self, token: Hashable) -> None:
         with self._lock:
-            (self.lanes.signal if self.lanes else self._early_signals.append)(token)
+            (self.streams.signal if self.streams else self._early_signals.append)(token)
 
 
 def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
@@ -82,7 +82,7 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
     if launch.network is not None:
         here.join(*launch.network)
     engine = _LazyEngine(worker, launch, directory, send)
-    status.serve(lambda: engine.lanes.vitals() if engine.lanes else {})
+    status.serve(lambda: engine.streams.vitals() if engine.streams else {})
     if launch.preload:
         engine.start()
     signals.send(encode(Started(worker, os.getpid(), here.address, for_signals=True)))
@@ -93,7 +93,7 @@ def serve(worker: int, launch: Launch, directory: str, parent: int) -> NoReturn:
         while True:
             frames = commands.receive()[::-1]
             while frames:  # A loop variable would keep the last batch's data alive.
-                (engine.lanes or engine.start()).run(decode(frames.pop()))
+                (engine.streams or engine.start()).run(decode(frames.pop()))
     os._exit(1)
 
 
@@ -104,7 +104,7 @@ def _apply_environment(worker: int, launch: Launch) -> None:
     os.chdir(launch.cwd)
     if not launch.preload:  # For whoever imports torch first.
         os.environ["OMP_NUM_THREADS"] = str(launch.threads)
-    if launch.device == "cuda":
+    if launch.device != "cpu":
         local_rank = launch.workers[worker] % launch.per_host
         os.environ.update(gpus.environment(local_rank, f"{launch.job}-{worker}", os.environ))
 
@@ -129,7 +129,7 @@ def _listen(
     try:
         while os.getppid() == parent:
             if time.monotonic() >= due:
-                beat = engine.lanes.beat() if engine.lanes else Beat(worker, (0, 0, 0), False)
+                beat = engine.streams.beat() if engine.streams else Beat(worker, (0, 0, 0), False)
                 signals.send(encode(beat))
                 due = time.monotonic() + HEARTBEAT_SECONDS
             if poller.poll(HEARTBEAT_SECONDS * 1000):

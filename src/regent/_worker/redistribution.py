@@ -24,8 +24,8 @@ from regent._ir.outputs import byte_offset
 from regent._ir.specs import Spec, contiguous_strides, span
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.templates import (
-    CrossTemplate,
     GlobalTemplate,
+    LocalViewTemplate,
     MoveTemplate,
     ShardedOpTemplate,
     StartTemplate,
@@ -148,7 +148,9 @@ class _BoundRedistribution(BoundCommunication):
         self._steps = [LocalMove(move, grid.point(self.worker)) for move in template.moves]
         self._members = [grid.group(self.worker, move.axes) for move in template.moves]
         pairs = zip(self._members, template.moves, strict=True)
-        self.teams = list({members: None for members, move in pairs if move.kind in COLLECTIVES})
+        self.peer_groups = list(
+            {members: None for members, move in pairs if move.kind in COLLECTIVES}
+        )
 
 
 class BoundMove(_BoundRedistribution):
@@ -172,7 +174,9 @@ class BoundMove(_BoundRedistribution):
         if spec and self._is_one_sum and _is_laid_out(tensor, spec):
             reduction = self._steps[0].move.reduction
             result = self.groups.run(
-                self.teams, spec.device.type, lambda b: collectives.all_reduce(b, tensor, reduction)
+                self.peer_groups,
+                spec.device.type,
+                lambda b: collectives.all_reduce(b, tensor, reduction),
             )
             return self.store(command, result)
         target = None if spec else operands[1]
@@ -213,17 +217,17 @@ def _is_laid_out(tensor: torch.Tensor, spec: Spec) -> bool:
 class BoundStart(_BoundRedistribution):
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         exchange, device = BucketedCollective(self._steps, operands), operands[0].device.type
-        self.groups.run(self.teams, device, exchange.start)
+        self.groups.run(self.peer_groups, device, exchange.start)
         self.store(command, ticket := torch.empty(0))
-        ticket.pending = (exchange, self.teams, self.groups.epoch)  # type: ignore[attr-defined]
+        ticket.pending = (exchange, self.peer_groups, self.groups.epoch)  # type: ignore[attr-defined]
 
-    def stand_in(self, command: Command) -> None:
+    def make_placeholders(self, command: Command) -> None:
         """Keep a ticket that was issued, so that its buffers outlive the collective."""
         (ticket_id,) = self.output_ids(command)
         if ticket_id in self.values.by_id:
             self.values.poison(self.values.get([ticket_id]))
         else:
-            super().stand_in(command)
+            super().make_placeholders(command)
 
 
 class BoundFinish(Bound):
@@ -271,7 +275,7 @@ class BoundAlias(BoundAllocate):
 
 
 class BoundCross(BoundAllocate):
-    template: CrossTemplate
+    template: LocalViewTemplate
 
     def run(self, command: Command) -> None:
         (operand,), spec = self.operands(command), self.template.outputs[0].spec

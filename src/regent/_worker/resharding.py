@@ -78,7 +78,7 @@ class BoundReshard(BoundCommunication):
         super().__init__(mine, values, groups)
         self._members = tuple(sorted({*template.source.workers, *template.grid.workers}))
         pairs = [(s, r) for r in template.grid.workers for s in _senders(template, r)]
-        self.teams = [self._members] if any(s != r for s, r in pairs) else []
+        self.peer_groups = [self._members] if any(s != r for s, r in pairs) else []
         self._pairs = [pair for pair in pairs if me in pair]
         #: Of the pairs that share one box at most. Strided overlaps can be too long to keep.
         self._overlaps: dict[tuple[int, int], Runs] = {}
@@ -86,9 +86,9 @@ class BoundReshard(BoundCommunication):
     def operands(self, command: Command) -> list[torch.Tensor]:
         return super().operands(command) if self.worker in self.template.source else []
 
-    def stand_in(self, command: Command) -> None:
+    def make_placeholders(self, command: Command) -> None:
         if self._receives:
-            self.values.stand_in([command[1]], self.template.outputs, [])
+            self.values.make_placeholders([command[1]], self.template.outputs, [])
 
     def _overlap(self, sender: int, receiver: int) -> Runs:
         if (shared := self._overlaps.get((sender, receiver))) is not None:
@@ -125,6 +125,6 @@ class BoundReshard(BoundCommunication):
                         chunk, peer = buffer(result[target].shape), self._members.index(sender)
                         result[target] = collectives.receive(backend, chunk, peer)
 
-        self.groups.run(self.teams, self._device.type, copy) if self.teams else copy()
+        self.groups.run(self.peer_groups, self._device.type, copy) if self.peer_groups else copy()
         if self._receives:
             self.values.by_id[command[1]] = result

@@ -47,7 +47,7 @@ class BoundShardedOp(BoundOp):
         """At the first run, so that a rule which raises fails a command and not its definition."""
         template = self.template
         schema = schema_of(_operator(template))
-        local = LocalCall(schema, pickle.loads(template.share), template.grid.point(self.worker))
+        local = LocalCall(schema, pickle.loads(template.call), template.grid.point(self.worker))
         named = schema.named(template.args, template.kwargs)
         if local.is_direct and local.changes.keys() <= named.keys():
             values = list((named | local.changes).values())

@@ -16,23 +16,24 @@ from regent._actors.store_client import RemoteStore
 from regent._comm.groups import Groups, file_stores
 from regent._protocol.messages import Done, Launch
 from regent._rpc.interrupts import Interrupts
+from regent._torch.device import device_module, record_event
 from regent._worker.executor import Executor
-from regent._worker.streams import Lanes
+from regent._worker.streams import WorkerStreams
 
 
 def start_engine(
     worker: int, launch: Launch, directory: str, send: Callable[[object], None]
-) -> Lanes:
+) -> WorkerStreams:
     torch.set_num_threads(launch.threads)
-    if launch.device == "cuda":
-        torch.cuda.init()
+    if launch.device != "cpu":
+        device_module.init()
 
     def on_controller(name: str) -> RemoteStore:
         return RemoteStore(launch.controller, f"{launch.session}/{name}")
 
     stores = file_stores(directory) if launch.network is None else on_controller
     groups = Groups(worker, launch.device, stores, Interrupts(), send)
-    report = _after_the_gpu(send) if launch.device == "cuda" else send
+    report = _after_the_gpu(send) if launch.device != "cpu" else send
     streams = sys.__stdout__, sys.__stderr__  # A remote function may replace or close them.
 
     def acknowledge(done: Done) -> None:
@@ -41,7 +42,7 @@ def start_engine(
                 stream.flush()
         report(done)
 
-    return Lanes(Executor(groups, owns_process=True), acknowledge, _crash)
+    return WorkerStreams(Executor(groups, owns_process=True), acknowledge, _crash)
 
 
 def _crash(error: BaseException) -> NoReturn:
@@ -51,7 +52,7 @@ def _crash(error: BaseException) -> NoReturn:
 
 def _after_the_gpu(send: Callable[[Done], None]) -> Callable[[Done], None]:
     """Acknowledge each batch once its kernels have run, without holding up the next batch."""
-    launched: queue.SimpleQueue[tuple[torch.cuda.Event, Done]] = queue.SimpleQueue()
+    launched: queue.SimpleQueue[tuple[torch.Event, Done]] = queue.SimpleQueue()
 
     def acknowledge() -> None:
         while True:
@@ -64,4 +65,4 @@ def _after_the_gpu(send: Callable[[Done], None]) -> Callable[[Done], None]:
             send(done)
 
     threading.Thread(target=acknowledge, daemon=True).start()
-    return lambda done: launched.put((torch.cuda.current_stream().record_event(), done))
+    return lambda done: launched.put((record_event(), done))

@@ -20,7 +20,7 @@ from regent._worker.executor import Executor
 from regent._worker.observation import run_watched
 
 
-class Lanes:
+class WorkerStreams:
     """The main stream runs on the caller's thread, through `run`. The others through `submit`."""
 
     def __init__(

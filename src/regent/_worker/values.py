@@ -55,7 +55,7 @@ class Values:
         for tensor in tensors:
             self.poisoned.pop(storage_id(tensor), None)
 
-    def stand_in(
+    def make_placeholders(
         self, ids: Sequence[int], outputs: Sequence[Output], operands: Sequence[torch.Tensor]
     ) -> None:
         """Make poisoned placeholders for the outputs of a command that did not run."""

@@ -1,5 +1,6 @@
 """The public names of `regent.spmd`. This is the only list of them, but for its decorators."""
 
+# mypy: implicit-reexport
 import regent.spmd.checker as checker
 import regent.spmd.rules as rules
 from regent._common.errors import RedistributeError, SpmdTypeError
@@ -11,7 +12,6 @@ from regent._ir.types import R as Replicate
 from regent._ir.types import V as Varying
 from regent._sharding.placements import S
 from regent._sharding.placements import S as Shard
-from regent._spmd.ambient import is_type_checking
 from regent._spmd.axis_groups import normalize_axis, set_dist
 from regent._spmd.checker.api import (
     TYPE_CHECKING,
@@ -39,6 +39,7 @@ from regent._spmd.collectives.api import (
     shard,
     unshard,
 )
+from regent._spmd.context import is_type_checking
 from regent._spmd.current_mesh import (
     current_mesh,
     current_mesh_all_names,
@@ -48,7 +49,9 @@ from regent._spmd.current_mesh import (
     reinterpret_mesh,
     set_current_mesh,
 )
-from regent._spmd.declarations import (
+from regent._spmd.local_map import Infer, local_map
+from regent._spmd.registry import *  # noqa: F403
+from regent._spmd.type_annotations import (
     PartitionSpec,
     SpmdType,
     assert_local_type,
@@ -64,7 +67,5 @@ from regent._spmd.declarations import (
     mutate_type,
     reinterpret_no_grad,
 )
-from regent._spmd.local_map import Infer, local_map
-from regent._spmd.numbers import Scalar
-from regent._spmd.registry import *  # noqa: F403
+from regent._spmd.typed_scalars import Scalar
 from regent._typecheck.axes import MeshAxis

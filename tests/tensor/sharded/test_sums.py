@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import regent
 from regent import P, R, S
-from regent._ir.specs import CUDA, Spec
+from regent._ir.specs import GPU, Spec
 from regent._tensor.sharded import pending_sums
 from tests.tensor.sharded.support import collectives, numbers, spread
 
@@ -166,7 +166,7 @@ def test_on_gpus_a_flag_says_whether_terms_may_be_rounded(dtype, name):
     flag = f"allow_{name}_reduced_precision_reduction"
     for is_allowed in False, True:  # The default comes last.
         setattr(torch.backends.cuda.matmul, flag, is_allowed)
-        assert pending_sums._may_round(Spec((2, 2), (2, 1), dtype, CUDA)) == is_allowed
+        assert pending_sums._may_round(Spec((2, 2), (2, 1), dtype, GPU)) == is_allowed
 
 
 def test_bfloat16_gradients_share_one_bucket(threads):

@@ -77,7 +77,7 @@ class DebugServer(CallTarget):
             self.console.died(key)
 
 
-def open_desk() -> Address | None:
+def start_debug_server() -> Address | None:
     """Where workers find this controller. None in a fork of one, which cannot take calls."""
     if here.is_forked:
         return None

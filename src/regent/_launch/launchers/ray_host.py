@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 import zmq
 
+from regent._common.gpus import ACCELERATOR
 from regent._launch.launchers.agent_process import AgentProcess
 
 _MAX_KEY_BYTES = 4096
@@ -57,7 +58,7 @@ class RayHost:
         finally:
             self._context.destroy(linger=0)
         # Not every version of Ray hides a node's GPUs from an actor that has reserved none.
-        env = None if has_gpus else {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        env = None if has_gpus else {**os.environ, ACCELERATOR.visibility_variable: ""}
         self._agent = AgentProcess(key, f"{self._ip}:0", env)
         return self._agent.address
 

@@ -18,12 +18,13 @@ import torch
 
 from regent import _torch
 from regent._common.errors import RegentError
+from regent._common.gpus import ACCELERATOR
 from regent._ir.layout import Sharding
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._sharding.placements import S
 from regent._tensor.activation import Activation
-from regent._tensor.sharded.placing import scatter, sharding_for
+from regent._tensor.sharded.global_tensors import scatter, sharding_for
 from regent._tensor.sharded.redistribution import allocate, copy_spec
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 
@@ -98,7 +99,7 @@ def replay_context() -> Iterator[None]:
         _torch.no_overrides(),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
+        torch.autocast(ACCELERATOR.type, enabled=False),
     ):
         yield
 

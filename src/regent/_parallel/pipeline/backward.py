@@ -21,8 +21,8 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from regent import _torch
 from regent._common.autograd_graphs import nodes_behind
 from regent._parallel.pipeline.transfers import StageEdge, plain_scalar
-from regent._spmd import gradients
-from regent._spmd.settings import Trusted
+from regent._spmd import gradient_types
+from regent._spmd.adapters import SelfTypedFunction
 from regent._tensor.coroutines import autocast_devices
 
 #: A gradient, and the edge along which it is yet to flow.
@@ -82,7 +82,7 @@ class StageGraph:
             _during_backward(wanted, lambda: _call_forks(forks, edge_grads))
         # Per-rank leaves behind the bare edges get their types while a gateway is alive.
         gateway = _RunInBackward.apply(plain_scalar().requires_grad_(), bool).grad_fn
-        gradients.gateways.add(gateway)
+        gradient_types.gateways.add(gateway)
         _run(roots, edge_grads)
 
     def _is_joined(self, nodes: Iterable[Node]) -> bool:
@@ -126,7 +126,7 @@ def _call_forks(forks: list[_Fork], edge_grads: list[_EdgeGrad]) -> None:
         edge_grads += _along(fork.edges, made if isinstance(made, tuple) else (made,))
 
 
-class _RunInBackward(Trusted):
+class _RunInBackward(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, function: Callable[[], object]) -> torch.Tensor:
         ctx.function = function

@@ -17,7 +17,7 @@ from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._sharding.placements import S
 from regent._tensor.containers import map_tensors
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import scatter, sharding_for
+from regent._tensor.sharded.global_tensors import scatter, sharding_for
 from regent._tensor.tensor import WrapperTensor, is_global, needs_grad
 
 Weight = Callable[[Any], Any]

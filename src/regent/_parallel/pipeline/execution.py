@@ -28,7 +28,7 @@ from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.accumulation import Accumulation
-from regent._tensor.sharded.distribution import distribute
+from regent._tensor.sharded.distribute import distribute
 from regent._tensor.tensor import WrapperTensor
 from regent._torch import tree_map, tree_map_only
 

@@ -14,7 +14,7 @@ import torch
 from regent import _torch
 from regent._parallel.pipeline.backward import without_autocast
 from regent._tensor.places import Place, new_id
-from regent._tensor.sharded.placing import script_hook_ids
+from regent._tensor.sharded.global_tensors import script_hook_ids
 from regent._tensor.tensor import WrapperTensor, place_of, ref_of
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -36,7 +36,7 @@ from regent._parallel.pipeline.whole_batch.function_mode import (
     apply_own,
 )
 from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
-from regent._spmd.settings import Trusted
+from regent._spmd.adapters import SelfTypedFunction
 from regent._tensor import rng
 from regent._tensor.activation import Activation, in_global_view
 from regent._tensor.coroutines import ThreadCoroutine
@@ -235,10 +235,9 @@ class Microbatch:
                     storage = TrackedStorage(order=tracker.record(tensor).storage.order)
                     tracker.add(copy, tracker.tolerated(found), storage)
 
-    def read(self, tensor: WrapperTensor, value: object) -> None:
+    def read(self, tensor: WrapperTensor, value: object, reader: FrameType) -> None:
         if not self.tracker.is_paused:
-            # Past this call, the one that tells observers, and the tensor's method.
-            self.tracker.note_read(tensor, value, reader=sys._getframe(3))
+            self.tracker.note_read(tensor, value, reader)
 
     def tested(self, tensor: WrapperTensor) -> torch.Tensor:
         return tensor if self.tracker.is_paused else self.tracker.tested(tensor)
@@ -272,7 +271,7 @@ def bring_to_function(cls: type, real: Callable[..., T], args: Any, kwargs: Any)
     """Function modes do not see a custom function's arguments, only what it does with them."""
     if not isinstance(microbatch := observer.get(), Microbatch):
         return real(*args, **kwargs)
-    if issubclass(cls, Trusted):  # It has been told which mesh its operands are on.
+    if issubclass(cls, SelfTypedFunction):  # It has been told which mesh its operands are on.
         with _torch.no_overrides():
             return apply_own(microbatch.tracker, real, args, kwargs)
     first = microbatch.stage

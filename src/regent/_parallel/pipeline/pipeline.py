@@ -22,7 +22,7 @@ from regent._sharding.placements import axis_of
 from regent._tensor.activation import Activation, active_place, in_global_view
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.accumulation import accumulating
-from regent._tensor.sharded.placing import place_of_mesh
+from regent._tensor.sharded.global_tensors import place_of_mesh
 
 
 class Pipeline:

@@ -14,8 +14,8 @@ from regent import _torch
 from regent._common.grid import Dims
 from regent._parallel import conversion
 from regent._parallel.fsdp import gather_on_use
-from regent._parallel.initialisation import initialise, survey
-from regent._parallel.method_wrappers import surround
+from regent._parallel.initialisation import initial_values, initialise
+from regent._parallel.method_wrappers import wrap_method
 from regent._parallel.pipeline.microbatch import Microbatch, bring_to_function
 from regent._parallel.plan_reading import Plan, resolve, shardings_of, stored_axes
 from regent._sharding import placements as placing
@@ -69,7 +69,7 @@ class Stages:
         names = {id(tensor): name for name, tensor in reversed(tensors.items())}
         distinct = {name: tensor for name, tensor in tensors.items() if names[id(tensor)] == name}
         homes = {id_: self._stage_of[name.rpartition(".")[0]] for id_, name in names.items()}
-        sources = survey(module, distinct, first)
+        sources = initial_values(module, distinct, first)
         conversion.check_convertible(distinct.items())
         for stage, place in enumerate(self.places):
             own = {name: t for name, t in distinct.items() if homes[id(t)] == stage}
@@ -85,7 +85,7 @@ class Stages:
             layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         module.register_forward_pre_hook(_OutsideStepGuard(self), prepend=True)
         if _is_callable(module):
-            surround(module, "forward", _OnStages(self))
+            wrap_method(module, "forward", _OnStages(self))
         for name in self._outermost("") if axes else ():
             layer, stage = self._modules[name], self._stage_of[name]
             if all(homes[id(parameter)] == stage for parameter in layer.parameters()):

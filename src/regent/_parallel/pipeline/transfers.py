@@ -13,9 +13,9 @@ import torch
 from regent import _torch
 from regent._ir.types import View
 from regent._sharding.placements import S
-from regent._spmd import gradients
-from regent._spmd.ambient import unchecked
-from regent._spmd.settings import Trusted
+from regent._spmd import gradient_types
+from regent._spmd.adapters import SelfTypedFunction
+from regent._spmd.context import unchecked
 from regent._tensor.activation import Activation
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
@@ -75,14 +75,14 @@ class StageEdge:
             self.gradient = send(self.gradient, self._home)
 
 
-class StageOutput(Trusted):
+class StageOutput(SelfTypedFunction):
     """Ends the earlier stage's graph in a plain scalar, so that the activation can be freed."""
 
     @staticmethod
     def forward(ctx: Any, tensor: WrapperTensor, edge: StageEdge) -> torch.Tensor:
         ctx.edge = edge
         if not is_global(tensor):
-            gradients.gateways.add(ctx)
+            gradient_types.gateways.add(ctx)
         return plain_scalar()
 
     @staticmethod
@@ -91,7 +91,7 @@ class StageOutput(Trusted):
         return gradient, None
 
 
-class StageInput(Trusted):
+class StageInput(SelfTypedFunction):
     """Starts the later stage's graph from `anchor`. A leaf would refuse writes in place."""
 
     @staticmethod

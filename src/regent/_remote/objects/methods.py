@@ -12,7 +12,7 @@ from regent._ir.opaque import OpaqueRef
 from regent._ir.schemas import Args, Kwargs
 from regent._remote.fetching import fetch_from_shard
 from regent._remote.functions import Propagate, function_name, new_ref, run
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 
 
 def _construct(
@@ -46,7 +46,7 @@ class OpaqueObject(OpaqueRef):
         return f"{type(self).__name__}(<{self._label} on the workers>)"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return OpaqueRef._riding_on, (self._ticket,)
+        return OpaqueRef._from_ticket, (self._ticket,)
 
     def _request(
         self, name: str, args: Args, kwargs: Kwargs, takes_global: bool = False

@@ -22,7 +22,7 @@ from regent._remote.functions import run
 from regent._remote.objects.methods import OpaqueObject
 from regent._rpc import payload
 from regent._tensor import flags
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 from regent._tensor.gradients.once import once_differentiable
 from regent._torch import storage_id
 
@@ -45,7 +45,7 @@ class _Modes(NamedTuple):
             module.get_submodule(name).training = not self.training
 
 
-class _ModuleState(NamedTuple):
+class _RemoteModuleState(NamedTuple):
     """The controller's side of a module, which the real one is brought into line with."""
 
     ref: OpaqueRef
@@ -75,7 +75,7 @@ def _describe_module(ref: OpaqueRef) -> tuple[object, ...]:
     )
 
 
-def _invoke(state: _ModuleState, method: str, args: Args, kwargs: Kwargs) -> object:
+def _invoke(state: _RemoteModuleState, method: str, args: Args, kwargs: Kwargs) -> object:
     module = state.ref.value
     # Only a change is passed on, so the module's own code may also set a submodule's mode.
     if (module._regent_modes, module.training) != (state.modes, state.modes.training):
@@ -94,7 +94,7 @@ def _invoke(state: _ModuleState, method: str, args: Args, kwargs: Kwargs) -> obj
     return result
 
 
-def _require_shared_memory(module: nn.Module, state: _ModuleState) -> None:
+def _require_shared_memory(module: nn.Module, state: _RemoteModuleState) -> None:
     real = dict(module.named_parameters()) | dict(module.named_buffers())
     for name, held in (state.parameters | state.buffers).items():
         if name not in real or storage_id(real[name]) != storage_id(held):
@@ -104,7 +104,9 @@ def _require_shared_memory(module: nn.Module, state: _ModuleState) -> None:
             )
 
 
-def _forward(state: _ModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs) -> object:
+def _forward(
+    state: _RemoteModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs
+) -> object:
     """`wanted` are the inputs that need a gradient, or None if nothing does."""
     with torch.set_grad_enabled(wanted is not None):
         inputs = [tensor.requires_grad_() for tensor in wanted or ()]
@@ -118,7 +120,7 @@ def _forward(state: _ModuleState, wanted: Tensors | None, args: Args, kwargs: Kw
 
 
 def _backward(ticket: Tensor, grads: Sequence[Tensor | None]) -> Tensors:
-    outputs, sources = OpaqueRef._riding_on(ticket).value
+    outputs, sources = OpaqueRef._from_ticket(ticket).value
     pairs = zip(outputs, grads, strict=True)
     if not (used := [(o, g) for o, g in pairs if o.requires_grad and g is not None]):
         return [torch.zeros_like(source) for source in sources]
@@ -203,11 +205,11 @@ class OpaqueModule(nn.Module):
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError("an OpaqueModule cannot be copied. Build another, and load_state_dict.")
 
-    def _state(self) -> _ModuleState:
+    def _state(self) -> _RemoteModuleState:
         parameters: dict[str, Tensor] = dict(self.named_parameters())
         trainable = tuple(name for name, parameter in parameters.items() if parameter.requires_grad)
         buffers = dict(self.named_buffers())
-        return _ModuleState(self._object, parameters, buffers, _Modes.of(self), trainable)
+        return _RemoteModuleState(self._object, parameters, buffers, _Modes.of(self), trainable)
 
     def forward(self, /, *args: object, propagator: Any = None, **kwargs: object) -> Any:
         """Call the real module.
@@ -226,7 +228,9 @@ class OpaqueModule(nn.Module):
         request = Request(name, _forward, (state, wanted, args, kwargs), {})
         request.may_write(state.buffers.values())
 
-        def predict(_: _ModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs) -> object:
+        def predict(
+            _: _RemoteModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs
+        ) -> object:
             skeleton, outputs = payload.split_tensors(propagator(*args, **kwargs))
             copies = [output.clone() for output in outputs]
             graph = None if wanted is None else OpaqueRef()
@@ -260,10 +264,10 @@ class OpaqueModule(nn.Module):
         return fetch_from_shard(self._method(name, args, kwargs), shard)
 
 
-def _call(state: _ModuleState, name: str, args: Args, kwargs: Kwargs) -> object:
+def _call(state: _RemoteModuleState, name: str, args: Args, kwargs: Kwargs) -> object:
     with torch.no_grad():
         return _invoke(state, name, args, kwargs)
 
 
-def _ref_of(state: _ModuleState) -> OpaqueRef:
+def _ref_of(state: _RemoteModuleState) -> OpaqueRef:
     return state.ref

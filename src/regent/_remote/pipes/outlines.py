@@ -25,7 +25,7 @@ from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
 from regent._sharding.placements import S
 from regent._tensor.activation import Activation
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import sharding_for
+from regent._tensor.sharded.global_tensors import sharding_for
 
 
 class WithoutCoordinates:

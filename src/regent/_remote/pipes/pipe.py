@@ -21,7 +21,7 @@ from regent._rpc.pipe_messages import Outline, Position, ProducerJob
 from regent._session import captures
 from regent._sharding.placements import Placement, S, axis_of
 from regent._tensor.activation import Activation, active_place
-from regent._tensor.calls import ProcessGroup
+from regent._tensor.function_calls import ProcessGroup
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Placed
 from regent._tensor.streams import Stream

@@ -12,14 +12,14 @@ from typing import Any
 from regent._common.future import Future
 from regent._ir.calls import Signature
 from regent._ir.opaque import OpaqueRef
-from regent._ir.specs import CPU, CUDA
 from regent._remote.fetching import fetch_shard
 from regent._remote.functions import NO_RESULT, new_ref
 from regent._rpc.pipe_messages import Outline, ProducerJob
 from regent._tensor import streams
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
+from regent._tensor.tensor import device_of
 
 #: The functions are named, because this layer cannot import the worker's.
 _FUNCTIONS = "regent._worker.pipes"
@@ -28,7 +28,7 @@ _FUNCTIONS = "regent._worker.pipes"
 class Producers:
     def __init__(self, place: Place, job: ProducerJob, capacity: int) -> None:
         self.place = place.on_stream(streams.MAIN)
-        self.device = CUDA if place.has_gpus else CPU
+        self.device = device_of(place)
         self._id = new_id()
         self._side = place.on_stream(streams.Stream("pipe"))
         self._ends: dict[Place, OpaqueRef] = {}

@@ -118,7 +118,7 @@ def _batch_norm(call: Call) -> Factors | None:
     if trains:
         reserves = any(spec and spec.dtype == torch.uint8 for spec in call.outputs)
         formula = _backward if backward else functools.partial(_forward, reserves, functional)
-        return Factors(inputs, outputs, pieces_for=others, pieces=as_kernel(formula, call))
+        return Factors(inputs, outputs, decompose_on=others, decomposition=as_kernel(formula, call))
     if backward or not any(spec and spec.numel for spec in call.outputs[1:]):
         return Factors(inputs, outputs)
     return Factors(inputs, outputs, local=functools.partial(_count_statistics_once, others))

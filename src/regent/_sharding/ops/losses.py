@@ -64,7 +64,7 @@ def _nll(call: Call) -> Factors | None:
     if call["reduction"] != _MEAN:
         return by_class(inputs, [rows if per_row else None, None])
     mean = as_kernel(functools.partial(_mean_nll, getattr(torch.ops.aten, call.name).default), call)
-    return Factors(inputs, [None, None], pieces_for=dims, pieces=mean, averaged=rows)
+    return Factors(inputs, [None, None], decompose_on=dims, decomposition=mean, averaged=rows)
 
 
 def _share_of_mean(numel: int, shard: Shard, args: NamedArgs) -> object:

@@ -54,8 +54,8 @@ def _along_dim(formula: Callable[[NamedArgs], Results], call: Call) -> Factors |
     return Factors(
         [dims] * len(call.operands),
         [dims],
-        pieces_for=[dims[call["dim"]]] if dims else [],
-        pieces=as_kernel(formula, call),
+        decompose_on=[dims[call["dim"]]] if dims else [],
+        decomposition=as_kernel(formula, call),
     )
 
 
@@ -126,8 +126,8 @@ def _row_norm(formula: Callable[[NamedArgs], Results], call: Call) -> Factors | 
     return Factors(
         {"input": dims, "grad_out": dims, "mean": rows, "rstd": rows},
         [dims, *[None if "grad_out" in call.args else rows] * (len(call.outputs) - 1)],
-        pieces_for=dims[-inner:],
-        pieces=as_kernel(formula, call),
+        decompose_on=dims[-inner:],
+        decomposition=as_kernel(formula, call),
     )
 
 

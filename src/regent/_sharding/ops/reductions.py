@@ -59,7 +59,7 @@ def _rewritten(formula: Callable[[_Over, NamedArgs], object], call: Call, **more
     reduced = [labels(x)[dim] for dim in over.dims]
     averaged = reduced if formula is _mean else ()
     rewritten = partial(formula, over)
-    return _factors(call, pieces_for=reduced, pieces=rewritten, averaged=averaged, **more)
+    return _factors(call, decompose_on=reduced, decomposition=rewritten, averaged=averaged, **more)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

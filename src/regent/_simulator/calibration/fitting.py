@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from regent._common.gpus import ACCELERATOR
 from regent._common.machine import usable_cores, visible_gpus
 from regent._ir.types import R
 from regent._launch.start import proc_mesh
@@ -31,9 +32,10 @@ from regent._simulator.hardware import Controller, Device, Hardware, Network
 from regent._simulator.machine import Machine
 from regent._simulator.report import Report
 from regent._simulator.simulator import Simulator
-from regent._tensor.calls import Request
+from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.distribution import distribute
+from regent._tensor.sharded.distribute import distribute
+from regent._torch.device import device_module
 
 _MOST_WORKERS = 8
 #: Enough rounds that ten seconds of a slow or a fast machine do not set the medians.
@@ -157,9 +159,9 @@ def fit(hardware: Hardware, cases: Sequence[Reference]) -> Hardware:
 
 def calibrate() -> Hardware:
     gpus = visible_gpus()
-    kind, per_host = ("cuda", gpus) if gpus else ("cpu", usable_cores())
+    kind, per_host = (ACCELERATOR.type, gpus) if gpus else ("cpu", usable_cores())
     if gpus:
-        name, memory = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1]
+        name, memory = device_module.get_device_name(), device_module.mem_get_info()[1]
     else:
         name = f"one {platform.machine()} core"
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // per_host

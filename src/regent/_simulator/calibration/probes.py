@@ -12,6 +12,7 @@ import torch
 
 from regent import _torch
 from regent._simulator.calibration.references import plain_block
+from regent._torch.device import device_module, synchronize
 
 _ROUNDS, _WARM_UP = 7, 2
 
@@ -26,8 +27,8 @@ def median_seconds(work: Callable[[], object], clock: Callable[[], float]) -> fl
 
 
 def _clock() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if device_module.is_initialized():
+        synchronize()
     return time.perf_counter()
 
 
@@ -41,7 +42,7 @@ def peaks(device: str) -> tuple[dict[str, float], float]:
             flops[name] = 2 * side**3 / seconds
             if seconds > 3e-3:
                 break
-    count = 1 << (26 if device == "cuda" else 22)
+    count = 1 << (26 if device != "cpu" else 22)
     pool = [torch.ones(count, device=device) for _ in range(16)]  # More than any cache holds.
 
     def copy_all() -> None:

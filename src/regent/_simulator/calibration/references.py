@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from regent._common.gpus import ACCELERATOR
 from regent._parallel.parallelize import parallelize
 from regent._sharding.placements import S
 from regent._tensor.mesh import Mesh
-from regent._tensor.sharded.distribution import distribute
+from regent._tensor.sharded.distribute import distribute
 
 Step: TypeAlias = Callable[[], torch.Tensor]
 #: ``(width, rows, tokens)`` on each rank, by the kind of device.
-BLOCK_SIZES = {"cpu": (512, 4, 128), "cuda": (4096, 64, 128)}
+BLOCK_SIZES = {"cpu": (512, 4, 128), ACCELERATOR.type: (4096, 64, 128)}
 #: So small that no operator's size counts.
 TINY = (8, 1, 2)
-STACK_WIDTHS = {"cpu": 1536, "cuda": 8192}
+STACK_WIDTHS = {"cpu": 1536, ACCELERATOR.type: 8192}
 _FEW = 16
 #: Every word occurs in a batch, since a gradient that is mostly zero has slow square roots.
 _WORDS, _CLASSES = 64, 4096

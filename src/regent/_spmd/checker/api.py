@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from regent._spmd import functions, gradients
-from regent._spmd.ambient import here, is_type_checking, override, unchecked
+from regent._spmd import autograd_functions, gradient_types
 from regent._spmd.checker import dtensor
 from regent._spmd.checker.dispatch_mode import checker_modes, log
+from regent._spmd.context import checker, is_type_checking, override, unchecked
 from regent._spmd.local_map import Infer, Params, T, check_tree
 from regent._typecheck.operands import CheckMode
 
@@ -36,13 +36,13 @@ def typecheck(
     if strict_mode not in (None, "strict", "permissive"):
         raise ValueError(f"strict_mode must be 'strict' or 'permissive', got {strict_mode!r}")
     options = {
-        "strict": here.strict if strict_mode is None else strict_mode == "strict",
-        "is_global": here.is_global if local is None else not local,
-        "debug": here.debug if debug is None else bool(debug),
+        "strict": checker.strict if strict_mode is None else strict_mode == "strict",
+        "is_global": checker.is_global if local is None else not local,
+        "debug": checker.debug if debug is None else bool(debug),
     }
     dtensor.install()
-    functions.install()
-    gradients.install()
+    autograd_functions.install()
+    gradient_types.install()
     with override(checking=True, check_mode=CheckMode.CHECKED, **options), checker_modes():
         yield
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from regent import _torch
 from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V, widest
 from regent._ir.writes import schema_of
-from regent._spmd import plain_types, reports
-from regent._spmd.ambient import enforcing, override
+from regent._spmd import plain_types, type_errors
+from regent._spmd.adapters import PLAIN, tensors_in
 from regent._spmd.collectives import type_checking
-from regent._spmd.settings import PLAIN, tensors_in
+from regent._spmd.context import enforcing, override
 from regent._torch import Op, tree_leaves
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import conversions, local
@@ -23,19 +23,19 @@ from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violati
 from regent._typecheck.reductions import nonlinear_reduction
 
 
-class _Signature(NamedTuple):
+class _CollectiveTypes(NamedTuple):
     function: str
     src: AxisType
     dst: AxisType
 
 
-_REDUCE, _GATHER = _Signature("all_reduce", P, R), _Signature("all_gather", V, R)
+_REDUCE, _GATHER = _CollectiveTypes("all_reduce", P, R), _CollectiveTypes("all_gather", V, R)
 #: By what an operator's name contains, underscores aside.
 _FORMS = {
     "allreduce": _REDUCE,
     "allgather": _GATHER,
-    "reducescatter": _Signature("reduce_scatter", P, V),
-    "alltoall": _Signature("all_to_all", V, V),
+    "reducescatter": _CollectiveTypes("reduce_scatter", P, V),
+    "alltoall": _CollectiveTypes("all_to_all", V, V),
 }
 
 
@@ -75,14 +75,14 @@ def _pass_on(op: Op, tensor: Tensor) -> object:
 def _refuse(op: Op, /, *args: object, **kwargs: object) -> object:
     if enforcing():
         name = op.overloadpacket.__name__.strip("_")
-        raise reports.error_at_caller(
+        raise type_errors.error_at_caller(
             f"{name} has no SPMD type.",
             "Call it under no_typecheck(), and then declare what the ranks hold with mutate_type.",
         )
     return op(*args, **kwargs)
 
 
-def _collective(form: _Signature, op: Op, /, *args: object, **kwargs: object) -> object:
+def _collective(form: _CollectiveTypes, op: Op, /, *args: object, **kwargs: object) -> object:
     named = schema_of(op).named(args, kwargs)
     group, reduction = _torch.group_and_reduction(named)
     is_functional = op.namespace != "c10d"
@@ -100,7 +100,7 @@ def _collective(form: _Signature, op: Op, /, *args: object, **kwargs: object) ->
             if in_place and setup.check_mode is not CheckMode.UNCHECKED:
                 typed = type_checking.overwritten(PLAIN, source, operand, typed)
         except Violation as violation:
-            raise reports.error(violation, form.function, [source], [operand]) from None
+            raise type_errors.error(violation, form.function, [source], [operand]) from None
         results.append(typed)
     if buffers and "coalesced" not in op.overloadpacket.__name__:
         results = [_as_one(form, sources, results)] * len(results)
@@ -120,7 +120,7 @@ def _collective(form: _Signature, op: Op, /, *args: object, **kwargs: object) ->
 
 
 def _result(
-    form: _Signature,
+    form: _CollectiveTypes,
     reduction: str,
     operand: Operand,
     axes: Sequence[Axis],
@@ -163,7 +163,7 @@ def _result(
     return typed._replace(partition=partition_of([rows if undoes else (), *rest]))
 
 
-def _as_one(form: _Signature, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
+def _as_one(form: _CollectiveTypes, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
     """The types of what arrives from any of a list of inputs."""
     types = widest(result.types for result in results)
     for at, result in enumerate(results if enforcing() else ()):
@@ -175,11 +175,11 @@ def _as_one(form: _Signature, sources: Sequence[Tensor], results: Sequence[Typed
                     "{call} takes a list of which only some are Partial on axis {axis}.",
                     "Terms of a sum and finished values would arrive in one tensor.",
                 )
-                raise reports.error(violation, form.function, sources)
+                raise type_errors.error(violation, form.function, sources)
     return Typed(types)
 
 
-def _filled(form: _Signature, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
+def _filled(form: _CollectiveTypes, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
     """The types of a buffer that receives `result`."""
     operand, setup = PLAIN.operand(buffer, "the output"), PLAIN.setup(buffer)
     types = operand.types
@@ -203,5 +203,5 @@ def _filled(form: _Signature, buffer: Tensor, result: Typed, axes: Sequence[Axis
         after = types.declare({axis: typ for axis, typ in by_axis.items() if typ})
         local.require_unshared(0, types, after, PLAIN.overlapping(buffer))
     except Violation as violation:
-        raise reports.error(violation, form.function, [buffer], [operand]) from None
+        raise type_errors.error(violation, form.function, [buffer], [operand]) from None
     return Typed(after, operand.partition)

@@ -21,9 +21,9 @@ from regent._common.limits import MAX_PLANS
 from regent._ir.schemas import substitute
 from regent._ir.types import P, V
 from regent._spmd import plain_types
-from regent._spmd.ambient import CurrentMesh, here, override, unchecked
+from regent._spmd.adapters import PLAIN, adapter_of, is_typed, operand_of, tensors_in, typed_of
 from regent._spmd.checker.operator_call import Args, Kwargs
-from regent._spmd.settings import PLAIN, is_typed, operand_of, setting_of, tensors_in, typed_of
+from regent._spmd.context import CurrentMesh, checker, override, unchecked
 from regent._torch import tree_leaves
 from regent._typecheck import partitions
 from regent._typecheck.operands import Setup, Typed, Violation, partition_of
@@ -35,7 +35,7 @@ def _inferring(result: Tensor, source: Tensor, sizes: object, first: int = 0) ->
         before = (source.shape, typed_of(source).entries(source.dim()))
         after = (result.shape, typed_of(result).entries(result.dim()))
         if (entries := partitions.inferred(*before, *after, first + sizes.index(-1))) != after[1]:
-            setting_of(result).metadata(result).partition = partition_of(entries)
+            adapter_of(result).metadata(result).partition = partition_of(entries)
 
 
 def _reshape(result: Tensor, input: Tensor, *sizes: object, **named: object) -> None:
@@ -50,11 +50,11 @@ def _unflatten(result: Tensor, input: Tensor, dim: int, sizes: Sequence[int]) ->
 def _flatten(result: Tensor, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> None:
     if result.dim() < input.dim() and input.numel():
         span = slice(start_dim % input.dim(), end_dim % input.dim() + 1)
-        setup = setting_of(input).setup(input)
+        setup = adapter_of(input).setup(input)
         before = typed_of(input).entries(input.dim())
         given = [tuple(filter(setup.checks_shards, entry)) for entry in before]
         entries = partitions.flattened(input.shape, given, span)
-        setting_of(result).metadata(result).partition = partition_of(entries)
+        adapter_of(result).metadata(result).partition = partition_of(entries)
 
 
 def _averaged(result: Tensor, input: Tensor, dims: Sequence[int]) -> None:
@@ -63,7 +63,7 @@ def _averaged(result: Tensor, input: Tensor, dims: Sequence[int]) -> None:
     axes = [a for a, dim in typed_of(input).shards().items() if dim in dims and types.on(a) is P]
     if axes:
         types = types.declare(dict.fromkeys(axes, V)).but(means=types.means.union(axes))
-        setting_of(result).assign(result, Typed(types), "takes each rank's own mean")
+        adapter_of(result).assign(result, Typed(types), "takes each rank's own mean")
 
 
 def _cross_entropy(result: Tensor, input: Tensor, target: Tensor, **options: object) -> None:
@@ -100,16 +100,16 @@ def call_flattening(func: Callable[..., Any], /, *args: object, **kwargs: object
     short = next(filter(_has_short_shard, tensors), None)
     if short is None or "out" in kwargs or not all(map(is_typed, tensors)):
         return func(*args, **kwargs)
-    key = (func, here.token, *kwargs, *map(_described, leaves))
+    key = (func, checker.token, *kwargs, *map(_described, leaves))
     if key not in _traced:
         if len(_traced) >= MAX_PLANS:
             _traced.clear()
-        _traced[key] = _trace(func, args, kwargs, setting_of(short).setup(short))
+        _traced[key] = _trace(func, args, kwargs, adapter_of(short).setup(short))
     if (typed := _traced[key]) is None:
         return func(*args, **kwargs)
     with override(is_global=False):
         result = func(*args, **kwargs)
-    adapter = setting_of(result)
+    adapter = adapter_of(result)
     types = adapter.typed(result).types.declare(dict.fromkeys(typed.types.axes(P), P))
     adapter.assign(result, typed._replace(types=types), "sums over a sharded dimension", tensors)
     return result

@@ -26,15 +26,15 @@ from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import Spec
 from regent._ir.types import CONSTANT, UNTYPED, AxisTypes, R, V, widest
 from regent._ir.writes import schema_of
-from regent._spmd import generator_types, numbers, plain_types, reports
-from regent._spmd.ambient import enforcing, here
+from regent._spmd import generator_types, plain_types, type_errors, typed_scalars
+from regent._spmd.adapters import PLAIN, CheckerMode, TensorAdapter, adapter_of, typed_of
 from regent._spmd.checker import c10d_ops, operator_call
 from regent._spmd.checker.function_mode import CheckerFunctionMode, notice_read, unsettled
 from regent._spmd.checker.operator_call import Args, CheckedCall, Function, Kwargs
+from regent._spmd.context import checker, enforcing
 from regent._spmd.debug import replicas
-from regent._spmd.metadata import Lineage, Origins, TensorType
+from regent._spmd.metadata import Origins, Provenance, TensorType
 from regent._spmd.plain_types import ATTRIBUTE, PlainTensorType, attach_new, metadata_of
-from regent._spmd.settings import PLAIN, CheckerMode, TensorAdapter, setting_of, typed_of
 from regent._torch import Op, graph_task, in_backward, tree_leaves
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import local
@@ -71,10 +71,10 @@ class _CachedVerdict:
 
     def __init__(self, checked: CheckedCall) -> None:
         call, (self.results, self.retypes) = checked
-        self.lineages = [checked.lineage(at) for at in range(len(self.results))]
+        self.lineages = [checked.provenance(at) for at in range(len(self.results))]
         self.written = [] if call.schema.changes_view else call.written
         self.types, self.partition = self.results[0]
-        self.heir = self.lineages[0].heir
+        self.inherits_from = self.lineages[0].inherits_from
         #: Whether the function that the script called has to settle its result's partition.
         self.unsettled = any(type(e) is not tuple for r in self.results for e in r.partition or ())
         is_plain = not (self.retypes or self.written or self.unsettled or call.schema.changes_view)
@@ -100,13 +100,13 @@ class CheckerDispatchMode(CheckerMode):
         try:
             if types and (outcome := _on_subclasses(operator, types, args, kwargs)) is not _PENDING:
                 return outcome
-            if here.check_mode is _UNCHECKED or not (here.checking or in_backward()):
+            if checker.check_mode is _UNCHECKED or not (checker.checking or in_backward()):
                 return _run_unchecked(operator, args, kwargs)
             if operator.handler:
                 return operator.handler(op, *args, **kwargs)
             return _run_checked(operator, args, kwargs, PLAIN)
         except SpmdTypeError as failure:
-            raise reports.without_frames(failure)  # noqa: B904
+            raise type_errors.without_frames(failure)  # noqa: B904
 
 
 @contextlib.contextmanager
@@ -124,12 +124,17 @@ def _on_subclasses(
 ) -> object:
     if any(map(_torch.is_dtensor_class, types)):
         return operator.run(*args, **kwargs)
-    adapter = next(filter(None, (getattr(cls, "_spmd_setting", None) for cls in types)), None)
+    adapter = next(filter(None, (getattr(cls, "_spmd_adapter", None) for cls in types)), None)
     if adapter is None:
         return _PENDING
     tensors = [tensor for _, tensor in operator.schema.operands(args, kwargs)]
-    is_per_rank = all(adapter.is_typed(t) for t in tensors if setting_of(t) is adapter)
-    if (here.is_global or here.tracing) and is_per_rank and enforcing() and not operator.handler:
+    is_per_rank = all(adapter.is_typed(t) for t in tensors if adapter_of(t) is adapter)
+    if (
+        (checker.is_global or checker.tracing)
+        and is_per_rank
+        and enforcing()
+        and not operator.handler
+    ):
         return _run_checked(operator, args, kwargs, adapter)
     return operator.run(*args, **kwargs)
 
@@ -144,7 +149,7 @@ def _run_unchecked(operator: _CheckedOperator, args: Args, kwargs: Kwargs) -> ob
 def _run_checked(
     operator: _CheckedOperator, args: Args, kwargs: Kwargs, adapter: TensorAdapter
 ) -> object:
-    key: list[object] = [operator, here.token, grad_enabled(), graph_task() < 0, *kwargs]
+    key: list[object] = [operator, checker.token, grad_enabled(), graph_task() < 0, *kwargs]
     tensors: list[Tensor] = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, Tensor):
@@ -155,12 +160,12 @@ def _run_checked(
         else:
             key += (len(tensors), value is None)
     found: list[Any] = []
-    detailed = operator.detailed or here.is_global or here.numbers.partial
+    detailed = operator.detailed or checker.is_global or checker.numbers.partial
     for tensor in tensors:
         if adapter is PLAIN:
             metadata = tensor.__dict__.get(ATTRIBUTE) or metadata_of(tensor)
         else:
-            metadata = adapter.metadata(tensor) if setting_of(tensor) is adapter else _NUMBER
+            metadata = adapter.metadata(tensor) if adapter_of(tensor) is adapter else _NUMBER
         types = metadata.storage.types
         key += (types, id(metadata.partition), tensor.requires_grad)  # Partitions are interned.
         detailed = detailed or types.partial
@@ -168,7 +173,7 @@ def _run_checked(
     if detailed:
         _add_details(key, operator.schema, args, kwargs, tensors)
     if operator.writes:
-        key += [setting_of(tensor).covers(tensor) for tensor in tensors]
+        key += [adapter_of(tensor).covers(tensor) for tensor in tensors]
         key.append(operator_call.alias_groups(operator.schema, tensors))
     hit, result = _cache.get(frozen := tuple(key)), _PENDING
     if hit is None:
@@ -180,10 +185,10 @@ def _run_checked(
         _check_aliases(operator.schema, hit, tensors)
     if result is _PENDING:
         result = operator.run(*args, **kwargs)
-    if type(result) is Tensor and not (here.debug or here.tracing):
+    if type(result) is Tensor and not (checker.debug or checker.tracing):
         if hit.makes:
-            if hit.heir >= 0:
-                origins = found[hit.heir].storage.origins
+            if hit.inherits_from >= 0:
+                origins = found[hit.inherits_from].storage.origins
             else:
                 origins = hit.lineages[0].trace([metadata.storage for metadata in found])
             attach_new(result, hit.types, origins, hit.partition)
@@ -222,7 +227,7 @@ def _generator(
     device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
     generator = schema.named(args, kwargs).get("generator") or generator_types.default_for(device)
     types = generator_types.types_of(generator)
-    return mesh_axes.regroup(Typed(types), here.mesh.axes).types
+    return mesh_axes.regroup(Typed(types), checker.mesh.axes).types
 
 
 def _decide(
@@ -234,7 +239,7 @@ def _decide(
     def outputs() -> Sequence[Spec | None] | None:
         nonlocal result
         if operator.writes:
-            specs = substitute(Tensor, lambda t: setting_of(t).operand(t).spec, args, kwargs)
+            specs = substitute(Tensor, lambda t: adapter_of(t).operand(t).spec, args, kwargs)
             return predicted_specs(schema, *specs)
         if result is _PENDING:
             result = operator.run(*args, **kwargs)
@@ -242,9 +247,9 @@ def _decide(
 
     tensors = [tensor for _, tensor in schema.operands(args, kwargs)]
     generator = None if adapter.is_remote else _generator(schema, args, kwargs, tensors)
-    setup = adapter.setup(next((t for t in tensors if setting_of(t) is adapter), None))  # type: ignore[arg-type]
+    setup = adapter.setup(next((t for t in tensors if adapter_of(t) is adapter), None))  # type: ignore[arg-type]
     checked = operator_call.check_operator(
-        schema, args, kwargs, adapter, setup, outputs, numbers=here.numbers, generator=generator
+        schema, args, kwargs, adapter, setup, outputs, numbers=checker.numbers, generator=generator
     )
     return _CachedVerdict(checked), result
 
@@ -263,7 +268,7 @@ def _check_aliases(schema: Schema, hit: _CachedVerdict, tensors: Sequence[Tensor
             local.require_unshared(at, storage.types, after, [alias.types for alias in aliases])
         except Violation as violation:
             if enforcing():
-                raise reports.error(violation, schema.name, tensors) from None
+                raise type_errors.error(violation, schema.name, tensors) from None
         for alias in aliases:
             alias.types = alias.types.but(blank=False)
 
@@ -278,9 +283,9 @@ def _apply(
 ) -> None:
     """The general form of what `_run_checked` does after running the operator."""
     storages = [metadata.storage for metadata in found]
-    before = [typed_of(t).show() for t in tensors] if here.tracing else []
+    before = [typed_of(t).show() for t in tensors] if checker.tracing else []
     for at, typed in hit.retypes.items():
-        if at in hit.written and setting_of(tensors[at]) is adapter:
+        if at in hit.written and adapter_of(tensors[at]) is adapter:
             adapter.assign(tensors[at], typed, "writes to it", tensors if adapter is PLAIN else ())
         elif adapter is PLAIN:
             adapter.use(tensors[at], typed.types)
@@ -292,35 +297,35 @@ def _apply(
             continue
         types, partition = hit.results[index % len(hit.results)]
         origins = hit.lineages[index % len(hit.results)].trace(storages)
-        if setting_of(output) is not PLAIN:
+        if adapter_of(output) is not PLAIN:
             if adapter is not PLAIN:
                 _refine(output, Typed(types, partition), origins, schema.is_view)
         elif not schema.is_view:
             attach_new(output, types, origins, partition)
-        elif types.by_axis == storages[0].types.by_axis or here.numbers is CONSTANT:
+        elif types.by_axis == storages[0].types.by_axis or checker.numbers is CONSTANT:
             plain_types.attach(output, metadata_of(tensors[0]).storage, partition)
         else:  # Each rank views another part.
             plain_types.separate(output, types, origins, partition)
     if hit.unsettled:
         unsettled.append(True)
     outputs = [leaf for leaf in leaves if leaf is not None] or [tensors[at] for at in hit.written]
-    if here.tracing:
+    if checker.tracing:
         after = [typed_of(output).show() for output in outputs]
         shown = f"{schema.name}({', '.join(before)}) -> {', '.join(after)}"
         log.info("%s    %s", user_line(full_site()), shown)
-    if here.debug and adapter is PLAIN and not schema.is_view:
+    if checker.debug and adapter is PLAIN and not schema.is_view:
         for output in outputs:
             replicas.check(output, schema.name)
 
 
 def _refine(output: Tensor, typed: Typed, origins: Origins, is_view: bool) -> None:
     """Add what only global mode knows to the types that the engine gave."""
-    adapter = setting_of(output)
+    adapter = adapter_of(output)
     metadata = adapter.metadata(output)
     known, types = metadata.storage.types, typed.types
     summed = {axis: typ for axis, typ in types.by_axis.items() if known.on(axis) is V}
     if not is_view and (refined := known.declare(summed).but(means=types.means)) is not known:
-        adapter.store(output, refined.but(loose=known.loose & types.loose), is_claim=False)
+        adapter.store(output, refined.but(loose=known.loose & types.loose), is_declaration=False)
         metadata.storage.origins = {**metadata.storage.origins, **origins}
     metadata.partition = typed.partition
 
@@ -328,11 +333,11 @@ def _refine(output: Tensor, typed: Typed, origins: Origins, is_view: bool) -> No
 def _lift(op: Op, tensor: Tensor) -> object:
     """``torch.tensor`` and ``from_numpy`` build a tensor, and then pass it through here."""
     result = op(tensor)
-    if setting_of(result) is PLAIN and plain_types.existing(result) is None:
+    if adapter_of(result) is PLAIN and plain_types.existing(result) is None:
         is_foreign = not result.untyped_storage().resizable()
-        constant = AxisTypes(dict.fromkeys(here.mesh.axes, R), constant=True)
-        types = UNTYPED if is_foreign else widest([constant, here.numbers])
-        attach_new(result, types, Lineage.of(types, [], "makes it").trace([]), None)
+        constant = AxisTypes(dict.fromkeys(checker.mesh.axes, R), constant=True)
+        types = UNTYPED if is_foreign else widest([constant, checker.numbers])
+        attach_new(result, types, Provenance.of(types, [], "makes it").trace([]), None)
         replicas.check(result, "torch.tensor")
     return result
 
@@ -340,7 +345,7 @@ def _lift(op: Op, tensor: Tensor) -> object:
 def _read_element(op: Op, tensor: Tensor) -> object:
     types = metadata_of(tensor).storage.types
     if types.partial and enforcing():
-        raise numbers.partial_read(tensor, types, "item")
+        raise typed_scalars.partial_read(tensor, types, "item")
     notice_read(tensor, types)
     return op(tensor)
 

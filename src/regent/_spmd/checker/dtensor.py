@@ -13,10 +13,10 @@ from regent import _torch
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import EQUAL, UNTYPED, I, P, R
 from regent._sharding.placements import Placement, S
-from regent._spmd import declarations
-from regent._spmd.ambient import is_type_checking, unchecked
-from regent._spmd.declarations import PartitionSpec, axes_of, spec_of
-from regent._spmd.settings import PLAIN
+from regent._spmd import type_annotations
+from regent._spmd.adapters import PLAIN
+from regent._spmd.context import is_type_checking, unchecked
+from regent._spmd.type_annotations import PartitionSpec, axes_of, spec_of
 from regent._torch import patches
 from regent._typecheck.operands import Typed
 
@@ -61,7 +61,7 @@ def _placement_types(
             entries[typ.dim].append(mesh.get_group(dim))
         else:
             types[mesh.get_group(dim)] = typ
-    return declarations.stated(local, [types, spec_of(entries)])
+    return type_annotations.stated(local, [types, spec_of(entries)])
 
 
 def _from_local(
@@ -72,7 +72,7 @@ def _from_local(
         types = PLAIN.operand(local).types
         equal = [axis for axis in typed.types.axes(*EQUAL) if types.on(axis) in EQUAL]
         typed = typed._replace(types=typed.types.declare({a: types.on(a) or R for a in equal}))
-    declarations.declare(local, typed, "DTensor.from_local")
+    type_annotations.declare(local, typed, "DTensor.from_local")
     with unchecked():
         return real(local, mesh, placements, *rest)
 

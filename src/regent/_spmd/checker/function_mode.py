@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import AxisTypes, V, widest
-from regent._spmd import numbers, plain_types, registry, reports
-from regent._spmd.ambient import enforcing, here, override, unchecked
+from regent._spmd import plain_types, registry, type_errors, typed_scalars
+from regent._spmd.adapters import PLAIN, adapter_of, is_typed, tensors_in
 from regent._spmd.checker.composite_ops import CORRECTIONS, FLATTENING, call_flattening
 from regent._spmd.checker.operator_call import Args, Function, Kwargs
+from regent._spmd.context import checker, enforcing, override, unchecked
 from regent._spmd.error_messages import is_library
-from regent._spmd.numbers import Scalar, live
-from regent._spmd.settings import PLAIN, is_typed, setting_of, tensors_in
+from regent._spmd.typed_scalars import Scalar, live
 from regent._torch import tree_leaves
 from regent._typecheck import partitions
 from regent._typecheck.operands import Violation
@@ -62,7 +62,7 @@ class CheckerFunctionMode(TorchFunctionMode):
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         try:
-            if func in _GLOBAL and here.is_global and here.checking and enforcing():
+            if func in _GLOBAL and checker.is_global and checker.checking and enforcing():
                 result = _call_composite(func, args, kwargs or {})
             elif live.count or registry.unchecked_code or func in _SPECIAL:
                 result = _call_checked(func, args, kwargs or {})
@@ -71,9 +71,9 @@ class CheckerFunctionMode(TorchFunctionMode):
             if unsettled:
                 _settle(func, (args, kwargs), result)
         except SpmdTypeError as failure:
-            raise reports.without_frames(failure) if _is_ours(failure) else failure  # noqa: B904
+            raise type_errors.without_frames(failure) if _is_ours(failure) else failure  # noqa: B904
         except ReadAsNumber as read:
-            axis_types = widest([here.numbers, read.types])
+            axis_types = widest([checker.numbers, read.types])
         else:
             return result
         with override(numbers=axis_types):
@@ -82,13 +82,13 @@ class CheckerFunctionMode(TorchFunctionMode):
 
 def notice_read(tensor: Tensor, types: AxisTypes) -> None:
     """Raise `ReadAsNumber` if `tensor` varies, and is an argument of the call that is running."""
-    if set(types.axes(V)) <= set(here.numbers.axes(V)) or not (here.checking and enforcing()):
+    if set(types.axes(V)) <= set(checker.numbers.axes(V)) or not (checker.checking and enforcing()):
         return
     # The stack has the arguments already, and recording them would slow every call down.
     frame = _innermost_frame([CheckerFunctionMode.__torch_function__.__code__])
     call = (frame.f_locals["args"], frame.f_locals["kwargs"]) if frame else ()
     if any(argument is tensor for argument in _argument_leaves(call)):
-        raise ReadAsNumber(numbers.varying(types))
+        raise ReadAsNumber(typed_scalars.varying(types))
 
 
 def _is_ours(failure: BaseException) -> bool:
@@ -113,18 +113,18 @@ def _call_composite(func: Function, args: Args, kwargs: Kwargs) -> object:
 
 
 def _call_checked(func: Function, args: Sequence[Any], kwargs: Kwargs) -> object:
-    if not (here.checking and enforcing()):
+    if not (checker.checking and enforcing()):
         return func(*args, **kwargs)
-    if func == _SET_DATA and setting_of(args[0]) is PLAIN:
+    if func == _SET_DATA and adapter_of(args[0]) is PLAIN:
         _set_data(*args)
         return None
     if func in _UNCHECKED or _innermost_frame(registry.unchecked_code):
         with unchecked():
             return func(*args, **kwargs)
-    if func in _READS and setting_of(args[0]) is PLAIN and (found := plain_types.existing(args[0])):
+    if func in _READS and adapter_of(args[0]) is PLAIN and (found := plain_types.existing(args[0])):
         caller = sys._getframe(2)
         if found.storage.types.partial or not is_library(caller):
-            return numbers.read(func, args[0], found.storage.types)
+            return typed_scalars.read(func, args[0], found.storage.types)
     leaves = _argument_leaves((args, kwargs)) if live.count else ()
     typed = [leaf.types for leaf in leaves if isinstance(leaf, Scalar)]
     if func in _FROM_LISTS:
@@ -132,7 +132,7 @@ def _call_checked(func: Function, args: Sequence[Any], kwargs: Kwargs) -> object
         typed += _listed(func, lists)
     if not typed:
         return func(*args, **kwargs)
-    with override(numbers=widest([here.numbers, *typed])):
+    with override(numbers=widest([checker.numbers, *typed])):
         return func(*args, **kwargs)
 
 
@@ -143,12 +143,12 @@ def _listed(func: Function, items: Sequence[object]) -> Iterator[AxisTypes]:
     for item in items:
         if isinstance(item, list | tuple):
             yield from _listed(func, item)
-        elif isinstance(item, Tensor) and setting_of(item) is PLAIN and PLAIN.is_typed(item):
+        elif isinstance(item, Tensor) and adapter_of(item) is PLAIN and PLAIN.is_typed(item):
             types = PLAIN.typed(item).types
             if types.partial:
-                raise numbers.partial_read(item, types, func.__name__)
+                raise typed_scalars.partial_read(item, types, func.__name__)
             if types.axes(V):
-                yield numbers.varying(types)
+                yield typed_scalars.varying(types)
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:
@@ -169,9 +169,9 @@ def _settle(func: Function, args: object, result: object) -> None:
     """A composite may flatten shards behind another dimension on its way, but not for good."""
     unsettled.clear()
     for output in filter(is_typed, tree_leaves(result)):
-        metadata = setting_of(output).metadata(output)
+        metadata = adapter_of(output).metadata(output)
         try:
             metadata.partition = partitions.settled(metadata.partition)
         except Violation as violation:
             op = getattr(func, "__name__", "call")
-            raise reports.error(violation, op, tensors_in(args)) from None
+            raise type_errors.error(violation, op, tensors_in(args)) from None

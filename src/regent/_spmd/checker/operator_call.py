@@ -13,11 +13,11 @@ from torch import Tensor
 from regent._common.errors import SpmdTypeError
 from regent._ir.schemas import Schema, substitute
 from regent._ir.types import CONSTANT, EQUAL, AxisTypes, P
-from regent._spmd import reports
-from regent._spmd.metadata import Lineage
-from regent._spmd.settings import TensorAdapter, operand_of, setting_of
+from regent._spmd import type_errors
+from regent._spmd.adapters import TensorAdapter, adapter_of, operand_of
+from regent._spmd.metadata import Provenance
 from regent._typecheck.axes import require_orthogonal
-from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, families
+from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, first_aliases
 from regent._typecheck.operators import Outputs, TypedCall, Verdict, origin_note, type_call
 
 Function = Callable[..., object]
@@ -30,16 +30,16 @@ class CheckedCall(NamedTuple):
     call: TypedCall
     verdict: Verdict
 
-    def lineage(self, output: int) -> Lineage:
+    def provenance(self, output: int) -> Provenance:
         before = [operand.types for operand in self.call.tensors]
-        return Lineage.of(self.verdict.results[output].types, before, origin_note(*self))
+        return Provenance.of(self.verdict.results[output].types, before, origin_note(*self))
 
 
 def alias_groups(schema: Schema, tensors: Sequence[Tensor]) -> tuple[int, ...] | None:
     """Which operands are views of each other. That matters only to a foreach write."""
     if not (schema.by_position and schema.may_write):
         return None
-    return families([id(setting_of(tensor).metadata(tensor).storage) for tensor in tensors])
+    return first_aliases([id(adapter_of(tensor).metadata(tensor).storage) for tensor in tensors])
 
 
 def check_operator(
@@ -64,7 +64,7 @@ def check_operator(
 
     def describe(tensor: Tensor) -> Operand:
         operand = operand_of(tensor, next(names))
-        types = operand.types if setting_of(tensor) is adapter else CONSTANT
+        types = operand.types if adapter_of(tensor) is adapter else CONSTANT
         covers = uses_coverage and operand.covers
         return operand._replace(types=types, covers=covers, alias_group=next(groups, None))
 
@@ -98,4 +98,4 @@ def _error(
             violation.problem = "{call} updates {1} with {0}, which is Partial on axis {axis}."
             violation.why, violation.remedy = _DRIFT, ""
     op = call.schema.name
-    return reports.error(violation, op, tensors, call.operands, retry, setup, call.written)
+    return type_errors.error(violation, op, tensors, call.operands, retry, setup, call.written)

@@ -12,7 +12,7 @@ from regent import _torch
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import I, P, R, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import reports
+from regent._spmd import type_errors
 from regent._spmd.axis_groups import AxisGroup
 from regent._spmd.collectives import type_checking
 from regent._spmd.collectives.execution import CollectiveStep, ShardLayout
@@ -230,7 +230,7 @@ def _apply(
     try:
         return type_checking.apply(conversion, step, axis, group, in_place, x)
     except SpmdTypeError as failure:
-        raise reports.without_frames(failure)  # noqa: B904
+        raise type_errors.without_frames(failure)  # noqa: B904
 
 
 def _unbatched(x: Tensor) -> Tensor:

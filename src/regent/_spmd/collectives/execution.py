@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from regent._spmd.adapters import SelfTypedFunction
 from regent._spmd.axis_groups import AxisGroup
-from regent._spmd.settings import Trusted
 from regent._typecheck.conversions import EXCHANGE, FIRST, GATHER, KEEP, PICK, PLACE, SCATTER, SUM
 
 
@@ -138,7 +138,7 @@ def _padded(shard: Tensor, layout: ShardLayout) -> Tensor:
 Run = Callable[[CollectiveStep, AxisGroup, Tensor], Tensor]
 
 
-class Differentiable(Trusted):
+class Differentiable(SelfTypedFunction):
     @staticmethod
     def forward(
         ctx: Any, tensor: Tensor, step: CollectiveStep, group: AxisGroup, run: Run

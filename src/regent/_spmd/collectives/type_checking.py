@@ -11,13 +11,13 @@ from torch import Tensor
 from regent import _torch
 from regent._common.call_sites import call_site
 from regent._ir.types import UNTYPED, Axis, AxisTypes, P, R, V
-from regent._spmd import reports
-from regent._spmd.ambient import enforcing, here, unchecked
+from regent._spmd import type_errors
+from regent._spmd.adapters import PLAIN, TensorAdapter, adapter_of, is_remote, is_typed
 from regent._spmd.axis_groups import AxisGroup
 from regent._spmd.collectives import execution
 from regent._spmd.collectives.execution import CollectiveStep, Differentiable, Run
+from regent._spmd.context import checker, enforcing, unchecked
 from regent._spmd.debug import replicas, rerun
-from regent._spmd.settings import PLAIN, TensorAdapter, is_remote, is_typed, setting_of
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck import conversions, local
 from regent._typecheck.conversions import GATHER, KEEP, SCATTER, SUM, Conversion
@@ -50,9 +50,9 @@ def apply(
         return _torch.beneath_vmap(again, x)
     _require_backward_dtype(conversion.function, step, x)
     is_noop = conversion.row is conversions.UNCHANGED and step.is_identity(x.dtype)
-    if torch.compiler.is_compiling() or not (is_remote(x) or here.checking or is_typed(x)):
+    if torch.compiler.is_compiling() or not (is_remote(x) or checker.checking or is_typed(x)):
         return x if is_noop else _run(step, group, execution.run, x, in_place)
-    adapter = setting_of(x)
+    adapter = adapter_of(x)
     axes, operand, setup = adapter.resolve(x, axis), adapter.operand(x), adapter.setup(x)
     is_checked = adapter.is_checked(x) and enforcing()
     setup = setup if is_checked else setup._replace(check_mode=CheckMode.UNCHECKED)
@@ -67,7 +67,9 @@ def apply(
         if in_place and is_checked and not setup.needs_grad(operand):
             typed = overwritten(adapter, x, operand, typed)
     except Violation as violation:
-        raise reports.error(violation, conversion.function, [x], [operand], check, setup) from None
+        raise type_errors.error(
+            violation, conversion.function, [x], [operand], check, setup
+        ) from None
     if is_checked:
         adapter.use(x, used)
     if is_noop:
@@ -78,7 +80,7 @@ def apply(
         result = _run(step, group, functools.partial(_run_typed, axes), x, in_place)
         if not in_place and step.is_identity(x.dtype):
             adapter.separate(result)
-    is_paused = here.check_mode is CheckMode.UNCHECKED or not adapter.is_checked(x)
+    is_paused = checker.check_mode is CheckMode.UNCHECKED or not adapter.is_checked(x)
     if is_paused and not in_place:
         typed = Typed(typed.types.loosened() if adapter.is_remote else UNTYPED)
     if not in_place or adapter.covers(x):
@@ -87,7 +89,7 @@ def apply(
         # The step has typed it already, which hides the change from `assign`.
         storage = adapter.metadata(result).storage
         storage.origins = {**storage.origins, **dict.fromkeys(axes, (call_site(), note))}
-    if here.debug and is_checked:
+    if checker.debug and is_checked:
         replicas.check(result, conversion.function)
     return result
 
@@ -140,7 +142,7 @@ def _run_typed(
     axes: Sequence[Axis], step: CollectiveStep, group: AxisGroup, tensor: Tensor
 ) -> Tensor:
     """Type the result by what the step does to the data, which is all that backward needs."""
-    adapter = setting_of(tensor)
+    adapter = adapter_of(tensor)
     with unchecked():
         result = execution.run(step, group, tensor)
     if result is not tensor and (adapter.is_remote or adapter.tracks_backward()):
@@ -177,7 +179,7 @@ def copy_back(adapter: TensorAdapter, x: Tensor, result: Tensor) -> Tensor:
         overwritten(adapter, x, operand, typed)
     except Violation as violation:
         if enforcing():
-            raise reports.error(violation, "all_reduce", [x], [operand]) from None
+            raise type_errors.error(violation, "all_reduce", [x], [operand]) from None
     with unchecked():
         x.copy_(result)
     adapter.assign(x, typed, "calls all_reduce", [result])

@@ -19,11 +19,11 @@ from torch import Tensor
 from regent import _torch
 from regent._common.call_sites import full_site, user_frame
 from regent._ir.types import EQUAL, Axis, P, V
-from regent._spmd import reports
-from regent._spmd.ambient import override, unchecked
+from regent._spmd import type_errors
+from regent._spmd.adapters import adapter_of, is_remote, operand_of, tensors_in
+from regent._spmd.context import override, unchecked
 from regent._spmd.debug import full_tensor, gradcheck, replicas
 from regent._spmd.debug.rerun import RankSet, Sample, SavedCall, Untestable
-from regent._spmd.settings import is_remote, operand_of, setting_of, tensors_in
 from regent._torch import tree_leaves
 from regent._typecheck.operands import CheckMode, Typed
 
@@ -46,14 +46,14 @@ def verified(
     tensors = [t for t in tensors if is_remote(t)] or tensors
     if not tensors or not all(map(_is_testable, tensors)):
         return typed(*args, **kwargs)
-    like, adapter = tensors[0], setting_of(tensors[0])
+    like, adapter = tensors[0], adapter_of(tensors[0])
     before = {id(t): _sample(names.get(id(t), "an argument"), t) for t in tensors}
     result = typed(*args, **kwargs)
     inputs = {id(tensor): _with_asserted(before[id(tensor)], tensor) for tensor in tensors}
     outputs = {
         at: _sample(f"output {at}", leaf)
         for at, leaf in enumerate(tree_leaves(result))
-        if isinstance(leaf, Tensor) and setting_of(leaf) is adapter and _is_testable(leaf)
+        if isinstance(leaf, Tensor) and adapter_of(leaf) is adapter and _is_testable(leaf)
     }
     samples = [*inputs.values(), *outputs.values()]
     axes = sorted({axis for sample in samples for axis in sample.typed.types.by_axis}, key=str)
@@ -71,7 +71,7 @@ def verified(
 
 
 def _is_testable(tensor: Tensor) -> bool:
-    adapter = setting_of(tensor)
+    adapter = adapter_of(tensor)
     if tensor.is_meta or _torch.is_batched(tensor) or _torch.is_dtensor(tensor):
         return False
     return tensor.layout == torch.strided and (not adapter.is_remote or adapter.is_typed(tensor))
@@ -122,7 +122,7 @@ def _test_backward(call: SavedCall) -> None:
         try:
             if fault := gradcheck.fault(call, source):
                 problem = f"the backward of {call.name} does not fit its declared types."
-                raise reports.error_at_caller(problem, f"Tested on this call's data, {fault}")
+                raise type_errors.error_at_caller(problem, f"Tested on this call's data, {fault}")
         except Untestable as reason:
             doubts.append(reason)
     if doubts:
@@ -203,7 +203,7 @@ class _ShardComparison:
         declared = full_tensor.shown(output.typed, axes)
         problem = f"{output.name} of {self._name} is declared {declared}"
         if fitting:
-            raise reports.error_at_caller(
+            raise type_errors.error_at_caller(
                 f"{problem}, but it is {full_tensor.shown(fitting[0], axes)}.",
                 "Only so do the ranks' shards make up what the function gives on full tensors.",
             )
@@ -222,7 +222,7 @@ class _ShardComparison:
                     f"on full tensors it differs by a factor of {size}, which is right only if "
                     "the number of ranks is built in"
                 )
-        raise reports.error_at_caller(
+        raise type_errors.error_at_caller(
             f"{problem}, but its shards do not make up what the function gives on full tensors.",
             "No type would fit. It may mix elements along a sharded dimension, or be nonlinear in "
             "a Partial argument.",

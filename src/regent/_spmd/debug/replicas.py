@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from regent._ir.types import EQUAL
-from regent._spmd import reports
-from regent._spmd.ambient import enforcing, here, unchecked
+from regent._spmd import type_errors
+from regent._spmd.adapters import adapter_of, is_remote
 from regent._spmd.axis_groups import AxisGroup
-from regent._spmd.settings import is_remote, setting_of
+from regent._spmd.context import checker, enforcing, unchecked
 from regent._typecheck.operands import Violation
 
 
 def check(tensor: Tensor, op: str) -> None:
     """Does nothing outside debug mode. Every rank has to call this, since it communicates."""
-    if not (here.debug and enforcing()):
+    if not (checker.debug and enforcing()):
         return
-    adapter = setting_of(tensor)
+    adapter = adapter_of(tensor)
     types = adapter.typed(tensor).types
     if types.blank or tensor.is_meta or tensor.layout != torch.strided:
         return
@@ -32,7 +32,7 @@ def check(tensor: Tensor, op: str) -> None:
                 "A declaration is false, or a number that depends on the rank went into it.",
                 "Declare it V, or wrap such a number in Scalar(value, {{{axis}: V}}).",
             )
-            raise reports.error(violation, op, [tensor])
+            raise type_errors.error(violation, op, [tensor])
 
 
 def _disagree(tensor: Tensor, group: AxisGroup) -> bool:
@@ -41,7 +41,7 @@ def _disagree(tensor: Tensor, group: AxisGroup) -> bool:
             return True
         if not tensor.numel():
             return False
-        return setting_of(tensor).any_rank(differ(group.all_gather(tensor.detach())))
+        return adapter_of(tensor).any_rank(differ(group.all_gather(tensor.detach())))
 
 
 def is_ragged(tensor: Tensor, group: AxisGroup) -> bool:

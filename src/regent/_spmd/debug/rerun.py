@@ -21,8 +21,8 @@ from regent import _torch
 from regent._ir.types import Axis
 from regent._ir.writes import schema_of
 from regent._spmd import generator_types
+from regent._spmd.adapters import adapter_of, is_remote, tensors_in
 from regent._spmd.axis_groups import AxisGroup, LocalAxisGroup
-from regent._spmd.settings import is_remote, setting_of, tensors_in
 from regent._torch import Op, storage_id, tree_leaves, tree_map_only
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Typed
@@ -78,7 +78,7 @@ _unsharded_axes: ContextVar[Sequence[Axis]] = ContextVar("unsharded", default=()
 
 def axis_group_of(tensor: Tensor, axis: object) -> AxisGroup:
     """The group for a typed collective, which in a rerun on full tensors is this rank alone."""
-    adapter = setting_of(tensor)
+    adapter = adapter_of(tensor)
     if unsharded := _unsharded_axes.get():
         inside = {part in unsharded for part in adapter.resolve(tensor, axis)}
         if inside == {True}:
@@ -181,7 +181,7 @@ class SavedCall(NamedTuple):
                     leaves = tree_leaves(self.function(*args, **kwargs))
                     result = then([leaves[at] for at in self.outputs])
                 for tensor in filter(is_remote, _strided(result)):  # A worker may have failed.
-                    setting_of(tensor).any_rank(tensor.detach().any())
+                    adapter_of(tensor).any_rank(tensor.detach().any())
             except Untestable as reason:
                 problem = str(reason)
             except Exception as failure:

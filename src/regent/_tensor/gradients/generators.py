@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from regent import _torch
 from regent._common.call_sites import Site, call_site
 from regent._session import captures
-from regent._spmd.gradients import typed_result
+from regent._spmd.gradient_types import typed_result
 from regent._tensor.backward import stream_of
 from regent._tensor.coroutines import ThreadCoroutine
 from regent._tensor.gradients.order import AutogradSubgraph
@@ -49,7 +49,7 @@ def grad_generator(
     grad_outputs = [grad_roots] if isinstance(grad_roots, Tensor) else list(grad_roots or ())
     if grad_outputs and len(grad_outputs) != len(outputs):
         raise ValueError(f"there are {len(outputs)} roots, but {len(grad_outputs)} grad_roots")
-    made = _torch.make_seeds(outputs, grad_outputs or [None] * len(outputs))
+    made = _torch.make_grad_outputs(outputs, grad_outputs or [None] * len(outputs))
     return _BackwardPass(outputs, made, targets).gradients(call_site())
 
 

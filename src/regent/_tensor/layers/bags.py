@@ -10,8 +10,8 @@ from torch import Tensor
 
 from regent import _torch
 from regent._ir.writes import schema_of
-from regent._spmd.settings import Trusted
-from regent._tensor.layers.rows import split_sum, splitting
+from regent._spmd.adapters import SelfTypedFunction
+from regent._tensor.layers.rows import scatter_partial, sharding_axes
 from regent._tensor.tensor import WrapperTensor
 from regent._torch import Op
 
@@ -19,10 +19,10 @@ aten = torch.ops.aten
 _SUM, _MEAN = 0, 1
 
 
-class _SplitBags(Trusted):
+class _SplitBags(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, sums: Tensor, axes: list[int]) -> object:
-        result = split_sum(sums, 0, axes, "embedding_bag")
+        result = scatter_partial(sums, 0, axes, "embedding_bag")
         return result.clone() if result is sums else result
 
     @staticmethod
@@ -41,7 +41,7 @@ def _by_lookup(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
-    count, axes = len(offsets) - include_last_offset, splitting(indices, 0)
+    count, axes = len(offsets) - include_last_offset, sharding_axes(indices, 0)
     positions = torch.arange(len(indices), device=offsets.device)
     # What precedes the first offset is in bag -1, which is an error as it is for the kernel.
     bags = torch.searchsorted(offsets[:count].contiguous(), positions, right=True) - 1
@@ -64,7 +64,7 @@ def _by_lookup(
 def _embedding_bag(op: Op, *args: object, **kwargs: object) -> object:
     named = schema_of(op).named(args, kwargs)
     weight, indices, mode = named["weight"], named["indices"], named.get("mode", _SUM)
-    is_split = splitting(indices, 0) or splitting(weight, 0) or splitting(weight, -1)
+    is_split = sharding_axes(indices, 0) or sharding_axes(weight, 0) or sharding_axes(weight, -1)
     is_sparse = named.get("sparse") and any(isinstance(t, WrapperTensor) for t in (weight, indices))
     # The kernel has its own way to break a tie for the maximum, and to count frequencies.
     is_linear = mode in (_SUM, _MEAN) and not named.get("scale_grad_by_freq")

@@ -19,12 +19,13 @@ from torch import Tensor
 from regent import _torch
 from regent._ir.layout import Factor, Sharding, join
 from regent._session import captures
-from regent._spmd.settings import Trusted
-from regent._tensor.layers.rows import on_controller, split_sum, splitting
+from regent._spmd.adapters import SelfTypedFunction
+from regent._tensor.layers.rows import on_controller, scatter_partial, sharding_axes
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.redistribution import allocate, assign
 from regent._tensor.tensor import WrapperTensor, defer, place_of, ready
 from regent._torch import Op
+from regent._torch.device import is_on_gpu
 
 aten = torch.ops.aten
 _REASON = "a packed sequence"
@@ -46,7 +47,7 @@ def _pad_with(padded: Tensor, occupied: Tensor, value: float) -> Tensor:
 
 
 def _beside(tensor: Tensor, plain: Tensor) -> Tensor:
-    if not tensor.is_cuda:
+    if not is_on_gpu(tensor):
         return plain
     return tensor.new_empty(plain.shape, dtype=plain.dtype).copy_(plain)
 
@@ -77,9 +78,9 @@ def pack(padded: Any, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tenso
         kept, batch_sizes = aten._pack_padded_sequence(blank, lengths, False)
     if len(batch_sizes) > len(padded):
         raise RuntimeError(f"a length of {len(batch_sizes)} exceeds the {len(padded)} steps given")
-    occupied, axes = _occupied(batch_sizes), splitting(padded, 1)
+    occupied, axes = _occupied(batch_sizes), sharding_axes(padded, 1)
     if not axes or captures.current():
-        return split_sum(_Unpacked(padded, occupied).rows(), 0, axes, _REASON), batch_sizes
+        return scatter_partial(_Unpacked(padded, occupied).rows(), 0, axes, _REASON), batch_sizes
     padded = _pad_with(padded[: len(occupied)], occupied, 0)
     place, spec = place_of(padded), padded._ref.spec.with_shape((len(kept), *padded.shape[2:]))
     cut = join([Factor(len(kept), tuple(axes))], place.grid.shape)
@@ -89,7 +90,7 @@ def pack(padded: Any, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tenso
     return data, batch_sizes
 
 
-class _Pad(Trusted):
+class _Pad(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, data: WrapperTensor, batch_sizes: Tensor) -> Tensor:
         occupied = _occupied(batch_sizes)
@@ -97,7 +98,9 @@ class _Pad(Trusted):
         if isinstance(pending, _Unpacked) and torch.equal(pending.occupied, occupied):
             return pending.padded.clone()
         positions = occupied.flatten().cumsum(0).view_as(occupied) - 1
-        return _pad_with(split_sum(data[positions], 1, splitting(data, 0), _REASON), occupied, 0)
+        return _pad_with(
+            scatter_partial(data[positions], 1, sharding_axes(data, 0), _REASON), occupied, 0
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> object:

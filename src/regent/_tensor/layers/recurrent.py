@@ -12,9 +12,9 @@ from torch.autograd import forward_ad
 
 from regent import _torch
 from regent._ir.kernels.recurrent import RecurrentCell, rnn_layer, rnn_layer_backward, run_layer
-from regent._spmd.settings import Trusted
+from regent._spmd.adapters import SelfTypedFunction
 from regent._tensor.layers import packed
-from regent._tensor.layers.rows import on_controller, split_alike, splitting
+from regent._tensor.layers.rows import on_controller, sharding_axes, split_alike
 from regent._tensor.tensor import WrapperTensor
 from regent._torch import Op, tree_leaves
 
@@ -32,7 +32,7 @@ def _backward(
     cell: RecurrentCell, lengths: Tensor | None, tensors: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> list[Tensor]:
     x, lengths, state, weights = _operands(cell, lengths, tensors)
-    if splitting(x, 1):
+    if sharding_axes(x, 1):
         # Given a choice, the planner would rather gather the batch than sum the weights'
         # gradients. It does not know that those share a bucket, nor what a layer costs to run.
         alike = functools.partial(split_alike, model=x, model_dim=1, reason=cell.mode)
@@ -41,7 +41,7 @@ def _backward(
     return rnn_layer_backward(list(grads), x, lengths, state, weights, *cell)
 
 
-class _Layer(Trusted):
+class _Layer(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, cell: RecurrentCell, lengths: Tensor | None, *tensors: Tensor) -> object:
         ctx.cell, ctx.lengths = cell, lengths

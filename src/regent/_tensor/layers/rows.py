@@ -15,26 +15,26 @@ from regent import _torch
 from regent._ir.layout import Factor, Sharding, axes_of, join
 from regent._session import captures
 from regent._tensor import reads
-from regent._tensor.constants import upload
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.redistribution import moved
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
+from regent._tensor.uploads import upload
 
 
-def splitting(tensor: Tensor, dim: int) -> list[int]:
+def sharding_axes(tensor: Tensor, dim: int) -> list[int]:
     """The mesh axes that split this dimension."""
     sharding = tensor._ref.spec.sharding if isinstance(tensor, WrapperTensor) else None
     return axes_of(sharding.cuts[dim]) if sharding else []
 
 
-def split_sum(tensor: Any, dim: int, axes: Sequence[int], reason: str) -> Tensor:
+def scatter_partial(tensor: Any, dim: int, axes: Sequence[int], reason: str) -> Tensor:
     """`tensor`, with the sums that are pending along `axes` scattered over `dim`.
 
     It only saves time, so strict mode goes without. It is not differentiable.
     """
     sharding = tensor._ref.spec.sharding
     axes = [axis for axis in axes if sharding and axis in sharding.partial_axes]
-    if not axes or splitting(tensor, dim) or explain.is_strict():
+    if not axes or sharding_axes(tensor, dim) or explain.is_strict():
         return tensor
     cut = join([Factor(tensor.shape[dim], tuple(axes))], sharding.mesh)
     left = tuple(term for term in sharding.partial if term[0] not in axes)

@@ -24,13 +24,13 @@ from regent._ir.specs import contiguous_strides
 from regent._ir.writes import schema_of
 from regent._tensor import reads
 from regent._tensor.checks import refusal
-from regent._tensor.constants import upload, warn_if_large
-from regent._tensor.layers.rows import split_sum, splitting
+from regent._tensor.layers.rows import scatter_partial, sharding_axes
 from regent._tensor.places import Place
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.fallbacks import at_position
-from regent._tensor.sharded.redistribution import finished, replicated
+from regent._tensor.sharded.redistribution import reduce_partial, replicated
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
+from regent._tensor.uploads import upload, warn_if_large
 from regent._torch import Op, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -162,7 +162,7 @@ def _coalesce(x: Sparse) -> Sparse:
     keys, slots = torch.unique(flat, return_inverse=True)
     sums: Any = values.new_zeros(len(keys), *values.shape[1:]).index_add(0, slots, values)
     indices = torch.stack([keys // step % size for step, size in zip(steps, sizes, strict=True)])
-    return Sparse(x.shape, Entries(indices, finished(sums, "coalesce"), is_coalesced=True))
+    return Sparse(x.shape, Entries(indices, reduce_partial(sums, "coalesce"), is_coalesced=True))
 
 
 def _coalesced(x: Sparse, name: str) -> Entries:
@@ -254,7 +254,7 @@ def _mm(a: Any, b: Any) -> Any:
     if sparse is b:
         return _mm(_transpose(b), a.t()).t().contiguous()
     product = sparse_mm(a.entries.indices, a.entries.values, b, a.shape[0])
-    return split_sum(product, 0, splitting(b, 0), "a sparse product")
+    return scatter_partial(product, 0, sharding_axes(b, 0), "a sparse product")
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: complex = 1, alpha: complex = 1) -> object:

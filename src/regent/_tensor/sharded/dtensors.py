@@ -8,9 +8,9 @@ import torch
 
 from regent._actors.encoding import Shards
 from regent._comm.dtensors import AsDTensor, dtensor_placements
-from regent._tensor import handover
+from regent._tensor import actor_tensors
 from regent._tensor.containers import map_tensors
-from regent._tensor.sharded.placing import require_global
+from regent._tensor.sharded.global_tensors import require_global
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of
 
 
@@ -18,7 +18,7 @@ class _Marked(AsDTensor):
     tensor: WrapperTensor
 
     def _reduce_for_actors(self, shards: Shards | None) -> tuple[object, ...]:
-        return self.__reduce__() if shards is None else handover.reduce_as_dtensor(self.tensor)
+        return self.__reduce__() if shards is None else actor_tensors.reduce_as_dtensor(self.tensor)
 
 
 def as_dtensor(obj: object) -> Any:

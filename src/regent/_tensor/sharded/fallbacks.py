@@ -79,7 +79,7 @@ def _copy_back(target: WrapperTensor, copy: WrapperTensor, name: str) -> None:
 
 
 @dataclass
-class Expand(Fallback):
+class Decomposition(Fallback):
     """Run a function of other operators in this one's place."""
 
     function: Callable[[NamedArgs], object]

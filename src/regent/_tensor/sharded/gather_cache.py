@@ -16,10 +16,10 @@ import torch
 
 from regent._common.call_sites import call_site
 from regent._ir import layout
-from regent._ir.layout import Cut
+from regent._ir.layout import DimSharding
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
-from regent._protocol.failures import Effects
+from regent._protocol.effects import Effects
 from regent._protocol.messages import ResizeStorage
 from regent._tensor.dispatch import run
 from regent._tensor.sharded.buckets import Bucket, kind_of
@@ -51,7 +51,7 @@ def _gathered_spec(spec: Spec, axes: tuple[int, ...], dtype: torch.dtype) -> Spe
 
 
 @functools.lru_cache(maxsize=4096)
-def _cut_of_storage(spec: Spec) -> Cut | None:
+def _cut_of_storage(spec: Spec) -> DimSharding | None:
     """Which elements of a dense tensor's storage each rank holds. None for all."""
     if spec.sharding is None:
         return None

@@ -10,14 +10,14 @@ import torch
 
 from regent._ir.types import EQUAL, AxisTypes, I, P, R, V
 from regent._sharding.placements import Placement, Placements, S, show
-from regent._spmd import gradients, reports
-from regent._spmd.ambient import enforcing
+from regent._spmd import gradient_types, type_errors
+from regent._spmd.context import enforcing
 from regent._tensor.activation import Activation
 from regent._tensor.remote_tensor import RemoteTensor
+from regent._tensor.sharded.global_tensors import sharding_for
 from regent._tensor.sharded.local_view import FromLocal, to_local
-from regent._tensor.sharded.placing import sharding_for
+from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.tensor import WrapperTensor, is_global, place_of
-from regent._tensor.typed import REMOTE
 from regent._torch import tree_leaves, tree_map_only
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Operand, Violation
@@ -51,14 +51,16 @@ def from_local(tensor: torch.Tensor, /, **placements: Placement) -> RemoteTensor
     try:
         axis_types = check([operand])
     except Violation as violation:
-        raise reports.error(violation, "from_local", [tensor], [operand], check, setup) from None
+        raise type_errors.error(
+            violation, "from_local", [tensor], [operand], check, setup
+        ) from None
     if setup.needs_grad(operand) and enforcing():
         REMOTE.use(tensor, axis_types.used())
     stated = {name: local_type(p) for name, p in placements.items() if p is not R and p is not I}
     types = tuple(stated.get(name) or axis_types.by_axis.get(name, R) for name in grid.names)
     result: RemoteTensor = FromLocal.apply(tensor, sharding, types)
     if result.grad_fn is not None:
-        gradients.gateways.add(result.grad_fn)
+        gradient_types.gateways.add(result.grad_fn)
     return result
 
 

@@ -21,20 +21,20 @@ from regent._ir.specs import Spec
 from regent._ir.types import EQUAL, AxisType, AxisTypes, I, P, R, V, View
 from regent._sharding import placements as placing
 from regent._sharding.placements import Placement
-from regent._sharding.templates import CrossTemplate, shard_spec
-from regent._spmd import reports
-from regent._spmd.settings import Trusted
+from regent._sharding.templates import LocalViewTemplate, shard_spec
+from regent._spmd.adapters import SelfTypedFunction
+from regent._spmd.error_messages import line
 from regent._tensor import streams
 from regent._tensor.checks import check_call
-from regent._tensor.constants import upload
+from regent._tensor.local_aliases import LocalView, ReadOnlyAlias
 from regent._tensor.places import Place, State
 from regent._tensor.plans import OpPlan, cached
-from regent._tensor.read_only import LocalView, ReadOnlyAlias
 from regent._tensor.sharded import explain
-from regent._tensor.sharded.placing import as_global, redistributed, require_global
+from regent._tensor.sharded.global_tensors import as_global, redistributed, require_global
 from regent._tensor.sharded.redistribution import copy_spec, moves_between, traffic_of
+from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, rebind, settle, sharding_of
-from regent._tensor.typed import REMOTE
+from regent._tensor.uploads import upload
 from regent._typecheck.operands import Partition, Typed, partition_of
 
 #: One type for each dimension of the mesh.
@@ -55,7 +55,7 @@ def _convert(tensor: WrapperTensor, spec: Spec, state: State, shares: bool) -> W
         name = "from_local" if state.view is View.GLOBAL else "to_local"
         check_call(name, [("tensor", tensor)], place)
         outputs = (fresh(spec, 1),)
-        template = CrossTemplate(name=name, outputs=outputs, grid=place.grid, shares=shares)
+        template = LocalViewTemplate(name=name, outputs=outputs, grid=place.grid, shares=shares)
         return OpPlan(template, state)
 
     key = ("cross", ref.spec, ref.storage.state, spec, state, shares, streams.active.get())
@@ -96,7 +96,7 @@ def _partition(sharding: Sharding, names: Sequence[str]) -> Partition:
     return partition_of([tuple(names[axis] for axis in each) for each in axes])
 
 
-class _ToLocal(Trusted):
+class _ToLocal(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: WrapperTensor, types: Types, in_backward: bool) -> WrapperTensor:
         ctx.sharding, ctx.types, ctx.place = sharding_of(tensor), types, place_of(tensor)
@@ -123,12 +123,12 @@ def _check_gradient(wanted: AxisTypes, grad: WrapperTensor, site: Site) -> None:
         if grad._ref.storage.types.declared(axis) in (V, P):
             raise SpmdTypeError(
                 f'the gradient of these shards has to be equal on axis "{axis}", but it may differ.'
-                f"\n  {reports.line(site)}\nUnchecked code, such as a hook, used them differently "
+                f"\n  {line(site)}\nUnchecked code, such as a hook, used them differently "
                 f"on each rank. To have the ranks' gradients summed, use to_local({axis}=R)."
             )
 
 
-class FromLocal(Trusted):
+class FromLocal(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: WrapperTensor, sharding: Sharding, types: Types) -> WrapperTensor:
         ctx.sharding, ctx.types, ctx.place = sharding, types, place_of(tensor)
@@ -156,7 +156,7 @@ def to_local(tensor: WrapperTensor, /, **types: Placement) -> Any:
                 f"the tensor is not split over {grid.names[axis]!r}. Say how, with S(d)."
             )
     changes = {name: kind for name, kind in types.items() if kind is not V}
-    sharding = placing.place(now.finished(), grid.names, changes)
+    sharding = placing.place(now.without_partial(), grid.names, changes)
     if not sharding.is_even:
         raise ValueError(
             f"a per-rank tensor has one shape on all ranks, and this one is split unevenly: "

@@ -16,7 +16,7 @@ from regent._sharding.rule import Call, Factors
 from regent._sharding.scaling import divides, is_moderate
 from regent._sharding.strategy import Strategy
 from regent._tensor.plans import OpPlan, assemble
-from regent._tensor.sharded.fallbacks import Expand, Fallback, RedistributeOperands
+from regent._tensor.sharded.fallbacks import Decomposition, Fallback, RedistributeOperands
 from regent._tensor.tensor import WrapperTensor
 from regent._torch import in_backward
 
@@ -54,7 +54,7 @@ def guarded(plan: OpPlan, schema: Schema, args: Args, kwargs: Kwargs) -> OpPlan 
         return plan
     tensors = instances(WrapperTensor, schema.named(args, kwargs))
     shardings = enumerate(tensor._ref.spec.sharding for _, tensor in tensors)
-    if not (targets := {at: s.finished() for at, s in shardings if s and s.partial}):
+    if not (targets := {at: s.without_partial() for at, s in shardings if s and s.partial}):
         return plan
     remedies = ["a pending sum is scaled by infinity or divided by zero: redistribute it first"]
     sum_first = RedistributeOperands(schema, targets, plan.writes, (), remedies.copy)
@@ -92,7 +92,7 @@ def widened(
     if (is_product or is_gradient or "backward" in call.name) and _may_round(output):
         return None
     op = getattr(torch.ops.aten, call.name)
-    return Expand(schema, functools.partial(_in_float32, op, output.dtype), prediction)
+    return Decomposition(schema, functools.partial(_in_float32, op, output.dtype), prediction)
 
 
 def _may_round(result: Spec) -> bool:

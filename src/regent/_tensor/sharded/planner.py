@@ -16,13 +16,18 @@ from regent._ir.layout import Sharding
 from regent._ir.schemas import Kwargs, NamedArgs, Schema, instances
 from regent._ir.specs import Spec
 from regent._sharding import placements, rule
-from regent._sharding.local import Share
+from regent._sharding.local import ShardedCall
 from regent._sharding.redistribution import cheapest
 from regent._sharding.rule import Call, Decompose, Factors
-from regent._sharding.strategy import Problem, Strategy
+from regent._sharding.strategy import Strategy, StrategySpace
 from regent._tensor.places import Place
 from regent._tensor.sharded import fallbacks
-from regent._tensor.sharded.fallbacks import Expand, Fallback, RedistributeOperands, UnrollForeach
+from regent._tensor.sharded.fallbacks import (
+    Decomposition,
+    Fallback,
+    RedistributeOperands,
+    UnrollForeach,
+)
 from regent._tensor.sharded.pending_sums import widened
 from regent._tensor.sharded.redistribution import costs_for, moves_between, traffic_of
 from regent._tensor.tensor import WrapperTensor, sharding_in
@@ -45,7 +50,7 @@ class GlobalCall:
         self._specs = [spec for _, spec in found]
         self._current = [sharding_in(place, spec) for spec in self._specs]
         if schema.ignores_values:
-            self._current = [sharding.finished() for sharding in self._current]
+            self._current = [sharding.without_partial() for sharding in self._current]
         # Rules count operands in the schema's order and without ``out=``; calls need not.
         order = [argument.name for argument in schema.arguments if not argument.is_out]
         self._inputs = [at for name in order for at, (n, _) in enumerate(found) if n == name]
@@ -53,8 +58,8 @@ class GlobalCall:
         if prediction and prediction.result is None:  # In place, on the first list.
             self._slots = [Slot(at, True) for at in written if found[at][0] == order[0]]
 
-    def plan(self, random: bool) -> Share | Fallback | None:
-        """A `Share` if the kernel can run on the shards as they are. None if they are whole."""
+    def plan(self, random: bool) -> ShardedCall | Fallback | None:
+        """A `ShardedCall` if the kernel can run on the shards as they are. None if unsharded."""
         is_whole = all(spec.sharding is None for spec in self._specs)
         if is_whole and not random:
             return None
@@ -68,7 +73,7 @@ class GlobalCall:
         if isinstance(answer, Factors):
             return self._by_rule(call, answer)
         if isinstance(answer, Decompose) and self._prediction:
-            return Expand(self._schema, answer.function, self._prediction)
+            return Decomposition(self._schema, answer.function, self._prediction)
         return None if is_whole else self._without_rule()
 
     def is_product(self) -> bool:
@@ -88,17 +93,19 @@ class GlobalCall:
         position = slot.position
         return self._specs[position] if slot.is_operand else self._prediction.outputs[position].spec
 
-    def _by_rule(self, call: Call, factors: Factors) -> Share | Fallback:
-        problem = Problem(call, factors, self._place.grid.shape)
+    def _by_rule(self, call: Call, factors: Factors) -> ShardedCall | Fallback:
+        problem = StrategySpace(call, factors, self._place.grid.shape)
         current = [self._current[at] for at in self._inputs]
-        if factors.pieces and not problem.offered(current).keys().isdisjoint(factors.pieces_for):
+        if factors.decomposition and not problem.offered(current).keys().isdisjoint(
+            factors.decompose_on
+        ):
             assert self._prediction is not None
-            return Expand(self._schema, factors.pieces, self._prediction)
+            return Decomposition(self._schema, factors.decomposition, self._prediction)
         possible = []
         for strategy in problem.candidates(current, writes=bool(self._written)):
             needs = self._needs(strategy)
             if needs == self._current:
-                share = Share.of(problem.mesh, strategy, factors, call.outputs)
+                share = ShardedCall.of(problem.mesh, strategy, factors, call.outputs)
                 return widened(self._schema, call, factors, strategy, self._prediction) or share
             if needs is not None:
                 possible.append((strategy, needs))
@@ -125,7 +132,7 @@ class GlobalCall:
         whole = self._replicated()
         return [needs.get(at, whole[at]) for at in range(len(self._specs))]
 
-    def _for_lists(self, function: rule.RuleFunction) -> Share | Fallback | None:
+    def _for_lists(self, function: rule.RuleFunction) -> ShardedCall | Fallback | None:
         """One choice per position. If every position fits as it is, one kernel serves them all."""
         lists = [v for v in self._named.values() if isinstance(v, list | tuple) and v]
         length = len(lists[0]) if lists else 0
@@ -143,7 +150,7 @@ class GlobalCall:
         outputs = tuple(sharding_in(self._place, spec) for spec in lists[0])
         strategy = Strategy(tuple(self._current[at] for at in self._inputs), outputs, {}, ())
         specs = [self._spec_at(slot) for slot in self._slots]
-        return Share(self._place.grid.shape, strategy, None, None, specs)
+        return ShardedCall(self._place.grid.shape, strategy, None, None, specs)
 
     def _without_rule(self) -> Fallback:
         schema, prediction = self._schema, self._prediction
@@ -151,7 +158,9 @@ class GlobalCall:
         is_pure = prediction and not self._written and not self._viewed() and not schema.random
         if prediction and is_pure and decomposition and schema not in fallbacks.decomposing.get():
             gather = self._gather()
-            return Expand(schema, functools.partial(_decompose, decomposition, gather), prediction)
+            return Decomposition(
+                schema, functools.partial(_decompose, decomposition, gather), prediction
+            )
         return self._gather()
 
     def _replicated(self) -> list[Sharding]:

@@ -87,7 +87,7 @@ def locate(ref: TensorRef) -> tuple[StorageMeta, int, list[int]]:
     return storage, offset, strides
 
 
-def any_mirrored(tensors: Sequence[WrapperTensor], positions: Sequence[int]) -> bool:
+def any_redistributed(tensors: Sequence[WrapperTensor], positions: Sequence[int]) -> bool:
     return any(isinstance(tensors[at]._ref.storage.link, RedistributedView) for at in positions)
 
 

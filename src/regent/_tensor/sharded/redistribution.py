@@ -97,12 +97,14 @@ def assign(target: WrapperTensor, source: WrapperTensor, reason: str, notify: bo
         storage.state = storage.state.place.global_state
 
 
-def finished(tensor: WrapperTensor, reason: str | None, keep_sums: bool = False) -> WrapperTensor:
+def reduce_partial(
+    tensor: WrapperTensor, reason: str | None, keep_sums: bool = False
+) -> WrapperTensor:
     """`tensor` with its partial placements reduced."""
     sharding = tensor._ref.spec.sharding
     if sharding is None or all(keep_sums and how == "sum" for _, how in sharding.partial):
         return tensor
-    return moved(tensor, sharding.finished(), reason)
+    return moved(tensor, sharding.without_partial(), reason)
 
 
 @exclusive

@@ -14,7 +14,7 @@ from regent._worker.values import Values
 
 _INSTRUMENTS: dict[str, Callable[[Values, Groups, bool], object]] = {
     "board": lambda values, groups, owns_process: TensorBoardWriter(),
-    "census": lambda values, groups, owns_process: MemoryTracker(values, groups.on_gpu),
+    "memory_tracker": lambda values, groups, owns_process: MemoryTracker(values, groups.on_gpu),
     "kernels": lambda values, groups, owns_process: KernelProfiler(groups.on_gpu, owns_process),
     "stopwatch": lambda values, groups, owns_process: Stopwatch(),
 }

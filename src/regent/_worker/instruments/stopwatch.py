@@ -20,7 +20,7 @@ class Stopwatch:
     def start(self, region: int, on_gpu: bool) -> None:
         self._open[region] = record_event(enable_timing=True) if on_gpu else time.perf_counter()
 
-    def stop(self, region: int, on_gpu: bool, name: str) -> None:
+    def stop(self, region: int, name: str) -> None:
         now, start = time.perf_counter(), self._open.pop(region)
         if isinstance(start, float):
             return self._add(name, (now - start) * 1000, now)

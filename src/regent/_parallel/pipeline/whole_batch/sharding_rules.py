@@ -89,5 +89,5 @@ def _follow(schema: Schema, named: object, outputs: object, dims: tuple[RowDims,
 
     if not factors.outputs or not row_dims(factors.outputs[0], common):
         return "reduces"
-    apart = {label: n for label, n in common.items() if label not in factors.pieces_for}
+    apart = {label: n for label, n in common.items() if label not in factors.decompose_on}
     return [row_dims(output, apart) for output in factors.outputs] if apart else "mixes"

@@ -32,7 +32,7 @@ from regent._parallel.pipeline.whole_batch.number_reads import NumberReads
 from regent._parallel.pipeline.whole_batch.replay import Expression, Tape
 from regent._parallel.pipeline.whole_batch.sizes import sized
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import redistributed
+from regent._tensor.sharded.global_tensors import redistributed
 from regent._tensor.tensor import WrapperTensor, place_of, spec_of
 from regent._torch.custom_backward import saved_tensor_hooks
 
@@ -204,7 +204,7 @@ def weighted(tensor: Tensor, weight: float | Tensor) -> Tensor:
 def reduce_partial(tensor: Tensor) -> Tensor:
     """With its partial sum reduced, which strict mode would not let an operator do."""
     if isinstance(tensor, WrapperTensor) and (sharding := spec_of(tensor).sharding) is not None:
-        return redistributed(tensor, sharding.finished())
+        return redistributed(tensor, sharding.without_partial())
     return tensor
 
 

@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from regent._checkpoint.vetoes import vetoes
-from regent._launch.start import stand_in
-from regent._simulator.saving import skips_saving, warn_of_skipping
+from regent._launch.start import mesh_factory
+from regent._simulator.save_checks import skips_saving, warn_of_skipping
 from regent._torch import patches
 
 #: By module: each saver, the position of the file among its arguments, and the suffix that it adds.
@@ -84,7 +84,7 @@ def guarding_open() -> Iterator[None]:
 
     @functools.wraps(inherited)
     def guarded(file: Any, mode: str = "r", *args: object, **kwargs: object) -> Any:
-        empties = stand_in.get() and {"w", "b"} <= set(mode)
+        empties = mesh_factory.get() and {"w", "b"} <= set(mode)
         if empties and not isinstance(file, int) and os.path.isfile(file):
             with inherited(file, "rb") as old:
                 start = old.read(9)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from regent._ir.inference import Prediction, output_specs
 from regent._ir.schemas import Schema
 from regent._ir.types import CONSTANT, V, View
-from regent._spmd.ambient import here
+from regent._spmd.adapters import adapter_of
 from regent._spmd.checker.operator_call import alias_groups, check_operator
-from regent._spmd.metadata import Lineage
-from regent._spmd.settings import setting_of
+from regent._spmd.context import checker
+from regent._spmd.metadata import Provenance
 from regent._tensor.places import Place, State
 from regent._tensor.tensor import WrapperTensor, spec_of, storage_of
 from regent._typecheck.operands import CheckMode
@@ -23,7 +23,7 @@ class ResultStates(NamedTuple):
     states: Sequence[State]
     #: The states that operands are left in, by position, where that is a change.
     retypes: dict[int, State]
-    lineage: Lineage | None = None
+    provenance: Provenance | None = None
 
 
 def replaces(schema: Schema) -> bool:
@@ -42,7 +42,7 @@ def type_per_rank(
     """`varying` are the axes along which the call's own draws differ."""
     tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     storages, specs = [storage_of(t) for t in tensors], [spec_of(t) for t in tensors]
-    adapter = setting_of(tensors[0])
+    adapter = adapter_of(tensors[0])
     setup = adapter.setup(tensors[0])._replace(is_global=False, strict=False)
     outputs = functools.partial(output_specs, schema, prediction, specs)
     drawn = CONSTANT.declare(dict.fromkeys(place.names_of(varying), V))
@@ -60,9 +60,9 @@ def type_per_rank(
             retypes[at] = state.but(view=view, types=types, known=False)
         elif types is not state.types:
             retypes[at] = state.but(types=types, known=False)
-    is_paused, lineage = here.check_mode is CheckMode.UNCHECKED, checked.lineage(0)
+    is_paused, provenance = checker.check_mode is CheckMode.UNCHECKED, checked.provenance(0)
     return ResultStates(
         [place.state(view, types.loosened() if is_paused else types) for types, _ in results],
         {at: state for at, state in retypes.items() if state is not storages[at].state},
-        lineage if lineage.sources and not is_paused else None,
+        provenance if provenance.sources and not is_paused else None,
     )

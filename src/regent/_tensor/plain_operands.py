@@ -21,10 +21,11 @@ from regent._ir.schemas import Schema, substitute
 from regent._ir.types import View
 from regent._tensor import reads
 from regent._tensor.checks import check_call, is_parameter
-from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place
 from regent._tensor.sharded import explain
 from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, state_of
+from regent._tensor.uploads import check_upload, upload, warn_if_large
+from regent._torch.device import is_on_gpu
 
 Grad: TypeAlias = torch.Tensor | None
 
@@ -92,7 +93,7 @@ def _on_controller(
     def value(tensor: WrapperTensor) -> torch.Tensor:
         fetched = _fetch(tensor, schema)
         with _torch.no_dispatch():
-            return fetched.to(device) if tensor.is_cuda else fetched
+            return fetched.to(device) if is_on_gpu(tensor) else fetched
 
     args, kwargs = substitute(WrapperTensor, value, args, kwargs)
     with _torch.no_dispatch():

@@ -93,8 +93,8 @@ class Ledger:
         for failure in done.failures:
             other = record.failures.get(failure.position, failure)
             first = min(failure, other, key=lambda f: (not f.raised, f.blame, f.worker))
-            spoiled = tuple({*failure.spoiled, *other.spoiled})
-            record.failures[failure.position] = first._replace(spoiled=spoiled)
+            written = tuple({*failure.written, *other.written})
+            record.failures[failure.position] = first._replace(written=written)
         for worker, position, reply in done.replies:
             record.replies.setdefault(position, {})[worker] = reply
         return self._advance()
@@ -193,7 +193,7 @@ class Ledger:
                 cause = Cause((record.seq, position), lost_worker=record.lost_worker)
             writes = effects.writes
             if failure := record.failures.get(position):
-                writes = (*writes, *failure.spoiled)
+                writes = (*writes, *failure.written)
                 if failure.raised:
                     cause = cause or self._cause(record, position, final)
             for index in writes:

@@ -16,9 +16,9 @@ from regent._common.limits import LARGE_CONSTANT_BYTES, check_message_size
 from regent._common.locking import exclusive
 from regent._ir.layout import Sharding
 from regent._ir.outputs import fresh
-from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.specs import CPU, Spec
 from regent._ir.types import View
-from regent._protocol.failures import Effects
+from regent._protocol.effects import Effects
 from regent._protocol.messages import Put
 from regent._rpc import payload
 from regent._session import captures
@@ -26,20 +26,20 @@ from regent._sharding import placements as placing
 from regent._sharding.local import local_spec
 from regent._sharding.placements import Placements
 from regent._sharding.templates import ReshardTemplate
-from regent._spmd.settings import Trusted
+from regent._spmd.adapters import SelfTypedFunction
 from regent._tensor import streams
 from regent._tensor.borrows import crossings
 from regent._tensor.checks import check_call, require_gpus
-from regent._tensor.constants import upload
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, new_id
 from regent._tensor.plans import OpPlan, cached
 from regent._tensor.sharded.accumulation import gradient_to_accumulate
-from regent._tensor.sharded.redistribution import copy_spec, finished, moved
+from regent._tensor.sharded.redistribution import copy_spec, moved, reduce_partial
 from regent._tensor.tensor import (
     StorageMeta,
     TensorRef,
     WrapperTensor,
+    device_of,
     is_global,
     needs_grad,
     place_of,
@@ -48,6 +48,8 @@ from regent._tensor.tensor import (
     state_of,
     wrap,
 )
+from regent._tensor.uploads import upload
+from regent._torch.device import is_on_gpu
 
 
 def require_global(tensor: WrapperTensor, name: str) -> None:
@@ -90,7 +92,7 @@ def track_leaf(leaf: WrapperTensor) -> None:
     if leaf.requires_grad and leaf.is_leaf:
         for old in vars(leaf).pop("_placer", ()):
             old.remove()
-        goal = copy_spec(leaf._ref.spec, sharding_of(leaf).finished())
+        goal = copy_spec(leaf._ref.spec, sharding_of(leaf).without_partial())
         hook = functools.partial(_place_gradient, place_of(leaf), goal)
         torch.utils.hooks.unserializable_hook(hook)
         with _torch.without_hooks(leaf):  # So that it runs before them.
@@ -107,7 +109,7 @@ def script_hook_ids(leaf: WrapperTensor) -> set[int]:
 
 def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTensor:
     """Send each rank its own shard of a plain tensor, and nothing else."""
-    device = CUDA if place.has_gpus else CPU
+    device = device_of(place)
     spec = copy_spec(Spec(tensor.shape, tensor.stride(), tensor.dtype, device), sharding)
     remedy = "Split it over more ranks, or load it on the workers with regent.load_weights."
     check_message_size(sharding.largest_shard * spec.itemsize, "one rank's shard", remedy)
@@ -137,7 +139,7 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTe
 def placed_copy(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTensor:
     if not isinstance(tensor, WrapperTensor):
         return scatter(tensor, place, sharding)
-    source: Any = tensor.detach().to(CUDA if place.has_gpus else CPU)
+    source: Any = tensor.detach().to(device_of(place))
     return _reshard(source, place, sharding)
 
 
@@ -173,7 +175,7 @@ class _GradientRedistribution:
         return redistributed(grad, self._source._replace(partial=waiting), self._reason)
 
 
-class _Redistribute(Trusted):
+class _Redistribute(SelfTypedFunction):
     @staticmethod
     def forward(
         ctx: Any, tensor: WrapperTensor, target: Sharding, axes: Sequence[int], reason: str | None
@@ -224,21 +226,21 @@ def _reshard(tensor: WrapperTensor, destination: Place, target: Sharding) -> Wra
         source.route.check()
         destination.route.check()
         raise ValueError("tensors cannot move between a local mesh and a process mesh")
-    tensor = finished(tensor, "to_mesh")
+    tensor = reduce_partial(tensor, "to_mesh")
     settle(tensor)
     spec, state, stream = tensor._ref.spec, state_of(tensor), streams.active.get()
 
     def make() -> OpPlan:
         check_call("to_mesh", [("tensor", tensor)], source)
-        if tensor.is_cuda:
+        if is_on_gpu(tensor):
             require_gpus(destination)
         template = ReshardTemplate(
             name="to_mesh",
-            outputs=(fresh(copy_spec(spec, target.finished()), 1),),
+            outputs=(fresh(copy_spec(spec, target.without_partial()), 1),),
             grid=destination.grid,
             source=source.grid,
             before=sharding_of(tensor),
-            after=target.finished(),
+            after=target.without_partial(),
         )
         route = source.route.to(source.route.mask | destination.route.mask)
         return OpPlan(template, destination.global_state, route=route, collectives=["send"])
@@ -248,10 +250,10 @@ def _reshard(tensor: WrapperTensor, destination: Place, target: Sharding) -> Wra
     return moved(result, target, None) if target.partial else result
 
 
-class _Reshard(Trusted):
+class _Reshard(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: WrapperTensor, destination: Place, target: Sharding) -> object:
-        ctx.home, ctx.away = (place_of(tensor), sharding_of(tensor).finished()), destination
+        ctx.home, ctx.away = (place_of(tensor), sharding_of(tensor).without_partial()), destination
         ctx.set_materialize_grads(False)
         return _reshard(tensor, destination, target)
 

@@ -15,13 +15,19 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from regent import _torch
 from regent._ir.types import EQUAL, UNTYPED, P
-from regent._spmd import declarations, gradients, registry, reports, rules, settings
-from regent._spmd.ambient import CurrentMesh, enforcing, here, override, unchecked
+from regent._spmd import adapters, gradient_types, registry, rules, type_annotations, type_errors
+from regent._spmd.adapters import (
+    SelfTypedFunction,
+    TensorAdapter,
+    adapter_of,
+    operand_of,
+    tensors_in,
+)
 from regent._spmd.checker import c10d_ops, dtensor
 from regent._spmd.checker.dispatch_mode import checker_modes
 from regent._spmd.checker.operator_call import Args, Function, Kwargs
+from regent._spmd.context import CurrentMesh, checker, enforcing, override, unchecked
 from regent._spmd.debug.declared_types import verified
-from regent._spmd.settings import TensorAdapter, Trusted, operand_of, setting_of, tensors_in
 from regent._torch import in_backward, patches, tree_map_only
 from regent._typecheck.operands import CheckMode, Setup, Typed
 from regent._typecheck.operators import require_uniform_use, type_values
@@ -35,13 +41,13 @@ _replacing: contextvars.ContextVar[type | None] = contextvars.ContextVar("legacy
 
 
 def _apply(cls: FunctionClass, real: Function, args: Args, kwargs: Kwargs) -> object:
-    if issubclass(cls, Trusted) or here.check_mode is CheckMode.UNCHECKED:
+    if issubclass(cls, SelfTypedFunction) or checker.check_mode is CheckMode.UNCHECKED:
         return real(*args, **kwargs)
-    tensors = sorted(tensors_in((args, kwargs)), key=lambda tensor: not settings.is_remote(tensor))
+    tensors = sorted(tensors_in((args, kwargs)), key=lambda tensor: not adapters.is_remote(tensor))
     if not tensors and hasattr(cls, "spmd_typecheck"):
         return _type_factory(cls, real(*args, **kwargs), args)
-    is_global = not all(map(settings.is_typed, filter(settings.is_remote, tensors)))
-    if not tensors or is_global or not (adapter := setting_of(tensors[0])).is_checked(tensors[0]):
+    is_global = not all(map(adapters.is_typed, filter(adapters.is_remote, tensors)))
+    if not tensors or is_global or not (adapter := adapter_of(tensors[0])).is_checked(tensors[0]):
         return real(*args, **kwargs)  # In the global view there is nothing to get wrong.
     if _torch.is_functional_collective(cls):
         return c10d_ops.differentiate(real, *args)
@@ -52,7 +58,7 @@ def _apply(cls: FunctionClass, real: Function, args: Args, kwargs: Kwargs) -> ob
 
 def _type_factory(cls: FunctionClass, result: object, args: Args) -> object:
     """Without a tensor among the arguments, only the results tell whether checking is on."""
-    if any(setting_of(output).is_checked(output) for output in tensors_in(result)):
+    if any(adapter_of(output).is_checked(output) for output in tensors_in(result)):
         _undeclare(result, ())
         run_hook(cls, args, result)
     return result
@@ -61,7 +67,7 @@ def _type_factory(cls: FunctionClass, result: object, args: Args) -> object:
 def _undeclare(result: object, args: Args) -> None:
     """An argument that is also a result has been written, and its views with it."""
     for output in tensors_in(result):
-        adapter = setting_of(output)
+        adapter = adapter_of(output)
         types = adapter.typed(output).types.loosened() if adapter.is_remote else UNTYPED
         if not (any(output is arg for arg in args) and adapter.covers(output)):
             adapter.separate(output)
@@ -81,7 +87,7 @@ class _FunctionCall:
             return self._undeclared(args, kwargs)
         if kwargs:
             raise TypeError(f"{self._name}.apply takes no keyword arguments while it is checked")
-        if here.debug and enforcing():
+        if checker.debug and enforcing():
             names = {id(tensor): name for name, tensor in tensor_arguments(self._cls, args)}
             return verified(self._name, lambda *a: declared(a), self._real, args, {}, names)
         return declared(args)
@@ -100,7 +106,7 @@ class _FunctionCall:
         """Record the differentiable uses of arguments, and return whether there are any."""
         is_used = False
         for _, tensor in tensor_arguments(self._cls, args) if enforcing() else ():
-            adapter = setting_of(tensor)
+            adapter = adapter_of(tensor)
             if adapter.setup(tensor).needs_grad(operand := adapter.operand(tensor)):
                 adapter.use(tensor, operand.types.used())
                 is_used = True
@@ -111,7 +117,7 @@ class _FunctionCall:
         if not in_backward() or (hasattr(self._cls, "spmd_typecheck") and _is_recomputing()):
             outputs = result if isinstance(result, tuple) else (result,)
             inputs = tensor_arguments(self._cls, args)
-            gradients.watch_function(self._name, inputs, outputs, declared)
+            gradient_types.watch_function(self._name, inputs, outputs, declared)
 
     def _typed_by(self, annotate: _Annotate | None, args: Args, kwargs: Kwargs) -> object:
         """Run it unchecked. `annotate` sees the arguments with the types that they had."""
@@ -123,10 +129,10 @@ class _FunctionCall:
             entered = [e.restored(outputs) if e else a for e, a in zip(before, args, strict=True)]
         if annotate:
             annotate(entered, result)
-        if self._use(entered) and annotate and here.check_mode is CheckMode.TRANSPARENT:
+        if self._use(entered) and annotate and checker.check_mode is CheckMode.TRANSPARENT:
             # Grad mode is off, so only their types can say that a gradient will flow.
             for output in filter(Tensor.is_floating_point, outputs):
-                setting_of(output).use(output, settings.typed_of(output).types.used())
+                adapter_of(output).use(output, adapters.typed_of(output).types.used())
         self._watch(entered, result)
         for (_, tensor), output in itertools.product(tensor_arguments(self._cls, args), outputs):
             _follow_sum(tensor, output)
@@ -136,16 +142,16 @@ class _FunctionCall:
         cls = self._cls
         hooks = _torch.module_hooks_behind(cls)
         unknown = [hook for hook in hooks or () if hook not in registry.local_hooks]
-        is_strict = here.checking and here.strict and enforcing()
-        if unknown and here.checking and enforcing():
-            raise reports.error_at_caller(
+        is_strict = checker.checking and checker.strict and enforcing()
+        if unknown and checker.checking and enforcing():
+            raise type_errors.error_at_caller(
                 f"the backward hook {getattr(unknown[0], '__name__', unknown[0])} may change what "
                 "a gradient means.",
                 "If it does not, say so with register_local_backward_hook.",
             )
         is_builtin = hooks is not None or cls is CheckpointFunction or _torch.only_saves(cls)
         if is_strict and not is_builtin:
-            raise reports.error_at_caller(
+            raise type_errors.error_at_caller(
                 f"{self._name} is an autograd function that nothing is declared about.",
                 "If it never communicates, use register_local_autograd_function. Otherwise give it "
                 "an spmd_typecheck hook, or use register_decomposition.",
@@ -156,8 +162,8 @@ class _FunctionCall:
             self._enforce(args, require_uniform_use)
         # Its forward is checked as any code is, and its backward against what came of that.
         self._use(args)
-        will_flow = torch.is_grad_enabled() or here.check_mode is CheckMode.TRANSPARENT
-        with override(check_mode=CheckMode.TRANSPARENT if will_flow else here.check_mode):
+        will_flow = torch.is_grad_enabled() or checker.check_mode is CheckMode.TRANSPARENT
+        with override(check_mode=CheckMode.TRANSPARENT if will_flow else checker.check_mode):
             result = self._real(*args, **kwargs)
         if not is_builtin:
             self._watch(args, result, declared=False)
@@ -165,19 +171,19 @@ class _FunctionCall:
 
     def _enforce(self, args: Args, rule: Callable[..., T]) -> T:
         named = _named(self._cls, args).items()
-        inputs = [(n, t) for n, v in named for t in tensors_in(v) if setting_of(t) is self._adapter]
+        inputs = [(n, t) for n, v in named for t in tensors_in(v) if adapter_of(t) is self._adapter]
         tensors = [tensor for _, tensor in inputs]
         operands = [self._adapter.operand(tensor, name) for name, tensor in inputs]
         setup = self._adapter.setup(tensors[0]) if tensors else Setup()
         check = functools.partial(rule, setup=setup)
-        return reports.enforce(check, self._name, tensors, operands, setup)
+        return type_errors.enforce(check, self._name, tensors, operands, setup)
 
     def _as_operator(self, args: Args) -> object:
         typed = self._enforce(args, functools.partial(type_values, facts=None))
 
         def annotate(args: Args, result: object) -> None:
             for output in tensors_in(result):
-                setting_of(output).assign(output, typed, "returns it", tensors_in(args))
+                adapter_of(output).assign(output, typed, "returns it", tensors_in(args))
 
         return self._typed_by(annotate, args, {})
 
@@ -188,12 +194,12 @@ class _FunctionCall:
         def annotate(args: Args, result: object) -> None:
             outputs = tensors_in(result)
             if [output.dim() for output in outputs] != [ndim for ndim, _ in types]:
-                raise reports.error_at_caller(
+                raise type_errors.error_at_caller(
                     f"{self._name} and its decomposition return different tensors.",
                     "They have to agree in number, and each in its number of dimensions.",
                 )
             for output, (_, typed) in zip(outputs, types, strict=True):
-                setting_of(output).assign(output, typed, "returns it", tensors_in(args))
+                adapter_of(output).assign(output, typed, "returns it", tensors_in(args))
 
         return self._typed_by(annotate, args, {})
 
@@ -213,12 +219,12 @@ class _TypedArgument:
     """An argument, with the types that it had before forward could write to it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.typed = tensor, settings.typed_of(tensor)
-        self.origins = setting_of(tensor).metadata(tensor).storage.origins
+        self.tensor, self.typed = tensor, adapters.typed_of(tensor)
+        self.origins = adapter_of(tensor).metadata(tensor).storage.origins
 
     def restored(self, outputs: Sequence[Tensor]) -> Tensor:
         """The argument itself or, if its types have changed, an alias that has the old ones."""
-        tensor, adapter = self.tensor, setting_of(self.tensor)
+        tensor, adapter = self.tensor, adapter_of(self.tensor)
         is_same = adapter.typed(tensor).types.by_axis == self.typed.types.by_axis
         if is_same and not any(tensor is output for output in outputs):
             return tensor
@@ -233,28 +239,28 @@ def _reference_types(
     reference: Function, args: Args, adapter: TensorAdapter
 ) -> list[tuple[int, Typed]]:
     """Run `reference` on meta tensors, for the ndim and the types of each result."""
-    first = next(tensor for tensor in tensors_in(args) if setting_of(tensor) is adapter)
+    first = next(tensor for tensor in tensors_in(args) if adapter_of(tensor) is adapter)
     mesh = CurrentMesh(adapter.axes(first), adapter.setup(first).local_axes)
 
     def stand_in(tensor: Tensor) -> Tensor:
         with unchecked():
             shape, strides = tensor.shape, tensor.stride()
             twin = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
-        settings.PLAIN.assign(twin, operand_of(tensor).typed, "passes it", [tensor])
+        adapters.PLAIN.assign(twin, operand_of(tensor).typed, "passes it", [tensor])
         return twin.requires_grad_(tensor.requires_grad)
 
     twins = tree_map_only(Tensor, stand_in, tuple(args))
     options = {"mesh": mesh, "strict": False, "remote_tensor": first} if adapter.is_remote else {}
     with override(checking=True, debug=False, **options), checker_modes(), torch.device("meta"):
         outputs = tensors_in(reference(*twins))
-        return [(output.dim(), settings.PLAIN.typed(output)) for output in outputs]
+        return [(output.dim(), adapters.PLAIN.typed(output)) for output in outputs]
 
 
 def _follow_sum(argument: Tensor, output: Tensor) -> None:
     """Terms that share their memory with their sum have been overwritten by it."""
-    adapter = setting_of(argument)
+    adapter = adapter_of(argument)
     types, partition = adapter.typed(argument)
-    if types.partial and setting_of(output) is adapter and adapter.covers(argument):
+    if types.partial and adapter_of(output) is adapter and adapter.covers(argument):
         after = adapter.typed(output).types
         summed = {axis: typ for axis in types.axes(P) if (typ := after.declared(axis)) in EQUAL}
         if summed and after in adapter.overlapping(argument):
@@ -271,25 +277,25 @@ def run_hook(cls: Any, args: Args, result: object) -> None:
     """Have the ``spmd_typecheck`` of `cls` type `result`, and see that it leaves nothing out."""
     named = _named(cls, args)
     takes_outputs, wanted = _hook_arguments(cls, named)
-    token = declarations.accounted.set(seen := set[int]())
+    token = type_annotations.accounted.set(seen := set[int]())
     try:
         if takes_outputs:
             cls.spmd_typecheck(result, **wanted)
         else:
             rules.output(result, cls.spmd_typecheck(**wanted))
     finally:
-        declarations.accounted.reset(token)
+        type_annotations.accounted.reset(token)
     if not enforcing():
         return
     for name, value in named.items():
         if any(id(tensor) not in seen for tensor in tensors_in(value)):
-            raise reports.error_at_caller(
+            raise type_errors.error_at_caller(
                 f"{cls.__name__}.spmd_typecheck says nothing about the argument {name}.",
                 "Assert its type, give it to a rule, or pass it to rules.ignore.",
             )
     for index, output in enumerate(tensors_in(result)):
         if id(output) not in seen:
-            raise reports.error_at_caller(
+            raise type_errors.error_at_caller(
                 f"{cls.__name__}.spmd_typecheck leaves output {index} without a type.",
                 "Assert its type, or return it from the hook.",
             )

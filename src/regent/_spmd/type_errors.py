@@ -10,10 +10,10 @@ from torch import Tensor
 
 from regent._common.call_sites import full_site, user_line
 from regent._common.errors import SpmdTypeError
-from regent._spmd.ambient import here
+from regent._spmd.adapters import TensorAdapter, adapter_of, shared_types_of
+from regent._spmd.context import checker
 from regent._spmd.error_messages import Rule, ViolationReport
 from regent._spmd.error_messages import line as line
-from regent._spmd.settings import TensorAdapter, setting_of, shared_types_of
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Operand, Setup, Violation
 
@@ -33,11 +33,11 @@ def error(
     """`operands` describe `tensors`, and then any numbers. `retry` lets fixes be tried."""
     if operands is None:
         real = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-        operands = [TensorAdapter.operand(setting_of(tensor), tensor) for tensor in real]
+        operands = [TensorAdapter.operand(adapter_of(tensor), tensor) for tensor in real]
     report = ViolationReport(violation, op, tensors, operands, shared_types_of)
     if not (tensors and isinstance(first := tensors[0], Tensor)):
         return report.error(())
-    adapter, axis, offered = setting_of(first), violation.axis, []
+    adapter, axis, offered = adapter_of(first), violation.axis, []
     if retry and setup and axis is not None:
         ranks = axis.size() if isinstance(axis, MeshAxis) else adapter.group(first, axis).size
         offered = report.fixes(retry, setup, written, ranks)
@@ -60,7 +60,7 @@ def error_at_caller(problem: str, remedy: str) -> SpmdTypeError:
 
 def without_frames(failure: SpmdTypeError) -> SpmdTypeError:
     """`failure`, to be raised again with none of the frames below the one that caught it."""
-    return failure.with_traceback(None) if here.filters_tracebacks else failure
+    return failure.with_traceback(None) if checker.filters_tracebacks else failure
 
 
 def boundary(function: Callable[Params, T]) -> Callable[Params, T]:

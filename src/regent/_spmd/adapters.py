@@ -17,10 +17,10 @@ from regent import _torch
 from regent._ir.specs import Spec
 from regent._ir.types import Axis, AxisTypes
 from regent._spmd import axis_groups, plain_types
-from regent._spmd.ambient import enforcing, here
 from regent._spmd.axis_groups import AxisGroup, axes_in, normalize_axis
+from regent._spmd.context import checker, enforcing
 from regent._spmd.error_messages import ViolationReport
-from regent._spmd.metadata import Lineage, Origins, SharedTypes, TensorType
+from regent._spmd.metadata import Origins, Provenance, SharedTypes, TensorType
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation
 
@@ -31,7 +31,7 @@ class CheckerMode(_torch.DispatchMode):
     """Base of the mode that types operators, so that this module can tell whether it is active."""
 
 
-class Trusted(torch.autograd.Function):
+class SelfTypedFunction(torch.autograd.Function):
     """Base of Regent's own autograd functions, which type their results themselves."""
 
 
@@ -52,8 +52,8 @@ class TensorAdapter(Protocol):
 
     def group(self, tensor: Tensor, axis: object) -> AxisGroup: ...
 
-    def store(self, tensor: Tensor, types: AxisTypes, is_claim: bool = True) -> None:
-        """Change the types of `tensor` and its views. `is_claim` makes a constant per-rank."""
+    def store(self, tensor: Tensor, types: AxisTypes, is_declaration: bool = True) -> None:
+        """Change the types of `tensor` and its views. A declaration makes a constant per-rank."""
 
     def separate(self, tensor: Tensor) -> None:
         """Stop `tensor` from sharing its types with its views. It keeps its memory."""
@@ -79,18 +79,18 @@ class TensorAdapter(Protocol):
         """Have this one tensor object carry `typed` for the length of the block."""
 
     def is_checked(self, tensor: Tensor) -> bool:
-        return here.checking or (self.is_remote and self.is_typed(tensor))
+        return checker.checking or (self.is_remote and self.is_typed(tensor))
 
     def setup(self, tensor: Tensor) -> Setup:
-        mesh = here.mesh
+        mesh = checker.mesh
         named = [name for name, axis in mesh.by_name.items() if axis in mesh.local_axes]
         return Setup(
             self.axes(tensor),
-            strict=here.checking and here.strict,
-            is_global=here.is_global,
+            strict=checker.checking and checker.strict,
+            is_global=checker.is_global,
             local_axes=frozenset(named) if self.is_remote and mesh.by_name else mesh.local_axes,
             gradual=self.is_remote,
-            check_mode=here.check_mode if enforcing() else CheckMode.UNCHECKED,
+            check_mode=checker.check_mode if enforcing() else CheckMode.UNCHECKED,
             grad_enabled=torch.is_grad_enabled(),
         )
 
@@ -112,9 +112,9 @@ class TensorAdapter(Protocol):
 
     def assign(self, tensor: Tensor, typed: Typed, note: str, since: Sequence[Tensor] = ()) -> None:
         """Retype `tensor` with its views. A type that one of `since` has keeps its origin."""
-        storages = [setting_of(source).metadata(source).storage for source in (*since, tensor)]
+        storages = [adapter_of(source).metadata(source).storage for source in (*since, tensor)]
         before = [storage.types for storage in storages]
-        origins: Origins = Lineage.of(typed.types, before, note).trace(storages)
+        origins: Origins = Provenance.of(typed.types, before, note).trace(storages)
         self.store(tensor, typed.types)
         metadata = self.metadata(tensor)
         metadata.storage.origins = origins
@@ -125,8 +125,8 @@ class TensorAdapter(Protocol):
         """Record what a differentiable use has settled about `tensor`."""
         storage = self.metadata(tensor).storage
         if types is not storage.types:
-            storage.origins = Lineage.of(types, [storage.types], FIRST_USE).trace([storage])
-            self.store(tensor, types, is_claim=False)
+            storage.origins = Provenance.of(types, [storage.types], FIRST_USE).trace([storage])
+            self.store(tensor, types, is_declaration=False)
 
 
 class PlainAdapter(TensorAdapter):
@@ -141,38 +141,38 @@ class PlainAdapter(TensorAdapter):
         return plain_types.existing(tensor) is not None
 
     def axes(self, tensor: Tensor) -> tuple[Axis, ...]:
-        return here.mesh.axes
+        return checker.mesh.axes
 
     def resolve(self, tensor: Tensor, axis: object) -> tuple[Axis, ...]:
-        if (remote := here.remote_tensor) is not None:
-            return setting_of(remote).resolve(remote, axis)
-        known = [*self._on_current_mesh(tensor).types.by_axis, *here.mesh.axes]
+        if (remote := checker.remote_tensor) is not None:
+            return adapter_of(remote).resolve(remote, axis)
+        known = [*self._on_current_mesh(tensor).types.by_axis, *checker.mesh.axes]
         return mesh_axes.components(normalize_axis(axis), known)
 
     def group(self, tensor: Tensor, axis: object) -> AxisGroup:
         if not tensor.is_meta:
             return axis_groups.C10dAxisGroup(axis)
-        if (remote := here.remote_tensor) is not None:
-            return axis_groups.LocalAxisGroup(setting_of(remote).group(remote, axis).size)
+        if (remote := checker.remote_tensor) is not None:
+            return axis_groups.LocalAxisGroup(adapter_of(remote).group(remote, axis).size)
         return axis_groups.LocalAxisGroup(normalize_axis(axis).size())
 
     def _on_current_mesh(self, tensor: Tensor) -> Typed:
         typed = self.typed(tensor)
-        if set(here.mesh.axes) >= typed.types.by_axis.keys():
+        if set(checker.mesh.axes) >= typed.types.by_axis.keys():
             return typed
         try:
-            return mesh_axes.regroup(typed, here.mesh.axes)
+            return mesh_axes.regroup(typed, checker.mesh.axes)
         except Violation as violation:
             op, operands = "relabelling to the current mesh", [super().operand(tensor)]
             report = ViolationReport(violation, op, [tensor], operands, shared_types_of)
-            raise report.error(here.mesh.axes) from None
+            raise report.error(checker.mesh.axes) from None
 
     def operand(self, tensor: Tensor, name: str = "x") -> Operand:
         with _torch.no_overrides():
             spec, typed = self.spec(tensor), self._on_current_mesh(tensor)
             return Operand(name, spec, *typed, tensor.requires_grad, plain_types.covers(tensor))
 
-    def store(self, tensor: Tensor, types: AxisTypes, is_claim: bool = True) -> None:
+    def store(self, tensor: Tensor, types: AxisTypes, is_declaration: bool = True) -> None:
         plain_types.metadata_of(tensor).storage.types = types
 
     def assign(self, tensor: Tensor, typed: Typed, note: str, since: Sequence[Tensor] = ()) -> None:
@@ -226,28 +226,28 @@ class PlainAdapter(TensorAdapter):
 PLAIN = PlainAdapter()
 
 
-def setting_of(tensor: object) -> TensorAdapter:
-    return getattr(type(tensor), "_spmd_setting", PLAIN)
+def adapter_of(tensor: object) -> TensorAdapter:
+    return getattr(type(tensor), "_spmd_adapter", PLAIN)
 
 
 def is_remote(tensor: object) -> bool:
-    return setting_of(tensor).is_remote
+    return adapter_of(tensor).is_remote
 
 
 def is_typed(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and setting_of(value).is_typed(value)
+    return isinstance(value, Tensor) and adapter_of(value).is_typed(value)
 
 
 def typed_of(tensor: Tensor) -> Typed:
-    return setting_of(tensor).typed(tensor)
+    return adapter_of(tensor).typed(tensor)
 
 
 def operand_of(tensor: Tensor, name: str = "x") -> Operand:
-    return setting_of(tensor).operand(tensor, name)
+    return adapter_of(tensor).operand(tensor, name)
 
 
 def shared_types_of(value: object) -> SharedTypes | None:
-    return setting_of(value).metadata(value).storage if is_typed(value) else None
+    return adapter_of(value).metadata(value).storage if is_typed(value) else None
 
 
 def tensors_in(tree: object) -> list[Tensor]:

@@ -14,15 +14,15 @@ from regent._common.locking import exclusive
 from regent._ir.types import Axis, AxisTypes, View
 from regent._ir.writes import schema_of
 from regent._sharding.placements import axis_of
-from regent._spmd.ambient import unchecked
+from regent._spmd.adapters import SelfTypedFunction, TensorAdapter
 from regent._spmd.axis_groups import AxisGroup
-from regent._spmd.settings import TensorAdapter, Trusted
+from regent._spmd.context import unchecked
 from regent._tensor import collectives, reads
 from regent._tensor.borrows import crossings
-from regent._tensor.calls import ProcessGroup
 from regent._tensor.dispatch import run
+from regent._tensor.function_calls import ProcessGroup
+from regent._tensor.local_aliases import ReadOnlyAlias
 from regent._tensor.places import Place, Placed, State
-from regent._tensor.read_only import ReadOnlyAlias
 from regent._tensor.tensor import TensorRef, WrapperTensor, outdate, rehome, settle, state_of, wrap
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis, axis_through
@@ -113,13 +113,13 @@ class RemoteAdapter(TensorAdapter):
         types, needs_grad = ref.storage.types, tensor.requires_grad
         return Operand(name, ref.spec, types, ref.partition, needs_grad, ref.covers_extent)
 
-    def store(self, tensor: Tensor, types: AxisTypes, is_claim: bool = True) -> None:
+    def store(self, tensor: Tensor, types: AxisTypes, is_declaration: bool = True) -> None:
         place, state = _require_per_rank(tensor), _state(tensor)
         if state.dropped_at is None:
             if missing := [axis for axis in place.axes if axis not in types.by_axis]:
                 by_axis = {**place.constant.types.by_axis, **types.by_axis}
                 types = types.but(by_axis=by_axis, loose=types.loose.union(missing))
-            view = View.PER_RANK if is_claim else state.view
+            view = View.PER_RANK if is_declaration else state.view
             types = types.but(constant=False) if types.constant else types
             self.metadata(tensor).storage.state = state.but(view=view, types=types, known=False)
 
@@ -181,7 +181,7 @@ def _alias(tensor: WrapperTensor, place: Place) -> TensorRef:
     return ref
 
 
-class _Regroup(Trusted):
+class _Regroup(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: WrapperTensor, place: Place) -> Tensor:
         ctx.home = _state(tensor).place

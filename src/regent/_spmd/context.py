@@ -47,23 +47,23 @@ class _CheckerState(threading.local):
     token: object = None
 
 
-here = _CheckerState()
+checker = _CheckerState()
 
 
 class override:
-    """A block in which some fields of `here` have other values."""
+    """A block in which some fields of `checker` have other values."""
 
     def __init__(self, **changes: object) -> None:
         self._changes = changes
 
     def __enter__(self) -> None:
-        self._before = {name: getattr(here, name) for name in (*self._changes, "token")}
-        vars(here).update(self._changes)
-        options = (here.checking, here.strict, here.is_global, here.check_mode)
-        here.token = _tokens.setdefault((*here.mesh[:2], *options, here.numbers), object())
+        self._before = {name: getattr(checker, name) for name in (*self._changes, "token")}
+        vars(checker).update(self._changes)
+        options = (checker.checking, checker.strict, checker.is_global, checker.check_mode)
+        checker.token = _tokens.setdefault((*checker.mesh[:2], *options, checker.numbers), object())
 
     def __exit__(self, *exception: object) -> None:
-        vars(here).update(self._before)
+        vars(checker).update(self._before)
 
 
 def unchecked() -> override:
@@ -72,11 +72,11 @@ def unchecked() -> override:
 
 def enforcing() -> bool:
     """Whether a violation is an error now. Forward rules say nothing about backward."""
-    return here.check_mode is not CheckMode.UNCHECKED and not in_backward()
+    return checker.check_mode is not CheckMode.UNCHECKED and not in_backward()
 
 
 def is_type_checking() -> bool:
     """Whether this thread is inside `typecheck`, and not inside `no_typecheck`."""
     if torch.compiler.is_compiling():
         return False
-    return here.checking and here.check_mode is not CheckMode.UNCHECKED
+    return checker.checking and checker.check_mode is not CheckMode.UNCHECKED

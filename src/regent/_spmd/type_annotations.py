@@ -15,12 +15,12 @@ from regent import _torch
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
-from regent._spmd import generator_types, reports
-from regent._spmd.ambient import here
+from regent._spmd import generator_types, type_errors
+from regent._spmd.adapters import TensorAdapter, adapter_of, is_remote, operand_of
 from regent._spmd.axis_groups import normalize_axis
+from regent._spmd.context import checker
 from regent._spmd.debug import replicas
 from regent._spmd.generator_types import types_of
-from regent._spmd.settings import TensorAdapter, is_remote, operand_of, setting_of
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Operand, Typed, Violation, partition_of
@@ -107,12 +107,12 @@ def merge_types(*types: object) -> SpmdType:
         return merged
     spec = merged.partition_spec or PartitionSpec()
     named = {normalize_axis(a) for a in (*merged.local_type, *spec.axes_with_partition_spec())}
-    rest = {axis: bare for axis in _require_mesh(here.mesh.axes, bare) if axis not in named}
+    rest = {axis: bare for axis in _require_mesh(checker.mesh.axes, bare) if axis not in named}
     return SpmdType({**merged.local_type, **rest}, merged.partition_spec)
 
 
 def _require_mesh(axes: tuple[Axis, ...], bare: AxisType) -> tuple[Axis, ...]:
-    if not axes and not here.mesh.by_name:
+    if not axes and not checker.mesh.by_name:
         raise SpmdTypeError(f"a bare {bare} means every axis of the current mesh, and none is set")
     return axes
 
@@ -164,7 +164,7 @@ def read_types(
 def stated(tensor: Tensor, types: Sequence[object]) -> Typed:
     """What `types` say of `tensor`."""
     adapter = _annotatable(holder := _holder(tensor))
-    mesh = adapter.axes(holder) if adapter.is_remote else here.mesh.axes or None
+    mesh = adapter.axes(holder) if adapter.is_remote else checker.mesh.axes or None
     resolve = functools.partial(adapter.resolve, holder)
     by_axis, entries = read_types(types, resolve, mesh, tensor.dim())
     return Typed(AxisTypes(by_axis), partition_of(entries) if holder is tensor else None)
@@ -183,7 +183,7 @@ def _annotatable(tensor: object) -> TensorAdapter:
         raise SpmdTypeError("a DTensor has placements, not SPMD types. Annotate its to_local().")
     if _holder(tensor) is not tensor:
         raise SpmdTypeError("inside vmap, only assert_type can declare a remote tensor")
-    return setting_of(tensor)
+    return adapter_of(tensor)
 
 
 def refined(operand: Operand, asserted: Typed, is_global: Callable[[Axis], bool]) -> Typed:
@@ -232,7 +232,7 @@ def declare(tensor: Tensor, asserted: Typed, op: str = "assert_type") -> None:
         typed = refined(operand, asserted, adapter.setup(tensor).checks_shards)
     except Violation as violation:
         if not _torch.in_backward():
-            raise reports.error(violation, op, [tensor], [operand]) from None
+            raise type_errors.error(violation, op, [tensor], [operand]) from None
         return overwrite(tensor, asserted, "declares it")  # Types in backward are only estimates.
     if typed != operand.typed:
         is_new = any(operand.types.declared(a) is not k for a, k in asserted.types.by_axis.items())
@@ -244,7 +244,7 @@ def declare(tensor: Tensor, asserted: Typed, op: str = "assert_type") -> None:
 
 def overwrite(tensor: Tensor, asserted: Typed, note: str, alone: bool = True) -> None:
     """Give `tensor` the asserted types, whatever it had. Without `alone`, its views too."""
-    adapter = setting_of(tensor)
+    adapter = adapter_of(tensor)
     operand = adapter.operand(tensor)
     if alone or not operand.covers:
         adapter.separate(tensor)
@@ -255,7 +255,7 @@ def overwrite(tensor: Tensor, asserted: Typed, note: str, alone: bool = True) ->
     adapter.assign(tensor, Typed(types, partition_of(entries)), note)
 
 
-@reports.boundary
+@type_errors.boundary
 def assert_type(tensor: T, *types: object, partition_spec: PartitionSpec | None = None) -> T:
     """Set the axes that have no type yet, verify the others, and return `tensor`.
 
@@ -282,9 +282,9 @@ def assert_type(tensor: T, *types: object, partition_spec: PartitionSpec | None 
 
 def _generator_types(types: Sequence[object]) -> dict[Axis, AxisType]:
     def resolve(key: object) -> tuple[Axis, ...]:
-        return mesh_axes.components(normalize_axis(key), here.mesh.axes)
+        return mesh_axes.components(normalize_axis(key), checker.mesh.axes)
 
-    return read_types(types, resolve, here.mesh.axes or None, 0)[0]
+    return read_types(types, resolve, checker.mesh.axes or None, 0)[0]
 
 
 def assert_local_type(tensor: T, type: object) -> T:
@@ -311,19 +311,19 @@ def _like(tensor: Tensor, source: Tensor, overrides: object, with_shards: bool) 
     return tensor
 
 
-@reports.boundary
+@type_errors.boundary
 def assert_type_like(tensor: Tensor, source: Tensor, overrides: object = None) -> Tensor:
     """`assert_type` with the types and spec of `source`, but for the axes in `overrides`."""
     return _like(tensor, source, overrides, with_shards=True)
 
 
-@reports.boundary
+@type_errors.boundary
 def assert_local_type_like(tensor: Tensor, source: Tensor, overrides: object = None) -> Tensor:
     """`assert_type_like`, without the spec."""
     return _like(tensor, source, overrides, with_shards=False)
 
 
-@reports.boundary
+@type_errors.boundary
 def mutate_type(tensor: T, axis: object = None, *, src: Any, dst: Any) -> T:
     """Verify that the type is `src`, and overwrite it with `dst`. Autograd is not told.
 
@@ -351,7 +351,7 @@ def mutate_type(tensor: T, axis: object = None, *, src: Any, dst: Any) -> T:
             wanted, held = _escaped(asserted), _escaped(operand.typed)
             problem = f"{{call}} expects {wanted}, but {{0}} is {held}."
             violation = Violation(name, [0], problem, "The new type would be a guess.")
-            raise reports.error(violation, "mutate_type", [target], [operand])
+            raise type_errors.error(violation, "mutate_type", [target], [operand])
     account_for(target)
     overwrite(target, stated(target, [after]), "overwrites its type", alone=False)
     return tensor
@@ -361,7 +361,7 @@ def _escaped(typed: Typed) -> str:
     return typed.show().replace("{", "{{").replace("}", "}}")
 
 
-@reports.boundary
+@type_errors.boundary
 def reinterpret_no_grad(tensor: Tensor, axis: object, *, dst: AxisType) -> Tensor:
     """Turn R into I or I into R, in place, on a tensor that needs no gradient."""
     if dst not in EQUAL:
@@ -372,7 +372,7 @@ def reinterpret_no_grad(tensor: Tensor, axis: object, *, dst: AxisType) -> Tenso
     operand = adapter.operand(tensor, "the tensor")
     for name in asserted.types.by_axis:
         found = operand.types.on(name)
-        if tensor.requires_grad or (found not in EQUAL and (found or here.checking)):
+        if tensor.requires_grad or (found not in EQUAL and (found or checker.checking)):
             violation = Violation(
                 name,
                 [0],
@@ -380,7 +380,7 @@ def reinterpret_no_grad(tensor: Tensor, axis: object, *, dst: AxisType) -> Tenso
                 "Only then do R and I mean the same.",
                 "Use convert, which has a backward.",
             )
-            raise reports.error(violation, "reinterpret_no_grad", [tensor], [operand])
+            raise type_errors.error(violation, "reinterpret_no_grad", [tensor], [operand])
     overwrite(tensor, asserted, "reinterprets it")
     return tensor
 
@@ -389,7 +389,7 @@ def _typed(value: object) -> Typed:
     if not isinstance(value, Tensor):  # A `Scalar` has ``types``, and a rule's result ``kinds``.
         types = getattr(value, "types", getattr(value, "kinds", UNTYPED))
         return Typed(types, getattr(value, "partition", None))
-    adapter = setting_of(holder := _holder(value))
+    adapter = adapter_of(holder := _holder(value))
     typed = adapter.typed(holder) if adapter.is_typed(holder) else Typed(UNTYPED)
     return typed if holder is value else Typed(typed.types)
 
@@ -406,7 +406,7 @@ def has_local_type(tensor: object) -> bool:
 
 def maybe_get_axis_local_type(tensor: Tensor, axis: object) -> AxisType | None:
     """The type on one axis, or None."""
-    adapter = setting_of(tensor := _holder(tensor))
+    adapter = adapter_of(tensor := _holder(tensor))
     types = {adapter.operand(tensor).types.by_axis.get(a) for a in adapter.resolve(tensor, axis)}
     return types.pop() if len(types) == 1 else None
 

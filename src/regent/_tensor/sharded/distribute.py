@@ -11,29 +11,36 @@ from torch.autograd import forward_ad
 
 from regent import _torch
 from regent._ir.layout import Sharding
-from regent._ir.specs import CPU, CUDA, Spec
+from regent._ir.specs import CPU, Spec
 from regent._ir.types import R
 from regent._sharding.placements import Placement, Placements, S
-from regent._spmd.settings import Trusted
-from regent._tensor import mixing, reads
+from regent._spmd.adapters import SelfTypedFunction
+from regent._tensor import plain_operands, reads
 from regent._tensor.containers import map_tensors, tensors_in
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.remote_tensor import RemoteTensor
-from regent._tensor.sharded import overlaps, placing
-from regent._tensor.sharded.placing import placed_copy, require_global, resharded
-from regent._tensor.tensor import WrapperTensor, needs_grad, observer, place_of, sharding_of
+from regent._tensor.sharded import global_tensors, overlaps
+from regent._tensor.sharded.global_tensors import placed_copy, require_global, resharded
+from regent._tensor.tensor import (
+    WrapperTensor,
+    device_of,
+    needs_grad,
+    observer,
+    place_of,
+    sharding_of,
+)
 
 T = TypeVar("T")
 
 
-class _Scatter(Trusted):
+class _Scatter(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTensor:
         ctx.device = tensor.device
         ctx.set_materialize_grads(False)
-        mixing.transfers.add(ctx)
-        return placing.scatter(tensor, place, sharding)
+        plain_operands.transfers.add(ctx)
+        return global_tensors.scatter(tensor, place, sharding)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> object:
@@ -43,16 +50,19 @@ class _Scatter(Trusted):
         return grad, None, None
 
 
-class _Fetched(Trusted):
+class _Fetched(SelfTypedFunction):
     """Joins a value that has been fetched to the graph of its tensor."""
 
     @staticmethod
     def forward(
         ctx: Any, tensor: WrapperTensor, value: list[torch.Tensor], device: torch.device
     ) -> object:
-        ctx.home, ctx.device = (place_of(tensor), sharding_of(tensor).finished()), tensor.device
+        ctx.home, ctx.device = (
+            (place_of(tensor), sharding_of(tensor).without_partial()),
+            tensor.device,
+        )
         ctx.set_materialize_grads(False)
-        mixing.transfers.add(ctx)
+        plain_operands.transfers.add(ctx)
         with _torch.no_dispatch():
             return value[0].to(device)
 
@@ -66,7 +76,7 @@ def copy_to(tensor: torch.Tensor, place: Place, sharding: Sharding) -> torch.Ten
     if not needs_grad(tensor):
         return placed_copy(tensor, place, sharding)
     if isinstance(tensor, WrapperTensor):
-        return resharded(tensor.to(CUDA if place.has_gpus else CPU), place, sharding)  # type: ignore[arg-type]
+        return resharded(tensor.to(device_of(place)), place, sharding)  # type: ignore[arg-type]
     return _Scatter.apply(tensor, place, sharding)
 
 
@@ -102,7 +112,7 @@ def distribute(obj: object, mesh: Mesh, /, **placements: Placement) -> object:
     becomes a new leaf. Tensors that share memory still do. `obj` may be or hold containers,
     dataclasses and modules, which are copied.
     """
-    place = placing.place_of_mesh(mesh)
+    place = global_tensors.place_of_mesh(mesh)
 
     def copy(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         shardings = [_checked_sharding(tensor, place, placements) for tensor in tensors]
@@ -119,7 +129,7 @@ def _checked_sharding(tensor: torch.Tensor, place: Place, placements: Placements
         raise ValueError("a meta tensor has no data to distribute. Use regent.parallelize.")
     if not tensor.dim():
         placements = {axis: R if isinstance(how, S) else how for axis, how in placements.items()}
-    return placing.sharding_for(place, tensor.shape, placements)
+    return global_tensors.sharding_for(place, tensor.shape, placements)
 
 
 def copy_all(

@@ -15,11 +15,11 @@ from torch import Tensor
 from regent._common.call_sites import full_site
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, P, V, widest
-from regent._spmd import reports
-from regent._spmd.ambient import enforcing, here, override
+from regent._spmd import type_errors
+from regent._spmd.adapters import adapter_of, operand_of
 from regent._spmd.axis_groups import normalize_axis
+from regent._spmd.context import checker, enforcing, override
 from regent._spmd.error_messages import line
-from regent._spmd.settings import operand_of, setting_of
 from regent._typecheck.operands import Operand, Violation
 
 #: How many `Scalar` objects exist. While there is none, no call has to be searched for one.
@@ -92,7 +92,7 @@ def _arithmetic(plain: type, name: str) -> Callable[..., object]:
             return result
         typed = [number.types for number in (self, *others) if isinstance(number, Scalar)]
         types = widest(typed)
-        if any(each.partial for each in typed) and here.checking and enforcing():
+        if any(each.partial for each in typed) and checker.checking and enforcing():
             scales = name in _SCALINGS and len(typed) == 1
             adds = name in ("__add__", "__sub__") and typed == [types, types]
             if not (scales or adds):
@@ -107,7 +107,12 @@ def _arithmetic(plain: type, name: str) -> Callable[..., object]:
 def _comparison(plain: type, name: str) -> Callable[..., object]:
     def operator(self: Scalar, *other: object) -> object:
         result = _untyped(plain, name, self, *other)
-        if result is not NotImplemented and self.types.axes(V, P) and here.checking and enforcing():
+        if (
+            result is not NotImplemented
+            and self.types.axes(V, P)
+            and checker.checking
+            and enforcing()
+        ):
             _refuse("this line branches on", self.types, _DIVERGES + " " + _ESCAPE)
         return result
 
@@ -150,8 +155,10 @@ def partial_read(tensor: Tensor, types: AxisTypes, op: str) -> SpmdTypeError:
         "{0} cannot be read, because it is Partial on axis {axis}.",
         "Each rank holds one term of a sum, and none of them is its value.",
     )
-    setup = setting_of(tensor).setup(tensor)._replace(grad_enabled=False)
-    return reports.error(violation, op, [tensor], [operand_of(tensor, "the tensor")], retry, setup)
+    setup = adapter_of(tensor).setup(tensor)._replace(grad_enabled=False)
+    return type_errors.error(
+        violation, op, [tensor], [operand_of(tensor, "the tensor")], retry, setup
+    )
 
 
 def read(function: Callable[..., object], tensor: Tensor, types: AxisTypes) -> object:
@@ -176,7 +183,7 @@ def read(function: Callable[..., object], tensor: Tensor, types: AxisTypes) -> o
             _DIVERGES,
             "item() keeps the type of a number. " + _ESCAPE,
         )
-        raise reports.error(violation, name, [tensor], [operand_of(tensor, "the tensor")])
+        raise type_errors.error(violation, name, [tensor], [operand_of(tensor, "the tensor")])
 
     with override(numbers=differing):
         values = function(tensor)

@@ -12,13 +12,14 @@ from regent._comm.dtensors import AsDTensor, dtensor_placements
 from regent._common.call_sites import full_site
 from regent._common.errors import DroppedError, RankMismatchError, WrongMeshError
 from regent._common.future import Future
+from regent._common.gpus import DEVICE_TYPES
 from regent._common.grid import Grid, format_coords, mask_of
 from regent._common.limits import check_message_size
 from regent._common.locking import exclusive
 from regent._ir.calls import Settings, Signature
 from regent._ir.opaque import OpaqueRef
 from regent._ir.outputs import Output
-from regent._ir.specs import CUDA, Spec
+from regent._ir.specs import GPU, Spec
 from regent._ir.types import View
 from regent._protocol import messages
 from regent._protocol.effects import Cause, Effects
@@ -28,7 +29,6 @@ from regent._sharding.placements import show
 from regent._tensor import flags, reads, rng
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, first_place, require_gpus
-from regent._tensor.constants import check_upload, upload, warn_if_large
 from regent._tensor.places import Place, Placed, Resident, State, Unpicklable, new_id
 from regent._tensor.streams import Stream
 from regent._tensor.tensor import (
@@ -39,6 +39,7 @@ from regent._tensor.tensor import (
     new_storages,
     state_of,
 )
+from regent._tensor.uploads import check_upload, upload, warn_if_large
 
 T = TypeVar("T")
 
@@ -267,11 +268,12 @@ class Request:
         state: State,
     ) -> list[WrapperTensor]:
         place, outputs = self.place, signature.outputs
-        if any(output.spec.device == CUDA for output in outputs):
+        if any(output.spec.device == GPU for output in outputs):
             require_gpus(place)
         storages = [operand._ref.storage for operand in operands]
         states = [
-            place.global_state if at in signature.spread else state for at in range(len(outputs))
+            place.global_state if at in signature.global_outputs else state
+            for at in range(len(outputs))
         ]
         results = create(outputs, operands, storages, states)
         announce([t._ref for t in results], [t._ref for t in operands], self.name)
@@ -365,7 +367,7 @@ class Request:
     def _agree(self, seen: Sequence[Signature], operand_count: int) -> Signature:
         def essentials(signature: Signature) -> object:
             """The layout of a new tensor can be repaired, so it need not agree."""
-            return signature.spread, [
+            return signature.global_outputs, [
                 o
                 if o.storage < operand_count
                 else (o.spec.with_shape(o.spec.shape), o.spec.sharding, o.storage)
@@ -437,7 +439,7 @@ def _unpack(skeleton: bytes, shards: Sequence[Any]) -> object:
 
 
 def autocast_settings() -> tuple[tuple[str, torch.dtype], ...]:
-    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    enabled = [device for device in DEVICE_TYPES if torch.is_autocast_enabled(device)]
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
@@ -446,6 +448,6 @@ def _show(signature: Signature, operand_count: int, grid: Grid) -> str:
         spec, storage, offset, _ = signature.outputs[index]
         view = f" viewing tensor{storage} from byte {offset}" if storage < operand_count else ""
         split = f" as {show(spec.sharding, grid.names)}" if spec.sharding else ""
-        return f"{'DTensor of ' * (index in signature.spread)}{spec}{split}{view}"
+        return f"{'DTensor of ' * (index in signature.global_outputs)}{spec}{split}{view}"
 
     return repr(payload.loads(signature.skeleton or b"", describe))[:300]

@@ -16,10 +16,10 @@ from regent._ir.types import View
 from regent._protocol import messages
 from regent._protocol.messages import ReplayOptions
 from regent._replay import passes
-from regent._replay.guards import StorageGuard, Surroundings
+from regent._replay.guards import CapturedState, StorageGuard
 from regent._replay.programs import Program, is_step
 from regent._replay.recorder import PendingFetch, Recorder
-from regent._spmd.settings import Origins, Trusted
+from regent._spmd.adapters import Origins, SelfTypedFunction
 from regent._tensor.graph import Node, Run, ids
 from regent._tensor.places import Place, State, new_id
 from regent._tensor.rng import Seed, redraw
@@ -63,7 +63,7 @@ class _RemoteResult(NamedTuple):
     partition: Partition
 
 
-class Routine:
+class RecordedCall:
     """A `Program` with the means to make its outputs on the controller."""
 
     def __init__(
@@ -170,7 +170,7 @@ class Recording:
             for w in written
             if w.root is (storage.root or storage)
         }
-        self._around = Surroundings(recorder, written)
+        self._around = CapturedState(recorder, written)
         self._captured_roots = {storage.root or storage for storage in self._around.storages}
         self._sources = sources
         addressed = {
@@ -202,7 +202,7 @@ class Recording:
         self._leaves = [
             _RecordedTensor(value(leaf))
             if isinstance(leaf, WrapperTensor)
-            else _Fetch(recorder.fetches.index(leaf))
+            else _RecordedFetch(recorder.fetches.index(leaf))
             if isinstance(leaf, PendingFetch) and leaf in recorder.fetches
             else _PlainResult(leaf.clone())
             if type(leaf) is torch.Tensor and recorder.owns(leaf)
@@ -239,7 +239,9 @@ class Recording:
         }
         outputs = list(positions)[len(known) :]
         given = [ref.id for ref in inputs]
-        self._routine = Routine(recorder, nodes, given, outputs, self._around.storages, options)
+        self._routine = RecordedCall(
+            recorder, nodes, given, outputs, self._around.storages, options
+        )
 
     def _within(self, storage: StorageMeta) -> StorageMeta | None:
         root = storage.root or storage
@@ -339,7 +341,7 @@ class Recording:
             tensor_at(leaf.position)
             if type(leaf) is _RecordedTensor
             else futures[leaf.position]
-            if type(leaf) is _Fetch
+            if type(leaf) is _RecordedFetch
             else leaf.tensor.clone()
             if type(leaf) is _PlainResult
             else leaf
@@ -378,7 +380,7 @@ class _RecordedTensor(NamedTuple):
     position: int
 
 
-class _Fetch(NamedTuple):
+class _RecordedFetch(NamedTuple):
     position: int
 
 
@@ -388,7 +390,7 @@ class _PlainResult(NamedTuple):
     tensor: torch.Tensor
 
 
-class _Spent(Trusted):
+class _Spent(SelfTypedFunction):
     """Detaching the result instead would leave its term out of a later backward, silently."""
 
     @staticmethod

@@ -20,10 +20,10 @@ from regent._common.autograd_graphs import leaves_behind
 from regent._common.call_sites import Site, call_site, user_line
 from regent._common.errors import SpmdTypeError
 from regent._ir.types import CONSTANT, EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
-from regent._spmd import reports
-from regent._spmd.ambient import enforcing, here, unchecked
+from regent._spmd import type_errors
+from regent._spmd.adapters import adapter_of, is_typed, operand_of, typed_of
+from regent._spmd.context import checker, enforcing, unchecked
 from regent._spmd.debug import replicas
-from regent._spmd.settings import is_typed, operand_of, setting_of, typed_of
 from regent._torch import patches
 from regent._typecheck import local
 from regent._typecheck.operands import CheckMode, Operand, Typed, Violation, severed, untyped
@@ -34,7 +34,7 @@ gateways: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def _is_checked(value: object) -> bool:
-    return isinstance(value, Tensor) and setting_of(value).is_checked(value) and is_typed(value)
+    return isinstance(value, Tensor) and adapter_of(value).is_checked(value) and is_typed(value)
 
 
 def dual(tensor: Tensor) -> Typed:
@@ -68,17 +68,19 @@ def _make_grads(
     for root, grad in zip(roots, grads, strict=False):
         if not (_is_checked(root) and root.requires_grad and enforcing()):
             continue
-        adapter = setting_of(root)
+        adapter = adapter_of(root)
         operand, setup = adapter.operand(root, "loss"), adapter.setup(root)
         if grad is None:
             rule = functools.partial(_check_loss, setup.axes if setup.strict else (), setup.gradual)
-            reports.enforce(rule, "backward", [root], [operand], setup)
-        elif not (setting_of(grad) is adapter and adapter.is_remote) or is_typed(grad):
+            type_errors.enforce(rule, "backward", [root], [operand], setup)
+        elif not (adapter_of(grad) is adapter and adapter.is_remote) or is_typed(grad):
             # A global one is left to backward, which refuses it as the wrong view.
             given = operand_of(grad, "gradient")
-            if setting_of(grad) is not adapter:
+            if adapter_of(grad) is not adapter:
                 given = given._replace(types=CONSTANT)
-            reports.enforce(_check_grad_output, "backward", [root, grad], [operand, given], setup)
+            type_errors.enforce(
+                _check_grad_output, "backward", [root, grad], [operand, given], setup
+            )
     return make(roots, grads, **options)
 
 
@@ -122,7 +124,7 @@ def _run_backward(
 ) -> object:
     grad_outputs, inputs = args[0], args[3]
     starts = [tensor for tensor in (*roots, *grad_outputs) if isinstance(tensor, Tensor)]
-    if not (gateways or any(setting_of(start).has_typed_leaves(start) for start in starts)):
+    if not (gateways or any(adapter_of(start).has_typed_leaves(start) for start in starts)):
         return engine(roots, *args, **options)
     if not options.get("accumulate_grad"):
         _require_unsevered([source for source in inputs if is_typed(source)])
@@ -148,11 +150,11 @@ def _require_unsevered(sources: Sequence[Tensor]) -> None:
     """Their gradients would come from uses of them under types that they no longer have."""
     for source in sources:
         if typed_of(source).types.severed and _is_checked(source) and enforcing():
-            raise reports.error(severed(0), "backward", [source])
+            raise type_errors.error(severed(0), "backward", [source])
 
 
 def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
-    adapter = setting_of(grad)
+    adapter = adapter_of(grad)
     wanted, held = dual(leaf).types, adapter.operand(grad).types
     # V may be given where P is wanted, but is not added to it.
     mixed = [(a, P, V) for a in wanted.axes(P) if held.declared(a) is V and not held.blank]
@@ -171,7 +173,7 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
     except Violation as violation:
         names = zip((leaf, grad), ("the leaf", "its .grad"), strict=True)
         operands = [operand_of(tensor, name) for tensor, name in names]
-        raise reports.error(violation, "backward", [leaf, grad], operands) from None
+        raise type_errors.error(violation, "backward", [leaf, grad], operands) from None
 
 
 def typed_result(source: object, grad: Tensor | None) -> Tensor | None:
@@ -185,13 +187,13 @@ def typed_result(source: object, grad: Tensor | None) -> Tensor | None:
 
 def _type_gradient(source: Tensor, grad: Tensor, with_views: bool = False) -> None:
     """`with_views` if backward added to `grad`. A new one may share its memory with any other."""
-    adapter = setting_of(source)
-    if setting_of(grad) is not adapter or (adapter.is_remote and not adapter.is_typed(grad)):
+    adapter = adapter_of(source)
+    if adapter_of(grad) is not adapter or (adapter.is_remote and not adapter.is_typed(grad)):
         return
     # Backward may have started at `source`, which no operator has used then.
     adapter.use(source, adapter.typed(source).types.used())
     wanted, found = dual(source), adapter.typed(grad)
-    if wanted == found and not (here.debug or grad.requires_grad):
+    if wanted == found and not (checker.debug or grad.requires_grad):
         return
     estimate = found.types if adapter.tracks_backward() else AxisTypes({})
     if _torch.has_gradient_hooks(source):  # One of them may have summed it already.
@@ -207,7 +209,7 @@ def _type_gradient(source: Tensor, grad: Tensor, with_views: bool = False) -> No
             f"one that is {got.value}.",
             "Unchecked code, such as a hook, used it differently on each rank.",
         )
-        raise reports.error(violation, "backward", [source])
+        raise type_errors.error(violation, "backward", [source])
     wanted = wanted._replace(types=wanted.types.but(pinned=grad.requires_grad))
     if wanted != found:
         if not with_views:
@@ -229,18 +231,18 @@ def watch_function(
     results = [out for out in outputs if isinstance(out, Tensor) and out.grad_fn and is_typed(out)]
     if not results:
         return
-    adapter, site = setting_of(results[0]), call_site()
+    adapter, site = adapter_of(results[0]), call_site()
     # A declaration may still follow, so the outputs' types are read when backward gets here.
     storages = {result.output_nr: adapter.metadata(result).storage for result in results}
     wanted = [(n, dual(t).types if t.requires_grad and is_typed(t) else None) for n, t in inputs]
     restore = contextlib.ExitStack()
 
     def is_watched() -> bool:
-        return adapter.tracks_backward() and here.check_mode is not CheckMode.UNCHECKED
+        return adapter.tracks_backward() and checker.check_mode is not CheckMode.UNCHECKED
 
     def before(grads: Grads) -> None:
         for index, storage in storages.items() if is_watched() else ():
-            if (grad := grads[index]) is not None and setting_of(grad) is adapter:
+            if (grad := grads[index]) is not None and adapter_of(grad) is adapter:
                 typed = Typed(storage.types.gradient())
                 restore.enter_context(adapter.retyped(grad, typed, "passes it as a gradient"))
 

@@ -13,7 +13,7 @@ import torch
 
 from regent import _torch
 from regent._common.call_sites import full_site, user_frame
-from regent._launch.start import stand_in
+from regent._launch.start import mesh_factory
 from regent._simulator.link import SimulatedLink
 from regent._tensor.activation import Activation
 from regent._tensor.tensor import WrapperTensor, place_of
@@ -85,7 +85,7 @@ def skips_saving(state: object, path: Any = None, trusts_plain: bool = False) ->
     replaces = isinstance(path, str | bytes | os.PathLike) and _holds_data(path)
     if places:
         skips = any(isinstance(place.session.link, SimulatedLink) for place in places)
-    elif stand_in.get():
+    elif mesh_factory.get():
         skips = not trusts_plain or (
             SimulatedLink.was_read and (replaces or _is_mostly_zeros(arrays))
         )

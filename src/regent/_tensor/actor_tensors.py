@@ -21,13 +21,13 @@ from regent._rpc import payload
 from regent._session import captures
 from regent._session.supervisor import ProcessSupervisor
 from regent._tensor import streams
-from regent._tensor.calls import Request
 from regent._tensor.checks import check_call
 from regent._tensor.dry_runs import predict_fresh
+from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
-from regent._tensor.sharded.placing import require_global
-from regent._tensor.sharded.redistribution import finished
+from regent._tensor.sharded.global_tensors import require_global
+from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.tensor import WrapperTensor, is_global, place_of, sharding_of, state_of
 
 
@@ -35,7 +35,7 @@ def _ready(tensor: WrapperTensor) -> WrapperTensor:
     """What an actor gets is a value, so it has no history and no pending sum."""
     check_call("an actor's call", [("tensor", tensor)], place_of(tensor))
     detached: Any = tensor.detach()
-    return finished(detached, "an actor's argument") if is_global(tensor) else detached
+    return reduce_partial(detached, "an actor's argument") if is_global(tensor) else detached
 
 
 def _like_a_shard(tensor: Any) -> Any:
