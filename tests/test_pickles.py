@@ -26,7 +26,7 @@ def test_a_random_state_a_split_module_and_reports_load():
     first, second = saved["stages"]
     torch.testing.assert_close(saved["stages"](torch.ones(2)), second(first(torch.ones(2))))
     assert str(saved["timeline"]) == str(Schedule.named("1f1b", ranks=2, microbatches=2).simulate())
-    assert saved["timing"]["a"].count == 1 and saved["verify"].ok
+    assert saved["timing"]["a"].count == 1 and str(saved["verify"]).startswith("OK")
     assert [row.kind for row in saved["report"].communication] == ["all_reduce"]
     assert "all_reduce" in str(saved["report"])
 
