@@ -11,7 +11,8 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
@@ -25,6 +26,7 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 #: For each file in any site: whether it is the user's own, as opposed to a library's.
 _is_users: dict[str, bool] = {}
 _torch_files: set[str] = set()
+_warned: set[Hashable] = set()
 
 
 def _classify(frame: FrameType) -> bool:
@@ -121,6 +123,16 @@ def library_line(site: Site) -> str:
 
 def format_site(site: Site) -> str:
     return "".join(traceback.format_list(_frames(site)))
+
+
+def warn_at(site: Site, message: str, category: type[Warning], once: Hashable = None) -> None:
+    """Warn at the user's line. With a key in `once`, only the first time for that key and line."""
+    frame = user_frame(site)
+    if once is not None:
+        if (key := (frame.filename, frame.lineno, once)) in _warned:
+            return
+        _warned.add(key)  # `warnings` itself forgets whenever anything touches its filters.
+    warnings.warn_explicit(message, category, frame.filename, frame.lineno or 0)
 
 
 def is_internal(path: str) -> bool:
