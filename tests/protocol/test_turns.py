@@ -4,22 +4,22 @@ import pytest
 import torch
 
 import regent
-from regent._protocol.stream_order import FlagTurns, Turns
+from regent._protocol.stream_order import Turns
 from tests.launch.support import PATIENCE, Gate, everywhere, hold_rank
 
 
 def test_a_batch_follows_the_latest_of_each_other_stream_that_shares_a_worker():
     turns, unfinished = Turns(), range(10)
-    turns.take(1, 0, 0b0011, unfinished)
-    assert turns.take(2, 0, 0b0011, unfinished) == ()
-    assert turns.take(3, 1, 0b1100, unfinished) == ()
-    assert turns.take(4, 2, 0b0110, unfinished) == ((0, 2, 0b0011), (1, 3, 0b1100))
+    turns.take(1, 0, 0b0011, 0, unfinished)
+    assert turns.take(2, 0, 0b0011, 0, unfinished) == ()
+    assert turns.take(3, 1, 0b1100, 1, unfinished) == ()
+    assert turns.take(4, 2, 0b0110, 2, unfinished) == ((0, 2, 0b0011), (1, 3, 0b1100))
 
 
 def test_a_finished_batch_is_forgotten():
     turns = Turns()
-    turns.take(1, 0, 0b11, ())
-    assert turns.take(2, 1, 0b11, unfinished=[2]) == ()
+    turns.take(1, 0, 0b11, 0, ())
+    assert turns.take(2, 1, 0b11, 1, unfinished=[2]) == ()
 
 
 def test_collectives_wait_their_turn_and_compute_does_not():
@@ -50,7 +50,7 @@ def test_collectives_wait_their_turn_and_compute_does_not():
 
 
 def test_a_batch_waits_for_other_streams_only_if_their_flags_differ():
-    turns, unfinished = FlagTurns(), {1, 2, 3, 4}
+    turns, unfinished = Turns(), {1, 2, 3, 4}
     assert turns.take(1, 0, 0b11, "default", unfinished) == ()
     assert turns.take(2, 1, 0b11, "default", unfinished) == ()
     assert turns.take(3, 1, 0b01, "tf32", unfinished) == ((0, 1, 0b11),)

@@ -41,11 +41,11 @@ class Seeding:
 @dataclass(frozen=True, kw_only=True)
 class Template:
     name: str
-    operand_count: int
+    operand_count: int = 1
     outputs: tuple[Output, ...]
     #: Positions of the operands whose values it uses, and of those it changes.
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
+    reads: tuple[int, ...] = (0,)
+    writes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,42 +11,25 @@ from collections.abc import Container, Hashable
 
 
 class Turns:
+    """Batches on different streams and shared workers run in order, unless their keys are equal."""
+
     def __init__(self) -> None:
-        #: By stream and set of workers, the last batch that communicates.
-        self._latest: dict[tuple[int, int], int] = {}
-
-    def take(
-        self, seq: int, stream: int, workers: int, unfinished: Container[int]
-    ) -> tuple[tuple[int, int, int], ...]:
-        """The `Batch.after` of a batch that communicates."""
-        self._latest = {key: at for key, at in self._latest.items() if at in unfinished}
-        earlier = tuple(
-            (other, at, theirs)
-            for (other, theirs), at in self._latest.items()
-            if other != stream and theirs & workers
-        )
-        self._latest[stream, workers] = seq
-        return earlier
-
-
-class FlagTurns:
-    def __init__(self) -> None:
-        #: By flags, stream and set of workers, the last batch.
+        #: By key, stream and set of workers, the last batch.
         self._latest: dict[tuple[Hashable, int, int], int] = {}
 
     def take(
-        self, seq: int, stream: int, workers: int, flags: Hashable, unfinished: Container[int]
+        self, seq: int, stream: int, workers: int, key: Hashable, unfinished: Container[int]
     ) -> tuple[tuple[int, int, int], ...]:
-        """The `Batch.after` of a batch that runs under `flags`."""
-        self._latest = {key: at for key, at in self._latest.items() if at in unfinished}
+        """The batch's `Batch.after`."""
+        self._latest = {each: at for each, at in self._latest.items() if at in unfinished}
         earlier = tuple(
             (other, at, theirs)
-            for (their_flags, other, theirs), at in self._latest.items()
-            if their_flags != flags and other != stream and theirs & workers
+            for (their_key, other, theirs), at in self._latest.items()
+            if their_key != key and other != stream and theirs & workers
         )
-        self._latest[flags, stream, workers] = seq
+        self._latest[key, stream, workers] = seq
         return earlier
 
     def latest(self) -> list[int]:
-        """Once these batches have run, so have all that need flags."""
+        """Once these batches have run, so have all that took a turn."""
         return list(self._latest.values())

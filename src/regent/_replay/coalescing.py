@@ -14,7 +14,6 @@ from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor import flags
 from regent._tensor.graph import Free, Graph
-from regent._tensor.places import State
 from regent._tensor.tensor import StorageMeta, outdate
 
 
@@ -95,6 +94,5 @@ def drop_survivors(capture: Capture, site: Site) -> None:
     """The block's tensors that are still around have nothing behind them on the workers."""
     for made in capture.made.values():
         if (ref := made.ref()) is not None:
-            state = ref.storage.state
-            dead = StorageMeta(State(state.place, state.view, state.types, dropped_at=site), 0)
+            dead = StorageMeta(ref.storage.state.dropped(site), 0)
             ref.storage.ref_count, dead.ref_count, ref.storage = ref.storage.ref_count - 1, 1, dead

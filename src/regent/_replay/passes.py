@@ -230,6 +230,6 @@ class _CollectiveScheduler:
 def _allocation(place: Place, spec: Spec) -> OpPlan:
     outputs = (fresh(spec, 0),)
     template = AllocateTemplate(
-        name="empty", operand_count=0, outputs=outputs, reads=(), writes=(), grid=place.grid
+        name="empty", operand_count=0, outputs=outputs, reads=(), grid=place.grid
     )
     return OpPlan(template, place.global_state)

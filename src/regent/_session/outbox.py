@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from regent._protocol import messages
 from regent._protocol.effects import Effects, Entry, Flags
 from regent._protocol.ledger import FetchOutcome, Ledger
-from regent._protocol.stream_order import FlagTurns, Turns
+from regent._protocol.stream_order import Turns
 from regent._session.routes import END_OF_STREAM, Route
 from regent._session.worker_groups import WorkerGroup
 
@@ -45,8 +45,7 @@ class Outbox:
         self.watcher: Watcher | None = None
         #: How often the workers have had to rebuild their groups.
         self.epoch = 0
-        self._turns = Turns()
-        self.flag_turns = FlagTurns()
+        self._collective_turns, self.flag_turns = Turns(), Turns()
         self._seqs = itertools.count(1)
         self._in_flight: dict[int, tuple[Route, int, int]] = {}
 
@@ -71,9 +70,14 @@ class Outbox:
             for observer in self.observers:
                 observer(seq, route, entries)
             commands = pickle.dumps(list(map(itemgetter(1), entries)), pickle.HIGHEST_PROTOCOL)
-            after = self._turn(route, seq, counts) if route.worker_groups[0].has_gpus else ()
+            after: tuple[tuple[int, int, int], ...] = ()
+            batch = seq, route.stream, route.mask
+            if route.worker_groups[0].has_gpus and any(
+                e.collectives or e.uses_groups for e in counts
+            ):
+                after = self._collective_turns.take(*batch, route.stream, self._in_flight)
             if flags is not None:
-                after += self.flag_turns.take(seq, route.stream, route.mask, flags, self._in_flight)
+                after += self.flag_turns.take(*batch, flags, self._in_flight)
             watcher = self.watcher
             watch = watcher.sending(seq, route, entries) if watcher else None
             fields = (commands, route.stream, after, watch, flags.encoded if flags else None)
@@ -101,14 +105,6 @@ class Outbox:
 
     def lost(self, worker: int) -> None:
         _deliver(self._ledger.lost(worker))
-
-    def _turn(
-        self, route: Route, seq: int, counts: Iterable[Effects]
-    ) -> tuple[tuple[int, int, int], ...]:
-        """The batches of other streams whose collectives have to be launched before this one's."""
-        if not any(effects.collectives or effects.uses_groups for effects in counts):
-            return ()
-        return self._turns.take(seq, route.stream, route.mask, self._in_flight)
 
     def _add_backlog(self, route: Route, commands: int, size: int) -> None:
         route.backlog += commands

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 
-from regent._common.call_sites import format_site, user_frame, user_line
+from regent._common.call_sites import format_site, user_line, warn_at
 from regent._common.errors import RegentError, RemoteError, StallWarning
 from regent._common.grid import format_coords
 from regent._common.tracebacks import Raised
@@ -63,8 +62,7 @@ def warn_of(stall: Stall, group_of: Mapping[int, WorkerGroup]) -> None:
         for worker, alive in stall.lagging.items()
     )
     message = f"no progress for {stall.seconds:.0f} s at {user_line(stall.site)}: {ranks}"
-    frame = user_frame(stall.site)
     try:
-        warnings.warn_explicit(message, StallWarning, frame.filename, frame.lineno or 0)
+        warn_at(stall.site, message, StallWarning)
     except Exception:  # Warnings are errors, and this thread has nobody to raise to.
         _print(f"StallWarning: {message}")

@@ -60,7 +60,7 @@ class Route:
 
     @property
     def usable(self) -> bool:
-        return not any(f.closing or f.disowned or self.lost(f) for f in self.worker_groups)
+        return not any(g.closing or g.disowned or self.lost(g) for g in self.worker_groups)
 
     def lost(self, group: WorkerGroup) -> list[int]:
         return [worker for worker in list(group.losses) if self.mask >> worker & 1]

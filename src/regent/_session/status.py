@@ -55,7 +55,7 @@ class _Survey:
     def __init__(self, session: Session) -> None:
         self._session = session
         asked = {
-            w: self._ask(f, w) for f in session.worker_groups() for w in list(f.current.values())
+            w: self._ask(g, w) for g in session.worker_groups() for w in list(g.current.values())
         }
         deadline = time.monotonic() + _ANSWER_SECONDS
         self._status: dict[int, dict[str, Any]] = {}
@@ -141,12 +141,7 @@ class _Survey:
         coords, pid = format_coords(group.coords(worker)), group.pids.get(worker)
         if worker in group.losses:
             return RankStatus(
-                coords,
-                pid,
-                "lost",
-                [Task(group.losses[worker].splitlines()[0], "", [])],
-                0,
-                {},
+                coords, pid, "lost", [Task(group.losses[worker].splitlines()[0], "", [])], 0, {}
             )
         found = self._status.setdefault(worker, {})
         tasks = self._commands(group, worker)

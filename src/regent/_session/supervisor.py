@@ -88,15 +88,13 @@ class ProcessSupervisor:
         return group.address(slot)
 
 
-def stop_actors(session: Session, worker_groups: Sequence[WorkerGroup], drain: bool) -> None:
-    """End the actors on `worker_groups`, the latest first, since they may call earlier ones."""
+def stop_actors(session: Session, groups: Sequence[WorkerGroup], drain: bool) -> None:
+    """End the actors on `groups`, the latest first, since they may call earlier ones."""
     supervisor = ProcessSupervisor._of_session.get(session)
-    worker_groups = [
-        group for group in worker_groups if supervisor and supervisor.leases.pop(group, None)
-    ]
-    if supervisor is None or not worker_groups:
+    groups = [group for group in groups if supervisor and supervisor.leases.pop(group, None)]
+    if supervisor is None or not groups:
         return
-    slots = {slot: group.address(slot) for group in worker_groups for slot in group.current}
+    slots = {slot: group.address(slot) for group in groups for slot in group.current}
     for owned in reversed(list(supervision.root.cleanups)):
         if isinstance(owned, supervision.ActorSupervisor):
             init_calls = list(owned.init_calls.items())

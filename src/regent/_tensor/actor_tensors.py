@@ -57,9 +57,7 @@ class ActorTensors:
             raise RuntimeError("the mesh of these actors is closed")
         grid = slots.with_workers(map(supervisor.current, slots.workers))
         return Place.of(
-            grid,
-            [supervisor.leases[group] for group in worker_groups],
-            streams.active.get(),
+            grid, [supervisor.leases[group] for group in worker_groups], streams.active.get()
         )
 
     def hand_over(self, shards: Shards, slots: Sequence[int]) -> Future[Any]:

@@ -7,14 +7,13 @@ forbids finds no plan, and is refused on the miss path.
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from regent._common.call_sites import Site, call_site, full_site, user_frame, user_line
+from regent._common.call_sites import Site, call_site, full_site, user_line, warn_at
 from regent._common.errors import RequiresGradError
 from regent._ir.types import View
 from regent._protocol.effects import Effects, Entry
@@ -23,7 +22,7 @@ from regent._session import captures
 from regent._session.routes import FREE
 from regent._spmd.adapters import SelfTypedFunction, adapter_of
 from regent._tensor.checks import check_call
-from regent._tensor.places import Access, Place, State, new_id
+from regent._tensor.places import Access, Place, new_id
 from regent._tensor.streams import Borrow, Stream
 from regent._tensor.tensor import (
     StorageMeta,
@@ -227,12 +226,11 @@ class Loan(Borrow):
         else:
             self._end(self._site)
         if self._alias.storage.state.place.route.usable:
-            frame = user_frame(self._site)
             message = (
                 f"a borrow was garbage-collected, and so dropped: {user_line(self._site)}. "
                 "Keep it, and call drop() or use it in a with block."
             )
-            warnings.warn_explicit(message, RuntimeWarning, frame.filename, frame.lineno or 0)
+            warn_at(self._site, message, RuntimeWarning)
 
     def _owes_writes(self) -> bool:
         """Whether something has yet to be written to the alias, which takes more than `_end`."""
@@ -281,9 +279,7 @@ class Loan(Borrow):
             _note_written(owner)
         for storage in list(alias.aliases or [alias]):
             outdate(storage)
-            storage.state = State(
-                storage.state.place, storage.state.view, storage.types, dropped_at=site
-            )
+            storage.state = storage.state.dropped(site)
             storage.prepare = None
         self._collection.entry = None
 

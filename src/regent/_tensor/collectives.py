@@ -13,7 +13,7 @@ from regent._spmd.metadata import Provenance
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
-from regent._tensor.plans import OpPlan, remember
+from regent._tensor.plans import OpPlan, cached, remember
 from regent._tensor.tensor import WrapperTensor, settle
 from regent._typecheck import reductions
 
@@ -32,8 +32,8 @@ def issue(
     state = ref.storage.state
     place = state.place
     key = ("reduce", ref.spec, state, axes, reduction, scatter, in_place, streams.active.get())
-    plan = place.plans.get(key)
-    if plan is None:
+
+    def make() -> OpPlan:
         grid, name = place.grid, reductions.collective_name(reduction, scatter)
         check_call(name, [("tensor", tensor)], place, [0] * in_place, per_rank=True)
         shape = reductions.reduced_shape(ref.spec, grid.size(axes), reduction, scatter)
@@ -42,9 +42,7 @@ def issue(
         types = types.but(loose=types.loose.union(names), blank=False, pinned=False)
         template = ReduceTemplate(
             name=name,
-            operand_count=1,
             outputs=() if in_place else (fresh(ref.spec.with_shape(shape), 1),),
-            reads=(0,),
             writes=(0,) if in_place else (),
             grid=grid,
             axes=axes,
@@ -54,10 +52,9 @@ def issue(
         after = place.state(View.PER_RANK, types)
         written = state.but(view=after.view, known=False)
         retypes = {0: place.joined([state, after]) if scatter else written} if in_place else {}
-        plan = OpPlan(template, after, None, retypes=retypes, collectives=(name,))
-        plan.effects.whole = ref.spec if in_place else template.outputs[0].spec
-        remember(place, key, plan)
-    outputs = plan.issue([tensor])
+        return OpPlan(template, after, None, retypes=retypes, collectives=(name,))
+
+    outputs = cached(place, key, make).issue([tensor])
     return tensor if in_place else outputs[0]
 
 
@@ -82,7 +79,6 @@ def coordinate(place: Place, axes: tuple[int, ...], device: torch.device) -> Wra
             operand_count=0,
             outputs=(fresh(Spec((), (), torch.int64, device), 0),),
             reads=(),
-            writes=(),
             grid=place.grid,
             axes=axes,
         )

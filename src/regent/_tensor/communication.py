@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -13,6 +13,7 @@ from regent._common.errors import PlainTensorError
 from regent._common.grid import Dims, Grid
 from regent._common.locking import exclusive
 from regent._ir.outputs import fresh
+from regent._ir.schemas import Args, Kwargs
 from regent._ir.templates import TransferTemplate
 from regent._ir.types import AxisTypes, P, R, V, View
 from regent._spmd import type_errors
@@ -276,10 +277,7 @@ def _transfer(tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
             collective = "broadcast" if len(senders) < len(receivers) else "reduce"
         template = TransferTemplate(
             name="to_mesh",
-            operand_count=1,
             outputs=(fresh(ref.spec.with_shape(ref.spec.shape), 1),),
-            reads=(0,),
-            writes=(),
             edges=mapping.edges,
             receivers=frozenset(destination.grid.workers),
         )
@@ -354,7 +352,7 @@ def _remote_tensors(tree: object, method: str) -> list[WrapperTensor]:
     return remote
 
 
-def _each(tree: T, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> T:
+def _each(tree: T, method: str, args: Args, kwargs: Kwargs) -> T:
     _remote_tensors(tree, method)
     done: dict[int, object] = {}  # A tensor listed twice, as a tied weight is, is handled once.
 

@@ -67,7 +67,6 @@ def _alias(operands: list[WrapperTensor]) -> WrapperTensor:
             operand_count=count,
             outputs=(Output(ref.spec, 1, offset, nbytes),),
             reads=tuple(range(count)),
-            writes=(),
             grid=place.grid,
         )
         remember(place, key, plan := OpPlan(template, place.global_state, None))

@@ -8,9 +8,9 @@ tensor takes no lock either.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from threading import get_ident
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -18,7 +18,7 @@ from regent import _torch
 from regent._common import locking
 from regent._common.call_sites import call_site
 from regent._common.limits import BATCH_COMMANDS
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
 from regent._protocol.effects import Effects
@@ -30,7 +30,7 @@ from regent._tensor import flags, known_values, plain_operands, rng, streams, un
 from regent._tensor.checks import check_call
 from regent._tensor.function_calls import Request
 from regent._tensor.places import Place, new_id
-from regent._tensor.planner import NUMBERS, Answer, Observe, ResizeOutputs, plan_call
+from regent._tensor.planner import NUMBERS, Answer, ResizeOutputs, Unplanned, plan_call
 from regent._tensor.plans import OpPlan, assemble, remember, retype
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.fallbacks import Fallback, write_in_turn
@@ -47,6 +47,17 @@ stream = streams.active.get
 #: Stands in a key for a plain tensor. No plan has such a key.
 PLAIN = object()
 Key: TypeAlias = tuple[object, ...]
+
+
+class _Call(NamedTuple):
+    """The arguments of `run`, off the hit path."""
+
+    schema: Schema
+    args: Args
+    kwargs: Kwargs
+    place: Place
+    extra: object
+    shift: int
 
 
 def _scan(
@@ -82,7 +93,7 @@ def _scan(
 
 
 def describe(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object] | None
+    schema: Schema, args: Args, kwargs: Kwargs | None
 ) -> tuple[Key, list[WrapperTensor], list[object]]:
     """The arguments as a key has them, and the tensors and scalars that travel with the call."""
     described: list[object] = []
@@ -112,8 +123,8 @@ def plan_key(schema: Schema, arguments: Key, extra: object = None) -> Key:
 
 def run(
     schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object] | None,
+    args: Args,
+    kwargs: Kwargs | None,
     place: Place | None = None,
     extra: object = None,
     shift: int = 0,
@@ -148,53 +159,41 @@ def run(
         elif type(plan) is OpPlan and plan.is_routine:
             result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
         else:
-            call = schema, args, kwargs, place, extra, shift
-            result = _run_in_steps(plan, key, tensors, scalars, *call)
+            call = _Call(schema, args, kwargs or {}, place, extra, shift)
+            result = _run_in_steps(call, plan, key, tensors, scalars)
     if locking.postponed:
         locking.catch_up()
     return result
 
 
 def _run_in_steps(
-    plan: Any,
-    key: Key,
-    tensors: list[WrapperTensor],
-    scalars: list[object],
-    schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object] | None,
-    place: Place,
-    extra: Any,
-    shift: int,
-) -> Any:
+    call: _Call, plan: Any, key: Key, tensors: list[WrapperTensor], scalars: list[object]
+) -> object:
     """The rest of `run`, for a call that has no plan or takes more than issuing it."""
+    schema, args, kwargs, place, extra, shift = call
     if plan is None or plan is PLAIN:
         if any(map(uninitialised.is_unfilled, tensors)):
-            again = functools.partial(run, schema, args, kwargs, place, extra, shift)
-            return uninitialised.run(again, schema, args, kwargs or {})
+            return uninitialised.run(lambda: run(*call), schema, args, kwargs)
         if plan is PLAIN:
-            return _with_plain(schema, args, kwargs or {}, place, extra)
+            return _with_plain(call)
         if any(tensor._ref.storage.state.pending for tensor in tensors):
             for tensor in tensors:
                 settle(tensor)
-            return run(schema, args, kwargs, place, extra, shift)
-        plan = plan_call(schema, args, kwargs or {}, place, type(extra) is OnShards)
+            return run(*call)
+        plan = plan_call(schema, args, kwargs, place, type(extra) is OnShards)
         remember(place, key, plan)
     if not isinstance(plan, OpPlan):
-        if isinstance(plan, Gather | CastShards):
-            on_shards = functools.partial(run, schema, args, kwargs, place, OnShards(extra), shift)
-            return plan.run(args, kwargs or {}, tensors, on_shards)
-        return _run_unplanned(plan, schema, args, kwargs or {}, tensors, place, extra)
+        return _run_unplanned(call, plan, tensors)
     if len(plan.writes) > 1 and any_redistributed(tensors, plan.writes):
-        return write_in_turn(schema, args, kwargs or {}, [tensors[at] for at in plan.writes])
+        return write_in_turn(schema, args, kwargs, [tensors[at] for at in plan.writes])
     if plan.seeded:
-        scalars.append(rng.next_seed(schema.named(args, kwargs or {}).get("generator")))
+        scalars.append(rng.next_seed(schema.named(args, kwargs).get("generator")))
     if plan.known is True:
         place.route.check()
-        values = _on_known_values(schema, args, kwargs or {})
+        values = _on_known_values(schema, args, kwargs)
     outputs = plan.issue(tensors, scalars, shift)
     if plan.known == "lazily":
-        known_values.note(schema, args, kwargs or {}, outputs)
+        known_values.note(schema, args, kwargs, outputs)
     elif plan.known and outputs:
         for output, value in zip(outputs, tree_leaves(values), strict=True):
             output._ref.storage.value = value
@@ -217,12 +216,8 @@ def issue_simple(
     id_, storage = new_id(), StorageMeta(plan.state, plan.nbytes)
     site = call_site(3)
     if provenance := plan.provenance:
-        inherits_from = provenance.inherits_from
-        storage.origins = (
-            storages[inherits_from].origins
-            if inherits_from >= 0
-            else provenance.trace(storages, site)
-        )
+        at = provenance.inherits_from
+        storage.origins = storages[at].origins if at >= 0 else provenance.trace(storages, site)
     storages.append(storage)
     route.queue.append((route, (plan.id, id_, *operands), plan.effects, storages, site))
     result = make_wrapper(*plan.simple)  # type: ignore[misc]
@@ -230,9 +225,7 @@ def issue_simple(
     return result
 
 
-def _on_known_values(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object]
-) -> object:
+def _on_known_values(schema: Schema, args: Args, kwargs: Kwargs) -> object:
     def plain(value: object) -> object:
         if type(value) is list:
             return [plain(item) for item in value]
@@ -242,17 +235,12 @@ def _on_known_values(
         return schema.op(*map(plain, args), **{name: plain(v) for name, v in kwargs.items()})
 
 
-def _with_plain(
-    schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    place: Place,
-    extra: object,
-) -> object:
+def _with_plain(call: _Call) -> object:
     """Run a call that mixes remote and plain tensors."""
+    schema, args, kwargs, place, extra, _ = call
     operands, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
     remote = [(name, t._ref) for name, t in operands if isinstance(t, WrapperTensor)]
-    is_known = all(h.storage.state.known and h.spec.numel == 1 for _, h in remote)
+    is_known = all(ref.storage.state.known and ref.spec.numel == 1 for _, ref in remote)
     if names and is_known and not any(name in names for name, _ in remote):
         # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
         return _on_known_values(schema, args, kwargs)
@@ -260,34 +248,30 @@ def _with_plain(
     return plain_operands.run(on_workers, schema, args, kwargs, place)
 
 
-def _run_unplanned(
-    plan: Observe | ResizeOutputs | Answer | Fallback,
-    schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    tensors: Sequence[WrapperTensor],
-    place: Place,
-    extra: object,
-) -> object:
-    if isinstance(plan, Fallback):
-        return plan.run(args, kwargs, tensors)
-    if isinstance(plan, Answer):
-        return plan.value
-    if isinstance(plan, ResizeOutputs):
-        for index, spec in plan.specs.items():
-            resize(tensors[index], spec)
-        return run(schema, args, kwargs, place, extra)
+def _run_unplanned(call: _Call, plan: Unplanned, tensors: list[WrapperTensor]) -> object:
+    schema, args, kwargs, place, extra, _ = call
+    match plan:
+        case Gather() | CastShards():
+            return plan.run(
+                args, kwargs, tensors, lambda: run(*call._replace(extra=OnShards(extra)))
+            )
+        case Fallback():
+            return plan.run(args, kwargs, tensors)
+        case Answer(value):
+            return value
+        case ResizeOutputs(specs):
+            for index, spec in specs.items():
+                resize(tensors[index], spec)
+            return run(*call)
     known = [tensor._ref.storage.state.known for tensor in tensors]
     if all(known) and "lazily" in known and schema.is_aten and not (plan.written or plan.random):
         on_workers = functools.partial(_uploaded, place, tensors[0].device)
         return tree_map_only(torch.Tensor, on_workers, known_values.evaluate(schema, args, kwargs))
-    if any_redistributed(
-        tensors, plan.written
-    ):  # Other threads may refresh a redistributed copy during the wait.
-        return write_in_turn(schema, args, kwargs, [tensors[at] for at in plan.written])
+    targets = [tensors[index] for index in plan.written]
+    if any_redistributed(tensors, plan.written):  # Other threads may refresh it during the wait.
+        return write_in_turn(schema, args, kwargs, targets)
     path = f"torch:ops.{schema}"
     request = Request(str(schema), path, args, kwargs, place, plan.random, takes_global=True)
-    targets = [tensors[index] for index in plan.written]
     written = [i for i, t in enumerate(request.tensors) if any(t is target for target in targets)]
     # Observing leaves one state on all that is written, and an optimizer's tensors differ.
     kept = {index: tensors[index]._ref.storage.state.but(known=False) for index in plan.written}
@@ -343,8 +327,6 @@ def resize(tensor: WrapperTensor, spec: Spec) -> WrapperTensor:
     if spec.nbytes and needed > storage.nbytes:
         effects = Effects("resize_", place.grid, reads=(0,), writes=(0,))
         place.route.send(ResizeStorage(ref.id, needed), effects, (storage,), call_site())
-        storage.nbytes, storage.state = (
-            needed,
-            storage.state.but(types=storage.types.but(blank=False), known=False),
-        )
+        storage.nbytes = needed
+        storage.state = storage.state.but(types=storage.types.but(blank=False), known=False)
     return rebind(tensor, as_strided(tensor, spec.shape, spec.strides))

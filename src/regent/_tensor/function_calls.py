@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from regent._common.locking import exclusive
 from regent._ir.calls import Settings, Signature
 from regent._ir.opaque import OpaqueRef
 from regent._ir.outputs import Output
+from regent._ir.schemas import Kwargs
 from regent._ir.specs import GPU, Spec
 from regent._ir.types import View
 from regent._protocol import messages
@@ -97,7 +98,7 @@ class Request:
         name: str,
         function: Any,
         args: Sequence[Any],
-        kwargs: Mapping[str, object],
+        kwargs: Kwargs,
         place: Place | None = None,
         random: bool = True,
         takes_global: bool = False,

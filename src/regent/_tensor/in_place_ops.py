@@ -6,13 +6,13 @@ a call whose plan exists is issued directly. Any other goes the usual way, which
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from threading import get_ident
 
 import torch
 
 from regent._common import locking
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.writes import schema_of
 from regent._session.captures import open_captures
 from regent._tensor.arithmetic import is_int64
@@ -23,9 +23,7 @@ from regent._tensor.tensor import WrapperTensor
 from regent._torch import Op, dispatch_is_plain, increment_versions
 
 
-def _issue(
-    schema: Schema, target: WrapperTensor, args: Sequence[object], kwargs: Mapping[str, object]
-) -> bool:
+def _issue(schema: Schema, target: WrapperTensor, args: Args, kwargs: Kwargs) -> bool:
     """Whether it could."""
     if len(args) > len(schema.runtime) or (kwargs and kwargs.keys() - schema.runtime_names):
         return False

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regent import _torch
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Kwargs, Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._tensor.tensor import WrapperTensor
 
@@ -78,10 +78,7 @@ class _FrozenOperand:
 
 
 def note(
-    schema: Schema,
-    args: Sequence[Any],
-    kwargs: Mapping[str, object],
-    outputs: Sequence[WrapperTensor],
+    schema: Schema, args: Sequence[Any], kwargs: Kwargs, outputs: Sequence[WrapperTensor]
 ) -> None:
     """Have `outputs`, which are new, remember the call that made them from known operands."""
     call = _Derivation(schema, args, kwargs)
@@ -93,6 +90,6 @@ def note(
             storage.state = storage.state.but(known=False)
 
 
-def evaluate(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
+def evaluate(schema: Schema, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """The plain result of a call whose operands are all known."""
     return _Derivation(schema, args, kwargs).run()

@@ -257,13 +257,11 @@ class Mesh(Placed, Shaped):
         """
         place = self._place
         place.session.flush()
-        worker_groups = place.route.worker_groups
-        stats: dict[str, Any] = {n: sum(f.counters[n] for f in worker_groups) for n in _COUNTERS}
-        addresses = {
-            address for group in worker_groups for address in group.addresses.values() if address
-        }
+        groups = place.route.worker_groups
+        stats: dict[str, Any] = {n: sum(g.counters[n] for g in groups) for n in _COUNTERS}
+        addresses = {address for group in groups for address in group.addresses.values() if address}
         stats["bytes_via_controller"] += sum(map(here.traffic, addresses))
-        stats["collectives"] = dict(sum((group.collectives for group in worker_groups), Counter()))
+        stats["collectives"] = dict(sum((group.collectives for group in groups), Counter()))
         stats["cached_plans"] = sum(len(other.plans) for other in Place.on(place.route))
         return stats
 
@@ -286,37 +284,37 @@ class Mesh(Placed, Shaped):
         route, session = self._place.route, self._place.session
         if not self._is_whole():
             raise ValueError(f"{self} is part of a larger mesh. Close the one from proc_mesh.")
-        worker_groups = [
+        groups = [
             group for group in route.worker_groups if not (group.disowned or group.stopped.done())
         ]
-        jobs = [group.launch.job for group in worker_groups if group.launch]
+        jobs = [group.launch.job for group in groups if group.launch]
         if drain:
             server.release(jobs)
-        background_saves = [save for group in worker_groups for save in group.background_saves]
+        background_saves = [save for group in groups for save in group.background_saves]
         try:
             failures = [save.unseen_failure() for save in background_saves if drain]
-            stop_actors(session, worker_groups, drain)
+            stop_actors(session, groups, drain)
         except KeyboardInterrupt:
             drain = False
             raise
         finally:
             for save in background_saves:
                 save.is_settled = True
-            stopping = [session.stop(group, drain) for group in worker_groups]
+            stopping = [session.stop(group, drain) for group in groups]
         for activation in _activations():
             if activation.place is not None and set(activation.place.route.worker_groups) & set(
-                worker_groups
+                groups
             ):
                 activation.end()
         try:
             errors = [error for stopped in stopping for error in stopped.result()]
         except KeyboardInterrupt:
-            for group in worker_groups:
+            for group in groups:
                 session.stop(group, drain=False)
             raise
         finally:
             server.release(jobs)  # Workers on threads cannot be killed.
-        for group in worker_groups:
+        for group in groups:
             if drain and group.unseen_loss is not None:
                 warnings.warn(str(group.loss(group.unseen_loss)), RuntimeWarning, stacklevel=3)
         if errors and drain:

@@ -11,7 +11,7 @@ import torch
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.specs import GPU, Spec
 from regent._ir.writes import schema_of
 from regent._spmd.type_errors import without_frames
@@ -29,8 +29,9 @@ from regent._typecheck.operands import first_aliases
 
 aten = torch.ops.aten
 
-#: ``handler(schema, args, kwargs, mode)``. The mode is None unless a mesh may be active.
-Handler: TypeAlias = Callable[[Schema, Sequence[Any], Mapping[str, Any], MeshMode | None], object]
+#: None unless a mesh may be active.
+Mode: TypeAlias = MeshMode | None
+Handler: TypeAlias = Callable[[Schema, Sequence[Any], Mapping[str, Any], Mode], object]
 
 #: The modules that make tensors to hold the controller's own storages, indices and seeds.
 _PLUMBING = (
@@ -39,7 +40,7 @@ _PLUMBING = (
 )
 
 
-def _factory_place(device: object, mode: MeshMode | None) -> Place | None:
+def _factory_place(device: object, mode: Mode) -> Place | None:
     """Where a tensor made from nothing belongs. Called by handlers, to see who asked for it."""
     if mode is None or getattr(device, "type", None) == "meta":
         return None
@@ -49,9 +50,7 @@ def _factory_place(device: object, mode: MeshMode | None) -> Place | None:
     return active_place(mode)
 
 
-def _creates(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, Any], mode: MeshMode | None
-) -> object:
+def _creates(schema: Schema, args: Args, kwargs: Mapping[str, Any], mode: Mode) -> object:
     """Factories and random operators, which depend on ambient state."""
     salts = rng.installed.salts if schema.random else None
     ambient = (rng.per_rank_dims.get(), salts, in_global_view(), is_implicit())
@@ -64,9 +63,7 @@ def _creates(
     return run(schema, args, kwargs, place, ambient)
 
 
-def _lift(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _lift(schema: Schema, args: Sequence[Any], kwargs: Kwargs, mode: Mode) -> object:
     """``torch.tensor(data)`` builds a plain tensor and then passes it through here."""
     (tensor,) = args
     if isinstance(tensor, WrapperTensor) or tensor.is_meta:
@@ -82,9 +79,7 @@ def _lift(
     return result
 
 
-def _composite(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _composite(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
     """Autograd expands these, so they only get here when it is bypassed, as in inference mode."""
     if mode is None:
         return _torch.decompose(schema.op, args, dict(kwargs))
@@ -99,9 +94,7 @@ def _composite(
 def _on_remote_self(function: Callable[..., object]) -> Handler:
     """A handler that calls `function` with the operator's arguments, if the first is remote."""
 
-    def handler(
-        schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
-    ) -> object:
+    def handler(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
         if isinstance(args[0], WrapperTensor):
             return function(*args, **kwargs)
         return run(schema, args, kwargs)
@@ -110,9 +103,7 @@ def _on_remote_self(function: Callable[..., object]) -> Handler:
 
 
 def _on_any_remote(function: Callable[..., object]) -> Handler:
-    def handler(
-        schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
-    ) -> object:
+    def handler(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
         if any(isinstance(arg, WrapperTensor) for arg in args):
             return function(*args, **kwargs)
         return run(schema, args, kwargs)
@@ -130,10 +121,8 @@ _SELECT, _SLICE = schema_of(aten.select.int), schema_of(aten.slice.Tensor)
 def _select(tensor: WrapperTensor, dim: int, index: int) -> object:
     """The index stays out of the key, so a loop over rows needs one plan."""
     spec = tensor._ref.spec
-    if (
-        not -len(spec.shape) <= dim < len(spec.shape)
-        or not -spec.shape[dim] <= index < spec.shape[dim]
-    ):
+    ndim = len(spec.shape)
+    if not (-ndim <= dim < ndim and -spec.shape[dim] <= index < spec.shape[dim]):
         spec.empty("meta").select(dim, index)  # Raises PyTorch's own error.
     shift = index % spec.shape[dim] * spec.strides[dim] * spec.itemsize
     return run(_SELECT, (tensor, dim, index), None, shift=shift)
@@ -156,9 +145,7 @@ def _slice(
     return run(_SLICE, (tensor, dim, start, end, step), None, extra=length, shift=shift)
 
 
-def _index_select(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _index_select(schema: Schema, args: Sequence[Any], kwargs: Kwargs, mode: Mode) -> object:
     """A batch that is put in another order, as by length or by beam, stays split."""
     result, (tensor, dim, _) = run(schema, args, kwargs), args
     if result.shape == tensor.shape != () and (axes := rows.sharding_axes(tensor, dim)):
@@ -166,34 +153,26 @@ def _index_select(
     return result
 
 
-def _pack(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _pack(schema: Schema, args: Sequence[Any], kwargs: Kwargs, mode: Mode) -> object:
     padded, lengths, batch_first = args
     if isinstance(padded, WrapperTensor):
         return packed.pack(*args)
     return schema.op(padded, rows.on_controller(lengths), batch_first)
 
 
-def _flatten_weights(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _flatten_weights(schema: Schema, args: Sequence[Any], kwargs: Kwargs, mode: Mode) -> object:
     """A worker lays a recurrent layer's weights out for cuDNN when it runs the layer."""
     first = args[0][0]
     return first.new_empty(0) if isinstance(first, WrapperTensor) else run(schema, args, kwargs)
 
 
-def _fused_attention(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _fused_attention(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
     """Its shape function gives an empty tensor for the weights where its kernel gives none."""
     output, weights = run(schema, args, kwargs)
     return output, weights if schema.named(args, kwargs).get("need_weights", True) else None
 
 
-def _observe_and_quantise(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _observe_and_quantise(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
     """At its first call the kernel gives its statistics one element for each channel."""
     named = schema.named(args, kwargs)
     if named.get("per_row_fake_quant") and not named["running_min"].numel():
@@ -204,9 +183,7 @@ def _observe_and_quantise(
     return run(schema, args, kwargs)
 
 
-def _to_sparse(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _to_sparse(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
     if isinstance(args[0], WrapperTensor):
         return sparse.on_controller(schema.op, args, dict(kwargs))
     return run(schema, args, kwargs)
@@ -252,21 +229,17 @@ def _check_factorisation(info: WrapperTensor, *args: object, **kwargs: object) -
             aten._linalg_check_errors(value, *args, **kwargs)
 
 
-def _replaces(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _replaces(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
     """A target that is overwritten whole may take other types than one that is in part."""
     tensors = [t for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     return run(schema, args, kwargs, extra=tuple([t._ref.covers_extent for t in tensors]))
 
 
-def _foreach_in_place(
-    schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object], mode: MeshMode | None
-) -> object:
+def _foreach_in_place(schema: Schema, args: Sequence[Any], kwargs: Kwargs, mode: Mode) -> object:
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
     refs = [t._ref for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
     covers = tuple([ref.covers_extent for ref in refs]) if replaces(schema) else None
-    result = run(schema, args, kwargs, extra=(covers, first_aliases([h.storage for h in refs])))
+    result = run(schema, args, kwargs, extra=(covers, first_aliases([ref.storage for ref in refs])))
     if isinstance(args[0][0] if args[0] else None, WrapperTensor):
         torch.autograd.graph.increment_version(args[0])
     return result
@@ -315,16 +288,13 @@ _BY_NAME: dict[str, Handler] = {
 _handlers: dict[int, tuple[Schema, Handler | None]] = {}
 
 
-def _takes_out(schema: Schema) -> bool:
-    return any(argument.is_out for argument in schema.arguments)
-
-
 def _choose(op: Op) -> tuple[Schema, Handler | None]:
     schema = schema_of(op)
+    takes_out = any(argument.is_out for argument in schema.arguments)
     handler: Handler | None = None
     if schema.composite:
         handler = _composite
-    elif schema.is_aten and schema.name in _BY_NAME and not _takes_out(schema):
+    elif schema.is_aten and schema.name in _BY_NAME and not takes_out:
         handler = _BY_NAME[schema.name]
     elif schema.is_aten and torch.Tag.inplace_view in op.tags:
         handler = _in_place_view(schema)

@@ -63,6 +63,9 @@ class Access(enum.Enum):
 Known: TypeAlias = bool | Literal["lazily"]
 
 
+_IN_KEY = ("view", "types", "known", "pending", "read_only", "access", "storage_axes")
+
+
 @dataclass(eq=False, frozen=True, slots=True)
 class State:
     """The part of a plan's key that a tensor shares with its views. Interned by `Place`."""
@@ -81,16 +84,10 @@ class State:
     dropped_at: Site = None
 
     def but(self, **changes: Any) -> State:
-        fields: dict[str, Any] = {
-            "view": self.view,
-            "types": self.types,
-            "known": self.known,
-            "pending": self.pending,
-            "read_only": self.read_only,
-            "access": self.access,
-            "storage_axes": self.storage_axes,
-        }
-        return self.place.state(**(fields | changes))
+        return self.place.state(**{name: getattr(self, name) for name in _IN_KEY} | changes)
+
+    def dropped(self, site: Site) -> State:
+        return State(self.place, self.view, self.types, dropped_at=site)
 
     @property
     def by_dim(self) -> tuple[AxisType, ...]:

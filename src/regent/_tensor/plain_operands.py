@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regent import _torch
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.types import View
 from regent._tensor import reads
 from regent._tensor.checks import check_call, is_parameter
@@ -39,8 +39,8 @@ _hooked_leaves = WeakIdKeyDictionary()
 def run(
     on_workers: Callable[[Sequence[Any], Mapping[str, Any]], object],
     schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
+    args: Args,
+    kwargs: Kwargs,
     place: Place,
 ) -> Any:
     """`on_workers` makes the call once all of its operands are remote."""
@@ -87,9 +87,7 @@ def _lacks_a_mesh(tensor: torch.Tensor) -> bool:
     return not any(own is base for module in placed_modules for own in module.parameters())
 
 
-def _on_controller(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object], device: torch.device
-) -> object:
+def _on_controller(schema: Schema, args: Args, kwargs: Kwargs, device: torch.device) -> object:
     def value(tensor: WrapperTensor) -> torch.Tensor:
         fetched = _fetch(tensor, schema)
         with _torch.no_dispatch():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import cloudpickle
 import torch
@@ -12,7 +12,7 @@ import torch
 from regent import _torch
 from regent._ir.inference import Prediction, Slot, predict
 from regent._ir.outputs import Output
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import CPU, GPU, Spec
 from regent._ir.templates import Hole, OpTemplate, Seeding
 from regent._ir.types import View
@@ -52,23 +52,23 @@ class ResizeOutputs(NamedTuple):
 class Answer(NamedTuple):
     """Metadata alone gives the result."""
 
-    value: Any
+    value: object
+
+
+#: What a call takes, if not one command.
+Unplanned: TypeAlias = Observe | ResizeOutputs | Answer | Fallback | Gather | CastShards
 
 
 def plan_call(
-    schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    place: Place,
-    on_shards: bool,
-) -> OpPlan | Observe | ResizeOutputs | Answer | Fallback | Gather | CastShards:
+    schema: Schema, args: Args, kwargs: Kwargs, place: Place, on_shards: bool
+) -> OpPlan | Unplanned:
     """With `on_shards`, axes that are for storage only count like any others."""
     named = list(schema.operands(args, kwargs))
     written_names = schema.written(args, kwargs)
     written = tuple(index for index, (name, _) in enumerate(named) if name in written_names)
     check_call(str(schema), named, place, written)
     refs = [tensor._ref for _, tensor in named if isinstance(tensor, WrapperTensor)]
-    states = [ref.storage.state for ref in refs]
+    states, specs = [ref.storage.state for ref in refs], [ref.spec for ref in refs]
     kwargs = _on_the_workers(kwargs, place)
 
     dataless = substitute(WrapperTensor, lambda tensor: tensor._ref.spec, args, kwargs)
@@ -93,7 +93,7 @@ def plan_call(
     if schema.name in ("select", "slice", "as_strided"):
         outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
 
-    is_kept = _stays_known(schema, [h.spec for h in refs], states, outputs, written, state)
+    is_kept = _stays_known(schema, specs, states, outputs, written, state)
     retypes = _retypes(outcome, refs, outputs, is_kept)
     known: Known = is_kept
     if not (is_kept or written) and _can_be_derived(schema, states, outputs, state):
@@ -101,12 +101,9 @@ def plan_call(
     overwrites = [index for index in written if schema.overwrites(named[index][0])]
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
-    promote = _pin_dtype(schema, args, hole_kwargs, [h.spec for h in refs], prediction)
-    if (
-        promote is None
-        and sharded is None
-        and _hides_default_dtype(schema, args, kwargs, named, prediction)
-    ):
+    promote = _pin_dtype(schema, args, hole_kwargs, specs, prediction)
+    is_pinned = promote is not None or sharded is not None
+    if not is_pinned and _hides_default_dtype(schema, args, kwargs, named, prediction):
         return Observe(outcome, written, seeding is not None)  # Such a call carries the default.
     body = _torch.custom_op_body(schema.op, (refs[0].spec.device if refs else CPU).type)
     make: Any = OpTemplate
@@ -134,7 +131,6 @@ def plan_call(
         prediction.result,
         retypes=retypes,
         overwrites=overwrites,
-        seeded=seeding is not None,
         known=known,
         states=outcome.states if len(outcome.states) > 1 else (),
         provenance=outcome.provenance,
@@ -148,7 +144,7 @@ def plan_call(
 def _outcome(
     schema: Schema,
     args: Sequence[Any],
-    kwargs: Mapping[str, object],
+    kwargs: Kwargs,
     place: Place,
     written: Sequence[int],
     prediction: Prediction | None,
@@ -161,23 +157,18 @@ def _outcome(
     is_random = schema.draws(args, kwargs)
     if place.joined(states) is place.global_state:
         retypes = {at: place.global_state for at in written if states[at].view is not View.GLOBAL}
-        return Seeding(place.grid, (), {}) if is_random else None, ResultStates(
-            [place.global_state], retypes
-        )
+        alike = Seeding(place.grid, (), {}) if is_random else None
+        return alike, ResultStates([place.global_state], retypes)
     seeding, varying = rng.seeding(place, states) if is_random else (None, ())
     if states:
         return seeding, type_per_rank(schema, args, kwargs, place, prediction, varying)
     state = place.joined([], varying or rng.per_rank_axes(place))
-    if not tensors and state is place.constant and in_global_view() and _is_sizeable(args):
+    is_scalar = not tensors and args and args[0] == []  # It stays a known constant.
+    if not (tensors or is_scalar) and state is place.constant and in_global_view():
         return seeding, ResultStates([place.global_state], {})
     provenance = Provenance.of(state.types, [], "makes it for each rank")
     state = state.but(types=state.types.but(blank=schema.makes_blank))
     return seeding, ResultStates([state], {}, provenance if provenance.sources else None)
-
-
-def _is_sizeable(args: Sequence[object]) -> bool:
-    """A factory's scalar stays a constant, whose value the controller keeps."""
-    return not (args and args[0] == [])
 
 
 def _with_shardings(prediction: Prediction, sharded: ShardedCall) -> tuple[Output, ...]:
@@ -257,7 +248,7 @@ def _retypes(
 
 
 def _with_holes(
-    schema: Schema, args: Sequence[object], kwargs: Mapping[str, object]
+    schema: Schema, args: Args, kwargs: Kwargs
 ) -> tuple[tuple[object, ...], dict[str, object]]:
     """Put holes where each call has its own values, in the order that the dispatcher scans."""
     counts = {True: 0, False: 0}
@@ -279,7 +270,7 @@ def _with_holes(
 
 def _pin_dtype(
     schema: Schema,
-    args: Sequence[object],
+    args: Args,
     kwargs: dict[str, object],
     specs: Sequence[Spec],
     prediction: Prediction,
@@ -300,8 +291,8 @@ def _pin_dtype(
 
 def _hides_default_dtype(
     schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
+    args: Args,
+    kwargs: Kwargs,
     named: Sequence[tuple[str, torch.Tensor]],
     prediction: Prediction,
 ) -> bool:

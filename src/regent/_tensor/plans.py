@@ -53,10 +53,9 @@ class OpPlan:
         overwrites: Sequence[int] = (),
         route: Route | None = None,
         collectives: Sequence[str] = (),
-        seeded: bool = False,
-        known: Known = False,
         states: Sequence[State] = (),
         provenance: Provenance | None = None,
+        known: Known = False,
     ) -> None:
         self.template = template
         self.outputs = outputs = template.outputs
@@ -64,7 +63,6 @@ class OpPlan:
         self.state, self.states = state, states or (state,)
         #: Where the outputs' declared types come from.
         self.provenance = provenance
-        self.name = template.name
         self.result = result
         #: The states that it leaves its operands in, where that is a change.
         self.retypes = tuple((retypes or {}).items())
@@ -75,7 +73,7 @@ class OpPlan:
         )
         self._communicates = bool(collectives)
         self.route = route or state.place.route
-        self.seeded = seeded
+        self.seeded = seeded = isinstance(template, OpTemplate) and template.seeding is not None
         #: Whether the controller computes the result too.
         self.known = known
         #: Whether `issue` is all that a call takes.
@@ -180,7 +178,9 @@ class OpPlan:
                 local.require_unshared(index, before.types, after.types, [before.types])
         except Violation as violation:
             if enforcing():
-                raise type_errors.error(violation, self.name.split(".")[1], operands) from None
+                raise type_errors.error(
+                    violation, self.template.name.split(".")[1], operands
+                ) from None
 
 
 def retype(

@@ -39,7 +39,7 @@ from regent._tensor.in_place_ops import in_place
 from regent._tensor.in_place_views import reshape, resize
 from regent._tensor.local_aliases import LocalView
 from regent._tensor.mesh import Mesh
-from regent._tensor.places import Access, State
+from regent._tensor.places import Access
 from regent._tensor.sharded import global_tensors, local_view
 from regent._tensor.sharded.redistributed_views import RedistributedView
 from regent._tensor.spmd_adapter import REMOTE
@@ -66,10 +66,9 @@ _T = TypeVar("_T")
 _PRINTED_BYTES = 16 << 20
 
 
-def _attributes(tensor: WrapperTensor) -> dict[str, object]:
-    """What the script has set on the tensor."""
-    own = ("_ref", "_is_param", "_placer")
-    return {name: value for name, value in vars(tensor).items() if name not in own}
+def _attributes(tensor: WrapperTensor, *omitted: str) -> dict[str, object]:
+    """For a copy, which needs gradient hooks of its own."""
+    return {k: v for k, v in vars(tensor).items() if k not in ("_placer", *omitted)}
 
 
 def _number(tensor: WrapperTensor) -> Any:
@@ -147,9 +146,8 @@ class RemoteTensor(WrapperTensor):
         The other axes stay as they are. The result is a copy, unless nothing had to change.
         """
         global_tensors.require_global(self, "redistribute")
-        return global_tensors.redistributed(
-            self, place(sharding_of(self), self.mesh.names, placements)
-        )
+        target = place(sharding_of(self), self.mesh.names, placements)
+        return global_tensors.redistributed(self, target)
 
     def to_local(self, /, **types: Placement) -> RemoteTensor:
         """Each rank's shard, as a read-only per-rank tensor.
@@ -242,7 +240,7 @@ class RemoteTensor(WrapperTensor):
             storages = list(storage.aliases or [storage])
             for each in storages:
                 outdate(each)  # So that a use of a follower finds its base dropped.
-                each.state = State(each.state.place, state.view, each.types, dropped_at=full_site())
+                each.state = each.state.dropped(full_site())
             count = sum(each.ref_count for each in storages)
             command = Drop(self._ref.id) if count > 1 else self._ref.id
             route.release((route, command, Effects("drop", creates=-count), storages, None))
@@ -347,12 +345,12 @@ class RemoteTensor(WrapperTensor):
         with _torch.no_dispatch():
             if _torch.is_parameter_flagged(self):
                 value = torch.nn.Parameter(value, self.requires_grad)
-            vars(value).update(_attributes(self))
+            vars(value).update(_attributes(self, "_ref", "_is_param"))
             return value.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __copy__(self) -> torch.Tensor:
         result = self.detach().requires_grad_(self.requires_grad)
-        vars(result).update({k: v for k, v in vars(self).items() if k != "_placer"})
+        vars(result).update(_attributes(self))
         return result
 
     def __deepcopy__(self, memo: dict[Any, object]) -> torch.Tensor:
@@ -364,10 +362,7 @@ class RemoteTensor(WrapperTensor):
         memo[id(self)] = result.requires_grad_(self.requires_grad)
         if self.grad is not None and not _torch.is_parameter_flagged(self):
             result.grad = copy.deepcopy(self.grad, memo)
-        extras = {
-            name: value for name, value in vars(self).items() if name not in ("_ref", "_placer")
-        }
-        vars(result).update(copy.deepcopy(extras, memo))
+        vars(result).update(copy.deepcopy(_attributes(self, "_ref"), memo))
         return result
 
     @property
@@ -443,17 +438,16 @@ def _move_loaded_state(optimizer: torch.optim.Optimizer, args: object, kwargs: o
     Counters and rates stay, as they do beside a GPU's parameters.
     """
     for parameter, state in optimizer.state.items():
-        if isinstance(parameter, WrapperTensor):
-            for name, value in state.items():
-                if type(value) is torch.Tensor and (
-                    value.dim() or not (parameter.dim() or name == "step")
-                ):
-                    if is_global(parameter) and value.shape == parameter.shape:
-                        state[name] = global_tensors.scatter(
-                            value, place_of(parameter), sharding_of(parameter)
-                        )
-                    else:
-                        state[name] = _beside(parameter, value)
+        for name, value in state.items():
+            if not isinstance(parameter, WrapperTensor) or type(value) is not torch.Tensor:
+                continue
+            if not value.dim() and (parameter.dim() or name == "step"):
+                continue
+            if is_global(parameter) and value.shape == parameter.shape:
+                home = place_of(parameter), sharding_of(parameter)
+                state[name] = global_tensors.scatter(value, *home)
+            else:
+                state[name] = _beside(parameter, value)
 
 
 def install() -> None:

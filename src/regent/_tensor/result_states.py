@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from regent._ir.inference import Prediction, output_specs
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.types import CONSTANT, V, View
 from regent._spmd.adapters import adapter_of
 from regent._spmd.checker.operator_call import alias_groups, check_operator
@@ -33,8 +33,8 @@ def replaces(schema: Schema) -> bool:
 
 def type_per_rank(
     schema: Schema,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
+    args: Args,
+    kwargs: Kwargs,
     place: Place,
     prediction: Prediction | None,
     varying: Sequence[int],

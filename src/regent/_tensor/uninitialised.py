@@ -6,12 +6,12 @@ Such a storage is pending, so no plan fits it and every use settles it, which is
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from regent._common.errors import RegentError
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Kwargs, Schema
 from regent._tensor.tensor import Prepare, StorageMeta, TensorRef, WrapperTensor, defer, ready
 from regent._torch import tree_leaves
 
@@ -62,9 +62,7 @@ def overlooking(tensors: Iterable[object]) -> Iterator[dict[StorageMeta, Prepare
             defer(storage, refusal)
 
 
-def run(
-    call: Callable[[], Any], schema: Schema, args: Sequence[Any], kwargs: Mapping[str, object]
-) -> Any:
+def run(call: Callable[[], Any], schema: Schema, args: Sequence[Any], kwargs: Kwargs) -> Any:
     """Make a call with unfilled operands, if it needs none of their values."""
     operands: list[tuple[str, Any]] = [*schema.operands(args, kwargs)]
     operands = [(name, tensor) for name, tensor in operands if is_unfilled(tensor)]

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import warnings
 
 import torch
 
 from regent import _torch
-from regent._common.call_sites import call_site, user_frame
+from regent._common.call_sites import call_site, warn_at
 from regent._common.limits import LARGE_CONSTANT_BYTES, check_message_size
 from regent._ir.specs import CPU, Spec
 from regent._protocol.effects import Effects
@@ -22,7 +21,6 @@ from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, wrap
 
 #: Larger uploads are handed over at once, so that the backlog's byte limit sees them.
 _QUEUED_BYTES = 1 << 16
-_warned: set[tuple[str, int | None]] = set()
 
 
 def check_upload(tensor: torch.Tensor, place: Place) -> None:
@@ -57,13 +55,9 @@ def upload(tensor: torch.Tensor, place: Place) -> WrapperTensor:
 
 def warn_if_large(tensor: torch.Tensor) -> None:
     """An operand is copied again at every call, which is easy to miss."""
-    if tensor.nbytes <= LARGE_CONSTANT_BYTES:
-        return
-    frame = user_frame(call_site())
-    if (line := (frame.filename, frame.lineno)) not in _warned:
-        _warned.add(line)
+    if tensor.nbytes > LARGE_CONSTANT_BYTES:
         message = (
             f"a plain tensor of {tensor.nbytes / 2**20:.1f} MiB is copied to the workers each "
             "time this line runs. If it is reused, create it under mesh.activate()."
         )
-        warnings.warn_explicit(message, UserWarning, frame.filename, frame.lineno or 0)
+        warn_at(call_site(), message, UserWarning, once="upload")

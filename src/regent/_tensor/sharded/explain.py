@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from regent._common.call_sites import Site, call_site, steps, user_frame, user_line
+from regent._common.call_sites import Site, call_site, steps, user_line, warn_at
 from regent._common.errors import RegentError
 from regent._common.tables import format_table
 
@@ -75,7 +74,6 @@ class Explanation(Sequence[Event]):
 # Process-wide, because backward may run on autograd's own threads.
 _recording = [Explanation({})]
 _strict: list[object] = []
-_warned: set[tuple[str, int | None, str]] = set()
 
 
 def explain() -> Explanation:
@@ -126,11 +124,8 @@ def record(traffic: Sequence[Traffic], reason: str) -> None:
 
 def record_fallback(op: str, nbytes: int) -> None:
     record([Traffic("fallback", (), nbytes, 0.0)], op)
-    frame = user_frame(call_site())
-    if (key := (frame.filename, frame.lineno, op)) not in _warned:
-        _warned.add(key)
-        message = (
-            f"{op} has no sharding rule for this call, so {nbytes:,} bytes are gathered and every "
-            "rank computes all of it. See regent.register_rule."
-        )
-        warnings.warn_explicit(message, UserWarning, frame.filename, frame.lineno or 0)
+    message = (
+        f"{op} has no sharding rule for this call, so {nbytes:,} bytes are gathered and every "
+        "rank computes all of it. See regent.register_rule."
+    )
+    warn_at(call_site(), message, UserWarning, once=op)

@@ -143,10 +143,7 @@ class UnrollForeach(Fallback):
 
 
 def write_in_turn(
-    schema: Schema,
-    args: Args,
-    kwargs: Kwargs,
-    targets: Sequence[WrapperTensor],
+    schema: Schema, args: Args, kwargs: Kwargs, targets: Sequence[WrapperTensor]
 ) -> object:
     """Run a call that writes several tensors, some of them in redistributed views.
 
