@@ -27,7 +27,7 @@ BATCH, LENGTH, VOCABULARY, WIDTH, HEAD, LAYERS = 4, 8, 16, 32, 8, 2
 STEPS, LR = 10, 1e-2
 
 
-def piece(whole, dp=R, tp=R):
+def shard_of(whole, dp=R, tp=R):
     """This rank's part of `whole`, a plain tensor that is the same in every process."""
     with spmd.no_typecheck():
         x = torch.zeros(whole.shape, dtype=whole.dtype).copy_(whole)  # Remote, if a mesh is active.
@@ -39,7 +39,7 @@ def piece(whole, dp=R, tp=R):
 
 def parameter(whole, tp):
     """Parameters are R on "dp", so their gradients are P there until `train_step` sums them."""
-    return nn.Parameter(piece(whole.detach(), tp=tp))
+    return nn.Parameter(shard_of(whole.detach(), tp=tp))
 
 
 class Norm(nn.Module):
@@ -148,7 +148,7 @@ class ParallelTransformer(nn.Module):
 def train_step(model, optimizer, batch):
     """Returns the loss before the step, and leaves the finished gradients on the parameters."""
     optimizer.zero_grad()
-    loss = model(*[piece(whole, dp=S(0)) for whole in batch])
+    loss = model(*[shard_of(whole, dp=S(0)) for whole in batch])
     loss.backward()
     for weight in model.parameters():
         weight.grad = spmd.all_reduce(weight.grad, "dp", dst=R)
@@ -171,7 +171,7 @@ def check_gradients(model, whole):
     for (name, weight), expected in zip(model.named_parameters(), whole.parameters(), strict=True):
         spec = spmd.get_partition_spec(weight)
         sharded = [S(dim) for dim, axis in enumerate(spec or ()) if axis is not None]
-        wanted = piece(expected.grad, tp=sharded[0] if sharded else R)
+        wanted = shard_of(expected.grad, tp=sharded[0] if sharded else R)
         with spmd.no_typecheck():
             if not torch.allclose(weight.grad, wanted, rtol=1e-9, atol=1e-12):
                 raise AssertionError(f"the gradient of {name} is not the unsharded program's")

@@ -196,3 +196,23 @@ def test_a_thread_that_waits_holds_up_no_other(pair, threads, monkeypatch, waits
         assert pool.submit(lambda: y[1].add_(1).item()).result(PATIENCE) == 2
         assert not stuck.done()
     stuck.result()
+
+
+def test_a_block_takes_no_command_of_another_threads_backward():
+    """Autograd's own threads join the block whose backward is running. The script's must not."""
+    with regent.local_proc_mesh(dp=1) as mesh:
+        ours, theirs = (regent.distribute(torch.ones(2, requires_grad=True), mesh) for _ in "ab")
+        seen = []
+
+        def other():
+            (doubled := theirs * 2).register_hook(lambda grad: seen.append(grad.tolist()))
+            (doubled * 3).sum().backward()
+
+        def meanwhile(grad):
+            (thread := threading.Thread(target=other, name="Dummy-1")).start()
+            thread.join()
+
+        with regent.coalescing():
+            (copy := ours * 1).register_hook(meanwhile)
+            copy.sum().backward()
+        assert seen == [[3, 3]] and theirs.grad.tolist() == [6, 6] and ours.grad.tolist() == [1, 1]
