@@ -32,7 +32,7 @@ def address(request, grid):
 def store(address):
     store = RemoteStore(address, os.urandom(8).hex(), PATIENCE)
     yield store
-    stores.free(address, store.name).result()
+    store.post("free").result()
     store.close()
 
 
@@ -65,10 +65,10 @@ def test_a_wait_times_out(store):
     assert store.name not in here.targets[stores.STORES]._tables
 
 
-def test_freeing_drops_the_entries_and_ends_the_waits(address, store):
+def test_freeing_drops_the_entries_and_ends_the_waits(store):
     store.set("a", "1")
     parked = store.post("wait", ["never"])
-    stores.free(address, store.name).result(30)
+    store.post("free").result(30)
     assert "was freed" in str(parked.exception(30))
     assert store.num_keys() == 0
 

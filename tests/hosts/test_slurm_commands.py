@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from regent._cli.main import main
-from regent._launch.launchers.slurm import batch, commands, records
+from regent._launch.launchers.slurm import commands, records
 from regent.launchers import Job, Slurm
 
 AWKWARD = "a b'c\"d $(touch run) `touch run` $nl %j\n#SBATCH --hold\r\nEND\n\udcffé"
@@ -47,7 +47,7 @@ def test_text_stays_text_in_a_job_and_in_its_dry_run(fake):
     words = [AWKWARD, "", "\n", "\\", "*"]
     request = commands.Resources(AWKWARD, gpus=2, time=5)
     command = ["sh", "-c", 'printf "%s\\0" "$@"', "sh", *words]
-    job = batch.BatchScript(AWKWARD, 2, request, command, Path("/100%j"))
+    job = commands.BatchScript(AWKWARD, 2, request, command, Path("/100%j"))
     for submit in (job.submit, lambda: subprocess.run(["sh", "-c", str(job)], check=True)):
         submit()
         flags, said = (os.fsdecode(Path(n).read_bytes()).split("\0") for n in ("flags", "said"))

@@ -114,9 +114,8 @@ class PendingCall(Pending[Any]):
         callee, reason, was_closed = self.client.callee, "cannot be reached", False
         if callee.supervisor is not None:
             try:
-                reason, was_closed = callee.supervisor.ask("exit_reason").result(
-                    _EXIT_REASON_SECONDS
-                )
+                answer = callee.supervisor.ask("exit_reason")
+                reason, was_closed = answer.result(_EXIT_REASON_SECONDS)
             except Exception:
                 reason = "is gone"
         peer = callee.label() or "a peer"

@@ -84,9 +84,8 @@ class _ActorFactory:
         if is_restart:
             self._supervisor.stop(slots, drain=False)
             self._supervisor.dismiss(slots)
-            revived = [
-                SupervisorClient(*group.supervisor, slot).ask("replace_process") for slot in slots
-            ]
+            supervisors = [SupervisorClient(*group.supervisor, slot) for slot in slots]
+            revived = [supervisor.ask("replace_process") for supervisor in supervisors]
             for slot, address in zip(slots, revived, strict=True):
                 group.addresses[slot] = group.client(slot).address = address.result()
         if arguments is not None:

@@ -42,7 +42,7 @@ class DefaultGroup:
 
     def __init__(self, runner: ActorRunner, backend: str | None, timeout: timedelta) -> None:
         identity, self._device = runner.identity, roles.process_device() or "cpu"
-        self.runner, self.backend = runner, backend
+        self.runner = runner
         #: Made for the constructor's arguments, and not yet asked for.
         self.is_implicit = False
         self._rank = Point.of(identity.grid, identity.slot).rank
@@ -63,14 +63,14 @@ class DefaultGroup:
         self._store = RemoteStore(identity.controller, "", timeout, lambda: runner._is_abandoned)
         runner.cleanups[self] = self.close
         try:
-            self._connect(timeout)
+            self._connect(backend, timeout)
         except BaseException as error:
             self._fail("init_process_group", error)
             self.close()
             raise
         runner.surround, runner.after_failure = self._surround, self._fail
 
-    def _connect(self, timeout: timedelta) -> None:
+    def _connect(self, backend: str | None, timeout: timedelta) -> None:
         identity, store = self.runner.identity, self._store
         grid, size = identity.grid, len(identity.grid.workers)
         try:
@@ -83,11 +83,11 @@ class DefaultGroup:
             ) from None
         store.post("watch", self._rank).add_callback(self._on_fault)
         both = f"cpu:gloo,{ACCELERATOR.type}:{ACCELERATOR.backend}"
-        backend = self.backend or ("gloo" if self._device == "cpu" else both)
+        backend = backend or ("gloo" if self._device == "cpu" else both)
         dist.init_process_group(
             backend, store=store, rank=self._rank, world_size=size, timeout=timeout
         )
-        names = tuple(grid.names)
+        names = grid.names
         self.mesh = init_device_mesh(self._device, grid.shape or (1,), mesh_dim_names=names or None)
         self._dims = {self.mesh.get_group(name): [name] for name in names}
         self._dims[_torch.default_group()] = list(names)

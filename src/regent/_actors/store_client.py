@@ -43,7 +43,7 @@ class RemoteStore(dist.Store):
         _open.add(self)
 
     def close(self) -> None:
-        """Call it when no communicator needs the store. Its entries stay; see `stores.free`."""
+        """Call it when no communicator needs the store. Its entries stay until a ``free``."""
         _open.discard(self)
 
     def post(self, method: str, *args: object) -> PendingCall:

@@ -12,10 +12,8 @@ import threading
 from collections.abc import Callable, Sequence
 
 from regent._actors import encoding
-from regent._actors.call_queues import service
-from regent._actors.node import Address, CallOutcome, CallTarget, IncomingCall, here
+from regent._actors.node import CallOutcome, CallTarget, IncomingCall, here
 from regent._actors.runner import failure
-from regent._common.future import Future
 from regent._rpc.connections import Connection
 
 STORES = "stores"
@@ -162,8 +160,3 @@ class _StoreService(CallTarget):
 
 def serve() -> None:
     here.serve(STORES, _StoreService())
-
-
-def free(address: Address, name: str) -> Future[None]:
-    """Drop the entries that the process at `address` has under `name`, and fail the waits there."""
-    return service(address, STORES).ask("free", name)

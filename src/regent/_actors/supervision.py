@@ -126,11 +126,6 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
-def exit_if_failed() -> None:
-    if script.has_failed:
-        exit_now(1)
-
-
 class ActorSupervisor:
     """Supervises the ranks of one actor mesh for their owner."""
 
@@ -169,10 +164,10 @@ class ActorSupervisor:
 
     def _report(self, slot: int, init: PendingCall, call: PendingCall) -> Awaitable[None] | None:
         error: Any = call.exception()
-        if getattr(error, "_was_closed", False):
-            self.dismiss([slot] * (self.init_calls.get(slot) is init))
-            return None
         if self.init_calls.get(slot, init) is not init:  # It has been restarted meanwhile.
+            return None
+        if getattr(error, "_was_closed", False):
+            self.dismiss([slot])
             return None
         coords = dict(init.client.callee.coords)
         failure = ActorFailure(self._name, coords, error, self._slice_at(slot), call is not init)

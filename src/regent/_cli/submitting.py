@@ -12,7 +12,6 @@ from pathlib import Path
 
 from regent._launch.launchers import choosing
 from regent._launch.launchers.slurm import commands
-from regent._launch.launchers.slurm.batch import BatchScript
 
 _POLL_SECONDS = 2.0
 
@@ -65,7 +64,7 @@ def submit(arguments: argparse.Namespace) -> int | None:
         print(f"# Inside an allocation nothing is submitted.\n{shlex.join(command)}")
         return 0
     log = Path(f"regent-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log").absolute()
-    batch = BatchScript(script.name, hosts, resources_of(arguments), command, log)
+    batch = commands.BatchScript(script.name, hosts, resources_of(arguments), command, log)
     if arguments.dry_run:
         print(batch)
         return 0
@@ -80,7 +79,7 @@ def submit(arguments: argparse.Namespace) -> int | None:
         return 130
 
 
-def _follow(job: str, batch: BatchScript) -> int:
+def _follow(job: str, batch: commands.BatchScript) -> int:
     """Show the log as it grows. ``sbatch --wait`` would show nothing, and polls too."""
     shown, before = 0, None
     while True:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import functools
 import hashlib
@@ -39,25 +40,19 @@ def memory_stores() -> Stores:
     return lambda name: dist.PrefixStore(name, shared)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Groups:
     """The communicators of one stream of one worker."""
 
-    def __init__(
-        self,
-        worker: int,
-        device_type: str,
-        stores: Stores,
-        interrupts: Interrupts,
-        send_signal: Callable[[Signal], None],
-        stream: int = 0,
-    ) -> None:
-        self.stream = stream
-        self.worker = worker
-        self.device_type = device_type
-        self.on_gpu = device_type != "cpu"
-        self.interrupts = interrupts
-        self.send_signal = send_signal
-        self._stores = stores
+    worker: int
+    device_type: str
+    stores: Stores
+    interrupts: Interrupts
+    send_signal: Callable[[Signal], None]
+    stream: int = 0
+
+    def __post_init__(self) -> None:
+        self.on_gpu = self.device_type != "cpu"
         self.epoch = 0
         self._backends: dict[tuple[Members, str], Communicator] = {}
         #: The ids of the script's process groups, which live in the worker's table.
@@ -66,8 +61,7 @@ class Groups:
         self._abortable: dict[Hashable, tuple[Any, set[Hashable]]] = {}
 
     def for_stream(self, stream: int) -> Groups:
-        interrupts, send = Interrupts(self.interrupts), self.send_signal
-        return Groups(self.worker, self.device_type, self._stores, interrupts, send, stream)
+        return dataclasses.replace(self, interrupts=Interrupts(self.interrupts), stream=stream)
 
     def _signals_for(self, groups: Sequence[Members], epoch: Any) -> set[Hashable]:
         """The signals that end a wait on `groups`."""
@@ -91,9 +85,10 @@ class Groups:
     def close(self) -> None:
         for key in self._backends:
             self.stop_aborting(key)
-        backends = list(self._backends.values())
-        self._backends.clear()
-        discard(backends)
+        self._discard(lambda members: True)
+
+    def _discard(self, is_meant: Callable[[Members], bool]) -> None:
+        discard([self._backends.pop(key) for key in list(self._backends) if is_meant(key[0])])
 
     def signal(self, token: Hashable) -> None:
         """End the waits that `token` concerns. Called from the worker's listening thread."""
@@ -115,7 +110,7 @@ class Groups:
         """A new backend. This blocks until every member has called it."""
         identity = (members, device_type, generation, self.stream)
         name = hashlib.blake2b(repr(identity).encode(), digest_size=12)
-        store = self._stores(name.hexdigest())
+        store = self.stores(name.hexdigest())
         store.set_timeout(_FOREVER)
         if may_share and (
             group := shared_memory.connect(store, members.index(self.worker), len(members))
@@ -141,7 +136,8 @@ class Groups:
                 raise
         tokens = self._signals_for(groups, epoch)
         if any(backend is None for backend in held.values()):
-            self._drop_groups_with_dead_members()
+            # A member that dies between collectives starts no epoch, which would free its groups.
+            self._discard(lambda members: self.interrupts.is_raised([*map(Died, members)]))
 
         def connect_and_run() -> T:
             for members, backend in held.items():
@@ -154,11 +150,6 @@ class Groups:
         result = self.wait(groups, epoch, connect_and_run)
         backends.update({(members, device_type): b for members, b in held.items() if b is not None})
         return result
-
-    def _drop_groups_with_dead_members(self) -> None:
-        """A member that dies between collectives starts no epoch, which would free its groups."""
-        keys = [key for key in self._backends if self.interrupts.is_raised([*map(Died, key[0])])]
-        discard([self._backends.pop(key) for key in keys])
 
     def wait(self, groups: Sequence[Members], epoch: int, job: Callable[[], T]) -> T:
         """Call `job`, which waits on `groups` as they were in `epoch`, interruptibly."""
@@ -180,7 +171,5 @@ class Groups:
             token = GroupBroken(members, self.epoch if epoch is None else epoch, self.stream)
             self.signal(token)
             self.send_signal(Signal(mask_of(members), token))
-            keys = [
-                key for key in self._backends if key[0] == members and token.epoch == self.epoch
-            ]
-            discard([self._backends.pop(key) for key in keys])
+            if token.epoch == self.epoch:
+                self._discard(members.__eq__)

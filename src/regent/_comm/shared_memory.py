@@ -13,15 +13,14 @@ import ctypes
 import json
 import mmap
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import final
 
 import torch
 import torch.distributed as dist
 
-from regent._comm import semaphores
 from regent._comm.reductions import Fold, fold_into
-from regent._comm.semaphores import STRIDE, post, take
 from regent._common.machine import this_host
 
 #: A slot stays in the cache between its writer and its readers.
@@ -30,6 +29,36 @@ _LARGEST_SLOT, _SMALLEST_SLOT, _ALL_SLOTS = 512 << 10, 64 << 10, 4 << 20
 _ONE_ROUND_BYTES = 128 << 10
 _REMEMBERED_VIEWS = 256
 _REFUSAL = 1 << 20
+#: Each semaphore has a cache line to itself.
+_STRIDE = 64
+#: A peer that is this close is waited for by yielding, because sleeping and waking take longer.
+_SPIN_SECONDS = 300e-6
+#: How often a sleeper looks whether it has been interrupted.
+_SLEEP_SECONDS = 0.02
+
+_libc, _holding_the_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
+# POSIX semaphores. Posting one and taking it order the memory around them.
+_post, _try_take = _holding_the_gil.sem_post, _holding_the_gil.sem_trywait
+
+
+def _take(semaphore: ctypes.c_void_p, check_interrupts: Callable[[bool], None]) -> None:
+    """`check_interrupts`, which may raise, gets True before each sleep and False after the last."""
+    if not _try_take(semaphore):
+        return
+    deadline = time.perf_counter() + _SPIN_SECONDS
+    while time.perf_counter() < deadline:
+        _libc.sched_yield()  # With more ranks than cores, the peer may need this one.
+        if not _try_take(semaphore):
+            return
+    try:
+        while True:
+            check_interrupts(True)
+            seconds, fraction = divmod(time.time() + _SLEEP_SECONDS, 1)
+            until = (ctypes.c_long * 2)(int(seconds), int(fraction * 1e9))
+            if not _libc.sem_timedwait(semaphore, until):
+                return
+    finally:
+        check_interrupts(False)
 
 
 class _SegmentLayout:
@@ -38,9 +67,9 @@ class _SegmentLayout:
     def __init__(self, size: int) -> None:
         self.slot = min(max(_ALL_SLOTS // size // 4096 * 4096, _SMALLEST_SLOT), _LARGEST_SLOT)
         #: Semaphores: two for each rank's rounds, two for its outgoing slots, one for each pair.
-        self.arrivals, self.vacancies = STRIDE, STRIDE * (1 + 2 * size)
-        self.deliveries = STRIDE * (1 + 4 * size)
-        self.data = -(-(self.deliveries + STRIDE * size * size) // 4096) * 4096
+        self.arrivals, self.vacancies = _STRIDE, _STRIDE * (1 + 2 * size)
+        self.deliveries = _STRIDE * (1 + 4 * size)
+        self.data = -(-(self.deliveries + _STRIDE * size * size) // 4096) * 4096
         self.total = self.data + 4 * size * self.slot
 
 
@@ -64,12 +93,13 @@ class SharedGroup:
         return self._size
 
     def _at(self, start: int, index: int) -> ctypes.c_void_p:
-        return ctypes.c_void_p(self._bytes.data_ptr() + start + STRIDE * index)
+        return ctypes.c_void_p(self._bytes.data_ptr() + start + _STRIDE * index)
 
     def initialise(self) -> None:
         size = self._size
         for index in range(4 * size + size * size):
-            semaphores.initialise(self._at(STRIDE, index), 2 * size <= index < 4 * size)
+            if _libc.sem_init(self._at(_STRIDE, index), 1, 2 * size <= index < 4 * size):
+                raise OSError("this system has no semaphores that processes can share")
 
     def _slot(self, rank: int, number: int) -> torch.Tensor:
         start = self._layout.data + (4 * rank + number) * self._layout.slot
@@ -91,9 +121,9 @@ class SharedGroup:
         turn, peers = self._turn, self._peers[self._turn]
         self._turn = 1 - turn
         for peer in peers:
-            post(peer)
+            _post(peer)
         for _ in peers:
-            take(self._own[turn], self.check_interrupts)
+            _take(self._own[turn], self.check_interrupts)
 
     def _share(self, chunk: torch.Tensor) -> list[torch.Tensor]:
         """One round: every rank's `chunk`, which stay valid until the next."""
@@ -160,28 +190,28 @@ class SharedGroup:
 
     def _label(self, sender: int, receiver: int, count: int) -> int:
         """The byte, beside a pair's semaphore, that says which slot has its transfer."""
-        pair = self._layout.deliveries + STRIDE * (sender * self._size + receiver)
-        return pair + STRIDE - 1 - count % 2
+        pair = self._layout.deliveries + _STRIDE * (sender * self._size + receiver)
+        return pair + _STRIDE - 1 - count % 2
 
     def send(self, data: torch.Tensor, peer: int) -> None:
         """Of bytes. It returns once the last of them are in a slot."""
         layout, rank = self._layout, self._rank
         for (chunk,) in self._chunks(data):
             number = self._posted % 2
-            take(self._at(layout.vacancies, 2 * rank + number), self.check_interrupts)
+            _take(self._at(layout.vacancies, 2 * rank + number), self.check_interrupts)
             self._slot(rank, 2 + number)[: len(chunk)].copy_(chunk)
             self._memory[self._label(rank, peer, self._sent[peer])] = number
             self._posted, self._sent[peer] = self._posted + 1, self._sent[peer] + 1
-            post(self._at(layout.deliveries, rank * self._size + peer))
+            _post(self._at(layout.deliveries, rank * self._size + peer))
 
     def receive(self, data: torch.Tensor, peer: int) -> None:
         layout, rank = self._layout, self._rank
         for (chunk,) in self._chunks(data):
-            take(self._at(layout.deliveries, peer * self._size + rank), self.check_interrupts)
+            _take(self._at(layout.deliveries, peer * self._size + rank), self.check_interrupts)
             number = self._memory[self._label(peer, rank, self._received[peer])]
             self._received[peer] += 1
             chunk.copy_(self._slot(peer, 2 + number)[: len(chunk)])
-            post(self._at(layout.vacancies, 2 * peer + number))
+            _post(self._at(layout.vacancies, 2 * peer + number))
 
 
 def connect(store: dist.Store, rank: int, size: int) -> SharedGroup | None:
@@ -207,9 +237,8 @@ def connect(store: dist.Store, rank: int, size: int) -> SharedGroup | None:
             with contextlib.suppress(OSError), open(offer["path"], "r+b", buffering=0) as opened:
                 if os.pread(opened.fileno(), 32, 0) == offer["token"].encode():
                     group = SharedGroup(mmap.mmap(opened.fileno(), total), rank, size)
-        refusals, votes = divmod(
-            store.add("shared/votes", 1 + _REFUSAL * (group is None)), _REFUSAL
-        )
+        vote = 1 + _REFUSAL * (group is None)
+        refusals, votes = divmod(store.add("shared/votes", vote), _REFUSAL)
         if votes == size:
             store.set("shared/refusals", str(refusals))
         return None if int(store.get("shared/refusals")) else group

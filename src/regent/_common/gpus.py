@@ -95,9 +95,7 @@ DEVICE_TYPES = ("cpu", ACCELERATOR.type)
 def environment(local_rank: int, name: str, inherited: Mapping[str, str]) -> dict[str, str]:
     """The variables that give a worker its GPU. No other worker has its `name`."""
     listed = inherited.get(ACCELERATOR.visibility_variable)
-    gpus = (
-        listed.split(",") if listed else [str(index) for index in range(ACCELERATOR.device_count())]
-    )
+    gpus = listed.split(",") if listed else list(map(str, range(ACCELERATOR.device_count())))
     # Each worker sees its own GPU as device 0, and the others too, which the backend needs.
     gpus.insert(0, gpus.pop(local_rank % len(gpus)))
     visible = {ACCELERATOR.visibility_variable: ",".join(gpus)}

@@ -27,5 +27,5 @@ def process_device() -> str | None:
     return _Role.device
 
 
-def become_worker_process(device: str | None = None) -> None:
+def become_worker_process(device: str) -> None:
     _Role.is_worker, _Role.device = True, device

@@ -14,7 +14,6 @@ import os
 import resource
 import select
 import shutil
-import signal
 import socket
 import subprocess
 import time
@@ -30,6 +29,7 @@ from regent._protocol.acknowledgements import Tally
 from regent._rpc.channels import Channel
 from regent._rpc.event_loop import EventLoop
 from regent._rpc.zeromq import IpcChannel
+from regent._worker.subreaper import kill_process_group
 
 
 @dataclass(eq=False)
@@ -125,7 +125,7 @@ class Agent:
         for source in list(self._open):
             self._close(source)
         for server in self._servers.values():
-            if not any(w.server is server and w.commands for w in self.workers.values()):
+            if not any(worker.commands for worker in self._workers_of(server).values()):
                 server.process.kill()  # It may still be importing, and deaf until it has.
         for server in self._servers.values():
             wait_or_kill(server.process, 5)
@@ -272,8 +272,7 @@ class Agent:
             reason = f"lost its fork server, which ended with status {server.process.wait()}"
             for id_, worker in self._workers_of(server).items():
                 if worker.pid:  # It dies with its parent, but what it started would not.
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(worker.pid, signal.SIGKILL)
+                    kill_process_group(worker.pid)
                 self._on_exited(messages.Exited(id_, reason + log_tail(server.log)))
 
     def _on_exited(self, exited: messages.Exited) -> None:

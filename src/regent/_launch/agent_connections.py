@@ -78,10 +78,8 @@ class RemoteAgent:
             )
         self.name = f"its agent at {address}"
         self._capacity = Capacity(1, answer["gpus"], answer["cores"])
-        self.descriptor, self.end_descriptor = (
-            self._client.descriptor,
-            self._client.monitor.fileno(),
-        )
+        self.descriptor = self._client.descriptor
+        self.end_descriptor = self._client.monitor.fileno()
 
     def capacity(self) -> Capacity:
         return self._capacity

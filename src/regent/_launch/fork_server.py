@@ -21,7 +21,7 @@ from regent._common.interpreters import import_quickly
 from regent._protocol.messages import Exited, Launch, Stop, decode, encode
 from regent._rpc.channels import Channel
 from regent._worker.process import serve
-from regent._worker.subreaper import describe_exit
+from regent._worker.subreaper import describe_exit, kill_process_group
 
 
 class ForkServer:
@@ -87,16 +87,14 @@ class ForkServer:
         for pid in list(self._workers):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(pid, signal.SIGKILL)
+                kill_process_group(pid)
                 reason = describe_exit(os.waitstatus_to_exitcode(status))
                 self._agent.send(encode(Exited(self._workers.pop(pid), reason)))
 
 
 def _kill(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    kill_process_group(pid)
 
 
 def main(directory: str, descriptor: str, preload: str) -> NoReturn:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import socket
 import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from regent._common.interpreters import command_line
+from regent._common.limits import STOP_SECONDS
 
 
 def spawn(module: str, *arguments: object, log: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -27,8 +33,42 @@ def wait_or_kill(process: subprocess.Popen[bytes], seconds: float) -> None:
 
 def log_tail(log: str) -> str:
     try:
-        with open(log, errors="replace") as output:
-            text = output.read()[-2000:].strip()
+        text = Path(log).read_text(errors="replace")[-2000:].strip()
     except OSError:
         text = ""
     return f":\n{text}" if text else ""
+
+
+class AgentProcess:
+    """A listening agent as a child of this process, which ends when this process does."""
+
+    def __init__(self, key: bytes, listen: str, env: Mapping[str, str] | None = None) -> None:
+        # In a session of its own, so that a signal to our group lets it end its workers in order.
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "regent", "agent", "--attached", f"--listen={listen}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env=env,
+            start_new_session=True,
+        )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._lifeline, self._output = self._process.stdin, self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.write(key + b"\n")
+        self.address = self._output.readline().decode().strip()
+        if not self.address:
+            self.close()
+            raise ConnectionError(
+                f"the agent for {listen} on {socket.gethostname()} ended as it started, "
+                f"with status {self._process.returncode}"
+            )
+
+    def wait(self) -> int:
+        return self._process.wait()
+
+    def close(self) -> None:
+        self._lifeline.close()
+        self._process.terminate()  # A fork of this process may hold the lifeline too.
+        wait_or_kill(self._process, STOP_SECONDS)
+        self._output.close()

@@ -94,7 +94,7 @@ def local_proc_mesh(**sizes: int) -> Mesh:
     """Like `proc_mesh`, with CPU workers on threads of this process: for tests and debuggers."""
     from regent._launch.threads import ThreadLink
 
-    return _start(ThreadLink, ThreadLink, checked_sizes(sizes), "cpu", {}, is_local=True)
+    return _start(ThreadLink, ThreadLink, checked_sizes(sizes), "cpu", {})
 
 
 def checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -161,7 +161,6 @@ def _start(
     sizes: dict[str, int],
     device: str | None,
     env: dict[str, str],
-    is_local: bool = False,
 ) -> Mesh:
     if (simulate := mesh_factory.get()) is not None:
         return simulate(sizes)
@@ -174,7 +173,7 @@ def _start(
         session, controller = _sessions[choice], start_debug_server()
     try:
         room = session.link.capacity()
-        sizes, per_host = _arrange(sizes, room, is_local or choice is None)
+        sizes, per_host = _arrange(sizes, room, session.link.is_local or choice is None)
         device = _choose_device(device, per_host, room.gpus, SHARE_GPUS in env)
         worker_group = session.reserve(sizes, device)
     finally:
@@ -220,7 +219,8 @@ def _close_at_exit() -> None:
                 worker_group.unattended = True
                 session.stop(worker_group, drain=not dying).result()
         session.shut_down()
-    supervision.exit_if_failed()
+    if supervision.script.has_failed:
+        supervision.exit_now(1)
 
 
 def _forget_after_fork() -> None:

@@ -21,13 +21,14 @@ from regent import _torch
 from regent._comm.groups import Groups
 from regent._ir.inference import Slot
 from regent._ir.outputs import byte_offset
+from regent._ir.schemas import Args, Kwargs
 from regent._ir.specs import Spec
 from regent._ir.templates import Hole, OpTemplate, Template
 from regent._protocol.messages import SeedSlot
 from regent._torch import Op, tree_flatten, tree_leaves, tree_unflatten
 from regent._worker.conform import PredictionError, conform, hides_format
+from regent._worker.python_api import Kernel, binding_for
 from regent._worker.rng import draw
-from regent._worker.shortcuts import Kernel, binding_for
 from regent._worker.values import Values
 
 #: ``(template id, output id or ids, *operand ids, *scalars)``
@@ -65,6 +66,10 @@ class Bound:
     def __init__(self, template: Template, values: Values, groups: Groups) -> None:
         self.template, self.values = template, values
         self.groups, self.worker = groups, groups.worker
+        self._bind()
+
+    def _bind(self) -> None:
+        """Work out this rank's part, when the template is defined."""
 
     def run(self, command: Command) -> None:
         raise NotImplementedError
@@ -158,7 +163,7 @@ class BoundOp(Bound):
         self._restriding, self._direct, self.op = run, run, None
 
     def _prepare(self) -> None:
-        """Adapt the template to this rank."""
+        """Adapt the template to this rank, at its first run."""
 
     @functools.cached_property
     def _call(self) -> Callable[[Command], object]:
@@ -197,9 +202,8 @@ class BoundOp(Bound):
         arguments += map(text, template.args)
         for name, value in template.kwargs.items():
             is_word = name.isidentifier() and not keyword.iskeyword(name)
-            arguments.append(
-                f"{name}={text(value)}" if is_word else f"**{{{name!r}: {text(value)}}}"
-            )
+            code = text(value)
+            arguments.append(f"{name}={code}" if is_word else f"**{{{name!r}: {code}}}")
         return f"{constant(function)}({', '.join(arguments)})"
 
     def _compile(self, statement: str, function: Kernel | None = None) -> Callable[[Command], Any]:
@@ -269,7 +273,7 @@ def _own_field(index: int, inner: int | None) -> str:
     return f"c[{index}]" if inner is None else f"c[{index}][{inner}]"
 
 
-def _device(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.device:
+def _device(args: Args, kwargs: Kwargs) -> torch.device:
     return next(a.device for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor))
 
 

@@ -15,11 +15,11 @@ import torch
 
 from regent._comm import collectives
 from regent._comm.collectives import Communicator
-from regent._comm.groups import Groups, Members
+from regent._comm.groups import Members
 from regent._common.gpus import ACCELERATOR
 from regent._ir.templates import CoordinateTemplate, ReduceTemplate, TransferTemplate
 from regent._worker.binding import Bound, Command
-from regent._worker.values import Values, require_memory
+from regent._worker.values import require_memory
 
 
 class BoundCoordinate(Bound):
@@ -63,9 +63,8 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 class BoundReduce(BoundCommunication):
     template: ReduceTemplate
 
-    def __init__(self, template: ReduceTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(template, values, groups)
-        members = template.grid.group(self.worker, template.axes)
+    def _bind(self) -> None:
+        members = self.template.grid.group(self.worker, self.template.axes)
         self.peer_groups = [members] if len(members) > 1 else []
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
@@ -100,9 +99,8 @@ class BoundTransfer(BoundCommunication):
 
     template: TransferTemplate
 
-    def __init__(self, template: TransferTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(template, values, groups)
-        edges = template.edges
+    def _bind(self) -> None:
+        edges = self.template.edges
         self._sums = len({receiver for _, receiver in edges}) < len(edges)
         by_root: dict[int, set[int]] = defaultdict(set)
         for sender, receiver in edges:
@@ -113,7 +111,7 @@ class BoundTransfer(BoundCommunication):
         self.peer_groups = list(dict.fromkeys(members for _, members in self._rooted))
         self._sends = any(sender == self.worker for sender, _ in edges)
         self._keeps = (self.worker, self.worker) in edges
-        self._receives = self.worker in template.receivers
+        self._receives = self.worker in self.template.receivers
 
     def operands(self, command: Command) -> list[torch.Tensor]:
         return super().operands(command) if self._sends else []

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -40,21 +41,19 @@ class GraphPool:
         return device_module.Stream(priority=-1)
 
 
+@dataclass(eq=False, repr=False)
 class Graphed:
     """`function`, whose results are laid out as `specs`.
 
     The inputs at the positions `resident` are read where they are, until they are seen to move.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Sequence[Tensor]],
-        specs: Sequence[Spec],
-        resident: Collection[int],
-        pool: GraphPool,
-    ) -> None:
-        self._function, self._specs, self._pool = function, specs, pool
-        self._resident = set(resident)
+    function: Callable[..., Sequence[Tensor]]
+    specs: Sequence[Spec]
+    resident: Collection[int]
+    pool: GraphPool
+
+    def __post_init__(self) -> None:
         self._graph: Any = None
         self._addresses: dict[int, int] = {}
         self._buffers: dict[int, Tensor] = {}
@@ -63,15 +62,15 @@ class Graphed:
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         moved = {at for at, address in self._addresses.items() if inputs[at].data_ptr() != address}
         if self._graph is None or moved:
-            self._resident -= moved
+            self.resident = set(self.resident) - moved
             self._capture(inputs)
         for at, buffer in self._buffers.items():
             buffer.copy_(_memory_of(inputs[at]))
         self._graph.replay()
-        return [s.empty().copy_(out) for s, out in zip(self._specs, self._outputs, strict=True)]
+        return [s.empty().copy_(out) for s, out in zip(self.specs, self._outputs, strict=True)]
 
     def _capture(self, inputs: Sequence[Tensor]) -> None:
-        copied = [at for at in range(len(inputs)) if at not in self._resident]
+        copied = [at for at in range(len(inputs)) if at not in self.resident]
         buffers = {at: _memory_of(inputs[at]).clone() for at in copied}
         static = [
             buffers[at].as_strided(tensor.shape, tensor.stride()) if at in buffers else tensor
@@ -79,24 +78,24 @@ class Graphed:
         ]
         assert ACCELERATOR.graph_class is not None
         graph = getattr(device_module, ACCELERATOR.graph_class)()
-        own, side = device_module.current_stream(), self._pool.stream
+        own, side = device_module.current_stream(), self.pool.stream
         with _capturing:
             side.wait_stream(own)
             try:
                 with device_module.stream(side):
-                    self._function(*static)  # Compiles, tunes and allocates workspaces.
+                    self.function(*static)  # Compiles, tunes and allocates workspaces.
                     side.synchronize()
                     outputs = self._record(graph, static)
             finally:
                 own.wait_stream(side)
         self._graph, self._buffers, self._outputs = graph, buffers, outputs
-        self._addresses = {at: inputs[at].data_ptr() for at in self._resident}
+        self._addresses = {at: inputs[at].data_ptr() for at in self.resident}
 
     def _record(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         # Other streams' threads go on allocating meanwhile.
-        graph.capture_begin(self._pool.handle, capture_error_mode="thread_local")
+        graph.capture_begin(self.pool.handle, capture_error_mode="thread_local")
         try:
-            outputs = self._function(*inputs)
+            outputs = self.function(*inputs)
         except BaseException:
             with contextlib.suppress(RuntimeError):  # It only says that the capture is invalid.
                 graph.capture_end()

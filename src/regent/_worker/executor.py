@@ -39,7 +39,7 @@ _BINDERS: dict[type, type[Bound]] = {
     sharded.ShardedOpTemplate: BoundShardedOp,
     sharded.AllocateTemplate: redistribution.BoundAllocate,
     sharded.AliasTemplate: redistribution.BoundAlias,
-    sharded.LocalViewTemplate: redistribution.BoundCross,
+    sharded.LocalViewTemplate: redistribution.BoundLocalView,
     sharded.MoveTemplate: redistribution.BoundMove,
     sharded.StartTemplate: redistribution.BoundStart,
     sharded.FinishTemplate: redistribution.BoundFinish,
@@ -124,11 +124,12 @@ class Executor:
 
     def recover(self, command: object, error: BaseException, step: int | None = None) -> None:
         """Report a failure, unless it only follows from one in the same replay."""
-        failure = self._describe(error)._replace(step=step)
+        written, self._written = self._written, ()
+        failure = Failure(self.worker, self.position, *Raised.of(error), failed_at(error), written)
         if step is None:
             self._failures.append(failure)
         elif not any(earlier.position == self.position for earlier in self._failures):
-            self._failures.append(failure._replace(written=()))
+            self._failures.append(failure._replace(written=(), step=step))
         if type(command) is tuple:
             bound_for(command, self.values).make_placeholders(command)
 
@@ -188,10 +189,6 @@ class Executor:
                 Failure(self.worker, self.position, "", [], "", None, 0.0, written, raised=False)
             )
         return reply
-
-    def _describe(self, error: BaseException) -> Failure:
-        written, self._written = self._written, ()
-        return Failure(self.worker, self.position, *Raised.of(error), failed_at(error), written)
 
     def close(self) -> None:
         self.values.by_id.clear()

@@ -80,8 +80,7 @@ class FusedRun:
         results: dict[int, Output],
         values: Values,
     ) -> None:
-        self.steps, self._values, self._results = steps, values, list(results)
-        self.outputs = tuple(results)
+        self.steps, self.outputs, self._values = steps, tuple(results), values
         made = {id_ for operator in operators for id_ in operator.outputs}
         used = dict.fromkeys(id_ for operator in operators for id_ in operator.operands)
         self._inputs = [id_ for id_ in used if id_ not in made]
@@ -89,7 +88,7 @@ class FusedRun:
             output._replace(storage=storage)
             for storage, output in enumerate(results.values(), len(self._inputs))
         ]
-        self._function = _over_locals(operators, self._inputs, self._results)
+        self._function = _over_locals(operators, self._inputs, self.outputs)
         self._subject = f"the {len(operators)} operators that start here"
         self._is_proven = False
 
@@ -115,7 +114,7 @@ class FusedRun:
                 results, self._is_proven = conform(results, self._expected, inputs)
         except Exception as error:
             raise RuntimeError(f"{self._subject}: {type(error).__name__}: {error}") from error
-        self._values.store(self._results, results)
+        self._values.store(self.outputs, results)
 
 
 def _over_locals(

@@ -17,7 +17,6 @@ import torch
 
 from regent._comm import collectives
 from regent._comm.collectives import Communicator
-from regent._comm.groups import Groups
 from regent._comm.shared_memory import SharedGroup
 from regent._ir.layout import Point, Sharding
 from regent._ir.outputs import byte_offset
@@ -33,7 +32,7 @@ from regent._sharding.templates import (
 )
 from regent._worker.binding import Bound, Command
 from regent._worker.communication import BoundCommunication
-from regent._worker.values import Values, allocate
+from regent._worker.values import allocate
 
 T = TypeVar("T", bound=GlobalTemplate | ShardedOpTemplate)
 
@@ -130,6 +129,10 @@ class BucketedCollective:
         if self._finish is not None:
             self._buffer, self._finish = self._finish(), None
 
+    def run(self, backend: Communicator) -> None:
+        self.start(backend)
+        self.wait()
+
     def unpack(self, targets: Sequence[torch.Tensor]) -> None:
         for step, columns, target in zip(self._steps, self._columns(), targets, strict=True):
             step.unpack(columns, target)
@@ -140,17 +143,15 @@ class BucketedCollective:
 
 
 class _BoundRedistribution(BoundCommunication):
-    def __init__(
-        self, template: MoveTemplate | StartTemplate, values: Values, groups: Groups
-    ) -> None:
-        super().__init__(localized(template, groups.worker), values, groups)
-        grid = template.grid
-        self._steps = [LocalMove(move, grid.point(self.worker)) for move in template.moves]
-        self._members = [grid.group(self.worker, move.axes) for move in template.moves]
-        pairs = zip(self._members, template.moves, strict=True)
-        self.peer_groups = list(
-            {members: None for members, move in pairs if move.kind in COLLECTIVES}
-        )
+    template: MoveTemplate | StartTemplate
+
+    def _bind(self) -> None:
+        self.template = localized(self.template, self.worker)
+        grid, moves = self.template.grid, self.template.moves
+        self._steps = [LocalMove(move, grid.point(self.worker)) for move in moves]
+        self._members = [grid.group(self.worker, move.axes) for move in moves]
+        pairs = zip(self._members, moves, strict=True)
+        self.peer_groups = list(dict.fromkeys(m for m, move in pairs if move.kind in COLLECTIVES))
 
 
 class BoundMove(_BoundRedistribution):
@@ -173,39 +174,25 @@ class BoundMove(_BoundRedistribution):
         tensor, spec = operands[0], self.template.outputs and self.template.outputs[0].spec
         if spec and self._is_one_sum and _is_laid_out(tensor, spec):
             reduction = self._steps[0].move.reduction
-            result = self.groups.run(
-                self.peer_groups,
-                spec.device.type,
-                lambda b: collectives.all_reduce(b, tensor, reduction),
-            )
-            return self.store(command, result)
-        target = None if spec else operands[1]
+            reduce = functools.partial(collectives.all_reduce, tensor=tensor, reduction=reduction)
+            return self.store(command, self.groups.run(self.peer_groups, spec.device.type, reduce))
+        target = None
         for step, members in zip(self._steps, self._members, strict=True):
             if step.move.kind not in COLLECTIVES:
                 tensor = step.without_peers(tensor)
                 continue
-            exchange = BucketedCollective([step], [tensor])
-
-            def communicate(backend: Communicator, exchange: BucketedCollective = exchange) -> None:
-                exchange.start(backend)
-                exchange.wait()
-
-            self.groups.run([members], tensor.device.type, communicate)
-            is_last = step is self._steps[-1]
+            collective, is_last = BucketedCollective([step], [tensor]), step is self._steps[-1]
+            self.groups.run([members], tensor.device.type, collective.run)
             if step.move.kind == "all_reduce":
-                tensor = exchange.reduced()
+                tensor = collective.reduced()
                 if is_last and spec and tensor.stride() == spec.strides:
                     target = tensor
+            elif is_last:
+                collective.unpack([target := spec.empty() if spec else operands[1]])
             else:
-                if is_last and target is None and spec:
-                    target = spec.empty()
-                tensor = target if is_last and target is not None else tensor.new_empty(step.shape)
-                exchange.unpack([tensor])
-        if target is None and spec:
-            target = spec.empty()
-        assert target is not None
-        if tensor is not target:
-            target.copy_(tensor)
+                collective.unpack([tensor := tensor.new_empty(step.shape)])
+        if target is None:
+            target = (spec.empty() if spec else operands[1]).copy_(tensor)
         if spec:
             self.store(command, target)
 
@@ -238,9 +225,9 @@ class BoundFinish(Bound):
         for target in targets:
             _restore_storage(target)
         if pending := getattr(ticket, "pending", None):
-            exchange, member_lists, epoch = pending
+            exchange, peer_groups, epoch = pending
             if exchange.is_running:
-                self.groups.wait(member_lists, epoch, exchange.wait)
+                self.groups.wait(peer_groups, epoch, exchange.wait)
             exchange.unpack(targets)
         if self.values.any_poisoned([ticket]):
             self.values.poison(targets)
@@ -256,8 +243,10 @@ def _restore_storage(tensor: torch.Tensor) -> None:
 
 
 class BoundAllocate(Bound):
-    def __init__(self, template: GlobalTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(localized(template, groups.worker), values, groups)
+    template: GlobalTemplate
+
+    def _bind(self) -> None:
+        self.template = localized(self.template, self.worker)
 
     def run(self, command: Command) -> None:
         (output,), operands = self.template.outputs, self.operands(command)
@@ -274,7 +263,7 @@ class BoundAlias(BoundAllocate):
         self.store(command, Spec.of(tensor).view_of(storage, byte_offset(tensor)))
 
 
-class BoundCross(BoundAllocate):
+class BoundLocalView(BoundAllocate):
     template: LocalViewTemplate
 
     def run(self, command: Command) -> None:

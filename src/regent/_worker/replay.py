@@ -33,8 +33,8 @@ from regent._worker.values import Values
 _STEPS_PER_TICK = 256
 #: The compiler's memory and time grow faster than a function does.
 _STEPS_PER_FUNCTION = 2048
-#: With the position of the step that each of its lines runs.
-_GeneratedFunction = tuple[Callable[..., None], list[int]]
+#: With the position of the step that its first line runs.
+_GeneratedFunction = tuple[Callable[..., None], int]
 
 
 class ReplayHost(Protocol):
@@ -80,14 +80,14 @@ class BoundProgram:
         functions = self._functions
         if runner.mark is not None:
             functions = self._marked = self._marked or self._generate(runner, marked=True)
-        for function, positions in functions:
+        for function, first in functions:
             try:
                 function(replay.ids, replay.seeds, replay)
                 continue
             except BaseException as raised:
                 error = raised
             traceback: Any = error.__traceback__
-            at = positions[traceback.tb_next.tb_lineno - 2]
+            at = first + traceback.tb_next.tb_lineno - 2
             number, command = self.steps[at]
             if type(command) is FusedRun:
                 # It wrote nothing, so it can be repeated to find the operator at fault. Only if
@@ -119,19 +119,17 @@ class BoundProgram:
     def _generate(self, runner: ReplayHost, marked: bool = False) -> list[_GeneratedFunction]:
         """Functions that run the steps in turn."""
         scope = Scope(v=runner.values.by_id, runner=runner, resolved=resolved)
-        lines = [(at, _line(step, runner.values, scope)) for at, (_, step) in enumerate(self.steps)]
-        if marked:
-            lines = [
-                (at, f"runner.mark(*{scope.constant(self.steps[at])}); {line}")
-                for at, line in lines
-            ]
+        lines = [_line(command, runner.values, scope) for _, command in self.steps]
+        for at, step in enumerate(self.steps):
+            if marked:
+                lines[at] = f"runner.mark(*{scope.constant(step)}); {lines[at]}"
+            if not at % _STEPS_PER_TICK:
+                lines[at] += "; runner.ticks += 1"
         functions = []
-        for start in range(0, len(lines), _STEPS_PER_FUNCTION):
-            part = lines[start : start + _STEPS_PER_FUNCTION]
-            ticks = ("" if index % _STEPS_PER_TICK else "; runner.ticks += 1" for index, _ in part)
-            body = "".join(f"\n {line}{tick}" for (_, line), tick in zip(part, ticks, strict=True))
-            code = compile(f"def run(ids, seeds, replay):{body}", "<recording>", "exec")
-            functions.append((scope.define(code), [at for at, _ in part]))
+        for first in range(0, len(lines), _STEPS_PER_FUNCTION):
+            body = "\n ".join(lines[first : first + _STEPS_PER_FUNCTION])
+            code = compile(f"def run(ids, seeds, replay):\n {body}", "<recording>", "exec")
+            functions.append((scope.define(code), first))
         return functions
 
 

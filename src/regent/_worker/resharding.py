@@ -14,13 +14,11 @@ from typing import Any
 import torch
 
 from regent._comm import collectives
-from regent._comm.groups import Groups
 from regent._common.boxes import Run, Runs, block_shape, intersect
 from regent._sharding.templates import ReshardTemplate
 from regent._worker.binding import Command
 from regent._worker.communication import BoundCommunication
 from regent._worker.redistribution import localized
-from regent._worker.values import Values
 
 _CHUNK_ELEMENTS = 1 << 21
 
@@ -68,14 +66,13 @@ def _chunks(shared: Runs, side: int) -> Iterator[tuple[slice | torch.Tensor, ...
 class BoundReshard(BoundCommunication):
     template: ReshardTemplate
 
-    def __init__(self, template: ReshardTemplate, values: Values, groups: Groups) -> None:
-        me = groups.worker
-        self._dtype, self._device = template.outputs[0].spec.dtype, template.outputs[0].spec.device
-        self._receives = me in template.grid
-        mine = (
-            localized(template, me) if self._receives else dataclasses.replace(template, outputs=())
-        )
-        super().__init__(mine, values, groups)
+    def _bind(self) -> None:
+        template, me = self.template, self.worker
+        self._spec, self._receives = template.outputs[0].spec, me in template.grid
+        if self._receives:
+            self.template = localized(template, me)
+        else:
+            self.template = dataclasses.replace(template, outputs=())
         self._members = tuple(sorted({*template.source.workers, *template.grid.workers}))
         pairs = [(s, r) for r in template.grid.workers for s in _senders(template, r)]
         self.peer_groups = [self._members] if any(s != r for s, r in pairs) else []
@@ -103,12 +100,8 @@ class BoundReshard(BoundCommunication):
 
     def exchange(self, command: Command, operands: list[torch.Tensor]) -> None:
         result: Any = self.template.outputs[0].spec.empty() if self._receives else None
-
-        scratch = torch.empty(0, dtype=self._dtype, device=self._device)
-
-        def buffer(shape: Sequence[int]) -> torch.Tensor:
-            """One for all chunks: allocating each anew would leave holes in the heap."""
-            return scratch.resize_(shape)
+        # One for all chunks: allocating each anew would leave holes in the heap.
+        scratch = torch.empty(0, dtype=self._spec.dtype, device=self._spec.device)
 
         def copy(backend: Any = None) -> None:
             for sender, receiver in self._pairs:
@@ -119,12 +112,13 @@ class BoundReshard(BoundCommunication):
                         result[target] = operands[0][source]
                     elif sender == self.worker:
                         chunk = operands[0][source]
-                        chunk = buffer(chunk.shape).copy_(chunk)
-                        collectives.send(backend, chunk, self._members.index(receiver))
+                        scratch.resize_(chunk.shape).copy_(chunk)
+                        collectives.send(backend, scratch, self._members.index(receiver))
                     else:
-                        chunk, peer = buffer(result[target].shape), self._members.index(sender)
-                        result[target] = collectives.receive(backend, chunk, peer)
+                        scratch.resize_(result[target].shape)
+                        peer = self._members.index(sender)
+                        result[target] = collectives.receive(backend, scratch, peer)
 
-        self.groups.run(self.peer_groups, self._device.type, copy) if self.peer_groups else copy()
+        self.groups.run(self.peer_groups, scratch.device.type, copy) if self.peer_groups else copy()
         if self._receives:
-            self.values.by_id[command[1]] = result
+            self.store(command, result)

@@ -20,6 +20,7 @@ import numpy.random
 import torch
 
 from regent._common.gpus import ACCELERATOR
+from regent._ir.schemas import Args, Kwargs
 from regent._ir.specs import CPU
 from regent._ir.writes import WriteWatcher, schema_of
 from regent._torch import Op, is_dataless
@@ -54,9 +55,7 @@ def with_generator(op: Op, device_type: str) -> Callable[..., object] | None:
     return next((overload for overload in overloads if parameters(overload) == wanted), None)
 
 
-def draw(
-    op: Op, args: Sequence[object], kwargs: Mapping[str, object], generator: torch.Generator
-) -> object:
+def draw(op: Op, args: Args, kwargs: Kwargs, generator: torch.Generator) -> object:
     form = with_generator(op, generator.device.type)
     if form is None:  # Fused GPU kernels and custom operators.
         with _default_generators:
@@ -74,7 +73,7 @@ class PrivateRngMode(WriteWatcher):
         super().__init__(operands)
         self._generator = generator
 
-    def run(self, op: Op, args: Sequence[object], kwargs: Mapping[str, Any]) -> object:
+    def run(self, op: Op, args: Args, kwargs: Mapping[str, Any]) -> object:
         schema = schema_of(op)
         if not schema.draws(args, kwargs) or schema.named(args, kwargs).get("generator"):
             return op(*args, **kwargs)
@@ -132,40 +131,33 @@ class _Redirected:
         return getattr, (self.module, self.name)
 
 
-class _Redirection:
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._functions = [
-            _Redirected(module, name)
-            for module, kind in ((random, random.Random), (numpy.random, numpy.random.RandomState))
-            for name in module.__all__
-            if hasattr(kind, name)
-        ]
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            for each in self._functions if self._users == 1 else ():
-                if vars(each.module)[each.name] is each.__wrapped__:  # Or somebody has replaced it.
-                    vars(each.module)[each.name] = each
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            for each in () if self._users else self._functions:
-                if vars(each.module)[each.name] is each:
-                    vars(each.module)[each.name] = each.__wrapped__
+_REDIRECTED = [
+    _Redirected(module, name)
+    for module, kind in ((random, random.Random), (numpy.random, numpy.random.RandomState))
+    for name in module.__all__
+    if hasattr(kind, name)
+]
+_users_lock, _users = threading.Lock(), 0
 
 
-_redirection = _Redirection()
+def _add_users(count: int) -> None:
+    """The modules' functions are redirected while any thread is in `private_globals`."""
+    global _users
+    with _users_lock:
+        before, _users = _users, _users + count
+        for each in () if before and _users else _REDIRECTED:
+            old, new = (each.__wrapped__, each) if _users else (each, each.__wrapped__)
+            if vars(each.module)[each.name] is old:  # Or somebody has replaced it.
+                vars(each.module)[each.name] = new
 
 
 @contextlib.contextmanager
 def private_globals(seed: int) -> Iterator[None]:
     """This thread draws what it would after `seed_globals`, and no other thread notices."""
     token = _private.set(_PrivateGenerators(seed))
+    _add_users(1)
     try:
-        with _redirection:
-            yield
+        yield
     finally:
+        _add_users(-1)
         _private.reset(token)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from regent._comm.groups import Groups
 from regent._ir.outputs import Output
 from regent._ir.writes import schema_of
 from regent._sharding.local import LocalCall
@@ -18,7 +17,6 @@ from regent._torch import Op, storage_id, tree_flatten, tree_unflatten
 from regent._worker.binding import BoundOp, resolve_op
 from regent._worker.conform import PredictionError, conform
 from regent._worker.redistribution import localized
-from regent._worker.values import Values
 
 _custom: dict[tuple[str, bytes], tuple[Op, torch.library.Library]] = {}
 
@@ -38,10 +36,11 @@ def _operator(template: ShardedOpTemplate) -> Op:
 
 class BoundShardedOp(BoundOp):
     template: ShardedOpTemplate
+    #: Runs the rule, unless changing the arguments of the operator is enough.
+    _local: Callable[..., object] | None = None
 
-    def __init__(self, template: ShardedOpTemplate, values: Values, groups: Groups) -> None:
-        super().__init__(localized(template, groups.worker), values, groups)
-        self._local: Callable[..., object] | None = None
+    def _bind(self) -> None:
+        self.template = localized(self.template, self.worker)
 
     def _prepare(self) -> None:
         """At the first run, so that a rule which raises fails a command and not its definition."""

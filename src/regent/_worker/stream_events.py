@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regent._comm.groups import Groups
+from regent._ir.outputs import byte_offset
 from regent._ir.specs import Spec
 from regent._protocol.messages import Collect, Post
 from regent._rpc.interrupts import Interrupted, Interrupts
@@ -65,6 +66,4 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
     storage: Any = tensor.untyped_storage()
     own = storage[:] if storage.nbytes() else storage.new()
     vars(own).update(vars(storage))
-    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    alias.set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())
-    return Spec.of(tensor).flag(alias)
+    return Spec.of(tensor).view_of(own, byte_offset(tensor))

@@ -39,8 +39,7 @@ def main(lifeline: str, data: str, capacity: str, worker_pid: str) -> NoReturn:
     # A fork of the worker may keep the lifeline open after the worker's death.
     while not ended and os.getppid() == int(worker_pid) and not poller.poll(_POLL_MILLISECONDS):
         ended, status = os.waitpid(producer, os.WNOHANG)
-    with contextlib.suppress(OSError):
-        os.killpg(producer, signal.SIGKILL)
+    kill_process_group(producer)
     with contextlib.suppress(ChildProcessError):
         while True:
             os.waitpid(-producer, 0)
@@ -70,6 +69,11 @@ def describe_exit(code: int) -> str:
     with contextlib.suppress(ValueError):
         return f"was killed by signal {-code} ({signal.Signals(-code).name})"
     return f"was killed by signal {-code}"
+
+
+def kill_process_group(leader: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def die_with_parent() -> None:

@@ -7,7 +7,7 @@ import linecache
 import os
 import pdb
 import threading
-from collections.abc import Iterator
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -54,7 +54,7 @@ class RemotePdb(pdb.Pdb):
         self._fetched: set[str] = set()
         #: The function that the engine called.
         self._entry = frame.f_code
-        for caller in _outward(frame):
+        for caller, _ in walk_stack(frame):
             if is_internal(caller.f_code.co_filename):
                 break
             self._entry = caller.f_code
@@ -81,7 +81,7 @@ class RemotePdb(pdb.Pdb):
             return None
 
     def interaction(self, frame: Any, traceback: Any) -> None:
-        codes = [caller.f_code for caller in _outward(frame)]
+        codes = [caller.f_code for caller, _ in walk_stack(frame)]
         if not self.get_break(frame.f_code.co_filename, frame.f_lineno):
             if self._entry not in codes:  # A step has left the user's function.
                 self._streams.take()
@@ -126,9 +126,3 @@ class RemotePdb(pdb.Pdb):
     def set_quit(self) -> None:
         self._ask("resumed", self._key, self._streams.take())
         super().set_quit()
-
-
-def _outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

@@ -2,7 +2,7 @@
 
 It makes three calls to `SERVICE`:
 
-    prompt(Report)        replies with a line for pdb, or None to run on and forget pdb's breaks
+    prompt(StopReport)    replies with a line for pdb, or None to run on and forget pdb's breaks
     resumed(key, output)  pdb has let the code go
     source(file)          replies with the controller's lines of that file
 """

@@ -95,10 +95,8 @@ class Ray(Launcher):
             )
             host = ray.remote(ray_host.RayHost).options(scheduling_strategy=strategy, **resources)
             self._actors[index] = host.remote()
-        actors, deadline = (
-            [self._actors[index] for index in indices],
-            time.monotonic() + self.timeout,
-        )
+        actors = [self._actors[index] for index in indices]
+        deadline = time.monotonic() + self.timeout
         try:
             sockets = ray.get([a.open_key_socket.remote() for a in actors], timeout=self.timeout)
             with contextlib.ExitStack() as senders:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import zmq
 
 from regent._common.gpus import ACCELERATOR
-from regent._launch.launchers.agent_process import AgentProcess
+from regent._launch.spawn import AgentProcess
 
 _MAX_KEY_BYTES = 4096
 

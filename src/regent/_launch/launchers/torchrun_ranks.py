@@ -13,7 +13,7 @@ import sys
 import threading
 
 from regent._common.limits import HEARTBEAT_SECONDS
-from regent._launch.launchers.agent_process import AgentProcess
+from regent._launch.spawn import AgentProcess
 from regent._rpc import zeromq
 
 _SHUTDOWN_MILLISECONDS = 5_000

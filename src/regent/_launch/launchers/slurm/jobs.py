@@ -11,18 +11,17 @@ from regent._common.limits import START_SECONDS
 from regent._launch import keys
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm import commands, records
-from regent._launch.launchers.slurm.batch import BatchScript
 from regent._launch.launchers.slurm.records import JobRecord
 from regent._launch.spawn import log_tail
 
 _POLL_SECONDS = 1.0
 
 
-def batch(name: str, hosts: int, request: commands.Resources) -> BatchScript:
+def batch(name: str, hosts: int, request: commands.Resources) -> commands.BatchScript:
     folder = records.folder_of(name)
     srun = ["srun", f"--nodes={hosts}", f"--ntasks={hosts}", *commands.STEP_FLAGS]
     command = [*srun, *command_line(f"{__package__}.node", folder)]
-    return BatchScript(f"regent-{name}", hosts, request, command, folder / "log")
+    return commands.BatchScript(f"regent-{name}", hosts, request, command, folder / "log")
 
 
 def status(record: JobRecord) -> commands.JobStatus:

@@ -6,12 +6,13 @@ An operator object parses its arguments by its schema, which costs as much as a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from regent import _torch
+from regent._ir.schemas import Args, Kwargs
 from regent._ir.writes import schema_of
 from regent._torch import Op
 
@@ -24,12 +25,12 @@ class _Dispatched(Exception):
 
 class _BindingProbe(_torch.DispatchMode):
     def __torch_dispatch__(
-        self, op: Op, types: object, args: Sequence[object] = (), kwargs: Any = None
+        self, op: Op, types: object, args: Args = (), kwargs: Any = None
     ) -> NoReturn:
         raise _Dispatched(op, schema_of(op).named(args, kwargs or {}))
 
 
-def _dispatched(function: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def _dispatched(function: Kernel, args: Args, kwargs: Kwargs) -> object:
     """The first operator that the call reaches, with its arguments."""
 
     def identity(value: object) -> object:
@@ -48,7 +49,7 @@ def _dispatched(function: Kernel, args: Sequence[object], kwargs: Mapping[str, o
     return None
 
 
-def binding_for(op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> Kernel:
+def binding_for(op: Op, args: Args, kwargs: Kwargs) -> Kernel:
     """A function that is seen to turn these arguments into this very call, or else `op` itself."""
     own = _torch.fast_callable(op)
     if op.namespace == "aten" and (expected := _dispatched(own, args, kwargs)):
