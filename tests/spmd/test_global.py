@@ -1,6 +1,7 @@
 """Global mode: an operator on shards has to give the shards of what it gives on full tensors."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -214,7 +215,24 @@ def test_axes_in_conflicting_orders_are_refused():
         nested(("dp", "tp"), None) + nested(("tp", "dp"), None)
 
 
-def test_a_piece_of_length_one_is_still_a_shard(typed):
+def test_a_buried_shard_is_refused_although_another_thread_finishes_a_call(typed):
+    class Interleave(torch.overrides.TorchFunctionMode):
+        """Beneath the checker's mode: after the operators, and before it looks at the result."""
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.ravel:
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(spmd.typecheck()(torch.zeros), 1).result()
+            return result
+
+    x = typed((2, 4), tp=S(1))
+    lifted = torch.overrides._pop_mode_temporarily()
+    with lifted as checker, Interleave(), checker, refused("behind another"):
+        torch.ravel(x)
+
+
+def test_a_shard_of_length_one_is_still_a_shard(typed):
     x = typed((2, 1, 6), tp=S(1))
     assert on(x.flatten(1)) == S(1)
     for call in (

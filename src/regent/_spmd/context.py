@@ -43,6 +43,8 @@ class _CheckerState(threading.local):
     numbers: AxisTypes = CONSTANT
     #: While meta tensors stand in for remote ones, one of those.
     remote_tensor: torch.Tensor | None = None
+    #: Whether a result of the running call may have a partition that a script must not see.
+    unsettled = False
     #: Interned for the fields that a verdict depends on, so that a cache key needs only this.
     token: object = None
 

@@ -29,7 +29,7 @@ from regent._ir.writes import schema_of
 from regent._spmd import generator_types, plain_types, type_errors, typed_scalars
 from regent._spmd.adapters import PLAIN, CheckerMode, TensorAdapter, adapter_of, typed_of
 from regent._spmd.checker import c10d_ops, operator_call
-from regent._spmd.checker.function_mode import CheckerFunctionMode, notice_read, unsettled
+from regent._spmd.checker.function_mode import CheckerFunctionMode, notice_read
 from regent._spmd.checker.operator_call import Args, CheckedCall, Function, Kwargs
 from regent._spmd.context import checker, enforcing
 from regent._spmd.debug import replicas
@@ -307,7 +307,7 @@ def _apply(
         else:  # Each rank views another part.
             plain_types.separate(output, types, origins, partition)
     if hit.unsettled:
-        unsettled.append(True)
+        checker.unsettled = True
     outputs = [leaf for leaf in leaves if leaf is not None] or [tensors[at] for at in hit.written]
     if checker.tracing:
         after = [typed_of(output).show() for output in outputs]

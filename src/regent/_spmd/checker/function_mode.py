@@ -36,8 +36,6 @@ _SET_DATA = vars(Tensor.__base__)["data"].__set__
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _SPECIAL = {*_READS, *_UNCHECKED, *_FROM_LISTS, _SET_DATA}
 _GLOBAL = {*CORRECTIONS, *FLATTENING}
-#: Not empty while some result may have a partition that a script must not see.
-unsettled: list[bool] = []
 
 
 def _argument_leaves(arguments: object) -> Iterator[object]:
@@ -68,7 +66,7 @@ class CheckerFunctionMode(TorchFunctionMode):
                 result = _call_checked(func, args, kwargs or {})
             else:
                 result = func(*args, **kwargs) if kwargs else func(*args)
-            if unsettled:
+            if checker.unsettled:
                 _settle(func, (args, kwargs), result)
         except SpmdTypeError as failure:
             raise type_errors.without_frames(failure) if _is_ours(failure) else failure  # noqa: B904
@@ -167,7 +165,7 @@ def _innermost_frame(codes: Collection[CodeType]) -> FrameType | None:
 
 def _settle(func: Function, args: object, result: object) -> None:
     """A composite may flatten shards behind another dimension on its way, but not for good."""
-    unsettled.clear()
+    checker.unsettled = False
     for output in filter(is_typed, tree_leaves(result)):
         metadata = adapter_of(output).metadata(output)
         try:
