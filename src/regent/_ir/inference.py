@@ -92,7 +92,8 @@ def predict_by_faking(
             failure = error
         else:
             if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:
-                result = _widen_statistics(result, specs)
+                widest = max(specs, key=lambda spec: spec.itemsize).dtype
+                result = (result[0], *(None if t is None else t.to(widest) for t in result[1:]))
             if schema.name in _STATE_ON_HOST:
                 result = (*result[:2], *(t.to(CPU) for t in result[2:4]), *result[4:])
             prediction = _summarise(result, operands, specs, written)
@@ -126,11 +127,6 @@ def predicted_specs(schema: Schema, args: Args, kwargs: Kwargs) -> list[Spec | N
         return [spec for name, spec in found if name == "self"]
     written = [index for index, (name, _) in enumerate(found) if name in names]
     return output_specs(schema, predict(schema, args, kwargs, written), specs)
-
-
-def _widen_statistics(result: Sequence[torch.Tensor | None], specs: Sequence[Spec]) -> object:
-    widest = max(specs, key=lambda spec: spec.itemsize).dtype
-    return result[0], *(None if t is None else t.to(widest) for t in result[1:])
 
 
 def _summarise(

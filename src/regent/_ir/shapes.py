@@ -13,7 +13,8 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from regent._ir.specs import CPU, Spec, broadcast, contiguous_strides, ordered_strides
+from regent._ir.layout import dense_strides
+from regent._ir.specs import CPU, Spec, broadcast, contiguous_strides
 
 Result: TypeAlias = Spec | tuple[Spec, ...] | None
 _Function = TypeVar("_Function", bound=Callable[..., Result])
@@ -25,8 +26,8 @@ _WIDE = (torch.float32, torch.float64)
 _FLOATS = (*_WIDE, torch.bfloat16, torch.float16)
 _INDICES = (torch.int64, torch.int32)
 _NUMBERS = (*_FLOATS, *_INDICES)
-#: The order in memory of batch, head, position and feature, when heads lie side by side.
-_BY_POSITION = (0, 2, 1, 3)
+#: Ordered as the strides of batch, head, position and feature are, when heads lie side by side.
+_BY_POSITION = (4, 2, 3, 1)
 
 
 def _shape_of(*names: str) -> Callable[[_Function], _Function]:
@@ -213,10 +214,6 @@ def _attends(query: Spec, key: Spec, value: Spec, dropout: float, mask: Spec | N
     )
 
 
-def _laid_out(x: Spec, order: Sequence[int]) -> Spec:
-    return Spec(x.shape, ordered_strides(x.shape, order), x.dtype, x.device)
-
-
 @_shape_of("_scaled_dot_product_flash_attention_for_cpu.default")
 def _attention(
     query: Spec,
@@ -228,12 +225,11 @@ def _attention(
     attn_mask: Spec | None = None,
     scale: float | None = None,
 ) -> Result:
-    order = query.order()
-    if not (_attends(query, key, value, dropout, attn_mask) and (query.dense or order)):
+    if not (_attends(query, key, value, dropout, attn_mask) and (query.dense or query.order())):
         return None
-    strides = query.strides if query.dense else ordered_strides(query.shape, order or ())
+    strides = query.strides if query.dense else dense_strides(query.shape, query.strides)
     rows, dtype = query.shape[:3], torch.promote_types(query.dtype, torch.float32)
-    sums = Spec(rows, ordered_strides(rows, _BY_POSITION[:3]), dtype, CPU)
+    sums = Spec(rows, dense_strides(rows, _BY_POSITION[:3]), dtype, CPU)
     return Spec(query.shape, strides, query.dtype, CPU), sums
 
 
@@ -255,7 +251,8 @@ def _attention_backward(
     typed = _floats(query, grad, out) and sums.dtype == torch.promote_types(out.dtype, _WIDE[0])
     if not (fits and typed and _attends(query, key, value, dropout, attn_mask)):
         return None
-    return tuple(_laid_out(x, _BY_POSITION) for x in (query, key, value))
+    inputs = (query, key, value)
+    return tuple(Spec(x.shape, dense_strides(x.shape, _BY_POSITION), x.dtype, CPU) for x in inputs)
 
 
 # PyTorch has no shape functions for these, which a GRU cell runs on a GPU.

@@ -27,12 +27,6 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def ordered_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """Dense strides for dimensions that lie in memory in `order`, the outermost first."""
-    strides = dict(zip(order, contiguous_strides([shape[dim] for dim in order]), strict=True))
-    return tuple(strides[dim] for dim in range(len(shape)))
-
-
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of storage lie from a tensor's first element through its last."""
     if 0 in shape:

@@ -51,11 +51,11 @@ class ShardedCall(NamedTuple):
 class LocalCall:
     """One rank's part of a call."""
 
-    def __init__(self, schema: Schema, share: ShardedCall, point: Point) -> None:
-        strategy = share.strategy
-        self._schema, self._share = schema, share
+    def __init__(self, schema: Schema, call: ShardedCall, point: Point) -> None:
+        strategy = call.strategy
+        self._schema, self._call = schema, call
         self._shard = Shard(
-            share.mesh, point, strategy.cuts, strategy.inputs, strategy.outputs, self._kernel
+            call.mesh, point, strategy.cuts, strategy.inputs, strategy.outputs, self._kernel
         )
         self._defaults = {
             argument.name: argument.default_value
@@ -67,9 +67,9 @@ class LocalCall:
         #: The operands, such as a bias, that another rank adds to the sum.
         self._zeroed = [at for at, axes in strategy.once if any(point[axis] for axis in axes)]
         #: The arguments that differ on this rank.
-        self.changes = dict(share.rewrite(self._shard)) if share.rewrite and not self._skips else {}
+        self.changes = dict(call.rewrite(self._shard)) if call.rewrite and not self._skips else {}
         #: Whether the kernel itself, given `changes`, is all there is to it.
-        self.is_direct = not (self._skips or self._zeroed or share.local)
+        self.is_direct = not (self._skips or self._zeroed or call.local)
 
     def _kernel(self, named: Kwargs) -> object:
         args, kwargs = self._schema.unnamed(named)
@@ -89,7 +89,7 @@ class LocalCall:
         else:
             self._zero_terms(args)
             self._shard.seed = seed
-            local = self._share.local
+            local = self._call.local
             result = local(self._shard, args) if local else self._kernel(args)
             results = targets if result is None else tree_leaves(result)
         for target, value in zip(targets, results, strict=False):
@@ -111,7 +111,7 @@ class LocalCall:
 
     def _identities(self) -> list[torch.Tensor | None]:
         results: list[torch.Tensor | None] = []
-        for spec, sharding in zip(self._share.outputs, self._shard.outputs, strict=True):
+        for spec, sharding in zip(self._call.outputs, self._shard.outputs, strict=True):
             if spec is None or sharding is None:
                 results.append(None)
             else:

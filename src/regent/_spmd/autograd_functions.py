@@ -14,18 +14,13 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from regent import _torch
+from regent._ir.schemas import Args, Kwargs
 from regent._ir.types import EQUAL, UNTYPED, P
 from regent._spmd import adapters, gradient_types, registry, rules, type_annotations, type_errors
-from regent._spmd.adapters import (
-    SelfTypedFunction,
-    TensorAdapter,
-    adapter_of,
-    operand_of,
-    tensors_in,
-)
+from regent._spmd.adapters import SelfTypedFunction, TensorAdapter, adapter_of, tensors_in
 from regent._spmd.checker import c10d_ops, dtensor
 from regent._spmd.checker.dispatch_mode import checker_modes
-from regent._spmd.checker.operator_call import Args, Function, Kwargs
+from regent._spmd.checker.operator_call import Function
 from regent._spmd.context import CurrentMesh, checker, enforcing, override, unchecked
 from regent._spmd.debug.declared_types import verified
 from regent._torch import in_backward, patches, tree_map_only
@@ -37,7 +32,7 @@ FunctionClass = type[torch.autograd.Function]
 #: Given the arguments and the result of a function, it types the latter.
 _Annotate = Callable[[Args, object], None]
 #: The function whose ``typecheck_forward`` is running, and whose ``apply`` is thus the real one.
-_replacing: contextvars.ContextVar[type | None] = contextvars.ContextVar("legacy", default=None)
+_replacing: contextvars.ContextVar[type | None] = contextvars.ContextVar("replacing", default=None)
 
 
 def _apply(cls: FunctionClass, real: Function, args: Args, kwargs: Kwargs) -> object:
@@ -246,7 +241,7 @@ def _reference_types(
         with unchecked():
             shape, strides = tensor.shape, tensor.stride()
             twin = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
-        adapters.PLAIN.assign(twin, operand_of(tensor).typed, "passes it", [tensor])
+        adapters.PLAIN.assign(twin, adapters.operand_of(tensor).typed, "passes it", [tensor])
         return twin.requires_grad_(tensor.requires_grad)
 
     twins = tree_map_only(Tensor, stand_in, tuple(args))

@@ -200,7 +200,7 @@ class ViolationReport:
         identities = list(map(id, self._tensors))
         rows = []
         problem = (self._violation, self._operands, identities, setup, retry)
-        for fix in fixes.accepted(*problem, ranks=ranks, written=written):
+        for fix in fixes.accepted(*problem, ranks, written):
             variable = self._variables[fix.position]
             if fix.conversion.keeps_shape:
                 variable = variable or self._bases.get(fix.position)

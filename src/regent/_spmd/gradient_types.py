@@ -196,7 +196,7 @@ def _type_gradient(source: Tensor, grad: Tensor, with_views: bool = False) -> No
     if wanted == found and not (checker.debug or grad.requires_grad):
         return
     estimate = found.types if adapter.tracks_backward() else AxisTypes({})
-    if _torch.has_gradient_hooks(source):  # One of them may have summed it already.
+    if _torch.gradient_hook_ids(source):  # One of them may have summed it already.
         summed = [axis for axis in wanted.types.axes(P) if estimate.on(axis) in EQUAL]
         wanted = wanted._replace(types=wanted.types.declare(dict.fromkeys(summed, R)))
     equal = AxisTypes({axis: wanted.types.by_axis[axis] for axis in wanted.types.axes(*EQUAL)})

@@ -69,13 +69,12 @@ def check_tree(value: object, spec: object, what: str, trusted: bool = False) ->
     if spec is Infer or not is_checked or checker.check_mode is CheckMode.UNCHECKED:
         return
     for tensor, types in list(_paired(value, spec, what)):
+        stated = type_annotations.stated(tensor, types)
         if trusted:
-            type_annotations.overwrite(
-                tensor, type_annotations.stated(tensor, types), "declares it"
-            )
+            type_annotations.overwrite(tensor, stated, "declares it")
             replicas.check(tensor, what)
         else:
-            type_annotations.declare(tensor, type_annotations.stated(tensor, types), what)
+            type_annotations.declare(tensor, stated, what)
 
 
 def local_map(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.errors import RegentError, SpmdTypeError
+from regent._common.grid import Grid
+from regent._ir.schemas import Args
 from regent._ir.specs import contiguous_strides
 from regent._ir.types import EQUAL, Axis, I, P, R, V
 from regent._sharding.placements import Placement, S
@@ -33,7 +36,7 @@ from regent._spmd.current_mesh import set_current_mesh
 from regent._spmd.debug import full_tensor
 from regent._spmd.type_annotations import SpmdType, spec_of
 from regent._torch import tree_map_only
-from regent._typecheck.axes import MeshAxis, offsets_of
+from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Typed
 
 T = TypeVar("T")
@@ -100,7 +103,7 @@ def rulecheck(
         mesh = dict.fromkeys(names or ["shard"], 2)
     communicates = local_tensor_mode or any(isinstance(arg, str) and arg in mesh for arg in args)
     with torch.no_grad(), unchecked():
-        check = _RuleCheck(cls, args, mesh, communicates, rtol, atol)
+        check = _RuleCheck(cls, args, _SimulatedRanks(mesh, communicates), rtol, atol)
         if placements is not None:
             check.compare(placements, *check.types(placements))
             return None
@@ -158,27 +161,23 @@ class _SimulatedRanks:
     def __init__(self, mesh: Mapping[str, int], communicates: bool) -> None:
         strides = contiguous_strides(list(mesh.values()))
         self.axes = {n: MeshAxis.of(mesh[n], step) for n, step in zip(mesh, strides, strict=True)}
-        self.coordinates = list(itertools.product(*map(range, mesh.values())))
-        self._strides = strides
+        self.grid, self.communicates = Grid.counting_from(0, mesh), communicates
         self._groups: list[_Groups] = []
         if communicates:
-            store = dist.HashStore()
-            self._groups = self._in_threads(lambda rank: self._connect(store, rank))
+            self._groups = self._in_threads(functools.partial(self._connect, dist.HashStore()))
 
     def _connect(self, store: dist.Store, rank: int) -> _Groups:
         groups = {}
-        for at, (name, axis) in enumerate(self.axes.items()):
-            index, size = self.coordinates[rank][at], axis.size()
-            first = rank - index * self._strides[at]
-            own = dist.PrefixStore(f"{name}/{first}", store)
-            backend = _torch.gloo_backend(own, index, size, _TIMEOUT)
-            group = _torch.process_group(index, size, {"cpu": backend})
-            groups[name] = group, [first + offset for offset in offsets_of(axis)]
+        for axis, (name, index) in enumerate(self.grid.coords(rank).items()):
+            ranks = list(self.grid.group(rank, [axis]))
+            own = dist.PrefixStore(f"{name}/{ranks[0]}", store)
+            backend = _torch.gloo_backend(own, index, len(ranks), _TIMEOUT)
+            groups[name] = _torch.process_group(index, len(ranks), {"cpu": backend}), ranks
         return groups
 
     def _in_threads(self, work: Callable[[int], T]) -> list[T]:
-        with ThreadPoolExecutor(len(self.coordinates)) as pool:
-            futures = [pool.submit(work, rank) for rank in range(len(self.coordinates))]
+        with ThreadPoolExecutor(len(self.grid.workers)) as pool:
+            futures = [pool.submit(work, rank) for rank in self.grid.workers]
             for future in as_completed(futures):  # The first failure is the cause of the others.
                 future.result()
         return [future.result() for future in futures]
@@ -188,7 +187,7 @@ class _SimulatedRanks:
         """Yields the rank's process groups, by name."""
         own = self._groups[rank] if self._groups else {}
         groups = {name: group for name, (group, _) in own.items()}
-        known = _torch.registered(list(own.values()), rank, len(self.coordinates))
+        known = _torch.registered(list(own.values()), rank, len(self.grid.workers))
         with known if own else contextlib.nullcontext(), set_current_mesh(groups or self.axes):
             yield groups
 
@@ -213,20 +212,13 @@ def _untyped_copy(tensor: Tensor) -> Tensor:
 
 class _RuleCheck:
     def __init__(
-        self,
-        cls: FunctionClass,
-        args: Sequence[object],
-        mesh: Mapping[str, int],
-        communicates: bool,
-        rtol: float,
-        atol: float,
+        self, cls: FunctionClass, args: Args, world: _SimulatedRanks, rtol: float, atol: float
     ) -> None:
-        self._cls, self._rtol, self._atol = cls, rtol, atol
+        self._cls, self._world, self._rtol, self._atol = cls, world, rtol, atol
         self._args = _prepared(args, {})  # A tensor that is passed twice becomes two.
         self.tensors = dict(autograd_functions.tensor_arguments(cls, self._args))
-        self._world = _SimulatedRanks(mesh, communicates)
         self._axes: list[MeshAxis] = list(self._world.axes.values())
-        single_rank = _SimulatedRanks(dict.fromkeys(mesh, 1), communicates)
+        single_rank = _SimulatedRanks(dict.fromkeys(world.axes, 1), world.communicates)
         [self._full] = single_rank.apply(cls, [self._args])
 
     def types(self, placements: Mapping[str, object]) -> tuple[dict[str, Typed], list[Typed]]:
@@ -252,7 +244,7 @@ class _RuleCheck:
         """Each rank's arguments."""
         generator = torch.Generator().manual_seed(_SEED)
         cut = {id(t): self._cut(t, types[name], generator) for name, t in self.tensors.items()}
-        ranks = range(len(self._world.coordinates))
+        ranks = self._world.grid.workers
         return [[cut[id(a)][rank] if id(a) in cut else a for a in self._args] for rank in ranks]
 
     def _cut(self, full: Tensor, typed: Typed, generator: torch.Generator) -> list[Tensor]:
@@ -262,7 +254,7 @@ class _RuleCheck:
         noise = [torch.randn(full.shape, generator=generator).to(full) for _ in indices[1:]]
         terms = dict(zip(indices, [full - sum(noise) if noise else full, *noise], strict=True))
         shards = []
-        for coordinate in self._world.coordinates:
+        for coordinate in map(self._world.grid.point, self._world.grid.workers):
             own: dict[Axis, int] = dict(zip(self._axes, coordinate, strict=True))
             shard = terms[tuple(own[axis] for axis in summed)]
             for dim, entry in enumerate(typed.entries(full.dim())):

@@ -25,6 +25,19 @@ from regent._typecheck.facts import of_einsum
 from regent._typecheck.operands import Operand, Partition, Setup, Typed, Violation
 from regent._typecheck.operators import type_values
 
+__all__ = [
+    "NdimWithSpmdType",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "convert",
+    "einsum",
+    "ignore",
+    "output",
+    "reduce_scatter",
+    "reinterpret",
+]
+
 T = TypeVar("T")
 
 

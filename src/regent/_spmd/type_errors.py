@@ -13,7 +13,6 @@ from regent._common.errors import SpmdTypeError
 from regent._spmd.adapters import TensorAdapter, adapter_of, shared_types_of
 from regent._spmd.context import checker
 from regent._spmd.error_messages import Rule, ViolationReport
-from regent._spmd.error_messages import line as line
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import Operand, Setup, Violation
 

@@ -107,12 +107,8 @@ def _arithmetic(plain: type, name: str) -> Callable[..., object]:
 def _comparison(plain: type, name: str) -> Callable[..., object]:
     def operator(self: Scalar, *other: object) -> object:
         result = _untyped(plain, name, self, *other)
-        if (
-            result is not NotImplemented
-            and self.types.axes(V, P)
-            and checker.checking
-            and enforcing()
-        ):
+        may_differ = result is not NotImplemented and self.types.axes(V, P)
+        if may_differ and checker.checking and enforcing():
             _refuse("this line branches on", self.types, _DIVERGES + " " + _ESCAPE)
         return result
 
@@ -156,9 +152,8 @@ def partial_read(tensor: Tensor, types: AxisTypes, op: str) -> SpmdTypeError:
         "Each rank holds one term of a sum, and none of them is its value.",
     )
     setup = adapter_of(tensor).setup(tensor)._replace(grad_enabled=False)
-    return type_errors.error(
-        violation, op, [tensor], [operand_of(tensor, "the tensor")], retry, setup
-    )
+    operand = operand_of(tensor, "the tensor")
+    return type_errors.error(violation, op, [tensor], [operand], retry, setup)
 
 
 def read(function: Callable[..., object], tensor: Tensor, types: AxisTypes) -> object:

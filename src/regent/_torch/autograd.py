@@ -118,10 +118,6 @@ def rebind_hooks(tensor: torch.Tensor) -> None:
             setattr(tensor, name, table)
 
 
-def has_gradient_hooks(leaf: torch.Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
-
-
 def gradient_hook_ids(tensor: torch.Tensor) -> set[int]:
     return {*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())}
 

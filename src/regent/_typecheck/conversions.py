@@ -88,6 +88,10 @@ class Conversion(NamedTuple):
     stacked: int | None = None
     unbound: int | None = None
 
+    @staticmethod
+    def of(function: str, src: Placement, dst: Placement) -> Conversion:
+        return Conversion(function, src, dst, find(function, src, dst))
+
     @property
     def keeps_shape(self) -> bool:
         return not (isinstance(self.src, S) or isinstance(self.dst, S))

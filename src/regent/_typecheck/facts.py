@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 import regent._sharding.ops  # noqa: F401
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Kwargs, Schema
 from regent._ir.specs import Spec
 from regent._sharding import rule
 from regent._sharding.rule import Call, DimFactor, Factors
@@ -33,11 +33,12 @@ class Facts(NamedTuple):
     sums: bool = True
 
 
+#: Looking facts up takes the call's outputs, and few verdicts need them.
+LazyFacts = Callable[[], Facts | None]
+
+
 def look_up(
-    schema: Schema,
-    named: Mapping[str, object],
-    names: Sequence[str],
-    outputs: Sequence[Spec | None] | None,
+    schema: Schema, named: Kwargs, names: Sequence[str], outputs: Sequence[Spec | None] | None
 ) -> Facts | None:
     """`named` has a `Spec` for each tensor, and `names` says which argument each operand is."""
     function = rule.find(schema)
@@ -51,7 +52,7 @@ def look_up(
         factors = function(call) if function else _alias(call)
         if not isinstance(factors, Factors):
             return None
-        problem = StrategySpace(call, factors, ())
+        space = StrategySpace(call, factors, ())
     except ValueError:  # The shapes do not fit, which the kernel will say better.
         return None
 
@@ -61,10 +62,10 @@ def look_up(
     present = [spec for spec in outputs if spec]
     groups = [group for group in factors.linear if _keeps_sums(call, group, present)]
     return Facts(
-        dict(zip(at, problem.inputs, strict=True)),
+        dict(zip(at, space.inputs, strict=True)),
         [
             parts if spec and index not in factors.unread else None
-            for index, (parts, spec) in enumerate(zip(problem.outputs, outputs, strict=True))
+            for index, (parts, spec) in enumerate(zip(space.outputs, outputs, strict=True))
         ],
         [positions(group) for group in groups],
         positions(factors.once),

@@ -57,9 +57,8 @@ def accepted(
     identities: Sequence[int],
     setup: Setup,
     retry: Callable[[Sequence[Operand]], object],
-    *,
     ranks: int,
-    written: Collection[int] = (),
+    written: Collection[int],
 ) -> list[Fix]:
     """`retry` types the call on other operands, and raises `Violation` if it is still wrong.
 
@@ -82,7 +81,7 @@ def accepted(
         for function, src, dst in _candidates(operand, axis, alone * ranks, beside_terms):
             if dst is I and not differentiable:
                 continue  # It is the same as R then.
-            conversion = Conversion(function, src, dst, conversions.find(function, src, dst))
+            conversion = Conversion.of(function, src, dst)
             if axes := _axes_to_fix(conversion, operand, axis, setup, attempt):
                 is_narrow = operand.spec.dtype.itemsize < 4
                 fixes.append(Fix(at, conversion, axes, differentiable, is_narrow))

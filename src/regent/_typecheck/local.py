@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
-from regent._typecheck.facts import Facts
+from regent._typecheck.facts import Facts, LazyFacts
 from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, untyped
 
 _OWN_RANK = "Each rank holds one term of a sum"
 
 
 def result_on(
-    axis: Axis,
-    operands: Sequence[Operand],
-    read: Collection[int],
-    facts: Callable[[], Facts | None],
-    setup: Setup,
+    axis: Axis, operands: Sequence[Operand], read: Collection[int], facts: LazyFacts, setup: Setup
 ) -> AxisType | None:
     """The type on `axis` of what is computed from the operands at the positions `read`."""
     column: dict[int, AxisType] = {}

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from regent._ir.schemas import Schema
+from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._ir.types import CONSTANT, EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R, V, widest
 from regent._typecheck import local
-from regent._typecheck.facts import Facts, look_up
+from regent._typecheck.facts import Facts, LazyFacts, look_up
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed
 from regent._typecheck.partitions import ShardPropagator
 
@@ -64,13 +64,7 @@ class TypedCall(NamedTuple):
 
     def with_tensors(self, tensors: Sequence[object]) -> TypedCall:
         feed = iter(tensors)
-
-        def one(value: object) -> object:
-            if type(value) is list:
-                return [one(item) for item in value]
-            return next(feed) if isinstance(value, Operand) else value
-
-        return self._replace(named={name: one(value) for name, value in self.named.items()})
+        return self._replace(named=substitute(Operand, lambda _: next(feed), (), self.named)[1])
 
     def facts(self) -> Facts | None:
         numbers = {operand.name: operand.spec for operand in self._numbers() if operand.name}
@@ -95,8 +89,8 @@ def _type_foreach(call: TypedCall, length: int, setup: Setup) -> Verdict:
     tensors = list(given)
     numbered = call.with_tensors([t._replace(name=str(at)) for at, t in enumerate(given)])
     for index in range(length):
-        at = [int(operand.name) for operand in _position(numbered, index, length).tensors]
-        single = _position(call, index, length).with_tensors([tensors[i] for i in at])
+        at = [int(operand.name) for operand in _position(numbered, index).tensors]
+        single = _position(call, index).with_tensors([tensors[i] for i in at])
         try:
             verdict = _CallChecker(single, setup).verdict()
         except Violation as violation:
@@ -113,7 +107,7 @@ def _type_foreach(call: TypedCall, length: int, setup: Setup) -> Verdict:
     return Verdict(tuple(results), retypes)
 
 
-def _position(call: TypedCall, index: int, length: int) -> TypedCall:
+def _position(call: TypedCall, index: int) -> TypedCall:
     def outputs() -> Sequence[Spec | None] | None:
         specs = call.outputs()
         return specs and specs[index:][:1]
@@ -135,7 +129,7 @@ def type_values(operands: Sequence[Operand], facts: Facts | None, setup: Setup) 
     if setup.check_mode is CheckMode.UNCHECKED:
         return Typed(widest(operand.types for operand in operands))
     operands, read = _after_use(operands, setup), range(len(operands))
-    axis_types = _result_types(_local_types(operands, read, lambda: facts, setup), operands, setup)
+    axis_types = _computed_types(operands, read, lambda: facts, setup)
     if not (setup.is_global and facts):
         return Typed(axis_types)
     shards = ShardPropagator(operands, read, setup)
@@ -151,13 +145,11 @@ def require_uniform_use(operands: Sequence[Operand], setup: Setup) -> None:
         local.require_uniform(axis, column, [at for at in column if setup.needs_grad(operands[at])])
 
 
-def _local_types(
-    operands: Sequence[Operand],
-    read: Sequence[int],
-    facts: Callable[[], Facts | None],
-    setup: Setup,
-) -> dict[Axis, AxisType | None]:
-    return {a: local.result_on(a, operands, read, facts, setup) for a in _axes(operands, setup)}
+def _computed_types(
+    operands: Sequence[Operand], read: Sequence[int], facts: LazyFacts, setup: Setup
+) -> AxisTypes:
+    types = {a: local.result_on(a, operands, read, facts, setup) for a in _axes(operands, setup)}
+    return _result_types(types, [operands[at] for at in read], setup)
 
 
 def _axes(operands: Sequence[Operand], setup: Setup) -> list[Axis]:
@@ -255,16 +247,13 @@ class _CallChecker:
         return self._operands[0].types
 
     def _computed(self) -> AxisTypes:
-        operands, setup = self._operands, self._setup
-        types = _local_types(operands, self._read, self._facts, setup)
-        if not self._read:  # It fills its target, which only zeros leave a valid sum.
-            target = operands[self._written[0]].types
-            keeps = self._schema.makes_blank
-            types = {a: R if k is P and not keeps else k for a, k in target.by_axis.items()}
-            return self._with_rng(_result_types(types, [operands[self._written[0]]], setup), False)
-        return self._with_rng(
-            _result_types(types, [operands[at] for at in self._read], setup), False
-        )
+        if self._read:
+            types = _computed_types(self._operands, self._read, self._facts, self._setup)
+        else:  # It fills its target, which only zeros leave a valid sum.
+            target, keeps = self._operands[self._written[0]], self._schema.makes_blank
+            filled = {a: R if k is P and not keeps else k for a, k in target.types.by_axis.items()}
+            types = _result_types(filled, [target], self._setup)
+        return self._with_rng(types, adopts=False)
 
     def _with_rng(self, types: AxisTypes, adopts: bool) -> AxisTypes:
         """Draws are equal only from a generator that the ranks share, and differ only otherwise."""
@@ -296,16 +285,13 @@ class _CallChecker:
         if not self._setup.is_global:
             return [Typed(types)]
         blank = [at for at in self._written if self._operands[at].types.blank]
-        shards = ShardPropagator(
-            self._operands, [at for at in self._read if at not in blank], self._setup
-        )
+        read = [at for at in self._read if at not in blank]
+        shards = ShardPropagator(self._operands, read, self._setup)
         if not self._schema.is_view:
             shards.require_placed()
-        return (
-            shards.outputs(self._facts(), types)
-            if shards.matters and self._read
-            else [Typed(types)]
-        )
+        if shards.matters and self._read:
+            return shards.outputs(self._facts(), types)
+        return [Typed(types)]
 
     def _write(self, at: int, result: Typed) -> Typed:
         target, setup = self._operands[at], self._setup

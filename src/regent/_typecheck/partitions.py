@@ -24,7 +24,6 @@ Run: TypeAlias = tuple[tuple[Axis, ...], int]
 #: The entry of a dimension that was only broadcast, and so goes with any sharding. Where such a
 #: dimension was flattened with others, it stands for the axes of its run.
 FREE = Ellipsis
-_WRONG = "Running it on the shards would not give the shards of running it on full tensors."
 _LOCAL = "To work on the shards as they are, use local_map."
 
 
@@ -325,13 +324,9 @@ class ShardPropagator:
 
 
 def _needs_whole(axis: Axis, at: int, dim: int) -> Violation:
-    return Violation(
-        axis,
-        [at],
-        f"{{call}} needs dimension {dim} of {{0}} whole, but it is sharded over {{axis}}.",
-        _WRONG,
-        _LOCAL,
-    )
+    problem = f"{{call}} needs dimension {dim} of {{0}} whole, but it is sharded over {{axis}}."
+    why = "Running it on the shards would not give the shards of running it on full tensors."
+    return Violation(axis, [at], problem, why, _LOCAL)
 
 
 def _mismatch(first: int, wanted: Entry, second: int, found: Entry) -> Violation:

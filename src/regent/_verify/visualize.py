@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dis
 import html
-import inspect
 import itertools
 import math
 import sys
@@ -82,8 +81,7 @@ def visualize(tensor: torch.Tensor) -> Drawing:
     title = f"{'per-rank ' * (state.view is View.PER_RANK)}{kind} on {place_of(tensor)}"
     tables = _tables(sharding, grid) if tensor.numel() else []
     drawing = Drawing(title, tables, _notes(sharding, grid, varying))
-    frame = inspect.currentframe()
-    if frame and frame.f_back and _discards_result(frame.f_back):
+    if (caller := sys._getframe().f_back) and _discards_result(caller):
         _show(drawing)
     return drawing
 

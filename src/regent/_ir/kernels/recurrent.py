@@ -21,6 +21,7 @@ from regent import _torch
 from regent._ir.kernels.library import define
 
 aten = torch.ops.aten
+Tensors = Sequence[Tensor]
 
 
 class RecurrentCell(NamedTuple):
@@ -31,11 +32,7 @@ class RecurrentCell(NamedTuple):
 
 
 def run_layer(
-    cell: RecurrentCell,
-    x: Tensor,
-    lengths: Tensor | None,
-    state: Sequence[Tensor],
-    weights: Sequence[Tensor],
+    cell: RecurrentCell, x: Tensor, lengths: Tensor | None, state: Tensors, weights: Tensors
 ) -> list[Tensor]:
     """The output and the final state, by PyTorch's own formula."""
     packet, first = getattr(aten, cell.mode), list(state) if cell.mode == "lstm" else state[0]
@@ -50,9 +47,7 @@ def run_layer(
         return [aten._pad_packed_sequence(output, packed[1], False, 0.0, len(x))[0], *last]
 
 
-def _for_cudnn(
-    cell: RecurrentCell, state: Sequence[Tensor], weights: Sequence[Tensor]
-) -> list[Tensor]:
+def _for_cudnn(cell: RecurrentCell, state: Tensors, weights: Tensors) -> list[Tensor]:
     """Aliases of the weights or, where cuDNN wants that, copies in one buffer."""
     if not (weights[0].is_cuda and torch.backends.cudnn.is_acceptable(weights[0])):
         return [weight.detach() for weight in weights]
@@ -62,7 +57,7 @@ def _for_cudnn(
 
 
 def _forward(
-    x: Tensor, lengths: Tensor | None, state: list[Tensor], weights: list[Tensor], *options: Any
+    x: Tensor, lengths: Tensor | None, state: Tensors, weights: Tensors, *options: Any
 ) -> list[Tensor]:
     cell = RecurrentCell(*options)
     with torch.no_grad():
@@ -71,11 +66,11 @@ def _forward(
 
 
 def _backward(
-    grads: list[Tensor],
+    grads: Tensors,
     x: Tensor,
     lengths: Tensor | None,
-    state: list[Tensor],
-    weights: list[Tensor],
+    state: Tensors,
+    weights: Tensors,
     *options: Any,
 ) -> list[Tensor]:
     cell = RecurrentCell(*options)
@@ -110,7 +105,7 @@ def _autocast_dtypes(
 
 
 def _forward_shapes(
-    x: Tensor, lengths: Tensor | None, state: list[Tensor], weights: list[Tensor], *options: Any
+    x: Tensor, lengths: Tensor | None, state: Tensors, weights: Tensors, *options: Any
 ) -> list[Tensor]:
     cell, (directions, batch, width) = RecurrentCell(*options), state[0].shape
     shapes = [(x.shape[0], batch, directions * width), *(s.shape for s in state)]
@@ -123,12 +118,7 @@ def _forward_shapes(
 
 
 def _backward_shapes(
-    grads: object,
-    x: Tensor,
-    lengths: object,
-    state: list[Tensor],
-    weights: list[Tensor],
-    *_: object,
+    grads: object, x: Tensor, lengths: object, state: Tensors, weights: Tensors, *_: object
 ) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in (x, *state, *weights)]
 

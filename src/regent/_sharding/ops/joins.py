@@ -52,21 +52,16 @@ def _split(call: Call) -> Factors:
     return Factors([joined], [chunk] * len(call.outputs), LINEAR, rewrite=rewrite)
 
 
-def _stacked(whole: Spec, dim: int) -> tuple[list[Dim], list[Dim]]:
-    dims = labels(whole, without=[dim])
-    return dims, labelled(dims)
-
-
 @rule("stack")
 def _stack(call: Call) -> Factors:
-    stacked, chunk = _stacked(call.output, call["dim"])
-    return Factors([chunk] * len(call.operands), [stacked], [["tensors"]])
+    stacked = labels(call.output, without=[call["dim"]])
+    return Factors([labelled(stacked)] * len(call.operands), [stacked], [["tensors"]])
 
 
 @view_rule("unbind.int")
 def _unbind(call: Call) -> Factors:
-    stacked, chunk = _stacked(call["self"], call["dim"])
-    return Factors([stacked], [chunk] * len(call.outputs), LINEAR)
+    stacked = labels(call["self"], without=[call["dim"]])
+    return Factors([stacked], [labelled(stacked)] * len(call.outputs), LINEAR)
 
 
 @rule("flip", "roll")

@@ -81,8 +81,7 @@ def _averaged(
     if call["reduction"] != _MEAN:
         return Factors(inputs, outputs)
     local = functools.partial(_share_of_mean, call["self"].numel)
-    averaged = ["n", *labels(call["self"])]
-    return Factors(inputs, outputs, local=local, averaged=averaged)
+    return Factors(inputs, outputs, local=local, averaged=["n", *labels(call["self"])])
 
 
 @rule(

@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch.nn.functional import pad
 
+from regent._ir.kernels.sparse import sparse_mm
 from regent._ir.schemas import NamedArgs
-from regent._sharding.rule import SEPARATELY, Call, Dims, Factors, Rule, rule, table
+from regent._sharding.rule import RULES, SEPARATELY, Call, Dims, Factors, Rule, key_of, rule, table
 from regent._sharding.scaling import is_moderate
 from regent._sharding.shard import Shard
 
@@ -96,3 +97,20 @@ def _own_groups(shard: Shard, args: NamedArgs) -> torch.Tensor:
     counts = ends.diff(prepend=ends.new_zeros(1))[shard.indices("g", ends.device)]
     found = product(left[order], counts.cumsum(0, dtype=ends.dtype))
     return found.new_empty(shape).index_copy_(0, order, found).masked_fill_(~here[:, None], 0)
+
+
+def _own_columns(shard: Shard, args: NamedArgs) -> object:
+    """Only the sparse entries that meet this rank's rows. One out of range stays, and raises."""
+    if not shard.is_split("k"):
+        return shard.kernel(args)
+    rows, columns = args["indices"]
+    local, here = shard.locate("k", columns)
+    valid = (columns >= 0) & (columns < shard.inputs[2].shape[0])
+    (kept,) = (here | ~valid).nonzero(as_tuple=True)
+    indices = torch.stack([rows, torch.where(valid, local, columns)])
+    return shard.kernel(args | {"indices": indices[:, kept], "values": args["values"][kept]})
+
+
+RULES[key_of(sparse_mm)] = Rule(
+    "_ entry, entry, k n -> _ n", linear=[["values"], ["dense"]], local=_own_columns, assisted=["k"]
+)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
 from regent import _torch
-from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, P, R, V, widest
+from regent._ir.types import EQUAL, UNTYPED, Axis, P, R, V, widest
 from regent._ir.writes import schema_of
 from regent._spmd import plain_types, type_errors
 from regent._spmd.adapters import PLAIN, tensors_in
@@ -22,20 +22,13 @@ from regent._typecheck.conversions import Conversion
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, partition_of
 from regent._typecheck.reductions import nonlinear_reduction
 
-
-class _CollectiveTypes(NamedTuple):
-    function: str
-    src: AxisType
-    dst: AxisType
-
-
-_REDUCE, _GATHER = _CollectiveTypes("all_reduce", P, R), _CollectiveTypes("all_gather", V, R)
+_REDUCE, _GATHER = Conversion.of("all_reduce", P, R), Conversion.of("all_gather", V, R)
 #: By what an operator's name contains, underscores aside.
 _FORMS = {
     "allreduce": _REDUCE,
     "allgather": _GATHER,
-    "reducescatter": _CollectiveTypes("reduce_scatter", P, V),
-    "alltoall": _CollectiveTypes("all_to_all", V, V),
+    "reducescatter": Conversion.of("reduce_scatter", P, V),
+    "alltoall": Conversion.of("all_to_all", V, V),
 }
 
 
@@ -44,15 +37,11 @@ def handler_of(op: Op) -> Callable[..., object] | None:
         return None
     name = op.overloadpacket.__name__.replace("_", "")
     if "barrier" in name:
-        return run_untyped
+        return operator.call
     if name in ("waittensor", "wraptensorautograd"):
         return _pass_on
     form = next((form for part, form in _FORMS.items() if part in name), None)
     return functools.partial(_collective, form) if form else _refuse
-
-
-def run_untyped(op: Op, /, *args: object, **kwargs: object) -> object:
-    return op(*args, **kwargs)
 
 
 def differentiate(real: Callable[..., object], *args: object) -> object:
@@ -82,7 +71,7 @@ def _refuse(op: Op, /, *args: object, **kwargs: object) -> object:
     return op(*args, **kwargs)
 
 
-def _collective(form: _CollectiveTypes, op: Op, /, *args: object, **kwargs: object) -> object:
+def _collective(form: Conversion, op: Op, /, *args: object, **kwargs: object) -> object:
     named = schema_of(op).named(args, kwargs)
     group, reduction = _torch.group_and_reduction(named)
     is_functional = op.namespace != "c10d"
@@ -120,14 +109,13 @@ def _collective(form: _CollectiveTypes, op: Op, /, *args: object, **kwargs: obje
 
 
 def _result(
-    form: _CollectiveTypes,
+    form: Conversion,
     reduction: str,
     operand: Operand,
     axes: Sequence[Axis],
     setup: Setup,
     has_backward: bool,
 ) -> Typed:
-    function, src, dst = form
     is_checked = setup.check_mode is not CheckMode.UNCHECKED
     if is_checked and axes and setup.needs_grad(operand) and not has_backward:
         raise Violation(
@@ -135,12 +123,12 @@ def _result(
             [0],
             "{call} of torch.distributed has no backward, and {0} needs a gradient.",
             "The gradient would lack its reduction over {axis}.",
-            f"Use spmd.{function}, or detach it.",
+            f"Use spmd.{form.function}, or detach it.",
         )
     is_linear = reduction in ("sum", "avg", "premul_sum")
     if is_checked and not is_linear and operand.types.partial:
         raise nonlinear_reduction(operand.types.axes(P)[0], reduction)
-    for axis in axes if is_checked and src is P and reduction == "sum" else ():
+    for axis in axes if is_checked and form.src is P and reduction == "sum" else ():
         if operand.types.on(axis) is V and not operand.types.blank:
             raise Violation(
                 axis,
@@ -153,8 +141,7 @@ def _result(
         mesh_axes.require_orthogonal([*axes, *operand.types.by_axis])
     if reduction != "sum" and not setup.needs_grad(operand):  # It combines equal values too.
         setup = setup._replace(check_mode=CheckMode.UNCHECKED)
-    conversion = Conversion(function, src, dst, conversions.find(function, src, dst))
-    _, typed = conversions.type_conversion(conversion, operand, axes, setup)
+    _, typed = conversions.type_conversion(form, operand, axes, setup)
     if form is _REDUCE or not (ndim := len(operand.spec.shape)):
         return typed
     # The others cut or join dimension 0, whose shards stay in order only if it is what they undo.
@@ -163,7 +150,7 @@ def _result(
     return typed._replace(partition=partition_of([rows if undoes else (), *rest]))
 
 
-def _as_one(form: _CollectiveTypes, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
+def _as_one(form: Conversion, sources: Sequence[Tensor], results: Sequence[Typed]) -> Typed:
     """The types of what arrives from any of a list of inputs."""
     types = widest(result.types for result in results)
     for at, result in enumerate(results if enforcing() else ()):
@@ -179,7 +166,7 @@ def _as_one(form: _CollectiveTypes, sources: Sequence[Tensor], results: Sequence
     return Typed(types)
 
 
-def _filled(form: _CollectiveTypes, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
+def _filled(form: Conversion, buffer: Tensor, result: Typed, axes: Sequence[Axis]) -> Typed:
     """The types of a buffer that receives `result`."""
     operand, setup = PLAIN.operand(buffer, "the output"), PLAIN.setup(buffer)
     types = operand.types

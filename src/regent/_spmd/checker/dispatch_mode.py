@@ -22,7 +22,7 @@ from regent._common.call_sites import full_site, user_line
 from regent._common.errors import SpmdTypeError
 from regent._common.limits import MAX_PLANS
 from regent._ir.inference import predicted_specs
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import Spec
 from regent._ir.types import CONSTANT, UNTYPED, AxisTypes, R, V, widest
 from regent._ir.writes import schema_of
@@ -30,7 +30,7 @@ from regent._spmd import generator_types, plain_types, type_errors, typed_scalar
 from regent._spmd.adapters import PLAIN, CheckerMode, TensorAdapter, adapter_of, typed_of
 from regent._spmd.checker import c10d_ops, operator_call
 from regent._spmd.checker.function_mode import CheckerFunctionMode, notice_read
-from regent._spmd.checker.operator_call import Args, CheckedCall, Function, Kwargs
+from regent._spmd.checker.operator_call import CheckedCall, Function
 from regent._spmd.context import checker, enforcing
 from regent._spmd.debug import replicas
 from regent._spmd.metadata import Origins, Provenance, TensorType
@@ -71,10 +71,10 @@ class _CachedVerdict:
 
     def __init__(self, checked: CheckedCall) -> None:
         call, (self.results, self.retypes) = checked
-        self.lineages = [checked.provenance(at) for at in range(len(self.results))]
+        self.provenances = [checked.provenance(at) for at in range(len(self.results))]
         self.written = [] if call.schema.changes_view else call.written
         self.types, self.partition = self.results[0]
-        self.inherits_from = self.lineages[0].inherits_from
+        self.inherits_from = self.provenances[0].inherits_from
         #: Whether the function that the script called has to settle its result's partition.
         self.unsettled = any(type(e) is not tuple for r in self.results for e in r.partition or ())
         is_plain = not (self.retypes or self.written or self.unsettled or call.schema.changes_view)
@@ -190,7 +190,7 @@ def _run_checked(
             if hit.inherits_from >= 0:
                 origins = found[hit.inherits_from].storage.origins
             else:
-                origins = hit.lineages[0].trace([metadata.storage for metadata in found])
+                origins = hit.provenances[0].trace([metadata.storage for metadata in found])
             attach_new(result, hit.types, origins, hit.partition)
             return result
         if hit.views:
@@ -296,7 +296,7 @@ def _apply(
         if output is None or any(output is tensor for tensor in tensors):
             continue
         types, partition = hit.results[index % len(hit.results)]
-        origins = hit.lineages[index % len(hit.results)].trace(storages)
+        origins = hit.provenances[index % len(hit.results)].trace(storages)
         if adapter_of(output) is not PLAIN:
             if adapter is not PLAIN:
                 _refine(output, Typed(types, partition), origins, schema.is_view)
@@ -359,5 +359,5 @@ _HANDLERS: dict[object, Function] = {
     aten.lift_fresh: _lift,
     aten._local_scalar_dense: _read_element,
     aten.set_: _set_storage,
-    aten.record_stream: c10d_ops.run_untyped,
+    aten.record_stream: lambda op, *args, **kwargs: op(*args, **kwargs),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
 from collections.abc import Collection, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
@@ -13,11 +14,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from regent._common.errors import SpmdTypeError
+from regent._ir.schemas import Args, Kwargs
 from regent._ir.types import AxisTypes, V, widest
 from regent._spmd import plain_types, registry, type_errors, typed_scalars
 from regent._spmd.adapters import PLAIN, adapter_of, is_typed, tensors_in
 from regent._spmd.checker.composite_ops import CORRECTIONS, FLATTENING, call_flattening
-from regent._spmd.checker.operator_call import Args, Function, Kwargs
+from regent._spmd.checker.operator_call import Function
 from regent._spmd.context import checker, enforcing, override, unchecked
 from regent._spmd.error_messages import is_library
 from regent._spmd.typed_scalars import Scalar, live
@@ -91,10 +93,7 @@ def notice_read(tensor: Tensor, types: AxisTypes) -> None:
 
 def _is_ours(failure: BaseException) -> bool:
     """Whether no frame of the script's lies below, as one of a backward hook would."""
-    step = failure.__traceback__
-    while step and is_library(step.tb_frame):
-        step = step.tb_next
-    return step is None
+    return all(is_library(frame) for frame, _ in traceback.walk_tb(failure.__traceback__))
 
 
 def _call_composite(func: Function, args: Args, kwargs: Kwargs) -> object:

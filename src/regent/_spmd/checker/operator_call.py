@@ -5,13 +5,13 @@ Callers cache the outcome: the engine in an operator's plan, and the dispatch mo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.types import CONSTANT, EQUAL, AxisTypes, P
 from regent._spmd import type_errors
 from regent._spmd.adapters import TensorAdapter, adapter_of, operand_of
@@ -21,8 +21,6 @@ from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, fir
 from regent._typecheck.operators import Outputs, TypedCall, Verdict, origin_note, type_call
 
 Function = Callable[..., object]
-Args = Sequence[object]
-Kwargs = Mapping[str, object]
 _DRIFT = "Each rank would apply only its own term of the sum, and the replicas would drift apart."
 
 

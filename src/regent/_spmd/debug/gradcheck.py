@@ -18,15 +18,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regent._ir.types import EQUAL, AxisTypes, I
+from regent._ir.types import EQUAL, UNTYPED, AxisTypes, I
 from regent._spmd.debug import replicas
 from regent._spmd.debug.rerun import Sample, SavedCall, Untestable
-
-
-class _Precision(NamedTuple):
-    dtype: torch.dtype
-    step: float
-    tolerance: float
 
 
 class _Product(NamedTuple):
@@ -42,14 +36,17 @@ def is_differentiable(sample: Sample) -> bool:
 def fault(call: SavedCall, source: Sample) -> str | None:
     """What is wrong with the gradient of the input `source`, if anything is."""
     try:
-        return _AdjointTrial(call, source, _Precision(torch.float64, 1e-6, 1e-4)).fault()
+        return _AdjointTrial(call, source, torch.float64, step=1e-6, tolerance=1e-4).fault()
     except Untestable:
-        return _AdjointTrial(call, source, _Precision(torch.float32, 1e-3, 2e-2)).fault()
+        return _AdjointTrial(call, source, torch.float32, step=1e-3, tolerance=2e-2).fault()
 
 
 class _AdjointTrial:
-    def __init__(self, call: SavedCall, source: Sample, precision: _Precision) -> None:
-        self._call, self._ranks, self._source, self._precision = call, call.ranks, source, precision
+    def __init__(
+        self, call: SavedCall, source: Sample, dtype: torch.dtype, step: float, tolerance: float
+    ) -> None:
+        self._call, self._ranks, self._source = call, call.ranks, source
+        self._dtype, self._step, self._tolerance = dtype, step, tolerance
         self._point = self._cast(source)
         outputs = list(call.outputs.values())
         self._targets = {at: out for at, out in enumerate(outputs) if is_differentiable(out)}
@@ -85,8 +82,7 @@ class _AdjointTrial:
     def _factors(self, grad_outputs: Sequence[Tensor], grad: Tensor) -> set[float]:
         """Those numbers of ranks, and inverses of them, by which backward may exceed forward."""
         direction = self._noise(self._point, self._source.typed.types.used())
-        step = self._precision.step
-        slope, coarse = (self._slope(grad_outputs, direction, n * step) for n in (1, 3))
+        slope, coarse = (self._slope(grad_outputs, direction, n * self._step) for n in (1, 3))
         if not (slope.scale and self._is_close(slope, coarse)):
             if slope.scale or self._ranks.anywhere(grad.any()):
                 raise Untestable(f"it has no slope in {self._source.name} that can be measured")
@@ -98,11 +94,11 @@ class _AdjointTrial:
         return {f for f in factors if self._is_close(slope, _Product(found.value / f, 0))}
 
     def _is_close(self, a: _Product, b: _Product) -> bool:
-        return abs(a.value - b.value) <= self._precision.tolerance * a.scale
+        return abs(a.value - b.value) <= self._tolerance * a.scale
 
     def _grad_outputs(self, alike: bool) -> list[Tensor]:
         return [
-            self._noise(out.data, AxisTypes({}) if alike else out.typed.types.gradient())
+            self._noise(out.data, UNTYPED if alike else out.typed.types.gradient())
             for out in self._targets.values()
         ]
 
@@ -117,8 +113,7 @@ class _AdjointTrial:
         return (phase.sin() * 43758.5453).frac()
 
     def _cast(self, sample: Sample) -> Tensor:
-        data = sample.data
-        return data.to(self._precision.dtype) if data.is_floating_point() else data
+        return sample.data.to(self._dtype) if sample.data.is_floating_point() else sample.data
 
     def _inputs(self, point: Tensor) -> list[Tensor]:
         return [point if s is self._source else self._cast(s) for s in self._call.inputs.values()]
