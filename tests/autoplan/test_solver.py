@@ -66,7 +66,7 @@ def test_it_equals_exhaustive_search_on_captured_steps(seed):
 
     sizes, profile = {"k": 4}, hardware.load("a100")
     job = PlanningJob(model, step, torch.empty(rows, inner), torch.optim.Adam, sizes, profile)
-    programs = Programs(capture(job, {}), Grid.counting_from(0, sizes), profile)
+    programs = Programs(capture(job), Grid.counting_from(0, sizes), profile)
     graph = programs.graph(programs.choices(programs.replicated(), 0, True), ())
     assert math.prod(map(len, graph.seconds)) > 1000
     check(graph)

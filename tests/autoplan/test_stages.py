@@ -141,7 +141,7 @@ def test_a_layer_that_is_called_again_costs_the_stage_that_calls_it():
     with torch.device("meta"):
         model = Chain("abc", "abca", 4096)
     job = PlanningJob(model, squares, torch.zeros(2, 64, 4096), torch.optim.SGD, {"pp": 2}, H100)
-    space = next(staged_spaces(job, "pp", {}, Effort(60)))
+    space = next(staged_spaces(job, "pp", Effort(60)))
     _, second, last = space._parts(space.programs.replicated(), ())
     assert last.seconds > 1.5 * second.seconds
     assert last.passing >= second.passing + 2 * model["a"].weight.nbytes

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import regent
-from regent._profiler import chrome, clocks
+from regent._profiler import chrome
 from regent.profiler import Schedule, profile, record_function
 
 
@@ -162,7 +162,7 @@ def test_a_host_with_another_clock_is_aligned(grid, tmp_path):
 
 
 def test_clocks_that_drift_keep_causes_first():
-    assert clocks.offset([(100, 0, 1, 103), (210, 100, 101, 213)]) == (110, 8)
+    assert chrome._clock_offset([(100, 0, 1, 103), (210, 100, 101, 213)]) == (110, 8)
 
 
 def test_pytorchs_profiler_sees_inside_a_remote_function(pair, tmp_path):

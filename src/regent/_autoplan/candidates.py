@@ -5,17 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from regent._autoplan import solver
 from regent._autoplan.lowering import lower
 from regent._autoplan.plan import Plan
-from regent._autoplan.program import Choice, Chosen, Programs
+from regent._autoplan.program import Choices, Chosen, Programs
 from regent._autoplan.step import StepStorage
 from regent._autoplan.trial import PlanningJob
-from regent._sharding.placements import Placements
 
 #: The model of costs is no more exact than this, so the solver need not be.
 _TOLERANCE = 0.02
@@ -70,14 +69,12 @@ class Space:
     #: Whether later spaces are worth exploring only if nothing fits yet.
     is_deep = False
 
-    def __init__(
-        self, job: PlanningJob, programs: Programs, pins: Mapping[str, Placements], effort: Effort
-    ) -> None:
-        self.job, self.programs, self._pins, self._effort = job, programs, pins, effort
+    def __init__(self, job: PlanningJob, programs: Programs, effort: Effort) -> None:
+        self.job, self.programs, self._effort = job, programs, effort
         self._axes = [axis for axis, size in enumerate(programs.mesh) if size > 1]
         self._data_parallel: dict[int, Chosen] = {}
 
-    def first_aliases(self) -> Iterator[Family]:
+    def families(self) -> Iterator[Family]:
         programs = self.programs
         pinned = {name for tensor in programs.step.parameters.values() for name in tensor.node.pins}
         free = [axis for axis in self._axes if programs.names[axis] not in pinned]
@@ -109,7 +106,7 @@ class Space:
         if not candidate.family.splits_weights:
             return None
         programs = self.programs.with_toll(_CONTROLLER_WEIGHT * self.job.hardware.controller.op)
-        return Space(self.job, programs, self._pins, self._effort).solve(candidate.family, budget)
+        return Space(self.job, programs, self._effort).solve(candidate.family, budget)
 
     def can_shrink(self, family: Family) -> bool:
         """Whether a smaller budget may give another candidate."""
@@ -127,9 +124,7 @@ class Space:
     def peak_of(self, candidate: Candidate) -> int:
         return self.job.simulate(self.lower(candidate)).peak
 
-    def _graph(
-        self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
-    ) -> solver.ChoiceGraph:
+    def _graph(self, choices: Choices, full: tuple[int, ...]) -> solver.ChoiceGraph:
         return self.programs.graph(choices, full)
 
     def _candidate(self, family: Family, chosen: Chosen, budget: float) -> Candidate:
@@ -140,7 +135,7 @@ class Space:
         stored = sum(block.sizes[0] for block, storage in pairs if storage.is_permanent)
         return Candidate(self, family, chosen, seconds, solver.peak_of(graph, only)[0], stored)
 
-    def _taken(self, choices: Sequence[Sequence[Choice]], solution: solver.Solution) -> Chosen:
+    def _taken(self, choices: Choices, solution: solver.Solution) -> Chosen:
         rows = zip(self.programs.step.nodes, choices, solution.choices, strict=True)
         return {node: row[at] for node, row, at in rows}
 
@@ -157,6 +152,6 @@ class Space:
         return self._data_parallel[axis]
 
     def lower(self, candidate: Candidate) -> Plan:
-        family = candidate.family
-        found = lower(self.programs, candidate.chosen, family.full, self.job.model, self._pins)
-        return found if family.splits_weights else Plan(self._pins, found.fully_shard, found.batch)
+        family, job = candidate.family, self.job
+        found = lower(self.programs, candidate.chosen, family.full, job)
+        return found if family.splits_weights else Plan(job.pins, found.fully_shard, found.batch)

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from regent._autoplan.layers import possible_splits, repeated_layers, units
+from regent._autoplan.layers import possible_splits, units
 from regent._autoplan.plan import Plan
 from regent._autoplan.step import CapturedStep, Home, StepNode, StepStorage, Tensor
 from regent._autoplan.trial import PlanningJob, SimulatedStep
@@ -23,23 +23,25 @@ from regent._ir.specs import Spec
 from regent._ir.templates import Hole, OpTemplate, Template
 from regent._ir.types import R
 from regent._ir.writes import schema_of
-from regent._parallel.plan_reading import resolve
+from regent._parallel.fsdp import outermost_layers
+from regent._parallel.plan_reading import named_tensors, resolve
 from regent._protocol import messages
 from regent._protocol.effects import Entry
 from regent._session.routes import Route
-from regent._sharding.placements import Placement, Placements
+from regent._sharding.placements import Placement
 from regent._sharding.strategy import StrategySpace
 from regent._simulator import history
 from regent._simulator.kernels import apply_rule
 from regent._simulator.link import Note
-from regent._tensor.containers import map_tensors
+from regent._simulator.simulator import Simulator
+from regent._tensor.containers import tensors_in
 from regent._tensor.graph import Free, Graph, Node, Run, ids
 from regent._tensor.tensor import WrapperTensor, place_of, ref_of, spec_of
 from regent._torch import tree_leaves
 
 
-def capture(job: PlanningJob, pins: Mapping[str, Placements]) -> CapturedStep:
-    simulator, graph = job.simulator(), Graph()
+def capture(job: PlanningJob) -> CapturedStep:
+    simulator, graph, pins = Simulator(hardware=job.hardware), Graph(), job.pins
 
     def observe(seq: int, route: Route, entries: Sequence[Entry]) -> None:
         graph.nodes += map(graph.decode, entries)
@@ -48,7 +50,7 @@ def capture(job: PlanningJob, pins: Mapping[str, Placements]) -> CapturedStep:
     # Replicating pins give each pinned boundary an operator of its own to constrain.
     plan = Plan({key: dict.fromkeys(each, R) for key, each in pins.items() if ":" in str(key)})
     with job.trial(simulator, plan) as trial:
-        reader = _Reader(trial, pins, tuple(job.sizes.values()))
+        reader = _Reader(job, trial)
         marks: list[Callable[[], None]] = []
 
         def mark(method: Callable[..., None], *arguments: object) -> None:
@@ -100,22 +102,20 @@ def _watch(model: nn.Module, reader: _Reader, mark: Callable[..., None]) -> None
 
 
 class _Reader:
-    def __init__(
-        self, trial: SimulatedStep, pins: Mapping[str, Placements], mesh: tuple[int, ...]
-    ) -> None:
-        self.step, self._mesh, self.layers = CapturedStep(), mesh, set(repeated_layers(trial.model))
-        self.units, self._calls = list(units(trial.model)), list[str]()
+    def __init__(self, job: PlanningJob, trial: SimulatedStep) -> None:
+        model, self._mesh = trial.model, tuple(job.sizes.values())
+        self.step = CapturedStep()
+        self.layers = set(outermost_layers(model, lambda layer: any(layer.named_children())))
+        self.units, self._calls = list(units(model)), list[str]()
         self._home: Home = ""
         self._phase = self._layer = self._module = ""
         self._nodes: dict[Hashable, StepNode] = {}
         self._seen: Counter[Hashable] = Counter()
         self._live: dict[int | None, Tensor] = {}
         self._problems: dict[int, tuple[StrategySpace | None, list[int], list[Slot | None]]] = {}
-        model = trial.model
-        tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+        tensors: dict[str, Any] = named_tensors(model)
         place = place_of(next(iter(tensors.values())))
-        tensors |= dict(model.named_buffers(remove_duplicate=False))
-        chosen, boundaries = resolve(pins, tensors, model, place)
+        chosen, boundaries = resolve(job.pins, tensors, model, place)
         self._pins: dict[tuple[str, str], dict[str, Placement]] = {}
         for _, boundary in boundaries:
             self._pins.setdefault((boundary.name, boundary.side), {}).update(boundary.placements)
@@ -126,16 +126,15 @@ class _Reader:
             layer = next((each for each in self.layers if name.startswith(f"{each}.")), "")
             key = _any_number(layer), name.removeprefix(layer), spec, str(pinned)
             node = self._node(key, StepNode("parameter", [spec], [spec], pins=pinned))
-            self.step.parameters[name] = self._make(_id(parameter), name, spec, node, 0)
-            self.step.parameters[name].is_weight = True
+            self.step.parameters[name] = weight = Tensor(name, spec, node, 0, is_weight=True)
+            self._add(_id(parameter), weight)
         self._home = ""
         for name, buffer in model.named_buffers():
             self._constant(_id(buffer), name, spec_of(tensors[name]))
-        inputs: list[Any] = []
-        map_tensors(inputs.append, trial.batch)
+        inputs = tensors_in(trial.batch)
         node = self._node("batch", StepNode("batch", [], [spec_of(each) for each in inputs]))
         for at, each in enumerate(inputs):
-            self._make(_id(each), "the batch", spec_of(each), node, at)
+            self._add(_id(each), Tensor("the batch", spec_of(each), node, at))
 
     def _node(self, key: Hashable, node: StepNode) -> StepNode:
         if self._nodes.setdefault(key, node) is node:
@@ -144,20 +143,13 @@ class _Reader:
         self._nodes[key].homes[self._home] += 1
         return self._nodes[key]
 
-    def _make(
-        self,
-        id_: int | None,
-        name: str,
-        spec: Spec,
-        node: StepNode,
-        at: int,
-        base: Tensor | None = None,
-    ) -> Tensor:
-        tensor = self._live[id_] = Tensor(name, spec, node, at)
+    def _add(self, id_: int | None, tensor: Tensor, base: Tensor | None = None) -> Tensor:
+        """Give `tensor` the storage of the `base` that it is a view of, or else a new one."""
+        self._live[id_] = tensor
         self.step.tensors.append(tensor)
         if base is None:
-            tensor.storage = StepStorage(name, tensor, self.step.length, itemsize=spec.itemsize)
-            tensor.storage.home = self._home
+            start, itemsize = self.step.length, tensor.spec.itemsize
+            tensor.storage = StepStorage(tensor.name, tensor, start, self._home, itemsize)
             self.step.storages.append(tensor.storage)
         else:
             tensor.storage, tensor.is_weight = base.storage, base.is_weight
@@ -165,7 +157,7 @@ class _Reader:
         return tensor
 
     def _constant(self, id_: int | None, name: str, spec: Spec) -> None:
-        self._make(id_, name, spec, self._node(spec, StepNode("constant", [], [spec])), 0)
+        self._add(id_, Tensor(name, spec, self._node(spec, StepNode("constant", [], [spec])), 0))
 
     # What the marks call.
 
@@ -245,19 +237,13 @@ class _Reader:
             for id_, output in zip(made, template.outputs, strict=True):
                 self._constant(id_, name, output.spec)
         elif self._phase == "optimizer":
-            self._update(made, name, template, operands)
+            self._update(run, made, name, operands)
         else:
-            self._operator(run.id, made, name, template, operands)
+            self._operator(run, made, name, operands)
         self.step.length += 1
 
-    def _operator(
-        self,
-        number: int,
-        made_ids: Sequence[int],
-        name: str,
-        template: Template,
-        operands: list[Tensor],
-    ) -> None:
+    def _operator(self, run: Run, made_ids: list[int], name: str, operands: list[Tensor]) -> None:
+        number, template = run.id, run.template
         if number not in self._problems:
             self._problems[number] = _problem(template, [t.spec for t in operands], self._mesh)
         problem, order, slots = self._problems[number]
@@ -282,11 +268,9 @@ class _Reader:
             if slot and not slot.is_operand:
                 output = template.outputs[slot.position]
                 base = operands[output.storage] if output.storage < len(operands) else None
-                self._make(made_ids[slot.position], name, output.spec, node, at, base)
+                self._add(made_ids[slot.position], Tensor(name, output.spec, node, at), base)
 
-    def _update(
-        self, made_ids: Sequence[int], name: str, template: Template, operands: list[Tensor]
-    ) -> None:
+    def _update(self, run: Run, made_ids: list[int], name: str, operands: list[Tensor]) -> None:
         """What the optimizer makes is split as the parameter of that shape that it comes from."""
         owners = [t.storage.like for t in operands]
         owners = [owner for owner in owners if owner.node.kind == "parameter"]
@@ -294,13 +278,13 @@ class _Reader:
             owner.node.passes += 1
         if owners:
             self._home = owners[0].storage.home
-        for at, (id_, output) in enumerate(zip(made_ids, template.outputs, strict=True)):
+        for at, (id_, output) in enumerate(zip(made_ids, run.template.outputs, strict=True)):
             alike = (o for o in (*owners[at:], *owners) if o.spec.shape == output.spec.shape)
             if output.storage < len(operands):
                 base = operands[output.storage]
-                self._make(id_, name, output.spec, base.node, base.output, base)
+                self._add(id_, Tensor(name, output.spec, base.node, base.output), base)
             elif owner_ := next(alike, None):
-                made = self._make(id_, name, output.spec, owner_.node, 0)
+                made = self._add(id_, Tensor(name, output.spec, owner_.node, 0))
                 made.storage.like = owner_
             else:
                 self._constant(id_, name, output.spec)

@@ -1,4 +1,4 @@
-"""Find the structure of a model: its repeated layers, and where a pipeline could cut it."""
+"""Find the layers of a model at which a pipeline could cut it."""
 
 from __future__ import annotations
 
@@ -6,17 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from torch import nn
-
-
-def repeated_layers(model: nn.Module) -> list[str]:
-    """The members of the outermost lists, where those have parts of their own."""
-    found: list[str] = []
-    for name, module in model.named_modules():
-        is_inside = any(f"{name}.".startswith(f"{layer}.") for layer in found)
-        if isinstance(module, nn.ModuleList | nn.Sequential) and not is_inside:
-            members = (key for key, each in module.named_children() if any(each.named_children()))
-            found += [f"{name}.{key}".lstrip(".") for key in members]
-    return found
 
 
 def _has_parameters(module: nn.Module) -> bool:

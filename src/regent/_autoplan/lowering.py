@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import fnmatch
 import glob
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-
-from torch import nn
+from collections.abc import Collection, Sequence
 
 from regent._autoplan.plan import Plan
 from regent._autoplan.program import Chosen, Programs
 from regent._autoplan.step import Tensor
+from regent._autoplan.trial import PlanningJob
 from regent._ir.types import P, R
-from regent._sharding.placements import Placement, Placements, S
+from regent._parallel.plan_reading import is_match, named_tensors
+from regent._sharding.placements import Placement, S
 
 _Entries = dict[str, dict[str, Placement]]
 
 
-def lower(
-    programs: Programs,
-    chosen: Chosen,
-    full: Sequence[int],
-    model: nn.Module,
-    pins: Mapping[str, Placements],
-) -> Plan:
-    step = programs.step
+def lower(programs: Programs, chosen: Chosen, full: Sequence[int], job: PlanningJob) -> Plan:
+    step, model, pins = programs.step, job.model, job.pins
     entries: _Entries = {}
     batch = {}
     for axis, name in enumerate(programs.names):
@@ -45,8 +38,7 @@ def lower(
                 key, placement = pin
                 if not any(name in each and _covers(given, key) for given, each in pins.items()):
                     entries.setdefault(key, {})[name] = placement
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    names += [name for name, _ in model.named_buffers(remove_duplicate=False)]
+    names = list(named_tensors(model))
     for name, _ in model.named_modules(remove_duplicate=False):
         names += [f"{name}:input", f"{name}:output"]
     merged = _abbreviated(entries, names)
@@ -76,8 +68,7 @@ def _boundary(
 
 
 def _covers(pattern: str, key: str) -> bool:
-    is_alike = (":" in pattern) == (":" in key)
-    return is_alike and any(fnmatch.fnmatchcase(each, pattern) for each in (key, f".{key}"))
+    return (":" in pattern) == (":" in key) and is_match(key, pattern)
 
 
 def _abbreviated(entries: _Entries, names: Sequence[str]) -> _Entries:

@@ -21,6 +21,7 @@ from regent._sharding.placements import Placement, S, place, placements_of
 from regent._sharding.redistribution import estimate
 from regent._sharding.strategy import Option, Split, StrategySpace
 from regent._simulator.hardware import Hardware
+from regent._simulator.kernels import compute_dtype
 from regent._tensor.sharded.buckets import BUCKET_BYTES
 
 #: A plan can ask for a conversion only at a module's boundary, so others count as dearer.
@@ -35,6 +36,8 @@ class Choice(NamedTuple):
     cuts: Mapping[Hashable, DimSharding] = {}
 
 
+#: The choices that each node has, and the one that it takes.
+Choices: TypeAlias = Sequence[Sequence[Choice]]
 Chosen: TypeAlias = Mapping[StepNode, Choice]
 
 
@@ -152,9 +155,9 @@ class Programs:
 
     def _costs_along(self, axes: tuple[int, ...], share: float) -> Costs:
         """For a tensor that pays this `share` of its collective's latency."""
-        team = self._grid.group(0, axes)
-        hosts = {worker // self._hardware.device.per_host for worker in team}
-        costs = self._hardware.costs(ranks=len(team), hosts=len(hosts))
+        group = self._grid.group(0, axes)
+        hosts = {worker // self._hardware.device.per_host for worker in group}
+        costs = self._hardware.costs(ranks=len(group), hosts=len(hosts))
         return costs._replace(launch=costs.launch * share, hop=costs.hop * share)
 
     def _conversion(self, source: Sharding, target: Sharding, itemsize: int, share: float) -> float:
@@ -168,8 +171,7 @@ class Programs:
         specs = [*node.inputs, *node.outputs]
         pairs = zip(specs, (*choice.inputs, *choice.outputs), strict=True)
         sizes = [min(s.nbytes, each.largest_shard * s.itemsize) for s, each in pairs if s and each]
-        floating = (s.dtype for s in specs if s and s.dtype.is_floating_point)
-        costs = self._hardware.costs(str(next(floating, "float32")).removeprefix("torch."))
+        costs = self._hardware.costs(compute_dtype(spec for spec in specs if spec))
         if node.kind == "parameter":
             return costs.compute(0, node.passes * sizes[0] / stored)
         if node.kind != "op" or node.is_view:
@@ -180,9 +182,7 @@ class Programs:
             flops = problem.factors.work * Sharding(self.mesh, tuple(cuts)).largest_shard
         return node.count * costs.compute(flops, sum(sizes))
 
-    def _value(
-        self, tensor: Tensor, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
-    ) -> solver.Edge:
+    def _edge(self, tensor: Tensor, choices: Choices, full: tuple[int, ...]) -> solver.Edge:
         made = [choice.outputs[tensor.output] for choice in choices[self._index[tensor.node]]]
         uses = []
         for node, at, _ in dict.fromkeys(tensor.uses):
@@ -193,9 +193,8 @@ class Programs:
             uses.append(solver.Use(self._index[node], wanted, is_rigid))
         is_gradient = any(node.kind == "parameter" for node, _, _ in tensor.uses)
         is_forward = any(phase == "forward" for _, _, phase in tensor.uses)
-        weight = self._tensors[tensor] * (
-            _OFF_BOUNDARY if is_forward > bool(tensor.crossings) else 1
-        )
+        is_off_boundary = is_forward and not tensor.crossings
+        weight = self._tensors[tensor] * (_OFF_BOUNDARY if is_off_boundary else 1)
         conversions: dict[tuple[Hashable, Hashable], tuple[float, float]] = {}
         needs: set[Any] = {state for use in uses if not use.is_rigid for state in use.states}
         itemsize = tensor.spec.itemsize
@@ -235,9 +234,7 @@ class Programs:
             count //= math.prod(self.mesh[axis] for axis in full)
         return count * storage.itemsize
 
-    def graph(
-        self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
-    ) -> solver.ChoiceGraph:
+    def graph(self, choices: Choices, full: tuple[int, ...]) -> solver.ChoiceGraph:
         """With parameters fully sharded over the axes `full`."""
         stored = math.prod(self.mesh[axis] for axis in full)
         seconds = [
@@ -251,9 +248,8 @@ class Programs:
                 known[key] = tuple(self.nbytes(storage, choice, full) for choice in choices[at])
             end = self.step.length + 1 if storage.end is None else storage.end
             blocks.append(solver.Allocation(storage.start, end, at, known[key]))
-        return solver.ChoiceGraph(
-            seconds, [self._value(t, choices, full) for t in self._tensors], blocks
-        )
+        edges = [self._edge(tensor, choices, full) for tensor in self._tensors]
+        return solver.ChoiceGraph(seconds, edges, blocks)
 
     def settled(self, chosen: Chosen, full: tuple[int, ...]) -> solver.ChoiceGraph:
         """The graph in which each node has its one choice."""

@@ -22,7 +22,7 @@ from regent._autoplan.program import Programs
 from regent._autoplan.staging import staged_spaces
 from regent._autoplan.trial import PlanningJob
 from regent._common.grid import Grid
-from regent._parallel.plan_reading import resolve, shardings_of
+from regent._parallel.plan_reading import named_tensors, resolve, shardings_of
 from regent._sharding.costs import CPU_COSTS
 from regent._sharding.placements import Placements, axis_of
 from regent._simulator import hardware as profiles
@@ -83,10 +83,9 @@ def plan(
     for name, amount in ("memory_limit", limit), ("time_limit", time_limit):
         if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount > 0:
             raise ValueError(f"{name} must be a number above 0, got {amount!r}")
-    tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
-    if not any(parameter.requires_grad for parameter in tensors.values()):
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("the model has no parameter to train")
-    tensors |= dict(model.named_buffers(remove_duplicate=False))
+    tensors = named_tensors(model)
     for name, tensor in tensors.items():
         if isinstance(tensor, WrapperTensor):
             raise ValueError(f"{name} is on a mesh already. Call plan before parallelize.")
@@ -106,8 +105,9 @@ def plan(
     shardings_of(tensors, resolve(pins, tensors, model, place)[0], (), place)
     try:
         with no_mesh.activate(), torch.random.fork_rng(devices=[]), _rare_collections():
-            job = PlanningJob(model, step, map_tensors(_blank, batch), optimizer, sizes, profile)
-            return _Search(limit, effort).best(_spaces(job, pipeline, pins or {}, effort))
+            blank = map_tensors(_blank, batch)
+            job = PlanningJob(model, step, blank, optimizer, sizes, profile, pins or {})
+            return _Search(limit, effort).best(_spaces(job, pipeline, effort))
     finally:
         random.setstate(state)
 
@@ -138,13 +138,11 @@ def _hardware_of(mesh: Mesh) -> Hardware:
     return Hardware("CPU", device, network, network)
 
 
-def _spaces(
-    job: PlanningJob, axis: str | None, pins: Mapping[str, Placements], effort: Effort
-) -> Iterable[Space]:
+def _spaces(job: PlanningJob, axis: str | None, effort: Effort) -> Iterable[Space]:
     if axis is not None:
-        return staged_spaces(job, axis, pins, effort)
-    programs = Programs(capture(job, pins), Grid.counting_from(0, job.sizes), job.hardware)
-    return [Space(job, programs, pins, effort)]
+        return staged_spaces(job, axis, effort)
+    programs = Programs(capture(job), Grid.counting_from(0, job.sizes), job.hardware)
+    return [Space(job, programs, effort)]
 
 
 class _SimulatedPlan(NamedTuple):
@@ -174,7 +172,7 @@ class _Search:
             self._simulate(up_to=space.floor)
             if space.floor > self._fastest:
                 break
-            for family in space.first_aliases():
+            for family in space.families():
                 self._offer(space, family, self._limit, _RETRIES)
             if space.is_deep:
                 self._simulate()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,12 +18,11 @@ from regent._autoplan import solver
 from regent._autoplan.candidates import Candidate, Effort, Family, Space
 from regent._autoplan.capture import capture
 from regent._autoplan.plan import Plan
-from regent._autoplan.program import Choice, Chosen, Programs
+from regent._autoplan.program import Choices, Chosen, Programs
 from regent._autoplan.step import CapturedStep, StepStorage
 from regent._autoplan.trial import PlanningJob
 from regent._common.grid import Grid
 from regent._parallel.pipeline.batches import rows_in
-from regent._sharding.placements import Placements
 from regent._tensor.containers import map_tensors
 
 #: More microbatches than this for each stage save little time, so they are tried only for memory.
@@ -77,9 +76,7 @@ def balance(parts: Sequence[StageCost], in_flight: Sequence[int], budget: float)
     return list(best(0, 0)[2])
 
 
-def staged_spaces(
-    job: PlanningJob, axis: str, pins: Mapping[str, Placements], effort: Effort
-) -> Iterator[Space]:
+def staged_spaces(job: PlanningJob, axis: str, effort: Effort) -> Iterator[Space]:
     """From one microbatch a stage, doubling up to one a row, so their floors rise."""
     stages, rows = job.sizes[axis], rows_in(job.batch)
     grid = Grid.counting_from(0, job.sizes).slice({axis: slice(1)})
@@ -87,7 +84,7 @@ def staged_spaces(
     @functools.cache
     def captured(size: int) -> CapturedStep:
         try:
-            return capture(replace(_shortened(job, size), sizes=grid.sizes), pins)
+            return capture(replace(_shortened(job, size), sizes=grid.sizes))
         except Exception as error:
             error.add_note(f"The step was given a microbatch of {size} of the {rows} rows.")
             raise
@@ -106,7 +103,7 @@ def staged_spaces(
                 f"stage can begin: {step.splits}. Such a layer has parameters, and the step calls "
                 "it once, in the order of named_modules()."
             )
-        yield _Staged(job, Programs(step, grid, job.hardware), pins, effort, axis, count)
+        yield _Staged(job, Programs(step, grid, job.hardware), effort, axis, count)
 
 
 def _shortened(job: PlanningJob, rows: int) -> PlanningJob:
@@ -117,15 +114,9 @@ class _Staged(Space):
     """The ways to run a step as `microbatches` that pass through stages along `axis`."""
 
     def __init__(
-        self,
-        job: PlanningJob,
-        programs: Programs,
-        pins: Mapping[str, Placements],
-        effort: Effort,
-        axis: str,
-        microbatches: int,
+        self, job: PlanningJob, programs: Programs, effort: Effort, axis: str, microbatches: int
     ) -> None:
-        super().__init__(job, programs, pins, effort)
+        super().__init__(job, programs, effort)
         self._axis, self._microbatches = axis, microbatches
         self._in_flight = [min(left, microbatches) for left in range(job.sizes[axis], 0, -1)]
         repeated = sum(node.count for node in programs.step.nodes if node.kind == "op")
@@ -144,9 +135,7 @@ class _Staged(Space):
         owner = storage.like.storage if storage.is_kept else None
         return self.programs.step.part_of[(owner or storage).home]
 
-    def _graph(
-        self, choices: Sequence[Sequence[Choice]], full: tuple[int, ...]
-    ) -> solver.ChoiceGraph:
+    def _graph(self, choices: Choices, full: tuple[int, ...]) -> solver.ChoiceGraph:
         """As the first stage would see it, if it had its even share of every layer."""
         graph, step, stages = super()._graph(choices, full), self.programs.step, self._in_flight
 

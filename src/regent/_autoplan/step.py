@@ -59,10 +59,10 @@ class StepStorage:
     #: It is split as this is.
     like: Tensor
     start: int
+    home: Home
+    itemsize: int
     end: int | None = None
-    itemsize: int = 0
     holders: int = 0
-    home: Home = ""
     is_gradient: bool = False
     #: Of a parameter: where forward uses it.
     users: set[Home] = field(default_factory=set)

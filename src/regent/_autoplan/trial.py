@@ -6,8 +6,8 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,13 +35,11 @@ class PlanningJob:
     optimizer: Callable[[Any], torch.optim.Optimizer]
     sizes: dict[str, int]
     hardware: Hardware
-
-    def simulator(self) -> Simulator:
-        return Simulator(hardware=self.hardware)
+    pins: Mapping[str, Placements] = field(default_factory=dict)
 
     def simulate(self, plan: Plan) -> Report:
         """Of two steps, since the first makes the optimizer's state and prefetches nothing."""
-        simulator = self.simulator()
+        simulator = Simulator(hardware=self.hardware)
         with self.trial(simulator, plan) as trial:
             for _ in range(2):
                 trial.differentiate()
@@ -69,8 +67,10 @@ class SimulatedStep:
             raise TypeError(f"optimizer must make an Optimizer, and gave {self.optimizer!r}")
         if self._pipeline:
             rows = dict.fromkeys(plan.pipeline.get("data_parallel", ()), S(0))
-            place = functools.partial(_remote_if_differentiated, self._pipeline.meshes[0], rows)
-            self.batch = map_tensors(place, job.batch)
+            first = self._pipeline.meshes[0]
+            self.batch = map_tensors(
+                lambda t: distribute(t, first, **rows) if t.requires_grad else t, job.batch
+            )
         else:
             self.batch = distribute(job.batch, mesh, **plan.batch)
 
@@ -96,10 +96,6 @@ class SimulatedStep:
     def update(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
-
-
-def _remote_if_differentiated(mesh: Mesh, rows: Placements, tensor: torch.Tensor) -> Any:
-    return distribute(tensor, mesh, **rows) if tensor.requires_grad else tensor
 
 
 def _on_meta(model: nn.Module) -> nn.Module:

@@ -19,8 +19,7 @@ from regent._checkpoint import index, memory_store, records
 from regent._checkpoint.folders import PendingSave
 from regent._checkpoint.loading import StateLoader
 from regent._checkpoint.memory_store import WRITER, ask
-from regent._checkpoint.saving import FlatState, least_loaded
-from regent._checkpoint.vetoes import skips_saving
+from regent._checkpoint.saving import FlatState, least_loaded, skips_saving
 from regent._checkpoint.workers import WorkerRef, unwrapped_errors, wait_all
 from regent._common.future import Future
 from regent._session import captures
@@ -66,9 +65,9 @@ def _raise(error: Exception) -> None:
 
 def folder_after_saves(path: str | os.PathLike[str]) -> Path:
     """Waits for background saves, which keeps them in order and their copies to one set."""
-    for errand in list(_started):
-        failure = errand.unseen_failure()
-        _started.discard(errand)
+    for earlier in list(_started):
+        failure = earlier.unseen_failure()
+        _started.discard(earlier)
         if failure is not None:
             raise failure
     return Path(path).expanduser().absolute()

@@ -17,7 +17,7 @@ from torch import nn
 from regent._checkpoint import chunks, disk, folders, index
 from regent._checkpoint.chunks import CheckpointError, SavedState, StoredTensor
 from regent._checkpoint.records import writing
-from regent._checkpoint.vetoes import skips_saving
+from regent._checkpoint.saving import skips_saving
 from regent._common.boxes import blocks, whole_runs
 from regent._rpc import payload
 from regent._sharding.placements import nearest

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeGuard, TypeVar
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from regent._checkpoint import chunks, optimizers, rng_state, trees
@@ -32,6 +31,12 @@ from regent._tensor.tensor import WrapperTensor, place_of, ref_of, sharding_of, 
 T = TypeVar("T")
 _NAME = "saving"
 NumberedChunks = Iterable[tuple[int, torch.Tensor]]
+#: Each is given the state and any path, and may skip the save, as a simulator's does.
+vetoes: set[Callable[[object, object], bool]] = set()
+
+
+def skips_saving(state: object, path: object = None) -> bool:
+    return any(veto(state, path) for veto in list(vetoes))
 
 
 class Stateful(Protocol):
@@ -131,7 +136,6 @@ class FlatState:
                 tensor = ref_of(tensor).known_value()
         tensor = tensor.detach()
         names: tuple[str, ...] = ()
-        shares: list[tuple[tuple[int, ...], list[WorkerRef]]] = []
         if isinstance(tensor, WrapperTensor):
             tensor = reduce_partial(tensor, "a checkpoint")
             state, place = state_of(tensor), place_of(tensor)
@@ -204,8 +208,6 @@ class FlatState:
 
 
 def _state_dict_of(value: object, state: Mapping[str, object]) -> object:
-    if isinstance(value, nn.Module):
-        return value.state_dict()
     if isinstance(value, Optimizer):
         return optimizers.named_state(value, state)
     if isinstance(value, torch.Generator):

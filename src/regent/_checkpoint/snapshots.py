@@ -22,8 +22,7 @@ from regent._checkpoint.chunks import CheckpointError, ControllerChunk, SavedSta
 from regent._checkpoint.disk import in_background, on_the_controller
 from regent._checkpoint.loading import StateLoader
 from regent._checkpoint.memory_store import REPLICATOR, MemoryChunk, SaveId, ask
-from regent._checkpoint.saving import FlatState, SavedShard, least_loaded
-from regent._checkpoint.vetoes import skips_saving
+from regent._checkpoint.saving import FlatState, SavedShard, least_loaded, skips_saving
 from regent._checkpoint.workers import WorkerRef, unwrapped_errors, wait_all
 from regent._common.future import Future
 from regent._common.grid import as_integer

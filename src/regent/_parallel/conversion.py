@@ -19,6 +19,7 @@ from regent._common.errors import RegentError
 from regent._ir.layout import Sharding
 from regent._ir.specs import Spec
 from regent._parallel.deferred.tensor import has_memory
+from regent._parallel.plan_reading import NamedTensors
 from regent._tensor import reads
 from regent._tensor.layers.sparse import Entries, RemoteSparseTensor, is_sparse
 from regent._tensor.places import Place
@@ -46,9 +47,7 @@ from regent._tensor.uploads import upload
 from regent._torch import patches
 
 
-def convert(
-    tensors: Mapping[str, torch.Tensor], shardings: Mapping[int, Sharding], place: Place
-) -> None:
+def convert(tensors: NamedTensors, shardings: Mapping[int, Sharding], place: Place) -> None:
     """Convert all of `tensors` or, on an error, none. `shardings` is keyed by their ids."""
     _install()
     tensors = {n: t for n, t in tensors.items() if not _stays(t, place, shardings[id(t)])}

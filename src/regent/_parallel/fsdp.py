@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import torch
@@ -18,7 +18,7 @@ from torch import nn
 
 from regent import _torch
 from regent._common.locking import exclusive
-from regent._parallel.method_wrappers import wrap_method
+from regent._parallel.method_wrappers import has_forward, wrap_method
 from regent._session import captures
 from regent._tensor.sharded.gather_cache import GatherCache
 from regent._tensor.sharded.storage_axes import Gather, is_split, mark
@@ -256,21 +256,20 @@ class GatherSchedule:
             capture.is_provisional |= self._predictions() != self._recorded_with
 
 
-def _block_names(root: nn.Module) -> list[str]:
-    """The root, and the children of its outermost lists of layers."""
-    names = [""]
+def outermost_layers(root: nn.Module, is_layer: Callable[[nn.Module], bool]) -> list[str]:
+    """The names of the layers in the outermost lists that have any."""
+    found: list[str] = []
     for name, module in root.named_modules():
-        inside = any(block and f"{name}.".startswith(f"{block}.") for block in names)
-        if isinstance(module, nn.ModuleList | nn.Sequential) and not inside:
-            for key, child in module.named_children():
-                if type(child).forward is not nn.Module.forward:
-                    names.append(f"{name}.{key}".lstrip("."))
-    return names
+        is_inside = any(f"{name}.".startswith(f"{layer}.") for layer in found)
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not is_inside:
+            members = (key for key, child in module.named_children() if is_layer(child))
+            found += [f"{name}.{key}".lstrip(".") for key in members]
+    return found
 
 
 def _slots_by_block(root: nn.Module) -> dict[nn.Module, list[Slot]]:
     """The root, which is first, has the parameters that several blocks share."""
-    names = _block_names(root)
+    names = ["", *outermost_layers(root, has_forward)]
     holders: dict[int, list[tuple[str, Slot]]] = {}
     for path, module in root.named_modules(remove_duplicate=False):
         block = max((n for n in names if not n or f"{path}.".startswith(f"{n}.")), key=len)

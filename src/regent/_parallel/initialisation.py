@@ -15,6 +15,7 @@ from regent._launch.engine import engine_of
 from regent._parallel.deferred.graph import Recipe, compute_on_cpu, compute_on_mesh, replay_context
 from regent._parallel.deferred.reconstruction import reconstruct
 from regent._parallel.deferred.tensor import DeferredTensor, has_values, recipe_of
+from regent._parallel.plan_reading import NamedTensors
 from regent._tensor import uninitialised
 from regent._tensor.places import Place
 from regent._tensor.sharded.global_tensors import scatter
@@ -34,14 +35,12 @@ _EMPTY = f"its constructor left it empty. {_FILL}"
 Source = Recipe | torch.Tensor | str
 
 
-def initial_values(
-    module: nn.Module, tensors: Mapping[str, torch.Tensor], place: Place
-) -> dict[str, Source]:
+def initial_values(module: nn.Module, tensors: NamedTensors, place: Place) -> dict[str, Source]:
     """Before they are placed: where each of `tensors` that has no data is to get its values."""
     return engine_of(place).fill(lambda: _sources(module, tensors)) or {}
 
 
-def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, Source]:
+def _sources(module: nn.Module, tensors: NamedTensors) -> dict[str, Source]:
     with _torch.suspend_modes(), torch.inference_mode(False):
         known = reconstruct(module)
     sources: dict[str, Source] = {}
@@ -57,9 +56,7 @@ def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str
     return sources
 
 
-def initialise(
-    module: nn.Module, tensors: Mapping[str, torch.Tensor], sources: Mapping[str, Source]
-) -> None:
+def initialise(module: nn.Module, tensors: NamedTensors, sources: Mapping[str, Source]) -> None:
     """After they are placed: fill `tensors`, each rank computing its own shards."""
     records = [vars(tensor).pop("_record", None) for tensor in tensors.values()]
     if any(records):

@@ -57,6 +57,10 @@ class _WrappedMethod:
         return functools.partial, (self._method(),)
 
 
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
 def wrap_method(module: nn.Module, name: str, context: Context) -> None:
     is_inherited = name not in vars(module) and hasattr(type(module), name)
     own = None if is_inherited else getattr(module, name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -21,12 +21,19 @@ from regent._launch.engine import engine_of
 from regent._parallel.boundaries import remove_boundaries
 from regent._parallel.conversion import convert, release_derived_weights
 from regent._parallel.data_parallel import split_by_rows
-from regent._parallel.deferred.reconstruction import named_tensors
 from regent._parallel.deferred.tensor import DeferredTensor
 from regent._parallel.fsdp import GatherSchedule, gather_on_use
 from regent._parallel.initialisation import initial_values, initialise
-from regent._parallel.method_wrappers import unwrap_methods, wrap_method
-from regent._parallel.plan_reading import Plan, entries_for, resolve, shardings_of, stored_axes
+from regent._parallel.method_wrappers import has_forward, unwrap_methods, wrap_method
+from regent._parallel.plan_reading import (
+    NamedTensors,
+    Plan,
+    entries_for,
+    named_tensors,
+    resolve,
+    shardings_of,
+    stored_axes,
+)
 from regent._session import captures
 from regent._sharding import placements as placing
 from regent._tensor import streams
@@ -93,7 +100,7 @@ def parallelize(
         boundary.attach(target)
     schedule = gather_on_use(module, axes[: len(stored)]) if stored else None
     root = _RootContext(module, place, dict(plan or {}), stored, data_axes, schedule)
-    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+    if has_forward(module) or "forward" in vars(module):
         wrap_method(module, "forward", root)
     if callable(getattr(module, "generate", None)):
         engine_of(place).adapt_generate(module)
@@ -101,16 +108,13 @@ def parallelize(
     return module
 
 
-def _refuse_lazy(tensors: Mapping[str, torch.Tensor]) -> None:
+def _refuse_lazy(tensors: NamedTensors) -> None:
     if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} has no shape yet. Call a lazy module once, and then place it.")
 
 
 def _place(
-    module: nn.Module,
-    tensors: Mapping[str, torch.Tensor],
-    shardings: dict[int, Sharding],
-    place: Place,
+    module: nn.Module, tensors: NamedTensors, shardings: dict[int, Sharding], place: Place
 ) -> None:
     distinct = dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
     release_derived_weights(module)

@@ -18,21 +18,28 @@ from regent._tensor.places import Place
 from regent._tensor.sharded.global_tensors import sharding_for
 
 Plan = Mapping[str, Placements]
+#: A module's parameters and buffers, by name.
+NamedTensors = Mapping[str, torch.Tensor]
 
 
-def _is_match(name: str, glob: str) -> bool:
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
+def is_match(name: str, glob: str) -> bool:
     """The dot lets ``*.mlp`` match a child of the root too."""
     return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(f".{name}", glob)
 
 
 def entries_for(plan: Plan, names: Collection[str]) -> Plan:
     """The part of `plan` that places some of the tensors with these `names`."""
-    return {glob: how for glob, how in plan.items() if any(_is_match(n, glob) for n in names)}
+    return {glob: how for glob, how in plan.items() if any(is_match(n, glob) for n in names)}
 
 
 def _matches(glob: str, names: Iterable[str], what: str, suffix: str = "") -> list[str]:
     names = list(names)
-    found = [name for name in names if _is_match(name, glob)]
+    found = [name for name in names if is_match(name, glob)]
     if not found:
         depth = glob.count(".") or 1
         tails = [f"*.{'.'.join(name.split('.')[-depth:])}" for name in names]
@@ -48,7 +55,7 @@ def stored_axes(plan: Plan | None, fully_shard: Dims | None) -> tuple[str, ...]:
 
 
 def resolve(
-    plan: Plan | None, tensors: Mapping[str, torch.Tensor], module: nn.Module, place: Place
+    plan: Plan | None, tensors: NamedTensors, module: nn.Module, place: Place
 ) -> tuple[dict[int, dict[str, Placement]], list[tuple[nn.Module, Boundary]]]:
     if not isinstance(plan, Mapping | None):
         raise TypeError(f"a plan maps globs to placements, and this is a {type(plan).__name__}")
@@ -87,10 +94,7 @@ def resolve(
 
 
 def shardings_of(
-    tensors: Mapping[str, torch.Tensor],
-    chosen: Mapping[int, Placements],
-    stored: Sequence[str],
-    place: Place,
+    tensors: NamedTensors, chosen: Mapping[int, Placements], stored: Sequence[str], place: Place
 ) -> dict[int, Sharding]:
     shardings = {}
     for name, tensor in tensors.items():

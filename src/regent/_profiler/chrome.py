@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from regent._profiler import clocks, files
+from regent._profiler import files
 from regent._profiler.instruments import MEASURING
 from regent._profiler.taps import Labels, Tap, Traced
 from regent._session.worker_groups import WorkerGroup
@@ -38,6 +38,10 @@ class _TraceSlice(NamedTuple):
     start: int
     end: int
     args: dict[str, object]
+
+
+#: By each of a rank's threads: its track, and its innermost spans.
+_Threads = dict[int, tuple[str, list[_TraceSlice]]]
 
 
 class _Process:
@@ -125,7 +129,7 @@ class Trace:
                     labels[rank := (tap.session.group_of[worker], worker)] = tap.labels
                     runs[rank].append((batch, issues, thread, spans))
                     trips[_host(rank)].append((batch.sent, began, ended, batch.heard))
-        offsets = {host: clocks.offset(each) for host, each in trips.items()}
+        offsets = {host: _clock_offset(each) for host, each in trips.items()}
         busy = [rank for rank in runs if any(spans for *_, spans in runs[rank])]
         for rank, name in files.rank_names(sorted(busy, key=lambda rank: rank[1])).items():
             shift, error = offsets[_host(rank)]
@@ -145,9 +149,8 @@ class Trace:
 
     def _add_commands(
         self, process: _Process, runs: Sequence[Any], labels: Labels, shift: int
-    ) -> dict[int, tuple[str, list[_TraceSlice]]]:
-        """Returns the track and the innermost spans of each of the rank's threads."""
-        threads: dict[int, tuple[str, list[_TraceSlice]]] = {}
+    ) -> _Threads:
+        threads: _Threads = {}
         issued: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
         for batch, issues, thread, spans in runs:
             track = f"stream {batch.route.stream}" if batch.route.stream else "main stream"
@@ -182,11 +185,7 @@ class Trace:
             process.add(process.lane(f"{track}: regions", span), "region", name, span)
 
     def _add_kernels(
-        self,
-        process: _Process,
-        events: Sequence[Event],
-        threads: Mapping[int, tuple[str, list[_TraceSlice]]],
-        shift: int,
+        self, process: _Process, events: Sequence[Event], threads: _Threads, shift: int
     ) -> None:
         """A kernel belongs to the command during which it was launched. Others are left out."""
         launches: dict[int, tuple[Event, dict[str, object]]] = {}
@@ -219,6 +218,21 @@ class Trace:
             dump(files.file_stem(process.name), process.events)
         everything = [event for each in (self._controller, *self._ranks) for event in each.events]
         return dump("merged", everything + self._arrows)
+
+
+def _clock_offset(trips: Sequence[tuple[int, int, int, int]]) -> tuple[int, int]:
+    """What to add to a host's times to put them on the controller's clock, and its error.
+
+    A trip is ``(sent, began, ended, heard)``, the middle two by the host's clock. Each bounds the
+    offset from both sides, and the quickest ones bound it closely.
+    """
+    low = max(sent - began for sent, began, _, _ in trips)
+    high = min(heard - ended for _, _, ended, heard in trips)
+    if low <= 0 <= high:  # The same clock, as on the controller's own host.
+        return 0, max(-low, high)
+    if low > high:  # The clocks drifted. Nothing may seem to run before it was issued.
+        return low, low - high
+    return (low + high) // 2, (high - low) // 2
 
 
 def _host(rank: Rank) -> object:

@@ -35,14 +35,13 @@ def record_memory_history(enabled: bool = True, *, max_entries: int = 100_000) -
                 tracker.tell("stop")
         if enabled:
             # Under one id on all meshes, because a batch may go to several.
-            new = {
-                f: Instrument("memory_tracker", session, r) for f, r in instruments.living(session)
-            }
+            meshes = instruments.living(session)
+            new = {group: Instrument("memory_tracker", session, route) for group, route in meshes}
             for tracker in new.values():
                 tracker.id = next(iter(new.values())).id
             for future in [tracker.ask("start", max_entries) for tracker in new.values()]:
                 future.result()
-            tap.trackers = dict[object, Instrument](new.items())
+            tap.trackers = new
         tap.leave_if_unused()
 
 
@@ -60,7 +59,7 @@ def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str]) -> Path:
         for worker_group, route in instruments.living(session):
             tracker = tap.trackers.get(worker_group) or Instrument("memory_tracker", session, route)
             asked.append((worker_group, tap, tracker.ask("snapshot", route=route)))
-    found = {(f, w): (tap, got) for f, tap, future in asked for w, got in future.result().items()}
+    found = {(g, w): (tap, got) for g, tap, future in asked for w, got in future.result().items()}
     folder = files.new_folder(parent, "memory")
     for rank, name in files.rank_names(found).items():
         (tap, (live, peak, allocator)), stem = found[rank], files.file_stem(name)

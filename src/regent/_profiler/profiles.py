@@ -6,17 +6,18 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from time import monotonic_ns
-from typing import Self
+from typing import Literal, Self
 
 from regent._common.call_sites import call_site, user_frame
 from regent._common.errors import WorkerLostError
+from regent._common.grid import as_integer
 from regent._common.limits import HEARTBEAT_SECONDS
 from regent._profiler import files, instruments
 from regent._profiler.chrome import Event, Rank, Trace, TraceRegion
 from regent._profiler.instruments import Instrument
-from regent._profiler.schedule import Schedule
 from regent._profiler.taps import Tap, Traced
 from regent._session import captures
 from regent._session.session import open_sessions
@@ -25,6 +26,34 @@ from regent._session.worker_groups import WorkerGroup
 #: Round trips to idle workers, which bound their clocks' offsets closely.
 _PINGS = 5
 _running: list[profile] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """After `skip_first` steps, cycles of `wait` idle, `warmup` discarded and `active` recorded
+    steps. There are `repeat` cycles, or with 0 no end of them. Each makes one trace.
+    """
+
+    __module__ = "regent.profiler"
+
+    wait: int = 0
+    warmup: int = 0
+    active: int = 1
+    repeat: int = 0
+    skip_first: int = 0
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self)):
+            least = int(name == "active")
+            if (value := as_integer(getattr(self, name), name)) < least:
+                raise ValueError(f"{name} must be at least {least}, got {value}")
+
+    def _phase(self, step: int) -> tuple[int, Literal["warmup", "active"]] | None:
+        """The step's cycle, and its part in that. None if it is idle."""
+        cycle, at = divmod(step - self.skip_first, self.wait + self.warmup + self.active)
+        if cycle < 0 or at < self.wait or 0 < self.repeat <= cycle:
+            return None
+        return cycle, "warmup" if at < self.wait + self.warmup else "active"
 
 
 def _users_line() -> str:
@@ -59,7 +88,7 @@ class _Cycle:
         finally:
             for tap in self._taps:
                 tap.stop_tracing()
-            asked = {f: each.ask("stop") for f, each in self._kernels.items() if each.route.usable}
+            asked = {g: each.ask("stop") for g, each in self._kernels.items() if each.route.usable}
         for group, future in asked.items() if waits else ():
             with contextlib.suppress(WorkerLostError):
                 kernels |= {(group, worker): events for worker, events in future.result().items()}

@@ -18,6 +18,7 @@ from regent._protocol.effects import Entry
 from regent._protocol.messages import SPANS, Done, ObserveBatch
 from regent._session.routes import Route
 from regent._session.session import Session
+from regent._session.worker_groups import WorkerGroup
 
 
 class CommandLabel(NamedTuple):
@@ -100,7 +101,7 @@ class Tap:
     def __init__(self, session: Session) -> None:
         self.session, self.labels = session, Labels()
         #: While memory is recorded, each mesh's instrument.
-        self.trackers: dict[object, Instrument] = {}
+        self.trackers: dict[WorkerGroup, Instrument] = {}
         self._batches: dict[int, Traced] | None = None
         self._stamper: _Stamper | None = None
 

@@ -68,10 +68,8 @@ class Tensorboard:
             capture.refuse("logs to TensorBoard", "Return the value, and log it afterwards.")
         if isinstance(name, Mapping) and value is not None:
             raise TypeError("with a mapping of values, give the step as step=...")
-        step, values = (
-            as_integer(step, "step"),
-            name if isinstance(name, Mapping) else {name: value},
-        )
+        step = as_integer(step, "step")
+        values = name if isinstance(name, Mapping) else {name: value}
         self._place.route.check()
         for tag, future in [(tag, self._fetch(tag, each)) for tag, each in values.items()]:
             self._pending.append((tag, future, step, time.time()))

@@ -26,7 +26,7 @@ from regent._torch import tree_leaves
 
 Propagate: TypeAlias = Callable[..., object] | Literal["cached", "inspect", "mocked"]
 
-NO_RESULT = payload.split_tensors(None)[0]
+_NO_RESULT = payload.split_tensors(None)[0]
 _ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 _TICKET = Spec((1,), None, torch.uint8, CPU)
 
@@ -71,7 +71,7 @@ class Remote:
 def run(request: Request, propagate: Propagate, optional_tensors: bool = False) -> Any:
     """With `optional_tensors`, a cached call's None is trusted to stay None, as a shape is."""
     if propagate == "inspect":
-        return request.send(Signature((), ()), NO_RESULT, request.place.varying)
+        return request.send(Signature((), ()), _NO_RESULT, request.place.varying)
     if propagate == "cached":
         return _call_cached(request, optional_tensors)
     signature, skeleton = predict(request, propagate)

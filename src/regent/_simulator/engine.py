@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ import torch
 from torch import nn
 
 from regent import _torch
-from regent._common.call_sites import full_site, user_frame
+from regent._common.call_sites import full_site, warn_at
 from regent._common.future import Future
 from regent._common.roles import role
 from regent._ir.calls import Signature
@@ -25,7 +24,7 @@ from regent._ir.opaque import OpaqueRef
 from regent._ir.outputs import describe
 from regent._ir.specs import Spec
 from regent._launch.engine import Engine, T
-from regent._remote.functions import NO_RESULT
+from regent._remote.functions import run
 from regent._rpc import payload
 from regent._sharding.costs import Costs
 from regent._sharding.templates import shard_spec
@@ -108,7 +107,7 @@ class SimulatedEngine(Engine):
             value = payload.loads(trial.signature.skeleton or b"", zeros.__getitem__)
             return pick([value] * len(workers))
 
-        request.send(Signature((), ()), NO_RESULT, request.place.varying)
+        run(request, "inspect")
         return reads.fetch(request.place, workers, [], decode)
 
     def _try(self, request: Request, worker: int) -> _ZeroRunResult:
@@ -121,7 +120,9 @@ class SimulatedEngine(Engine):
         if not (request.residents or request.name.startswith("aten.")):
             self._announce(request, "dataless tensors")
             with contextlib.suppress(Exception), _torch.fake_tensors():
-                if not (trial := _run(request, _operands(request, worker), worker)).has_objects:
+                if not (
+                    trial := _run_here(request, _operands(request, worker), worker)
+                ).has_objects:
                     return trial
         return self._on_zeros(request, worker)
 
@@ -137,7 +138,7 @@ class SimulatedEngine(Engine):
             for at, tensor in enumerate(request.tensors):
                 operands[at] = self._filled(operands[at], tensor, worker)
             try:
-                return _run(request, operands, worker)
+                return _run_here(request, operands, worker)
             except Exception as error:
                 error.add_note(f"The simulator ran {request.name} here, with zeros for its data.")
                 raise
@@ -159,12 +160,11 @@ class SimulatedEngine(Engine):
 
     def _announce(self, request: Request, data: str) -> None:
         if (request.name, data) not in self._announced:
-            frame = user_frame(full_site())
             outcome = "Its side effects are real, and its result may differ on real data."
             if request.name.startswith("aten."):
                 outcome = "The size of its result may differ on real data."
             message = f"the simulator runs {request.name} in this process, on {data}. {outcome}"
-            warnings.warn_explicit(message, RuntimeWarning, frame.filename, frame.lineno or 0)
+            warn_at(full_site(), message, RuntimeWarning)
             self._announced.add((request.name, data))
 
 
@@ -188,7 +188,7 @@ def _operands(request: Request, worker: int) -> list[torch.Tensor]:
     return fake_operands(_shard_specs(request, worker), aliasing(request.tensors))
 
 
-def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _ZeroRunResult:
+def _run_here(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _ZeroRunResult:
     token = standing_in.set(True)
     try:
         result, written = call_here(request, "mocked", operands, worker)
@@ -199,6 +199,5 @@ def _run(request: Request, operands: Sequence[torch.Tensor], worker: int) -> _Ze
         raise NotImplementedError(f"{request.name} returns DTensors, which cannot be simulated")
     # The name is in the pickle wherever in the result a reference is nested.
     has_objects = bool(request.residents) or OpaqueRef.__name__.encode() in skeleton
-    return _ZeroRunResult(
-        Signature(describe(results, operands), written, skeleton), results, has_objects
-    )
+    signature = Signature(describe(results, operands), written, skeleton)
+    return _ZeroRunResult(signature, results, has_objects)

@@ -32,7 +32,7 @@ def _size(spec: Spec) -> int:
     return min(spec.nbytes, spec.numel * spec.itemsize)
 
 
-def _dtype(specs: Iterable[Spec]) -> str:
+def compute_dtype(specs: Iterable[Spec]) -> str:
     floating = (spec.dtype for spec in specs if spec.dtype.is_floating_point)
     return str(next(floating, "float32")).removeprefix("torch.")
 
@@ -52,7 +52,9 @@ class Describer:
         outputs = [output.spec for output in template.outputs]
         name = template.name.split(".")[1] if template.name.count(".") == 2 else template.name
         if isinstance(template, sharded.ReshardTemplate | TransferTemplate):
-            return Kernel(name, "send", _dtype(operands), self._transfer(template, operands[0]))
+            return Kernel(
+                name, "send", compute_dtype(operands), self._transfer(template, operands[0])
+            )
         kind, flops = "op", _flops(template, operands) if isinstance(template, OpTemplate) else None
         traffic = self._traffic(template, operands)
         if isinstance(template, sharded.StartTemplate | sharded.FinishTemplate):
@@ -67,12 +69,12 @@ class Describer:
             if kind == "move" and traffic[-1].kind == "all_reduce" and len(traffic) == 1:
                 is_packed = isinstance(template, sharded.MoveTemplate) and not own
                 scratch *= is_packed  # Otherwise the buffer is the result.
-            return Load(
-                mask, flops(point) if flops else 0.0, touched, _storages(own), scratch, traffic
-            )
+            work = flops(point) if flops else 0.0
+            return Load(mask, work, touched, _storages(own), scratch, traffic)
 
-        ranks = _alike(getattr(template, "grid", grid), [*operands, *outputs], mask)
-        return Kernel(name, kind, _dtype([*operands, *outputs]), tuple(load(*r) for r in ranks))
+        specs = [*operands, *outputs]
+        ranks = _alike(getattr(template, "grid", grid), specs, mask)
+        return Kernel(name, kind, compute_dtype(specs), tuple(load(*r) for r in ranks))
 
     def function(
         self, name: str, outputs: Sequence[Output], count: int, grid: Grid, mask: int
@@ -83,7 +85,7 @@ class Describer:
             Load(own, outputs=_storages(local_outputs(outputs, point, count)))
             for own, point in _alike(grid, specs, mask)
         )
-        return Kernel(name, "function", _dtype(specs), tuple(loads))
+        return Kernel(name, "function", compute_dtype(specs), tuple(loads))
 
     def _along(self, kind: str, grid: Grid, axes: Sequence[int], nbytes: int) -> SimulatedTraffic:
         group = grid.group(grid.workers[0], axes)
@@ -116,10 +118,8 @@ class Describer:
             pairs, grid = template.edges, None
         else:
             senders, receivers = set(template.source.workers), set(template.grid.workers)
-            pairs, grid = (
-                zip(template.source.workers, template.grid.workers, strict=False),
-                template.grid,
-            )
+            grid = template.grid
+            pairs = zip(template.source.workers, grid.workers, strict=False)
         is_far = any(self._host_of(a) != self._host_of(b) for a, b in pairs)
         alike = _alike(grid, [template.outputs[0].spec], mask_of(receivers))
         outputs = [local_outputs(template.outputs, point, 1) for _, point in alike]
@@ -200,7 +200,5 @@ def _flops(template: OpTemplate, operands: Sequence[Spec]) -> Callable[[Point], 
         total = factors.work * math.prod(StrategySpace(call, factors, ()).sizes.values())
         return lambda point: total
     sharded_call = pickle.loads(template.call)
-    cuts, work = sharded_call.strategy.cuts.values(), factors.work
-    return lambda point: (
-        work * math.prod(layout.local_size(c, sharded_call.mesh, point) for c in cuts)
-    )
+    cuts, mesh, work = sharded_call.strategy.cuts.values(), sharded_call.mesh, factors.work
+    return lambda point: work * math.prod(layout.local_size(cut, mesh, point) for cut in cuts)

@@ -91,9 +91,8 @@ class SimulatedLink(WorkerLink):
                 self.history.meshes.append(dict(message.sizes))
                 self._news.put([messages.Started(w, _NO_PROCESS + w) for w in message.workers])
             case messages.Stop():
-                self._news.put(
-                    [messages.Exited(w, "was stopped") for w in workers_in(message.workers)]
-                )
+                stopped = workers_in(message.workers)
+                self._news.put([messages.Exited(worker, "was stopped") for worker in stopped])
 
     def observe(self, seq: int, route: Route, entries: Sequence[Entry]) -> None:
         replies = []

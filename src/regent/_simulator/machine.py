@@ -89,10 +89,8 @@ class Machine:
             grids.append(Grid.counting_from(sum(len(grid.workers) for grid in grids), sizes))
         count = sum(len(grid.workers) for grid in grids)
         # A read, and the shards of an upload, are addressed to some ranks and change none of them.
-        used = {
-            e[1] for e in history.events if e[0] not in (events.READ, events.STEP, events.LABEL)
-        }
-        masks = [history.masks[at] for at in used]
+        passive = events.READ, events.STEP, events.LABEL
+        masks = [history.masks[at] for at in {e[1] for e in history.events if e[0] not in passive}]
         masks += [load.mask for kernel in history.kernels for load in kernel.loads]
         masks += [(1 << grid.workers[-1] + 1) - 1 for grid in grids]
         parts = partition((1 << count) - 1, masks) if group else [1 << at for at in range(count)]
@@ -119,7 +117,7 @@ class Machine:
                 self._run(event, first < at < last)
             else:
                 self._other(event)
-        seconds = max(self._now, self._latest(self._ranks))
+        seconds = self._latest()
         step_ends = self._step_ends or [seconds]
         window = [0.0, *step_ends][-2:]
         return Report(
@@ -132,9 +130,8 @@ class Machine:
             dict(self._untimed),
         )
 
-    @staticmethod
-    def _latest(ranks: Iterable[_SimulatedRank]) -> float:
-        return max((clock for rank in ranks for clock in rank.clocks.values()), default=0.0)
+    def _latest(self) -> float:
+        return max([self._now, *(clock for rank in self._ranks for clock in rank.clocks.values())])
 
     def _other(self, event: Event) -> None:
         action, mask, stream, *fields = event
@@ -142,7 +139,7 @@ class Machine:
             finished = max(self._now, *(rank.clocks[stream] for rank in self._reached[mask]))
             self._now = finished + self._hardware.controller.round_trip
         elif action == events.STEP:
-            self._step_ends.append(max(self._now, self._latest(self._ranks)))
+            self._step_ends.append(self._latest())
             for rank in self._ranks:
                 rank.memory.end_step()
         elif action == events.LABEL:

@@ -13,9 +13,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from regent._ir.calls import LocalMesh, Signature, resolve_function
+from regent._ir.calls import LocalMesh, resolve_function
 from regent._ir.specs import CPU
-from regent._remote.functions import NO_RESULT
+from regent._remote.functions import run
 from regent._rpc import payload, pipe_messages
 from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
 from regent._tensor import streams
@@ -119,8 +119,7 @@ class SimulatedProducers:
         return self._request("recv")
 
     def put(self, number: int, value: object) -> None:
-        request = self._request("send", value)
-        request.send(Signature((), ()), NO_RESULT, request.place.varying)
+        run(self._request("send", value), "inspect")
         self._source.inbox.append(Outline.of(*pipe_messages.take_apart(value)))
 
     def stop(self, drain: bool) -> None:

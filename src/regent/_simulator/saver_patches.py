@@ -19,7 +19,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from regent._checkpoint.vetoes import vetoes
+from regent._checkpoint.saving import vetoes
 from regent._launch.start import mesh_factory
 from regent._simulator.save_checks import skips_saving, warn_of_skipping
 from regent._torch import patches

@@ -119,10 +119,8 @@ class Simulator:
             )
         history.hosts = self._hosts or -(-total // history.per_host)
         worker_group = session.reserve(sizes, "cpu")
-        lease, workers = (
-            WorkerLease(session, worker_group),
-            {worker: worker for worker in worker_group.grid.workers},
-        )
+        lease = WorkerLease(session, worker_group)
+        workers = {worker: worker for worker in worker_group.grid.workers}
         launch = Launch(workers, history.per_host, "", "cpu", 1, False, {}, {}, [], "")
         session.launch(worker_group, launch._replace(sizes=tuple(sizes.items())))
         worker_group.started[worker_group.grid.workers[-1]].result()

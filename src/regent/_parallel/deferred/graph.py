@@ -20,7 +20,7 @@ from regent import _torch
 from regent._common.errors import RegentError
 from regent._common.gpus import ACCELERATOR
 from regent._ir.layout import Sharding
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._sharding.placements import S
 from regent._tensor.activation import Activation
@@ -44,8 +44,8 @@ class DeferredCall:
     """One call. Its arguments hold a `DeferredOutput` for each deferred tensor."""
 
     schema: Schema
-    args: Sequence[object]
-    kwargs: dict[str, object]
+    args: Args
+    kwargs: Kwargs
     #: The calls that made its operands, and the last writes to the storages that it reads.
     needs: list[DeferredCall]
     outputs: list[Spec | None]
@@ -56,11 +56,9 @@ class DeferredCall:
     drew_on_controller: bool = False
     drew_on_mesh: bool = False
 
-    def run(
-        self, args: Sequence[object], kwargs: dict[str, object], device: torch.device
-    ) -> object:
+    def run(self, args: Args, kwargs: Kwargs, device: torch.device) -> object:
         if kwargs.get("device") is not None:
-            kwargs = kwargs | {"device": device}
+            kwargs = {**kwargs, "device": device}
         with default_dtype(self.default_dtype), contextlib.ExitStack() as stack:
             if self.seed is not None:
                 stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -76,7 +74,7 @@ class Recipe(NamedTuple):
 
 
 #: ``run(node, args, kwargs)``, with real tensors among the arguments.
-_RunCall = Callable[[DeferredCall, Sequence[object], dict[str, object]], object]
+_RunCall = Callable[[DeferredCall, Args, Kwargs], object]
 
 
 @contextlib.contextmanager
@@ -135,7 +133,7 @@ def _compute(recipes: Sequence[Recipe], run: _RunCall) -> list[torch.Tensor]:
 
 
 def compute_on_cpu(recipes: Sequence[Recipe]) -> list[torch.Tensor]:
-    def run(node: DeferredCall, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    def run(node: DeferredCall, args: Args, kwargs: Kwargs) -> object:
         if node.drew_on_mesh:
             raise RegentError(
                 "this deferred tensor shares random values with a model that has been placed, so "

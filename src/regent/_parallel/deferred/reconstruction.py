@@ -20,6 +20,7 @@ from torch import nn
 
 from regent import _torch
 from regent._parallel.deferred.context import deferred_init
+from regent._parallel.plan_reading import named_tensors
 
 #: A tensor of the model, and one that has or defers its value. None if that is not known.
 _InitialValues = Iterator[tuple[torch.Tensor, torch.Tensor | None]]
@@ -35,9 +36,7 @@ def reconstruct(module: nn.Module) -> dict[int, torch.Tensor | None]:
 
 
 def _visit(module: nn.Module, is_nested: bool, seen: set[tuple[int, bool]]) -> _InitialValues:
-    if (id(module), is_nested) in seen or not any(
-        t.is_meta for t in named_tensors(module).values()
-    ):
+    if (id(module), is_nested) in seen or not _torch.holds_any(module, lambda t: t.is_meta):
         return
     seen.add((id(module), is_nested))
     if _follows_from_config(module):
@@ -49,11 +48,6 @@ def _visit(module: nn.Module, is_nested: bool, seen: set[tuple[int, bool]]) -> _
         yield from ((tensor, None) for tensor in own if tensor.is_meta)
         for child in module.children():
             yield from _visit(child, is_nested or not _is_torch_layer(module), seen)
-
-
-def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    parameters = module.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
 
 
 def _is_torch_layer(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, SupportsIndex
 import torch
 
 from regent import _torch
-from regent._ir.schemas import Schema, substitute
+from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._ir.writes import schema_of
 from regent._parallel.deferred.graph import DeferredCall, DeferredOutput, Recipe, compute_on_cpu
@@ -28,8 +28,6 @@ from regent._torch import Op, storage_id, tree_leaves, tree_map_only
 _META = torch.device("meta")
 #: The meta tensor of each operand, by its id.
 _Metas = Mapping[int, torch.Tensor]
-_Args = Sequence[object]
-_Kwargs = Mapping[str, object]
 
 
 @dataclass(eq=False)
@@ -60,7 +58,7 @@ class DeferredTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override, unused-ignore]
-        cls, op: Op, types: object, args: _Args = (), kwargs: dict[str, object] | None = None
+        cls, op: Op, types: object, args: Args = (), kwargs: dict[str, object] | None = None
     ) -> object:
         if (schema := schema_of(op)).composite:  # As in inference mode.
             return _torch.decompose(op, args, kwargs or {})
@@ -148,7 +146,7 @@ def _rebind(tensor: DeferredTensor, source: DeferredTensor) -> None:
 _CLONE = schema_of(torch.ops.aten.clone.default)
 
 
-def record(schema: Schema, args: _Args, kwargs: _Kwargs) -> Any:
+def record(schema: Schema, args: Args, kwargs: Kwargs) -> Any:
     """Note a call, and return deferred results. Failing that, run it on the controller."""
     named = list(schema.operands(args, kwargs))
     names = schema.written(args, kwargs)
@@ -181,7 +179,7 @@ def _meta_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device=_META)
 
 
-def _predict(schema: Schema, args: _Args, kwargs: _Kwargs, metas: _Metas) -> tuple[object] | None:
+def _predict(schema: Schema, args: Args, kwargs: Kwargs, metas: _Metas) -> tuple[object] | None:
     """The result on the meta device, or None if it takes values to know."""
     args, kwargs = substitute(torch.Tensor, lambda tensor: metas[id(tensor)], args, kwargs)
     if "device" in schema.runtime_names:
@@ -196,7 +194,7 @@ def _predict(schema: Schema, args: _Args, kwargs: _Kwargs, metas: _Metas) -> tup
 
 
 def _node(
-    schema: Schema, args: _Args, kwargs: Mapping[str, Any], outputs: Sequence[torch.Tensor | None]
+    schema: Schema, args: Args, kwargs: Mapping[str, Any], outputs: Sequence[torch.Tensor | None]
 ) -> DeferredCall:
     needs = []
     for name, tensor in schema.operands(args, kwargs):
@@ -239,9 +237,7 @@ def _results(
     return tree_map_only(torch.Tensor, result, prediction)
 
 
-def _run_now(
-    schema: Schema, args: _Args, kwargs: _Kwargs, written: Sequence[torch.Tensor]
-) -> object:
+def _run_now(schema: Schema, args: Args, kwargs: Kwargs, written: Sequence[torch.Tensor]) -> object:
     operands = {id(t): t for _, t in schema.operands(args, kwargs) if isinstance(t, DeferredTensor)}
     values = {key: computed(tensor) for key, tensor in operands.items()}
     args, kwargs = substitute(DeferredTensor, lambda tensor: values[id(tensor)], args, kwargs)

@@ -15,7 +15,7 @@ from regent._parallel.pipeline.builtin_schedules import even_ranges
 from regent._parallel.pipeline.transfers import ProxyLeaves, send, shard_placements
 from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._sharding.placements import S
-from regent._tensor.containers import map_tensors
+from regent._tensor.containers import map_tensors, tensors_in
 from regent._tensor.places import Place
 from regent._tensor.sharded.global_tensors import scatter, sharding_for
 from regent._tensor.tensor import WrapperTensor, is_global, needs_grad
@@ -46,9 +46,7 @@ class SplitBatch:
             return tensor
         tensor = send(tensor, self._place)
         if is_global(tensor):
-            rows = {
-                a: how for a, how in shard_placements(tensor, self._place).items() if how.dim == 0
-            }
+            rows = [a for a, how in shard_placements(tensor, self._place).items() if how.dim == 0]
             tensor = tensor.redistribute(**dict.fromkeys(rows, R))
             self._splits[id(tensor)] = dict.fromkeys(rows, S(0))
         return tensor
@@ -98,8 +96,7 @@ def _rows(rows: range, tensor: torch.Tensor) -> Any:
 
 
 def rows_in(batch: object) -> int:
-    shapes: list[list[int]] = []
-    map_tensors(lambda tensor: shapes.append(list(tensor.shape)), batch)
+    shapes = [list(tensor.shape) for tensor in tensors_in(batch)]
     lengths = {shape[0] for shape in shapes if shape}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(

@@ -124,10 +124,8 @@ class PipelineRun:
         tracker.before_write = functools.partial(self._state.before_write, index)
         inputs = [self._split.take(index, tracker)]
         finish = functools.partial(self._root, index) if self._is_training else _parts
-        name, view = f"regent-microbatch-{index}", self._global_view
-        return Microbatch(
-            lambda: function(inputs.pop()), finish, name, places, self._weight_copies, view, tracker
-        )
+        copies, view = self._weight_copies, self._global_view
+        return Microbatch(lambda: function(inputs.pop()), finish, places, copies, view, tracker)
 
     def _root(self, index: int, microbatch: Microbatch, loss: object) -> torch.Tensor:
         """Where the microbatch's backward is to start."""

@@ -64,7 +64,6 @@ class Microbatch:
         self,
         function: Callable[[], object],
         finish: Callable[[Microbatch, object], object],
-        name: str,
         places: Sequence[Place],
         weight_copies: WeightCopies,
         global_view: bool | None,
@@ -74,7 +73,7 @@ class Microbatch:
         tracker.bring = self.bring
         self._places, self._weight_copies, self._global_view = places, weight_copies, global_view
         self._is_training = torch.is_grad_enabled()
-        self._function, self._name, self._seed = function, name, rng.next_seed()
+        self._function, self._seed = function, rng.next_seed()
         self._rng_state = _torch.branched_rng_state(self._seed)
         self._coroutine: ThreadCoroutine | None = None
         #: The stage that is running, forward or backward.
@@ -104,7 +103,8 @@ class Microbatch:
         torch.set_rng_state(self._rng_state)
         try:
             if self._coroutine is None:
-                self._coroutine = ThreadCoroutine(self._forward, self._name, call_site())
+                name = f"regent-microbatch-{self.tracker.index}"
+                self._coroutine = ThreadCoroutine(self._forward, name, call_site())
             self._coroutine.resume()
         finally:
             self._rng_state = torch.get_rng_state()

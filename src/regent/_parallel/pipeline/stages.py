@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -15,9 +16,9 @@ from regent._common.grid import Dims
 from regent._parallel import conversion
 from regent._parallel.fsdp import gather_on_use
 from regent._parallel.initialisation import initial_values, initialise
-from regent._parallel.method_wrappers import wrap_method
+from regent._parallel.method_wrappers import has_forward, wrap_method
 from regent._parallel.pipeline.microbatch import Microbatch, bring_to_function
-from regent._parallel.plan_reading import Plan, resolve, shardings_of, stored_axes
+from regent._parallel.plan_reading import Plan, named_tensors, resolve, shardings_of, stored_axes
 from regent._sharding import placements as placing
 from regent._tensor.places import Place
 from regent._tensor.tensor import WrapperTensor, place_of
@@ -61,8 +62,7 @@ class Stages:
         """As `parallelize` does. An error leaves the module as it was."""
         module, first, stored = self.module, self.places[0], stored_axes(plan, fully_shard)
         axes = [placing.axis_of(name, first.grid.names) for name in stored]
-        tensors = dict(module.named_parameters(remove_duplicate=False))
-        tensors |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+        tensors = named_tensors(module)
         chosen, boundaries = resolve(plan, tensors, module, first)
         shardings = shardings_of(tensors, chosen, stored, first)
 
@@ -81,11 +81,11 @@ class Stages:
 
         for name in dict.fromkeys([*self._outermost(""), *self.splits]):
             layer, stage = self._modules[name], self._stage_of[name]
-            hook = _LayerPreHook(self, stage, name in self.splits)
+            hook = _Hook(functools.partial(self._before_layer, stage, name in self.splits))
             layer.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-        module.register_forward_pre_hook(_OutsideStepGuard(self), prepend=True)
-        if _is_callable(module):
-            wrap_method(module, "forward", _OnStages(self))
+        module.register_forward_pre_hook(_Hook(self._require_step), prepend=True)
+        if has_forward(module):
+            wrap_method(module, "forward", _Hook(self._on_stages))
         for name in self._outermost("") if axes else ():
             layer, stage = self._modules[name], self._stage_of[name]
             if all(homes[id(parameter)] == stage for parameter in layer.parameters()):
@@ -98,14 +98,29 @@ class Stages:
         for key, child in self._modules[parent].named_children():
             name = f"{parent}.{key}".lstrip(".")
             spans = any(split.startswith(f"{name}.") for split in self.splits)
-            yield from self._outermost(name) if spans or not _is_callable(child) else [name]
+            yield from self._outermost(name) if spans or not has_forward(child) else [name]
 
     def forward(self, stage: int, run: Callable[[], None]) -> None:
         self._layers[stage].forward(run)
 
+    def _before_layer(self, stage: int, is_split: bool, layer: object, *inputs: object) -> object:
+        """Bring a layer its inputs, and begin a stage if the layer is a split."""
+        if (microbatch := self.running) is None:
+            return None
+        if _torch.in_backward():
+            return microbatch.bring(inputs, self.places[stage])
+        return microbatch.enter(stage, inputs) if is_split else microbatch.bring(inputs)
 
-def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    def _on_stages(self, arguments: object) -> contextlib.AbstractContextManager[None]:
+        """The context of the module's ``forward``, whose factories make remote tensors."""
+        return contextlib.nullcontext() if self.running is None else self.running.on_stages()
+
+    def _require_step(self, module: nn.Module, args: object) -> None:
+        if self.running is None and len(set(self.places)) > 1:
+            raise RuntimeError(
+                "this module is split over a pipeline. Call it in the function that you give to "
+                "Pipeline.step or Pipeline.evaluate."
+            )
 
 
 def _check_splits(splits: Sequence[str], modules: dict[str, nn.Module]) -> None:
@@ -113,7 +128,7 @@ def _check_splits(splits: Sequence[str], modules: dict[str, nn.Module]) -> None:
     for split in splits:
         if split not in names:
             raise ValueError(f"the module has no layer {split!r}.{placing.nearest(split, names)}")
-        if not _is_callable(modules[split]):
+        if not has_forward(modules[split]):
             raise ValueError(
                 f"{split!r} is never called, so no stage can begin at it. Name a layer."
             )
@@ -129,55 +144,14 @@ def _check_splits(splits: Sequence[str], modules: dict[str, nn.Module]) -> None:
 class _Hook:
     """A copy of the module shares its hooks, and an unpickled one, which is plain, has none."""
 
+    def __init__(self, function: Callable[..., Any] = lambda *arguments: None) -> None:
+        self._function = function
+
     def __deepcopy__(self, memo: object) -> _Hook:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Hook, ()
 
-    def __call__(self, module: nn.Module, *arguments: object) -> object:
-        return None
-
-
-@dataclasses.dataclass
-class _LayerPreHook(_Hook):
-    """Brings a layer its arguments, and begins a stage if the layer is a split."""
-
-    stages: Stages
-    stage: int
-    is_split: bool
-
-    def __call__(self, module: nn.Module, *arguments: object) -> object:
-        microbatch = self.stages.running
-        if microbatch is None:
-            return None
-        if _torch.in_backward():
-            return microbatch.bring(arguments, self.stages.places[self.stage])
-        return (
-            microbatch.enter(self.stage, arguments)
-            if self.is_split
-            else microbatch.bring(arguments)
-        )
-
-
-@dataclasses.dataclass
-class _OnStages(_Hook):
-    """The context of the module's ``forward``, whose factories make remote tensors."""
-
-    stages: Stages
-
-    def __call__(self, *arguments: object) -> contextlib.AbstractContextManager[None]:
-        microbatch = self.stages.running
-        return contextlib.nullcontext() if microbatch is None else microbatch.on_stages()
-
-
-@dataclasses.dataclass
-class _OutsideStepGuard(_Hook):
-    stages: Stages
-
-    def __call__(self, module: nn.Module, *arguments: object) -> None:
-        if self.stages.running is None and len(set(self.stages.places)) > 1:
-            raise RuntimeError(
-                "this module is split over a pipeline. Call it in the function that you give to "
-                "Pipeline.step or Pipeline.evaluate."
-            )
+    def __call__(self, *arguments: object) -> Any:
+        return self._function(*arguments)

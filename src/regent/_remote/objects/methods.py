@@ -48,13 +48,10 @@ class OpaqueObject(OpaqueRef):
     def __reduce__(self) -> tuple[object, ...]:
         return OpaqueRef._from_ticket, (self._ticket,)
 
-    def _request(
-        self, name: str, args: Args, kwargs: Kwargs, takes_global: bool = False
-    ) -> Request:
+    def _request(self, name: str, args: Args, kwargs: Kwargs) -> Request:
         if not isinstance(name, str):
             raise TypeError(f"expected the name of a method, got {name!r}")
-        arguments = (self, name, *args)
-        return Request(f"{self._label}.{name}", _call, arguments, kwargs, takes_global=takes_global)
+        return Request(f"{self._label}.{name}", _call, (self, name, *args), kwargs)
 
     def call_method(
         self, name: str, /, *args: object, propagate: Propagate | None = None, **kwargs: object

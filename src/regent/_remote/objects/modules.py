@@ -200,7 +200,7 @@ class OpaqueModule(nn.Module):
 
     def __reduce__(self) -> tuple[object, ...]:
         """In a remote function it is an `OpaqueRef` to the real module."""
-        return _ref_of, (self._state(),)
+        return getattr, (self._state(), "ref")
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError("an OpaqueModule cannot be copied. Build another, and load_state_dict.")
@@ -267,7 +267,3 @@ class OpaqueModule(nn.Module):
 def _call(state: _RemoteModuleState, name: str, args: Args, kwargs: Kwargs) -> object:
     with torch.no_grad():
         return _invoke(state, name, args, kwargs)
-
-
-def _ref_of(state: _RemoteModuleState) -> OpaqueRef:
-    return state.ref

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import torch
 
 from regent import _torch
 from regent._common import locking
-from regent._common.call_sites import full_site, user_frame
+from regent._common.call_sites import full_site, warn_at
 from regent._common.errors import RankMismatchError, StallWarning
 from regent._common.future import Future
 from regent._common.grid import Grid, format_coords
 from regent._common.limits import timeouts
 from regent._common.stall_clock import stall_clock
 from regent._ir.layout import Sharding
+from regent._ir.schemas import Args, Kwargs
 from regent._remote.pipes.producers import Producers
 from regent._rpc import pipe_messages
 from regent._rpc.pipe_messages import Outline, ProducerJob, ProducerStatus
@@ -42,9 +42,7 @@ class WithoutCoordinates:
 class Description(WithoutCoordinates):
     """Runs a describing generator on dataless tensors, and is the pipe that it is given."""
 
-    def __init__(
-        self, describe: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> None:
+    def __init__(self, describe: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
         self.inbox: deque[Outline] = deque()
         self._has_failed = False
         with Activation(None):
@@ -94,14 +92,14 @@ class Lookahead:
 
     def next(self) -> Sequence[Outline] | None:
         """Every rank's outline of the next message, until `advance`. None at the end."""
-        warn_at = stall_clock.now() + timeouts.stall_warning
+        deadline = stall_clock.now() + timeouts.stall_warning
         while not self._rows:
             if self._has_ended():
                 return None
             self._ask()
             self._read_replies()
-            if stall_clock.now() > warn_at and not self._rows:
-                warn_at = float("inf")
+            if stall_clock.now() > deadline and not self._rows:
+                deadline = float("inf")
                 self._warn()
         return self._rows[0]
 
@@ -147,8 +145,7 @@ class Lookahead:
         going = [at for at, status in enumerate(self._after) if status is ProducerStatus.MORE]
         late = "; ".join(_rank(self._grid, at) for at in going if not self._is_ahead[at])
         message = f"no message for {timeouts.stall_warning:.0f} s from the producer of rank {late}"
-        frame = user_frame(full_site())
-        warnings.warn_explicit(message, StallWarning, frame.filename, frame.lineno or 0)
+        warn_at(full_site(), message, StallWarning)
 
 
 def _rank(grid: Grid, position: int) -> str:

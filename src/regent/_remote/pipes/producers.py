@@ -10,10 +10,9 @@ import functools
 from typing import Any
 
 from regent._common.future import Future
-from regent._ir.calls import Signature
 from regent._ir.opaque import OpaqueRef
 from regent._remote.fetching import fetch_shard
-from regent._remote.functions import NO_RESULT, new_ref
+from regent._remote.functions import new_ref, run
 from regent._rpc.pipe_messages import Outline, ProducerJob
 from regent._tensor import streams
 from regent._tensor.function_calls import Request
@@ -68,8 +67,7 @@ class Producers:
     def put(self, number: int, value: object) -> None:
         place, end = self._end()
         self._request("send", place, "put", end, number, value).fetch_from_each(place.grid.workers)
-        confirm = self._request("send", place, "confirm", self._id, number)
-        confirm.send(Signature((), ()), NO_RESULT, place.varying)
+        run(self._request("send", place, "confirm", self._id, number), "inspect")
 
     def raise_if_poisoned(self) -> None:
         for end in self._ends.values():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -12,6 +12,14 @@ T = TypeVar("T")
 
 class UnsupportedArgument(Exception):
     """Ends a walk over a call's arguments, at one that it cannot handle."""
+
+
+class ShapeOnly(NamedTuple):
+    """Stands for a tensor whose values do not matter. It is quicker to make than a `Spec`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 def tensors_of(*trees: object) -> list[torch.Tensor]:

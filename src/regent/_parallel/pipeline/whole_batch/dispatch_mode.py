@@ -79,7 +79,7 @@ class DependenceMode(_torch.DispatchMode):
 
     def __init__(self, batch: WholeBatch, index: int, rows: int, weight: float | None) -> None:
         super().__init__()
-        self.batch, self._index, self.rows, self.share = batch, index, rows, rows / batch.rows
+        self.batch, self.index, self.rows, self.share = batch, index, rows, rows / batch.rows
         #: Its fraction of the terms of a mean whose count is not known, if the script has said.
         self.given_weight = weight
         self.per_microbatch = batch.per_microbatch
@@ -152,7 +152,7 @@ class DependenceMode(_torch.DispatchMode):
     def current(self, record: TrackedTensor) -> Dependence:
         """Its dependence after any writes through other views."""
         storage = record.storage
-        if storage.outside and self.batch.writers.get(storage.outside, self._index) != self._index:
+        if storage.outside and self.batch.writers.get(storage.outside, self.index) != self.index:
             return self.tolerated(mixed("another microbatch has written to a tensor"))
         if storage.time > record.time:
             record.dependence = self.tolerated(overwritten(record.dependence, storage.written))
@@ -321,7 +321,7 @@ class DependenceMode(_torch.DispatchMode):
         elif storage.outside and is_private and self.has_drawn:
             raise mixed("each of them draws its own").error("a buffer of the module")
         elif not is_private and dependence is not None:
-            self.batch.writers[storage.outside] = self._index
+            self.batch.writers[storage.outside] = self.index
         is_alone = storage.writer in (0, id(record)) or storage.written is None
         storage.written = dependence if is_alone else overwritten(storage.written, dependence)
         storage.writer = id(record) if is_alone else -1

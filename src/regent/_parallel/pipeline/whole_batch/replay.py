@@ -18,6 +18,7 @@ from torch import Tensor
 
 from regent._parallel.pipeline.transfers import send
 from regent._parallel.pipeline.whole_batch.arguments import (
+    ShapeOnly,
     UnsupportedArgument,
     leaves,
     mapped,
@@ -32,14 +33,6 @@ from regent._parallel.pipeline.whole_batch.dependence import (
 )
 from regent._parallel.pipeline.whole_batch.sizes import TrackedSize
 from regent._tensor.places import Place
-
-
-class ShapeOnly(NamedTuple):
-    """A tensor that lends only its shape and dtype, as to ``expand_as``."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
 
 
 class TapedCall(NamedTuple):

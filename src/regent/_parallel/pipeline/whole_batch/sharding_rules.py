@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from regent._ir.schemas import Schema
 from regent._ir.specs import Spec
+from regent._parallel.pipeline.whole_batch.arguments import ShapeOnly
 from regent._parallel.pipeline.whole_batch.dependence import OperatorCall, RowDims
 from regent._sharding.rule import Call, Dim, Dims, Factors, find
 
@@ -23,17 +24,9 @@ from regent._sharding.rule import Call, Dim, Dims, Factors, find
 _Outcome: TypeAlias = list[RowDims] | Literal["mixes", "reduces"] | None
 
 
-class _Shape(NamedTuple):
-    """All that a rule may know of a tensor here. It is quicker to make than a `Spec`."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-
 def _frozen(value: object, is_runtime: bool = False) -> Hashable:
     if isinstance(value, Tensor):
-        return _Shape(value.shape, value.dtype, value.device)
+        return ShapeOnly(value.shape, value.dtype, value.device)
     if isinstance(value, list | tuple):
         return tuple([_frozen(item, is_runtime) for item in value])
     if isinstance(value, torch.Generator):
@@ -42,7 +35,7 @@ def _frozen(value: object, is_runtime: bool = False) -> Hashable:
 
 
 def _thawed(value: object) -> Any:
-    if isinstance(value, _Shape):
+    if isinstance(value, ShapeOnly):
         return Spec(value.shape, None, value.dtype, value.device)
     return tuple(map(_thawed, value)) if type(value) is tuple else value
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._parallel.pipeline.whole_batch import call_cache
-from regent._parallel.pipeline.whole_batch.arguments import leaves, mapped, tensors_of
+from regent._parallel.pipeline.whole_batch.arguments import ShapeOnly, leaves, mapped, tensors_of
 from regent._parallel.pipeline.whole_batch.dependence import (
     ANY,
     REDUCED,
@@ -32,7 +32,7 @@ from regent._parallel.pipeline.whole_batch.dependence import (
     mixed,
     worst,
 )
-from regent._parallel.pipeline.whole_batch.replay import ShapeOnly, TapedCall
+from regent._parallel.pipeline.whole_batch.replay import TapedCall
 from regent._parallel.pipeline.whole_batch.single_row import with_two_rows
 from regent._parallel.pipeline.whole_batch.sizes import TrackedSize, plain, whole_of
 from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
