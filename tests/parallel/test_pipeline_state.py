@@ -176,3 +176,18 @@ def test_state_that_microbatches_cannot_give_raises(mesh, forward, message):
         for _ in range(2):
             pipeline.step(lambda part: model(part).sum(), torch.randn(8, 4).double())
     OUTSIDE.clear()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_a_weight_that_a_hook_derives_has_one_processs_gradients():
+    def network():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.utils.weight_norm(nn.Linear(4, 4)) for _ in range(2)))
+
+    model, reference, batch = network(), network(), torch.randn(4, 4)
+    reference(batch).square().mean().backward()
+    with regent.local_proc_mesh(pp=2) as mesh:
+        pipeline = Pipeline(model, mesh, ["1"], microbatches=2)
+        pipeline.step(lambda x: model(x).square().mean(), batch)
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(regent.gather(ours.grad), theirs.grad)

@@ -428,7 +428,7 @@ def test_replays_leave_nothing_behind(threads):
         threads.stats()
         regent.fetch_shards(threads.rank()).result()
         workers = threads._place.session.link._workers.values()
-        tables = [list(worker.lanes.main.values.by_id.values()) for worker in workers]
+        tables = [list(worker.streams.main.values.by_id.values()) for worker in workers]
         return [sum(map(torch.is_tensor, table)) for table in tables]
 
     x = threads.rank("dp") + torch.ones(2)

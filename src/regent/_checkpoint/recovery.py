@@ -32,8 +32,7 @@ def recovering(
     """
     if not isinstance(mesh, Mesh) or not callable(function):
         raise TypeError("recovering takes a mesh, and a function of a mesh")
-    if as_integer(retries, "retries") < 0:
-        raise ValueError(f"retries must be at least 0, got {retries}")
+    as_integer(retries, "retries", least=0)
     if shrink is not None:
         mesh._grid.axis(shrink)
     is_first_try, outer = True, _activations()

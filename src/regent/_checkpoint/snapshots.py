@@ -106,9 +106,7 @@ class Snapshots:
     __module__ = "regent.checkpoint"
 
     def __init__(self, every: int = 1) -> None:
-        self._every = as_integer(every, "every")
-        if self._every < 1:
-            raise ValueError(f"every must be at least 1, got {every}")
+        self._every = as_integer(every, "every", least=1)
         self.values: dict[str, Any] = {}
         self._owner, self._count = os.urandom(12), 0
         self._complete: _Snapshot | None = None

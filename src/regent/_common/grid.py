@@ -36,10 +36,12 @@ def workers_in(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
-def as_integer(value: object, what: str) -> int:
+def as_integer(value: object, what: str, least: float = -math.inf) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, got {value!r}")
-    return operator.index(value)
+    if (number := operator.index(value)) < least:
+        raise ValueError(f"{what} must be at least {least}, got {number}")
+    return number
 
 
 def as_names(dims: Dims | None, *more: str) -> tuple[str, ...]:

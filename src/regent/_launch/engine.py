@@ -19,13 +19,12 @@ from regent._ir.calls import LocalMesh, Signature
 from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
 from regent._remote.pipes.producers import Producers
-from regent._rpc import payload
 from regent._sharding.costs import Costs
 from regent._spmd import autograd_functions, gradient_types
 from regent._tensor import backward, collectives, flags, operators, remote_tensor
 from regent._tensor.activation import Activation
 from regent._tensor.actor_tensors import ActorTensors
-from regent._tensor.function_calls import ProcessGroup, Request
+from regent._tensor.function_calls import ONE_TENSOR, ProcessGroup, Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.tensor import WrapperTensor
@@ -33,7 +32,6 @@ from regent._tensor.tensor import WrapperTensor
 T = TypeVar("T")
 
 _INDEX = Signature((fresh(Spec((), (), torch.int64, CPU), 0),), (), paths=("",))
-_ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 
 
 @exclusive
@@ -60,7 +58,7 @@ class Engine:
     def process_number(self, mesh: Mesh, place: Place) -> torch.Tensor:
         numbers = [worker - place.first_worker for worker in place.grid.workers]
         request = Request("rank", _own_number, (mesh, numbers), {}, place, random=False)
-        return request.send(_INDEX, _ONE_TENSOR, place.joined([], range(len(place.grid.names))))
+        return request.send(_INDEX, ONE_TENSOR, place.joined([], range(len(place.grid.names))))
 
     # A simulator overrides the rest, since it has no workers and no values.
 

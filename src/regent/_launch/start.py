@@ -98,11 +98,7 @@ def local_proc_mesh(**sizes: int) -> Mesh:
 
 
 def checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
-    checked = {name: as_integer(size, f"the size of {name!r}") for name, size in sizes.items()}
-    for name, size in checked.items():
-        if size < 1:
-            raise ValueError(f"the size of {name!r} must be at least 1, got {size}")
-    return checked
+    return {name: as_integer(n, f"the size of {name!r}", least=1) for name, n in sizes.items()}
 
 
 def _arrange(sizes: dict[str, int], room: Capacity, is_local: bool) -> tuple[dict[str, int], int]:

@@ -20,9 +20,8 @@ from regent._ir.layout import Sharding
 from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
 from regent._ir.types import P, V, View
-from regent._rpc import payload
 from regent._tensor.activation import Activation
-from regent._tensor.function_calls import Request
+from regent._tensor.function_calls import ONE_TENSOR, Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.sharded.distribute import gather
@@ -33,7 +32,6 @@ from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.tensor import WrapperTensor, place_of, spec_of, state_of
 
 _NAME = "clip_grad_norm_"
-_ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 
 
 def clip_grad_norm_(
@@ -174,7 +172,7 @@ def _call(
 ) -> WrapperTensor:
     request = Request(_NAME, function, args, {}, state.place, random=False, takes_global=True)
     signature = Signature((fresh(result, len(request.tensors)),), (), paths=("",))
-    return request.send(signature, _ONE_TENSOR, state)
+    return request.send(signature, ONE_TENSOR, state)
 
 
 # On the workers

@@ -19,19 +19,13 @@ from regent import _torch
 from regent._session import captures
 from regent._sharding.placements import S
 from regent._tensor.containers import map_tensors, tensors_in
+from regent._tensor.pending import WriteWatch
 from regent._tensor.places import Place
 from regent._tensor.plain_operands import plain_copy
 from regent._tensor.sharded.distribute import copy_all
 from regent._tensor.sharded.global_tensors import sharding_for
 from regent._tensor.sharded.redistribution import whole_storage
-from regent._tensor.tensor import (
-    StorageLink,
-    WrapperTensor,
-    WriteWatch,
-    needs_grad,
-    spec_of,
-    storage_of,
-)
+from regent._tensor.tensor import StorageLink, WrapperTensor, needs_grad, spec_of, storage_of
 
 
 def _batch_rows(tensors: Sequence[torch.Tensor]) -> int:

@@ -20,18 +20,10 @@ from regent import _torch
 from regent._common.locking import exclusive
 from regent._parallel.method_wrappers import has_forward, wrap_method
 from regent._session import captures
+from regent._tensor.pending import WriteWatch, settle
 from regent._tensor.sharded.gather_cache import GatherCache
 from regent._tensor.sharded.storage_axes import Gather, is_split, mark
-from regent._tensor.tensor import (
-    StorageMeta,
-    TensorRef,
-    WrapperTensor,
-    WriteWatch,
-    ref_of,
-    settle,
-    storage_of,
-    wrap,
-)
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, ref_of, storage_of, wrap
 from regent._tensor.uninitialised import is_unfilled
 from regent._torch import in_backward
 

@@ -24,8 +24,7 @@ def record_memory_history(enabled: bool = True, *, max_entries: int = 100_000) -
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled must be True or False, got {enabled!r}")
-    if (max_entries := as_integer(max_entries, "max_entries")) < 1:
-        raise ValueError(f"max_entries must be at least 1, got {max_entries}")
+    max_entries = as_integer(max_entries, "max_entries", least=1)
     captures.forbid_waiting("the memory history")
     for session in instruments.sessions("record_memory_history()") if enabled else open_sessions():
         tap = Tap.of(session)

@@ -44,9 +44,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
-            least = int(name == "active")
-            if (value := as_integer(getattr(self, name), name)) < least:
-                raise ValueError(f"{name} must be at least {least}, got {value}")
+            as_integer(getattr(self, name), name, least=int(name == "active"))
 
     def _phase(self, step: int) -> tuple[int, Literal["warmup", "active"]] | None:
         """The step's cycle, and its part in that. None if it is idle."""

@@ -19,7 +19,7 @@ from regent._ir.specs import CPU, Spec
 from regent._rpc import payload
 from regent._session import captures
 from regent._tensor.dry_runs import aliasing, predict
-from regent._tensor.function_calls import Request
+from regent._tensor.function_calls import ONE_TENSOR, Request
 from regent._tensor.plans import remember
 from regent._tensor.tensor import WrapperTensor, ref_of
 from regent._torch import tree_leaves
@@ -27,7 +27,6 @@ from regent._torch import tree_leaves
 Propagate: TypeAlias = Callable[..., object] | Literal["cached", "inspect", "mocked"]
 
 _NO_RESULT = payload.split_tensors(None)[0]
-_ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 _TICKET = Spec((1,), None, torch.uint8, CPU)
 
 
@@ -85,7 +84,7 @@ def run(request: Request, propagate: Propagate, optional_tensors: bool = False) 
 def new_ref(request: Request) -> OpaqueRef:
     """Queue a call that returns one new `OpaqueRef`."""
     signature = Signature((fresh(_TICKET, len(request.tensors)),), (), paths=())
-    ticket = request.send(signature, _ONE_TENSOR, request.place.varying)
+    ticket = request.send(signature, ONE_TENSOR, request.place.varying)
     request.place.session.engine.made_object(ticket, request)
     return OpaqueRef._from_ticket(ticket)
 

@@ -14,7 +14,8 @@ from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor import flags
 from regent._tensor.graph import Free, Graph
-from regent._tensor.tensor import StorageMeta, outdate
+from regent._tensor.pending import outdate
+from regent._tensor.tensor import StorageMeta
 
 
 @contextlib.contextmanager

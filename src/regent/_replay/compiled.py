@@ -30,7 +30,8 @@ from regent._tensor.activation import active_place, in_global_view
 from regent._tensor.checks import check_call
 from regent._tensor.dry_runs import aliasing
 from regent._tensor.function_calls import autocast_settings
-from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle
+from regent._tensor.pending import settle
+from regent._tensor.tensor import WrapperTensor, needs_grad, place_of
 from regent._tensor.uploads import upload
 from regent._torch import get_grad, tree_flatten, tree_unflatten
 

@@ -23,6 +23,7 @@ from regent._spmd.context import unchecked
 from regent._tensor.activation import Activation
 from regent._tensor.backward import remote_leaves
 from regent._tensor.borrows import crossings
+from regent._tensor.pending import settle
 from regent._tensor.places import Place
 from regent._tensor.sharded.global_tensors import as_global
 from regent._tensor.sharded.redistribution import allocate, copy_spec, moved
@@ -33,7 +34,6 @@ from regent._tensor.tensor import (
     WrapperTensor,
     is_global,
     place_of,
-    settle,
     sharding_of,
     wrap,
 )

@@ -12,16 +12,9 @@ from torch import nn
 from regent import _torch
 from regent._ir.types import P, V, View
 from regent._replay.recorder import Recorder
+from regent._tensor.pending import note_write, settle
 from regent._tensor.places import State
-from regent._tensor.tensor import (
-    StorageLink,
-    StorageMeta,
-    TensorRef,
-    WrapperTensor,
-    note_write,
-    settle,
-    wrap,
-)
+from regent._tensor.tensor import StorageLink, StorageMeta, TensorRef, WrapperTensor, wrap
 
 
 class StorageGuard(NamedTuple):

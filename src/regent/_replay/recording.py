@@ -21,6 +21,7 @@ from regent._replay.programs import Program, is_step
 from regent._replay.recorder import PendingFetch, Recorder
 from regent._spmd.adapters import Origins, SelfTypedFunction
 from regent._tensor.graph import Node, Run, ids
+from regent._tensor.pending import settle
 from regent._tensor.places import Place, State, new_id
 from regent._tensor.rng import Seed, redraw
 from regent._tensor.sharded.redistributed_views import RedistributedView
@@ -30,7 +31,6 @@ from regent._tensor.tensor import (
     WrapperTensor,
     announce,
     place_of,
-    settle,
     state_of,
     wrap,
 )

@@ -47,8 +47,8 @@ def open_sessions() -> list[Session]:
 
 
 class Session:
-    def __init__(self, link: WorkerLink, engine: Callable[[], object], timeouts: Timeouts) -> None:
-        self.link, self._load_engine = link, engine
+    def __init__(self, link: WorkerLink, engine: Callable[[], Any], timeouts: Timeouts) -> None:
+        self.link, self._load_engine, self._engine = link, engine, None
         self.queue: list[Entry] = []
         #: What routes append to: the queue, or something that passes entries on to it.
         self.inlet = self.queue
@@ -71,10 +71,11 @@ class Session:
         self._pump = threading.Thread(target=self._run, name="regent-pump", daemon=True)
         self._pump.start()
 
-    @functools.cached_property
+    @property
     def engine(self) -> Any:
         """The `Engine`. It needs torch, and is built on all that this package serves."""
-        return self._load_engine()
+        self._engine = self._engine or self._load_engine()
+        return self._engine
 
     # Called from the script's threads.
 
@@ -107,10 +108,8 @@ class Session:
         if route := self._routes.get((mask, stream)):
             return route
         with self._lock:
-            worker_groups = list(
-                dict.fromkeys(self.group_of[worker] for worker in workers_in(mask))
-            )
-            return self._routes.setdefault((mask, stream), Route(mask, stream, worker_groups, self))
+            groups = list(dict.fromkeys(self.group_of[worker] for worker in workers_in(mask)))
+            return self._routes.setdefault((mask, stream), Route(mask, stream, groups, self))
 
     def set_inlet(self, inlet: Any) -> None:
         with self._lock:

@@ -29,8 +29,7 @@ class S:
 
     def __post_init__(self) -> None:
         as_integer(self.dim, "the dimension of S")
-        if as_integer(self.groups, "groups") < 1:
-            raise ValueError(f"groups must be at least 1, got {self.groups}")
+        as_integer(self.groups, "groups", least=1)
 
     def __repr__(self) -> str:
         return f"S({self.dim})" if self.groups == 1 else f"S({self.dim}, groups={self.groups})"

@@ -27,9 +27,6 @@ class ShardedOpTemplate(OpTemplate):
 @dataclass(frozen=True, kw_only=True)
 class GlobalTemplate(Template):
     grid: Grid
-    operand_count: int = 1
-    reads: tuple[int, ...] = (0,)
-    writes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

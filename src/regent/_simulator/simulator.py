@@ -65,8 +65,8 @@ class Simulator:
     ) -> None:
         self._hardware, self._timings = profiles.load(hardware), _checked(timings)
         for name, count in ("hosts", hosts), ("gpus", gpus):
-            if count is not None and as_integer(count, name) < 1:
-                raise ValueError(f"{name} must be at least 1, got {count}")
+            if count is not None:
+                as_integer(count, name, least=1)
         engine = SimulatedEngine(CPU_COSTS if self._hardware.device.is_cpu else GPU_COSTS)
         guard_savers()
         self._hosts = hosts

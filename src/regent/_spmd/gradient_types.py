@@ -93,7 +93,6 @@ def _check_loss(required: Sequence[Axis], gradual: bool, operands: Sequence[Oper
         if typ is R or (typ is V and (not gradual or axis in types.means)):
             raise Violation(
                 axis,
-                [0],
                 f"{{call}} needs a loss that is I or P on axis {{axis}}, not {typ.value}.",
                 "Every rank would start from a gradient of one, and those would be added up."
                 if typ is R
@@ -109,10 +108,10 @@ def _check_grad_output(operands: Sequence[Operand]) -> None:
         axis, wanted, got = found
         raise Violation(
             axis,
-            [1, 0],
             f"{{call}} needs a gradient that is {wanted.value} on axis {{axis}} for {{1}}, but "
             f"{{0}} is {got.value}.",
             _consequence(got),
+            culprits=[1, 0],
         )
 
 
@@ -163,11 +162,11 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
             axis, typ, got = found
             raise Violation(
                 axis,
-                [1],
                 f"backward would add a gradient that is {typ.value} on axis {{axis}} to {{0}}, "
                 f"which is {got.value}.",
                 "What was reduced already would be reduced again with it.",
                 "Clear the gradient first, or reduce only after the last backward.",
+                culprits=[1],
             )
         local.require_unshared(1, held, wanted, adapter.overlapping(grad))
     except Violation as violation:
@@ -204,7 +203,6 @@ def _type_gradient(source: Tensor, grad: Tensor, with_views: bool = False) -> No
         axis, typ, got = unequal
         violation = Violation(
             axis,
-            [0],
             f"the gradient of {{0}} has to be {typ.value} on axis {{axis}}, but backward made "
             f"one that is {got.value}.",
             "Unchecked code, such as a hook, used it differently on each rank.",

@@ -201,7 +201,6 @@ def refined(operand: Operand, asserted: Typed, is_global: Callable[[Axis], bool]
             continue
         raise Violation(
             axis,
-            [0],
             problem,
             "assert_type only states what holds already.",
             "To change a type, use a collective or a cast, such as redistribute.",
@@ -216,7 +215,6 @@ def refined(operand: Operand, asserted: Typed, is_global: Callable[[Axis], bool]
         elif entry and entry != tuple(axis for axis in entries[dim] if axis in entry):
             raise Violation(
                 entry[0],
-                [0],
                 f"dimension {dim} of {{0}} is said to be sharded over {entry}, but it is over "
                 f"{entries[dim]}.",
                 "The order of the axes decides which shard each rank holds.",
@@ -350,7 +348,7 @@ def mutate_type(tensor: T, axis: object = None, *, src: Any, dst: Any) -> T:
         if not agrees and name not in types.loose and not _torch.in_backward():
             wanted, held = _escaped(asserted), _escaped(operand.typed)
             problem = f"{{call}} expects {wanted}, but {{0}} is {held}."
-            violation = Violation(name, [0], problem, "The new type would be a guess.")
+            violation = Violation(name, problem, "The new type would be a guess.")
             raise type_errors.error(violation, "mutate_type", [target], [operand])
     account_for(target)
     overwrite(target, stated(target, [after]), "overwrites its type", alone=False)
@@ -375,7 +373,6 @@ def reinterpret_no_grad(tensor: Tensor, axis: object, *, dst: AxisType) -> Tenso
         if tensor.requires_grad or (found not in EQUAL and (found or checker.checking)):
             violation = Violation(
                 name,
-                [0],
                 "{call} needs {0} to be R or I on axis {axis}, and to need no gradient.",
                 "Only then do R and I mean the same.",
                 "Use convert, which has a backward.",

@@ -143,11 +143,10 @@ def partial_read(tensor: Tensor, types: AxisTypes, op: str) -> SpmdTypeError:
     def retry(operands: Sequence[Operand]) -> None:
         for axis in (violation.axis, *operands[0].types.axes(P)):
             if operands[0].types.on(axis) not in EQUAL:
-                raise Violation(axis, [0], violation.problem, violation.why)
+                raise Violation(axis, violation.problem, violation.why)
 
     violation = Violation(
         types.axes(P)[0],
-        [0],
         "{0} cannot be read, because it is Partial on axis {axis}.",
         "Each rank holds one term of a sum, and none of them is its value.",
     )
@@ -173,7 +172,6 @@ def read(function: Callable[..., object], tensor: Tensor, types: AxisTypes) -> o
         lost = type(value).__name__
         violation = Violation(
             next(iter(differing.by_axis)),
-            [0],
             f"{{0}} is Varying on axis {{axis}}, and a Python {lost} cannot say so.",
             _DIVERGES,
             "item() keeps the type of a number. " + _ESCAPE,

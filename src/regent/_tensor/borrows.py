@@ -22,21 +22,16 @@ from regent._session import captures
 from regent._session.routes import FREE
 from regent._spmd.adapters import SelfTypedFunction, adapter_of
 from regent._tensor.checks import check_call
+from regent._tensor.pending import after_write, defer, note_write, outdate, ready, settle
 from regent._tensor.places import Access, Place, new_id
 from regent._tensor.streams import Borrow, Stream
 from regent._tensor.tensor import (
     StorageMeta,
     TensorRef,
     WrapperTensor,
-    after_write,
     announce,
-    defer,
     needs_grad,
-    note_write,
-    outdate,
     place_of,
-    ready,
-    settle,
     state_of,
     wrap,
 )

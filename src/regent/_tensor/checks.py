@@ -24,8 +24,9 @@ from regent._common.errors import (
 from regent._common.gpus import ACCELERATOR
 from regent._ir.types import View
 from regent._tensor import streams
+from regent._tensor.pending import settle
 from regent._tensor.places import Access, Place
-from regent._tensor.tensor import WrapperTensor, place_of, settle, state_of
+from regent._tensor.tensor import WrapperTensor, place_of, state_of
 from regent._torch import base_of, in_backward
 
 Named = Sequence[tuple[str, torch.Tensor]]

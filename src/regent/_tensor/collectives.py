@@ -12,9 +12,10 @@ from regent._ir.types import R, V, View
 from regent._spmd.metadata import Provenance
 from regent._tensor import streams
 from regent._tensor.checks import check_call
+from regent._tensor.pending import settle
 from regent._tensor.places import Place
 from regent._tensor.plans import OpPlan, cached, remember
-from regent._tensor.tensor import WrapperTensor, settle
+from regent._tensor.tensor import WrapperTensor
 from regent._typecheck import reductions
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from regent._common.errors import PlainTensorError
-from regent._common.grid import Dims, Grid
+from regent._common.grid import Dims, Grid, mask_of
 from regent._common.locking import exclusive
 from regent._ir.outputs import fresh
 from regent._ir.schemas import Args, Kwargs
@@ -24,11 +24,12 @@ from regent._tensor import collectives, streams
 from regent._tensor.borrows import crossings, on_stream
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
+from regent._tensor.pending import settle
 from regent._tensor.places import Place, State
-from regent._tensor.plans import OpPlan, remember
+from regent._tensor.plans import OpPlan, cached, remember
 from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.streams import Stream
-from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, settle, state_of
+from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, state_of
 from regent._torch import tree_map_only
 from regent._torch.device import is_on_gpu
 from regent._typecheck import reductions
@@ -265,8 +266,8 @@ def _transfer(tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
     settle(tensor)
     ref, source, destination = tensor._ref, mapping.source, mapping.destination
     key = ("transfer", ref.spec, ref.storage.state, mapping, streams.active.get())
-    plan = source.plans.get(key)
-    if plan is None:
+
+    def make() -> OpPlan:
         check_call("to_mesh", [("tensor", tensor)], source, per_rank=True)
         if is_on_gpu(tensor):
             require_gpus(destination)
@@ -281,12 +282,11 @@ def _transfer(tensor: WrapperTensor, mapping: _TransferMap) -> WrapperTensor:
             edges=mapping.edges,
             receivers=frozenset(destination.grid.workers),
         )
-        route = source.route.to(sum(1 << s for s in senders) | destination.route.mask)
-        plan = OpPlan(
-            template, mapping.result_state(ref.storage.state), route=route, collectives=[collective]
-        )
-        remember(source, key, plan)
-    return plan.issue([tensor])[0]
+        route = source.route.to(mask_of(senders) | destination.route.mask)
+        state = mapping.result_state(ref.storage.state)
+        return OpPlan(template, state, route=route, collectives=[collective])
+
+    return cached(source, key, make).issue([tensor])[0]
 
 
 class _Transfer(SelfTypedFunction):

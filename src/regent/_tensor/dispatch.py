@@ -29,6 +29,7 @@ from regent._spmd.context import checker
 from regent._tensor import flags, known_values, plain_operands, rng, streams, uninitialised
 from regent._tensor.checks import check_call
 from regent._tensor.function_calls import Request
+from regent._tensor.pending import settle
 from regent._tensor.places import Place, new_id
 from regent._tensor.planner import NUMBERS, Answer, ResizeOutputs, Unplanned, plan_call
 from regent._tensor.plans import OpPlan, assemble, remember, retype
@@ -37,7 +38,7 @@ from regent._tensor.sharded.fallbacks import Fallback, write_in_turn
 from regent._tensor.sharded.redistributed_views import addressable, any_redistributed
 from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
-from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, rebind, settle
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, rebind
 from regent._tensor.uploads import upload
 from regent._torch import graph_task, make_wrapper, tree_leaves, tree_map_only
 

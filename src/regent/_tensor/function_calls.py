@@ -30,19 +30,15 @@ from regent._sharding.placements import show
 from regent._tensor import flags, reads, rng
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, first_place, require_gpus
+from regent._tensor.pending import after_write
 from regent._tensor.places import Place, Placed, Resident, State, Unpicklable, new_id
 from regent._tensor.streams import Stream
-from regent._tensor.tensor import (
-    WrapperTensor,
-    after_write,
-    announce,
-    create,
-    new_storages,
-    state_of,
-)
+from regent._tensor.tensor import WrapperTensor, announce, create, new_storages, state_of
 from regent._tensor.uploads import check_upload, upload, warn_if_large
 
 T = TypeVar("T")
+#: The skeleton of a result that is just a tensor.
+ONE_TENSOR = payload.split_tensors(torch.empty(0))[0]
 
 
 class ProcessGroup(Unpicklable):

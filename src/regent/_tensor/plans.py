@@ -22,11 +22,11 @@ from regent._spmd import type_errors
 from regent._spmd.adapters import FIRST_USE, Provenance
 from regent._spmd.context import enforcing
 from regent._tensor import flags
+from regent._tensor.pending import after_write
 from regent._tensor.places import Known, Place, Resident, State
 from regent._tensor.tensor import (
     StorageMeta,
     WrapperTensor,
-    after_write,
     create,
     new_storages,
     wrapper_arguments,

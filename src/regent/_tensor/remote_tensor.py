@@ -39,6 +39,7 @@ from regent._tensor.in_place_ops import in_place
 from regent._tensor.in_place_views import reshape, resize
 from regent._tensor.local_aliases import LocalView
 from regent._tensor.mesh import Mesh
+from regent._tensor.pending import outdate, settle
 from regent._tensor.places import Access
 from regent._tensor.sharded import global_tensors, local_view
 from regent._tensor.sharded.redistributed_views import RedistributedView
@@ -48,10 +49,8 @@ from regent._tensor.tensor import (
     WrapperTensor,
     is_global,
     observer,
-    outdate,
     place_of,
     rebind,
-    settle,
     sharding_of,
     state_of,
 )

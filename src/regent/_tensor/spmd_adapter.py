@@ -22,8 +22,9 @@ from regent._tensor.borrows import crossings
 from regent._tensor.dispatch import run
 from regent._tensor.function_calls import ProcessGroup
 from regent._tensor.local_aliases import ReadOnlyAlias
+from regent._tensor.pending import outdate, settle
 from regent._tensor.places import Place, Placed, State
-from regent._tensor.tensor import TensorRef, WrapperTensor, outdate, rehome, settle, state_of, wrap
+from regent._tensor.tensor import TensorRef, WrapperTensor, rehome, state_of, wrap
 from regent._typecheck import axes as mesh_axes
 from regent._typecheck.axes import MeshAxis, axis_through
 from regent._typecheck.operands import Operand, Typed, partition_of

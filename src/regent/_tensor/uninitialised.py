@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 from regent._common.errors import RegentError
 from regent._ir.schemas import Kwargs, Schema
-from regent._tensor.tensor import Prepare, StorageMeta, TensorRef, WrapperTensor, defer, ready
+from regent._tensor.pending import defer, ready
+from regent._tensor.tensor import Prepare, StorageMeta, TensorRef, WrapperTensor
 from regent._torch import tree_leaves
 
 #: Operators whose result has no values if their operand has none.

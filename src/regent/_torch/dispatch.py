@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
-from regent._torch.custom_backward import saved_tensor_hooks
+from regent._torch.autograd import saved_tensor_hooks
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey

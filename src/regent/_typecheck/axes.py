@@ -105,10 +105,10 @@ def require_orthogonal(axes: Iterable[Axis]) -> None:
         if not a.isorthogonal(b):
             raise Violation(
                 a,
-                [],
                 f'{{call}} has types on both {{axis}} and "{b}", which overlap.',
                 "A tensor's axes must be different dimensions of one mesh.",
                 "Relabel it with reinterpret_mesh, or make one mesh current.",
+                culprits=[],
             )
 
 
@@ -166,7 +166,6 @@ def _regrouped(
 def _cannot_regroup(old: list[MeshAxis], new: list[MeshAxis], need: str) -> Violation:
     return Violation(
         old[0],
-        [0],
         f"{{call}} cannot tell the types of {{0}} on {old} in terms of {new}.",
         f"Both groups of axes have to cover {need}.",
     )
@@ -181,4 +180,4 @@ def require_type(typed: Typed, axis: MeshAxis, typ: Placement) -> None:
     found = typed.types.on(axis)
     if axis.size() > 1 and found is not local_type(typ):
         problem = f"{{call}} makes {{0}} {found or 'untyped'} on axis {{axis}}, not {typ}."
-        raise Violation(axis, [0], problem, "Relabelling moves no data, so it changes no meaning.")
+        raise Violation(axis, problem, "Relabelling moves no data, so it changes no meaning.")

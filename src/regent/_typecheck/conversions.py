@@ -165,7 +165,6 @@ def _check_source(conversion: Conversion, operand: Operand, axis: Axis, setup: S
     elif found is V and is_summed and setup.checks_shards(axis) and axis in operand.typed.shards():
         raise Violation(
             axis,
-            [0],
             "{call} takes the ranks' values as terms of a sum, but {0} is sharded over {axis}.",
             "Different shards of one tensor would be added to each other.",
         )
@@ -177,7 +176,6 @@ def _check_source(conversion: Conversion, operand: Operand, axis: Axis, setup: S
     ):
         raise Violation(
             axis,
-            [0],
             f"{{call}} expects {{0}} to be {wanted.value} on axis {{axis}}, but it is "
             f"{found.value}.",
             _consequence(wanted, found, is_summed),
@@ -210,7 +208,6 @@ def _entries(
             found = f"dimension {shards[axis]} is" if axis in shards else "none is known to be"
             raise Violation(
                 axis,
-                [0],
                 f"{{call}} expects dimension {src.dim} of {{0}} to be sharded over {{axis}}, but "
                 f"{found}.",
                 "The shards would be put together along the wrong dimension.",
@@ -219,7 +216,6 @@ def _entries(
         if is_kept and isinstance(dst, S) and shards.get(axis, dst.dim) != dst.dim:
             raise Violation(
                 axis,
-                [0],
                 f"{{call}} moves no data, but {{0}} is S({shards[axis]}) on axis {{axis}}, and not "
                 f"{dst}.",
                 "The same shards would be taken for those of another tensor.",
@@ -229,7 +225,6 @@ def _entries(
         if tail != tuple(strict):
             raise ShardOrderViolation(
                 axis,
-                [0],
                 "{call} removes axis {axis} from a dimension of {0} that other axes shard further.",
                 "The shards that it joins are not neighbours in the full tensor.",
                 "Remove the innermost axis first, or all of them at once in their order.",
@@ -240,7 +235,6 @@ def _entries(
         if checked and (lost := [axis for axis in gone if setup.checks_shards(axis)]):
             raise ShardOrderViolation(
                 lost[0],
-                [0],
                 "{call} unbinds a dimension of {0} that is sharded over {axis}.",
                 "No dimension of the result would be left for that axis to shard.",
                 "Split it with dst=S(dim) instead.",

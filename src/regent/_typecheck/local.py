@@ -46,11 +46,11 @@ def require_uniform(axis: Axis, column: Mapping[int, AxisType], wanted: Collecti
             if typ in (V, P) or (typ is R and at in wanted):
                 raise Violation(
                     axis,
-                    [invariant, at],
                     "{call} mixes {0}, which is Invariant on axis {axis}, with {1}, which is "
                     f"{typ.value}.",
                     "Each rank would get only its own part of the gradient of {0}, and nothing "
                     "would add the parts up.",
+                    culprits=[invariant, at],
                 )
 
 
@@ -78,30 +78,30 @@ def _not_linear(
     if groups and varying:
         return Violation(
             axis,
-            [first, varying[0]],
             "{call} mixes {0}, which is Partial on axis {axis}, with {1}, which is Varying.",
             _OWN_RANK + ", and each term would meet a different value.",
+            culprits=[first, varying[0]],
         )
     for group in groups:
         if group >= set(partial) and (terms := sorted(group & column.keys() - set(partial))):
             return Violation(
                 axis,
-                [first, terms[0]],
                 "{call} adds {1} to {0}, which is Partial on axis {axis}.",
                 _OWN_RANK + ", so {1} would be counted once for each rank.",
+                culprits=[first, terms[0]],
             )
     if groups and len(partial) > 1:
         return Violation(
             axis,
-            partial[:2],
             "{call} multiplies {0} by {1}, and both are Partial on axis {axis}.",
             _OWN_RANK + ", and the product of two sums is not the sum of the ranks' products.",
+            culprits=partial[:2],
         )
     return Violation(
         axis,
-        [first],
         "{call} needs finished values, but {0} is Partial on axis {axis}.",
         _OWN_RANK + ", and {op}(a) + {op}(b) is not {op}(a + b).",
+        culprits=[first],
     )
 
 
@@ -127,11 +127,11 @@ def written_on(
         if is_fixed or not (types.blank or (erased and is_loose)):
             raise Violation(
                 axis,
-                [at],
                 f"{{call}} writes a value that is {value.value} on axis {{axis}} to {{0}}, which "
                 f"is {before.value}.",
                 "Its views, and what is left of it, would be taken for what they are not.",
                 "Assign the result to a new name instead.",
+                culprits=[at],
             )
         return value
     if before is V or (value in EQUAL and not differentiable):
@@ -139,11 +139,11 @@ def written_on(
     if is_fixed:
         raise Violation(
             axis,
-            [at],
             f"{{call}} would turn {{0}}, which has a gradient, from {before.value} to "
             f"{value.value} on axis {{axis}}.",
             "Its replicas would drift apart." if value is V else "Its gradient would be scaled.",
             "Assign the result to a new name instead.",
+            culprits=[at],
         )
     return value
 
@@ -159,10 +159,10 @@ def require_unshared(
             if breaks or (theirs and before.on(axis) is not typ):
                 raise Violation(
                     axis,
-                    [at],
                     f"{{call}} would leave {{0}} {typ.value} on axis {{axis}}, but a cast shares "
                     f"its memory with a tensor that is {alias.by_axis[axis].value}.",
                     "The type of that tensor would no longer describe its data.",
                     "Write to a clone, or delete the other tensor first. A view at an index that "
                     "differs by rank is such a cast too: write with index_put or torch.where.",
+                    culprits=[at],
                 )

@@ -115,7 +115,7 @@ class Violation(Exception):
     """
 
     def __init__(
-        self, axis: Axis, culprits: Sequence[int], problem: str, why: str, remedy: str = ""
+        self, axis: Axis, problem: str, why: str, remedy: str = "", culprits: Sequence[int] = (0,)
     ) -> None:
         super().__init__(problem)
         self.axis = axis
@@ -131,18 +131,18 @@ class ShardOrderViolation(Violation):
 def untyped(axis: Axis, position: int) -> Violation:
     return Violation(
         axis,
-        [position],
         "{call} needs the type of {0} on axis {axis}, and it has none.",
         "Nothing in its data says whether the ranks hold copies, shards or terms of a sum.",
         'Declare it, as in assert_type({0}, {{{axis}: R}}), or use strict_mode="permissive".',
+        culprits=[position],
     )
 
 
 def severed(position: int) -> Violation:
     return Violation(
         None,
-        [position],
         "{call} differentiates {0}, which a collective has overwritten behind autograd's back.",
         "Backward would skip that collective, so the gradient would lack its reduction.",
         "Use the collectives of regent.spmd, out of place, or overwrite a clone.",
+        culprits=[position],
     )

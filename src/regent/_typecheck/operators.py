@@ -270,7 +270,6 @@ class _CallChecker:
             elif drawn and typ is V:
                 raise Violation(
                     axis,
-                    [0],
                     "{call} is Varying on axis {axis}, but draws from a generator shared along it.",
                     "Every rank would draw the same numbers for different elements.",
                     "Use a generator that is seeded by rank, and declare it V.",
@@ -326,7 +325,6 @@ class _CallChecker:
 def _unshared(axis: Axis, typ: AxisType) -> Violation:
     return Violation(
         axis,
-        [0],
         f"{{call}} has to be {typ.value} on axis {{axis}}, but its generator is not declared "
         "shared along it.",
         "Ranks that were seeded differently would draw different values.",

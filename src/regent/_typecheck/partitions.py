@@ -111,7 +111,6 @@ def settled(partition: Partition) -> Partition:
         if isinstance(entry, Strided) and any(size > 1 for _, size in entry.runs[:-1]):
             raise Violation(
                 entry.runs[-1][0][0],
-                [0],
                 "{call} puts a dimension sharded over {axis} behind another one.",
                 "The rank's elements are then no single shard of the result's dimension.",
                 "Keep the sharded dimension outermost, or apart. " + _LOCAL,
@@ -198,18 +197,18 @@ class ShardPropagator:
                 if axis in types.means and axis in self._sharded:
                     raise Violation(
                         axis,
-                        [at, self._sharded[axis]],
                         "{call} combines {0}, each rank's own mean over {axis}, with shards.",
                         "One process would use the mean of the full tensor.",
                         "Sum the means with all_reduce, and divide by the size of the axis.",
+                        culprits=[at, self._sharded[axis]],
                     )
                 if axis not in types.means and self._setup.strict:
                     raise Violation(
                         axis,
-                        [at],
                         "{call} needs to know which dimension of {0} is sharded over {axis}.",
                         "In global mode the ranks' values are shards of one tensor.",
                         "Declare it, as in assert_type({0}, {{{axis}: S(0)}}). " + _LOCAL,
+                        culprits=[at],
                     )
 
     def outputs(self, facts: Facts | None, types: AxisTypes) -> list[Typed]:
@@ -218,10 +217,10 @@ class ShardPropagator:
             for axis, at in self._sharded.items():
                 raise Violation(
                     axis,
-                    [at],
                     "{call} has no rule for {0}, which is sharded over {axis}.",
                     "Nothing says that it treats the shards as it would the full tensor.",
                     "For an operator of your own, use regent.register_rule. " + _LOCAL,
+                    culprits=[at],
                 )
             return [Typed(types)]
         by_label = self._by_label(facts)
@@ -257,10 +256,10 @@ class ShardPropagator:
                 if other != label:
                     raise Violation(
                         axis,
-                        [at, first],
                         "{call} needs {0} and {1} sharded alike, but {axis} shards a different "
                         "dimension of each.",
                         "Each rank would compute only its diagonal block of the result.",
+                        culprits=[at, first],
                     )
         return by_label
 
@@ -298,35 +297,35 @@ class ShardPropagator:
         if not facts.sums:
             raise Violation(
                 axis,
-                [self._sharded[axis]],
                 "{call} reduces a dimension of {0} that is sharded over {axis}.",
                 "Each rank would see only its own elements, and only a sum can be left pending.",
+                culprits=[self._sharded[axis]],
             )
         for at in sorted(facts.once):
             types = self._operands[at].types
             if types.on(axis) is not P and not types.blank:
                 raise Violation(
                     axis,
-                    [at],
                     "{call} leaves a sum pending over {axis}, and adds {0} to every term.",
                     "It would be counted once for each rank.",
                     "Add it after the sum is finished.",
+                    culprits=[at],
                 )
 
     def _not_a_sum(self, axis: Axis) -> Violation:
         partial = [at for at in self._read if self._operands[at].types.on(axis) is P]
         return Violation(
             axis,
-            [partial[0], self._sharded[axis]],
             "{call} adds {0}, which is Partial on axis {axis}, to a result sharded as {1} is.",
             "Each rank would add its own term alone.",
+            culprits=[partial[0], self._sharded[axis]],
         )
 
 
 def _needs_whole(axis: Axis, at: int, dim: int) -> Violation:
     problem = f"{{call}} needs dimension {dim} of {{0}} whole, but it is sharded over {{axis}}."
     why = "Running it on the shards would not give the shards of running it on full tensors."
-    return Violation(axis, [at], problem, why, _LOCAL)
+    return Violation(axis, problem, why, _LOCAL, culprits=[at])
 
 
 def _mismatch(first: int, wanted: Entry, second: int, found: Entry) -> Violation:
@@ -334,8 +333,8 @@ def _mismatch(first: int, wanted: Entry, second: int, found: Entry) -> Violation
     how = "is not" if missing else "has its axes in another order"
     return Violation(
         (missing or _axes(wanted) or _axes(found))[0],
-        [first, second],
         f"{{call}} pairs a dimension of {{0}} that is sharded over {{axis}} with one of {{1}} that "
         f"{how}.",
         "Elements would meet that do not belong together.",
+        culprits=[first, second],
     )

@@ -61,7 +61,6 @@ def reduced_types(
         if typ in EQUAL and reduction == "sum" and not types.blank:
             raise Violation(
                 axis,
-                [0],
                 f"{{call}} sums {{0}} over axis {{axis}}, where it is {typ.value}.",
                 "Every rank holds all of it already, so it would be counted once for each rank.",
             )
@@ -89,7 +88,6 @@ def sent_types(
         if axis not in sending and typ is P:
             raise Violation(
                 axis,
-                [0],
                 "{call} sends from only some ranks of axis {axis}, where {0} is Partial.",
                 "Each rank holds one term of a sum, and the others would be left out.",
             )
@@ -104,7 +102,6 @@ def sent_types(
 def _loses_gradient(axis: Axis) -> Violation:
     return Violation(
         axis,
-        [0],
         "{call} uses {0}, which is Invariant on axis {axis}, differently on each rank.",
         "Each rank would get only its own part of the gradient, and nothing would add them up.",
     )
@@ -113,7 +110,6 @@ def _loses_gradient(axis: Axis) -> Violation:
 def nonlinear_reduction(axis: Axis, reduction: str) -> Violation:
     return Violation(
         axis,
-        [0],
         f"{{call}} takes the {reduction} of {{0}}, which is Partial on axis {{axis}}.",
         "Each rank holds one term of a sum, and only the sum of the terms means anything.",
     )

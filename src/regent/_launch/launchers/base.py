@@ -26,8 +26,8 @@ class Launcher(abc.ABC):
     __module__ = "regent.launchers"
 
     def __init__(self, hosts: int | None = None) -> None:
-        if hosts is not None and as_integer(hosts, "hosts") < 1:
-            raise ValueError(f"hosts must be at least 1, got {hosts}")
+        if hosts is not None:
+            as_integer(hosts, "hosts", least=1)
         self.hosts = hosts
         self.key = keys.new_key()
 

@@ -49,7 +49,7 @@ from regent._tensor.tensor import (
     place_of,
     storage_of,
 )
-from regent._torch.custom_backward import around_node
+from regent._torch import around_node
 
 T = TypeVar("T")
 

@@ -51,8 +51,7 @@ class Schedule:
             raise ValueError(f"there is no schedule {name!r}, only {tuple(BY_NAME)}")
         stages = ranks if stages is None else stages
         for what, count in {"ranks": ranks, "microbatches": microbatches, "stages": stages}.items():
-            if as_integer(count, what) < 1:
-                raise ValueError(f"{what} must be at least 1, got {count}")
+            as_integer(count, what, least=1)
         if stages % ranks:
             raise ValueError(f"{stages} stages do not divide among {ranks} ranks")
         order = BY_NAME[name]

@@ -69,6 +69,7 @@ class Stages:
         names = {id(tensor): name for name, tensor in reversed(tensors.items())}
         distinct = {name: tensor for name, tensor in tensors.items() if names[id(tensor)] == name}
         homes = {id_: self._stage_of[name.rpartition(".")[0]] for id_, name in names.items()}
+        conversion.release_derived_weights(module)
         sources = initial_values(module, distinct, first)
         conversion.check_convertible(distinct.items())
         for stage, place in enumerate(self.places):

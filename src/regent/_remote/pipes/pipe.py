@@ -52,8 +52,7 @@ class Pipe(WithoutCoordinates):
         place = active_place()
         if place is None:
             raise ValueError("a pipe needs an active mesh. Make it under mesh.activate().")
-        if as_integer(max_messages, "max_messages") < 1:
-            raise ValueError(f"max_messages must be at least 1, got {max_messages}")
+        as_integer(max_messages, "max_messages", least=1)
         for name, placement in placements.items():
             axis_of(name, place.grid.names)
             if not (isinstance(placement, S) or placement in (R, I)):

@@ -120,7 +120,6 @@ def _result(
     if is_checked and axes and setup.needs_grad(operand) and not has_backward:
         raise Violation(
             axes[0],
-            [0],
             "{call} of torch.distributed has no backward, and {0} needs a gradient.",
             "The gradient would lack its reduction over {axis}.",
             f"Use spmd.{form.function}, or detach it.",
@@ -132,7 +131,6 @@ def _result(
         if operand.types.on(axis) is V and not operand.types.blank:
             raise Violation(
                 axis,
-                [0],
                 "{call} expects {0} to be Partial on axis {axis}, not Varying.",
                 "Nothing says that the ranks' values are terms of one sum.",
                 "If they are, say so: assert_type({0}, {{{axis}: P}}).",
@@ -158,9 +156,9 @@ def _as_one(form: Conversion, sources: Sequence[Tensor], results: Sequence[Typed
             if any((other.types.on(axis) is P) != (typ is P) for other in results):
                 violation = Violation(
                     axis,
-                    [at],
                     "{call} takes a list of which only some are Partial on axis {axis}.",
                     "Terms of a sum and finished values would arrive in one tensor.",
+                    culprits=[at],
                 )
                 raise type_errors.error(violation, form.function, sources)
     return Typed(types)
@@ -179,7 +177,6 @@ def _filled(form: Conversion, buffer: Tensor, result: Typed, axes: Sequence[Axis
             if axis in axes and form.dst is R and types.on(axis) not in (*EQUAL, None):
                 raise Violation(
                     axis,
-                    [0],
                     "{call} gives every rank the same, so {0} has to be R or I on axis {axis}.",
                     "Its type would say that the ranks hold different values.",
                     "Gather into a new buffer, or retype this one with mutate_type.",

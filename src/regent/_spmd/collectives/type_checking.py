@@ -120,7 +120,6 @@ def _require_untruncated(
         if pending and (truncates or dtype == torch.bool != source):
             raise Violation(
                 pending[0],
-                [0],
                 f"{{call}} casts {{0}} to {dtype} while a sum is pending on axis {{axis}}.",
                 "Each rank would round its own term, and those do not add up to the rounded sum.",
                 "Cast it after the sum is finished.",
@@ -162,7 +161,6 @@ def overwritten(adapter: TensorAdapter, x: Tensor, operand: Operand, typed: Type
     if retyped and not operand.covers and not before.blank:
         raise Violation(
             retyped[0],
-            [0],
             "{call} would retype a part of a larger tensor on axis {axis}, and not the rest.",
             "A tensor and its views have one type, and it would be wrong for one of them.",
             "Reduce the whole tensor, or reduce out of place.",

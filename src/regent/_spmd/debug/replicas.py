@@ -26,7 +26,6 @@ def check(tensor: Tensor, op: str) -> None:
         if group.is_real and _disagree(tensor, group):
             violation = Violation(
                 axis,
-                [0],
                 f"{op} gives {{0}} the type {types.by_axis[axis].value} on axis {{axis}}, but the "
                 "ranks hold different values.",
                 "A declaration is false, or a number that depends on the rank went into it.",

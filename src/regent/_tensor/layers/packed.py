@@ -21,9 +21,10 @@ from regent._ir.layout import Factor, Sharding, join
 from regent._session import captures
 from regent._spmd.adapters import SelfTypedFunction
 from regent._tensor.layers.rows import on_controller, scatter_partial, sharding_axes
+from regent._tensor.pending import defer, ready
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.redistribution import allocate, assign
-from regent._tensor.tensor import WrapperTensor, defer, place_of, ready
+from regent._tensor.tensor import WrapperTensor, place_of
 from regent._torch import Op
 from regent._torch.device import is_on_gpu
 

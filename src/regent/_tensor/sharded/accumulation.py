@@ -37,9 +37,8 @@ class Accumulation:
         A ``.grad`` that is reduced already stays so, or it would be needed twice over.
         """
         if leaf.grad is None:
-            if not sharding.partial or sharding.without_partial() != sharding_in(
-                place_of(leaf), goal
-            ):
+            wanted = sharding_in(place_of(leaf), goal)
+            if not sharding.partial or sharding.without_partial() != wanted:
                 return False
             if id(leaf) not in self._open and not self.is_last:
                 hook = leaf.register_post_accumulate_grad_hook(self._added)

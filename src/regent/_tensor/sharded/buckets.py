@@ -19,6 +19,7 @@ from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
 from regent._sharding.redistribution import COLLECTIVES, Move
 from regent._sharding.templates import FinishTemplate, StartTemplate
+from regent._tensor.pending import defer, ready, settle
 from regent._tensor.places import Place
 from regent._tensor.plans import OpPlan, cached
 from regent._tensor.sharded import explain
@@ -32,10 +33,7 @@ from regent._tensor.sharded.redistribution import (
 from regent._tensor.tensor import (
     TensorRef,
     WrapperTensor,
-    defer,
     place_of,
-    ready,
-    settle,
     sharding_in,
     sharding_of,
     state_of,

@@ -14,11 +14,12 @@ from regent._ir.layout import Sharding
 from regent._ir.schemas import Args, Kwargs, NamedArgs, Schema, substitute
 from regent._ir.specs import Spec
 from regent._tensor.activation import Activation
+from regent._tensor.pending import settle
 from regent._tensor.plans import assemble
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.redistributed_views import redistributed_view
 from regent._tensor.sharded.redistribution import assign, moved
-from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, settle
+from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of
 from regent._torch import tree_leaves, tree_map_only
 
 #: The operators whose decompositions are running, so that none is decomposed inside its own.

@@ -22,20 +22,12 @@ from regent._ir.writes import schema_of
 from regent._protocol.effects import Effects
 from regent._protocol.messages import ResizeStorage
 from regent._tensor.dispatch import run
+from regent._tensor.pending import expire, settle
 from regent._tensor.sharded.buckets import Bucket, kind_of
 from regent._tensor.sharded.redistributed_views import RedistributedView
 from regent._tensor.sharded.redistribution import allocate, moved, moves_between, whole_storage
 from regent._tensor.sharded.storage_axes import OnShards, unsplit
-from regent._tensor.tensor import (
-    StorageMeta,
-    WrapperTensor,
-    expire,
-    place_of,
-    settle,
-    sharding_of,
-    state_of,
-    wrap,
-)
+from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, sharding_of, state_of, wrap
 from regent._tensor.uninitialised import is_unfilled
 from regent._torch import in_backward
 

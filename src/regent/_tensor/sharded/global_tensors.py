@@ -31,6 +31,7 @@ from regent._tensor import streams
 from regent._tensor.borrows import crossings
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
+from regent._tensor.pending import settle
 from regent._tensor.places import Place, new_id
 from regent._tensor.plans import OpPlan, cached
 from regent._tensor.sharded.accumulation import gradient_to_accumulate
@@ -43,7 +44,6 @@ from regent._tensor.tensor import (
     is_global,
     needs_grad,
     place_of,
-    settle,
     sharding_of,
     state_of,
     wrap,
@@ -100,7 +100,7 @@ def track_leaf(leaf: WrapperTensor) -> None:
 
 
 def script_hook_ids(leaf: WrapperTensor) -> set[int]:
-    own = {ref.id for ref in vars(leaf).get("_placer", ())}
+    own = {handle.id for handle in vars(leaf).get("_placer", ())}
     return _torch.gradient_hook_ids(leaf) - own
 
 

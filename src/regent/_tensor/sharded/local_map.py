@@ -87,7 +87,7 @@ def _types_as_shards(operand: Operand, placements: Placements, needs_grad: bool)
             problem = f"It is sharded on dimension {shards[axis]}."
         if problem:
             said = f"{{op}} is told {axis}={placement}, but {{0}} is {kind.value} on axis {{axis}}."
-            raise Violation(axis, [0], said, problem)
+            raise Violation(axis, said, problem)
     equal = [axis for axis in types.loose if local_type(placements.get(str(axis), R)) in EQUAL]
     return types.declare(dict.fromkeys(equal, R))
 

@@ -27,13 +27,14 @@ from regent._spmd.error_messages import line
 from regent._tensor import streams
 from regent._tensor.checks import check_call
 from regent._tensor.local_aliases import LocalView, ReadOnlyAlias
+from regent._tensor.pending import settle
 from regent._tensor.places import Place, State
 from regent._tensor.plans import OpPlan, cached
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.global_tensors import as_global, redistributed, require_global
 from regent._tensor.sharded.redistribution import copy_spec, moves_between, traffic_of
 from regent._tensor.spmd_adapter import REMOTE
-from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, rebind, settle, sharding_of
+from regent._tensor.tensor import WrapperTensor, needs_grad, place_of, rebind, sharding_of
 from regent._tensor.uploads import upload
 from regent._typecheck.operands import Partition, Typed, partition_of
 

@@ -16,17 +16,10 @@ import torch
 from regent import _torch
 from regent._ir.specs import CPU, Spec
 from regent._tensor.activation import Activation
+from regent._tensor.pending import defer, outdate, ready
 from regent._tensor.sharded.redistributed_views import locate
 from regent._tensor.sharded.redistribution import assign, moved, whole_storage
-from regent._tensor.tensor import (
-    StorageLink,
-    StorageMeta,
-    WrapperTensor,
-    defer,
-    outdate,
-    ready,
-    sharding_of,
-)
+from regent._tensor.tensor import StorageLink, StorageMeta, WrapperTensor, sharding_of
 
 
 class Region(NamedTuple):

@@ -13,13 +13,13 @@ from regent._common.locking import exclusive
 from regent._ir.layout import Sharding
 from regent._ir.specs import Spec
 from regent._session import captures
+from regent._tensor.pending import ready
 from regent._tensor.sharded.redistribution import assign, moved, whole_storage
 from regent._tensor.tensor import (
     StorageLink,
     StorageMeta,
     TensorRef,
     WrapperTensor,
-    ready,
     sharding_of,
     state_of,
     wrap,

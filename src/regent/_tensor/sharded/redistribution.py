@@ -14,11 +14,12 @@ from regent._sharding.redistribution import COLLECTIVES, Move, cheapest
 from regent._sharding.templates import AllocateTemplate, MoveTemplate
 from regent._tensor import streams
 from regent._tensor.checks import check_call
+from regent._tensor.pending import settle
 from regent._tensor.places import Place
 from regent._tensor.plans import OpPlan, cached
 from regent._tensor.sharded import explain
 from regent._tensor.sharded.explain import Traffic
-from regent._tensor.tensor import WrapperTensor, place_of, settle, sharding_in
+from regent._tensor.tensor import WrapperTensor, place_of, sharding_in
 
 
 def costs_for(spec: Spec, place: Place) -> Costs:

@@ -40,8 +40,8 @@ class Resources:
     options: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.gpus is not None and as_integer(self.gpus, "gpus") < 0:
-            raise ValueError(f"gpus must be at least 0, got {self.gpus}")
+        if self.gpus is not None:
+            as_integer(self.gpus, "gpus", least=0)
         if isinstance(self.options, str):
             raise TypeError(f"options must be a list, as in [{self.options!r}]")
         self.options = tuple(self.options)

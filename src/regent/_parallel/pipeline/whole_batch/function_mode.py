@@ -37,7 +37,7 @@ from regent._parallel.pipeline.whole_batch.number_reads import caller
 from regent._parallel.pipeline.whole_batch.sizes import whole_of
 from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker
 from regent._tensor.tensor import is_global
-from regent._torch.custom_backward import around_node
+from regent._torch import around_node
 
 T = TypeVar("T")
 _MEASURES = {"shape", "size", "numel", "nelement", "__len__"}

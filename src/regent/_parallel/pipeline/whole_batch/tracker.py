@@ -34,7 +34,7 @@ from regent._parallel.pipeline.whole_batch.sizes import sized
 from regent._tensor.places import Place
 from regent._tensor.sharded.global_tensors import redistributed
 from regent._tensor.tensor import WrapperTensor, place_of, spec_of
-from regent._torch.custom_backward import saved_tensor_hooks
+from regent._torch import saved_tensor_hooks
 
 T = TypeVar("T")
 _LABEL_LOSSES: dict[object, inspect.Signature] = {
