@@ -82,7 +82,7 @@ def one_step(example, unsharded, intercept):
         return lambda x, axis, **given: intercept(sys._getframe(1).f_lineno, name, x, axis, given)
 
     public = {name: getattr(spmd, name) for name in dir(spmd)}
-    scope = example["piece"].__globals__
+    scope = example["shard_of"].__globals__
     scope["spmd"] = types.SimpleNamespace(**public | {n: watched(n) for n in COLLECTIVES})
     whole, _, batch = unsharded
     with spmd.typecheck(local=False):
@@ -109,7 +109,7 @@ def mutated(mutation, named=lambda axis: axis):
 def load():
     """A copy of the example, to patch. One block has all of its call sites."""
     example = runpy.run_path(EXAMPLE)
-    example["piece"].__globals__["LAYERS"] = 1
+    example["shard_of"].__globals__["LAYERS"] = 1
     return example
 
 

@@ -10,8 +10,8 @@ from regent._actors.process_groups import init_process_group
 from regent._autoplan.plan import Plan
 from regent._autoplan.search import plan
 from regent._checkpoint.weights import load_weights
+from regent._ir.axis_types import I, P, R, V
 from regent._ir.opaque import OpaqueRef
-from regent._ir.types import I, P, R, V
 from regent._parallel.clipping import clip_grad_norm_
 from regent._parallel.deferred.context import deferred_init
 from regent._parallel.parallelize import parallelize

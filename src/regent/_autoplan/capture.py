@@ -18,10 +18,10 @@ from regent._autoplan.layers import possible_splits, units
 from regent._autoplan.plan import Plan
 from regent._autoplan.step import CapturedStep, Home, StepNode, StepStorage, Tensor
 from regent._autoplan.trial import PlanningJob, SimulatedStep
+from regent._ir.axis_types import R
 from regent._ir.inference import Slot
 from regent._ir.specs import Spec
 from regent._ir.templates import Hole, OpTemplate, Template
-from regent._ir.types import R
 from regent._ir.writes import schema_of
 from regent._parallel.fsdp import outermost_layers
 from regent._parallel.plan_reading import named_tensors, resolve

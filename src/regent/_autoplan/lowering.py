@@ -11,7 +11,7 @@ from regent._autoplan.plan import Plan
 from regent._autoplan.program import Chosen, Programs
 from regent._autoplan.step import Tensor
 from regent._autoplan.trial import PlanningJob
-from regent._ir.types import P, R
+from regent._ir.axis_types import P, R
 from regent._parallel.plan_reading import is_match, named_tensors
 from regent._sharding.placements import Placement, S
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regent._common.grid import Dims, as_names
-from regent._ir.types import I, P, R
+from regent._ir.axis_types import I, P, R
 from regent._sharding.placements import Placement, Placements, S, nearest
 
 FORMAT = 1

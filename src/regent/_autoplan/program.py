@@ -13,9 +13,9 @@ from regent._autoplan import solver
 from regent._autoplan.step import CapturedStep, StepNode, StepStorage, Tensor
 from regent._common.grid import Grid
 from regent._ir import layout
+from regent._ir.axis_types import R
 from regent._ir.layout import DimSharding, Sharding
 from regent._ir.specs import Spec
-from regent._ir.types import R
 from regent._sharding.costs import Costs
 from regent._sharding.placements import Placement, S, place, placements_of
 from regent._sharding.redistribution import estimate

@@ -17,7 +17,7 @@ from regent._checkpoint.saving import Stateful, is_stateful, refuse_nested_objec
 from regent._checkpoint.shard_loading import TensorLoad, load_shards, memory_of, tie_problems
 from regent._checkpoint.trees import Tree
 from regent._checkpoint.workers import workers_of
-from regent._ir.types import View
+from regent._ir.axis_types import View
 from regent._parallel.deferred.tensor import has_memory
 from regent._sharding.placements import nearest
 from regent._tensor.checks import check_call

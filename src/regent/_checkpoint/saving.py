@@ -16,9 +16,9 @@ from regent._checkpoint.shard_loading import memory_of
 from regent._checkpoint.workers import WorkerRef, workers_of
 from regent._common.boxes import Box, blocks
 from regent._common.future import Future
+from regent._ir.axis_types import P, V, View
 from regent._ir.calls import LocalMesh
 from regent._ir.layout import Sharding
-from regent._ir.types import P, V, View
 from regent._launch.engine import engine_of
 from regent._rpc import payload
 from regent._tensor.checks import check_call

@@ -11,9 +11,9 @@ import torch
 from regent._checkpoint import chunks
 from regent._checkpoint.chunks import TensorSource
 from regent._common.boxes import whole_runs
+from regent._ir.axis_types import View
 from regent._ir.calls import LocalMesh
 from regent._ir.layout import Point, Sharding
-from regent._ir.types import View
 from regent._launch.engine import engine_of
 from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh

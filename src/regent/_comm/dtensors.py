@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from regent import _torch
 from regent._common.grid import Grid, format_coords
+from regent._ir.axis_types import P, R
 from regent._ir.layout import Sharding
-from regent._ir.types import P, R
 from regent._rpc import payload
 from regent._sharding.placements import Placement, S, place, placements_of, show
 

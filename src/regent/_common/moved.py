@@ -13,7 +13,7 @@ from types import ModuleType
 
 #: By the module in which a released version had them: each class's name then, and its path now.
 _MOVED = {
-    "_rules.types": {"AxisType": "_ir.types:AxisType"},
+    "_rules.types": {"AxisType": "_ir.axis_types:AxisType"},
     "_tensor.draws": {"Salts": "_tensor.rng:RankSeeds"},
     "_tensor.random": {"State": "_remote.random:RandomState"},
     "_tools.planning.plan": {"Predicted": "_autoplan.plan:Predicted"},

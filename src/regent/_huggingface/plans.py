@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from regent._ir.types import R
+from regent._ir.axis_types import R
 from regent._sharding.placements import Placement, S
 
 _Plan = dict[str, dict[str, Placement]]

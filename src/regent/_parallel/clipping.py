@@ -15,11 +15,11 @@ import torch
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from regent._common.errors import SpmdTypeError
+from regent._ir.axis_types import P, V, View
 from regent._ir.calls import LocalMesh, Signature
 from regent._ir.layout import Sharding
 from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
-from regent._ir.types import P, V, View
 from regent._tensor.activation import Activation
 from regent._tensor.function_calls import ONE_TENSOR, Request
 from regent._tensor.mesh import Mesh

@@ -15,8 +15,8 @@ from torch import nn
 from regent import _torch
 from regent._common.grid import Dims, as_names
 from regent._common.locking import exclusive
+from regent._ir.axis_types import View
 from regent._ir.layout import Sharding
-from regent._ir.types import View
 from regent._launch.engine import engine_of
 from regent._parallel.boundaries import remove_boundaries
 from regent._parallel.conversion import convert, release_derived_weights

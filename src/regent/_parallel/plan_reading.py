@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from regent._common.grid import Dims, as_names
+from regent._ir.axis_types import P
 from regent._ir.layout import Sharding
-from regent._ir.types import P
 from regent._parallel.boundaries import Boundary
 from regent._sharding import placements as placing
 from regent._sharding.placements import Placement, Placements, S

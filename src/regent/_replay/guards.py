@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from regent import _torch
-from regent._ir.types import P, V, View
+from regent._ir.axis_types import P, V, View
 from regent._replay.recorder import Recorder
 from regent._tensor.pending import note_write, settle
 from regent._tensor.places import State

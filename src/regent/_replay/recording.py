@@ -11,8 +11,8 @@ import torch
 from regent._common.call_sites import Site, call_site
 from regent._common.future import Future
 from regent._common.locking import exclusive
+from regent._ir.axis_types import View
 from regent._ir.specs import Spec
-from regent._ir.types import View
 from regent._protocol import messages
 from regent._protocol.messages import ReplayOptions
 from regent._replay import passes

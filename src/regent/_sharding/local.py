@@ -11,8 +11,8 @@ from regent._ir import layout
 from regent._ir.layout import MeshShape, Point, Sharding
 from regent._ir.schemas import Kwargs, NamedArgs, Schema
 from regent._ir.specs import Spec
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Factors
-from regent._sharding.shard import Shard
 from regent._sharding.strategy import Strategy
 from regent._torch import tree_leaves
 

@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 from regent._common.grid import as_integer
 from regent._ir import layout
+from regent._ir.axis_types import AxisType, I, P, R
 from regent._ir.layout import DimSharding, Factor, Sharding
-from regent._ir.types import AxisType, I, P, R
 
 
 @dataclass(frozen=True)

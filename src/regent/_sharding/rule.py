@@ -16,7 +16,7 @@ import torch
 
 from regent._ir.schemas import Kwargs, NamedArgs, Schema, functional_name, instances
 from regent._ir.specs import Spec
-from regent._sharding.shard import Shard
+from regent._sharding.rank_context import Shard
 from regent._torch import Op
 
 

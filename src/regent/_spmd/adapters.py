@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from regent import _torch
+from regent._ir.axis_types import Axis, AxisTypes
 from regent._ir.specs import Spec
-from regent._ir.types import Axis, AxisTypes
 from regent._spmd import axis_groups, plain_types
 from regent._spmd.axis_groups import AxisGroup, axes_in, normalize_axis
 from regent._spmd.context import checker, enforcing

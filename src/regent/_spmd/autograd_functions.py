@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from regent import _torch
+from regent._ir.axis_types import EQUAL, UNTYPED, P
 from regent._ir.schemas import Args, Kwargs
-from regent._ir.types import EQUAL, UNTYPED, P
 from regent._spmd import adapters, gradient_types, registry, rules, type_annotations, type_errors
 from regent._spmd.adapters import SelfTypedFunction, TensorAdapter, adapter_of, tensors_in
 from regent._spmd.checker import c10d_ops, dtensor

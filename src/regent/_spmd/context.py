@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed import ProcessGroup
 
-from regent._ir.types import CONSTANT, Axis, AxisTypes
+from regent._ir.axis_types import CONSTANT, Axis, AxisTypes
 from regent._torch import in_backward
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.operands import CheckMode

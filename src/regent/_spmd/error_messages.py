@@ -21,7 +21,7 @@ from torch import Tensor
 from regent import _torch
 from regent._common.call_sites import Site, full_site, user_frame
 from regent._common.errors import RedistributeError, SpmdTypeError
-from regent._ir.types import Axis
+from regent._ir.axis_types import Axis
 from regent._sharding.placements import S
 from regent._spmd.context import checker
 from regent._spmd.metadata import SharedTypes

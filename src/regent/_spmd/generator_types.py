@@ -9,7 +9,7 @@ import torch
 from regent import _torch
 from regent._common.errors import SpmdTypeError
 from regent._common.gpus import ACCELERATOR
-from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R
+from regent._ir.axis_types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R
 from regent._torch.device import device_module
 
 #: A generator has neither attributes nor weak references, so a declared one is kept alive.

@@ -19,7 +19,7 @@ from regent import _torch
 from regent._common.autograd_graphs import leaves_behind
 from regent._common.call_sites import Site, call_site, user_line
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import CONSTANT, EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
+from regent._ir.axis_types import CONSTANT, EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._spmd import type_errors
 from regent._spmd.adapters import adapter_of, is_typed, operand_of, typed_of
 from regent._spmd.context import checker, enforcing, unchecked

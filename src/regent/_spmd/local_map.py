@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import AxisType
+from regent._ir.axis_types import AxisType
 from regent._spmd import type_annotations
 from regent._spmd.adapters import is_remote, tensors_in
 from regent._spmd.context import checker, enforcing, override

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from regent._common.call_sites import Site, call_site
-from regent._ir.types import Axis, AxisTypes
+from regent._ir.axis_types import Axis, AxisTypes
 from regent._typecheck.operands import Partition
 
 #: For each axis, the line where its type arose, and what that line did.

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from regent import _torch
+from regent._ir.axis_types import UNTYPED, AxisTypes
 from regent._ir.specs import overlap, span
-from regent._ir.types import UNTYPED, AxisTypes
 from regent._spmd.metadata import Origins
 from regent._typecheck.operands import Partition
 

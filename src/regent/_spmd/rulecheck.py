@@ -23,9 +23,9 @@ from torch import Tensor
 from regent import _torch
 from regent._common.errors import RegentError, SpmdTypeError
 from regent._common.grid import Grid
+from regent._ir.axis_types import EQUAL, Axis, I, P, R, V
 from regent._ir.schemas import Args
 from regent._ir.specs import contiguous_strides
-from regent._ir.types import EQUAL, Axis, I, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import autograd_functions, type_annotations
 from regent._spmd.adapters import PLAIN, tensors_in

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
+from regent._ir.axis_types import UNTYPED, AxisTypes, P, V
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import UNTYPED, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import type_annotations, type_errors
 from regent._spmd.adapters import adapter_of, operand_of

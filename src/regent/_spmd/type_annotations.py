@@ -13,7 +13,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, V
+from regent._ir.axis_types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import generator_types, type_errors
 from regent._spmd.adapters import TensorAdapter, adapter_of, is_remote, operand_of

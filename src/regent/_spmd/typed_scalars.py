@@ -14,7 +14,7 @@ from torch import Tensor
 
 from regent._common.call_sites import full_site
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, P, V, widest
+from regent._ir.axis_types import EQUAL, Axis, AxisType, AxisTypes, P, V, widest
 from regent._spmd import type_errors
 from regent._spmd.adapters import adapter_of, operand_of
 from regent._spmd.axis_groups import normalize_axis

@@ -15,8 +15,8 @@ from regent._comm.dtensors import dtensor_placements
 from regent._common.errors import WrongMeshError
 from regent._common.future import Future
 from regent._common.grid import Grid
+from regent._ir.axis_types import View
 from regent._ir.calls import LocalMesh
-from regent._ir.types import View
 from regent._rpc import payload
 from regent._session import captures
 from regent._session.supervisor import ProcessSupervisor

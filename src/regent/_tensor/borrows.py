@@ -15,7 +15,7 @@ import torch
 
 from regent._common.call_sites import Site, call_site, full_site, user_line, warn_at
 from regent._common.errors import RequiresGradError
-from regent._ir.types import View
+from regent._ir.axis_types import View
 from regent._protocol.effects import Effects, Entry
 from regent._protocol.messages import Collect, Drop, Post
 from regent._session import captures

@@ -22,7 +22,7 @@ from regent._common.errors import (
     WrongViewError,
 )
 from regent._common.gpus import ACCELERATOR
-from regent._ir.types import View
+from regent._ir.axis_types import View
 from regent._tensor import streams
 from regent._tensor.pending import settle
 from regent._tensor.places import Access, Place

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from regent._common.locking import exclusive
+from regent._ir.axis_types import R, V, View
 from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
 from regent._ir.templates import CoordinateTemplate, ReduceTemplate
-from regent._ir.types import R, V, View
 from regent._spmd.metadata import Provenance
 from regent._tensor import streams
 from regent._tensor.checks import check_call

@@ -12,10 +12,10 @@ import torch
 from regent._common.errors import PlainTensorError
 from regent._common.grid import Dims, Grid, mask_of
 from regent._common.locking import exclusive
+from regent._ir.axis_types import AxisTypes, P, R, V, View
 from regent._ir.outputs import fresh
 from regent._ir.schemas import Args, Kwargs
 from regent._ir.templates import TransferTemplate
-from regent._ir.types import AxisTypes, P, R, V, View
 from regent._spmd import type_errors
 from regent._spmd.adapters import SelfTypedFunction, tensors_in
 from regent._spmd.collectives.type_checking import copy_back, overwritten

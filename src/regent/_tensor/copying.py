@@ -14,9 +14,9 @@ import torch
 
 from regent import _torch
 from regent._common.locking import exclusive
+from regent._ir.axis_types import View
 from regent._ir.outputs import Output
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import View
 from regent._sharding.templates import AliasTemplate
 from regent._tensor import reads
 from regent._tensor.checks import check_call

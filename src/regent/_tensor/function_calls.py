@@ -16,12 +16,12 @@ from regent._common.gpus import DEVICE_TYPES
 from regent._common.grid import Grid, format_coords, mask_of
 from regent._common.limits import check_message_size
 from regent._common.locking import exclusive
+from regent._ir.axis_types import View
 from regent._ir.calls import Settings, Signature
 from regent._ir.opaque import OpaqueRef
 from regent._ir.outputs import Output
 from regent._ir.schemas import Kwargs
 from regent._ir.specs import GPU, Spec
-from regent._ir.types import View
 from regent._protocol import messages
 from regent._protocol.effects import Cause, Effects
 from regent._rpc import payload

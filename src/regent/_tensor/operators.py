@@ -20,8 +20,8 @@ from regent._tensor.activation import MeshMode, active_place, in_global_view, is
 from regent._tensor.checks import check_call
 from regent._tensor.dispatch import as_strided, resize, run
 from regent._tensor.layers import bags, nested, packed, recurrent, rows, sparse
+from regent._tensor.output_types import replaces
 from regent._tensor.places import Place
-from regent._tensor.result_states import replaces
 from regent._tensor.tensor import WrapperTensor, place_of, rebind, wrap
 from regent._tensor.uploads import upload
 from regent._torch import Op, patches

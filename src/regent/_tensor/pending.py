@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 
 from regent._common.locking import exclusive
-from regent._ir.types import EQUAL, View, widest
+from regent._ir.axis_types import EQUAL, View, widest
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._tensor.tensor import Prepare, StorageMeta, TensorRef, WrapperTensor

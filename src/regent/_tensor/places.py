@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 from regent._common.call_sites import Site
 from regent._common.grid import Grid, mask_of
-from regent._ir.types import Axis, AxisType, AxisTypes, R, V, View, widest
+from regent._ir.axis_types import Axis, AxisType, AxisTypes, R, V, View, widest
 from regent._session.routes import HOUSEKEEPING, Route
 from regent._session.session import Session
 from regent._session.worker_groups import WorkerGroup
@@ -59,7 +59,7 @@ class Access(enum.Enum):
 
 
 #: True if a storage holds one element, whose value the controller keeps up to date. "lazily" if
-#: the controller can work its value out until it is written: see `derivations`.
+#: the controller can work its value out until it is written: see `known_values`.
 Known: TypeAlias = bool | Literal["lazily"]
 
 

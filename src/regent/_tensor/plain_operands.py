@@ -17,8 +17,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regent import _torch
+from regent._ir.axis_types import View
 from regent._ir.schemas import Args, Kwargs, Schema, substitute
-from regent._ir.types import View
 from regent._tensor import reads
 from regent._tensor.checks import check_call, is_parameter
 from regent._tensor.places import Place

@@ -10,12 +10,12 @@ import cloudpickle
 import torch
 
 from regent import _torch
+from regent._ir.axis_types import View
 from regent._ir.inference import Prediction, Slot, predict
 from regent._ir.outputs import Output
 from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import CPU, GPU, Spec
 from regent._ir.templates import Hole, OpTemplate, Seeding
-from regent._ir.types import View
 from regent._rpc import payload
 from regent._sharding.local import ShardedCall
 from regent._sharding.templates import ShardedOpTemplate
@@ -23,9 +23,9 @@ from regent._spmd.adapters import Provenance
 from regent._tensor import rng
 from regent._tensor.activation import in_global_view, is_implicit
 from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.output_types import ResultStates, type_per_rank
 from regent._tensor.places import Known, Place, State
 from regent._tensor.plans import OpPlan
-from regent._tensor.result_states import ResultStates, type_per_rank
 from regent._tensor.sharded.fallbacks import Fallback
 from regent._tensor.sharded.pending_sums import guarded
 from regent._tensor.sharded.planner import GlobalCall

@@ -17,8 +17,8 @@ from regent._common.errors import RankMismatchError
 from regent._common.future import Future
 from regent._common.grid import Grid, format_coords, mask_of
 from regent._common.limits import check_message_size
+from regent._ir.axis_types import P, V, View
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import P, V, View
 from regent._protocol.effects import Cause, Effects
 from regent._protocol.messages import Command
 from regent._rpc import payload

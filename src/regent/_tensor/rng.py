@@ -11,9 +11,9 @@ import torch
 from torch.utils.module_tracker import ModuleTracker
 
 from regent import _torch
+from regent._ir.axis_types import V
 from regent._ir.specs import CPU
 from regent._ir.templates import Seeding
-from regent._ir.types import V
 from regent._session import captures
 from regent._session.session import Session
 from regent._tensor.places import Place, State

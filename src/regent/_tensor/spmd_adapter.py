@@ -11,7 +11,7 @@ from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
 from regent._common.locking import exclusive
-from regent._ir.types import Axis, AxisTypes, View
+from regent._ir.axis_types import Axis, AxisTypes, View
 from regent._ir.writes import schema_of
 from regent._sharding.placements import axis_of
 from regent._spmd.adapters import SelfTypedFunction, TensorAdapter

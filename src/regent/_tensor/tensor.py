@@ -21,10 +21,10 @@ import torch
 
 from regent import _torch
 from regent._common.call_sites import Site
+from regent._ir.axis_types import AxisTypes, View
 from regent._ir.layout import Sharding
 from regent._ir.outputs import Output
 from regent._ir.specs import CPU, GPU, Spec, overlap
-from regent._ir.types import AxisTypes, View
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._session.routes import FREE

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from regent._ir.types import Axis
+from regent._ir.axis_types import Axis
 from regent._sharding.placements import Placement
 from regent._typecheck.conversions import local_type
 from regent._typecheck.operands import Typed, Violation, partition_of

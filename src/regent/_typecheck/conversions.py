@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
+from regent._ir.axis_types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._typecheck.operands import (
     CheckMode,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from regent._ir.types import EQUAL, Axis, I, P, R, V
+from regent._ir.axis_types import EQUAL, Axis, I, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._typecheck import conversions
 from regent._typecheck.conversions import COMMUNICATES, SCATTER, SUM, Conversion

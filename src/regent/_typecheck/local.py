@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from regent._ir.types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
+from regent._ir.axis_types import EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._typecheck.facts import Facts, LazyFacts
 from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, untyped
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from regent._ir.axis_types import Axis, AxisTypes, V
 from regent._ir.specs import Spec
-from regent._ir.types import Axis, AxisTypes, V
 
 #: For each dimension, the axes that shard it, outermost first. None if nothing is known.
 #: Inside a composite operator an entry can also be `partitions.Strided` or `partitions.FREE`.

@@ -8,9 +8,20 @@ from typing import NamedTuple
 
 import torch
 
+from regent._ir.axis_types import (
+    CONSTANT,
+    EQUAL,
+    UNTYPED,
+    Axis,
+    AxisType,
+    AxisTypes,
+    P,
+    R,
+    V,
+    widest,
+)
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import CONSTANT, EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R, V, widest
 from regent._typecheck import local
 from regent._typecheck.facts import Facts, LazyFacts, look_up
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed

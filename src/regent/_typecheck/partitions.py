@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import TypeAlias
 
-from regent._ir.types import Axis, AxisTypes, P, V
+from regent._ir.axis_types import Axis, AxisTypes, P, V
 from regent._sharding.rule import DimFactor
 from regent._sharding.strategy import Parts
 from regent._typecheck.facts import Facts

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from regent._ir.axis_types import EQUAL, Axis, AxisTypes, I, P, R, V
 from regent._ir.specs import Spec
-from regent._ir.types import EQUAL, Axis, AxisTypes, I, P, R, V
 from regent._typecheck.operands import Violation, is_inexact
 
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "stack")

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from regent import _torch
-from regent._ir.types import View
+from regent._ir.axis_types import View
 from regent._tensor.tensor import WrapperTensor, needs_grad, state_of
 
 

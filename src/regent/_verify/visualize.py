@@ -19,8 +19,8 @@ import torch
 
 from regent._common.grid import Grid
 from regent._ir import layout
+from regent._ir.axis_types import P, V, View
 from regent._ir.layout import DimSharding, MeshShape, Sharding
-from regent._ir.types import P, V, View
 from regent._sharding import placements
 from regent._tensor.tensor import WrapperTensor, place_of, sharding_of, state_of
 

@@ -4,12 +4,12 @@
 import regent.spmd.checker as checker
 import regent.spmd.rules as rules
 from regent._common.errors import RedistributeError, SpmdTypeError
-from regent._ir.types import AxisType as PerMeshAxisLocalSpmdType
-from regent._ir.types import I, P, R, V
-from regent._ir.types import I as Invariant
-from regent._ir.types import P as Partial
-from regent._ir.types import R as Replicate
-from regent._ir.types import V as Varying
+from regent._ir.axis_types import AxisType as PerMeshAxisLocalSpmdType
+from regent._ir.axis_types import I, P, R, V
+from regent._ir.axis_types import I as Invariant
+from regent._ir.axis_types import P as Partial
+from regent._ir.axis_types import R as Replicate
+from regent._ir.axis_types import V as Varying
 from regent._sharding.placements import S
 from regent._sharding.placements import S as Shard
 from regent._spmd.axis_groups import normalize_axis, set_dist

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from regent._common.errors import PlainTensorError
-from regent._ir.types import R
+from regent._ir.axis_types import R
 from regent._parallel.pipeline.builtin_schedules import even_ranges
 from regent._parallel.pipeline.transfers import ProxyLeaves, send, shard_placements
 from regent._parallel.pipeline.whole_batch.tracker import MicrobatchTracker

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from regent import _torch
-from regent._ir.types import View
+from regent._ir.axis_types import View
 from regent._sharding.placements import S
 from regent._spmd import gradient_types
 from regent._spmd.adapters import SelfTypedFunction

@@ -10,9 +10,9 @@ import torch
 
 from regent._common.grid import as_integer
 from regent._common.limits import check_message_size
+from regent._ir.axis_types import AxisType, I, R
 from regent._ir.opaque import OpaqueRef
 from regent._ir.specs import Spec
-from regent._ir.types import AxisType, I, R
 from regent._remote.functions import function_name
 from regent._remote.pipes.outlines import Description, Lookahead, WithoutCoordinates, agree
 from regent._remote.pipes.producers import Producers

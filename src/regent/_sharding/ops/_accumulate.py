@@ -10,8 +10,8 @@ import torch
 
 from regent._ir.schemas import NamedArgs
 from regent._ir.specs import CPU, Spec
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call
-from regent._sharding.shard import Shard
 
 Results: TypeAlias = Sequence[torch.Tensor | None]
 

@@ -13,8 +13,8 @@ import torch
 
 from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, DimFactor, Dims, Factors, rule
-from regent._sharding.shard import Shard
 
 _CPU = "_scaled_dot_product_flash_attention_for_cpu"
 _CUDA = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]

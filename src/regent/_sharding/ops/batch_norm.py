@@ -13,8 +13,8 @@ import torch
 from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
 from regent._sharding.ops._accumulate import Results, as_kernel, holds_first, total, wide
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Dims, Factors, rule
-from regent._sharding.shard import Shard
 
 #: cuDNN's and MIOpen's names for the same arguments.
 _SYNONYMS = {

@@ -14,8 +14,8 @@ from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
 from regent._sharding.ops._accumulate import holds_first
 from regent._sharding.ops.views import local_shape
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Dim, DimFactor, Dims, Factors, labels, rule
-from regent._sharding.shard import Shard
 
 
 def _convolution_dims(call: Call) -> dict[str, Dims] | None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from regent._ir.layout import dense_strides
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Factors, Rule, labels, rule, table
-from regent._sharding.shard import Shard
 
 table(dict.fromkeys(("empty_like", "zeros_like", "ones_like", "full_like"), Rule("... -> ...")))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from regent._ir.schemas import NamedArgs
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Dims, Factors, labels, rule
-from regent._sharding.shard import Shard
 
 
 def _look_up(shard: Shard, args: NamedArgs) -> torch.Tensor:

@@ -15,8 +15,8 @@ import torch
 
 from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Dim, Factors, labels, rule
-from regent._sharding.shard import Shard
 
 _MASKS = (torch.bool, torch.uint8)
 #: For calls on scalars, whose dimensions do not line up and which have nothing to split.

@@ -10,8 +10,8 @@ from functools import partial
 
 from regent._ir.specs import Spec
 from regent._sharding.ops.views import LINEAR, labelled, view_rule
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Dim, DimFactor, Factors, labels, rule
-from regent._sharding.shard import Shard
 
 
 def _joined(whole: Spec, dim: int, sizes: list[int]) -> tuple[list[Dim], list[Dim]]:

@@ -10,8 +10,8 @@ import torch
 
 from regent._ir.schemas import NamedArgs
 from regent._sharding.ops._accumulate import Results, as_kernel, reduced_now, wide
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Dims, Factors, labels, rule
-from regent._sharding.shard import Shard
 from regent._torch import Op
 
 _NONE, _MEAN, _SUM = range(3)

@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 
 from regent._ir.kernels.sparse import sparse_mm
 from regent._ir.schemas import NamedArgs
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import RULES, SEPARATELY, Call, Dims, Factors, Rule, key_of, rule, table
 from regent._sharding.scaling import is_moderate
-from regent._sharding.shard import Shard
 
 
 def _with_bias(left: Dims, right: Dims, out: Dims, call: Call, linear: bool = True) -> Factors:

@@ -14,8 +14,8 @@ import torch
 
 from regent._ir.schemas import NamedArgs
 from regent._sharding.ops._accumulate import Results, as_kernel, cast, total, wide
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, DimFactor, Dims, Factors, labels, rule
-from regent._sharding.shard import Shard
 
 
 def _shifted(args: NamedArgs) -> tuple[torch.Tensor, torch.Tensor]:

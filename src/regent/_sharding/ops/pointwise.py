@@ -9,8 +9,8 @@ import torch
 
 from regent._ir.schemas import NamedArgs
 from regent._ir.specs import broadcast
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Decompose, Factors, labels, rule
-from regent._sharding.shard import Shard
 
 _UNTAGGED_BACKWARDS = (
     *("elu_backward", "hardshrink_backward", "hardsigmoid_backward", "hardswish_backward"),

@@ -19,8 +19,8 @@ from torch import Tensor
 from regent._ir.layout import Factor, Sharding
 from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec, contiguous_strides
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Factors, labels, rule, table
-from regent._sharding.shard import Shard
 
 #: Turns 64 random bits per element into values, given the arguments. It may overwrite the bits.
 Draw: TypeAlias = Callable[[Tensor, NamedArgs, torch.dtype], Tensor]

@@ -14,8 +14,8 @@ import torch
 
 from regent._ir.schemas import NamedArgs
 from regent._ir.specs import Spec
+from regent._sharding.rank_context import Shard
 from regent._sharding.rule import Call, Dim, DimFactor, Factors, Rule, RuleFunction, labels, rule
-from regent._sharding.shard import Shard
 
 LINEAR = [(0,)]
 

@@ -21,7 +21,7 @@ import torch
 
 from regent._common.gpus import ACCELERATOR
 from regent._common.machine import usable_cores, visible_gpus
-from regent._ir.types import R
+from regent._ir.axis_types import R
 from regent._launch.start import proc_mesh
 from regent._remote.fetching import fetch_shards, inspect
 from regent._sharding.placements import S

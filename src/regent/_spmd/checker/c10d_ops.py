@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from regent import _torch
-from regent._ir.types import EQUAL, UNTYPED, Axis, P, R, V, widest
+from regent._ir.axis_types import EQUAL, UNTYPED, Axis, P, R, V, widest
 from regent._ir.writes import schema_of
 from regent._spmd import plain_types, type_errors
 from regent._spmd.adapters import PLAIN, tensors_in

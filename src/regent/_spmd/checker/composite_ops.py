@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from regent._common.limits import MAX_PLANS
+from regent._ir.axis_types import P, V
 from regent._ir.schemas import Args, Kwargs, substitute
-from regent._ir.types import P, V
 from regent._spmd import plain_types
 from regent._spmd.adapters import PLAIN, adapter_of, is_typed, operand_of, tensors_in, typed_of
 from regent._spmd.context import CurrentMesh, checker, override, unchecked

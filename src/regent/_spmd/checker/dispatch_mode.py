@@ -21,10 +21,10 @@ from regent import _torch
 from regent._common.call_sites import full_site, user_line
 from regent._common.errors import SpmdTypeError
 from regent._common.limits import MAX_PLANS
+from regent._ir.axis_types import CONSTANT, UNTYPED, AxisTypes, R, V, widest
 from regent._ir.inference import predicted_specs
 from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import Spec
-from regent._ir.types import CONSTANT, UNTYPED, AxisTypes, R, V, widest
 from regent._ir.writes import schema_of
 from regent._spmd import generator_types, plain_types, type_errors, typed_scalars
 from regent._spmd.adapters import PLAIN, CheckerMode, TensorAdapter, adapter_of, typed_of

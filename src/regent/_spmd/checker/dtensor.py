@@ -11,7 +11,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import EQUAL, UNTYPED, I, P, R
+from regent._ir.axis_types import EQUAL, UNTYPED, I, P, R
 from regent._sharding.placements import Placement, S
 from regent._spmd import type_annotations
 from regent._spmd.adapters import PLAIN

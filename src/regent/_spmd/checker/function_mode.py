@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from regent._common.errors import SpmdTypeError
+from regent._ir.axis_types import AxisTypes, V, widest
 from regent._ir.schemas import Args, Kwargs
-from regent._ir.types import AxisTypes, V, widest
 from regent._spmd import plain_types, registry, type_errors, typed_scalars
 from regent._spmd.adapters import PLAIN, adapter_of, is_typed, tensors_in
 from regent._spmd.checker.composite_ops import CORRECTIONS, FLATTENING, call_flattening

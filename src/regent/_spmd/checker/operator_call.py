@@ -11,8 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from regent._common.errors import SpmdTypeError
+from regent._ir.axis_types import CONSTANT, EQUAL, AxisTypes, P
 from regent._ir.schemas import Args, Kwargs, Schema, substitute
-from regent._ir.types import CONSTANT, EQUAL, AxisTypes, P
 from regent._spmd import type_errors
 from regent._spmd.adapters import TensorAdapter, adapter_of, operand_of
 from regent._spmd.metadata import Provenance

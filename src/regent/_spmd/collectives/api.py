@@ -10,7 +10,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
-from regent._ir.types import I, P, R, V
+from regent._ir.axis_types import I, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import type_errors
 from regent._spmd.axis_groups import AxisGroup

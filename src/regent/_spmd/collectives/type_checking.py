@@ -10,7 +10,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.call_sites import call_site
-from regent._ir.types import UNTYPED, Axis, AxisTypes, P, R, V
+from regent._ir.axis_types import UNTYPED, Axis, AxisTypes, P, R, V
 from regent._spmd import type_errors
 from regent._spmd.adapters import PLAIN, TensorAdapter, adapter_of, is_remote, is_typed
 from regent._spmd.axis_groups import AxisGroup

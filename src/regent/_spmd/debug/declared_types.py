@@ -18,7 +18,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.call_sites import full_site, user_frame
-from regent._ir.types import EQUAL, Axis, P, V
+from regent._ir.axis_types import EQUAL, Axis, P, V
 from regent._spmd import type_errors
 from regent._spmd.adapters import adapter_of, is_remote, operand_of, tensors_in
 from regent._spmd.context import override, unchecked

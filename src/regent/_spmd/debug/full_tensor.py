@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from regent._ir.types import Axis, AxisTypes, P, R, V
+from regent._ir.axis_types import Axis, AxisTypes, P, R, V
 from regent._typecheck.operands import Typed, partition_of
 
 

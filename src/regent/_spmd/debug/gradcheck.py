@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regent._ir.types import EQUAL, UNTYPED, AxisTypes, I
+from regent._ir.axis_types import EQUAL, UNTYPED, AxisTypes, I
 from regent._spmd.debug import replicas
 from regent._spmd.debug.rerun import Sample, SavedCall, Untestable
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from regent._ir.types import EQUAL
+from regent._ir.axis_types import EQUAL
 from regent._spmd import type_errors
 from regent._spmd.adapters import adapter_of, is_remote
 from regent._spmd.axis_groups import AxisGroup

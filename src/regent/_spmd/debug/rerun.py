@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from regent import _torch
-from regent._ir.types import Axis
+from regent._ir.axis_types import Axis
 from regent._ir.writes import schema_of
 from regent._spmd import generator_types
 from regent._spmd.adapters import adapter_of, is_remote, tensors_in

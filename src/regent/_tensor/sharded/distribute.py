@@ -10,9 +10,9 @@ import torch
 from torch.autograd import forward_ad
 
 from regent import _torch
+from regent._ir.axis_types import R
 from regent._ir.layout import Sharding
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import R
 from regent._sharding.placements import Placement, Placements, S
 from regent._spmd.adapters import SelfTypedFunction
 from regent._tensor import plain_operands, reads

@@ -14,10 +14,10 @@ from regent._common.errors import WrongViewError
 from regent._common.grid import mask_of
 from regent._common.limits import LARGE_CONSTANT_BYTES, check_message_size
 from regent._common.locking import exclusive
+from regent._ir.axis_types import View
 from regent._ir.layout import Sharding
 from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import View
 from regent._protocol.effects import Effects
 from regent._protocol.messages import Put
 from regent._rpc import payload

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from regent._ir.types import EQUAL, AxisTypes, I, P, R, V
+from regent._ir.axis_types import EQUAL, AxisTypes, I, P, R, V
 from regent._sharding.placements import Placement, Placements, S, show
 from regent._spmd import gradient_types, type_errors
 from regent._spmd.context import enforcing

@@ -15,10 +15,10 @@ import torch
 from regent._common.call_sites import Site, call_site
 from regent._common.errors import SpmdTypeError
 from regent._common.locking import exclusive
+from regent._ir.axis_types import EQUAL, AxisType, AxisTypes, I, P, R, V, View
 from regent._ir.layout import Sharding
 from regent._ir.outputs import fresh
 from regent._ir.specs import Spec
-from regent._ir.types import EQUAL, AxisType, AxisTypes, I, P, R, V, View
 from regent._sharding import placements as placing
 from regent._sharding.placements import Placement
 from regent._sharding.templates import LocalViewTemplate, shard_spec

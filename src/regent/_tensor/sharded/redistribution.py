@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from regent._common.locking import exclusive
+from regent._ir.axis_types import View
 from regent._ir.layout import Sharding, dense_strides
 from regent._ir.outputs import Output, fresh
 from regent._ir.specs import CPU, Spec
-from regent._ir.types import View
 from regent._sharding.costs import CPU_COSTS, GPU_COSTS, Costs
 from regent._sharding.redistribution import COLLECTIVES, Move, cheapest
 from regent._sharding.templates import AllocateTemplate, MoveTemplate

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from regent._ir.axis_types import CONSTANT, V, View
 from regent._ir.inference import Prediction, output_specs
 from regent._ir.schemas import Args, Kwargs, Schema
-from regent._ir.types import CONSTANT, V, View
 from regent._spmd.adapters import adapter_of
 from regent._spmd.checker.operator_call import alias_groups, check_operator
 from regent._spmd.context import checker
