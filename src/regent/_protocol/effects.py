@@ -67,6 +67,8 @@ class Effects:
     whole: Spec | None = None
     #: Of a replay, the commands that it runs.
     steps: Sequence[Entry] = ()
+    #: How many of those are operators.
+    replays: int = 0
     #: The PyTorch flags that it has to run under. None if any will do.
     flags: Flags | None = None
 

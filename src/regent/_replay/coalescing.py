@@ -9,7 +9,7 @@ from regent._common.call_sites import Site, full_site
 from regent._common.locking import exclusive
 from regent._protocol.effects import Cause
 from regent._protocol.messages import EndStream
-from regent._replay.recording import written_by
+from regent._replay.recorded_calls import written_by
 from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor import flags

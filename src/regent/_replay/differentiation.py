@@ -15,7 +15,6 @@ from regent._ir.specs import Spec
 from regent._protocol.messages import ReplayOptions
 from regent._replay.programs import is_step
 from regent._replay.recorder import Recorder
-from regent._replay.recording import RecordedCall
 from regent._session import captures
 from regent._spmd import gradient_types
 from regent._spmd.adapters import SelfTypedFunction
@@ -128,7 +127,7 @@ class RecordedBackward:
         saved = [id_ for id_ in used if id_ in recorder.made]
         read = {storage for node in nodes for storage in node.reads}
         grads = list(dict.fromkeys(grad._ref.id for grad in self._grads if grad is not None))
-        self._routine = RecordedCall(recorder, nodes, [*blanks, *saved], grads, captured, options)
+        self._routine = recorder.call(nodes, [*blanks, *saved], grads, captured, options)
         self._saved = [position(id_) for id_ in saved]
         self._captured = [position(id_) for id_ in used if id_ in recorder.captured]
         self._specs = [(place_of(t), t._ref.spec, is_global(t)) for t in self._blanks]

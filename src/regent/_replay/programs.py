@@ -50,8 +50,8 @@ class _Segment(NamedTuple):
 class Program:
     """Commands that run with new `inputs` each time, and leave `outputs`.
 
-    Both are ids of the recording's own, and `homes` says where each such id lives. Any other id
-    is a tensor that the program captured.
+    `homes` lists those and the temporaries, each with where it lives. The program gives them ids of
+    its own, so the recorded tensors may live on. Any other id is a tensor that it captured.
     """
 
     def __init__(
@@ -62,6 +62,10 @@ class Program:
         homes: Mapping[int, Route],
         options: ReplayOptions,
     ) -> None:
+        own = {id_: new_id() for id_ in homes}
+        nodes = [node.renamed(own) for node in nodes]
+        inputs, outputs = [own[id_] for id_ in inputs], [own[id_] for id_ in outputs]
+        homes = {own[id_]: route for id_, route in homes.items()}
         runs = itertools.groupby(_steps(nodes, inputs, outputs, homes), _stream)
         self._parts = [_define(*part, options) for _, run in runs for part in by_flags(run)]
         self._outer_flags = flags.current
@@ -85,6 +89,7 @@ class Program:
                     collectives=part.collectives,
                     uses_groups=True,
                     steps=part.steps,
+                    replays=sum(effects.grid is not None for _, _, effects, _, _ in part.steps),
                     flags=part.flags,
                 )
             )

@@ -24,11 +24,13 @@ from regent._common.call_sites import full_site, is_internal, user_line
 from regent._common.errors import RequiresGradError
 from regent._common.future import Future
 from regent._ir.writes import schema_of
+from regent._protocol.messages import ReplayOptions
+from regent._replay.recorded_calls import RecordedCall, RefRecord
 from regent._replay.variables import Variables
 from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor.backward import remote_leaves
-from regent._tensor.graph import Graph
+from regent._tensor.graph import Graph, Node
 from regent._tensor.places import new_id
 from regent._tensor.rng import Seed, branch, draw_seeds
 from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, wrap
@@ -113,6 +115,23 @@ class Recorder(Capture):
         return Graph(
             self.entries, specs | {id_: ref.spec for id_, (ref, _) in self.captured.items()}
         )
+
+    def call(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        captured: Sequence[StorageMeta],
+        options: ReplayOptions,
+    ) -> RecordedCall:
+        def record(id_: int) -> RefRecord:
+            reference, spec, storage, offset = self.made[id_]
+            ref = reference()
+            return RefRecord(id_, spec, storage, offset, ref.partition if ref else None)
+
+        homes = {id_: each.storage.state.place.route for id_, each in self.made.items()}
+        given, results = [*map(record, inputs)], [*map(record, outputs)]
+        return RecordedCall(self.name, nodes, given, results, captured, homes, options)
 
     # Tensors
 

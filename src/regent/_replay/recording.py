@@ -15,106 +15,27 @@ from regent._ir.axis_types import View
 from regent._ir.specs import Spec
 from regent._protocol import messages
 from regent._protocol.messages import ReplayOptions
-from regent._replay import passes
 from regent._replay.guards import CapturedState, StorageGuard
-from regent._replay.programs import Program, is_step
+from regent._replay.programs import is_step
+from regent._replay.recorded_calls import written_by
 from regent._replay.recorder import PendingFetch, Recorder
-from regent._spmd.adapters import Origins, SelfTypedFunction
-from regent._tensor.graph import Node, Run, ids
+from regent._spmd.adapters import SelfTypedFunction
+from regent._tensor.graph import Run, ids
 from regent._tensor.pending import settle
-from regent._tensor.places import Place, State, new_id
+from regent._tensor.places import Place
 from regent._tensor.rng import Seed, redraw
 from regent._tensor.sharded.redistributed_views import RedistributedView
 from regent._tensor.tensor import (
     StorageMeta,
     TensorRef,
     WrapperTensor,
-    announce,
     place_of,
     state_of,
     wrap,
 )
 from regent._torch import get_grad, set_grad, tree_unflatten
-from regent._typecheck.operands import Partition
 
 _ADDRESS_STORAGE = ("aten.as_strided.default", "allocate", "resize_")
-
-
-def written_by(nodes: Sequence[Node]) -> set[StorageMeta]:
-    return {storage for node in nodes for storage in node.mutates}
-
-
-def _overwritten_first(nodes: Sequence[Node]) -> set[StorageMeta]:
-    """The storages whose earlier contents, and so whose earlier failures, do not matter."""
-    read: set[StorageMeta] = set()
-    overwritten: set[StorageMeta] = set()
-    for node in nodes:
-        read.update(storage for storage in node.reads if storage not in overwritten)
-        overwritten.update(storage for storage in node.writes if storage not in read)
-    return overwritten
-
-
-class _RemoteResult(NamedTuple):
-    spec: Spec
-    #: A position among the inputs' storages, then the captured ones, and then the new ones.
-    storage: int
-    #: From the input's own offset, or else from the start of the storage.
-    offset: int
-    partition: Partition
-
-
-class RecordedCall:
-    """A `Program` with the means to make its outputs on the controller."""
-
-    def __init__(
-        self,
-        recorder: Recorder,
-        nodes: Sequence[Node],
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-        captured: Sequence[StorageMeta],
-        options: ReplayOptions,
-    ) -> None:
-        made = recorder.made
-        storages = [*(made[id_].storage for id_ in inputs), *captured]
-        self._shared, self._captured = len(storages), list(captured)
-        self._new: list[tuple[State, int, Origins]] = []
-        self._results = []
-        for id_ in outputs:
-            reference, spec, storage, offset = made[id_]
-            if storage not in storages:
-                storages.append(storage)
-                state = storage.state.place.state(storage.state.view, storage.types)
-                self._new.append((state, storage.nbytes, storage.origins))
-            at, ref = storages.index(storage), reference()
-            offset -= made[inputs[at]].offset if at < len(inputs) else 0
-            self._results.append(_RemoteResult(spec, at, offset, ref.partition if ref else None))
-        homes = {id_: each.storage.state.place.route for id_, each in made.items()}
-        steps = passes.improve([*filter(is_step, nodes)], outputs, homes)
-        self._program = Program(steps, inputs, outputs, homes, options)
-        written, fresh = written_by(nodes), _overwritten_first(nodes)
-        # What was written through a cast or a borrow is known by its root.
-        roots = {storage.root or storage for storage in written}
-        outer = list(enumerate(storages[: self._shared]))
-        writes = [at for at, storage in outer if (storage.root or storage) in roots]
-        reads = [at for at, storage in outer if storage not in fresh]
-        self._program.declare(recorder.name, reads, [*writes, *range(self._shared, len(storages))])
-
-    def run(self, inputs: Sequence[TensorRef], seeds: Sequence[int], site: Site) -> list[TensorRef]:
-        self._program.make_room()
-        storages = [*(ref.storage for ref in inputs), *self._captured]
-        for state, nbytes, origins in self._new:
-            storages.append(StorageMeta(state, nbytes))
-            storages[-1].origins = origins
-        outputs = []
-        for spec, at, offset, partition in self._results:
-            start = inputs[at].offset if at < len(inputs) else 0
-            outputs.append(TensorRef(new_id(), spec, storages[at], start + offset))
-            if partition:
-                outputs[-1].partition = partition
-        self._program.run([ref.id for ref in (*inputs, *outputs)], seeds, storages, site)
-        announce(outputs, inputs, "that was compiled")
-        return outputs
 
 
 class _Input(NamedTuple):
@@ -239,9 +160,7 @@ class Recording:
         }
         outputs = list(positions)[len(known) :]
         given = [ref.id for ref in inputs]
-        self._routine = RecordedCall(
-            recorder, nodes, given, outputs, self._around.storages, options
-        )
+        self._routine = recorder.call(nodes, given, outputs, self._around.storages, options)
 
     def _within(self, storage: StorageMeta) -> StorageMeta | None:
         root = storage.root or storage

@@ -125,6 +125,8 @@ def _count(
             if len(route.worker_groups) > 1:
                 home = group_of[min(effects.grid.workers)]
         home.counters["live_tensors"] += effects.creates * times
+        if effects.replays:
+            route.count("replayed_ops", effects.replays * times)
         for kind, count in Counter(effects.collectives).items() if effects.collectives else ():
             for group in route.worker_groups:
                 group.collectives[kind] += count * times

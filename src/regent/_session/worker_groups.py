@@ -52,6 +52,8 @@ class WorkerGroup:
     exited: set[int] = field(default_factory=set)
     counters: Counter[str] = field(default_factory=Counter)
     collectives: Counter[str] = field(default_factory=Counter)
+    #: Whether steps that repeat are replayed.
+    replays: bool = True
     #: For each worker: done when it has started or failed to, and when it is lost.
     started: dict[int, Future[None]] = field(default_factory=dict)
     lost: dict[int, Future[None]] = field(default_factory=dict)

@@ -7,7 +7,7 @@ this module and the workers know what is where in a command.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from regent._common.call_sites import Site
@@ -92,7 +92,22 @@ class Node:
                 return id_
             case Fetch():
                 return ids(self.inputs)
+            case messages.CallFunction() | messages.Adopt() as call:
+                operands, outputs = tuple(ids(self.inputs)), tuple(ids(self.outputs))
+                return call._replace(operands=operands, outputs=outputs)
+            case messages.Put() | messages.Post() | messages.Collect() as op:
+                return op._replace(id=[*self.inputs, *self.outputs][0].id)
+            case messages.Drop() | messages.ResizeStorage() as op:
+                return op._replace(id=self.inputs[0].id)
         return self.op
+
+    def renamed(self, new_ids: Mapping[int, int]) -> Node:
+        """The same command on other tensors. An id that is not listed stays."""
+        inputs, outputs = (
+            [Value(new_ids.get(id_, id_), spec) for id_, spec in values]
+            for values in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
 
 def ids(values: Iterable[Value]) -> list[int]:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _REPAIR_ATTEMPTS = 4
 _COUNTERS = (
     "ops",
+    "replayed_ops",
     "messages",
     "bytes_via_controller",
     "live_tensors",
@@ -249,11 +250,12 @@ class Mesh(Placed, Shaped):
     def stats(self) -> dict[str, Any]:
         """Counters for these workers and all that were started with them.
 
-        ``ops`` and ``messages`` count commands and batches sent; ``collectives`` maps each kind
-        to its count; ``bytes_via_controller`` is commands, fetched data and the script's
-        calls to actors; ``live_tensors``
-        and ``cached_plans`` are current; ``plan_misses`` counts plans made, and
-        ``round_trips`` the requests for an answer from the workers.
+        ``ops`` and ``messages`` count commands and batches sent; ``replayed_ops`` the operators
+        that ran in replays instead, and ``replayed_share`` their share of all; ``collectives``
+        maps each kind to its count; ``bytes_via_controller`` is commands, fetched data and the
+        script's calls to actors; ``live_tensors`` and ``cached_plans`` are current;
+        ``plan_misses`` counts plans made, and ``round_trips`` the requests for an answer from the
+        workers.
         """
         place = self._place
         place.session.flush()
@@ -263,7 +265,23 @@ class Mesh(Placed, Shaped):
         stats["bytes_via_controller"] += sum(map(here.traffic, addresses))
         stats["collectives"] = dict(sum((group.collectives for group in groups), Counter()))
         stats["cached_plans"] = sum(len(other.plans) for other in Place.on(place.route))
+        stats["replayed_share"] = stats["replayed_ops"] / (
+            stats["replayed_ops"] + stats["ops"] or 1
+        )
         return stats
+
+    @property
+    def replay(self) -> bool:
+        """Whether steps that repeat are replayed. Set it to False to issue every operator anew.
+
+        It applies to these workers and all that were started with them, and not to `compile`.
+        """
+        return all(group.replays for group in self._place.route.worker_groups)
+
+    @replay.setter
+    def replay(self, enabled: bool) -> None:
+        for group in self._place.route.worker_groups:
+            group.replays = bool(enabled)
 
     def close(self) -> None:
         """Finish the queued work and background saves, and stop the workers.
