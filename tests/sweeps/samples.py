@@ -73,6 +73,11 @@ def _direct():
     yield aten.__lshift__.Scalar, ids, 2
     yield aten.__rshift__.Scalar, ids, 2
     yield aten._foreach_add.List, [x], [-2 * x]
+    yield aten._foreach_norm.Scalar, [x, v], 3
+    yield aten._foreach_powsum.Scalar, [x, v], 3
+    yield aten._foreach_max.default, [x, v]
+    found, scale = torch.zeros(1), torch.ones(1) / 4
+    yield aten._amp_foreach_non_finite_check_and_unscale_.default, [x], found, scale
     yield aten.isin.Tensor_Scalar, ids, 3
     yield aten.random_.to, x, 9
     yield aten.native_dropout.default, x, 0.5, True

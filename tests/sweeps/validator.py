@@ -26,6 +26,7 @@ MESHES = [(2,), (3,), (4,), (2, 2), (2, 3)]
 _FOLDS = {"sum": torch.add, "product": torch.mul, "max": torch.maximum, "min": torch.minimum}
 _UNINITIALISED = ("empty_like", "new_empty", "new_empty_strided")
 _SEED = 1234
+_ALWAYS_FLOAT = {"found_inf", "inv_scale"}
 
 
 class WrongRule(AssertionError):
@@ -127,6 +128,7 @@ def validate(op, args, kwargs=None, *, meshes=MESHES, seed=0, most=4, rule=None)
     if rule is None:
         return Verdict("none")
     named = tree_map_only((torch.Tensor, torch.dtype), _widen, schema.named(args, kwargs or {}))
+    named |= {name: named[name].float() for name in named.keys() & _ALWAYS_FLOAT}
     kernel = _Kernel(schema, named)
     reference = kernel.copies()
     expected = kernel.results(reference)

@@ -87,8 +87,9 @@ def predict_by_faking(
                 operands = [spec.empty() for spec in specs]
                 result = schema.call_with(Spec, operands, args, kwargs)
         except Exception as error:
-            if _torch.needs_real_data(error):
-                return None
+            if _torch.needs_real_data(error):  # Fused SGD has no shape function, and needs none.
+                is_in_place = schema.by_position and not (schema.returns or schema.out_names)
+                return Prediction((), None, {}) if is_in_place else None
             failure = error
         else:
             if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:

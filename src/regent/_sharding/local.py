@@ -23,7 +23,8 @@ def local_spec(spec: Spec, sharding: Sharding, point: Point) -> Spec:
     return Spec(shape, strides, spec.dtype, spec.device, spec.conj, spec.neg)
 
 
-def _identity(reduction: str, dtype: torch.dtype) -> float:
+def identity(reduction: str, dtype: torch.dtype) -> float:
+    """The term that leaves a reduction as it is."""
     if reduction in ("sum", "product") or dtype == torch.bool:
         return reduction in ("product", "min")
     if dtype.is_floating_point:
@@ -117,5 +118,5 @@ class LocalCall:
             else:
                 reduction = sharding.partial[0][1] if sharding.partial else "sum"
                 shard = local_spec(spec, sharding, self._shard.point).empty()
-                results.append(shard.fill_(_identity(reduction, spec.dtype)))
+                results.append(shard.fill_(identity(reduction, spec.dtype)))
         return results

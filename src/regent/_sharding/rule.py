@@ -117,6 +117,12 @@ class Factors:
     #: Whether the operands outside a linear set only select, or scale by a bounded amount.
     #: Otherwise they may scale by infinity, which cannot be done to a sum term by term.
     bounded: bool = False
+    #: Whether the labelled operands share no label, and may all be split along the same axes.
+    #: The one output is then partial along each axis that splits any of them.
+    independent: bool = False
+    #: For a label that the output lacks, one of its own of the same size. An operand that is split
+    #: on the first is gathered, so that the output can be split on the second.
+    successors: Mapping[Hashable, Hashable] | None = None
 
 
 class Decompose(NamedTuple):

@@ -137,6 +137,16 @@ class StrategySpace:
                 if strategy := self.strategy(choice, dict(zip(wanted, cuts, strict=True)), current):
                     yield strategy
 
+    def successor(self, strategy: Strategy) -> Strategy | None:
+        """`strategy` with the splits passed on as `Factors.successors` says, if any are."""
+        names = self.factors.successors or {}
+        split = {label: cut for label, cut in strategy.cuts.items() if layout.axes_of(cut)}
+        cuts = {names.get(label, label): cut for label, cut in split.items()}
+        if cuts == split or len(cuts) < len(split) or cuts.keys() - self.sizes.keys():
+            return None
+        choice = {axis: Split(label) for label, cut in cuts.items() for axis in layout.axes_of(cut)}
+        return self.strategy([choice.get(axis) for axis in range(len(self.mesh))], cuts)
+
     def _cuts_for(
         self, label: Hashable, axes: list[int], offers: list[DimSharding]
     ) -> list[DimSharding]:

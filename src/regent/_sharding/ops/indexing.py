@@ -7,9 +7,10 @@ be split instead by a read, and by a write that accumulates, which leaves partia
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -222,7 +223,25 @@ def _index(call: Call) -> Factors | None:
         return None
     local = partial(_read_owned, found.targets, len(call.output.shape) - found.landing.stop)
     inputs = [found.base, *found.indices]
-    return Factors(inputs, [found.selected], [["self"]], local=local, assisted=found.targets)
+    options: dict[str, Any] = {"assisted": found.targets, "successors": _successors(call, found)}
+    return Factors(inputs, [found.selected], [["self"]], local=local, **options)
+
+
+def _successors(call: Call, found: _IndexLabels) -> dict[Hashable, Hashable]:
+    """A mask that is looked up at every row, as in ``mask[batch, key]``, stays split by rows.
+
+    Booleans cannot stay pending, so it takes one collective either way. A whole result would make
+    every rank hold the attention mask of the whole batch.
+    """
+    base = call["self"]
+    if base.dtype != torch.bool or call.output.numel < base.numel:
+        return {}
+    successors: dict[Hashable, Hashable] = {}
+    for target in found.targets:
+        shape, size = call["indices"][target.slot].shape, base.shape[target.dim]
+        if size in shape and math.prod(shape) == size:
+            successors[target] = ("i", shape.index(size) - len(shape))
+    return successors
 
 
 @rule("index_put", "_index_put_impl", "_unsafe_index_put")

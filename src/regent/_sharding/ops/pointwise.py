@@ -74,25 +74,10 @@ def _elementwise(call: Call) -> Factors | None:
 @rule("<foreach>")
 def _foreach(call: Call) -> Factors | Decompose | None:
     """For one position of the lists. Different positions need not be split alike."""
-    if call.name in _REDUCING:
-        return Decompose(partial(_reduce_each, call.name))
     if len(set(call.operand_names)) < len(call.operand_names) or call.name == "_foreach_mm":
         return None
     elementwise = call.name.startswith("_foreach_") or call.name in _OPTIMIZERS
     return _elementwise(call) if elementwise else None
-
-
-_REDUCING = {
-    "_foreach_max": "max",
-    "_foreach_norm": "linalg_vector_norm",
-    "_foreach_powsum": "linalg__powsum",
-}
-
-
-def _reduce_each(name: str, args: NamedArgs) -> list[torch.Tensor]:
-    reduce = getattr(torch.ops.aten, _REDUCING[name]).default
-    options = {key: value for key, value in args.items() if key != "self"}
-    return [reduce(tensor, **options) for tensor in args["self"]]
 
 
 def _triangle(upper: bool, shard: Shard, args: NamedArgs) -> torch.Tensor:

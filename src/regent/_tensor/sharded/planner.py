@@ -71,7 +71,7 @@ class GlobalCall:
         call = self._call(self._named, self._slots)
         answer = function(call) if function else None
         if isinstance(answer, Factors):
-            return self._by_rule(call, answer)
+            return (self._as_they_are if answer.independent else self._by_rule)(call, answer)
         if isinstance(answer, Decompose) and self._prediction:
             return Decomposition(self._schema, answer.function, self._prediction)
         return None if is_whole else self._without_rule()
@@ -103,6 +103,7 @@ class GlobalCall:
             return Decomposition(self._schema, factors.decomposition, self._prediction)
         possible = []
         for strategy in problem.candidates(current, writes=bool(self._written)):
+            strategy = problem.successor(strategy) or strategy
             needs = self._needs(strategy)
             if needs == self._current:
                 share = ShardedCall.of(problem.mesh, strategy, factors, call.outputs)
@@ -120,6 +121,18 @@ class GlobalCall:
             return problem.seconds(strategy, current, costs) + sum(back)
 
         return self._convert(min(possible, key=seconds)[1]) if possible else self._gather()
+
+    def _as_they_are(self, call: Call, factors: Factors) -> ShardedCall | Fallback:
+        needs = self._replicated()
+        for at in self._inputs[: len(factors.inputs)]:
+            needs[at] = self._current[at].without_partial()
+        if needs != self._current:
+            return self._convert(needs)
+        mesh, axes = self._place.grid.shape, {axis for need in needs for axis in need.split_axes}
+        partial = tuple((axis, factors.reduction) for axis in sorted(axes))
+        output = Sharding.replicated(mesh, call.output.shape)._replace(partial=partial)
+        strategy = Strategy(tuple(needs[at] for at in self._inputs), (output,), {}, ())
+        return ShardedCall.of(mesh, strategy, factors, call.outputs)
 
     def _needs(self, strategy: Strategy) -> list[Sharding] | None:
         """What each operand must be for `strategy`. None if one would have to be two things."""
@@ -142,6 +155,8 @@ class GlobalCall:
             return self._gather()
         first = {name: fallbacks.at_position(value, 0) for name, value in self._named.items()}
         answer = len(self._slots) == length and function(self._call(first, self._slots[:1]))
+        if isinstance(answer, Decompose):
+            return None
         elementwise = isinstance(answer, Factors)
         loose = [value for value in self._named.values() if isinstance(value, Spec)]
         columns = zip(*(value for value in lists if isinstance(value[0], Spec)), strict=True)
