@@ -57,3 +57,15 @@ def test_a_resident_input_that_moves_is_copied_from_then_on(cuda):
 
     assert_close([function(x, weight)[0][0] for weight in weights], list(weights))
     assert cuda.CUDAGraph.call_count == 2
+
+
+@pytest.mark.parametrize("resident", [[], [0]])
+def test_each_call_writes_once(cuda, resident):
+    def accumulate(total, x):
+        total.add_(x)
+        return ()
+
+    function, memory = Graphed(accumulate, [], resident, mock.Mock(), written=[0]), torch.zeros(4)
+    for _ in range(3):
+        function(memory[::2], torch.ones(2))
+    assert memory.tolist() == [3, 0, 3, 0]

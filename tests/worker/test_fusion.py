@@ -15,46 +15,7 @@ from regent import S
 CALLS = 4
 
 
-@pytest.fixture(scope="module")
-def _registered(pair):
-    def register():
-        def watching(graph, inputs):
-            torch.watched.append([str(n.target) for n in graph.graph.nodes if "call" in n.op])
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-        def scrambling(graph, inputs):
-            """Right values, in one buffer and with the dimensions in reverse order."""
-
-            def run(*args):
-                results = graph(*args)
-                flat = torch.cat([each.t().flatten() for each in results])
-                pieces = flat.split([each.numel() for each in results])
-                return [p.view(r.t().shape).t() for p, r in zip(pieces, results, strict=True)]
-
-            return run
-
-        def refusing(graph, inputs):
-            raise OSError("no compiler here")
-
-        torch.watched = []
-        for backend in (watching, scrambling, refusing):
-            torch._dynamo.register_backend(backend)
-
-    with pair.activate():
-        regent.remote(register)()
-
-
-@pytest.fixture
-def runs(pair, _registered, monkeypatch):
-    """Activates `pair`. Gives the operators of each run that ``watching`` has compiled."""
-    names = ["aot_eager", "watching", "scrambling", "refusing", "absent"]
-    monkeypatch.setattr(torch.compiler, "list_backends", lambda exclude_tags=(): names)
-    with pair.activate():
-        regent.remote(lambda: torch.watched.clear())()
-        yield lambda: regent.call_on_shard_and_fetch(lambda: torch.watched).result()
-
-
-def test_runs_reach_from_one_write_draw_or_collective_to_the_next(pair, runs):
+def test_runs_reach_across_writes_and_draws_to_the_next_collective(pair, runs):
     def step(x, total):
         total.add_(x.sin().cos())
         noise = torch.rand(3)
@@ -68,8 +29,8 @@ def test_runs_reach_from_one_write_draw_or_collective_to_the_next(pair, runs):
         results.append(regent.inspect([*outputs, total]))
 
     assert_close(*results)
-    found = [[name.split(".")[1] for name in run] for run in runs()]
-    assert found == [["sin", "cos"], ["mul"], ["mul", "add"], ["exp", "neg"]]
+    found = [[name.split(".")[1] for name in run if "aten" in name] for run in runs()]
+    assert found == [["sin", "cos", "add_", "mul"], ["mul", "add"], ["exp", "neg"]]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "scrambling"])

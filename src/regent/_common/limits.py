@@ -19,6 +19,10 @@ MAX_BACKLOG_BYTES = 256 << 20
 MAX_PLANS = 16_384
 #: Recordings kept per compiled function. Beyond this the least recently used are forgotten.
 MAX_RECORDINGS = 64
+#: Stretches of operators that a worker remembers, on each stream, to compile those that repeat.
+MAX_STRETCHES = 1024
+#: Those that differ only in their shapes are compiled for this many. The rest run as they are.
+MAX_COMPILED_SHAPES = 16
 #: A plain tensor larger than this draws a warning when an operator copies it to the workers.
 LARGE_CONSTANT_BYTES = 1 << 20
 #: A process waits while one actor has this many of its calls, or bytes of them, unfinished.

@@ -10,6 +10,7 @@ collects from another. So they are trimmed independently.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
@@ -94,7 +95,8 @@ class Ledger:
             other = record.failures.get(failure.position, failure)
             first = min(failure, other, key=lambda f: (not f.raised, f.blame, f.worker))
             written = tuple({*failure.written, *other.written})
-            record.failures[failure.position] = first._replace(written=written)
+            spoils = tuple({*failure.spoils, *other.spoils})
+            record.failures[failure.position] = first._replace(written=written, spoils=spoils)
         for worker, position, reply in done.replies:
             record.replies.setdefault(position, {})[worker] = reply
         return self._advance()
@@ -182,6 +184,8 @@ class Ledger:
         out: list[FetchOutcome],
         final: bool,
     ) -> None:
+        spoiled = {at: each.position for each in record.failures.values() for at in each.spoils}
+        cause_at = functools.cache(lambda position: self._cause(record, position, final))
         for position, effects, storages in _commands(record):
             if record.waiting:
                 for index in (*effects.writes, *(effects.reads if effects.is_function else ())):
@@ -195,7 +199,9 @@ class Ledger:
             if failure := record.failures.get(position):
                 writes = (*writes, *failure.written)
                 if failure.raised:
-                    cause = cause or self._cause(record, position, final)
+                    cause = cause or cause_at(position)
+            if position in spoiled:
+                cause = cause or cause_at(spoiled[position])
             for index in writes:
                 if cause or not final:
                     poison[storages[index]] = cause

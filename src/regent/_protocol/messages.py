@@ -115,10 +115,12 @@ class EndStream(NamedTuple):
 
 
 class ReplayOptions(NamedTuple):
-    """How workers may speed a recording up."""
+    """How workers may speed up a recording, or a batch that repeats."""
 
     backend: str | None = None
     cuda_graph: bool = False
+    #: Pickled keywords for ``torch.compile``. If they hold a backend, `backend` only names it.
+    keywords: bytes | None = None
 
 
 class Extend(NamedTuple):
@@ -166,6 +168,8 @@ class Export(NamedTuple):
 
 
 class SeedSlot(NamedTuple):
+    """Stands for a seed, or for any other scalar that each replay supplies."""
+
     slot: int
 
 
@@ -231,6 +235,8 @@ class Batch(NamedTuple):
     watch: ObserveBatch | None = None
     #: The PyTorch flags that its commands run under, pickled. None if any will do.
     flags: bytes | None = None
+    #: How to run those stretches of it that have come before.
+    options: ReplayOptions | None = None
 
 
 class Signal(NamedTuple):
@@ -305,6 +311,8 @@ class Failure(NamedTuple):
     raised: bool = True
     #: Which of a recording's steps it was.
     step: int | None = None
+    #: The positions of the commands that were fused with it, and whose writes are as invalid.
+    spoils: tuple[int, ...] = ()
 
 
 class Done(NamedTuple):

@@ -49,7 +49,9 @@ class Outbox:
         self._seqs = itertools.count(1)
         self._in_flight: dict[int, tuple[Route, int, int]] = {}
 
-    def send(self, route: Route, entries: list[Entry]) -> int:
+    def send(
+        self, route: Route, entries: list[Entry], options: messages.ReplayOptions | None
+    ) -> int:
         """Send `entries` up to the first that somebody waits for, or to a change of flags."""
         counts: dict[Effects, int] = {}
         questions: list[int] = []
@@ -81,7 +83,7 @@ class Outbox:
             watcher = self.watcher
             watch = watcher.sending(seq, route, entries) if watcher else None
             fields = (commands, route.stream, after, watch, flags.encoded if flags else None)
-            self._send(messages.Batch(seq, route.mask, self.epoch, *fields))
+            self._send(messages.Batch(seq, route.mask, self.epoch, *fields, options))
             route.count("messages")
             route.count("bytes_via_controller", len(commands))
             self._in_flight[seq] = (route, len(entries), len(commands))

@@ -7,15 +7,14 @@ the main thread gets, can never leave a batch half sent.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import threading
 import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from regent._common.errors import RegentError
@@ -28,6 +27,7 @@ from regent._protocol.effects import Entry
 from regent._protocol.ledger import Ledger, LoggedBatch
 from regent._protocol.watchdog import Silent, Watchdog
 from regent._session import reports
+from regent._session.batching import CUT, Batcher, switch_to
 from regent._session.links import WorkerLink
 from regent._session.outbox import Outbox
 from regent._session.routes import Route
@@ -64,6 +64,9 @@ class Session:
         self._requests: deque[Callable[[], object]] = deque()
         self._lock = threading.RLock()
         self.outbox = Outbox(self.send, self._ledger, self.group_of, self._lock, self._end_stream)
+        self._batcher = Batcher()
+        #: Open blocks of `batching_for`, in which the pump holds an unfinished batch back.
+        self._batching = 0
         self._ended = False
         self._idle_since = 0.0
         #: Calls that are about to start a mesh. The one that makes a session is the first.
@@ -126,6 +129,25 @@ class Session:
 
     def post(self, request: Callable[[], object] = bool) -> None:
         """Have the pump send all that is queued and then call `request`."""
+        if self._batching:
+            self.queue.append(CUT)
+        self._request(request)
+
+    @contextlib.contextmanager
+    def batching_for(
+        self, options: messages.ReplayOptions | None, afterwards: messages.ReplayOptions | None
+    ) -> Iterator[None]:
+        with self._lock:
+            self._batching += 1
+        try:
+            self.queue.append(switch_to(options))
+            yield
+        finally:
+            self.queue.append(switch_to(afterwards))
+            with self._lock:
+                self._batching -= 1
+
+    def _request(self, request: Callable[[], object]) -> None:
         with self._lock:
             self._requests.append(request)
             if self._ended:
@@ -197,7 +219,7 @@ class Session:
 
     def make_room(self, route: Route) -> None:
         room: Future[None] = Future()
-        self.post(lambda: self._held_back.append((route, room)))
+        self._request(lambda: self._held_back.append((route, room)))
         room.result()
 
     def _refresh_routes(self) -> None:
@@ -245,10 +267,9 @@ class Session:
     def _serve(self) -> None:
         """Nothing leaves its queue early, so a fault here strands nobody who waits for it."""
         requests = len(self._requests)
-        for route, run in itertools.groupby(self.queue[:], itemgetter(0)):
-            entries = list(run)
+        for route, entries in self._batcher.ready(self.queue, may_hold=not self._ended):
             while entries:
-                sent = self.outbox.send(route, entries)
+                sent = self.outbox.send(route, entries, self._batcher.options)
                 del self.queue[:sent]
                 entries = entries[sent:]
         for _ in range(requests):

@@ -1,6 +1,7 @@
 """Every use of a private PyTorch API, so that a new release has one package to break."""
 
 from regent._torch.autograd import *
+from regent._torch.compiler import *
 from regent._torch.dataless import *
 from regent._torch.dispatch import *
 from regent._torch.distributed import *

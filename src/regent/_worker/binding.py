@@ -10,7 +10,7 @@ import contextlib
 import functools
 import keyword
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -62,6 +62,8 @@ class Bound:
 
     #: Whether peers wait for this rank to run it, even on placeholders.
     communicates = False
+    #: Whether some of the ranks that run it have no operand, or no output.
+    spans_meshes = False
 
     def __init__(self, template: Template, values: Values, groups: Groups) -> None:
         self.template, self.values = template, values
@@ -85,6 +87,11 @@ class Bound:
 
     def output_ids(self, command: Command) -> Sequence[int]:
         return (command[1],) if len(self.template.outputs) == 1 else command[1]
+
+    def renamed(self, command: Command, ids: Mapping[int, int], scalars: Iterable[Any]) -> Command:
+        outputs = [ids[id_] for id_ in self.output_ids(command)]
+        operands = [ids[id_] for id_ in self.operand_ids(command)]
+        return command[0], outputs[0] if len(outputs) == 1 else outputs, *operands, *scalars
 
     def store(self, command: Command, result: torch.Tensor) -> None:
         """Keep the result of a template that has just one."""
@@ -206,9 +213,11 @@ class BoundOp(Bound):
             arguments.append(f"{name}={code}" if is_word else f"**{{{name!r}: {code}}}")
         return f"{constant(function)}({', '.join(arguments)})"
 
-    def _compile(self, statement: str, function: Kernel | None = None) -> Callable[[Command], Any]:
+    def _compile(
+        self, statement: str, function: Kernel | None = None, variable: str = _IN_TABLE
+    ) -> Callable[[Command], Any]:
         scope = Scope(v=self.values.by_id)
-        call = self._expression(function or self._function(), _own_field, scope)
+        call = self._expression(function or self._function(), _own_field, scope, variable)
         return scope.define(_code(f"def run(c): {statement.format(call)}"))
 
     def prepare_replay(self, command: Command) -> None:
@@ -228,10 +237,18 @@ class BoundOp(Bound):
         call = self._expression(self._direct or self._function(), field, scope)
         return self._targets(field) + call
 
-    def local_statement(self, command: Command, scope: Scope) -> str:
+    def local_statement(self, command: Command, scope: Scope, kernel: Kernel) -> str:
         """The same over local variables, in a form that ``torch.compile`` can trace."""
         field = _fields(command, scope)
-        return self._targets(field, LOCAL) + self._expression(self.op, field, scope, LOCAL)
+        return self._targets(field, LOCAL) + self._expression(kernel, field, scope, LOCAL)
+
+    def evaluate(self, operands: Sequence[torch.Tensor], scalars: Sequence[object]) -> Any:
+        """The result for tensors that have no ids."""
+        return self._evaluate((None, None, *operands, *scalars))
+
+    @functools.cached_property
+    def _evaluate(self) -> Callable[[Command], Any]:
+        return self._compile("return {}", variable="{}")
 
     def _function(self) -> Kernel:
         return self._restriding or self._kernel()

@@ -98,6 +98,7 @@ class BoundTransfer(BoundCommunication):
     """Each sender with its receivers is one broadcast; the reverse is one sum."""
 
     template: TransferTemplate
+    spans_meshes = True
 
     def _bind(self) -> None:
         edges = self.template.edges

@@ -1,7 +1,8 @@
-"""Launch a pure function's kernels as one CUDA graph, or the like on another accelerator.
+"""Launch a function's kernels as one CUDA graph, or the like on another accelerator.
 
 A graph has its addresses built in. So inputs are copied into buffers of its own, except those
 that stay where they are, and outputs are copied out before the next launch overwrites them.
+So is a buffer that the function writes.
 """
 
 from __future__ import annotations
@@ -46,12 +47,14 @@ class Graphed:
     """`function`, whose results are laid out as `specs`.
 
     The inputs at the positions `resident` are read where they are, until they are seen to move.
+    Those at the positions `written` are changed by it, and share no storage with another input.
     """
 
     function: Callable[..., Sequence[Tensor]]
     specs: Sequence[Spec]
     resident: Collection[int]
     pool: GraphPool
+    written: Collection[int] = ()
 
     def __post_init__(self) -> None:
         self._graph: Any = None
@@ -67,6 +70,11 @@ class Graphed:
         for at, buffer in self._buffers.items():
             buffer.copy_(_memory_of(inputs[at]))
         self._graph.replay()
+        for at in self.written:
+            if at in self._buffers:
+                inputs[at].copy_(
+                    self._buffers[at].as_strided(inputs[at].shape, inputs[at].stride())
+                )
         return [s.empty().copy_(out) for s, out in zip(self.specs, self._outputs, strict=True)]
 
     def _capture(self, inputs: Sequence[Tensor]) -> None:
@@ -79,6 +87,8 @@ class Graphed:
         assert ACCELERATOR.graph_class is not None
         graph = getattr(device_module, ACCELERATOR.graph_class)()
         own, side = device_module.current_stream(), self.pool.stream
+        # The warm-up really runs, so its writes have to be undone.
+        originals = {at: inputs[at].clone() for at in self.written if at not in buffers}
         with _capturing:
             side.wait_stream(own)
             try:
@@ -88,6 +98,8 @@ class Graphed:
                     outputs = self._record(graph, static)
             finally:
                 own.wait_stream(side)
+                for at, original in originals.items():
+                    inputs[at].copy_(original)
         self._graph, self._buffers, self._outputs = graph, buffers, outputs
         self._addresses = {at: inputs[at].data_ptr() for at in self.resident}
 

@@ -25,6 +25,7 @@ from regent._worker.binding import Bound, BoundOp, Command, bound_for
 from regent._worker.communication import BoundCoordinate, BoundReduce, BoundTransfer
 from regent._worker.functions import Invocation, adopt
 from regent._worker.process_groups import failed_at
+from regent._worker.repeats import Repeats, Stretch, with_stretches
 from regent._worker.replay import BoundProgram
 from regent._worker.resharding import BoundReshard
 from regent._worker.sharded import BoundShardedOp
@@ -47,6 +48,11 @@ _BINDERS: dict[type, type[Bound]] = {
 }
 
 
+def commands_of(batch: Batch) -> list[Any]:
+    commands = pickle.loads(batch.commands)
+    return commands if batch.options is None else with_stretches(commands, batch.options)
+
+
 class Executor:
     """Runs the batches of one stream."""
 
@@ -60,11 +66,12 @@ class Executor:
         self.running = self.position = self.ticks = 0
         self.has_ended = False
         #: While a batch is watched: told of each step of a replay, just before it runs.
-        self.mark: Callable[[int, object], None] | None = None
+        self.mark: Callable[[int | None, object], None] | None = None
         self.owns_process = owns_process
         #: The operands that a remote function wrote to before it raised.
         self._written: tuple[int, ...] = ()
-        self._failures: list[Failure] = []
+        #: Of the batch that it is running.
+        self.failures: list[Failure] = []
         self._handlers: dict[type, Callable[[Any], object]] = {
             messages.Define: self._define,
             messages.Put: self._put,
@@ -79,6 +86,7 @@ class Executor:
             messages.Extend: self._extend,
             messages.Measure: lambda c: instruments.perform(c, self.values, groups, owns_process),
             messages.Replay: lambda command: self.values.by_id[command.id].replay(command, self),
+            Stretch: Repeats(self, groups.on_gpu).run,
         }
 
     def for_stream(self, stream: int) -> Executor:
@@ -86,10 +94,10 @@ class Executor:
 
     def run(self, batch: Batch, commands: Iterable[Any] | None = None) -> Done:
         self.groups.enter_epoch(batch.epoch)
-        self.running, self._failures = batch.seq, []
-        done = Done(batch.seq, 1 << self.worker, self._failures, [])
+        self.running, self.failures = batch.seq, []
+        done = Done(batch.seq, 1 << self.worker, self.failures, [])
         by_id, poisoned = self.values.by_id, self.values.poisoned.data  # type: ignore[attr-defined]
-        for self.position, command in enumerate(commands or pickle.loads(batch.commands)):
+        for self.position, command in enumerate(commands or commands_of(batch)):
             kind = type(command)
             try:
                 if kind is int:
@@ -127,9 +135,9 @@ class Executor:
         written, self._written = self._written, ()
         failure = Failure(self.worker, self.position, *Raised.of(error), failed_at(error), written)
         if step is None:
-            self._failures.append(failure)
-        elif not any(earlier.position == self.position for earlier in self._failures):
-            self._failures.append(failure._replace(written=(), step=step))
+            self.failures.append(failure)
+        elif not any(earlier.position == self.position for earlier in self.failures):
+            self.failures.append(failure._replace(written=(), step=step))
         if type(command) is tuple:
             bound_for(command, self.values).make_placeholders(command)
 
@@ -185,7 +193,7 @@ class Executor:
             raise
         if command.expected is None and (written := invocation.written):
             # If another rank failed before it wrote these, the ranks no longer agree on them.
-            self._failures.append(
+            self.failures.append(
                 Failure(self.worker, self.position, "", [], "", None, 0.0, written, raised=False)
             )
         return reply

@@ -1,73 +1,37 @@
 """Hand runs of a recording's operators to ``torch.compile``, and to CUDA graphs.
 
-A run holds only operators that write nothing, draw nothing and wait for no peer, so it can be
-repeated one step at a time if it fails. A compiler is free to choose its results' layouts and
-aliasing, and the controller has already planned on both. So a run returns only tensors with
+A run holds ATen operators that wait for no peer. A compiler is free to choose its results' layouts
+and aliasing, and the controller has already planned on both. So a run returns only tensors with
 storages of their own, which are conformed, and the views that outlive it are made again after it.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
+import pickle
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from regent._common.roles import role
 from regent._ir.outputs import Output
 from regent._protocol.messages import Bind, Export, ReplayOptions
-from regent._worker.binding import LOCAL, BoundOp, Command, Scope, bound_for
+from regent._torch import is_tracing_error, storage_id
+from regent._worker.binding import bound_for
 from regent._worker.conform import conform
 from regent._worker.cuda_graphs import Graphed, GraphPool, can_capture
+from regent._worker.lowering import FusibleOperator, Lowered, TensorFunction, fusible
 from regent._worker.values import Values
 
 #: A command, with its number among the steps of all workers.
 Step = tuple[int, Any]
-_PureFunction = Callable[..., Sequence[torch.Tensor]]
-#: Their results depend on where in its storage a tensor lies, which a compiler may change.
-_READ_STORAGE = ("aten.as_strided", "aten._reshape_alias", "aten.set", "aten.resize")
 _IN_PROCESS = (
     "a local_proc_mesh replays without the backend, because compiling would rewind the script's "
     "random generator under it. Use proc_mesh to compile."
 )
-
-
-class _FusibleOperator(NamedTuple):
-    bound: BoundOp
-    command: Command
-    operands: Sequence[int]
-    outputs: Sequence[int]
-    is_view: bool
-
-
-def _operator(command: object, values: Values, options: ReplayOptions) -> _FusibleOperator | None:
-    """`command`, if a run can hold it."""
-    if type(command) is not tuple:
-        return None
-    bound = bound_for(command, values)
-    if not (isinstance(bound, BoundOp) and bound.is_proven and bound.op is not None):
-        return None
-    template, count = bound.template, bound.template.operand_count
-    if template.writes or not template.outputs or bound.op.namespace != "aten":
-        return None
-    specs = [*bound.operand_specs, *(output.spec for output in template.outputs)]
-    if template.name.startswith(_READ_STORAGE) or any(spec.conj or spec.neg for spec in specs):
-        return None
-    capturable = [*map(can_capture, specs)]
-    if options.cuda_graph and not all(capturable) and (any(capturable) or not options.backend):
-        return None
-    is_view = all(output.storage < count for output in template.outputs)
-    is_fresh = all(
-        output == Output(output.spec, storage, 0, output.spec.nbytes) and output.spec.dense
-        for storage, output in enumerate(template.outputs, count)
-    )
-    if not (is_view or is_fresh):
-        return None
-    operands, outputs = bound.operand_ids(command), bound.output_ids(command)
-    return _FusibleOperator(bound, command, operands, outputs, is_view)
 
 
 class FusedRun:
@@ -76,19 +40,26 @@ class FusedRun:
     def __init__(
         self,
         steps: list[Step],
-        operators: Sequence[_FusibleOperator],
+        operators: dict[int, FusibleOperator],
         results: dict[int, Output],
         values: Values,
     ) -> None:
         self.steps, self.outputs, self._values = steps, tuple(results), values
-        made = {id_ for operator in operators for id_ in operator.outputs}
-        used = dict.fromkeys(id_ for operator in operators for id_ in operator.operands)
+        #: The numbers of the steps that are not views.
+        self.computing = [number for number, each in operators.items() if not each.is_view]
+        self._specs = operators[self.computing[0]].specs
+        made = {id_ for operator in operators.values() for id_ in operator.outputs}
+        used = dict.fromkeys(id_ for operator in operators.values() for id_ in operator.operands)
         self._inputs = [id_ for id_ in used if id_ not in made]
+        written = _written(operators.values())
+        self._written = [at for at, id_ in enumerate(self._inputs) if id_ in written]
+        self.writes_inputs = bool(self._written)
         self._expected = [
             output._replace(storage=storage)
             for storage, output in enumerate(results.values(), len(self._inputs))
         ]
-        self._function = _over_locals(operators, self._inputs, self.outputs)
+        self._lowered = Lowered([*operators.values()], self._inputs, self.outputs)
+        self._function = self._lowered.function
         self._subject = f"the {len(operators)} operators that start here"
         self._is_proven = False
 
@@ -99,49 +70,84 @@ class FusedRun:
         means, specs = [], [output.spec for output in self._expected]
         if options.backend is not None:
             means.append(f"torch.compile(backend={options.backend!r})")
-            self._function = _compiled(self._function, options.backend)
-        if options.cuda_graph and can_capture(specs[0]):
+            key = (self._lowered.key, options)
+            self._function = _compiled.setdefault(key, _CompiledFunction(self._function, options))
+        if options.cuda_graph and can_capture(self._specs[0]):
             means.append("a CUDA graph")
             resident = [at for at, id_ in enumerate(self._inputs) if id_ not in transient]
-            self._function = Graphed(self._function, specs, resident, pool)
+            self._function = Graphed(self._function, specs, resident, pool, self._written)
         self._subject += f" could not run with {' and '.join(means)}"
 
-    def __call__(self) -> None:
+    def __call__(self, scalars: Sequence[object]) -> None:
         inputs = self._values.get(self._inputs)
         try:
-            results = self._function(*inputs)
-            if not self._is_proven:
-                results, self._is_proven = conform(results, self._expected, inputs)
+            extras = self._lowered.extras(scalars)
+            if self._written and self._writes_an_alias(inputs):
+                results = self._lowered.function(*inputs, *extras)
+                results, _ = conform(results, self._expected, inputs)
+            else:
+                results = self._function(*inputs, *extras)
+                if not self._is_proven:
+                    results, self._is_proven = conform(results, self._expected, inputs)
         except Exception as error:
             raise RuntimeError(f"{self._subject}: {type(error).__name__}: {error}") from error
         self._values.store(self.outputs, results)
 
-
-def _over_locals(
-    operators: Sequence[_FusibleOperator], inputs: Sequence[int], results: Sequence[int]
-) -> _PureFunction:
-    def names(ids: Sequence[int]) -> str:
-        return "".join(LOCAL.format(id_) + ", " for id_ in ids)
-
-    scope, lines, needed = Scope(), [f"return ({names(results)})"], set(results)
-    for operator in reversed(operators):
-        mentioned = dict.fromkeys([*operator.operands, *operator.outputs])
-        if finished := [id_ for id_ in mentioned if id_ not in needed]:
-            lines.append(f"del {names(finished)}")
-        needed.update(finished)
-        lines.append(operator.bound.local_statement(operator.command, scope))
-    source = "\n ".join([f"def run({names(inputs)}):", *reversed(lines)])
-    return scope.define(compile(source, "<recording>", "exec"))
+    def _writes_an_alias(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """Compiled code takes it that a write to one input changes no other."""
+        storages = [*map(storage_id, inputs)]
+        if len(set(storages)) == len(storages):
+            return False
+        return any(storages.count(storages[at]) > 1 for at in self._written)
 
 
-def _compiled(function: _PureFunction, backend: str) -> _PureFunction:
+def _written(operators: Collection[FusibleOperator]) -> set[int]:
+    """The tensors that are written, directly or through a view that one of `operators` makes."""
+    written: set[int] = set()
+    for operator in reversed(list(operators)):
+        template = operator.bound.template
+        written.update(operator.operands[at] for at in template.writes)
+        for id_, output in zip(operator.outputs, template.outputs, strict=True):
+            if operator.is_view and id_ in written:
+                written.add(operator.operands[output.storage])
+    return written
+
+
+class _CompiledFunction:
     """It waits for the first call, so that a backend which this worker lacks fails a step."""
 
-    @functools.cache
-    def compiled() -> _PureFunction:
-        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+    def __init__(self, function: TensorFunction, options: ReplayOptions) -> None:
+        self._function, self._options = function, options
+        self._compiled: TensorFunction | None = None
 
-    return lambda *inputs: compiled()(*inputs)
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        if self._compiled is None:
+            keywords: dict[str, Any] = {"backend": self._options.backend}
+            keywords |= pickle.loads(self._options.keywords) if self._options.keywords else {}
+            self._compiled = torch.compile(
+                self._function, fullgraph=True, dynamic=False, **keywords
+            )
+        try:
+            return self._compiled(*inputs)
+        except Exception as error:
+            if not is_tracing_error(error):
+                raise
+        # The script did not write this function, so it is not to blame. Nothing has run yet.
+        self._compiled = self._function
+        return self._function(*inputs)
+
+
+#: Each lives as long as a run that uses it.
+_compiled = weakref.WeakValueDictionary[Hashable, _CompiledFunction]()
+
+
+def _operator(command: object, values: Values, options: ReplayOptions) -> FusibleOperator | None:
+    if (operator := fusible(command, values)) is None:
+        return None
+    capturable = [*map(can_capture, operator.specs)]
+    if options.cuda_graph and not all(capturable) and (any(capturable) or not options.backend):
+        return None
+    return operator
 
 
 def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step]:
@@ -164,7 +170,7 @@ def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step
 
 
 def _segments(
-    steps: Sequence[Step], operators: dict[int, _FusibleOperator], by_device: bool
+    steps: Sequence[Step], operators: dict[int, FusibleOperator], by_device: bool
 ) -> Iterator[list[Step]]:
     """Cut `steps` around each one that no run can hold. Bookkeeping cuts nothing."""
     kind: object = None
@@ -173,7 +179,7 @@ def _segments(
         nonlocal kind
         number, command = step
         if number in operators:
-            kind = by_device and operators[number].bound.template.outputs[0].spec.device
+            kind = by_device and operators[number].specs[0].device
         elif type(command) not in (int, Bind, Export):
             kind = None
         return kind
@@ -182,7 +188,7 @@ def _segments(
 
 
 def _with_run(
-    segment: list[Step], operators: dict[int, _FusibleOperator], values: Values
+    segment: list[Step], operators: dict[int, FusibleOperator], values: Values
 ) -> list[Step]:
     """Bind, run, make the views that live on, export, and then free what is left to free."""
     own = {number: operators[number] for number, _ in segment if number in operators}
@@ -190,14 +196,14 @@ def _with_run(
     binds, exports, frees = ([s for s in segment if type(s[1]) is k] for k in (Bind, Export, int))
     kept = made.difference(id_ for _, id_ in frees).union(export.id for _, export in exports)
     views: list[Step] = []
-    computed: list[_FusibleOperator] = []
+    computed: list[tuple[int, FusibleOperator]] = []
     read: set[int] = set()
     for number, operator in reversed(own.items()):
         if operator.is_view and kept.intersection(operator.outputs):
             views.append((number, operator.command))
             kept.update(operator.operands, operator.outputs)
         if not operator.is_view or read.intersection(operator.outputs):
-            computed.append(operator)
+            computed.append((number, operator))
             read.update(operator.operands)
     results = {
         id_: output
@@ -205,13 +211,13 @@ def _with_run(
         for id_, output in zip(operator.outputs, operator.bound.template.outputs, strict=True)
         if id_ in kept and not operator.is_view
     }
-    if not results:
+    if not (results or any(operator.bound.template.writes for operator in own.values())):
         return segment
     inner = made - kept
     steps = [(n, c) for n, c in segment if n in own or (type(c) is int and c in inner)]
-    run = FusedRun(steps, computed[::-1], results, values)
+    run = FusedRun(steps, dict(computed[::-1]), results, values)
     outer = [(number, id_) for number, id_ in frees if id_ not in inner]
-    return [*binds, (next(iter(own)), run), *views[::-1], *exports, *outer]
+    return [*binds, (run.computing[0], run), *views[::-1], *exports, *outer]
 
 
 def _transient(steps: Sequence[Step], values: Values) -> set[int]:

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from regent._protocol.messages import (
     Bind,
@@ -41,7 +41,9 @@ class ReplayHost(Protocol):
     worker: int
     values: Values
     ticks: int
-    mark: Callable[[int, object], None] | None
+
+    @property
+    def mark(self) -> Callable[[int, object], None] | None: ...
 
     def attempt(self, command: object, step: int) -> None:
         """Run a command. If it fails, report that and leave placeholders."""
@@ -63,6 +65,18 @@ class BoundProgram:
         #: The same functions, announcing each step. They are made when a replay is first watched.
         self._marked: list[_GeneratedFunction] = []
 
+    @classmethod
+    def prepared(cls, steps: list[Step], options: ReplayOptions, runner: ReplayHost) -> Self:
+        """A program whose templates have all run, after `Bound.prepare_replay`."""
+        program = cls()
+        program.steps, program._options = steps, options
+        program._prepare(runner)
+        return program
+
+    def _prepare(self, runner: ReplayHost) -> None:
+        self.steps = fuse(self.steps, runner.values, self._options)
+        self._functions = self._generate(runner)
+
     def extend(self, command: Extend, worker: int) -> None:
         self._options = command.options
         for workers, step in pickle.loads(command.steps):
@@ -74,8 +88,7 @@ class BoundProgram:
         if self._functions is None or runner.values.poisoned:
             self._one_by_one(self.steps, replay, runner)
             if self._functions is None and not runner.values.poisoned:
-                self.steps = fuse(self.steps, runner.values, self._options)
-                self._functions = self._generate(runner)
+                self._prepare(runner)
             return
         functions = self._functions
         if runner.mark is not None:
@@ -90,8 +103,8 @@ class BoundProgram:
             at = first + traceback.tb_next.tb_lineno - 2
             number, command = self.steps[at]
             if type(command) is FusedRun:
-                # It wrote nothing, so it can be repeated to find the operator at fault. Only if
-                # there is none does the run's own error count, as a replay reports its first.
+                # Repeat it to find the operator at fault. Only if there is none does the run's own
+                # error count, as a replay reports its first. What it writes is poisoned anyway.
                 self._one_by_one(command.steps, replay, runner)
             runner.recover(resolved(command, replay), error, number)
             del error, traceback  # They hold this frame, and the step's tensors.
@@ -136,7 +149,7 @@ class BoundProgram:
 def _line(command: object, values: Values, scope: Scope) -> str:
     constant = scope.constant
     if type(command) is FusedRun:
-        return f"{constant(command)}()"
+        return f"{constant(command)}(seeds)"
     if type(command) is int:
         return f"del v[{command}]"
     if type(command) is Bind:
@@ -148,15 +161,15 @@ def _line(command: object, values: Values, scope: Scope) -> str:
     bound = bound_for(command, values)
     if isinstance(bound, BoundOp) and bound.is_proven:
         return bound.statement(command, scope)
-    if type(command[-1]) is SeedSlot:
+    if SeedSlot in map(type, command):
         return f"{constant(bound)}.run(resolved({constant(command)}, replay))"
     return f"{constant(bound)}.run({constant(command)})"
 
 
 def resolved(command: object, replay: Replay) -> object:
-    """`command` with this replay's seed. A call also gets an identity of its own."""
-    if type(command) is tuple and type(command[-1]) is SeedSlot:
-        return (*command[:-1], replay.seeds[command[-1].slot])
+    """`command` with this replay's scalars. A call also gets an identity of its own."""
+    if type(command) is tuple:
+        return tuple(replay.seeds[x.slot] if type(x) is SeedSlot else x for x in command)
     if type(command) is not CallFunction:
         return command
     settings = command.settings

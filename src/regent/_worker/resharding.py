@@ -65,6 +65,7 @@ def _chunks(shared: Runs, side: int) -> Iterator[tuple[slice | torch.Tensor, ...
 
 class BoundReshard(BoundCommunication):
     template: ReshardTemplate
+    spans_meshes = True
 
     def _bind(self) -> None:
         template, me = self.template, self.worker
