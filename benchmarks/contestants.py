@@ -1,5 +1,6 @@
 """Start the contestants' processes, and take turns among them."""
 
+import collections
 import contextlib
 import json
 import math
@@ -13,12 +14,29 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import report
+
 ROOT = Path(__file__).parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+#: What Regent's workers ask of glibc for themselves: to keep freed memory for reuse.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+_PEERS = ("plain", "torchrun", "dtensor", "monarch", "ray", "spmd_types")
 
 
 class Unavailable(Exception):
     """This machine cannot run a peer."""
+
+
+class ContestantError(Exception):
+    """A contestant raised or died."""
+
+    def __init__(self, reason, log):
+        super().__init__(reason)
+        self.log = log
+        self.add_note(log)
 
 
 def _isolated_launcher(distribution, home):
@@ -64,13 +82,21 @@ def _gpu_launcher():
 
 
 def _launcher(name, scratch):
-    if "cuda" in name:
+    if name.endswith(":cuda"):
         return _gpu_launcher()
     if name.startswith("spmd_types"):
         return _spmd_types_launcher()
     if name.startswith(("monarch", "ray")):
         return _isolated_launcher("ray" if name.startswith("ray") else "torchmonarch", scratch)
-    return _torchrun_launcher() if name in ("torchrun", "dtensor") else [sys.executable]
+    if name in ("torchrun", "dtensor", "dtensor-compiled"):
+        return _torchrun_launcher()
+    return [sys.executable]
+
+
+def environment(name):
+    """A peer gets the allocator of Regent's workers, which also yield to any `MALLOC_` setting."""
+    is_tuned = any(variable.startswith("MALLOC_") for variable in os.environ)
+    return os.environ | (KEEP_FREED_MEMORY if name.startswith(_PEERS) and not is_tuned else {})
 
 
 class Contestant:
@@ -85,6 +111,7 @@ class Contestant:
             self._process = subprocess.Popen(
                 [*_launcher(name, scratch), "-m", f"benchmarks.{program}", name],
                 cwd=ROOT,
+                env=environment(name),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -100,10 +127,14 @@ class Contestant:
         return self._answer()
 
     def _answer(self):
-        if not (line := self._process.stdout.readline()):
+        line = self._process.stdout.readline()
+        answer = json.loads(line) if line else {"error": "its process ended"}
+        if "error" in answer:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(timeout=10)  # Its traceback comes last.
             self._log.seek(0)
-            raise RuntimeError(f"the {self.name} contestant failed:\n{self._log.read()[-4000:]}")
-        return json.loads(line)
+            raise ContestantError(answer["error"], self._log.read()[-4000:])
+        return answer
 
     def _stop(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -119,44 +150,80 @@ class Contestant:
 class Field(contextlib.ExitStack):
     """The contestants of one section, each started when first needed."""
 
-    def __init__(self):
+    def __init__(self, start=Contestant):
         super().__init__()
-        self._started = {}
+        self._start, self._started = start, {}
 
     def get(self, name):
-        """The contestant, or None if it is a peer that cannot run here."""
+        """The contestant, or None if it cannot start here."""
         if name not in self._started:
+            self._started[name] = None
             try:
-                self._started[name] = Contestant(name)
+                self._started[name] = self._start(name)
                 self.callback(self._started[name].close)
             except Unavailable as reason:
                 print(f"  {name} is not measured: {reason}")
-                self._started[name] = None
+            except ContestantError as error:
+                report.failure(name, str(error), error.log)
         return self._started[name]
 
+    def stop(self, name):
+        """End a contestant that is running. It gets a new process if it is needed again."""
+        if self._started.get(name):
+            self._started.pop(name).close()
+
     def race(self, workload, counts, rounds, loss_tolerance=None, **arguments):
-        """Each contestant's median figures. `counts` maps contestants to repetitions a round.
+        """Each contestant's figures. `counts` maps contestants to repetitions a round.
 
-        With `loss_tolerance`, their losses must agree that closely, relatively, in every round.
+        With `loss_tolerance`, losses must be that close to the first contestant's, relatively, in
+        every round. A contestant that raises or has another loss is reported, and has no figures.
         """
-        present = [contestant for name in counts if (contestant := self.get(name))]
-        for contestant in present:  # Warm up.
-            contestant.run(workload, count=max(counts[contestant.name] // 4, 1), **arguments)
-        results = {contestant.name: [] for contestant in present}
-        for _ in range(rounds):
-            for contestant in present:
-                figures = contestant.run(workload, count=counts[contestant.name], **arguments)
-                results[contestant.name].append(figures)
+        rows = {name: [] for name in counts if self.get(name)}
+
+        def drop(name, reason, log=""):
+            report.failure(name, reason, log)
+            del rows[name]
+            self.stop(name)
+
+        def take_turn(name, count):
+            try:
+                rows[name].append(self.get(name).run(workload, count=count, **arguments))
+            except ContestantError as error:
+                drop(name, str(error), error.log)
+
+        for name in list(rows):  # Warm up.
+            take_turn(name, max(counts[name] // 4, 1))
+        for index in range(rounds):
+            order = collections.deque(rows)
+            order.rotate(-index)
+            for name in order:
+                take_turn(name, counts[name])
             if loss_tolerance is not None:
-                _check_losses({n: rows[-1]["loss"] for n, rows in results.items()}, loss_tolerance)
-            present.append(present.pop(0))
-        return {name: medians(rows) for name, rows in results.items()}
+                losses = {name: turns[-1]["loss"] for name, turns in rows.items()}
+                for name, reason in _wrong_losses(losses, loss_tolerance):
+                    drop(name, reason)
+        results = {name: _summary(turns[1:]) for name, turns in rows.items()}
+        report.record["races"].append({"workload": workload, **arguments, "results": results})
+        return results
 
 
-def _check_losses(losses, tolerance):
-    first = next(iter(losses.values()))
-    if not all(math.isclose(loss, first, rel_tol=tolerance) for loss in losses.values()):
-        raise RuntimeError(f"the contestants' losses differ: {losses}")
+def _summary(rows):
+    """Medians, but the mean of CPU time: a median would leave out the rare, long collections."""
+    figures = medians(rows)
+    if "cpu" in figures:
+        figures["cpu"] = statistics.fmean(row["cpu"] for row in rows)
+    return figures
+
+
+def _wrong_losses(losses, tolerance):
+    for name, loss in losses.items():
+        first, expected = next(iter(losses.items()))
+        if not math.isclose(loss, expected, rel_tol=tolerance):
+            yield name, f"WRONG: its loss is {loss}, and that of {first} is {expected}"
+
+
+def scaled(scale, **counts):
+    return {name: max(round(count * scale), 1) for name, count in counts.items()}
 
 
 def medians(rows):

@@ -1,4 +1,4 @@
-"""Meshes of CUDA workers. These tests import nothing but torch, pytest and Regent.
+"""Meshes of CUDA workers. Only the timing of models needs more than torch, pytest and Regent.
 
 Their ranks are NCCL's, whatever the number of GPUs: where there are too few, ranks share one.
 """

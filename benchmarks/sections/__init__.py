@@ -1,0 +1,28 @@
+"""The benchmark's sections: who runs which workload how often, and the targets.
+
+A section takes a `Field` of contestants and the command line's options.
+"""
+
+from benchmarks.sections import operators, processes, resources, steps, tools
+
+SECTIONS = {
+    "deep": steps.deep,
+    "lengths": steps.lengths,
+    "gpt2": steps.gpt2,
+    "mlp": steps.mlp,
+    "generation": steps.generation,
+    "cuda": steps.cuda,
+    "op": operators.op,
+    "fetch": operators.fetch,
+    "global": operators.global_view,
+    "types": operators.types,
+    "replay": operators.replay,
+    "all-reduce": operators.all_reduce,
+    "miss": operators.miss,
+    "scaling": resources.scaling,
+    "memory": resources.memory,
+    "startup": processes.startup,
+    "actors": processes.actors,
+    "simulator": tools.simulator,
+    "planner": tools.planner,
+}
