@@ -33,6 +33,8 @@ class Verdict:
     outcome: Outcome
     reason: str = ""
     details: str = ""
+    #: How often the step waited for the workers.
+    round_trips: int = 0
 
 
 def step(model, batch, loss_of):
@@ -44,7 +46,7 @@ def step(model, batch, loss_of):
 def split_by_rows(**options):
     def run(mesh, model, batch, loss_of):
         regent.parallelize(model, mesh, **options)
-        return regent.gather(step(model, regent.distribute(batch, mesh, dp=S(0)), loss_of))
+        return step(model, regent.distribute(batch, mesh, dp=S(0)), loss_of)
 
     return run
 
@@ -52,7 +54,7 @@ def split_by_rows(**options):
 @dataclasses.dataclass(frozen=True)
 class Column:
     mesh: dict[str, int]
-    #: Takes the mesh and the arguments of `step`, and returns its result in plain tensors.
+    #: Takes the mesh and the arguments of `step`, and returns its result.
     run: Callable
 
 
@@ -136,11 +138,12 @@ def judge(entry, column):
     try:
         with regent.local_proc_mesh(**column.mesh) as mesh:
             actual = column.run(mesh, *entry.build(), entry.loss)
-            found = list(differences(actual, expected, tolerances))
+            round_trips = mesh.stats()["round_trips"]
+            found = list(differences(regent.gather(actual), expected, tolerances))
     except Exception as error:
         if not found:  # An error at closing does not excuse a wrong value.
             return _failure(Outcome.RAISES, error)
     if found:
         reason = f"{len(found)} of {len(expected)} differ: {found[0]}"
         return Verdict(Outcome.WRONG, reason, "\n".join(found))
-    return Verdict(Outcome.RIGHT)
+    return Verdict(Outcome.RIGHT, round_trips=round_trips)

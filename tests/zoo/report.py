@@ -31,7 +31,8 @@ def totals(results, column):
     right, ran = tally[Outcome.RIGHT], _running(tally)
     return (
         f"{right} of {ran} right ({right / max(ran, 1):.1%}), "
-        f"{tally[Outcome.WRONG]} wrong, {tally[Outcome.RAISES]} raise"
+        f"{tally[Outcome.WRONG]} wrong, {tally[Outcome.RAISES]} raise, "
+        f"{sum(row[column].round_trips > 0 for row in results.values())} wait"
     )
 
 
@@ -77,6 +78,11 @@ def markdown(entries, results, columns):
             for (name, outcome, reason), where in exceptions.items()
         ]
         parts.append(_table(["Model", "Columns", "Outcome", "Reason"], rows))
+
+    waits = {name: [row[column].round_trips for column in columns] for name, row in results.items()}
+    if rows := [[f"`{name}`", *map(str, trips)] for name, trips in waits.items() if any(trips)]:
+        parts.append("These make round trips in a step. The others make none.")
+        parts.append(_table(["Model", *(column.capitalize() for column in columns)], rows))
 
     parts.append("These are right in every column.")
     for family, rows in families.items():

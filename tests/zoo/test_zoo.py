@@ -29,6 +29,15 @@ def test_a_stock_model_gives_the_loss_and_gradients_of_one_process(entry, column
     assert verdict.outcome is RIGHT, verdict.details
 
 
+def test_a_read_of_an_activation_counts_as_a_round_trip_and_one_of_the_mask_does_not():
+    def loss(model, batch):
+        result = GPT2.loss(model, batch)
+        return result if batch["attention_mask"].any() and result > 0 else None
+
+    verdict = judge(dataclasses.replace(GPT2, loss=loss), COLUMNS["data parallel"])
+    assert (verdict.outcome, verdict.round_trips) == (RIGHT, 1)
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -96,11 +105,15 @@ def test_a_run_passes_if_none_is_wrong_and_nearly_all_are_right(outcomes, passes
 def test_writing_replaces_the_results_and_keeps_the_method(tmp_path):
     page = tmp_path / "models.md"
     page.write_text("# Models\n\nThe method.\n\n## Results\n\nStale.\n")
-    results = {"gpt2": {"a": Verdict(RIGHT)}, "llama": {"a": Verdict(RAISES, "x | y")}}
+    results = {
+        "gpt2": {"a": Verdict(RIGHT, round_trips=3)},
+        "llama": {"a": Verdict(RAISES, "x | y")},
+    }
     report.write(page, command.choose(results), results, ["a"])
 
     text = page.read_text()
     assert text.startswith("# Models\n\nThe method.\n\n## Results\n\nWith torch")
     assert "| All | 2 | 1 of 2 |" in text
     assert "| `llama` | a | raises | `x \\| y` |" in text
+    assert "| `gpt2` | 3 |" in text
     assert text.endswith("```text\ngpt2\n```\n")

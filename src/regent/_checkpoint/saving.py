@@ -132,7 +132,7 @@ class FlatState:
         if isinstance(tensor, WrapperTensor):
             engine_of(place_of(tensor)).require_values(key)
             check_call(_NAME, [(key, tensor)], place_of(tensor))
-            if state_of(tensor).known and tensor.numel() == 1:
+            if state_of(tensor).known is True and tensor.numel() == 1:
                 tensor = ref_of(tensor).known_value()
         tensor = tensor.detach()
         names: tuple[str, ...] = ()

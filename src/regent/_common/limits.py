@@ -25,6 +25,11 @@ MAX_STRETCHES = 1024
 MAX_COMPILED_SHAPES = 16
 #: A plain tensor larger than this draws a warning when an operator copies it to the workers.
 LARGE_CONSTANT_BYTES = 1 << 20
+#: The largest integer or boolean tensor whose value the controller keeps, and the most for all.
+MAX_KNOWN_BYTES = 4 << 20
+MAX_KNOWN_TOTAL_BYTES = 64 << 20
+#: A value is no longer known after this many calls in a row with no read, as in a decoding loop.
+MAX_KNOWN_DEPTH = 64
 #: A process waits while one actor has this many of its calls, or bytes of them, unfinished.
 MAILBOX_CALLS = 10_000
 MAILBOX_BYTES = 256 << 20

@@ -264,7 +264,7 @@ def _colocated(parameter: WrapperTensor, is_resharded: bool, value: torch.Tensor
     ):
         return value
     _require_open("an optimizer's state", value)
-    if state_of(data).known:  # A step count, which the controller reads without waiting.
+    if state_of(data).known is True:  # A step count, which is read without waiting.
         return upload(reads.agreed_value(data), place)
     return _copy_to_place(value, place, sharding_of(parameter) if is_like else None)
 

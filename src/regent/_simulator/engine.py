@@ -35,6 +35,7 @@ from regent._simulator.saver_patches import guard_savers, standing_in
 from regent._tensor import reads
 from regent._tensor.dry_runs import aliasing, call_here, fake_operands
 from regent._tensor.function_calls import Request
+from regent._tensor.known_values import value_of
 from regent._tensor.places import State
 from regent._tensor.tensor import StorageMeta, WrapperTensor, ref_of, spec_of, storage_of
 
@@ -154,8 +155,8 @@ class SimulatedEngine(Engine):
             start = ref.offset // operand.element_size()
             return operand.set_(kept, start, operand.shape, operand.stride())
         operand.untyped_storage().fill_(0)  # type: ignore[attr-defined]
-        if ref.storage.state.known and operand.numel() == 1:
-            operand.copy_(ref.known_value())
+        if operand.numel() == tensor.numel() == 1 and (known := value_of(tensor)) is not None:
+            operand.copy_(known)
         return operand
 
     def _announce(self, request: Request, data: str) -> None:

@@ -26,7 +26,7 @@ from regent._protocol.messages import ResizeStorage
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._spmd.context import checker
-from regent._tensor import flags, known_values, plain_operands, rng, streams, uninitialised
+from regent._tensor import flags, plain_operands, rng, streams, uninitialised
 from regent._tensor.checks import check_call
 from regent._tensor.function_calls import Request
 from regent._tensor.pending import settle
@@ -39,8 +39,7 @@ from regent._tensor.sharded.redistributed_views import addressable, any_redistri
 from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
 from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, rebind
-from regent._tensor.uploads import upload
-from regent._torch import graph_task, make_wrapper, tree_leaves, tree_map_only
+from regent._torch import graph_task, make_wrapper, tree_leaves
 
 grad_enabled = torch.is_grad_enabled
 stream = streams.active.get
@@ -193,9 +192,7 @@ def _run_in_steps(
         place.route.check()
         values = _on_known_values(schema, args, kwargs)
     outputs = plan.issue(tensors, scalars, shift)
-    if plan.known == "lazily":
-        known_values.note(schema, args, kwargs, outputs)
-    elif plan.known and outputs:
+    if plan.known is True and outputs:
         for output, value in zip(outputs, tree_leaves(values), strict=True):
             output._ref.storage.value = value
     if plan.needs_reduction:
@@ -241,7 +238,7 @@ def _with_plain(call: _Call) -> object:
     schema, args, kwargs, place, extra, _ = call
     operands, names = list(schema.operands(args, kwargs)), schema.written(args, kwargs)
     remote = [(name, t._ref) for name, t in operands if isinstance(t, WrapperTensor)]
-    is_known = all(ref.storage.state.known and ref.spec.numel == 1 for _, ref in remote)
+    is_known = all(ref.storage.state.known is True and ref.spec.numel == 1 for _, ref in remote)
     if names and is_known and not any(name in names for name, _ in remote):
         # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
         return _on_known_values(schema, args, kwargs)
@@ -264,10 +261,6 @@ def _run_unplanned(call: _Call, plan: Unplanned, tensors: list[WrapperTensor]) -
             for index, spec in specs.items():
                 resize(tensors[index], spec)
             return run(*call)
-    known = [tensor._ref.storage.state.known for tensor in tensors]
-    if all(known) and "lazily" in known and schema.is_aten and not (plan.written or plan.random):
-        on_workers = functools.partial(_uploaded, place, tensors[0].device)
-        return tree_map_only(torch.Tensor, on_workers, known_values.evaluate(schema, args, kwargs))
     targets = [tensors[index] for index in plan.written]
     if any_redistributed(tensors, plan.written):  # Other threads may refresh it during the wait.
         return write_in_turn(schema, args, kwargs, targets)
@@ -287,12 +280,6 @@ def _run_unplanned(call: _Call, plan: Unplanned, tensors: list[WrapperTensor]) -
     return result
 
 
-def _uploaded(place: Place, device: torch.device, value: torch.Tensor) -> object:
-    result = upload(value, place)
-    return result if device.type == "cpu" else run(_TO_COPY, (result,), {"device": device})
-
-
-_TO_COPY = schema_of(torch.ops.aten._to_copy.default)
 _AS_STRIDED = schema_of(torch.ops.aten.as_strided.default)
 
 

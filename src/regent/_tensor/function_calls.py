@@ -27,7 +27,7 @@ from regent._protocol.effects import Cause, Effects
 from regent._rpc import payload
 from regent._session import captures
 from regent._sharding.placements import show
-from regent._tensor import flags, reads, rng
+from regent._tensor import flags, known_values, reads, rng
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, first_place, require_gpus
 from regent._tensor.pending import after_write
@@ -234,6 +234,8 @@ class Request:
             if not isinstance(tensor, WrapperTensor):
                 warn_if_large(tensor)
                 tensor = upload(tensor, self.place)
+            if tensor._ref.storage.state.known:  # The function may write it, or keep it to.
+                known_values.forget(tensor._ref.storage)
             operands.append(tensor)
         return operands
 

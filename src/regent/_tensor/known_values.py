@@ -1,95 +1,115 @@
-"""Work out on the controller, if the script reads it, a constant that a placed module made.
+"""Keep on the controller what it takes to read ids, masks and positions without the workers.
 
-Transformers builds positions with ``arange`` and then branches on them. The workers make such
-tensors, and the controller only notes how. So a read waits for nobody, can be recorded, and is
-right in a simulation, while a mask that is never read costs the controller nothing.
+Transformers branches on ``mask.all()``, and on positions that it made with ``arange``. The workers
+compute such tensors as any others, and the controller only notes how. So a read waits for nobody,
+can be recorded, and is right in a simulation, while one that never comes costs next to nothing.
+
+A state that is known "lazily" only says that the storage may have a `Source`. Losing that changes
+no plan, and a read then asks the workers. A write must end it before its command is queued.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import torch
 
 from regent import _torch
-from regent._ir.schemas import Kwargs, Schema, substitute
+from regent._common import limits
+from regent._common.locking import exclusive
 from regent._ir.specs import CPU, Spec
-from regent._tensor.tensor import WrapperTensor
+from regent._ir.templates import Hole
+from regent._session import captures
+from regent._session.captures import open_captures
+from regent._tensor import data_assignment
+from regent._tensor.derivations import Derivation, Formula, Leaf, Source, SourceView, evaluate
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor
 
-#: A longer chain of calls is forgotten, or a decoding loop's would grow without end.
-_DEEPEST = 64
+#: No device, and no way to shard a call, rounds these.
+EXACT = frozenset((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 
 
-class _Derivation:
-    """An operator, and its operands as they were. Later writes to those do not reach it."""
+def is_small_and_exact(spec: Spec) -> bool:
+    return spec.dtype in EXACT and spec.numel * spec.itemsize <= limits.MAX_KNOWN_BYTES
 
-    def __init__(self, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._op, self.depth = schema.op, 0
-        self._args, self._kwargs = substitute(WrapperTensor, self._frozen, args, kwargs)
-        self._specs: list[Spec] = []
 
-    def _frozen(self, tensor: WrapperTensor) -> _FrozenOperand:
-        ref, value = tensor._ref, tensor._ref.storage.value
-        if isinstance(value, _DerivedStorage):
-            self.depth = max(self.depth, value.call.depth + 1)
-        elif isinstance(value, torch.Tensor):
-            with _torch.no_dispatch():
-                value = value.clone()
-        return _FrozenOperand(value, ref.spec, ref.offset)
+def keep(storage: StorageMeta, spec: Spec, tensor: torch.Tensor) -> None:
+    """Note that the new `storage`, laid out as `spec`, holds the plain `tensor`."""
+    with _torch.no_dispatch():
+        data = spec.empty(CPU).copy_(tensor.detach()).untyped_storage()
+    storage.value = Source(Leaf(data, storage))
+    storage.state = storage.state.but(known="lazily")
 
-    def result(self, spec: Spec) -> _DerivedStorage:
-        self._specs.append(spec)
-        return _DerivedStorage(self, len(self._specs) - 1)
 
-    def run(self) -> Any:
-        with _torch.no_dispatch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            args, kwargs = substitute(
-                _FrozenOperand, _FrozenOperand.value, self._args, self._kwargs
-            )
-            if kwargs.get("device") is not None:
-                kwargs = {**kwargs, "device": CPU}
-            return self._op(*args, **kwargs)
+def lose(storage: StorageMeta) -> None:
+    """`storage` is about to be written."""
+    if type(storage.value) is Source:
+        storage.value = None
+        for capture in list(open_captures):
+            # Another thread's block has yet to send its commands, so they will see this write.
+            if storage in capture.outer and capture is not captures.current():
+                for made in list(capture.storages):
+                    lose(made)
 
-    @functools.cached_property
-    def storages(self) -> list[torch.Tensor]:
-        values = [v for v in _torch.tree_leaves(self.run()) if isinstance(v, torch.Tensor)]
+
+@exclusive
+def forget(storage: StorageMeta) -> None:
+    """`lose`, for good."""
+    lose(storage)
+    if storage.state.known == "lazily":
+        storage.state = storage.state.but(known=False)
+
+
+def _as_it_is(ref: TensorRef) -> SourceView | None:
+    storage = ref.storage
+    known, value = storage.state.known, storage.value
+    if not known or value is None:
+        return None
+    if type(value) is not Source:  # One element, which the controller updates in place.
         with _torch.no_dispatch():
-            pairs = zip(self._specs, values, strict=True)
-            return [spec.empty(CPU).copy_(value) for spec, value in pairs]
+            value = Source(Leaf(value.untyped_storage().clone(), storage))
+    elif value.node.depth and (results := value.node.storages) and not open_captures:
+        # It has been worked out, so a loop that reads at each turn has a short chain. A recording
+        # needs the whole way back to its arguments.
+        value = storage.value = Source(Leaf(results[value.position], storage))
+    return SourceView(value, ref.spec, ref.offset)
 
 
-class _DerivedStorage(NamedTuple):
-    call: _Derivation
-    position: int
-
-    def __call__(self) -> torch.Tensor:
-        return self.call.storages[self.position]
-
-
-class _FrozenOperand:
-    def __init__(self, storage: Any, spec: Spec, offset: int) -> None:
-        self._storage, self._spec, self._offset = storage, spec, offset
-
-    def value(self) -> torch.Tensor:
-        storage = self._storage if isinstance(self._storage, torch.Tensor) else self._storage()
-        return self._spec.view_of(storage.untyped_storage(), self._offset)
+def derive(
+    formula: Formula, refs: Sequence[TensorRef], scalars: Sequence[object] = ()
+) -> Derivation | None:
+    """None if an operand's value is lost, or the chain has grown too long. Hold the lock."""
+    operands = []
+    for ref in refs:
+        if (operand := _as_it_is(ref)) is None:
+            return None
+        operands.append(operand)
+    derivation = Derivation(formula, operands, scalars)
+    return derivation if derivation.depth <= limits.MAX_KNOWN_DEPTH else None
 
 
-def note(
-    schema: Schema, args: Sequence[Any], kwargs: Kwargs, outputs: Sequence[WrapperTensor]
-) -> None:
-    """Have `outputs`, which are new, remember the call that made them from known operands."""
-    call = _Derivation(schema, args, kwargs)
-    for output in outputs:
-        storage = output._ref.storage
-        if call.depth < _DEEPEST:
-            storage.value = call.result(output._ref.spec)
-        else:
-            storage.state = storage.state.but(known=False)
+def note_copy(copy: WrapperTensor, original: WrapperTensor) -> None:
+    """`copy` is new, and differs from `original` at most in layout and sharding."""
+    spec, storage = copy._ref.spec, copy._ref.storage
+    if original._ref.storage.state.known and is_small_and_exact(spec):
+        formula = Formula(torch.ops.aten.alias.default, (Hole(0, True),), {}, (spec,))
+        derivation = derive(formula, [original._ref])
+        storage.value = derivation and Source(derivation)
+        storage.state = storage.state.but(known="lazily")
 
 
-def evaluate(schema: Schema, args: Sequence[Any], kwargs: Kwargs) -> Any:
-    """The plain result of a call whose operands are all known."""
-    return _Derivation(schema, args, kwargs).run()
+def value_of(tensor: WrapperTensor) -> torch.Tensor | None:
+    """Its whole value, as a plain tensor that must not be written, if the controller can tell.
+
+    Whatever the script learns from a known value, it learns through here.
+    """
+    ref = tensor._ref
+    state, value = ref.storage.state, ref.storage.value
+    if not state.known or value is None:
+        return None
+    state.place.route.check()
+    if type(value) is Source:
+        data_assignment.require_unwritten()
+        return evaluate(SourceView(value, ref.spec, ref.offset))
+    with _torch.no_dispatch():
+        return ref.known_value()

@@ -13,12 +13,14 @@ from regent._common.locking import exclusive
 from regent._ir.axis_types import EQUAL, View, widest
 from regent._session import captures
 from regent._session.captures import open_captures
+from regent._tensor import known_values
 from regent._tensor.tensor import Prepare, StorageMeta, TensorRef, WrapperTensor
 
 
 def defer(storage: StorageMeta, prepare: Prepare) -> None:
     if storage.state.dropped_at is None:
-        storage.state, storage.prepare = storage.state.but(pending=True), prepare
+        known_values.lose(storage)
+        storage.state, storage.prepare = storage.state.but(pending=True, known=False), prepare
 
 
 def ready(storage: StorageMeta) -> None:
@@ -99,6 +101,7 @@ def after_write(tensor: WrapperTensor) -> None:
 def note_write(ref: TensorRef) -> None:
     """Tell all that stand for the same memory."""
     storage = ref.storage
+    known_values.lose(storage)
     outdate(storage)
     for alias in ref.overlapping():
         # A checked write that would falsify its types has been refused. Any other widens them.

@@ -59,7 +59,7 @@ class Access(enum.Enum):
 
 
 #: True if a storage holds one element, whose value the controller keeps up to date. "lazily" if
-#: the controller can work its value out until it is written: see `known_values`.
+#: the controller may be able to work its value out: see `known_values`.
 Known: TypeAlias = bool | Literal["lazily"]
 
 

@@ -21,8 +21,10 @@ from regent._sharding.local import ShardedCall
 from regent._sharding.templates import ShardedOpTemplate
 from regent._spmd.adapters import Provenance
 from regent._tensor import rng
-from regent._tensor.activation import in_global_view, is_implicit
+from regent._tensor.activation import in_global_view
 from regent._tensor.checks import check_call, require_gpus
+from regent._tensor.derivations import Formula
+from regent._tensor.known_plans import DerivingPlan, can_be_derived, plan_by_values
 from regent._tensor.output_types import ResultStates, type_per_rank
 from regent._tensor.places import Known, Place, State
 from regent._tensor.plans import OpPlan
@@ -79,6 +81,10 @@ def plan_call(
         return Answer(prediction.result)
     seeding, outcome = _outcome(schema, args, kwargs, place, written, prediction)
     state, sharded = outcome.states[0], None
+    given = schema.named(args, kwargs)
+    by_values = None if written else functools.partial(plan_by_values, schema, given, refs, state)
+    if prediction is None and by_values and (found := by_values()):
+        return found
     if state is place.global_state and refs:
         call = GlobalCall(schema, schema.named(*dataless), written, prediction, place)
         if not on_shards and (marked := plan_marked(schema, call, refs, written, prediction)):
@@ -94,17 +100,18 @@ def plan_call(
         outputs = (outputs[0]._replace(offset=0),)  # Each call brings its own.
 
     is_kept = _stays_known(schema, specs, states, outputs, written, state)
-    retypes = _retypes(outcome, refs, outputs, is_kept)
-    known: Known = is_kept
-    if not (is_kept or written) and _can_be_derived(schema, states, outputs, state):
-        known = "lazily"
+    is_derived = not is_kept and can_be_derived(schema, given, refs, outputs, written, state)
+    known: Known = "lazily" if is_derived else is_kept
+    retypes = _retypes(outcome, refs, outputs, written, known)
+    is_noted = is_derived or any(states[at].known == "lazily" for at in written)
     overwrites = [index for index in written if schema.overwrites(named[index][0])]
     reads = [i for i in range(0 if schema.ignores_values else len(named)) if i not in overwrites]
     hole_args, hole_kwargs = _with_holes(schema, args, kwargs)
     promote = _pin_dtype(schema, args, hole_kwargs, specs, prediction)
     is_pinned = promote is not None or sharded is not None
     if not is_pinned and _hides_default_dtype(schema, args, kwargs, named, prediction):
-        return Observe(outcome, written, seeding is not None)  # Such a call carries the default.
+        observe = Observe(outcome, written, seeding is not None)  # It carries the default.
+        return (by_values and by_values()) or observe
     body = _torch.custom_op_body(schema.op, (refs[0].spec.device if refs else CPU).type)
     make: Any = OpTemplate
     if sharded is not None:
@@ -125,19 +132,23 @@ def plan_call(
         promote=promote,
         body=body and payload.dumps(body, lambda _: None),
     )
-    plan = OpPlan(
+    plan = (DerivingPlan if is_noted else OpPlan)(
         template,
         state.but(known=known),
         prediction.result,
         retypes=retypes,
         overwrites=overwrites,
-        known=known,
+        known="lazily" if is_noted else known,
         states=outcome.states if len(outcome.states) > 1 else (),
         provenance=outcome.provenance,
     )
+    if is_derived and isinstance(plan, DerivingPlan):
+        results, dtype = [output.spec for output in outputs], torch.get_default_dtype()
+        plan.formula = Formula(schema.op, hole_args, hole_kwargs, results, written, dtype)
+        plan.ignores_values = schema.ignores_values
     is_recorded = any(needs_grad(tensor) for _, tensor in named)
     is_flagged = any(ref.spec.conj or ref.spec.neg for ref in refs)
-    plan.only_writes = not (known or outputs or is_recorded or is_flagged)
+    plan.only_writes = not (plan.known or outputs or is_recorded or is_flagged)
     return guarded(plan, schema, args, kwargs) if sharded else plan
 
 
@@ -214,31 +225,18 @@ def _stays_known(
     )
 
 
-def _can_be_derived(
-    schema: Schema, states: Sequence[State], outputs: Sequence[Output], state: State
-) -> bool:
-    """Whether the controller could work the results out alone, and a placed module may want to."""
-    is_wanted = any(operand.known == "lazily" for operand in states) if states else is_implicit()
-    return (
-        is_wanted
-        and state.view is View.CONSTANT
-        and schema.is_aten
-        and not (schema.random or "empty" in schema.name or state.types.pinned)
-        and all(operand.known for operand in states)
-        and bool(outputs)
-        and all(o.storage == len(states) + at for at, o in enumerate(outputs))
-        and all(o.spec.dense and o.storage_bytes == o.spec.nbytes for o in outputs)
-        and not any(o.spec.conj or o.spec.neg for o in outputs)
-        # A GPU would round otherwise.
-        and all(o.spec.device == CPU or not o.spec.dtype.is_floating_point for o in outputs)
-    )
-
-
 def _retypes(
-    outcome: ResultStates, refs: Sequence[TensorRef], outputs: Sequence[Output], known: bool
+    outcome: ResultStates,
+    refs: Sequence[TensorRef],
+    outputs: Sequence[Output],
+    written: Sequence[int],
+    known: Known,
 ) -> dict[int, State]:
     states = [ref.storage.state for ref in refs]
-    after = {index: state.but(known=known) for index, state in outcome.retypes.items()}
+    after = {index: state.but(known=known is True) for index, state in outcome.retypes.items()}
+    for index in written:
+        if states[index].known == "lazily":
+            after[index] = after.get(index, states[index]).but(known=known)
     for spec, storage, _, _ in outputs:
         # A view that reinterprets the bits would misread a value kept on the controller.
         is_known = storage < len(states) and states[storage].known

@@ -26,7 +26,7 @@ from regent._session import captures, reports
 from regent._sharding.templates import shard_spec
 from regent._spmd.context import enforcing
 from regent._spmd.typed_scalars import partial_read
-from regent._tensor import data_assignment
+from regent._tensor import data_assignment, known_values
 from regent._tensor.checks import check_call
 from regent._tensor.places import Place
 from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, state_of
@@ -197,10 +197,9 @@ def distinct_values(tensor: WrapperTensor) -> tuple[dict[int, torch.Tensor], boo
     ref = tensor._ref
     state = ref.storage.state
     grid = state.place.grid
-    if state.known:
-        state.place.route.check()
+    if (known := known_values.value_of(tensor)) is not None:
         with _torch.no_dispatch():
-            return {grid.workers[0]: ref.known_value().clone()}, True
+            return {grid.workers[0]: known.clone()}, True
     if ref.spec.sharding is not None:
         return {grid.workers[0]: whole_value(tensor).result()}, True
     workers = grid.group(grid.workers[0], state.positions(V, P))

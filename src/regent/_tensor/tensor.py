@@ -43,8 +43,8 @@ class StorageMeta:
     A feature that has more to note of a storage keeps its own table, or a `StorageLink`.
     """
 
-    #: While `state.known`: the storage as a plain tensor, or a function that gives that.
-    value: Any
+    #: While `state.known`: the storage as a plain tensor or, if known lazily, its `Source` or None.
+    value: Any = None
     #: Brings the data up to date, while `state.pending`. It is given the tensor that needs it.
     prepare: Prepare | None = None
     #: Told of writes to this storage.
@@ -126,9 +126,8 @@ class TensorRef:
         return [storage for storage in others if overlap(storage.extent, self.extent)]
 
     def known_value(self) -> torch.Tensor:
-        """A plain view of the value that the controller knows."""
-        value = self.storage.value
-        storage: torch.Tensor = value if isinstance(value, torch.Tensor) else value()
+        """A plain view of the one element that the controller keeps."""
+        storage: torch.Tensor = self.storage.value
         start = self.offset // self.spec.itemsize
         return storage.as_strided(self.spec.shape, self.spec.strides, start)
 

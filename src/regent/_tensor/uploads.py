@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 from regent import _torch
@@ -14,6 +12,7 @@ from regent._protocol.effects import Effects
 from regent._protocol.messages import Put
 from regent._rpc import payload
 from regent._session import captures
+from regent._tensor import known_values
 from regent._tensor.activation import is_implicit
 from regent._tensor.checks import require_gpus
 from regent._tensor.places import Place, new_id
@@ -30,20 +29,21 @@ def check_upload(tensor: torch.Tensor, place: Place) -> None:
     check_message_size(tensor.nbytes, "this plain tensor", remedy)
 
 
-def upload(tensor: torch.Tensor, place: Place) -> WrapperTensor:
+def upload(tensor: torch.Tensor, place: Place, is_global: bool = False) -> WrapperTensor:
     check_upload(tensor, place)
     if capture := captures.current():
         capture.see_plain(tensor)
     with _torch.no_dispatch():
         data = payload.pack(tensor)
         spec = data.spec
-        known = spec.numel == 1 and spec.device == CPU
-        storage = StorageMeta(place.known if known else place.constant, spec.nbytes)
-        if known:
-            storage.value = payload.unpack(data)
-        elif is_implicit() and spec.device == CPU and spec.nbytes <= LARGE_CONSTANT_BYTES:
-            storage.state = place.constant.but(known="lazily")
-            storage.value = functools.partial(payload.unpack, data)
+        storage = StorageMeta(place.global_state if is_global else place.constant, spec.nbytes)
+        is_on_host = spec.device == CPU and not is_global
+        if is_on_host and spec.numel == 1:
+            storage.state, storage.value = place.known, payload.unpack(data)
+        elif known_values.is_small_and_exact(spec) or (
+            is_on_host and is_implicit() and spec.nbytes <= LARGE_CONSTANT_BYTES
+        ):
+            known_values.keep(storage, spec, tensor)
     id_ = new_id()
     effects = Effects("copying a tensor to the workers", place.grid, writes=(0,), creates=1)
     place.route.send(Put(id_, data), effects, (storage,), call_site())

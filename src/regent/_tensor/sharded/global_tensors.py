@@ -27,7 +27,7 @@ from regent._sharding.local import local_spec
 from regent._sharding.placements import Placements
 from regent._sharding.templates import ReshardTemplate
 from regent._spmd.adapters import SelfTypedFunction
-from regent._tensor import streams
+from regent._tensor import known_values, streams
 from regent._tensor.borrows import crossings
 from regent._tensor.checks import check_call, require_gpus
 from regent._tensor.mesh import Mesh
@@ -122,6 +122,8 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTe
     place.route.check()
     if capture := captures.current():
         capture.see_plain(tensor)
+    if known_values.is_small_and_exact(spec):
+        known_values.keep(storage, spec, tensor)
     result = wrap(TensorRef(id_, spec, storage, 0))
     for turn, ((is_zero, _), workers) in enumerate(holders.items()):
         point, route = grid.point(workers[0]), place.route.to(mask_of(workers))

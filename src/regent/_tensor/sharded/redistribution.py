@@ -12,7 +12,7 @@ from regent._ir.specs import CPU, Spec
 from regent._sharding.costs import CPU_COSTS, GPU_COSTS, Costs
 from regent._sharding.redistribution import COLLECTIVES, Move, cheapest
 from regent._sharding.templates import AllocateTemplate, MoveTemplate
-from regent._tensor import streams
+from regent._tensor import known_values, streams
 from regent._tensor.checks import check_call
 from regent._tensor.pending import settle
 from regent._tensor.places import Place
@@ -72,7 +72,11 @@ def _move(
 
     key = ("move", ref.spec, ref.storage.state, goal, in_place, streams.active.get())
     plan, traffic = cached(place, key, make)
+    if in_place:
+        known_values.forget(operands[1]._ref.storage)
     results = plan.issue(operands, notify=notify)
+    if not in_place:
+        known_values.note_copy(results[0], operands[0])
     if reason is not None:
         explain.record(traffic, reason)
     return results
