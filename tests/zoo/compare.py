@@ -51,16 +51,27 @@ def split_by_rows(**options):
     return run
 
 
+def under_torch_compile(mesh, model, batch, loss_of):
+    """Workers compile what repeats, so the step that counts is the third."""
+    regent.parallelize(model, mesh).compile(backend="aot_eager")
+    for _ in range(3):
+        model.zero_grad()
+        result = step(model, regent.distribute(batch, mesh, dp=S(0)), loss_of)
+    return result
+
+
 @dataclasses.dataclass(frozen=True)
 class Column:
     mesh: dict[str, int]
     #: Takes the mesh and the arguments of `step`, and returns its result.
     run: Callable
+    start: Callable = regent.local_proc_mesh
 
 
 COLUMNS = {
     "data parallel": Column({"dp": 2}, split_by_rows()),
     "fully sharded": Column({"dp": 2}, split_by_rows(fully_shard="dp")),
+    "torch.compile": Column({"dp": 2, "device": "cpu"}, under_torch_compile, regent.proc_mesh),
 }
 
 
@@ -136,7 +147,7 @@ def judge(entry, column):
 
     found = []
     try:
-        with regent.local_proc_mesh(**column.mesh) as mesh:
+        with column.start(**column.mesh) as mesh:
             actual = column.run(mesh, *entry.build(), entry.loss)
             round_trips = mesh.stats()["round_trips"]
             found = list(differences(regent.gather(actual), expected, tolerances))

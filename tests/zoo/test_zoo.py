@@ -22,7 +22,7 @@ def _offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
-@pytest.mark.parametrize("column", COLUMNS)
+@pytest.mark.parametrize("column", [name for name in COLUMNS if name != "torch.compile"])
 @pytest.mark.parametrize("entry", SAMPLE, ids=lambda entry: entry.name)
 def test_a_stock_model_gives_the_loss_and_gradients_of_one_process(entry, column):
     verdict = judge(entry, COLUMNS[column])

@@ -19,12 +19,14 @@ from regent._ir.calls import LocalMesh, Signature
 from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
 from regent._remote.pipes.producers import Producers
+from regent._replay import torch_compile
 from regent._sharding.costs import Costs
 from regent._spmd import autograd_functions, gradient_types
 from regent._tensor import backward, collectives, flags, operators, remote_tensor
 from regent._tensor.activation import Activation
 from regent._tensor.actor_tensors import ActorTensors
 from regent._tensor.function_calls import ONE_TENSOR, ProcessGroup, Request
+from regent._tensor.layers import flex
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.tensor import WrapperTensor
@@ -40,6 +42,8 @@ def _install() -> None:
     """Make the changes to PyTorch that remote tensors need."""
     for part in flags, operators, remote_tensor, autograd_functions, gradient_types, backward:
         part.install()
+    torch_compile.install()
+    flex.install()
 
 
 class Engine:

@@ -23,12 +23,11 @@ def handing_to(options: ReplayOptions | None) -> Iterator[None]:
 
     All threads share a queue, so the commands of others may be among them.
     """
-    outer = _options.get()
-    if options is None and outer is None:
+    if options is None and _options.get() is None:
         yield
         return
     with contextlib.ExitStack() as stack:
         stack.callback(_options.reset, _options.set(options))
         for session in open_sessions():
-            stack.enter_context(session.batching_for(options, outer))
+            stack.enter_context(session.batching_for(options))
         yield

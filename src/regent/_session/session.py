@@ -66,7 +66,7 @@ class Session:
         self.outbox = Outbox(self.send, self._ledger, self.group_of, self._lock, self._end_stream)
         self._batcher = Batcher()
         #: Open blocks of `batching_for`, in which the pump holds an unfinished batch back.
-        self._batching = 0
+        self._batching: dict[object, messages.ReplayOptions | None] = {}
         self._ended = False
         self._idle_since = 0.0
         #: Calls that are about to start a mesh. The one that makes a session is the first.
@@ -134,18 +134,19 @@ class Session:
         self._request(request)
 
     @contextlib.contextmanager
-    def batching_for(
-        self, options: messages.ReplayOptions | None, afterwards: messages.ReplayOptions | None
-    ) -> Iterator[None]:
-        with self._lock:
-            self._batching += 1
+    def batching_for(self, options: messages.ReplayOptions | None) -> Iterator[None]:
+        """Of all threads' blocks, the one that began last is in force."""
+        blocks, key = self._batching, object()
         try:
-            self.queue.append(switch_to(options))
+            with self._lock:
+                blocks[key] = options
+                self.queue.append(switch_to(options))
             yield
         finally:
-            self.queue.append(switch_to(afterwards))
             with self._lock:
-                self._batching -= 1
+                others = [each for other, each in blocks.items() if other is not key]
+                self.queue.append(switch_to(others[-1] if others else None))
+                blocks.pop(key, None)
 
     def _request(self, request: Callable[[], object]) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regent._common.gpus import ACCELERATOR
+from regent._common.imports import when_imported
 from regent._torch.device import device_module
 from regent._torch.flags import FLAGS
 from regent._torch.operators import Op, decompose
@@ -206,6 +208,115 @@ def around_flag_changes(around: Callable[[str], contextlib.AbstractContextManage
         for attribute in flag.setters:
             wrap(_C, attribute, name)
     wrap(torch, "set_flush_denormal", "flush_denormal")
+
+
+# torch.compile
+
+
+def divert_compiled_calls(
+    divert: Callable[..., contextlib.AbstractContextManager[None] | None],
+) -> None:
+    """Offer each call of compiled code to ``divert(Dynamo's callback, function, args, kwargs)``.
+
+    If that gives a context, the call runs in it and without Dynamo. Libraries compile functions
+    when they are imported, so the patch is in what their wrappers look up at each call.
+    """
+
+    def patch(dynamo: Any) -> None:
+        real = dynamo.eval_frame._callback_from_stance
+
+        def callback_for_call(callback: object) -> object:
+            chosen, caller = real(callback), sys._getframe(1)
+            if not callback or chosen is None or caller.f_code.co_name != "compile_wrapper":
+                return chosen
+            call = caller.f_locals
+            if call["self"].export or dynamo.config.disable:
+                return chosen
+            if (context := divert(callback, call["fn"], call["args"], call["kwargs"])) is None:
+                return chosen
+            context.__enter__()
+            call["cleanups"].append(functools.partial(context.__exit__, None, None, None))
+            _count_as_compiled()
+            return None
+
+        dynamo.eval_frame._callback_from_stance = callback_for_call
+
+    when_imported("torch._dynamo", patch)
+
+
+def _count_as_compiled() -> None:
+    """From torch 2.13 on, ``fullgraph=True`` raises if a call has compiled no frame."""
+    exchange = getattr(_C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if exchange is not None and (count := exchange(-1)) >= 0:
+        exchange(count + 1)
+
+
+class _Untraceable(BaseException):
+    """Dynamo takes any `Exception` for a failure of its own."""
+
+
+def hide_from_dynamo(
+    is_hidden: Callable[[object], bool], folders: tuple[str, ...], found: Callable[[object], None]
+) -> None:
+    """Have Dynamo leave alone the code in `folders`, and any frame that uses a hidden value.
+
+    Those run as they are, with all that they call. Then `found` is given Dynamo's callback.
+    """
+
+    def patch(dynamo: Any) -> None:
+        builder, converter = dynamo.variables.builder, dynamo.convert_frame
+        build, convert = builder.VariableBuilder.__call__, converter.CatchErrorsWrapper.__call__
+        skip = dynamo.types.FrameAction.SKIP
+        skipped = functools.partial(
+            dynamo.types.ConvertFrameReturn, dynamo.types.FrameExecStrategy(skip, skip)
+        )
+
+        def build_variable(self: Any, value: object) -> object:
+            if is_hidden(value) and not self.tx.output.export:
+                raise _Untraceable
+            return build(self, value)
+
+        def convert_frame(self: object, frame: Any, *args: object, **kwargs: object) -> object:
+            if frame.f_code.co_filename.startswith(folders):
+                return skipped()
+            try:
+                return convert(self, frame, *args, **kwargs)
+            except _Untraceable:
+                found(self)
+                _count_as_compiled()
+                return skipped(apply_to_code=False)  # Its next call may have plain tensors.
+
+        builder.VariableBuilder.__call__ = build_variable
+        converter.CatchErrorsWrapper.__call__ = convert_frame
+
+    when_imported("torch._dynamo", patch)
+
+
+def around_flex_attention(
+    attention: Callable[..., object], mask: Callable[..., object], dense: Callable[..., object]
+) -> None:
+    """Wrap its operator, ``create_mask``, and the step that makes a list of blocks dense.
+
+    Each wrapper gets the wrapped function and then its arguments. Dynamo traces past them.
+    """
+
+    def wrapped(real: Callable[..., object], wrapper: Callable[..., object]) -> object:
+        @functools.wraps(real)
+        def choose(*args: object, **kwargs: object) -> object:
+            if torch.compiler.is_dynamo_compiling():
+                return real(*args, **kwargs)
+            return wrapper(real, *args, **kwargs)
+
+        return choose
+
+    def patch(flex: Any) -> None:
+        operator = type(flex.flex_attention_hop)
+        call = operator.__call__
+        operator.__call__ = lambda self, *a, **k: attention(functools.partial(call, self), *a, **k)
+        flex.create_mask = wrapped(flex.create_mask, mask)
+        flex._ordered_to_dense = wrapped(flex._ordered_to_dense, dense)
+
+    when_imported("torch.nn.attention.flex_attention", patch)
 
 
 # torch.distributed

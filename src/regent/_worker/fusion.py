@@ -132,7 +132,11 @@ class _CompiledFunction:
         except Exception as error:
             if not is_tracing_error(error):
                 raise
-        # The script did not write this function, so it is not to blame. Nothing has run yet.
+            # The script did not write this function, so it is not to blame. Nothing has run yet.
+            reason = str(error).partition("\n")[0]
+            warnings.warn(
+                f"some operators are not compiled: {reason}", RuntimeWarning, stacklevel=1
+            )
         self._compiled = self._function
         return self._function(*inputs)
 
