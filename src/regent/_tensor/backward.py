@@ -16,9 +16,11 @@ import torch
 
 from regent._common.autograd_graphs import leaves_behind, nodes_behind
 from regent._session import captures
+from regent._session.backends import handing_to
 from regent._tensor import plain_operands, streams
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.borrows import crossings
+from regent._tensor.compiled_forwards import options_for_backward
 from regent._tensor.places import Place
 from regent._tensor.tensor import WrapperTensor, place_of
 from regent._torch import patches
@@ -78,6 +80,7 @@ def _run(
         places = _places(remote_leaves(roots))[:1]
     with contextlib.ExitStack() as stack:
         if places:
+            stack.enter_context(handing_to(options_for_backward(roots)))
             stack.enter_context(places[0].stream.activate())
             activation = stack.enter_context(Activation(places[0], follows_stream=False))
             follow = functools.partial(_follow, activation, threading.get_ident())
