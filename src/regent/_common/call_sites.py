@@ -7,6 +7,7 @@ It is one flat tuple, because an object for each frame sets off full garbage col
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import sysconfig
@@ -21,6 +22,8 @@ Site: TypeAlias = Frames | None
 
 _REGENT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNS_BACKWARD = "_engine_run_backward"
+#: Such a frame may have other callers each time that it is resumed.
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 #: For each file in any site: whether it is the user's own, as opposed to a library's.
@@ -41,27 +44,48 @@ def _classify(frame: FrameType) -> bool:
     return _is_users.setdefault(path, not installed and path not in _torch_files)
 
 
+class _Callers(tuple[Any, ...]):
+    """A frame's callers, which stay where they are while it runs.
+
+    It is kept in the frame's ``f_trace``, the one place that goes when the frame does. So it has
+    to be a trace function, in case tracing begins meanwhile.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        pass
+
+
 def call_site(skip: int = 2) -> Site:
     """The frames from the user's nearest line inward, less the innermost `skip`."""
-    frame: FrameType | None = sys._getframe(skip)
-    site: Frames = ()
-    while frame is not None:
-        code = frame.f_code
-        site = (code, frame.f_lasti) + site  # noqa: RUF005  # Unpacking is slower.
-        try:
-            if _is_users[code.co_filename]:
-                return site
-        except KeyError:
-            if _classify(frame):
-                return site
-        frame = frame.f_back
-    return _backward_call(site) + site
+    try:
+        frame = sys._getframe(skip)
+    except ValueError:
+        return _backward_call()
+    inner: list[FrameType] = []
+    site: Frames
+    while type(site := frame.f_trace) is not _Callers:  # type: ignore[assignment]
+        path = frame.f_code.co_filename
+        if _is_users[path] if path in _is_users else _classify(frame):
+            site = ()
+            break
+        if (caller := frame.f_back) is None:
+            site = _backward_call() if is_internal(path) or path in _torch_files else ()
+            break
+        inner.append(frame)
+        frame = caller
+    site += frame.f_code, frame.f_lasti
+    while inner:
+        code = (frame := inner.pop()).f_code
+        if frame.f_trace is None and not code.co_flags & _RESUMABLE:
+            frame.f_trace = _Callers(site)
+        site += code, frame.f_lasti
+    return site
 
 
-def _backward_call(site: Frames) -> Frames:
+def _backward_call() -> Frames:
     """A GPU's backward runs on a thread of autograd's own, while the script's waits for it."""
-    if not site or not (is_internal(path := site[0].co_filename) or path in _torch_files):
-        return ()
     waiting = [f for f in sys._current_frames().values() if f.f_code.co_name == _RUNS_BACKWARD]
     outer: Frames = ()
     frame = waiting[0] if len(waiting) == 1 else None

@@ -23,6 +23,11 @@ MAX_RECORDINGS = 64
 MAX_STRETCHES = 1024
 #: Those that differ only in their shapes are compiled for this many. The rest run as they are.
 MAX_COMPILED_SHAPES = 16
+#: Traces of backward kept per mesh, and the commands beyond which no further one is made.
+MAX_TRACES = 16
+MAX_TRACED_COMMANDS = 1 << 17
+#: The longest forward whose backward can be replayed.
+MAX_TAPED_CALLS = 1 << 15
 #: A plain tensor larger than this draws a warning when an operator copies it to the workers.
 LARGE_CONSTANT_BYTES = 1 << 20
 #: The largest integer or boolean tensor whose value the controller keeps, and the most for all.

@@ -19,10 +19,10 @@ from regent._ir.calls import LocalMesh, Signature
 from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
 from regent._remote.pipes.producers import Producers
-from regent._replay import torch_compile
+from regent._replay import backward_traces, torch_compile
 from regent._sharding.costs import Costs
 from regent._spmd import autograd_functions, gradient_types
-from regent._tensor import backward, collectives, flags, operators, remote_tensor
+from regent._tensor import backward, collectives, flags, operators, optimizers, remote_tensor
 from regent._tensor.activation import Activation
 from regent._tensor.actor_tensors import ActorTensors
 from regent._tensor.function_calls import ONE_TENSOR, ProcessGroup, Request
@@ -40,7 +40,9 @@ _INDEX = Signature((fresh(Spec((), (), torch.int64, CPU), 0),), (), paths=("",))
 @functools.cache
 def _install() -> None:
     """Make the changes to PyTorch that remote tensors need."""
-    for part in flags, operators, remote_tensor, autograd_functions, gradient_types, backward:
+    # Of those that wrap backward, the first is innermost.
+    wrappers = backward_traces, autograd_functions, gradient_types, backward
+    for part in flags, operators, remote_tensor, optimizers, *wrappers:
         part.install()
     torch_compile.install()
     flex.install()

@@ -157,6 +157,7 @@ def _take_over(tensor: Any, copy: Any) -> None:
         tensor.data = copy
         return
     if is_global(tensor):
+        place_of(tensor).tapes.obstruct(storage_of(tensor), "a module is placed anew")
         rebind(tensor, copy)
     else:
         _swap(tensor, copy)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from regent import _torch
+from regent._common.gc_threshold import fewer_collections
 from regent._common.grid import Dims, as_names
 from regent._common.locking import exclusive
 from regent._ir.axis_types import View
@@ -162,7 +163,7 @@ class _RootContext:
         if not _torch.is_transforming() and _torch.holds_any(self.module, _is_unplaced):
             self._place_additions()
         # Its factories make constants, which also suit any per-rank code that the module has.
-        with Activation(self.place, in_global_view()) as activation:
+        with Activation(self.place, in_global_view()) as activation, fewer_collections():
             activation.is_implicit = True
             if self.data_axes:
                 place = self.place.on_stream(streams.active.get())

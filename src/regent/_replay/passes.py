@@ -39,9 +39,11 @@ _INFALLIBLE = {
 }
 
 
-def improve(nodes: Sequence[Node], outputs: Collection[int], homes: dict[int, Route]) -> list[Node]:
-    """`homes` gains the tensors that this adds."""
-    schedule = _CollectiveScheduler(homes)
+def improve(
+    nodes: Sequence[Node], outputs: Collection[int], homes: dict[int, Route], exact: bool = False
+) -> list[Node]:
+    """`homes` gains the tensors that this adds. If `exact`, no result changes by a bit."""
+    schedule = _CollectiveScheduler(homes, exact)
     for node in _without_dead(nodes, outputs):
         schedule.add(node)
     return schedule.finish()
@@ -145,8 +147,8 @@ class _CollectiveScheduler:
     merged. They start once their operands are there, and are waited for just before that step.
     """
 
-    def __init__(self, homes: dict[int, Route]) -> None:
-        self._homes = homes
+    def __init__(self, homes: dict[int, Route], exact: bool) -> None:
+        self._homes, self._exact = homes, exact
         self._steps: list[Node] = []
         self._open: list[_Group] = []
         #: Nothing moves to before this step.
@@ -173,7 +175,7 @@ class _CollectiveScheduler:
         def kind(each: _Collective) -> object:
             return each.place, buckets.kind_of(each.move, each.spec), each.move.reduction
 
-        for group in self._open:
+        for group in () if self._exact and new.place.has_gpus else self._open:
             weight = new.weight + sum(member.weight for member in group.members)
             if kind(group.members[0]) == kind(new) and weight <= _MERGED_BYTES:
                 return group

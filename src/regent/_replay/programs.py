@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import pickle
@@ -52,6 +53,8 @@ class Program:
 
     `homes` lists those and the temporaries, each with where it lives. The program gives them ids of
     its own, so the recorded tensors may live on. Any other id is a tensor that it captured.
+
+    One that `holds_inputs` is given them by `holding`, and only its outputs by `run`.
     """
 
     def __init__(
@@ -61,11 +64,18 @@ class Program:
         outputs: Sequence[int],
         homes: Mapping[int, Route],
         options: ReplayOptions,
+        holds_inputs: bool = False,
     ) -> None:
         own = {id_: new_id() for id_ in homes}
         nodes = [node.renamed(own) for node in nodes]
         inputs, outputs = [own[id_] for id_ in inputs], [own[id_] for id_ in outputs]
         homes = {own[id_]: route for id_, route in homes.items()}
+        self._binding: _Segment | None = None
+        if holds_inputs:
+            used = {value.id for node in nodes for value in node.inputs}
+            slots = [(id_, slot) for slot, id_ in enumerate(inputs) if id_ in used]
+            binds = [(homes[id_], Bind(id_, at), HOUSEKEEPING, (), None) for id_, at in slots]
+            self._binding, inputs = _define(None, binds, ReplayOptions()), []
         runs = itertools.groupby(_steps(nodes, inputs, outputs, homes), _stream)
         self._parts = [_define(*part, options) for _, run in runs for part in by_flags(run)]
         self._outer_flags = flags.current
@@ -98,6 +108,22 @@ class Program:
         for part in self._parts:
             if part.route.blocked or len(part.route.queue) >= BATCH_COMMANDS:
                 part.route.wait()
+
+    @contextlib.contextmanager
+    def holding(self, inputs: Sequence[int], site: Site) -> Iterator[None]:
+        """A block that ends with `run`, in which `inputs` may be freed.
+
+        The program frees each at its last use, so memory falls as it would command by command.
+        """
+        assert self._binding is not None
+        route, _, program, steps, _ = self._binding
+        route.send(Replay(program.id, 0, inputs, ()), Effects("hold", steps=steps), (), site)
+        try:
+            yield
+        except BaseException:
+            for _, bind, _, _, _ in steps:
+                route.release((route, bind.id, HOUSEKEEPING, (), None))  # type: ignore[union-attr]
+            raise
 
     def run(
         self, tensors: Sequence[int], seeds: Sequence[int], storages: list[StorageMeta], site: Site

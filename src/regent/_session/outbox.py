@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,11 +12,13 @@ from operator import itemgetter
 from typing import Any, Protocol
 
 from regent._protocol import messages
-from regent._protocol.effects import Effects, Entry, Flags
+from regent._protocol.effects import Effects, Entry
 from regent._protocol.ledger import FetchOutcome, Ledger
 from regent._protocol.stream_order import Turns
 from regent._session.routes import END_OF_STREAM, Route
 from regent._session.worker_groups import WorkerGroup
+
+_effects: Callable[[Entry], Effects] = itemgetter(2)
 
 
 class Watcher(Protocol):
@@ -53,20 +56,12 @@ class Outbox:
         self, route: Route, entries: list[Entry], options: messages.ReplayOptions | None
     ) -> int:
         """Send `entries` up to the first that somebody waits for, or to a change of flags."""
-        counts: dict[Effects, int] = {}
-        questions: list[int] = []
-        flags: Flags | None = None
-        for position, (_, _, effects, _, _) in enumerate(entries):
-            if effects.flags is not flags and effects.flags is not None:
-                if flags is not None:
-                    entries = entries[:position]
-                    break
-                flags = effects.flags
-            counts[effects] = counts.get(effects, 0) + 1
-            if effects.answer or effects.ends_batch:
-                questions = [position] if effects.answer else []
-                entries = entries[: position + 1]
-                break
+        counts = Counter(map(_effects, entries))
+        if (length := _batch_length(entries, counts)) < len(entries):
+            entries = entries[:length]
+            counts = Counter(map(_effects, entries))
+        questions = [length - 1] if _effects(entries[-1]).answer else []
+        flags = next((effects.flags for effects in counts if effects.flags), None)
         seq = next(self._seqs)
         if route.mask & ~self._ledger.dead:
             for observer in self.observers:
@@ -114,6 +109,17 @@ class Outbox:
         if route.blocked or route.congested:
             with self._lock:
                 route.refresh()
+
+
+def _batch_length(entries: Sequence[Entry], distinct: Iterable[Effects]) -> int:
+    """`distinct` are the effects of `entries`, in the order in which they first appear."""
+    flags = None
+    for effects in distinct:
+        is_change = flags is not None and effects.flags is not None and effects.flags is not flags
+        if is_change or effects.answer or effects.ends_batch:
+            return operator.indexOf(map(_effects, entries), effects) + (not is_change)
+        flags = effects.flags or flags
+    return len(entries)
 
 
 def _count(

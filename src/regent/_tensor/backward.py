@@ -15,6 +15,7 @@ from typing import TypeVar
 import torch
 
 from regent._common.autograd_graphs import leaves_behind, nodes_behind
+from regent._common.gc_threshold import fewer_collections
 from regent._session import captures
 from regent._session.backends import handing_to
 from regent._tensor import plain_operands, streams
@@ -89,6 +90,8 @@ def _run(
                 stack.callback(node.register_prehook(follow).remove)
         if capture:  # Plain roots may lead to remote leaves, as a pipeline's do.
             capture.before_backward(roots, bool(options.get("accumulate_grad")))
+        if places:
+            stack.enter_context(fewer_collections())
         with captures.running_backward():
             return engine(roots, grad_outputs, *args, **options)
 
@@ -98,8 +101,7 @@ def placed_hook(hook: Callable[[torch.Tensor], T]) -> Callable[[torch.Tensor], T
 
     @functools.wraps(hook)
     def placed(grad: torch.Tensor) -> T:
-        places = _places([grad])
-        if not places or places[0] is active_place():
+        if grad is None or not (places := _places([grad])) or places[0] is active_place():
             return hook(grad)
         with places[0].stream.activate(), Activation(places[0], follows_stream=False):
             return hook(grad)

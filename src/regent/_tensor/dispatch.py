@@ -38,7 +38,14 @@ from regent._tensor.sharded.fallbacks import Fallback, write_in_turn
 from regent._tensor.sharded.redistributed_views import addressable, any_redistributed
 from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
-from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, rebind
+from regent._tensor.tensor import (
+    StorageMeta,
+    TensorRef,
+    WrapperTensor,
+    alias_wrapper,
+    rebind,
+    wrapper_arguments,
+)
 from regent._torch import graph_task, make_wrapper, tree_leaves
 
 grad_enabled = torch.is_grad_enabled
@@ -78,9 +85,14 @@ def _scan(
     elif kind is list or kind is tuple:
         if value and type(value[0]) is int and not runtime:
             key.append(tuple(value))
-        else:
-            key.append(len(value))
-            for item in value:
+            return
+        key.append(len(value))
+        for item in value:
+            if isinstance(item, WrapperTensor):  # An optimizer's lists are long.
+                ref = item._ref
+                key += (ref.spec, ref.storage.state, item.requires_grad)
+                tensors.append(item)
+            else:
                 _scan(item, runtime, key, tensors, scalars)
     elif isinstance(value, WrapperTensor):
         ref = value._ref
@@ -93,32 +105,29 @@ def _scan(
 
 
 def describe(
-    schema: Schema, args: Args, kwargs: Kwargs | None
+    schema: Schema, args: Args, kwargs: Kwargs | None, extra: object = None
 ) -> tuple[Key, list[WrapperTensor], list[object]]:
-    """The arguments as a key has them, and the tensors and scalars that travel with the call."""
-    described: list[object] = []
+    """All that a call's plan depends on, and the tensors and scalars that travel with the call."""
+    in_forward = graph_task() < 0
+    key = [schema, extra, grad_enabled(), in_forward, flags.current, checker.check_mode, stream()]
     tensors: list[WrapperTensor] = []
     scalars: list[object] = []
     at = 0
     for value in args:
-        if isinstance(value, WrapperTensor):
+        if (kind := type(value)) is int and not schema.runtime[at]:
+            key += kind, value
+        elif kind is not list and isinstance(value, WrapperTensor):
             ref = value._ref
-            described += (ref.spec, ref.storage.state, value.requires_grad)
+            key += ref.spec, ref.storage.state, value.requires_grad
             tensors.append(value)
         else:
-            _scan(value, schema.runtime[at], described, tensors, scalars)
+            _scan(value, schema.runtime[at], key, tensors, scalars)
         at += 1  # noqa: SIM113  # Faster than zip or enumerate.
     if kwargs:
         for name, value in kwargs.items():
-            described.append(name)
-            _scan(value, schema.runtime_names[name], described, tensors, scalars)
-    return tuple(described), tensors, scalars
-
-
-def plan_key(schema: Schema, arguments: Key, extra: object = None) -> Key:
-    """All that a call's plan depends on."""
-    mode, in_forward = checker.check_mode, graph_task() < 0
-    return schema, arguments, extra, grad_enabled(), flags.current, mode, in_forward, stream()
+            key.append(name)
+            _scan(value, schema.runtime_names[name], key, tensors, scalars)
+    return tuple(key), tensors, scalars
 
 
 def run(
@@ -136,34 +145,67 @@ def run(
     if open_captures and (capture := captures.current()):
         operands = (tensor for _, tensor in schema.operands(args, kwargs or {}))
         capture.see([tensor for tensor in operands if isinstance(tensor, WrapperTensor)])
-    described, tensors, scalars = describe(schema, args, kwargs)
+    key, tensors, scalars = describe(schema, args, kwargs, extra)
     if tensors:
         place = tensors[0]._ref.storage.state.place
     elif place is None:
         return schema.op(*args, **(kwargs or {}))
 
-    plan = place.plans.get(key := plan_key(schema, described, extra))
+    plan = place.plans.get(key)
     if type(plan) is OpPlan and plan.simple and not open_captures:
-        ids, storages = [], []
-        for tensor in tensors:
-            ids.append(tensor._ref.id)
-            storages.append(tensor._ref.storage)
-        return issue_simple(plan, ids + scalars, storages)
-    if plan is None and any(part is PLAIN for part in described):
+        return _issue_simple(plan, tensors, scalars, shift)
+    if plan is None and any(part is PLAIN for part in key):
         plan = PLAIN
 
     with locking.lock:
         if locking.holder != get_ident():  # Another thread may have outdated the key.
             locking.holder = get_ident()
             result = run(schema, args, kwargs, place, extra, shift)
-        elif type(plan) is OpPlan and plan.is_routine:
-            result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
         else:
-            call = _Call(schema, args, kwargs or {}, place, extra, shift)
-            result = _run_in_steps(call, plan, key, tensors, scalars)
+            refs = [tensor._ref for tensor in tensors] if _is_taped(tensors) else None
+            if type(plan) is OpPlan and plan.is_routine:
+                result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
+            else:
+                call = _Call(schema, args, kwargs or {}, place, extra, shift)
+                result = _run_in_steps(call, plan, key, tensors, scalars[:])
+            if refs is not None:
+                _tape(
+                    place, key, schema.written(args, kwargs or {}), tensors, refs, scalars, result
+                )
     if locking.postponed:
         locking.catch_up()
     return result
+
+
+def _is_taped(tensors: Sequence[WrapperTensor]) -> bool:
+    """Whether autograd records the call, or backward may gather one of its operands."""
+    if grad_enabled() and graph_task() < 0:
+        for tensor in tensors:
+            if tensor.requires_grad or tensor._ref.storage.state.storage_axes:
+                return True
+    return False
+
+
+def _tape(
+    place: Place,
+    key: Key,
+    writes: object,
+    tensors: Sequence[WrapperTensor],
+    refs: list[TensorRef],
+    scalars: Sequence[object],
+    result: object,
+) -> None:
+    """`refs` are those that `tensors` had before the call."""
+    results = (result,) if isinstance(result, WrapperTensor) else tree_leaves(result)
+    made = [tensor._ref for tensor in results if isinstance(tensor, WrapperTensor)]
+    # Shapes may depend on data, and the node of a write to a view knows where that lies.
+    layout: list[object] = [ref.spec for ref in made]
+    for tensor in tensors if writes else ():
+        base = getattr(_torch.base_of(tensor), "_ref", tensor._ref)
+        layout += tensor._ref.offset, base.spec, base.offset
+    refs += made
+    ids, storages = [ref.id for ref in refs], [ref.storage for ref in refs]
+    place.tapes.own().add((*key, *layout), ids, storages, scalars, call_site(3))
 
 
 def _run_in_steps(
@@ -181,6 +223,8 @@ def _run_in_steps(
                 settle(tensor)
             return run(*call)
         plan = plan_call(schema, args, kwargs, place, type(extra) is OnShards)
+        if type(plan) is OpPlan:
+            plan.is_taped = _is_taped(tensors)
         remember(place, key, plan)
     if not isinstance(plan, OpPlan):
         return _run_unplanned(call, plan, tensors)
@@ -201,25 +245,35 @@ def _run_in_steps(
     return assemble(plan.result, outputs, tensors)
 
 
-def issue_simple(
-    plan: OpPlan, operands: Sequence[object], storages: list[StorageMeta]
+def _issue_simple(
+    plan: OpPlan, tensors: list[WrapperTensor], scalars: list[object], shift: int
 ) -> WrapperTensor:
-    """`OpPlan.issue`, unrolled for a call that makes one new tensor and does nothing else.
-
-    `operands` are the tensors' ids and then the scalars. `storages` are the tensors'.
-    """
+    """`OpPlan.issue`, unrolled for a call that makes one tensor and does nothing else."""
     route = plan.route
     if route.blocked or len(route.queue) >= BATCH_COMMANDS:
         route.wait()
-    id_, storage = new_id(), StorageMeta(plan.state, plan.nbytes)
-    site = call_site(3)
-    if provenance := plan.provenance:
-        at = provenance.inherits_from
-        storage.origins = storages[at].origins if at >= 0 else provenance.trace(storages, site)
+    id_, site, spec = new_id(), call_site(4), plan.spec
+    ids, storages = [id_], []
+    for tensor in tensors:
+        ref = tensor._ref
+        ids.append(ref.id)
+        storages.append(ref.storage)
+    result: WrapperTensor
+    if not plan.is_view:
+        storage = StorageMeta(plan.state, plan.nbytes)
+        if provenance := plan.provenance:
+            at = provenance.inherits_from
+            storage.origins = storages[at].origins if at >= 0 else provenance.trace(storages, site)
+        result, offset = make_wrapper(*plan.simple), 0  # type: ignore[misc]
+    else:
+        storage, offset = ref.storage, ref.offset + plan.offset + shift
+        arguments = wrapper_arguments(plan.state.place, spec, offset) if offset else plan.simple
+        result = alias_wrapper(arguments, tensor)  # type: ignore[arg-type]
     storages.append(storage)
-    route.queue.append((route, (plan.id, id_, *operands), plan.effects, storages, site))
-    result = make_wrapper(*plan.simple)  # type: ignore[misc]
-    result._ref = TensorRef(id_, plan.spec, storage, 0)
+    route.queue.append((route, (plan.id, *ids, *scalars), plan.effects, storages, site))
+    result._ref = TensorRef(id_, spec, storage, offset)
+    if plan.is_taped:
+        plan.state.place.tapes.own().add(plan, ids, [storage, *storages[:-1]], scalars, site)
     return result
 
 
@@ -250,9 +304,12 @@ def _run_unplanned(call: _Call, plan: Unplanned, tensors: list[WrapperTensor]) -
     schema, args, kwargs, place, extra, _ = call
     match plan:
         case Gather() | CastShards():
-            return plan.run(
-                args, kwargs, tensors, lambda: run(*call._replace(extra=OnShards(extra)))
-            )
+
+            def again(args: Args, kwargs: Kwargs, on_shards: bool) -> object:
+                more = OnShards(extra) if on_shards else extra
+                return run(schema, args, kwargs, place, more, call.shift)
+
+            return plan.run(args, kwargs, tensors, again)
         case Fallback():
             return plan.run(args, kwargs, tensors)
         case Answer(value):

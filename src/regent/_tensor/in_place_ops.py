@@ -15,8 +15,7 @@ from regent._common import locking
 from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.writes import schema_of
 from regent._session.captures import open_captures
-from regent._tensor.arithmetic import is_int64
-from regent._tensor.dispatch import describe, plan_key
+from regent._tensor.dispatch import describe
 from regent._tensor.operators import FactoryMode
 from regent._tensor.plans import OpPlan
 from regent._tensor.tensor import WrapperTensor
@@ -27,13 +26,13 @@ def _issue(schema: Schema, target: WrapperTensor, args: Args, kwargs: Kwargs) ->
     """Whether it could."""
     if len(args) > len(schema.runtime) or (kwargs and kwargs.keys() - schema.runtime_names):
         return False
-    described, tensors, scalars = describe(schema, args, kwargs)
+    key, tensors, scalars = describe(schema, args, kwargs)
     if len(tensors) + len(scalars) != len(args) + len(kwargs):
         return False
     for scalar in scalars:
-        if not (type(scalar) is float or is_int64(scalar)):
+        if not (type(scalar) is float or (type(scalar) is int and -(2**63) <= scalar < 2**63)):
             return False
-    plan = target._ref.storage.state.place.plans.get(plan_key(schema, described))
+    plan = target._ref.storage.state.place.plans.get(key)
     if type(plan) is not OpPlan or not plan.only_writes or target.is_inference():
         return False
     plan.issue(tensors, scalars)

@@ -19,6 +19,7 @@ from regent._common.tables import format_table
 from regent._session.supervisor import ProcessSupervisor, stop_actors
 from regent._tensor import streams
 from regent._tensor.places import Place, Placed
+from regent._tensor.tape import TRACES
 
 if TYPE_CHECKING:
     import torch
@@ -282,6 +283,8 @@ class Mesh(Placed, Shaped):
     def replay(self, enabled: bool) -> None:
         for group in self._place.route.worker_groups:
             group.replays = bool(enabled)
+        for place in () if enabled else Place.on(self._place.route):
+            place.plans.pop(TRACES, None)
 
     def close(self) -> None:
         """Finish the queued work and background saves, and stop the workers.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -237,7 +238,8 @@ def _replaces(schema: Schema, args: Args, kwargs: Kwargs, mode: Mode) -> object:
 
 def _foreach_in_place(schema: Schema, args: Sequence[Any], kwargs: Kwargs, mode: Mode) -> object:
     """These kernels count their own writes. Autograd needs the count to notice one to a view."""
-    refs = [t._ref for _, t in schema.operands(args, kwargs) if isinstance(t, WrapperTensor)]
+    values = itertools.chain.from_iterable(a if type(a) is list else [a] for a in args)
+    refs = [value._ref for value in values if isinstance(value, WrapperTensor)]
     covers = tuple([ref.covers_extent for ref in refs]) if replaces(schema) else None
     result = run(schema, args, kwargs, extra=(covers, first_aliases([ref.storage for ref in refs])))
     if isinstance(args[0][0] if args[0] else None, WrapperTensor):

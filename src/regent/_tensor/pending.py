@@ -67,6 +67,7 @@ def outdate(storage: StorageMeta) -> None:
     """Leave all that follow `storage` pending."""
     for follower in list(storage.followers or ()):
         if follower.ref_count:
+            storage.state.place.tapes.obstruct(storage, "a tensor that has a copy is written")
             expire(follower)
 
 

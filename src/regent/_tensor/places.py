@@ -8,7 +8,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 from regent._common.call_sites import Site
@@ -18,6 +18,7 @@ from regent._session.routes import HOUSEKEEPING, Route
 from regent._session.session import Session
 from regent._session.worker_groups import WorkerGroup
 from regent._tensor.streams import MAIN, Stream
+from regent._tensor.tape import Tapes
 
 #: Ids of tensors, templates, groups and calls. None is ever used twice.
 new_id = itertools.count(1).__next__
@@ -82,9 +83,13 @@ class State:
     #: The mesh axes that split it for storage only: see `sharded.storage_axes`.
     storage_axes: tuple[int, ...] = ()
     dropped_at: Site = None
+    _variants: dict[Hashable, State] = field(default_factory=dict, repr=False)
 
     def but(self, **changes: Any) -> State:
-        return self.place.state(**{name: getattr(self, name) for name in _IN_KEY} | changes)
+        if (found := self._variants.get(key := tuple(changes.items()))) is None:
+            fields = {name: getattr(self, name) for name in _IN_KEY} | changes
+            found = self._variants[key] = self.place.state(**fields)
+        return found
 
     def dropped(self, site: Site) -> State:
         return State(self.place, self.view, self.types, dropped_at=site)
@@ -116,6 +121,7 @@ class Place:
         #: Process numbers count from here.
         self.first_worker = min(group.grid.workers[0] for group in self.route.worker_groups)
         self.plans: dict[Hashable, Any] = {}
+        self.tapes = Tapes(self.route.worker_groups[0])
         #: The process group of each axis, once a call has needed a `DeviceMesh`.
         self.axis_groups: list[Any] = []
         self._states: dict[tuple[object, ...], State] = {}

@@ -42,6 +42,8 @@ class OpPlan:
 
     #: Whether all that PyTorch's dispatcher adds to such a call is to count its write.
     only_writes = False
+    #: Whether its calls go on the `Tape`.
+    is_taped = False
 
     def __init__(
         self,
@@ -84,13 +86,17 @@ class OpPlan:
         # These are written without being read, if the operand turns out to be the whole storage.
         self.overwrites = tuple(overwrites)
         reads = tuple({*template.reads, *viewed})
-        #: The arguments of the wrapper, for the commonest case: one new tensor and nothing else.
+        #: The arguments of the wrapper, for the commonest cases: one new tensor, or one view of
+        #: the only operand, and nothing else.
         self.simple: tuple[Any, ...] | None = None
+        self.is_view = bool(viewed)
         if result == Slot(0) and not (
-            viewed or template.writes or seeded or known or self.needs_reduction or self.retypes
+            template.writes or seeded or known or self.needs_reduction or self.retypes
         ):
-            ((self.spec, _, offset, self.nbytes),) = outputs
-            if not (offset or self.spec.conj or self.spec.neg):
+            ((self.spec, _, self.offset, self.nbytes),) = outputs
+            if (count == 1 if viewed else not self.offset) and not (
+                self.spec.conj or self.spec.neg
+            ):
                 self.simple = wrapper_arguments(state.place, self.spec)
 
         try:

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from regent import _torch
 from regent._actors.encoding import Shards
-from regent._common.call_sites import full_site
+from regent._common.call_sites import call_site, full_site
 from regent._common.grid import Dims, format_coords
 from regent._common.locking import exclusive
 from regent._protocol.effects import Effects
@@ -100,10 +100,10 @@ class RemoteTensor(WrapperTensor):
         __torch_dispatch__ = classmethod(operators.dispatch)
         __hash__ = torch.Tensor.__hash__
 
-        __add__, __radd__, __iadd__ = arithmetic.operators("add", aten.add.Tensor)
-        __sub__, __rsub__, __isub__ = arithmetic.operators("sub", aten.sub.Tensor)
-        __mul__, __rmul__, __imul__ = arithmetic.operators("mul", aten.mul.Tensor)
-        __truediv__, __rtruediv__, __itruediv__ = arithmetic.operators("truediv", aten.div.Tensor)
+        __add__, __radd__, __iadd__ = arithmetic.operators("add")
+        __sub__, __rsub__, __isub__ = arithmetic.operators("sub")
+        __mul__, __rmul__, __imul__ = arithmetic.operators("mul")
+        __truediv__, __rtruediv__, __itruediv__ = arithmetic.operators("truediv")
         __floordiv__, __rfloordiv__, __ifloordiv__ = arithmetic.operators("floordiv")
         __mod__, __rmod__, __imod__ = arithmetic.operators("mod")
         __pow__, __rpow__, __ipow__ = arithmetic.operators("pow")
@@ -375,6 +375,7 @@ class RemoteTensor(WrapperTensor):
         data = _beside(self, source.detach())
         if not isinstance(source, WrapperTensor):
             data_assignment.watch(source, data)
+        place_of(self).tapes.obstruct(self._ref.storage, "a tensor's .data is replaced")
         rebind(self, data)
         if is_global(self):
             global_tensors.track_leaf(self)
@@ -413,6 +414,11 @@ class RemoteTensor(WrapperTensor):
     def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
         return torch.Tensor.register_hook(self, backward.placed_hook(hook))
 
+    def retain_grad(self) -> None:
+        if not self.is_leaf:
+            place_of(self).tapes.own().obstruct("retain_grad is called", call_site())
+        torch.Tensor.retain_grad(self)
+
     def backward(self, gradient: object = None, *args: object, **kwargs: object) -> None:
         if type(gradient) is torch.Tensor and not gradient.requires_grad:
             gradient = _beside(self, gradient)  # Or it could become a leaf's ``.grad`` as it is.
@@ -431,26 +437,7 @@ class RemoteTensor(WrapperTensor):
         return shards.reduce(self)
 
 
-def _move_loaded_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    """``load_state_dict`` moves state to its parameter's device, which leaves it plain here.
-
-    Counters and rates stay, as they do beside a GPU's parameters.
-    """
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items():
-            if not isinstance(parameter, WrapperTensor) or type(value) is not torch.Tensor:
-                continue
-            if not value.dim() and (parameter.dim() or name == "step"):
-                continue
-            if is_global(parameter) and value.shape == parameter.shape:
-                home = place_of(parameter), sharding_of(parameter)
-                state[name] = global_tensors.scatter(value, *home)
-            else:
-                state[name] = _beside(parameter, value)
-
-
 def install() -> None:
-    patches.before_optimizer_steps(_move_loaded_state)
     patches.enable_foreach(RemoteTensor)
     patches.keep_data_apart(RemoteTensor)
 

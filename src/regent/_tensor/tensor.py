@@ -30,8 +30,10 @@ from regent._session.captures import open_captures
 from regent._session.routes import FREE
 from regent._spmd.adapters import Origins
 from regent._tensor.places import Place, State, new_id
-from regent._torch import make_wrapper
+from regent._torch import make_wrapper, share_storage
 from regent._typecheck.operands import Partition
+
+_in_inference_mode = torch.is_inference_mode_enabled
 
 Prepare: TypeAlias = Callable[["WrapperTensor"], None]
 
@@ -181,24 +183,29 @@ def is_global(tensor: object) -> bool:
 
 
 def wrapper_arguments(place: Place, spec: Spec, offset: int = 0) -> tuple[object, ...]:
-    geometry = spec.shape, spec.strides, offset // spec.itemsize
-    return place.tensor_class, *geometry, None, spec.dtype, torch.strided, spec.device
+    kind, start = place.tensor_class, offset // spec.itemsize
+    return kind, spec.shape, spec.strides, start, None, spec.dtype, torch.strided, spec.device
+
+
+def alias_wrapper(arguments: Sequence[object], base: torch.Tensor) -> WrapperTensor:
+    """A wrapper with no ref yet, which PyTorch sees as a view of `base`."""
+    if _in_inference_mode() != base.is_inference():
+        with torch.inference_mode(base.is_inference()), _torch.no_dispatch():
+            return alias_wrapper(arguments, base)
+    tensor: WrapperTensor = make_wrapper(*arguments)
+    share_storage(tensor, base)
+    return tensor
 
 
 def wrap(ref: TensorRef, base: torch.Tensor | None = None) -> WrapperTensor:
     """A new wrapper for `ref`, which PyTorch sees as a view of `base` if that is given."""
     spec = ref.spec
-    if base is not None and torch.is_inference_mode_enabled() != base.is_inference():
-        with torch.inference_mode(base.is_inference()), _torch.no_dispatch():
-            return wrap(ref, base)
-    tensor: WrapperTensor = make_wrapper(
-        *wrapper_arguments(ref.storage.state.place, spec, ref.offset)
-    )
+    arguments = wrapper_arguments(ref.storage.state.place, spec, ref.offset)
+    tensor: WrapperTensor
+    tensor = make_wrapper(*arguments) if base is None else alias_wrapper(arguments, base)
     tensor._ref = ref
     if spec.conj or spec.neg:
         spec.flag(tensor)
-    if base is not None:
-        _torch.share_storage(tensor, base)
     return tensor
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import sys
 import traceback
 import weakref
@@ -11,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge, Node
+from torch.utils.hooks import RemovableHandle
 
 #: The number of the backward pass that this thread is running, or -1.
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
@@ -54,8 +57,13 @@ def after_backward(callback: Callable[[], None]) -> None:
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined, unused-ignore]
+
+
+def is_built_in_node(kind: type) -> bool:
+    """Whether a class of nodes is a formula of PyTorch's own, and no extension's."""
+    return getattr(torch._C._functions, kind.__name__, None) is kind  # type: ignore[attr-defined, unused-ignore]
 
 
 def saves_tensors(node: object) -> bool:
@@ -123,6 +131,38 @@ def gradient_hook_ids(tensor: torch.Tensor) -> set[int]:
     return {*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())}
 
 
+def gradient_hook_count(leaf: torch.Tensor) -> int:
+    return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
+
+
+_own_hooks = 0
+
+
+def own_hook(handle: RemovableHandle) -> RemovableHandle:
+    """Leave a hook that Regent has just registered out of `script_hook_count`."""
+    global _own_hooks
+    _own_hooks += 1
+    return handle
+
+
+def script_hook_count() -> int:
+    """How many hooks of any kind have ever been registered, on anything."""
+    return RemovableHandle.next_id - _own_hooks
+
+
+def has_node_hooks(node: Node) -> bool:
+    """Only the handle of a new hook leads to the table of the others."""
+    counts = []
+    for register in node.register_prehook, node.register_hook:
+        with own_hook(register(print)) as handle:
+            counts.append(len(handle.hooks_dict_ref() or ()))
+    return max(counts) > 1
+
+
+def grad_dtype(leaf: torch.Tensor) -> torch.dtype | None:
+    return getattr(leaf, "grad_dtype", None)
+
+
 def only_saves(function: type) -> bool:
     """Whether `function` is activation checkpointing's way to keep its inputs."""
     return function.__name__ == "_NoopSaveInputs"
@@ -162,6 +202,6 @@ def around_node(node: Any, wrapper: Callable[..., object]) -> None:
     node.apply = lambda *grads: wrapper(backward, *grads)
 
 
-def saved_tensor_hooks() -> tuple[Callable[..., object], Callable[..., torch.Tensor]] | None:
-    """The innermost pair of this thread's, such as a checkpoint's. None if there is none."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined, unused-ignore]
+#: The innermost pair of this thread's, such as a checkpoint's. None if there is none.
+saved_tensor_hooks: Callable[[], tuple[Callable[..., object], Callable[..., torch.Tensor]] | None]
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)  # type: ignore[attr-defined, unused-ignore]

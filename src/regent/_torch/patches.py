@@ -18,7 +18,10 @@ from unittest import mock
 
 import torch
 from torch.distributed import distributed_c10d as c10d
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from regent._common.gpus import ACCELERATOR
 from regent._common.imports import when_imported
@@ -66,12 +69,13 @@ def _apply_through_the_base() -> None:
     function.apply = classmethod(apply)
 
 
-def around_backward(make_grads: Callable[..., object], run: Callable[..., object]) -> None:
+def around_backward(make_grads: Callable[..., object] | None, run: Callable[..., object]) -> None:
     """Wrap the two halves of `backward` and `grad` in every spelling. Each wrapper gets the
     wrapped function, the roots, and ``grad_outputs``: at first with None for one left out.
     """
     autograd: Any = torch.autograd
-    autograd._make_grads = functools.partial(make_grads, autograd._make_grads)
+    if make_grads is not None:
+        autograd._make_grads = functools.partial(make_grads, autograd._make_grads)
     autograd._engine_run_backward = functools.partial(run, autograd._engine_run_backward)
 
 
@@ -145,6 +149,10 @@ def replace_trunc_normal(kind: type, function: Callable[..., torch.Tensor]) -> N
 def before_optimizer_steps(hook: Callable[..., None]) -> None:
     """Have each step begin with ``hook(optimizer, args, kwargs)``. Nothing else announces it."""
     register_optimizer_step_pre_hook(hook)
+
+
+def after_optimizer_steps(hook: Callable[..., None]) -> None:
+    register_optimizer_step_post_hook(hook)
 
 
 def enable_foreach(cls: type[torch.Tensor]) -> None:

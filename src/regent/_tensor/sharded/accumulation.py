@@ -85,6 +85,10 @@ def accumulating(places: Iterable[Place]) -> Iterator[Accumulation]:
         accumulation.close()
 
 
+def is_open(place: Place) -> bool:
+    return place in _accumulations
+
+
 @exclusive
 def gradient_to_accumulate(grad: WrapperTensor, goal: Spec) -> WrapperTensor:
     """What autograd should add to the ``.grad`` of a leaf that is sharded as `goal`."""

@@ -222,7 +222,8 @@ class _DeferredAccumulation:
     def __init__(self, node: Any, bucket: Bucket, incoming: TensorRef) -> None:
         self._leaf, self._total = node.variable, node.variable.grad
         self._bucket, self._incoming = bucket, weakref.ref(incoming.storage)
-        self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
+        hooks = node.register_prehook(self._before), node.register_hook(self._after)
+        self._hooks = list(map(_torch.own_hook, hooks))
         _torch.after_backward(self._remove)  # `autograd.grad` never runs the node.
 
     @exclusive

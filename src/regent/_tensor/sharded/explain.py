@@ -41,14 +41,33 @@ class Event:
         return user_line(self._site)
 
 
+@dataclass
+class Departure:
+    """All the times that one cause kept a backward pass from being replayed."""
+
+    reason: str
+    count: int = 0
+    _site: Site = field(default=None, repr=False)
+
+    @property
+    def line(self) -> str:
+        return user_line(self._site)
+
+
 class Explanation(Sequence[Event]):
     """A list of `Event` that prints as a table. In a ``with`` block it records that block."""
 
     def __init__(self, events: dict[Hashable, Event]) -> None:
         self._events = events
+        self._departures: dict[Hashable, Departure] = {}
+
+    @property
+    def departures(self) -> list[Departure]:
+        """Where and why backward was not replayed, each with `reason`, `line` and `count`."""
+        return list(self._departures.values())
 
     def __enter__(self) -> Self:
-        self._events = {}
+        self._events, self._departures = {}, {}
         _recording.append(self)
         return self
 
@@ -62,6 +81,11 @@ class Explanation(Sequence[Event]):
         return list(self._events.values())[index]
 
     def __repr__(self) -> str:
+        rows = [(str(d.count), d.reason, d.line) for d in self.departures]
+        table = format_table([("times", "backward was not replayed, because", "at"), *rows])
+        return f"{self._traffic()}\n\n{table}" if rows else self._traffic()
+
+    def _traffic(self) -> str:
         if not self._events:
             return "No communication was inserted."
         rows = [("what", "axes", "times", "bytes", "ms", "for", "at")]
@@ -81,7 +105,9 @@ def explain() -> Explanation:
 
     ``with regent.explain() as report:`` lists only those of the block.
     """
-    return Explanation({key: replace(event) for key, event in _recording[0]._events.items()})
+    copy = Explanation({key: replace(event) for key, event in _recording[0]._events.items()})
+    copy._departures = {key: replace(each) for key, each in _recording[0]._departures.items()}
+    return copy
 
 
 @contextlib.contextmanager
@@ -108,9 +134,29 @@ def permit(what: str, remedies: Sequence[str]) -> None:
         raise RegentError(f"strict mode forbids {what}\n  {user_line(call_site())}{advice}")
 
 
+def _where(site: Site) -> Hashable:
+    return next(((code.co_filename, id(code), offset) for code, offset in steps(site)), None)
+
+
+def repeat(earlier: Explanation) -> None:
+    """What `earlier` lists has happened again, in a replay."""
+    for explanation in _recording:
+        for key, old in earlier._events.items():
+            event = explanation._events.setdefault(key, replace(old, count=0, bytes=0, seconds=0.0))
+            event.count += old.count
+            event.bytes += old.bytes
+            event.seconds += old.seconds
+
+
+def record_departure(reason: str, site: Site) -> None:
+    for explanation in _recording:
+        key = _where(site), reason
+        explanation._departures.setdefault(key, Departure(reason, _site=site)).count += 1
+
+
 def record(traffic: Sequence[Traffic], reason: str) -> None:
     site = call_site() if traffic else None
-    where = next(((code.co_filename, id(code), offset) for code, offset in steps(site)), None)
+    where = _where(site)
     for kind, axes, nbytes, seconds in traffic:
         for explanation in _recording:
             key = (where, kind, axes, reason)

@@ -96,7 +96,7 @@ def track_leaf(leaf: WrapperTensor) -> None:
         hook = functools.partial(_place_gradient, place_of(leaf), goal)
         torch.utils.hooks.unserializable_hook(hook)
         with _torch.without_hooks(leaf):  # So that it runs before them.
-            vars(leaf)["_placer"] = [leaf.register_hook(hook)]
+            vars(leaf)["_placer"] = [_torch.own_hook(leaf.register_hook(hook))]
 
 
 def script_hook_ids(leaf: WrapperTensor) -> set[int]:
@@ -168,6 +168,15 @@ class _GradientRedistribution:
         used = {*source.split_axes, *source.partial_axes, *target.split_axes, *target.partial_axes}
         self._untouched = set(range(len(source.mesh))) - used - set(named)
 
+    def tape(self, tensor: WrapperTensor, result: WrapperTensor) -> None:
+        """Note that backward does this between the two."""
+        if _torch.in_backward():
+            return
+        call = "a redistribution", self._reason, self._source, *sorted(self._untouched)
+        refs = tensor._ref, result._ref
+        ids, storages = [ref.id for ref in refs], [ref.storage for ref in refs]
+        self._place.tapes.own().add(call, ids, storages, (), call_site())
+
     def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None:
             return None
@@ -177,14 +186,20 @@ class _GradientRedistribution:
         return redistributed(grad, self._source._replace(partial=waiting), self._reason)
 
 
-class _Redistribute(SelfTypedFunction):
+class TapedFunction(SelfTypedFunction):
+    """It puts all that its backward depends on on the `Tape`, and passes an absent gradient on."""
+
+
+class _Redistribute(TapedFunction):
     @staticmethod
     def forward(
         ctx: Any, tensor: WrapperTensor, target: Sharding, axes: Sequence[int], reason: str | None
     ) -> WrapperTensor:
         ctx.redistribute_grad = _GradientRedistribution(tensor, target, axes, reason)
         ctx.set_materialize_grads(False)
-        return moved(tensor, target, reason)
+        result = moved(tensor, target, reason)
+        ctx.redistribute_grad.tape(tensor, result)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> object:
@@ -212,7 +227,8 @@ def pin(tensor: WrapperTensor, placements: Placements) -> torch.Tensor:
         return _Redistribute.apply(tensor, target, named, "the plan")
     view: Any = tensor.expand_as(tensor)  # A custom function's could not be written in place.
     redistribute_grad = _GradientRedistribution(tensor, target, named, "the plan")
-    view.grad_fn.register_prehook(lambda grads: (redistribute_grad(grads[0]),))
+    _torch.own_hook(view.grad_fn.register_prehook(lambda grads: (redistribute_grad(grads[0]),)))
+    redistribute_grad.tape(tensor, view)
     return view
 
 

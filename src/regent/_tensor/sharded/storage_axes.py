@@ -10,12 +10,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from regent._ir import layout
 from regent._ir.inference import Prediction
 from regent._ir.layout import Sharding
-from regent._ir.schemas import Args, Kwargs, Schema
+from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import Spec
 from regent._tensor.sharded.fallbacks import Fallback, RedistributeOperands
 from regent._tensor.sharded.planner import GlobalCall
@@ -59,6 +59,10 @@ def is_split(spec: Spec, axes: Sequence[int]) -> bool:
     return spec.sharding is not None and not set(axes).isdisjoint(spec.sharding.split_axes)
 
 
+#: Makes a call anew with these arguments and, if the last is True, as if nothing were marked.
+Again: TypeAlias = Callable[[Args, Kwargs, bool], Any]
+
+
 class OnShards(NamedTuple):
     """Wraps the `extra` of a call that is to be planned as if nothing were marked."""
 
@@ -81,16 +85,19 @@ class Gather:
         args: Args,
         kwargs: Kwargs,
         tensors: Sequence[WrapperTensor],
-        on_shards: Callable[[], object],
+        again: Again,
     ) -> object:
         operands, is_changed = list(tensors), False
         for at in self.positions:
             gatherer = _gatherer_of(tensors[at])
             if gatherer and (copy := gatherer.gathered(tensors[at], self)) is not None:
                 operands[at], is_changed = copy, True
-        if not is_changed:
-            return self.uncached.run(args, kwargs, tensors) if self.uncached else on_shards()
-        return self.schema.call_with(WrapperTensor, operands, args, kwargs)
+        if is_changed:
+            feed = iter(operands)
+            return again(*substitute(WrapperTensor, lambda _: next(feed), args, kwargs), False)
+        return (
+            self.uncached.run(args, kwargs, tensors) if self.uncached else again(args, kwargs, True)
+        )
 
 
 class CastShards:
@@ -101,9 +108,9 @@ class CastShards:
         args: Args,
         kwargs: Kwargs,
         tensors: Sequence[WrapperTensor],
-        on_shards: Callable[[], Any],
+        again: Again,
     ) -> object:
-        (source,), cast = tensors, on_shards()
+        (source,), cast = tensors, again(args, kwargs, True)
         gatherer = _gatherer_of(source)
         mark(cast._ref.storage, state_of(source).storage_axes, gatherer)
         if gatherer is not None:
