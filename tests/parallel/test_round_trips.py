@@ -62,3 +62,12 @@ def test_a_step_makes_no_round_trip(threads, build, batch, mode):
     (expected := reference(**plain).loss).backward()
     expected_norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
     assert_close(regent.gather([loss, norm]), [expected, expected_norm])
+
+
+def test_a_grouped_product_in_float32_runs_on_shards_without_waiting(threads):
+    x, experts = torch.randn(6, 8), torch.randn(2, 8, 16)
+    ends = torch.tensor([2, 6], dtype=torch.int32)
+    placed, before = regent.distribute(experts, threads, tp=S(2)), threads.stats()
+    result = torch._grouped_mm(x, placed, ends)
+    assert all(threads.stats()[name] == before[name] for name in ("round_trips", "collectives"))
+    assert_close(regent.gather(result), torch._grouped_mm(x, experts, ends))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regent import _torch
-from regent._ir.outputs import Output, describe
+from regent._ir.outputs import Output, describe, fresh
 from regent._ir.schemas import Args, Kwargs, Schema, instances
 from regent._ir.shortcuts import shortcut
 from regent._ir.specs import CPU, Spec
@@ -73,7 +73,28 @@ def predict(
             return Prediction((outputs,), Slot(0), {})
         slots = [*map(Slot, range(len(outputs)))]
         return Prediction(tuple(outputs), slots if isinstance(outputs, list) else tuple(slots), {})
+    if schema.name == "_grouped_mm" and (prediction := _grouped_product(schema, args, kwargs)):
+        return prediction
     return predict_by_faking(schema, args, kwargs, written)
+
+
+def _grouped_product(schema: Schema, args: Args, kwargs: Kwargs) -> Prediction | None:
+    """Its shape function takes only bfloat16, and its kernel other dtypes too."""
+    named = schema.with_defaults(schema.named(args, kwargs))
+    a, b = named["self"], named["mat2"]
+    if not (a.dtype == b.dtype and a.dtype in (torch.float32, torch.float16)):
+        return None
+    if named["bias"] is not None or named["out_dtype"] not in (None, a.dtype):
+        return None
+    try:
+        with _torch.fake_tensors(), _torch.outside_dispatcher():
+            matrices = (Spec(m.shape, m.strides, torch.bfloat16, m.device).empty() for m in (a, b))
+            result = schema.op(*matrices, named["offs"] and named["offs"].empty())
+    except RuntimeError:
+        return None
+    spec = Spec(result.shape, None, a.dtype, a.device)
+    is_padded = result.stride() != spec.strides  # By how much depends on the dtype.
+    return None if is_padded else Prediction((fresh(spec, 2 + bool(named["offs"])),), Slot(0), {})
 
 
 def predict_by_faking(
