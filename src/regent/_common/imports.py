@@ -11,23 +11,27 @@ from typing import Any
 
 
 class _ImportWatcher:
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self._name, self._action = name, action
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[Any], None]]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name or (spec := PathFinder.find_spec(name, path, target)) is None:
+        if name not in self.actions or (spec := PathFinder.find_spec(name, path, target)) is None:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            self._action(module)
+            for action in self.actions.pop(name, ()):
+                action(module)
 
         loader.exec_module = exec_module
         return spec
+
+
+_watcher = _ImportWatcher()
 
 
 def when_imported(name: str, action: Callable[[Any], None]) -> None:
@@ -35,4 +39,6 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
     if name in sys.modules:
         action(importlib.import_module(name))  # Another thread may be in the middle of it.
     else:
-        sys.meta_path.insert(0, _ImportWatcher(name, action))
+        _watcher.actions.setdefault(name, []).append(action)
+        if _watcher not in sys.meta_path:
+            sys.meta_path.insert(0, _watcher)
