@@ -49,7 +49,7 @@ def test_a_step_makes_no_round_trip(threads, build, batch, mode):
     }
     model = regent.parallelize(copy.deepcopy(reference), threads, **options.get(mode, {}))
     history = [threads.stats()]
-    for _ in range(4):
+    for _ in range(6):  # By the last two, backward is replayed.
         plain = batch()
         given = plain if mode == "plain batch" else regent.distribute(plain, threads, dp=S(0))
         model.zero_grad()
