@@ -290,7 +290,10 @@ def test_a_new_layer_that_is_called_by_itself_is_right_too(pair):
     assert head.weight.grad.mesh == pair
 
 
-def test_a_recording_refuses_to_place_a_parameter(pair):
+def test_a_compiled_call_places_a_new_parameter(pair):
     model = regent.parallelize(nn.Sequential(nn.Linear(3, 3)), pair).append(nn.Linear(3, 1))
-    with pytest.raises(RuntimeError, match=r"1\.weight, a new parameter"):
-        regent.compile(model)(regent.distribute(torch.ones(2, 3), pair))
+    compiled, x = regent.compile(model), regent.distribute(torch.ones(2, 3), pair)
+    with torch.no_grad():
+        results = [compiled(x) for _ in range(4)]
+    assert model[1].weight.mesh == pair
+    same(plain(results[3]), plain(model(x)))

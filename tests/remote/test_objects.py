@@ -187,13 +187,13 @@ def test_a_failed_call_poisons_the_object_on_every_rank_and_no_other(mesh, how):
     assert other.call_method("count") == 0
 
 
-def test_a_recording_repeats_a_method_call_and_refuses_to_guess(mesh):
+def test_a_recording_repeats_a_method_call(mesh):
     tally = Predicted(Tally)
     tally.shape = ()
     step = regent.compile(lambda x: tally.add(x) * 2)
     assert regent.inspect([step(torch.ones(3)) for _ in range(4)]) == [6, 12, 18, 24]
-    with pytest.raises(RuntimeError, match="call it once before"):
-        regent.compile(lambda x: tally.call_method("add", x, propagate="cached"))(torch.ones(3))
+    step = regent.compile(lambda x: tally.call_method("add", x, propagate="cached"))
+    assert regent.inspect([step(torch.ones(3)) * 1 for _ in range(4)]) == [15, 18, 21, 24]
 
 
 def twins():

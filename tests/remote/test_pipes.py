@@ -179,9 +179,19 @@ def test_a_slow_consumer_stops_the_producer_at_exactly_max_messages(pipe):
     assert [pipe.recv() for _ in range(5)][-1] is True
 
 
-def test_a_pipe_is_refused_in_a_recording_and_for_another_meshs_tensor(grid, pair, pipe):
-    with pair.activate(), pytest.raises(RuntimeError, match=r"(?s)uses a pipe.*Receive outside"):
-        regent.compile(lambda: pipe.recv())()
+def test_a_compiled_function_receives_at_every_call(pair):
+    source = [torch.tensor(k) for k in range(4)]
+    with pair.activate(), regent.create_pipe(source) as numbers:
+        compiled = regent.compile(lambda: numbers.recv() * 2)
+        assert [compiled().item() for _ in range(4)] == [0, 2, 4, 6]
+
+
+def test_a_pipe_is_refused_in_a_held_block_and_for_another_meshs_tensor(grid, pair, pipe):
+    with (
+        pytest.raises(RuntimeError, match=r"(?s)uses a pipe.*Receive outside"),
+        regent.coalescing(),
+    ):
+        pipe.recv()
     with pytest.raises(ValueError, match="cannot send a tensor that is on"):
         pipe.send(grid.rank("dp"))
     for name in ("ranks", "sizes"):

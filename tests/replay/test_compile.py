@@ -1,17 +1,25 @@
-"""A replay gives what running the function would, or the call raises."""
+"""A compiled function gives what the function would, whether or not its Python runs."""
 
+import collections
 import copy
+import cProfile
+import dataclasses
 import gc
 import random
+import re
+import sys
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import regent
 from regent import I, P, R, S, V, errors, inspect, spmd
 from regent._common import limits
+from tests.replay.counting import counted
 
 
 @pytest.fixture
@@ -20,23 +28,12 @@ def mesh(grid):
         yield grid
 
 
-def counted(function, **options):
-    """`function` compiled, with a list that grows whenever its body runs."""
-    runs = []
-
-    def body(*args, **kwargs):
-        runs.append(None)
-        return function(*args, **kwargs)
-
-    return regent.compile(body, **options), runs
-
-
 def everywhere(tensor):
     return [value.tolist() for value in regent.fetch_shards(tensor).result()]
 
 
-@pytest.mark.parametrize(("verify", "bodies"), [(True, 2), (False, 1)])
-def test_the_body_stops_running_and_each_call_is_one_message(mesh, verify, bodies):
+@pytest.mark.parametrize("verify", [True, False])
+def test_the_body_stops_running_and_each_call_is_one_message(mesh, verify):
     rank = mesh.rank("dp")
     compiled, runs = counted(lambda x: ((x + rank).reduce("dp") * 2).sin(), verify=verify)
     arguments = [torch.full((3,), float(k)) for k in range(5)]
@@ -46,7 +43,7 @@ def test_the_body_stops_running_and_each_call_is_one_message(mesh, verify, bodie
     results.append(compiled(arguments[4]))
     after = mesh.stats()
 
-    assert len(runs) == bodies
+    assert len(runs) == 2
     assert after["messages"] - before["messages"] == after["ops"] - before["ops"] == 1
     assert after["collectives"]["all_reduce"] - before["collectives"]["all_reduce"] == 1
     for k, result in enumerate(results):
@@ -59,7 +56,8 @@ def test_a_long_recording_goes_in_pieces_and_a_replay_stays_small(mesh):
             x = x + 1
         return x
 
-    compiled, x = regent.compile(chain, verify=False), torch.zeros(2) + mesh.rank("tp")
+    compiled, x = regent.compile(chain), torch.zeros(2) + mesh.rank("tp")
+    compiled(x)
     start = mesh.stats()
     compiled(x)
     recorded = mesh.stats()
@@ -87,11 +85,11 @@ def test_a_temporary_is_freed_at_its_last_use(mesh):
 
     compiled, x = regent.compile(hoard), torch.zeros(12_345)
     assert inspect(hoard(x)) >= 12
-    assert [inspect(compiled(x)).item() for _ in range(3)] == [1, 1, 1]
+    assert [inspect(compiled(x)).item() for _ in range(4)][2:] == [1, 1]
 
 
 def test_the_key_covers_values_layouts_aliasing_and_modes(mesh):
-    compiled, runs = counted(lambda a, b, k: a.add_(k) @ b.T, verify=False)
+    compiled, runs = counted(lambda a, b, k: a.add_(k) @ b.T)
 
     def check(a, b, k):
         plain_a = inspect(a)
@@ -103,8 +101,7 @@ def test_the_key_covers_values_layouts_aliasing_and_modes(mesh):
     def ones(*shape):
         return torch.ones(shape) * 2
 
-    assert check(ones(2, 2), ones(2, 2), 1) == 1
-    assert check(ones(2, 2), ones(2, 2), 1) == 0
+    assert [check(ones(2, 2), ones(2, 2), 1) for _ in range(3)] == [1, 1, 0]
     assert check(ones(2, 2), ones(2, 2), 1.0) == check(ones(2, 2), ones(2, 2), 2) == 1
     assert check(ones(3, 2), ones(2, 2), 1) == check(ones(2, 2).T, ones(2, 2), 1) == 1
     assert check(*[ones(2, 2)] * 2, 1) == 1
@@ -116,18 +113,19 @@ def test_the_key_covers_values_layouts_aliasing_and_modes(mesh):
 
 def test_rows_of_one_tensor_share_a_recording(mesh):
     data = torch.arange(12.0).view(4, 3)
-    compiled, runs = counted(lambda row: (row[1:], row.sum()), verify=False)
+    compiled, runs = counted(lambda row: (row[1:], row.sum()))
     for index in range(4):
         view, total = compiled(data[index])
         assert view.storage_offset() == 3 * index + 1
         assert inspect(total) == 9 * index + 3
         assert inspect(view).tolist() == [3 * index + 1, 3 * index + 2]
-    assert len(runs) == 1
+        assert view._base is data._base
+    assert len(runs) == 2
 
 
 def test_a_command_that_addresses_storage_is_recorded_for_each_offset(mesh):
     data = torch.arange(12.0).view(4, 3)
-    compiled = regent.compile(lambda row: row.as_strided((2,), (1,)).clone(), verify=False)
+    compiled = regent.compile(lambda row: row.as_strided((2,), (1,)).clone())
     assert [inspect(compiled(data[k]))[0].item() for k in range(4)] == [0, 3, 6, 9]
 
 
@@ -145,8 +143,8 @@ def test_writes_recur_and_reach_aliases_made_later(mesh):
 
 def test_autograd_notices_a_replay_s_write_to_what_it_saved(mesh):
     scale = torch.ones(2) * 2
-    compiled = regent.compile(lambda: scale.add_(1) * 1, verify=False)
-    compiled()
+    compiled = regent.compile(lambda: scale.add_(1) * 1)
+    compiled(), compiled()
     loss = (torch.ones(2, requires_grad=True) * scale).sum()
     compiled()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -166,26 +164,86 @@ def test_outputs_are_fresh_and_alias_as_they_did(mesh):
     assert results[3]["label"] == "text"
 
 
-def test_what_escapes_is_dropped_unless_it_is_returned(mesh):
+def test_what_the_function_keeps_stays_valid(mesh):
     kept = []
+    compiled = regent.compile(lambda x: kept.append(x + 1))
+    for k in range(4):
+        compiled(torch.ones(()) * k)
+    assert inspect(kept) == [1, 2, 3, 4]
 
-    def leaky(x):
-        kept.extend([x + 1, x[0], x + 2])
-        return kept[2]
 
-    x = torch.ones(2)
-    regent.compile(leaky)(x)
-    assert [tensor.dropped for tensor in (*kept, x)] == [True, True, False, False]
-    assert inspect(kept[2]).tolist() == [3, 3]
-    with pytest.raises(errors.DroppedError):
-        kept[0] + 1
+def test_results_are_the_views_and_the_detached_aliases_that_they_were(mesh):
+    def aliases(x):
+        y = x * 2
+        return x, x[1:], x.detach(), x.detach()[1:], x[1:].detach(), y, y.view(2, 2), *y.split(2)
+
+    def relations(function):
+        x, weight = torch.arange(4.0) + 1, torch.ones(3, requires_grad=True)
+        results = function(x)
+        bases = [[other is t._base for other in results] for t in results]
+        results[1].mul_(weight), results[-1].zero_()
+        x.sum().backward()
+        flags = [(t._is_view(), t.requires_grad, t._version) for t in results]
+        return results[0] is x, bases, flags, [t.tolist() for t in (*results, weight.grad)]
+
+    compiled, runs = counted(aliases)
+    assert [relations(compiled) for _ in range(4)] == [relations(aliases)] * 4
+    assert len(runs) == 2
+
+
+@dataclasses.dataclass
+class Sample:
+    x: torch.Tensor
+    tags: set
+
+
+class Batch(collections.UserDict):
+    x = property(lambda self: self["x"])
+
+
+class Box:
+    __hash__ = None
+
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [Box, lambda x: Sample(x, {1}), lambda x: Batch(x=x)],
+    ids=["object", "dataclass", "mapping"],
+)
+def test_arguments_and_results_may_be_any_objects(mesh, pack):
+    compiled, runs = counted(lambda given, then: (pack(then(given.x)), given))
+    arguments = [pack(torch.ones(()) * k) for k in range(5)]
+    results = [compiled(given, lambda x: x + 1) for given in arguments]
+    assert [inspect(made.x) for made, _ in results] == [1, 2, 3, 4, 5]
+    assert all(same is given for (_, same), given in zip(results, arguments, strict=True))
+    assert len(runs) <= 3
+
+
+def test_a_plain_argument_is_uploaded_for_each_replay(grid):
+    reference = nn.Linear(3, 2)
+    model = regent.parallelize(copy.deepcopy(reference), grid, data_parallel="dp")
+    compiled, runs = counted(lambda x, y: (model(x) - y).square().sum().backward())
+    for _ in range(5):
+        x, y = torch.randn(4, 3), torch.randn(4, 2)
+        compiled(x, y), (reference(x) - y).square().sum().backward()
+        assert_same_gradients(model, reference)
+    assert len(runs) == 2
+
+
+def test_a_plain_argument_that_the_controller_computes_with_is_a_guard(grid):
+    compiled, runs = counted(lambda x, k: x + k * 2)
+    found = [inspect(compiled(grid.rank("dp"), torch.tensor(k))) for k in (1, 1, 1, 2, 1)]
+    assert (found, len(runs)) == ([2, 2, 2, 4, 2], 3)
 
 
 def test_a_nested_call_is_inlined(mesh):
-    inner, runs = counted(lambda x: x * 2)
-    outer = regent.compile(lambda x: inner(inner(x)) + 1)
+    inner = regent.compile(lambda x: x * 2)
+    outer, runs = counted(lambda x: inner(inner(x)) + 1)
     assert [inspect(outer(torch.ones(()) * k)).item() for k in range(4)] == [1, 5, 9, 13]
-    assert len(runs) == 4
+    assert len(runs) == 2
 
 
 def test_a_recording_spans_meshes_and_streams(mesh):
@@ -198,11 +256,12 @@ def test_a_recording_spans_meshes_and_streams(mesh):
             lent.mul_(3)
         return y.reduce("tp")
 
-    compiled = regent.compile(relay)
+    compiled, runs = counted(relay)
     for k in range(4):
         result = compiled(first.rank("tp") + k)
         assert result.mesh == second
         assert everywhere(result) == [3 * (2 * k + 3)] * 2
+    assert len(runs) == 2
 
 
 def test_remote_functions_and_their_groups_replay(mesh):
@@ -211,9 +270,19 @@ def test_remote_functions_and_their_groups_replay(mesh):
         return x
 
     group, remote = mesh.process_group("tp"), regent.remote(summed)
-    compiled = regent.compile(lambda x: remote(x * 2, group))
+    compiled, runs = counted(lambda x: remote(x * 2, group))
     for k in range(4):
         assert everywhere(compiled(mesh.rank("tp") + k)) == [4 * k + 2] * 4
+    assert len(runs) == 2
+
+
+def test_all_that_a_remote_function_takes_along_is_guarded(mesh):
+    box = Box(1)
+    remote = regent.remote(lambda t: t * box.x, propagate=lambda t: t.clone())
+    compiled, runs = counted(lambda t: remote(t))
+    for box.x in 1, 1, 1, 2, 2:
+        assert inspect(compiled(torch.ones(()) * 3)) == 3 * box.x
+    assert len(runs) == 3, compiled.explain()
 
 
 def test_types_survive_a_replay(mesh):
@@ -224,11 +293,12 @@ def test_types_survive_a_replay(mesh):
         loss.backward()
         return loss
 
-    compiled = regent.compile(step)
+    compiled, runs = counted(step)
     for _ in range(4):
         loss = compiled(spmd.assert_type(torch.ones(2) * mesh.rank("dp"), {"tp": I}))
     assert regent.type_of(loss) == regent.type_of(weight.grad) == {"dp": P, "tp": I}
     assert inspect(weight.grad.reduce("dp")).tolist() == [4, 4]
+    assert len(runs) == 2
     with pytest.raises(regent.SpmdTypeError, match="Invariant"):
         compiled(spmd.assert_type(torch.ones(2), {"dp": V, "tp": V}))
 
@@ -239,9 +309,10 @@ def test_a_fetch_inside_is_a_future_for_each_run(mesh):
         x.add_(10)
         return future
 
-    compiled = regent.compile(peek)
+    compiled, runs = counted(peek)
     futures = [compiled(torch.ones(()) * k) for k in range(4)]
     assert [future.result().item() for future in futures] == [0, 1, 2, 3]
+    assert len(runs) == 2
 
 
 def test_draws_are_those_of_eager_code(mesh):
@@ -254,24 +325,48 @@ def test_draws_are_those_of_eager_code(mesh):
         torch.manual_seed(1), own.manual_seed(2)
         return [everywhere(function(torch.ones(8))) for _ in range(4)] + [everywhere(torch.rand(2))]
 
-    assert run(regent.compile(noisy)) == run(noisy)
+    compiled, runs = counted(noisy)
+    assert (run(compiled), len(runs)) == (run(noisy), 2)
 
 
 # Nothing goes stale
 
 
-def test_verification_shows_where_two_runs_diverge(mesh):
-    scale = iter([2, 3])
-    compiled = regent.compile(lambda x: (x + 1) * next(scale))
-    compiled(torch.ones(2))
-    with pytest.raises(RuntimeError, match=r"(?s)diverge at command 1.*first run.*scale.*second"):
-        compiled(torch.ones(2))
+def test_a_read_of_a_known_value_chooses_the_recording(grid):
+    def branch(x, mask):
+        return x + 1 if (mask[1:] != 0).all() else x * int(mask.sum())
+
+    compiled, runs = counted(branch)
+    full, short, shorter = [1, 1, 1, 1], [1, 1, 1, 0], [1, 1, 0, 0]
+    before = grid.stats()["round_trips"]
+    results, expected = [], []
+    for mask in full, full, [0, 1, 2, 3], short, [1, 0, 1, 1], full, shorter, short, shorter:
+        arguments = torch.randn(4), torch.tensor(mask)
+        results.append(compiled(*regent.distribute(arguments, grid, dp=S(0))))
+        expected.append(branch(*arguments))
+    assert (len(runs), grid.stats()["round_trips"]) == (4, before)
+    assert_close(regent.gather(results), expected)
+
+
+def test_a_read_of_a_known_number_or_of_a_row_is_a_guard(mesh):
+    rows = torch.tensor([[1, 1], [1, 1], [1, 1], [1, 2], [1, 1]])
+    compiled, runs = counted(lambda row, k: row * int(row.sum()) * float(k + 1))
+    pairs = zip(rows, (0.0, 0.0, 0.0, 0.0, 1.0), strict=True)
+    found = [compiled(row, torch.tensor(k)).tolist() for row, k in pairs]
+    assert (found, len(runs)) == ([[2, 2], [2, 2], [2, 2], [3, 6], [4, 4]], 4)
+
+
+def test_a_replay_s_write_ends_what_the_controller_knows(grid):
+    compiled, runs = counted(lambda ids: ids.add_(1))
+    for _ in range(4):
+        assert compiled(regent.distribute(torch.arange(2), grid)).tolist() == [1, 2]
+    assert len(runs) == 2
 
 
 def test_a_captured_tensor_that_is_replaced_or_reshaped_is_noticed(mesh):
     state = {"w": torch.ones(2, 2) * 2}
-    compiled = regent.compile(lambda: state["w"][0] + 0, verify=False)
-    assert inspect(compiled()).tolist() == [2, 2]
+    compiled = regent.compile(lambda: state["w"][0] + 0)
+    assert [inspect(compiled()).tolist() for _ in range(3)] == [[2, 2]] * 3
     state["w"] = torch.arange(4.0).view(2, 2) + 0
     assert inspect(compiled()).tolist() == [0, 1]
     old = state["w"].detach()
@@ -289,8 +384,8 @@ def test_a_captured_number_that_the_controller_knows_is_read_on_the_workers(mesh
 
 def test_a_plain_tensor_that_changes_is_noticed(grid):
     offset, x = torch.ones(2), grid.rank("dp")
-    compiled = regent.compile(lambda x: x + offset * 2, verify=False)
-    assert inspect(compiled(x)).tolist() == [2, 2]
+    compiled = regent.compile(lambda x: x + offset * 2)
+    assert [inspect(compiled(x)).tolist() for _ in range(3)] == [[2, 2]] * 3
     offset.add_(1)
     assert inspect(compiled(x)).tolist() == [4, 4]
 
@@ -308,84 +403,199 @@ def test_a_module_s_mode_and_frozen_weights_are_noticed(mesh):
 
 def test_drops_and_borrows_are_checked_at_each_replay(mesh):
     captured, x = torch.ones(2) * 2, torch.ones(2) * 3
-    compiled = regent.compile(lambda x: captured.add_(x) + 1, verify=False)
-    compiled(x)
+    compiled = regent.compile(lambda x: captured.add_(x) + 1)
+    compiled(x), compiled(x)
     with (
         regent.Stream("side").borrow(captured)[1],
         pytest.raises(errors.BorrowedWriteError),
     ):
         compiled(x)
-    assert inspect(compiled(x)).tolist() == [9, 9]
+    assert inspect(compiled(x)).tolist() == [12, 12]
     x.drop()
     with pytest.raises(errors.DroppedError):
         compiled(x)
 
 
-PLAIN = torch.zeros(2)
-REFUSED = {
-    "waits for a fetch": lambda x: x.sum().item(),
+def seeded(x):
+    torch.manual_seed(5)
+    return torch.rand_like(x)
+
+
+def held(x):
+    with regent.coalescing():
+        return x + 1
+
+
+def stepped(x):
+    x.grad = x * 2
+    return torch.optim.SGD([x], 0.1).step()
+
+
+UNREPEATABLE = {
+    "waits for a value": lambda x: x * x.sum().item(),
+    "waits for a future": lambda x: x * inspect(x),
     "depends on the data": lambda x: x.nonzero(),
-    "steps an optimizer": lambda x: torch.optim.SGD([x], 0.1).step(),
-    "seeds or restores": lambda x: torch.manual_seed(5) and torch.rand_like(x),
+    "makes an optimizer|calls": stepped,
+    "seeds|calls": seeded,
+    "makes, seeds or restores": lambda x: torch.rand_like(x, generator=torch.Generator()),
     "random numbers on the controller": lambda x: x + torch.rand(2),
-    "writes to a plain tensor": lambda x: PLAIN.add_(1),
-    "changes the shape": lambda x: x.unsqueeze_(0),
-    "has to end there": lambda x: regent.Stream("side").borrow(x),
+    "changes .*shape": lambda x: x.unsqueeze_(0),
+    "drops a tensor": lambda x: (x + 1, x.drop())[0],
+    "regent.coalescing": held,
+    "calls Mesh.stats": lambda x: x * len(x.mesh.stats()),
+    "differentiated from outside": lambda x: x.requires_grad_() * 2,
+    "returns a function": lambda x: [x, lambda: x][:2],
 }
 
 
-@pytest.mark.parametrize("problem", REFUSED)
-def test_what_cannot_be_replayed_raises_and_changes_nothing(grid, problem):
-    x = grid.rank("dp") + torch.ones(2)
-
+@pytest.mark.parametrize("problem", UNREPEATABLE)
+def test_what_cannot_be_replayed_runs_as_it_would_and_is_explained(grid, problem):
     def function(x):
+        return UNREPEATABLE[problem](x.add_(1))
+
+    def run(function):
+        torch.manual_seed(0)
+        arguments = [regent.distribute(torch.ones(2) * k, grid) for k in range(4)]
+        results = torch.utils._pytree.tree_leaves([*map(function, arguments), arguments])
+        return [t.tolist() for t in results if torch.is_tensor(t) and not t.dropped]
+
+    compiled, runs = counted(function)
+    assert (run(compiled), len(runs)) == (run(function), 4)
+    assert re.search(problem, compiled.explain())
+
+
+def test_an_explanation_names_the_line(mesh):
+    box = Box(0)
+
+    def counts(x):
+        box.x += 1
+        return x
+
+    reasons = {
+        counts: r"changes box\.x:\n.*test_compile.py:\d+  box.x \+= 1",
+        lambda x: x if x.sum() else -x: r"waits for a value:\n.*test_compile.py:\d+ .*if x.sum",
+        lambda x: x * random.random(): r"calls _random.random:\n.*test_compile.py:\d+ .*random\(\)",
+        lambda x: x + 1: "was replayed",
+    }
+    for function, reason in reasons.items():
+        compiled = regent.compile(function)
+        for _ in range(3):
+            compiled(torch.rand(2))
+        assert re.search(reason, compiled.explain())
+
+
+def test_an_exception_leaves_what_it_would(mesh):
+    def fails(x):
         x.add_(1)
-        return REFUSED[problem](x)
+        raise KeyError("from the script")
 
+    compiled, x = regent.compile(fails), torch.zeros(())
+    for _ in range(3):
+        with pytest.raises(KeyError, match="from the script"):
+            compiled(x)
+    assert (inspect(x), sys.getprofile(), gc.isenabled()) == (3, None, True)
+
+
+def test_a_function_that_cannot_be_replayed_is_watched_ever_less_and_never_given_up(threads):
+    watched, x = [], threads.rank("dp")
+
+    def function(x, log):
+        if log:
+            watched.append(sys.getprofile() is not None)
+        return x + 1
+
+    box = Box(True)
+    compiled = regent.compile(lambda x: function(x, box.x))
+    for _ in range(60):
+        compiled(x)
+    assert 4 < sum(watched) < 10
+    box.x = False
+    for _ in range(60):
+        assert inspect(compiled(x)) == 1
+    assert compiled.explain().endswith("was replayed.")
+
+
+def test_a_profiler_that_is_installed_stays_so(mesh):
+    def marked(x):
+        return x + 1
+
+    x, names = torch.ones(2), []
+    compiled, runs = counted(marked)
+    sys.setprofile(profile := lambda frame, event, argument: names.append(frame.f_code.co_name))
+    try:
+        results = [compiled(x) for _ in range(3)]
+        assert sys.getprofile() is profile
+    finally:
+        sys.setprofile(None)
+    assert (names.count("marked"), len(runs)) == (4, 2)
+    compiled, runs = counted(marked)
+    with cProfile.Profile() as native:
+        results += [*(compiled(x) for _ in range(3)), marked(x)]
+    assert any(getattr(each.code, "co_name", None) == "marked" for each in native.getstats())
+    assert ([t.tolist() for t in results], len(runs)) == ([[2, 2]] * 7, 2)
+
+
+def test_a_mode_sees_the_operators_of_a_call_that_has_a_recording(mesh):
+    compiled, x = regent.compile(lambda x: x @ x), torch.ones(2, 2)
+    for _ in range(3):
+        compiled(x)
+    with FlopCounterMode(display=False) as counter:
+        compiled(x)
+    assert counter.get_total_flops() == 16
+
+
+def test_a_recording_keeps_no_module_and_no_tensor(mesh):
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    compiled, runs = counted(lambda model, x: model(x).square().sum().backward())
+    for _ in range(3):
+        compiled(model, x)
+    references = [*map(weakref.ref, (model, model.weight, model.weight.grad, x))]
+    del model, x
     gc.collect()
-    live = grid.stats()["live_tensors"]
-    with pytest.raises(RuntimeError, match=problem):
-        regent.compile(function)(x)
-    assert inspect(x + 0).tolist() == [1, 1]
-    gc.collect()
-    assert grid.stats()["live_tensors"] == live
+    assert ([reference() for reference in references], len(runs)) == ([None] * 4, 2)
 
 
-def test_python_s_random_numbers_are_never_replayed(mesh):
-    compiled = regent.compile(lambda x: x * random.random(), verify=False)
-    compiled(torch.ones(2))
-    with pytest.raises(RuntimeError, match="Python's or NumPy's generator"):
-        compiled(torch.ones(2))
+def test_a_watched_call_holds_its_tensors_no_longer_than_it_runs(mesh):
+    compiled = regent.compile(lambda x: x + 1)
+    gc.disable()
+    try:
+        for _ in range(3):
+            x = torch.ones(2)
+            references = [weakref.ref(x), weakref.ref(compiled(x))]
+            del x
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
-def test_a_refusal_names_the_line(mesh):
-    with pytest.raises(RuntimeError, match=r"(?s)test_compile.py:\d+  .*if x.sum\(\).*torch.where"):
-        regent.compile(lambda x: x if x.sum() else -x)(torch.ones(2))
+def test_a_torch_compiled_layer_inside_gives_the_same(mesh):
+    layer = torch.compile(lambda x: x.sin() + 1, backend="eager")
+    compiled = regent.compile(lambda x: layer(x) * 2)
+    for k in range(4):
+        assert_close(
+            inspect(compiled(torch.ones(2) * k)), inspect((torch.ones(2) * k).sin() * 2 + 2)
+        )
 
 
-def test_bad_arguments_are_refused(grid):
-    compiled = regent.compile(lambda x: x)
-    with pytest.raises(errors.PlainTensorError, match=r"distribute"):
-        compiled(torch.ones(2))
-    with pytest.raises(TypeError, match="must be hashable"):
-        compiled({1, 2})
+def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="unknown backend"):
         regent.compile(torch.sin, backend="nothing")
 
 
-def test_a_borrow_from_outside_can_be_used_and_not_ended(mesh):
+def test_a_borrow_from_outside_can_be_used_and_ended(mesh):
     side, x = regent.Stream("side"), torch.ones(2) * 2
     lent, borrow = side.borrow(x)
     with borrow, side.activate():
         compiled = regent.compile(lambda k: lent * k)
         assert [inspect(compiled(torch.ones(()) * k))[0].item() for k in range(4)] == [0, 2, 4, 6]
-        with pytest.raises(RuntimeError, match="ends a borrow that began outside"):
-            regent.compile(borrow.drop)()
+        regent.compile(borrow.drop)()
+        assert lent.dropped
 
 
-def test_two_controllers_cannot_share_a_recording(grid, threads):
-    with pytest.raises(RuntimeError, match="a local mesh and a process mesh"):
-        regent.compile(lambda a, b: (a + 1, b + 1))(grid.rank("dp"), threads.rank("dp"))
+def test_a_function_may_use_two_kinds_of_mesh(grid, threads):
+    compiled = regent.compile(lambda a, b: (a + 1, b + 2))
+    for _ in range(4):
+        assert [*map(inspect, compiled(grid.rank("dp"), threads.rank("dp")))] == [1, 2]
 
 
 def test_the_cache_is_bounded_and_says_when_it_never_hits(threads):
@@ -399,7 +609,7 @@ def test_the_cache_is_bounded_and_says_when_it_never_hits(threads):
 # Failures
 
 
-@pytest.mark.parametrize("healthy_runs", [0, 3])
+@pytest.mark.parametrize("healthy_runs", [3, 4])
 def test_a_worker_s_error_names_the_recorded_line_and_spoils_all_it_leaves(mesh, healthy_runs):
     table, total = torch.arange(3.0), torch.zeros(()) + mesh.rank("dp")
 
@@ -504,7 +714,7 @@ def test_a_compiled_call_is_differentiable(threads, fully_shard):
         (first.sin().sum() + second.sum() * other.mean()).backward()
         assert_close(regent.gather(placed.grad), x.grad)
         assert_same_gradients(model, reference)
-    assert len(runs) <= 5
+    assert len(runs) == 10
 
 
 def test_backward_inside_reaches_arguments_and_what_they_came_from(mesh):
@@ -533,7 +743,37 @@ def test_a_write_to_what_a_compiled_call_saved_is_an_error(mesh):
         loss.backward()
 
 
-def test_a_captured_tensor_with_a_history_is_refused(mesh):
-    doubled = torch.ones(2, requires_grad=True) * 2
-    with pytest.raises(errors.RequiresGradError, match=r"(?s)Pass it as an argument"):
-        regent.compile(lambda: doubled.sum())()
+def test_backward_inside_reaches_what_a_captured_tensor_came_from(mesh):
+    leaf = torch.ones(2, requires_grad=True)
+    copied = leaf.clone()
+    compiled = regent.compile(lambda: copied.sum().backward())
+    for _ in range(4):
+        compiled()
+    assert inspect(leaf.grad).tolist() == [4, 4]
+
+
+def test_an_argument_is_left_requiring_and_holding_its_gradient(mesh):
+    compiled, runs = counted(lambda x: x.requires_grad_().square().sum().backward())
+    for k in range(4):
+        compiled(x := torch.ones(2) * k)
+        assert x.requires_grad and x.grad.tolist() == [2 * k] * 2
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_loss_that_is_returned_after_its_backward_is_as_it_would_be(mesh, retain_graph):
+    weight = torch.ones(2, requires_grad=True)
+
+    def step(x):
+        (loss := (weight * x).sum()).backward(retain_graph=retain_graph)
+        return loss
+
+    compiled, runs = counted(step)
+    losses = [compiled(torch.ones(2) * 2) for _ in range(4)]
+    assert losses[3].requires_grad and len(runs) == (4 if retain_graph else 2)
+    if retain_graph:
+        losses[3].backward()
+    else:
+        with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+            losses[3].backward()
+    assert inspect(weight.grad).tolist() == [8 + 2 * retain_graph] * 2

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import regent
+from tests.replay.counting import counted
 
 loss = scale = None
 
@@ -18,7 +19,7 @@ def active(threads):
 
 
 def settled(compiled, *args):
-    """The result of a call that is past recording and verifying."""
+    """The result of a call that is past those that are watched."""
     return [compiled(*args) for _ in range(3)][-1]
 
 
@@ -75,18 +76,25 @@ def test_a_module_s_attributes_children_and_hooks_are_noticed(change):
     assert compiled(x).item() == 1
 
 
-def test_what_the_function_writes_or_does_not_read_makes_no_recording(monkeypatch):
-    runs = 0
+def test_what_the_function_does_not_read_makes_no_recording(monkeypatch):
+    trainer = nn.Identity()
+    step, runs = counted(lambda x, k: types.SimpleNamespace(loss=trainer(x) * k).loss)
+    for trainer.count in range(8):
+        monkeypatch.setitem(globals(), "loss", step(torch.ones(1), trainer.count % 2))
+    assert len(runs) == 3
 
-    @regent.compile
-    def step(x, factor):
-        nonlocal runs
-        runs += 1
-        return types.SimpleNamespace(loss=x * factor).loss
 
-    for k in range(8):
-        monkeypatch.setitem(globals(), "loss", step(torch.ones(1), k % 2))
-    assert runs == 4
+def test_a_hook_on_a_node_from_outside_runs():
+    weight, scale = torch.ones(1, requires_grad=True), [1]
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    compiled = regent.compile(lambda: (weight * weight).sum().backward())
+    settled(compiled)
+    handle = node.register_prehook(lambda grads: (grads[0] * scale[0],))
+    for scale[0] in 10, 10, 10, 100:
+        compiled()
+    handle.remove()
+    settled(compiled)
+    assert weight.grad.item() == 6 + 260 + 6
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
@@ -130,20 +138,21 @@ def test_a_plain_result_is_new_in_each_call():
         assert [compiled().add_(1).item() for _ in range(4)] == [1] * 4
 
 
-def test_changing_a_container_argument_is_refused():
-    with pytest.raises(RuntimeError, match="changes a list or dict"):
-        regent.compile(lambda batch: batch.update(x=batch["x"] * 2))({"x": torch.ones(1)})
+def test_a_change_to_a_container_argument_reaches_the_caller():
+    compiled = regent.compile(lambda batch: batch.update(x=batch["x"] * 2))
+    for _ in range(4):
+        compiled(batch := {"x": torch.ones(1)})
+        assert batch["x"].item() == 2
 
 
-def test_a_gradient_that_no_recording_covers_is_refused():
+def test_a_result_keeps_its_place_in_the_graph():
     w = torch.ones(1, requires_grad=True)
     total = settled(regent.compile(lambda: (w * w).sum()))
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(total, w, create_graph=True)
-    penalty = settled(regent.compile(lambda: (w.sum().backward(), (w * w).sum())))[1]
-    assert penalty.item() == 1
-    with pytest.raises(RuntimeError, match="ran backward itself"):
-        (penalty + w.sum()).backward()
+    (slope,) = torch.autograd.grad(total, w, create_graph=True)
+    assert torch.autograd.grad(slope, w)[0].item() == 2
+    penalty = settled(regent.compile(lambda: ((w * 1).sum().backward(), (w * w).sum())))[1]
+    (penalty + w.sum()).backward()
+    assert w.grad.item() == 3 + 2 + 1
 
 
 def test_an_unused_result_never_spoils_a_gradient(threads):
@@ -157,6 +166,5 @@ def test_an_unused_result_never_spoils_a_gradient(threads):
 
     outputs(x, False)[0].backward()
     assert weight.grad.tolist() == [1] * 4
-    with pytest.raises(RuntimeError, match="NaN, which may come from its differentiable result 2"):
-        outputs(x, True)[0].backward()
-    assert weight.grad.tolist() == [1] * 4
+    settled(outputs, x, True)[0].backward()
+    assert weight.grad.tolist() == [2] * 4

@@ -93,9 +93,11 @@ def test_the_controller_paces_small_operators_unless_they_are_replayed():
     def chain(x):
         return x.sin().cos().exp()
 
+    compiled = regent.compile(chain)
+    compiled(x), compiled(x)
     for function, seconds in (
         (chain, 3),
-        (regent.compile(chain), 0),
+        (compiled, 0),
         (lambda x: chain(x).tolist(), 103),
     ):
         simulator.step()

@@ -106,9 +106,9 @@ def test_training_on_global_tensors_matches_one_process(pair):
     ("backend", "cause"), [("refusing", "no compiler here"), ("absent", "Invalid backend")]
 )
 def test_a_failure_to_compile_is_an_error_with_its_cause(runs, backend, cause):
-    step = regent.compile(lambda x: x.sin().reduce("dp"), verify=False, backend=backend)
+    step = regent.compile(lambda x: x.sin().reduce("dp"), backend=backend)
     x = torch.zeros(2)
-    assert step(x).tolist() == [0, 0]
+    assert [step(x).tolist() for _ in range(3)] == [[0, 0]] * 3
     for _ in range(2):
         with pytest.raises(regent.RemoteError, match=f"(?s)backend='{backend}'.*{cause}"):
             regent.inspect(step(x))

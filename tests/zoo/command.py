@@ -88,7 +88,7 @@ def main(argv=None):
         if isinstance(verdict, forks.Lost):
             verdict = Verdict(Outcome.RAISES, verdict.reason)
         results[name][column] = verdict
-        if options.verbose or verdict.outcome is not Outcome.RIGHT or verdict.round_trips:
+        if options.verbose or verdict.reason or verdict.round_trips:
             note = verdict.reason or f"Round trips: {verdict.round_trips}"
             print(f"{name}, {column}: {verdict.outcome.value}. {note}", flush=True)
         if options.verbose and verdict.details:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import re
 import traceback
 from collections.abc import Callable
@@ -19,6 +20,8 @@ ROUNDING = 10
 LOOSEST = 0.01
 #: ...unless it is under this share of its largest gradient. A key's bias has only rounding.
 NEGLIGIBLE = 1e-5
+#: Among a step's results, a remark on one that is right.
+NOTE = "note"
 
 
 class Outcome(enum.Enum):
@@ -60,6 +63,16 @@ def under_torch_compile(mesh, model, batch, loss_of):
     return result
 
 
+def under_regent_compile(mesh, model, batch, loss_of):
+    """The step that counts is the fourth, which is replayed if any is."""
+    compiled = regent.compile(functools.partial(step, regent.parallelize(model, mesh)))
+    for _ in range(4):
+        model.zero_grad()
+        result = compiled(regent.distribute(batch, mesh, dp=S(0)), loss_of)
+    is_replayed = compiled.explain().endswith("was replayed.")
+    return result if is_replayed else result | {NOTE: " ".join(compiled.explain().split())}
+
+
 @dataclasses.dataclass(frozen=True)
 class Column:
     mesh: dict[str, int]
@@ -71,6 +84,7 @@ class Column:
 COLUMNS = {
     "data parallel": Column({"dp": 2}, split_by_rows()),
     "fully sharded": Column({"dp": 2}, split_by_rows(fully_shard="dp")),
+    "regent.compile": Column({"dp": 2}, under_regent_compile),
     "torch.compile": Column({"dp": 2, "device": "cpu"}, under_torch_compile, regent.proc_mesh),
 }
 
@@ -149,7 +163,7 @@ def judge(entry, column):
     try:
         with column.start(**column.mesh) as mesh:
             actual = column.run(mesh, *entry.build(), entry.loss)
-            round_trips = mesh.stats()["round_trips"]
+            round_trips, note = mesh.stats()["round_trips"], actual.pop(NOTE, "")
             found = list(differences(regent.gather(actual), expected, tolerances))
     except Exception as error:
         if not found:  # An error at closing does not excuse a wrong value.
@@ -157,4 +171,4 @@ def judge(entry, column):
     if found:
         reason = f"{len(found)} of {len(expected)} differ: {found[0]}"
         return Verdict(Outcome.WRONG, reason, "\n".join(found))
-    return Verdict(Outcome.RIGHT, round_trips=round_trips)
+    return Verdict(Outcome.RIGHT, note, round_trips=round_trips)

@@ -19,6 +19,9 @@ MAX_BACKLOG_BYTES = 256 << 20
 MAX_PLANS = 16_384
 #: Recordings kept per compiled function. Beyond this the least recently used are forgotten.
 MAX_RECORDINGS = 64
+#: A compiled function runs its Python if it reads more values, or a larger array or plain tensor.
+MAX_GUARDED_VALUES = 500_000
+MAX_GUARDED_BYTES = 1 << 20
 #: Stretches of operators that a worker remembers, on each stream, to compile those that repeat.
 MAX_STRETCHES = 1024
 #: Those that differ only in their shapes are compiled for this many. The rest run as they are.

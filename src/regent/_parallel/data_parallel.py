@@ -89,7 +89,7 @@ def _write_back(original: torch.Tensor, copy: WrapperTensor, is_written: bool) -
         if copy.grad is not None:
             accumulate(copy.grad)
         copy.register_hook(accumulate)
-    if storage_of(copy).link is None and not (captures.current() or original.is_inference()):
+    if storage_of(copy).link is None and not (captures.holding() or original.is_inference()):
         _KeptArgument(original, copy)
 
 

@@ -180,11 +180,7 @@ class _RootContext:
         named = named_tensors(self.module)
         added = {name: tensor for name, tensor in named.items() if _is_unplaced(tensor)}
         _refuse_lazy(added)
-        if capture := captures.current():
-            plain = [name for name, tensor in added.items() if type(tensor) is nn.Parameter]
-            if plain and capture.repeats:
-                remedy = "Call the module once outside, or call regent.parallelize again."
-                capture.refuse(f"has to place {plain[0]}, a new parameter,", remedy)
+        if captures.holding():
             return
         chosen, _ = resolve(entries_for(self.plan, added), added, self.module, self.place)
         shardings = shardings_of(added, chosen, self.stored, self.place)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from regent._common.future import Future
 from regent._remote.functions import Remote, function_name
 from regent._rpc import payload
+from regent._session import captures
 from regent._tensor import reads
 from regent._tensor.activation import active_place
 from regent._tensor.function_calls import Request
@@ -63,9 +65,9 @@ def fetch_shard(
         return future
     coordinates = _coordinates(shard, coords)
     if tensors and not coordinates:
-        return reads.whole_values(tensors, unflatten)
-    worker = place.grid.worker_at(coordinates)
-    return reads.fetch(place, [worker], tensors, lambda rows: unflatten(rows[0]))
+        return captures.fetching(functools.partial(reads.whole_values, decode=unflatten), tensors)
+    start = functools.partial(reads.fetch, place, [place.grid.worker_at(coordinates)])
+    return captures.fetching(lambda each: start(each, lambda rows: unflatten(rows[0])), tensors)
 
 
 def fetch_shards(obj: object) -> Future[list[Any]]:
@@ -73,7 +75,10 @@ def fetch_shards(obj: object) -> Future[list[Any]]:
     place, tensors, unflatten = _flatten(obj)
     if place is None:
         raise ValueError("this value holds no remote tensor, and no mesh is active")
-    return reads.fetch(place, place.grid.workers, tensors, lambda rows: [*map(unflatten, rows)])
+    start = functools.partial(reads.fetch, place, place.grid.workers)
+    return captures.fetching(
+        lambda each: start(each, lambda rows: [*map(unflatten, rows)]), tensors
+    )
 
 
 def inspect(obj: object, /, shard: Mapping[str, int] | None = None, **coords: int) -> Any:

@@ -129,7 +129,7 @@ def _call_cached(request: Request, optional_tensors: bool) -> object:
         tuple(ref_of(tensors[at]).id for at in request.residents),
     )
     signature, is_predictable = place.plans.get(key, (None, False))
-    capture = captures.current()
+    capture = captures.holding()
     if signature is not None and (is_predictable or capture):
         return request.send(signature, signature.skeleton, place.varying)
     if capture:  # Nothing can be tried there, so it has to tell by itself.

@@ -25,9 +25,11 @@ def coalescing() -> Iterator[None]:
     Nothing in it can wait for the workers, though it can start fetches. If it raises, none of its
     commands run, and the tensors that it made are dropped.
     """
-    if captures.current():
+    if captures.holding():
         yield
         return
+    if recorder := captures.current():
+        recorder.refuse("holds commands back with regent.coalescing()", "")
     capture = Capture()
     try:
         with capture.collecting():
@@ -37,7 +39,7 @@ def coalescing() -> Iterator[None]:
             if route.blocked:
                 route.wait()
     except BaseException:
-        abandon(capture, full_site())
+        _abandon(capture, full_site())
         raise
     else:
         if capture.entries:
@@ -60,17 +62,19 @@ def _send(capture: Capture) -> None:
 def require_borrows_ended(capture: Capture) -> None:
     for borrow in filter(None, (reference() for reference in capture.borrows)):
         if borrow._is_open:
+            if not capture.holds:
+                return capture.refuse("leaves a borrow open", "")
             raise RuntimeError(
                 f"a borrow that began inside {capture.name} has to end there: {borrow}"
             )
 
 
-def abandon(capture: Capture, site: Site) -> None:
+def _abandon(capture: Capture, site: Site) -> None:
     """Leave everything outside the block as the block found it."""
     for borrow in filter(None, (reference() for reference in capture.borrows)):
         if borrow._is_open:
             borrow._end(site, is_abandoned=True)
-    drop_survivors(capture, site)
+    _drop_survivors(capture, site)
     for storage, before in capture.outer.items():
         was_collected = before.state.pending and before.prepare and storage.link is None
         if not was_collected:
@@ -80,10 +84,10 @@ def abandon(capture: Capture, site: Site) -> None:
     for _, _, effects, _, _ in capture.entries:
         if effects.answer is not None:
             effects.answer(Cause((0, 0), name=capture.name, site=site), {})
-    free_outer(capture)
+    _free_outer(capture)
 
 
-def free_outer(capture: Capture) -> None:
+def _free_outer(capture: Capture) -> None:
     """Of the commands that will not be sent, the frees of what came from outside still must be."""
     for entry, node in zip(capture.entries, Graph(capture.entries).nodes, strict=True):
         is_outer = isinstance(node.op, Free) and node.op.id not in capture.made
@@ -91,7 +95,7 @@ def free_outer(capture: Capture) -> None:
             node.route.release(entry)
 
 
-def drop_survivors(capture: Capture, site: Site) -> None:
+def _drop_survivors(capture: Capture, site: Site) -> None:
     """The block's tensors that are still around have nothing behind them on the workers."""
     for made in capture.made.values():
         if (ref := made.ref()) is not None:

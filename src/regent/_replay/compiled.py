@@ -1,297 +1,270 @@
-"""``regent.compile``: find the recording that fits a call, or make one."""
+"""``regent.compile``: replay the recording that fits a call, or else run the call's Python.
+
+A snapshot has to be taken before the run that it is to vouch for, and what goes into it depends on
+the code that runs. So the first call only learns which code that is, and the second is recorded.
+"""
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import itertools
 import operator
 import types
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, overload
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Hashable, Iterable, Sequence, ValuesView
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 
-from regent._common.call_sites import format_site, full_site
-from regent._common.errors import PlainTensorError
+from regent import _torch
 from regent._common.limits import MAX_RECORDINGS
+from regent._common.locking import exclusive
 from regent._protocol.messages import ReplayOptions
 from regent._remote.functions import function_name
-from regent._replay.coalescing import abandon, drop_survivors, free_outer, require_borrows_ended
-from regent._replay.differentiation import RecordedBackward
-from regent._replay.recorder import Recorder
-from regent._replay.recording import Outlined, RawRecording, Recording, first_difference, outline
-from regent._replay.variables import Variables
+from regent._replay.frames import Footprint, can_watch
+from regent._replay.guards import Admission, plain_contents
+from regent._replay.recorder import Reason, Recorder, UnrepeatableError
+from regent._replay.recording import Recording
+from regent._replay.variables import Origin, Walk
 from regent._session import captures
+from regent._session.backends import handing_to
 from regent._spmd.context import checker
 from regent._tensor import flags, rng, streams
-from regent._tensor.activation import active_place, in_global_view
-from regent._tensor.checks import check_call
-from regent._tensor.dry_runs import aliasing
+from regent._tensor.activation import MeshMode, active_place, in_global_view, is_implicit
 from regent._tensor.function_calls import autocast_settings
-from regent._tensor.pending import settle
-from regent._tensor.tensor import WrapperTensor, needs_grad, place_of
-from regent._tensor.uploads import upload
-from regent._torch import get_grad, tree_flatten, tree_unflatten
+from regent._tensor.sharded import explain
+from regent._tensor.tensor import WrapperTensor, observer
 
 P = ParamSpec("P")
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
-#: One call can need several recordings, such as one for training and one for evaluation.
+#: One signature can need several recordings, such as one for training and one for evaluation.
 _VARIANTS = 8
+#: The most calls that run unwatched before one is watched again.
+_LONGEST_PAUSE = 1024
+#: Whether a compiled call is being watched. One inside it is just more of its Python.
+_is_watching = contextvars.ContextVar("regent_watching", default=False)
 
 
-@dataclass(eq=False)
-class _CacheEntry:
-    recording: Recording
-    #: What it did, until a second run has been seen to do the same.
-    unverified: list[Outlined] | None
+@dataclass
+class _Backoff:
+    """Watching costs several eager runs. While it leads to no replay, it is done ever less."""
+
+    allowance: int
+    watched: int = 0
+    pause: int = 0
+
+    def note_watched(self) -> None:
+        self.watched += 1
+        if (excess := self.watched - self.allowance) >= 0:
+            self.pause = min(16 << 2 * min(excess, 8), _LONGEST_PAUSE)
+
+    def is_due(self) -> bool:
+        self.pause -= 1
+        return self.pause < 0
 
 
-def _flatten(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[list[object], object]:
-    """The leaves, and something hashable for the tree. The plainest need no pytree."""
-    groups = [arg if type(arg) is tuple else (arg,) for arg in args]
-    leaves = [leaf for group in groups for leaf in group]
-    if kwargs or not all(isinstance(leaf, WrapperTensor) for leaf in leaves):
-        return tree_flatten((args, kwargs))
-    return leaves, tuple([len(arg) if type(arg) is tuple else None for arg in args])
+@dataclass
+class _Signature:
+    """What is kept for calls with like arguments and settings."""
+
+    recordings: list[Recording] = field(default_factory=list)
+    backoff: _Backoff = field(default_factory=lambda: _Backoff(6))
+
+
+def _describe(values: Iterable[object], into: list[object], depth: int = 3) -> list[object]:
+    """Enough of the arguments to tell most calls apart. A recording's guards check the rest."""
+    for value in values:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            is_remote = isinstance(value, WrapperTensor)
+            into.append(value._ref.spec if is_remote else _shape(value))  # type: ignore[attr-defined]
+        elif kind in (bool, int, str, float):
+            into += kind, repr(value)
+        else:
+            into.append(kind)
+            inner: Any = vars(value).get("data") if issubclass(kind, UserDict) else value
+            inner = dict.values(inner) if issubclass(type(inner), dict) else inner
+            if depth and isinstance(inner, tuple | list | ValuesView) and len(inner) <= 64:
+                _describe(inner, into, depth - 1)
+    return into
+
+
+def _shape(tensor: Any) -> object:
+    return None if tensor.is_nested else tensor.shape
+
+
+def _settings() -> Hashable | None:
+    """All that decides which commands an operator issues. None if something watches operators."""
+    devices = _torch.default_devices()
+    modes = (mode for mode in _torch.mode_stack() if not isinstance(mode, MeshMode))
+    if devices is None or any(modes) or observer.get() or _torch.is_intercepting():
+        return None
+    autograd = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_settings()
+    factories = active_place(), in_global_view(), is_implicit(), devices, flags.current
+    chance = rng.per_rank_dims.get(), rng.installed.salts
+    return autograd, factories, chance, streams.active.get(), checker.token, explain.is_strict()
 
 
 class Compiled:
     """What `compile` returns."""
 
-    def __init__(self, function: Callable[..., Any], verify: bool, options: ReplayOptions) -> None:
+    def __init__(self, function: Callable[..., Any], options: ReplayOptions) -> None:
         self._name = function_name(function)
         functools.update_wrapper(self, function, updated=())
-        self._function, self._verify, self._options = function, verify, options
-        self._cache: OrderedDict[Hashable, list[_CacheEntry]] = OrderedDict()
-        self._misses_in_a_row = 0
-        self._drew_in_python = False
+        self._function, self._options = function, options
+        self._cache: OrderedDict[Hashable, _Signature] = OrderedDict()
+        self._backoff = _Backoff(MAX_RECORDINGS // 2)
+        #: The code that the next snapshot is to be taken for.
+        self._expected: Footprint | None = None
+        self._unused_recordings = 0
+        self._explanation = f"{self._name} has not been called."
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def explain(self) -> str:
+        return self._explanation
+
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        if captures.current():
+        if captures.current() or _is_watching.get():
             return self._function(*args, **kwargs)
-        leaves, shape = _flatten(args, kwargs)
-        leaves = [self._remote(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        distinct = {id(leaf): leaf for leaf in leaves if isinstance(leaf, WrapperTensor)}
-        tensors = list(distinct.values())
-        key = self._key(leaves, shape, list(distinct), tensors)
-        try:
-            entries = self._cache.get(key, ())
-        except TypeError as error:
-            raise TypeError(
-                f"the arguments of {self._name} decide which recording runs, so they must be "
-                f"hashable, or tensors in lists, tuples and dicts: {error}"
-            ) from None
-        entry: _CacheEntry | None
-        for entry in entries:
-            if admitted := entry.recording.admit(tensors):
-                if entry.unverified is None:
-                    self._misses_in_a_row = 0
-                    self._cache.move_to_end(key)
-                    return entry.recording.run(*admitted)[0]
-                break
-        else:
-            entry = None
-        return self._record(key, leaves, tree_flatten((args, kwargs))[1], tensors, entry)
+        if (settings := _settings()) is None:
+            self._ran(Reason("is called under a mode, a transform or hooks that see its operators"))
+            return self._run(args, kwargs)
+        signature = self._signature((settings, *_describe((*args, *kwargs.values()), [*kwargs])))
+        roots, change = (self._function, args, kwargs), None
+        for recording in signature.recordings:
+            if isinstance(outcome := recording.admit(roots), Admission):
+                self._note_replay(signature, recording)
+                return recording.replay(outcome)
+            change = change or _changed(outcome, recording.variables.footprint)
+        if not all([self._backoff.is_due(), signature.backoff.is_due()]):
+            if change:
+                self._ran(change)
+            return self._run(args, kwargs)
+        if not can_watch():
+            self._ran(Reason("is called under a profiler that cannot be paused"))
+            return self._run(args, kwargs)
+        self._backoff.note_watched()
+        signature.backoff.note_watched()
+        return self._watch(roots, settings, signature, change)
 
-    def _remote(self, tensor: torch.Tensor) -> WrapperTensor:
-        if isinstance(tensor, WrapperTensor):
-            return tensor
-        place = active_place()
-        if place is None:
-            raise PlainTensorError(
-                f"{self._name} is compiled, and was given a controller's tensor, "
-                "whose values a recording would freeze. Place it first, with regent.distribute."
-            )
-        check_call(self._name, [("argument", tensor)], place)
-        return upload(tensor, place)
+    def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        if self._options == ReplayOptions():
+            return self._function(*args, **kwargs)
+        with handing_to(self._options):
+            return self._function(*args, **kwargs)
 
-    @staticmethod
-    def _key(
-        leaves: Sequence[object],
-        structure: object,
-        ids: list[int],
-        tensors: Sequence[WrapperTensor],
-    ) -> Hashable:
-        def describe(leaf: object) -> object:
-            if isinstance(leaf, WrapperTensor):
-                return ids.index(id(leaf))
-            return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
+    def _ran(self, reason: Reason) -> None:
+        self._explanation = f"{self._name} ran its Python, because {reason}"
 
-        def layout(tensor: WrapperTensor) -> object:
-            ref = tensor._ref
-            place = ref.storage.state.place
-            return ref.spec, place, ref.partition, tensor.requires_grad, tensor.is_leaf
+    @exclusive
+    def _signature(self, key: Hashable) -> _Signature:
+        if key not in self._cache:
+            self._cache[key] = _Signature()
+            self._evict()
+        self._cache.move_to_end(key)
+        return self._cache[key]
 
-        modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_settings())
-        factories = (active_place(), in_global_view(), flags.current)
-        chance = (rng.per_rank_dims.get(), rng.installed.salts)
-        arguments = (*map(describe, leaves), *map(layout, tensors), *aliasing(tensors))
-        return structure, arguments, modes, factories, chance, streams.active.get(), checker.token
+    def _evict(self) -> None:
+        while sum(len(each.recordings) or 1 for each in self._cache.values()) > MAX_RECORDINGS:
+            self._cache.popitem(last=False)
 
-    def _record(
-        self,
-        key: Hashable,
-        leaves: list[object],
-        structure: object,
-        tensors: Sequence[WrapperTensor],
-        earlier: _CacheEntry | None,
+    def _note_replay(self, signature: _Signature, recording: Recording) -> None:
+        self._explanation = f"{self._name} was replayed."
+        if signature.recordings[0] is not recording:
+            others = [other for other in signature.recordings if other is not recording]
+            signature.recordings = [recording, *others]
+        if not recording.was_replayed:
+            recording.was_replayed, self._unused_recordings = True, 0
+            for backoff in self._backoff, signature.backoff:
+                backoff.watched = backoff.pause = 0
+
+    def _watch(
+        self, roots: Any, settings: Hashable, signature: _Signature, change: Reason | None
     ) -> object:
-        for tensor in tensors:
-            with place_of(tensor).stream.activate():
-                check_call(self._name, [("argument", tensor)], place_of(tensor))
-        recorder, site = Recorder(self._name, Variables(self._function, leaves)), full_site()
+        function, args, kwargs = roots
+        expected = self._expected
+        walk = None if expected is None else Walk(roots, expected)
+        contents = plain_contents(walk) if walk else {}
+        recorder, token = Recorder(self._name, walk), _is_watching.set(True)
         try:
-            try:
-                with recorder.watching():
-                    draft = self._draft(recorder, leaves, structure, tensors)
-            finally:
-                recorder.restore_gradients()
-            self._check_python_draws(recorder)
-            sources, steps = recorder.number_seeds(), outline(draft)
-            if earlier is not None and not recorder.is_provisional:
-                self._compare(earlier, steps, key)
-            recording = Recording(draft, sources, self._options)
-            if earlier is not None:
-                self._cache[key].remove(earlier)
-            inputs: list[Any] = [
-                *tensors,
-                *(leaf.earlier for leaf in recorder.leaves.values() if leaf.proxy),
-            ]
-            captured = [ref for ref, _ in recorder.captured.values()]
-            seeds = sorted(recorder.seeds.values(), key=lambda seed: seed.slot)
-            result, values, futures = recording.run(
-                inputs, captured, recording.outer_leaves(), [int(seed) for seed in seeds]
-            )
+            result = recorder.run(functools.partial(function, *args, **kwargs))
         except BaseException:
-            abandon(recorder, site)
-            recorder.release()
+            self._ran(Reason("raised an exception"))
             raise
-        for original, value in zip(draft.leaves, values, strict=True):
-            if isinstance(original, WrapperTensor) and original._ref.id in recorder.made:
-                original._ref = value._ref  # The function may have kept what it returned.
-        for pending, future in zip(recorder.fetches, futures, strict=True):
-            future._listen(functools.partial(pending._complete, future.result))
-        drop_survivors(recorder, site)
-        free_outer(recorder)
-        recorder.release()
-        if not recorder.is_provisional:
-            self._remember(
-                key, _CacheEntry(recording, steps if self._verify and not earlier else None)
-            )
+        finally:
+            _is_watching.reset(token)
+        footprint = recorder.frames.footprint
+        is_covered = expected is None or expected.covers(footprint)
+        self._expected = footprint if expected is None or is_covered else expected | footprint
+        reason = recorder.reason or _obstacle(walk, roots, footprint, is_covered)
+        if reason is None and _settings() != settings:
+            reason = Reason("changes grad mode, autocast, a flag, or the active mesh or stream")
+        if reason is None and recorder.is_provisional:
+            reason = Reason("is still learning in which order to gather its parameters")
+        if reason is None:
+            try:
+                self._remember(signature, Recording(recorder, result, contents, self._options))
+            except UnrepeatableError as error:
+                reason = Reason(str(error))
+        self._ran(reason or change or Reason("had no recording for such a call. Now it has one"))
         return result
 
-    def _draft(
-        self,
-        recorder: Recorder,
-        leaves: list[object],
-        structure: Any,
-        tensors: Sequence[WrapperTensor],
-    ) -> RawRecording:
-        twins = {id(tensor): recorder.proxy(tensor) for tensor in tensors}
-        for tensor in tensors:
-            if tensor.requires_grad:
-                twin = twins[id(tensor)]
-                twin.requires_grad_()
-                recorder.adopt_leaf(twin, get_grad(tensor) if tensor.is_leaf else None)
-        arguments = list(twins.values())
-        refs = [twin._ref for twin in arguments]
-        given = [twins[id(leaf)] if isinstance(leaf, WrapperTensor) else leaf for leaf in leaves]
-        args, kwargs = tree_unflatten(given, structure)
-        results, shape = tree_flatten(self._function(*args, **kwargs))
-        if any(twin._ref is not ref for twin, ref in zip(arguments, refs, strict=True)):
-            raise RuntimeError(
-                f"{recorder.name} changes the shape or the storage of an argument in place, and a "
-                "replay would not. Return a view instead."
-            )
-        now, arrangement = tree_flatten((args, kwargs))
-        if arrangement != structure or any(map(operator.is_not, now, given)):
-            raise RuntimeError(
-                f"{recorder.name} changes a list or dict that it was given, and the caller's "
-                "would not change. Copy it inside the function, and return what is needed."
-            )
-        standing: dict[int, Any] = {}
-
-        def own(value: Any) -> Any:
-            if not isinstance(value, WrapperTensor):
-                return value
-            if id(value) not in standing:
-                standing[id(value)] = (value, _standing_alone(recorder, value))
-            return standing[id(value)][1]
-
-        results = [own(value) for value in results]
-        gradients = [own(get_grad(leaf.tensor)) for leaf in recorder.leaves.values()]
-        flowing = {id(t): t for t in results if isinstance(t, WrapperTensor) and needs_grad(t)}
-        outputs = [t for t in flowing.values() if t.grad_fn is not None]
-        backward = (
-            RecordedBackward(recorder, arguments, outputs)
-            if outputs and not recorder.ran_backward
-            else None
-        )
-        require_borrows_ended(recorder)
-        return RawRecording(recorder, arguments, results, shape, gradients, backward)
-
-    def _check_python_draws(self, recorder: Recorder) -> None:
-        """Once may have been an import or another thread, so that run is only not kept."""
-        again, self._drew_in_python = self._drew_in_python, recorder.drew_in_python
-        recorder.is_provisional |= recorder.drew_in_python
-        if recorder.drew_in_python and again:
-            raise RuntimeError(
-                f"{recorder.name} draws from Python's or NumPy's generator, and a replay would "
-                "not. Draw with torch on the mesh, or outside and pass the result as an argument."
-            )
-
-    def _compare(self, earlier: _CacheEntry, steps: list[Outlined], key: Hashable) -> None:
-        old = earlier.unverified or []
-        if (at := first_difference(old, steps)) is None:
-            return
-        self._cache[key].remove(earlier)
-        (_, first, there), (_, second, here_) = (
-            old[min(at, len(old) - 1)],
-            steps[min(at, len(steps) - 1)],
-        )
-        raise RuntimeError(
-            f"{self._name} did something else on its second run than on its first, so a replay "
-            f"would be wrong. They diverge at command {at}.\n"
-            f"The first run: {first}\n{format_site(there)}"
-            f"The second run: {second}\n{format_site(here_)}"
-            "Pass whatever changes from call to call as an argument, a number as a tensor."
-        )
-
-    def _remember(self, key: Hashable, entry: _CacheEntry) -> None:
-        self._cache[key] = [entry, *self._cache.get(key, ())][:_VARIANTS]
-        self._cache.move_to_end(key)
-        while sum(map(len, self._cache.values())) > MAX_RECORDINGS:
-            self._cache.popitem(last=False)
-        self._misses_in_a_row += 1
-        if self._misses_in_a_row == MAX_RECORDINGS // 2:
+    @exclusive
+    def _remember(self, signature: _Signature, recording: Recording) -> None:
+        signature.recordings = [recording, *signature.recordings][:_VARIANTS]
+        self._evict()
+        self._unused_recordings += 1
+        if self._unused_recordings == MAX_RECORDINGS // 4:
             message = (
-                f"{self._name} has been recorded {self._misses_in_a_row} times in a row without a "
-                "replay. A number, a shape, a variable or a module's attribute is new in each "
-                "call: pad the shapes, and pass the others as tensor arguments."
+                f"{self._name} has been recorded {self._unused_recordings} times in a row without "
+                "a replay. A number, a shape or a variable is new in each call: pad the shapes, "
+                "and pass the others as tensor arguments."
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def _standing_alone(recorder: Recorder, tensor: WrapperTensor) -> object:
-    """`tensor`, or a copy if the controller would have to keep it in step with other memory."""
-    storage = tensor._ref.storage
-    place = storage.state.place
-    with place.stream.activate():
-        check_call("return", [("result", tensor)], place)
-        recorder.see([tensor])
-        settle(tensor)
-        is_tied = storage in recorder.storages and (
-            storage.link
-            or (storage.root and storage.root not in recorder.storages)
-            or tensor._ref.overlapping()
-        )
-        return tensor.clone() if is_tied else tensor
+def _changed(what: Origin | str, footprint: Footprint) -> Reason:
+    lines = footprint.lines_naming(what.labels()) if isinstance(what, Origin) else []
+    return Reason(f"depends on {what}, which had changed", lines)
+
+
+def _obstacle(
+    walk: Walk | None, roots: Sequence[object], footprint: Footprint, is_covered: bool
+) -> Reason | None:
+    """Why the snapshot does not vouch for the run that has just ended, if it does not."""
+    if walk is None:
+        return Reason("was called for the first time")
+    objects = walk.variables.match(roots)
+    if not isinstance(objects, Origin):
+        replaced = map(operator.is_not, objects, walk.objects)
+        objects = next(itertools.compress(walk.origins, replaced), objects)
+    if isinstance(objects, Origin):
+        return Reason(f"changes {objects}", footprint.lines_naming(objects.labels()))
+    # The code that ran the last time, and not now, may be all that names such a thing.
+    doubts = walk.doubts
+    for what, origin in Walk(roots, footprint).doubts if doubts and walk.is_complete else doubts:
+        return Reason(f"may use {origin}, {what}", footprint.lines_naming(origin.labels()))
+    if not is_covered:
+        return Reason("took a path that it had not taken before")
+    if code := walk.unreached(footprint):
+        line = f"{code.co_filename}:{code.co_firstlineno}"
+        return Reason(f"runs {code.co_qualname}, whose variables cannot be found", [line])
+    return None
+
+
+class CompiledFunction(Protocol[P, T_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T_co: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any: ...
+
+    def explain(self) -> str: ...
 
 
 @overload
@@ -302,11 +275,11 @@ def compile(
     *,
     backend: str | None = None,
     cuda_graph: bool = False,
-) -> Callable[P, T]: ...
+) -> CompiledFunction[P, T]: ...
 @overload
 def compile(
     *, verify: bool = True, backend: str | None = None, cuda_graph: bool = False
-) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+) -> Callable[[Callable[P, T]], CompiledFunction[P, T]]: ...
 def compile(
     function: Callable[..., object] | None = None,
     /,
@@ -315,21 +288,21 @@ def compile(
     backend: str | None = None,
     cuda_graph: bool = False,
 ) -> object:
-    """Record the commands that `function` issues, and replay them with one message.
+    """Skip the Python of `function`, and replay its commands, whenever that changes nothing.
 
-    A recording can cover forward and backward, several meshes and streams, and random draws. It
-    is made anew when the arguments' layouts, a module, a variable that the function names or a
-    captured tensor's types change. Other Python state is frozen, so pass that as an argument.
+    It takes any function or module, such as a whole training step. A call is replayed if all that
+    the Python could read is as it was in a recorded call, and that call changed none of it. Any
+    other call runs as usual. The result's ``explain()`` says which the last call did, and why.
 
     Args:
-        verify: Run the function a second time before the first replay, and raise if it differs.
+        verify: Has no effect. Every replay is checked.
         backend: Have the workers hand runs of operators to this ``torch.compile`` backend.
         cuda_graph: Have workers with a GPU capture such runs as CUDA graphs.
     """
     if function is None:
-        return functools.partial(compile, verify=verify, backend=backend, cuda_graph=cuda_graph)
+        return functools.partial(compile, backend=backend, cuda_graph=cuda_graph)
     if not callable(function):
         raise TypeError(f"compile takes a function or a module, got {type(function).__name__}")
     if backend is not None and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(f"unknown backend {backend!r}; torch has {torch.compiler.list_backends()}")
-    return Compiled(function, bool(verify), ReplayOptions(backend, bool(cuda_graph)))
+    return Compiled(function, ReplayOptions(backend, bool(cuda_graph)))

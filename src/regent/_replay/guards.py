@@ -1,140 +1,269 @@
-"""What has to be as it was for a replay to give what running the function would."""
+"""What has to hold of a call's tensors for a replay to give what running the function would."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from regent import _torch
-from regent._ir.axis_types import P, V, View
-from regent._replay.recorder import Recorder
+from regent._common.limits import MAX_GUARDED_BYTES
+from regent._replay.recorder import Recorder, UnrepeatableError, has_step_hooks
+from regent._replay.variables import Walk, is_dense_and_plain, picker
+from regent._tensor import known_values
 from regent._tensor.pending import note_write, settle
 from regent._tensor.places import State
 from regent._tensor.tensor import StorageLink, StorageMeta, TensorRef, WrapperTensor, wrap
+from regent._tensor.uninitialised import is_unfilled
+from regent._torch import get_grad, storage_id
+
+_ref, _id, _state = attrgetter("_ref"), attrgetter("_ref.id"), attrgetter("storage.state")
+_learning = attrgetter("requires_grad", "is_leaf", "_ref.partition")
 
 
-class StorageGuard(NamedTuple):
-    """What a recording needs of one storage from outside, and what it does to it."""
+def memory_of(storage: StorageMeta) -> StorageMeta:
+    """The storage that this one is a cast or a copy of, and has to be kept in step with."""
+    storage = storage.root or storage
+    base = getattr(storage.link, "base", None)
+    return storage if base is None else memory_of(base._ref.storage)
 
-    #: Either will do at the start. The second is what a run leaves.
-    before: State
+
+def as_recorded(state: State) -> State:
+    """Less what changes no command of a recording."""
+    return state.but(pending=False, known=False) if state.pending or state.known else state
+
+
+class StateGuard:
+    """The states that some storages from outside must be in."""
+
+    def __init__(self, ids: Sequence[int], states: Sequence[State]) -> None:
+        self._ids, self._states = ids, [*map(as_recorded, states)]
+
+    def admits(self, refs: dict[int, TensorRef]) -> bool:
+        """It also brings them up to date."""
+        found = [*map(refs.__getitem__, self._ids)]
+        differs = map(is_not, map(_state, found), self._states)
+        for ref, wanted in compress(zip(found, self._states, strict=True), differs):
+            if as_recorded(state := ref.storage.state) is not wanted:
+                return False
+            if state.pending:
+                if is_unfilled(tensor := wrap(ref)):
+                    return False
+                with state.place.stream.activate():
+                    settle(tensor)
+        return True
+
+
+class StorageChange(NamedTuple):
+    """What some commands do to the storage of the tensor with this id."""
+
+    id: int
     after: State
-    is_stable: bool
     is_written: bool
-    #: A weak reference to the `StorageLink` that its writes were recorded for, if any.
-    link: weakref.ref[StorageLink] | None
-
-    @staticmethod
-    def of(storage: StorageMeta, recorder: Recorder, is_written: bool) -> StorageGuard:
-        before, after = (
-            s.but(pending=False) for s in (recorder.outer[storage].state, storage.state)
-        )
-        same_data = before.view is after.view and all(
-            before.positions(kind) == after.positions(kind) for kind in (V, P)
-        )
-        # Autograd's first use of a leaf, or the first write to zeros, changes no command.
-        same_types = before.view is View.CONSTANT or before.types == after.types
-        took_sums = before.types.blank and any(made.types.partial for made in recorder.storages)
-        is_stable = same_data and same_types and not took_sums
-        link = weakref.ref(storage.link) if is_written and storage.link else None
-        return StorageGuard(before, after, is_stable, is_written, link)
-
-    def admits(self, ref: TensorRef) -> bool:
-        storage = ref.storage
-        if storage.state.pending:
-            with storage.state.place.stream.activate():
-                settle(wrap(ref))
-        if storage.state.known:
-            storage.state = storage.state.but(known=False)
-        if self.is_written and storage.link is not (self.link and self.link()):
-            return False
-        return storage.state is self.before or (self.is_stable and storage.state is self.after)
 
     def apply(self, ref: TensorRef) -> None:
         storage = ref.storage
-        if not storage.state.pending:
-            storage.state = self.after
+        if (state := storage.state) is not self.after and not state.pending:
+            is_known = state.known and not self.is_written
+            storage.state = self.after.but(known=state.known) if is_known else self.after
+        if self.is_written:
+            known_values.lose(storage)
         if self.is_written and (storage.followers or storage.aliases):
             note_write(ref)
 
 
-class _Captured(NamedTuple):
-    ref: weakref.ref[TensorRef]
-    moves: int
-    storage: StorageGuard
+def _contents(tensor: torch.Tensor) -> bytes | None:
+    """Its version would miss a write through NumPy or ``.data``. None if it is too large."""
+    if tensor.is_meta or tensor.nbytes > MAX_GUARDED_BYTES:
+        return None
+    with _torch.no_dispatch():
+        dense = tensor.detach().cpu().resolve_conj().resolve_neg()
+        flat = dense.clone(memory_format=torch.contiguous_format).view(-1)
+        return flat.view(torch.uint8).numpy().tobytes()
 
 
-def _module_state(module: nn.Module) -> tuple[object, ...]:
-    tensors = _torch.tensors_of(module)
-    return module.training, [(id(t), t is not None and t.requires_grad) for t in tensors]
+def plain_contents(walk: Walk) -> dict[int, bytes | None]:
+    """By position, for each plain tensor in a snapshot."""
+    return {at: _contents(t) for at, t in enumerate(walk.objects) if is_dense_and_plain(t)}
 
 
-def _learning(tensor: torch.Tensor) -> set[int] | None:
-    return _torch.gradient_hook_ids(tensor) if tensor.requires_grad else None
+class Admission(NamedTuple):
+    """A call that a recording fits."""
+
+    objects: list[Any]
+    #: As `Recorder.given`.
+    given: list[WrapperTensor]
+    #: By the id that each had when it was recorded. A replay adds those that it makes.
+    refs: dict[int, TensorRef]
 
 
-class CapturedState:
-    """The tensors and modules that a function uses without being given them."""
+class TensorGuards:
+    """`used` are the ids from outside that commands name, and `written` their written storages."""
 
-    def __init__(self, recorder: Recorder, written: set[StorageMeta]) -> None:
-        self._captured = []
-        #: Wrappers without data that share the version counters of what is written.
-        self.counters: list[torch.Tensor] = []
-        self.storages: list[StorageMeta] = []
-        for ref, tensor in recorder.captured.values():
-            meta = ref.storage
-            if tensor._ref is not ref or meta.state.dropped_at is not None:
-                raise RuntimeError(
-                    f"{recorder.name} drops a tensor from outside, or changes its shape or its "
-                    "storage in place, and a replay would not. Do that outside the function."
-                )
-            storage = StorageGuard.of(meta, recorder, meta in written)
-            self._captured.append(_Captured(weakref.ref(ref), ref.moves, storage))
-            self.storages.append(meta)
-            if meta in written and not tensor.is_inference():
-                self.counters.append(_counter(tensor))
-        self._plain = list(recorder.plain.values())
-        self._modules = [(weakref.ref(m), _module_state(m)) for m in recorder.variables.modules]
-        self._variables = recorder.variables
-        self._learning = [
-            (weakref.ref(tensor), _learning(tensor)) for _, tensor in recorder.captured.values()
+    def __init__(
+        self,
+        recorder: Recorder,
+        used: Collection[int],
+        written: Collection[StorageMeta],
+        addressed: Collection[StorageMeta],
+        contents: dict[int, bytes | None],
+    ) -> None:
+        given = recorder.given
+        for tensor, _, _, ref, _, grad_fn, _ in given:
+            if tensor._ref is not ref:
+                raise UnrepeatableError("changes the shape or the storage of a tensor from outside")
+            if tensor.grad_fn is not grad_fn:
+                raise UnrepeatableError("gives a tensor from outside a place in a graph")
+        if any(s.state.dropped_at is not was.dropped_at for s, was in recorder.initial.items()):
+            raise UnrepeatableError("drops a tensor from outside")
+        self._pick_found = picker([each.position for each in recorder.found])
+        self._pick_with_gradient = picker([each.position for each in recorder.gradients])
+        self._pick_without_gradient = picker(recorder.without_gradient)
+        self._uploads = [(each.position, repeat) for each, repeat in recorder.uploads]
+        self._learning = [(g.requires_grad, g.grad_fn is None, g.partition) for g in given]
+        for at in range(len(given) - len(self._uploads), len(given)):
+            self._learning[at] = False, True, None
+
+        fixed = {each.ref.id for each in given if not each.is_input}
+        inputs = [at for at, each in enumerate(given) if each.ref.id not in fixed]
+        #: By id, where among the given tensors each input is.
+        self.inputs = {given[at].ref.id: at for at in reversed(inputs)}
+        self._pick_inputs, self._input_ids = picker(inputs), [given[at].ref.id for at in inputs]
+        #: The others are on the workers under the same ids in every replay.
+        self.captured = {i: ref for i, ref in recorder.captured.items() if i not in self.inputs}
+        pinned = [at for at, each in enumerate(given) if each.ref.id in self.captured]
+        self._pick_pinned, self._pinned = picker(pinned), [given[at].ref.id for at in pinned]
+        if missing := set(used).difference(self.inputs, self.captured):
+            raise UnrepeatableError(f"uses {len(missing)} tensors that another block has made")
+        self._captured = [weakref.ref(ref) for ref in self.captured.values()]
+        self._captured_ids = list(self.captured)
+        self._moves = [ref.moves for ref in self.captured.values()]
+        self._memories = {memory_of(ref.storage) for ref in self.captured.values()}
+        self._pinned_offsets = [given[at].ref.storage in addressed for at in inputs]
+        self._layout = self._layout_of([given[at].ref for at in inputs])
+
+        refs = {**self.captured, **{i: given[at].ref for i, at in self.inputs.items()}}
+        self._states = StateGuard(
+            list(refs), [recorder.initial[ref.storage] for ref in refs.values()]
+        )
+        #: A write was recorded with what follows from it for the storage's link.
+        self._links: list[tuple[int, Callable[[], StorageLink | None]]] = [
+            (id_, weakref.ref(link) if (link := ref.storage.link) else type(None))
+            for id_, ref in refs.items()
+            if ref.storage in written
         ]
-        self._resets = list(recorder.resets)
+        self._resets = [*map(weakref.WeakMethod, recorder.resets)]
+        self._values = recorder.reads.guards
+        leaves = [*(each.position for each in recorder.gradients), *recorder.without_gradient]
+        self._pick_leaves, self._hook_count = picker(leaves), -1
+        varying = {each.position for each in recorder.found if each.is_input}
+        self._leaves_vary = not varying.isdisjoint(leaves)
+        if self._has_node_hooks(recorder.objects):
+            raise UnrepeatableError("differentiates a leaf whose autograd node has hooks")
+        self._guard_plain(recorder, contents)
+        calls = (stretch.stock_call for stretch in recorder.stretches)
+        owners = {recorder.positions[id(call.owner)] for call in calls if call}
+        found = [each.tensor for each in recorder.found]
+        self._optimizers = {at: _members(recorder.objects[at], found) for at in owners}
 
-    def hold(self) -> list[TensorRef] | None:
-        """The captured tensors, if everything is as it was."""
-        for reset in self._resets:
-            reset()
-        refs = []
-        for reference, moves, storage in self._captured:
-            ref = reference()
-            if ref is None or ref.moves != moves or not storage.admits(ref):
-                return None
-            refs.append(ref)
-        for tensor, version in self._plain:
-            if _torch.version(tensor) != version:
-                return None
-        for alive, state in self._modules:
-            if (module := alive()) is not None and _module_state(module) != state:
-                return None
-        for wrapper, learning in self._learning:
-            if (leaf := wrapper()) is not None and _learning(leaf) != learning:
-                return None
-        return refs if self._variables.are_unchanged() else None
+    def _guard_plain(self, recorder: Recorder, contents: dict[int, bytes | None]) -> None:
+        """Some kernels read memory unseen, so only a copy on the workers excuses a small one."""
+        uploaded = {at for at, _ in self._uploads}
+        self._contents: list[tuple[int, bytes, str]] = []
+        assert recorder.walk is not None
+        for at, before in contents.items():
+            tensor, origin = recorder.objects[at], recorder.walk.origins[at]
+            is_read = not tensor.is_meta and storage_id(tensor) in recorder.plain_reads
+            if before != _contents(tensor):
+                raise UnrepeatableError(f"writes to {origin}, a plain tensor")
+            if before is None and is_read:
+                raise UnrepeatableError(f"reads {origin}, a plain tensor too large to compare")
+            if before is not None and (is_read or at not in uploaded):
+                self._contents.append((at, before, str(origin)))
+        if self._uploads_overlap(recorder.objects):
+            raise UnrepeatableError("is given plain tensors that share memory")
 
-    def apply(self, refs: Sequence[TensorRef]) -> None:
-        for (_, _, storage), ref in zip(self._captured, refs, strict=True):
-            if storage.is_written or storage.before is not storage.after:
-                storage.apply(ref)
-        if self.counters:
-            torch.autograd.graph.increment_version(self.counters)
+    def _has_node_hooks(self, objects: Sequence[Any]) -> bool:
+        """Looking is slow, so it waits until a hook has been registered somewhere."""
+        if (count := _torch.script_hook_count()) != self._hook_count or self._leaves_vary:
+            if any(map(_torch.has_accumulator_hooks, self._pick_leaves(objects))):
+                return True
+            self._hook_count = count
+        return False
+
+    def _uploads_overlap(self, objects: Sequence[Any]) -> bool:
+        positions = {at for at, _ in self._uploads}
+        return len({storage_id(objects[at]) for at in positions}) < len(positions)
+
+    def _layout_of(self, refs: Sequence[TensorRef]) -> list[object]:
+        """Of the inputs: each one's metadata, and what it shares memory with, and how."""
+        firsts: dict[StorageMeta, tuple[int, TensorRef]] = {}
+        layout: list[object] = []
+        for at, (ref, is_addressed) in enumerate(zip(refs, self._pinned_offsets, strict=True)):
+            storage = ref.storage
+            memory = memory_of(storage) if storage.link or storage.root else storage
+            index, first = firsts.setdefault(memory, (at, ref))
+            layout += (
+                ref.spec,
+                storage.nbytes == ref.spec.nbytes,
+                index,
+                is_addressed and ref.offset,
+            )
+            if first is not ref:
+                layout += first.storage is storage, ref.offset - first.offset
+            if memory in self._memories:
+                layout += memory, storage
+        return layout
+
+    def admit(self, objects: list[Any]) -> Admission | str:
+        """Or else what has changed."""
+        for reference in self._resets:
+            if (reset := reference()) is not None:
+                reset()
+        grads = [*map(get_grad, self._pick_with_gradient(objects))]
+        absent = map(get_grad, self._pick_without_gradient(objects))
+        if not all(isinstance(grad, WrapperTensor) for grad in grads) or any(
+            grad is not None for grad in absent
+        ):
+            return "which tensors have a gradient"
+        given = [*self._pick_found(objects), *grads]
+        if [*map(_learning, given)] != self._learning[: len(given)]:
+            return "which tensors require a gradient"
+        if self._has_node_hooks(objects):
+            return "the hooks of a leaf's autograd node"
+        for at, contents, name in self._contents:
+            if _contents(objects[at]) != contents:
+                return name
+        for at, members in self._optimizers.items():
+            if (
+                has_step_hooks(objects[at])
+                or _members(objects[at], given[: len(members)]) != members
+            ):
+                return "an optimizer's parameters or hooks"
+        if self._uploads and self._uploads_overlap(objects):
+            return "which plain tensors share memory"
+        captured: list[Any] = [reference() for reference in self._captured]
+        if None in captured or [ref.moves for ref in captured] != self._moves:
+            return "a tensor that it uses"
+        given += [repeat(objects[at]) for at, repeat in self._uploads]
+        if [*map(_id, self._pick_pinned(given))] != self._pinned:
+            return "a tensor that it uses"
+        inputs = [*map(_ref, self._pick_inputs(given))]
+        if self._layout_of(inputs) != self._layout:
+            return "the layout or the aliasing of its arguments or gradients"
+        refs = dict(zip([*self._captured_ids, *self._input_ids], captured + inputs, strict=True))
+        is_linked = all(refs[id_].storage.link is link() for id_, link in self._links)
+        if not (is_linked and self._states.admits(refs)):
+            return "the types or the borrows of a tensor"
+        if not self._values.hold(refs):
+            return "a value that it reads from a tensor"
+        return Admission(objects, given, refs)
 
 
-def _counter(tensor: WrapperTensor) -> torch.Tensor:
-    alias: Any = tensor.detach()
-    del alias._ref
-    return alias
+def _members(owner: object, tensors: Sequence[torch.Tensor]) -> list[bool]:
+    """Which of `tensors` an optimizer has."""
+    return [*map(set(map(id, _torch.optimized(owner))).__contains__, map(id, tensors))]

@@ -1,179 +1,251 @@
-"""Watch a function run once, and notice all that a replay of its commands depends on."""
+"""Watch the commands of a call that runs as usual, and notice all that a replay would depend on.
+
+It holds nothing back and raises nothing. What a replay could not repeat is only noted, as `reason`.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import gc
 import itertools
-import pickle
-import random
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-import numpy
 import torch
-from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from regent import _torch
-from regent._common.call_sites import full_site, is_internal, user_line
-from regent._common.errors import RequiresGradError
-from regent._common.future import Future
+from regent._common.autograd_graphs import leaves_behind, nodes_behind
+from regent._common.call_sites import full_site, is_internal, library_line, user_line
 from regent._ir.writes import schema_of
-from regent._protocol.messages import ReplayOptions
-from regent._replay.recorded_calls import RecordedCall, RefRecord
-from regent._replay.variables import Variables
+from regent._protocol.effects import Entry
+from regent._replay.coalescing import require_borrows_ended
+from regent._replay.frames import FrameWatcher
+from regent._replay.value_guards import ValueReads
+from regent._replay.variables import Walk
 from regent._session import captures
 from regent._session.captures import Capture
-from regent._tensor.backward import remote_leaves
-from regent._tensor.graph import Graph, Node
-from regent._tensor.places import new_id
+from regent._tensor.pending import settle
+from regent._tensor.places import State
 from regent._tensor.rng import Seed, branch, draw_seeds
-from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor, wrap
-from regent._torch import get_grad, set_grad, storage_id, tree_leaves
+from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor
+from regent._tensor.uninitialised import is_unfilled
+from regent._torch import get_grad, storage_id, tree_leaves
+from regent._typecheck.operands import Partition
+
+T = TypeVar("T")
+
+
+class Reason(NamedTuple):
+    """Why a call's Python cannot be skipped."""
+
+    #: It follows "it", the function.
+    problem: str
+    lines: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"it {self.problem}{':' if self.lines else '.'}", *self.lines])
+
+
+class UnrepeatableError(Exception):
+    """Raised, with a `Reason`'s problem, while a recording is put together."""
+
+
+class Given(NamedTuple):
+    """A remote tensor from outside, as the call found it."""
+
+    tensor: WrapperTensor
+    #: Its position among the snapshot's objects. For a gradient, its leaf's, and for an upload,
+    #: the plain tensor's.
+    position: int
+    #: Whether each call may bring another.
+    is_input: bool
+    ref: TensorRef
+    requires_grad: bool
+    grad_fn: object
+    partition: Partition
+
+    @staticmethod
+    def of(tensor: WrapperTensor, position: int, is_input: bool = True) -> Given:
+        ref = tensor._ref
+        state = tensor.requires_grad, tensor.grad_fn, ref.partition
+        return Given(tensor, position, is_input, ref, *state)
+
+
+class ViewCall(NamedTuple):
+    """An operator that made views of the tensor with the id `source`."""
+
+    op: _torch.Op
+    source: int
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    is_grad_enabled: bool
 
 
 @dataclass(eq=False)
-class RecordedLeaf:
-    """A tensor whose ``.grad`` the function changes.
+class Stretch:
+    """The commands up to the next call that a replay makes for real, or up to the end."""
 
-    Normally it is recorded with that cleared, and each run's gradient is added to what is there.
-    If the function's own code touches it, the earlier gradient is an input instead.
-    """
-
-    tensor: WrapperTensor
-    earlier: WrapperTensor | None
-    is_touched: bool = False
-    #: What stands for `earlier` in the commands, once it is touched.
-    proxy: TensorRef | None = None
-
-
-class PendingFetch(Future[object]):
-    """A fetch inside a recording. Each run makes it for real, from copies taken at this point."""
-
-    def __init__(self, copies: list[WrapperTensor], fetch: Callable[..., Future[object]]) -> None:
-        super().__init__()
-        self.copies, self.fetch = copies, fetch
-        self.callbacks: list[Callable[[Future[object]], object]] = []
-
-    def _wait(self, timeout: float | None) -> None:
-        if not self._done:
-            captures.forbid_waiting("a fetch")
-        super()._wait(timeout)
-
-    def add_callback(self, callback: Callable[[Future[object]], object]) -> None:
-        if captures.current():
-            self.callbacks.append(callback)
-        else:
-            super().add_callback(callback)
+    entries: list[Entry] = field(default_factory=list)
+    #: The storages from outside that they use, each with a ref, and its states before and after.
+    before: dict[StorageMeta, tuple[TensorRef, State]] = field(default_factory=dict)
+    after: dict[StorageMeta, State] = field(default_factory=dict)
+    #: The given tensors whose version they change.
+    written: list[WrapperTensor] = field(default_factory=list)
+    #: By the leaf's position, each ``.grad`` that they replace.
+    gradients: dict[int, torch.Tensor | None] = field(default_factory=dict)
+    stock_call: _torch.StockCall | None = None
+    #: Starts a fetch of such tensors. This call's future follows those.
+    fetch: tuple[Callable[..., object], list[TensorRef], object] | None = None
 
 
 class Recorder(Capture):
-    repeats = True
+    holds = False
 
-    def __init__(self, name: str, variables: Variables) -> None:
+    def __init__(self, name: str, walk: Walk | None) -> None:
+        """Without a `walk` it only learns which code runs."""
         super().__init__()
-        self.name = f"the compiled function {name}"
-        #: The tensors from outside, by id, with a wrapper of each that shares its version counter.
-        self.captured: dict[int, tuple[TensorRef, WrapperTensor]] = {}
-        self.plain: dict[int, tuple[torch.Tensor, int]] = {}
-        self.variables = variables
-        self.leaves: dict[int, RecordedLeaf] = {}
-        self.fetches: list[PendingFetch] = []
+        self.name, self.walk = f"the compiled function {name}", walk
+        # A cycle would keep the call's tensors, and their memory, until the next collection.
+        self.frames = FrameWatcher(weakref.proxy(self), _OperatorWatch.__torch_dispatch__.__code__)
+        self.reason: Reason | None = None
+        self.is_recording = walk is not None
+        self.stretches, self.reads = [Stretch()], ValueReads()
+        #: By id, the refs from outside that commands may have used.
+        self.captured: dict[int, TensorRef] = {}
+        self.objects = walk.objects if walk else []
+        self.positions = walk.positions if walk else {}
+        #: The snapshot's remote tensors; the gradients that they had; copies of plain arguments.
+        self.found: list[Given] = []
+        self.gradients: list[Given] = []
+        self.uploads: list[tuple[Given, Callable[[torch.Tensor], WrapperTensor]]] = []
+        #: The positions of the leaves whose ``.grad`` had to be None.
+        self.without_gradient: list[int] = []
+        #: Each outer storage's state when the call began, or when that was first of interest.
+        self.initial: dict[StorageMeta, State] = {}
+        #: By the id of each view, the call that made it, and which of its results it is.
+        self.views: dict[int, tuple[ViewCall, int]] = {}
+        #: The storages of the plain tensors whose values were read.
+        self.plain_reads: set[int] = set()
+        #: The autograd nodes whose saved tensors a backward has freed.
+        self.spent: set[object] = set()
         #: For each generator: its state at the start, and the distinct seeds drawn from it.
         self.draws: dict[int, tuple[torch.Generator, torch.Tensor, list[int]]] = {}
         #: For the seed of each branch of the default generator: those drawn from the branch.
         self.branches: dict[int, list[int]] = {}
         self.seeds: dict[int, Seed] = {}
-        self.ran_backward = self.drew_in_python = False
         self._own_storages: dict[int, torch.Tensor] = {}
-        self._first_node = _torch.next_node_number()
+        self._uploaded: list[torch.Tensor] = []
+        #: As of the start of this stretch: by position, the ``.grad`` of each leaf that has been
+        #: of interest; the given tensors' versions; their storages' states.
+        self._grads: dict[int, torch.Tensor | None] = {}
+        self._versions: list[tuple[WrapperTensor, int]] = []
+        self._states: dict[StorageMeta, State] = {}
+        self._pauses_collector = False
+        for at, value in enumerate(self.objects):
+            if walk and issubclass(type(value), WrapperTensor):
+                is_fixed = walk.origins[at].is_fixed or _torch.is_parameter_flagged(value)
+                self.found.append(self._give(value, at, not is_fixed))
         self._note_generator(torch.default_generator)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        chance = _python_random_state()
+    @property
+    def given(self) -> list[Given]:
+        return [*self.found, *self.gradients, *(given for given, _ in self.uploads)]
+
+    def run(self, function: Callable[[], T]) -> T:
+        # A finalizer's code would pass for the function's, and autograd's threads are not watched.
+        self._pauses_collector = self.is_recording and gc.isenabled()
         torch.clear_autocast_cache()  # Its casts would be made in one run and used in another.
-        with contextlib.ExitStack() as stack:
-            stack.callback(torch.clear_autocast_cache)
-            stack.enter_context(self.collecting())
-            stack.enter_context(_PlainWatch(self))
-            stack.callback(register_module_forward_pre_hook(self._note_module).remove)
-            stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
-            yield
-        self.variables.ignore_changed()
-        self.drew_in_python = chance != _python_random_state()
+        try:
+            if self._pauses_collector:
+                gc.disable()
+            with self.collecting(), torch.autograd.set_multithreading_enabled(False):
+                with _OperatorWatch(self):
+                    result = self.follow(function)
+                self._settle()
+            self._end_stretch()
+            return result
+        finally:
+            torch.clear_autocast_cache()
+            self._resume_collector()
+            self.release()
 
-    @functools.cached_property
-    def graph(self) -> Graph:
-        """The commands, once the function has returned."""
-        specs = {id_: made.spec for id_, made in self.made.items()}
-        return Graph(
-            self.entries, specs | {id_: ref.spec for id_, (ref, _) in self.captured.items()}
-        )
+    def follow(self, function: Callable[[], T]) -> T:
+        return self.frames.run(function)
 
-    def call(
-        self,
-        nodes: Sequence[Node],
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-        captured: Sequence[StorageMeta],
-        options: ReplayOptions,
-    ) -> RecordedCall:
-        def record(id_: int) -> RefRecord:
-            reference, spec, storage, offset = self.made[id_]
-            ref = reference()
-            return RefRecord(id_, spec, storage, offset, ref.partition if ref else None)
+    def _resume_collector(self) -> None:
+        if self._pauses_collector:
+            self._pauses_collector = False
+            gc.enable()
 
-        homes = {id_: each.storage.state.place.route for id_, each in self.made.items()}
-        given, results = [*map(record, inputs)], [*map(record, outputs)]
-        return RecordedCall(self.name, nodes, given, results, captured, homes, options)
+    def refuse(self, problem: str, remedy: str = "") -> None:
+        if self.reason is None:
+            site = full_site()
+            self.reason = Reason(problem, [*filter(None, (user_line(site), library_line(site)))])
+        self.is_recording = False
+        self._resume_collector()
 
-    # Tensors
+    # Commands and tensors
 
-    def proxy(self, tensor: WrapperTensor) -> WrapperTensor:
-        """`tensor` under an id of the recording's own, which each run binds anew."""
-        ref = tensor._ref
-        Capture.see(self, [tensor])
-        self._forget_value(ref.storage)
-        stand_in = TensorRef(new_id(), ref.spec, ref.storage, ref.offset)
-        stand_in.partition = ref.partition
-        return wrap(stand_in, tensor)
+    def add(self, entry: Entry) -> None:
+        if self.is_recording:
+            super().add(entry)
+            self.stretches[-1].entries.append(entry)
+            _, _, _, storages, _ = entry
+            self.reads.see_command(storages)
+
+    def make(self, ref: TensorRef) -> None:
+        if self.is_recording:
+            super().make(ref)
+
+    def _give(self, tensor: WrapperTensor, position: int, is_input: bool = True) -> Given:
+        storage = tensor._ref.storage
+        self.initial.setdefault(storage, storage.state)
+        self._states.setdefault(storage, storage.state)
+        if not tensor.is_inference():
+            self._versions.append((tensor, _torch.version(tensor)))
+        return Given.of(tensor, position, is_input)
 
     def see(self, tensors: Iterable[WrapperTensor]) -> None:
-        for tensor in tensors:
+        before = self.stretches[-1].before
+        for tensor in tensors if self.is_recording else ():
             ref = tensor._ref
-            if ref.id in self.made:
-                continue
-            self._forget_value(ref.storage)
-            super().see([tensor])
-            self.captured.setdefault(ref.id, (ref, tensor))
-            node = tensor.grad_fn if torch.is_grad_enabled() else None
-            if node is not None and not self._made_node(node):
-                raise RequiresGradError(
-                    f"{self.name} uses a tensor that was computed outside it and "
-                    f"needs a gradient.\n  {user_line(full_site())}\nPass it as an argument."
-                )
+            storage = ref.storage
+            if ref.id not in self.made:
+                self.captured.setdefault(ref.id, ref)
+                if storage not in before:
+                    self.reads.see_outer(ref)
+                    self.initial.setdefault(storage, storage.state)
+                    before[storage] = ref, self._states.get(storage, storage.state)
 
-    def _made_node(self, node: torch.autograd.graph.Node) -> bool:
-        """Each thread numbers its own nodes, so one that another may make names its capture."""
-        is_later = _torch.node_number(node) >= self._first_node
-        return is_later or getattr(node, "capture", None) is self
+    def see_value(self, tensor: WrapperTensor, value: torch.Tensor) -> None:
+        self.see([tensor])
+        try:
+            uses_numbers = self.is_recording and self.reads.see_read(tensor._ref, value)
+        except LookupError:
+            return self.refuse("reads a value that the controller no longer keeps")
+        if uses_numbers and any(stretch.stock_call for stretch in self.stretches):
+            self.refuse("reads a number that an optimizer may have changed")
 
-    def _forget_value(self, storage: StorageMeta) -> None:
-        """The controller would not update its copy during a replay, nor see a change."""
-        if storage.state.known and storage not in self.storages:
-            storage.state = storage.state.but(known=False)
-            if storage in self.outer:
-                self.outer[storage] = self.outer[storage]._replace(state=storage.state, value=None)
+    # Plain tensors
 
     def see_plain(self, tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and not tensor.is_inference() and not self.owns(tensor):
-            self.plain.setdefault(id(tensor), (tensor, _torch.version(tensor)))
+        if self.is_recording and not isinstance(tensor, WrapperTensor) and not self.owns(tensor):
+            self.plain_reads.add(storage_id(tensor))
+
+    def see_upload(
+        self, tensor: torch.Tensor, copy: WrapperTensor, repeat: Callable[..., WrapperTensor]
+    ) -> None:
+        """A plain argument is uploaded before each replay, so its values need not be the same."""
+        at, ref = self.positions.get(id(tensor)), copy._ref
+        if not (self.is_recording and self.walk):
+            return
+        if at is None or self.walk.origins[at].is_fixed or tensor.requires_grad:
+            return self.see_plain(tensor)
+        del self.made[ref.id]
+        self.storages.discard(ref.storage)
+        self.uploads.append((self._give(copy, at), repeat))
+        self._uploaded.append(tensor)
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return tensor.layout != torch.strided or storage_id(tensor) in self._own_storages
@@ -182,14 +254,112 @@ class Recorder(Capture):
         if tensor.layout == torch.strided:  # It is kept, so that no other takes its address.
             self._own_storages.setdefault(storage_id(tensor), tensor)
 
-    def _note_module(self, module: nn.Module, args: object) -> None:
-        if captures.current() is self:
-            self.variables.watch_module(module)
+    def run_operator(self, op: _torch.Op, args: Any, kwargs: Any) -> object:
+        schema = schema_of(op)
+        operands = list(schema.operands(args, kwargs))
+        plain = [(name, t) for name, t in operands if not isinstance(t, WrapperTensor)]
+        is_lifted = plain and op is torch.ops.aten.lift_fresh.default
+        if is_lifted and args[0].untyped_storage().resizable():  # Or it is an array's memory.
+            self.own(args[0])
+        for name, tensor in plain:
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                self.refuse(f"computes with a {type(tensor).__name__}")
+            elif name in schema.written(args, kwargs) and not self.owns(tensor):
+                self.refuse("writes to a plain tensor from outside")
+        if len(plain) == len(operands) and op.namespace not in ("aten", "prim", "profiler"):
+            self.refuse(f"runs {op} on the controller")
+        self._uploaded.clear()
+        result = op(*args, **kwargs)
+        for _, tensor in plain:
+            if not any(tensor is uploaded for uploaded in self._uploaded):
+                self.see_plain(tensor)
+        outputs: list[Any] = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
+        made = [t for t in outputs if type(t) is torch.Tensor and not t.is_meta]
+        if made and schema.draws(args, kwargs):
+            self.refuse("draws random numbers on the controller")
+        if not schema.is_view:
+            for tensor in made:
+                self.own(tensor)
+        elif isinstance(args[0], WrapperTensor):
+            call = ViewCall(op, args[0]._ref.id, args[1:], kwargs, torch.is_grad_enabled())
+            for at, view in enumerate(outputs):
+                if view._ref.id != call.source:
+                    self.views[view._ref.id] = call, at
+        return result
 
-    def fetch(self, tensors: Sequence[Any], fetch: Callable[..., Future[object]]) -> Future[object]:
-        with torch.no_grad():
-            self.fetches.append(PendingFetch([tensor.clone() for tensor in tensors], fetch))
-        return self.fetches[-1]
+    # Calls that a replay makes for real
+
+    def _can_cut(self) -> bool:
+        is_lent = any((borrow := each()) and borrow._is_open for each in self.borrows)
+        return captures.current() is self and not (is_lent or _torch.in_backward())
+
+    def begin_stock_call(self, call: _torch.StockCall) -> Callable[[], None] | None:
+        if not self._can_cut() or has_step_hooks(call.owner):
+            return None
+        leaves = [at for t in _torch.optimized(call.owner) if (at := self._leaf(t)) is not None]
+        if self.walk and id(call.owner) not in self.positions:
+            self.refuse("makes an optimizer or a scheduler")
+        elif self.walk and (name := self.walk.optimizer_reads.get(id(call.owner))):
+            kind = type(call.owner).__name__
+            self.refuse(f"may read {kind}.{name}, which changes when this line runs")
+        for at in () if call.clears_gradients else leaves:
+            self._need_gradient(at)
+        self.stretches[-1].stock_call = call
+        self._cut()
+        self._grads.update(dict.fromkeys(leaves))
+        return self._begin_stretch
+
+    def fetch(self, start: Callable[..., T], tensors: Sequence[WrapperTensor]) -> T:
+        if not self._can_cut():
+            return start(tensors)
+        self.see(tensors)
+        for tensor in tensors:
+            _settle(tensor)
+        stretch = self.stretches[-1]
+        self._cut()
+        try:
+            future = start(tensors)
+            stretch.fetch = start, [tensor._ref for tensor in tensors], future
+            return future
+        finally:
+            self._begin_stretch()
+
+    def _cut(self) -> None:
+        self._settle()
+        self._end_stretch()
+        self.is_open = False
+
+    def _begin_stretch(self) -> None:
+        self.is_open = True
+        if self.is_recording:
+            self.stretches.append(Stretch())
+            self._grads = {at: get_grad(self.objects[at]) for at in self._grads}
+            self._versions = [(tensor, _torch.version(tensor)) for tensor, _ in self._versions]
+            self._states = {storage: storage.state for storage in self._states}
+
+    def _settle(self) -> None:
+        """Issue whatever the engine has put off, as a replay will not leave it for later."""
+        require_borrows_ended(self)
+        if self.is_recording:
+            grads = (get_grad(self.objects[at]) for at in self._grads)
+            used = self.stretches[-1].before
+            for tensor in (*grads, *(g.tensor for g in self.given if g.ref.storage in used)):
+                if isinstance(tensor, WrapperTensor) and tensor._ref.storage.link is None:
+                    _settle(tensor)
+
+    def _end_stretch(self) -> None:
+        if not self.is_recording:
+            return
+        stretch = self.stretches[-1]
+        for tensor, *_ in self.given:  # A declaration of types takes no command.
+            storage = tensor._ref.storage
+            if storage.types != self._states.get(storage, storage.state).types:
+                self.see([tensor])
+        stretch.after = {storage: storage.state for storage in stretch.before}
+        stretch.written = [t for t, version in self._versions if _torch.version(t) != version]
+        for at, earlier in self._grads.items():
+            if (grad := get_grad(self.objects[at])) is not earlier:
+                stretch.gradients[at] = grad
 
     # Seeds
 
@@ -201,6 +371,8 @@ class Recorder(Capture):
 
     def seed(self, generator: torch.Generator | None, draw: Callable[[], int]) -> int:
         """Checkpointing draws a seed again, and a replay has to repeat that too."""
+        if not self.is_recording:
+            return draw()
         drawn, parent = self._note_generator(generator or torch.default_generator), branch.get()
         if parent is not None and drawn is self._note_generator(torch.default_generator):
             # A function that is recorded inside a branch finds it in the default generator.
@@ -211,7 +383,7 @@ class Recorder(Capture):
         return self.seeds[value]
 
     def number_seeds(self) -> list[tuple[torch.Generator | int, int]]:
-        """What a run passes to `redraw`. Checks that this gives the seeds that were drawn."""
+        """What a replay passes to `redraw`. Checks that this gives the seeds that were drawn."""
         sources: list[tuple[torch.Generator | int, int]] = []
         slots, same = itertools.count(), True
 
@@ -221,103 +393,79 @@ class Recorder(Capture):
             sources.append((source, len(drawn)))
             return draw_seeds(twin, len(drawn)) == drawn
 
-        for generator, start, drawn in self.draws.values():
+        constants = (torch.default_generator, *(self.walk.constants.values() if self.walk else ()))
+        outer = {_torch.generator_id(c) for c in constants if type(c) is torch.Generator}
+        for key, (generator, start, drawn) in self.draws.items():
             twin = torch.Generator(generator.device).set_state(start)
-            same &= number(generator, twin, drawn)
+            same &= number(generator, twin, drawn) and key in outer
             same &= torch.equal(twin.get_state(), generator.get_state())
         for parent, drawn in self.branches.items():
             same &= number(self.seeds[parent].slot, torch.Generator().manual_seed(parent), drawn)
         if not same:
-            raise RuntimeError(
-                f"{self.name} seeds or restores a random generator, and a replay would not. "
-                "Do that before calling it."
-            )
+            raise UnrepeatableError("makes, seeds or restores a random generator")
         return [(source, count) for source, count in sources if count]
 
     # Gradients
 
-    def adopt_leaf(self, twin: WrapperTensor, earlier: WrapperTensor | None) -> None:
-        """`twin` stands for an argument whose ``.grad`` is `earlier`."""
-        self.leaves[id(twin)] = RecordedLeaf(twin, earlier)
+    def _leaf(self, tensor: object) -> int | None:
+        """Its position, if it is from outside."""
+        return self.positions.get(id(tensor)) if self.is_recording else None
 
-    def _leaf(self, tensor: WrapperTensor) -> RecordedLeaf | None:
-        if id(tensor) not in self.leaves and tensor._ref.id not in self.made:
-            self.leaves[id(tensor)] = RecordedLeaf(tensor, get_grad(tensor))
-            set_grad(tensor, None)
-        return self.leaves.get(id(tensor))
-
-    def before_backward(self, roots: Sequence[object], accumulates: bool) -> None:
-        for tensor in remote_leaves(roots) if accumulates else ():
-            self.ran_backward = True
-            self._leaf(tensor)
+    def _need_gradient(self, at: int) -> None:
+        if at not in self._grads:
+            grad = self._grads[at] = get_grad(self.objects[at])
+            if grad is None:
+                self.without_gradient.append(at)
+            elif isinstance(grad, WrapperTensor):
+                self.gradients.append(self._give(grad, at))
+            else:
+                self.refuse("uses a gradient that is plain or sparse")
 
     def see_gradient(self, tensor: WrapperTensor) -> None:
-        if self.runs_backward and is_internal(sys._getframe(2).f_code.co_filename):
-            return  # One of the engine's own hooks.
-        leaf = self._leaf(tensor) if tensor.is_leaf else None
-        if leaf is not None and not leaf.is_touched:
-            leaf.is_touched = True
-            if leaf.earlier is not None:
-                total = self.proxy(leaf.earlier)
-                leaf.proxy = total._ref
-                if (own := get_grad(tensor)) is not None:
-                    with torch.no_grad():
-                        total.add_(own)
-                set_grad(tensor, total)
+        if (at := self._leaf(tensor)) is not None and (tensor.is_leaf or tensor.retains_grad):
+            self._need_gradient(at)
 
-    def restore_gradients(self) -> None:
-        for leaf in self.leaves.values():
-            set_grad(leaf.tensor, leaf.earlier)
-
-
-def _python_random_state() -> object:
-    return random.getstate(), pickle.dumps(numpy.random.get_state())
+    def before_backward(self, roots: Sequence[object], accumulates: bool, retains: bool) -> None:
+        if not self.is_recording:
+            return
+        nodes = set(nodes_behind(roots))
+        if any(given.grad_fn in nodes for given in self.found):
+            self.refuse("runs backward into a graph that was made outside it")
+        for leaf in leaves_behind(roots):
+            if (at := self._leaf(leaf)) is None:
+                continue
+            if not isinstance(leaf, WrapperTensor):
+                self.refuse("differentiates a plain tensor from outside")
+            elif accumulates:
+                self._need_gradient(at)
+        if accumulates and not retains:
+            self.spent.update(node for node in nodes if not hasattr(node, "variable"))
 
 
-class _PlainWatch(_torch.DispatchMode):
-    """The controller's own tensors are not recorded. What they give becomes a constant."""
+def has_step_hooks(owner: object) -> bool:
+    """The script's could change what the skipped code reads, in the middle of a replay."""
+    codes = (getattr(hook, "__code__", None) for hook in _torch.step_hooks(owner))
+    return not all(code and is_internal(code.co_filename) for code in codes)
+
+
+def _settle(tensor: WrapperTensor) -> None:
+    state = tensor._ref.storage.state
+    if state.pending and state.place.route.usable and not is_unfilled(tensor):
+        with state.place.stream.activate():
+            settle(tensor)
+
+
+class _OperatorWatch(_torch.DispatchMode):
+    """Sees the operators on plain tensors too, of which there are no commands."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder = weakref.proxy(recorder)
+        self._recorder = weakref.ref(recorder)
 
     def __torch_dispatch__(
         self, op: _torch.Op, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        recorder, schema, kwargs = self._recorder, schema_of(op), kwargs or {}
-        plain = [
-            (n, t) for n, t in schema.operands(args, kwargs) if not isinstance(t, WrapperTensor)
-        ]
-        is_active = recorder.is_open
-        if (
-            op is torch.ops.aten.lift_fresh.default
-            and plain
-            and args[0].untyped_storage().resizable()
-        ):
-            recorder.own(args[0])
-        for name, tensor in plain if is_active else ():
-            if name in schema.written(args, kwargs) and not recorder.owns(tensor):
-                recorder.refuse(
-                    "writes to a plain tensor from outside",
-                    "A replay would not. Keep that tensor on the mesh, or write to it afterwards.",
-                )
-            recorder.see_plain(tensor)
-        result = op(*args, **kwargs)
-        made = [t for t in tree_leaves(result) if type(t) is torch.Tensor and not t.is_meta]
-        if is_active and made and schema.draws(args, kwargs):
-            recorder.refuse(
-                "draws random numbers on the controller",
-                "A replay would reuse them. Draw on the mesh, or pass them as an argument.",
-            )
-        for tensor in made if not schema.is_view else ():
-            recorder.own(tensor)
-        return result
-
-
-def _refuse_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    if isinstance(recorder := captures.current(), Recorder):
-        recorder.refuse(
-            "steps an optimizer",
-            "A replay would freeze its step count and learning rate. Compile the forward and "
-            "backward, and call optimizer.step() after that function.",
-        )
+        recorder = self._recorder()
+        if recorder is not None and recorder.is_recording and recorder.is_open:
+            return recorder.run_operator(op, args, kwargs or {})
+        return op(*args, **kwargs or {})

@@ -1,386 +1,175 @@
-"""A recording: a function's commands, what they need from outside, and what they leave."""
+"""A recording: a call's commands, what they need from outside, and what they leave."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 
-from regent._common.call_sites import Site, call_site
-from regent._common.future import Future
+from regent._common.call_sites import call_site
 from regent._common.locking import exclusive
-from regent._ir.axis_types import View
-from regent._ir.specs import Spec
 from regent._protocol import messages
 from regent._protocol.messages import ReplayOptions
-from regent._replay.guards import CapturedState, StorageGuard
+from regent._replay.guards import Admission, StateGuard, StorageChange, TensorGuards, as_recorded
 from regent._replay.programs import is_step
-from regent._replay.recorded_calls import written_by
-from regent._replay.recorder import PendingFetch, Recorder
-from regent._spmd.adapters import SelfTypedFunction
-from regent._tensor.graph import Run, ids
-from regent._tensor.pending import settle
-from regent._tensor.places import Place
-from regent._tensor.rng import Seed, redraw
-from regent._tensor.sharded.redistributed_views import RedistributedView
-from regent._tensor.tensor import (
-    StorageMeta,
-    TensorRef,
-    WrapperTensor,
-    place_of,
-    state_of,
-    wrap,
-)
-from regent._torch import get_grad, set_grad, tree_unflatten
+from regent._replay.recorded_calls import RecordedCall, RefRecord, written_by
+from regent._replay.recorder import Recorder, Stretch, UnrepeatableError
+from regent._replay.results import Recipe, ReplayState, Results
+from regent._replay.variables import Origin, picker
+from regent._tensor.graph import Graph, Node, ids
+from regent._tensor.rng import redraw
+from regent._tensor.tensor import StorageMeta, wrap
+from regent._torch import set_grad
 
 _ADDRESS_STORAGE = ("aten.as_strided.default", "allocate", "resize_")
 
 
-class _Input(NamedTuple):
-    spec: Spec
-    storage: StorageGuard
-    covers: bool
-    #: Its offset, if a command addresses its storage directly.
-    offset: int | None
-    #: The captured storage that it is in, if any.
-    within: StorageMeta | None
+def _written(nodes: Sequence[Node], outer: Collection[StorageMeta]) -> set[StorageMeta]:
+    """Of `outer`, with those that are written through a cast or a borrow."""
+    roots = {storage.root or storage for storage in written_by(nodes)}
+    return {storage for storage in outer if (storage.root or storage) in roots}
 
 
-class _Gradient(NamedTuple):
-    #: The leaf's position among the arguments and then the outer leaves.
-    leaf: int
-    is_touched: bool
-    takes_earlier: bool
-    #: Where among the values its gradient is after a run.
-    value: int | None
-
-
-class RawRecording(NamedTuple):
-    """What one run of the function left, before anything is sent."""
-
-    recorder: Recorder
-    #: The stand-ins for the tensor arguments.
-    arguments: list[WrapperTensor]
-    leaves: list[object]
-    structure: Any
-    #: The gradient that the function left on each of the recorder's leaves.
-    gradients: list[WrapperTensor | None]
-    #: For a function that is differentiated from outside: see `differentiation`.
-    backward: Any
-
-
-class Recording:
-    """A run has a list of values: the inputs, the captured tensors, and then the outputs."""
+class _Part:
+    """One stretch: a message for its commands, and then the call that ended it."""
 
     def __init__(
         self,
-        draft: RawRecording,
-        sources: Sequence[tuple[torch.Generator | int, int]],
+        recorder: Recorder,
+        stretch: Stretch,
+        nodes: Sequence[Node],
+        kept: Collection[int],
+        guards: TensorGuards,
+        gradients: Sequence[tuple[int, Recipe | None]],
         options: ReplayOptions,
     ) -> None:
-        recorder, backward = draft.recorder, draft.backward
-        leaves = list(recorder.leaves.values())
-        inputs = [t._ref for t in draft.arguments] + [leaf.proxy for leaf in leaves if leaf.proxy]
-        nodes = recorder.graph.nodes[: backward.start if backward else None]
-        written = written_by(nodes)
-        written |= {
-            storage
-            for storage in recorder.outer
-            for w in written
-            if w.root is (storage.root or storage)
-        }
-        self._around = CapturedState(recorder, written)
-        self._captured_roots = {storage.root or storage for storage in self._around.storages}
-        self._sources = sources
-        addressed = {
-            node.storages[0]
-            for node in recorder.graph.nodes
-            if node.storages and node.effects.name in _ADDRESS_STORAGE
-        }
-        self._inputs = [
-            _Input(
-                ref.spec,
-                StorageGuard.of(ref.storage, recorder, ref.storage in written),
-                ref.covers_storage,
-                ref.offset if ref.storage in addressed else None,
-                self._within(ref.storage),
-            )
-            for ref in inputs
-        ]
-        known = [*(ref.id for ref in inputs), *recorder.captured]
-        positions = {id_: at for at, id_ in enumerate(known)}
+        """`kept` are the ids that anything later needs."""
 
-        def position(id_: int) -> int:
-            return positions.setdefault(id_, len(positions))
+        def record(id_: int) -> RefRecord:
+            if id_ not in recorder.made:
+                return RefRecord.of(given[guards.inputs[id_]].ref)
+            reference, spec, storage, offset = recorder.made[id_]
+            ref = reference()
+            return RefRecord(id_, spec, storage, offset, ref.partition if ref else None)
 
-        def value(tensor: WrapperTensor) -> int:
-            return position(tensor._ref.id)
-
-        self._structure = draft.structure
-        self._fetches = [(f.fetch, [*map(value, f.copies)], f.callbacks) for f in recorder.fetches]
-        self._leaves = [
-            _RecordedTensor(value(leaf))
-            if isinstance(leaf, WrapperTensor)
-            else _RecordedFetch(recorder.fetches.index(leaf))
-            if isinstance(leaf, PendingFetch) and leaf in recorder.fetches
-            else _PlainResult(leaf.clone())
-            if type(leaf) is torch.Tensor and recorder.owns(leaf)
-            else leaf
-            for leaf in draft.leaves
-        ]
-        learners = {id(tensor): at for at, tensor in enumerate(draft.arguments)}
-        self._argument_count = len(learners)
-        #: Weak, so that replacing one frees it, and that is noticed.
-        self._outer_leaves: list[weakref.ref[WrapperTensor]] = []
-
-        def learner(leaf: WrapperTensor) -> int:
-            if id(leaf) not in learners:
-                self._outer_leaves.append(weakref.ref(leaf))
-            return learners.setdefault(id(leaf), len(learners))
-
-        self._gradients = [
-            _Gradient(
-                learner(leaf.tensor),
-                leaf.is_touched,
-                leaf.proxy is not None,
-                None if grad is None else value(grad),
-            )
-            for leaf, grad in zip(leaves, draft.gradients, strict=True)
-        ]
-        self.backward = backward and backward.bind(
-            recorder, position, learner, self._around.storages, options
+        given = recorder.given
+        made = dict.fromkeys(value.id for node in nodes for value in node.outputs)
+        used = dict.fromkeys(v.id for node in nodes for v in node.inputs if v.id not in made)
+        self._inputs = [id_ for id_ in used if id_ not in guards.captured]
+        self._outputs = [id_ for id_ in made if id_ in kept]
+        captured = dict.fromkeys(guards.captured[i].storage for i in used if i in guards.captured)
+        homes = {i: record(i).storage.state.place.route for i in (*self._inputs, *made)}
+        inputs, outputs = [*map(record, self._inputs)], [*map(record, self._outputs)]
+        self._call = RecordedCall(
+            recorder.name, nodes, inputs, outputs, list(captured), homes, options
         )
-        #: The results that need a gradient, although no backward is recorded for them.
-        self._spent = {
-            value(leaf)
-            for leaf in (() if backward else draft.leaves)
-            if isinstance(leaf, WrapperTensor) and leaf.grad_fn and value(leaf) >= len(known)
-        }
-        outputs = list(positions)[len(known) :]
-        given = [ref.id for ref in inputs]
-        self._routine = recorder.call(nodes, given, outputs, self._around.storages, options)
-
-    def _within(self, storage: StorageMeta) -> StorageMeta | None:
-        root = storage.root or storage
-        return root if root in self._captured_roots else None
-
-    def outer_leaves(self) -> list[WrapperTensor]:
-        """Those that are still alive."""
-        return [leaf for reference in self._outer_leaves if (leaf := reference()) is not None]
-
-    @exclusive
-    def admit(
-        self, arguments: Sequence[WrapperTensor]
-    ) -> tuple[list[WrapperTensor], list[TensorRef], list[WrapperTensor]] | None:
-        """What `run` takes, if this recording is right for those tensors as they are."""
-        inputs, outer = list(arguments), self.outer_leaves()
-        if len(outer) < len(self._outer_leaves):
-            return None
-        learners = [*arguments, *outer]
-        for leaf, is_touched, takes_earlier, _ in self._gradients:
-            if is_touched:
-                earlier = get_grad(learners[leaf])
-                if isinstance(earlier, WrapperTensor) != takes_earlier:
-                    return None
-                inputs += [earlier] * takes_earlier
-            if not (learners[leaf].requires_grad or is_touched):
-                return None
-        for tensor, (spec, storage, covers, offset, within) in zip(
-            inputs, self._inputs, strict=True
-        ):
-            ref = tensor._ref
-            if (
-                ref.spec is not spec
-                or ref.covers_storage != covers
-                or offset not in (None, ref.offset)
-                or self._within(ref.storage) is not within
-                or not storage.admits(ref)
-            ):
-                return None
-        captured = self._around.hold()
-        return None if captured is None else (inputs, captured, outer)
+        refs, before = zip(*stretch.before.values(), strict=True) if stretch.before else ((), ())
+        self._states = StateGuard([ref.id for ref in refs], before)
+        written = _written(nodes, stretch.before)
+        changes = (
+            (StorageChange(ref.id, as_recorded(stretch.after[s]), s in written), as_recorded(state))
+            for s, (ref, state) in stretch.before.items()
+        )
+        self._changes = [each for each, was in changes if each.is_written or each.after is not was]
+        versions = set(map(id, stretch.written))
+        self._pick_written = picker([at for at, g in enumerate(given) if id(g.tensor) in versions])
+        self._gradients = gradients
+        self._stock_call: tuple[int, Callable[[Any], object]] | None = None
+        if call := stretch.stock_call:
+            self._stock_call = recorder.positions[id(call.owner)], call.repeat
+        self._fetch: tuple[Callable[..., object], list[int]] | None = None
+        if stretch.fetch:
+            start, fetched, _ = stretch.fetch
+            self._fetch = start, [ref.id for ref in fetched]
 
     @exclusive
-    def _issue(
-        self, inputs: Sequence[WrapperTensor], captured: list[TensorRef], seeds: Sequence[int]
-    ) -> list[TensorRef]:
-        refs = [tensor._ref for tensor in inputs]
-        for ref in (*refs, *captured):
-            if (
-                type(ref.storage.link) is RedistributedView
-            ):  # Another thread may have outdated it since.
-                with ref.storage.state.place.stream.activate():
-                    settle(wrap(ref))
-        values = [*refs, *captured, *self._routine.run(refs, seeds, call_site())]
-        self._around.apply(captured)
-        for tensor, described in zip(inputs, self._inputs, strict=True):
-            described.storage.apply(tensor._ref)
-            if described.storage.is_written and not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
-        return values
+    def _issue(self, state: ReplayState, seeds: Sequence[int]) -> None:
+        refs = state.refs
+        if not self._states.admits(refs):
+            raise RuntimeError(
+                "an optimizer or another thread has changed the types of a tensor in the middle "
+                "of a compiled call. Make that change between calls."
+            )
+        outputs = self._call.run([*map(refs.__getitem__, self._inputs)], seeds, call_site())
+        refs.update(zip(self._outputs, outputs, strict=True))
+        for change in self._changes:
+            change.apply(refs[change.id])
+        if written := self._pick_written(state.given):
+            torch.autograd.graph.increment_version(written)
 
-    def run(
+    def run(self, state: ReplayState, seeds: Sequence[int]) -> None:
+        self._issue(state, seeds)
+        for at, recipe in self._gradients:
+            set_grad(state.objects[at], None if recipe is None else state.get(recipe))
+        if self._stock_call:
+            at, repeat = self._stock_call
+            repeat(state.objects[at])
+        elif self._fetch:
+            start, fetched = self._fetch
+            state.futures.append(start([wrap(state.refs[id_]) for id_ in fetched]))
+
+
+class Recording:
+    """Making one raises `UnrepeatableError`, before it has sent anything, if it cannot be."""
+
+    def __init__(
         self,
-        inputs: Sequence[WrapperTensor],
-        captured: list[TensorRef],
-        outer: Sequence[WrapperTensor],
-        seeds: Sequence[int] | None = None,
-    ) -> Any:
-        if seeds is None:
-            seeds = redraw(self._sources)
-        values = self._issue(inputs, captured, seeds)
-        wrappers: dict[int, WrapperTensor] = dict(enumerate(inputs))
-
-        def tensor_at(at: int) -> WrapperTensor:
-            if at not in wrappers:
-                storage = values[at].storage
-                aliases = (t for t in wrappers.values() if t._ref.storage is storage)
-                wrappers[at] = wrap(
-                    values[at], next(aliases, None) if storage.ref_count > 1 else None
-                )
-            return wrappers[at]
-
-        learners = [*inputs[: self._argument_count], *outer]
-        if self.backward:
-            wrappers |= self.backward.attach(inputs, learners, values, seeds, tensor_at)
-        if (
-            self._spent
-            and (anchor := next((t for t in learners if t.requires_grad), None)) is not None
-        ):
-            wrappers |= {at: _Spent.apply([tensor_at(at)], anchor) for at in self._spent}
-        if self._gradients:
-            self._deliver(
-                learners,
-                [g.value if g.value is None else tensor_at(g.value) for g in self._gradients],
-            )
-        futures = [_start(fetch, map(tensor_at, at), calls) for fetch, at, calls in self._fetches]
-        leaves = [
-            tensor_at(leaf.position)
-            if type(leaf) is _RecordedTensor
-            else futures[leaf.position]
-            if type(leaf) is _RecordedFetch
-            else leaf.tensor.clone()
-            if type(leaf) is _PlainResult
-            else leaf
-            for leaf in self._leaves
-        ]
-        return tree_unflatten(leaves, self._structure), leaves, futures
-
-    def _deliver(
-        self, learners: Sequence[WrapperTensor], grads: Sequence[WrapperTensor | None]
+        recorder: Recorder,
+        result: object,
+        contents: dict[int, bytes | None],
+        options: ReplayOptions,
     ) -> None:
-        sums: dict[tuple[Place, View], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        onward: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
-        for (leaf, is_touched, _, _), grad in zip(self._gradients, grads, strict=True):
-            tensor = learners[leaf]
-            if grad is None and not is_touched:
-                continue
-            if not tensor.is_leaf:
-                pair, first = onward, tensor
-            elif is_touched or (first := get_grad(tensor)) is None:
-                set_grad(tensor, grad)
-                continue
-            else:
-                assert grad is not None
-                pair = sums.setdefault((place_of(grad), state_of(grad).view), ([], []))
-            if grad is not None:
-                pair[0].append(first)
-                pair[1].append(grad)
-        for (place, _), (totals, terms) in sums.items():
-            with torch.no_grad(), place.stream.activate():
-                torch._foreach_add_(totals, terms)
-        if onward[0]:
-            torch.autograd.backward(*onward)
-
-
-class _RecordedTensor(NamedTuple):
-    position: int
-
-
-class _RecordedFetch(NamedTuple):
-    position: int
-
-
-class _PlainResult(NamedTuple):
-    """A result that the function made on the controller. Each caller gets a copy of its own."""
-
-    tensor: torch.Tensor
-
-
-class _Spent(SelfTypedFunction):
-    """Detaching the result instead would leave its term out of a later backward, silently."""
-
-    @staticmethod
-    def forward(ctx: object, result: list[WrapperTensor], anchor: WrapperTensor) -> WrapperTensor:
-        return result[0]
-
-    @staticmethod
-    def backward(ctx: object, grad: object) -> NoReturn:
-        raise RuntimeError(
-            "this differentiates a result of a compiled function that ran backward itself. "
-            "Run every backward inside it, or every one outside, or detach the result."
-        )
-
-
-def _start(
-    fetch: Callable[..., Future[object]],
-    tensors: Iterable[WrapperTensor],
-    callbacks: Sequence[Callable[[Future[object]], object]],
-) -> Future[object]:
-    future = fetch(list(tensors))
-    for callback in callbacks:
-        future.add_callback(callback)
-    return future
-
-
-class Outlined(NamedTuple):
-    """One step of a run. Two runs did the same if their steps' essences are equal."""
-
-    essence: object
-    name: str
-    site: Site
-
-
-def first_difference(old: Sequence[Outlined], new: Sequence[Outlined]) -> int | None:
-    pairs = zip(old, new, strict=False)
-    differing = (at for at, (a, b) in enumerate(pairs) if a.essence != b.essence)
-    at = next(differing, min(len(old), len(new)))
-    return at if at < max(len(old), len(new)) else None
-
-
-def outline(draft: RawRecording) -> list[Outlined]:
-    recorder = draft.recorder
-    numbers: dict[int, object] = {
-        t._ref.id: ("argument", at) for at, t in enumerate(draft.arguments)
-    }
-
-    def named(tensors: Sequence[int]) -> list[object]:
-        return [
-            numbers.setdefault(i, ("own", len(numbers))) if i in recorder.made else i
-            for i in tensors
+        assert recorder.walk is not None
+        self.variables = recorder.walk.variables
+        self.was_replayed = False
+        self._results = Results(recorder, result)
+        self._sources = recorder.number_seeds()
+        specs = {id_: each.spec for id_, each in (recorder.made | recorder.captured).items()}
+        graph, uploads = Graph((), specs), {given.ref.id for given, _ in recorder.uploads}
+        parts = [
+            [
+                node
+                for node in filter(is_step, map(graph.decode, stretch.entries))
+                if not (isinstance(node.op, messages.Put) and node.op.id in uploads)
+            ]
+            for stretch in recorder.stretches
+        ]
+        nodes = [node for part in parts for node in part]
+        made = {value.id for node in nodes for value in node.outputs}
+        if not made.issubset(recorder.made) or not made.issuperset(self._results.outputs):
+            raise UnrepeatableError("finishes work that began outside it")
+        used = {value.id for node in nodes for value in node.inputs} - made
+        addressed = {
+            n.storages[0] for n in nodes if n.storages and n.effects.name in _ADDRESS_STORAGE
+        }
+        written = _written(nodes, recorder.initial)
+        self._guards = guards = TensorGuards(recorder, used, written, addressed, contents)
+        kept, self._parts = set(self._results.outputs), list[_Part]()
+        stretches = zip(recorder.stretches, parts, self._results.gradients, strict=True)
+        for stretch, part, grads in reversed(list(stretches)):
+            kept.update(ref.id for ref in (stretch.fetch[1] if stretch.fetch else ()))
+            self._parts.insert(0, _Part(recorder, stretch, part, kept, guards, grads, options))
+            kept.update(id_ for node in part for id_ in ids(node.inputs))
+        guards.captured.clear()  # Freeing one of them is a change, and has to be possible.
+        self._declared = [
+            (at, each.tensor.requires_grad, each.ref.partition)
+            for at, each in enumerate(recorder.given)
+            if (each.requires_grad, each.partition)
+            != (each.tensor.requires_grad, each.ref.partition)
         ]
 
-    def shown(value: object) -> object:
-        if isinstance(value, WrapperTensor):
-            return named([value._ref.id])
-        if isinstance(value, torch.Tensor):
-            return value.shape, value.tolist()
-        return repr(value) if isinstance(value, int | float | complex | str) else type(value)
+    @exclusive
+    def admit(self, roots: Sequence[object]) -> Admission | Origin | str:
+        """What `replay` takes, or else what is not as it was."""
+        objects = self.variables.match(roots)
+        return objects if isinstance(objects, Origin) else self._guards.admit(objects)
 
-    steps: list[Outlined] = []
-    for node in filter(is_step, recorder.graph.nodes):
-        details: object
-        match op := node.op:
-            case Run():
-                details = node.effects.digest, [repr(s) for s in op.scalars if type(s) is not Seed]
-            case messages.Put() | messages.CallFunction():
-                details = op.payload
-            case _:
-                details = type(op), op.id if isinstance(op, messages.Measure) else None
-        tensors = named(ids(node.inputs)), named(ids(node.outputs))
-        essence = node.route, node.effects.flags, details, tensors
-        steps.append(Outlined(essence, node.effects.name, node.site))
-    result = [shown(value) for value in (*draft.leaves, *draft.gradients)]
-    return [*steps, Outlined((result, draft.structure), "returning its result", None)]
+    def replay(self, admission: Admission) -> object:
+        state, seeds = ReplayState(admission), redraw(self._sources)
+        for at, requires_grad, partition in self._declared:
+            state.given[at].requires_grad_(requires_grad)
+            state.given[at]._ref.partition = partition
+        for part in self._parts:
+            part.run(state, seeds)
+        return self._results.make(state)

@@ -1,4 +1,4 @@
-"""Hold back the commands of a block, to send them together or to make a recording of them.
+"""See the commands of a block: to hold them back and send them together, or to record them.
 
 This sits beneath the routes, so it knows refs and storages only by their attributes.
 """
@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from regent._common.call_sites import full_site, user_line
 from regent._protocol.effects import Entry
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import torch
 
     from regent._ir.specs import Spec
+
+T = TypeVar("T")
 
 #: Those of all threads. The hot path only asks whether there is any.
 open_captures: list[Capture] = []
@@ -45,8 +47,8 @@ class Before(NamedTuple):
 class Capture:
     #: What the script calls the block.
     name = "regent.coalescing()"
-    #: Whether the commands will run again, without the Python that made them.
-    repeats = False
+    #: Whether its commands wait for its end. If not, they leave as usual, and it only watches.
+    holds = True
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -106,19 +108,33 @@ class Capture:
                 value = storage.value.clone() if storage.state.known is True else None
                 self.outer[storage] = Before(storage.state, storage.prepare, storage.origins, value)
 
+    def see_value(self, tensor: Any, value: torch.Tensor) -> None:
+        """The script is about to learn the `value` of `tensor`, which the controller knows."""
+
     def see_plain(self, tensor: torch.Tensor) -> None:
-        """The values of a controller's tensor are about to become part of a command."""
+        """The values of a controller's tensor are about to be read."""
+
+    def see_upload(self, tensor: torch.Tensor, copy: Any, repeat: Callable[..., Any]) -> None:
+        """`copy` has been made of a controller's tensor, as ``repeat(tensor)`` would make one."""
 
     def see_gradient(self, tensor: Any) -> None:
         """The ``.grad`` of `tensor` is about to be read or set."""
 
-    def before_backward(self, roots: Sequence[object], accumulates: bool) -> None:
+    def before_backward(self, roots: Sequence[object], accumulates: bool, retains: bool) -> None:
         """Backward is about to start from `roots`."""
+
+    def follow(self, function: Callable[[], T]) -> T:
+        """Call `function`, which is part of the block, on a thread other than the block's."""
+        return function()
+
+    def fetch(self, start: Callable[..., T], tensors: Sequence[Any]) -> T:
+        return start(tensors)
 
     def seed(self, generator: torch.Generator | None, draw: Callable[[], int]) -> int:
         return draw()
 
-    def refuse(self, problem: str, remedy: str) -> NoReturn:
+    def refuse(self, problem: str, remedy: str) -> None:
+        """The running line does what cannot be held back. One that only watches takes note."""
         raise RuntimeError(
             f"this line {problem} inside {self.name}.\n  {user_line(full_site())}\n{remedy}"
         )
@@ -156,12 +172,24 @@ def running_backward() -> Iterator[None]:
         _current.reset(token)
 
 
+def holding() -> Capture | None:
+    """The current one, if it holds commands back."""
+    capture = current()
+    return capture if capture is not None and capture.holds else None
+
+
 def later(action: Callable[[], object]) -> None:
-    """Do `action` once no block is open. Safe in a finalizer."""
-    try:
-        open_captures[-1].postponed.append(action)
-    except IndexError:
-        action()
+    """Do `action` once no block holds commands back. Safe in a finalizer."""
+    for capture in open_captures[::-1]:
+        if capture.holds:
+            return capture.postponed.append(action)
+    action()
+
+
+def fetching(start: Callable[[Sequence[Any]], T], tensors: Sequence[Any]) -> T:
+    """``start(tensors)``, which only starts a fetch, and which each replay is to call again."""
+    capture = current()
+    return start(tensors) if capture is None else capture.fetch(start, tensors)
 
 
 @contextlib.contextmanager
@@ -178,7 +206,7 @@ def uncaptured() -> Iterator[None]:
 
 
 def with_reset(reset: Callable[[], None]) -> None:
-    """Have `reset` run around the enclosing block, and before each replay of it."""
+    """Have the method `reset` run around the enclosing block, and before each replay of it."""
     capture = current()
     if capture is not None and reset not in capture.resets:
         with uncaptured():

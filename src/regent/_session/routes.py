@@ -99,7 +99,9 @@ class Route:
     ) -> None:
         if open_captures and effects is not HOUSEKEEPING and (capture := captures.current()):
             self.check()
-            return capture.add((self, command, effects, storages, site))
+            capture.add((self, command, effects, storages, site))
+            if capture.holds:
+                return
         if self.blocked or len(self.queue) >= BATCH_COMMANDS:
             self.wait()
         self.queue.append((self, command, effects, storages, site))
@@ -108,7 +110,7 @@ class Route:
         """Queue a command that frees something. It never waits, so a finalizer can call it."""
         if not open_captures:
             self.queue.append(entry)
-        elif (capture := captures.current()) and capture.uses(self.queue):
+        elif (capture := captures.holding()) and capture.uses(self.queue):
             capture.entries.append(entry)
         else:  # Another thread's block may hold a command that uses it.
             captures.later(functools.partial(self.queue.append, entry))

@@ -73,6 +73,8 @@ class LocalCall:
         self.is_direct = not (self._skips or self._zeroed or call.local)
 
     def _kernel(self, named: Kwargs) -> object:
+        if "generator" in self._schema.runtime_names:  # Some overloads have no default for it.
+            named = {"generator": None, **named}
         args, kwargs = self._schema.unnamed(named)
         return self._schema.op(*args, **kwargs)
 

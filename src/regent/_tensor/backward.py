@@ -89,7 +89,8 @@ def _run(
             for node in nodes_behind(roots) if may_move else ():
                 stack.callback(node.register_prehook(follow).remove)
         if capture:  # Plain roots may lead to remote leaves, as a pipeline's do.
-            capture.before_backward(roots, bool(options.get("accumulate_grad")))
+            accumulates, retains = options.get("accumulate_grad"), any(args[:1])
+            capture.before_backward(roots, bool(accumulates), retains)
         if places:
             stack.enter_context(fewer_collections())
         with captures.running_backward():

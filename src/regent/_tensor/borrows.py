@@ -259,9 +259,10 @@ class Loan(Borrow):
         owner, self._owner, self._is_open = self._owner, None, False
         alias, lender = self._alias.storage, owner._ref.storage
         for entry in () if is_abandoned else self._return(owner._ref, site):
-            if self._capture is not None and self._capture.is_open:
-                self._capture.entries.append(entry)
-            else:
+            capture = self._capture if self._capture and self._capture.is_open else None
+            if capture is not None:
+                capture.add(entry)
+            if capture is None or not capture.holds:
                 route, *_ = entry
                 route.queue.append(entry)
         self._capture = None

@@ -25,6 +25,7 @@ from regent._common.call_sites import Site, user_frame
 from regent._common.future import acquire_interruptibly
 from regent._common.gpus import ACCELERATOR
 from regent._common.roles import role
+from regent._session import captures
 from regent._spmd.context import checker
 from regent._tensor.activation import MeshMode
 from regent._torch.device import device_module
@@ -112,6 +113,8 @@ class ThreadCoroutine:
         try:
             self._resumed.get()
             self.check_cancelled()
+            if capture := captures.current():
+                function = functools.partial(capture.follow, function)
             with state:
                 eval(call, {"function": function})
         except BaseException as error:

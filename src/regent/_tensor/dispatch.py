@@ -26,7 +26,7 @@ from regent._protocol.messages import ResizeStorage
 from regent._session import captures
 from regent._session.captures import open_captures
 from regent._spmd.context import checker
-from regent._tensor import flags, plain_operands, rng, streams, uninitialised
+from regent._tensor import flags, known_values, plain_operands, rng, streams, uninitialised
 from regent._tensor.checks import check_call
 from regent._tensor.function_calls import Request
 from regent._tensor.pending import settle
@@ -295,6 +295,9 @@ def _with_plain(call: _Call) -> object:
     is_known = all(ref.storage.state.known is True and ref.spec.numel == 1 for _, ref in remote)
     if names and is_known and not any(name in names for name, _ in remote):
         # As in ``plain[0] = 1.0``, where PyTorch makes a tensor of the number.
+        for _, tensor in operands if open_captures else ():
+            if isinstance(tensor, WrapperTensor):
+                known_values.value_of(tensor)  # A recording has to see the read.
         return _on_known_values(schema, args, kwargs)
     on_workers = functools.partial(run, schema, place=place, extra=extra)
     return plain_operands.run(on_workers, schema, args, kwargs, place)

@@ -110,6 +110,10 @@ def value_of(tensor: WrapperTensor) -> torch.Tensor | None:
     state.place.route.check()
     if type(value) is Source:
         data_assignment.require_unwritten()
-        return evaluate(SourceView(value, ref.spec, ref.offset))
-    with _torch.no_dispatch():
-        return ref.known_value()
+        plain = evaluate(SourceView(value, ref.spec, ref.offset))
+    else:
+        with _torch.no_dispatch():
+            plain = ref.known_value()
+    if plain is not None and (capture := captures.current()):
+        capture.see_value(tensor, plain)
+    return plain

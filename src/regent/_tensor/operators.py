@@ -15,6 +15,7 @@ from regent._common.errors import SpmdTypeError
 from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.specs import GPU, Spec
 from regent._ir.writes import schema_of
+from regent._session.captures import open_captures
 from regent._spmd.type_errors import without_frames
 from regent._tensor import in_place_views, reads, rng
 from regent._tensor.activation import MeshMode, active_place, in_global_view, is_implicit
@@ -39,6 +40,8 @@ _PLUMBING = (
     *("torch._utils.", "torch.storage.", "torch.serialization.", "torch.random."),
     *(f"torch.{GPU.type}.random.", "torch.multiprocessing.", "torch.utils.data.", "safetensors."),
 )
+#: While a call is recorded, these come between the asker and this module.
+_RECORDERS = ("torch._ops", "regent._replay.recorder")
 
 
 def _factory_place(device: object, mode: Mode) -> Place | None:
@@ -46,6 +49,8 @@ def _factory_place(device: object, mode: Mode) -> Place | None:
     if mode is None or getattr(device, "type", None) == "meta":
         return None
     asker = sys._getframe(2).f_back
+    while open_captures and asker and asker.f_globals.get("__name__") in _RECORDERS:
+        asker = asker.f_back
     if asker is not None and f"{asker.f_globals.get('__name__')}.".startswith(_PLUMBING):
         return None
     return active_place(mode)

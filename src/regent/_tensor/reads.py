@@ -53,8 +53,8 @@ def ask(
 ) -> Future[T]:
     """Send `command` to `workers` now. The future decodes their replies, in that order."""
     session, capture = place.session, captures.current()
-    if capture is not None and capture.repeats:
-        captures.forbid_waiting(f"the result of {effects.name}")
+    if capture is not None and not capture.holds:
+        captures.forbid_waiting("a value" if effects.name == "fetch" else effects.name)
     data_assignment.require_unwritten()
     future: Future[T] = _CapturedFuture() if capture else Future()
 
@@ -80,9 +80,6 @@ def fetch(
     decode: Callable[[list[list[torch.Tensor]]], T],
 ) -> Future[T]:
     """Fetch `tensors` from each of `workers`."""
-    if (capture := captures.current()) and capture.repeats:
-        with place.stream.activate():
-            return capture.fetch(tensors, lambda copies: fetch(place, workers, copies, decode))  # type: ignore[attr-defined]
     ids, specs, storages, size, in_order = [], [], [], 0, not place.route.blocked
     for tensor in tensors:
         ref = tensor._ref
@@ -127,9 +124,6 @@ def whole_values(
 ) -> Future[T]:
     """The whole of each global tensor, and the first rank's copy of any other."""
     states = [state_of(tensor) for tensor in tensors]
-    if (capture := captures.current()) and capture.repeats:
-        with states[0].place.stream.activate():
-            return capture.fetch(tensors, lambda copies: whole_values(copies, decode))  # type: ignore[attr-defined]
     # "The first rank" has to mean one rank, so per-rank tensors share a mesh.
     home = next((state.place for state in states if state.view is View.PER_RANK), None)
     by_holders: dict[tuple[Place, tuple[int, ...]], list[int]] = {}

@@ -75,6 +75,10 @@ class Seed(int):
 
     slot: int
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """The recorded call sends it too, and a worker needs only the number."""
+        return int, (int(self),)
+
 
 def draw_seeds(generator: torch.Generator | None, count: int) -> list[int]:
     device = CPU if generator is None else generator.device

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from regent import _torch
@@ -31,8 +33,6 @@ def check_upload(tensor: torch.Tensor, place: Place) -> None:
 
 def upload(tensor: torch.Tensor, place: Place, is_global: bool = False) -> WrapperTensor:
     check_upload(tensor, place)
-    if capture := captures.current():
-        capture.see_plain(tensor)
     with _torch.no_dispatch():
         data = payload.pack(tensor)
         spec = data.spec
@@ -48,6 +48,10 @@ def upload(tensor: torch.Tensor, place: Place, is_global: bool = False) -> Wrapp
     effects = Effects("copying a tensor to the workers", place.grid, writes=(0,), creates=1)
     place.route.send(Put(id_, data), effects, (storage,), call_site())
     result = wrap(TensorRef(id_, spec, storage, 0))
+    if capture := captures.current():
+        capture.see_upload(
+            tensor, result, functools.partial(upload, place=place, is_global=is_global)
+        )
     if spec.nbytes > _QUEUED_BYTES:
         place.route.wait()
     return result

@@ -8,5 +8,6 @@ from regent._torch.distributed import *
 from regent._torch.dtensors import *
 from regent._torch.modules import *
 from regent._torch.operators import *
+from regent._torch.optimizers import *
 from regent._torch.pytrees import *
 from regent._torch.tensors import *

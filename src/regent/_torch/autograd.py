@@ -127,6 +127,10 @@ def rebind_hooks(tensor: torch.Tensor) -> None:
             setattr(tensor, name, table)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., object]]:
+    return {**(tensor._backward_hooks or {}), **(tensor._post_accumulate_grad_hooks or {})}
+
+
 def gradient_hook_ids(tensor: torch.Tensor) -> set[int]:
     return {*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())}
 
@@ -148,6 +152,14 @@ def own_hook(handle: RemovableHandle) -> RemovableHandle:
 def script_hook_count() -> int:
     """How many hooks of any kind have ever been registered, on anything."""
     return RemovableHandle.next_id - _own_hooks
+
+
+def has_accumulator_hooks(leaf: Any) -> bool:
+    """A leaf's node lasts only while something holds it, and then it holds the leaf."""
+    if not (leaf.requires_grad and leaf.is_leaf and leaf._use_count() > 1):
+        return False
+    with torch._C._DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad():
+        return has_node_hooks(torch.autograd.graph.get_gradient_edge(leaf).node)
 
 
 def has_node_hooks(node: Node) -> bool:

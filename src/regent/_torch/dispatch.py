@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
-from regent._torch.autograd import saved_tensor_hooks
+from regent._torch.autograd import in_backward, saved_tensor_hooks
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey
@@ -84,6 +85,37 @@ def dispatch_is_plain(own_mode: type) -> bool:
         and forward_ad._current_level < 0
         and not _function_mode_enabled()
         and not is_transforming()
+    )
+
+
+def default_devices() -> tuple[torch.device, ...] | None:
+    """Those that function modes have set. None if there is a mode of another kind."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    is_plain = all(type(mode).__module__ == "torch.utils._device" for mode in modes)
+    return tuple(mode.device for mode in modes) if is_plain else None
+
+
+def is_dispatcher_helper(module: str) -> bool:
+    """Whether the dispatcher runs this module's Python on its way to a mode."""
+    return module == "torch._library.simple_registry"
+
+
+def disables_compiler(module: str, code: CodeType) -> bool:
+    """Whether `code` only keeps ``torch.compile`` out of the function that it wraps."""
+    if module == "torch._dynamo.eval_frame":
+        return code.co_qualname.startswith("DisableContext.")
+    return module == "torch._compile"
+
+
+def is_intercepting() -> bool:
+    """Whether anything other than a mode would see or alter what operators and autograd do."""
+    return bool(
+        forward_ad._current_level >= 0
+        or is_transforming()
+        or saved_tensor_hooks()
+        or in_backward()
+        or torch.is_anomaly_enabled()
+        or _C._get_tracing_state()
     )
 
 

@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import torch
 
-
-def tensors_of(module: torch.nn.Module) -> list[Any]:
-    """The module's own parameters and buffers, which may be None."""
-    return [*module._parameters.values(), *module._buffers.values()]
-
-
 #: The attributes that every module has.
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
-_hook_tables = operator.itemgetter(
-    *(name for name in MODULE_BOOKKEEPING if name.endswith(("ward_hooks", "ward_pre_hooks")))
-)
-
-
-def hook_ids_and_children(module: torch.nn.Module) -> tuple[Iterator[int], Iterable[Any]]:
-    tables = filter(None, _hook_tables(vars(module)))
-    return itertools.chain.from_iterable(tables), module._modules.values()
 
 
 def remove_forward_hooks(module: torch.nn.Module, condition: Callable[[object], bool]) -> None:

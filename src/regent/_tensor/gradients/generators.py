@@ -146,17 +146,17 @@ class _BackwardPass:
         self._thread: int | None = None
 
     def gradients(self, site: Site) -> Generator[Tensor | None, None, None]:
-        capture, last = captures.current(), {id(t): at for at, t in enumerate(self._wanted)}
+        capture, last = captures.holding(), {id(t): at for at, t in enumerate(self._wanted)}
         self._engine = ThreadCoroutine(self._run, "regent-backward", site)
         try:
             for at, target in enumerate(self._wanted):
                 self._due = id(target)
                 if self._due in self._missing:
-                    if captures.current() is not capture:
+                    if captures.holding() is not capture:
                         raise RuntimeError(
                             "this grad_generator was started on the other side of "
-                            f"{(captures.current() or capture or captures.Capture).name}. "
-                            "Take all of its gradients inside that, or all outside."
+                            "regent.coalescing(). Take all of its gradients inside that, or all "
+                            "outside."
                         )
                     self._engine.resume()
                 yield self._take(target, is_last=last[id(target)] == at)

@@ -120,8 +120,6 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTe
         is_zero = any(point[axis] for axis in sharding.partial_axes)
         holders.setdefault((is_zero, grid.index(worker, sharding.split_axes)), []).append(worker)
     place.route.check()
-    if capture := captures.current():
-        capture.see_plain(tensor)
     if known_values.is_small_and_exact(spec):
         known_values.keep(storage, spec, tensor)
     result = wrap(TensorRef(id_, spec, storage, 0))
@@ -135,6 +133,9 @@ def scatter(tensor: torch.Tensor, place: Place, sharding: Sharding) -> WrapperTe
         route.send(Put(id_, data), effects, (storage,), call_site())
         if len(data.data) > LARGE_CONSTANT_BYTES:
             route.wait()
+    if capture := captures.current():
+        repeat = functools.partial(scatter, place=place, sharding=sharding)
+        capture.see_upload(tensor, result, repeat)
     return result
 
 

@@ -68,10 +68,8 @@ def _may_be_stale(storage: StorageMeta) -> bool:
     """Whether another thread has written to the base since this copy was refreshed, or still
     can before a block sends the write. Then only the view's own elements must go back.
     """
-    capture = captures.current()
-    return storage.state.pending or bool(
-        capture and not capture.repeats and storage in capture.outer
-    )
+    capture = captures.holding()
+    return storage.state.pending or bool(capture and storage in capture.outer)
 
 
 def locate(ref: TensorRef) -> tuple[StorageMeta, int, list[int]]:

@@ -1,0 +1,77 @@
+"""Recognise a call of one of PyTorch's own optimizers or schedulers, from its frame."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import operator
+import os
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_FOLDER = os.path.dirname(torch.optim.__file__) + os.sep
+
+
+class StockCall(NamedTuple):
+    """``step()`` or ``zero_grad()``."""
+
+    owner: Any
+    #: Makes the call again, given the owner.
+    repeat: Callable[[Any], object]
+    clears_gradients: bool = False
+
+
+def is_stock_optimizer(cls: type) -> bool:
+    """Or a stock scheduler."""
+    return issubclass(cls, Optimizer | LRScheduler) and cls.__module__.startswith("torch.optim.")
+
+
+def may_be_stock_call(code: CodeType) -> bool:
+    return code.co_name in ("step", "zero_grad", "wrapper") and code.co_filename.startswith(_FOLDER)
+
+
+def stock_call(frame: FrameType) -> StockCall | None:
+    """What `frame`, which has just begun, does. None if it has a closure, a metric or an epoch."""
+    code, variables = frame.f_code, frame.f_locals
+    if code.co_name == "wrapper":
+        # A scheduler gives its optimizer a `step` of its own, around the class's.
+        reference, args = variables.get("opt_ref"), variables.get("args", ())
+        owner, *rest = (reference(), *args) if reference else args or (None,)
+        rest += variables.get("kwargs", {}).values()
+        holder = owner if reference else type(owner)
+        function = getattr(holder, "step", None)
+        repeat: Any = operator.methodcaller("step") if reference else function
+    else:
+        owner, rest = variables.get("self"), [variables.get("epoch"), variables.get("metrics")]
+        if code.co_name == "step" and not isinstance(owner, LRScheduler):
+            return None
+        function = repeat = inspect.unwrap(getattr(type(owner), code.co_name, len))
+    if not is_stock_optimizer(type(owner)) or getattr(function, "__code__", None) is not code:
+        return None
+    if any(argument is not None for argument in rest):
+        return None
+    if code.co_name == "zero_grad":
+        clears = bool(variables["set_to_none"])
+        return StockCall(owner, functools.partial(repeat, set_to_none=clears), clears)
+    return StockCall(owner, repeat)
+
+
+def step_hooks(owner: object) -> list[Callable[..., object]]:
+    if not isinstance(owner, Optimizer):
+        return []
+    own = owner._optimizer_step_pre_hooks, owner._optimizer_step_post_hooks
+    tables = (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
+def optimized(owner: object) -> Iterator[torch.Tensor]:
+    """An optimizer's parameters. A scheduler has none."""
+    groups = owner.param_groups if isinstance(owner, Optimizer) else ()
+    return itertools.chain.from_iterable(group["params"] for group in groups)

@@ -1,0 +1,7 @@
+"""Another file's state, for the tests of staleness."""
+
+scale = 1.0
+
+
+def scaled(x):
+    return x * scale
