@@ -135,7 +135,7 @@ def test_a_step_with_dropout_writes_and_an_optimizer_is_a_few_runs(pair, runs, l
 
         torch.manual_seed(0)
         counts = []
-        for n in range(6):
+        for n in range(7):
             optimizer.param_groups[0]["lr"] = 0.1 / (n + 1)
             wrap(step)(regent.distribute(torch.randn(6, 4), pair, dp=regent.S(0)))
             with pair.activate():
@@ -143,7 +143,7 @@ def test_a_step_with_dropout_writes_and_an_optimizer_is_a_few_runs(pair, runs, l
         return [regent.gather(p) for p in model.parameters()], counts
 
     with regent.no_mesh.activate():
-        model = nn.Sequential(Block(4, 4), Block(4, 4))
+        model = nn.Sequential(*(Block(4, 4) for _ in range(3)))
         (expected, _), (found, counts) = train(model, lambda f: f), train(model, compiled)
     assert_close(found, expected)
     (compilations, earlier), (finally_, later) = counts[-2:]

@@ -24,6 +24,7 @@ from regent._worker.binding import bound_for
 from regent._worker.conform import conform
 from regent._worker.cuda_graphs import Graphed, GraphPool, can_capture
 from regent._worker.lowering import FusibleOperator, Lowered, TensorFunction, fusible
+from regent._worker.redistribution import BoundAllocate
 from regent._worker.values import Values
 
 #: A command, with its number among the steps of all workers.
@@ -164,7 +165,7 @@ def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step
     found = {number: _operator(command, values, options) for number, command in steps}
     operators = {number: operator for number, operator in found.items() if operator}
     fused: list[Step] = []
-    for segment in _segments(steps, operators, options.cuda_graph):
+    for segment in _segments(steps, operators, values, options.cuda_graph):
         fused += _with_run(segment, operators, values)
     transient, pool = _transient(steps, values), GraphPool()
     for _, command in fused:
@@ -174,18 +175,31 @@ def fuse(steps: list[Step], values: Values, options: ReplayOptions) -> list[Step
 
 
 def _segments(
-    steps: Sequence[Step], operators: dict[int, FusibleOperator], by_device: bool
+    steps: Sequence[Step], operators: dict[int, FusibleOperator], values: Values, by_device: bool
 ) -> Iterator[list[Step]]:
-    """Cut `steps` around each one that no run can hold. Bookkeeping cuts nothing."""
+    """Cut `steps` around each one that no run can hold.
+
+    Bookkeeping cuts nothing. Nor does an allocation that can come before the run, as that of each
+    reduced gradient can.
+    """
     kind: object = None
+    made: set[int] = set()
+
+    def is_early(command: object) -> bool:
+        if type(command) is not tuple:
+            return False
+        bound = bound_for(command, values)
+        return type(bound) is BoundAllocate and made.isdisjoint(bound.operand_ids(command))
 
     def kind_of(step: Step) -> object:
         nonlocal kind
         number, command = step
         if number in operators:
             kind = by_device and operators[number].specs[0].device
-        elif type(command) not in (int, Bind, Export):
+            made.update(operators[number].outputs)
+        elif type(command) not in (int, Bind, Export) and not is_early(command):
             kind = None
+            made.clear()
         return kind
 
     return (list(segment) for _, segment in itertools.groupby(steps, kind_of))
@@ -194,10 +208,11 @@ def _segments(
 def _with_run(
     segment: list[Step], operators: dict[int, FusibleOperator], values: Values
 ) -> list[Step]:
-    """Bind, run, make the views that live on, export, and then free what is left to free."""
+    """Bind and allocate, run, make the views that live on, export, and free what is left."""
     own = {number: operators[number] for number, _ in segment if number in operators}
     made = {id_ for operator in own.values() for id_ in operator.outputs}
-    binds, exports, frees = ([s for s in segment if type(s[1]) is k] for k in (Bind, Export, int))
+    exports, frees = ([s for s in segment if type(s[1]) is kind] for kind in (Export, int))
+    early = [(n, c) for n, c in segment if n not in own and type(c) not in (Export, int)]
     kept = made.difference(id_ for _, id_ in frees).union(export.id for _, export in exports)
     views: list[Step] = []
     computed: list[tuple[int, FusibleOperator]] = []
@@ -221,7 +236,7 @@ def _with_run(
     steps = [(n, c) for n, c in segment if n in own or (type(c) is int and c in inner)]
     run = FusedRun(steps, dict(computed[::-1]), results, values)
     outer = [(number, id_) for number, id_ in frees if id_ not in inner]
-    return [*binds, (run.computing[0], run), *views[::-1], *exports, *outer]
+    return [*early, (run.computing[0], run), *views[::-1], *exports, *outer]
 
 
 def _transient(steps: Sequence[Step], values: Values) -> set[int]:
