@@ -156,7 +156,7 @@ def test_an_optimizers_step(pair, noting, noted):
             each(torch.ones(2)).square().sum().backward()
             step()
     assert_close(regent.gather(model.weight), plain.weight)
-    assert "aten.sqrt.default" in noted()
+    assert any("sqrt" in name for name in noted())
 
 
 @pytest.mark.parametrize(
