@@ -8,16 +8,15 @@ from benchmarks.engines.plain import CUBE, WORKERS, Plain
 
 
 class Regent(Plain):
-    def __init__(self, stack, sizes=None, device=None, **options):
+    def __init__(self, stack, sizes=None, device=None, replay=True):
         """Two CPU workers, or one worker on `device`."""
         import regent
 
         super().__init__(stack, device or "cpu")
         self.regent = regent
         sizes, env = sizes or {"dp": 1 if device else WORKERS}, {"OMP_NUM_THREADS": "1"}
-        self.mesh = stack.enter_context(
-            regent.proc_mesh(**sizes, device=self.device, env=env, **options)
-        )
+        self.mesh = stack.enter_context(regent.proc_mesh(**sizes, device=self.device, env=env))
+        self.mesh.replay = replay
         self.pids, self.stats = self.mesh.pids, self.mesh.stats
         self.active, self.fetch = self.mesh.activate, regent.inspect
         with self.active():

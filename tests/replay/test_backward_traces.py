@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -242,6 +243,27 @@ def test_a_formula_that_reads_a_known_value_is_not_replayed(mesh):
     with_and_without_replay(mesh, train)
 
 
+@pytest.mark.parametrize("maker", ["an earlier step", "another thread"])
+def test_a_graph_that_the_tape_lacks_is_not_replayed(mesh, maker):
+    """It saves no tensor, so nothing but its node knows the factor."""
+    x, ones = (regent.distribute(torch.ones(2), mesh) for _ in range(2))
+    x.requires_grad_()
+
+    def check(y, factor):
+        x.grad = None
+        y.backward(ones, retain_graph=True)
+        assert x.grad.tolist() == [factor] * 2
+
+    with ThreadPoolExecutor(1) as other:
+        for factor in 2, 3:
+            y = x * factor
+            for _ in range(4):
+                if maker == "another thread":
+                    other.submit(check, x * factor, factor).result()
+                else:
+                    check(y, factor)
+
+
 def test_many_shapes_make_few_traces(mesh):
     loop, shapes = Loop(mesh.slice(tp=0)), range(2, 2 + 2 * MAX_TRACES)
     counts = [replayed(mesh, lambda n=n: loop.step(n)) for _ in range(4) for n in shapes]
@@ -249,7 +271,7 @@ def test_many_shapes_make_few_traces(mesh):
 
 
 def test_threads_replay_their_own_models(mesh):
-    pair, results = [Loop(mesh), Loop(mesh, fully_shard="dp")], {}
+    pair, results = [Loop(mesh).warm(), Loop(mesh, fully_shard="dp").warm()], {}
 
     def train(loop):
         for _ in range(12):

@@ -1,8 +1,7 @@
 """Remember where the script made a call, cheaply enough to do it for every operator.
 
-A site is each frame's code object and bytecode offset in turn, outermost frame first.
-It holds no frame, so it keeps no tensor alive, and becomes text only when something fails.
-It is one flat tuple, because an object for each frame sets off full garbage collections.
+A site is a frame's code object and bytecode offset, and then the site of its caller or None. It
+holds no frame, so it keeps no tensor alive, and becomes text only when something fails.
 """
 
 from __future__ import annotations
@@ -17,8 +16,7 @@ from collections.abc import Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
-Frames: TypeAlias = tuple[Any, ...]
-Site: TypeAlias = Frames | None
+Site: TypeAlias = tuple[Any, ...] | None
 
 _REGENT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNS_BACKWARD = "_engine_run_backward"
@@ -44,8 +42,8 @@ def _classify(frame: FrameType) -> bool:
     return _is_users.setdefault(path, not installed and path not in _torch_files)
 
 
-class _Callers(tuple[Any, ...]):
-    """A frame's callers, which stay where they are while it runs.
+class _Caller(tuple[Any, ...]):
+    """The site of a frame's caller, which stays where it is while the frame runs.
 
     It is kept in the frame's ``f_trace``, the one place that goes when the frame does. So it has
     to be a trace function, in case tracing begins meanwhile.
@@ -64,52 +62,58 @@ def call_site(skip: int = 2) -> Site:
     except ValueError:
         return _backward_call()
     inner: list[FrameType] = []
-    site: Frames
-    while type(site := frame.f_trace) is not _Callers:  # type: ignore[assignment]
+    caller: Any
+    while type(caller := frame.f_trace) is not _Caller:
         path = frame.f_code.co_filename
         if _is_users[path] if path in _is_users else _classify(frame):
-            site = ()
+            caller = None
             break
-        if (caller := frame.f_back) is None:
-            site = _backward_call() if is_internal(path) or path in _torch_files else ()
+        if (outer := frame.f_back) is None:
+            caller = _backward_call() if is_internal(path) or path in _torch_files else None
             break
         inner.append(frame)
-        frame = caller
-    site += frame.f_code, frame.f_lasti
+        frame = outer
     while inner:
-        code = (frame := inner.pop()).f_code
-        if frame.f_trace is None and not code.co_flags & _RESUMABLE:
-            frame.f_trace = _Callers(site)
-        site += code, frame.f_lasti
-    return site
+        caller, frame = _Caller((frame.f_code, frame.f_lasti, caller)), inner.pop()
+        if frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
+            frame.f_trace = caller
+    return frame.f_code, frame.f_lasti, caller
 
 
-def _backward_call() -> Frames:
+def _backward_call() -> Site:
     """A GPU's backward runs on a thread of autograd's own, while the script's waits for it."""
     waiting = [f for f in sys._current_frames().values() if f.f_code.co_name == _RUNS_BACKWARD]
-    outer: Frames = ()
-    frame = waiting[0] if len(waiting) == 1 else None
-    while frame is not None:
-        outer = (frame.f_code, frame.f_lasti, *outer)
-        frame = None if _classify(frame) else frame.f_back
-    return outer
+    return _site_of(waiting[0], is_whole=False) if len(waiting) == 1 else None
 
 
 def full_site() -> Site:
     """The whole stack, for calls that are not on the hot path."""
-    frame: FrameType | None = sys._getframe(1)
-    site: Frames = ()
+    return _site_of(sys._getframe(1), is_whole=True)
+
+
+def _site_of(frame: FrameType | None, is_whole: bool) -> Site:
+    frames = []
     while frame is not None:
-        if (code := frame.f_code).co_filename not in _is_users:
-            _classify(frame)
-        site = (code, frame.f_lasti) + site  # noqa: RUF005
-        frame = frame.f_back
+        frames.append(frame)
+        frame = None if _classify(frame) and not is_whole else frame.f_back
+    site: Site = None
+    for frame in reversed(frames):
+        site = frame.f_code, frame.f_lasti, site
     return site
 
 
 def steps(site: Site) -> Iterator[tuple[CodeType, int]]:
-    parts = iter(site or ())
-    return zip(parts, parts, strict=True)
+    """Outermost first."""
+    found = []
+    while site is not None:
+        code, offset, site = site
+        found.append((code, offset))
+    return reversed(found)
+
+
+def outermost(site: Site) -> Hashable:
+    """Names the outermost line of `site` for as long as that lives. Code is slow to hash."""
+    return next(((code.co_filename, id(code), offset) for code, offset in steps(site)), None)
 
 
 def _frames(site: Site) -> list[traceback.FrameSummary]:

@@ -73,6 +73,7 @@ class Schema:
         self.returns_operands = all(r.alias_info and r.alias_info.is_write for r in self.returns)
         self._mutable = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
         self.may_write = self.name in _UPDATES_STATISTICS or bool(self._mutable)
+        self.takes_tensors = any("Tensor" in str(argument.type) for argument in self.arguments)
         self.composite = _torch.is_composite(op)
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         #: Whether its tensor argument serves only as a pattern of shape and dtype.

@@ -96,7 +96,10 @@ class _ParameterGroup:
         if not (schedule.active or plan.is_needed or self.cache.holds(source, tensor.dtype)):
             return None
         self._note_use(source, tensor.dtype)
-        return self.cache.copy_of(source, tensor)
+        gathered = self.cache.copy_of(source, tensor)
+        if gathered is None or not plan.schema.is_view:
+            return gathered
+        return wrap(ref_of(gathered), tensor)  # PyTorch is to see a view of `tensor`.
 
     def _note_use(self, tensor: WrapperTensor, dtype: torch.dtype | None = None) -> None:
         if self._schedule.active or in_backward():

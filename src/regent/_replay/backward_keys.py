@@ -82,7 +82,7 @@ class BackwardPass:
         """`starts` are the roots and their gradients. Ids below `fresh_from` are old."""
         self.place, self.tape, self.site = place, tape, site
         self.ids = tape.ids
-        self.storages: list[StorageMeta] = tape.storages  # type: ignore[assignment]
+        self.storages: list[StorageMeta] = tape.storages
         if min(map(_torch.node_number, graph.nodes)) < tape.first_node:
             raise NotReplayable("part of the graph is older than the last backward pass")
         kinds = tuple(map(type, graph.nodes))
@@ -135,11 +135,9 @@ class BackwardPass:
         """Where this pass leaves the trace of `key`."""
         own = self.key
         if own.calls != key.calls:
-            at = common_length(own.calls, key.calls)
-            if at == len(own.calls):
-                return NotReplayable("forward ended sooner than in the trace")
+            at = min(common_length(own.calls, key.calls), len(own.calls) - 1)
             reason = f"{_name(own.calls[at])} is not in the trace, or had other operands there"
-            return NotReplayable(reason, self.tape.site(at))
+            return NotReplayable(reason, self.tape.sites[at])
         if own.scalars != key.scalars:
             return NotReplayable("a number that an operator takes differs from the trace")
         if own.leaves != key.leaves:

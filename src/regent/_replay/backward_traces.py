@@ -18,7 +18,7 @@ import torch
 
 from regent import _torch
 from regent._common import locking
-from regent._common.call_sites import call_site
+from regent._common.call_sites import call_site, outermost
 from regent._common.limits import MAX_TRACED_COMMANDS, MAX_TRACES
 from regent._ir.schemas import Args, Kwargs
 from regent._ir.writes import schema_of
@@ -113,7 +113,9 @@ class _ValueWatch(_torch.DispatchMode):
         is_plain = not all(isinstance(tensor, WrapperTensor) for tensor in operands)
         if is_dynamic or is_plain or torch.Tag.data_dependent_output in op.tags:
             self.culprit = op
-        return op(*args, **(kwargs or {}))
+        # Another trip through the dispatcher would drop absent arguments, and so need new plans.
+        (mode,) = _torch.mode_stack()
+        return _torch.call_without(mode, mode.__torch_dispatch__, (op, types, args, kwargs), {})
 
 
 @contextlib.contextmanager
@@ -152,7 +154,8 @@ class _Trace:
     ) -> None:
         """`states` are those that the pass's storages had before it."""
         self._events, route = events, done.place.route
-        nodes = [node for node in Graph(entries).nodes if node.site and is_step(node)]
+        line = outermost(done.site)  # Other threads' commands may be among them.
+        nodes = [n for n in Graph(entries).nodes if is_step(n) and outermost(n.site) == line]
         made = {value.id for node in nodes for value in node.outputs}
         used = dict.fromkeys(v.id for node in nodes for v in node.inputs if v.id not in made)
         positions = dict(zip(done.ids, done.key.data_flow, strict=True))
@@ -366,9 +369,14 @@ def _run_backward(
         with torch.autograd.set_multithreading_enabled(False):  # This thread holds the lock.
             return run_engine(roots, grads, retain, False, (), *args, **options)
 
+    def eager() -> object:
+        return run_engine(roots, grad_outputs, retain_graph, create_graph, inputs, *args, **options)
+
+    if not (roots and is_global(roots[0])) or _torch.in_backward():
+        return eager()
+    place = place_of(roots[0])
     is_whole = options.get("accumulate_grad") and not inputs and not captures.current()
-    if roots and is_global(roots[0]) and not _torch.in_backward():
-        place = place_of(roots[0])
+    try:
         try:
             if is_whole and place.route.worker_groups[0].replays:
                 _require_plain_call(place, [*roots, *grad_outputs], create_graph)
@@ -377,23 +385,24 @@ def _run_backward(
         except NotReplayable as refusal:
             if refusal.reason:
                 explain.record_departure(refusal.reason, refusal.site or call_site())
-        finally:
-            place.tapes.take()
-    return run_engine(roots, grad_outputs, retain_graph, create_graph, inputs, *args, **options)
+        return eager()
+    finally:
+        place.tapes.restart()
 
 
 def _replay(place: Place, engine: _Engine, arguments: Any) -> None:
-    (roots, grad_outputs, _), tape = arguments, place.tapes.own()
+    (roots, grad_outputs, _), tape, site = arguments, place.tapes.own(), call_site()
     traces = place.plans.get(TRACES) or place.plans.setdefault(TRACES, _Traces())
     fresh_from, traces.fresh_from = traces.fresh_from, new_id()
+    if not all(root.grad_fn for root in roots):
+        raise NotReplayable("")
+    tape.add(("backward",), roots, (), (), site)
     if tape.obstacle:
         raise NotReplayable(*tape.obstacle)
     if tape.hooks != _torch.script_hook_count():
         raise NotReplayable("a hook was registered during forward")
-    if not all(root.grad_fn for root in roots):
-        raise NotReplayable("")
     graph, starts = AutogradGraph.behind(roots), [*roots, *grad_outputs]
-    traces.run(BackwardPass(place, tape, graph, starts, fresh_from, call_site()), engine, arguments)
+    traces.run(BackwardPass(place, tape, graph, starts, fresh_from, site), engine, arguments)
 
 
 def _apply(cls: type, real: Callable[..., object], args: Args, kwargs: Kwargs) -> object:

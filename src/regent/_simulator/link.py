@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from regent._common.call_sites import Site, library_line, user_line
+from regent._common.call_sites import Site, library_line, outermost, user_line
 from regent._common.grid import workers_in
 from regent._ir.calls import Signature
 from regent._protocol import messages
@@ -111,7 +111,7 @@ class SimulatedLink(WorkerLink):
 
     def _line(self, site: Site, in_detail: bool) -> int:
         """Communication also names the line of a library's model that caused it."""
-        key = site and (site if in_detail else (id(site[0]), site[1]))
+        key = site and (site if in_detail else outermost(site))
         if key not in self._lines:
             text = user_line(site) if site else ""
             if inner := in_detail and library_line(site):

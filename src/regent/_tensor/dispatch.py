@@ -17,7 +17,6 @@ import torch
 from regent import _torch
 from regent._common import locking
 from regent._common.call_sites import call_site
-from regent._common.limits import BATCH_COMMANDS
 from regent._ir.schemas import Args, Kwargs, Schema
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
@@ -30,7 +29,7 @@ from regent._tensor import flags, known_values, plain_operands, rng, streams, un
 from regent._tensor.checks import check_call
 from regent._tensor.function_calls import Request
 from regent._tensor.pending import settle
-from regent._tensor.places import Place, new_id
+from regent._tensor.places import Place
 from regent._tensor.planner import NUMBERS, Answer, ResizeOutputs, Unplanned, plan_call
 from regent._tensor.plans import OpPlan, assemble, remember, retype
 from regent._tensor.sharded import explain
@@ -39,14 +38,10 @@ from regent._tensor.sharded.redistributed_views import addressable, any_redistri
 from regent._tensor.sharded.redistribution import reduce_partial
 from regent._tensor.sharded.storage_axes import CastShards, Gather, OnShards
 from regent._tensor.tensor import (
-    StorageMeta,
-    TensorRef,
     WrapperTensor,
-    alias_wrapper,
     rebind,
-    wrapper_arguments,
 )
-from regent._torch import graph_task, make_wrapper, tree_leaves
+from regent._torch import graph_task, tree_leaves
 
 grad_enabled = torch.is_grad_enabled
 stream = streams.active.get
@@ -153,7 +148,7 @@ def run(
 
     plan = place.plans.get(key)
     if type(plan) is OpPlan and plan.simple and not open_captures:
-        return _issue_simple(plan, tensors, scalars, shift)
+        return plan.issue_simple(tensors, scalars, shift)
     if plan is None and any(part is PLAIN for part in key):
         plan = PLAIN
 
@@ -162,16 +157,14 @@ def run(
             locking.holder = get_ident()
             result = run(schema, args, kwargs, place, extra, shift)
         else:
-            refs = [tensor._ref for tensor in tensors] if _is_taped(tensors) else None
+            is_taped = _is_taped(tensors)
             if type(plan) is OpPlan and plan.is_routine:
                 result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
             else:
                 call = _Call(schema, args, kwargs or {}, place, extra, shift)
                 result = _run_in_steps(call, plan, key, tensors, scalars[:])
-            if refs is not None:
-                _tape(
-                    place, key, schema.written(args, kwargs or {}), tensors, refs, scalars, result
-                )
+            if is_taped:
+                _tape(place, key, schema, tensors, scalars, result)
     if locking.postponed:
         locking.catch_up()
     return result
@@ -179,7 +172,7 @@ def run(
 
 def _is_taped(tensors: Sequence[WrapperTensor]) -> bool:
     """Whether autograd records the call, or backward may gather one of its operands."""
-    if grad_enabled() and graph_task() < 0:
+    if grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad or tensor._ref.storage.state.storage_axes:
                 return True
@@ -189,23 +182,19 @@ def _is_taped(tensors: Sequence[WrapperTensor]) -> bool:
 def _tape(
     place: Place,
     key: Key,
-    writes: object,
-    tensors: Sequence[WrapperTensor],
-    refs: list[TensorRef],
+    schema: Schema,
+    operands: Sequence[WrapperTensor],
     scalars: Sequence[object],
     result: object,
 ) -> None:
-    """`refs` are those that `tensors` had before the call."""
-    results = (result,) if isinstance(result, WrapperTensor) else tree_leaves(result)
-    made = [tensor._ref for tensor in results if isinstance(tensor, WrapperTensor)]
-    # Shapes may depend on data, and the node of a write to a view knows where that lies.
-    layout: list[object] = [ref.spec for ref in made]
-    for tensor in tensors if writes else ():
-        base = getattr(_torch.base_of(tensor), "_ref", tensor._ref)
-        layout += tensor._ref.offset, base.spec, base.offset
-    refs += made
-    ids, storages = [ref.id for ref in refs], [ref.storage for ref in refs]
-    place.tapes.own().add((*key, *layout), ids, storages, scalars, call_site(3))
+    leaves = [result] if isinstance(result, WrapperTensor) else tree_leaves(result)
+    if schema.may_write:  # The node of a write to a view is its base's, and knows where that lies.
+        written = leaves if result is not None else operands
+        leaves = [*written, *(_torch.base_of(t) for t in written if isinstance(t, WrapperTensor))]
+    results = [tensor for tensor in leaves if isinstance(tensor, WrapperTensor)]
+    # Shapes may depend on data, so the key does not give them.
+    layouts = [(t._ref.spec, schema.may_write and t._ref.offset) for t in results]
+    place.tapes.own().add((*key, *layouts), operands, results, scalars, call_site(4))
 
 
 def _run_in_steps(
@@ -243,38 +232,6 @@ def _run_in_steps(
         explain.permit(f"communication here: {schema} reduces a split dimension", ())
         outputs = [reduce_partial(output, str(schema), keep_sums=True) for output in outputs]
     return assemble(plan.result, outputs, tensors)
-
-
-def _issue_simple(
-    plan: OpPlan, tensors: list[WrapperTensor], scalars: list[object], shift: int
-) -> WrapperTensor:
-    """`OpPlan.issue`, unrolled for a call that makes one tensor and does nothing else."""
-    route = plan.route
-    if route.blocked or len(route.queue) >= BATCH_COMMANDS:
-        route.wait()
-    id_, site, spec = new_id(), call_site(4), plan.spec
-    ids, storages = [id_], []
-    for tensor in tensors:
-        ref = tensor._ref
-        ids.append(ref.id)
-        storages.append(ref.storage)
-    result: WrapperTensor
-    if not plan.is_view:
-        storage = StorageMeta(plan.state, plan.nbytes)
-        if provenance := plan.provenance:
-            at = provenance.inherits_from
-            storage.origins = storages[at].origins if at >= 0 else provenance.trace(storages, site)
-        result, offset = make_wrapper(*plan.simple), 0  # type: ignore[misc]
-    else:
-        storage, offset = ref.storage, ref.offset + plan.offset + shift
-        arguments = wrapper_arguments(plan.state.place, spec, offset) if offset else plan.simple
-        result = alias_wrapper(arguments, tensor)  # type: ignore[arg-type]
-    storages.append(storage)
-    route.queue.append((route, (plan.id, *ids, *scalars), plan.effects, storages, site))
-    result._ref = TensorRef(id_, spec, storage, offset)
-    if plan.is_taped:
-        plan.state.place.tapes.own().add(plan, ids, [storage, *storages[:-1]], scalars, site)
-    return result
 
 
 def _on_known_values(schema: Schema, args: Args, kwargs: Kwargs) -> object:

@@ -64,7 +64,8 @@ def _creates(schema: Schema, args: Args, kwargs: Mapping[str, Any], mode: Mode) 
     if device is not None and device.type == "meta":
         args = _torch.tree_map_only(WrapperTensor, lambda t: t._ref.spec.empty("meta"), args)
     place = None
-    if not any(schema.operands(args, kwargs)) or (device is not None and device.type == GPU.type):
+    has_operand = schema.takes_tensors and any(schema.operands(args, kwargs))
+    if not has_operand or (device is not None and device.type == GPU.type):
         place = _factory_place(device, mode)
     return run(schema, args, kwargs, place, ambient)
 

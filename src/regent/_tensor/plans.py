@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from regent._common.call_sites import Site, call_site
-from regent._common.limits import MAX_PLANS
+from regent._common.limits import BATCH_COMMANDS, MAX_PLANS
 from regent._common.locking import exclusive
 from regent._ir.inference import Slot
 from regent._ir.templates import OpTemplate, Template
@@ -23,14 +23,19 @@ from regent._spmd.adapters import FIRST_USE, Provenance
 from regent._spmd.context import enforcing
 from regent._tensor import flags
 from regent._tensor.pending import after_write
-from regent._tensor.places import Known, Place, Resident, State
+from regent._tensor.places import Known, Place, Resident, State, new_id
 from regent._tensor.tensor import (
     StorageMeta,
+    TensorRef,
     WrapperTensor,
+    alias_wrapper,
+    announce,
     create,
     new_storages,
+    observer,
     wrapper_arguments,
 )
+from regent._torch import make_wrapper
 from regent._typecheck import local
 from regent._typecheck.operands import Violation
 
@@ -137,8 +142,11 @@ class OpPlan:
 
         Without `notify` a write only fills in what its target stood for all along.
         """
-        if open_captures and (capture := captures.current()):
-            capture.see(operands)
+        if open_captures:
+            if capture := captures.current():
+                capture.see(operands)
+        elif self.simple and not observer.get():
+            return [self.issue_simple(operands, scalars, shift)]
         refs, ids, storages = [], [], []
         for operand in operands:
             refs.append(ref := operand._ref)
@@ -170,6 +178,40 @@ class OpPlan:
             if (storage.link or storage.followers or storage.aliases) and notify:
                 after_write(operands[index])
         return results
+
+    def issue_simple(
+        self, operands: Sequence[WrapperTensor], scalars: Sequence[object], shift: int
+    ) -> WrapperTensor:
+        """`issue`, unrolled for a plan that is `simple`, while no capture is open."""
+        route = self.route
+        if route.blocked or len(route.queue) >= BATCH_COMMANDS:
+            route.wait()
+        id_, site, spec = new_id(), call_site(4), self.spec
+        ids, storages = [], []
+        for operand in operands:
+            ref = operand._ref
+            ids.append(ref.id)
+            storages.append(ref.storage)
+        result: WrapperTensor
+        if not self.is_view:
+            storage = StorageMeta(self.state, self.nbytes)
+            if provenance := self.provenance:
+                at = provenance.inherits_from
+                origins = storages[at].origins if at >= 0 else provenance.trace(storages, site)
+                storage.origins = origins
+            result, offset = make_wrapper(*self.simple), 0  # type: ignore[misc]
+        else:
+            storage, offset = ref.storage, ref.offset + self.offset + shift
+            arguments = wrapper_arguments(self.state.place, spec, offset) if offset else self.simple
+            result = alias_wrapper(arguments, operand)  # type: ignore[arg-type]
+        storages.append(storage)
+        route.queue.append((route, (self.id, id_, *ids, *scalars), self.effects, storages, site))
+        result._ref = TensorRef(id_, spec, storage, offset)
+        if self.is_view and observer.get():
+            announce([result._ref], [ref])
+        if self.is_taped:
+            self.state.place.tapes.own().add(self, operands, (result,), scalars, site)
+        return result
 
     def _guard_aliases(self, operands: Sequence[WrapperTensor], index: int) -> None:
         ref = operands[index]._ref

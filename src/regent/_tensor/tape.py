@@ -8,69 +8,76 @@ the same shape and their tapes agree: see `_replay.backward_traces`.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
+from regent._common import locking
 from regent._common.call_sites import Site, call_site
 from regent._common.limits import MAX_TAPED_CALLS
+from regent._session.worker_groups import WorkerGroup
 from regent._torch import next_node_number, saved_tensor_hooks, script_hook_count
-
-if TYPE_CHECKING:
-    from regent._session.worker_groups import WorkerGroup
 
 #: A mesh's traces are kept among its plans under this key, so that they go when those do.
 TRACES = object()
 
 
 class Tape:
-    """It is a few flat lists, which the collector need not visit and C can compare."""
+    """It is a few flat lists, which the collector need not visit and C can compare.
 
-    __slots__ = ("calls", "first_node", "hooks", "ids", "lines", "obstacle", "scalars", "storages")
+    It sits beneath the tensors, so it knows them only by their attributes.
+    """
 
-    def __init__(self) -> None:
+    def __init__(self, worker_group: WorkerGroup, first_node: int) -> None:
         #: For each call: its plan, or whatever else says what it did with its operands.
         self.calls: list[Hashable] = []
-        #: For each call, the outermost frame of its site.
-        self.lines: list[object] = []
+        self.sites: list[Site] = []
         #: Of every call's operands and then its results. None of them is kept alive.
         self.ids: list[int] = []
-        self.storages: list[object] = []
+        self.storages: list[Any] = []
         self.scalars: list[object] = []
-        #: Nodes with lower numbers were made before the first call.
-        self.first_node = next_node_number() - 1
+        #: This thread's nodes with lower numbers were made before the tape began.
+        self.first_node = first_node
         #: Nobody can see whether a node has hooks, but anybody can count all that there are.
-        self.hooks = script_hook_count()
+        self.hooks = -1
         #: Why no pass over these calls can be replayed, and the line that caused that.
         self.obstacle: tuple[str, Site] | None = None
+        self._worker_group, self._thread = worker_group, threading.current_thread()
 
     def add(
         self,
         call: Hashable,
-        ids: Sequence[int],
-        storages: Sequence[object],
+        operands: Sequence[Any],
+        results: Sequence[Any],
         scalars: Sequence[object],
         site: Site,
     ) -> None:
+        ids, storages, thread = self.ids, self.storages, self._thread
+        for tensor in results:
+            tensor._ref.taped_by = thread
         if self.obstacle:
             return
+        if not self.calls:
+            self.hooks = script_hook_count()
+            if not self._worker_group.replays:
+                return self.obstruct("replay was off during forward", None)
         if saved_tensor_hooks():
-            self.obstruct("saved tensors have hooks, as under checkpointing", site)
-        elif len(self.calls) >= MAX_TAPED_CALLS:
-            self.obstruct(f"forward has over {MAX_TAPED_CALLS:,} operators", site)
-        else:
-            self.calls.append(call)
-            self.lines += site[:2] if site else (None, None)
-            self.ids += ids
-            self.storages += storages
-            self.scalars += scalars
+            return self.obstruct("saved tensors have hooks, as under checkpointing", site)
+        if len(self.calls) >= MAX_TAPED_CALLS:
+            return self.obstruct(f"forward has over {MAX_TAPED_CALLS:,} operators", site)
+        for tensor in (*operands, *results):
+            ref = tensor._ref
+            if (maker := ref.taped_by) is not thread and maker and tensor.grad_fn:
+                return self.obstruct("another thread made part of the graph", site)
+            ids.append(ref.id)
+            storages.append(ref.storage)
+        self.calls.append(call)
+        self.sites.append(site)
+        self.scalars += scalars
 
     def obstruct(self, reason: str, site: Site) -> None:
         self.obstacle = self.obstacle or (reason, site)
-        self.calls, self.lines, self.ids, self.storages, self.scalars = [], [], [], [], []
-
-    def site(self, position: int) -> Site:
-        line = tuple(self.lines[2 * position : 2 * position + 2])
-        return line if line and line[0] else None
+        self.calls, self.sites, self.ids, self.storages, self.scalars = [], [], [], [], []
 
 
 class Tapes:
@@ -78,24 +85,24 @@ class Tapes:
 
     def __init__(self, worker_group: WorkerGroup) -> None:
         self._worker_group = worker_group
-        self._by_thread: dict[int, Tape] = {}
+        self._local = threading.local()
+        self._all: weakref.WeakSet[Tape] = weakref.WeakSet()
 
     def own(self) -> Tape:
-        if (tape := self._by_thread.get(thread := threading.get_ident())) is None:
-            alive = {each.ident for each in threading.enumerate()}
-            for ended in self._by_thread.keys() - alive:
-                self._by_thread.pop(ended, None)
-            tape = self._by_thread[thread] = Tape()
-            if not self._worker_group.replays:
-                tape.obstruct("replay was off during forward", None)
-        return tape
+        return getattr(self._local, "tape", None) or self._begin(0)
 
-    def take(self) -> Tape | None:
-        """This thread's tape. Its next call begins another."""
-        return self._by_thread.pop(threading.get_ident(), None)
+    def restart(self) -> None:
+        self._begin(next_node_number())
+
+    def _begin(self, first_node: int) -> Tape:
+        tape = self._local.tape = Tape(self._worker_group, first_node)
+        with locking.lock:
+            self._all.add(tape)
+        return tape
 
     def obstruct(self, storage: object, reason: str) -> None:
         """Something has happened to `storage` that no tape shows, and backward may depend on it."""
-        for tape in list(self._by_thread.values()):
-            if storage in tape.storages:
-                tape.obstruct(reason, call_site())
+        with locking.lock:
+            for tape in self._all:
+                if storage in tape.storages:
+                    tape.obstruct(reason, call_site())

@@ -11,6 +11,7 @@ functions beside it.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -33,6 +34,7 @@ from regent._tensor.places import Place, State, new_id
 from regent._torch import make_wrapper, share_storage
 from regent._typecheck.operands import Partition
 
+_replicated = functools.lru_cache(maxsize=4096)(Sharding.replicated)
 _in_inference_mode = torch.is_inference_mode_enabled
 
 Prepare: TypeAlias = Callable[["WrapperTensor"], None]
@@ -78,6 +80,8 @@ class TensorRef:
     partition: Partition = None
     #: How often a wrapper has been given another ref in place of this one.
     moves = 0
+    #: The thread that last gave it a place in autograd's graph.
+    taped_by: object = None
 
     def __init__(self, id_: int, spec: Spec, storage: StorageMeta, offset: int) -> None:
         self.id = id_
@@ -171,7 +175,7 @@ def device_of(place: Place) -> torch.device:
 
 
 def sharding_in(place: Place, spec: Spec) -> Sharding:
-    return spec.sharding or Sharding.replicated(place.grid.shape, spec.shape)
+    return spec.sharding or _replicated(place.grid.shape, spec.shape)
 
 
 def sharding_of(tensor: WrapperTensor) -> Sharding:

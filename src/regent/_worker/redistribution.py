@@ -249,11 +249,11 @@ class BoundAllocate(Bound):
         self.template = localized(self.template, self.worker)
 
     def run(self, command: Command) -> None:
-        (output,), operands = self.template.outputs, self.operands(command)
+        outputs, operands = self.template.outputs, self.operands(command)
         if operands:
-            self.store(command, output.spec.view_of(operands[0].untyped_storage()))
+            self.store(command, outputs[0].spec.view_of(operands[0].untyped_storage()))
         else:
-            self.store(command, *allocate([output], []))
+            self.values.store(self.output_ids(command), allocate(outputs, []))
 
 
 class BoundAlias(BoundAllocate):

@@ -79,12 +79,12 @@ class Bucket:
         self.started = False
 
     def add(self, source: WrapperTensor, move: Move, target: WrapperTensor) -> None:
+        """It keeps both wrappers."""
         settle(source)
-        # Wrappers of our own, so that autograd can still take the originals over.
-        self._sources.append(wrap(source._ref))
-        self._targets.append(wrap(target._ref))
+        self._sources.append(source)
+        self._targets.append(target)
         self._moves.append(move)
-        self.nbytes += move.nbytes(source.element_size())
+        self.nbytes += move.nbytes(source._ref.spec.itemsize)
         defer(target._ref.storage, self.finish)
 
     def add_later(self, total: WrapperTensor, target: WrapperTensor) -> None:
@@ -190,7 +190,8 @@ def reduce_gradient(grad: WrapperTensor, goal: Spec, is_total: bool = False) -> 
         reducer.filling[kind] = Bucket(place, reason)
         _torch.after_backward(reducer.drain)
     result = allocate(place, goal)
-    reducer.filling[kind].add(source, last, result)
+    # Wrappers of its own, so that autograd can still take the originals over.
+    reducer.filling[kind].add(wrap(source._ref), last, wrap(result._ref))
     # Autograd may have handed the same tensor to others, who could write to it before it is read.
     defer(source._ref.storage, reducer.filling[kind].start)
     if not is_total and len(reducer.threads) == 1:

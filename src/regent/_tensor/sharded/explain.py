@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from regent._common.call_sites import Site, call_site, steps, user_line, warn_at
+from regent._common.call_sites import Site, call_site, outermost, user_line, warn_at
 from regent._common.errors import RegentError
 from regent._common.tables import format_table
 
@@ -134,10 +134,6 @@ def permit(what: str, remedies: Sequence[str]) -> None:
         raise RegentError(f"strict mode forbids {what}\n  {user_line(call_site())}{advice}")
 
 
-def _where(site: Site) -> Hashable:
-    return next(((code.co_filename, id(code), offset) for code, offset in steps(site)), None)
-
-
 def repeat(earlier: Explanation) -> None:
     """What `earlier` lists has happened again, in a replay."""
     for explanation in _recording:
@@ -150,13 +146,13 @@ def repeat(earlier: Explanation) -> None:
 
 def record_departure(reason: str, site: Site) -> None:
     for explanation in _recording:
-        key = _where(site), reason
+        key = outermost(site), reason
         explanation._departures.setdefault(key, Departure(reason, _site=site)).count += 1
 
 
 def record(traffic: Sequence[Traffic], reason: str) -> None:
     site = call_site() if traffic else None
-    where = _where(site)
+    where = outermost(site)
     for kind, axes, nbytes, seconds in traffic:
         for explanation in _recording:
             key = (where, kind, axes, reason)

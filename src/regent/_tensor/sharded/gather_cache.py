@@ -8,9 +8,11 @@ storage. Their next use gathers it again.
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from threading import get_ident
+from typing import TypeAlias
 
 import torch
 
@@ -25,12 +27,18 @@ from regent._tensor.dispatch import run
 from regent._tensor.pending import expire, settle
 from regent._tensor.sharded.buckets import Bucket, kind_of
 from regent._tensor.sharded.redistributed_views import RedistributedView
-from regent._tensor.sharded.redistribution import allocate, moved, moves_between, whole_storage
+from regent._tensor.sharded.redistribution import (
+    allocate_all,
+    moved,
+    moves_between,
+    whole_storage,
+)
 from regent._tensor.sharded.storage_axes import OnShards, unsplit
-from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, sharding_of, state_of, wrap
+from regent._tensor.tensor import StorageMeta, WrapperTensor, place_of, sharding_of, state_of
 from regent._tensor.uninitialised import is_unfilled
 from regent._torch import in_backward
 
+_Key: TypeAlias = tuple[StorageMeta, torch.dtype]
 _REASON = "fully sharded parameters"
 _TO_COPY = schema_of(torch.ops.aten._to_copy.default)
 
@@ -70,7 +78,7 @@ class GatherCache:
     def __init__(self, on_restore: Callable[[WrapperTensor], object]) -> None:
         """`on_restore` is told of a tensor just before a view has its copy gathered again."""
         self._on_restore = weakref.WeakMethod(on_restore)
-        self._copies: dict[tuple[StorageMeta, torch.dtype], WrapperTensor] = {}
+        self._copies: dict[_Key, WrapperTensor] = {}
         self._buckets: list[Bucket] = []
         #: Those that have run forward with it.
         self._threads: set[int] = set()
@@ -86,12 +94,16 @@ class GatherCache:
     def start(self, requests: Iterable[tuple[WrapperTensor, torch.dtype]]) -> None:
         """Begin to gather those that it lacks, in as few collectives as their dtypes allow."""
         self.finish()
+        lacking = {
+            (tensor._ref.storage, dtype): tensor
+            for tensor, dtype in requests
+            if not (self.holds(tensor, dtype) or is_unfilled(tensor))  # A prefetch is no use of it.
+        }
+        self._allocate({key: t for key, t in lacking.items() if key not in self._copies})
         buckets: dict[Hashable, Bucket] = {}
-        for tensor, dtype in requests:
-            if self.holds(tensor, dtype) or is_unfilled(tensor):  # A prefetch is no use of it.
-                continue
-            copy, place = self._target(tensor, dtype), place_of(tensor)
-            tensor = _link(copy).base  # The request may be for another view of the storage.
+        for storage, dtype in lacking:
+            link, place = _link(copy := self._copies[storage, dtype]), storage.state.place
+            tensor, link.is_empty = link.base, False  # The request may be for another view of it.
             if dtype != tensor.dtype:  # Past the dispatcher, whose modes must not see a prefetch.
                 tensor = run(_TO_COPY, (tensor,), {"dtype": dtype}, extra=OnShards(None))
             spec = copy._ref.spec
@@ -104,14 +116,16 @@ class GatherCache:
         for bucket in self._buckets:
             bucket.start()
 
-    def _target(self, tensor: WrapperTensor, dtype: torch.dtype) -> WrapperTensor:
-        storage = tensor._ref.storage
-        if (copy := self._copies.get((storage, dtype))) is None:
-            spec = _gathered_spec(tensor._ref.spec, storage.state.storage_axes, dtype)
-            copy = self._copies[storage, dtype] = allocate(storage.state.place, spec)
-            _GatheredCopy(tensor, copy, self)
-        _link(copy).is_empty = False
-        return copy
+    def _allocate(self, tensors: Mapping[_Key, WrapperTensor]) -> None:
+        for place, run_ in itertools.groupby(tensors, lambda key: key[0].state.place):
+            keys = list(run_)
+            specs = [
+                _gathered_spec(tensors[storage, dtype]._ref.spec, storage.state.storage_axes, dtype)
+                for storage, dtype in keys
+            ]
+            for key, copy in zip(keys, allocate_all(place, specs), strict=True):
+                self._copies[key] = copy
+                _GatheredCopy(tensors[key], copy, self)
 
     def finish(self) -> None:
         while self._buckets:
@@ -121,7 +135,8 @@ class GatherCache:
     def copy_of(self, source: WrapperTensor, like: WrapperTensor) -> WrapperTensor | None:
         """The copy of `source`, viewed as `like`, which has the same elements in the same order.
 
-        None if other axes would split that view differently from the copy.
+        None if other axes would split that view differently from the copy. The wrapper may be the
+        cache's own.
         """
         self.finish()
         self._note_thread()
@@ -135,7 +150,7 @@ class GatherCache:
             if _cut_of_storage(spec) != _cut_of_storage(copy._ref.spec):
                 return None
             copy = whole_storage(copy, spec)
-        return wrap(copy._ref, like)
+        return copy
 
     def restore(self, tensor: WrapperTensor, storage: StorageMeta) -> bool:
         """Fill `storage` again, if it is still this cache's copy of `tensor`."""

@@ -24,7 +24,7 @@ from regent._rpc import payload
 from regent._session import captures
 from regent._sharding import placements as placing
 from regent._sharding.local import local_spec
-from regent._sharding.placements import Placements
+from regent._sharding.placements import Placement, Placements
 from regent._sharding.templates import ReshardTemplate
 from regent._spmd.adapters import SelfTypedFunction
 from regent._tensor import known_values, streams
@@ -171,12 +171,8 @@ class _GradientRedistribution:
 
     def tape(self, tensor: WrapperTensor, result: WrapperTensor) -> None:
         """Note that backward does this between the two."""
-        if _torch.in_backward():
-            return
         call = "a redistribution", self._reason, self._source, *sorted(self._untouched)
-        refs = tensor._ref, result._ref
-        ids, storages = [ref.id for ref in refs], [ref.storage for ref in refs]
-        self._place.tapes.own().add(call, ids, storages, (), call_site())
+        self._place.tapes.own().add(call, (tensor,), (result,), (), call_site())
 
     def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None:
@@ -216,11 +212,18 @@ def redistributed(tensor: WrapperTensor, target: Sharding, reason: str | None = 
     return moved(tensor, target, reason)
 
 
+@functools.lru_cache(maxsize=4096)
+def _placed(
+    source: Sharding, names: tuple[str, ...], *placements: tuple[str, Placement]
+) -> Sharding:
+    return placing.place(source, names, dict(placements))
+
+
 def pin(tensor: WrapperTensor, placements: Placements) -> torch.Tensor:
     """`redistribute`, which also reduces the gradient here even if the value was in place."""
     require_global(tensor, "a plan")
     names = place_of(tensor).grid.names
-    target = placing.place(sharding_of(tensor), names, placements)
+    target = _placed(sharding_of(tensor), names, *placements.items())
     if not needs_grad(tensor):
         return redistributed(tensor, target, "the plan")
     named = [names.index(name) for name in placements]

@@ -7,6 +7,7 @@ this works for every view operator, and no write is lost.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from regent._common.locking import exclusive
@@ -99,6 +100,7 @@ def _steps(spec: Spec) -> list[tuple[int, int, int]]:
     return sorted((spec.strides[dim], n, dim) for dim, n in enumerate(spec.shape) if n > 1)
 
 
+@functools.lru_cache(maxsize=4096)
 def _overlaps(spec: Spec) -> bool:
     last = 0
     for stride, size, _ in _steps(spec):

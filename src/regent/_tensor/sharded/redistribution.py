@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from regent._common.locking import exclusive
 from regent._ir.axis_types import View
+from regent._ir.inference import Slot
 from regent._ir.layout import Sharding, dense_strides
 from regent._ir.outputs import Output, fresh
 from regent._ir.specs import CPU, Spec
@@ -26,6 +28,7 @@ def costs_for(spec: Spec, place: Place) -> Costs:
     return place.session.engine.costs or (CPU_COSTS if spec.device == CPU else GPU_COSTS)
 
 
+@functools.lru_cache(maxsize=4096)
 def copy_spec(spec: Spec, sharding: Sharding) -> Spec:
     """The spec of a copy of `spec` that is sharded as `sharding` says."""
     strides = spec.strides if spec.dense else dense_strides(spec.shape, spec.strides)
@@ -67,7 +70,8 @@ def _move(
             moves=moves,
         )
         kinds = [collective.kind for collective in traffic]
-        plan = OpPlan(template, place.global_state, None, overwrites=writes, collectives=kinds)
+        result = None if in_place else Slot(0)
+        plan = OpPlan(template, place.global_state, result, overwrites=writes, collectives=kinds)
         return plan, traffic
 
     key = ("move", ref.spec, ref.storage.state, goal, in_place, streams.active.get())
@@ -112,23 +116,30 @@ def reduce_partial(
     return moved(tensor, sharding.without_partial(), reason)
 
 
-@exclusive
-def _allocation(place: Place, output: Output, operands: list[WrapperTensor]) -> WrapperTensor:
-    def make() -> OpPlan:
-        template = AllocateTemplate(
-            name="allocate", operand_count=count, outputs=(output,), reads=(), grid=place.grid
-        )
-        return OpPlan(template, place.global_state, None)
+def _allocation(place: Place, outputs: tuple[Output, ...], operand_count: int) -> OpPlan:
+    template = AllocateTemplate(
+        name="allocate", operand_count=operand_count, outputs=outputs, reads=(), grid=place.grid
+    )
+    return OpPlan(template, place.global_state, Slot(0) if len(outputs) == 1 else None)
 
-    count, shift = len(operands), -operands[0]._ref.offset if operands else 0
-    return cached(place, ("allocate", output.spec, count), make).issue(operands, shift=shift)[0]
+
+@exclusive
+def allocate_all(place: Place, specs: Sequence[Spec]) -> list[WrapperTensor]:
+    """Uninitialised global tensors, with one command."""
+
+    def make() -> OpPlan:
+        return _allocation(place, tuple(fresh(spec, at) for at, spec in enumerate(specs)), 0)
+
+    return cached(place, ("allocate", *specs), make).issue(())
 
 
 def allocate(place: Place, spec: Spec) -> WrapperTensor:
-    """An uninitialised global tensor."""
-    return _allocation(place, fresh(spec, 0), [])
+    return allocate_all(place, [spec])[0]
 
 
+@exclusive
 def whole_storage(view: WrapperTensor, spec: Spec) -> WrapperTensor:
     """The tensor like `spec` that `view`'s storage was allocated as."""
-    return _allocation(place_of(view), Output(spec, 0, 0, 0), [view])
+    place = place_of(view)
+    plan = cached(place, ("view", spec), lambda: _allocation(place, (Output(spec, 0, 0, 0),), 1))
+    return plan.issue([view], shift=-view._ref.offset)[0]
