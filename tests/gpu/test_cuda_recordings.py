@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import regent
 
-#: Two calls record, the third captures, and the rest only launch.
+#: Two calls run the Python, the third replays, the fourth captures, and the rest only launch.
 CALLS = 6
 backends = pytest.mark.parametrize("backend", [None, "aot_eager"])
 
@@ -42,7 +42,7 @@ def test_a_replay_launches_one_graph(gpus):
         for _ in range(CALLS):
             step(torch.ones(4, device="cuda"))
         regent.remote(lambda: torch.restore())()
-        assert regent.call_on_shard_and_fetch(lambda: len(torch.launches)).result() == CALLS - 2
+        assert regent.call_on_shard_and_fetch(lambda: len(torch.launches)).result() == CALLS - 3
 
 
 def test_a_captured_tensor_may_change_and_move(gpus):

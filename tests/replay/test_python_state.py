@@ -125,6 +125,18 @@ def test_a_captured_tensor_that_starts_to_learn_or_gets_a_hook_is_noticed():
     assert settled(compiled) is None and frozen.grad.item() == 313
 
 
+@pytest.mark.parametrize("is_retained", [False, True])
+def test_a_hook_that_is_added_to_an_argument_s_graph_is_added_in_each_call(is_retained):
+    def hook(x):
+        x.retain_grad() if is_retained else x.grad_fn.register_prehook(lambda grads: (-grads[0],))
+
+    compiled = regent.compile(hook)
+    for _ in range(4):
+        compiled(x := (w := torch.ones(1, requires_grad=True)) * 2)
+        x.sum().backward()
+        assert x.grad.item() == 1 if is_retained else w.grad.item() == -2
+
+
 def test_a_leaf_behind_an_unused_result_gets_no_gradient():
     a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
     settled(regent.compile(lambda: (a * 2, b * 3)))[0].sum().backward()

@@ -30,7 +30,7 @@ from tests.launch.support import PATIENCE, Gate, hold_rank
 STREAMS = 3
 #: The sizes of each mesh. `meshes_of` cuts them from a 2x2 one.
 SHAPES = {"whole": (2, 2), "rotated": (2, 2), "first": (2,), "second": (2,), "across": (2,)}
-#: A compiled block is recorded, verified and then replayed.
+#: A compiled block is watched, recorded and then replayed.
 RUNS = 3
 
 
@@ -414,7 +414,7 @@ class Distributed:
     def compile(self, steps, results):
         @regent.compile
         def block():
-            outer = dict(self.tensors)
+            outer, self.tensors = self.tensors, dict(self.tensors)
             self.run(steps)
             made, self.tensors = [self.tensors[name] for name in results], outer
             return made

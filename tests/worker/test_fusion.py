@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import regent
 from regent import S
 
-#: The first two calls record, and the third compiles.
+#: The first two calls run the Python, the third is the first replay, and the fourth compiles.
 CALLS = 4
 
 
@@ -89,6 +89,14 @@ def test_two_streams_compile_side_by_side(runs):
         assert_close(theirs.item(), 2 * math.sin(1), rtol=1e-6, atol=0)
     assert_close(ours.item(), 3 * math.cos(1), rtol=1e-6, atol=0)
     assert len(runs()) == 2
+
+
+def test_a_call_that_cannot_be_replayed_still_reaches_the_backend(runs):
+    calls = []
+    step = regent.compile(lambda x: (calls.append(None), x.sin().cos())[1], backend="watching")
+    for _ in range(8):
+        assert_close(step(torch.zeros(2)).tolist(), [1.0, 1.0])
+    assert len(calls) == 8 and runs()
 
 
 def test_training_on_global_tensors_matches_one_process(pair):

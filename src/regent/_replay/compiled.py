@@ -28,7 +28,8 @@ from regent._replay.frames import Footprint, can_watch
 from regent._replay.guards import Admission, plain_contents
 from regent._replay.recorder import Reason, Recorder, UnrepeatableError
 from regent._replay.recording import Recording
-from regent._replay.variables import Origin, Walk
+from regent._replay.variables import Origin
+from regent._replay.walk import Walk
 from regent._session import captures
 from regent._session.backends import handing_to
 from regent._spmd.context import checker
@@ -46,6 +47,7 @@ T_co = TypeVar("T_co", covariant=True)
 _VARIANTS = 8
 #: The most calls that run unwatched before one is watched again.
 _LONGEST_PAUSE = 1024
+_NEW_PATH = Reason("took a path that it had not taken before")
 #: Whether a compiled call is being watched. One inside it is just more of its Python.
 _is_watching = contextvars.ContextVar("regent_watching", default=False)
 
@@ -57,9 +59,13 @@ class _Backoff:
     allowance: int
     watched: int = 0
     pause: int = 0
+    reason: Reason | None = None
 
-    def note_watched(self) -> None:
-        self.watched += 1
+    def note_watched(self, reason: Reason | None = None) -> None:
+        """What ruled a recording out twice running is no warming up."""
+        is_lasting = reason is not None and reason == self.reason and reason is not _NEW_PATH
+        self.watched = max(self.watched + 1, self.allowance if is_lasting else 0)
+        self.reason = reason
         if (excess := self.watched - self.allowance) >= 0:
             self.pause = min(16 << 2 * min(excess, 8), _LONGEST_PAUSE)
 
@@ -151,7 +157,6 @@ class Compiled:
             self._ran(Reason("is called under a profiler that cannot be paused"))
             return self._run(args, kwargs)
         self._backoff.note_watched()
-        signature.backoff.note_watched()
         return self._watch(roots, settings, signature, change)
 
     def _run(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
@@ -196,6 +201,7 @@ class Compiled:
         try:
             result = recorder.run(functools.partial(function, *args, **kwargs))
         except BaseException:
+            signature.backoff.note_watched()
             self._ran(Reason("raised an exception"))
             raise
         finally:
@@ -213,6 +219,7 @@ class Compiled:
                 self._remember(signature, Recording(recorder, result, contents, self._options))
             except UnrepeatableError as error:
                 reason = Reason(str(error))
+        signature.backoff.note_watched(reason)
         self._ran(reason or change or Reason("had no recording for such a call. Now it has one"))
         return result
 
@@ -252,7 +259,7 @@ def _obstacle(
     for what, origin in Walk(roots, footprint).doubts if doubts and walk.is_complete else doubts:
         return Reason(f"may use {origin}, {what}", footprint.lines_naming(origin.labels()))
     if not is_covered:
-        return Reason("took a path that it had not taken before")
+        return _NEW_PATH
     if code := walk.unreached(footprint):
         line = f"{code.co_filename}:{code.co_firstlineno}"
         return Reason(f"runs {code.co_qualname}, whose variables cannot be found", [line])

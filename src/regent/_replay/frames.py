@@ -72,6 +72,8 @@ class FrameListener(Protocol):
 
     def see_plain(self, tensor: torch.Tensor) -> None: ...
 
+    def see_wait(self, future: object) -> None: ...
+
     def begin_stock_call(self, call: _torch.StockCall) -> Callable[[], None] | None:
         """What to call when it returns, unless it is to be watched like any other code."""
 
@@ -84,7 +86,7 @@ class _Kind(enum.Enum):
     WRAPPER = "is not watched, while all that it calls is"
     HIDDEN = "is not watched, nor is anything beneath it"
     IMPORT = "is hidden, and makes the call unfit to replay"
-    WAIT = "makes the call unfit to replay, wherever it is called from"
+    WAIT = "is hidden, and waits for a future"
 
 
 #: A replay leaves these out.
@@ -201,7 +203,7 @@ class FrameWatcher:
                 elif kind is _Kind.IMPORT:
                     listener.refuse("imports a module")
                 elif kind is _Kind.WAIT:
-                    listener.refuse("waits for a future")
+                    listener.see_wait(frame.f_locals["self"])
                 if at_end is not None or kind in (_Kind.HIDDEN, _Kind.IMPORT, _Kind.WAIT):
                     hidden_in, ends = frame, ("return",)
                     return None

@@ -13,7 +13,8 @@ import torch
 from regent import _torch
 from regent._common.limits import MAX_GUARDED_BYTES
 from regent._replay.recorder import Recorder, UnrepeatableError, has_step_hooks
-from regent._replay.variables import Walk, is_dense_and_plain, picker
+from regent._replay.variables import picker
+from regent._replay.walk import Walk, is_dense_and_plain
 from regent._tensor import known_values
 from regent._tensor.pending import note_write, settle
 from regent._tensor.places import State
@@ -118,6 +119,10 @@ class TensorGuards:
                 raise UnrepeatableError("changes the shape or the storage of a tensor from outside")
             if tensor.grad_fn is not grad_fn:
                 raise UnrepeatableError("gives a tensor from outside a place in a graph")
+            if grad_fn and (
+                tensor.retains_grad or _torch.script_hook_count() != recorder.hook_count
+            ):
+                raise UnrepeatableError("may add a hook to a graph that was made outside it")
         if any(s.state.dropped_at is not was.dropped_at for s, was in recorder.initial.items()):
             raise UnrepeatableError("drops a tensor from outside")
         self._pick_found = picker([each.position for each in recorder.found])
@@ -165,7 +170,7 @@ class TensorGuards:
         if self._has_node_hooks(recorder.objects):
             raise UnrepeatableError("differentiates a leaf whose autograd node has hooks")
         self._guard_plain(recorder, contents)
-        calls = (stretch.stock_call for stretch in recorder.stretches)
+        calls = (part.stock_call for part in recorder.parts)
         owners = {recorder.positions[id(call.owner)] for call in calls if call}
         found = [each.tensor for each in recorder.found]
         self._optimizers = {at: _members(recorder.objects[at], found) for at in owners}

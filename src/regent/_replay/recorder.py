@@ -22,7 +22,7 @@ from regent._protocol.effects import Entry
 from regent._replay.coalescing import require_borrows_ended
 from regent._replay.frames import FrameWatcher
 from regent._replay.value_guards import ValueReads
-from regent._replay.variables import Walk
+from regent._replay.walk import Walk
 from regent._session import captures
 from regent._session.captures import Capture
 from regent._tensor.pending import settle
@@ -83,7 +83,7 @@ class ViewCall(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stretch:
+class WatchedPart:
     """The commands up to the next call that a replay makes for real, or up to the end."""
 
     entries: list[Entry] = field(default_factory=list)
@@ -110,7 +110,7 @@ class Recorder(Capture):
         self.frames = FrameWatcher(weakref.proxy(self), _OperatorWatch.__torch_dispatch__.__code__)
         self.reason: Reason | None = None
         self.is_recording = walk is not None
-        self.stretches, self.reads = [Stretch()], ValueReads()
+        self.parts, self.reads = [WatchedPart()], ValueReads()
         #: By id, the refs from outside that commands may have used.
         self.captured: dict[int, TensorRef] = {}
         self.objects = walk.objects if walk else []
@@ -136,12 +136,13 @@ class Recorder(Capture):
         self.seeds: dict[int, Seed] = {}
         self._own_storages: dict[int, torch.Tensor] = {}
         self._uploaded: list[torch.Tensor] = []
-        #: As of the start of this stretch: by position, the ``.grad`` of each leaf that has been
+        #: As of the start of this part: by position, the ``.grad`` of each leaf that has been
         #: of interest; the given tensors' versions; their storages' states.
         self._grads: dict[int, torch.Tensor | None] = {}
         self._versions: list[tuple[WrapperTensor, int]] = []
         self._states: dict[StorageMeta, State] = {}
         self._pauses_collector = False
+        self.hook_count = _torch.script_hook_count()
         for at, value in enumerate(self.objects):
             if walk and issubclass(type(value), WrapperTensor):
                 is_fixed = walk.origins[at].is_fixed or _torch.is_parameter_flagged(value)
@@ -153,17 +154,17 @@ class Recorder(Capture):
         return [*self.found, *self.gradients, *(given for given, _ in self.uploads)]
 
     def run(self, function: Callable[[], T]) -> T:
-        # A finalizer's code would pass for the function's, and autograd's threads are not watched.
+        # A finalizer's code would pass for the function's.
         self._pauses_collector = self.is_recording and gc.isenabled()
         torch.clear_autocast_cache()  # Its casts would be made in one run and used in another.
         try:
             if self._pauses_collector:
                 gc.disable()
-            with self.collecting(), torch.autograd.set_multithreading_enabled(False):
+            with self.collecting():
                 with _OperatorWatch(self):
                     result = self.follow(function)
                 self._settle()
-            self._end_stretch()
+            self._end_part()
             return result
         finally:
             torch.clear_autocast_cache()
@@ -171,7 +172,8 @@ class Recorder(Capture):
             self.release()
 
     def follow(self, function: Callable[[], T]) -> T:
-        return self.frames.run(function)
+        with torch.autograd.set_multithreading_enabled(False):  # Its threads are not watched.
+            return self.frames.run(function)
 
     def _resume_collector(self) -> None:
         if self._pauses_collector:
@@ -190,7 +192,7 @@ class Recorder(Capture):
     def add(self, entry: Entry) -> None:
         if self.is_recording:
             super().add(entry)
-            self.stretches[-1].entries.append(entry)
+            self.parts[-1].entries.append(entry)
             _, _, _, storages, _ = entry
             self.reads.see_command(storages)
 
@@ -207,7 +209,7 @@ class Recorder(Capture):
         return Given.of(tensor, position, is_input)
 
     def see(self, tensors: Iterable[WrapperTensor]) -> None:
-        before = self.stretches[-1].before
+        before = self.parts[-1].before
         for tensor in tensors if self.is_recording else ():
             ref = tensor._ref
             storage = ref.storage
@@ -224,7 +226,7 @@ class Recorder(Capture):
             uses_numbers = self.is_recording and self.reads.see_read(tensor._ref, value)
         except LookupError:
             return self.refuse("reads a value that the controller no longer keeps")
-        if uses_numbers and any(stretch.stock_call for stretch in self.stretches):
+        if uses_numbers and any(part.stock_call for part in self.parts):
             self.refuse("reads a number that an optimizer may have changed")
 
     # Plain tensors
@@ -304,10 +306,10 @@ class Recorder(Capture):
             self.refuse(f"may read {kind}.{name}, which changes when this line runs")
         for at in () if call.clears_gradients else leaves:
             self._need_gradient(at)
-        self.stretches[-1].stock_call = call
+        self.parts[-1].stock_call = call
         self._cut()
         self._grads.update(dict.fromkeys(leaves))
-        return self._begin_stretch
+        return self._begin_part
 
     def fetch(self, start: Callable[..., T], tensors: Sequence[WrapperTensor]) -> T:
         if not self._can_cut():
@@ -315,24 +317,29 @@ class Recorder(Capture):
         self.see(tensors)
         for tensor in tensors:
             _settle(tensor)
-        stretch = self.stretches[-1]
+        part = self.parts[-1]
         self._cut()
         try:
             future = start(tensors)
-            stretch.fetch = start, [tensor._ref for tensor in tensors], future
+            part.fetch = start, [tensor._ref for tensor in tensors], future
             return future
         finally:
-            self._begin_stretch()
+            self._begin_part()
+
+    def see_wait(self, future: object) -> None:
+        """Any other value has been asked for in plain sight, and other waits are only for room."""
+        if any(part.fetch and part.fetch[2] is future for part in self.parts):
+            self.refuse("waits for a future")
 
     def _cut(self) -> None:
         self._settle()
-        self._end_stretch()
+        self._end_part()
         self.is_open = False
 
-    def _begin_stretch(self) -> None:
+    def _begin_part(self) -> None:
         self.is_open = True
         if self.is_recording:
-            self.stretches.append(Stretch())
+            self.parts.append(WatchedPart())
             self._grads = {at: get_grad(self.objects[at]) for at in self._grads}
             self._versions = [(tensor, _torch.version(tensor)) for tensor, _ in self._versions]
             self._states = {storage: storage.state for storage in self._states}
@@ -342,24 +349,24 @@ class Recorder(Capture):
         require_borrows_ended(self)
         if self.is_recording:
             grads = (get_grad(self.objects[at]) for at in self._grads)
-            used = self.stretches[-1].before
+            used = self.parts[-1].before
             for tensor in (*grads, *(g.tensor for g in self.given if g.ref.storage in used)):
                 if isinstance(tensor, WrapperTensor) and tensor._ref.storage.link is None:
                     _settle(tensor)
 
-    def _end_stretch(self) -> None:
+    def _end_part(self) -> None:
         if not self.is_recording:
             return
-        stretch = self.stretches[-1]
+        part = self.parts[-1]
         for tensor, *_ in self.given:  # A declaration of types takes no command.
             storage = tensor._ref.storage
             if storage.types != self._states.get(storage, storage.state).types:
                 self.see([tensor])
-        stretch.after = {storage: storage.state for storage in stretch.before}
-        stretch.written = [t for t, version in self._versions if _torch.version(t) != version]
+        part.after = {storage: storage.state for storage in part.before}
+        part.written = [t for t, version in self._versions if _torch.version(t) != version]
         for at, earlier in self._grads.items():
             if (grad := get_grad(self.objects[at])) is not earlier:
-                stretch.gradients[at] = grad
+                part.gradients[at] = grad
 
     # Seeds
 

@@ -14,7 +14,7 @@ from regent._protocol.messages import ReplayOptions
 from regent._replay.guards import Admission, StateGuard, StorageChange, TensorGuards, as_recorded
 from regent._replay.programs import is_step
 from regent._replay.recorded_calls import RecordedCall, RefRecord, written_by
-from regent._replay.recorder import Recorder, Stretch, UnrepeatableError
+from regent._replay.recorder import Recorder, UnrepeatableError, WatchedPart
 from regent._replay.results import Recipe, ReplayState, Results
 from regent._replay.variables import Origin, picker
 from regent._tensor.graph import Graph, Node, ids
@@ -32,12 +32,12 @@ def _written(nodes: Sequence[Node], outer: Collection[StorageMeta]) -> set[Stora
 
 
 class _Part:
-    """One stretch: a message for its commands, and then the call that ended it."""
+    """One part of a replay: a message for its commands, and then the call that ended it."""
 
     def __init__(
         self,
         recorder: Recorder,
-        stretch: Stretch,
+        watched: WatchedPart,
         nodes: Sequence[Node],
         kept: Collection[int],
         guards: TensorGuards,
@@ -64,23 +64,23 @@ class _Part:
         self._call = RecordedCall(
             recorder.name, nodes, inputs, outputs, list(captured), homes, options
         )
-        refs, before = zip(*stretch.before.values(), strict=True) if stretch.before else ((), ())
+        refs, before = zip(*watched.before.values(), strict=True) if watched.before else ((), ())
         self._states = StateGuard([ref.id for ref in refs], before)
-        written = _written(nodes, stretch.before)
+        written = _written(nodes, watched.before)
         changes = (
-            (StorageChange(ref.id, as_recorded(stretch.after[s]), s in written), as_recorded(state))
-            for s, (ref, state) in stretch.before.items()
+            (StorageChange(ref.id, as_recorded(watched.after[s]), s in written), as_recorded(state))
+            for s, (ref, state) in watched.before.items()
         )
         self._changes = [each for each, was in changes if each.is_written or each.after is not was]
-        versions = set(map(id, stretch.written))
+        versions = set(map(id, watched.written))
         self._pick_written = picker([at for at, g in enumerate(given) if id(g.tensor) in versions])
         self._gradients = gradients
         self._stock_call: tuple[int, Callable[[Any], object]] | None = None
-        if call := stretch.stock_call:
+        if call := watched.stock_call:
             self._stock_call = recorder.positions[id(call.owner)], call.repeat
         self._fetch: tuple[Callable[..., object], list[int]] | None = None
-        if stretch.fetch:
-            start, fetched, _ = stretch.fetch
+        if watched.fetch:
+            start, fetched, _ = watched.fetch
             self._fetch = start, [ref.id for ref in fetched]
 
     @exclusive
@@ -130,10 +130,10 @@ class Recording:
         parts = [
             [
                 node
-                for node in filter(is_step, map(graph.decode, stretch.entries))
+                for node in filter(is_step, map(graph.decode, watched.entries))
                 if not (isinstance(node.op, messages.Put) and node.op.id in uploads)
             ]
-            for stretch in recorder.stretches
+            for watched in recorder.parts
         ]
         nodes = [node for part in parts for node in part]
         made = {value.id for node in nodes for value in node.outputs}
@@ -146,10 +146,10 @@ class Recording:
         written = _written(nodes, recorder.initial)
         self._guards = guards = TensorGuards(recorder, used, written, addressed, contents)
         kept, self._parts = set(self._results.outputs), list[_Part]()
-        stretches = zip(recorder.stretches, parts, self._results.gradients, strict=True)
-        for stretch, part, grads in reversed(list(stretches)):
-            kept.update(ref.id for ref in (stretch.fetch[1] if stretch.fetch else ()))
-            self._parts.insert(0, _Part(recorder, stretch, part, kept, guards, grads, options))
+        triples = zip(recorder.parts, parts, self._results.gradients, strict=True)
+        for watched, part, grads in reversed(list(triples)):
+            kept.update(ref.id for ref in (watched.fetch[1] if watched.fetch else ()))
+            self._parts.insert(0, _Part(recorder, watched, part, kept, guards, grads, options))
             kept.update(id_ for node in part for id_ in ids(node.inputs))
         guards.captured.clear()  # Freeing one of them is a change, and has to be possible.
         self._declared = [

@@ -109,7 +109,7 @@ class _ResultPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, recorder: Recorder) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._recorder = recorder
-        fetches = [stretch.fetch for stretch in recorder.stretches if stretch.fetch]
+        fetches = [part.fetch for part in recorder.parts if part.fetch]
         self._futures = {id(future): at for at, (_, _, future) in enumerate(fetches)}
         #: What it has left out: a remote tensor, or the recipe for anything else.
         self.parts: list[Any] = []
@@ -177,17 +177,17 @@ class Results:
         except Exception as error:
             raise UnrepeatableError(f"returns what cannot be copied ({error})") from None
         self._pickled = file.getvalue()
-        grads = [grad for each in recorder.stretches for grad in each.gradients.values()]
+        grads = [grad for each in recorder.parts for grad in each.gradients.values()]
         tensors = [t for t in (*pickler.parts, *grads) if isinstance(t, torch.Tensor)]
         planner = _TensorRecipes(recorder, tensors)
         self._parts: list[Recipe] = [
             planner.recipe(part) if isinstance(part, torch.Tensor) else part
             for part in pickler.parts
         ]
-        #: For each stretch, the leaves' positions with their new gradients.
+        #: For each part, the leaves' positions with their new gradients.
         self.gradients: list[list[tuple[int, Recipe | None]]] = [
             [(at, None if g is None else planner.recipe(g)) for at, g in each.gradients.items()]
-            for each in recorder.stretches
+            for each in recorder.parts
         ]
         self.outputs = list(planner.outputs)
 
