@@ -36,19 +36,13 @@ def train(model, batches, steps, lr):
     optimizer = torch.optim.AdamW(model.parameters(), lr)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=steps)
     model.train()
-
-    @regent.compile  # Once it is recorded, a call is one message and skips the Python below.
-    def forward_and_backward(batch):
-        loss = model(batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        return loss.detach()
-
     for batch in batches:
         optimizer.zero_grad()
-        loss = forward_and_backward(batch)
+        loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
         optimizer.step()
         schedule.step()
-        yield loss
+        yield loss.detach()
 
 
 def generate(model, mesh, prompt, count, greedy):
