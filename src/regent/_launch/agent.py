@@ -28,7 +28,6 @@ from regent._protocol import messages
 from regent._protocol.acknowledgements import Tally
 from regent._rpc.channels import Channel
 from regent._rpc.event_loop import EventLoop
-from regent._rpc.zeromq import IpcChannel
 from regent._worker.subreaper import kill_process_group
 
 
@@ -294,20 +293,28 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
 
 
-def main(directory: str, lifeline: str) -> None:
+def main(directory: str, lifeline: str, controller: str) -> None:
     """The agent of the controller's own host."""
     raise_file_limit()
-    link, loop, ended = IpcChannel(directory, "agent", "controller"), EventLoop(), list[bool]()
-    agent = Agent(loop, directory, lambda message: link.send(messages.encode(message)))
+    link, loop, ended = Channel(socket.socket(fileno=int(controller))), EventLoop(), list[bool]()
+    link.socket.setblocking(False)
+
+    def send(message: object) -> None:
+        if not link.send(messages.encode(message)):
+            loop.flush_later(link.socket.fileno(), link.flush)
 
     def read() -> None:
-        for frame in link.receive():
+        try:
+            frames = link.receive()
+        except EOFError:
+            return ended.append(True)
+        for frame in frames:
             agent.handle(messages.decode(frame), frame)
 
-    loop.watch(link.descriptor, read)
+    agent = Agent(loop, directory, send)
+    loop.watch(link.socket.fileno(), read)
     loop.watch(int(lifeline), lambda: ended.append(True))
     try:
-        read()
         while not ended:
             loop.poll(HEARTBEAT_SECONDS / 2)
             agent.tick()

@@ -2,6 +2,7 @@
 
 Each kind has a `name` by which errors speak of the agent, a `descriptor` that is readable when
 `receive` may have something new, and an `end_descriptor` that is when the connection is over.
+Unless `send` returns True, `receive` and `flush` have to follow it, until `flush` returns True.
 """
 
 from __future__ import annotations
@@ -10,37 +11,53 @@ import contextlib
 import os
 import shutil
 import socket
+import struct
 from typing import TypeAlias
 
 from regent._common.machine import usable_cores, visible_gpus
 from regent._launch import handshake
 from regent._launch.spawn import log_tail, spawn, wait_or_kill
 from regent._rpc import zeromq
+from regent._rpc.channels import Channel
 from regent._session.links import Capacity
+
+#: A ``timeval`` of 50 ms.
+_SEND_TIMEOUT = struct.pack("ll", 0, 50_000)
 
 
 class LocalAgent:
-    name, shares_socket = "its agent", False
+    name = "its agent"
 
     def __init__(self) -> None:
         self._directory = zeromq.private_directory()
         self._log = os.path.join(self._directory, "agent.log")
-        self._lifeline, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as undo:
+        (self._lifeline, lifeline), (ours, theirs) = socket.socketpair(), socket.socketpair()
+        with lifeline, theirs, contextlib.ExitStack() as undo:
             undo.callback(shutil.rmtree, self._directory, ignore_errors=True)
             undo.callback(self._lifeline.close)
+            undo.callback(ours.close)
             # In a session of its own, so that Ctrl-C reaches the controller alone.
             self._agent = spawn(
                 "regent._launch.agent",
-                *(self._directory, theirs.fileno()),
+                *(self._directory, lifeline.fileno(), theirs.fileno()),
                 log=self._log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[lifeline.fileno(), theirs.fileno()],
                 start_new_session=True,
             )
             undo.pop_all()
-        self._channel = zeromq.IpcChannel(self._directory, "controller", "agent")
-        self.send, self.receive = self._channel.send, self._channel.receive
-        self.descriptor, self.end_descriptor = self._channel.descriptor, self._lifeline.fileno()
+        for end in self._lifeline, ours:
+            end.setblocking(True)  # Whatever default timeout the script has set.
+        # A large frame leaves without the GIL, and yet a stopped agent cannot hold the sender.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+        self._channel = Channel(ours)
+        self.send, self.flush = self._channel.send, self._channel.flush
+        self.descriptor, self.end_descriptor = ours.fileno(), self._lifeline.fileno()
+
+    def receive(self) -> list[bytes]:
+        try:
+            return self._channel.receive(socket.MSG_DONTWAIT)
+        except EOFError:  # The lifeline is about to say why.
+            return []
 
     def capacity(self) -> Capacity:
         return Capacity(1, visible_gpus(), usable_cores())
@@ -56,17 +73,14 @@ class LocalAgent:
     def close(self, kill: bool = False) -> None:
         self.disown()
         wait_or_kill(self._agent, 0 if kill else 10)
-        self._channel.context.destroy(linger=0)
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def disown(self) -> None:
         self._lifeline.close()
+        self._channel.socket.close()
 
 
 class RemoteAgent:
-    #: `receive` has to follow a `send`, which may have used up the descriptor's signal.
-    shares_socket = True
-
     def __init__(self, address: str, key: zeromq.Key, session: str, is_patient: bool) -> None:
         request = {"ask": "join", "versions": handshake.versions(), "session": session}
         self._client, answer = handshake.connect(address, key, request, is_patient)
@@ -84,8 +98,12 @@ class RemoteAgent:
     def capacity(self) -> Capacity:
         return self._capacity
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: bytes) -> bool:
         self._client.send(zeromq.frames(frame))  # If it is over, the monitor is about to say so.
+        return False  # That may have used up the descriptor's signal.
+
+    def flush(self) -> bool:
+        return True
 
     def receive(self) -> list[bytes]:
         return [b"".join(frames) for frames in self._client.receive()]

@@ -191,10 +191,8 @@ class HostsLink(WorkerLink):
         return reached
 
     def _write(self, host: _AgentHost, frame: bytes) -> None:
-        if (connection := host.live) is not None:
-            connection.send(frame)
-            if connection.shares_socket:
-                self._unchecked.add(host)
+        if host.live is not None and not host.live.send(frame):
+            self._unchecked.add(host)
 
     def _launch(self, launch: messages.Launch) -> None:
         for block, host in enumerate(self._hosts_by_job[launch.job]):
@@ -212,9 +210,13 @@ class HostsLink(WorkerLink):
     def receive(self, seconds: float) -> list[Any]:
         if self._newly_connected:
             self._adopt()
-        while self._unchecked:
-            self._read(self._unchecked.pop())
-        for source, _ in self._poller.poll(0 if self._received else int(seconds * 1000)):
+        due, self._unchecked = self._unchecked, set()
+        for each in due:
+            self._read(each)
+            if each.live is not None and not each.live.flush():
+                self._unchecked.add(each)
+        is_busy = self._received or self._unchecked
+        for source, _ in self._poller.poll(0 if is_busy else int(seconds * 1000)):
             if (host := self._sources.get(source)) is None:
                 if source == self._wakeup_reader.fileno():
                     self._wakeup_reader.read(256)

@@ -1,7 +1,7 @@
-"""Framed messages over a Unix socket, between an agent and its fork servers and workers.
+"""Framed messages over a Unix socket, between an agent and the other processes of its host.
 
-ZeroMQ passes each message through a background thread at both ends. On this hop, which never
-leaves the host, that would be a third of a fetch's latency.
+ZeroMQ passes each message through a background thread at both ends, and each such hop would add a
+quarter to a fetch's latency.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Channel:
         unsent = self._unsent
         try:
             while unsent:
-                written = self.socket.send(unsent[0])
+                written = self.socket.send(unsent[0], socket.MSG_NOSIGNAL)
                 if written == len(unsent[0]):
                     unsent.popleft()
                 else:
@@ -49,10 +49,10 @@ class Channel:
             unsent.clear()
         return True
 
-    def receive(self) -> list[bytes]:
+    def receive(self, flags: int = 0) -> list[bytes]:
         """Read once, and return the frames that this completes. Raises `EOFError` at the end."""
         try:
-            data = self.socket.recv(_CHUNK if len(self._received) < _CHUNK else 16 * _CHUNK)
+            data = self.socket.recv(_CHUNK if len(self._received) < _CHUNK else 16 * _CHUNK, flags)
         except BlockingIOError:
             return []
         except ConnectionError:

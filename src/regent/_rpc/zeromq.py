@@ -1,11 +1,11 @@
-"""ZeroMQ sockets: from the controller to its own agent, and between hosts.
+"""ZeroMQ sockets, between hosts.
 
 ZeroMQ's own thread writes what is queued, so neither a slow receiver nor a script that holds the
 GIL delays a batch. The controller's backlog limit is what bounds those queues. Each socket belongs
 to one thread. Its `descriptor` signals only changes, so `receive` has to follow the socket's
-creation, and every `send` on a socket that also receives.
+creation, and every `send`.
 
-Between hosts both ends use the job's one CURVE key pair. ZeroMQ delivers nothing from a peer that
+Both ends use the job's one CURVE key pair. ZeroMQ delivers nothing from a peer that
 has not proved that it has the secret half, so nothing from a stranger is ever unpickled.
 """
 
@@ -35,7 +35,7 @@ ENDINGS = zmq.Event.DISCONNECTED | zmq.Event.CLOSED | zmq.Event.CONNECT_RETRIED
 _LONGEST_PARENT = 60
 # The compiled methods and plain integers: pyzmq's wrappers cost as much as a message does.
 _backend: Any = zmq.backend.Socket
-_get, _recv, _send = _backend.get, _backend.recv, _backend.send
+_get = _backend.get
 _EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 
 
@@ -44,28 +44,6 @@ def private_directory() -> str:
     parent = tempfile.gettempdir()
     short = len(os.fsencode(parent)) <= _LONGEST_PARENT
     return tempfile.mkdtemp(prefix="regent-", dir=parent if short else "/tmp")
-
-
-class IpcChannel:
-    """One end of a link within a host. It queues from the start, before its peer exists."""
-
-    def __init__(self, directory: str, name: str, peer: str) -> None:
-        self.context = zmq.Context()
-        self._inbox, self._outbox = self.context.socket(zmq.PULL), self.context.socket(zmq.PUSH)
-        self._inbox.rcvhwm = self._outbox.sndhwm = self._outbox.linger = 0
-        self._outbox.reconnect_ivl = 10
-        self._inbox.bind(f"ipc://{directory}/{name}")
-        self._outbox.connect(f"ipc://{directory}/{peer}")
-        self.descriptor = self._inbox.fileno()
-
-    def send(self, frame: bytes) -> None:
-        _send(self._outbox, frame)
-
-    def receive(self) -> list[bytes]:
-        frames = []
-        while _get(self._inbox, _EVENTS) & _POLLIN:
-            frames.append(_recv(self._inbox))
-        return frames
 
 
 class Key:
