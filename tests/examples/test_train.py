@@ -127,11 +127,12 @@ def test_after_two_steps_the_loop_misses_no_plan_and_waits_only_to_read(grid, pa
     assert last["round_trips"] - second["round_trips"] == 3 * reads
 
 
-def test_the_loop_replays_forward_and_backward_without_running_the_model(grid, capsys):
-    model = on_mesh(train.small_gpt2(), grid)
-    model.register_forward_hook(lambda *_: print("ran"))
-    ran = ["ran" in capsys.readouterr().out for _ in train_on(grid, model, manual_batches(6))]
-    assert ran[0] and not any(ran[3:])
+def test_the_loop_replays_backward_with_no_decorator(grid):
+    grid.replay = False  # Other tests' traces go.
+    grid.replay = True
+    losses = train_on(grid, on_mesh(train.small_gpt2(), grid), manual_batches(6))
+    *_, before, after = [grid.stats() for _ in losses]
+    assert after["replayed_ops"] - before["replayed_ops"] > after["ops"] - before["ops"] > 0
 
 
 def test_the_command_trains_on_a_file_and_prints_a_sample(grid, tmp_path, capsys, monkeypatch):

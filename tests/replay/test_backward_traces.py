@@ -243,6 +243,23 @@ def test_a_formula_that_reads_a_known_value_is_not_replayed(mesh):
     with_and_without_replay(mesh, train)
 
 
+def test_plain_operands_are_uploaded_anew_for_each_replay(mesh):
+    """As a count of labels is, or a loss scale."""
+
+    def train():
+        torch.manual_seed(0)
+        loop, grads = Loop(mesh), []
+        for step in range(8):
+            loop.forward()
+            a, b = torch.tensor(step + 2.0), torch.tensor(step + 3.0)
+            scaled = loop.hidden * a * torch.rand(4) / (a if step == 5 else b)
+            nn.functional.cross_entropy(scaled, torch.randint(4, (4,))).backward()
+            grads.append(regent.gather(loop.model[0].weight.grad))
+        return grads
+
+    assert with_and_without_replay(mesh, train)
+
+
 @pytest.mark.parametrize("maker", ["an earlier step", "another thread"])
 def test_a_graph_that_the_tape_lacks_is_not_replayed(mesh, maker):
     """It saves no tensor, so nothing but its node knows the factor."""

@@ -19,7 +19,8 @@ from regent._ir.calls import LocalMesh, Signature
 from regent._ir.outputs import fresh
 from regent._ir.specs import CPU, Spec
 from regent._remote.pipes.producers import Producers
-from regent._replay import backward_traces, torch_compile
+from regent._replay import torch_compile
+from regent._replay.backward import cache as backward_replay
 from regent._sharding.costs import Costs
 from regent._spmd import autograd_functions, gradient_types
 from regent._tensor import backward, collectives, flags, operators, optimizers, remote_tensor
@@ -41,7 +42,7 @@ _INDEX = Signature((fresh(Spec((), (), torch.int64, CPU), 0),), (), paths=("",))
 def _install() -> None:
     """Make the changes to PyTorch that remote tensors need."""
     # Of those that wrap backward, the first is innermost.
-    wrappers = backward_traces, autograd_functions, gradient_types, backward
+    wrappers = backward_replay, autograd_functions, gradient_types, backward
     for part in flags, operators, remote_tensor, optimizers, *wrappers:
         part.install()
     torch_compile.install()

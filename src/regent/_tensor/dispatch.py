@@ -256,6 +256,8 @@ def _with_plain(call: _Call) -> object:
             if isinstance(tensor, WrapperTensor):
                 known_values.value_of(tensor)  # A recording has to see the read.
         return _on_known_values(schema, args, kwargs)
+    if _is_taped([tensor for _, tensor in operands if isinstance(tensor, WrapperTensor)]):
+        place.tapes.own().add_plain(t for _, t in operands if not isinstance(t, WrapperTensor))
     on_workers = functools.partial(run, schema, place=place, extra=extra)
     return plain_operands.run(on_workers, schema, args, kwargs, place)
 

@@ -2,15 +2,18 @@
 
 What a node of autograd's graph has saved, Python cannot read cheaply or completely. But it all came
 from the arguments and results of a call. So two passes issue the same commands if their graphs have
-the same shape and their tapes agree: see `_replay.backward_traces`.
+the same shape and their tapes agree: see `_replay.backward`.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
+
+import torch
+from torch.utils.weak import TensorWeakRef
 
 from regent._common import locking
 from regent._common.call_sites import Site, call_site
@@ -36,6 +39,8 @@ class Tape:
         self.ids: list[int] = []
         self.storages: list[Any] = []
         self.scalars: list[object] = []
+        #: Weak references to the operands that were plain.
+        self.plain: list[Callable[[], Any]] = []
         #: This thread's nodes with lower numbers were made before the tape began.
         self.first_node = first_node
         #: Nobody can see whether a node has hooks, but anybody can count all that there are.
@@ -75,9 +80,14 @@ class Tape:
         self.sites.append(site)
         self.scalars += scalars
 
+    def add_plain(self, tensors: Iterable[torch.Tensor]) -> None:
+        if not self.obstacle:
+            self.plain += map(TensorWeakRef, tensors)
+
     def obstruct(self, reason: str, site: Site) -> None:
         self.obstacle = self.obstacle or (reason, site)
         self.calls, self.sites, self.ids, self.storages, self.scalars = [], [], [], [], []
+        self.plain = []
 
 
 class Tapes:

@@ -117,7 +117,8 @@ def _as_predicted(value: Any, spec: Spec, taken: set[StorageMeta]) -> torch.Tens
         return torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
     if tuple(value.shape) != spec.shape:
         raise RuntimeError(f"a sharding rule gave {list(value.shape)} where {spec} was due")
-    value = value.to(spec.dtype)
+    if value.dtype != spec.dtype:
+        value = value.to(spec.dtype)
     ref = value._ref
     if ref.storage in taken or not (ref.spec.same_layout(spec) and ref.covers_storage):
         strides = spec.strides if spec.dense else None

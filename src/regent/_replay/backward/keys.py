@@ -27,7 +27,10 @@ from regent._torch import get_grad
 
 
 class NotReplayable(Exception):
-    """Why a pass has to run operator by operator, and the line that caused that, if another did."""
+    """Why a pass has to run operator by operator, and the line that caused that, if another did.
+
+    With no reason it is nothing that `explain` should list, such as a first step.
+    """
 
     def __init__(self, reason: str, site: Site = None) -> None:
         self.reason, self.site = reason, site
@@ -99,9 +102,11 @@ class BackwardPass:
         self.options = options_in_force() or ReplayOptions()
         settings = (*map(self._listed, starts), *modes, self.options, site)
         first_at: dict[int, int] = {}
+        # Negative, so that they equal no remote tensor's id. Those that are gone are all one.
+        plain = [-id(reference()) for reference in tape.plain]
         self.key = PassKey(
             tuple(tape.calls),
-            tuple(map(first_at.setdefault, self.ids, itertools.count())),
+            tuple(map(first_at.setdefault, self.ids + plain, itertools.count())),
             pickle.dumps(tape.scalars),
             (kinds, tuple(graph.edges)),
             tuple(leaves),
