@@ -65,7 +65,7 @@ class Net(nn.Module):
         a, b = (hidden[at] for at in course["wiring"])
         if course["detach"]:
             a = a.detach()
-        x = a * course["scale"] + b.sin() + x
+        x = a * course["scale"] + (sine := b.sin()) + x
         padded = x.new_zeros(len(x), WIDTH + 2)
         window = padded[:, course["offset"] : course["offset"] + WIDTH]
         window.copy_(x)
@@ -76,7 +76,9 @@ class Net(nn.Module):
         elif course["hook"] == "node":
             x.grad_fn.register_prehook(lambda grads: (grads[0] * 5,))
         elif course["hook"] == "retain":
-            x.retain_grad()
+            torch.Tensor.retain_grad(x)
+        elif course["hook"] == "saved":
+            sine.grad_fn._raw_saved_self.register_hooks(lambda t: t.detach() * 2, lambda t: t)
         if course["keep"] or course["hook"] == "retain":
             seen.append(x)
         if course["raise"] == "forward":
@@ -96,14 +98,14 @@ CHOICES = {
     "offset": [0, 1, 2],
     "detach": [False, True],
     "function": [None, 2.0, 7.0],
-    "hook": [None, "tensor", "node", "retain"],
+    "hook": [None, "tensor", "node", "retain", "saved"],
     "leaf hook": [None, "tensor", "accumulated", "node"],
     "checkpoint": [None, 0],
     "frozen": [None, 0, 2],
     "keep": [False, True],
     "input gradient": [False, True],
     "autocast": [False, True],
-    "between": [None, "write", "assign", "evaluate"],
+    "between": [None, "write", "assign", "freeze", "evaluate"],
     "backward": ["once", "twice", "weighted", "inputs", "skipped"],
     "clear": ["none", "zeros", "accumulate"],
     "raise": [None, "forward", "backward"],
@@ -161,6 +163,8 @@ def train(mesh, parallelism, courses):
                 weight.data.mul_(1.5)
             elif course["between"] == "assign":
                 weight.data = weight.data * 1.5
+            elif course["between"] == "freeze":
+                weight.requires_grad_(False)
             elif course["between"] == "evaluate":
                 seen.append(model(x, course, seen).detach())
             if course["backward"] == "twice":

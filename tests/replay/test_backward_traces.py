@@ -215,7 +215,7 @@ def test_explain_counts_the_collectives_of_a_replay(mesh):
         ({"args": (6,)}, "aten.addmm.default is not in the trace", "self.model(regent.distribute"),
         ({"args": (4, 3.0)}, "a number that an operator takes differs", "loss.backward("),
         ({"between": lambda loss: loss.register_hook(print)}, "a hook was reg", "loss.backward("),
-        ({"between": lambda loss: loss.retain_grad()}, "retain_grad", "loss.retain_grad()"),
+        ({"between": lambda loss: loss.retain_grad()}, "retain_grad", "loss.backward("),
     ],
 )
 def test_explain_says_where_and_why_a_trace_was_left(mesh, change, reason, line):
@@ -279,6 +279,60 @@ def test_a_graph_that_the_tape_lacks_is_not_replayed(mesh, maker):
                     other.submit(check, x * factor, factor).result()
                 else:
                     check(y, factor)
+
+
+def test_what_came_before_forward_does_not_count(mesh):
+    """Here a log of the loss and an average of the weights, each with a number that changes."""
+    loop, counts = Loop(mesh, fully_shard="dp"), []
+    for step in range(1, 7):
+        before = mesh.stats()["replayed_ops"]
+        (loop.step() / step).item()
+        torch.zeros_like(weight := loop.model[0].weight.data).add_(weight, alpha=1 / step)
+        counts.append(mesh.stats()["replayed_ops"] - before)
+    assert counts[-1]
+
+
+def test_a_first_write_to_a_view_counts(mesh):
+    def train():
+        x, grads = regent.distribute(torch.ones((), requires_grad=True), mesh), []
+        weights = regent.distribute(torch.arange(3.0), mesh)
+        for at in 1, 1, 1, 1, 2:
+            x.grad, slots = None, torch.zeros_like(weights)
+            slots[at].copy_(x)
+            (slots * weights).sum().backward()
+            grads.append(regent.gather(x.grad))
+        return grads
+
+    assert with_and_without_replay(mesh, train)
+
+
+def test_explain_says_why_a_loop_never_repeats(mesh):
+    loop = Loop(mesh)
+    with regent.explain() as report:
+        for step in range(8):
+            loop.step(4, 1 / (step + 1))
+    assert "a number that an operator takes differs" in report.departures[-1].reason
+
+
+@pytest.mark.parametrize("write", ["a step", "an input", "a reshape"])
+def test_a_pass_that_fails_leaves_what_eager_does(mesh, write):
+    def train():
+        torch.manual_seed(0)
+        model = Loop(mesh).model
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(6):
+            loss = model(x := regent.distribute(torch.ones(4, 4), mesh)).sum()
+            if step == 5:
+                {"a step": optimizer.step, "an input": x.zero_, "a reshape": x.t_}[write]()
+                break
+            optimizer.zero_grad()
+            loss.backward()
+        optimizer.zero_grad()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        return regent.gather([parameter.grad for parameter in model.parameters()])
+
+    assert with_and_without_replay(mesh, train)
 
 
 def test_many_shapes_make_few_traces(mesh):

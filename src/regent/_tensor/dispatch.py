@@ -157,7 +157,7 @@ def run(
             locking.holder = get_ident()
             result = run(schema, args, kwargs, place, extra, shift)
         else:
-            is_taped = _is_taped(tensors)
+            is_taped = _is_taped(schema, tensors)
             if type(plan) is OpPlan and plan.is_routine:
                 result = assemble(plan.result, plan.issue(tensors, scalars, shift), tensors)
             else:
@@ -170,11 +170,16 @@ def run(
     return result
 
 
-def _is_taped(tensors: Sequence[WrapperTensor]) -> bool:
-    """Whether autograd records the call, or backward may gather one of its operands."""
+def _is_recorded(tensors: Sequence[WrapperTensor]) -> bool:
+    return grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _is_taped(schema: Schema, tensors: Sequence[WrapperTensor]) -> bool:
+    """Whether autograd records the call, or backward may gather the operand for its result."""
     if grad_enabled():
+        stays_sharded = schema.is_view or schema.name == "_to_copy"
         for tensor in tensors:
-            if tensor.requires_grad or tensor._ref.storage.state.storage_axes:
+            if tensor.requires_grad or (stays_sharded and tensor._ref.storage.state.storage_axes):
                 return True
     return False
 
@@ -194,7 +199,8 @@ def _tape(
     results = [tensor for tensor in leaves if isinstance(tensor, WrapperTensor)]
     # Shapes may depend on data, so the key does not give them.
     layouts = [(t._ref.spec, schema.may_write and t._ref.offset) for t in results]
-    place.tapes.own().add((*key, *layouts), operands, results, scalars, call_site(4))
+    call, site = (*key, *layouts), call_site(4)
+    place.tapes.own().add(call, operands, results, scalars, site, _is_recorded(operands))
 
 
 def _run_in_steps(
@@ -213,7 +219,7 @@ def _run_in_steps(
             return run(*call)
         plan = plan_call(schema, args, kwargs, place, type(extra) is OnShards)
         if type(plan) is OpPlan:
-            plan.is_taped = _is_taped(tensors)
+            plan.is_taped, plan.makes_node = _is_taped(schema, tensors), _is_recorded(tensors)
         remember(place, key, plan)
     if not isinstance(plan, OpPlan):
         return _run_unplanned(call, plan, tensors)
@@ -256,8 +262,8 @@ def _with_plain(call: _Call) -> object:
             if isinstance(tensor, WrapperTensor):
                 known_values.value_of(tensor)  # A recording has to see the read.
         return _on_known_values(schema, args, kwargs)
-    if _is_taped([tensor for _, tensor in operands if isinstance(tensor, WrapperTensor)]):
-        place.tapes.own().add_plain(t for _, t in operands if not isinstance(t, WrapperTensor))
+    if _is_recorded([tensor for _, tensor in operands if isinstance(tensor, WrapperTensor)]):
+        place.tapes.own().add_plain([t for _, t in operands if not isinstance(t, WrapperTensor)])
     on_workers = functools.partial(run, schema, place=place, extra=extra)
     return plain_operands.run(on_workers, schema, args, kwargs, place)
 

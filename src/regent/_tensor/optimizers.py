@@ -12,12 +12,14 @@ from regent._tensor.checks import check_call
 from regent._tensor.sharded import global_tensors
 from regent._tensor.tensor import WrapperTensor, is_global, place_of, sharding_of
 from regent._tensor.uploads import upload
-from regent._torch import get_grad, patches
+from regent._torch import get_grad, own_hook, patches
 
 #: On parameters of this mean size, a CPU's kernels take as long as issuing them one by one does.
 _SMALL_BYTES = 256 << 10
 #: With Nesterov's momentum, the foreach form writes to the gradients.
 _UNLIKE_IN_FOREACH = ("fused", "differentiable", "capturable", "nesterov")
+#: On a CPU, the foreach kernels round their scalars to a narrower dtype.
+_EXACT_IN_FOREACH = (torch.float32, torch.float64)
 #: While an optimizer steps: the groups whose ``foreach`` was left to the default.
 _switched: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
@@ -58,6 +60,8 @@ def _suits_foreach(group: dict[str, Any]) -> bool:
         grad = get_grad(parameter)
         if not (is_global(parameter) and (grad is None or is_global(grad))):
             return False
+        if parameter.dtype not in _EXACT_IN_FOREACH:
+            return False
         storages.add(storage := parameter._ref.storage)
         nbytes += storage.nbytes
     is_apart = len(storages) == len(parameters) and not any(s.link or s.aliases for s in storages)
@@ -67,17 +71,21 @@ def _suits_foreach(group: dict[str, Any]) -> bool:
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     _move_loaded_state(optimizer)
-    if isinstance(optimizer, Adam | SGD):
-        for group in filter(_suits_foreach, optimizer.param_groups):
-            _switched.setdefault(optimizer, []).append(group)
-            group["foreach"] = True
+    _restore_defaults(optimizer)
+    groups = optimizer.param_groups if isinstance(optimizer, Adam | SGD) else ()
+    for group in filter(_suits_foreach, groups):
+        if optimizer not in _switched:  # A step may raise, or a hook save the state during it.
+            own_hook(optimizer.register_state_dict_pre_hook(_restore_defaults))
+        _switched.setdefault(optimizer, []).append(group)
+        group["foreach"] = True
 
 
-def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for group in _switched.pop(optimizer, ()):
-        group["foreach"] = None
+def _restore_defaults(optimizer: Optimizer, *arguments: object) -> None:
+    groups = _switched.get(optimizer, [])
+    while groups:
+        groups.pop()["foreach"] = None
 
 
 def install() -> None:
     patches.before_optimizer_steps(_before_step)
-    patches.after_optimizer_steps(_after_step)
+    patches.after_optimizer_steps(_restore_defaults)

@@ -47,8 +47,8 @@ class OpPlan:
 
     #: Whether all that PyTorch's dispatcher adds to such a call is to count its write.
     only_writes = False
-    #: Whether its calls go on the `Tape`.
-    is_taped = False
+    #: Whether its calls go on the `Tape`, and whether autograd records them.
+    is_taped = makes_node = False
 
     def __init__(
         self,
@@ -167,6 +167,8 @@ class OpPlan:
         command = (self.id, out, *ids, *scalars)
         site = call_site(3)
         self.route.send(command, effects, storages, site)
+        if self.writes and notify:
+            self.state.place.tapes.writes += 1
         if self.retypes:
             retype(storages, self.retypes, self.writes, site)
         if self.provenance and len(storages) > len(refs):
@@ -210,7 +212,9 @@ class OpPlan:
         if self.is_view and observer.get():
             announce([result._ref], [ref])
         if self.is_taped:
-            self.state.place.tapes.own().add(self, operands, (result,), scalars, site)
+            self.state.place.tapes.own().add(
+                self, operands, (result,), scalars, site, self.makes_node
+            )
         return result
 
     def _guard_aliases(self, operands: Sequence[WrapperTensor], index: int) -> None:

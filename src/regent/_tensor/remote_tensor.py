@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from regent import _torch
 from regent._actors.encoding import Shards
-from regent._common.call_sites import call_site, full_site
+from regent._common.call_sites import full_site
 from regent._common.grid import Dims, format_coords
 from regent._common.locking import exclusive
 from regent._protocol.effects import Effects
@@ -413,11 +413,6 @@ class RemoteTensor(WrapperTensor):
 
     def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
         return torch.Tensor.register_hook(self, backward.placed_hook(hook))
-
-    def retain_grad(self) -> None:
-        if not self.is_leaf:
-            place_of(self).tapes.own().obstruct("retain_grad is called", call_site())
-        torch.Tensor.retain_grad(self)
 
     def backward(self, gradient: object = None, *args: object, **kwargs: object) -> None:
         if type(gradient) is torch.Tensor and not gradient.requires_grad:

@@ -7,9 +7,10 @@ the same shape and their tapes agree: see `_replay.backward`.
 
 from __future__ import annotations
 
+import bisect
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -31,23 +32,28 @@ class Tape:
     It sits beneath the tensors, so it knows them only by their attributes.
     """
 
-    def __init__(self, worker_group: WorkerGroup, first_node: int) -> None:
+    def __init__(self, tapes: Tapes, first_node: int) -> None:
         #: For each call: its plan, or whatever else says what it did with its operands.
         self.calls: list[Hashable] = []
         self.sites: list[Site] = []
+        #: For each call: its thread's next node number, and where its ids and scalars begin.
+        self._marks: list[int] = []
         #: Of every call's operands and then its results. None of them is kept alive.
         self.ids: list[int] = []
         self.storages: list[Any] = []
         self.scalars: list[object] = []
-        #: Weak references to the operands that were plain.
+        #: Weak references to the operands that were plain, and the position of each one's call.
         self.plain: list[Callable[[], Any]] = []
+        self._plain_calls: list[int] = []
         #: This thread's nodes with lower numbers were made before the tape began.
         self.first_node = first_node
         #: Nobody can see whether a node has hooks, but anybody can count all that there are.
         self.hooks = -1
+        #: `Tapes.writes` at its first call.
+        self.writes = 0
         #: Why no pass over these calls can be replayed, and the line that caused that.
         self.obstacle: tuple[str, Site] | None = None
-        self._worker_group, self._thread = worker_group, threading.current_thread()
+        self._tapes, self._thread = tapes, threading.current_thread()
 
     def add(
         self,
@@ -56,6 +62,7 @@ class Tape:
         results: Sequence[Any],
         scalars: Sequence[object],
         site: Site,
+        makes_node: bool = True,
     ) -> None:
         ids, storages, thread = self.ids, self.storages, self._thread
         for tensor in results:
@@ -63,13 +70,14 @@ class Tape:
         if self.obstacle:
             return
         if not self.calls:
-            self.hooks = script_hook_count()
-            if not self._worker_group.replays:
+            self.hooks, self.writes = script_hook_count(), self._tapes.writes
+            if not self._tapes.worker_group.replays:
                 return self.obstruct("replay was off during forward", None)
         if saved_tensor_hooks():
             return self.obstruct("saved tensors have hooks, as under checkpointing", site)
         if len(self.calls) >= MAX_TAPED_CALLS:
             return self.obstruct(f"forward has over {MAX_TAPED_CALLS:,} operators", site)
+        self._marks += next_node_number() + (not makes_node), len(ids), len(self.scalars)
         for tensor in (*operands, *results):
             ref = tensor._ref
             if (maker := ref.taped_by) is not thread and maker and tensor.grad_fn:
@@ -80,21 +88,31 @@ class Tape:
         self.sites.append(site)
         self.scalars += scalars
 
-    def add_plain(self, tensors: Iterable[torch.Tensor]) -> None:
+    def add_plain(self, tensors: Sequence[torch.Tensor]) -> None:
         if not self.obstacle:
             self.plain += map(TensorWeakRef, tensors)
+            self._plain_calls += [len(self.calls)] * len(tensors)
+
+    def start_at(self, node: int) -> None:
+        """Forget the calls before that node's, such as those which logged the last loss."""
+        count = min(bisect.bisect_right(self._marks[::3], node), len(self.calls) - 1)
+        _, ids, scalars = self._marks[3 * count : 3 * count + 3]
+        del self.calls[:count], self.sites[:count], self.ids[:ids], self.storages[:ids]
+        del self.scalars[:scalars], self.plain[: bisect.bisect_left(self._plain_calls, count)]
 
     def obstruct(self, reason: str, site: Site) -> None:
         self.obstacle = self.obstacle or (reason, site)
         self.calls, self.sites, self.ids, self.storages, self.scalars = [], [], [], [], []
-        self.plain = []
+        self.plain, self._plain_calls, self._marks = [], [], []
 
 
 class Tapes:
     """One mesh's tapes. Each thread numbers its nodes apart, so each has a tape of its own."""
 
     def __init__(self, worker_group: WorkerGroup) -> None:
-        self._worker_group = worker_group
+        self.worker_group = worker_group
+        #: How many calls have written to a tensor, or reshaped one in place.
+        self.writes = 0
         self._local = threading.local()
         self._all: weakref.WeakSet[Tape] = weakref.WeakSet()
 
@@ -105,7 +123,7 @@ class Tapes:
         self._begin(next_node_number())
 
     def _begin(self, first_node: int) -> Tape:
-        tape = self._local.tape = Tape(self._worker_group, first_node)
+        tape = self._local.tape = Tape(self, first_node)
         with locking.lock:
             self._all.add(tape)
         return tape

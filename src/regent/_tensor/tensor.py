@@ -219,6 +219,7 @@ def rebind(
     """Make `tensor` denote what `source` does, keeping its identity and autograd state."""
     _torch.copy_metadata(tensor, source)
     tensor._ref.moves += not is_temporary
+    place_of(tensor).tapes.writes += not is_temporary
     tensor._ref = source._ref
     return tensor
 

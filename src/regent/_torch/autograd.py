@@ -59,6 +59,7 @@ next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined, unused-ignore]
+CopySlices: type = torch._C._functions.CopySlices  # type: ignore[attr-defined, unused-ignore]
 
 
 def is_built_in_node(kind: type) -> bool:
@@ -147,6 +148,12 @@ def own_hook(handle: RemovableHandle) -> RemovableHandle:
     global _own_hooks
     _own_hooks += 1
     return handle
+
+
+def note_hidden_hook() -> None:
+    """Count a hook that has no handle."""
+    global _own_hooks
+    _own_hooks -= 1
 
 
 def script_hook_count() -> int:

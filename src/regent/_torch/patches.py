@@ -25,6 +25,7 @@ from torch.optim.optimizer import (
 
 from regent._common.gpus import ACCELERATOR
 from regent._common.imports import when_imported
+from regent._torch.autograd import note_hidden_hook
 from regent._torch.device import device_module
 from regent._torch.flags import FLAGS
 from regent._torch.operators import Op, decompose
@@ -77,6 +78,23 @@ def around_backward(make_grads: Callable[..., object] | None, run: Callable[...,
     if make_grads is not None:
         autograd._make_grads = functools.partial(make_grads, autograd._make_grads)
     autograd._engine_run_backward = functools.partial(run, autograd._engine_run_backward)
+
+
+def count_hidden_hooks() -> None:
+    """Have `script_hook_count` include the two kinds of hook that come with no handle."""
+
+    def count(owner: type, name: str) -> None:
+        register = getattr(owner, name)
+
+        @functools.wraps(register)
+        def counted(*args: object, **kwargs: object) -> object:
+            note_hidden_hook()
+            return register(*args, **kwargs)
+
+        setattr(owner, name, counted)
+
+    count(torch.Tensor, "retain_grad")
+    count(_C._autograd.SavedTensor, "register_hooks")
 
 
 # Operators and tensors

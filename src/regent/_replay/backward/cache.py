@@ -42,6 +42,7 @@ _EAGER_CREDIT, _REPLAY_CREDIT, _MOST_CREDIT = 1 / 64, 1 / 8, 6.0
 #: A trace gives way to a new one only if this many passes have gone by without it.
 _STALE_AFTER = 256
 _REMEMBERED_KEYS = 1024
+_WARM_UP = 4
 
 
 class _Traces:
@@ -53,6 +54,9 @@ class _Traces:
         #: By the hash of a key: why it has no trace, if it was tried, and when to try again.
         self._seen: OrderedDict[int, tuple[str, int]] = OrderedDict()
         self._passes, self._credit = 0, _MOST_CREDIT
+        #: The latest key that had no trace, and how many in a row have come from its line.
+        self._last: PassKey | None = None
+        self._misses = 0
         #: Tensors with lower ids were there at the last pass.
         self.fresh_from = new_id()
 
@@ -69,14 +73,11 @@ class _Traces:
             self._require_no_node_hooks(next_pass)
             trace.hooks = next_pass.tape.hooks
         with locking.held():
+            self._traces[key] = trace, self._passes
             if not trace.admits(next_pass):
                 raise NotReplayable("a saved tensor is not in the state that the trace expects")
-            try:
-                trace.prove(engine, roots)
-            except NotReplayable as refusal:
-                self._put_off(key, refusal.reason)
-                raise
-            self._traces[key] = trace, self._passes
+            if not trace.prove(next_pass, functools.partial(walk, engine, roots, True)):
+                raise NotReplayable("a saved tensor was written, or a formula needs its gradient")
             self._credit = min(self._credit + _REPLAY_CREDIT, _MOST_CREDIT)
             trace.replay(next_pass, functools.partial(walk, engine, roots, retain_graph))
 
@@ -91,8 +92,15 @@ class _Traces:
         if reason:
             raise NotReplayable(reason)
         others = list(self._traces)
+        # A loop that never repeats has no trace to leave, so it is held against its last step.
+        is_looping = self._last is not None and self._last.settings == key.settings
+        self._misses = self._misses + 1 if is_looping else 0
+        others += [self._last] if self._last and self._misses > _WARM_UP and not others else []
+        self._last = key
         nearest = max(others, key=lambda old: common_length(old.calls, key.calls), default=None)
-        raise next_pass.difference_from(nearest) if nearest else NotReplayable("")
+        if nearest is None or nearest == key:
+            raise NotReplayable("")
+        raise next_pass.difference_from(nearest)
 
     def _make_room(self) -> bool:
         """Traces in use stay. Otherwise many shapes would each be recorded, and none replayed."""
@@ -184,7 +192,7 @@ def _replay(place: Place, engine: RunEngine, arguments: Any) -> None:
     if tape.obstacle:
         raise NotReplayable(*tape.obstacle)
     if tape.hooks != _torch.script_hook_count():
-        raise NotReplayable("a hook was registered during forward")
+        raise NotReplayable("a hook was registered, or retain_grad called, during forward")
     graph, starts = AutogradGraph.behind(roots), [*roots, *grad_outputs]
     traces.run(BackwardPass(place, tape, graph, starts, fresh_from, site), engine, arguments)
 
@@ -201,5 +209,6 @@ def _apply(cls: type, real: Callable[..., object], args: Args, kwargs: Kwargs) -
 
 
 def install() -> None:
+    patches.count_hidden_hooks()
     patches.around_apply(_apply)
     patches.around_backward(None, _run_backward)

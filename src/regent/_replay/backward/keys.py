@@ -84,11 +84,15 @@ class BackwardPass:
     ) -> None:
         """`starts` are the roots and their gradients. Ids below `fresh_from` are old."""
         self.place, self.tape, self.site = place, tape, site
-        self.ids = tape.ids
-        self.storages: list[StorageMeta] = tape.storages
-        if min(map(_torch.node_number, graph.nodes)) < tape.first_node:
+        if (oldest := min(map(_torch.node_number, graph.nodes))) < tape.first_node:
             raise NotReplayable("part of the graph is older than the last backward pass")
         kinds = tuple(map(type, graph.nodes))
+        if _torch.CopySlices not in kinds:  # Such a node is made after its call.
+            tape.start_at(oldest)
+        self.ids = tape.ids
+        self.storages: list[StorageMeta] = tape.storages
+        #: Since forward began.
+        self.writes = place.tapes.writes - tape.writes
         for kind in set(kinds):
             _require_known(kind)
         is_leaf = map(operator.is_, kinds, itertools.repeat(_torch.AccumulateGrad))
@@ -126,7 +130,7 @@ class BackwardPass:
         if _torch.gradient_hook_count(leaf) > ("_placer" in vars(leaf)):
             raise NotReplayable("a leaf has a hook")
         identity = leaf._ref.id if leaf._ref.id < fresh_from else None
-        return self._listed(leaf), identity, _torch.grad_dtype(leaf)
+        return self._listed(leaf), identity, leaf.requires_grad, _torch.grad_dtype(leaf)
 
     def _gradient(self, grad: WrapperTensor) -> Hashable:
         if not is_global(grad) or grad.requires_grad:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ from regent._replay.backward.keys import (
     BackwardPass,
     NotReplayable,
 )
-from regent._replay.backward.walk import RunEngine, walk
 from regent._replay.programs import Program, is_step
 from regent._replay.recorded_calls import written_by
 from regent._session.routes import HOUSEKEEPING, Route
@@ -84,17 +82,17 @@ def _noting_commands(route: Route) -> Iterator[list[Entry]]:
     def observe(seq: int, route: Route, entries: Sequence[Entry]) -> None:
         sent.extend(entries)
 
-    observers = route.session.outbox.observers
-    route.session.post(functools.partial(observers.append, observe))
+    outbox = route.session.outbox
     try:
-        route.session.flush()
         with locking.held():
+            outbox.observers = [*outbox.observers, observe]  # The pump may be reading the old list.
             route.release(first)
             yield sent
             route.release(last)
         route.session.flush()
     finally:
-        route.session.post(functools.partial(observers.remove, observe))
+        with locking.lock:
+            outbox.observers = [other for other in outbox.observers if other is not observe]
     start, end = (at for at, entry in enumerate(sent[:]) if entry is first or entry is last)
     sent[:] = sent[start + 1 : end]
 
@@ -158,7 +156,9 @@ class Trace:
         count, writes = len(inputs), [at for at, each in enumerate(storages) if each in written]
         self._program.declare("backward", range(count), [*writes, *range(count, count + len(new))])
 
-        self._events, self._is_proven, self.size = record.events, False, len(nodes)
+        self._events, self.size = record.events, len(nodes)
+        #: How often the forward that `prove` last tried had written.
+        self._proven_writes = -1
         #: The value of `script_hook_count` when its leaves' nodes were last seen to have no hooks.
         self.hooks = done.tape.hooks
 
@@ -169,14 +169,19 @@ class Trace:
         is_alive &= all(map(_ref_count, storages))
         return is_alive and list(map(_state, storages)) == self._states
 
-    def prove(self, engine: RunEngine, roots: Sequence[torch.Tensor]) -> None:
-        """Try the walk once while nothing is lost if it fails."""
-        if not self._is_proven:
+    def prove(self, next_pass: BackwardPass, try_walk: Callable[[], None]) -> bool:
+        """Try the walk while nothing is lost if it fails: at first, and after unusual writes.
+
+        A formula may need its gradient after all. And if a saved tensor has been written, autograd
+        is to raise where it would, with the gradients that it has by then.
+        """
+        if next_pass.writes != self._proven_writes:
             try:
-                walk(engine, roots, retain_graph=True)
+                try_walk()
             except RuntimeError:
-                raise NotReplayable("a formula needs its gradient, or autograd raised") from None
-            self._is_proven = True
+                return False
+            self._proven_writes = next_pass.writes
+        return True
 
     def replay(self, next_pass: BackwardPass, release: Callable[[], None]) -> None:
         """`release` has autograd let go of what it saved."""

@@ -41,6 +41,8 @@ class _NoKernels(_torch.DispatchMode):
     ) -> Any:
         if op is aten.detach.default:  # Autograd unpacks a saved result so.
             return wrap(args[0]._ref) if isinstance(args[0], WrapperTensor) else op(*args)
+        if op.is_view and args[0] is not None:  # An error describes a view that has been written.
+            return op(*args, **(kwargs or {}))
         count = len(_torch.schema(op).returns)
         return (None,) * count if count > 1 else None
 

@@ -41,7 +41,7 @@ def _backward(
     return rnn_layer_backward(list(grads), x, lengths, state, weights, *cell)
 
 
-class _Layer(SelfTypedFunction):
+class _RecurrentLayer(SelfTypedFunction):
     @staticmethod
     def forward(ctx: Any, cell: RecurrentCell, lengths: Tensor | None, *tensors: Tensor) -> object:
         ctx.cell, ctx.lengths = cell, lengths
@@ -89,7 +89,9 @@ def _layers(
         if at and dropout and train:
             x = torch.dropout(x, dropout, train)
         own = [s.narrow(0, at * directions, directions) for s in state] if count > 1 else state
-        x, *final = _Layer.apply(cell, lengths, x, *own, *weights[at * each : (at + 1) * each])
+        x, *final = _RecurrentLayer.apply(
+            cell, lengths, x, *own, *weights[at * each : (at + 1) * each]
+        )
         last.append(final)
     return x, *(torch.cat(parts) if count > 1 else parts[0] for parts in zip(*last, strict=True))
 
