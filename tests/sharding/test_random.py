@@ -5,6 +5,7 @@ import torch
 from torch import distributions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import regent
 from regent._ir.specs import Spec
 from regent._ir.writes import schema_of
 from regent._sharding.local import LocalCall, ShardedCall
@@ -175,3 +176,11 @@ def test_invalid_parameters_raise(case):
     )
     with pytest.raises(RuntimeError, match=r"expect|between|bounds"):
         LocalCall(schema, share, (0,))(named)
+
+
+@pytest.mark.parametrize(("p", "train"), [(0.5, False), (0.0, True), (0.0, None)])
+def test_dropout_that_drops_nothing_still_copies(threads, p, train):
+    x = regent.distribute(torch.ones(4), threads, dp=regent.S(0))
+    output, mask = torch.native_dropout(x, p, train)
+    output.add_(1)
+    assert (x.tolist(), output.tolist(), mask.tolist()) == ([1] * 4, [2] * 4, [True] * 4)

@@ -116,6 +116,8 @@ def predict_by_faking(
             if schema.name in _WIDE_STATISTICS and specs[0].device == CPU:
                 widest = max(specs, key=lambda spec: spec.itemsize).dtype
                 result = (result[0], *(None if t is None else t.to(widest) for t in result[1:]))
+            if schema.name == "native_dropout" and result[0] is operands[0]:
+                result = (result[0].clone(), result[1])  # The kernel copies even if it drops none.
             if schema.name in _STATE_ON_HOST:
                 result = (*result[:2], *(t.to(CPU) for t in result[2:4]), *result[4:])
             prediction = _summarise(result, operands, specs, written)
