@@ -1,5 +1,6 @@
 """A change to the Python around a compiled function makes another recording, and only then."""
 
+import copy
 import types
 
 import pytest
@@ -180,3 +181,26 @@ def test_an_unused_result_never_spoils_a_gradient(threads):
     assert weight.grad.tolist() == [1] * 4
     settled(outputs, x, True)[0].backward()
     assert weight.grad.tolist() == [2] * 4
+
+
+def test_a_result_keeps_what_its_own_pickling_would_drop(threads):
+    class Output:
+        def __init__(self, x):
+            self.cache = x * 2
+
+        def __getstate__(self):
+            return {"cache": None}
+
+    function, x = regent.compile(lambda x: Output(x)), regent.distribute(torch.ones(2), threads)
+    assert [function(x).cache.tolist() for _ in range(4)] == [[2, 2]] * 4
+
+
+def test_a_copy_of_a_model_has_a_compiled_method_of_its_own(threads):
+    model = regent.parallelize(torch.nn.Linear(2, 1, bias=False), threads).requires_grad_(False)
+    model.predict, x = regent.compile(model.forward), regent.distribute(torch.ones(2), threads)
+    before = [model.predict(x).item() for _ in range(3)]
+    average = copy.deepcopy(model)
+    average.weight.zero_()
+    assert [average.predict(x).item() for _ in range(3)] == [0] * 3
+    assert "was replayed" in average.predict.explain()
+    assert model.predict(x).item() == before[0]

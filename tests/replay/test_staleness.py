@@ -65,6 +65,78 @@ def attribute_of_a_module_s_config(patch):
 
 
 @steady
+def class_attribute_by_a_computed_name(patch):
+    class Config(Holder):
+        pass
+
+    config, suffix = Config(), "ale"
+    return lambda x: x * getattr(config, "sc" + suffix), lambda: patch.setattr(Holder, "scale", 2.0)
+
+
+def _gains_an_attribute(read):
+    config, names = argparse.Namespace(), ["added_later"]
+    return lambda x: x * (1 + read(config, names[0])), setting(config, names[0])
+
+
+@steady
+def hasattr_of_a_variable_name(patch):
+    return _gains_an_attribute(lambda config, name: hasattr(config, name))
+
+
+@steady
+def variable_name_in_a_namespace(patch):
+    return _gains_an_attribute(lambda config, name: name in config)
+
+
+@steady
+def listing_of_attributes(patch):
+    return _gains_an_attribute(lambda config, name: name in dir(config))
+
+
+@steady
+def attrgetter_of_a_variable_name(patch):
+    config, names = argparse.Namespace(weight_of_aux=1.0), ["weight_of_aux"]
+    return lambda x: x * operator.attrgetter(names[0])(config), setting(config, names[0])
+
+
+@steady
+def attribute_of_a_compiled_function(patch):
+    def inner(x):
+        return x * compiled.weight
+
+    inner.weight = 1.0
+    compiled = regent.compile(inner)
+    return lambda x: inner(x), setting(compiled, "weight")
+
+
+@steady
+def attribute_of_a_stream(patch):
+    stream = regent.Stream("annotated")
+    return lambda x: x * getattr(stream, "weight", 1.0), setting(stream, "weight")
+
+
+@steady
+def table_by_id(patch):
+    kept = [Holder(), Holder()]
+    table, chosen = {id(kept[0]): 1.0, id(kept[1]): 2.0}, kept[:1]
+    return lambda x: x * table[id(chosen[0])], storing(chosen, 0, kept[1])
+
+
+@steady
+def labelled_for_the_profiler(patch):
+    config = Holder()
+    return torch.profiler.record_function("step")(lambda x: x * config.scale), setting(
+        config, "scale"
+    )
+
+
+@steady
+def transform_inside(patch):
+    config = Holder()
+    return torch.func.grad(lambda x: (x * config.scale).square().sum()), setting(config, "scale")
+
+
+@steady
 def nested_containers(patch):
     options = {"train": [({"beta": 1.0},)]}
     return lambda x: x * options["train"][0][0]["beta"], storing(options["train"][0][0], "beta")
@@ -597,6 +669,11 @@ def filled_queue(patch):
     for step in range(10):
         scales.put(step // 5)
     return lambda x: x * scales.get()
+
+
+@restless
+def number_of_threads(patch):
+    return lambda x: x * torch.get_num_threads()
 
 
 @restless

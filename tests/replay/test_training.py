@@ -164,3 +164,86 @@ def test_an_optimizer_and_a_scheduler_inside_do_as_in_one_process(threads, step,
     assert_close(found, train(plain, lambda x: x, eagerly)[0])
     if change == "nothing":
         assert runs == (2 if step in REPLAYED else 8)
+
+
+# Each of these steps a schedule that changes nothing until after the call has been recorded.
+
+
+def reads_a_group_by_another_name(optimizer):
+    schedule, group = lr_scheduler.StepLR(optimizer, 5), optimizer.param_groups[0]
+    return lambda: (optimizer.step(), schedule.step(), group["lr"])[-1]
+
+
+def steps_only_the_schedule(optimizer):
+    schedule = lr_scheduler.StepLR(optimizer, 5)
+    return lambda: (schedule.step(), optimizer.param_groups[0]["lr"])[-1]
+
+
+def reads_a_rate_that_is_a_tensor(optimizer):
+    rate = optimizer.param_groups[0]["lr"] = torch.tensor(0.1)
+    schedule = lr_scheduler.StepLR(optimizer, 5)
+    return lambda: (schedule.step(), rate.item())[-1]
+
+
+def reads_what_the_schedule_s_function_writes(optimizer):
+    state = {}
+
+    def factor(step):
+        state["phase"] = step // 5
+        return 1.0
+
+    schedule = lr_scheduler.LambdaLR(optimizer, factor)
+    return lambda: (schedule.step(), state["phase"])[-1]
+
+
+def catches_the_end_of_the_schedule(optimizer):
+    schedule = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
+
+    def step():
+        try:
+            schedule.step()
+        except ValueError:
+            return 0.0
+        return 1.0
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        reads_a_group_by_another_name,
+        steps_only_the_schedule,
+        reads_a_rate_that_is_a_tensor,
+        reads_what_the_schedule_s_function_writes,
+        catches_the_end_of_the_schedule,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_the_code_after_a_scheduler_sees_what_it_did(threads, make):
+    def values(compile_):
+        optimizer = torch.optim.SGD([regent.distribute(torch.ones(2), threads)], 0.1)
+        step, _ = compile_(make(optimizer))
+        return [step() for _ in range(7)]
+
+    expected = values(eagerly)
+    assert values(counted) == expected
+    assert expected[0] != expected[-1]
+
+
+def test_an_optimizer_steps_on_the_stream_that_was_active(threads):
+    stream = regent.Stream("training")
+    with stream.activate():
+        weight = regent.distribute(torch.zeros(2), threads).requires_grad_()
+    optimizer = torch.optim.SGD([weight], 1.0)
+
+    def step():
+        with stream.activate():
+            weight.sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    step, runs = counted(step)
+    for _ in range(5):
+        step()
+    with stream.activate():
+        assert (weight.tolist(), len(runs)) == ([-5, -5], 2)

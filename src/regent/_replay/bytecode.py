@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from types import CodeType
@@ -19,8 +20,17 @@ _GLOBALS = frozenset(
     {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 )
 #: The builtins that take an attribute's name as their second argument.
-BY_NAME = (getattr, setattr, delattr)
-_OPENERS = frozenset({"vars", *(builtin.__name__ for builtin in BY_NAME)})
+BY_NAME = (getattr, hasattr, setattr, delattr)
+_LISTERS = ("vars", "dir")
+_OPENERS = frozenset({*_LISTERS, *(builtin.__name__ for builtin in BY_NAME)})
+#: They take names, and make what looks those up in C.
+_GETTER_MAKERS = ("attrgetter", "methodcaller")
+_STORES = frozenset(
+    f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("ATTR", "SUBSCR", "GLOBAL")
+)
+_MUTATORS = frozenset(
+    {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "setattr"}
+)
 _PATH = re.compile(r"[\w.]+")
 
 
@@ -110,14 +120,34 @@ def _path(steps: Sequence[_Instruction]) -> Path:
     return tuple(step.value for step in steps) if is_path else ()
 
 
-def _takes_one_key(after: Sequence[_Instruction]) -> bool:
-    """Whether these only ask a ``__dict__`` if it has a key, or for a constant key's value."""
+def _takes_one_key(before: _Instruction, after: Sequence[_Instruction]) -> bool:
+    """Whether the steps around a ``__dict__`` only ask it about a constant key."""
     names = [step.name for step in after]
     if names[:1] == ["CONTAINS_OP"]:
-        return True
+        return before.name == "LOAD_CONST"
     if after and after[0].name in _ATTRIBUTES and after[0].value == "get":
         return names[1:2] == ["LOAD_CONST"] and names[2:3] in (["CALL"], ["LOAD_CONST"])
     return names[:2] in (["LOAD_CONST", "BINARY_SUBSCR"], ["LOAD_CONST", "BINARY_OP"])
+
+
+def may_write(code: CodeType) -> bool:
+    """Whether it assigns to anything but its own variables, or changes a container."""
+    is_in_place = (name.endswith("_") and not name.startswith("_") for name in code.co_names)
+    return (
+        any(is_in_place)
+        or not _MUTATORS.isdisjoint(code.co_names)
+        or any(
+            step.name in _STORES or (step.name == "STORE" and step.value in code.co_freevars)
+            for step in _instructions(code)
+        )
+    )
+
+
+def may_catch(code: CodeType) -> bool:
+    """Whether it has a ``try`` statement, or uses `contextlib.suppress`."""
+    pairs = itertools.pairwise(step.name for step in _instructions(code))
+    has_handler = any(a == "PUSH_EXC_INFO" and b != "WITH_EXCEPT_START" for a, b in pairs)
+    return has_handler or "suppress" in code.co_names
 
 
 @functools.lru_cache(maxsize=8192)
@@ -132,15 +162,20 @@ def mentions(code: CodeType) -> Mentions:
         found.opened.add(path if path and path[0] in steady else ())
 
     for at, step in enumerate(steps):
+        makes_getter = step.name.startswith("LOAD") and step.value in _GETTER_MAKERS
+        if makes_getter and [s.name for s in steps[at + 1 : at + 3]] != ["LOAD_CONST", "CALL"]:
+            opens(())
         if step.name in _ATTRIBUTES:
             found.names.setdefault(step.value, step.line)
             if step.name == "STORE_ATTR":
                 found.names[step.value] = step.line
-            if step.value == "__dict__" and not _takes_one_key(steps[at + 1 : at + 4]):
+            if step.value == "__dict__":
                 start = at - 1
                 while steps[start].name == "LOAD_ATTR":
                     start -= 1
-                opens(_path(steps[start:at]))
+                path = _path(steps[start:at])
+                if not _takes_one_key(steps[start - 1], steps[at + 1 : at + 4]):
+                    opens(path)
         elif step.name == "LOAD_CONST":
             for name in _strings(step.value):
                 found.names.setdefault(name, step.line)
@@ -164,7 +199,7 @@ def mentions(code: CodeType) -> Mentions:
                 continue
             offset, arguments = _call(steps, at)
             owner, naming, *_ = [*arguments, steps[:0], steps[:0]]
-            if step.value == "vars":
+            if step.value in _LISTERS:
                 opens(_path(owner))
             else:
                 is_constant = [each.name for each in naming] == ["LOAD_CONST"]

@@ -117,11 +117,17 @@ def _settings() -> Hashable | None:
 
 
 class Compiled:
-    """What `compile` returns."""
+    """What `compile` returns. Its ``__dict__`` is the script's, as a function's is."""
+
+    __slots__ = (
+        *("_name", "_function", "_options", "_cache", "_backoff", "_expected"),
+        *("_unused_recordings", "_explanation", "__dict__", "__weakref__"),
+    )
 
     def __init__(self, function: Callable[..., Any], options: ReplayOptions) -> None:
         self._name = function_name(function)
-        functools.update_wrapper(self, function, updated=())
+        is_function = isinstance(function, types.FunctionType)  # A module's state stays its own.
+        functools.update_wrapper(self, function, updated=("__dict__",) if is_function else ())
         self._function, self._options = function, options
         self._cache: OrderedDict[Hashable, _Signature] = OrderedDict()
         self._backoff = _Backoff(MAX_RECORDINGS // 2)
@@ -132,6 +138,10 @@ class Compiled:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy, such as a copied model's, makes recordings of its own."""
+        return Compiled, (self._function, self._options), vars(self)
 
     def explain(self) -> str:
         return self._explanation

@@ -20,7 +20,7 @@ from regent import _torch
 from regent._common.call_sites import is_internal
 from regent._common.future import Future
 from regent._replay import purity
-from regent._replay.bytecode import BY_NAME, Lookup, Mentions, Path, mentions
+from regent._replay.bytecode import BY_NAME, Lookup, Mentions, Path, may_catch, may_write, mentions
 
 T = TypeVar("T")
 
@@ -96,6 +96,8 @@ _READS_MEMORY = frozenset(
     {"tolist", "numpy", "untyped_storage", "apply_", "map_", "map2_", "__dlpack__"}
 )
 _COPIES_STATE = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
+#: Calls of these are not seen, so any string among the caller's variables counts as a name.
+_ATTRIBUTE_SLOTS = frozenset({"__getattribute__", "__setattr__", "__delattr__"})
 _IMPORTS = vars(importlib)["_bootstrap"]._find_and_load.__code__
 
 
@@ -108,6 +110,15 @@ def can_watch() -> bool:
 def _is_checkpointing(frame: FrameType | None) -> bool:
     while frame is not None and purity.is_installed(frame.f_code.co_filename):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_in_try(frame: FrameType | None) -> bool:
+    """Whether the script, within the watched call, may handle an exception from `frame`."""
+    while frame is not None and frame.f_code is not FrameWatcher.run.__code__:
+        if not purity.is_installed(frame.f_code.co_filename) and may_catch(frame.f_code):
             return True
         frame = frame.f_back
     return False
@@ -188,6 +199,8 @@ class FrameWatcher:
                     hidden_in, finish, at_end = None, at_end, None
                     if finish is not None:
                         finish()
+                elif at_end is not None and event == "call":
+                    self._enter_callback(frame)
             elif event == "call":
                 code = frame.f_code
                 kind = (kinds.get(id(code)) or self._classify(frame))[0]
@@ -199,6 +212,8 @@ class FrameWatcher:
                 if kind is _Kind.WRAPPER:
                     return stack.append(None if is_watched or not stack else False)
                 if kind is _Kind.OPTIMIZER and (call := _torch.stock_call(frame)):
+                    if call.is_schedule and _is_in_try(frame):
+                        listener.refuse("may catch what a scheduler raises, as at its last step")
                     at_end = listener.begin_stock_call(call)
                 elif kind is _Kind.IMPORT:
                     listener.refuse("imports a module")
@@ -212,7 +227,7 @@ class FrameWatcher:
                 if is_watched:
                     self._enter(frame)
             elif event == "return":
-                if stack and stack.pop() and "__getattribute__" in frame.f_code.co_names:
+                if stack and stack.pop() and not _ATTRIBUTE_SLOTS.isdisjoint(frame.f_code.co_names):
                     self._add_names(*frame.f_locals.values())
             elif event == "c_call" and stack and stack[-1]:
                 if argument in _UNREPEATED:
@@ -245,6 +260,12 @@ class FrameWatcher:
         self.footprint.pickles |= purity.pickles_arguments(code)
         if is_internal(code.co_filename) and not purity.is_pure_entry(code):
             self._listener.refuse(f"calls {code.co_qualname}")
+
+    def _enter_callback(self, frame: FrameType) -> None:
+        """A replay runs a schedule's function for real, after all its checks have been made."""
+        kind, code = self._kinds.get(id(frame.f_code)) or self._classify(frame)
+        if kind is _Kind.SCRIPT and not purity.is_installed(code.co_filename) and may_write(code):
+            self._listener.refuse(f"has a scheduler call {code.co_qualname}, which may write")
 
     def _enter(self, frame: FrameType) -> None:
         code, names = frame.f_code, frame.f_globals

@@ -13,6 +13,7 @@ import torch
 from regent import _torch
 from regent._common.limits import MAX_GUARDED_BYTES
 from regent._replay.recorder import Recorder, UnrepeatableError, has_step_hooks
+from regent._replay.value_guards import bytes_of
 from regent._replay.variables import picker
 from regent._replay.walk import Walk, is_dense_and_plain
 from regent._tensor import known_values
@@ -82,9 +83,7 @@ def _contents(tensor: torch.Tensor) -> bytes | None:
     if tensor.is_meta or tensor.nbytes > MAX_GUARDED_BYTES:
         return None
     with _torch.no_dispatch():
-        dense = tensor.detach().cpu().resolve_conj().resolve_neg()
-        flat = dense.clone(memory_format=torch.contiguous_format).view(-1)
-        return flat.view(torch.uint8).numpy().tobytes()
+        return bytes_of(tensor.detach().cpu().resolve_conj().resolve_neg())
 
 
 def plain_contents(walk: Walk) -> dict[int, bytes | None]:

@@ -40,6 +40,7 @@ _IMPURE_FUNCTIONS = frozenset(
 #: Parts of the names of PyTorch's functions that ask a device or a peer, or wait for one.
 _IMPURE_IN_TORCH = (
     *("distributed", "Memory", "_memory", "memoryS", "synchronize", "Event", "Reader"),
+    "_threads",  # Unlike the flags, their number is not checked.
     "set_eval_frame",  # The frames that Dynamo takes over are not seen.
 )
 _PURE_FUNCTIONS = frozenset(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from regent._common.call_sites import Site
@@ -34,6 +34,12 @@ class RefRecord(NamedTuple):
 
 def written_by(nodes: Sequence[Node]) -> set[StorageMeta]:
     return {storage for node in nodes for storage in node.mutates}
+
+
+def written_among(nodes: Sequence[Node], outer: Iterable[StorageMeta]) -> set[StorageMeta]:
+    """What is written through a cast or a borrow is known by its root."""
+    roots = {storage.root or storage for storage in written_by(nodes)}
+    return {storage for storage in outer if (storage.root or storage) in roots}
 
 
 def _overwritten_first(nodes: Sequence[Node]) -> set[StorageMeta]:
@@ -83,11 +89,9 @@ class RecordedCall:
         given, results, homes = [r.id for r in inputs], [r.id for r in outputs], dict(homes)
         steps = passes.improve([*filter(is_step, nodes)], results, homes)
         self._program = Program(steps, given, results, homes, options)
-        written, fresh = written_by(nodes), _overwritten_first(nodes)
-        # What was written through a cast or a borrow is known by its root.
-        roots = {storage.root or storage for storage in written}
+        written, fresh = written_among(nodes, storages), _overwritten_first(nodes)
         outer = list(enumerate(storages[: self._shared]))
-        writes = [at for at, storage in outer if (storage.root or storage) in roots]
+        writes = [at for at, storage in outer if storage in written]
         reads = [at for at, storage in outer if storage not in fresh]
         self._program.declare(name, reads, [*writes, *range(self._shared, len(storages))])
 

@@ -25,6 +25,8 @@ from regent._replay.value_guards import ValueReads
 from regent._replay.walk import Walk
 from regent._session import captures
 from regent._session.captures import Capture
+from regent._tensor import streams
+from regent._tensor.function_calls import autocast_settings
 from regent._tensor.pending import settle
 from regent._tensor.places import State
 from regent._tensor.rng import Seed, branch, draw_seeds
@@ -97,6 +99,8 @@ class WatchedPart:
     stock_call: _torch.StockCall | None = None
     #: Starts a fetch of such tensors. This call's future follows those.
     fetch: tuple[Callable[..., object], list[TensorRef], object] | None = None
+    #: The one that was active at that call or fetch.
+    stream: streams.Stream | None = None
 
 
 class Recorder(Capture):
@@ -142,6 +146,7 @@ class Recorder(Capture):
         self._versions: list[tuple[WrapperTensor, int]] = []
         self._states: dict[StorageMeta, State] = {}
         self._pauses_collector = False
+        self._autocast = autocast_settings()
         self.hook_count = _torch.script_hook_count()
         for at, value in enumerate(self.objects):
             if walk and issubclass(type(value), WrapperTensor):
@@ -299,17 +304,33 @@ class Recorder(Capture):
         if not self._can_cut() or has_step_hooks(call.owner):
             return None
         leaves = [at for t in _torch.optimized(call.owner) if (at := self._leaf(t)) is not None]
-        if self.walk and id(call.owner) not in self.positions:
-            self.refuse("makes an optimizer or a scheduler")
-        elif self.walk and (name := self.walk.optimizer_reads.get(id(call.owner))):
-            kind = type(call.owner).__name__
-            self.refuse(f"may read {kind}.{name}, which changes when this line runs")
+        if self.walk and (problem := self._stock_call_problem(call, self.walk)):
+            self.refuse(problem)
         for at in () if call.clears_gradients else leaves:
             self._need_gradient(at)
         self.parts[-1].stock_call = call
         self._cut()
         self._grads.update(dict.fromkeys(leaves))
         return self._begin_part
+
+    def _stock_call_problem(self, call: _torch.StockCall, walk: Walk) -> str | None:
+        """A replay checks the snapshot beforehand, so the call must be unable to change it."""
+        if id(call.owner) not in self.positions:
+            return "makes an optimizer or a scheduler"
+        for each in _torch.stepped_state(call.owner):
+            if _torch.is_stock_optimizer(type(each)):
+                name = walk.optimizer_reads.get(id(each))
+                read = name and f"{type(each).__name__}.{name}"
+            else:
+                at = self.positions.get(id(each))
+                read = None if at is None else str(walk.origins[at])
+            if read:
+                return f"may read {read}, which changes when this line runs"
+        if autocast_settings() != self._autocast and not (
+            call.is_schedule or call.clears_gradients
+        ):
+            return "steps an optimizer inside an autocast block"
+        return None
 
     def fetch(self, start: Callable[..., T], tensors: Sequence[WrapperTensor]) -> T:
         if not self._can_cut():
@@ -334,6 +355,7 @@ class Recorder(Capture):
     def _cut(self) -> None:
         self._settle()
         self._end_part()
+        self.parts[-1].stream = streams.active.get()
         self.is_open = False
 
     def _begin_part(self) -> None:

@@ -13,22 +13,16 @@ from regent._protocol import messages
 from regent._protocol.messages import ReplayOptions
 from regent._replay.guards import Admission, StateGuard, StorageChange, TensorGuards, as_recorded
 from regent._replay.programs import is_step
-from regent._replay.recorded_calls import RecordedCall, RefRecord, written_by
+from regent._replay.recorded_calls import RecordedCall, RefRecord, written_among
 from regent._replay.recorder import Recorder, UnrepeatableError, WatchedPart
 from regent._replay.results import Recipe, ReplayState, Results
 from regent._replay.variables import Origin, picker
 from regent._tensor.graph import Graph, Node, ids
 from regent._tensor.rng import redraw
-from regent._tensor.tensor import StorageMeta, wrap
+from regent._tensor.tensor import wrap
 from regent._torch import set_grad
 
 _ADDRESS_STORAGE = ("aten.as_strided.default", "allocate", "resize_")
-
-
-def _written(nodes: Sequence[Node], outer: Collection[StorageMeta]) -> set[StorageMeta]:
-    """Of `outer`, with those that are written through a cast or a borrow."""
-    roots = {storage.root or storage for storage in written_by(nodes)}
-    return {storage for storage in outer if (storage.root or storage) in roots}
 
 
 class _Part:
@@ -66,7 +60,7 @@ class _Part:
         )
         refs, before = zip(*watched.before.values(), strict=True) if watched.before else ((), ())
         self._states = StateGuard([ref.id for ref in refs], before)
-        written = _written(nodes, watched.before)
+        written = written_among(nodes, watched.before)
         changes = (
             (StorageChange(ref.id, as_recorded(watched.after[s]), s in written), as_recorded(state))
             for s, (ref, state) in watched.before.items()
@@ -74,7 +68,7 @@ class _Part:
         self._changes = [each for each, was in changes if each.is_written or each.after is not was]
         versions = set(map(id, watched.written))
         self._pick_written = picker([at for at, g in enumerate(given) if id(g.tensor) in versions])
-        self._gradients = gradients
+        self._gradients, self._stream = gradients, watched.stream
         self._stock_call: tuple[int, Callable[[Any], object]] | None = None
         if call := watched.stock_call:
             self._stock_call = recorder.positions[id(call.owner)], call.repeat
@@ -102,6 +96,12 @@ class _Part:
         self._issue(state, seeds)
         for at, recipe in self._gradients:
             set_grad(state.objects[at], None if recipe is None else state.get(recipe))
+        if self._stream is None:
+            return self._finish(state)
+        with self._stream.activate():
+            self._finish(state)
+
+    def _finish(self, state: ReplayState) -> None:
         if self._stock_call:
             at, repeat = self._stock_call
             repeat(state.objects[at])
@@ -143,7 +143,7 @@ class Recording:
         addressed = {
             n.storages[0] for n in nodes if n.storages and n.effects.name in _ADDRESS_STORAGE
         }
-        written = _written(nodes, recorder.initial)
+        written = written_among(nodes, recorder.initial)
         self._guards = guards = TensorGuards(recorder, used, written, addressed, contents)
         kept, self._parts = set(self._results.outputs), list[_Part]()
         triples = zip(recorder.parts, parts, self._results.gradients, strict=True)

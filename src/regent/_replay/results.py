@@ -17,6 +17,7 @@ import numpy
 import torch
 
 from regent import _torch
+from regent._replay import purity
 from regent._replay.guards import Admission, memory_of
 from regent._replay.recorder import Recorder, UnrepeatableError, ViewCall
 from regent._spmd.adapters import SelfTypedFunction
@@ -146,14 +147,22 @@ class _ResultPickler(pickle.Pickler):
                 return _constant(value)  # Pickle's own helpers.
             if cls.__eq__ is not object.__eq__:
                 return _constant(value)
-        elif not (
-            issubclass(cls, torch.Tensor) or (cls is numpy.ndarray and value.base is not None)
-        ):
+        elif _pickles_faithfully(value):
             return None
         raise UnrepeatableError(f"returns a {cls.__name__} that a replay could not make again")
 
 
 _KEPT = (type, torch.dtype, torch.device)
+_PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+
+
+def _pickles_faithfully(value: object) -> bool:
+    """A view would lose its base, and the script's own pickling may leave out a cache."""
+    cls = type(value)
+    if issubclass(cls, torch.Tensor) or (type(value) is numpy.ndarray and value.base is not None):
+        return False
+    codes = (getattr(getattr(cls, name, None), "__code__", None) for name in _PICKLING)
+    return all(code is None or purity.is_installed(code.co_filename) for code in codes)
 
 
 def _constant(value: object) -> Recipe:

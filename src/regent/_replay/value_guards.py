@@ -39,14 +39,14 @@ class _Operand(NamedTuple):
     offset: int
 
 
-def _bytes(tensor: torch.Tensor) -> bytes:
+def bytes_of(tensor: torch.Tensor) -> bytes:
     flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
     return flat.view(torch.uint8).numpy().tobytes()
 
 
 def _scalar(storage: StorageMeta) -> bytes | None:
     with _torch.no_dispatch():
-        return _bytes(storage.value) if storage.state.known is True else None
+        return bytes_of(storage.value) if storage.state.known is True else None
 
 
 class ValueGuards:
@@ -67,7 +67,9 @@ class ValueGuards:
             try:
                 for step, operands in self._steps:
                     results.append(step.run([_value(each, refs, results) for each in operands]))
-                return all(_bytes(_value(read, refs, results)) == was for read, was in self._reads)
+                return all(
+                    bytes_of(_value(read, refs, results)) == was for read, was in self._reads
+                )
             except Exception:  # The Python will meet the same, and know what to do.
                 return False
 
@@ -125,7 +127,7 @@ class ValueReads:
             self._guard_scalars(ref.storage)
         elif isinstance(origin := self._origin(source), _Outer | _Result):
             with _torch.no_dispatch():
-                self.guards._reads.append((_Operand(origin, ref.spec, ref.offset), _bytes(value)))
+                self.guards._reads.append((_Operand(origin, ref.spec, ref.offset), bytes_of(value)))
         return self._uses_scalars
 
     def _guard_scalars(self, storage: object) -> None:

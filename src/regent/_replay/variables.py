@@ -89,8 +89,17 @@ def _first_true(flags: Iterable[bool]) -> int:
 class Variables:
     """`objects` are the mutable ones that it found, and `match` gives those in their place."""
 
-    def __init__(self, levels: list[SnapshotLevel], footprint: Footprint) -> None:
+    def __init__(
+        self, levels: list[SnapshotLevel], footprint: Footprint, objects: Sequence[object]
+    ) -> None:
         self._levels, self.footprint = levels, footprint
+        #: The numbers that may be an ``id``. A table with such keys tells like objects apart.
+        numbers = (each for level in levels for each in level.constants if type(each) is int)
+        self._addresses = {n: n for n in numbers if 1 << 24 < n < 1 << 57 and n % 8 == 0}
+        self._addressed = self._addresses_among(objects)
+
+    def _addresses_among(self, objects: Sequence[object]) -> list[int | None]:
+        return [*map(self._addresses.get, map(id, objects))] if self._addresses else []
 
     def match(self, roots: Sequence[object]) -> list[Any] | Origin:
         """The objects, or else the first value that is not as it was."""
@@ -124,6 +133,8 @@ class Variables:
                 pass
         if len(set(map(id, objects))) < len(objects):
             return Origin(None, "which variables hold the same object")
+        if self._addresses_among(objects) != self._addressed:
+            return Origin(None, "the id of an object")
         return objects
 
     @staticmethod

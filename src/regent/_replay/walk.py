@@ -115,7 +115,9 @@ _CONTAINERS: dict[type, list[Getter]] = {
 _CONTAINERS[_OrderedDict].append(Getter(_OrderedDict.values, True))
 _CONTAINERS[collections.defaultdict] = [*_CONTAINERS[dict], *_fields("default_factory")]
 _PLAIN, _IDENTITY = Getter(_plain_layout), Getter(weakref.ref)
-_WRAPPED_CODE = Getter(lambda owner: tuple(map(vars(owner).get, _WRAPPED)), label=".__wrapped__")
+_VALUE = Getter(lambda owner: (owner,))
+#: As a decorator it keeps the latest call's handle, which only a profiler reads.
+_RECORD_FUNCTION = torch.profiler.record_function
 #: Engine objects in a tensor's ``__dict__``.
 _TENSOR_BOOKKEEPING = {"_ref", "_placer"}
 
@@ -161,9 +163,10 @@ class Walk:
         self._opens_modules = False
         self._attributes: dict[object, list[Getter]] = {}
         self._slots: dict[type, list[Getter]] = {}
-        self._tensor_read = Getter(
-            functools.partial(_attached, None if self._opens_all else self._names)
-        )
+        self._opened_bases = {base for cls in footprint.opened for base in cls.__mro__}
+        wanted = None if self._opens_all else self._names
+        self._tensor_read = Getter(functools.partial(_attached, wanted))
+        self._added_read = Getter(functools.partial(_added, wanted))
         for code, names in footprint.codes.values():
             self._add_code(code, names)
         self._open(torch.Tensor)
@@ -178,7 +181,7 @@ class Walk:
                 self.doubts.append(("one of more values than are worth checking", origin))
                 self.is_complete = False
                 break
-        self.variables = Variables(levels, footprint)
+        self.variables = Variables(levels, footprint, self.objects)
 
     def unreached(self, footprint: Footprint) -> types.CodeType | None:
         """Code that ran although no root leads to it, so that its own variables are unknown."""
@@ -237,12 +240,15 @@ class Walk:
         table, is_class = vars(owner), isinstance(owner, type)
         root = Origin(None, str(owner.__name__ if is_class else table.get("__name__")))
         self._lookups.setdefault(len, []).append(((table,), _Item(len(table), root)))
-        is_open = self._is_opened(type(owner)) and not purity.is_library(owner)
+        is_open = self._is_opened(type(owner)) or owner in self._opened_bases
+        is_open = is_open and not purity.is_library(owner)
         for key, value in list(table.items()):
             is_special = type(key) is str and key.startswith("__")
             is_method = is_class and (callable(value) or type(value) is classmethod)
             if owner is RemovableHandle and key == "next_id":
                 continue  # It changes whenever a hook is registered, and only makes keys.
+            if type(value) is property and isinstance(value.fget, types.BuiltinFunctionType):
+                continue  # One of pybind's, which only reads an instance.
             if key in self._names or (is_method if is_special else is_open):
                 self._look_up(table, key, root.then(f".{key}"))
         for other in (type(owner), *(owner.__mro__[1:] if isinstance(owner, type) else ())):
@@ -322,11 +328,9 @@ class Walk:
         if issubclass(cls, torch.Tensor):
             return self._tensor_reads(value, origin)
         if cls.__module__.partition(".")[0] == "regent" and not issubclass(cls, nn.Module | tuple):
-            if hasattr(cls, "__next__"):
-                return self._doubt("an iterator", origin)
-            if cls.__eq__ is not object.__eq__ or not cls.__weakrefoffset__:
-                return None
-            return [_IDENTITY, *([_WRAPPED_CODE] if cls.__dictoffset__ else ())]
+            return self._regent_reads(value, origin)
+        if cls is _RECORD_FUNCTION:
+            return None
         base = purity.native_base(cls)
         if issubclass(base, tuple):
             base = tuple
@@ -356,6 +360,16 @@ class Walk:
             is_overridden = isinstance(cls.__getattribute__, types.FunctionType)
             reads = [*reads, _RAW_NAMESPACE if is_overridden else _NAMESPACE]
         return [*reads, *self._slots_of(cls)]
+
+    def _regent_reads(self, value: object, origin: Origin) -> list[Getter] | None:
+        """Its own state is for a recording to check, but the script may have added to it."""
+        cls: Any = type(value)
+        if hasattr(cls, "__next__"):
+            return self._doubt("an iterator", origin)
+        is_value = cls.__eq__ is not object.__eq__ or not cls.__weakrefoffset__
+        if not cls.__dictoffset__:
+            return None if is_value else [_IDENTITY]
+        return [_VALUE if is_value else _IDENTITY, self._added_read]
 
     def _is_idle(self, function: types.FunctionType) -> bool:
         """Most of a library's functions that some code names never run, and hold nothing."""
@@ -408,10 +422,12 @@ class Walk:
         found = read.function(owner)
         if read is _NAMESPACE or read is _RAW_NAMESPACE:
             yield _Item(found, origin.then("", is_fixed), self._attribute_reads(owner, found))
+        elif read is self._added_read:
+            yield _Item(found, origin, _CONTAINERS[dict])
         elif read is _DEFINITION[0] and found:
             yield _Item(found, Origin(None, ""), names=owner.__code__.co_freevars)
         elif not read.is_many:
-            is_passed = read is _IDENTITY or read in _REMOTE
+            is_passed = read in (_IDENTITY, _VALUE, *_REMOTE)
             yield _Item(found, origin.then(read.label, is_fixed), is_passed=is_passed)
         elif read.function in (dict.values, _OrderedDict.values):
             keys = (dict if read is _VALUES else _OrderedDict).keys(owner)
@@ -476,6 +492,25 @@ def _is_constant(value: object, base: type) -> bool:
     if base.__module__.startswith("pybind11"):
         return purity.is_stateless(type(value)) and type(value).__module__.startswith("torch")
     return value is sys.stdout or value is sys.stderr or issubclass(base, numpy.generic)
+
+
+@functools.cache
+def _own_names(cls: type) -> frozenset[str]:
+    """The attributes that a class's methods use."""
+    members = [item for base in cls.__mro__ for item in vars(base).items()]
+    codes = (value.__code__ for _, value in members if type(value) is types.FunctionType)
+    return frozenset(name for name, _ in members).union(*(code.co_names for code in codes))
+
+
+def _added(names: set[str] | None, owner: Any) -> dict[str, object]:
+    """Of one of Regent's objects, the attributes that the script added, or that hold its code."""
+    own = _own_names(type(owner))  # type: ignore[arg-type]
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if name in _WRAPPED
+        or ((names is None or name in names) and name not in own and not name.startswith("__"))
+    }
 
 
 def _attached(names: set[str] | None, tensor: torch.Tensor) -> tuple[object, ...]:

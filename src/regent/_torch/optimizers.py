@@ -27,6 +27,10 @@ class StockCall(NamedTuple):
     repeat: Callable[[Any], object]
     clears_gradients: bool = False
 
+    @property
+    def is_schedule(self) -> bool:
+        return isinstance(self.owner, LRScheduler)
+
 
 def is_stock_optimizer(cls: type) -> bool:
     """Or a stock scheduler."""
@@ -61,6 +65,21 @@ def stock_call(frame: FrameType) -> StockCall | None:
         clears = bool(variables["set_to_none"])
         return StockCall(owner, functools.partial(repeat, set_to_none=clears), clears)
     return StockCall(owner, repeat)
+
+
+def stepped_state(owner: object) -> Iterator[object]:
+    """The objects, containers and tensors that ``owner.step()`` may change, besides parameters."""
+    yield owner
+    if isinstance(owner, Optimizer):
+        tables = [*owner.state.values()]
+        yield owner.state
+    else:
+        own = vars(owner)
+        tables = own["optimizer"].param_groups
+        for inner in own.get("_schedulers", ()):
+            yield from stepped_state(inner)
+    yield from tables
+    yield from (v for table in tables for v in table.values() if type(v) is torch.Tensor)
 
 
 def step_hooks(owner: object) -> list[Callable[..., object]]:
