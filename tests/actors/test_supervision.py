@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 import torch
@@ -35,21 +36,24 @@ class Parent(Counter):
         self.port, self.handles = port, handles
         self.children = mesh and mesh.spawn("child", Parent, port)
 
+    def tell(self, *event):
+        self.port.send((time.monotonic_ns(), event))
+
     @endpoint
     def offspring(self):
         return self.children
 
     def __supervise__(self, failure):
-        self.port.send((failure.name, failure.coords, type(failure.error).__name__))
+        self.tell(failure.name, failure.coords, type(failure.error).__name__)
         return self.handles and failure.actor.restart().result() is None
 
     def __cleanup__(self, error):
-        self.port.send((regent.current_actor_name(), error and type(error).__name__))
+        self.tell(regent.current_actor_name(), error and type(error).__name__)
 
 
 class AsyncParent(Parent):
     async def __supervise__(self, failure):
-        self.port.send((failure.name, failure.coords, type(failure.error).__name__))
+        self.tell(failure.name, failure.coords, type(failure.error).__name__)
         return self.handles and await failure.actor.restart() is None
 
     async def __cleanup__(self, error):
@@ -60,7 +64,8 @@ both_parents = pytest.mark.parametrize("cls", [Parent, AsyncParent])
 
 
 def received(port, count):
-    return [port.recv().get(PATIENCE) for _ in range(count)]
+    """In the order of sending, which a port keeps only for each sender."""
+    return [event for _, event in sorted(port.recv().get(PATIENCE) for _ in range(count))]
 
 
 def test_a_failed_constructor_is_reported_and_the_other_ranks_work(spawn, failures):

@@ -30,6 +30,7 @@ from regent._tensor.function_calls import ONE_TENSOR, ProcessGroup, Request
 from regent._tensor.layers import flex
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
+from regent._tensor.tape import Tapes
 from regent._tensor.tensor import WrapperTensor
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ def _install() -> None:
 
 class Engine:
     tensor_class = remote_tensor.RemoteTensor
+    tapes_class = Tapes
     mode_class = operators.FactoryMode
     activate = Activation
     process_group = ProcessGroup

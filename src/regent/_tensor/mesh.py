@@ -18,8 +18,7 @@ from regent._common.shaped import Shaped
 from regent._common.tables import format_table
 from regent._session.supervisor import ProcessSupervisor, stop_actors
 from regent._tensor import streams
-from regent._tensor.places import Place, Placed
-from regent._tensor.tape import TRACES
+from regent._tensor.places import TRACES, Place, Placed
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias
 
 from regent._common.call_sites import Site
 from regent._common.grid import Grid, mask_of
@@ -18,10 +18,14 @@ from regent._session.routes import HOUSEKEEPING, Route
 from regent._session.session import Session
 from regent._session.worker_groups import WorkerGroup
 from regent._tensor.streams import MAIN, Stream
-from regent._tensor.tape import Tapes
+
+if TYPE_CHECKING:
+    from regent._tensor.tape import Tapes
 
 #: Ids of tensors, templates, groups and calls. None is ever used twice.
 new_id = itertools.count(1).__next__
+#: A mesh's traces are kept among its plans under this key, so that they go when those do.
+TRACES = object()
 
 
 class WorkerLease:
@@ -121,7 +125,6 @@ class Place:
         #: Process numbers count from here.
         self.first_worker = min(group.grid.workers[0] for group in self.route.worker_groups)
         self.plans: dict[Hashable, Any] = {}
-        self.tapes = Tapes(self.route.worker_groups[0])
         #: The process group of each axis, once a call has needed a `DeviceMesh`.
         self.axis_groups: list[Any] = []
         self._states: dict[tuple[object, ...], State] = {}
@@ -202,6 +205,11 @@ class Place:
     @functools.cached_property
     def tensor_class(self) -> type:
         return self.session.engine.tensor_class
+
+    @functools.cached_property
+    def tapes(self) -> Tapes:
+        tapes = self.session.engine.tapes_class(self.route.worker_groups[0])
+        return vars(self).setdefault("tapes", tapes)  # Two threads may get here at once.
 
     @functools.cached_property
     def known(self) -> State:

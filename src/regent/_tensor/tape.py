@@ -22,9 +22,6 @@ from regent._common.limits import MAX_TAPED_CALLS
 from regent._session.worker_groups import WorkerGroup
 from regent._torch import next_node_number, saved_tensor_hooks, script_hook_count
 
-#: A mesh's traces are kept among its plans under this key, so that they go when those do.
-TRACES = object()
-
 
 class Tape:
     """It is a few flat lists, which the collector need not visit and C can compare.

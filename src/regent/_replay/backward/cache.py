@@ -25,10 +25,9 @@ from regent._replay.backward.trace import Trace, noted
 from regent._replay.backward.walk import RunEngine, walk
 from regent._session import captures
 from regent._tensor.operators import FactoryMode
-from regent._tensor.places import Place, new_id
+from regent._tensor.places import TRACES, Place, new_id
 from regent._tensor.sharded import accumulation, explain
 from regent._tensor.sharded.global_tensors import TapedFunction
-from regent._tensor.tape import TRACES
 from regent._tensor.tensor import (
     WrapperTensor,
     is_global,
