@@ -169,6 +169,37 @@ def test_passes_that_run_at_once_add_up(pair):
     assert_close(*regent.gather(gradients))
 
 
+def test_a_pass_is_not_recorded_while_another_thread_is_inside_a_node(pair):
+    """That thread holds the node's lock, and will want the one that a recording holds."""
+    weight = regent.distribute(torch.ones(2), pair).requires_grad_()
+    inside, resume = threading.Event(), threading.Event()
+
+    class Pause(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, grad):
+            inside.set()
+            assert resume.wait(PATIENCE)
+            return grad
+
+    def steps():
+        before = pair.stats()["replayed_ops"]
+        with regent.explain() as report:
+            for _ in range(6):
+                (weight * 2).sum().backward()
+        return pair.stats()["replayed_ops"] - before, {each.reason for each in report.departures}
+
+    with ThreadPoolExecutor(1) as pool:
+        paused = pool.submit(lambda: Pause.apply(weight).sum().backward())
+        assert inside.wait(PATIENCE)
+        meanwhile = steps()
+        resume.set()
+        paused.result(PATIENCE)
+    assert meanwhile == (0, {"another thread is in backward"})
+    assert weight.grad.tolist() == [13, 13]
+
+
 def test_no_two_draws_are_the_same(pair):
     x = regent.distribute(torch.zeros(4, dtype=torch.float64), pair, dp=S(0))
     drawn = together(lambda _: [torch.rand_like(x) for _ in range(20)])

@@ -14,6 +14,7 @@ from regent._common import locking
 from regent._common.call_sites import call_site
 from regent._common.limits import MAX_TRACED_COMMANDS, MAX_TRACES
 from regent._ir.schemas import Args, Kwargs
+from regent._replay.backward import turns
 from regent._replay.backward.keys import (
     AutogradGraph,
     BackwardPass,
@@ -24,6 +25,7 @@ from regent._replay.backward.keys import (
 from regent._replay.backward.trace import Trace, noted
 from regent._replay.backward.walk import RunEngine, walk
 from regent._session import captures
+from regent._tensor import plain_operands
 from regent._tensor.operators import FactoryMode
 from regent._tensor.places import TRACES, Place, new_id
 from regent._tensor.sharded import accumulation, explain
@@ -163,22 +165,26 @@ def _run_backward(
     def eager() -> object:
         return run_engine(roots, grad_outputs, retain_graph, create_graph, inputs, *args, **options)
 
-    if not (roots and is_global(roots[0])) or _torch.in_backward():
+    is_remote = any(isinstance(tensor, WrapperTensor) for tensor in (*roots, *grad_outputs))
+    if not (is_remote or plain_operands.transfers) or _torch.in_backward():
         return eager()
-    place = place_of(roots[0])
-    is_whole = options.get("accumulate_grad") and not inputs and not captures.current()
-    try:
+    with turns.in_turn():
+        if not (roots and is_global(roots[0])):
+            return eager()
+        place = place_of(roots[0])
+        is_whole = options.get("accumulate_grad") and not inputs and not captures.current()
         try:
-            if is_whole and place.route.worker_groups[0].replays:
-                _require_plain_call(place, [*roots, *grad_outputs], create_graph)
-                _replay(place, engine, (roots, grad_outputs, retain_graph))
-                return None
-        except NotReplayable as refusal:
-            if refusal.reason:
-                explain.record_departure(refusal.reason, refusal.site or call_site())
-        return eager()
-    finally:
-        place.tapes.restart()
+            try:
+                if is_whole and place.route.worker_groups[0].replays:
+                    _require_plain_call(place, [*roots, *grad_outputs], create_graph)
+                    with turns.alone():
+                        return _replay(place, engine, (roots, grad_outputs, retain_graph))
+            except NotReplayable as refusal:
+                if refusal.reason:
+                    explain.record_departure(refusal.reason, refusal.site or call_site())
+            return eager()
+        finally:
+            place.tapes.restart()
 
 
 def _replay(place: Place, engine: RunEngine, arguments: Any) -> None:
