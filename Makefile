@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test test-cluster chaos lint docs sweep sweep-sharded sweep-rules sweep-types sweep-streams zoo bench peers gpu-check
+.PHONY: setup demo test test-long test-cluster chaos lint docs sweep sweep-sharded sweep-rules sweep-types sweep-streams zoo bench peers gpu-check
 
 setup: $(READY)
 
@@ -17,9 +17,11 @@ demo: $(READY)
 	$(BIN)/python examples/train.py $(ARGS)
 
 # Dozens of processes import the package, and each would compile it where Python writes no bytecode.
-test: $(READY)
+test: MARKS := not long
+test-long: MARKS := long
+test test-long: $(READY)
 	$(BIN)/python -m compileall -q src examples tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 # Hosts are network namespaces, so it takes root, and Debian's iproute2, slurm-wlm and munge.
 test-cluster: $(READY)
@@ -62,7 +64,7 @@ sweep-types: $(READY)
 sweep-streams: $(READY)
 	$(BIN)/python -m tests.sweeps.streams $(ARGS)
 
-# Stock Transformers and Diffusers models against one process. `make test` runs a sample.
+# Stock Transformers and Diffusers models against one process. `make test-long` runs a sample.
 zoo: $(READY)
 	$(BIN)/python -m tests.zoo $(ARGS)
 

@@ -32,7 +32,10 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.nodeid.startswith(scheduling.LONG))
+    items.sort(key=lambda item: not item.nodeid.startswith(scheduling.FIRST))
+    for item in items:
+        if item.nodeid.startswith(scheduling.LONG):
+            item.add_marker("long")
 
 
 @pytest.fixture(autouse=True, scope="module")

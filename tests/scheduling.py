@@ -1,18 +1,27 @@
-"""Which files run first under xdist, and on which cores."""
+"""Which files `make test` runs, which run first under xdist, and on which cores."""
 
 import contextlib
 import os
 
-#: These start first, so that no worker is left to finish a long file alone.
+#: Whole programs and searches, which `make test-long` runs.
 LONG = (
-    "tests/examples/test_train.py",
+    "tests/autoplan/test_stages.py",
+    "tests/examples/",
     "tests/test_install.py",
     "tests/parallel/test_pipeline_models.py",
+    "tests/simulator/test_calibration.py",
+    "tests/spmd/test_tensor_parallel.py",
+    "tests/spmd/test_debug_mode.py",
+    "tests/zoo/",
+)
+
+#: These start first, so that no worker is left to finish a long file alone.
+FIRST = (
+    "tests/replay/test_backward_traces.py",
     "tests/launch/test_endings.py",
     "tests/test_docs.py",
     "tests/remote/test_pipes.py",
-    "tests/spmd/test_tensor_parallel.py",
-    "tests/spmd/test_debug_mode.py",
+    "tests/hosts/test_hosts.py",
 )
 
 #: These compare the values of many small collectives, which cost far less when no rank has to wake

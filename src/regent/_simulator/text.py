@@ -63,8 +63,8 @@ def advice(report: Figures) -> str:
         return ""
     return (
         f"Every rank is idle for {int(idle * 100)}% of the step or more, waiting for the "
-        "controller or another stream.\nThe controller issues operators one by one, except inside "
-        "regent.compile."
+        "controller or another stream.\nThe controller issues operators one by one, except in a "
+        "replayed backward and inside regent.compile."
     )
 
 
