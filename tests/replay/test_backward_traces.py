@@ -356,3 +356,11 @@ def test_threads_replay_their_own_models(mesh):
     assert replayed(mesh, both)
     for first, *others in map(results.get, pair):
         torch.testing.assert_close(others, [first] * 11)
+
+
+def test_a_pass_over_per_rank_tensors_ends_its_tape(threads):
+    with threads.activate():
+        weight = torch.randn(2, requires_grad=True)
+        for _ in range(3):
+            (weight * threads.rank("dp")).sum().backward()
+    assert not threads._place.tapes.own().calls

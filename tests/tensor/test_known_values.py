@@ -294,3 +294,17 @@ def test_random_integer_programs_with_writes_read_what_one_process_does(threads,
             remote[at] = regent.distribute(plain[at], threads, **rng.choice(places))
     for each, expected in zip(remote, plain, strict=True):
         agree(each, expected)
+
+
+def test_a_function_mode_does_not_see_a_value_being_worked_out(threads):
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    total = regent.distribute(torch.arange(4), threads, dp=S(0)).cumsum(0).max()
+    with Watch():
+        assert total.item() == 6
+    assert not [name for name in seen if "cumsum" in name]

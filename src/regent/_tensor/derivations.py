@@ -142,7 +142,8 @@ def evaluate(view: SourceView) -> torch.Tensor | None:
 
     The workers ran that operator too, so asking them gives its error, with the line that called it.
     """
-    with _torch.no_dispatch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    no_autocast = torch.autocast("cpu", enabled=False)
+    with _torch.no_dispatch(), _torch.no_overrides(), torch.no_grad(), no_autocast:
         try:
             return _tensor(view, {})
         except Exception:

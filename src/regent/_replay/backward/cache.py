@@ -165,25 +165,25 @@ def _run_backward(
     def eager() -> object:
         return run_engine(roots, grad_outputs, retain_graph, create_graph, inputs, *args, **options)
 
-    is_remote = any(isinstance(tensor, WrapperTensor) for tensor in (*roots, *grad_outputs))
-    if not (is_remote or plain_operands.transfers) or _torch.in_backward():
+    places = {place_of(t) for t in (*roots, *grad_outputs) if isinstance(t, WrapperTensor)}
+    if not (places or plain_operands.transfers) or _torch.in_backward():
         return eager()
-    with turns.in_turn():
-        if not (roots and is_global(roots[0])):
-            return eager()
-        place = place_of(roots[0])
-        is_whole = options.get("accumulate_grad") and not inputs and not captures.current()
-        try:
+    is_whole = options.get("accumulate_grad") and not inputs and not captures.current()
+    try:
+        with turns.in_turn():
             try:
-                if is_whole and place.route.worker_groups[0].replays:
-                    _require_plain_call(place, [*roots, *grad_outputs], create_graph)
-                    with turns.alone():
-                        return _replay(place, engine, (roots, grad_outputs, retain_graph))
+                if is_whole and roots and is_global(roots[0]):
+                    place = place_of(roots[0])
+                    if place.route.worker_groups[0].replays:
+                        _require_plain_call(place, [*roots, *grad_outputs], create_graph)
+                        with turns.alone():
+                            return _replay(place, engine, (roots, grad_outputs, retain_graph))
             except NotReplayable as refusal:
                 if refusal.reason:
                     explain.record_departure(refusal.reason, refusal.site or call_site())
             return eager()
-        finally:
+    finally:
+        for place in places:
             place.tapes.restart()
 
 
