@@ -6,6 +6,7 @@ import fnmatch
 import functools
 import gc
 import importlib
+import json
 import random
 import warnings
 from pathlib import Path
@@ -31,6 +32,7 @@ def make_parser():
     add("--jobs", type=int, default=1, metavar="N", help="how many processes run at once")
     add("--timeout", type=float, default=300, help="seconds for one model in one column")
     add("--verbose", action="store_true", help="list right models, tracebacks and differences")
+    add("--keep", type=Path, metavar="FILE", help="keep verdicts there, and skip the right ones")
     add("--write", action="store_true", help="rewrite the results in docs/models.md")
     return parser
 
@@ -60,6 +62,12 @@ def preload(entries):
     gc.freeze()
 
 
+def _read(file):
+    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else ()
+    for name, column, fields in map(json.loads, lines):
+        yield (name, column), Verdict(**fields | {"outcome": Outcome(fields["outcome"])})
+
+
 def main(argv=None):
     parser = make_parser()
     options = parser.parse_args(argv)
@@ -78,16 +86,22 @@ def main(argv=None):
         transformers.logging.set_verbosity_error()
         warnings.simplefilter("ignore")
     preload(entries)
+    kept = dict(_read(options.keep)) if options.keep else {}
+    results = {entry.name: {c: kept.get((entry.name, c)) for c in columns} for entry in entries}
     tasks = {
         (entry.name, column): functools.partial(judge, entry, COLUMNS.get(column))
         for entry in entries
         for column in columns
+        if getattr(results[entry.name][column], "outcome", None) is not Outcome.RIGHT
     }
-    results = {entry.name: {} for entry in entries}
     for (name, column), verdict in forks.run_each(tasks, options.jobs, options.timeout):
         if isinstance(verdict, forks.Lost):
             verdict = Verdict(Outcome.RAISES, verdict.reason)
         results[name][column] = verdict
+        if options.keep:
+            with options.keep.open("a", encoding="utf-8") as file:
+                fields = vars(verdict) | {"outcome": verdict.outcome.value}
+                print(json.dumps([name, column, fields]), file=file)
         if options.verbose or verdict.reason or verdict.round_trips:
             note = verdict.reason or f"Round trips: {verdict.round_trips}"
             print(f"{name}, {column}: {verdict.outcome.value}. {note}", flush=True)
