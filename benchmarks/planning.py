@@ -55,9 +55,8 @@ def main(rows=ROWS):
         plan = regent.plan(model, step, mesh, batch=batch)
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     target(f"planning, with {cpu:.1f} s of CPU", wall, "<=", TARGET_SECONDS, "s")
-    print(
-        f"  its plan: {plan.predicted.step_seconds:.3f} s a step, {plan.predicted.peak / 1e9:.1f} GB"
-    )
+    predicted = plan.predicted
+    print(f"  its plan: {predicted.step_seconds:.3f} s a step, {predicted.peak / 1e9:.1f} GB")
     job = PlanningJob(model, step, batch, torch.optim.AdamW, SIZES, hardware.load("h100"))
     fitting = []
     for name, written in by_hand().items():

@@ -15,7 +15,8 @@ def is_tracing_error(error: BaseException) -> bool:
     """Whether Dynamo gave up on a function before it reached the backend."""
     from torch._dynamo import exc
 
-    return isinstance(error, exc.Unsupported | exc.TorchRuntimeError | exc.FailOnRecompileLimitHit)
+    refusals = exc.Unsupported, exc.TorchRuntimeError, exc.FailOnRecompileLimitHit
+    return isinstance(error, (*refusals, exc.InternalTorchDynamoError))
 
 
 def backend_of(callback: Any) -> tuple[str, dict[str, Any]]:

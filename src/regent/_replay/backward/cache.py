@@ -177,7 +177,8 @@ def _run_backward(
                     if place.route.worker_groups[0].replays:
                         _require_plain_call(place, [*roots, *grad_outputs], create_graph)
                         with turns.alone():
-                            return _replay(place, engine, (roots, grad_outputs, retain_graph))
+                            _replay(place, engine, (roots, grad_outputs, retain_graph))
+                        return None
             except NotReplayable as refusal:
                 if refusal.reason:
                     explain.record_departure(refusal.reason, refusal.site or call_site())
