@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test test-long test-cluster chaos lint docs sweep sweep-sharded sweep-rules sweep-types sweep-streams zoo bench peers gpu-check
+.PHONY: setup demo test test-long test-published test-cluster chaos lint docs sweep sweep-sharded sweep-rules sweep-types sweep-streams zoo bench peers gpu-check
 
 setup: $(READY)
 
@@ -18,10 +18,14 @@ demo: $(READY)
 
 # Dozens of processes import the package, and each would compile it where Python writes no bytecode.
 test: MARKS := not long
-test-long: MARKS := long
+test-long: MARKS := long and not downloads
 test test-long: $(READY)
 	$(BIN)/python -m compileall -q src examples tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
+
+# Six models from the Hub, of which `make test-long` runs two.
+test-published: $(READY)
+	$(BIN)/python -m pytest tests/huggingface/test_published.py $(ARGS)
 
 # Hosts are network namespaces, so it takes root, and Debian's iproute2, slurm-wlm and munge.
 test-cluster: $(READY)

@@ -7,6 +7,8 @@ import os
 LONG = (
     "tests/autoplan/test_stages.py",
     "tests/examples/",
+    "tests/huggingface/test_published.py",
+    "tests/huggingface/test_trainers.py",
     "tests/test_install.py",
     "tests/parallel/test_pipeline_models.py",
     "tests/simulator/test_calibration.py",

@@ -20,6 +20,7 @@ PUBLIC = """
     Stream V WorkerLostError WorkerRemoteClass as_dtensor call_on_shard_and_fetch clip_grad_norm_
     checkpoint deferred_init errors
     coalescing compile create_pipe distribute explain fetch_shard fetch_shards from_local gather
+    from_pretrained
     get_active_mesh get_active_stream grad_function grad_generator gradient_execution_order inspect
     load_weights local_map local_proc_mesh log_remote no_mesh opaque_method parallelize pipelining
     plans proc_mesh random reduce reduce_ register_rule remote remote_autograd_function
@@ -35,7 +36,7 @@ MODULES = {
     """,
     "regent.launchers": "Addresses Job Launcher Ray Slurm Torchrun",
     "regent.pipelining": "Pipeline Schedule",
-    "regent.plans": "gpt2 llama",
+    "regent.plans": "auto gpt2 llama",
     "regent.profiler": """
         ExecutionTimer Schedule Tensorboard dump_memory_snapshot profile record_function
         record_memory_history

@@ -303,7 +303,7 @@ def test_an_export_is_read_by_load_weights(grid, saved, tmp_path):
 def test_an_export_is_read_by_hugging_face(grid, tmp_path, monkeypatch):
     from tests.parallel.models import gpt2
 
-    monkeypatch.setattr("regent._checkpoint.export._SLAB_ELEMENTS", 500)
+    monkeypatch.setattr("regent._checkpoint.safetensors_writer._SLAB_ELEMENTS", 500)
     model = regent.parallelize(gpt2(), grid, regent.plans.gpt2())
     checkpoint.export(model, tmp_path)
     loaded = type(model).from_pretrained(tmp_path)

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import regent
 from regent import S
-from regent._checkpoint import chunks, safetensors_files, shard_loading
+from regent._checkpoint import chunks, safetensors_files
+from regent._parallel import shard_loading
 
 PLAN = {
     "*qkv.weight": {"tp": S(0, groups=3)},

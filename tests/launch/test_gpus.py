@@ -3,7 +3,7 @@
 import pytest
 
 from regent._common import gpus
-from regent._launch.start import _choose_device
+from regent._start import _choose_device
 
 
 def test_each_worker_sees_its_own_gpu_first():

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import regent
+from regent import _start as start
 from regent._common import limits
-from regent._launch import start, threads
+from regent._launch import threads
 from regent._session import routes, session
 from tests.launch.support import PATIENCE, Gate, ends, everywhere, hold_rank, on_worker
 

@@ -21,5 +21,5 @@ from regent._common.errors import (
 )
 from regent._common.future import Future, stream
 from regent._common.limits import set_timeouts
-from regent._launch.start import local_proc_mesh, proc_mesh
+from regent._start import local_proc_mesh, proc_mesh
 from regent._tensor.mesh import Mesh, get_active_mesh, no_mesh

@@ -9,7 +9,8 @@ import regent.random as random
 from regent._actors.process_groups import init_process_group
 from regent._autoplan.plan import Plan
 from regent._autoplan.search import plan
-from regent._checkpoint.weights import load_weights
+from regent._huggingface.loading import from_pretrained
+from regent._huggingface.weights import load_weights
 from regent._ir.axis_types import I, P, R, V
 from regent._ir.opaque import OpaqueRef
 from regent._parallel.clipping import clip_grad_norm_

@@ -22,9 +22,15 @@ from regent._autoplan.program import Programs
 from regent._autoplan.staging import staged_spaces
 from regent._autoplan.trial import PlanningJob
 from regent._common.grid import Grid
-from regent._parallel.plan_reading import named_tensors, resolve, shardings_of
+from regent._parallel.plan_reading import (
+    PlanOrFunction,
+    named_tensors,
+    plan_for,
+    resolve,
+    shardings_of,
+)
 from regent._sharding.costs import CPU_COSTS
-from regent._sharding.placements import Placements, axis_of
+from regent._sharding.placements import axis_of
 from regent._simulator import hardware as profiles
 from regent._simulator.hardware import Device, Hardware, HardwareLike, Network
 from regent._tensor.containers import map_tensors
@@ -49,7 +55,7 @@ def plan(
     *,
     batch: Any,
     optimizer: Callable[[Any], torch.optim.Optimizer] = torch.optim.AdamW,
-    pins: Mapping[str, Placements] | None = None,
+    pins: PlanOrFunction | None = None,
     pipeline: str | None = None,
     hardware: HardwareLike | None = None,
     time_limit: float = 60.0,
@@ -91,6 +97,7 @@ def plan(
             raise ValueError(f"{name} is on a mesh already. Call plan before parallelize.")
     place = place_of_mesh(mesh)
     sizes, effort, state = place.grid.sizes, Effort(time_limit), random.getstate()
+    pins = plan_for(model, pins)
     if isinstance(pins, Plan) and (pins.fully_shard or pins.pipeline):
         raise ValueError(
             "pins fix only placements, and this plan has fully_shard or pipeline, which the "

@@ -1,25 +1,22 @@
-"""Saved state as chunks of tensors, wherever they are stored, and how to read any part of one."""
+"""Saved state as chunks of tensors, wherever they are stored."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import torch
 
 from regent._checkpoint.rng_state import RngState
 from regent._checkpoint.trees import Tree
-from regent._common.boxes import Box, Runs, box_runs, overlaps
+from regent._common.boxes import Box
 from regent._common.errors import RegentError
-from regent._ir.layout import Factor, Sharding
-from regent._rpc import payload
+from regent._parallel.sources import ChunkReader
 
 #: The most elements that a save puts in a chunk, or that are read from safetensors at a time.
 CHUNK_ELEMENTS = 1 << 22
-#: Gives the values in some boxes of one chunk.
-ChunkReader: TypeAlias = Callable[[Sequence[Box]], Iterator[torch.Tensor]]
 
 
 class CheckpointError(RegentError, RuntimeError):
@@ -38,19 +35,6 @@ def _error(*args: object) -> CheckpointError:
 
 def abbreviate(names: Sequence[str], limit: int = 6) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
-
-
-class TensorSource(Protocol):
-    """A tensor in a checkpoint, a snapshot or a safetensors file."""
-
-    @property
-    def key(self) -> str: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def readers(self) -> Iterator[tuple[Box, ChunkReader]]:
-        """Its chunks, which tile it."""
 
 
 class ChunkLocation(Protocol):
@@ -114,25 +98,3 @@ def read_stored(key: str, location: ChunkLocation) -> object:
         return location.read()
     except CheckpointError as error:
         raise CheckpointError(f"cannot read {key}: {error}") from error.__cause__
-
-
-def stacked(sharding: Sharding, axes: Sequence[int]) -> Sharding:
-    """Per-rank tensors as the shards of one, which has a leading dimension for each of `axes`."""
-    leading = [(Factor(sharding.mesh[axis], (axis,)),) for axis in axes]
-    return Sharding(sharding.mesh, (*leading, *sharding.cuts), sharding.partial)
-
-
-def read_into(out: torch.Tensor | None, source: TensorSource, runs: Runs) -> None:
-    """Read a part of `source`, one chunk at a time. With no `out`, only check that it can be."""
-    for chunk, read in source.readers():
-        if pairs := list(overlaps(runs, box_runs(chunk))):
-            for (box, _), values in zip(pairs, read([box for _, box in pairs]), strict=True):
-                if out is not None:
-                    out[box].copy_(values)
-
-
-def read_box(source: TensorSource, box: Box, dtype: torch.dtype) -> torch.Tensor:
-    """Into a new tensor on this process's CPU."""
-    out = payload.plain_empty([span.stop - span.start for span in box], dtype)
-    read_into(out, source, box_runs(box))
-    return out

@@ -1,39 +1,26 @@
-"""Write a model's weights as one safetensors file, a few rows at a time."""
+"""Write a model's weights in the layout that is published."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import math
+import itertools
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from torch import nn
 
-from regent._checkpoint import chunks, disk, folders, index
+from regent._checkpoint import disk, folders, index
 from regent._checkpoint.chunks import CheckpointError, SavedState, StoredTensor
 from regent._checkpoint.records import writing
+from regent._checkpoint.safetensors_writer import Entry, entries_of, write_file
 from regent._checkpoint.saving import skips_saving
-from regent._common.boxes import blocks, whole_runs
-from regent._rpc import payload
+from regent._parallel.shard_loading import memory_of
 from regent._sharding.placements import nearest
 
-#: The most elements that are in memory at a time.
-_SLAB_ELEMENTS = 1 << 24
-_DTYPES = {
-    torch.bool: "BOOL",
-    torch.bfloat16: "BF16",
-    torch.complex64: "C64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
-    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+_SHARD_BYTES = 5 * 10**9
+_WEIGHT_FILES = ".safetensors", ".safetensors.index.json", "-?????-of-?????.safetensors"
 
 
 def export(
@@ -41,60 +28,68 @@ def export(
 ) -> None:
     """Write the weights of a module, or of the one saved as `name` in a checkpoint, to safetensors.
 
-    A tied weight is stored once, under its first name. No process holds the whole model.
+    A tied weight is stored once. No process holds the whole model.
 
     Args:
         path: A file that ends in ``.safetensors``, or else a folder. That gets
-            ``model.safetensors`` and, from a Hugging Face model, its ``config.json``.
+            ``model.safetensors`` or, from a module that has ``save_pretrained``, all that this
+            writes, in files of up to 5 GB.
     """
     if skips_saving(source, path):
         return
     target = Path(path).expanduser().absolute()
     is_file = target.suffix == ".safetensors"
     file = target if is_file else target / "model.safetensors"
-    with disk.on_the_controller(), contextlib.ExitStack() as stack:
-        if not isinstance(source, nn.Module):
-            saved = index.read(disk.folder_after_saves(source))[0]
-        stack.enter_context(writing(file))
-        folders.make(file.parent)
-        with tempfile.TemporaryDirectory(prefix=".regent-export-", dir=file.parent) as scratch:
-            if isinstance(source, nn.Module):
-                weights = {k: v for k, v in source.state_dict().items() if torch.is_tensor(v)}
-                disk.save(scratch, **{name: weights})
-                saved = index.read(Path(scratch))[0]
-            with open(draft := Path(scratch, file.name), "wb") as stream:
-                _write(stream, _weights(saved, name))
-                stream.flush()
-                os.fsync(stream.fileno())
-            os.replace(draft, file)
-        if not is_file and hasattr(config := getattr(source, "config", None), "save_pretrained"):
-            config.save_pretrained(target)  # type: ignore[union-attr]
-        folders.sync(file.parent)
+    with disk.on_the_controller():
+        if isinstance(source, nn.Module):
+            entries = _module_weights(source)
+        else:
+            entries = _saved_weights(index.read(disk.folder_after_saves(source))[0], name)
+        with writing(file):
+            folders.make(file.parent)
+            if not is_file and callable(save := getattr(source, "save_pretrained", None)):
+                _publish(save, target)
+            else:
+                write_file(file, entries, {"format": "pt"})
+            folders.sync(file.parent)
 
 
-def _weights(saved: SavedState, name: str) -> dict[str, StoredTensor]:
+def _publish(save_pretrained: Callable[..., object], folder: Path) -> None:
+    """An earlier export stays whole until this one is written, and then leaves no weights."""
+    with tempfile.TemporaryDirectory(prefix=".regent-export-", dir=folder) as scratch:
+        save_pretrained(scratch, max_shard_size=_SHARD_BYTES)
+        written = [path.relative_to(scratch) for path in Path(scratch).rglob("*") if path.is_file()]
+        for path in written:
+            if path.name == "README.md" and (folder / path).exists():
+                continue  # PEFT writes a blank model card.
+            folders.make((folder / path).parent)
+            os.replace(Path(scratch, path), folder / path)
+    weights = [path for path in written if path.suffix == ".safetensors"]
+    stems = {str(path.with_name(path.stem.partition("-")[0])) for path in weights}
+    for stem, suffix in itertools.product(stems, _WEIGHT_FILES):
+        for path in folder.glob(stem + suffix):
+            if path.relative_to(folder) not in written:
+                path.unlink()
+
+
+def _module_weights(module: nn.Module) -> dict[str, Entry]:
+    distinct: dict[Hashable, tuple[str, torch.Tensor]] = {}
+    for key, tensor in module.state_dict().items():
+        if torch.is_tensor(tensor):
+            distinct.setdefault(memory_of(tensor), (key, tensor))
+    return entries_of(dict(distinct.values()))
+
+
+def _saved_weights(saved: SavedState, name: str) -> dict[str, Entry]:
     if not isinstance(tree := saved.trees.get(name), Mapping):
         hint = nearest(name, list(saved.trees))
         raise CheckpointError(f"{saved.title} has no module named {name}.{hint}")
     distinct: dict[object, tuple[str, StoredTensor]] = {}
     for label, key in tree.items():
         if isinstance(key, str) and (stored := saved.tensors.get(key)) is not None:
-            if stored.dtype not in _DTYPES:
-                raise CheckpointError(f"{key} is {stored.dtype}, which safetensors lacks")
             distinct.setdefault(tuple(stored.chunks) or key, (str(label), stored))
-    # The widest first, so that every tensor is aligned.
-    return dict(sorted(distinct.values(), key=lambda pair: -pair[1].dtype.itemsize))
+    return {label: _entry(stored) for label, stored in distinct.values()}
 
 
-def _write(stream: BinaryIO, weights: Mapping[str, StoredTensor]) -> None:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key, (_, shape, dtype, *_) in weights.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[key] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    stream.write(len(text).to_bytes(8, "little") + text)
-    for stored in weights.values():
-        for _, box in blocks(stored.shape, whole_runs(stored.shape), _SLAB_ELEMENTS):
-            stream.write(payload.elements(chunks.read_box(stored, box, stored.dtype))[1])
+def _entry(stored: StoredTensor) -> Entry:
+    return Entry(stored.shape, stored.dtype, lambda: stored)

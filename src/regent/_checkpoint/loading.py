@@ -11,14 +11,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from regent._checkpoint import chunks, optimizers, rng_state, trees
+from regent._checkpoint import optimizers, rng_state, trees
 from regent._checkpoint.chunks import CheckpointError, ControllerChunk, SavedState, abbreviate
 from regent._checkpoint.saving import Stateful, is_stateful, refuse_nested_objects
-from regent._checkpoint.shard_loading import TensorLoad, load_shards, memory_of, tie_problems
 from regent._checkpoint.trees import Tree
 from regent._checkpoint.workers import workers_of
 from regent._ir.axis_types import View
 from regent._parallel.deferred.tensor import has_memory
+from regent._parallel.shard_loading import TensorLoad, load_shards, memory_of, tie_problems
+from regent._parallel.sources import read_box
 from regent._sharding.placements import nearest
 from regent._tensor.checks import check_call
 from regent._tensor.tensor import WrapperTensor, place_of, state_of
@@ -165,7 +166,7 @@ class StateLoader:
             if stored.shape:
                 return self._add(self._new, parameter.new_empty(shape, dtype=stored.dtype), key)
             # A counter: the controller has to know its value, or each step would wait for it.
-            value = chunks.read_box(stored, (), stored.dtype)
+            value = read_box(stored, (), stored.dtype)
             is_remote = stored.was_remote or self._is_mesh_active
             return upload(value, place_of(parameter)) if is_remote else value
 
@@ -236,7 +237,7 @@ class StateLoader:
                 others.append(load)
             elif write:  # Workers cannot read the controller's chunks, so it uploads them.
                 whole = tuple(slice(0, size) for size in stored.shape)
-                load.tensor.copy_(chunks.read_box(stored, whole, stored.dtype))
+                load.tensor.copy_(read_box(stored, whole, stored.dtype))
         load_shards(_NAME, others, write)
 
 

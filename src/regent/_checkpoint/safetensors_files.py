@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,24 @@ from typing import Any, NamedTuple
 import torch
 
 from regent._checkpoint import chunks
-from regent._checkpoint.chunks import ChunkReader, abbreviate
+from regent._checkpoint.chunks import abbreviate
 from regent._common.boxes import Box, blocks, whole_runs
+from regent._common.roles import on_a_worker
+from regent._parallel.deferred.tensor import DeferredTensor, from_source
+from regent._parallel.sources import ChunkReader
+
+DTYPE_NAMES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 class StoredWeight(NamedTuple):
@@ -30,6 +47,11 @@ class StoredWeight(NamedTuple):
     def is_quantised(self) -> bool:
         is_narrow = re.fullmatch(r"F[468](_.*)?|[IU]8|[IU]32", self.dtype)
         return bool(is_narrow) and len(self.shape) > 1
+
+    def deferred(self) -> DeferredTensor:
+        if self.dtype not in _DTYPES:
+            raise ValueError(f"{self.key} in {self.file} is {self.dtype}, which cannot be loaded")
+        return from_source(self, _DTYPES[self.dtype])
 
     def readers(self) -> Iterator[tuple[Box, ChunkReader]]:
         for _, chunk in blocks(self.shape, whole_runs(self.shape), chunks.CHUNK_ELEMENTS):
@@ -54,7 +76,8 @@ def _open(file: str) -> Any:
             "load_weights needs the safetensors package: pip install 'torchregent[safetensors]'"
         ) from error
     if not os.path.isfile(file):
-        raise FileNotFoundError(f"there is no file {file}")
+        hint = f" on {socket.gethostname()}. Every host must see it there, as on a shared disk."
+        raise FileNotFoundError(f"there is no file {file}{hint * on_a_worker()}")
     try:
         return safetensors.safe_open(file, framework="pt")
     except safetensors.SafetensorError as error:

@@ -11,8 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from regent._checkpoint import chunks, optimizers, rng_state, trees
-from regent._checkpoint.chunks import Chunk, ChunkLocation, StoredTensor, stacked
-from regent._checkpoint.shard_loading import memory_of
+from regent._checkpoint.chunks import Chunk, ChunkLocation, StoredTensor
 from regent._checkpoint.workers import WorkerRef, workers_of
 from regent._common.boxes import Box, blocks
 from regent._common.future import Future
@@ -20,6 +19,7 @@ from regent._ir.axis_types import P, V, View
 from regent._ir.calls import LocalMesh
 from regent._ir.layout import Sharding
 from regent._launch.engine import engine_of
+from regent._parallel.shard_loading import memory_of, stacked
 from regent._rpc import payload
 from regent._tensor.checks import check_call
 from regent._tensor.function_calls import Request

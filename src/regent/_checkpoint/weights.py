@@ -7,23 +7,21 @@ weight is stored twice does it read values, to compare them.
 from __future__ import annotations
 
 import functools
-import os
 import re
-from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from regent._checkpoint import shard_loading
 from regent._checkpoint.chunks import abbreviate
-from regent._checkpoint.safetensors_files import StoredWeight, check_readable, read_headers
-from regent._checkpoint.shard_loading import TensorLoad, memory_of
+from regent._checkpoint.safetensors_files import StoredWeight, check_readable
 from regent._launch.engine import engine_of
+from regent._parallel import shard_loading
 from regent._parallel.deferred.tensor import has_memory
+from regent._parallel.shard_loading import TensorLoad, memory_of
+from regent._parallel.sources import TensorSource
 from regent._sharding.placements import nearest
-from regent._tensor.activation import Activation
 from regent._tensor.checks import check_call
 from regent._tensor.function_calls import Request
 from regent._tensor.uninitialised import is_unfilled, overlooking
@@ -41,57 +39,50 @@ class Unmatched(NamedTuple):
     unexpected_keys: list[str]
 
 
-def load_weights(module: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> Unmatched:
-    """Fill the parameters and buffers of `module` from safetensors files, and wait for that.
+class Contents(NamedTuple):
+    """What some files hold."""
 
-    Values are converted to the module's dtypes. A tied weight may be stored under any one of its
-    names, and a Hugging Face model's ``base_model_prefix`` may be present or absent.
+    path: object
+    stored: Mapping[str, StoredWeight]
+    #: Those tensors, or what the module's library makes of them.
+    sources: Mapping[str, TensorSource]
+    #: What a name may have or lack in front.
+    prefix: str
+    #: Patterns of the names that older files have, and that are no longer needed.
+    obsolete: Iterable[str]
 
-    Args:
-        path: A file, an index of several, or a folder that has either. The workers must see it
-            at the same absolute path.
-        strict: Whether missing and unexpected names are errors. Wrong shapes always are, and so
-            are different values for one tied weight, and quantisation scales that have no place.
 
-    Returns:
-        The names that were skipped, as ``missing_keys`` and ``unexpected_keys``.
-    """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"{_NAME} takes an nn.Module, got {type(module).__name__}")
-    with torch.no_grad(), Activation(None):
-        found = read_headers(Path(path).expanduser().absolute())
-        loads, derived, unmatched = _match(module, found, strict, path)
-        if keys := [load.source.key for load in loads if not has_memory(load.tensor)]:
-            raise ValueError(
-                f"{keys[0]} would go to a tensor that has no memory. Call regent.parallelize first."
-            )
-        for place, group in shard_loading.by_call(loads):
-            named = [(load.source.key, load.tensor) for load in group]
-            with overlooking(load.tensor for load in group):
-                check_call(_NAME, named, place, range(len(group)))
-            files = sorted({found[key].file for key, _ in named})
-            probe = Request(_NAME, check_readable, (files,), {}, place, random=False)
-            engine_of(place).fill(functools.partial(probe.observe, place.constant))
-        shard_loading.load_shards(_NAME, loads)
-        if derived:
-            module.load_state_dict(derived, strict=False)
+def fill(module: nn.Module, contents: Contents, strict: bool) -> Unmatched:
+    loads, derived, unmatched = _match(module, contents, strict)
+    if keys := [load.source.key for load in loads if not has_memory(load.tensor)]:
+        raise ValueError(
+            f"{keys[0]} would go to a tensor that has no memory. Call regent.parallelize first."
+        )
+    files = sorted({stored.file for stored in contents.stored.values()})
+    for place, group in shard_loading.by_call(loads):
+        named = [(load.source.key, load.tensor) for load in group]
+        with overlooking(load.tensor for load in group):
+            check_call(_NAME, named, place, range(len(group)))
+        probe = Request(_NAME, check_readable, (files,), {}, place, random=False)
+        engine_of(place).fill(functools.partial(probe.observe, place.constant))
+    shard_loading.load_with_progress(_NAME, loads)
+    if derived:
+        module.load_state_dict(derived, strict=False)
     return unmatched
 
 
 def _match(
-    module: nn.Module, found: Mapping[str, StoredWeight], strict: bool, path: object
+    module: nn.Module, contents: Contents, strict: bool
 ) -> tuple[list[TensorLoad], dict[str, torch.Tensor], Unmatched]:
     """Also gives the entries that only ``load_state_dict`` can put back, such as extra state."""
     tensors = {n: t for n, t in module.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
     buffers = dict(module.named_buffers(remove_duplicate=False))
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
+    path, found, prefix = contents.path, contents.sources, f"{contents.prefix}."
 
     def spellings(key: str) -> list[str]:
         return [key, *(n for n in (prefix + key, key.removeprefix(prefix)) if n not in found)]
 
-    # Older files store buffers that the model now computes, and Hugging Face lists some more.
-    obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    named: dict[str, StoredWeight] = {}
+    named: dict[str, TensorSource] = {}
     skipped, unexpected = [], []
     for key, stored in found.items():
         name = next((name for name in spellings(key) if name in tensors or name in buffers), None)
@@ -101,7 +92,8 @@ def _match(
             named[name] = stored
             continue
         skipped.append(key)
-        if name not in buffers and not any(re.search(pattern, key) for pattern in obsolete):
+        # Older files store buffers that the model now computes.
+        if name not in buffers and not any(re.search(old, key) for old in contents.obsolete):
             unexpected.append(key)
 
     problems = []
@@ -119,7 +111,7 @@ def _match(
             problems += shard_loading.tie_problems(tied, tensors[name].dtype)
     owners = {_owner(name) for name in tensors}
     ours = [key for key in skipped if any(_owner(name) in owners for name in spellings(key))]
-    if scales := _scales(ours, found):
+    if scales := scales_among(ours, contents.stored):
         problems.append(
             f"the weights are quantised, and the module has no place for {abbreviate(scales)}, "
             "without which they mean nothing. Dequantise the file, or load an unquantised one."
@@ -148,7 +140,7 @@ def _owner(key: str) -> str:
     return re.sub(r"(^|\.)(weight\..*|[^.]*)$", "", key)
 
 
-def _scales(keys: Sequence[str], found: Mapping[str, StoredWeight]) -> list[str]:
+def scales_among(keys: Sequence[str], found: Mapping[str, StoredWeight]) -> list[str]:
     quantised = {_owner(key) for key, stored in found.items() if stored.is_quantised}
     patterns = (_MAY_BE_A_SCALE if _owner(key) in quantised else _IS_A_SCALE for key in keys)
     return [k for k, p in zip(keys, patterns, strict=True) if p.search(k.removeprefix(_owner(k)))]

@@ -11,7 +11,7 @@ from regent._actors.meshes import ActorMesh
 from regent._common.gpus import ACCELERATOR
 from regent._common.limits import set_timeouts
 from regent._launch.launchers.base import Launcher
-from regent._launch.start import proc_mesh
+from regent._start import proc_mesh
 
 _PATIENCE_SECONDS = 60
 

@@ -22,6 +22,14 @@ def box_runs(box: Iterable[slice | range]) -> Runs:
     return [[(0, span.start, span.stop - span.start)] for span in box]
 
 
+def box_shape(box: Box) -> list[int]:
+    return [span.stop - span.start for span in box]
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
 def whole_runs(shape: Sequence[int]) -> Runs:
     return box_runs(map(range, shape))
 

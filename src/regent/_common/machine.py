@@ -20,6 +20,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def available_memory() -> int:
+    """In bytes, with the page cache that the kernel would give up."""
+    fields = Path("/proc/meminfo").read_text().split()
+    return int(fields[fields.index("MemAvailable:") + 1]) << 10
+
+
 @functools.cache
 def this_host() -> str:
     """Equal for processes that share a kernel and a network."""

@@ -1,1 +1,1 @@
-"""What Regent knows of Hugging Face's models."""
+"""All that Regent knows of Transformers and the libraries around it, none of which it requires."""

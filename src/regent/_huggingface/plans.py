@@ -7,12 +7,29 @@ first matrices have been added.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from torch import nn
+
+from regent._huggingface.auto_plan import derive
 from regent._ir.axis_types import R
 from regent._sharding.placements import Placement, S
 
 _Plan = dict[str, dict[str, Placement]]
+
+
+def auto(tp: str = "tp", *, sequence_parallel: bool = False) -> Callable[[nn.Module], _Plan]:
+    """Split any model's attention, MLPs and vocabulary over the mesh axis `tp`.
+
+    It follows a Transformers model's own ``tp_plan``, and finds the rest from the layers' names
+    and shapes. Logits stay split, and so does the loss's softmax. With `sequence_parallel`, what
+    lies between attention and MLP is split by token.
+
+    Returns:
+        A function of the module that gives the plan, which `parallelize` takes in place of one.
+    """
+    _over(tp, {})
+    return lambda module: _over(tp, derive(module, sequence_parallel))
 
 
 def gpt2(tp: str = "tp", sequence_parallel: bool = False) -> _Plan:
@@ -47,7 +64,8 @@ def llama(tp: str = "tp", sequence_parallel: bool = False) -> _Plan:
     token, and each all-reduce becomes a reduce-scatter and an all-gather.
     """
     plan: dict[str, Placement] = {
-        **{f"*.{name}_proj.*": S(0) for name in ("q", "k", "v", "gate", "up")},
+        # A weight and any bias, and no adapter.
+        **{f"*.{name}_proj.[wb]*": S(0) for name in ("q", "k", "v", "gate", "up")},
         "*.o_proj.weight": S(1),
         "*.down_proj.weight": S(1),
         "*.self_attn:input": R,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -97,6 +98,9 @@ class Schema:
     def __repr__(self) -> str:
         return self._title
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _schema_named, (self._title,)
+
     def _is_pointwise(self) -> bool:
         """Some in-place and ``out=`` variants lack the tag that their plain form has."""
         packet = getattr(torch.ops.aten, self.name.removesuffix("_"), None)
@@ -179,3 +183,7 @@ def substitute(
         return value
 
     return tuple(map(one, args)), {name: one(value) for name, value in kwargs.items()}
+
+
+def _schema_named(title: str) -> Schema:
+    return Schema(operator.attrgetter(title)(torch.ops))

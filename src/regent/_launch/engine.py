@@ -5,6 +5,7 @@ A session is given its engine, and loads it at first use, so a script of actors 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from regent._common import machine
 from regent._common.future import Future
 from regent._common.locking import exclusive
 from regent._ir.calls import LocalMesh, Signature
@@ -32,6 +34,7 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, State
 from regent._tensor.tape import Tapes
 from regent._tensor.tensor import WrapperTensor
+from regent._torch import device
 
 T = TypeVar("T")
 
@@ -88,6 +91,13 @@ class Engine:
         """Run a call on `workers`, and `pick` from their results."""
         return request.fetch_from_workers(workers, pick)
 
+    def free_memory(self, place: Place) -> int:
+        """The bytes that every rank could still allocate."""
+        request = Request("free_memory", _free_memory, (place.has_gpus,), {}, place, random=False)
+        answers = self.fetch(request, place.grid.workers, list).result()
+        sharers = collections.Counter(host for host, _ in answers)
+        return min(free // (1 if place.has_gpus else sharers[host]) for host, free in answers)
+
     def made_object(self, ticket: WrapperTensor, request: Request) -> None:
         """`request` has been queued, and makes the object that `ticket` stands for."""
 
@@ -112,3 +122,7 @@ def engine_of(place: Place) -> Engine:
 
 def _own_number(mesh: LocalMesh, numbers: Sequence[int]) -> torch.Tensor:
     return torch.tensor(numbers[mesh.rank()])
+
+
+def _free_memory(on_gpu: bool) -> tuple[str, int]:
+    return machine.this_host(), device.free_memory() if on_gpu else machine.available_memory()

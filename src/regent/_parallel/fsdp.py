@@ -150,6 +150,8 @@ class GatherSchedule:
         self._latest: _ParameterGroup | None = None
         self._is_in_backward = False
         self._recorded_with: object = None
+        #: How many calls have asked that nothing be evicted until they end.
+        self._keepers = 0
 
     def __deepcopy__(self, memo: dict[int, object]) -> GatherSchedule:
         clone = memo[id(self)] = GatherSchedule(self.axes)
@@ -172,6 +174,21 @@ class GatherSchedule:
             yield
         finally:
             self._leave(block)
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """A block is gathered once in here, however many passes use it."""
+        self._count_keepers(1)
+        try:
+            yield
+        finally:
+            self._count_keepers(-1)
+
+    @exclusive
+    def _count_keepers(self, change: int) -> None:
+        self._keepers += change
+        if not (self._keepers or self.active):
+            self._end_pass()
 
     @exclusive
     def _enter(self, block: _ParameterGroup) -> None:
@@ -219,8 +236,9 @@ class GatherSchedule:
                 due.prefetch()
 
     def _evict(self, block: _ParameterGroup) -> None:
-        self._resident.discard(block)
-        block.cache.evict()
+        if not self._keepers:
+            self._resident.discard(block)
+            block.cache.evict()
 
     def _successor(self, block: _ParameterGroup) -> _ParameterGroup | None:
         forward, backward = self._successors

@@ -12,10 +12,12 @@ from torch import nn
 
 from regent import _torch
 from regent._launch.engine import engine_of
+from regent._parallel.deferred.assembly import as_source, is_stored
 from regent._parallel.deferred.graph import Recipe, compute_on_cpu, compute_on_mesh, replay_context
 from regent._parallel.deferred.reconstruction import reconstruct
 from regent._parallel.deferred.tensor import DeferredTensor, has_values, recipe_of
 from regent._parallel.plan_reading import NamedTensors
+from regent._parallel.shard_loading import TensorLoad, load_with_progress
 from regent._tensor import uninitialised
 from regent._tensor.places import Place
 from regent._tensor.sharded.global_tensors import scatter
@@ -61,17 +63,23 @@ def initialise(module: nn.Module, tensors: NamedTensors, sources: Mapping[str, S
     records = [vars(tensor).pop("_record", None) for tensor in tensors.values()]
     if any(records):
         _compute_attributes(module)
+    loads = []
     for name, tensor in tensors.items():
         if (source := sources.get(name)) is None:
             continue
         assert isinstance(tensor, WrapperTensor)
-        if isinstance(source, Recipe):
+        if isinstance(source, Recipe) and is_stored(source):
+            loads.append(TensorLoad(tensor, as_source(name, source)))
+        elif isinstance(source, Recipe):
             compute_on_mesh(source, tensor)
         elif isinstance(source, torch.Tensor):
             with replay_context():
                 tensor.copy_(scatter(source, place_of(tensor), sharding_of(tensor)))
         elif tensor.numel():
             uninitialised.mark(tensor, f"{name} has no values yet: {source}")
+    if loads:
+        with replay_context():
+            load_with_progress("reading weights", loads)
 
 
 def _compute_attributes(module: nn.Module) -> None:

@@ -24,13 +24,16 @@ from regent._parallel.conversion import convert, release_derived_weights
 from regent._parallel.data_parallel import split_by_rows
 from regent._parallel.deferred.tensor import DeferredTensor
 from regent._parallel.fsdp import GatherSchedule, gather_on_use
+from regent._parallel.generation import KeepGathered
 from regent._parallel.initialisation import initial_values, initialise
 from regent._parallel.method_wrappers import has_forward, unwrap_methods, wrap_method
 from regent._parallel.plan_reading import (
     NamedTensors,
     Plan,
+    PlanOrFunction,
     entries_for,
     named_tensors,
+    plan_for,
     resolve,
     shardings_of,
     stored_axes,
@@ -54,7 +57,7 @@ _LARGE_MODEL_BYTES = 64 << 20
 def parallelize(
     module: M,
     mesh: Mesh,
-    plan: Plan | None = None,
+    plan: PlanOrFunction | None = None,
     fully_shard: Dims | None = None,
     *,
     data_parallel: Dims | None = None,
@@ -69,7 +72,8 @@ def parallelize(
     Args:
         plan: Maps globs to ``{axis: placement}``. A glob names parameters or buffers, which
             replicate over the axes that it leaves out, or ends in ``:input`` or ``:output`` and
-            names modules, whose first tensor argument or result is then redistributed.
+            names modules, whose first tensor argument or result is then redistributed. It may
+            also be a function of the module that returns a plan, such as ``plans.auto()``.
         fully_shard: Mesh axes over which to store every parameter split, and so its gradient
             and optimizer state. Each layer is gathered for its forward and backward alone.
             By default, those of the plan, if it is a `regent.Plan`.
@@ -78,6 +82,7 @@ def parallelize(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"parallelize takes an nn.Module, got {type(module).__name__}")
+    plan = plan_for(module, plan)
     if getattr(plan, "pipeline", None):
         raise ValueError(
             "this plan has stages. Write Pipeline(module, mesh, plan=plan, **plan.pipeline)."
@@ -105,6 +110,8 @@ def parallelize(
         wrap_method(module, "forward", root)
     if callable(getattr(module, "generate", None)):
         engine_of(place).adapt_generate(module)
+        if schedule is not None:
+            wrap_method(module, "generate", KeepGathered(schedule, place))
         wrap_method(module, "generate", root)
     return module
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from regent import _torch
 from regent._common.grid import Dims, as_names
 from regent._ir.axis_types import P
 from regent._ir.layout import Sharding
@@ -18,6 +21,7 @@ from regent._tensor.places import Place
 from regent._tensor.sharded.global_tensors import sharding_for
 
 Plan = Mapping[str, Placements]
+PlanOrFunction = Plan | Callable[[nn.Module], Plan]
 #: A module's parameters and buffers, by name.
 NamedTensors = Mapping[str, torch.Tensor]
 
@@ -37,9 +41,43 @@ def entries_for(plan: Plan, names: Collection[str]) -> Plan:
     return {glob: how for glob, how in plan.items() if any(is_match(n, glob) for n in names)}
 
 
-def _matches(glob: str, names: Iterable[str], what: str, suffix: str = "") -> list[str]:
-    names = list(names)
-    found = [name for name in names if is_match(name, glob)]
+def plan_for(module: nn.Module, plan: PlanOrFunction | None) -> Plan | None:
+    return plan(module) if callable(plan) else plan
+
+
+def wraps(owner: nn.Module, child: nn.Module) -> bool:
+    """Whether `owner` offers the layers and tensors of `child` as its own.
+
+    So do the wrappers of ``torch.compile``, of activation checkpointing and of adapters.
+    """
+    if is_parametrized(owner):  # Reading its weight would compute that.
+        return False
+    own = _torch.members(owner)
+    members = _torch.members(child)
+    offers = (getattr(owner, name, owner) is members[name] for name in members if name not in own)
+    return next(offers, False) and all(offers)
+
+
+def without_wrappers(root: nn.Module, name: str) -> str:
+    """The name that a layer or a tensor had before it was wrapped."""
+    *path, last = name.split(".")
+    owners = list(itertools.accumulate(path, getattr, initial=root))
+    kept = (part for part, *pair in zip(path, owners, owners[1:], strict=False) if not wraps(*pair))
+    return ".".join([*kept, last])
+
+
+def _by_spelling(root: nn.Module, names: Iterable[str]) -> dict[str, list[str]]:
+    """`names`, under each name that a plan may call them by."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        for spelling in dict.fromkeys((name, without_wrappers(root, name))):
+            found.setdefault(spelling, []).append(name)
+    return found
+
+
+def _matches(glob: str, names: Mapping[str, list[str]], what: str, suffix: str = "") -> list[str]:
+    spellings = [glob] if glob in names else [each for each in names if is_match(each, glob)]
+    found = [name for spelling in spellings for name in names[spelling]]
     if not found:
         depth = glob.count(".") or 1
         tails = [f"*.{'.'.join(name.split('.')[-depth:])}" for name in names]
@@ -63,6 +101,8 @@ def resolve(
     sources: dict[tuple[int, str], str] = {}
     boundaries = []
     modules = dict(module.named_modules(remove_duplicate=False))
+    module_names = _by_spelling(module, modules if plan else ())
+    tensor_names = _by_spelling(module, tensors if plan else ())
     for key, placements in (plan or {}).items():
         if not (isinstance(key, str) and isinstance(placements, Mapping)):
             raise TypeError(
@@ -77,11 +117,11 @@ def resolve(
                 placing.axis_of(axis, place.grid.names)
                 if not isinstance(placement, S):
                     sharding_for(place, (), {axis: placement})
-            found = _matches(glob, modules, "module", colon + side)
+            found = _matches(glob, module_names, "module", colon + side)
             for target, name in {modules[name]: name for name in found}.items():
                 boundaries.append((target, Boundary(side, dict(placements), place, name)))
             continue
-        for name in _matches(glob, tensors, "parameter or buffer"):
+        for name in _matches(glob, tensor_names, "parameter or buffer"):
             mine = chosen.setdefault(id(tensors[name]), {})
             for axis, placement in placements.items():
                 earlier = sources.setdefault((id(tensors[name]), axis), key)

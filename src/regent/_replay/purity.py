@@ -76,11 +76,11 @@ _IMPURE_FILES = (
     *("_tensor/actor_tensors", "_tensor/sharded/explain"),
 )
 _IMPURE_METHODS = frozenset(
-    f"Mesh.{name}"
-    for name in (
-        *("spawn", "pids", "healthy", "repair", "to_table", "stats", "replay", "close"),
-        *("__exit__", "deactivate"),
-    )
+    {
+        *(f"Mesh.{name}" for name in ("spawn", "pids", "healthy", "repair", "to_table", "stats")),
+        *(f"Mesh.{name}" for name in ("replay", "close", "__exit__", "deactivate")),
+        *("RemoteTensor.data_ptr", "RemoteTensor.untyped_storage"),
+    }
 )
 
 

@@ -36,7 +36,7 @@ from regent._tensor import reads
 from regent._tensor.dry_runs import aliasing, call_here, fake_operands
 from regent._tensor.function_calls import Request
 from regent._tensor.known_values import value_of
-from regent._tensor.places import State
+from regent._tensor.places import Place, State
 from regent._tensor.tensor import StorageMeta, WrapperTensor, ref_of, spec_of, storage_of
 
 #: The most bytes of zeros that one call is given.
@@ -53,9 +53,9 @@ class _ZeroRunResult(NamedTuple):
 class SimulatedEngine(Engine):
     producers = SimulatedProducers
 
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, costs: Costs, memory: int) -> None:
         super().__init__()
-        self.costs = costs
+        self.costs, self._memory = costs, memory
         #: The memory of objects and of their tensors, or the call that will make it when needed.
         self._kept: weakref.WeakKeyDictionary[StorageMeta, torch.UntypedStorage | Request]
         self._kept = weakref.WeakKeyDictionary()
@@ -73,6 +73,9 @@ class SimulatedEngine(Engine):
     def adapt_generate(self, module: nn.Module) -> None:
         if hasattr(module, "generation_config"):
             vars(module)["generate"] = functools.partial(generate_in_full, module)
+
+    def free_memory(self, place: Place) -> int:
+        return self._memory
 
     def made_object(self, ticket: WrapperTensor, request: Request) -> None:
         self._kept[storage_of(ticket)] = request

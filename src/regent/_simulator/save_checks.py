@@ -13,8 +13,8 @@ import torch
 
 from regent import _torch
 from regent._common.call_sites import full_site, user_frame
-from regent._launch.start import mesh_factory
 from regent._simulator.link import SimulatedLink
+from regent._start import mesh_factory
 from regent._tensor.activation import Activation
 from regent._tensor.tensor import WrapperTensor, place_of
 

@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from regent._checkpoint.saving import vetoes
-from regent._launch.start import mesh_factory
 from regent._simulator.save_checks import skips_saving, warn_of_skipping
+from regent._start import mesh_factory
 from regent._torch import patches
 
 #: By module: each saver, the position of the file among its arguments, and the suffix that it adds.

@@ -18,7 +18,6 @@ from torch.utils.hooks import RemovableHandle
 
 from regent._common.grid import as_integer
 from regent._common.limits import MAX_SIMULATED_RANKS, Timeouts
-from regent._launch.start import checked_sizes, mesh_factory
 from regent._protocol.messages import Launch
 from regent._session.routes import HOUSEKEEPING
 from regent._session.session import Session
@@ -34,6 +33,7 @@ from regent._simulator.link import Note, SimulatedLink
 from regent._simulator.machine import Machine, Timings
 from regent._simulator.report import Report
 from regent._simulator.saver_patches import guard_savers, guarding_open
+from regent._start import checked_sizes, mesh_factory
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place, WorkerLease
 from regent._tensor.tensor import WrapperTensor, place_of, ref_of
@@ -67,7 +67,8 @@ class Simulator:
         for name, count in ("hosts", hosts), ("gpus", gpus):
             if count is not None:
                 as_integer(count, name, least=1)
-        engine = SimulatedEngine(CPU_COSTS if self._hardware.device.is_cpu else GPU_COSTS)
+        device = self._hardware.device
+        engine = SimulatedEngine(CPU_COSTS if device.is_cpu else GPU_COSTS, int(device.memory))
         guard_savers()
         self._hosts = hosts
         self._history = History(hosts or 1, gpus or self._hardware.device.per_host)

@@ -23,6 +23,7 @@ from regent._sharding.placements import Placement, place, placements_of, show
 from regent._spmd.type_annotations import get_local_type
 from regent._tensor import (
     actor_tensors,
+    addresses,
     arithmetic,
     backward,
     borrows,
@@ -42,6 +43,7 @@ from regent._tensor.mesh import Mesh
 from regent._tensor.pending import outdate, settle
 from regent._tensor.places import Access
 from regent._tensor.sharded import global_tensors, local_view
+from regent._tensor.sharded.overlaps import Region
 from regent._tensor.sharded.redistributed_views import RedistributedView
 from regent._tensor.spmd_adapter import REMOTE
 from regent._tensor.streams import Stream
@@ -286,6 +288,14 @@ class RemoteTensor(WrapperTensor):
         """NumPy computes ``t + array``, and the result belongs where `t` is."""
         with Activation(None):
             return _beside(self, torch.Tensor.__array_wrap__(self, array))
+
+    def data_ptr(self) -> int:
+        """Equal for aliases, as an address is, but nothing can be read there."""
+        region = Region.of(self)
+        return self.numel() and addresses.of(region.storage) + region.start
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return addresses.storage_at(self, addresses.of(Region.of(self).storage))
 
     def __dlpack__(self, **options: object) -> NoReturn:
         raise BufferError("a remote tensor's memory is on the workers. Use regent.inspect(t).")

@@ -23,6 +23,12 @@ synchronize = torch.accelerator.synchronize
 memory_allocated = torch.accelerator.memory_allocated
 
 
+def free_memory() -> int:
+    """In bytes, with what the allocator has cached."""
+    unused = torch.accelerator.memory_reserved() - memory_allocated()
+    return device_module.mem_get_info()[0] + unused
+
+
 def record_event(enable_timing: bool = False) -> torch.Event:
     """Mark the point that this thread's stream has reached."""
     return current_stream().record_event(device_module.Event(enable_timing=enable_timing))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -60,6 +61,19 @@ def module_hooks_behind(function: type) -> list[Callable[..., object]] | None:
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own table of parameters, which will take any tensor."""
     return module._parameters
+
+
+def members(module: torch.nn.Module) -> Mapping[str, object]:
+    """Its own children, parameters and buffers."""
+    tables: list[Any] = [module._modules, module._parameters, module._buffers]
+    return collections.ChainMap(*tables)
+
+
+def remove_call_hooks(module: torch.nn.Module) -> None:
+    """Of a shallow copy, which shares the original's tables of hooks and its wrapped methods."""
+    blank = vars(torch.nn.Module())
+    vars(module).update({name: table for name, table in blank.items() if "hooks" in name})
+    vars(module).pop("forward", None)
 
 
 def recomputed_attributes(module: torch.nn.Module) -> Iterator[str]:

@@ -28,7 +28,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(torch.Tensor.untyped_storage(tensor)._cdata)
 
 
 def shares_storage(tensor: torch.Tensor) -> bool:

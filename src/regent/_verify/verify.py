@@ -18,7 +18,8 @@ from regent._common.grid import Dims
 from regent._common.tables import format_table
 from regent._parallel.deferred.graph import default_dtype
 from regent._parallel.deferred.tensor import has_memory
-from regent._parallel.parallelize import Plan, parallelize
+from regent._parallel.parallelize import parallelize
+from regent._parallel.plan_reading import PlanOrFunction
 from regent._sharding.placements import Placements
 from regent._tensor.activation import Activation
 from regent._tensor.containers import map_tensors
@@ -96,7 +97,7 @@ def verify(
     module: nn.Module,
     step: Callable[..., torch.Tensor],
     mesh: Mesh,
-    plan: Plan | None = None,
+    plan: PlanOrFunction | None = None,
     *,
     fully_shard: Dims | None = None,
     inputs: Sequence[object] = (),

@@ -12,10 +12,8 @@ import torch
 
 from regent import _torch
 from regent._ir.writes import schema_of
-from regent._parallel.deferred.tensor import DeferredTensor, computed, record
+from regent._parallel.deferred.tensor import EMPTY, DeferredTensor, computed, record
 from regent._torch import Op, patches
-
-aten = torch.ops.aten
 
 #: Factories that are recorded as ``empty`` and a fill, which a mesh can do shard by shard.
 #: Each gives the position of the size, and a function of the tensor and the other arguments.
@@ -28,7 +26,6 @@ _FILLS: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "normal": (2, torch.Tensor.normal_),
     "randint": (-1, torch.Tensor.random_),
 }
-_EMPTY = schema_of(aten.empty.memory_format)
 
 
 class _Factories(_torch.DispatchMode):
@@ -47,7 +44,7 @@ class _Factories(_torch.DispatchMode):
             return tensor
         (position, fill), others = _FILLS[schema.name], list(args)
         like = {"dtype": tensor.dtype, "device": tensor.device}
-        tensor = record(_EMPTY, (others.pop(position),), like)
+        tensor = record(EMPTY, (others.pop(position),), like)
         return fill(tensor, *others, **{k: v for k, v in kwargs.items() if k == "generator"})
 
 

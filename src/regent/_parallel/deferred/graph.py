@@ -17,11 +17,14 @@ from typing import Any, NamedTuple
 import torch
 
 from regent import _torch
+from regent._common.boxes import whole_box
 from regent._common.errors import RegentError
 from regent._common.gpus import ACCELERATOR
 from regent._ir.layout import Sharding
 from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import CPU, Spec
+from regent._parallel.shard_loading import TensorLoad, load_shards
+from regent._parallel.sources import TensorSource, read_box
 from regent._sharding.placements import S
 from regent._tensor.activation import Activation
 from regent._tensor.sharded.global_tensors import scatter, sharding_for
@@ -50,6 +53,8 @@ class DeferredCall:
     needs: list[DeferredCall]
     outputs: list[Spec | None]
     seed: int | None
+    #: What fills its result, if it is a call of ``empty`` that stands for stored values.
+    source: TensorSource | None = None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     order: int = field(default_factory=itertools.count().__next__)
     #: Where it has drawn. The controller and a mesh get different values from one seed.
@@ -102,7 +107,7 @@ def replay_context() -> Iterator[None]:
         yield
 
 
-def _nodes_for(recipes: Iterable[Recipe]) -> list[DeferredCall]:
+def nodes_for(recipes: Iterable[Recipe]) -> list[DeferredCall]:
     """All that `recipes` depend on, in the order in which it ran."""
     found: set[DeferredCall] = set()
     waiting = [node for value, write in recipes for node in (value.node, write) if node]
@@ -115,7 +120,7 @@ def _nodes_for(recipes: Iterable[Recipe]) -> list[DeferredCall]:
 
 def _compute(recipes: Sequence[Recipe], run: _RunCall) -> list[torch.Tensor]:
     """Each intermediate tensor is let go after its last use."""
-    nodes, kept = _nodes_for(recipes), {recipe.value.node for recipe in recipes}
+    nodes, kept = nodes_for(recipes), {recipe.value.node for recipe in recipes}
     last_user = {need: node for node in nodes for need in (node, *node.needs)}
     outputs: dict[DeferredCall, list[torch.Tensor]] = {}
 
@@ -139,6 +144,8 @@ def compute_on_cpu(recipes: Sequence[Recipe]) -> list[torch.Tensor]:
                 "this deferred tensor shares random values with a model that has been placed, so "
                 "only a mesh can compute it. Call parallelize on its module too."
             )
+        if node.source and (spec := node.outputs[0]):
+            return read_box(node.source, whole_box(spec.shape), spec.dtype)
         node.drew_on_controller = node.seed is not None
         return node.run(args, kwargs, CPU)
 
@@ -148,7 +155,7 @@ def compute_on_cpu(recipes: Sequence[Recipe]) -> list[torch.Tensor]:
 
 def compute_on_mesh(recipe: Recipe, target: WrapperTensor) -> None:
     """Into `target`, which is already placed there."""
-    nodes = _nodes_for([recipe])
+    nodes = nodes_for([recipe])
     # Tables such as rotary frequencies then have one process's very bits, also on a GPU.
     is_small = all(spec.numel <= _SMALL for node in nodes for spec in node.outputs if spec)
     with replay_context():
@@ -165,7 +172,10 @@ def _run_on_mesh(
     place = place_of(target)
     if node.schema.leaves_empty and (like := node.outputs[0]) and like.dense:
         spec = Spec(like.shape, like.strides, like.dtype, target.device)
-        return allocate(place, copy_spec(spec, _sharding(target, spec.shape)))
+        result = allocate(place, copy_spec(spec, _sharding(target, spec.shape)))
+        if node.source:
+            load_shards("loading", [TensorLoad(result, node.source)])
+        return result
     if node.drew_on_controller:
         drawn = [Recipe(DeferredOutput(node, at), node) for at in range(len(node.outputs))]
         values = [_scattered(target, value) for value in compute_on_cpu(drawn)]

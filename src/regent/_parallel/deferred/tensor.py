@@ -11,7 +11,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import torch
@@ -20,7 +20,16 @@ from regent import _torch
 from regent._ir.schemas import Args, Kwargs, Schema, substitute
 from regent._ir.specs import CPU, Spec
 from regent._ir.writes import schema_of
-from regent._parallel.deferred.graph import DeferredCall, DeferredOutput, Recipe, compute_on_cpu
+from regent._parallel.deferred.assembly import as_source, is_stored
+from regent._parallel.deferred.graph import (
+    DeferredCall,
+    DeferredOutput,
+    Recipe,
+    compute_on_cpu,
+    replay_context,
+)
+from regent._parallel.sources import TensorSource, side_by_side
+from regent._tensor import addresses
 from regent._tensor.rng import draw_seeds
 from regent._tensor.uninitialised import COPIES
 from regent._torch import Op, storage_id, tree_leaves, tree_map_only
@@ -35,7 +44,6 @@ class _DeferredStorage:
     #: False while it holds only what ``torch.empty`` left there.
     has_values: bool
     last_write: DeferredCall | None = None
-    number: int = field(default_factory=itertools.count(1).__next__)
 
 
 @dataclass(eq=False, frozen=True)
@@ -62,6 +70,8 @@ class DeferredTensor(torch.Tensor):
     ) -> object:
         if (schema := schema_of(op)).composite:  # As in inference mode.
             return _torch.decompose(op, args, kwargs or {})
+        if schema.name == "equal" and (answer := _equal_in_chunks(*args)) is not None:
+            return answer
         return record(schema, args, kwargs or {})
 
     @property
@@ -82,9 +92,11 @@ class DeferredTensor(torch.Tensor):
         return super().detach()
 
     def data_ptr(self) -> int:
-        """Equal for aliases, as an address is. It is negative, so that it is never one."""
         offset = int(self.storage_offset()) * self.element_size()
-        return self.numel() and offset - (self._record.storage.number << 48)
+        return self.numel() and addresses.of(self._record.storage) + offset
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return addresses.storage_at(self._record.meta, addresses.of(self._record.storage))
 
     def tolist(self) -> list[object]:
         return computed(self).tolist()
@@ -128,6 +140,24 @@ def computed(tensor: DeferredTensor) -> torch.Tensor:
     return compute_on_cpu([recipe_of(tensor)])[0].to(tensor.device)
 
 
+def from_source(source: TensorSource, dtype: torch.dtype) -> DeferredTensor:
+    """A tensor that stands for `source`. Nothing is read until it is placed or computed."""
+    tensor: DeferredTensor = record(EMPTY, (list(source.shape),), {"dtype": dtype, "device": CPU})
+    tensor._record.value.node.source, tensor._record.storage.has_values = source, True
+    return tensor
+
+
+def _equal_in_chunks(*tensors: Any) -> bool | None:
+    """Loaders compare two stored embeddings to decide whether to tie them."""
+    first, second = tensors
+    if not all(isinstance(t, DeferredTensor) and is_stored(recipe_of(t)) for t in tensors):
+        return None
+    sources = (as_source("equal", recipe_of(tensor)) for tensor in tensors)
+    pairs = side_by_side(next(sources), next(sources), torch.result_type(first, second))
+    with replay_context():
+        return first.shape == second.shape and all(itertools.starmap(torch.equal, pairs))
+
+
 def _wrap(record: _DeferredRecord, device: torch.device) -> DeferredTensor:
     meta = record.meta
     geometry = meta.shape, meta.stride(), meta.storage_offset()
@@ -144,6 +174,7 @@ def _rebind(tensor: DeferredTensor, source: DeferredTensor) -> None:
 
 
 _CLONE = schema_of(torch.ops.aten.clone.default)
+EMPTY = schema_of(torch.ops.aten.empty.memory_format)
 
 
 def record(schema: Schema, args: Args, kwargs: Kwargs) -> Any:

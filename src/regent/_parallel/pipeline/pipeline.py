@@ -11,13 +11,14 @@ from torch import nn
 
 from regent._common.grid import Dims, as_names
 from regent._parallel.pipeline.actions import Action, Kind
+from regent._parallel.pipeline.balancing import balanced_splits
 from regent._parallel.pipeline.batches import SplitBatch, Weight
 from regent._parallel.pipeline.execution import PipelineRun
 from regent._parallel.pipeline.hooks import deferred_grad_hooks
 from regent._parallel.pipeline.schedule import Schedule
 from regent._parallel.pipeline.stages import Stages
 from regent._parallel.pipeline.transfers import WeightCopies
-from regent._parallel.plan_reading import Plan
+from regent._parallel.plan_reading import PlanOrFunction, plan_for
 from regent._sharding.placements import axis_of
 from regent._tensor.activation import Activation, active_place, in_global_view
 from regent._tensor.mesh import Mesh
@@ -33,7 +34,8 @@ class Pipeline:
 
     Args:
         splits: The names of the layers at which the second and later stages begin. Stage s is on
-            rank ``s % mesh.size(axis)``.
+            rank ``s % mesh.size(axis)``. By default, those that give the stages most nearly equal
+            numbers of weights to multiply by.
         schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, or a `Schedule`.
         microbatches: How many parts a batch is cut into, for a schedule given by name. By
             default one for each stage.
@@ -48,11 +50,11 @@ class Pipeline:
         self,
         module: nn.Module,
         mesh: Mesh,
-        splits: Sequence[str],
+        splits: Sequence[str] | None = None,
         schedule: str | Schedule = "1f1b",
         microbatches: int | None = None,
         *,
-        plan: Plan | None = None,
+        plan: PlanOrFunction | None = None,
         fully_shard: Dims | None = None,
         data_parallel: Dims | None = None,
         axis: str = "pp",
@@ -62,7 +64,12 @@ class Pipeline:
             raise TypeError(f"a Pipeline takes an nn.Module, got {type(module).__name__}")
         place_of_mesh(mesh).route.check()
         axis_of(axis, mesh.names)
-        splits, ranks = [splits] if isinstance(splits, str) else list(splits), mesh.size(axis)
+        ranks = mesh.size(axis)
+        if splits is None:
+            stages = getattr(schedule, "stages", ranks * (2 if schedule == "interleaved" else 1))
+            splits = balanced_splits(module, stages)
+        #: The layers at which the second and later stages begin.
+        self.splits = splits = [splits] if isinstance(splits, str) else list(splits)
         #: Each stage's mesh.
         self.meshes = [mesh.slice(**{axis: stage % ranks}) for stage in range(len(splits) + 1)]
         self._schedule = _schedule_for(schedule, ranks, len(self.meshes), microbatches)
@@ -72,7 +79,7 @@ class Pipeline:
         for name in self._data_axes:
             axis_of(name, self.meshes[0].names)
         self._stages = Stages(module, splits, list(map(place_of_mesh, self.meshes)))
-        self._stages.place(plan, fully_shard)
+        self._stages.place(plan_for(module, plan), fully_shard)
 
     @property
     def schedule(self) -> Schedule:

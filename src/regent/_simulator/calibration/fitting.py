@@ -22,7 +22,6 @@ import torch
 from regent._common.gpus import ACCELERATOR
 from regent._common.machine import usable_cores, visible_gpus
 from regent._ir.axis_types import R
-from regent._launch.start import proc_mesh
 from regent._remote.fetching import fetch_shards, inspect
 from regent._sharding.placements import S
 from regent._simulator.calibration import probes, references
@@ -32,6 +31,7 @@ from regent._simulator.hardware import Controller, Device, Hardware, Network
 from regent._simulator.machine import Machine
 from regent._simulator.report import Report
 from regent._simulator.simulator import Simulator
+from regent._start import proc_mesh
 from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.distribute import distribute

@@ -43,8 +43,10 @@ mesh_factory: ContextVar[Callable[[dict[str, int]], Mesh] | None] = ContextVar("
 
 
 def _load_engine() -> object:
+    from regent._huggingface import integration
     from regent._launch.engine import Engine
 
+    integration.install()
     return Engine()
 
 

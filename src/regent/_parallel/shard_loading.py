@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from regent._checkpoint import chunks
-from regent._checkpoint.chunks import TensorSource
 from regent._common.boxes import whole_runs
 from regent._ir.axis_types import View
 from regent._ir.calls import LocalMesh
-from regent._ir.layout import Point, Sharding
+from regent._ir.layout import Factor, Point, Sharding
 from regent._launch.engine import engine_of
+from regent._parallel.sources import TensorSource, read_into, side_by_side
 from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.places import Place
 from regent._tensor.tensor import WrapperTensor, ref_of, sharding_of, spec_of, state_of, storage_of
+
+#: How much is loaded between two updates of the progress bar, and when that appears.
+_PROGRESS_BYTES, _PROGRESS_SECONDS = 1 << 29, 3
 
 
 class TensorLoad(NamedTuple):
@@ -35,10 +38,16 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def stacked(sharding: Sharding, axes: Sequence[int]) -> Sharding:
+    """Per-rank tensors as the shards of one, which has a leading dimension for each of `axes`."""
+    leading = [(Factor(sharding.mesh[axis], (axis,)),) for axis in axes]
+    return Sharding(sharding.mesh, (*leading, *sharding.cuts), sharding.partial)
+
+
 def tie_problems(tied: Mapping[str, TensorSource], dtype: torch.dtype) -> Iterator[str]:
     """Compare, a chunk at a time, what is stored under two names of one tensor of `dtype`."""
     (first, source), (name, other) = tied.items()
-    pairs = ([chunks.read_box(s, box, dtype) for s in tied.values()] for box, _ in source.readers())
+    pairs = side_by_side(source, other, dtype)
     equal = (((a == b) | ((a != a) & (b != b))).all() for a, b in pairs)
     if source.shape != other.shape or not all(equal):
         yield (
@@ -62,19 +71,33 @@ def load_shards(name: str, loads: Sequence[TensorLoad], write: bool = True) -> N
     """Fill the tensors, and wait for that. Without `write`, only read and check their sources."""
     for tensor, source, _ in loads:
         if not isinstance(tensor, WrapperTensor):
-            chunks.read_into(tensor if write else None, source, whole_runs(source.shape))
+            read_into(tensor if write else None, source, whole_runs(source.shape))
     for place, group in by_call(loads):
         jobs, axes = [], group[0].rank_axes
         for tensor, source, _ in group:
             assert isinstance(tensor, WrapperTensor)
             if write:
                 tensor.zero_()  # Only a whole overwrite clears the poison of an earlier failure.
-            sharding = chunks.stacked(sharding_of(tensor), axes)
+            sharding = stacked(sharding_of(tensor), axes)
             jobs.append((tensor if write else None, source, sharding))
         arguments = (Mesh._of(place), jobs)
         request = Request(name, _read_shards, arguments, {}, place, False, takes_global=True)
         state, written = place.joined([], axes), range(len(request.tensors))
         engine_of(place).fill(functools.partial(request.observe, state, written))
+
+
+def load_with_progress(name: str, loads: Sequence[TensorLoad]) -> None:
+    """`load_shards`, with a progress bar if it takes long."""
+    ends = list(itertools.accumulate(load.tensor.nbytes for load in loads))
+    if not ends or ends[-1] <= _PROGRESS_BYTES:
+        return load_shards(name, loads)
+    from tqdm.auto import tqdm
+
+    pairs = zip(ends, loads, strict=True)
+    with tqdm(desc=name, total=ends[-1], unit="B", unit_scale=True, delay=_PROGRESS_SECONDS) as bar:
+        for _, group in itertools.groupby(pairs, lambda pair: pair[0] // _PROGRESS_BYTES):
+            load_shards(name, batch := [load for _, load in group])
+            bar.update(sum(load.tensor.nbytes for load in batch))
 
 
 # On the workers
@@ -93,4 +116,4 @@ def _read(
     shard: torch.Tensor | None, source: TensorSource, sharding: Sharding, point: Point
 ) -> None:
     out = None if shard is None else shard[(None,) * (len(source.shape) - shard.dim())]
-    chunks.read_into(out, source, sharding.shard_runs(point))
+    read_into(out, source, sharding.shard_runs(point))

@@ -1,0 +1,154 @@
+"""Derive a tensor-parallel plan from a model.
+
+Attention and MLPs are pairs: column layers, split by output, feed a row layer, split by input,
+whose result is one sum. A plan cannot change a value, so a layer that is misjudged or overlooked
+costs only traffic or memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from regent._huggingface.linears import Linear, base_of, fused_blocks, linears_of
+from regent._ir.axis_types import R
+from regent._parallel.plan_reading import without_wrappers
+from regent._sharding.placements import Placement, S
+
+#: How projections to queries, keys and values are named, and how the one after attention is.
+_INTO_ATTENTION = re.compile(r"(^|_)(w?(q|k|v|kv|qkv)|query|key|value|attn)($|_)", re.IGNORECASE)
+_OUT_OF_ATTENTION = re.compile(r"(^|[._])(w?o|out|output|dense)($|[._])")
+
+
+class _Pair(NamedTuple):
+    columns: Sequence[Linear]
+    rows: Sequence[Linear]
+
+
+def derive(root: nn.Module, sequence_parallel: bool) -> dict[str, Placement]:
+    """The placement of each tensor, input and output that the plan names."""
+    linears, between = linears_of(root), S(-2) if sequence_parallel else R
+    tables, heads = _vocabulary(root, linears)
+    free = [linear for linear in linears if linear not in heads]
+    pairs = [*_declared(root, free), *_attention(free), *_mlps(free)]
+
+    plan = _PlanBuilder(root)
+    for name, table in tables.items():
+        plan.split(table.weight, S(0))
+        plan.pin(name, "output", between)
+    for columns, rows in (*pairs, *(_Pair([head], []) for head in heads)):
+        for layer in columns:
+            is_fused = len(rows) == 1 and layer.outputs > rows[0].inputs
+            blocks = fused_blocks(root, layer, rows[0].inputs) if is_fused else 1
+            plan.split(layer.base.weight, S(layer.output_dim, blocks or 1))
+            plan.split(layer.base.bias, S(0, blocks or 1))
+            # The gradient of an input that several layers share is then summed once.
+            plan.pin(layer.parent if len(columns) > 1 else layer.name, "input", R)
+            if blocks is None:  # Gathering the result once is then the cheapest.
+                plan.pin(layer.name, "output", R)
+        for layer in rows:
+            plan.split(layer.base.weight, S(1 - layer.output_dim))
+            plan.pin(layer.name, "output", between)
+    return plan.entries
+
+
+class _PlanBuilder:
+    def __init__(self, root: nn.Module) -> None:
+        self.entries: dict[str, Placement] = {}
+        self._names = {id(parameter): name for name, parameter in root.named_parameters()}
+
+    def split(self, parameter: object, placement: S) -> None:
+        """A tied weight is split as the first layer that has it needs."""
+        if id(parameter) in self._names:
+            self.entries.setdefault(glob.escape(self._names[id(parameter)]), placement)
+
+    def pin(self, name: str, side: str, placement: Placement) -> None:
+        self.entries[f"{glob.escape(name)}:{side}"] = placement
+
+
+def _models(root: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Transformers' models within `root`, outermost first."""
+    return ((n, m) for n, m in root.named_modules() if hasattr(type(m), "get_input_embeddings"))
+
+
+def _vocabulary(
+    root: nn.Module, linears: Sequence[Linear]
+) -> tuple[dict[str, nn.Module], list[Linear]]:
+    """The tables of tokens, by name, and the layers that give a logit for each token."""
+    bases = {name: base_of(module) for name, module in root.named_modules()}
+    tables = {
+        name: base
+        for name, base in bases.items()
+        if isinstance(base, nn.Embedding) and bases.get(name.rpartition(".")[0]) is not base
+    }
+    if models := [model for _, model in _models(root)]:
+        declared = set()
+        for model in models:
+            for find in model.get_input_embeddings, model.get_output_embeddings:
+                with contextlib.suppress(NotImplementedError, AttributeError):
+                    declared.add(id(find().weight))
+    else:  # A table, and a last layer of its shape.
+        shapes = {table.weight.shape: id(table.weight) for table in tables.values()}
+        heads = [each.base.weight for each in linears[-1:] if each.base.weight.shape in shapes]
+        declared = {key for head in heads for key in (id(head), shapes[head.shape])}
+    return (
+        {name: table for name, table in tables.items() if id(table.weight) in declared},
+        [linear for linear in linears if id(linear.base.weight) in declared],
+    )
+
+
+# Each of these removes the layers that it pairs from `free`.
+
+
+def _declared(root: nn.Module, free: list[Linear]) -> Iterator[_Pair]:
+    """From a model's ``tp_plan``, which says "colwise" or "rowwise" of a layer in every block."""
+    by_parent: dict[str, tuple[list[Linear], list[Linear]]] = {}
+    for prefix, model in _models(root):
+        styles = getattr(model, "tp_plan", None) or {}
+        for layer in [layer for layer in free if styles and layer.is_in(prefix)]:
+            name = without_wrappers(model, layer.name.removeprefix(prefix).lstrip("."))
+            style = styles.get(name) or styles.get(re.sub(r"\.\d+(?=\.|$)", ".*", name), "")
+            if "colwise" in style or "rowwise" in style:
+                by_parent.setdefault(layer.parent, ([], []))["rowwise" in style].append(layer)
+                free.remove(layer)
+    return (_Pair(*layers) for layers in by_parent.values())
+
+
+def _attention(free: list[Linear]) -> Iterator[_Pair]:
+    named = [layer for layer in free if _INTO_ATTENTION.search(layer.name.rpartition(".")[2])]
+    for parent in dict.fromkeys(layer.parent for layer in named):
+        columns = [layer for layer in named if layer.parent == parent]
+        widths = {layer.inputs for layer in columns}
+        fitting = [layer for layer in free if layer not in named and layer.outputs in widths]
+        if rows := _nearest(fitting, parent):
+            shared = len(parent.rpartition(".")[0])
+            outputs = [layer for layer in rows if _OUT_OF_ATTENTION.search(layer.name, shared)]
+            yield _take(free, _Pair(columns, outputs[:1] or rows[-1:]))
+
+
+def _mlps(free: list[Linear]) -> Iterator[_Pair]:
+    for row in [layer for layer in free if layer.inputs > layer.outputs]:
+        widths = row.inputs, 2 * row.inputs  # A gate may be fused with its projection.
+        fitting = [layer for layer in free if layer.inputs < layer.outputs in widths]
+        if row.name.rpartition(".")[2].isdigit():  # In a sequence, only the last before it.
+            fitting = [layer for layer in fitting if free.index(layer) < free.index(row)][-1:]
+        if columns := _nearest(fitting, row.parent):
+            yield _take(free, _Pair(columns, [row]))
+
+
+def _nearest(layers: Sequence[Linear], parent: str) -> list[Linear]:
+    """Those in `parent`, or else in its parent."""
+    ancestors = parent, parent.rpartition(".")[0]
+    inside = ([layer for layer in layers if layer.is_in(ancestor)] for ancestor in ancestors)
+    return next(filter(None, inside), [])
+
+
+def _take(free: list[Linear], pair: _Pair) -> _Pair:
+    for layer in (*pair.columns, *pair.rows):
+        free.remove(layer)
+    return pair

@@ -1,0 +1,20 @@
+"""Adapt each library once the script has imported it. Plain models are left as they were."""
+
+from __future__ import annotations
+
+import functools
+
+from regent._checkpoint import safetensors_writer
+from regent._common.imports import when_imported
+from regent._common.locking import exclusive
+from regent._huggingface import saving, trainers
+
+
+@exclusive
+@functools.cache
+def install() -> None:
+    safetensors_writer.install()
+    when_imported("transformers.modeling_utils", saving.patch)
+    when_imported("transformers.trainer", trainers.patch_transformers)
+    for package in "lightning.pytorch", "pytorch_lightning":
+        when_imported(f"{package}.trainer.trainer", trainers.patch_lightning)

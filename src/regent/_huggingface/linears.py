@@ -1,0 +1,126 @@
+"""Find a model's linear layers, and see how the result of a fused one is taken apart."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from regent import _torch
+from regent._parallel.plan_reading import wraps
+from regent._tensor.activation import Activation
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Named as its outermost wrapper is, if it has an adapter or the like."""
+
+    name: str
+    base: Any
+    #: The dimension of the weight that its results lie along.
+    output_dim: int
+
+    @property
+    def inputs(self) -> int:
+        return self.base.weight.shape[1 - self.output_dim]
+
+    @property
+    def outputs(self) -> int:
+        return self.base.weight.shape[self.output_dim]
+
+    @property
+    def parent(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    def is_in(self, ancestor: str) -> bool:
+        return not ancestor or self.name.startswith(f"{ancestor}.")
+
+
+def base_of(module: nn.Module) -> nn.Module:
+    """The layer inside any wrappers."""
+    inner = next((child for child in module.children() if wraps(module, child)), None)
+    return module if inner is None else base_of(inner)
+
+
+def linears_of(root: nn.Module) -> list[Linear]:
+    transposed = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+    found: list[Linear] = []
+    for name, module in root.named_modules():
+        base = base_of(module)
+        if not name or (found and name.startswith(f"{found[-1].name}.")):
+            continue
+        if isinstance(base, (nn.Linear, transposed)) and "weight" in _torch.parameters_of(base):
+            found.append(Linear(name, base, int(not isinstance(base, nn.Linear))))
+    return found
+
+
+def fused_blocks(root: nn.Module, layer: Linear, width: int) -> int | None:
+    """Into how many blocks the results of `layer` fall, or None if no split suits them.
+
+    Query, key and value may lie one after another, or interleaved by head, and only the code that
+    follows can tell. So its parent's forward is run that far, on the meta device. `width` is that
+    of the first block, if there are blocks.
+    """
+    watcher = _FirstCut(layer.outputs, width)
+    with Activation(None), torch.device("meta"), contextlib.suppress(Exception):
+        parent = _torch.with_tensors(
+            root.get_submodule(layer.parent), lambda t: torch.empty(t.shape, dtype=t.dtype)
+        )
+        for module in parent.modules():
+            _torch.remove_call_hooks(module)
+        setattr(parent, layer.name.rpartition(".")[2], watcher.layer)
+        forward = type(parent).forward
+        _, _, *others = inspect.signature(forward).parameters.values()
+        required = [p for p in others if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        hidden = torch.empty(1, 2, layer.inputs, dtype=layer.base.weight.dtype)
+        with watcher:
+            forward(parent, hidden, *[None] * len(required))
+    return watcher.blocks
+
+
+class _StandIn(nn.Module):
+    def __init__(self, forward: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.forward = forward
+
+
+class _FirstCut(torch.overrides.TorchFunctionMode):
+    """Stops the forward at the first call that splits or reshapes the fused result."""
+
+    def __init__(self, total: int, width: int) -> None:
+        super().__init__()
+        self._total, self._width = total, width
+        self.blocks: int | None = 1
+        self._result = torch.empty(0)
+        self.layer = _StandIn(self._project)
+
+    def _project(self, x: torch.Tensor) -> torch.Tensor:
+        self._result = x.new_empty(*x.shape[:-1], self._total)
+        return self._result
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        parts = [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        if not (parts and args and args[0] is self._result):
+            return result
+        if parts[0].shape == args[0].shape:  # A cast, a clamp or a bias.
+            self._result = parts[0]
+            return result
+        self.blocks = self._count(parts, args[0].dim())
+        raise StopIteration
+
+    def _count(self, parts: list[torch.Tensor], rank: int) -> int | None:
+        first, (blocks, rest) = parts[0], divmod(self._total, self._width)
+        if len(parts) > 1:
+            return len(parts) if len({part.shape for part in parts}) == 1 else None
+        if first.dim() > rank:
+            return blocks if first.shape[rank - 1] == blocks and not rest else 1
+        return None  # A slice of a split dimension is gathered, whatever the blocks.
