@@ -17,7 +17,6 @@ import regent
 
 FROM_SCRATCH = {"steps": 250, "rows": 16, "length": 64, "lr": 4e-3, "sample": 56}
 FINE_TUNING = {"steps": 20, "rows": 2, "length": 64, "lr": 5e-5, "sample": 16}
-PLANS = {"gpt2": regent.plans.gpt2(), "llama": regent.plans.llama()}
 
 
 def small_gpt2():
@@ -93,8 +92,7 @@ def main(argv=None):
         tokens = tokenizer.encode(text, verbose=False)
         if len(tokens) < 2:
             raise ValueError(f"{args.text} is too short: training needs at least two tokens.")
-        plan = PLANS.get(model.config.model_type)  # Any other model is data-parallel only.
-        tp = 2 if plan and args.workers % 2 == 0 else 1
+        tp = 2 if args.workers % 2 == 0 else 1
         mesh = regent.proc_mesh(dp=args.workers // tp, tp=tp)
     except ValueError as error:
         parser.exit(2, f"error: {error}\n")
@@ -105,7 +103,7 @@ def main(argv=None):
         with mesh.activate():  # The loader runs beside each worker, which gets its own rows.
             batches = regent.create_pipe(loader, dp=regent.S(0))
         model.loss_type = "ForCausalLM"  # Transformers' default, which it warns about choosing.
-        model = regent.parallelize(model, mesh, plan)
+        model = regent.parallelize(model, mesh, regent.plans.auto())
         losses = []
         progress = tqdm(train(model, batches, steps, recipe["lr"]), total=steps, unit="step")
         for loss in progress:

@@ -43,7 +43,7 @@ def gradients(model):
 
 
 def on_mesh(model, mesh):
-    return regent.parallelize(model, mesh, train.PLANS[model.config.model_type])
+    return regent.parallelize(model, mesh, regent.plans.auto())
 
 
 def side_by_side(plain, model, steps, read):
