@@ -30,6 +30,13 @@ def squared_error(model, batch):
     return F.mse_loss(model(**_without_labels(batch)).sample, batch["labels"])
 
 
+def in_training(model):
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model.train()
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     name: str
@@ -53,14 +60,11 @@ class Entry:
             model = cls(**self.options)
         else:
             model = cls(shrink(cls.config_class(**self.required), **self.options))
-        for module in model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.0
         with torch.no_grad():  # A gate that starts at zero would hide every gradient behind it.
             for parameter in model.parameters():
                 if parameter.is_floating_point():
                     parameter.add_(torch.randn_like(parameter), alpha=0.05)
-        return model.train(), self.batch(model.config)
+        return in_training(model), self.batch(model.config)
 
 
 def _assistant(text_type, **text):

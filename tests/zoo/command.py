@@ -16,7 +16,8 @@ import transformers
 
 import regent
 from tests.zoo import catalog, forks, report
-from tests.zoo.compare import COLUMNS, Outcome, Verdict, judge
+from tests.zoo.columns import COLUMNS
+from tests.zoo.compare import Outcome, Verdict, judge
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 ONE_PROCESS = "one process"
@@ -84,6 +85,7 @@ def main(argv=None):
     torch.set_num_threads(1)  # The models are small, and the workers are threads already.
     if not options.verbose:
         transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         warnings.simplefilter("ignore")
     preload(entries)
     kept = dict(_read(options.keep)) if options.keep else {}
@@ -110,6 +112,8 @@ def main(argv=None):
 
     for column in columns:
         print(f"{column}: {report.totals(results, column)}, of {len(entries)} models")
+    if share := report.share_with_two_sums(results):
+        print(f"{share:.1%} of the dense decoders make two all-reduces in a layer")
     if options.write:
         report.write(PAGE, entries, results, columns)
     return int(not report.passes(results, columns))

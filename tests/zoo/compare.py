@@ -2,15 +2,13 @@
 
 import dataclasses
 import enum
-import functools
 import re
 import traceback
-from collections.abc import Callable
 
 import torch
 
 import regent
-from regent import S
+from tests.zoo.columns import LAYER, NOTE, NotApplicableError, step
 
 #: A value may be off by this share of its tensor's largest element...
 RELATIVE = 1e-4
@@ -20,8 +18,6 @@ ROUNDING = 10
 LOOSEST = 0.01
 #: ...unless it is under this share of its largest gradient. A key's bias has only rounding.
 NEGLIGIBLE = 1e-5
-#: Among a step's results, a remark on one that is right.
-NOTE = "note"
 
 
 class Outcome(enum.Enum):
@@ -29,6 +25,7 @@ class Outcome(enum.Enum):
     WRONG = "wrong"
     RAISES = "raises"
     NOT_RUN = "does not run in one process"
+    NOT_APPLICABLE = "does not apply"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,75 +35,28 @@ class Verdict:
     details: str = ""
     #: How often the step waited for the workers.
     round_trips: int = 0
-
-
-def step(model, batch, loss_of):
-    loss = loss_of(model, batch)
-    loss.backward()
-    return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters()}
-
-
-def split_by_rows(**options):
-    def run(mesh, model, batch, loss_of):
-        regent.parallelize(model, mesh, **options)
-        return step(model, regent.distribute(batch, mesh, dp=S(0)), loss_of)
-
-    return run
-
-
-def under_torch_compile(mesh, model, batch, loss_of):
-    """Workers compile what repeats, so the step that counts is the third."""
-    regent.parallelize(model, mesh).compile(backend="aot_eager")
-    for _ in range(3):
-        model.zero_grad()
-        result = step(model, regent.distribute(batch, mesh, dp=S(0)), loss_of)
-    return result
-
-
-def under_regent_compile(mesh, model, batch, loss_of):
-    """The step that counts is the fourth, which is replayed if any is."""
-    compiled = regent.compile(functools.partial(step, regent.parallelize(model, mesh)))
-    for _ in range(4):
-        model.zero_grad()
-        result = compiled(regent.distribute(batch, mesh, dp=S(0)), loss_of)
-    is_replayed = compiled.explain().endswith("was replayed.")
-    return result if is_replayed else result | {NOTE: " ".join(compiled.explain().split())}
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    mesh: dict[str, int]
-    #: Takes the mesh and the arguments of `step`, and returns its result.
-    run: Callable
-    start: Callable = regent.local_proc_mesh
-
-
-COLUMNS = {
-    "data parallel": Column({"dp": 2}, split_by_rows()),
-    "fully sharded": Column({"dp": 2}, split_by_rows(fully_shard="dp")),
-    "regent.compile": Column({"dp": 2}, under_regent_compile),
-    "torch.compile": Column({"dp": 2, "device": "cpu"}, under_torch_compile, regent.proc_mesh),
-}
+    #: The most collectives that a layer made, if the column counts them for such a model.
+    layer: str = ""
 
 
 def _largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
 
-def _rounded_differently(entry, seed):
+def _rounded_differently(entry, task, seed):
     model, batch = entry.build()
     torch.manual_seed(seed)  # Any randomness that is left shows as a difference.
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.mul_(1 + torch.finfo(parameter.dtype).eps * torch.randn_like(parameter))
-    return step(model, batch, entry.loss)
+    return task(model, batch, entry.loss)
 
 
-def reference(entry):
+def reference(entry, task=step):
     """One process's results, and each one's tolerance. Raises if they could hide a fault."""
-    expected = step(*entry.build(), entry.loss)
-    others = [_rounded_differently(entry, seed) for seed in (1, 2, 3)]
+    expected = task(*entry.build(), entry.loss)
+    others = [_rounded_differently(entry, task, seed) for seed in (1, 2, 3)]
     scales = {name: _largest(value) for name, value in expected.items() if value is not None}
     largest = max((scale for name, scale in scales.items() if name != "loss"), default=0.0)
     if not largest:
@@ -153,7 +103,9 @@ def _failure(outcome, error):
 def judge(entry, column):
     """With no column, this only checks that the model runs in one process."""
     try:
-        expected, tolerances = reference(entry)
+        expected, tolerances = reference(entry, column.plain if column else step)
+    except NotApplicableError:
+        return Verdict(Outcome.NOT_APPLICABLE)
     except Exception as error:
         return _failure(Outcome.NOT_RUN, error)
     if column is None:
@@ -163,7 +115,8 @@ def judge(entry, column):
     try:
         with column.start(**column.mesh) as mesh:
             actual = column.run(mesh, *entry.build(), entry.loss)
-            round_trips, note = mesh.stats()["round_trips"], actual.pop(NOTE, "")
+            round_trips = mesh.stats()["round_trips"] * column.counts_waits
+            note, layer = actual.pop(NOTE, ""), actual.pop(LAYER, "")
             found = list(differences(regent.gather(actual), expected, tolerances))
     except Exception as error:
         if not found:  # An error at closing does not excuse a wrong value.
@@ -171,4 +124,4 @@ def judge(entry, column):
     if found:
         reason = f"{len(found)} of {len(expected)} differ: {found[0]}"
         return Verdict(Outcome.WRONG, reason, "\n".join(found))
-    return Verdict(Outcome.RIGHT, note, round_trips=round_trips)
+    return Verdict(Outcome.RIGHT, note, round_trips=round_trips, layer=layer)

@@ -4,9 +4,10 @@ import collections
 import importlib.metadata
 import textwrap
 
+from tests.zoo.columns import COLUMNS, Column
 from tests.zoo.compare import Outcome
 
-REQUIRED_SHARE = 0.97
+TWO_SUMS = "2 all_reduce"
 HEADING = "## Results\n"
 
 
@@ -15,15 +16,30 @@ def _tally(results, column):
 
 
 def _running(tally):
-    return tally.total() - tally[Outcome.NOT_RUN]
+    return tally.total() - tally[Outcome.NOT_RUN] - tally[Outcome.NOT_APPLICABLE]
 
 
 def passes(results, columns):
-    """No model is wrong, and enough of those that run in one process are right in every column."""
-    rows = [{row[column].outcome for column in columns} for row in results.values()]
-    ran = [row for row in rows if row != {Outcome.NOT_RUN}]
-    enough = ran.count({Outcome.RIGHT}) >= REQUIRED_SHARE * len(ran) > 0
-    return enough and not any(Outcome.WRONG in row for row in ran)
+    """In each column no model is wrong, and enough of those that run in one process are right."""
+
+    def is_good(column):
+        tally, required = _tally(results, column), COLUMNS.get(column, Column).required
+        return tally[Outcome.RIGHT] >= required * _running(tally) and not tally[Outcome.WRONG]
+
+    return all(map(is_good, columns)) and any(_running(_tally(results, c)) for c in columns)
+
+
+def _by_collectives(results):
+    found = collections.defaultdict(list)
+    for name, row in results.items():
+        for layer in filter(None, (verdict.layer for verdict in row.values())):
+            found[layer].append(name)
+    return dict(sorted(found.items(), key=lambda pair: -len(pair[1])))
+
+
+def share_with_two_sums(results):
+    found = _by_collectives(results)
+    return len(found.get(TWO_SUMS, ())) / max(sum(map(len, found.values())), 1)
 
 
 def totals(results, column):
@@ -56,22 +72,27 @@ def markdown(entries, results, columns):
     for entry in entries:
         families[entry.family.capitalize()][entry.name] = results[entry.name]
 
-    def counts(rows):
-        tallies = [_tally(rows, column) for column in columns]
-        return [str(len(rows)), *(f"{t[Outcome.RIGHT]} of {_running(t)}" for t in tallies)]
+    def cell(rows, column):
+        tally = _tally(rows, column)
+        return f"{tally[Outcome.RIGHT]} of {_running(tally)}" if _running(tally) else ""
 
-    rows = [[family, *counts(rows)] for family, rows in (families | {"All": results}).items()]
+    groups = {"All": results} | families
     parts = [
         f"With {_versions()} on CPU.\nA cell counts the models that are right, of those that run "
         "in one process.",
-        _table(["Family", "Models", *(column.capitalize() for column in columns)], rows),
+        _table(
+            ["Column", *(f"{family}, {len(rows)}" for family, rows in groups.items())],
+            [[column, *(cell(rows, column) for rows in groups.values())] for column in columns],
+        ),
     ]
 
-    exceptions = collections.defaultdict(list)
-    for entry in entries:
-        for column in columns:
-            if (verdict := results[entry.name][column]).outcome is not Outcome.RIGHT:
-                exceptions[entry.name, verdict.outcome.value, verdict.reason].append(column)
+    exceptions, waits = collections.defaultdict(list), collections.defaultdict(list)
+    for name, row in results.items():
+        for column, verdict in row.items():
+            if verdict.outcome in (Outcome.WRONG, Outcome.RAISES):
+                exceptions[name, verdict.outcome.value, verdict.reason].append(column)
+            if verdict.round_trips:
+                waits[name].append(column)
     if exceptions:
         rows = [
             [f"`{name}`", ", ".join(where), outcome, f"`{_in_a_cell(reason)}`"]
@@ -79,22 +100,34 @@ def markdown(entries, results, columns):
         ]
         parts.append(_table(["Model", "Columns", "Outcome", "Reason"], rows))
 
-    waits = {name: [row[column].round_trips for column in columns] for name, row in results.items()}
-    if rows := [[f"`{name}`", *map(str, trips)] for name, trips in waits.items() if any(trips)]:
-        parts.append("These make round trips in a step. The others make none.")
-        parts.append(_table(["Model", *(column.capitalize() for column in columns)], rows))
-
-    parts.append("These are right in every column.")
-    for family, rows in families.items():
-        right = [
-            name
-            for name, row in rows.items()
-            if all(row[column].outcome is Outcome.RIGHT for column in columns)
+    if found := _by_collectives(results):
+        parts.append("The collectives in a dense decoder layer's forward, under `plans.auto()`:")
+        rows = [
+            [layer, str(len(names)), "" if layer == TWO_SUMS else _listed(names)]
+            for layer, names in found.items()
         ]
-        if right:
+        parts.append(_table(["Collectives", "Models", "Which"], rows))
+
+    if waits:
+        by_columns = collections.defaultdict(list)
+        for name, where in waits.items():
+            by_columns[", ".join(where)].append(name)
+        parts.append("These make round trips in a step. The others make none.")
+        rows = [[where, _listed(names)] for where, names in by_columns.items()]
+        parts.append(_table(["Columns", "Models"], rows))
+
+    parts.append("These are right in every column in which they run.")
+    failing = {name for name, _, _ in exceptions}
+    for family, rows in families.items():
+        runs = [n for n, row in rows.items() if Outcome.RIGHT in (v.outcome for v in row.values())]
+        if right := [name for name in runs if name not in failing]:
             names = textwrap.fill(" ".join(right), 100, break_on_hyphens=False)
             parts.append(f"### {family}\n\n```text\n{names}\n```")
     return "\n\n".join(parts) + "\n"
+
+
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _in_a_cell(text):

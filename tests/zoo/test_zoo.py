@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from tests.zoo import command, forks, report
-from tests.zoo.compare import COLUMNS, Column, Outcome, Verdict, judge, step
+from tests.zoo.columns import COLUMNS, Column, step
+from tests.zoo.compare import Outcome, Verdict, judge
 
 SAMPLE = command.choose(["causal language"], sample=4) + command.choose(["encoder*"], sample=1)
 (GPT2,) = command.choose(["gpt2"])
-RIGHT, WRONG, RAISES, NOT_RUN = Outcome
+RIGHT, WRONG, RAISES, NOT_RUN, NOT_APPLICABLE = Outcome
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,8 @@ def _offline(monkeypatch):
 @pytest.mark.parametrize("entry", SAMPLE, ids=lambda entry: entry.name)
 def test_a_stock_model_gives_the_loss_and_gradients_of_one_process(entry, column):
     verdict = judge(entry, COLUMNS[column])
-    assert verdict.outcome is RIGHT, verdict.details
+    has_feature = column != "generation" or hasattr(entry.model_class(), "generate")
+    assert verdict.outcome is (RIGHT if has_feature else NOT_APPLICABLE), verdict.details
 
 
 def test_a_read_of_an_activation_counts_as_a_round_trip_and_one_of_the_mask_does_not():
@@ -98,22 +100,22 @@ def test_a_crash_or_a_hang_costs_only_its_own_result():
     ],
 )
 def test_a_run_passes_if_none_is_wrong_and_nearly_all_are_right(outcomes, passes):
-    results = {name: {"column": Verdict(outcome)} for name, outcome in enumerate(outcomes)}
-    assert report.passes(results, ["column"]) is passes
+    results = {name: {"data parallel": Verdict(outcome)} for name, outcome in enumerate(outcomes)}
+    assert report.passes(results, ["data parallel"]) is passes
 
 
 def test_writing_replaces_the_results_and_keeps_the_method(tmp_path):
     page = tmp_path / "models.md"
     page.write_text("# Models\n\nThe method.\n\n## Results\n\nStale.\n")
     results = {
-        "gpt2": {"a": Verdict(RIGHT, round_trips=3)},
+        "gpt2": {"a": Verdict(RIGHT, round_trips=3, layer="3 all_gather")},
         "llama": {"a": Verdict(RAISES, "x | y")},
     }
     report.write(page, command.choose(results), results, ["a"])
 
     text = page.read_text()
     assert text.startswith("# Models\n\nThe method.\n\n## Results\n\nWith torch")
-    assert "| All | 2 | 1 of 2 |" in text
+    assert "| a | 1 of 2 |" in text
     assert "| `llama` | a | raises | `x \\| y` |" in text
-    assert "| `gpt2` | 3 |" in text
+    assert "| a | `gpt2` |" in text and "| 3 all_gather | 1 | `gpt2` |" in text
     assert text.endswith("```text\ngpt2\n```\n")
