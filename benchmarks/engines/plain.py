@@ -51,6 +51,15 @@ class Plain:
         """A Llama or BERT with its blocks split, and a function that gives it a whole tensor."""
         return model.to(self.device), self.split_rows
 
+    def pretrained(self, folder, parallelism):
+        """The model, how many processes share a `Trainer`'s batch, and that one's arguments."""
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(folder), 1, {}
+
+    def before_trainer(self, arguments):
+        pass
+
     def split_rows(self, batch):
         return batch.to(self.device, non_blocking=True)
 

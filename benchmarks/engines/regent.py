@@ -37,6 +37,11 @@ class Regent(Plain):
     def data_parallel(self, model, blocks, fully_shard):
         return self.regent.parallelize(model, self.mesh, fully_shard="dp" if fully_shard else None)
 
+    def pretrained(self, folder, parallelism):
+        sharded = {"fully_shard": "dp", "data_parallel": "dp"}
+        how = {"plan": self.regent.plans.auto("dp")} if parallelism == "tp" else sharded
+        return self.regent.from_pretrained(folder, self.mesh, **how), 1, {}
+
     def split_rows(self, batch):
         return self.regent.distribute(batch, self.mesh, dp=self.regent.S(0))
 

@@ -95,6 +95,22 @@ class Torchrun(Plain):
             fsdp.fully_shard(module, mesh=self.mesh)
         return model
 
+    def pretrained(self, folder, parallelism):
+        from transformers import AutoModelForCausalLM
+        from transformers.distributed import DistributedConfig
+
+        if parallelism == "tp":
+            split = DistributedConfig(tp_size=WORKERS)
+            return AutoModelForCausalLM.from_pretrained(folder, distributed_config=split), 1, {}
+        options = {"fsdp": True, "fsdp_config": {"version": 2}}
+        return AutoModelForCausalLM.from_pretrained(folder), WORKERS, options
+
+    def before_trainer(self, arguments):
+        """On CPUs, Accelerate refuses tensor parallelism and runs DDP in place of FSDP2."""
+        from accelerate import DistributedType
+
+        arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
+
     def split_rows(self, batch):
         return batch.chunk(WORKERS)[self.rank]
 

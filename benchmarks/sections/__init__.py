@@ -3,7 +3,7 @@
 A section takes a `Field` of contestants and the command line's options.
 """
 
-from benchmarks.sections import operators, processes, resources, steps, tools
+from benchmarks.sections import hugging_face, operators, processes, resources, steps, tools
 
 SECTIONS = {
     "deep": steps.deep,
@@ -11,6 +11,8 @@ SECTIONS = {
     "gpt2": steps.gpt2,
     "mlp": steps.mlp,
     "generation": steps.generation,
+    "trainer": hugging_face.trainer,
+    "files": hugging_face.files,
     "cuda": steps.cuda,
     "op": operators.op,
     "fetch": operators.fetch,

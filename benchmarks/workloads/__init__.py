@@ -15,12 +15,13 @@ from benchmarks.workloads.operators import (
     fetch,
     replay_call,
 )
+from benchmarks.workloads.pretrained import load_and_export, trainer_step
 from benchmarks.workloads.training import gpt2_step, mlp_step
 
 WORKLOADS = {
     workload.__name__: workload
     for workload in (
-        *(deep_step, gpt2_step, mlp_step, generation),
+        *(deep_step, gpt2_step, mlp_step, generation, trainer_step, load_and_export),
         *(add_function, add_operator, add_replayed, replay_call, fetch, all_reduce, plan_miss),
         *(scaled, resident_memory, peak_memory),
     )

@@ -8,7 +8,7 @@ import torch
 from benchmarks.workloads.timing import timed
 
 
-def _status_bytes(pid, field):
+def status_bytes(pid, field):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
@@ -35,9 +35,9 @@ def scaled(engine, what, amount, rounds):
         [os.getpid(), *engine.pids],
     )
     work(64)
-    idle = sum(_status_bytes(pid, "VmRSS") for pid in pids)
+    idle = sum(status_bytes(pid, "VmRSS") for pid in pids)
     times = sorted(timed(lambda: work(amount), 1)[0]["wall"] for _ in range(min(rounds, 3)))
-    peak = sum(_status_bytes(pid, "VmHWM") for pid in pids)
+    peak = sum(status_bytes(pid, "VmHWM") for pid in pids)
     return {"wall": times[len(times) // 2], "memory": peak - idle}
 
 
@@ -64,7 +64,7 @@ def resident_memory(engine, steps):
     for step, loss in zip(range(1, steps + 1), _training(engine, 64, 3, 32), strict=False):
         if step % max(steps // 20, 1) == 0:
             assert engine.fetch(loss).isfinite()
-            samples.append([_status_bytes(pid, "VmRSS") for pid in (os.getpid(), *engine.pids)])
+            samples.append([status_bytes(pid, "VmRSS") for pid in (os.getpid(), *engine.pids)])
     return {"samples": samples}
 
 
@@ -72,9 +72,9 @@ def peak_memory(engine, steps, width):
     """The highest peak among the processes that hold the tensors, and its size beforehand."""
     pids = engine.pids or [os.getpid()]
     engine.fetch(next(_training(engine, 8, 1, 1)))  # So that `idle` includes the lazy imports.
-    idle = max(_status_bytes(pid, "VmRSS") for pid in pids)
+    idle = max(status_bytes(pid, "VmRSS") for pid in pids)
     training = _training(engine, width, 8, 64)
     losses = [next(training) for _ in range(steps)]
     assert all(engine.fetch(loss).isfinite() for loss in losses)
     engine.fetch(engine.ones(2))  # The last optimizer step comes after the last loss.
-    return {"idle": idle, "peak": max(_status_bytes(pid, "VmHWM") for pid in pids)}
+    return {"idle": idle, "peak": max(status_bytes(pid, "VmHWM") for pid in pids)}
