@@ -108,6 +108,30 @@ def test_a_deferred_model_can_be_given_more_tokens(threads, tmp_path):
     assert table[96:].std() > 0.01
 
 
+def test_an_adapter_can_be_made_from_a_deferred_model_s_weights(threads, tmp_path):
+    language_model().save_pretrained(tmp_path)
+    expected, model = (
+        with_lora(base, init_lora_weights="olora")
+        for base in (Causal.from_pretrained(tmp_path), regent.from_pretrained(tmp_path, None))
+    )
+    regent.parallelize(model, threads, fully_shard="dp")
+    close(weights(model), dict(expected.state_dict()))
+
+
+def test_a_deferred_model_saves_over_its_files_and_then_refuses_them(threads, tmp_path):
+    (saved := language_model()).save_pretrained(tmp_path, max_shard_size="20KB")
+    model = regent.from_pretrained(tmp_path, None)
+    for each in model, saved:
+        each.lm_head.weight.data.mul_(2)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    identical(Causal.from_pretrained(tmp_path).state_dict(), saved.state_dict())
+    with pytest.raises(ValueError, match="has changed since it was opened"):
+        regent.parallelize(model, threads)
+    regent.from_pretrained(tmp_path, None).save_pretrained(tmp_path)
+    identical(Causal.from_pretrained(tmp_path).state_dict(), saved.state_dict())
+    assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
 def test_an_adapter_s_folder_loads_with_its_base(threads, tmp_path):
     language_model().save_pretrained(tmp_path / "base")
     adapted = with_lora(Causal.from_pretrained(tmp_path / "base"), init_lora_weights=False)
@@ -151,6 +175,11 @@ def test_what_cannot_be_loaded_is_named(threads, tmp_path):
     language_model().save_pretrained(tmp_path)
     with pytest.raises(TypeError, match="takes no device_map"):
         regent.from_pretrained(tmp_path, threads, device_map="auto")
+    with pytest.raises(TypeError, match="model_class is a class"):
+        regent.from_pretrained(tmp_path, threads, model_class="AutoModel")
+    for plan in "auto", regent.plans.auto:
+        with pytest.raises(TypeError, match=r"regent\.plans\.auto\(\)"):
+            regent.from_pretrained(tmp_path, threads, plan)
     with pytest.raises(TypeError, match="with no mesh"):
         regent.from_pretrained(tmp_path, None, fully_shard="dp")
     model = regent.from_pretrained(tmp_path, None)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import diffusers
 import peft
@@ -53,6 +54,16 @@ def test_save_pretrained_writes_one_process_s_files_with_no_collective(grid, tmp
     made, _ = traffic(grid, lambda: placed.save_pretrained(tmp_path / "mesh", max_shard_size=size))
     assert not made
     assert_same_files(tmp_path / "mesh", tmp_path / "plain")
+
+
+def test_a_save_that_fails_leaves_the_earlier_one(grid, tmp_path):
+    with regent.proc_mesh(dp=2, device="cpu") as mesh:
+        model = regent.parallelize(language_model(), mesh, fully_shard="dp")
+        model.save_pretrained(tmp_path / "kept", max_shard_size="20KB")
+    shutil.copytree(tmp_path / "kept", tmp_path / "out")
+    with pytest.raises(RuntimeError, match="closed"):
+        model.save_pretrained(tmp_path / "out")
+    assert_same_files(tmp_path / "out", tmp_path / "kept")
 
 
 def test_a_given_state_dict_is_saved_while_the_mesh_is_active(threads, tmp_path):

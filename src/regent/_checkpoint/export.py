@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import tempfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 import torch
@@ -13,6 +11,7 @@ from torch import nn
 
 from regent._checkpoint import disk, folders, index
 from regent._checkpoint.chunks import CheckpointError, SavedState, StoredTensor
+from regent._checkpoint.publishing import publishing
 from regent._checkpoint.records import writing
 from regent._checkpoint.safetensors_writer import Entry, entries_of, write_file
 from regent._checkpoint.saving import skips_saving
@@ -20,7 +19,6 @@ from regent._parallel.shard_loading import memory_of
 from regent._sharding.placements import nearest
 
 _SHARD_BYTES = 5 * 10**9
-_WEIGHT_FILES = ".safetensors", ".safetensors.index.json", "-?????-of-?????.safetensors"
 
 
 def export(
@@ -48,28 +46,11 @@ def export(
         with writing(file):
             folders.make(file.parent)
             if not is_file and callable(save := getattr(source, "save_pretrained", None)):
-                _publish(save, target)
+                with publishing(target, keep=["README.md"]) as draft:  # PEFT writes a blank one.
+                    save(draft, max_shard_size=_SHARD_BYTES)
             else:
                 write_file(file, entries, {"format": "pt"})
             folders.sync(file.parent)
-
-
-def _publish(save_pretrained: Callable[..., object], folder: Path) -> None:
-    """An earlier export stays whole until this one is written, and then leaves no weights."""
-    with tempfile.TemporaryDirectory(prefix=".regent-export-", dir=folder) as scratch:
-        save_pretrained(scratch, max_shard_size=_SHARD_BYTES)
-        written = [path.relative_to(scratch) for path in Path(scratch).rglob("*") if path.is_file()]
-        for path in written:
-            if path.name == "README.md" and (folder / path).exists():
-                continue  # PEFT writes a blank model card.
-            folders.make((folder / path).parent)
-            os.replace(Path(scratch, path), folder / path)
-    weights = [path for path in written if path.suffix == ".safetensors"]
-    stems = {str(path.with_name(path.stem.partition("-")[0])) for path in weights}
-    for stem, suffix in itertools.product(stems, _WEIGHT_FILES):
-        for path in folder.glob(stem + suffix):
-            if path.relative_to(folder) not in written:
-                path.unlink()
 
 
 def _module_weights(module: nn.Module) -> dict[str, Entry]:

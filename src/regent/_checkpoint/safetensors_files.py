@@ -16,6 +16,7 @@ import torch
 from regent._checkpoint import chunks
 from regent._checkpoint.chunks import abbreviate
 from regent._common.boxes import Box, blocks, whole_runs
+from regent._common.machine import this_host
 from regent._common.roles import on_a_worker
 from regent._parallel.deferred.tensor import DeferredTensor, from_source
 from regent._parallel.sources import ChunkReader
@@ -34,6 +35,19 @@ DTYPE_NAMES = {
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
+class _Version(NamedTuple):
+    """What changes when a file is rewritten. It holds for one host, as others may have copies."""
+
+    host: str
+    size: int
+    modified: int
+
+    @staticmethod
+    def of(file: str) -> _Version:
+        status = os.stat(file)
+        return _Version(this_host(), status.st_size, status.st_mtime_ns)
+
+
 class StoredWeight(NamedTuple):
     """A `TensorSource` in a safetensors file."""
 
@@ -42,6 +56,8 @@ class StoredWeight(NamedTuple):
     shape: tuple[int, ...]
     #: In the words of safetensors, such as ``"BF16"``.
     dtype: str
+    #: Of the file, when its header was read.
+    version: _Version
 
     @property
     def is_quantised(self) -> bool:
@@ -54,6 +70,12 @@ class StoredWeight(NamedTuple):
         return from_source(self, _DTYPES[self.dtype])
 
     def readers(self) -> Iterator[tuple[Box, ChunkReader]]:
+        is_here = self.version.host == this_host() and os.path.isfile(self.file)
+        if is_here and _Version.of(self.file) != self.version:
+            raise ValueError(
+                f"{self.file} has changed since it was opened, and {self.key} had not been read. "
+                "Load it again, and place the model before anything overwrites its files."
+            )
         for _, chunk in blocks(self.shape, whole_runs(self.shape), chunks.CHUNK_ELEMENTS):
             yield chunk, functools.partial(self._read, [span.start for span in chunk])
 
@@ -86,10 +108,10 @@ def _open(file: str) -> Any:
 
 def _header(file: Path) -> dict[str, StoredWeight]:
     with _open(str(file)) as opened:
-        keys = opened.keys()
+        keys, version = opened.keys(), _Version.of(str(file))
         slices = {key: opened.get_slice(key) for key in keys}
         return {
-            key: StoredWeight(str(file), key, tuple(each.get_shape()), each.get_dtype())
+            key: StoredWeight(str(file), key, tuple(each.get_shape()), each.get_dtype(), version)
             for key, each in slices.items()
         }
 

@@ -44,7 +44,10 @@ class Linear:
 
 def base_of(module: nn.Module) -> nn.Module:
     """The layer inside any wrappers."""
-    inner = next((child for child in module.children() if wraps(module, child)), None)
+    children = dict(module.named_children())
+    if children.keys() == {"linear"}:  # As one that clamps its result has.
+        return children["linear"]
+    inner = next((child for child in children.values() if wraps(module, child)), None)
     return module if inner is None else base_of(inner)
 
 

@@ -20,6 +20,7 @@ from regent._checkpoint.safetensors_files import read_headers
 from regent._checkpoint.weights import scales_among
 from regent._common.grid import Dims
 from regent._common.locking import exclusive
+from regent._huggingface import integration
 from regent._parallel.parallelize import parallelize
 from regent._parallel.plan_reading import PlanOrFunction
 from regent._tensor.activation import Activation
@@ -69,6 +70,8 @@ def from_pretrained(
             f"from_pretrained takes no {refused[0]}: it loads unquantised weights, and the mesh "
             "and the plan say where they go"
         )
+    if not (model_class is None or hasattr(model_class, "from_pretrained")):
+        raise TypeError(f"model_class is a class, such as AutoModel, and not {model_class!r}")
     try:
         import transformers
     except ImportError as error:
@@ -136,6 +139,7 @@ def _dequantising(quantisation: Mapping[str, Any], name: object) -> object:
 def _install() -> None:
     from transformers import PreTrainedModel
 
+    integration.install()  # There may be no mesh yet.
     original = PreTrainedModel._load_pretrained_model
     signature = inspect.signature(original)
 

@@ -79,6 +79,8 @@ def llama(tp: str = "tp", sequence_parallel: bool = False) -> _Plan:
 
 
 def _over(axis: str, plan: Mapping[str, Placement]) -> _Plan:
+    if isinstance(axis, nn.Module):
+        raise TypeError("a ready plan has to be called first, as in plan=regent.plans.auto()")
     if not isinstance(axis, str):
         raise TypeError(f"tp is the name of a mesh axis, got {axis!r}")
     return {glob: {axis: placement} for glob, placement in plan.items()}

@@ -10,12 +10,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from regent._checkpoint.live_tensors import source_of
-from regent._parallel.deferred.tensor import from_source
+from regent._checkpoint.publishing import publishing
+from regent._checkpoint.saving import skips_saving
+from regent._parallel.deferred.tensor import DeferredTensor, from_source
 from regent._parallel.shard_loading import memory_of
 from regent._tensor.activation import Activation
 from regent._tensor.tensor import WrapperTensor
@@ -42,9 +45,14 @@ def patch(modeling_utils: Any) -> None:
         call = signature.bind(model, *args, **kwargs)
         state = call.arguments.get("state_dict")
         tensors = model.parameters() if state is None else state.values()
-        if not any(isinstance(tensor, WrapperTensor) for tensor in tensors):
+        if not any(isinstance(tensor, WrapperTensor | DeferredTensor) for tensor in tensors):
             return original(model, *args, **kwargs)
-        with Activation(None):
+        folder = Path(call.arguments["save_directory"]).absolute()
+        if skips_saving((model, state), folder):
+            return None
+        if call.arguments.get("push_to_hub"):  # The folder's name is the repository's by default.
+            call.arguments["kwargs"] = {"repo_id": folder.name} | call.arguments.get("kwargs", {})
+        with Activation(None), publishing(folder) as call.arguments["save_directory"]:
             call.arguments["state_dict"] = _deferred(model.state_dict() if state is None else state)
             return original(*call.args, **call.kwargs)
 

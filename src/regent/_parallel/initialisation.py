@@ -12,7 +12,7 @@ from torch import nn
 
 from regent import _torch
 from regent._launch.engine import engine_of
-from regent._parallel.deferred.assembly import as_source, is_stored
+from regent._parallel.deferred.assembly import as_source, check_sources, is_stored
 from regent._parallel.deferred.graph import Recipe, compute_on_cpu, compute_on_mesh, replay_context
 from regent._parallel.deferred.reconstruction import reconstruct
 from regent._parallel.deferred.tensor import DeferredTensor, has_values, recipe_of
@@ -55,6 +55,7 @@ def _sources(module: nn.Module, tensors: NamedTensors) -> dict[str, Source]:
             sources[name] = _UNKNOWN
         elif value is not tensor:
             sources[name] = value.detach()
+    check_sources(source for source in sources.values() if isinstance(source, Recipe))
     return sources
 
 

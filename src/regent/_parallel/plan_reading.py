@@ -61,7 +61,7 @@ def wraps(owner: nn.Module, child: nn.Module) -> bool:
 def without_wrappers(root: nn.Module, name: str) -> str:
     """The name that a layer or a tensor had before it was wrapped."""
     *path, last = name.split(".")
-    owners = list(itertools.accumulate(path, getattr, initial=root))
+    owners = list(itertools.accumulate(path, lambda m, key: _torch.members(m)[key], initial=root))
     kept = (part for part, *pair in zip(path, owners, owners[1:], strict=False) if not wraps(*pair))
     return ".".join([*kept, last])
 
@@ -96,7 +96,10 @@ def resolve(
     plan: Plan | None, tensors: NamedTensors, module: nn.Module, place: Place
 ) -> tuple[dict[int, dict[str, Placement]], list[tuple[nn.Module, Boundary]]]:
     if not isinstance(plan, Mapping | None):
-        raise TypeError(f"a plan maps globs to placements, and this is a {type(plan).__name__}")
+        raise TypeError(
+            f"a plan maps globs to placements, and this is a {type(plan).__name__}. To derive "
+            "one, pass regent.plans.auto()."
+        )
     chosen: dict[int, dict[str, Placement]] = {}
     sources: dict[tuple[int, str], str] = {}
     boundaries = []

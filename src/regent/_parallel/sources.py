@@ -24,7 +24,7 @@ class TensorSource(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def readers(self) -> Iterator[tuple[Box, ChunkReader]]:
-        """Its chunks, which tile it."""
+        """Its chunks, which tile it. Raises at the first if it is known to have changed."""
 
 
 def read_into(out: torch.Tensor | None, source: TensorSource, runs: Runs) -> None:

@@ -63,7 +63,7 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def members(module: torch.nn.Module) -> Mapping[str, object]:
+def members(module: torch.nn.Module) -> Mapping[str, Any]:
     """Its own children, parameters and buffers."""
     tables: list[Any] = [module._modules, module._parameters, module._buffers]
     return collections.ChainMap(*tables)

@@ -133,7 +133,7 @@ def before_parameter_data_assignment(
     handle: Callable[[torch.nn.Parameter, torch.Tensor], bool],
 ) -> None:
     """Offer each ``parameter.data = source`` to `handle`, which says whether it has made it."""
-    inherited: Any = torch.Tensor.data
+    inherited: Any = torch.nn.Parameter.data
 
     def assign(parameter: torch.nn.Parameter, source: torch.Tensor) -> None:
         if not handle(parameter, source):

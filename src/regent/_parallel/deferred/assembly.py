@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -126,6 +126,13 @@ def is_stored(recipe: Recipe) -> bool:
     return any(node.source for node in nodes) and not any(
         node.seed is not None or any(instances(torch.Tensor, _named(node))) for node in nodes
     )
+
+
+def check_sources(recipes: Iterable[Recipe]) -> None:
+    """Raise here, before anything is changed, if what they were made from has changed."""
+    for node in nodes_for(recipes):
+        if node.source:
+            next(node.source.readers(), None)
 
 
 def as_source(key: str, recipe: Recipe) -> TensorSource:

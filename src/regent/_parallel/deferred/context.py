@@ -12,7 +12,13 @@ import torch
 
 from regent import _torch
 from regent._ir.writes import schema_of
-from regent._parallel.deferred.tensor import EMPTY, DeferredTensor, computed, record
+from regent._parallel.deferred.tensor import (
+    EMPTY,
+    DeferredTensor,
+    computed,
+    guard_assignments,
+    record,
+)
 from regent._torch import Op, patches
 
 #: Factories that are recorded as ``empty`` and a fill, which a mesh can do shard by shard.
@@ -82,7 +88,7 @@ def _trunc_normal(
 @functools.cache
 def _install() -> None:
     patches.replace_trunc_normal(DeferredTensor, _trunc_normal)
-    patches.keep_data_apart(DeferredTensor)
+    guard_assignments()
 
 
 @contextlib.contextmanager

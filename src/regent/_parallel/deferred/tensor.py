@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ from regent._parallel.sources import TensorSource, side_by_side
 from regent._tensor import addresses
 from regent._tensor.rng import draw_seeds
 from regent._tensor.uninitialised import COPIES
-from regent._torch import Op, storage_id, tree_leaves, tree_map_only
+from regent._torch import Op, patches, storage_id, tree_leaves, tree_map_only
 
 _META = torch.device("meta")
 #: The meta tensor of each operand, by its id.
@@ -140,8 +141,22 @@ def computed(tensor: DeferredTensor) -> torch.Tensor:
     return compute_on_cpu([recipe_of(tensor)])[0].to(tensor.device)
 
 
+@functools.cache
+def guard_assignments() -> None:
+    """``plain.data = deferred`` gives a parameter the value, and raises for another tensor."""
+
+    def assign(parameter: torch.Tensor, source: torch.Tensor) -> bool:
+        if isinstance(source, DeferredTensor):
+            parameter.data = computed(source)
+        return isinstance(source, DeferredTensor)
+
+    patches.keep_data_apart(DeferredTensor)
+    patches.before_parameter_data_assignment(assign)
+
+
 def from_source(source: TensorSource, dtype: torch.dtype) -> DeferredTensor:
     """A tensor that stands for `source`. Nothing is read until it is placed or computed."""
+    guard_assignments()
     tensor: DeferredTensor = record(EMPTY, (list(source.shape),), {"dtype": dtype, "device": CPU})
     tensor._record.value.node.source, tensor._record.storage.has_values = source, True
     return tensor
