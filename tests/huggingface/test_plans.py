@@ -50,6 +50,15 @@ def test_a_layer_makes_two_sums(threads, kind, options):
     assert per_layer(threads, make, regent.plans.auto()) == TWO_SUMS
 
 
+def test_latent_attention_is_split_from_its_second_projections_on():
+    plan = regent.plans.auto()(language_model("youtu", q_lora_rank=16, kv_lora_rank=8))
+    prefix = "model.layers.0.self_attn."
+    attention = {k.removeprefix(prefix): v["tp"] for k, v in plan.items() if k.startswith(prefix)}
+    columns = {"q_b_proj.weight": S(0), "kv_b_proj.weight": S(0)}
+    pins = dict.fromkeys(("q_b_proj:input", "kv_b_proj:input", "o_proj:output"), R)
+    assert attention == columns | pins | {"o_proj.weight": S(1)}
+
+
 def test_with_sequence_parallelism_each_sum_is_a_scatter_and_a_gather(threads):
     plan = regent.plans.auto(sequence_parallel=True)
     assert per_layer(threads, language_model, plan) == [{"reduce_scatter": 2, "all_gather": 2}] * 2

@@ -96,20 +96,22 @@ def _is_dense_decoder(model):
 
 def tensor_parallel(mesh, model, batch, loss_of):
     """Also counts the collectives in the forward of the layer that makes the most."""
-    made = []
+    made, before = collections.defaultdict(collections.Counter), []
 
-    def count(sign, *arguments):
-        made.append(collections.Counter(mesh.stats()["collectives"]))
-        if sign > 0:
-            made.append(made.pop() - made.pop())
+    def note(*arguments):
+        before.append(collections.Counter(mesh.stats()["collectives"]))
+
+    def count(layer, *arguments):
+        made[layer] += collections.Counter(mesh.stats()["collectives"]) - before.pop()
 
     for name in outermost_layers(model, has_forward) if _is_dense_decoder(model) else ():
-        model.get_submodule(name).register_forward_pre_hook(functools.partial(count, -1))
-        model.get_submodule(name).register_forward_hook(functools.partial(count, 1))
+        *stack, _, index = name.split(".")  # A layer's attention and MLP may be in two lists.
+        model.get_submodule(name).register_forward_pre_hook(note)
+        model.get_submodule(name).register_forward_hook(functools.partial(count, (*stack, index)))
     regent.parallelize(model, mesh, regent.plans.auto())
     results = step(model, regent.distribute(batch, mesh), loss_of)
     if made:
-        most = sorted(max(made, key=collections.Counter.total).items())
+        most = sorted(max(made.values(), key=collections.Counter.total).items())
         results[LAYER] = ", ".join(f"{count} {kind}" for kind, count in most) or "none"
     return results
 

@@ -23,6 +23,8 @@ from regent._sharding.placements import Placement, S
 #: How projections to queries, keys and values are named, and how the one after attention is.
 _INTO_ATTENTION = re.compile(r"(^|_)(w?(q|k|v|kv|qkv)|query|key|value|attn)($|_)", re.IGNORECASE)
 _OUT_OF_ATTENTION = re.compile(r"(^|[._])(w?o|out|output|dense)($|[._])")
+#: The first of two low-rank factors, as in latent attention. Its result has no heads yet.
+_FIRST_FACTOR = re.compile(r"_a($|_)")
 
 
 class _Pair(NamedTuple):
@@ -42,13 +44,14 @@ def derive(root: nn.Module, sequence_parallel: bool) -> dict[str, Placement]:
         plan.split(table.weight, S(0))
         plan.pin(name, "output", between)
     for columns, rows in (*pairs, *(_Pair([head], []) for head in heads)):
+        # Pinned where they part, its gradient is summed once.
+        share_an_input = len(columns) > 1 and len({layer.inputs for layer in columns}) == 1
         for layer in columns:
             is_fused = len(rows) == 1 and layer.outputs > rows[0].inputs
             blocks = fused_blocks(root, layer, rows[0].inputs) if is_fused else 1
             plan.split(layer.base.weight, S(layer.output_dim, blocks or 1))
             plan.split(layer.base.bias, S(0, blocks or 1))
-            # The gradient of an input that several layers share is then summed once.
-            plan.pin(layer.parent if len(columns) > 1 else layer.name, "input", R)
+            plan.pin(layer.parent if share_an_input else layer.name, "input", R)
             if blocks is None:  # Gathering the result once is then the cheapest.
                 plan.pin(layer.name, "output", R)
         for layer in rows:
@@ -122,23 +125,31 @@ def _declared(root: nn.Module, free: list[Linear]) -> Iterator[_Pair]:
 def _attention(free: list[Linear]) -> Iterator[_Pair]:
     named = [layer for layer in free if _INTO_ATTENTION.search(layer.name.rpartition(".")[2])]
     for parent in dict.fromkeys(layer.parent for layer in named):
-        columns = [layer for layer in named if layer.parent == parent]
-        widths = {layer.inputs for layer in columns}
+        siblings = [layer for layer in named if layer.parent == parent]
+        columns = [layer for layer in siblings if not _FIRST_FACTOR.search(layer.name, len(parent))]
+        widths = {layer.inputs for layer in siblings}
         fitting = [layer for layer in free if layer not in named and layer.outputs in widths]
         if rows := _nearest(fitting, parent):
             shared = len(parent.rpartition(".")[0])
             outputs = [layer for layer in rows if _OUT_OF_ATTENTION.search(layer.name, shared)]
-            yield _take(free, _Pair(columns, outputs[:1] or rows[-1:]))
+            taken = _take(free, _Pair(siblings, outputs[:1] or rows[-1:]))
+            yield taken._replace(columns=columns)
 
 
 def _mlps(free: list[Linear]) -> Iterator[_Pair]:
-    for row in [layer for layer in free if layer.inputs > layer.outputs]:
-        widths = row.inputs, 2 * row.inputs  # A gate may be fused with its projection.
-        fitting = [layer for layer in free if layer.inputs < layer.outputs in widths]
-        if row.name.rpartition(".")[2].isdigit():  # In a sequence, only the last before it.
-            fitting = [layer for layer in fitting if free.index(layer) < free.index(row)][-1:]
-        if columns := _nearest(fitting, row.parent):
+    for row in filter(free.__contains__, list(free)):
+        fitting = [layer for layer in free if _widens_for(layer, row)]
+        earlier = [layer for layer in fitting if free.index(layer) < free.index(row)]
+        is_in_sequence = row.name.rpartition(".")[2].isdigit()
+        columns = _nearest(earlier[-1:] if is_in_sequence else fitting, row.parent)
+        if columns and columns[0] in earlier:
             yield _take(free, _Pair(columns, [row]))
+
+
+def _widens_for(column: Linear, row: Linear) -> bool:
+    widths = row.inputs, 2 * row.inputs  # A gate may be fused with its projection.
+    narrows = row.outputs < row.inputs or row.outputs == column.inputs
+    return narrows and column.inputs < column.outputs in widths
 
 
 def _nearest(layers: Sequence[Linear], parent: str) -> list[Linear]:
