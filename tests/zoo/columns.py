@@ -96,13 +96,13 @@ def _is_dense_decoder(model):
 
 def tensor_parallel(mesh, model, batch, loss_of):
     """Also counts the collectives in the forward of the layer that makes the most."""
-    made, before = collections.defaultdict(collections.Counter), []
+    made, before = collections.defaultdict(dict), []
 
     def note(*arguments):
         before.append(collections.Counter(mesh.stats()["collectives"]))
 
-    def count(layer, *arguments):
-        made[layer] += collections.Counter(mesh.stats()["collectives"]) - before.pop()
+    def count(layer, module, *arguments):
+        made[layer][module] = collections.Counter(mesh.stats()["collectives"]) - before.pop()
 
     for name in outermost_layers(model, has_forward) if _is_dense_decoder(model) else ():
         *stack, _, index = name.split(".")  # A layer's attention and MLP may be in two lists.
@@ -111,7 +111,8 @@ def tensor_parallel(mesh, model, batch, loss_of):
     regent.parallelize(model, mesh, regent.plans.auto())
     results = step(model, regent.distribute(batch, mesh), loss_of)
     if made:
-        most = sorted(max(made.values(), key=collections.Counter.total).items())
+        layers = [sum(parts.values(), collections.Counter()) for parts in made.values()]
+        most = sorted(max(layers, key=collections.Counter.total).items())
         results[LAYER] = ", ".join(f"{count} {kind}" for kind, count in most) or "none"
     return results
 
