@@ -7,10 +7,12 @@ costs only traffic or memory.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -36,7 +38,7 @@ def derive(root: nn.Module, sequence_parallel: bool) -> dict[str, Placement]:
     """The placement of each tensor, input and output that the plan names."""
     linears, between = linears_of(root), S(-2) if sequence_parallel else R
     tables, heads = _vocabulary(root, linears)
-    free = [linear for linear in linears if linear not in heads]
+    free = _Unpaired([linear for linear in linears if linear not in heads])
     pairs = [*_declared(root, free), *_attention(free), *_mlps(free)]
 
     plan = _PlanBuilder(root)
@@ -105,61 +107,76 @@ def _vocabulary(
     )
 
 
-# Each of these removes the layers that it pairs from `free`.
+class _Unpaired:
+    """The layers that no pair has yet. A model may have tens of thousands."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.positions = {layer: at for at, layer in enumerate(layers)}
+        self._within: dict[str, list[Linear]] = collections.defaultdict(list)
+        for layer in layers:
+            path = layer.name.split(".")
+            for depth in range(len(path)):
+                self._within[".".join(path[:depth])].append(layer)
+
+    def within(self, ancestor: str) -> list[Linear]:
+        return [layer for layer in self._within[ancestor] if layer in self.positions]
+
+    def nearest(self, parent: str, fits: Callable[[Linear], bool]) -> list[Linear]:
+        """Those that fit within `parent`, or else within its parent."""
+        found = list(filter(fits, self.within(parent)))
+        return found or list(filter(fits, self.within(parent.rpartition(".")[0])))
+
+    def take(self, layers: Iterable[Linear]) -> None:
+        for layer in layers:
+            del self.positions[layer]
 
 
-def _declared(root: nn.Module, free: list[Linear]) -> Iterator[_Pair]:
+def _declared(root: nn.Module, free: _Unpaired) -> Iterator[_Pair]:
     """From a model's ``tp_plan``, which says "colwise" or "rowwise" of a layer in every block."""
     by_parent: dict[str, tuple[list[Linear], list[Linear]]] = {}
     for prefix, model in _models(root):
         styles = getattr(model, "tp_plan", None) or {}
-        for layer in [layer for layer in free if styles and layer.is_in(prefix)]:
+        for layer in free.within(prefix) if styles else ():
             name = without_wrappers(model, layer.name.removeprefix(prefix).lstrip("."))
             style = styles.get(name) or styles.get(re.sub(r"\.\d+(?=\.|$)", ".*", name), "")
             if "colwise" in style or "rowwise" in style:
                 by_parent.setdefault(layer.parent, ([], []))["rowwise" in style].append(layer)
-                free.remove(layer)
+                free.take([layer])
     return (_Pair(*layers) for layers in by_parent.values())
 
 
-def _attention(free: list[Linear]) -> Iterator[_Pair]:
-    named = [layer for layer in free if _INTO_ATTENTION.search(layer.name.rpartition(".")[2])]
-    for parent in dict.fromkeys(layer.parent for layer in named):
-        siblings = [layer for layer in named if layer.parent == parent]
-        columns = [layer for layer in siblings if not _FIRST_FACTOR.search(layer.name, len(parent))]
-        widths = {layer.inputs for layer in siblings}
-        fitting = [layer for layer in free if layer not in named and layer.outputs in widths]
-        if rows := _nearest(fitting, parent):
+def _attention(free: _Unpaired) -> Iterator[_Pair]:
+    by_parent = collections.defaultdict(list)
+    for layer in filter(_feeds_attention, free.positions):
+        by_parent[layer.parent].append(layer)
+    for parent, layers in by_parent.items():
+        if rows := free.nearest(parent, functools.partial(_may_end_attention, layers)):
             shared = len(parent.rpartition(".")[0])
             outputs = [layer for layer in rows if _OUT_OF_ATTENTION.search(layer.name, shared)]
-            taken = _take(free, _Pair(siblings, outputs[:1] or rows[-1:]))
-            yield taken._replace(columns=columns)
+            columns = [layer for layer in layers if not _FIRST_FACTOR.search(layer.own_name)]
+            free.take([*layers, row := outputs[0] if outputs else rows[-1]])
+            yield _Pair(columns, [row])
 
 
-def _mlps(free: list[Linear]) -> Iterator[_Pair]:
-    for row in filter(free.__contains__, list(free)):
-        fitting = [layer for layer in free if _widens_for(layer, row)]
-        earlier = [layer for layer in fitting if free.index(layer) < free.index(row)]
-        is_in_sequence = row.name.rpartition(".")[2].isdigit()
-        columns = _nearest(earlier[-1:] if is_in_sequence else fitting, row.parent)
-        if columns and columns[0] in earlier:
-            yield _take(free, _Pair(columns, [row]))
+def _feeds_attention(layer: Linear) -> bool:
+    return bool(_INTO_ATTENTION.search(layer.own_name))
 
 
-def _widens_for(column: Linear, row: Linear) -> bool:
+def _may_end_attention(columns: Sequence[Linear], row: Linear) -> bool:
+    return not _feeds_attention(row) and any(row.outputs == layer.inputs for layer in columns)
+
+
+def _mlps(free: _Unpaired) -> Iterator[_Pair]:
+    for row in filter(free.positions.__contains__, list(free.positions)):
+        columns = free.nearest(row.parent, functools.partial(_widens_for, row))
+        earlier = [layer for layer in columns if free.positions[layer] < free.positions[row]]
+        if earlier:
+            columns = earlier[-1:] if row.own_name.isdigit() else columns  # In a `Sequential`.
+            free.take([*columns, row])
+            yield _Pair(columns, [row])
+
+
+def _widens_for(row: Linear, column: Linear) -> bool:
     widths = row.inputs, 2 * row.inputs  # A gate may be fused with its projection.
     narrows = row.outputs < row.inputs or row.outputs == column.inputs
     return narrows and column.inputs < column.outputs in widths
-
-
-def _nearest(layers: Sequence[Linear], parent: str) -> list[Linear]:
-    """Those in `parent`, or else in its parent."""
-    ancestors = parent, parent.rpartition(".")[0]
-    inside = ([layer for layer in layers if layer.is_in(ancestor)] for ancestor in ancestors)
-    return next(filter(None, inside), [])
-
-
-def _take(free: list[Linear], pair: _Pair) -> _Pair:
-    for layer in (*pair.columns, *pair.rows):
-        free.remove(layer)
-    return pair

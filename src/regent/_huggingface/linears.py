@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,29 +16,16 @@ from regent._parallel.plan_reading import wraps
 from regent._tensor.activation import Activation
 
 
-@dataclass(frozen=True, eq=False)
 class Linear:
     """Named as its outermost wrapper is, if it has an adapter or the like."""
 
-    name: str
-    base: Any
-    #: The dimension of the weight that its results lie along.
-    output_dim: int
-
-    @property
-    def inputs(self) -> int:
-        return self.base.weight.shape[1 - self.output_dim]
-
-    @property
-    def outputs(self) -> int:
-        return self.base.weight.shape[self.output_dim]
-
-    @property
-    def parent(self) -> str:
-        return self.name.rpartition(".")[0]
-
-    def is_in(self, ancestor: str) -> bool:
-        return not ancestor or self.name.startswith(f"{ancestor}.")
+    def __init__(self, name: str, base: Any) -> None:
+        self.name, self.base = name, base
+        self.parent, _, self.own_name = name.rpartition(".")
+        #: The dimension of the weight that its results lie along. GPT-2's is transposed.
+        self.output_dim = int(not isinstance(base, nn.Linear))
+        self.outputs: int = base.weight.shape[self.output_dim]
+        self.inputs: int = base.weight.shape[1 - self.output_dim]
 
 
 def base_of(module: nn.Module) -> nn.Module:
@@ -58,8 +44,10 @@ def linears_of(root: nn.Module) -> list[Linear]:
         base = base_of(module)
         if not name or (found and name.startswith(f"{found[-1].name}.")):
             continue
-        if isinstance(base, (nn.Linear, transposed)) and "weight" in _torch.parameters_of(base):
-            found.append(Linear(name, base, int(not isinstance(base, nn.Linear))))
+        is_linear = isinstance(base, (nn.Linear, transposed))
+        weight = _torch.parameters_of(base).get("weight")
+        if is_linear and weight is not None and not nn.parameter.is_lazy(weight):
+            found.append(Linear(name, base))
     return found
 
 
@@ -77,7 +65,7 @@ def fused_blocks(root: nn.Module, layer: Linear, width: int) -> int | None:
         )
         for module in parent.modules():
             _torch.remove_call_hooks(module)
-        setattr(parent, layer.name.rpartition(".")[2], watcher.layer)
+        setattr(parent, layer.own_name, watcher.layer)
         forward = type(parent).forward
         _, _, *others = inspect.signature(forward).parameters.values()
         required = [p for p in others if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
