@@ -70,4 +70,5 @@ def _held_parts(
     mesh: LocalMesh, shard: torch.Tensor, sharding: Sharding, box: Box
 ) -> list[tuple[Box, torch.Tensor]]:
     runs = sharding.shard_runs(tuple(mesh.ranks.values()))
-    return [(part, shard[own]) for own, part in overlaps(runs, box_runs(box))]
+    # Sending a view would expose the shard's memory, all of which is then checked for writes.
+    return [(part, shard[own].clone()) for own, part in overlaps(runs, box_runs(box))]

@@ -28,7 +28,7 @@ from regent._tensor.tensor import WrapperTensor
 from regent._torch import patches
 
 #: The most elements that are in memory at a time.
-_SLAB_ELEMENTS = 1 << 22
+_SLAB_ELEMENTS = 1 << 20
 _Metadata = Mapping[str, str] | None
 
 
