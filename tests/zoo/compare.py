@@ -96,7 +96,7 @@ def _failure(outcome, error):
         r'(?:transformers|diffusers)/models/\S*?(\w+\.py)(?:", line |:)(\d+)', details
     )
     where = f" ({':'.join(lines[-1])})" if lines else ""
-    message = " ".join(str(error).split())[:200]
+    message = " ".join(str(error).partition("\n")[0].split())[:200]
     return Verdict(outcome, f"{type(error).__name__}: {message}{where}", details)
 
 
