@@ -59,9 +59,16 @@ def side_by_side(plain, model, steps, read):
 PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 
 
+def unrounded_loss(logits, labels, **options):
+    """Transformers' own works in float32, where a split vocabulary's sum rounds differently."""
+    return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
 @PRECISIONS
 def test_losses_gradients_and_weights_match_one_process(grid, dtype):
     plain = train.small_gpt2().to(dtype)
+    if dtype is torch.float64:
+        plain.loss_function = unrounded_loss
     model = on_mesh(copy.deepcopy(plain), grid)
     assert regent.type_of(model.transformer.h[0].mlp.c_fc.weight)["tp"] == regent.S(1)
 
