@@ -20,7 +20,7 @@ from regent._tensor import reads
 from regent._tensor.function_calls import Request
 from regent._tensor.mesh import Mesh
 from regent._tensor.sharded.redistribution import reduce_partial
-from regent._tensor.tensor import WrapperTensor, place_of, sharding_of, spec_of
+from regent._tensor.tensor import WrapperTensor, place_of, spec_of
 
 
 def source_of(key: str, tensor: torch.Tensor) -> TensorSource:
@@ -29,9 +29,7 @@ def source_of(key: str, tensor: torch.Tensor) -> TensorSource:
     if isinstance(tensor, DeferredTensor):
         return as_source(key, recipe_of(tensor))
     if isinstance(tensor, WrapperTensor):
-        if sharding_of(tensor).partial:
-            tensor = reduce_partial(tensor, f"saving {key}")
-        return _OnMesh(key, shape, tensor)
+        return _OnMesh(key, shape, reduce_partial(tensor, f"saving {key}"))
     chunk = Chunk((0,) * len(shape), shape, ControllerChunk(tensor))
     return StoredTensor(key, shape, tensor.dtype, (), False, [chunk])
 

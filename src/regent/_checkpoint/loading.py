@@ -16,6 +16,7 @@ from regent._checkpoint.chunks import CheckpointError, ControllerChunk, SavedSta
 from regent._checkpoint.saving import Stateful, is_stateful, refuse_nested_objects
 from regent._checkpoint.trees import Tree
 from regent._checkpoint.workers import workers_of
+from regent._common.boxes import whole_box
 from regent._ir.axis_types import View
 from regent._parallel.deferred.tensor import has_memory
 from regent._parallel.shard_loading import TensorLoad, load_shards, memory_of, tie_problems
@@ -236,8 +237,7 @@ class StateLoader:
             if not (is_here and isinstance(load.tensor, WrapperTensor)):
                 others.append(load)
             elif write:  # Workers cannot read the controller's chunks, so it uploads them.
-                whole = tuple(slice(0, size) for size in stored.shape)
-                load.tensor.copy_(read_box(stored, whole, stored.dtype))
+                load.tensor.copy_(read_box(stored, whole_box(stored.shape), stored.dtype))
         load_shards(_NAME, others, write)
 
 

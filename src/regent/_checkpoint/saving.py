@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from regent._checkpoint import chunks, optimizers, rng_state, trees
 from regent._checkpoint.chunks import Chunk, ChunkLocation, StoredTensor
 from regent._checkpoint.workers import WorkerRef, workers_of
-from regent._common.boxes import Box, blocks
+from regent._common.boxes import Box, blocks, box_shape
 from regent._common.future import Future
 from regent._ir.axis_types import P, V, View
 from regent._ir.calls import LocalMesh
@@ -201,7 +201,7 @@ class FlatState:
         entries = [entry._replace(chunks=[]) for entry in self._entries]
         for shard in self.shards:
             for number, at, _, box in shard.chunks:
-                sizes = tuple(span.stop - span.start for span in box)
+                sizes = tuple(box_shape(box))
                 offsets = tuple(span.start for span in box)
                 entries[at].chunks.append(Chunk(offsets, sizes, locate(number)))
         return {key: entries[at]._replace(key=key) for key, at in self._positions.items()}

@@ -12,10 +12,11 @@ import torch
 
 from regent import _torch
 from regent._common.limits import MAX_GUARDED_BYTES
+from regent._replay.getters import is_dense_and_plain
 from regent._replay.recorder import Recorder, UnrepeatableError, has_step_hooks
 from regent._replay.value_guards import bytes_of
 from regent._replay.variables import picker
-from regent._replay.walk import Walk, is_dense_and_plain
+from regent._replay.walk import Walk
 from regent._tensor import known_values
 from regent._tensor.pending import note_write, settle
 from regent._tensor.places import State

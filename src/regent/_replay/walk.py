@@ -7,9 +7,7 @@ containers wholly, and of objects, classes and modules the attributes that any o
 from __future__ import annotations
 
 import collections
-import contextvars
 import functools
-import gc
 import importlib.util
 import io
 import logging
@@ -17,9 +15,7 @@ import operator
 import sys
 import threading
 import types
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy
@@ -29,97 +25,18 @@ from torch.utils.hooks import RemovableHandle
 
 from regent import _torch
 from regent._common.limits import MAX_GUARDED_BYTES, MAX_GUARDED_VALUES
-from regent._replay import purity
+from regent._replay import getters, purity
 from regent._replay.bytecode import mentions
 from regent._replay.frames import Footprint
 from regent._replay.variables import Getter, Origin, SnapshotLevel, Variables, picker
 from regent._tensor.tensor import WrapperTensor
 
-_MISSING = object()
 #: Regent and autograd read these on the script's behalf.
 _IMPLICIT = {"__wrapped__", "forward", "backward", "setup_context", "_parameters"}
-#: Of Regent's own objects, the attributes that hold the script's code.
-_WRAPPED = ("__wrapped__", "function", "_propagate")
 
 
-def _fields(*names: str) -> list[Getter]:
-    return [Getter(attrgetter(name), label=f".{name}") for name in names]
-
-
-def _optional(read: Callable[[Any], object]) -> Callable[[Any], object]:
-    def attempt(owner: object) -> object:
-        try:
-            return read(owner)
-        except (AttributeError, LookupError, ValueError):
-            return _MISSING
-
-    return attempt
-
-
-def _cached(wrapper: object) -> tuple[object, ...]:
-    """The keys and results of an `lru_cache`, in an order that a hit does not change."""
-    return tuple(sorted(gc.get_referents(wrapper), key=id))
-
-
-def _array(array: numpy.ndarray[Any, Any]) -> bytes:
-    return f"{array.dtype}{array.shape}{array.strides}".encode() + array.tobytes()
-
-
-def is_dense_and_plain(value: Any) -> bool:
-    is_plain = type(value) is torch.Tensor or type(value) is nn.Parameter
-    return is_plain and value.layout == torch.strided and not value.is_nested
-
-
-def _plain_layout(tensor: torch.Tensor) -> str:
-    return f"{tensor.shape}{tensor.stride()}{tensor.dtype}{tensor.device}{tensor.requires_grad}"
-
-
-_LENGTH, _NAMESPACE = Getter(len), Getter(vars)
-_RAW_NAMESPACE = Getter(lambda owner: object.__getattribute__(owner, "__dict__"))
-_KEYS, _VALUES = Getter(dict.keys, True), Getter(dict.values, True)
-_CODE, _SELF, _GRADIENT = _fields("__code__", "__self__", "grad")
-_DEFINITION = _fields("__closure__", "__defaults__", "__kwdefaults__")
-_GLOBALS = Getter(lambda function: id(function.__globals__))
-_REMOTE = [
-    Getter(attrgetter("_ref.spec"), label="'s shape or layout"),
-    Getter(attrgetter("_ref.storage.state.place"), label="'s mesh or stream"),
-]
-_OrderedDict: Any = collections.OrderedDict
-#: By native type. Subclasses' own methods are passed over, so that a check runs no script.
-_CONTAINERS: dict[type, list[Getter]] = {
-    **{
-        kind: [Getter(kind.__len__), Getter(kind.__iter__, True)]
-        for kind in (list, tuple, set, frozenset, collections.deque)
-    },
-    dict: [Getter(dict.__len__), _KEYS, _VALUES],
-    _OrderedDict: [Getter(dict.__len__), Getter(_OrderedDict.keys, True)],
-    types.MappingProxyType: [Getter(lambda proxy: gc.get_referents(proxy)[0])],
-    bytearray: [Getter(bytes)],
-    types.MethodType: [*_fields("__func__"), _SELF],
-    types.MethodWrapperType: [*_fields("__name__"), _SELF],
-    types.BuiltinMethodType: [*_fields("__name__"), _SELF],
-    types.CellType: [Getter(_optional(attrgetter("cell_contents")))],
-    property: _fields("fget", "fset", "fdel"),
-    staticmethod: _fields("__func__"),
-    classmethod: _fields("__func__"),
-    slice: _fields("start", "stop", "step"),
-    functools.partial: _fields("func", "args", "keywords"),
-    type(functools.cache(len)): [Getter(_cached, label="'s cache")],
-    weakref.ref: [Getter(weakref.ref.__call__, label="()")],
-    contextvars.ContextVar: [Getter(_optional(contextvars.ContextVar.get), label=".get()")],
-    numpy.ndarray: [Getter(_array)],
-    types.SimpleNamespace: [],
-    threading.local: [],
-    types.FunctionType: [_CODE],
-}
-_CONTAINERS[_OrderedDict].append(Getter(_OrderedDict.values, True))
-_CONTAINERS[collections.defaultdict] = [*_CONTAINERS[dict], *_fields("default_factory")]
-_PLAIN, _IDENTITY = Getter(_plain_layout), Getter(weakref.ref)
-_VALUE = Getter(lambda owner: (owner,))
 #: As a decorator it keeps the latest call's handle, which only a profiler reads.
 _RECORD_FUNCTION = torch.profiler.record_function
-#: Engine objects in a tensor's ``__dict__``.
-_TENSOR_BOOKKEEPING = {"_ref", "_placer"}
 
 
 class _Item(NamedTuple):
@@ -165,8 +82,8 @@ class Walk:
         self._slots: dict[type, list[Getter]] = {}
         self._opened_bases = {base for cls in footprint.opened for base in cls.__mro__}
         wanted = None if self._opens_all else self._names
-        self._tensor_read = Getter(functools.partial(_attached, wanted))
-        self._added_read = Getter(functools.partial(_added, wanted))
+        self._tensor_read = Getter(functools.partial(getters.hooks_and_attributes, wanted))
+        self._added_read = Getter(functools.partial(getters.added_attributes, wanted))
         for code, names in footprint.codes.values():
             self._add_code(code, names)
         self._open(torch.Tensor)
@@ -317,9 +234,9 @@ class Walk:
         if item.reads is not None:
             return item.reads
         if value is sys.modules and not self._opens_modules:
-            return [_LENGTH]
-        if cls in (dict, _OrderedDict, list, tuple, set):
-            return [_LENGTH, *(_CONTAINERS[cls][1:] if value else ())]
+            return [getters.LENGTH]
+        if cls in (dict, collections.OrderedDict, list, tuple, set):
+            return [getters.LENGTH, *(getters.CONTAINERS[cls][1:] if value else ())]
         if issubclass(cls, type | types.ModuleType):
             return self._open(value)  # type: ignore[func-returns-value]
         if cls is types.FunctionType and item.is_global and self._is_idle(value):
@@ -340,11 +257,11 @@ class Walk:
             owner = type(value.__self__)
             is_static = value.__self__ is None or issubclass(owner, type | types.ModuleType)
             is_static = is_static or "pybind11" in f"{owner}" or owner.__name__ == "PyCapsule"
-            return None if is_static else _CONTAINERS[types.BuiltinMethodType]
+            return None if is_static else getters.CONTAINERS[types.BuiltinMethodType]
         if base is numpy.ndarray and (value.dtype.hasobject or value.nbytes > MAX_GUARDED_BYTES):
             return self._doubt("a large array", origin)
-        if base in _CONTAINERS:
-            reads = _CONTAINERS[base]
+        if base in getters.CONTAINERS:
+            reads = getters.CONTAINERS[base]
             if base is types.FunctionType:
                 reads = [*reads, *self._definition(value)]
         elif _is_constant(value, base):
@@ -358,7 +275,7 @@ class Walk:
             return self._doubt("a file" if issubclass(cls, io.IOBase) else what, origin)
         if cls.__dictoffset__ or base is threading.local:
             is_overridden = isinstance(cls.__getattribute__, types.FunctionType)
-            reads = [*reads, _RAW_NAMESPACE if is_overridden else _NAMESPACE]
+            reads = [*reads, getters.RAW_NAMESPACE if is_overridden else getters.NAMESPACE]
         return [*reads, *self._slots_of(cls)]
 
     def _regent_reads(self, value: object, origin: Origin) -> list[Getter] | None:
@@ -368,8 +285,8 @@ class Walk:
             return self._doubt("an iterator", origin)
         is_value = cls.__eq__ is not object.__eq__ or not cls.__weakrefoffset__
         if not cls.__dictoffset__:
-            return None if is_value else [_IDENTITY]
-        return [_VALUE if is_value else _IDENTITY, self._added_read]
+            return None if is_value else [getters.IDENTITY]
+        return [getters.VALUE if is_value else getters.IDENTITY, self._added_read]
 
     def _is_idle(self, function: types.FunctionType) -> bool:
         """Most of a library's functions that some code names never run, and hold nothing."""
@@ -384,10 +301,10 @@ class Walk:
     def _tensor_reads(self, tensor: torch.Tensor, origin: Origin) -> list[Getter]:
         """Whatever a call may change, and the values, are for a recording to check."""
         if isinstance(tensor, WrapperTensor):
-            return [*_REMOTE, self._tensor_read]
-        if is_dense_and_plain(tensor):
+            return [*getters.REMOTE, self._tensor_read]
+        if getters.is_dense_and_plain(tensor):
             has_gradient = tensor.requires_grad and tensor.is_leaf
-            return [_PLAIN, self._tensor_read, *([_GRADIENT] if has_gradient else [])]
+            return [getters.PLAIN, self._tensor_read, *([getters.GRADIENT] if has_gradient else [])]
         return self._doubt(f"a {type(tensor).__name__} that is not dense", origin)
 
     def _definition(self, function: types.FunctionType) -> list[Getter]:
@@ -402,13 +319,13 @@ class Walk:
             return []
         if (id(code), id(function.__globals__)) not in self._footprint.codes:
             self._add_code(code, function.__globals__)
-        return [*_DEFINITION, _GLOBALS]
+        return [*getters.DEFINITION, getters.GLOBALS]
 
     def _slots_of(self, cls: type) -> list[Getter]:
         if cls not in self._slots:
             bases = [base for base in cls.__mro__ if "__slots__" in vars(base)]
             self._slots[cls] = [
-                Getter(_optional(slot.__get__), label=f".{name}")
+                Getter(getters.optional(slot.__get__), label=f".{name}")
                 for base in bases
                 for name, slot in vars(base).items()
                 if type(slot) is types.MemberDescriptorType
@@ -420,17 +337,18 @@ class Walk:
         owner, origin = item.value, item.origin
         is_fixed = issubclass(type(owner), nn.Module | types.FunctionType)
         found = read.function(owner)
-        if read is _NAMESPACE or read is _RAW_NAMESPACE:
+        if read is getters.NAMESPACE or read is getters.RAW_NAMESPACE:
             yield _Item(found, origin.then("", is_fixed), self._attribute_reads(owner, found))
         elif read is self._added_read:
-            yield _Item(found, origin, _CONTAINERS[dict])
-        elif read is _DEFINITION[0] and found:
+            yield _Item(found, origin, getters.CONTAINERS[dict])
+        elif read is getters.DEFINITION[0] and found:
             yield _Item(found, Origin(None, ""), names=owner.__code__.co_freevars)
         elif not read.is_many:
-            is_passed = read in (_IDENTITY, _VALUE, *_REMOTE)
+            is_passed = read in (getters.IDENTITY, getters.VALUE, *getters.REMOTE)
             yield _Item(found, origin.then(read.label, is_fixed), is_passed=is_passed)
-        elif read.function in (dict.values, _OrderedDict.values):
-            keys = (dict if read is _VALUES else _OrderedDict).keys(owner)
+        elif read.function in (dict.values, collections.OrderedDict.values):
+            kind: Any = dict if read is getters.VALUES else collections.OrderedDict
+            keys = kind.keys(owner)
             for key, value in list(zip(keys, found, strict=False)):
                 label = f"[{key!r}]" if type(key) is str else "[...]"
                 label = label if item.reads is None else f".{key}"
@@ -440,7 +358,7 @@ class Walk:
         elif read.names:
             for name, value in zip(read.names, found, strict=True):
                 yield _Item(value, origin.then(f".{name}"))
-        elif read.function in (dict.keys, _OrderedDict.keys):
+        elif read.function in (dict.keys, collections.OrderedDict.keys):
             yield from (_key(key, origin) for key in list(found))
         elif read.function in (set.__iter__, frozenset.__iter__):
             yield from (_key(key, origin.then("[...]")) for key in list(found))
@@ -457,7 +375,7 @@ class Walk:
             for name in names.intersection(table) - {"step", "optimizer"}:
                 self.optimizer_reads[id(owner)] = name
         elif self._is_opened(cls) or is_regents or issubclass(cls, types.SimpleNamespace):
-            return _CONTAINERS[dict]
+            return getters.CONTAINERS[dict]
         read = {name for name in table if name in names}
         if issubclass(cls, collections.UserDict):  # Regent opens these, to place their tensors.
             read |= table.keys() & {"data"}
@@ -492,34 +410,3 @@ def _is_constant(value: object, base: type) -> bool:
     if base.__module__.startswith("pybind11"):
         return purity.is_stateless(type(value)) and type(value).__module__.startswith("torch")
     return value is sys.stdout or value is sys.stderr or issubclass(base, numpy.generic)
-
-
-@functools.cache
-def _own_names(cls: type) -> frozenset[str]:
-    """The attributes that a class's methods use."""
-    members = [item for base in cls.__mro__ for item in vars(base).items()]
-    codes = (value.__code__ for _, value in members if type(value) is types.FunctionType)
-    return frozenset(name for name, _ in members).union(*(code.co_names for code in codes))
-
-
-def _added(names: set[str] | None, owner: Any) -> dict[str, object]:
-    """Of one of Regent's objects, the attributes that the script added, or that hold its code."""
-    own = _own_names(type(owner))  # type: ignore[arg-type]
-    return {
-        name: value
-        for name, value in vars(owner).items()
-        if name in _WRAPPED
-        or ((names is None or name in names) and name not in own and not name.startswith("__"))
-    }
-
-
-def _attached(names: set[str] | None, tensor: torch.Tensor) -> tuple[object, ...]:
-    """The script's hooks on a tensor, and its attributes."""
-    own, hooks = vars(tensor), _torch.gradient_hooks(tensor)
-    for handle in own.get("_placer", ()):
-        hooks.pop(handle.id, None)
-    if not hooks and names is not None and names.isdisjoint(own):
-        return ()
-    read = [name for name in own if names is None or name in names]
-    attributes = [(name, own[name]) for name in read if name not in _TENSOR_BOOKKEEPING]
-    return (*hooks.values(), *attributes)
