@@ -174,13 +174,28 @@ def test_a_number_read_from_a_varying_tensor_stays_varying(plain, number):
     assert type(pickle.loads(pickle.dumps(value))) in (int, float)
 
 
-@pytest.mark.parametrize(
-    "branch", [bool, float, int, lambda v: v.item() > 0, lambda v: (v > 0).item()]
-)
-def test_a_varying_value_cannot_become_an_untyped_one(plain, branch):
-    assert branch(plain(R).sum()) is not None
+READS = """bool(v) | float(v) | int(v) | v.item() > 0 | (v > 0).item() | int(v.item())
+    | float(v.item()) | complex(v.item()) | math.exp(v.long().item()) | v.numpy() | np.asarray(v)
+    | torch.equal(r, v) | v.equal(r) | torch.allclose(input=r, other=v) | v in r | 0 in v
+    | v.item() in r | spmd.Scalar(1, {}) < v.item()"""
+
+
+@pytest.mark.parametrize("read", [program.strip() for program in READS.split("|")])
+def test_a_varying_value_cannot_become_an_untyped_one(plain, read):
+    scope = {**globals(), "np": np, "r": plain(R).sum()}
+    assert eval(read, {**scope, "v": plain(R).sum()}) is not None
     with pytest.raises(SpmdTypeError, match="different paths"):
-        branch(plain(V).sum())
+        eval(read, {**scope, "v": plain(V).sum()})
+
+
+def test_a_varying_number_can_be_printed(plain):
+    number = spmd.Scalar(3, {"tp": V})
+    assert f"{number} {number:.1f} {number!r}" == "3 3.0 3"
+
+
+def test_an_untyped_tensor_takes_no_type_from_a_number(fake_mesh):
+    with spmd.typecheck("permissive"):
+        assert not spmd.has_local_type(torch.randn(2) + 1)
 
 
 def test_a_varying_int_cannot_be_compared_with_a_float(plain):
@@ -195,6 +210,7 @@ def test_a_varying_int_cannot_be_compared_with_a_float(plain):
         lambda x, k: x[:k],
         lambda x, k: x[:: k.item()],
         lambda x, k: x.roll(k),
+        lambda x, k: x.tensor_split(k[None])[0],
         lambda x, k: torch.add(x, x, alpha=k),
         lambda x, k: F.pad(x, (1, 1), value=k),
         lambda x, k: x[:2] * torch.tensor([k, k]),

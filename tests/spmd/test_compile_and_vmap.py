@@ -175,3 +175,10 @@ def test_a_compiled_query_finds_the_type_of_a_typed_argument(fake_mesh):
 
     assert ask(torch.ones(1))[1:] == (False, None)
     assert ask(spmd.assert_type(torch.ones(1), P))[1:] == (True, P)
+
+
+def test_a_gradient_transform_still_compiles_whole(fake_mesh):
+    with spmd.typecheck():  # It patches the transforms.
+        pass
+    gradient = compiled(torch.func.grad(lambda w: (w * w).sum()))
+    assert gradient(torch.ones(2)).tolist() == [2, 2]

@@ -266,6 +266,19 @@ def test_a_sharded_mean_is_each_ranks_own_until_it_is_summed(typed):
     assert on(spmd.reinterpret(mean / 2, "tp", src=V, dst=P)) is P
 
 
+def test_a_sharded_mean_passes_only_through_affine_operators(typed):
+    x, r = typed((4, 4), tp=S(0)), typed(4)
+    mean = x.mean(0)
+    assert on(1 - torch.stack([mean * r + 2, x.square().mean(0) - r]).sum() / 3) is V
+    for nonlinear in (torch.relu, torch.sqrt, torch.max, lambda m: m * m, lambda m: r / m):
+        with refused("own mean"):
+            nonlinear(mean * 2)
+    with refused("own mean"):
+        F.cross_entropy(x, x).exp()
+    with spmd.local():
+        assert on(mean.relu()) is V
+
+
 def test_a_row_parallel_bias_has_to_be_partial(typed):
     x, weight, bias = typed((2, 3, 4), tp=S(2)), typed((5, 4), tp=S(1)), typed(5)
     for rows in (x, x[0], x.transpose(0, 1)):

@@ -42,7 +42,10 @@ ACCEPTED = {
         | p[0] | p[index] | F.linear(p, r) | F.linear(v, v2, p[0]) | p.index_select(0, index)
         | F.embedding(index, p) | torch.where(mask, p, p2) | p.copy_(p2) | p.zero_() | p.add_(p2)
         | torch.zeros_like(p) | p.view_as(r) | aten.add(p, p2) | aten.add.Tensor(p, p2)
-        | p.float() | p.double() | p.bfloat16() | p.mul_(2)""",
+        | p.float() | p.double() | p.bfloat16() | p.mul_(2) | p.diag_embed() | p[0].diag()
+        | p.masked_fill(mask, 0) | p.masked_fill_(mask, 0.0) | p.masked_fill(mask, p2[0, 0])
+        | p.index_fill(0, index, 0) | p.index_fill_(0, index, p2[0, 0]) | p.where(mask, 0)
+        | torch.where(mask, 0.0, pg)""",
 }
 REJECTED = """ig * rg | ig * v | ig * p | p * v | p + v | p + r | r - p | p + 1 | 1 - p | p + True
     | p * p2 | p * p | p @ p2 | r / p | 2 / p | p / p2 | torch.div(r, other=p) | p.relu() | p.exp()
@@ -51,7 +54,9 @@ REJECTED = """ig * rg | ig * v | ig * p | p * v | p + v | p + r | r - p | p + 1 
     | torch.addmm(r, p, r2) | torch.addmm(p, r, r2) | F.linear(p, r, r2[0]) | p.softmax(0)
     | torch.where(v > 0, p, p2) | torch.where(mask, p, r) | torch.where(mask, p, 1.0)
     | p.index_select(0, (v[0] > 0).long()) | p.masked_fill(mask, 1) | F.pad(p, (1, 1), value=1)
-    | p.sum().item() | p.tolist() | float(p[0, 0]) | bool(p[0, 0]) | p.add_(1) | p.relu_()"""
+    | p.sum().item() | p.tolist() | float(p[0, 0]) | bool(p[0, 0]) | p.add_(1) | p.relu_()
+    | p.index_fill(0, index, 2) | p.masked_fill(v > 0, 0) | p.masked_fill(mask, r[0, 0])
+    | torch.where(v > 0, p, 0) | p.numpy() | torch.equal(p, p2) | r.allclose(p) | 0 in p"""
 
 
 def programs(text):
@@ -72,6 +77,13 @@ def test_a_wrong_program_is_rejected_every_time(run, program):
     for _ in range(2):  # The second call finds the caches warm.
         with pytest.raises(SpmdTypeError, match='axis "tp"'):
             run(program)
+
+
+@pytest.mark.parametrize("fill", ["p.masked_fill(mask, {})", "p.index_fill(0, index, {})"])
+def test_a_fill_that_passed_with_zero_is_refused_with_another_number(run, fill):
+    run(fill.format(0.0))
+    with pytest.raises(SpmdTypeError, match="once for each rank"):
+        run(fill.format(1.0))
 
 
 def test_axes_are_typed_independently(typed):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.testing import assert_close
 
 import regent
@@ -189,3 +190,60 @@ def test_strict_mode_refuses_a_plain_loss_that_has_no_type(fake_mesh, has_mesh):
         with spmd.typecheck("permissive"):
             loss.backward()
     assert weight.grad.tolist() == [2, 2]
+
+
+def test_a_retained_gradient_has_the_dual_type(typed):
+    hidden = typed(2, grad=True) * 2
+    hidden.retain_grad()
+    for _ in range(2):
+        loss_of(hidden, typed).backward(retain_graph=True)
+        assert types(hidden.grad) == (P, P)
+    with pytest.raises(SpmdTypeError, match="Partial"):
+        hidden.grad.norm()
+
+
+def test_an_edge_is_checked_as_its_tensor_is(typed):
+    weight = typed(2, grad=True, dp=I)
+    with pytest.raises(SpmdTypeError, match="loss that is I or P"):
+        torch.autograd.backward(get_gradient_edge(weight.sum()))
+    with pytest.raises(SpmdTypeError, match="needs a gradient that is Partial"):
+        torch.autograd.grad(get_gradient_edge(weight * 2), weight, typed(2))
+    with pytest.raises(SpmdTypeError, match="GradientEdge that has no types"):
+        torch.autograd.grad(GradientEdge(weight.sum().grad_fn, 0), weight)
+    (grad,) = torch.autograd.grad(get_gradient_edge(weight * 2), weight, typed(2, tp=P))
+    assert types(grad) == (I, P)
+
+
+def test_the_gradient_at_an_edge_has_the_dual_type(typed):
+    weight = typed(2, grad=True)
+    edge = get_gradient_edge(hidden := weight * 2)
+    loss = loss_of(hidden, typed)
+    assert types(torch.autograd.grad(loss, edge, retain_graph=True)[0]) == (P, P)
+    loss.backward(inputs=[get_gradient_edge(weight)])
+    assert types(weight.grad) == (P, P)
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: torch.func.grad(f)(x),
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+    "vmap of grad": lambda f, x: torch.vmap(torch.func.grad(f))(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_torch_func_checks_and_types_gradients(typed, transform):
+    term, constant = typed(2, tp=P), typed(torch.tensor([1.0, 2.0]))
+    assert types(transform(lambda w: (w * term).sum(), typed(2, dp=I))) == (I, P)
+    grad = transform(lambda w: (w * constant).sum(), typed(2, dp=I, tp=I))
+    assert (types(grad), grad.tolist()) == ((I, I), [1, 2])
+    with pytest.raises(SpmdTypeError, match="Invariant"):
+        transform(lambda w: (w * term).sum(), typed(2, dp=I, tp=I))
+    with pytest.raises(SpmdTypeError, match='axis "tp"'):
+        transform(lambda w: (w * w).sum(), typed(2, dp=I))
+
+
+def test_a_vjp_checks_its_cotangent(typed):
+    _, pull_back = torch.func.vjp(lambda w: w * 2, typed(2, dp=I))
+    assert types(pull_back(typed(2, tp=P))[0]) == (I, P)
+    with pytest.raises(SpmdTypeError, match="needs a gradient that is Partial"):
+        pull_back(typed(2))

@@ -101,6 +101,11 @@ class SpmdTypeError(RegentError, RuntimeError):
 
     __module__ = "regent"
 
+    def __init__(self, msg: str = "", *, context: str | None = None) -> None:
+        super().__init__(f"{msg}\n\n{context}" if context else msg)
+        #: More about the call, which a hook of the script's may give. It follows the message.
+        self.context = context
+
 
 class RedistributeError(SpmdTypeError):
     """A collective would leave the shards of a dimension out of order."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 
 def exports(
-    namespace: dict[str, object], *sources: str
+    namespace: dict[str, object], *sources: str, submodules: Collection[str] = ()
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
     """A module's ``__getattr__`` and ``__dir__``, which serve the public names of `sources`.
 
-    A source is imported only for a name that those before it lack.
+    A source is imported only for a name that those before it lack. `submodules` are attributes
+    too, which ``import *`` leaves out.
     """
 
     def public(source: str) -> dict[str, object]:
@@ -24,6 +25,8 @@ def exports(
     def get(name: str) -> object:
         if name == "__all__":
             return listed()
+        if name in submodules:
+            return importlib.import_module(f"{namespace['__name__']}.{name}")
         for source in () if name.startswith("_") else sources:
             namespace.update(public(source))
             if name in namespace:

@@ -131,6 +131,8 @@ class AxisTypes:
 UNTYPED = AxisTypes({})
 #: Of a Python number.
 CONSTANT = AxisTypes({}, constant=True)
+#: Of the number zero, where it may count as a term of a sum.
+ZERO = CONSTANT.but(blank=True)
 
 
 def widest(operands: Iterable[AxisTypes]) -> AxisTypes:
@@ -146,6 +148,6 @@ def widest(operands: Iterable[AxisTypes]) -> AxisTypes:
         if typ := next(typ for typ in (V, None, P, I, R) if typ in column):
             by_axis[axis] = typ
             sources = (types for types in operands if typ in EQUAL or types.on(axis) is typ)
-            if all(axis in types.loose or types is CONSTANT for types in sources):
+            if all(axis in types.loose or types in (CONSTANT, ZERO) for types in sources):
                 loose.add(axis)
     return AxisTypes(by_axis, loose, constant=all(types.constant for types in operands))

@@ -36,10 +36,8 @@ _OVERWRITES = {
 }
 
 #: With pointwise and foreach operators, those whose scalars never decide a shape or dtype.
-_FILLS = {
-    *("fill", "fill_", "full", "full_like", "new_full", "scalar_tensor"),
-    *("masked_fill", "masked_fill_", "index_fill", "index_fill_"),
-}
+_PARTIAL_FILLS = {"masked_fill", "masked_fill_", "index_fill", "index_fill_"}
+_FILLS = {"fill", "fill_", "full", "full_like", "new_full", "scalar_tensor", *_PARTIAL_FILLS}
 _OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
 _NUMBER_TYPES = {"Tensor", "number", "Optional[number]", "List[number]", "float"}
 
@@ -83,6 +81,8 @@ class Schema:
         self.leaves_empty = "empty" in words
         #: Whether its result is zeros or uninitialised.
         self.makes_blank = not words.isdisjoint(("empty", "zero", "zeros"))
+        #: Whether it replaces some elements by its ``value``, which is linear if that is zero.
+        self.fills_part = self.name in _PARTIAL_FILLS
         #: Whether it changes the shape or the storage of its first argument, and no value.
         self.changes_view = torch.Tag.inplace_view in op.tags
         self.is_view = op.is_view or self.changes_view
@@ -143,6 +143,11 @@ class Schema:
             if flag is None or self.named(args, kwargs)[flag]:
                 names |= {"running_mean", "running_var"}
         return names
+
+    def fills_with_zero(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the ``value`` of a call that `fills_part` is the number zero."""
+        value = self.named(args, kwargs)["value"]
+        return isinstance(value, int | float | complex) and value == 0
 
     def overwrites(self, name: str) -> bool:
         """Whether a written argument's old values are irrelevant."""

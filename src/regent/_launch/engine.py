@@ -25,6 +25,7 @@ from regent._replay import torch_compile
 from regent._replay.backward import cache as backward_replay
 from regent._sharding.costs import Costs
 from regent._spmd import autograd_functions, gradient_types
+from regent._spmd.checker import selections
 from regent._tensor import backward, collectives, flags, gpu_functions, operators, remote_tensor
 from regent._tensor.activation import Activation, active_place
 from regent._tensor.actor_tensors import ActorTensors
@@ -48,7 +49,7 @@ def _install() -> None:
     """Make the changes to PyTorch that remote tensors need."""
     # Of those that wrap backward, the first is innermost.
     wrappers = backward_replay, autograd_functions, gradient_types, backward
-    for part in flags, operators, remote_tensor, optimizers, *wrappers:
+    for part in flags, operators, remote_tensor, optimizers, selections, *wrappers:
         part.install()
     torch_compile.install()
     attention.install()

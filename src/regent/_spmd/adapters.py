@@ -233,6 +233,12 @@ def is_remote(tensor: object) -> bool:
     return adapter_of(tensor).is_remote
 
 
+def holder_of(tensor: Tensor) -> Tensor:
+    """Inside ``vmap`` or ``grad``, the types of a remote tensor are beneath its wrappers."""
+    inner = _torch.unwrapped(tensor) if isinstance(tensor, Tensor) else tensor
+    return inner if is_remote(inner) else tensor
+
+
 def is_typed(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and adapter_of(value).is_typed(value)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -101,6 +101,25 @@ class C10dAxisGroup:
     def __init__(self, axis: object) -> None:
         self.group = _process_group_of(axis)
         self.size: int = dist.get_world_size(self.group)
+        #: The collectives that it has started, if it does not wait for each.
+        self._in_flight: list[Any] | None = None
+
+    def asynchronous(self) -> C10dAxisGroup:
+        """The same ranks. Its collectives' results hold nothing until `wait` returns."""
+        twin = C10dAxisGroup(self.group)
+        twin._in_flight = []
+        return twin
+
+    def wait(self) -> None:
+        while self._in_flight:
+            self._in_flight[-1].wait()  # If it raises, so does the next use.
+            self._in_flight.pop()
+
+    def _call(self, collective: Callable[..., object], *args: object) -> None:
+        if self._in_flight is None:
+            collective(*args, group=self.group)
+        else:
+            self._in_flight.append(collective(*args, group=self.group, async_op=True))
 
     @property
     def is_real(self) -> bool:
@@ -109,19 +128,19 @@ class C10dAxisGroup:
     def all_reduce(self, tensor: Tensor, in_place: bool = False) -> Tensor:
         direct = in_place and tensor.is_contiguous()
         total = tensor if direct else tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self.group)
+        self._call(dist.all_reduce, total)
         if direct and not torch.compiler.is_compiling():
             torch.autograd.graph.increment_version(tensor)
         return tensor.copy_(total) if in_place and not direct else total
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         rows = tensor.new_empty(self.size * tensor.numel())
-        _torch.all_gather_single(dist)(rows, tensor.contiguous().view(-1), group=self.group)
+        self._call(_torch.all_gather_single(dist), rows, tensor.contiguous().view(-1))
         return rows.view(self.size, *tensor.shape)
 
     def reduce_scatter(self, rows: Tensor) -> Tensor:
         shard = rows.new_empty(rows.numel() // self.size)
-        _torch.reduce_scatter_single(dist)(shard, rows.contiguous().view(-1), group=self.group)
+        self._call(_torch.reduce_scatter_single(dist), shard, rows.contiguous().view(-1))
         return shard.view(rows.shape[1:])
 
     def rank(self, like: Tensor) -> int | Tensor:
@@ -132,8 +151,7 @@ class C10dAxisGroup:
 
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         result = tensor.new_empty(sum(received), *tensor.shape[1:])
-        sizes = list(received), list(sent)
-        dist.all_to_all_single(result, tensor.contiguous(), *sizes, group=self.group)
+        self._call(dist.all_to_all_single, result, tensor.contiguous(), list(received), list(sent))
         return result
 
 

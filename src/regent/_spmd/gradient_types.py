@@ -15,16 +15,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from regent import _torch
 from regent._common.autograd_graphs import leaves_behind
 from regent._common.call_sites import Site, call_site, user_line
 from regent._common.errors import SpmdTypeError
 from regent._ir.axis_types import CONSTANT, EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
-from regent._spmd import type_errors
-from regent._spmd.adapters import PLAIN, adapter_of, is_typed, operand_of, typed_of
+from regent._spmd import gradient_sources, type_errors
+from regent._spmd.adapters import adapter_of, holder_of, is_remote, is_typed, operand_of, typed_of
 from regent._spmd.context import checker, enforcing, unchecked
 from regent._spmd.debug import replicas
+from regent._spmd.gradient_sources import Source, leaf_behind, retaining, source_of
 from regent._torch import patches
 from regent._typecheck import local
 from regent._typecheck.operands import CheckMode, Operand, Typed, Violation, severed, untyped
@@ -32,15 +34,6 @@ from regent._typecheck.operands import CheckMode, Operand, Typed, Violation, sev
 Grads = Sequence[Tensor | None]
 #: Live autograd nodes behind which typed leaves may lie, although the loss is not typed.
 gateways: weakref.WeakSet[object] = weakref.WeakSet()
-
-
-def _is_checked(value: object) -> bool:
-    return isinstance(value, Tensor) and adapter_of(value).is_checked(value) and is_typed(value)
-
-
-def dual(tensor: Tensor) -> Typed:
-    types, partition = operand_of(tensor).typed
-    return Typed(types.gradient(), partition)
 
 
 def _mismatch(wanted: AxisTypes, found: AxisTypes) -> tuple[Axis, AxisType, AxisType] | None:
@@ -64,32 +57,47 @@ def _consequence(got: AxisType) -> str:
 
 
 def _make_grads(
-    make: Callable[..., object], roots: Sequence[Tensor], grads: Grads, **options: object
+    make: Callable[..., object], roots: Sequence[Any], grads: Grads, **options: object
 ) -> object:
-    for root, grad in zip(roots, grads, strict=False):
-        if grad is None and checker.checking and checker.strict and enforcing() and _is_bare(root):
+    for root, grad in zip(roots, grads, strict=False) if enforcing() else ():
+        source = source_of(root, "loss")
+        if source is None and isinstance(root, GradientEdge):
+            _refuse_unknown_edge(root)
+        if grad is None and checker.checking and checker.strict and _is_bare(root):
             _require_types(root)
-        if not (_is_checked(root) and root.requires_grad and enforcing()):
-            continue
-        adapter = adapter_of(root)
-        operand, setup = adapter.operand(root, "loss"), adapter.setup(root)
-        if grad is None:
-            rule = functools.partial(_check_loss, setup.axes if setup.strict else (), setup.gradual)
-            type_errors.enforce(rule, "backward", [root], [operand], setup)
-        elif not (adapter_of(grad) is adapter and adapter.is_remote) or is_typed(grad):
-            # A global one is left to backward, which refuses it as the wrong view.
-            given = operand_of(grad, "gradient")
-            if adapter_of(grad) is not adapter:
-                given = given._replace(types=CONSTANT)
-            type_errors.enforce(
-                _check_grad_output, "backward", [root, grad], [operand, given], setup
-            )
+        if source and source.is_checked and source.operand.requires_grad:
+            _check_root(source, grad if grad is None else holder_of(grad))
     return make(roots, grads, **options)
+
+
+def _check_root(root: Source, grad: Tensor | None) -> None:
+    adapter, operand, setup, tensor = root
+    if grad is None:
+        rule = functools.partial(_check_loss, setup.axes if setup.strict else (), setup.gradual)
+        type_errors.enforce(rule, "backward", [tensor], [operand], setup)
+    elif not (adapter_of(grad) is adapter and adapter.is_remote) or is_typed(grad):
+        # A global one is left to backward, which refuses it as the wrong view.
+        given = operand_of(grad, "gradient")
+        if adapter_of(grad) is not adapter:
+            given = given._replace(types=CONSTANT)
+        type_errors.enforce(_check_grad_output, "backward", [tensor, grad], [operand, given], setup)
+
+
+def _refuse_unknown_edge(edge: GradientEdge) -> None:
+    """Where every rank owns its leaves, no gradient is summed, so any will do."""
+    for leaf in filter(None, map(source_of, leaves_behind([edge]))):
+        types = leaf.operand.types
+        is_shared = any(types.declared(axis) not in (None, V) for axis in types.by_axis)
+        if is_shared and leaf.is_checked and (leaf.setup.strict or leaf.setup.gradual):
+            raise type_errors.error_at_caller(
+                "backward starts from a GradientEdge that has no types.",
+                "Take it of a typed tensor with get_gradient_edge, or use no_typecheck().",
+            )
 
 
 def _is_bare(loss: object) -> bool:
     """Whether it has neither types nor placements."""
-    if not isinstance(loss, Tensor) or adapter_of(loss) is not PLAIN or _torch.is_dtensor(loss):
+    if not isinstance(loss, Tensor) or is_remote(holder_of(loss)) or _torch.is_dtensor(loss):
         return False
     return loss.requires_grad and not (is_typed(loss) and typed_of(loss).types.by_axis)
 
@@ -140,39 +148,39 @@ def _run_backward(
     engine: Callable[..., Any], roots: Sequence[object], *args: Any, **options: object
 ) -> object:
     grad_outputs, inputs = args[0], args[3]
-    starts = [tensor for tensor in (*roots, *grad_outputs) if isinstance(tensor, Tensor)]
-    if not (gateways or any(adapter_of(start).has_typed_leaves(start) for start in starts)):
+    if not (gateways or any(map(_has_typed_leaves, (*roots, *grad_outputs)))):
         return engine(roots, *args, **options)
-    if not options.get("accumulate_grad"):
-        _require_unsevered([source for source in inputs if is_typed(source)])
-        results = engine(roots, *args, **options)
-        return tuple(map(typed_result, inputs, results))
-    leaves = [leaf for leaf in inputs or leaves_behind(roots) if is_typed(leaf) and leaf.is_leaf]
-    _require_unsevered(leaves)
-    earlier = [leaf.grad for leaf in leaves]
-    for leaf, grad in zip(leaves, earlier, strict=True):
-        if grad is not None and is_typed(grad) and _is_checked(leaf) and enforcing():
-            _check_accumulation(leaf, grad)
-    result = engine(roots, *args, **options)
-    for leaf, grad in zip(leaves, earlier, strict=True):
-        if leaf.grad is not None:
-            _type_gradient(leaf, leaf.grad, with_views=leaf.grad is grad)
-    for source in inputs:
-        if is_typed(source) and source.retains_grad and source.grad is not None:
-            _type_gradient(source, source.grad)
-    return result
+    keepers: list[Tensor] = [*retaining.values()]
+    leaves: list[Tensor] = []
+    if accumulates := options.get("accumulate_grad"):
+        ends = map(leaf_behind, inputs) if inputs else leaves_behind(roots)
+        leaves = [leaf for leaf in ends if is_typed(leaf) and leaf.is_leaf]
+        keepers += [end for end in inputs if is_typed(end) and not end.is_leaf]
+    for source in filter(None, map(source_of, leaves if accumulates else inputs)):
+        # Its gradient would come from uses of it under types that it no longer has.
+        if source.operand.types.severed and source.is_checked:
+            raise type_errors.error(severed(0), "backward", [source.tensor], [source.operand])
+    earlier = {id(t): t.grad for t in (*leaves, *keepers) if t.is_leaf or t.retains_grad}
+    for leaf in leaves:
+        if is_typed(leaf.grad) and adapter_of(leaf).is_checked(leaf) and enforcing():
+            _check_accumulation(leaf, leaf.grad)
+    results = engine(roots, *args, **options)
+    for tensor in (*leaves, *(keeper for keeper in keepers if keeper.retains_grad)):
+        is_same = tensor.grad is earlier.get(id(tensor))
+        if tensor.grad is not None and (tensor.is_leaf or not is_same):
+            _type_gradient(tensor, tensor.grad, with_views=is_same)
+    return results if accumulates else tuple(map(typed_result, inputs, results))
 
 
-def _require_unsevered(sources: Sequence[Tensor]) -> None:
-    """Their gradients would come from uses of them under types that they no longer have."""
-    for source in sources:
-        if typed_of(source).types.severed and _is_checked(source) and enforcing():
-            raise type_errors.error(severed(0), "backward", [source])
+def _has_typed_leaves(start: object) -> bool:
+    if isinstance(start, Tensor):
+        return adapter_of(tensor := holder_of(start)).has_typed_leaves(tensor)
+    return source_of(start) is not None
 
 
 def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
     adapter = adapter_of(grad)
-    wanted, held = dual(leaf).types, adapter.operand(grad).types
+    wanted, held = operand_of(leaf).types.gradient(), adapter.operand(grad).types
     # V may be given where P is wanted, but is not added to it.
     mixed = [(a, P, V) for a in wanted.axes(P) if held.declared(a) is V and not held.blank]
     try:
@@ -194,7 +202,7 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
 
 
 def typed_result(source: object, grad: Tensor | None) -> Tensor | None:
-    if grad is None or not is_typed(source):
+    if grad is None or source_of(source) is None:
         return grad
     with unchecked():
         alias = grad.view_as(grad) if grad.requires_grad else grad.detach()
@@ -202,22 +210,24 @@ def typed_result(source: object, grad: Tensor | None) -> Tensor | None:
     return alias
 
 
-def _type_gradient(source: Tensor, grad: Tensor, with_views: bool = False) -> None:
-    """`with_views` if backward added to `grad`. A new one may share its memory with any other."""
-    adapter = adapter_of(source)
-    if adapter_of(grad) is not adapter or (adapter.is_remote and not adapter.is_typed(grad)):
+def _type_gradient(of: object, given: Tensor, with_views: bool = False) -> None:
+    """`with_views` if backward added to it. A new one may share its memory with any other."""
+    source, grad = source_of(of), holder_of(given)
+    if source is None or adapter_of(grad) is not (adapter := source.adapter):
         return
-    # Backward may have started at `source`, which no operator has used then.
-    adapter.use(source, adapter.typed(source).types.used())
-    wanted, found = dual(source), adapter.typed(grad)
+    if adapter.is_remote and not adapter.is_typed(grad):
+        return
+    if (tensor := source.tensor) is not None:  # If backward started there, no operator used it.
+        adapter.use(tensor, adapter.typed(tensor).types.used())
+    wanted, found = source.dual, adapter.typed(grad)
     if wanted == found and not (checker.debug or grad.requires_grad):
         return
     estimate = found.types if adapter.tracks_backward() else AxisTypes({})
-    if _torch.gradient_hook_ids(source):  # One of them may have summed it already.
+    if tensor is not None and _torch.gradient_hook_ids(tensor):  # One may have summed it already.
         summed = [axis for axis in wanted.types.axes(P) if estimate.on(axis) in EQUAL]
         wanted = wanted._replace(types=wanted.types.declare(dict.fromkeys(summed, R)))
     equal = AxisTypes({axis: wanted.types.by_axis[axis] for axis in wanted.types.axes(*EQUAL)})
-    if (unequal := _mismatch(equal, estimate)) and _is_checked(source) and enforcing():
+    if (unequal := _mismatch(equal, estimate)) and source.is_checked:
         axis, typ, got = unequal
         violation = Violation(
             axis,
@@ -225,7 +235,7 @@ def _type_gradient(source: Tensor, grad: Tensor, with_views: bool = False) -> No
             f"one that is {got.value}.",
             "Unchecked code, such as a hook, used it differently on each rank.",
         )
-        raise type_errors.error(violation, "backward", [source])
+        raise type_errors.error(violation, "backward", [tensor], [source.operand])
     wanted = wanted._replace(types=wanted.types.but(pinned=grad.requires_grad))
     if wanted != found:
         if not with_views:
@@ -250,7 +260,10 @@ def watch_function(
     adapter, site = adapter_of(results[0]), call_site()
     # A declaration may still follow, so the outputs' types are read when backward gets here.
     storages = {result.output_nr: adapter.metadata(result).storage for result in results}
-    wanted = [(n, dual(t).types if t.requires_grad and is_typed(t) else None) for n, t in inputs]
+    wanted = [
+        (n, operand_of(t).types.gradient() if t.requires_grad and is_typed(t) else None)
+        for n, t in inputs
+    ]
     restore = contextlib.ExitStack()
 
     def is_watched() -> bool:
@@ -293,4 +306,5 @@ def _check_returned(
 
 @functools.cache
 def install() -> None:
+    gradient_sources.install()
     patches.around_backward(_make_grads, _run_backward)

@@ -16,7 +16,7 @@ from regent._common.errors import SpmdTypeError
 from regent._ir.axis_types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import generator_types, plain_types, type_errors
-from regent._spmd.adapters import TensorAdapter, adapter_of, is_remote, operand_of
+from regent._spmd.adapters import TensorAdapter, adapter_of, holder_of, is_remote, operand_of
 from regent._spmd.axis_groups import normalize_axis
 from regent._spmd.context import checker
 from regent._spmd.debug import replicas
@@ -163,17 +163,11 @@ def read_types(
 
 def stated(tensor: Tensor, types: Sequence[object]) -> Typed:
     """What `types` say of `tensor`."""
-    adapter = _annotatable(holder := _holder(tensor))
+    adapter = _annotatable(holder := holder_of(tensor))
     mesh = adapter.axes(holder) if adapter.is_remote else checker.mesh.axes or None
     resolve = functools.partial(adapter.resolve, holder)
     by_axis, entries = read_types(types, resolve, mesh, tensor.dim())
     return Typed(AxisTypes(by_axis), partition_of(entries) if holder is tensor else None)
-
-
-def _holder(tensor: Tensor) -> Tensor:
-    """Inside ``vmap``, the types of a remote example are those of its whole batch."""
-    batch = _torch.unwrapped(tensor) if isinstance(tensor, Tensor) else tensor
-    return batch if is_remote(batch) else tensor
 
 
 def _annotatable(tensor: object) -> TensorAdapter:
@@ -181,7 +175,7 @@ def _annotatable(tensor: object) -> TensorAdapter:
         raise TypeError(f"only tensors have SPMD types, and this is a {type(tensor).__name__}")
     if _torch.is_dtensor(tensor):
         raise SpmdTypeError("a DTensor has placements, not SPMD types. Annotate its to_local().")
-    if _holder(tensor) is not tensor:
+    if holder_of(tensor) is not tensor:
         raise SpmdTypeError("inside vmap, only assert_type can declare a remote tensor")
     return adapter_of(tensor)
 
@@ -227,7 +221,7 @@ def refined(operand: Operand, asserted: Typed, is_global: Callable[[Axis], bool]
 
 def declare(tensor: Tensor, asserted: Typed, op: str = "assert_type") -> None:
     account_for(tensor)
-    adapter = _annotatable(tensor := _holder(tensor))
+    adapter = _annotatable(tensor := holder_of(tensor))
     operand = adapter.operand(tensor, "the tensor")
     try:
         typed = refined(operand, asserted, adapter.setup(tensor).checks_shards)
@@ -398,7 +392,7 @@ def _typed(value: object) -> Typed:
     if not isinstance(value, Tensor):  # A `Scalar` has ``types``, and a rule's result ``kinds``.
         types = getattr(value, "types", getattr(value, "kinds", UNTYPED))
         return Typed(types, getattr(value, "partition", None))
-    adapter = adapter_of(holder := _holder(value))
+    adapter = adapter_of(holder := holder_of(value))
     typed = adapter.typed(holder) if adapter.is_typed(holder) else Typed(UNTYPED)
     return typed if holder is value else Typed(typed.types)
 
@@ -417,7 +411,7 @@ def maybe_get_axis_local_type(tensor: Tensor, axis: object) -> AxisType | None:
     """The type on one axis, or None."""
     if torch.compiler.is_compiling():
         return _traced(maybe_get_axis_local_type, None, tensor, axis)
-    adapter = adapter_of(tensor := _holder(tensor))
+    adapter = adapter_of(tensor := holder_of(tensor))
     types = {adapter.operand(tensor).types.by_axis.get(a) for a in adapter.resolve(tensor, axis)}
     return types.pop() if len(types) == 1 else None
 

@@ -44,7 +44,7 @@ def error(
 
 
 def enforce(
-    rule: Rule[T], op: str, tensors: Sequence[Tensor], operands: Sequence[Operand], setup: Setup
+    rule: Rule[T], op: str, tensors: Sequence[object], operands: Sequence[Operand], setup: Setup
 ) -> T:
     """``rule(operands)``. A violation becomes an error, with the fixes that `rule` accepts."""
     try:

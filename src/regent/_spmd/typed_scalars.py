@@ -6,6 +6,7 @@ is not, and what could not say so, such as a bool or a branch, is refused.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
@@ -15,11 +16,12 @@ from torch import Tensor
 from regent._common.call_sites import full_site
 from regent._common.errors import SpmdTypeError
 from regent._ir.axis_types import EQUAL, Axis, AxisType, AxisTypes, P, V, widest
+from regent._ir.schemas import Args, Kwargs
 from regent._spmd import type_errors
-from regent._spmd.adapters import adapter_of, operand_of
+from regent._spmd.adapters import adapter_of, operand_of, typed_of
 from regent._spmd.axis_groups import normalize_axis
 from regent._spmd.context import checker, enforcing, override
-from regent._spmd.error_messages import line
+from regent._spmd.error_messages import is_library, line
 from regent._typecheck.operands import Operand, Violation
 
 #: How many `Scalar` objects exist. While there is none, no call has to be searched for one.
@@ -51,6 +53,9 @@ class Scalar:
 
     def __reduce__(self) -> tuple[object, ...]:
         return self._plain, (self.value,)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
 
     @property
     def value(self) -> Any:
@@ -107,12 +112,28 @@ def _arithmetic(plain: type, name: str) -> Callable[..., object]:
 def _comparison(plain: type, name: str) -> Callable[..., object]:
     def operator(self: Scalar, *other: object) -> object:
         result = _untyped(plain, name, self, *other)
-        may_differ = result is not NotImplemented and self.types.axes(V, P)
-        if may_differ and checker.checking and enforcing():
-            _refuse("this line branches on", self.types, _DIVERGES + " " + _ESCAPE)
+        if result is not NotImplemented:
+            for number in (each for each in (self, *other) if isinstance(each, Scalar)):
+                _require_equal(number, "this line branches on")
         return result
 
     return operator
+
+
+def _conversion(target: type) -> Callable[..., object]:
+    """PyTorch converts its own arguments, in calls whose results get their types."""
+
+    def operator(self: Scalar) -> object:
+        if not is_library(sys._getframe(1)):
+            _require_equal(self, f"{target.__name__}() would drop the type of")
+        return target(self.value)
+
+    return operator
+
+
+def _require_equal(number: Scalar, what: str) -> None:
+    if number.types.axes(V, P) and checker.checking and enforcing():
+        _refuse(what, number.types, _DIVERGES + " " + _ESCAPE)
 
 
 _DIVERGES = "The ranks could take different paths, and what they compute would pass for equal."
@@ -128,6 +149,7 @@ def _subclass(plain: type) -> type:
     tests = [f"__{stem}__" for stem in ("lt", "le", "gt", "ge", "eq", "ne", "bool")]
     members: dict[str, object] = {n: _arithmetic(plain, n) for n in names if hasattr(plain, n)}
     members |= {name: _comparison(plain, name) for name in tests}
+    members |= {f"__{target.__name__}__": _conversion(target) for target in (int, float, complex)}
     return type("Scalar", (Scalar, plain), members | {"_plain": plain, "__hash__": plain.__hash__})
 
 
@@ -155,14 +177,20 @@ def partial_read(tensor: Tensor, types: AxisTypes, op: str) -> SpmdTypeError:
     return type_errors.error(violation, op, [tensor], [operand], retry, setup)
 
 
-def read(function: Callable[..., object], tensor: Tensor, types: AxisTypes) -> object:
-    """``function(tensor)``, for one of the methods that bring its values into Python."""
+def read(
+    function: Callable[..., object], args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]
+) -> object:
+    """Make a call that brings the values of `tensors`, or a verdict on them, into Python."""
     name = function.__name__.strip("_")
-    if types.partial:
-        raise partial_read(tensor, types, name)
-    differing = varying(types)
-    if not differing.by_axis:
-        return function(tensor)
+    for tensor in tensors:
+        if (types := typed_of(tensor).types).partial:
+            raise partial_read(tensor, types, name)
+    for number in (value for value in args if isinstance(value, Scalar)):
+        _require_equal(number, "this line branches on")
+    tensors = [tensor for tensor in tensors if typed_of(tensor).types.axes(V)]
+    if not tensors:
+        return function(*args, **kwargs)
+    differing = widest(varying(typed_of(tensor).types) for tensor in tensors)
 
     def typed(value: object) -> object:
         if type(value) is list:
@@ -171,13 +199,15 @@ def read(function: Callable[..., object], tensor: Tensor, types: AxisTypes) -> o
             return typed_number(value, differing)
         lost = type(value).__name__
         violation = Violation(
-            next(iter(differing.by_axis)),
+            typed_of(tensors[0]).types.axes(V)[0],
             f"{{0}} is Varying on axis {{axis}}, and a Python {lost} cannot say so.",
             _DIVERGES,
             "item() keeps the type of a number. " + _ESCAPE,
         )
-        raise type_errors.error(violation, name, [tensor], [operand_of(tensor, "the tensor")])
+        raise type_errors.error(
+            violation, name, tensors[:1], [operand_of(tensors[0], "the tensor")]
+        )
 
     with override(numbers=differing):
-        values = function(tensor)
+        values = function(*args, **kwargs)
     return typed(values)

@@ -131,6 +131,8 @@ def describe(
         for name, value in kwargs.items():
             key.append(name)
             _scan(value, schema.runtime_names[name], key, tensors, scalars)
+    if schema.fills_part:
+        key.append(schema.fills_with_zero(args, kwargs or {}))
     return tuple(key), tensors, scalars
 
 

@@ -165,6 +165,13 @@ def group_and_reduction(named: dict[str, Any]) -> tuple[dist.ProcessGroup, str]:
 FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 
 
+def async_tensor_class() -> Any:
+    """The class of a functional collective's result. Importing it registers their operators."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return AsyncCollectiveTensor
+
+
 def is_functional_collective(function: type) -> bool:
     """Whether `function` is the autograd function that PyTorch generates for one."""
     return function.__name__.removeprefix("GeneratedBackwardFor_").startswith(

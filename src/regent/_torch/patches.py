@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._functorch import eager_transforms
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
@@ -115,6 +116,31 @@ def count_hidden_hooks() -> None:
 
     count(torch.Tensor, "retain_grad")
     count(_C._autograd.SavedTensor, "register_hooks")
+
+
+def after_retain_grad(note: Callable[[torch.Tensor], None]) -> None:
+    retain = torch.Tensor.retain_grad
+
+    @functools.wraps(retain)
+    def retain_grad(self: torch.Tensor) -> None:
+        retain(self)
+        note(self)
+
+    torch.Tensor.retain_grad = retain_grad  # type: ignore[method-assign, assignment]
+
+
+def around_differentiated_functions(wrap: _Decorator) -> None:
+    """Have ``torch.func``'s ``grad``, ``vjp`` and ``jacrev`` call ``wrap(function)``."""
+
+    def replacing(transform: Callable[..., object]) -> Callable[..., object]:
+        def run(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+            is_traced = torch.compiler.is_compiling()
+            return transform(function if is_traced else wrap(function), *args, **kwargs)
+
+        return run
+
+    for name in ("grad_and_value_impl", "_vjp_with_argnums"):
+        setattr(eager_transforms, name, replacing(getattr(eager_transforms, name)))
 
 
 # Operators and tensors

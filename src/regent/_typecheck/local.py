@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from regent._ir.axis_types import CONSTANT, EQUAL, Axis, AxisType, AxisTypes, I, P, R, V
+from regent._ir.axis_types import CONSTANT, EQUAL, ZERO, Axis, AxisType, AxisTypes, I, P, R, V
 from regent._typecheck.facts import Facts, LazyFacts
 from regent._typecheck.operands import CheckMode, Operand, Setup, Violation, untyped
 
@@ -35,8 +35,8 @@ def result_on(
     if V in column.values():
         return V
     # What needs no gradient adapts to what does, and a Python number to any tensor.
-    tensors = [at for at in column if operands[at].types is not CONSTANT]
-    types = {column[at] for at in wanted or tensors or column}
+    tensors = [at for at in read if operands[at].types not in (CONSTANT, ZERO)]
+    types = {column[at] for at in wanted or tensors or column if at in column}
     return I if types == {I} else R if types else None
 
 

@@ -12,6 +12,7 @@ from regent._ir.axis_types import (
     CONSTANT,
     EQUAL,
     UNTYPED,
+    ZERO,
     Axis,
     AxisType,
     AxisTypes,
@@ -27,7 +28,7 @@ from regent._typecheck.facts import Facts, LazyFacts, look_up
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed
 from regent._typecheck.partitions import ShardPropagator
 
-_NUMBER = Spec((), (), torch.float64, CPU)
+_NUMBER, _INTEGER = (Spec((), (), dtype, CPU) for dtype in (torch.float64, torch.int64))
 Outputs = Callable[[], Sequence[Spec | None] | None]
 
 
@@ -67,11 +68,15 @@ class TypedCall(NamedTuple):
 
     def _numbers(self) -> list[Operand]:
         """One that stands where a tensor could is an operand to the rule table too."""
-        slots = [a.name for a in self.schema.arguments if str(a.type) == "Tensor"]
+        schema, types = self.schema, self.numbers
+        term = "value" if schema.fills_part else "other" if schema.name == "rsub" else None
+        slots = [a.name for a in schema.arguments if str(a.type) == "Tensor" or a.name == term]
         names = [name for name in slots if isinstance(self.named.get(name), int | float | complex)]
-        if not names and self.numbers is not CONSTANT:
-            names = [""]
-        return [Operand(name, _NUMBER, self.numbers) for name in names]
+        if types is not CONSTANT:
+            names = names or [""]
+        elif schema.fills_part and schema.fills_with_zero((), self.named):
+            return [Operand("value", _INTEGER, ZERO)]
+        return [Operand(name, _NUMBER, types) for name in names]
 
     def with_tensors(self, tensors: Sequence[object]) -> TypedCall:
         feed = iter(tensors)
@@ -141,9 +146,12 @@ def type_values(operands: Sequence[Operand], facts: Facts | None, setup: Setup) 
         return Typed(widest(operand.types for operand in operands))
     operands, read = _after_use(operands, setup), range(len(operands))
     axis_types = _computed_types(operands, read, lambda: facts, setup)
-    if not (setup.is_global and facts):
+    if not setup.is_global:
         return Typed(axis_types)
     shards = ShardPropagator(operands, read, setup)
+    shards.require_affine(lambda: facts)
+    if not facts:
+        return Typed(axis_types)
     shards.require_placed()
     return shards.outputs(facts, axis_types)[0]
 
@@ -298,6 +306,7 @@ class _CallChecker:
         read = [at for at in self._read if at not in blank]
         shards = ShardPropagator(self._operands, read, self._setup)
         if not self._schema.is_view:
+            shards.require_affine(self._facts)
             shards.require_placed()
         if shards.matters and self._read:
             return shards.outputs(self._facts(), types)

@@ -16,7 +16,7 @@ from typing import TypeAlias
 from regent._ir.axis_types import Axis, AxisTypes, P, V
 from regent._sharding.rule import DimFactor
 from regent._sharding.strategy import Parts
-from regent._typecheck.facts import Facts
+from regent._typecheck.facts import Facts, LazyFacts
 from regent._typecheck.operands import Operand, Partition, Setup, Typed, Violation, partition_of
 
 #: Axes, and then how many local elements follow them.
@@ -194,14 +194,6 @@ class ShardPropagator:
             types = self._operands[at].types
             placed = {axis for entry in self._entries[at] for axis in _axes(entry)}
             for axis in filter(self._setup.checks_shards, set(types.axes(V)) - placed):
-                if axis in types.means and axis in self._sharded:
-                    raise Violation(
-                        axis,
-                        "{call} combines {0}, each rank's own mean over {axis}, with shards.",
-                        "One process would use the mean of the full tensor.",
-                        "Sum the means with all_reduce, and divide by the size of the axis.",
-                        culprits=[at, self._sharded[axis]],
-                    )
                 if axis not in types.means and self._setup.strict:
                     raise Violation(
                         axis,
@@ -210,6 +202,21 @@ class ShardPropagator:
                         "Declare it, as in assert_type({0}, {{{axis}: S(0)}}). " + _LOCAL,
                         culprits=[at],
                     )
+
+    def require_affine(self, facts: LazyFacts) -> None:
+        """The ranks' own means stand for their average, which only an affine call preserves."""
+        read = {at: self._operands[at].types for at in self._read}
+        pending = {axis: None for types in read.values() for axis in types.means}
+        for axis in filter(self._setup.checks_shards, pending):
+            means = [at for at, types in read.items() if axis in types.means]
+            unequal = [at for at, t in read.items() if t.on(axis) in (V, P) and not t.blank]
+            if others := [at for at in unequal if at not in means]:
+                problem = "{call} combines {0}, each rank's own mean over {axis}, with {1}, "
+                raise _unfinished_mean(axis, problem + "which differs by rank.", means[0], *others)
+            found = facts()
+            if not (found and any({*means} <= group | found.once for group in found.linear)):
+                problem = "{call} needs finished values, but {0} is each rank's own mean over "
+                raise _unfinished_mean(axis, problem + "{axis}.", means[0])
 
     def outputs(self, facts: Facts | None, types: AxisTypes) -> list[Typed]:
         """Refine the local types of the outputs."""
@@ -320,6 +327,16 @@ class ShardPropagator:
             "Each rank would add its own term alone.",
             culprits=[partial[0], self._sharded[axis]],
         )
+
+
+def _unfinished_mean(axis: Axis, problem: str, *culprits: int) -> Violation:
+    return Violation(
+        axis,
+        problem,
+        "One process would use the mean of the full tensor.",
+        "Sum the means with all_reduce, and divide by the size of the axis.",
+        culprits[:2],
+    )
 
 
 def _needs_whole(axis: Axis, at: int, dim: int) -> Violation:

@@ -11,4 +11,6 @@ from regent._spmd.registry import *  # noqa: F403
 if _typing.TYPE_CHECKING:
     from regent.spmd._api import *  # noqa: F403
 else:
-    __getattr__, __dir__ = _lazy.exports(globals(), "regent.spmd._api")
+    __getattr__, __dir__ = _lazy.exports(
+        globals(), "regent.spmd._api", submodules=("rulecheck", "runtime", "types")
+    )

@@ -67,5 +67,11 @@ from regent._spmd.type_annotations import (
     mutate_type,
     reinterpret_no_grad,
 )
+from regent._spmd.type_dicts import (
+    DimSharding,
+    LocalSpmdType,
+    PerMeshAxisSpmdType,
+    PerMeshAxisSpmdTypes,
+)
 from regent._spmd.typed_scalars import Scalar
 from regent._typecheck.axes import MeshAxis

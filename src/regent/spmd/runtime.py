@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403, F405
 from regent.spmd._api import *
+from regent.spmd.types import *
 
 __all__ = [
     "Infer",

@@ -1,16 +1,35 @@
 """The types themselves, under the module name that spmd_types gives them."""
 
 # ruff: noqa: F403, F405
+from regent._spmd.type_dicts import (
+    DeviceMeshAxis,
+    PartitionSpecEntry,
+    PerMeshAxisSpmdTypesArg,
+    format_axis,
+    normalize_dim_sharding,
+    normalize_local_type,
+    partition_spec_get_shard,
+    partition_spec_to_shard_types,
+    shard_types_to_partition_spec,
+    to_local_type,
+)
 from regent.spmd._api import *
 
 __all__ = [
+    "DeviceMeshAxis",
+    "DimSharding",
     "I",
     "Invariant",
+    "LocalSpmdType",
     "MeshAxis",
     "P",
     "Partial",
     "PartitionSpec",
+    "PartitionSpecEntry",
     "PerMeshAxisLocalSpmdType",
+    "PerMeshAxisSpmdType",
+    "PerMeshAxisSpmdTypes",
+    "PerMeshAxisSpmdTypesArg",
     "R",
     "RedistributeError",
     "Replicate",
@@ -21,7 +40,14 @@ __all__ = [
     "TensorSharding",
     "V",
     "Varying",
+    "format_axis",
     "normalize_axis",
+    "normalize_dim_sharding",
+    "normalize_local_type",
     "normalize_mesh",
     "normalize_partition_spec",
+    "partition_spec_get_shard",
+    "partition_spec_to_shard_types",
+    "shard_types_to_partition_spec",
+    "to_local_type",
 ]

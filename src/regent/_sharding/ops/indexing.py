@@ -121,10 +121,11 @@ def _index_write(call: Call) -> Factors:
         "index": [updates] * len(call["index"].shape),
         "source": _replaced(dims, target, updates),
     }
+    term = "value" if call.name == "index_fill" else "source"
     return Factors(
         inputs,
         [dims],
-        [["self", "source"]] if call.name in ("index_add", "index_copy") else (),
+        [["self", term]] if call.name != "index_reduce" and term in call.operand_names else (),
         once=["self"] if accumulates else (),
         local=partial(_write_owned, [target]),
         assisted=[target],

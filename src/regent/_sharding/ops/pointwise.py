@@ -36,7 +36,7 @@ _LINEAR: dict[str, Sequence[Sequence[str]]] = {
     **dict.fromkeys((*_TAGGED_BACKWARDS, *_UNTAGGED_BACKWARDS), (("grad_output",), ("grad_out",))),
     "mul": [("self",), ("other",)],
     "copy": [("self", "src")],
-    "fill": [("self", "value")],
+    **dict.fromkeys(("fill", "masked_fill"), (("self", "value"),)),
     "lerp": [("self", "end"), ("self", "tensors1")],
     "addcmul": [("self", "tensor1"), ("self", "tensor2")],
     "addcdiv": [("self", "tensor1")],

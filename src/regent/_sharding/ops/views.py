@@ -213,6 +213,12 @@ for _name, _overload, _window in (
 rule("slice.Tensor")(partial(_read, _slice))
 
 
+@rule("diag_embed")
+def _diag_embed(call: Call) -> Factors:
+    base, diagonal = _diagonal(call, call.output, call["self"])
+    return Factors([diagonal], [base], LINEAR)
+
+
 def _indices(call: Call, base: Spec) -> range | None:
     """Those that a slice takes, unless it takes all."""
     every = range(base.shape[call["dim"]])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from regent._spmd import autograd_functions, gradient_types
-from regent._spmd.checker import dtensor
+from regent._spmd.checker import dtensor, selections
 from regent._spmd.checker.dispatch_mode import checker_modes, log
 from regent._spmd.context import checker, is_type_checking, override, unchecked
 from regent._spmd.local_map import Infer, Params, T, check_tree
@@ -40,9 +40,8 @@ def typecheck(
         "is_global": checker.is_global if local is None else not local,
         "debug": checker.debug if debug is None else bool(debug),
     }
-    dtensor.install()
-    autograd_functions.install()
-    gradient_types.install()
+    for part in dtensor, autograd_functions, gradient_types, selections:
+        part.install()
     with override(checking=True, check_mode=CheckMode.CHECKED, **options), checker_modes():
         yield
 

@@ -212,6 +212,8 @@ def _add_details(
             key.append(TensorAdapter.spec(tensor))
     if len(tensors) == len(args) and not (kwargs or schema.random or list in map(type, args)):
         return
+    if schema.fills_part:
+        key.append(schema.fills_with_zero(args, kwargs))
     runtime = schema.runtime_names
     for name, value in (*zip(runtime, args, strict=False), *kwargs.items()):
         if isinstance(value, Tensor | torch.Generator) or (runtime[name] and not schema.is_view):

@@ -30,13 +30,17 @@ from regent._typecheck.operands import Violation
 _READS = {
     *(Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__index__),
     *(Tensor.__float__, Tensor.__complex__, Tensor.is_nonzero, torch.is_nonzero),
+    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__contains__),
+    *(Tensor.equal, torch.equal, Tensor.allclose, torch.allclose),
 }
 #: These compute nothing. A deep copy takes its types along as an attribute.
 _UNCHECKED = {Tensor.__format__, Tensor.__deepcopy__}
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
 #: These read the tensors in a list where no mode sees it.
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
-_SPECIAL = {*_READS, *_UNCHECKED, *_FROM_LISTS, _SET_DATA}
+#: These do so with the tensor that says where to cut.
+_SPLITS = {torch.tensor_split, Tensor.tensor_split}
+_SPECIAL = {*_READS, *_UNCHECKED, *_FROM_LISTS, *_SPLITS, _SET_DATA}
 _GLOBAL = {*CORRECTIONS, *FLATTENING}
 
 
@@ -118,19 +122,29 @@ def _call_checked(func: Function, args: Sequence[Any], kwargs: Kwargs) -> object
     if func in _UNCHECKED or _innermost_frame(registry.unchecked_code):
         with unchecked():
             return func(*args, **kwargs)
-    if func in _READS and adapter_of(args[0]) is PLAIN and (found := plain_types.existing(args[0])):
-        caller = sys._getframe(2)
-        if found.storage.types.partial or not is_library(caller):
-            return typed_scalars.read(func, args[0], found.storage.types)
+    if func in _READS:
+        plain = [t for t in tensors_in((args, kwargs)) if adapter_of(t) is PLAIN and is_typed(t)]
+        is_scripts = not is_library(_caller(func))
+        if is_scripts or any(PLAIN.typed(tensor).types.partial for tensor in plain):
+            return typed_scalars.read(func, args, kwargs, plain)
     leaves = _argument_leaves((args, kwargs)) if live.count else ()
     typed = [leaf.types for leaf in leaves if isinstance(leaf, Scalar)]
     if func in _FROM_LISTS:
         lists = [value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple)]
         typed += _listed(func, lists)
+    elif func in _SPLITS:
+        typed += _listed(func, [*args[1:], kwargs.get("tensor_indices_or_sections")])
     if not typed:
         return func(*args, **kwargs)
     with override(numbers=widest([checker.numbers, *typed])):
         return func(*args, **kwargs)
+
+
+def _caller(func: Function) -> FrameType:
+    """The frame that called `func`. One that is written in Python has frames of its own."""
+    frame = _innermost_frame([func.__code__]) if hasattr(func, "__code__") else sys._getframe(2)
+    assert frame is not None and frame.f_back is not None
+    return frame.f_back
 
 
 def _listed(func: Function, items: Sequence[object]) -> Iterator[AxisTypes]:

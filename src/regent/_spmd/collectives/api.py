@@ -44,14 +44,15 @@ def all_reduce(
         inplace: Overwrite `x`, and retype its views with it.
         op_dtype: The dtype to communicate in, and by default that of the result.
         out_dtype: The dtype of the result.
-        async_op: Accepted, and changes nothing: a plain call waits, and a remote one never does.
-        backward_options: The same dtype options for backward. Where that sums a gradient of
+        async_op: Return at once, with a tensor that waits for its data at its first use. A call
+            in place always waits, and a remote one never does.
+        backward_options: The same three options for backward. Where that sums a gradient of
             under 32 bits, its ``op_dtype`` is required.
     """
     if inplace and (op_dtype or out_dtype):
         raise ValueError("an in-place all_reduce cannot change the dtype")
-    dtypes = (op_dtype, out_dtype, backward_options)
-    return _apply("all_reduce", x, axis, src, dst, dtypes, in_place=inplace)
+    options = (op_dtype, out_dtype, async_op, backward_options)
+    return _apply("all_reduce", x, axis, src, dst, options, in_place=inplace)
 
 
 def all_gather(
@@ -72,8 +73,8 @@ def all_gather(
     Backward is a reduce-scatter for R, and keeps the rank's own shard for I. `split_sizes` gives
     every rank's length, if they differ. The other options are those of `all_reduce`.
     """
-    dtypes = (op_dtype, out_dtype, backward_options)
-    return _apply("all_gather", x, axis, src, dst, dtypes, join=(gather_dim, split_sizes))
+    options = (op_dtype, out_dtype, async_op, backward_options)
+    return _apply("all_gather", x, axis, src, dst, options, join=(gather_dim, split_sizes))
 
 
 def reduce_scatter(
@@ -94,8 +95,8 @@ def reduce_scatter(
     Backward is an all-gather. `split_sizes` gives every rank's length, if they differ. The other
     options are those of `all_reduce`.
     """
-    dtypes = (op_dtype, out_dtype, backward_options)
-    return _apply("reduce_scatter", x, axis, src, dst, dtypes, cut=(scatter_dim, split_sizes))
+    options = (op_dtype, out_dtype, async_op, backward_options)
+    return _apply("reduce_scatter", x, axis, src, dst, options, cut=(scatter_dim, split_sizes))
 
 
 def all_to_all(
@@ -118,9 +119,9 @@ def all_to_all(
     ``V -> V`` unbinds `split_dim` and stacks at `concat_dim` instead. The split sizes say how many
     rows go to each rank and come from each. The other options are those of `all_reduce`.
     """
-    dtypes = (op_dtype, out_dtype, backward_options)
+    options = (op_dtype, out_dtype, async_op, backward_options)
     cut, join = (split_dim, input_split_sizes), (concat_dim, output_split_sizes)
-    return _apply("all_to_all", x, axis, src, dst, dtypes, cut=cut, join=join)
+    return _apply("all_to_all", x, axis, src, dst, options, cut=cut, join=join)
 
 
 def convert(
@@ -140,8 +141,8 @@ def convert(
     Backward sums for ``I -> R`` and gathers for ``I -> V | S(i)``. ``R -> I``, ``I -> P`` and
     ``V | S(i) -> P`` need `expert_mode`. The other options are those of `all_reduce`.
     """
-    dtypes = (op_dtype, out_dtype, backward_options)
-    return _apply("convert", x, axis, src, dst, dtypes, expert_mode=expert_mode)
+    options = (op_dtype, out_dtype, async_op, backward_options)
+    return _apply("convert", x, axis, src, dst, options, expert_mode=expert_mode)
 
 
 def reinterpret(
@@ -161,8 +162,8 @@ def reinterpret(
     ``R -> V | P | I`` and ``I -> R | P`` need `expert_mode`. The other options are those of
     `all_reduce`.
     """
-    dtypes = (op_dtype, out_dtype, backward_options)
-    return _apply("reinterpret", x, axis, src, dst, dtypes, expert_mode=expert_mode)
+    options = (op_dtype, out_dtype, async_op, backward_options)
+    return _apply("reinterpret", x, axis, src, dst, options, expert_mode=expert_mode)
 
 
 def redistribute(
@@ -179,7 +180,7 @@ def redistribute(
     """``any -> any``: whichever collective or `convert` keeps the meaning of `x`."""
     _require_tensor(x)
     function = conversions.route(conversions.normal(src, x.dim()), conversions.normal(dst, x.dim()))
-    return _apply(function, x, axis, src, dst, (op_dtype, out_dtype, backward_options))
+    return _apply(function, x, axis, src, dst, (op_dtype, out_dtype, async_op, backward_options))
 
 
 def invariant_to_replicate(x: Tensor, axis: object, **options: Any) -> Tensor:
@@ -211,7 +212,7 @@ def _apply(
     axis: object,
     src: Placement,
     dst: Placement,
-    dtypes: tuple[torch.dtype | None, torch.dtype | None, Options],
+    options: tuple[torch.dtype | None, torch.dtype | None, bool, Options],
     *,
     cut: Split = (None, None),
     join: Split = (None, None),
@@ -223,8 +224,8 @@ def _apply(
     row = conversions.find(function, src, dst, expert_mode)
     group = type_checking.axis_group_of(_unbatched(x), axis)
     cuts, joins = _layouts(row.forward, x, group, src, dst, cut, join)
-    _check_options(*dtypes)
-    step = CollectiveStep(row.forward, row.backward, cuts, joins, *dtypes)
+    step = CollectiveStep(row.forward, row.backward, cuts, joins, *options)
+    _check_options(step.op_dtype, step.out_dtype, step.backward_options)
     stacked, unbound = joins.dim if joins.stacked else None, cuts.dim if cuts.stacked else None
     conversion = Conversion(function, src, dst, row, stacked, unbound)
     try:

@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from regent import _torch
 from regent._spmd.adapters import SelfTypedFunction
-from regent._spmd.axis_groups import AxisGroup
+from regent._spmd.axis_groups import AxisGroup, C10dAxisGroup
 from regent._typecheck.conversions import EXCHANGE, FIRST, GATHER, KEEP, PICK, PLACE, SCATTER, SUM
+
+_COMMUNICATING = (SUM, GATHER, SCATTER, EXCHANGE)
 
 
 class ShardLayout(NamedTuple):
@@ -36,14 +39,14 @@ class CollectiveStep(NamedTuple):
     joined: ShardLayout = ShardLayout()
     op_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
+    async_op: bool = False
     backward_options: Mapping[str, Any] | None = None
 
     def backward(self, dtype: torch.dtype) -> CollectiveStep:
         """The step for the gradient of an input of `dtype`."""
         options = self.backward_options or {}
-        dtypes = options.get("op_dtype"), options.get("out_dtype") or dtype
-        deeper = options.get("backward_options")
-        return CollectiveStep(self.adjoint, self.action, self.joined, self.cut, *dtypes, deeper)
+        options = {**options, "out_dtype": options.get("out_dtype") or dtype}
+        return CollectiveStep(self.adjoint, self.action, self.joined, self.cut, **options)
 
     def dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
         """The dtype that an input of `dtype` is processed in, and that of the result."""
@@ -62,10 +65,35 @@ def run(step: CollectiveStep, group: AxisGroup, tensor: Tensor) -> Tensor:
     if step.is_identity(tensor.dtype):
         return tensor
     working, out = step.dtypes(tensor.dtype)
-    return _act(step, group, tensor.to(working)).to(out).detach()
+    if step.async_op and step.action in _COMMUNICATING and isinstance(group, C10dAxisGroup):
+        return _start(step, group, tensor, working, out)
+    return _unpack(step, group, _act(step, group, tensor.to(working))).to(out).detach()
+
+
+def _start(
+    step: CollectiveStep, group: C10dAxisGroup, x: Tensor, working: torch.dtype, out: torch.dtype
+) -> Tensor:
+    """A compiler places its own waits, and another subclass cannot be wrapped."""
+    if torch.compiler.is_compiling() or _torch.simulates_ranks():
+        return run(step._replace(async_op=False), group, x)
+    from regent._spmd.collectives.async_results import AsyncResult
+
+    if type(x) not in (Tensor, torch.nn.Parameter, AsyncResult):
+        return run(step._replace(async_op=False), group, x)
+    # The script may write to `x` while it is being sent. A sum works on a copy anyway.
+    started = group.asynchronous()
+    received = _act(step, started, x.to(working, copy=step.action != SUM))
+
+    def finish() -> Tensor:
+        started.wait()
+        return _unpack(step, group, received).to(out).detach()
+
+    like = _unpack(step, group, torch.empty_like(received, device="meta")).to(out)
+    return AsyncResult(like, received.device, finish)
 
 
 def _act(step: CollectiveStep, group: AxisGroup, x: Tensor) -> Tensor:
+    """All of the step up to its collective, whose result it does not read."""
     action, cut, joined = step.action, step.cut, step.joined
     if action == KEEP:
         return x
@@ -77,27 +105,32 @@ def _act(step: CollectiveStep, group: AxisGroup, x: Tensor) -> Tensor:
             return torch.zeros_like(x) if index else x.clone()
         return x.masked_fill(index != 0, 0)
     if action == GATHER:
-        return _join(group.all_gather(_padded(x, joined)), joined)
+        return group.all_gather(_padded(x, joined))
     if action == SCATTER:
-        shard = group.reduce_scatter(_rows(x, cut, group.size))
-        if cut.sizes is None:
-            return shard
-        return shard.narrow(cut.dim, 0, cut.sizes[group.rank(shard)]).contiguous()
+        return group.reduce_scatter(_rows(x, cut, group.size))
     if action == PICK:
         return _pick(x, cut, group)
     if action == PLACE:
         own, index = _padded(x, joined), group.rank(x)
         rows = own.new_zeros(group.size, *own.shape)
-        if isinstance(index, int):
-            rows[index] = own
-        else:
-            rows = rows.to(own.device).index_copy(0, index.view(1), own[None])
-        return _join(rows, joined)
+        if not isinstance(index, int):
+            return rows.to(own.device).index_copy(0, index.view(1), own[None])
+        rows[index] = own
+        return rows
     assert action == EXCHANGE
     if cut.sizes is not None and joined.sizes is not None:
         return group.all_to_all(x, cut.sizes, joined.sizes)
     ones = [1] * group.size
-    return _join(group.all_to_all(_rows(x, cut, group.size), ones, ones), joined)
+    return group.all_to_all(_rows(x, cut, group.size), ones, ones)
+
+
+def _unpack(step: CollectiveStep, group: AxisGroup, received: Tensor) -> Tensor:
+    action, cut = step.action, step.cut
+    if action in (GATHER, PLACE) or (action == EXCHANGE and cut.sizes is None):
+        return _join(received, step.joined)
+    if action == SCATTER and cut.sizes is not None:
+        return received.narrow(cut.dim, 0, cut.sizes[group.rank(received)]).contiguous()
+    return received
 
 
 def _pick(x: Tensor, cut: ShardLayout, group: AxisGroup) -> Tensor:
@@ -148,6 +181,8 @@ class Differentiable(SelfTypedFunction):
         ctx: Any, tensor: Tensor, step: CollectiveStep, group: AxisGroup, run: Run
     ) -> Tensor:
         ctx.step, ctx.group, ctx.run = step.backward(tensor.dtype), group, run
+        if tensor.is_leaf:  # Its gradient is used at once, and ``.grad`` stays a plain tensor.
+            ctx.step = ctx.step._replace(async_op=False)
         result = run(step, group, tensor)
         return tensor.view_as(tensor) if result is tensor else result
 
