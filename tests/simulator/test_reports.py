@@ -2,16 +2,14 @@
 
 import html
 import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 import torch
 
 import regent
 from regent import R, S, Simulator
+from tests.browser import rendered
 
 NAME = '</script><b id=bold>"&amp;\\N{{report}}\x1b[2J'
 
@@ -96,19 +94,13 @@ document.title = JSON.stringify(seen);
 
 
 def test_the_page_draws_zooms_and_keeps_names_as_text(report, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
     spans = report.ranks[0].spans
     spans.append(spans[0]._replace(track="early", start=report.step_start - 1e-3, seconds=1e-3))
     report.save_html(page := tmp_path / "page.html")
     text = page.read_text(encoding="utf-8")
     assert not re.search(r"https?:|src=|href=", text)
     page.write_text(text + VISIT, encoding="utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --window-size=1200,900 --dump-dom"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, check=True, timeout=90).stdout.decode()
+    dom = rendered(page.as_uri(), tmp_path / "profile")
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
     assert seen["colours"] == [[0x3B, 0x7D, 0xC4, 255], [0x9C, 0xC7, 0xEE, 255]]
     assert seen["whole"].startswith(f"cos: 3 s of compute\n{NAME}\ntest_reports.py:")
