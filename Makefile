@@ -5,7 +5,7 @@ READY := .venv/.installed
 TRITON_READY := .venv/.triton
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test test-long test-published test-emulated test-cluster test-preemption chaos lint docs sweep sweep-sharded sweep-rules sweep-types sweep-streams sweep-interrupts zoo bench peers gpu-check
+.PHONY: setup demo test test-long test-published test-emulated test-cluster test-preemption chaos lint docs site sweep sweep-sharded sweep-rules sweep-types sweep-streams sweep-interrupts zoo bench peers gpu-check
 
 setup: $(READY)
 
@@ -58,6 +58,11 @@ lint: $(READY)
 # Rewrites docs/reference.md. `make test` fails while that is out of date.
 docs: $(READY)
 	$(BIN)/python docs/make_reference.py
+
+# The manual as a site. Any warning fails it, such as one of a broken link or anchor.
+site: $(READY)
+	rm -rf site
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs $(ARGS) . site
 
 # Every entry of PyTorch's OpInfo database. `make test` runs a sample.
 sweep: $(READY)

@@ -21,9 +21,41 @@ PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """\
 # API reference
 
+## Twenty names to start with
+
+Most scripts need only these. Where several names do a like job, see which to use
+[to fetch a value](guide/fetching.md#which-to-use) or
+[to keep an object on the workers](concepts.md#keeping-an-object-on-the-workers).
+"""
+MODULES = """\
+## All modules
+
 `make docs` writes this page from the docstrings. A name that is not here is private. Methods that a
 class has from a base, as `RemoteTensor` has from `torch.Tensor`, are not listed again.
 """
+#: The names that most scripts need, under `regent`, and what each is for.
+ESSENTIALS = {
+    "proc_mesh": "Start workers",
+    "Mesh": "Slice, activate, repair and close them",
+    "from_pretrained": "Load a Hugging Face model onto a mesh",
+    "parallelize": "Put a model of your own there",
+    "plans.auto": "Derive its tensor- and expert-parallel plan",
+    "deferred_init": "Build a model that no process could hold",
+    "pipelining.Pipeline": "Split a model into stages",
+    "distribute": "Put a tensor on a mesh",
+    "S": "Say which of its dimensions to shard",
+    "gather": "Get a tensor or a module back, whole",
+    "inspect": "Look at one rank's shard",
+    "create_pipe": "Load data beside the workers",
+    "checkpoint.save": "Save training state",
+    "checkpoint.load": "Resume from it, on any mesh",
+    "compile": "Replay a step without its Python",
+    "explain": "List what was communicated, by line",
+    "verify": "Compare a model's gradients with one process's",
+    "remote": "Run your own function on every rank",
+    "Actor": "Keep a service on the workers",
+    "endpoint": "Let others call one of its methods",
+}
 _SECTION = re.compile(
     r"^(Args|Attributes|Returns|Yields|Raises):\n((?:(?: {4}.*)?(?:\n|\Z))+)", re.MULTILINE
 )
@@ -170,7 +202,13 @@ def render():
         homes.setdefault(id(value), f"{module.__name__}.{name}")
 
     modules = list(public_modules())
-    blocks = [INTRODUCTION.strip(), "\n".join(f"- {_link(module.__name__)}" for module in modules)]
+    essentials = (f"| {_link(f'regent.{name}')} | {use} |" for name, use in ESSENTIALS.items())
+    blocks = [
+        INTRODUCTION.strip(),
+        "\n".join(["| Name | Use it to |", "|---|---|", *essentials]),
+        MODULES.strip(),
+        "\n".join(f"- {_link(module.__name__)}" for module in modules),
+    ]
     for module in modules:
         blocks += [f"## {module.__name__}", markdown(module).partition("\n\n")[0]]
         rows = [(name, value) for owner, name, value in names if owner is module]

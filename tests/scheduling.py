@@ -17,6 +17,7 @@ LONG = (
     "tests/huggingface/test_trainers.py",
     "tests/test_gpu_check.py",
     "tests/test_install.py",
+    "tests/test_site.py",
     "tests/parallel/test_gpu_moving.py",
     "tests/parallel/test_gpu_transfers.py",
     "tests/parallel/test_pipeline_models.py",

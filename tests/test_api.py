@@ -123,6 +123,13 @@ def test_the_reference_is_current():
     assert is_current, "run `make docs`"
 
 
+def test_the_reference_opens_with_twenty_names_that_it_describes():
+    opening, _, rest = reference.render().partition("\n## regent\n")
+    names = re.findall(r"^\| \[`(.*?)`\]", opening, re.M)
+    assert len(names) == 20
+    assert [name for name in names if f"\n### {name}\n" not in rest] == []
+
+
 def test_the_reference_shows_no_private_path_or_address():
     assert re.findall(r"(?:regent|torch)[\w.]*\._[a-z]\S*| at 0x", reference.render()) == []
 

@@ -1,6 +1,7 @@
 """The manual's examples run and print what it says, and its links and commands exist."""
 
 import contextlib
+import importlib
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+import make_reference as reference
 import regent
 from regent._cli.main import make_parser
 from tests.launch.support import own_notices
@@ -16,8 +18,9 @@ from tests.markdown import ROOT, examples
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
-#: A page's examples, in order, make one program.
-PROGRAMS = [page for page in PAGES if examples(page)]
+#: A page's examples, in order, make one program. The README's downloads a model, so
+#: `test_install.py` runs it.
+PROGRAMS = [page for page in PAGES[1:] if examples(page)]
 
 
 def name(page):
@@ -91,6 +94,46 @@ def test_make_targets_and_regent_commands_exist(page):
 def test_every_file_of_examples_has_tests(example):
     tests = ROOT.glob(f"tests/*/test_{example.name}")
     assert any(f"\nimport {example.stem}\n" in test.read_text(encoding="utf-8") for test in tests)
+
+
+def test_the_contents_have_a_row_for_every_page():
+    text = (contents := DOCS / "README.md").read_text(encoding="utf-8")
+    listed = {DOCS / path for path in re.findall(r"^\| \[.*?\]\((.*?)\)", text, re.M)}
+    assert set(DOCS.rglob("*.md")) - listed == {contents}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_no_row_is_cut_off_from_its_table(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    tables = re.findall(r"(?:^\|.*\n)+", prose, re.M)
+    assert [table for table in tables if not re.match(r".*\n\|[ :]*--", table)] == []
+
+
+def test_each_line_of_the_parallelisms_is_one_that_the_page_checks():
+    text = (page := DOCS / "parallelism.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| \[.*\| `(.*)` \| `(.*)` \|$", text, re.M)
+    checked = re.findall(
+        r'^with on\((.*)\):\n +check\(".*?", (.*)\)$', examples(page)[0].code, re.M
+    )
+    assert rows and rows == checked
+
+
+def test_every_error_class_has_an_entry_and_every_entry_a_class():
+    """A private class that derives from plain `Exception` is control flow, which no user sees."""
+    classes = {
+        name
+        for _, name, value in reference.public_names()
+        if isinstance(value, type) and issubclass(value, BaseException)
+    }
+    for path in (ROOT / "src").rglob("*.py"):
+        source = path.read_text(encoding="utf-8")
+        classes.update(re.findall(r"^class ([A-Z]\w*)\(.*(?:Error|Warning)\b", source, re.M))
+    text = (DOCS / "errors.md").read_text(encoding="utf-8")
+    entries = re.findall(r"^\| `([\w.]*?)([A-Z]\w+)` \| .+ \| .+ \|$", text, re.M)
+    assert {name for _, name in entries} == classes
+    for module, name in entries:
+        if module:
+            assert hasattr(importlib.import_module(f"regent.{module[:-1]}"), name)
 
 
 def anchors(page):

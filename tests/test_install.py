@@ -1,11 +1,14 @@
-"""An installed copy runs the README's first example however Python starts, and has its types."""
+"""An installed copy runs the README's example and the notebook, and has its types."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
+import nbformat
 import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
@@ -105,8 +108,8 @@ def environment(site):
     return {**os.environ, "PYTHONPATH": str(site)}
 
 
-def expected(site):
-    return EXAMPLE.output + f"{site / 'regent' / '__init__.py'}\n" * 2
+def which_copy(site):
+    return f"{site / 'regent' / '__init__.py'}\n" * 2
 
 
 def contents(site):
@@ -119,17 +122,27 @@ def test_both_installs_hold_the_whole_package(repository, from_wheel, from_git):
     assert contents(from_wheel) == contents(from_git) == contents(repository / "src")
 
 
+def test_the_extra_that_the_readme_names_has_what_its_example_imports():
+    (extra,) = re.findall(r'pip install "\.\[(\w+)\]"', (ROOT / "README.md").read_text("utf-8"))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    required = project["dependencies"] + project["optional-dependencies"][extra]
+    imported = re.findall(r"^(?:import|from) (\w+)", EXAMPLE.code, re.M)
+    assert set(imported) - {re.match(r"\w+", each)[0] for each in required} == {"regent"}
+
+
+@pytest.mark.timeout(400)  # The first run downloads the model.
 def test_the_example_runs_as_a_script_with_no_main_guard(from_wheel, tmp_path):
     assert "__main__" not in EXAMPLE.code
     (tmp_path / "first.py").write_text(EXAMPLE.code + WHICH_COPY)
     output = run(sys.executable, "first.py", cwd=tmp_path, env=environment(from_wheel))
-    assert output == expected(from_wheel)
+    assert output == EXAMPLE.output + which_copy(from_wheel)
 
 
+@pytest.mark.timeout(400)
 def test_the_example_runs_from_the_command_line(from_git, tmp_path):
     code = EXAMPLE.code + WHICH_COPY
     output = run(sys.executable, "-c", code, cwd=tmp_path, env=environment(from_git))
-    assert output == expected(from_git)
+    assert output == EXAMPLE.output + which_copy(from_git)
 
 
 def test_a_type_checker_finds_the_tensors_methods(from_wheel, tmp_path):
@@ -166,16 +179,29 @@ def kernel(from_wheel, tmp_path):
         manager.shutdown_kernel()
 
 
+def shown(outputs):
+    """What a cell printed, and the tables that it drew."""
+    return "".join(each.get("text") or each["data"]["text/html"] for each in outputs)
+
+
 def run_cell(kernel, code):
     """What the cell shows. The client passes on only the messages that belong to it."""
     messages = []
     reply = kernel.execute_interactive(code, output_hook=messages.append, timeout=100)["content"]
     assert reply["status"] == "ok", "\n".join(reply["traceback"])
-    return "".join(m["content"]["text"] for m in messages if m["content"].get("name") == "stdout")
+    contents = [message["content"] for message in messages]
+    return shown(each for each in contents if each.get("name") == "stdout" or "data" in each)
 
 
-def test_the_example_runs_in_jupyter_and_workers_print_to_the_cell(kernel, from_wheel):
-    assert run_cell(kernel, EXAMPLE.code + WHICH_COPY) == expected(from_wheel)
+def test_the_notebook_shows_its_saved_outputs(kernel):
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [run_cell(kernel, cell.source) for cell in cells] == [shown(c.outputs) for c in cells]
+
+
+def test_in_jupyter_workers_print_to_the_cell_and_an_interrupt_arrives(kernel, from_wheel):
+    assert run_cell(kernel, "import regent, torch" + WHICH_COPY) == which_copy(from_wheel)
 
     lines = sorted(run_cell(kernel, WORKERS_PRINT).splitlines())
     assert lines == [f"[dp={rank}] hello from a worker" for rank in range(2)]
