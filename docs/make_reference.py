@@ -164,8 +164,17 @@ def markdown(value):
     return re.sub(r"::$", ":", text.replace("``", "`"), flags=re.MULTILINE).strip()
 
 
+def _type_name(alias):
+    """Without the modules of its classes, and with their public names."""
+    text = re.sub(r"(\w+\.)+(?=\w)", "", repr(alias))
+    return re.sub(r"\bAxisType\b", "PerMeshAxisLocalSpmdType", text)
+
+
 def _entry(value, homes):
     path = homes[id(value)]
+    if typing.get_origin(value):
+        yield f"An alias of `{_type_name(value)}`."
+        return
     if inspect.isclass(value):
         shown = _shown_bases(value)
         nearest = (next((c for c in base.__mro__ if c in shown), None) for base in value.__bases__)

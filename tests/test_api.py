@@ -59,9 +59,12 @@ MODULES = {
         register_local_backward_hook register_no_typecheck reinterpret reinterpret_mesh
         reinterpret_no_grad rules set_current_mesh set_dist shard spmd_redistribute
         spmd_type_to_dtensor_placement trace traceback_filtering typecheck unshard
+        DimSharding LocalSpmdType PerMeshAxisSpmdType PerMeshAxisSpmdTypes
     """,
-    "regent.spmd.checker": "is_type_checking local_map no_typecheck typecheck",
-    "regent.spmd.rulecheck": "RuleCheckError RuleCheckRejection RuleCheckReport rulecheck",
+    "regent.spmd.checker": "SpmdTypeMode is_type_checking local_map no_typecheck typecheck",
+    "regent.spmd.rulecheck": """
+        RuleCheckError RuleCheckPlacement RuleCheckRejection RuleCheckReport rulecheck
+    """,
     "regent.spmd.rules": """
         NdimWithSpmdType all_gather all_reduce all_to_all convert einsum ignore output
         reduce_scatter reinterpret
@@ -75,7 +78,10 @@ MODULES = {
     "regent.spmd.types": """
         I Invariant MeshAxis P Partial PartitionSpec PerMeshAxisLocalSpmdType R RedistributeError
         Replicate S Shard SpmdType SpmdTypeError TensorSharding V Varying normalize_axis
-        normalize_mesh normalize_partition_spec
+        normalize_mesh normalize_partition_spec DeviceMeshAxis DimSharding LocalSpmdType
+        PartitionSpecEntry PerMeshAxisSpmdType PerMeshAxisSpmdTypes PerMeshAxisSpmdTypesArg
+        format_axis normalize_dim_sharding normalize_local_type partition_spec_get_shard
+        partition_spec_to_shard_types shard_types_to_partition_spec to_local_type
     """,
 }
 

@@ -1,7 +1,6 @@
 """The public names of `regent.spmd`, and what it takes to load them."""
 
 import importlib
-import pkgutil
 import subprocess
 import sys
 
@@ -13,51 +12,12 @@ REGISTRATIONS = """
     register_autograd_function register_decomposition register_local_autograd_function
     register_no_typecheck
 """
-TYPES = """
-    I Invariant MeshAxis P Partial PartitionSpec PerMeshAxisLocalSpmdType R RedistributeError
-    Replicate S Shard SpmdType SpmdTypeError TensorSharding V Varying normalize_axis normalize_mesh
-    normalize_partition_spec DimSharding LocalSpmdType PerMeshAxisSpmdType PerMeshAxisSpmdTypes
-"""
-FORMS = """
-    DeviceMeshAxis PartitionSpecEntry PerMeshAxisSpmdTypesArg format_axis normalize_dim_sharding
-    normalize_local_type partition_spec_get_shard partition_spec_to_shard_types
-    shard_types_to_partition_spec to_local_type
-"""
-RUNTIME = f"""{REGISTRATIONS}
-    Infer assert_local_type assert_local_type_like assert_type assert_type_like get_axis_local_type
-    get_local_type get_partition_spec has_local_type local local_map merge_types mutate_type
-    no_typecheck reinterpret_no_grad trace
-"""
-COLLECTIVES = "all_gather all_reduce all_to_all convert reduce_scatter reinterpret"
-PUBLIC = f"""{TYPES} {RUNTIME} {COLLECTIVES}
-    Scalar TYPE_CHECKING checker current_mesh current_mesh_all_names current_mesh_names
-    dtensor_placement_to_spmd_type invariant_to_replicate is_type_checking
-    maybe_get_axis_local_type redistribute register_local_backward_hook reinterpret_mesh rules
-    set_current_mesh set_dist shard spmd_redistribute spmd_type_to_dtensor_placement
-    traceback_filtering typecheck unshard
-"""
-SUBMODULES = {
-    "checker": "SpmdTypeMode is_type_checking local_map no_typecheck typecheck",
-    "rulecheck": "RuleCheckError RuleCheckPlacement RuleCheckRejection RuleCheckReport rulecheck",
-    "rules": f"{COLLECTIVES} NdimWithSpmdType einsum ignore output",
-    "runtime": RUNTIME,
-    "types": f"{TYPES} {FORMS}",
-}
+SUBMODULES = ["checker", "rulecheck", "rules", "runtime", "types"]
 
 
-@pytest.mark.parametrize(
-    ("suffix", "names"), [("", PUBLIC), *SUBMODULES.items()], ids=["spmd", *SUBMODULES]
-)
-def test_the_public_names_are_these_and_are_documented(suffix, names):
-    module = importlib.import_module(f"regent.spmd.{suffix}".rstrip("."))
-    assert sorted(module.__all__) == sorted(names.split())
-    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
-
-
-def test_the_submodules_are_these():
-    found = [module.name for module in pkgutil.iter_modules(spmd.__path__)]
-    assert sorted(name for name in found if not name.startswith("_")) == sorted(SUBMODULES)
-    assert all(getattr(spmd, name).__name__ == f"regent.spmd.{name}" for name in SUBMODULES)
+@pytest.mark.parametrize("name", SUBMODULES)
+def test_a_submodule_is_an_attribute(name):
+    assert spmd.__getattr__(name) is importlib.import_module(f"regent.spmd.{name}")
 
 
 def test_shards_and_specs_convert_to_each_other():
