@@ -14,6 +14,7 @@ import regent
 PUBLIC = """
     DeviceAssertError Plan Simulator launchers plan preemption profiler recovering
     Accumulator Actor ActorError ActorFailure ActorMesh Port RemoteBuffer ValueMesh WeightStore
+    current_actor_id
     current_actor_name current_rank current_size endpoint init_process_group send supervise
     Borrow ControllerRemoteClass Future GradGenerator I Mesh OpaqueModule OpaqueObject OpaqueRef P
     Pipe R RankMismatchError RegentError RemoteError RemoteTensor S SpmdTypeError StallWarning

@@ -68,6 +68,65 @@ def received(port, count):
     return [event for _, event in sorted(port.recv().get(PATIENCE) for _ in range(count))]
 
 
+class Named(Counter):
+    @endpoint
+    def identify(self):
+        return regent.current_actor_name(), regent.current_actor_id()
+
+    @endpoint
+    def ids_of(self, others):
+        return others.ids().result().values()
+
+    @endpoint
+    def do(self, function):
+        function()
+
+
+def test_an_id_tells_apart_ranks_and_spawns_of_one_name(spawn):
+    first, second = spawn(Named), spawn(Named)
+    names, ids = zip(*first.identify.call().get().values(), strict=True)
+
+    assert set(names) == {"named"} and ids[2].startswith("named[dp=1,tp=0]-")
+    assert first.ids().get().values() == list(ids)
+    assert first.slice(tp=1).ids().get().item(dp=1) == ids[3]
+    assert len({*ids, *second.ids().get().values()}) == 8
+    with pytest.raises(RuntimeError, match="only inside an actor"):
+        regent.current_actor_id()
+
+
+def test_a_restart_changes_the_id_for_every_reference(spawn, one):
+    actors, onlooker = spawn(Named), spawn(Named, on=one)
+    before = onlooker.ids_of.call_one(actors).get()
+    actors.slice(dp=1, tp=1).restart()
+    after = actors.ids().get().values()
+
+    assert after == [*before[:3], before[3].removesuffix(".0") + ".1"]
+    assert onlooker.ids_of.call_one(actors).get() == after
+    assert [id_ for _, id_ in actors.identify.call().get().values()] == after
+
+
+def test_a_busy_actor_gives_its_id_and_a_stopped_one_does_not(spawn, one):
+    actor = spawn(Named, on=one)
+    with Gate() as gate:
+        actor.do.call_one(gate.hold)
+        gate.await_arrival()
+        assert actor.ids().get(PATIENCE).item().startswith("named[]-")
+    actor.stop().get()
+    with pytest.raises(ActorError, match="stopped"):
+        actor.ids().get(PATIENCE)
+
+
+def test_a_failure_has_the_id_of_the_instance_that_failed(own, failures):
+    actors, seen = own.spawn("named", Named), []
+    for _ in range(2):
+        seen.append(actors.ids().get().item(k=1))
+        os.kill(own.pids[1], signal.SIGKILL)
+        failure = failures.get(timeout=PATIENCE)
+        assert failure.id == seen[-1]
+        failure.actor.restart().get()
+    assert len({*seen, actors.ids().get().item(k=1)}) == 3
+
+
 def test_a_failed_constructor_is_reported_and_the_other_ranks_work(spawn, failures):
     actors = spawn(Fragile, broken=2)
     failure = failures.get(timeout=PATIENCE)

@@ -76,6 +76,10 @@ class ActorGroup:
     def target_of(self, slot: int) -> str:
         return f"{self.target}-{slot}"
 
+    def instance_id(self, slot: int, restarts: int) -> str:
+        coords = ",".join(f"{dim}={at}" for dim, at in self.grid.coords(slot).items())
+        return f"{self.name}[{coords}]-{self.target[-12:]}.{restarts}"
+
     def client(self, slot: int) -> RpcClient:
         if slot not in self._clients:
             coords = tuple(self.grid.coords(slot).items())

@@ -45,6 +45,8 @@ class ActorIdentity(NamedTuple):
 
     target: str
     name: str
+    #: Of this instance, which a restart does not keep.
+    id: str
     #: Of slots, which number a session's processes and pass to their replacements.
     grid: Grid
     slot: int
@@ -89,6 +91,8 @@ class ActorRunner(Runner):
         elif call.method == "__cancel__":
             self.cancel(call.connection, call.options)
             call.reply()
+        elif call.method == "__id__" and not self._is_closed:
+            call.reply(encoding.dumps(self.identity.id))
         elif call.method == "__hurry__":
             self._hurry_predecessor(gives_up=call.options)
             call.reply()
@@ -355,3 +359,11 @@ def current_size() -> Mapping[str, int]:
 def current_actor_name() -> str:
     """The name that the running actor was spawned under."""
     return running("current_actor_name").identity.name
+
+
+def current_actor_id() -> str:
+    """What tells the running actor from every other, as in ``"counter[dp=1]-5f0c9a3e71b2.0"``.
+
+    It has the name, the coordinates, a random part for each `Mesh.spawn`, and a count of restarts.
+    """
+    return running("current_actor_id").identity.id

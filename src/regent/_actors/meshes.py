@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Self, TypeAlias
@@ -18,6 +19,7 @@ from regent._actors.handoff import Key
 from regent._actors.hosting import HOST, ActorIdentity
 from regent._actors.node import Address
 from regent._actors.restarts import Succession, oversee
+from regent._actors.values import ValueMesh
 from regent._actors.waits import Gathered
 from regent._common.errors import WorkerLostError
 from regent._common.future import Future
@@ -71,6 +73,7 @@ class _ActorFactory:
         self._group, self._cls = group, cls
         #: Each constructor's arguments. None if they had remote tensors, which are used up.
         self._messages: dict[int, Message | None] = {}
+        self._starts: Counter[int] = Counter()
         self._supervisor = supervision.ActorSupervisor(group.name, self._slice_at)
         group.factory = self
         methods = declarations.endpoints_of(cls).items()
@@ -119,6 +122,7 @@ class _ActorFactory:
         group, inits = self._group, list[PendingCall]()
         with group.handing_over(shards, slots, inits) if shards else nullcontext() as ready:
             for slot in slots:
+                self._starts[slot] += 1
                 key = shards.key(slot) if shards else None
                 if message is not None:
                     self._messages[slot] = None if key else message
@@ -132,10 +136,11 @@ class _ActorFactory:
         group, client = self._group, self._group.client(slot)
         path = tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
         target, controller = group.target_of(slot), group.supervisor[0]
-        identity = ActorIdentity(target, group.name, group.grid, slot, controller, path, key)
+        id_ = group.instance_id(slot, self._starts[slot] - 1)
+        identity = ActorIdentity(target, group.name, id_, group.grid, slot, controller, path, key)
         init = send("__init__", message, identity, via=HOST)
         client.is_down, client.restarted_after = False, init.id - 1
-        self._supervisor.watch(slot, init, send("__watch__", NOTHING))
+        self._supervisor.watch(slot, id_, init, send("__watch__", NOTHING))
         return init
 
     def _replace_process(self, slot: int, init: PendingCall, reason: str) -> Address:
@@ -227,6 +232,15 @@ class ActorMesh(Shaped):
     @property
     def _key(self) -> tuple[str, Grid]:
         return self._group.target, self._slots
+
+    def ids(self) -> Future[ValueMesh[str]]:
+        """The `current_actor_id` of each actor that a call made now would reach.
+
+        It does not wait for their endpoints. It fails, as a call would, if one has ended.
+        """
+        grid, slots = self._slots, self._slots.workers
+        calls = [self._group.client(slot).send("__id__", NOTHING) for slot in slots]
+        return Gathered(calls, lambda ids: ValueMesh(grid, dict(zip(slots, ids, strict=True))))
 
     def stop(self, drain: bool = True) -> Future[None]:
         """End these actors: their children first, then their ``__cleanup__``. The processes stay.

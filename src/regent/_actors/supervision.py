@@ -40,6 +40,7 @@ class ActorFailure:
         error: An `ActorError`, or a `WorkerLostError` if its process died.
         actor: The slice of that one rank, whose ``restart()`` starts it anew.
         is_alive: True if only a broadcast failed, and the actor still takes calls.
+        id: The `current_actor_id` of the instance that failed.
     """
 
     __module__ = "regent"
@@ -49,6 +50,7 @@ class ActorFailure:
     error: RegentError
     actor: Any
     is_alive: bool
+    id: str
 
     def __str__(self) -> str:
         return str(self.error)
@@ -137,19 +139,19 @@ class ActorSupervisor:
         #: The open call of each rank's constructor.
         self.init_calls: dict[int, PendingCall] = {}
 
-    def watch(self, slot: int, init: PendingCall, broadcasts: PendingCall) -> None:
+    def watch(self, slot: int, id_: str, init: PendingCall, broadcasts: PendingCall) -> None:
         self.init_calls[slot] = init
         self.owner.cleanups.setdefault(self, lambda: self.stop([*self.init_calls], True).result())
         for call in (init, broadcasts):
-            call._listen(functools.partial(self._on_reply, slot, init, call))
+            call._listen(functools.partial(self._on_reply, slot, id_, init, call))
 
-    def _on_reply(self, slot: int, init: PendingCall, call: PendingCall) -> None:
+    def _on_reply(self, slot: int, id_: str, init: PendingCall, call: PendingCall) -> None:
         if self.init_calls.get(slot) is not init:
             return
         if call is init and not call.has_failed:
             self.dismiss([slot])
         elif call is init or call.outcome == CallOutcome.RAISED:
-            self.owner.submit(functools.partial(self._report, slot, init, call))
+            self.owner.submit(functools.partial(self._report, slot, id_, init, call))
 
     def dismiss(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -162,7 +164,9 @@ class ActorSupervisor:
         init_calls = [init for slot in slots if (init := self.init_calls.get(slot))]
         return stop_clients([init.client for init in init_calls], drain)
 
-    def _report(self, slot: int, init: PendingCall, call: PendingCall) -> Awaitable[None] | None:
+    def _report(
+        self, slot: int, id_: str, init: PendingCall, call: PendingCall
+    ) -> Awaitable[None] | None:
         error: Any = call.exception()
         if self.init_calls.get(slot, init) is not init:  # It has been restarted meanwhile.
             return None
@@ -170,7 +174,8 @@ class ActorSupervisor:
             self.dismiss([slot])
             return None
         coords = dict(init.client.callee.coords)
-        failure = ActorFailure(self._name, coords, error, self._slice_at(slot), call is not init)
+        actor, is_alive = self._slice_at(slot), call is not init
+        failure = ActorFailure(self._name, coords, error, actor, is_alive, id_)
         try:
             verdict = getattr(self.owner.instance, "__supervise__", lambda _: False)(failure)
         except BaseException as problem:

@@ -4,7 +4,7 @@
 from regent._actors.buffers import RemoteBuffer
 from regent._actors.declarations import Actor, endpoint
 from regent._actors.endpoints import Accumulator, send
-from regent._actors.hosting import current_actor_name, current_rank, current_size
+from regent._actors.hosting import current_actor_id, current_actor_name, current_rank, current_size
 from regent._actors.meshes import ActorMesh
 from regent._actors.ports import Port
 from regent._actors.supervision import ActorFailure, supervise
