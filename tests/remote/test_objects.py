@@ -243,7 +243,59 @@ def train(module, batches, **options):
         yield result, x.grad, by.grad, grads, module.state_dict(), module.calls
 
 
-@pytest.mark.parametrize("options", [{}, {"propagator": predicted}], ids=["inferred", "told"])
+def predicted_from(net, x, shift):
+    assert net.tied.weight is net.value.weight
+    return predicted(net.value.bias + x, shift)
+
+
+@pytest.mark.parametrize(
+    "propagator",
+    [
+        lambda self, x: x.new_empty(len(x), len(self.bias)),
+        lambda layer, x: nn.functional.linear(x, *layer.parameters()),
+        lambda module, *xs: xs[0] @ module.weight.T,
+        lambda x, width=2: x[:, :width],
+        lambda *xs: xs[0][:, :2],
+    ],
+    ids=["self", "one more", "named", "a default", "variadic"],
+)
+def test_a_propagator_may_take_the_module(mesh, propagator):
+    layer, x = OpaqueModule(nn.Linear, 3, 2), torch.ones(4, 3)
+    before = mesh.stats()["round_trips"]
+    (y := layer(x, propagator=propagator)).sum().backward()
+
+    assert mesh.stats()["round_trips"] == before
+    torch.testing.assert_close(*regent.inspect([y, x @ layer.weight.T + layer.bias]))
+    assert regent.inspect(layer.bias.grad).tolist() == [4, 4]
+
+
+def test_a_propagator_s_module_has_the_mode_and_attributes_and_cannot_be_called(mesh):
+    norm, x, seen = OpaqueModule(nn.BatchNorm1d, 3).eval(), torch.ones(4, 3), []
+    norm.note = "kept here"
+
+    def propagator(self, x):
+        seen.append((self.training, self.note, self.running_mean.shape))
+        return x
+
+    assert regent.inspect(norm(x, propagator=propagator)).shape == (4, 3)
+    assert seen == [(False, "kept here", (3,))]
+    with pytest.raises(TypeError, match="cannot call the module"):
+        norm(x, propagator=lambda self, x: self(x))
+    assert regent.inspect(norm.weight).tolist() == [1, 1, 1]
+
+
+def test_a_method_s_propagator_may_take_the_object(mesh):
+    layer = OpaqueObject(nn.Identity)
+    layer.shape = (2,)
+    y = layer.call_method("forward", torch.ones(2), propagate=lambda self, x: x.view(self.shape))
+    assert regent.inspect(y).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"propagator": predicted}, {"propagator": predicted_from}],
+    ids=["inferred", "told", "told from the module"],
+)
 def test_training_a_module_matches_an_ordinary_one(mesh, options):
     opaque, plain = twins()
     with regent.no_mesh.activate():

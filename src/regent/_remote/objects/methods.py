@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,29 @@ def _construct(
 
 def _call(ref: OpaqueRef, name: str, /, *args: object, **kwargs: object) -> object:
     return getattr(ref.value, name)(*args, **kwargs)
+
+
+def takes_owner(rule: Callable[..., object], args: Args, kwargs: Kwargs) -> bool:
+    """Whether `rule` wants the object before a call's arguments, as a method would.
+
+    It does if it has one parameter too many for them. If either would fit, its first one's name
+    decides.
+    """
+    try:
+        signature = inspect.signature(rule)
+    except (TypeError, ValueError):  # PyTorch's built-in functions have none.
+        return False
+
+    def fits(*first: object) -> bool:
+        try:
+            signature.bind(*first, *args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    if not fits(None):
+        return False
+    return not fits() or next(iter(signature.parameters)) in ("self", "module")
 
 
 class OpaqueObject(OpaqueRef):
@@ -60,14 +84,16 @@ class OpaqueObject(OpaqueRef):
 
         Args:
             propagate: As for `remote`, but not ``"mocked"``. A function takes the method's
-                arguments. By default the call waits, since the result may depend on the state.
+                arguments, and may take this object before them. By default the call waits, since
+                the result may depend on the state.
         """
         request = self._request(name, args, kwargs)
         if propagate is None:
             request.check(differentiable=False)
             return request.observe(request.place.varying)[0]
         if callable(propagate):
-            return run(request, lambda _, __, /, *args, **kwargs: propagate(*args, **kwargs))
+            own = (self,) if takes_owner(propagate, args, kwargs) else ()
+            return run(request, lambda _, __, /, *args, **kwargs: propagate(*own, *args, **kwargs))
         if propagate not in ("cached", "inspect"):
             raise ValueError(
                 f"propagate must be a function, 'cached', 'inspect' or None; got {propagate!r}"

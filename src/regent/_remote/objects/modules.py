@@ -19,7 +19,7 @@ from regent._ir.schemas import Args, Kwargs
 from regent._ir.specs import Spec
 from regent._remote.fetching import fetch_from_shard
 from regent._remote.functions import run
-from regent._remote.objects.methods import OpaqueObject
+from regent._remote.objects.methods import OpaqueObject, takes_owner
 from regent._rpc import payload
 from regent._tensor import flags
 from regent._tensor.function_calls import Request
@@ -157,6 +157,30 @@ class _OpaqueForward(torch.autograd.Function):
         return None, None, *request.send_for(specs, skeleton, request.place.varying)
 
 
+def _dataless_copy(
+    root: nn.Module, state: _RemoteModuleState, dataless: _RemoteModuleState
+) -> nn.Module:
+    """`root` and its submodules, with the tensors of `dataless` in place of those of `state`."""
+    stand_ins = dataless.parameters | dataless.buffers
+    by_id = {id(held): stand_ins[name] for name, held in (state.parameters | state.buffers).items()}
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "a propagator cannot call the module, whose code is on the workers. It can read the "
+            "module's parameters, buffers and mode."
+        )
+
+    def copy(module: nn.Module) -> nn.Module:
+        twin = object.__new__(type(module))
+        vars(twin).update(vars(module), forward=refuse, _method=refuse)
+        vars(twin)["_modules"] = {name: copy(each) for name, each in module.named_children()}
+        for table in ("_parameters", "_buffers"):
+            vars(twin)[table] = {name: by_id.get(id(t)) for name, t in vars(module)[table].items()}
+        return twin
+
+    return copy(root)
+
+
 class OpaqueModule(nn.Module):
     """The module ``constructor(*args, **kwargs)``, built and run on every rank.
 
@@ -215,8 +239,9 @@ class OpaqueModule(nn.Module):
         """Call the real module.
 
         Args:
-            propagator: Predicts the result from dataless arguments. Without it, the first call
-                with such arguments waits to see.
+            propagator: Predicts the result from dataless arguments, and may take a dataless copy
+                of this module before them. Without it, the first call with such arguments waits
+                to see.
         """
         if propagator is not None and not callable(propagator):
             raise TypeError(f"propagator must be a function, got {propagator!r}")
@@ -229,8 +254,10 @@ class OpaqueModule(nn.Module):
         request.may_write(state.buffers.values())
 
         def predict(
-            _: _RemoteModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs
+            dataless: _RemoteModuleState, wanted: Tensors | None, args: Args, kwargs: Kwargs
         ) -> object:
+            if takes_owner(propagator, args, kwargs):
+                args = (_dataless_copy(self, state, dataless), *args)
             skeleton, outputs = payload.split_tensors(propagator(*args, **kwargs))
             copies = [output.clone() for output in outputs]
             graph = None if wanted is None else OpaqueRef()
