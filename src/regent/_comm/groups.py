@@ -207,11 +207,12 @@ class Groups:
         job: Callable[[], T],
         device_type: str | None = None,
         grace: float = 0.0,
+        is_stuck: Callable[[], bool] = bool,
     ) -> T:
         """Call `job` interruptibly. Its command fails if an abort cuts short what it has queued."""
         signals = signals_for(*tokens)
         if self.gpu is None or device_type == "cpu":
-            return self.interrupts.run(job, signals, grace)
+            return self.interrupts.run(job, signals, grace, is_stuck)
 
         def use() -> T:
             self._in_use.extend(tokens)
@@ -224,7 +225,7 @@ class Groups:
                     self._in_use.remove(token)
 
         self.gpu.before_collective()
-        result = self.interrupts.run(use, signals, grace)
+        result = self.interrupts.run(use, signals, grace, is_stuck)
         self.gpu.after_collective([*filter(None, map(self._gpu_communicators.get, tokens))])
         return result
 

@@ -67,7 +67,7 @@ class Effects:
     peers: int = 0
     #: For an upload of one rank's shard, the global tensor's spec.
     whole: Spec | None = None
-    #: Of a replay, the commands that it runs.
+    #: Of a replay or a joint call, the commands that it runs.
     steps: Sequence[Entry] = ()
     #: How many of those are operators.
     replays: int = 0

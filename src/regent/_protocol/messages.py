@@ -104,6 +104,28 @@ class CallFunction(NamedTuple):
     groups: tuple[tuple[int, Grid, tuple[int, ...]], ...] = ()
 
 
+class CallJointly(NamedTuple):
+    """Run functions that slices of a mesh call with its process groups. Each rank runs its own."""
+
+    id: int
+    calls: tuple[CallFunction, ...]
+    #: The whole mesh's.
+    grid: Grid
+    #: The first call's.
+    settings: Any
+
+    def members(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Of each group that has a caller, with its handle's id, in the order of connecting."""
+        handles = {(group, call.grid) for call in self.calls for group in call.groups}
+        return sorted(
+            {
+                (id_, grid.group(worker, axes))
+                for (id_, grid, axes), callers in handles
+                for worker in callers.workers
+            }
+        )
+
+
 class Adopt(NamedTuple):
     """Give ids to the results held under `call`."""
 
@@ -314,6 +336,16 @@ class GroupBroken:
     #: What follows "because", and the command that a member failed at, if one did.
     reason: str = field(default="", compare=False)
     at: CommandId | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Returned:
+    """A worker has run its share of a `CallJointly`."""
+
+    call: int
+    worker: int
+    #: How often it started each send, receive and collective. None if it failed.
+    counts: dict[Any, int] | None = field(default=None, compare=False)
 
 
 class OperandVerdict(NamedTuple):

@@ -67,6 +67,12 @@ class Interrupts:
     def is_raised(self, tokens: Collection[Hashable]) -> bool:
         return SHUTDOWN in self._raised or not self._raised.isdisjoint(tokens)
 
+    def raised(self, token: Hashable) -> Hashable | None:
+        """The signal that equals `token`, if it has come."""
+        if token not in self._raised:
+            return None
+        return next((each for each in self._raised.copy() if each == token), None)
+
     def next_signal(self, tokens: Collection[Hashable], seconds: float) -> Hashable | None:
         """The signal that equals one of `tokens`, if it has come or comes in time."""
         with self._signalled:
@@ -86,8 +92,17 @@ class Interrupts:
             self._changed.wait_for(lambda: ready() or self.is_raised(tokens))
             self.waiting = False
 
-    def run(self, job: Callable[[], T], tokens: Collection[Hashable], grace: float = 0.0) -> T:
-        """Return ``job()``, unless it outlasts one of `tokens` by more than `grace` seconds."""
+    def run(
+        self,
+        job: Callable[[], T],
+        tokens: Collection[Hashable],
+        grace: float = 0.0,
+        is_stuck: Callable[[], bool] = bool,
+    ) -> T:
+        """Return ``job()``, unless it outlasts one of `tokens` by more than `grace` seconds.
+
+        `is_stuck` is asked after every signal, and its yes counts as one of them.
+        """
         if self.is_raised(tokens) and not grace:
             raise Interrupted("another rank failed before this communication began")
         outcome: list[tuple[Any, BaseException | None]] = []
@@ -103,7 +118,7 @@ class Interrupts:
             self._jobs = queue.SimpleQueue()
             _start(functools.partial(_serve, self._jobs))
         self._jobs.put(_as_this_thread(attempt))
-        self.wait(tokens, outcome.__len__)
+        self.wait(tokens, lambda: outcome or is_stuck())
         if not outcome:
             with self._changed:
                 self._changed.wait_for(outcome.__len__, grace)

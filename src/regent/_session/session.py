@@ -194,6 +194,8 @@ class Session:
             self._give_up(worker, reason)
 
     def stop(self, group: WorkerGroup, drain: bool) -> Future[list[RegentError]]:
+        for issue in list(group.held_calls):
+            issue()
         group.closing = True
         self._refresh_routes()
         self.post(bool if drain else lambda: self._kill(group))

@@ -137,6 +137,8 @@ class WorkerGroup:
     before_closing: weakref.WeakKeyDictionary[Any, Callable[[Any, list[WorkerGroup]], None]] = (
         field(default_factory=weakref.WeakKeyDictionary)
     )
+    #: Each queues calls that have been held back for the script to make their counterparts.
+    held_calls: set[Callable[[], None]] = field(default_factory=set)
     #: Completes with the errors that the script never saw.
     stopped: Future[list[RegentError]] = field(default_factory=Future)
     start_deadline: float = float("inf")

@@ -175,6 +175,9 @@ class SimulatedLink(WorkerLink):
                 name, count, mask = node.effects.name, len(node.inputs), node.route.mask
                 kernel = self._describer.function(name, outputs, count, grid, mask)
                 self._run(node, self._add(kernel), is_single)
+            case messages.CallJointly():
+                for part in map(self._graph.decode, node.effects.steps):
+                    self._record(part, is_single)
             case messages.Replay():
                 self._replay(op, node.effects.steps)
             case messages.Post(slot, id_):

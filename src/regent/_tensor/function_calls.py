@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -28,7 +30,7 @@ from regent._protocol.effects import Cause, Effects
 from regent._rpc import payload
 from regent._session import captures
 from regent._sharding.placements import show
-from regent._tensor import flags, known_values, reads, rng
+from regent._tensor import flags, joint_calls, known_values, reads, rng
 from regent._tensor.activation import active_place
 from regent._tensor.checks import check_call, first_place, require_gpus
 from regent._tensor.pending import after_write
@@ -50,6 +52,8 @@ class ProcessGroup(Unpicklable):
         self._axes = axes
         #: Each stream that uses it has connections of its own.
         self._residents: dict[int, Resident] = {}
+        #: Those that slices have made with it, and that may not have left yet.
+        self._joint_calls: weakref.WeakSet[joint_calls.JointCall] = weakref.WeakSet()
         self._dropped = False
 
     def __repr__(self) -> str:
@@ -64,6 +68,7 @@ class ProcessGroup(Unpicklable):
 
     def drop(self) -> None:
         """Close the group's connections, after the calls already made with it."""
+        self._issue_held_calls()
         self._dropped = True
         for resident in self._residents.values():
             resident.release()
@@ -73,17 +78,24 @@ class ProcessGroup(Unpicklable):
             self._residents[stream._number] = Resident(self._place.on_stream(stream).route)
         return self._residents[stream._number]
 
+    def _issue_held_calls(self) -> None:
+        for joint_call in list(self._joint_calls):
+            joint_call.issue()
+
+    def _members(self, place: Place) -> int:
+        """The mask of all that share a group with a rank of `place`."""
+        if place is self._place:
+            return place.route.mask
+        groups = {self._place.grid.group(worker, self._axes) for worker in place.grid.workers}
+        return mask_of(member for group in groups for member in group)
+
     def _check(self, place: Place) -> None:
         if self._dropped:
             raise DroppedError(f"{self} was dropped. Make another with process_group().")
-        grid, callers = self._place.grid, set(place.grid.workers)
-        if place.session is not self._place.session or (
-            place is not self._place
-            and not all(w in grid and callers >= set(grid.group(w, self._axes)) for w in callers)
-        ):
+        if place.session is not self._place.session or place.route.mask & ~self._place.route.mask:
             raise WrongMeshError(
-                f"the call runs on {place}, which does not consist of whole groups of "
-                f"{self}. Make the group from the mesh that the call runs on."
+                f"the call runs on {place}, and not all of its ranks are in {self}. Make the "
+                "group from the mesh that the call runs on, or from one that it is a slice of."
             )
 
 
@@ -137,7 +149,23 @@ class Request:
             )
         self.place = place
         self._any_view = range(len(self.tensors)) if any_view else self.dtensors - self._plain
+        #: The mesh whose other slices it communicates with, if it runs on only part of a group.
+        self._parent = self._find_parent() if self.groups else None
         self.check()
+
+    def _find_parent(self) -> Place | None:
+        place, parents = self.place, set[Place]()
+        for group in self.groups:
+            group._check(place)
+            if (members := group._members(place)) != place.route.mask:
+                place.route.to(members).check()
+                parents.add(group._place.on_stream(place.stream))
+        if len(parents) > 1:
+            raise WrongMeshError(
+                f"{self.name} runs on {place}, with groups of several larger meshes: "
+                f"{', '.join(sorted(map(repr, parents)))}. Make them all from one."
+            )
+        return next(iter(parents), None)
 
     @property
     def named(self) -> list[tuple[str, torch.Tensor]]:
@@ -200,20 +228,47 @@ class Request:
 
     def check(self, written: Sequence[int] = (), differentiable: bool = True) -> None:
         place = self.place
-        check_call(
-            self.name, self.named, place, written, differentiable, self._per_rank, self._any_view
-        )
+        views = self._per_rank, self._any_view
+        with joint_calls.joining(self._parent) if self._parent else contextlib.nullcontext():
+            check_call(self.name, self.named, place, written, differentiable, *views)
         for tensor in self.tensors:
             if not isinstance(tensor, WrapperTensor):
                 check_upload(tensor, place)
         for group in self.groups:
             group._check(place)
+            if self._parent is None:
+                group._issue_held_calls()
+        if self._parent is not None:
+            self._check_joining(self._parent)
         for mesh in self._meshes:
             if mesh.session is not place.session or place.route.mask & ~mesh.route.mask:
                 raise WrongMeshError(
                     f"{self.name} runs on {place}, and not all of its ranks are in the "
                     f"argument {mesh}. Pass a mesh that contains them."
                 )
+
+    def _check_joining(self, parent: Place) -> None:
+        if capture := captures.current():
+            capture.refuse(
+                f"calls {self.name} on only part of a process group",
+                "Make such calls outside, or send the tensor with to_mesh().",
+            )
+        held = parent.joint_call and parent.joint_call.flags
+        if held and self.flags and held is not self.flags:
+            raise RuntimeError(
+                f"{self.name} runs together with earlier calls on slices of {parent}, and a flag "
+                "of PyTorch's has changed since. Use one of their results before changing it."
+            )
+
+    def _require_whole_groups(self) -> None:
+        """For a call that is waited for."""
+        if self._parent is not None:
+            raise WrongMeshError(
+                f"{self.name} runs on {self.place}, which is only part of a process group of "
+                f"{self._parent}. It cannot be waited for, since it may need calls that the other "
+                "ranks have yet to get. Give it a propagate= that predicts its result, or make "
+                "the group from the mesh that the call runs on."
+            )
 
     def load(
         self,
@@ -287,7 +342,13 @@ class Request:
         effects.uses_groups, effects.is_function = bool(self.groups), True
         effects.flags = self.flags
         ids = tuple(result._ref.id for result in results)
-        place.route.send(command(ids), effects, storages, full_site())
+        if self._parent is None:
+            place.route.send(command(ids), effects, storages, full_site())
+        else:
+            entry = (place.route, command(ids), effects, storages, full_site())
+            joint_call = joint_calls.hold(self._parent, entry, [*operands, *results])
+            for group in self.groups:
+                group._joint_calls.add(joint_call)
         for ref in (result._ref for result in results if result.numel()):
             # The function may have grown an argument's storage, as ``out=`` does.
             ref.storage.nbytes = max(ref.storage.nbytes, ref.offset + ref.spec.nbytes)
@@ -335,6 +396,7 @@ class Request:
 
     def observe(self, state: State, writes: Sequence[int] = ()) -> tuple[Any, Signature]:
         """Run the call now, on every rank, and learn from that what it returns and writes."""
+        self._require_whole_groups()
         captures.forbid_waiting(f"the result of {self.name}, whose shape depends on the data")
         writes = (*writes, *self.residents)
         self.check(writes)

@@ -136,6 +136,8 @@ class Place:
         self.plans: dict[Hashable, Any] = {}
         #: The process group of each axis, once a call has needed a `DeviceMesh`.
         self.axis_groups: list[Any] = []
+        #: The calls that its slices have made with its process groups, and that have yet to leave.
+        self.joint_call: Any = None
         self._states: dict[tuple[object, ...], State] = {}
         #: The axes that types are told on.
         self.axes = self.names_of(range(len(grid.shape)))

@@ -26,6 +26,7 @@ from regent._worker.binding import Bound, BoundOp, Command, bound_for
 from regent._worker.communication import BoundCoordinate, BoundReduce
 from regent._worker.exchanges import BoundExchangingOp
 from regent._worker.functions import Invocation, adopt
+from regent._worker.joint_calls import JointInvocation
 from regent._worker.process_groups import failed_at
 from regent._worker.repeats import Repeats, Stretch, with_stretches
 from regent._worker.replay import BoundProgram
@@ -91,6 +92,7 @@ class Executor:
             messages.ResizeStorage: self._resize,
             list: self._fetch,
             messages.CallFunction: self._call,
+            messages.CallJointly: self._call_jointly,
             messages.Adopt: lambda command: adopt(command, self.values, self.worker),
             messages.Post: lambda command: self._events.post(command, groups.interrupts),
             messages.Collect: lambda command: self._events.collect(command, groups.interrupts),
@@ -230,6 +232,16 @@ class Executor:
                 Failure(self.worker, self.position, "", [], "", None, 0.0, written, raised=False)
             )
         return reply
+
+    def _call_jointly(self, command: messages.CallJointly) -> None:
+        invocation = JointInvocation(command, self.values, self.groups, self.owns_process, self.log)
+        try:
+            invocation.run()
+        except BaseException as error:
+            self._written = invocation.written
+            invocation.make_placeholders()
+            self.recover(command, error)
+            self.failures[-1] = self.failures[-1]._replace(step=invocation.step)
 
     def close(self) -> None:
         self.values.by_id.clear()

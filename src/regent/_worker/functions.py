@@ -75,16 +75,21 @@ class Invocation:
         watched = self._watcher.written if self._watcher else ()
         return tuple(sorted(bumped.union(watched, self._raw_writes.written)))
 
-    def run(self) -> object:
-        """Returns what the controller asked to be told, if anything."""
+    def run(self, connected: Sequence[ProcessGroup] | None = None) -> object:
+        """Returns what the controller asked to be told, if anything.
+
+        It connects its process groups, unless it is given them.
+        """
         call = self._call
         if call.reply and call.operands:
             self._await_verdict()
         versions = retained_tensors.versions_of_given(self._operands)
-        if call.groups:
-            result, skeleton, tensors = run_with_groups(call, self._values, self._groups, self._job)
+        if call.groups and connected is None:
+            members = {id_: grid.group(self.worker, axes) for id_, grid, axes in call.groups}
+            outcome = run_with_groups(call, members, self._values, self._groups, self._job)
         else:
-            result, skeleton, tensors = self._job([])
+            outcome = self._job(connected or [])
+        result, skeleton, tensors = outcome
         retained_tensors.require_unchanged(versions)
         retained_tensors.note_given(self._operands, tensors)
         if call.expected is None:
@@ -105,9 +110,12 @@ class Invocation:
         self._keep(result, skeleton, tensors, call.expected)
         return None
 
+    def poison_written(self) -> None:
+        self._values.poison(self._operands[index] for index in self.written)
+
     def make_placeholders(self) -> None:
         call = self._call
-        self._values.poison(self._operands[index] for index in self.written)
+        self.poison_written()
         if call.expected is not None:
             self._values.make_placeholders(call.outputs, self._local(call.expected), self._operands)
             self._values.poison(self._operands[index] for index in call.expected.writes)

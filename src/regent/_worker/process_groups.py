@@ -22,7 +22,7 @@ import torch.distributed as dist
 from regent import _torch
 from regent._comm import collectives
 from regent._comm.groups import Groups, Members
-from regent._protocol.messages import CallFunction, GroupBroken
+from regent._protocol.messages import CallFunction, CallJointly, GroupBroken
 from regent._rpc.interrupts import Interrupted, discard
 from regent._worker.values import Values
 
@@ -58,10 +58,15 @@ class _Connected:
 
 
 def run_with_groups(
-    call: CallFunction, values: Values, groups: Groups, job: Callable[[list[dist.ProcessGroup]], T]
+    call: CallFunction | CallJointly,
+    members_of: dict[int, Members],
+    values: Values,
+    groups: Groups,
+    job: Callable[[list[dist.ProcessGroup]], T],
+    is_stuck: Callable[[], bool] = bool,
 ) -> T:
+    """`members_of` has this rank's group of each handle, by the handle's id."""
     worker, first = groups.worker, call.settings.first_worker
-    members_of = {id_: grid.group(worker, axes) for id_, grid, axes in call.groups}
     held = {id_: values.by_id.pop(id_, None) for id_ in members_of}
     discard([held.pop(i) for i in members_of if held[i] and held[i].token in groups.announced])
     for id_, members in members_of.items():
@@ -83,7 +88,7 @@ def run_with_groups(
             raise
 
     try:
-        result = groups.launch(tokens, connect_and_run, grace=_GRACE_SECONDS)
+        result = groups.launch(tokens, connect_and_run, grace=_GRACE_SECONDS, is_stuck=is_stuck)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         groups.release_peers(tokens)
