@@ -84,7 +84,7 @@ def proc_mesh(
             default is ``"cuda"`` if one is free for every worker. Otherwise it is ``"cpu"``, with
             a warning if the hosts have any GPUs.
         launcher: Where to place the workers: ``"local"``, ``"ray"``, ``"slurm"``, ``"torchrun"``,
-            ``"job:NAME"``, agents' addresses as in ``"node[1-4]"``, or a
+            ``"job:NAME"`` or ``"job:NAME/MESH"``, agents' addresses as in ``"node[1-4]"``, or a
             `regent.launchers.Launcher`. The default is what ``regent run`` was told, or else
             ``"local"``. Ranks go to its hosts in equal row-major blocks: to all of them, unless
             the first dimension is ``hosts``.
@@ -94,7 +94,8 @@ def proc_mesh(
 
     The mesh is a context manager; leaving it calls `Mesh.close`.
     """
-    sizes, env, choice = checked_sizes(sizes), _checked_env(env), choosing.normalise(launcher)
+    sizes, env = checked_sizes(sizes), _checked_env(env)
+    choice, job_mesh = choosing.split_mesh(choosing.normalise(launcher))
     if device is not None and str(device) not in DEVICE_TYPES:
         raise ValueError(f"device must be 'cpu' or {ACCELERATOR.type!r}, got {device!r}")
 
@@ -105,7 +106,8 @@ def proc_mesh(
             atexit.register(_close_at_exit)
         return link
 
-    return _start(choice, connect, sizes, None if device is None else str(device), env, share_gpus)
+    kind = None if device is None else str(device)
+    return _start(choice, connect, sizes, kind, env, share_gpus, job_mesh)
 
 
 def local_proc_mesh(**sizes: int) -> Mesh:
@@ -119,8 +121,10 @@ def checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
     return {name: as_integer(n, f"the size of {name!r}", least=1) for name, n in sizes.items()}
 
 
-def _capacity(session: Session, env: Mapping[str, str], needs_gpus: bool) -> Capacity:
-    room = session.link.capacity()
+def _capacity(
+    session: Session, env: Mapping[str, str], needs_gpus: bool, job_mesh: str | None
+) -> Capacity:
+    room = session.link.capacity(job_mesh)
     if needs_gpus and any(host.holders for host in room.gpus):
         # A mesh that the script has dropped closes once it is collected, and then its place is.
         for _ in range(2):
@@ -128,7 +132,7 @@ def _capacity(session: Session, env: Mapping[str, str], needs_gpus: bool) -> Cap
         for group in session.worker_groups():
             if group.closing and group.has_gpus:
                 group.stopped._settles(STOP_SECONDS)
-        room = session.link.capacity()
+        room = session.link.capacity(job_mesh)
     return room._replace(gpus=[host.under(env) for host in room.gpus])
 
 
@@ -185,6 +189,7 @@ def _start(
     device: str | None,
     env: dict[str, str],
     shares: bool = False,
+    job_mesh: str | None = None,
 ) -> Mesh:
     signals.install()
     if (simulate := mesh_factory.get()) is not None:
@@ -198,7 +203,8 @@ def _start(
         session, controller = _sessions[choice], start_debug_server()
     try:
         needs_free = device != "cpu" and not shares
-        room = _capacity(session, env, needs_free)
+        job_mesh = session.link.job_mesh(job_mesh)
+        room = _capacity(session, env, needs_free, job_mesh)
         sizes, per_host = _arrange(sizes, room, session.link.is_local or choice is None, needs_free)
         ranks = math.prod(sizes.values())
         device = allotment.choose_device(device, room.gpus, ranks, per_host, shares)
@@ -225,6 +231,7 @@ def _start(
             sizes=tuple(sizes.items()),
             shares_gpus=shares,
             owner=_owner(sizes),
+            job_mesh=job_mesh,
         )
         session.launch(worker_group, session.link.prepare(launch))
         if preload:

@@ -121,6 +121,15 @@ def test_a_script_with_its_own_connection_repairs_and_releases(cluster, hosts):
     assert logs and not any(key.encode() in path.read_bytes() for path in logs)
 
 
+def test_agents_start_in_the_program(hosts):
+    text = """
+        launcher = regent.launchers.Ray(program=["env", "BOX=yes", sys.executable])
+        with regent.proc_mesh(dp=2, device="cpu", launcher=launcher) as mesh:
+            print([psutil.Process(pid).environ()["BOX"] for pid in mesh.pids])
+    """
+    assert "['yes', 'yes']" in hosts[0].run(*python(text), timeout=90)
+
+
 def test_an_agent_s_actor_outlives_sigterm_and_passes_it_on(hosts):
     text = """
         with regent.proc_mesh(dp=2, device="cpu", launcher="ray") as mesh:

@@ -1,6 +1,7 @@
 """The Slurm launcher and reserved jobs, on a real Slurm of two nodes."""
 
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -263,6 +264,58 @@ def test_a_job_outlives_its_scripts(login):
     job("kill", name)
     assert not folder.exists()
     assert "there is no job" in refusal(login, "job", "describe", name)[0]
+
+
+def container(login):
+    """A worker program that prints a banner, and hides the jobs' folder and the script's path."""
+    (wrapper := login.network.home / "the wrapper").write_text(
+        '#!/bin/sh\necho "a banner"\nexport BOX="$1$2"\nshift 2\nexec unshare --mount sh -c '
+        """'mkdir -p ~/.regent; mount -t tmpfs none ~/.regent && exec "$@"' sh "$@"\n"""
+    )
+    wrapper.chmod(0o700)
+    return [str(wrapper), AWKWARD, ":", sys.executable]
+
+
+def test_a_job_s_meshes_run_in_its_program_and_reach_each_other(login):
+    script, meshes = Console(login), ["a:1:main", f"{AWKWARD}:1:other"]
+    create = f"(job := Job.create('rl', {meshes!r}, program={container(login)!r})).meshes"
+    assert script(create) == {"a": 1, AWKWARD: 1}
+    first = script("hosts(a := regent.proc_mesh(launcher='job:rl/a'))")
+    second = script(f"hosts(m := regent.proc_mesh(launcher=job.mesh({AWKWARD!r})))")
+    assert sorted(first + second) == ["host1", "host2"]
+    assert script("variable(a, 'BOX') + variable(m, 'BOX')") == [f"{AWKWARD}:"] * 2
+    assert script("(a.rank('hosts') + 5).to_mesh(m).item()") == 5
+    assert script("variable(m, 'SLURM_JOB_PARTITION')") == ["other"]
+
+    agent_of(script("m.pids")[0]).kill()
+    assert script("until_lost(m)") is None
+    assert script("hosts(m := m.repair()) + variable(m, 'BOX')") == [*second, f"{AWKWARD}:"]
+    assert login.run(*REGENT, "job", "describe", "rl").count("1 controllers, 1 workers") == 2
+    assert script("a.close() or m.close() or job.kill()") is None
+    script.close()
+    assert not list(login.network.home.rglob("run"))
+
+
+def test_a_submitted_script_s_workers_run_in_the_program(login):
+    (script := login.network.home / "boxed.py").write_text(
+        "import os, regent\n"
+        "class Box(regent.Actor):\n"
+        "    @regent.endpoint\n"
+        "    def get(self): return os.environ['BOX']\n"
+        "print(ascii(regent.proc_mesh().spawn('box', Box).get.call().get().values()))"
+    )
+    run = ("run", "--launcher=slurm", "--hosts=2", f"--program={shlex.join(container(login))}")
+    output = login.run(*REGENT, *run, "--wait", script, cwd=login.network.home)
+    assert ascii([f"{AWKWARD}:"] * 2) in output
+
+
+def test_a_program_that_fails_says_why_and_leaves_nothing(login):
+    script = Console(login)
+    for call in ("regent.proc_mesh(launcher=Slurm(program={}))", "Job.create('a:1', program={})"):
+        answer = script(call.format("'no-such-box python'"))
+        assert "no-such-box" in answer and "A worker program has to run Python" in answer
+    script.close()
+    assert login.run(*REGENT, "job", "describe") == "There are no jobs.\n"
 
 
 def test_a_pending_or_ended_job_says_so(login):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import types
 
+import psutil
 import pytest
 
 import regent
@@ -32,7 +33,14 @@ def test_what_is_reserved(nodes, hosts, asked, expected):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"hosts": 0}, {"address": 1}, {"resources": 4}, {"resources": {"GPU": -1}}, {"timeout": 0}],
+    [
+        {"hosts": 0},
+        {"address": 1},
+        {"resources": 4},
+        {"resources": {"GPU": -1}},
+        {"timeout": 0},
+        {"program": ""},
+    ],
 )
 def test_a_bad_argument_is_named(wrong):
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
@@ -57,6 +65,23 @@ def test_a_cluster_is_never_started(monkeypatch):
 def test_importing_launchers_imports_neither_ray_nor_torch():
     check = "import sys, regent.launchers; assert not {'ray', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_host_starts_its_agent_with_the_program():
+    key, host = keys.new_key(), ray_host.RayHost()
+    program = ["sh", "-c", 'echo "a banner"; BOXED=yes exec "$@"', "sh", sys.executable]
+    with ray_host.sending(key, *host.open_key_socket("127.0.0.1")):
+        address = host.start_agent(ray_host.digest(key), False, 30, program)
+    try:
+        pid = handshake.ask(address, Key(key), "describe")["pid"]
+        assert psutil.Process(pid).environ()["BOXED"] == "yes"
+    finally:
+        host.stop_agent()
+    with (
+        ray_host.sending(key, *host.open_key_socket("127.0.0.1")),
+        pytest.raises(ConnectionError, match=r"status 1\. A worker program has to run Python"),
+    ):
+        host.start_agent(ray_host.digest(key), False, 30, ["false"])
 
 
 def test_a_host_takes_only_the_key_that_was_announced():

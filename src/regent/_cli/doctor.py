@@ -21,7 +21,7 @@ from regent._common.machine import raise_file_limit, usable_cores
 from regent._launch import handshake, keys
 from regent._launch.hosts import files_needed
 from regent._launch.launchers import choosing
-from regent._launch.launchers.base import Launcher
+from regent._launch.launchers.base import Launcher, check_mesh_name
 from regent._launch.launchers.slurm.launcher import Slurm
 from regent._rpc.zeromq import Key, private_directory
 
@@ -41,7 +41,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     export_launcher(arguments)
     choice = choosing.normalise(None)
     if submitting.is_for_slurm(arguments):
-        choice = Slurm(choosing.hosts_asked(), **vars(submitting.resources_of(arguments)))
+        request = vars(submitting.resources_of(arguments))
+        choice = Slurm(choosing.hosts_asked(), program=choosing.program_asked(), **request)
     choosing.before_script()
     passed = {subject: _report(subject, check) for subject, check in _LOCAL_CHECKS.items()}
     if os.environ.get("REGENT_LAUNCHER") or host_gpus().installed:
@@ -148,10 +149,14 @@ class _SharedAgents(Launcher):
         self.addresses: Sequence[str] = ()
 
     def open(self, choice: Hashable) -> str:
+        choice, mesh = choosing.split_mesh(choice)
         self.real = choosing.make(choice, None)
         if self.real is None:
             return "this host"
         self.addresses = self.real.start()
+        if mesh is not None:
+            check_mesh_name(self.real, mesh, list(self.real._named_hosts))
+            self.addresses = self.real._named_hosts[mesh]
         self.hosts, self.key = self.real.hosts, self.real.key
         return f"{self.real!r} has {len(self.addresses)} agents"
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from regent._cli import submitting
 from regent._cli.scripts import Subparsers
 from regent._launch import handshake, keys
-from regent._launch.launchers.slurm import jobs, records
+from regent._launch.launchers.slurm import job_specs, jobs, records
 from regent._rpc.zeromq import Key
 
 
@@ -19,7 +19,19 @@ def add_to(commands: Subparsers) -> None:
     actions = job.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     create = actions.add_parser("create", help="reserve hosts, for launcher='job:NAME'")
-    create.add_argument("specs", nargs="+", metavar="NAME:HOSTS[:TYPE]", help="TYPE is a partition")
+    create.add_argument(
+        "specs",
+        nargs="+",
+        metavar="NAME:HOSTS[:TYPE]",
+        help="TYPE is a partition. With --mesh, there is only one job's NAME",
+    )
+    create.add_argument(
+        "--mesh",
+        action="append",
+        default=[],
+        metavar="NAME:HOSTS[:TYPE]",
+        help="one of the job's meshes, for launcher='job:JOB/NAME'. It can be repeated",
+    )
     submitting.add_slurm_arguments(create, wait="return once the agents are running")
     create.set_defaults(handler=_create)
 
@@ -37,34 +49,34 @@ def add_to(commands: Subparsers) -> None:
         action.set_defaults(handler=handler, request=name)
 
 
-def _parse(spec: str) -> tuple[str, int, str]:
-    name, hosts, partition = [*spec.split(":", 2), "", ""][:3]
-    if not hosts.isdecimal() or int(hosts) < 1:
-        raise ValueError(f"a job is NAME:HOSTS or NAME:HOSTS:TYPE, as in train:2:gpu; got {spec!r}")
-    records.folder_of(name)
-    return name, int(hosts), partition
+def _label(record: records.JobRecord, mesh: records.MeshRecord) -> str:
+    is_whole = [each.name for each in record.meshes] == [record.name]
+    return record.name if is_whole else f"{record.name}/{mesh.name}"
 
 
 def _create(arguments: argparse.Namespace) -> None:
-    wanted = {}
-    for name, hosts, partition in map(_parse, arguments.specs):
-        if name in wanted:
-            raise ValueError(f"the job {name!r} is listed twice")
-        wanted[name] = (name, hosts, submitting.resources_of(arguments, partition))
+    if arguments.mesh and len(arguments.specs) > 1:
+        raise ValueError("--mesh describes one job, as in `create rl --mesh a:2:gpu --mesh b:1`")
+    wanted, request = dict[str, job_specs.JobSpec](), submitting.resources_of(arguments)
+    for spec in arguments.specs:
+        job = job_specs.parse(spec, arguments.mesh, request, arguments.program)
+        if wanted.setdefault(job.name, job) is not job:
+            raise ValueError(f"the job {job.name!r} is listed twice")
     if arguments.dry_run:
-        return print(*(jobs.batch(*job) for job in wanted.values()), sep="\n")
+        return print(*(batch for job in wanted.values() for batch in jobs.batches(job)), sep="\n")
     made = []
     with contextlib.ExitStack() as undo:  # All of them or none.
         for job in wanted.values():
-            made.append(jobs.create(*job))
+            made.append(jobs.create(job))
             undo.callback(jobs.kill, made[-1])
         undo.pop_all()
     for record in made:
-        print(
-            f"Submitted {record.name} as Slurm job {record.slurm_id}. "
-            f"Use it with --launcher {shlex.quote(f'job:{record.name}')}",
-            flush=True,
-        )
+        for mesh in record.meshes:
+            print(
+                f"Submitted {(label := _label(record, mesh))} as Slurm job {mesh.slurm_id}. "
+                f"Use it with --launcher {shlex.quote(f'job:{label}')}",
+                flush=True,
+            )
     for record in made if arguments.wait else ():
         jobs.agents(record, through_queue=True)
 
@@ -94,10 +106,17 @@ def _describe(arguments: argparse.Namespace) -> int:
 
 
 def _show(record: records.JobRecord) -> None:
-    status, place = jobs.status(record), f" in {record.partition}" if record.partition else ""
-    print(f"{record.name}: {status}, Slurm job {record.slurm_id}, {record.hosts} hosts{place}")
-    print(f"  log: {record.folder / 'log'}")
-    addresses = record.addresses() if status.state == "RUNNING" else []
+    for mesh in record.meshes:
+        _show_mesh(record, mesh)
+
+
+def _show_mesh(record: records.JobRecord, mesh: records.MeshRecord) -> None:
+    status, place = jobs.status(record, mesh), f" in {mesh.partition}" if mesh.partition else ""
+    print(f"{_label(record, mesh)}: {status}, Slurm job {mesh.slurm_id}, {mesh.hosts} hosts{place}")
+    print(f"  log: {records.log_of(record.name, mesh.name)}")
+    if record.program:
+        print(f"  program: {shlex.join(record.program)}")
+    addresses = record.addresses(mesh) if status.state == "RUNNING" else []
     for address, answer in _ask(record, addresses, "describe").items():
         if isinstance(answer, dict):
             counts = (f"{answer[what]} {what}" for what in ("gpus", "controllers", "workers"))
@@ -108,7 +127,8 @@ def _show(record: records.JobRecord) -> None:
 
 def _halt(arguments: argparse.Namespace) -> None:
     record = records.load(arguments.name)
-    answers = _ask(record, jobs.agents(record), arguments.request).values()
+    addresses = [address for own in jobs.agents(record).values() for address in own]
+    answers = _ask(record, addresses, arguments.request).values()
     if errors := [str(answer) for answer in answers if not isinstance(answer, dict)]:
         raise ConnectionError(f"not every host was reached: {'; '.join(errors)}")
     done = "Stopped" if arguments.request == "stop" else "Bounced"
@@ -117,4 +137,4 @@ def _halt(arguments: argparse.Namespace) -> None:
 
 def _kill(arguments: argparse.Namespace) -> None:
     jobs.kill(record := records.load(arguments.name))
-    print(f"Killed {record.name}, Slurm job {record.slurm_id}.")
+    print(f"Killed {record.name}, Slurm job {', '.join(m.slurm_id for m in record.meshes)}.")

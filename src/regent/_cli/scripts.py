@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from regent._cli import submitting
+from regent._launch import programs
 from regent._launch.launchers import choosing
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -22,12 +23,20 @@ def positive(text: str) -> int:
 
 
 def export_launcher(arguments: argparse.Namespace) -> None:
-    """Make ``--launcher`` and ``--hosts`` the defaults of `proc_mesh`."""
+    """Make ``--launcher``, ``--hosts`` and ``--program`` the defaults of `proc_mesh`."""
     if arguments.launcher == "":  # An unset shell variable must not mean this host.
         raise ValueError("--launcher is empty")
     for name, value in (("REGENT_LAUNCHER", arguments.launcher), ("REGENT_HOSTS", arguments.hosts)):
         if value is not None:
             os.environ[name] = str(value)
+    if arguments.program is not None:
+        programs.words_of(arguments.program)
+        if choosing.normalise(None) not in ("slurm", "ray"):
+            raise ValueError(
+                "--program needs --launcher slurm or ray. Give a job its program when you create "
+                "it, and start torchrun or `regent agent` inside the container."
+            )
+        os.environ["REGENT_PROGRAM"] = arguments.program
 
 
 def script_runner(arguments: argparse.Namespace) -> Callable[[], None]:
@@ -47,7 +56,7 @@ def add_to(commands: Subparsers) -> None:
     parser = commands.add_parser("run", help="run a script, with its meshes on a launcher's hosts")
     parser.add_argument(
         "--launcher",
-        help="local, ray, slurm, torchrun, job:NAME, or agents' addresses, as in 'node[1-4]:7000'",
+        help="local, ray, slurm, torchrun, job:NAME[/MESH], or addresses, as in 'node[1-4]:7000'",
     )
     parser.add_argument("--hosts", type=positive, help="how many hosts to use")
     submitting.add_slurm_arguments(parser, wait="show the job's log, and exit with its status")

@@ -20,6 +20,11 @@ _POLL_SECONDS = 2.0
 
 def add_slurm_arguments(parser: argparse.ArgumentParser, wait: str | None = None) -> None:
     """`wait` is the help of ``--wait``, for the commands that submit something."""
+    parser.add_argument(
+        "--program",
+        metavar="COMMAND",
+        help="what starts Python on each host, as in 'apptainer exec --nv image.sif python'",
+    )
     group = parser.add_argument_group("Slurm")
     group.add_argument("--partition", help="where to allocate the hosts")
     group.add_argument("--gpus", type=int, help="GPUs on each host")
@@ -38,9 +43,10 @@ def add_slurm_arguments(parser: argparse.ArgumentParser, wait: str | None = None
     )
 
 
-def resources_of(arguments: argparse.Namespace, partition: str | None = None) -> commands.Resources:
-    partition = partition or arguments.partition
-    return commands.Resources(partition, arguments.gpus, arguments.time, arguments.slurm or ())
+def resources_of(arguments: argparse.Namespace) -> commands.Resources:
+    return commands.Resources(
+        arguments.partition, arguments.gpus, arguments.time, arguments.slurm or ()
+    )
 
 
 def is_for_slurm(arguments: argparse.Namespace) -> bool:
@@ -59,6 +65,7 @@ def submit(arguments: argparse.Namespace) -> int | None:
         return None
     hosts, script = choosing.hosts_asked() or 1, Path(arguments.script).absolute()
     command = [sys.executable, "-u", "-m", "regent", "run", "--launcher=slurm"]
+    command += [f"--program={program}"] if (program := choosing.program_asked()) else []
     command += [str(script), *arguments.args]
     if commands.allocated_hosts():
         if not arguments.dry_run:

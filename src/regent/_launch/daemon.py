@@ -32,7 +32,7 @@ from regent._rpc import zeromq
 from regent._rpc.event_loop import EventLoop
 
 #: A worker that starts a mesh of its own must not take these for its orders.
-_NOT_INHERITED = ("REGENT_LAUNCHER", "REGENT_HOSTS")
+_NOT_INHERITED = ("REGENT_LAUNCHER", "REGENT_HOSTS", "REGENT_PROGRAM")
 
 
 @dataclass(eq=False)

@@ -30,7 +30,7 @@ from regent._common.machine import raise_file_limit
 from regent._common.signals import interruptible
 from regent._launch import allotment, handshake, modules
 from regent._launch.agent_connections import AgentConnection, LocalAgent, RemoteAgent
-from regent._launch.launchers.base import Launcher, read_addresses
+from regent._launch.launchers.base import Launcher, check_mesh_name, read_addresses
 from regent._protocol import messages
 from regent._protocol.acknowledgements import Tally
 from regent._rpc import zeromq
@@ -41,6 +41,8 @@ from regent._session.links import Capacity, WorkerLink
 class _AgentHost:
     number: int
     address: str
+    #: Its mesh, in a job that has several.
+    job_mesh: str | None = None
     #: The script's threads read this. The session's thread uses it once it has moved to `live`.
     connection: AgentConnection | None = None
     live: AgentConnection | None = None
@@ -106,7 +108,8 @@ class HostsLink(WorkerLink):
         if (found := len(addresses)) < (wanted or 1):
             raise ValueError(f"{wanted or 1} hosts are wanted, and {launcher!r} has {found}")
         ips = _reachable_ips(addresses)
-        self._hosts += [_AgentHost(*pair) for pair in enumerate(addresses[:wanted])]
+        named = {a: self.job_mesh(name) for name, own in launcher._named_hosts.items() for a in own}
+        self._hosts += [_AgentHost(n, a, named.get(a)) for n, a in enumerate(addresses[:wanted])]
         self._spares += addresses[len(self._hosts) :]
         self._key = zeromq.Key(launcher.key)
         with ThreadPoolExecutor(min(len(self._hosts), 64)) as pool:
@@ -122,13 +125,23 @@ class HostsLink(WorkerLink):
         host.connection = connection
         self._newly_connected.append(host)
 
-    def capacity(self) -> Capacity:
+    def job_mesh(self, name: str | None) -> str | None:
+        if self._launcher is None:
+            return None
+        check_mesh_name(self._launcher, name, known := list(self._launcher._named_hosts))
+        return name if len(known) > 1 else None
+
+    def _hosts_of(self, job_mesh: str | None) -> list[_AgentHost]:
+        return [host for host in self._hosts if host.job_mesh == job_mesh]
+
+    def capacity(self, job_mesh: str | None) -> Capacity:
         with self._preparing:
-            if not any(host.connection for host in self._hosts):
-                self._reconnect(self._hosts[0])
-            known = [each for host in self._hosts if (each := host.connection)]
+            hosts = self._hosts_of(job_mesh)
+            if not any(host.connection for host in hosts):
+                self._reconnect(hosts[0])
+            known = [each for host in hosts if (each := host.connection)]
         cores = min((each.cores() for each in known), default=1)
-        return Capacity(len(self._hosts), [*map(self._gpus_of, known)], cores)
+        return Capacity(len(hosts), [*map(self._gpus_of, known)], cores)
 
     def _gpus_of(self, connection: AgentConnection) -> HostGpus:
         holders = [each for each in connection.holders if each.job not in self._released]
@@ -147,7 +160,7 @@ class HostsLink(WorkerLink):
             self._require_files(len(launch.workers))
             launch = launch._replace(environ={}, modules=modules.pack(), session=self._id)
         with self._preparing:
-            idlest = sorted(self._hosts, key=load)
+            idlest = sorted(self._hosts_of(launch.job_mesh), key=load)
             blocks = {position // launch.per_host for position in launch.workers.values()}
             hosts = self._hosts_by_job.setdefault(launch.job, idlest[: max(blocks) + 1])
             for host in (hosts[block] for block in blocks):
@@ -222,29 +235,34 @@ class HostsLink(WorkerLink):
         if self._launcher is not None:
             with self._preparing:
                 count = -(-ranks // per_host)
-                named = [self._host_at(addresses.pop(0)) for _ in addresses[:count]]
-                self._hosts_by_job[launch.job] = named or self._idle_hosts(count)
+                named = [
+                    self._host_at(addresses.pop(0), launch.job_mesh) for _ in addresses[:count]
+                ]
+                self._hosts_by_job[launch.job] = named or self._idle_hosts(count, launch.job_mesh)
         return launch._replace(per_host=per_host)
 
     def _connect_to_named(self, host: _AgentHost, address: str) -> None:
         self._connect(host, address, is_patient=True)
         self._spares = deque(spare for spare in self._spares if spare != address)
 
-    def _host_at(self, address: str) -> _AgentHost:
+    def _host_at(self, address: str, job_mesh: str | None) -> _AgentHost:
         known = (host for host in self._hosts if host.address == address)
-        if (host := next(known, None) or _AgentHost(len(self._hosts), address)).connection is None:
+        host = next(known, None) or _AgentHost(len(self._hosts), address, job_mesh)
+        if host.connection is None:
             self._connect_to_named(host, address)
         if host not in self._hosts:
             self._hosts.append(host)
         return host
 
-    def _idle_hosts(self, count: int) -> list[_AgentHost]:
+    def _idle_hosts(self, count: int, job_mesh: str | None) -> list[_AgentHost]:
         """Those with no workers, then the spares, and then any that the launcher can add."""
-        idle = [host for host in self._hosts if host.connection and not host.workers][:count]
-        while len(idle) < count and self._connect_to_spare(new := _AgentHost(len(self._hosts), "")):
+        idle = [h for h in self._hosts_of(job_mesh) if h.connection and not h.workers][:count]
+        while len(idle) < count and self._connect_to_spare(
+            new := _AgentHost(len(self._hosts), "", job_mesh)
+        ):
             self._hosts.append(new)
             idle.append(new)
-        return [*idle, *map(self._host_at, self._more_agents(count - len(idle)))]
+        return [*idle, *(self._host_at(a, job_mesh) for a in self._more_agents(count - len(idle)))]
 
     def _more_agents(self, count: int) -> Sequence[str]:
         assert self._launcher is not None

@@ -7,13 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from regent._common import notices
 from regent._common.interpreters import command_line
 from regent._common.limits import STOP_SECONDS
+from regent._launch import programs
 
 
 def spawn(module: str, *arguments: object, log: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -44,11 +45,18 @@ def log_tail(log: str) -> str:
 class AgentProcess:
     """A listening agent as a child of this process, which ends when this process does."""
 
-    def __init__(self, key: bytes, listen: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        key: bytes,
+        listen: str,
+        env: Mapping[str, str] | None = None,
+        program: Sequence[str] = (),
+    ) -> None:
+        python = program or [sys.executable]
         # In a session of its own, so that a signal to our group lets it end its workers in order.
         with notices.blocked():
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "regent", "agent", "--attached", f"--listen={listen}"],
+                [*python, "-m", "regent", "agent", "--attached", f"--listen={listen}"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
@@ -59,12 +67,13 @@ class AgentProcess:
         self._lifeline, self._output = self._process.stdin, self._process.stdout
         with contextlib.suppress(BrokenPipeError):
             self._lifeline.write(key + b"\n")
-        self.address = self._output.readline().decode().strip()
+        self.address = programs.read_address(self._output)
         if not self.address:
             self.close()
             raise ConnectionError(
                 f"the agent for {listen} on {socket.gethostname()} ended as it started, "
                 f"with status {self._process.returncode}"
+                + (f". {programs.ADVICE}" if program else "")
             )
 
     def wait(self) -> int:

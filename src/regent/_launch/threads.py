@@ -70,7 +70,7 @@ class ThreadLink(WorkerLink):
         self._received: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._pulse_due = 0.0
 
-    def capacity(self) -> Capacity:
+    def capacity(self, job_mesh: str | None) -> Capacity:
         return Capacity(1, [host_gpus()], usable_cores())
 
     def prepare(self, launch: messages.Launch) -> messages.Launch:

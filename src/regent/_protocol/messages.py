@@ -252,6 +252,8 @@ class Launch(NamedTuple):
     #: Whether they may take GPUs that other workers have, and how to name the mesh to those.
     shares_gpus: bool = False
     owner: str = ""
+    #: The mesh of a reserved job whose hosts they go to, if it has several.
+    job_mesh: str | None = None
     #: Each worker's GPU. The agent fills it in.
     gpus: dict[int, Allotment] = {}
 

@@ -29,7 +29,11 @@ class WorkerLink(Protocol):
         """Raise unless the workers can host actors."""
         return
 
-    def capacity(self) -> Capacity: ...
+    def job_mesh(self, name: str | None) -> str | None:
+        """What `Launch.job_mesh` is to be, for a script that asks for this mesh of a job."""
+        return None
+
+    def capacity(self, job_mesh: str | None) -> Capacity: ...
 
     def prepare(self, launch: messages.Launch) -> messages.Launch:
         """Get hosts ready for these workers, however long that takes. Returns what to send."""

@@ -79,7 +79,7 @@ class SimulatedLink(WorkerLink):
     def read_addresses(self, hosts: str | Sequence[str]) -> list[str]:
         raise NotImplementedError("a simulated mesh cannot grow. Start a larger one instead.")
 
-    def capacity(self) -> Capacity:
+    def capacity(self, job_mesh: str | None) -> Capacity:
         return Capacity(self.history.hosts, (), 1)
 
     def prepare(self, launch: messages.Launch) -> messages.Launch:

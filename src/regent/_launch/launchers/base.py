@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from regent._common.grid import as_integer
 from regent._launch import handshake, host_lists, keys
@@ -25,6 +25,9 @@ class Launcher(abc.ABC):
     """
 
     __module__ = "regent.launchers"
+
+    #: Once it has started: the addresses of each mesh, if it is a job.
+    _named_hosts: Mapping[str, Sequence[str]] = {}
 
     def __init__(self, hosts: int | None = None) -> None:
         if hosts is not None:
@@ -49,6 +52,17 @@ class Launcher(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """End all the agents that it started. It is also called if `start` raised."""
+
+
+def check_mesh_name(job: Launcher, name: str | None, known: Sequence[str]) -> None:
+    """None will do where there is no choice."""
+    if name in known or (name is None and len(known) < 2):
+        return
+    problem = "several meshes" if name is None else f"no mesh {name!r}"
+    raise ValueError(
+        f"{job!r} has {problem}. Choose one of {', '.join(map(repr, known))}, "
+        "as in launcher='job:JOB/MESH'."
+    )
 
 
 def read_addresses(addresses: str | Sequence[str]) -> list[str]:

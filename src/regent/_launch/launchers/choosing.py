@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from regent._launch import handshake
 from regent._launch.launchers.base import Addresses, Launcher
 
-_CHOICES = "'local', 'ray', 'slurm', 'torchrun', 'job:NAME', a list of addresses, or a Launcher"
+_CHOICES = "'local', 'ray', 'slurm', 'torchrun', 'job:NAME[/MESH]', addresses, or a Launcher"
 
 
 def normalise(choice: Launcher | str | Sequence[str] | None) -> Hashable:
@@ -21,6 +21,18 @@ def normalise(choice: Launcher | str | Sequence[str] | None) -> Hashable:
     if not isinstance(choice, str | Launcher):
         raise TypeError(f"launcher must be {_CHOICES}; got {choice!r}")
     return None if choice == "local" else choice
+
+
+def split_mesh(choice: Hashable) -> tuple[Hashable, str | None]:
+    """A job's meshes share a session. So this gives the job, and the mesh's name if it has one."""
+    if isinstance(choice, str) and choice.startswith("job:") and "/" in choice:
+        job, mesh = choice.split("/", 1)
+        return job, mesh
+    return choice, None
+
+
+def program_asked() -> str | None:
+    return os.environ.get("REGENT_PROGRAM") or None
 
 
 def before_script() -> None:
@@ -55,11 +67,11 @@ def make(choice: Hashable, needed: int | None) -> Launcher | None:
         return Addresses(choice, asked)
     assert isinstance(choice, str)
     if choice == "ray":
-        return on_ray.Ray(asked or needed)
+        return on_ray.Ray(asked or needed, program=program_asked())
     if choice == "torchrun":
         return on_torchrun.Torchrun(asked)
     if choice == "slurm":  # The first mesh sizes a new allocation only.
-        return Slurm(asked or (None if allocated_hosts() else needed))
+        return Slurm(asked or (None if allocated_hosts() else needed), program=program_asked())
     if choice.startswith("job:"):
         return Job(choice.removeprefix("job:"), asked)
     if re.fullmatch(r"[\w-]+", choice):  # A host's name, unless it is a launcher's misspelt.

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from regent._common.limits import STOP_SECONDS
+from regent._launch import programs
 from regent._launch.launchers import ray_host
 from regent._launch.launchers.base import Launcher
 
@@ -35,6 +36,7 @@ class Ray(Launcher):
         resources: What to reserve on each node, as in ``{"GPU": 4}``. Unless it says otherwise,
             that includes one CPU and the node's GPUs.
         timeout: How many seconds to wait for the nodes, and again for their agents.
+        program: The command that starts Python on a node, as in ``"apptainer exec a.sif python"``.
     """
 
     __module__ = "regent.launchers"
@@ -45,6 +47,8 @@ class Ray(Launcher):
         address: str | None = None,
         resources: Mapping[str, float] | None = None,
         timeout: float = 120.0,
+        *,
+        program: programs.Program | None = None,
     ) -> None:
         super().__init__(hosts)
         if not isinstance(address, str | None):
@@ -57,6 +61,7 @@ class Ray(Launcher):
         if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
         self.address, self.resources, self.timeout = address, dict(resources or {}), timeout
+        self._program = programs.words_of(program)
         self._groups: list[Any] = []
         #: Each bundle's placement group, and its position in that.
         self._bundles: list[tuple[Any, int]] = []
@@ -120,7 +125,9 @@ class Ray(Launcher):
                     senders.enter_context(ray_host.sending(self.key, *endpoint))
                 left = max(deadline - time.monotonic(), 1)
                 digest = ray_host.digest(self.key)
-                starts = [a.start_agent.remote(digest, gpus > 0, left) for a in actors]
+                starts = [
+                    a.start_agent.remote(digest, gpus > 0, left, self._program) for a in actors
+                ]
                 addresses = ray.get(starts, timeout=left + 5)
         except ray.exceptions.GetTimeoutError:
             raise TimeoutError(

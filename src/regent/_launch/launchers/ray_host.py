@@ -12,7 +12,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import zmq
 
@@ -53,7 +53,9 @@ class RayHost:
         socket.curve_server, socket.maxmsgsize = True, _MAX_KEY_BYTES
         return f"tcp://{ip}:{socket.bind_to_random_port(f'tcp://{ip}')}", public
 
-    def start_agent(self, expected: bytes, has_gpus: bool, seconds: float) -> str:
+    def start_agent(
+        self, expected: bytes, has_gpus: bool, seconds: float, program: Sequence[str] = ()
+    ) -> str:
         """Wait for the key whose digest is `expected`. Returns the agent's address."""
         try:
             key = self._receive(expected, time.monotonic() + seconds)
@@ -61,7 +63,7 @@ class RayHost:
             self._context.destroy(linger=0)
         # Not every version of Ray hides a node's GPUs from an actor that has reserved none.
         env = None if has_gpus else {**os.environ, ACCELERATOR.visibility_variable: ""}
-        self._agent = AgentProcess(key, f"{self._ip}:0", env)
+        self._agent = AgentProcess(key, f"{self._ip}:0", env, program)
         if threading.current_thread() is threading.main_thread():
             notices.outlive(self._agent.give_notice)
         return self._agent.address

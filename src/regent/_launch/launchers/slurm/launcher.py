@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from regent._common.limits import timeouts
+from regent._launch import programs
 from regent._launch.launchers.base import Launcher
 from regent._launch.launchers.slurm import commands
 from regent._launch.launchers.slurm.steps import PlacedTask, SrunStep
@@ -23,6 +24,7 @@ class Slurm(Launcher):
         gpus: How many on each node.
         time: The allocation's limit, in minutes or as in ``"2:00:00"``.
         options: More flags for ``srun``, each one word, as in ``["--account=lab"]``.
+        program: The command that starts Python on a node, as in ``"apptainer exec a.sif python"``.
     """
 
     __module__ = "regent.launchers"
@@ -35,9 +37,11 @@ class Slurm(Launcher):
         gpus: int | None = None,
         time: str | int | None = None,
         options: Sequence[str] = (),
+        program: programs.Program | None = None,
     ) -> None:
         super().__init__(hosts)
         self._request = commands.Resources(partition, gpus, time, options)
+        self._program = programs.words_of(program)
         self._steps: list[SrunStep] = []
         self._placed: dict[str, PlacedTask] = {}
 
@@ -71,7 +75,7 @@ class Slurm(Launcher):
         return [agent.address for agent in agents]
 
     def _run(self, flags: list[str], key: bytes | None, seconds: float | None) -> list[PlacedTask]:
-        self._steps.append(step := SrunStep(flags, key))
+        self._steps.append(step := SrunStep(flags, key, self._program))
         try:
             return step.tasks(seconds)
         except BaseException:

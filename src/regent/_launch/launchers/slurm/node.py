@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -13,24 +14,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from regent._common import notices
-from regent._common.interpreters import command_line
-from regent._launch import handshake, keys
-from regent._launch.daemon import Daemon, serve
+from regent._launch import handshake, keys, programs
+from regent._launch.daemon import Daemon
 from regent._launch.launchers.slurm import commands, records
 from regent._rpc.zeromq import Key
 
 
-def main(folder: str | None = None, listen: str | None = None) -> None:
-    """With no arguments, a script's own agent. Otherwise part of the job kept in `folder`."""
+def main(folder: str | None = None, first: str = "0", program: str = "[]") -> None:
+    """With no arguments, a script's own agent. Otherwise part of the job kept in `folder`.
+
+    `first` is the number in the job of its mesh's first node, and `program` is in JSON.
+    """
     if folder is None:
         _serve_script()
-    elif listen is None:
-        _keep_an_agent(Path(folder))
     else:
-        serve(keys.read_key(Path(folder, "key")), listen, is_attached=True, has_one_script=False)
+        _keep_an_agent(Path(folder), int(first), json.loads(program))
 
 
 def _serve_script() -> None:
+    if "SLURM_PROCID" not in os.environ:
+        sys.exit(f"The agent of {socket.gethostname()} was not given Slurm's variables.")
     key = keys.checked_key(sys.stdin.buffer.readline(), "the standard input")
     daemon = Daemon(Key(key), f"{_ip_toward(os.environ['SLURM_LAUNCH_NODE_IPADDR'])}:0")
     daemon.handle_signals(has_one_script=True)
@@ -40,7 +43,7 @@ def _serve_script() -> None:
     daemon.run(lifeline=sys.stdin.fileno())
 
 
-def _keep_an_agent(folder: Path) -> None:
+def _keep_an_agent(folder: Path, first: int, program: list[str]) -> None:
     """Until SIGTERM, one that dies comes back at the same address, where its controllers wait."""
     address = f"{_ip_toward(os.environ['SLURM_SUBMIT_HOST'], is_controller=False)}:0"
     lock, is_ending, agents = threading.Lock(), threading.Event(), list[subprocess.Popen[bytes]]()
@@ -53,18 +56,28 @@ def _keep_an_agent(folder: Path) -> None:
                 agent.send_signal(number)
 
     notices.outlive(pass_on)
+    key, failure = (
+        keys.read_key(folder / "key"),
+        f"The agent of {socket.gethostname()} could not start.",
+    )
+    failure += f" {programs.ADVICE}" if program else ""
     while True:
-        command = command_line(__name__, folder, address)
+        command = programs.command(program, f"{__package__}.reserved_agent", address)
         with lock, notices.blocked():
             if is_ending.is_set():
                 return
-            agent = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            try:
+                agent = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            except OSError as error:
+                sys.exit(f"{error}\n{failure}")
             agents[:] = [agent]
         with agent:
-            assert agent.stdout is not None
-            if not (address := agent.stdout.readline().decode().strip()):
-                sys.exit(f"The agent of {socket.gethostname()} could not start.")
-            records.publish(folder, int(os.environ["SLURM_PROCID"]), address)
+            assert agent.stdin is not None and agent.stdout is not None
+            with contextlib.suppress(BrokenPipeError):
+                agent.stdin.write(key + b"\n")
+            if not (address := programs.read_address(agent.stdout)):
+                sys.exit(failure)
+            records.publish(folder, first + int(os.environ["SLURM_PROCID"]), address)
             print(f"The agent at {address} ended with status {agent.wait()}.", flush=True)
 
 

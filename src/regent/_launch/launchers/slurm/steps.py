@@ -6,6 +6,7 @@ import contextlib
 import os
 import queue
 import re
+import shlex
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 from regent._common import notices
 from regent._common.interpreters import command_line
+from regent._launch import programs
 from regent._launch.launchers.slurm import commands
 
 #: Both report in a line, and last until their input ends. Where Slurm tracks processes by control
@@ -59,11 +61,16 @@ def start_srun(*command: str) -> subprocess.Popen[bytes]:
 
 
 class SrunStep:
-    def __init__(self, flags: Sequence[str], key: bytes | None) -> None:
+    def __init__(
+        self, flags: Sequence[str], key: bytes | None, program: Sequence[str] = ()
+    ) -> None:
         """With no key it starts no agents, and only holds the nodes."""
         srun = [commands.find("srun"), "--job-name=regent", "--input=all", *commands.STEP_FLAGS]
-        task = [_AGENT, "sh", *command_line(f"{__package__}.node")] if key else [_PLACEHOLDER]
-        self._wrapper = start_srun(*srun, *flags, "sh", "-c", *task)
+        # Quoted into one word, because srun takes a ":" anywhere for the start of another job.
+        agent = shlex.join(programs.command(program, f"{__package__}.node"))
+        task = f"set -- {agent}; {_AGENT}" if key else _PLACEHOLDER
+        self._wrapper = start_srun(*srun, *flags, "sh", "-c", task)
+        self._advice = [programs.ADVICE] if key and program else []
         assert self._wrapper.stdin is not None
         self.lifeline = self._wrapper.stdin
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -111,7 +118,8 @@ class SrunStep:
                 if len(placed) == int(count):
                     self._is_up = True
                     return [placed[index] for index in sorted(placed)]
-        raise ConnectionError("\n".join(["srun could not start the agents:", *output[-40:]]))
+        lines = ["srun could not start the agents:", *output[-40:], *self._advice]
+        raise ConnectionError("\n".join(lines))
 
     def _final_output(self) -> list[str]:
         """An agent's traceback travels apart from the news of its end, and may come after it."""
