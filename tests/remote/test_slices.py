@@ -13,7 +13,7 @@ import torch.distributed as dist
 import regent
 from regent import RemoteError, errors, remote
 from tests import emulation
-from tests.launch.support import Gate, error_of, everywhere, fail_on, hold_rank
+from tests.launch.support import Gate, error_of, everywhere, fail_on, hold_rank, timeouts
 
 # Importing this module would cost each worker all of pytest.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -294,6 +294,31 @@ def test_slices_talk_on_threads_and_in_a_simulator(threads):
         group, (x, y) = whole.process_group("pp"), stages(whole)
         send(x, 1, group)
         assert regent.inspect(receive(y, 0, group) + 1).shape == (2,)
+
+
+def test_ranks_that_both_receive_first_are_reported_as_stalled(grid):
+    with (
+        timeouts(stall_warning=1),
+        pytest.warns(regent.StallWarning, match="receive") as warned,
+        contextlib.suppress(InterruptedError),
+        regent.proc_mesh(pp=2, device="cpu") as mesh,
+    ):
+        group, (a, b) = mesh.process_group("pp"), stages(mesh)
+        got, _ = receive(a, 1, group), receive(b, 0, group)
+        future = regent.fetch_shard(got)
+        while not warned:
+            with contextlib.suppress(TimeoutError):
+                future.result(0.1)
+        raise InterruptedError
+
+
+def test_a_profile_names_the_calls(grid, tmp_path):
+    whole = grid.flatten("pp")
+    group, (a, b, _, _) = whole.process_group("pp"), stages(whole)
+    with whole.activate(), regent.profiler.profile(on_trace_ready=tmp_path):
+        send(a, 1, group)
+        assert everywhere(receive(b, 0, group)) == [[1, 1]]
+    assert any("send and receive" in file.read_text() for file in tmp_path.rglob("*.json"))
 
 
 def test_a_compiled_function_makes_such_calls_every_time(grid):

@@ -228,8 +228,8 @@ class Request:
 
     def check(self, written: Sequence[int] = (), differentiable: bool = True) -> None:
         place = self.place
-        views = self._per_rank, self._any_view
-        with joint_calls.joining(self._parent) if self._parent else contextlib.nullcontext():
+        views, parent = (self._per_rank, self._any_view), self._parent
+        with joint_calls.joining(parent, self.tensors) if parent else contextlib.nullcontext():
             check_call(self.name, self.named, place, written, differentiable, *views)
         for tensor in self.tensors:
             if not isinstance(tensor, WrapperTensor):

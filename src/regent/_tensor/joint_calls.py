@@ -21,13 +21,14 @@ from regent._tensor.pending import defer, ready
 from regent._tensor.places import Place, new_id
 from regent._tensor.tensor import StorageMeta, TensorRef, WrapperTensor
 
-_joining: ContextVar[Place | None] = ContextVar("regent_joining", default=None)
+_joining: ContextVar[tuple[Place | None, Sequence[object]]]
+_joining = ContextVar("regent_joining", default=(None, ()))
 
 
 @contextlib.contextmanager
-def joining(parent: Place) -> Iterator[None]:
-    """In this block, tensors are used by one more of the calls that are held for `parent`."""
-    token = _joining.set(parent)
+def joining(parent: Place, operands: Sequence[object]) -> Iterator[None]:
+    """In this block, `operands` are used by one more of the calls that are held for `parent`."""
+    token = _joining.set((parent, operands))
     try:
         yield
     finally:
@@ -72,7 +73,8 @@ class JointCall:
                     self._deferred.append(storage)
 
     def _before_use(self, tensor: WrapperTensor) -> None:
-        if self._entries and _joining.get() is self._parent:
+        parent, operands = _joining.get()
+        if self._entries and parent is self._parent and any(each is tensor for each in operands):
             return
         if (capture := captures.current()) and not capture.holds:
             capture.refuse("uses a tensor of a call that waits for other slices' calls", "")
