@@ -177,6 +177,23 @@ def test_a_call_that_nothing_matches_is_an_error_and_the_group_recovers(mesh, ki
         assert everywhere(receive(b, 0, group)) == [[1, 1]]
 
 
+@pytest.mark.parametrize("mistake", ["tags", "a cycle", "a collective"])
+def test_ranks_that_block_each_other_raise_and_the_group_recovers(mesh, mistake):
+    if mesh.device.type != "cpu":
+        pytest.skip("no call blocks a GPU's host")
+    group, xs = mesh.process_group("pp"), stages(mesh)
+    if mistake == "a cycle":
+        got, *_ = [receive(xs[stage], (stage + 1) % 3, group) for stage in range(3)]
+        for stage in range(3):
+            send(xs[stage], (stage - 1) % 3, group)
+    else:
+        send(xs[0], 1, group, tag=1)
+        got = receive(xs[1], 0, group) if mistake == "tags" else total(xs[1], group)
+    assert "would never end" in str(error_of(got))
+    send(xs[0], 1, group)
+    assert everywhere(receive(xs[1], 0, group)) == [[1, 1]]
+
+
 def test_one_receive_too_many_is_an_error_at_its_line(mesh):
     group, (a, b, _, _) = mesh.process_group("pp"), stages(mesh)
     for _ in range(2):

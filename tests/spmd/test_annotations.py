@@ -1,5 +1,6 @@
 """Declarations, modes, numbers and random operators."""
 
+import copy
 import logging
 import math
 import pickle
@@ -159,6 +160,7 @@ def test_a_varying_loss_has_to_be_called_a_sum(plain):
         lambda v: v.tolist()[0],
         lambda v: 1 / (abs(v.sum().item()) + 1) ** 2,
         lambda v: +v.sum().item(),
+        lambda v: copy.deepcopy([copy.copy(v.sum().item())])[0],
         lambda v: round(v.sum().item()),
         lambda v: math.floor(v.sum().item()),
         lambda v: math.trunc(v.sum().item()),

@@ -71,20 +71,31 @@ def saved(tensor):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def with_data(tensor, data):
+    tensor.data = data
+    return tensor
+
+
 USES = {
     "tolist": lambda y: torch.tensor(y.tolist()),
     "numpy": lambda y: torch.from_numpy(y.numpy()),
     "a list": lambda y: torch.cat([y, y])[:2],
     "a write": lambda y: y.mul_(2) / 2,
+    "a new shape": lambda y: y.unsqueeze_(0)[0],
+    "a view of it": lambda y: (y[:1].mul_(1), y.detach().view(2))[1],
     "a copy": copy.deepcopy,
     "a file": saved,
+    "DLPack": torch.from_dlpack,
+    "a parameter": lambda y: torch.nn.Parameter(y) * 1,
+    "the data of another": lambda y: with_data(torch.zeros(5), y) * 1,
+    "other data": lambda y: with_data(y, torch.full((2,), 5.0)) * 2,
     "a collective": lambda y: spmd.all_reduce(y, BOTH, dst=R, async_op=True) / 4,
 }
 
 
 def use_each(rank, groups):
     start = functools.partial(spmd.all_reduce, torch.full((2,), rank + 1.0), BOTH, async_op=True)
-    return {name: use(start(dst=R)) for name, use in USES.items()}
+    return {name: use(start(dst=R)).detach() for name, use in USES.items()}
 
 
 def test_every_first_use_waits(grid):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from regent import I, P, R, S, SpmdTypeError, V, _torch, spmd
-from tests.spmd.ranks import BOTH, on_plain_tensors
+from tests.spmd.ranks import BOTH, collect, on_plain_tensors
 
 compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
 
@@ -155,9 +155,44 @@ def test_a_cast_under_vmap_knows_that_a_gradient_is_needed(typed):
         torch.vmap(lambda x: spmd.convert(x, "tp", src=I, dst=R))(typed((3, 2), grad=True))
 
 
-def test_other_transforms_raise(fake_mesh):
-    with pytest.raises(NotImplementedError, match="only vmap"):
-        torch.func.grad(lambda x: spmd.all_reduce(x, "tp", dst=I))(torch.ones(()))
+def energy(x, convert=lambda x, **_: x, all_reduce=lambda x, **_: x):
+    """By default in one process."""
+    shard = convert(x, src=I, dst=S(0))
+    return all_reduce(shard.pow(3).sum(), src=V, dst=I).sin()
+
+
+def derivatives(function, x):
+    func, rows = torch.func, torch.stack([x, x / 2])
+    return {
+        "grad": func.grad(function)(x),
+        "jvp": func.jvp(function, (x,), (x * 2,))[1],
+        "per sample": torch.vmap(func.grad(function))(rows),
+        "grad of vmap": func.grad(lambda each: torch.vmap(function)(each).sum())(rows),
+        "second": func.jacrev(func.grad(function))(x),
+    }
+
+
+def sharded_derivatives(*_):
+    calls = (functools.partial(call, axis="tp") for call in (spmd.convert, spmd.all_reduce))
+    function = functools.partial(energy, convert=next(calls), all_reduce=next(calls))
+    with spmd.typecheck():
+        return derivatives(function, spmd.assert_type(torch.arange(4.0) / 4, I))
+
+
+def test_collectives_under_torch_func_give_the_derivatives_of_one_process(grid):
+    expected = derivatives(energy, torch.arange(4.0) / 4)
+    torch.testing.assert_close(on_plain_tensors(grid, sharded_derivatives), [expected] * 4)
+    with grid.activate():
+        torch.testing.assert_close(collect(sharded_derivatives()), [expected] * 4)
+
+
+def test_per_sample_gradients_of_a_replicated_weight_are_terms(typed):
+    def loss(w, x):
+        return spmd.reinterpret((w * x).sum(), "tp", src=V, dst=P)
+
+    per_sample = torch.vmap(torch.func.grad(loss), in_dims=(None, 0))
+    grads = per_sample(typed(2, dp=I), typed((3, 2), tp=V))
+    assert (grads.shape, spmd.get_axis_local_type(grads, "tp")) == ((3, 2), P)
 
 
 def test_queries_of_types_trace_and_find_none(fake_mesh):

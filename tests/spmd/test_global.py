@@ -356,7 +356,7 @@ def test_cross_entropy_over_sharded_rows_is_a_term_or_the_ranks_own_mean(typed, 
     targets = typed((4, 6) if soft else integers((4,)), dp=S(0))
     assert on(F.cross_entropy(logits, targets, reduction="none", **options), "dp") == S(0)
     assert on(F.cross_entropy(logits, targets, reduction="sum", **options), "dp") is P
-    if options and not soft:  # It divides by the number of targets that count, itself a sum.
+    if not soft:  # It divides by the number of targets that count, itself a sum.
         with refused():
             F.cross_entropy(logits, targets, **options)
     else:

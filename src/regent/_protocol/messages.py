@@ -350,6 +350,18 @@ class Returned:
     counts: dict[Any, int] | None = field(default=None, compare=False)
 
 
+@dataclass(frozen=True)
+class Blocked:
+    """A worker has made a blocking call in its share of a `CallJointly`."""
+
+    call: int
+    worker: int
+    #: How many of these it has sent before.
+    serial: int
+    #: Its counts at that moment, and the call.
+    wait: Any = field(default=None, compare=False)
+
+
 class OperandVerdict(NamedTuple):
     call: int
     clean: bool

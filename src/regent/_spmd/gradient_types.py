@@ -239,7 +239,8 @@ def _type_gradient(of: object, given: Tensor, with_views: bool = False) -> None:
     wanted = wanted._replace(types=wanted.types.but(pinned=grad.requires_grad))
     if wanted != found:
         if not with_views:
-            adapter.separate(grad)
+            with _torch.outside_transforms():
+                adapter.separate(grad)
         adapter.assign(grad, wanted, "makes it as a gradient")
     replicas.check(grad, "backward")
 

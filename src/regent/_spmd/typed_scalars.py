@@ -54,6 +54,12 @@ class Scalar:
     def __reduce__(self) -> tuple[object, ...]:
         return self._plain, (self.value,)
 
+    def __copy__(self) -> Scalar:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Scalar:
+        return self
+
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
 

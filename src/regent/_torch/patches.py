@@ -171,6 +171,7 @@ def around_operator(op: Op, handler: Callable[..., object]) -> None:
 
 
 _wrapper_classes: list[type] = []
+_preparations: dict[type, Callable[[Any], None]] = {}
 
 
 def keep_data_apart(kind: type) -> None:
@@ -178,15 +179,28 @@ def keep_data_apart(kind: type) -> None:
 
     A plain tensor that took a wrapper's storage would crash the process at its next use.
     """
+    _watch_data_assignment()
+    _wrapper_classes.append(kind)
+
+
+def before_data_assignment(kind: type, prepare: Callable[[Any], None]) -> None:
+    """Before ``a.data = b``, call `prepare` with each of the two that is of `kind`."""
+    _watch_data_assignment()
+    _preparations[kind] = prepare
+
+
+@functools.cache
+def _watch_data_assignment() -> None:
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(a: torch.Tensor, b: torch.Tensor) -> bool:
+        for tensor in a, b:
+            if prepare := _preparations.get(type(tensor)):
+                prepare(tensor)
         are_alike = all(isinstance(a, each) == isinstance(b, each) for each in _wrapper_classes)
         return are_alike and bool(decompose(op, (a, b), {}))
 
-    if not _wrapper_classes:
-        replace_formula(op, kernel)
-    _wrapper_classes.append(kind)
+    replace_formula(op, kernel)
 
 
 def before_parameter_data_assignment(

@@ -60,16 +60,16 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 outside_transforms = _C._DisableFuncTorch
 
 
+def is_vmap_innermost() -> bool:
+    """Of the transforms that are active."""
+    return bool(_C._functorch.peek_interpreter_stack().key() == _C._functorch.TransformType.Vmap)
+
+
 def beneath_vmap(function: Callable[..., torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """Call `function` outside the innermost ``vmap``, on the whole batch as a last dimension."""
     from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
     transform = retrieve_current_functorch_interpreter()
-    if transform.key() != _C._functorch.TransformType.Vmap:
-        raise NotImplementedError(
-            "of the transforms of torch.func, collectives and casts support only vmap. "
-            "Differentiate them with torch.autograd."
-        )
     batch, dim = _C._functorch._unwrap_batched(tensor, transform.level())
     with transform.lower():
         batch = batch if dim is None else batch.movedim(dim, -1)

@@ -31,6 +31,8 @@ class Facts(NamedTuple):
     averaged: Collection[Hashable] = ()
     #: Whether an output that lacks a label is a sum over it.
     sums: bool = True
+    #: Whether its average divides by a count that depends on the data.
+    is_weighted: bool = False
 
 
 #: Looking facts up takes the call's outputs, and few verdicts need them.
@@ -71,6 +73,7 @@ def look_up(
         [*factors.decompose_on, *factors.assisted, *factors.inseparable],
         factors.averaged,
         factors.reduction == "sum" and all(spec.dtype != torch.bool for spec in present),
+        "ignore_index" in call.args,
     )
 
 

@@ -282,6 +282,15 @@ class ShardPropagator:
                 if label in present:
                     if types.on(axis) is P:
                         raise self._not_a_sum(axis)
+                elif label in facts.averaged and facts.is_weighted:
+                    raise Violation(
+                        axis,
+                        "{call} averages over rows of {0} that are sharded over {axis}.",
+                        "Each rank would divide by its own count of targets. Padding and class "
+                        "weights make those differ, so the means do not average to the whole's.",
+                        'Use reduction="sum", and divide by the count that all_reduce gives.',
+                        culprits=[self._sharded[axis]],
+                    )
                 elif label in facts.averaged:
                     means.add(axis)
                 else:

@@ -12,6 +12,7 @@ from torch import Tensor
 from regent import _torch
 from regent._ir.schemas import Args, Kwargs, substitute
 from regent._spmd.context import unchecked
+from regent._torch import patches
 
 
 class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
@@ -22,7 +23,6 @@ class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
     """
 
     _finish: Callable[[], Tensor] | None
-    _data: Tensor
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, device: torch.device, finish: Callable[[], Tensor]) -> Any:
@@ -30,16 +30,30 @@ class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
         self._finish, self.completed = finish, True
         return self
 
-    @property
-    def elem(self) -> Tensor:
+    def complete(self) -> None:
+        """Wait, and take the result's memory, which even what bypasses the dispatcher then sees."""
         if self._finish is not None:
             with torch.inference_mode(self.is_inference()), torch.no_grad(), unchecked():
-                self._data, self._finish = self._finish(), None
-        return self._data
+                _torch.share_storage(self, self._finish())
+            self._finish = None
+
+    @property
+    def elem(self) -> Tensor:
+        self.complete()
+        with _torch.no_dispatch(), torch.inference_mode(self.is_inference()):
+            plain = torch.empty(0, dtype=self.dtype, device=self.device)
+            layout = self.storage_offset(), self.shape, self.stride()
+            return plain.set_(self.untyped_storage(), *layout)
 
     def wait(self) -> Tensor:
         """Wait now, and return a plain tensor with the same types and history."""
         return self.view_as(self)
+
+    def data_ptr(self) -> int:
+        return self.elem.data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.wait().__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.wait().numpy(force=force)
@@ -51,7 +65,7 @@ class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
         return repr(self.wait())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return self.wait().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(self.wait(), memo)
@@ -60,5 +74,15 @@ class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
     def __torch_dispatch__(
         cls, op: _torch.Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if op is torch.ops.aten.detach.default:  # ``nn.Parameter`` insists on the same class.
+            source: Any = args[0]
+            return AsyncResult(source, source.device, lambda: source.elem)
+        if torch.Tag.inplace_view in op.tags:
+            substitute(AsyncResult, AsyncResult.complete, args, {})
+            with _torch.no_dispatch():
+                return op(*args, **(kwargs or {}))
         args, kwargs = substitute(AsyncResult, lambda result: result.elem, args, kwargs or {})
         return op(*args, **kwargs)
+
+
+patches.before_data_assignment(AsyncResult, AsyncResult.complete)

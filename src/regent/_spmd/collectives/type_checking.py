@@ -16,6 +16,7 @@ from regent._spmd.adapters import PLAIN, TensorAdapter, adapter_of, is_remote, i
 from regent._spmd.axis_groups import AxisGroup
 from regent._spmd.collectives import execution
 from regent._spmd.collectives.execution import CollectiveStep, Differentiable, Run
+from regent._spmd.collectives.transforms import LinearMap
 from regent._spmd.context import checker, enforcing, unchecked
 from regent._spmd.debug import replicas, rerun
 from regent._typecheck import axes as mesh_axes
@@ -45,10 +46,9 @@ def apply(
     in_place: bool,
     x: Tensor,
 ) -> Tensor:
-    if _torch.is_transforming():  # No dimension is negative, so a last one shifts none.
-        again = functools.partial(apply, conversion, step, axis, group, in_place)
-        return _torch.beneath_vmap(again, x)
     _require_backward_dtype(conversion.function, step, x)
+    if _torch.is_transforming():
+        return _under_transform(conversion, step, axis, group, in_place, x)
     is_noop = conversion.row is conversions.UNCHANGED and step.is_identity(x.dtype)
     if torch.compiler.is_compiling() or not (is_remote(x) or checker.checking or is_typed(x)):
         return x if is_noop else _run(step, group, execution.run, x, in_place)
@@ -92,6 +92,24 @@ def apply(
     if checker.debug and is_checked:
         replicas.check(result, conversion.function)
     return result
+
+
+def _under_transform(
+    conversion: Conversion,
+    step: CollectiveStep,
+    axis: object,
+    group: AxisGroup,
+    in_place: bool,
+    x: Tensor,
+) -> Tensor:
+    again = functools.partial(apply, conversion, step._replace(async_op=False), axis, group)
+    if _torch.is_vmap_innermost():  # No dimension is negative, so a last one shifts none.
+        return _torch.beneath_vmap(functools.partial(again, in_place), x)
+    run: Run = execution.run
+    if is_typed(inner := _torch.unwrapped(x)):
+        run = functools.partial(_run_typed, adapter_of(inner).resolve(inner, axis))
+    result = LinearMap(step, group, run, functools.partial(again, False))(x)
+    return x.copy_(result) if in_place else result
 
 
 def _require_backward_dtype(function: str, step: CollectiveStep, x: Tensor) -> None:

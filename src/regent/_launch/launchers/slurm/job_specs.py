@@ -46,7 +46,7 @@ def _parse_mesh(spec: str, request: Resources, of: str) -> MeshSpec:
     if not isinstance(spec, str):
         raise TypeError(problem)
     name, hosts, partition = [*spec.split(":", 2), "", ""][:3]
-    if not hosts.isdecimal() or int(hosts) < 1:
+    if not hosts.isdecimal() or int(hosts) < 1 or ":" in partition:
         raise ValueError(problem)
     request = dataclasses.replace(request, partition=partition or request.partition)
     return MeshSpec(records.checked_name(name, of), int(hosts), request)
