@@ -82,5 +82,5 @@ if __name__ == "__main__":
             os.environ["TMPDIR"] = tempfile.tempdir = f"{directory}/tmp"
             globals()[scenario](gate_path)
             break
-        print(pid, flush=True)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+        print("pid", pid, flush=True)
+        print("status", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)

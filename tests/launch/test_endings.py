@@ -31,8 +31,14 @@ class Run:
         self._status = None
         (directory / "tmp").mkdir()
         print(scenario, directory, gate.path, file=forker.stdin, flush=True)
-        self.controller = psutil.Process(int(forker.stdout.readline()))
+        self.controller = psutil.Process(self._read("pid"))
+        assert self.controller.ppid() == forker.pid  # All its descendants will be killed.
         self.family = []
+
+    def _read(self, wanted):
+        """A test that failed may have left a status unread, which must not pass for a pid."""
+        lines = map(str.split, self._forker.stdout)
+        return next(int(number) for label, number in lines if label == wanted)
 
     def await_mesh(self):
         self.gate.await_arrival()
@@ -55,7 +61,7 @@ class Run:
     def status(self):
         if self._status is None:
             assert ends(self.controller.pid), self.log()
-            self._status = int(self._forker.stdout.readline())
+            self._status = self._read("status")
         return self._status
 
     def assert_nothing_is_left(self):
