@@ -24,6 +24,7 @@ INLINE_BYTES = 48 << 10
 #: From this size on a file is mapped instead of read, and used again once its readers let go.
 MAPPED_BYTES = 1 << 20
 _ALIGNMENT = 64
+_MFD_CLOEXEC = 1
 _POOL_FILES, _POOL_BYTES, _POOL_SECONDS = 8, 1 << 30, 2.0
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -44,12 +45,20 @@ def split(whole: bytearray | ctypes.Array[ctypes.c_char], sizes: Sequence[int]) 
     return [view[start : start + size] for start, size in zip(_offsets(sizes), sizes, strict=False)]
 
 
+def _create_file() -> int:
+    """Conda's Python is built for a C library so old that it has no ``os.memfd_create``."""
+    descriptor: int = _libc.memfd_create(b"regent", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
+
+
 class MemoryFile:
     descriptor = -1
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.descriptor = os.memfd_create("regent")
+        self.descriptor = _create_file()
         os.ftruncate(self.descriptor, size)
         #: The loans that have yet to end. Finalizers end them, so it is changed without a lock.
         self.loans: set[int] = set()
