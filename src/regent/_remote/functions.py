@@ -172,13 +172,16 @@ def _stays_remote(value: object) -> bool:
     return isinstance(value, torch.Tensor | OpaqueRef)
 
 
+_LOADS_CONSTANT = ("LOAD_CONST", "LOAD_COMMON_CONSTANT")
+
+
 @functools.lru_cache(maxsize=1024)
 def _returns_nothing(code: types.CodeType) -> bool:
     """Whether every ``return`` in it is of the constant None."""
     for before, step in itertools.pairwise(dis.get_instructions(code)):
         if step.opname == "RETURN_CONST" and step.argval is not None:
             return False
-        loads_none = before.opname == "LOAD_CONST" and before.argval is None
+        loads_none = before.opname in _LOADS_CONSTANT and before.argval is None
         if step.opname == "RETURN_VALUE" and (step.is_jump_target or not loads_none):
             return False
     return True
