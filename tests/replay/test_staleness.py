@@ -4,6 +4,7 @@ A probe returns a function of one tensor, and what to change after the fourth ca
 """
 
 import argparse
+import builtins
 import collections
 import contextlib
 import contextvars
@@ -309,6 +310,24 @@ def name_in_a_variable(patch):
 
 
 @steady
+def name_in_a_comprehension_that_shadows_a_closure(patch):
+    holder, name, names = Holder(), "other", ["gain".upper()]
+
+    def function(x):
+        return x * bool(name) * max([getattr(holder, name, 1.0) for name in names])
+
+    return function, setting(holder, names[0])
+
+
+@steady
+def attribute_slot_in_a_loop(patch):
+    holder, names = Holder(), ["gain".upper(), "scale"]
+    holder.GAIN = 1.0
+    change = setting(holder, "GAIN")
+    return lambda x: x * sum([object.__getattribute__(holder, name) for name in names]), change
+
+
+@steady
 def getattr_called_from_c(patch):
     holder, path = Holder(), ["gain".upper()]
     holder.GAIN = 1.0
@@ -523,6 +542,23 @@ def write_that_changes_nothing_at_first(patch):
     return function, setting(holder, "scale")
 
 
+if sys.version_info >= (3, 15):
+
+    @steady
+    def frozen_dict_with_a_sentinel(patch):
+        table = builtins.frozendict(scales=[1.0], absent=builtins.sentinel("ABSENT"))
+        return lambda x: x * table["scales"][0], storing(table["scales"], 0)
+
+    @steady
+    def lazy_imports(patch):
+        source = (
+            "lazy import wave; lazy from tests.replay import settings\n"
+            "function = lambda x: x * settings.scale if x.dim() else wave"
+        )
+        exec(source, names := {"__name__": "lazily"})
+        return names["function"], lambda: patch.setattr(settings, "scale", 2.0)
+
+
 # These change something themselves, or ask the world. Their Python has to run every time.
 
 
@@ -645,6 +681,19 @@ def counter_in_an_array(patch):
 @restless
 def clock(patch):
     return lambda x: x * (time.monotonic() > 0)
+
+
+@restless
+def clock_after_a_generator_expression_that_could_not_start(patch):
+    def function(x):
+        for _ in range(4):
+            try:  # noqa: SIM105
+                sum(each for each in x.dim())
+            except TypeError:
+                pass
+        return x * (time.monotonic() > 0)
+
+    return function
 
 
 @restless

@@ -196,6 +196,17 @@ def reads_what_the_schedule_s_function_writes(optimizer):
     return lambda: (schedule.step(), state["phase"])[-1]
 
 
+def reads_a_slice_that_the_schedule_s_function_writes(optimizer):
+    phases = []
+
+    def factor(step):
+        phases[: len(phases)] = [step // 5]
+        return 1.0
+
+    schedule = lr_scheduler.LambdaLR(optimizer, factor)
+    return lambda: (schedule.step(), phases[0])[-1]
+
+
 def catches_the_end_of_the_schedule(optimizer):
     schedule = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
 
@@ -216,6 +227,7 @@ def catches_the_end_of_the_schedule(optimizer):
         steps_only_the_schedule,
         reads_a_rate_that_is_a_tensor,
         reads_what_the_schedule_s_function_writes,
+        reads_a_slice_that_the_schedule_s_function_writes,
         catches_the_end_of_the_schedule,
     ],
 )

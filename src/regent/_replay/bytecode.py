@@ -21,12 +21,16 @@ _GLOBALS = frozenset(
 )
 #: The builtins that take an attribute's name as their second argument.
 BY_NAME = (getattr, hasattr, setattr, delattr)
+#: The methods beneath those. A profile function does not see them called.
+ATTRIBUTE_SLOTS = frozenset({"__getattribute__", "__setattr__", "__delattr__"})
 _LISTERS = ("vars", "dir")
 _OPENERS = frozenset({*_LISTERS, *(builtin.__name__ for builtin in BY_NAME)})
 #: They take names, and make what looks those up in C.
 _GETTER_MAKERS = ("attrgetter", "methodcaller")
 _STORES = frozenset(
-    f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("ATTR", "SUBSCR", "GLOBAL")
+    f"{verb}_{what}"
+    for verb in ("STORE", "DELETE")
+    for what in ("ATTR", "SUBSCR", "SLICE", "GLOBAL")
 )
 _MUTATORS = frozenset(
     {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "setattr"}
@@ -88,7 +92,7 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
         else:
             is_jump = each.opcode in dis.hasjrel
             change = None if is_jump else dis.stack_effect(each.opcode, each.arg)
-            name = "LOAD_CONST" if name == "LOAD_SMALL_INT" else name
+            name = "LOAD_CONST" if name in ("LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT") else name
             yield _Instruction(name, each.argval, each.offset, line, change)
 
 
@@ -130,6 +134,16 @@ def _takes_one_key(before: _Instruction, after: Sequence[_Instruction]) -> bool:
     return names[:2] in (["LOAD_CONST", "BINARY_SUBSCR"], ["LOAD_CONST", "BINARY_OP"])
 
 
+def _takes_one_constant(after: Sequence[_Instruction]) -> bool:
+    """Whether the steps after a function call it so."""
+    return [step.name for step in after if step.name != "PUSH_NULL"][:2] == ["LOAD_CONST", "CALL"]
+
+
+def _is_in_loop(step: _Instruction, steps: Sequence[_Instruction]) -> bool:
+    jumps = (each for each in steps if "BACKWARD" in each.name and "NO_INTERRUPT" not in each.name)
+    return any(jump.value <= step.offset < jump.offset for jump in jumps)
+
+
 def may_write(code: CodeType) -> bool:
     """Whether it assigns to anything but its own variables, or changes a container."""
     is_in_place = (name.endswith("_") and not name.startswith("_") for name in code.co_names)
@@ -163,12 +177,14 @@ def mentions(code: CodeType) -> Mentions:
 
     for at, step in enumerate(steps):
         makes_getter = step.name.startswith("LOAD") and step.value in _GETTER_MAKERS
-        if makes_getter and [s.name for s in steps[at + 1 : at + 3]] != ["LOAD_CONST", "CALL"]:
+        if makes_getter and not _takes_one_constant(steps[at + 1 : at + 4]):
             opens(())
         if step.name in _ATTRIBUTES:
             found.names.setdefault(step.value, step.line)
             if step.name == "STORE_ATTR":
                 found.names[step.value] = step.line
+            if step.value in ATTRIBUTE_SLOTS and _is_in_loop(step, steps):
+                opens(())  # The names that it was given are gone by the time that it returns.
             if step.value == "__dict__":
                 start = at - 1
                 while steps[start].name == "LOAD_ATTR":

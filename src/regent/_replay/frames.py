@@ -21,7 +21,16 @@ from regent._common.call_sites import is_internal
 from regent._common.future import Future
 from regent._common.signals import interruptible
 from regent._replay import purity
-from regent._replay.bytecode import BY_NAME, Lookup, Mentions, Path, may_catch, may_write, mentions
+from regent._replay.bytecode import (
+    ATTRIBUTE_SLOTS,
+    BY_NAME,
+    Lookup,
+    Mentions,
+    Path,
+    may_catch,
+    may_write,
+    mentions,
+)
 
 T = TypeVar("T")
 
@@ -97,8 +106,6 @@ _READS_MEMORY = frozenset(
     {"tolist", "numpy", "untyped_storage", "apply_", "map_", "map2_", "__dlpack__"}
 )
 _COPIES_STATE = frozenset({"__reduce_ex__", "__reduce__", "__getstate__"})
-#: Calls of these are not seen, so any string among the caller's variables counts as a name.
-_ATTRIBUTE_SLOTS = frozenset({"__getattribute__", "__setattr__", "__delattr__"})
 _IMPORTS = vars(importlib)["_bootstrap"]._find_and_load.__code__
 
 
@@ -131,6 +138,8 @@ def _evaluate(frame: FrameType, path: Path) -> object:
     if not path:
         return unknown
     code, name = frame.f_code, path[0]
+    if name in code.co_freevars and name in (*code.co_varnames, *code.co_cellvars):
+        return unknown  # A comprehension has its own, and Python 3.12 shows the closure's.
     is_local = name in code.co_varnames or name in code.co_cellvars or name in code.co_freevars
     value = (frame.f_locals if is_local else frame.f_globals).get(name, unknown)
     for name in path[1:]:
@@ -188,6 +197,9 @@ class FrameWatcher:
     def _profile_function(self) -> Callable[[FrameType, str, Any], None]:
         #: Whether each frame is watched, or None if only its callees are.
         stack: list[bool | None] = []
+        #: The ids of those frames. Python 3.15 reports a return too many if a generator expression
+        #: cannot iterate over its argument.
+        running: list[int] = []
         kinds, listener = self._kinds, self._listener
         #: Nothing is watched until one of the `ends` happens in this frame.
         hidden_in: FrameType | None = None
@@ -210,8 +222,10 @@ class FrameWatcher:
                 if kind is _Kind.REGENT:
                     if is_watched and id(code) not in self._entries:
                         self._enter_regent(code)
+                    running.append(id(frame))
                     return stack.append(False)
                 if kind is _Kind.WRAPPER:
+                    running.append(id(frame))
                     return stack.append(None if is_watched or not stack else False)
                 if kind is _Kind.OPTIMIZER and (call := _torch.stock_call(frame)):
                     if call.is_schedule and _is_in_try(frame):
@@ -225,12 +239,16 @@ class FrameWatcher:
                     hidden_in, ends = frame, ("return",)
                     return None
                 is_watched = is_watched or kind is not _Kind.PLUMBING or not stack
+                running.append(id(frame))
                 stack.append(is_watched)
                 if is_watched:
                     self._enter(frame)
             elif event == "return":
-                if stack and stack.pop() and not _ATTRIBUTE_SLOTS.isdisjoint(frame.f_code.co_names):
-                    self._add_names(*frame.f_locals.values())
+                if not running or running[-1] != id(frame):
+                    return listener.refuse("could not be watched to its end")
+                running.pop()
+                if stack.pop() and not ATTRIBUTE_SLOTS.isdisjoint(frame.f_code.co_names):
+                    self._add_names(*frame.f_locals.values())  # Any string may have been a name.
             elif event == "c_call" and stack and stack[-1]:
                 if argument in _UNREPEATED:
                     hidden_in, ends = frame, ("c_return", "c_exception")

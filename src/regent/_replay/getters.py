@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextvars
 import functools
@@ -98,6 +99,12 @@ CONTAINERS: dict[type, list[Getter]] = {
 }
 CONTAINERS[_OrderedDict].append(Getter(_OrderedDict.values, True))
 CONTAINERS[collections.defaultdict] = [*CONTAINERS[dict], *_fields("default_factory")]
+if _frozendict := vars(builtins).get("frozendict"):  # From Python 3.15 on.
+    CONTAINERS[_frozendict] = [
+        Getter(_frozendict.__len__),
+        Getter(_frozendict.keys, True),
+        Getter(_frozendict.values, True),
+    ]
 PLAIN, IDENTITY = Getter(_plain_layout), Getter(weakref.ref)
 VALUE = Getter(lambda owner: (owner,))
 #: Engine objects in a tensor's ``__dict__``.

@@ -34,7 +34,7 @@ _IMPURE_FUNCTIONS = frozenset(
     {
         *("open", "input", "breakpoint", "eval", "exec", "globals", "__import__"),
         *("__subclasses__", "fromfile", "from_file", "tofile", "dump", "cache_clear", "cache_info"),
-        *("data_ptr", "storage_offset"),
+        *("data_ptr", "storage_offset", "__lazy_import__"),
     }
 )
 #: Parts of the names of PyTorch's functions that ask a device or a peer, or wait for one.
@@ -61,7 +61,9 @@ _STATELESS = frozenset(
         *("decimal.Decimal", "_collections._tuplegetter", "collections._tuplegetter"),
         *("functools._lru_list_elem", "operator.itemgetter", "_thread.lock", "_thread.RLock"),
         *("_abc._abc_data", "_struct.Struct", "numpy.ufunc", "numpy._ArrayFunctionDispatcher"),
-        *("numpy.dtypes", "Token.MISSING", "PyCapsule", "instancemethod"),
+        *("numpy.dtypes", "Token.MISSING", "PyCapsule", "instancemethod", "sentinel"),
+        "functools._PlaceholderType",
+        "lazy_import",  # Using one replaces the global that holds it.
     }
 )
 _STATEFUL_IN_TORCH = ("Script", "Storage", "Event", "Future", "Backward", "Accumulate", "Base")
