@@ -38,10 +38,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> object:
         if self._reducer is not None and (reduced := self._reducer(obj)) is not None:
             return reduced
-        # Some releases of cloudpickle erase the file name, and tracebacks need it. Format 2
-        # ignores reference counts, so that equal calls make equal bytes.
         if type(obj) is types.CodeType:
-            return marshal.loads, (marshal.dumps(obj, 2),)
+            return _reduce_code(obj)
         # Such as ``torch.backends.cpu``, which replaces itself with an object of its own class.
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             return importlib.import_module, (obj.__name__,)
@@ -52,6 +50,20 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if name := _global_rng_method(obj):  # A copy would repeat its numbers in each call.
             return pkgutil.resolve_name, (name,)
         return triton_kernels.reduce(obj) or super().reducer_override(obj)
+
+
+def _reduce_code(code: types.CodeType) -> object:
+    """Some releases of cloudpickle erase the file name, and tracebacks need it. Marshal's format 2
+    ignores reference counts, so that equal calls make equal bytes.
+    """
+    try:
+        return marshal.loads, (marshal.dumps(code, 2),)
+    except ValueError:  # It has no slices, which are constants from Python 3.14 on.
+        return _with_constants, (code.replace(co_consts=()), code.co_consts)
+
+
+def _with_constants(code: types.CodeType, constants: tuple[object, ...]) -> types.CodeType:
+    return code.replace(co_consts=constants)
 
 
 def _global_rng_method(obj: object) -> str | None:
