@@ -7,6 +7,9 @@ import importlib
 import json
 import sys
 from types import ModuleType
+from typing import Any
+
+from regent._common.imports import when_imported
 
 # The user's script is never imported again, so it needs no ``__main__`` guard.
 _BOOTSTRAP = (
@@ -26,6 +29,19 @@ def import_quickly(module: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def fork_by_default() -> None:
+    """Have `multiprocessing` fork unless told otherwise, as it did before Python 3.14.
+
+    The script's classes came here by value, so a new interpreter, such as a `DataLoader`'s, could
+    not import them. ``set_start_method`` would make the script's own call of that fail.
+    """
+
+    def change(context: Any) -> None:
+        context._default_context._default_context = context._default_context.get_context("fork")
+
+    when_imported("multiprocessing.context", change)
 
 
 def command_line(module: str, *arguments: object) -> list[str]:

@@ -18,7 +18,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from regent._common.interpreters import import_quickly
+from regent._common.interpreters import fork_by_default, import_quickly
 from regent._common.roles import become_worker_process
 from regent._protocol.messages import Exited, Launch, Stop, decode, encode
 from regent._rpc.channels import Channel
@@ -101,6 +101,7 @@ def _kill(pid: int) -> None:
 
 def main(directory: str, descriptor: str, preload: str) -> NoReturn:
     become_worker_process("cpu")  # Each worker will give its own device.
+    fork_by_default()
     if int(preload):
         import_quickly("regent._worker.startup")
     ForkServer(Channel(socket.socket(fileno=int(descriptor))), directory).run()

@@ -21,7 +21,7 @@ import traceback
 from typing import NoReturn
 
 from regent._common import notices
-from regent._common.interpreters import command_line, import_quickly
+from regent._common.interpreters import command_line, fork_by_default, import_quickly
 from regent._worker import subreaper
 
 _POLL_MILLISECONDS = 100
@@ -87,6 +87,7 @@ def start_producer(
 
 def main(descriptor: str, worker_pid: str) -> NoReturn:
     control, worker = socket.socket(fileno=int(descriptor)), int(worker_pid)
+    fork_by_default()
     _import_unless_abandoned(control, worker)
     #: Each subreaper's lifeline, by its process id.
     lifelines: dict[int, socket.socket] = {}
