@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 #: The releases of PyTorch that Regent is tested with.
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 15)
 #: In a list of agents' addresses.
 MAX_HOSTS = 4096
 MAX_RANKS_PER_HOST = 128
