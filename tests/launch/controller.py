@@ -69,6 +69,7 @@ def wait_for_ever(gate_path):
 
 
 if __name__ == "__main__":
+    sys.modules["triton"] = None  # Once frozen, its objects are reported as leaks at exit.
     warm_up()
     gc.freeze()  # Or each child searches, and so copies, all of torch as it exits.
     signal.signal(signal.SIGINT, signal.default_int_handler)

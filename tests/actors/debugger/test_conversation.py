@@ -69,6 +69,8 @@ def test_actors_are_debugged_from_a_terminal():
         assert f"1     dp=1    counter  count     {SCRIPT}:" in user.types("list", "(regent) ")
         assert "[counter dp=0] 0\n[counter dp=1] 10\n" in user.types("cast * p total", "(regent) ")
         user.types("attach dp=1", "(Pdb 1) ")
+        if sys.version_info >= (3, 13):  # It stops on the line of ``breakpoint()`` itself.
+            user.types("n", "(Pdb 1) ")
         assert "->\t        total += 1" in user.types("l", "(Pdb 1) ")
         assert "_actors" not in user.types("where", "(Pdb 1) ")
         user.types("total = 40", "(Pdb 1) ")
