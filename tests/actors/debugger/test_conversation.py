@@ -84,7 +84,8 @@ def test_actors_are_debugged_from_a_terminal():
 
         assert "__init__()" in user.sees("(Pdb 0) ")
         assert "only_the_controller_has_this = 7" in user.types("l", "(Pdb 0) ")
-        assert "-> return self.value" in user.types("c", "(Pdb 0) ")
+        stop = "breakpoint()" if sys.version_info >= (3, 13) else "return self.value"
+        assert f"get()\n-> {stop}" in user.types("c", "(Pdb 0) ")
         assert "async def get" in user.types("ll", "(Pdb 0) ")
         user.types("n\n" * (sys.version_info >= (3, 13)) + "n", "cell: 7")
 

@@ -64,13 +64,15 @@ def _divert(pdb: ModuleType) -> None:
 
     def set_trace(self: object, frame: FrameType | None = None, **options: Any) -> None:
         frame = frame or sys._getframe(1)
-        if getattr(self, "is_remote", False) or (found := _identify()) is None:
+        if (found := _identify()) is None:
             return original(self, frame, **options)
         who, controller = found
         if controller and not here.is_forked and os.environ.get("PYTHONBREAKPOINT") != "0":
             from regent._actors.debugger.remote_pdb import RemotePdb
 
-            RemotePdb(who, controller, frame).set_trace(frame, **options)
+            original(RemotePdb(who, controller, frame), frame, **options)
+            # From Python 3.14 on, the next breakpoint would use it again, whoever reached that.
+            pdb.Pdb._last_pdb_instance = None
 
     pdb.Pdb.set_trace = set_trace
 

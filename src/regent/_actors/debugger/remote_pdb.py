@@ -42,9 +42,6 @@ class _Streams(io.StringIO):
 
 
 class RemotePdb(pdb.Pdb):
-    #: Tells the hook not to divert it again.
-    is_remote = True
-
     def __init__(self, who: RankInfo, controller: Address, frame: FrameType) -> None:
         self._streams = _Streams(self)
         super().__init__(stdin=self._streams, stdout=self._streams, nosigint=True, readrc=False)
