@@ -293,9 +293,10 @@ def test_a_data_loader_over_remote_tensors(pair):
     check(pair, program)
 
 
-def test_a_data_loader_process_says_that_it_cannot_read_remote_tensors(pair):
-    with pair.activate(), pytest.raises(RuntimeError, match="forked process"):
-        list(DataLoader(TensorDataset(wave(6, 3)), num_workers=1))
+@pytest.mark.parametrize("start", ["fork", "forkserver", "spawn"])
+def test_a_data_loader_process_says_that_it_cannot_read_remote_tensors(pair, start):
+    with pair.activate(), pytest.raises(RuntimeError, match="cannot use its parent's remote"):
+        list(DataLoader(TensorDataset(wave(6, 3)), num_workers=1, multiprocessing_context=start))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "top_k": 1}])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -83,6 +84,11 @@ def to_save(tensor: WrapperTensor) -> torch.Tensor:
 
     Each tensor fills in its own elements, so none is stale and nothing else is fetched.
     """
+    if get_spawning_popen() is not None:  # The copy would be gone before the process mapped it.
+        raise RuntimeError(
+            "a process that multiprocessing starts cannot use its parent's remote tensors. Give "
+            "DataLoader workers plain tensors, made outside activate()."
+        )
     value, spec = reads.agreed_value(tensor), tensor._ref.spec
     if spec.conj or spec.neg or not spec.numel:
         return value
