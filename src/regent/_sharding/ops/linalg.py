@@ -54,7 +54,8 @@ def _distances(call: Call) -> Factors | None:
     if first.shape[:-2] != second.shape[:-2] or not (first.numel and second.numel):
         return None
     dims = labels(first, without=[-1])
-    inputs = dict.fromkeys(("x1", "grad", "cdist"), dims) | {"x2": labels(second, [-2, -1])}
+    names = "x1", "cdist", "grad", "grad_output"  # Torch 2.14 renamed the gradient.
+    inputs = dict.fromkeys(names, dims) | {"x2": labels(second, [-2, -1])}
     return Factors(inputs, [dims])
 
 
