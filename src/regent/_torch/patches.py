@@ -88,6 +88,14 @@ def _apply_through_the_base() -> None:
         return super(function, cls).apply(*args, **kwargs)
 
     function.apply = classmethod(apply)
+    # What a library has bound, as in ``copy = Copy.apply``, is the compiled method itself.
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
+            for name, value in names.copy().items():
+                is_apply = type(value) is types.BuiltinMethodType and value.__name__ == "apply"
+                if is_apply and isinstance(value.__self__, type(function)):
+                    names[name] = types.MethodType(apply, value.__self__)
 
 
 def around_backward(make_grads: Callable[..., object] | None, run: Callable[..., object]) -> None:

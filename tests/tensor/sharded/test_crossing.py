@@ -106,6 +106,9 @@ class SquarePlus(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * grad, None
 
 
+square_plus = SquarePlus.apply  # Before any mesh exists, as libraries do.
+
+
 def written_unseen(a, b):
     result = a * 2
     with torch.no_grad():
@@ -116,7 +119,7 @@ def written_unseen(a, b):
     "body",
     [
         torch.mul,
-        SquarePlus.apply,
+        lambda a, b: square_plus(a, b),
         regent.remote_autograd_function(SquarePlus).apply,
         lambda a, b: SquarePlus.apply(a, b).reduce("tp"),
         lambda a, b: a.reduce("tp"),
