@@ -25,11 +25,13 @@ from regent._actors.node import CallOutcome
 from regent._actors.runner import Runner
 from regent._common.errors import ActorError, RegentError
 from regent._common.future import Future
+from regent._common.lazy import exported_by
 
 #: How long a script that has been interrupted for a failure has to unwind.
 _UNWIND_SECONDS = 15.0
 
 
+@exported_by("regent")
 @dataclass(frozen=True)
 class ActorFailure:
     """One rank of an actor mesh failed.
@@ -41,8 +43,6 @@ class ActorFailure:
         actor: The slice of that one rank, whose ``restart()`` starts it anew.
         is_alive: True if only a broadcast failed, and the actor still takes calls.
     """
-
-    __module__ = "regent"
 
     name: str
     coords: dict[str, int]

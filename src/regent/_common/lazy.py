@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from typing import TypeVar
+
+C = TypeVar("C", bound=type)
 
 
 def exports(
@@ -31,3 +34,16 @@ def exports(
         raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
 
     return get, listed
+
+
+def exported_by(module: str) -> Callable[[C], C]:
+    """Give a dataclass its public ``__module__``, once it is made.
+
+    Python 3.15 asks that module for each field's annotation, which would load all its sources.
+    """
+
+    def rename(cls: C) -> C:
+        cls.__module__ = module
+        return cls
+
+    return rename

@@ -14,6 +14,7 @@ from typing import Literal, Self
 from regent._common.call_sites import call_site, user_frame
 from regent._common.errors import WorkerLostError
 from regent._common.grid import as_integer
+from regent._common.lazy import exported_by
 from regent._common.limits import HEARTBEAT_SECONDS
 from regent._profiler import files, instruments
 from regent._profiler.chrome import Event, Rank, Trace, TraceRegion
@@ -28,13 +29,12 @@ _PINGS = 5
 _running: list[profile] = []
 
 
+@exported_by("regent.profiler")
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
     """After `skip_first` steps, cycles of `wait` idle, `warmup` discarded and `active` recorded
     steps. There are `repeat` cycles, or with 0 no end of them. Each makes one trace.
     """
-
-    __module__ = "regent.profiler"
 
     wait: int = 0
     warmup: int = 0

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from regent._common.grid import as_integer
+from regent._common.lazy import exported_by
 from regent._ir import layout
 from regent._ir.axis_types import AxisType, I, P, R
 from regent._ir.layout import DimSharding, Factor, Sharding
 
 
+@exported_by("regent")
 @dataclass(frozen=True)
 class S:
     """Split dimension `dim` over a mesh axis.
@@ -21,8 +23,6 @@ class S:
     With `groups`, the dimension is that many equal blocks and each block is split, as the
     query, key and value blocks of a fused projection must be.
     """
-
-    __module__ = "regent"
 
     dim: int
     groups: int = 1

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from regent import _torch
 from regent._common.errors import SpmdTypeError
+from regent._common.lazy import exported_by
 from regent._ir.axis_types import EQUAL, UNTYPED, Axis, AxisType, AxisTypes, P, R, V
 from regent._sharding.placements import Placement, S
 from regent._spmd import generator_types, plain_types, type_errors
@@ -62,11 +63,10 @@ def spec_of(entries: Sequence[Sequence[object]]) -> PartitionSpec:
     return PartitionSpec(*(e[0] if len(e) == 1 else tuple(e) or None for e in entries))
 
 
+@exported_by("regent.spmd")
 @dataclass(frozen=True)
 class SpmdType:
     """A tensor's type: ``{axis: type}``, and perhaps a `PartitionSpec`."""
-
-    __module__ = "regent.spmd"
 
     local_type: Mapping[Any, Placement]
     partition_spec: PartitionSpec | None = None

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from regent._common.lazy import exported_by
 from regent._ir.axis_types import Axis
 from regent._sharding.placements import Placement
 from regent._typecheck.conversions import local_type
@@ -19,11 +20,10 @@ from regent._typecheck.operands import Typed, Violation, partition_of
 names: dict[MeshAxis, str] = {}
 
 
+@exported_by("regent.spmd")
 @dataclass(frozen=True)
 class MeshAxis:
     """An axis of a device mesh. Two that group the ranks alike are equal, whatever their names."""
-
-    __module__ = "regent.spmd"
 
     #: The size and stride of each factor of the pattern, outermost first.
     layout: tuple[tuple[int, int], ...]
