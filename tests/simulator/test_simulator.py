@@ -68,7 +68,8 @@ def test_flops_agree_with_pytorchs_counter():
     model, x = nn.ModuleList([nn.Conv2d(3, 6, 3), nn.Linear(6, 8)]), torch.ones(4, 3, 9, 9)
     with FlopCounterMode(display=False) as counter:
         run(model, x)
-    attention = 7 * 2 * (4 * 2 * 49 * 49 * 4)  # It does not count the CPU's kernel.
+    is_counted = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu in counter.flop_registry
+    attention = 0 if is_counted else 7 * 2 * (4 * 2 * 49 * 49 * 4)  # It is from torch 2.15 on.
     simulator, mesh = simulated(k=1)
     run(regent.parallelize(model, mesh), regent.distribute(x, mesh))
     assert simulator.report().seconds * 1e9 == pytest.approx(counter.get_total_flops() + attention)
