@@ -192,7 +192,7 @@ def mentions(code: CodeType) -> Mentions:
                 path = _path(steps[start:at])
                 if not _takes_one_key(steps[start - 1], steps[at + 1 : at + 4]):
                     opens(path)
-        elif step.name == "LOAD_CONST":
+        elif step.name in ("LOAD_CONST", "RETURN_CONST"):
             for name in _strings(step.value):
                 found.names.setdefault(name, step.line)
         elif step.name in ("LOAD", "STORE") and step.value in code.co_freevars:
