@@ -69,6 +69,7 @@ def wait_for_ever(gate_path):
 
 
 if __name__ == "__main__":
+    sys.modules["triton"] = None  # Once frozen, its objects are reported as leaks at exit.
     warm_up()
     gc.freeze()  # Or each child searches, and so copies, all of torch as it exits.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -82,5 +83,5 @@ if __name__ == "__main__":
             os.environ["TMPDIR"] = tempfile.tempdir = f"{directory}/tmp"
             globals()[scenario](gate_path)
             break
-        print(pid, flush=True)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+        print("pid", pid, flush=True)
+        print("status", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
