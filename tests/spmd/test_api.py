@@ -61,3 +61,25 @@ print([name for name in sys.modules if name.startswith("regent._tensor")])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["['regent._spmd.registry']", "[]"], done.stderr
+
+
+EARLY_APPLY = """
+import torch, regent
+from regent import spmd
+
+class Times(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, a, b: a * b)
+
+held = [Times.apply]
+with regent.local_proc_mesh(tp=2) as mesh, mesh.activate():
+    assert held[0](torch.ones(1), torch.ones(1)).item() == 1
+    try:
+        held[0](spmd.assert_type(torch.ones(1, requires_grad=True), spmd.I), mesh.rank("tp"))
+    except regent.SpmdTypeError:
+        print("refused")
+"""
+
+
+def test_an_apply_that_was_bound_before_the_checker_loaded_does_not_escape_it():
+    done = subprocess.run([sys.executable, "-c", EARLY_APPLY], capture_output=True, text=True)
+    assert done.stdout == "refused\n", done.stderr

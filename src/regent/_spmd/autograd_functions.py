@@ -342,6 +342,17 @@ def _hook_arguments(cls: Any, named: Kwargs) -> tuple[bool, dict[str, object]]:
     return takes_outputs, wanted
 
 
+def _refuse_unseen(cls: type, args: Args) -> None:
+    """Constants and global tensors have no types to get wrong."""
+    checked = (tensor for tensor in tensors_in(args) if adapter_of(tensor).is_checked(tensor))
+    if enforcing() and any(adapter_of(tensor).has_typed_leaves(tensor) for tensor in checked):
+        raise type_errors.error_at_caller(
+            f"this {cls.__name__}.apply was bound before Regent could check it.",
+            f"Call {cls.__name__}.apply itself, or bind it after the first mesh or typecheck().",
+        )
+
+
 @functools.cache
 def install() -> None:
     patches.around_apply(_apply)
+    patches.before_unseen_forwards(_refuse_unseen)

@@ -12,6 +12,7 @@ import inspect
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -56,6 +57,8 @@ def around_function(function: Any, wrap: _Decorator) -> None:
 
 # Autograd
 
+_APPLY_IS_COMPILED = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+
 
 def around_apply(wrapper: Callable[..., object]) -> None:
     """Have ``wrapper(cls, real, args, kwargs)`` run for each ``apply`` of an autograd function.
@@ -64,15 +67,48 @@ def around_apply(wrapper: Callable[..., object]) -> None:
     method when they are imported. A later wrapper goes around an earlier one.
     """
     base: Any = torch.autograd.function._SingleLevelFunction
-    earlier = getattr(vars(base).get("apply"), "__func__", None)
+    earlier = getattr(vars(base).get("apply"), "__func__", _real_apply)
 
     def apply(cls: type, /, *args: object, **kwargs: object) -> object:
-        real = functools.partial(earlier, cls) if earlier else super(base, cls).apply
-        return wrapper(cls, real, args, kwargs)
+        return wrapper(cls, functools.partial(earlier, cls), args, kwargs)
 
     base.apply = classmethod(apply)
-    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+    if _APPLY_IS_COMPILED and earlier is _real_apply:
         _apply_through_the_base()
+
+
+def _real_apply(cls: Any, /, *args: object, **kwargs: object) -> object:
+    base: Any = torch.autograd.function._SingleLevelFunction
+    return super(base, cls).apply(*args, **kwargs)
+
+
+def before_unseen_forwards(check: Callable[[type, tuple[object, ...]], None]) -> None:
+    """Call ``check(cls, args)`` for an ``apply`` that has bypassed `around_apply`.
+
+    That takes a compiled one, held elsewhere than in a module. It shows by making a context.
+    """
+    unseen, guarded = threading.local(), weakref.WeakSet[type]()
+
+    def guard(cls: Any) -> None:
+        forward = cls.forward
+
+        @functools.wraps(forward)
+        def checked(*args: object, **kwargs: object) -> object:
+            if vars(unseen).pop("cls", None) is cls:
+                check(cls, args)
+            return forward(*args, **kwargs)
+
+        cls.forward = staticmethod(checked)
+        guarded.add(cls)
+
+    def note(context: Any) -> None:
+        if sys._getframe(1).f_code is not _real_apply.__code__:
+            unseen.cls = cls = context._forward_cls
+            if cls not in guarded:
+                guard(cls)
+
+    if _APPLY_IS_COMPILED:
+        torch.autograd.function.BackwardCFunction.__init__ = note  # type: ignore[method-assign, assignment]
 
 
 def _apply_through_the_base() -> None:

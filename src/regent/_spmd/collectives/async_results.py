@@ -23,6 +23,7 @@ class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
     """
 
     _finish: Callable[[], Tensor] | None
+    _plain: Tensor | None
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, device: torch.device, finish: Callable[[], Tensor]) -> Any:
@@ -30,20 +31,24 @@ class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
         self._finish, self.completed = finish, True
         return self
 
-    def complete(self) -> None:
-        """Wait, and take the result's memory, which even what bypasses the dispatcher then sees."""
-        if self._finish is not None:
-            with torch.inference_mode(self.is_inference()), torch.no_grad(), unchecked():
-                _torch.share_storage(self, self._finish())
-            self._finish = None
-
     @property
     def elem(self) -> Tensor:
-        self.complete()
-        with _torch.no_dispatch(), torch.inference_mode(self.is_inference()):
-            plain = torch.empty(0, dtype=self.dtype, device=self.device)
-            layout = self.storage_offset(), self.shape, self.stride()
-            return plain.set_(self.untyped_storage(), *layout)
+        """A plain tensor over the same memory. Reading it waits."""
+        with torch.inference_mode(self.is_inference()), torch.no_grad():
+            if self._finish is not None:
+                with unchecked():
+                    self._plain, self._finish = self._finish(), None
+            elif self._plain is None:
+                with _torch.no_dispatch():
+                    layout = self.storage_offset(), self.shape, self.stride()
+                    empty = torch.empty(0, dtype=self.dtype, device=self.device)
+                    self._plain = empty.set_(self.untyped_storage(), *layout)
+        return self._plain
+
+    def before_new_layout(self) -> None:
+        """Wait, and take the memory, since code that bypasses the dispatcher is about to use it."""
+        _torch.share_storage(self, self.elem)
+        self._plain = None
 
     def wait(self) -> Tensor:
         """Wait now, and return a plain tensor with the same types and history."""
@@ -76,13 +81,13 @@ class AsyncResult(_torch.async_tensor_class()):  # type: ignore[misc]
     ) -> object:
         if op is torch.ops.aten.detach.default:  # ``nn.Parameter`` insists on the same class.
             source: Any = args[0]
-            return AsyncResult(source, source.device, lambda: source.elem)
+            return AsyncResult(source, source.device, lambda: source.elem.detach())
         if torch.Tag.inplace_view in op.tags:
-            substitute(AsyncResult, AsyncResult.complete, args, {})
+            substitute(AsyncResult, AsyncResult.before_new_layout, args, {})
             with _torch.no_dispatch():
                 return op(*args, **(kwargs or {}))
         args, kwargs = substitute(AsyncResult, lambda result: result.elem, args, kwargs or {})
         return op(*args, **kwargs)
 
 
-patches.before_data_assignment(AsyncResult, AsyncResult.complete)
+patches.before_data_assignment(AsyncResult, AsyncResult.before_new_layout)
