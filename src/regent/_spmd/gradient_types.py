@@ -28,8 +28,8 @@ from regent._spmd.context import checker, enforcing, unchecked
 from regent._spmd.debug import replicas
 from regent._spmd.gradient_sources import Source, leaf_behind, retaining, source_of
 from regent._torch import patches
-from regent._typecheck import local
-from regent._typecheck.operands import CheckMode, Operand, Typed, Violation, severed, untyped
+from regent._typecheck import local, partitions
+from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed, untyped
 
 Grads = Sequence[Tensor | None]
 #: Live autograd nodes behind which typed leaves may lie, although the loss is not typed.
@@ -80,7 +80,8 @@ def _check_root(root: Source, grad: Tensor | None) -> None:
         given = operand_of(grad, "gradient")
         if adapter_of(grad) is not adapter:
             given = given._replace(types=CONSTANT)
-        type_errors.enforce(_check_grad_output, "backward", [tensor, grad], [operand, given], setup)
+        rule = functools.partial(_check_grad_output, setup)
+        type_errors.enforce(rule, "backward", [tensor, grad], [operand, given], setup)
 
 
 def _refuse_unknown_edge(edge: GradientEdge) -> None:
@@ -127,7 +128,7 @@ def _check_loss(required: Sequence[Axis], gradual: bool, operands: Sequence[Oper
             )
 
 
-def _check_grad_output(operands: Sequence[Operand]) -> None:
+def _check_grad_output(setup: Setup, operands: Sequence[Operand]) -> None:
     if operands[0].types.severed:
         raise severed(0)
     if found := _mismatch(operands[0].types.gradient(), operands[1].types):
@@ -139,6 +140,8 @@ def _check_grad_output(operands: Sequence[Operand]) -> None:
             _consequence(got),
             culprits=[1, 0],
         )
+    if setup.is_global:
+        partitions.require_gradient_shards(operands[0], operands[1], setup)
 
 
 # Leaves

@@ -168,6 +168,23 @@ def _entries(operand: Operand, setup: Setup) -> list[Entry]:
     return entries
 
 
+def require_gradient_shards(tensor: Operand, gradient: Operand, setup: Setup) -> None:
+    """The axes that shard `gradient` shard `tensor` alike. Along others its shards are equal."""
+    unknown = () if setup.strict else set(tensor.types.axes(V)) - set(tensor.typed.shards())
+    axes = [a for a in gradient.typed.shards() if setup.checks_shards(a) and a not in unknown]
+    own, given = (
+        [(axis, dim) for axis, dim in operand.typed.shards().items() if axis in axes]
+        for operand in (tensor, gradient)
+    )
+    if own != given:
+        raise Violation(
+            next((axis for axis, dim in given if (axis, dim) not in own), axes[0]),
+            "{call} needs a gradient that is sharded as {1} is, and {0} differs on axis {axis}.",
+            "Elements would get the gradients of others.",
+            culprits=[1, 0],
+        )
+
+
 class ShardPropagator:
     """Follows the operands' shards through one call."""
 
