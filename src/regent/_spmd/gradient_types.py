@@ -7,6 +7,7 @@ there is checked against it, and then given it.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -172,7 +173,11 @@ def _run_backward(
         is_same = tensor.grad is earlier.get(id(tensor))
         if tensor.grad is not None and (tensor.is_leaf or not is_same):
             _type_gradient(tensor, tensor.grad, with_views=is_same)
-    return results if accumulates else tuple(map(typed_result, inputs, results))
+    if accumulates:
+        return results
+    uses = collections.Counter(map(id, (*grad_outputs, *results)))
+    pairs = zip(inputs, results, strict=True)
+    return tuple(typed_result(source, grad, uses[id(grad)] > 1) for source, grad in pairs)
 
 
 def _has_typed_leaves(start: object) -> bool:
@@ -204,8 +209,12 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
         raise type_errors.error(violation, "backward", [leaf, grad], operands) from None
 
 
-def typed_result(source: object, grad: Tensor | None) -> Tensor | None:
+def typed_result(source: object, grad: Tensor | None, is_shared: bool = True) -> Tensor | None:
+    """`is_shared` if `grad` may be in use as something else, which has other types."""
     if grad is None or source_of(source) is None:
+        return grad
+    if grad.grad_fn and not is_shared:  # Other results may depend on it, and not on an alias.
+        _type_gradient(source, grad)
         return grad
     with unchecked():
         alias = grad.view_as(grad) if grad.requires_grad else grad.detach()
