@@ -60,7 +60,8 @@ def _common_factors(before: Sequence[int], after: Sequence[int]) -> list[list[Di
             shared += [(low, high, pair) for low, high, pair in overlaps if low < high]
         elif overlaps:  # A batch of one can be split too. It goes to a dimension like it, if any.
             taken = {j for _, _, (_, j) in shared}
-            shared.append(min(overlaps, key=lambda o: (after[o[2][1]] > 1, o[2][1] in taken)))
+            in_order = [o for o in overlaps if o[2][1] >= max(taken, default=0)]
+            shared += sorted(in_order, key=lambda o: (after[o[2][1]] > 1, o[2][1] in taken))[:1]
 
     def parts(side: int, dim: int) -> list[DimFactor]:
         (reached, end), found = sides[side][dim], []
