@@ -10,6 +10,7 @@ the flattened shape. So a call in `FLATTENING` is typed by tracing it on longer 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,19 @@ def _inferring(result: Tensor, source: Tensor, sizes: object, first: int = 0) ->
 def _reshape(result: Tensor, input: Tensor, *sizes: object, **named: object) -> None:
     sizes = (*sizes, *named.values())
     _inferring(result, input, sizes[0] if isinstance(sizes[0], Sequence) else sizes)
+
+
+def _reshape_as(result: Tensor, input: Tensor, other: Tensor) -> None:
+    """Of the specs that give each rank the same elements, that of `other` is meant."""
+
+    def starts(tensor: Tensor) -> list[tuple[object, int]]:
+        shape, shards = [size or 2 for size in tensor.shape], typed_of(tensor).shards()
+        return [(axis, math.prod(shape[:dim])) for axis, dim in shards.items()]
+
+    if is_typed(other) and starts(result) == starts(other):
+        adapter_of(result).metadata(result).partition = partition_of(
+            typed_of(other).entries(other.dim())
+        )
 
 
 def _unflatten(result: Tensor, input: Tensor, dim: int, sizes: Sequence[int]) -> None:
@@ -79,6 +93,7 @@ def _kl_div(result: Tensor, input: Tensor, target: Tensor, **options: object) ->
 #: Each takes the result of a call, and then the call's own arguments.
 CORRECTIONS: dict[object, Any] = {
     **dict.fromkeys((Tensor.view, Tensor.reshape, torch.reshape), _reshape),
+    **dict.fromkeys((Tensor.view_as, Tensor.reshape_as), _reshape_as),
     **dict.fromkeys((Tensor.unflatten, torch.unflatten), _unflatten),
     **dict.fromkeys((Tensor.flatten, torch.flatten), _flatten),
     F.cross_entropy: _cross_entropy,
