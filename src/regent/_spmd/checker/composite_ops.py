@@ -18,10 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regent._common.errors import SpmdTypeError
 from regent._common.limits import MAX_PLANS
 from regent._ir.axis_types import P, V
 from regent._ir.schemas import Args, Kwargs, substitute
-from regent._spmd import plain_types
+from regent._spmd import plain_types, type_errors
 from regent._spmd.adapters import PLAIN, adapter_of, is_typed, operand_of, tensors_in, typed_of
 from regent._spmd.context import CurrentMesh, checker, override, unchecked
 from regent._torch import tree_leaves
@@ -104,28 +105,44 @@ FLATTENING = {
     *(torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__),
     *(torch.einsum, torch.tensordot, torch.inner, Tensor.inner),
     *(F.linear, F.scaled_dot_product_attention, torch.repeat_interleave, Tensor.repeat_interleave),
+    *(torch.kron, Tensor.kron, torch.meshgrid, torch.cartesian_prod, F.bilinear, F.instance_norm),
+    *(
+        F.prelu,
+        Tensor.prelu,
+        torch.quantile,
+        Tensor.quantile,
+        torch.nanquantile,
+        Tensor.nanquantile,
+    ),
 }
-_traced: dict[object, Typed | None] = {}
+_ONLY_SHORT = "Gather or reshard them first. To work on the shards as they are, use local_map."
+_traced: dict[object, list[Typed] | str | None] = {}
 
 
-def call_flattening(func: Callable[..., Any], /, *args: object, **kwargs: object) -> Tensor:
+def call_flattening(func: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     leaves = tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     short = next(filter(_has_short_shard, tensors), None)
-    if short is None or "out" in kwargs or not all(map(is_typed, tensors)):
+    if short is None or kwargs.get("out") is not None or not all(map(is_typed, tensors)):
         return func(*args, **kwargs)
     key = (func, checker.token, *kwargs, *map(_described, leaves))
     if key not in _traced:
         if len(_traced) >= MAX_PLANS:
             _traced.clear()
         _traced[key] = _trace(func, args, kwargs, adapter_of(short).setup(short))
-    if (typed := _traced[key]) is None:
-        return func(*args, **kwargs)
+    if not isinstance(traced := _traced[key], list):
+        result = func(*args, **kwargs)  # If it is refused too, the error has the real shapes.
+        if traced:
+            raise type_errors.error_at_caller(traced, _ONLY_SHORT)
+        return result
     with override(is_global=False):
         result = func(*args, **kwargs)
-    adapter = adapter_of(result)
-    types = adapter.typed(result).types.declare(dict.fromkeys(typed.types.axes(P), P))
-    adapter.assign(result, typed._replace(types=types), "sums over a sharded dimension", tensors)
+    for output, typed in zip(tree_leaves(result), traced, strict=True):
+        adapter = adapter_of(output)
+        types = adapter.typed(output).types.declare(dict.fromkeys(typed.types.axes(P), P))
+        adapter.assign(
+            output, typed._replace(types=types), "sums over a sharded dimension", tensors
+        )
     return result
 
 
@@ -138,8 +155,10 @@ def _described(leaf: object) -> object:
     return (leaf.shape, leaf.dtype, typed_of(leaf)) if isinstance(leaf, Tensor) else leaf
 
 
-def _trace(func: Callable[..., Any], args: Args, kwargs: Kwargs, setup: Setup) -> Typed | None:
-    """None if the real operands have something wrong with them that they can show better."""
+def _trace(
+    func: Callable[..., Any], args: Args, kwargs: Kwargs, setup: Setup
+) -> list[Typed] | str | None:
+    """The types of the results, or why the call is refused. None if only the real one can say."""
     for typed in (operand_of(tensor).typed for tensor in tensors_in((args, kwargs))):
         if any(map(setup.checks_shards, set(typed.types.axes(V)) - set(typed.shards()))):
             return None
@@ -147,9 +166,13 @@ def _trace(func: Callable[..., Any], args: Args, kwargs: Kwargs, setup: Setup) -
     mesh = CurrentMesh(setup.axes, setup.local_axes)
     try:
         with override(mesh=mesh, strict=False, debug=False, tracing=False), torch.no_grad():
-            typed = PLAIN.typed(func(*args, **kwargs))
-        return typed._replace(partition=partitions.settled(typed.partition))
-    except (RuntimeError, Violation):
+            results = list(map(PLAIN.typed, tree_leaves(func(*args, **kwargs))))
+        return [typed._replace(partition=partitions.settled(typed.partition)) for typed in results]
+    except (SpmdTypeError, Violation):
+        return (
+            f"{func.__name__} would need communication for operands that are sharded as these are."
+        )
+    except RuntimeError:
         return None
 
 
