@@ -23,7 +23,8 @@ from regent._ir.axis_types import (
 )
 from regent._ir.schemas import Schema, substitute
 from regent._ir.specs import CPU, Spec
-from regent._typecheck import local
+from regent._sharding import rule
+from regent._typecheck import empty_shards, local
 from regent._typecheck.facts import Facts, LazyFacts, look_up
 from regent._typecheck.operands import CheckMode, Operand, Setup, Typed, Violation, severed
 from regent._typecheck.partitions import ShardPropagator
@@ -92,8 +93,29 @@ def type_call(call: TypedCall, setup: Setup) -> Verdict:
     """Raises `Violation`, except where the check mode is unchecked."""
     lengths = {len(v) for v in call.named.values() if type(v) is list and v}
     if not call.schema.by_position or len(lengths) != 1:
-        return _CallChecker(call, setup).verdict()
+        return _type_single(call, setup)
     return _type_foreach(call, lengths.pop(), setup)
+
+
+def _type_single(call: TypedCall, setup: Setup) -> Verdict:
+    if setup.is_global and any(not t.spec.numel and t.typed.shards() for t in call.tensors):
+        call = _lengthened(call)
+    return _CallChecker(call, setup).verdict()
+
+
+def _lengthened(call: TypedCall) -> TypedCall:
+    tensors, outputs = call.tensors, call.outputs() or ()
+    given = [*(tensor.spec for tensor in tensors), *filter(None, outputs)]
+    is_reshape = len(given) == 2 and rule.find(call.schema) is rule.RULES["aten._unsafe_view"]
+    specs = iter(empty_shards.lengthened(given, is_reshape))
+    longer = call.with_tensors([tensor._replace(spec=next(specs)) for tensor in tensors])
+    longer_outputs = [spec and next(specs) for spec in outputs]
+    longer = longer._replace(outputs=lambda: longer_outputs)
+    if call.named.get("N") == 0:  # Group norm is told the length of its batch.
+        longer = longer._replace(named={**longer.named, "N": longer.tensors[0].spec.shape[0]})
+    operands = [operand.spec for operand in call.operands]
+    fits = call.schema.is_view or empty_shards.explains(longer.facts(), operands, outputs)
+    return longer if fits else call
 
 
 def _type_foreach(call: TypedCall, length: int, setup: Setup) -> Verdict:
@@ -108,7 +130,7 @@ def _type_foreach(call: TypedCall, length: int, setup: Setup) -> Verdict:
         at = [int(operand.name) for operand in _position(numbered, index).tensors]
         single = _position(call, index).with_tensors([tensors[i] for i in at])
         try:
-            verdict = _CallChecker(single, setup).verdict()
+            verdict = _type_single(single, setup)
         except Violation as violation:
             at += range(len(given), len(call.operands))
             violation.culprits = tuple(at[culprit] for culprit in violation.culprits)

@@ -62,12 +62,12 @@ def _unflatten(result: Tensor, input: Tensor, dim: int, sizes: Sequence[int]) ->
 
 
 def _flatten(result: Tensor, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> None:
-    if result.dim() < input.dim() and input.numel():
+    if result.dim() < input.dim():
         span = slice(start_dim % input.dim(), end_dim % input.dim() + 1)
         setup = adapter_of(input).setup(input)
         before = typed_of(input).entries(input.dim())
         given = [tuple(filter(setup.checks_shards, entry)) for entry in before]
-        entries = partitions.flattened(input.shape, given, span)
+        entries = partitions.flattened([size or 2 for size in input.shape], given, span)
         adapter_of(result).metadata(result).partition = partition_of(entries)
 
 
@@ -147,8 +147,8 @@ def call_flattening(func: Callable[..., Any], /, *args: object, **kwargs: object
 
 
 def _has_short_shard(tensor: Tensor) -> bool:
-    dims = typed_of(tensor).shards().values() if 1 in tensor.shape and is_typed(tensor) else ()
-    return any(tensor.shape[dim] == 1 for dim in dims)
+    is_short = (1 in tensor.shape or 0 in tensor.shape) and is_typed(tensor)
+    return is_short and any(tensor.shape[dim] < 2 for dim in typed_of(tensor).shards().values())
 
 
 def _described(leaf: object) -> object:
@@ -179,7 +179,7 @@ def _trace(
 def _doubled(tensor: Tensor) -> Tensor:
     typed = operand_of(tensor).typed
     entries = typed.entries(tensor.dim())
-    shape = [size * 2 if axes else size for size, axes in zip(tensor.shape, entries, strict=True)]
+    shape = [max(n, 1) * 2 if axes else n for n, axes in zip(tensor.shape, entries, strict=True)]
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # Autocast mixes them.
     with unchecked():
         stand_in = torch.empty(shape, dtype=dtype, device="meta")
