@@ -62,10 +62,10 @@ def _passes_sums(
     if facts is None:
         return False
     others = {typ for at, typ in column.items() if at not in partial and at not in spare}
-    if facts.once and partial == facts.once and others == {V}:
+    varies = any(typ is V for typ in column.values())
+    if facts.once and partial == facts.once and varies and others <= {V}:
         return True  # A bias that is itself a sum, added to the terms of a product.
     groups = (group | facts.once for group in facts.linear)
-    varies = any(typ is V for typ in column.values())
     return not varies and any(partial <= group <= partial | spare for group in groups)
 
 
