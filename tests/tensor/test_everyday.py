@@ -313,3 +313,7 @@ def test_hugging_face_generate(pair, options):
         return model.generate(torch.tensor([[1, 2]]), max_new_tokens=3, pad_token_id=0, **options)
 
     check(pair, program)
+
+
+def test_channel_shuffle_copies_even_if_it_moves_nothing(threads):
+    check(threads, lambda: (F.channel_shuffle(x := wave(1, 2, 3), 2).neg_(), x))

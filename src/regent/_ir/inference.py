@@ -124,6 +124,8 @@ def predict_by_faking(
                 result = (first, *(None if t is None else t.to(widest) for t in result[1:]))
             if schema.name == "native_dropout" and result[0] is operands[0]:
                 result = (result[0].clone(), result[1])  # The kernel copies even if it drops none.
+            if schema.name == "channel_shuffle":
+                result = result.clone()  # The kernel copies even if it moves none.
             if schema.name in _STATE_ON_HOST:
                 result = (*result[:2], *(t.to(CPU) for t in result[2:4]), *result[4:])
             if schema.name in _CONVOLUTIONS and specs[0].device != CPU:

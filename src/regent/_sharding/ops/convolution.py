@@ -111,11 +111,29 @@ for _space, _names in _BY_PLANE.items():
     rule(*_names, *(f"{name}_backward" for name in _names))(functools.partial(_planes, _space))
 rule("max_unpool2d", "fractional_max_pool2d_backward")(functools.partial(_planes, 2))
 rule("max_unpool3d", "fractional_max_pool3d_backward")(functools.partial(_planes, 3))
-rule("pixel_shuffle", "pixel_unshuffle")(functools.partial(_planes, 3))
+
+
+@rule("pixel_shuffle", "pixel_unshuffle")
+def _pixel_shuffle(call: Call) -> Factors:
+    """``(c r r) h w`` on one side, and ``c (h r) (w r)`` on the other."""
+    is_up = call.name == "pixel_shuffle"
+    coarse, fine = (call["self"], call.output) if is_up else (call.output, call["self"])
+    r, batch = call["upscale_factor" if is_up else "downscale_factor"], labels(fine)[:-3]
+    c, h, w = map(DimFactor, "chw", (fine.shape[-3], *coarse.shape[-2:]))
+    packed: Dims = [*batch, [c, DimFactor(None, r * r)], [h], [w]]
+    spread: Dims = [*batch, [c], [h, DimFactor(None, r)], [w, DimFactor(None, r)]]
+    source, result = (packed, spread) if is_up else (spread, packed)
+    return Factors([source], [result], linear=[(0,)])
+
+
+@rule("channel_shuffle")
+def _channel_shuffle(call: Call) -> Factors:
+    dims = labels(call["self"], without=[1])
+    return Factors([dims], [dims], linear=[(0,)])
 
 
 @rule(
-    *("channel_shuffle", "fractional_max_pool2d", "fractional_max_pool3d"),
+    *("fractional_max_pool2d", "fractional_max_pool3d"),
     *(f"grid_sampler_{space}d{suffix}" for space in (2, 3) for suffix in ("", "_backward")),
     *("cudnn_grid_sampler", "cudnn_grid_sampler_backward"),
 )

@@ -100,8 +100,11 @@ CORRECTIONS: dict[object, Any] = {
     F.cross_entropy: _cross_entropy,
     F.kl_div: _kl_div,
 }
+#: These divide a dimension, so they can make a shard of length 1 of a longer one.
+_SHUFFLES = (F.pixel_shuffle, F.pixel_unshuffle)
 #: Composites that flatten, and take no sizes.
 FLATTENING = {
+    *_SHUFFLES,
     *(torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__),
     *(torch.einsum, torch.tensordot, torch.inner, Tensor.inner),
     *(F.linear, F.scaled_dot_product_attention, torch.repeat_interleave, Tensor.repeat_interleave),
@@ -122,7 +125,9 @@ _traced: dict[object, list[Typed] | str | None] = {}
 def call_flattening(func: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     leaves = tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    short = next(filter(_has_short_shard, tensors), None)
+    short = next(filter(is_typed if func in _SHUFFLES else _has_short_shard, tensors), None)
+    if func is F.pixel_unshuffle and not tensors[0].numel():
+        short = None  # The kernel returns the wrong shape, which only the real call shows.
     if short is None or kwargs.get("out") is not None or not all(map(is_typed, tensors)):
         return func(*args, **kwargs)
     key = (func, checker.token, *kwargs, *map(_described, leaves))
