@@ -1,171 +1,133 @@
-"""Whatever global mode accepts gives the shards of the same calls on full tensors.
+"""Programs that the sweep, or the comparison with spmd_types, once found wrong or refused."""
 
-A program has no collectives, so its four ranks can run one after another in this process. Set
-``GLOBAL_PROGRAMS`` for a longer search.
-"""
-
-import itertools
-import os
-import random
-
+import pytest
 import torch
 import torch.nn.functional as F
 
-from regent import P, R, V, spmd
+from regent import I, P, R, S, SpmdTypeError, spmd
 
-RANKS = [{"dp": dp, "tp": tp} for dp in range(2) for tp in range(2)]
+BOTH = ("dp", "tp")
 
 
-#: Each takes two tensors and two dimensions of the first. Sizes come only from local shapes.
-STEPS = {
-    "add": lambda x, y, a, b: x + y,
-    "mul": lambda x, y, a, b: x * y,
-    "add_": lambda x, y, a, b: x.clone().add_(y),
-    "copy_": lambda x, y, a, b: torch.empty_like(x).copy_(y),
-    "where": lambda x, y, a, b: torch.where(x > 0, x, y),
-    "masked_fill": lambda x, y, a, b: x.masked_fill(y > 0, 1.0),
-    "tanh": lambda x, y, a, b: x.tanh(),
-    "matmul": lambda x, y, a, b: x @ y,
-    "gram": lambda x, y, a, b: x @ x.transpose(-1, -2),
-    "linear": lambda x, y, a, b: F.linear(x, y),
-    "tensordot": lambda x, y, a, b: torch.tensordot(x, y, ([a], [0])),
-    "einsum": lambda x, y, a, b: torch.einsum("i...j,...j->...i", x, y),
-    "outer": lambda x, y, a, b: x[..., None] * y[..., None, :],
-    "sum": lambda x, y, a, b: x.sum(a),
-    "sum_keepdim": lambda x, y, a, b: x.sum(a, keepdim=True),
-    "sum_all": lambda x, y, a, b: x.sum(),
-    "mean": lambda x, y, a, b: x.mean(a, keepdim=True),
-    "centre": lambda x, y, a, b: x - x.mean(a, keepdim=True),
-    "var": lambda x, y, a, b: x.var(a, correction=0),
-    "amax": lambda x, y, a, b: x.amax(a),
-    "argmax": lambda x, y, a, b: x.argmax(a).double(),
-    "prod": lambda x, y, a, b: x.prod(a),
-    "norm": lambda x, y, a, b: x.norm(dim=a),
-    "norm_1": lambda x, y, a, b: x.norm(p=1, dim=a),
-    "logsumexp": lambda x, y, a, b: x.logsumexp(a),
-    "softmax": lambda x, y, a, b: x.softmax(a),
-    "cumsum": lambda x, y, a, b: x.cumsum(a),
-    "sort": lambda x, y, a, b: x.sort(a).values,
-    "layer_norm": lambda x, y, a, b: F.layer_norm(x, x.shape[a:]),
-    "rms_norm": lambda x, y, a, b: F.rms_norm(x, x.shape[a:]),
-    "group_norm": lambda x, y, a, b: F.group_norm(x, x.shape[1]),
-    "batch_norm": lambda x, y, a, b: F.batch_norm(x, None, None, training=True),
-    "conv": lambda x, y, a, b: F.conv1d(x, y, padding=1),
-    "pool": lambda x, y, a, b: F.avg_pool1d(x, 1, 2),
-    "attention": lambda x, y, a, b: F.scaled_dot_product_attention(x[None], y[None], y[None]),
-    "causal": lambda x, y, a, b: F.scaled_dot_product_attention(*[x[None]] * 3, is_causal=True),
-    "mse": lambda x, y, a, b: F.mse_loss(x, x.tanh(), reduction="sum"),
-    "soft_labels": lambda x, y, a, b: F.cross_entropy(x, x.sigmoid()),
-    "kl_div": lambda x, y, a, b: F.kl_div(x, x.sigmoid(), reduction="batchmean"),
-    "transpose": lambda x, y, a, b: x.transpose(a, b),
-    "contiguous": lambda x, y, a, b: x.contiguous(),
-    "flatten": lambda x, y, a, b: x.flatten(min(a, b), max(a, b)),
-    "unflatten": lambda x, y, a, b: x.unflatten(a, (-1, 2)),
-    "unsqueeze": lambda x, y, a, b: x.unsqueeze(a),
-    "squeeze": lambda x, y, a, b: x.squeeze(a),
-    "expand": lambda x, y, a, b: x.expand(2, *x.shape),
-    "repeat": lambda x, y, a, b: x.repeat([1 + (dim == a) for dim in range(x.dim())]),
-    "interleave": lambda x, y, a, b: x.repeat_interleave(2, a),
-    "select": lambda x, y, a, b: x.select(a, 0),
-    "tail": lambda x, y, a, b: x[(slice(None),) * a + (slice(1, None),)],
-    "alternate": lambda x, y, a, b: x[(slice(None),) * a + (slice(None, None, 2),)],
-    "chunk": lambda x, y, a, b: x.chunk(2, a)[0],
-    "unbind": lambda x, y, a, b: x.unbind(a)[-1],
-    "cat": lambda x, y, a, b: torch.cat([x, x.neg()], a),
-    "cat_other": lambda x, y, a, b: torch.cat([x, y], a),
-    "stack": lambda x, y, a, b: torch.stack([x, y], a),
-    "flip": lambda x, y, a, b: x.flip(a),
-    "roll": lambda x, y, a, b: x.roll(1, a),
-    "pad": lambda x, y, a, b: F.pad(x, (1, 0)),
-    "tril": lambda x, y, a, b: x.tril(),
-    "diagonal": lambda x, y, a, b: x.diagonal(0, a, b),
-    "index_select": lambda x, y, a, b: x.index_select(a, torch.tensor([0, 0])),
-    "index": lambda x, y, a, b: x[(y > 0).long() * 0],
-    "gather": lambda x, y, a, b: x.gather(a, x.argsort(a)),
-    "scatter": lambda x, y, a, b: torch.zeros_like(x).scatter_add(a, (x > 9).long(), x),
-    "embedding": lambda x, y, a, b: F.embedding((x > 0).long(), y),
+@pytest.fixture(autouse=True)
+def _global_mode(fake_mesh):
+    with spmd.typecheck(local=False):
+        yield
+
+
+def sharded(shape, *spec, grad=False, **types):
+    with spmd.no_typecheck():
+        x = torch.ones(shape, requires_grad=grad)
+    return spmd.assert_type(x, spmd.PartitionSpec(*spec), types, R)
+
+
+def layout(x):
+    return spmd.get_local_type(x), spmd.get_partition_spec(x)
+
+
+@pytest.mark.parametrize("spec", [(None, BOTH), (("tp", "dp"), None), ("dp", "tp")])
+def test_a_gradient_argument_is_sharded_as_its_tensor_is(spec):
+    w = sharded((2, 2), BOTH, None, grad=True)
+    with pytest.raises(SpmdTypeError, match="needs a gradient that is sharded as"):
+        w.sin().backward(sharded((2, 2), *spec))
+    for gradient in (sharded((2, 2), BOTH, None), torch.ones(2, 2)):
+        (w * 2).backward(gradient)
+    assert layout(w.grad) == layout(w)
+
+
+def test_a_gradient_that_was_returned_can_be_differentiated_by():
+    w = spmd.assert_type(torch.ones(2, requires_grad=True), I)
+    h = w * 3
+    of_w, of_h = torch.autograd.grad(h.square().sum(), [w, h], create_graph=True)
+    (second,) = torch.autograd.grad(of_w.sum(), of_h)
+    assert second.tolist() == [3, 3]
+
+
+def test_one_gradient_for_two_tensors_has_the_types_of_each():
+    r, v = sharded((1,), None, grad=True), sharded((1,), "tp", grad=True)
+    loss = spmd.convert((r + v).square().sum(), "dp", src=R, dst=P)
+    gradients = torch.autograd.grad(loss, [r, v], create_graph=True)
+    assert [spmd.get_axis_local_type(g, "tp") for g in gradients] == [P, spmd.V]
+
+
+def test_a_reshape_keeps_the_order_of_shards_of_length_one():
+    x = sharded((1, 1, 1), None, "dp", "tp").reshape(1, 1).flatten()
+    assert layout(x) == layout(sharded((1,), BOTH))
+
+
+@pytest.mark.parametrize("method", ["view_as", "reshape_as"])
+@pytest.mark.parametrize("spec", [("tp", None), (None, "tp"), ("dp", "tp")])
+def test_a_tensor_that_gives_a_shape_says_which_dimension_is_sharded(method, spec):
+    x = sharded((1, 2), *spec)
+    assert layout(getattr(x.flatten(), method)(x)) == layout(x)
+
+
+def test_tensordot_contracts_shards_of_length_one():
+    product = torch.tensordot(sharded((2, 1), None, "tp"), sharded((1, 4), "tp", None), 1)
+    assert spmd.get_axis_local_type(product, "tp") is P
+
+
+COMPOSITES = {
+    "kron": lambda n: torch.kron(sharded((1, 1, n), None, None, "tp"), torch.ones(2)),
+    "meshgrid": lambda n: torch.meshgrid(torch.ones(2), sharded((n,), "tp"), indexing="ij")[1],
+    "bilinear": lambda n: F.bilinear(*torch.ones(2, 1, 1, 2), sharded((n, 2, 2), "tp", None, None)),
+    "prelu": lambda n: F.prelu(sharded((1, n), None, "tp"), sharded((n,), "tp")),
+    "quantile": lambda n: sharded((1, n, 1), None, "tp", None).quantile(0.5, 0),
 }
 
 
-def axes_of(entry):
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_a_composite_types_a_shard_of_length_one_as_a_longer_one(name):
+    assert layout(COMPOSITES[name](1)) == layout(COMPOSITES[name](2))
 
 
-def piece(whole, spec, rank):
-    for dim, entry in enumerate(spec):
-        for axis in axes_of(entry):
-            whole = whole.chunk(2, dim)[rank[axis]]
-    return whole
+def test_a_composite_refuses_a_shard_of_length_one_as_a_longer_one():
+    with pytest.raises(SpmdTypeError, match="kron would need communication"):
+        torch.kron(sharded((1,), "tp"), sharded((1,), "tp"))
 
 
-def operand(rng, like=None):
-    """A full tensor and a spec. Most are like the other operand, or few programs would fit."""
-    if like and rng.random() < 0.6:
-        dims = list(zip(like[0].shape, like[1], strict=True))[rng.randrange(like[0].dim()) :]
-        dims = [rng.choice([dim] * 6 + [(1, ()), (dim[0], ()), (2, ())]) for dim in dims]
-        dims = rng.sample(dims, len(dims)) if rng.random() < 0.3 else dims
-    else:
-        spec = [()] * rng.randint(1, 3)
-        for axis in rng.sample(["dp", "tp"], rng.randint(0, 2)):
-            spec[rng.randrange(len(spec))] += (axis,)
-        dims = [(rng.choice([1, 2, 2, 4]) << len(entry), entry) for entry in spec]
-    sizes, spec = zip(*dims, strict=True)
-    return torch.randn(sizes, dtype=torch.float64), spec
+@pytest.mark.parametrize("shuffle", [F.pixel_shuffle, F.pixel_unshuffle, F.channel_shuffle])
+def test_shuffles_keep_the_shards_of_an_image(shuffle):
+    x = sharded((1, 4, 2, 2), None, None, "dp", "tp")
+    assert layout(shuffle(x, 2)) == layout(x)
 
 
-def run(steps, x, y):
-    for name, a, b in steps:
-        x = STEPS[name](x, y, a % max(x.dim(), 1), b % max(x.dim(), 1))
-    return x
+def test_a_partial_bias_is_added_to_a_product_of_empty_shards():
+    x, weight = sharded((3, 0), None, "tp"), sharded((2, 0), None, "tp")
+    result = F.linear(x, weight, sharded((2,), None, tp=P))
+    assert spmd.get_axis_local_type(result, "tp") is P
 
 
-def on_ranks(steps, operands):
-    results = []
-    for rank in RANKS:
-        pieces = [piece(whole, spec, rank).clone() for whole, spec in operands]
-        for own, (_, spec) in zip(pieces, operands, strict=True):
-            spmd.assert_type(own, spmd.PartitionSpec(*(entry or None for entry in spec)), R)
-        with spmd.typecheck(local=False):
-            results.append(run(steps, *pieces))
-    return results
+ON_ROWS = {
+    "pointwise": lambda x: x.sin() + x,
+    "sum": lambda x: x.sum(0),
+    "softmax": lambda x: x.softmax(1),
+    "flatten": lambda x: x.flatten(),
+    "reshape": lambda x: x.reshape(len(x) * 2, 2),
+    "join": lambda x: torch.cat([x, x], 1),
+    "product": lambda x: x @ torch.ones(4, 3),
+    "contraction": lambda x: x.T @ x,
+    "layer norm": lambda x: F.layer_norm(x, [4]),
+    "group norm": lambda x: F.group_norm(x, 2),
+    "foreach": lambda x: torch._foreach_mul([x], [x])[0],
+}
 
 
-def require_meaning(results, whole):
-    names = {axis: name for name, axis in spmd.current_mesh_names().items()}
-    kinds = {names[axis]: kind for axis, kind in spmd.get_local_type(results[0]).items()}
-    spec = spmd.get_partition_spec(results[0]) or ()
-    spec = [tuple(names[axis] for axis in axes_of(entry)) for entry in spec]
-    if {axis for axis in kinds if kinds[axis] is V} != set(itertools.chain(*spec)):
-        return False  # Each rank's own mean, which claims nothing about the whole.
-    for rank in RANKS:
-        terms = [
-            result
-            for other, result in zip(RANKS, results, strict=True)
-            if all(other[axis] == rank[axis] or kinds[axis] is P for axis in rank)
-        ]
-        torch.testing.assert_close(sum(terms), piece(whole, spec, rank), equal_nan=True)
-    return True
+@pytest.mark.parametrize("name", ON_ROWS)
+def test_an_empty_shard_is_typed_as_the_others_are(name):
+    empty, other = (ON_ROWS[name](sharded((rows, 4), "dp", None)) for rows in (0, 3))
+    assert layout(empty) == layout(other)
 
 
-def test_accepted_programs_give_the_shards_of_the_whole_result(fake_mesh):
-    count, accepted, wrong = int(os.environ.get("GLOBAL_PROGRAMS", 1500)), 0, []
-    for seed in range(count):
-        rng = random.Random(seed)
-        operands = [first := operand(rng), operand(rng, first)]
-        names = rng.choices(list(STEPS), k=rng.randint(1, 3))
-        steps = [(name, rng.randrange(12), rng.randrange(12)) for name in names]
-        try:
-            whole = run(steps, *(whole for whole, _ in operands))
-        except (RuntimeError, ValueError, IndexError):
-            continue
-        try:
-            results = on_ranks(steps, operands)
-        except (RuntimeError, ValueError, IndexError):  # A type error, or a shape error.
-            continue
-        try:
-            accepted += require_meaning(results, whole)
-        except (AssertionError, IndexError):
-            wrong.append((seed, steps, [(list(whole.shape), spec) for whole, spec in operands]))
-    print(f"{accepted} of {count} accepted")
-    assert not wrong, "\n".join(map(str, sorted(wrong, key=lambda case: len(case[1]))[:60]))
-    assert accepted > count / 5
+@pytest.mark.parametrize(
+    "call", [lambda x: x.softmax(0), lambda x: x.T.flatten(), lambda x: x.sum(0).relu()]
+)
+def test_an_empty_shard_is_refused_as_the_others_are(call):
+    with pytest.raises(SpmdTypeError):
+        call(spmd.assert_type(torch.ones(0, 4), {"dp": S(0)}, R))
+
+
+def test_a_convolution_of_no_channels_is_no_term_of_the_sum():
+    x, weight = sharded((2, 0, 3), None, "tp", None), sharded((1, 0, 1), None, "tp", None)
+    with pytest.raises(SpmdTypeError):
+        F.conv1d(x, weight)  # PyTorch gives it no output channels.

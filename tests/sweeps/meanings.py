@@ -14,12 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 RANKS = range(4)
 AXES = {"dp": (0,), "tp": (1,), "both": (0, 1)}
 GROUPS = {"dp": [[0, 2], [1, 3]], "tp": [[0, 1], [2, 3]], "both": [[0, 1, 2, 3]]}
 #: Which operand is the bias, in an expression that has one and does not write to it.
 BIAS = 2
+#: Relative to the largest element. Every tensor is float64.
+TOLERANCE = 1e-7
 DUAL = str.maketrans("RP", "PR")
 
 
@@ -35,6 +38,23 @@ class Call(NamedTuple):
     src: str | int
     dst: str | int
     inplace: bool = False
+    #: For each rank, its ``split_sizes``, or for ``all_to_all`` its ``input_split_sizes``.
+    sizes: tuple[tuple[int, ...], ...] | None = None
+
+    def options(self, rank):
+        if self.inplace or self.function in ("convert", "reinterpret"):
+            return {"inplace" if self.inplace else "expert_mode": True}
+        if self.sizes is None:
+            return {}
+        if self.function != "all_to_all":
+            return {"split_sizes": list(self.sizes[rank])}
+        group = group_of(rank, self.axis)
+        received = [self.sizes[peer][group.index(rank)] for peer in group]
+        return {"input_split_sizes": list(self.sizes[rank]), "output_split_sizes": received}
+
+    def __str__(self):
+        options = ", inplace" * self.inplace + f", {self.sizes}" * bool(self.sizes)
+        return f"{self.function}({self.axis}, {self.src} to {self.dst}{options})"
 
     @property
     def shares_memory(self):
@@ -57,6 +77,14 @@ class Leaf(NamedTuple):
     data: list[torch.Tensor]
     types: str | None
     requires_grad: bool
+    #: In global mode, the axes that shard each dimension, outermost first.
+    spec: tuple[tuple[str, ...], ...] | None = None
+
+    def __str__(self):
+        if self.spec is None:
+            return f"Leaf({self.types})"
+        shapes = dict.fromkeys(str(list(own.shape)) for own in self.data)
+        return f"Leaf({self.types}, {self.spec}, {' '.join(shapes)})"
 
 
 class Step(NamedTuple):
@@ -67,6 +95,8 @@ class Step(NamedTuple):
     grad_mode: bool = True
     #: What the checker said of the operands, where the meaning depends on it.
     types: tuple[str, ...] = ()
+    #: In global mode, the expression on full tensors, where that is not `action`.
+    meaning: str | None = None
 
     def mode(self):
         return contextlib.nullcontext() if self.grad_mode else torch.no_grad()
@@ -74,7 +104,7 @@ class Step(NamedTuple):
 
 @functools.cache
 def function_of(expression):
-    return eval(f"lambda a=None, b=None, c=None, d=None: {expression}", {"torch": torch})
+    return eval(f"lambda a=None, b=None, c=None, d=None: {expression}", {"torch": torch, "F": F})
 
 
 def summed(value, axis):
@@ -144,17 +174,19 @@ def _biased(function, operands, types, in_place):
 
 
 def _communicate(call, x, types):
-    function, axis, src, dst, inplace = call
+    function, axis, src, dst, inplace, sizes = call
     size = len(GROUPS[axis][0])
 
-    def piece(tensor, rank):
-        index = group_of(rank, axis).index(rank)
-        return tensor[index] if src == dst == "V" or (dst == "V" and src in ("R", "I", "P")) else (
-            tensor.chunk(size, 0 if dst == "V" else dst)[index]
-        )  # fmt: skip
+    def piece(tensor, rank, sender=None):
+        index, dim = group_of(rank, axis).index(rank), 0 if dst == "V" else dst
+        if sizes:
+            return tensor.split(sizes[rank if sender is None else sender], dim)[index]
+        if src == dst == "V" or (dst == "V" and src in ("R", "I", "P")):
+            return tensor[index]
+        return [*tensor.chunk(size, dim), *[tensor.narrow(dim, 0, 0)] * size][index]
 
     def joined(pieces):
-        stacks = src == "V" and isinstance(dst, str)
+        stacks = src == "V" and isinstance(dst, str) and not sizes
         return torch.stack(pieces) if stacks else torch.cat(pieces, 0 if src == "V" else src)
 
     # P is its sum already, and so is anything else that is declared to be one value.
@@ -167,7 +199,7 @@ def _communicate(call, x, types):
             (t if function == "all_reduce" else piece(t, r)).clone() for r, t in enumerate(total)
         ]
     if function == "all_to_all":
-        return [joined([piece(x[peer], r) for peer in group_of(r, axis)]) for r in RANKS]
+        return [joined([piece(x[peer], r, peer) for peer in group_of(r, axis)]) for r in RANKS]
     if function == "reinterpret" and dst == "P":
         total = summed_over(x, terms) if src == "V" else summed(x, axis)
         return [copy.clone() for copy in total]
@@ -197,20 +229,26 @@ def _differentiate(backward, operands, types):
     results = []
     for at, (value, kinds) in enumerate(zip(inputs, types[first:], strict=True)):
         parts = flat[4 * at : 4 * at + 4]
+        is_used = any(part is not None for part in parts)
         parts = [torch.zeros_like(value[0]) if part is None else part.clone() for part in parts]
         results.append(total := summed_over(parts, [kind != "V" for kind in kinds]))
         for copy, gradient in zip(value, total, strict=True):
-            if backward.accumulates:
+            if backward.accumulates and (is_used or copy.grad is None):
                 copy.grad = gradient if copy.grad is None else copy.grad.add_(gradient)
     return results
 
 
 def fault(types, held, meant):
     """What is wrong with the tensors that the ranks hold, if anything. `meant` may be unknown."""
-    held = [tensor.tolist() for tensor in held]
-    grid = np.array([*held, *([tensor.tolist() for tensor in meant] if meant else held)])
+    tensors = [*held, *(meant or held)]
+    shapes = [list(tensor.shape) for tensor in tensors]
+    if shapes[:4] != shapes[4:]:
+        return f"is {types}, and has the shapes {shapes[:4]} for {shapes[4:]}"
+    grid = np.zeros((8, max(1, *(tensor.numel() for tensor in tensors))))
+    for row, tensor in zip(grid, tensors, strict=True):
+        row[: tensor.numel()] = np.ravel(tensor.tolist())
     grid, wanted = grid.reshape(2, 2, 2, -1)
-    tolerance = 1e-7 * (1 + abs(grid).max())
+    tolerance = TOLERANCE * (1 + abs(grid).max())
     for kind, flip in zip(types.upper(), (np.s_[::-1], np.s_[:, ::-1]), strict=True):
         if kind in "RI" and not abs(grid - grid[flip]).max() <= tolerance:
             return f"is {types}, and its replicas differ"

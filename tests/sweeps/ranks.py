@@ -11,11 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import regent
 from regent import spmd
 from regent._spmd.adapters import adapter_of
+from tests.sweeps.full_tensors import NAMES, Layout
 from tests.sweeps.meanings import AXES, RANKS, Backward, Call, Leaf, function_of, group_of
-
-
-def _placement(side):
-    return spmd.S(side) if isinstance(side, int) else getattr(spmd, side)
 
 
 @functools.cache
@@ -29,6 +26,16 @@ class Setting:
     axes: dict
     #: Whether a step that raised had got as far as communicating.
     communicated = False
+    library = spmd
+
+    def _placement(self, side):
+        return self.library.S(side) if isinstance(side, int) else getattr(self.library, side)
+
+    def declare(self, tensor, types, spec):
+        kinds = dict(zip(("dp", "tp"), map(self._placement, types), strict=True))
+        entries = [entry[0] if len(entry) == 1 else entry or None for entry in spec or ()]
+        spec = self.library.PartitionSpec(*entries) if any(entries) else None
+        self.library.assert_type(tensor, kinds, partition_spec=spec)
 
     def execute(self, step, names, rank):
         operands = [names[name] for name in step.operands]
@@ -42,17 +49,15 @@ class Setting:
         match action:
             case str():
                 return [function_of(action)(*operands)]
-            case Leaf(_, types, requires_grad):
+            case Leaf(_, types, requires_grad, spec):
                 tensor = self.own(action, rank).requires_grad_(requires_grad)
                 if types and self.is_checked(rank):
-                    dp, tp = map(_placement, types)
-                    spmd.assert_type(tensor, {"dp": dp, "tp": tp})
+                    self.declare(tensor, types, spec)
                 return [tensor]
-            case Call(function, axis, src, dst, inplace):
-                options = {"src": _placement(src), "dst": _placement(dst)}
-                if inplace or function in ("convert", "reinterpret"):
-                    options["inplace" if inplace else "expert_mode"] = True
-                return [getattr(spmd, function)(operands[0], self.axes[axis], **options)]
+            case Call(function, axis, src, dst):
+                options = {"src": self._placement(src), "dst": self._placement(dst)}
+                options |= action.options(rank)
+                return [getattr(self.library, function)(operands[0], self.axes[axis], **options)]
             case Backward(accumulates, seeded, create_graph):
                 loss, seed = operands[0], operands[1].clone() if seeded else None
                 if accumulates:
@@ -67,6 +72,21 @@ class Setting:
     def types_of(self, tensor):
         return _spelled(adapter_of(tensor).metadata(tensor).storage.types, self.keys)
 
+    def parts_of(self, axis):
+        return (NAMES[self.keys.index(axis)],)
+
+    def layout_of(self, tensor):
+        entries = self.library.get_partition_spec(tensor) or [None] * tensor.dim()
+        entries = [e if type(e) is tuple else () if e is None else (e,) for e in entries]
+        spec = tuple(sum(map(self.parts_of, entry), ()) for entry in entries)
+        return Layout(self.types_of(tensor), spec)
+
+    @contextlib.contextmanager
+    def aside(self):
+        """A block that computes on plain tensors, unseen by the checker."""
+        with spmd.no_typecheck(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+
 
 class Remote(Setting):
     name, gradual = "remote", True
@@ -74,7 +94,7 @@ class Remote(Setting):
     keys = ("dp", "tp")
 
     def __init__(self, mesh):
-        self._mesh = mesh
+        self.mesh = mesh
 
     def is_checked(self, rank):
         return True
@@ -85,16 +105,23 @@ class Remote(Setting):
             return torch.tensor(rows[0], dtype=torch.float64)
         with spmd.no_typecheck():
             table = torch.tensor(rows, dtype=torch.float64)
-            return table.index_select(0, self._mesh.rank().view(1))[0].clone()
+            return table.index_select(0, self.mesh.rank().view(1))[0].clone()
 
     @contextlib.contextmanager
-    def program(self, seed):
+    def program(self, seed, local=True, checked=None):
         self.names = {}
-        with self._mesh.activate():
+        mode = contextlib.nullcontext() if local else spmd.typecheck(local=False)
+        with self.mesh.activate(), mode:
             yield
 
     def run(self, step):
         self.execute(step, self.names, None)
+
+    def catch_up(self):
+        return {}
+
+    def copies(self, name):
+        return [self.names[name] for _ in RANKS]
 
     def held(self):
         """For each rank, the tensors that have names, and their gradients."""
@@ -109,14 +136,15 @@ class Abandoned(BaseException):
 class Plain(Setting):
     """Each rank is a thread, and they take turns from one collective to the next.
 
-    The caller is the one rank that is checked. The others repeat its steps with checking off, so
-    the values are right only if checking changes nothing. This object is their ``dist`` too.
+    The caller is one rank, and by default the only one that is checked. The others repeat its steps
+    with checking off, so the values are right only if checking changes nothing. This object is
+    their ``dist`` too.
     """
 
     name, gradual = "plain", False
 
     def __init__(self, mesh):
-        self._mesh = mesh
+        self.mesh = mesh
         self.axes = {"dp": "dp", "tp": "tp", "both": spmd.MeshAxis.of(4, 1)}
         self.keys = (spmd.MeshAxis.of(2, 2), spmd.MeshAxis.of(2, 1))
         self._axis_of = {mesh.get_group("dp"): "dp", mesh.get_group("tp"): "tp"}
@@ -136,23 +164,28 @@ class Plain(Setting):
             thread.join()
 
     def is_checked(self, rank):
-        return rank == self._leader
+        return rank in self._checked
 
     def own(self, leaf, rank):
         with spmd.no_typecheck() if self.is_checked(rank) else contextlib.nullcontext():
             return leaf.data[rank].clone()
 
     @contextlib.contextmanager
-    def program(self, seed):
-        self._leader, self._steps, self._is_over, self._failure = seed % 4, [], False, None
+    def program(self, seed, local=True, checked=None):
+        self._leader, self._steps, self._is_over, self._failures = seed % 4, [], False, {}
+        self._local, self._checked = local, [self._leader] if checked is None else checked
         self._names, self._posted = [{} for _ in RANKS], [[] for _ in RANKS]
-        self.names = self._names[self._leader]
+        self.names, self._done = self._names[self._leader], [0 for _ in RANKS]
         try:
-            with spmd.typecheck():
+            with self._checking(self._leader):
                 yield
         finally:
             self._is_over = True
             self._pass_turn()
+
+    def _checking(self, rank):
+        is_checked = self.is_checked(rank)
+        return spmd.typecheck(local=self._local) if is_checked else contextlib.nullcontext()
 
     def run(self, step):
         self._steps.append(step)
@@ -164,9 +197,20 @@ class Plain(Setting):
                 self._steps.pop()
             raise
 
+    def catch_up(self):
+        """Let the other ranks finish the steps so far. Returns what they raised, by rank."""
+        self._pass_turn()
+        failures, self._failures = self._failures, {}
+        if self._done.count(len(self._steps)) < 3:
+            raise RuntimeError("other ranks wait in a collective that this one did not call")
+        return failures
+
+    def copies(self, name):
+        return [names.get(name) for names in self._names]
+
     def held(self):
-        if self._failure:
-            raise self._failure
+        for rank, failure in self._failures.items():
+            raise RuntimeError(f"rank {rank} raised {failure!r}")
         return [with_gradients(names) for names in self._names]
 
     @property
@@ -180,30 +224,35 @@ class Plain(Setting):
 
     def _follow(self):
         self._turns[threading.current_thread().seat].acquire()
-        with spmd.set_current_mesh(self._mesh):
+        with spmd.set_current_mesh(self.mesh):
             while not self._is_closed:
-                try:
-                    for step in self._steps:  # The leader is ahead, and appends to them.
-                        self.execute(step, self._names[self._rank], self._rank)
-                except (Exception, Abandoned) as failure:
-                    self._failure = self._failure or RuntimeError(f"one rank raised {failure!r}")
-                while not self._is_over:
-                    self._pass_turn()
+                rank = self._rank
+                while self._done[rank] < len(self._steps):
+                    try:
+                        with self._checking(rank):
+                            self.execute(self._steps[self._done[rank]], self._names[rank], rank)
+                    except (Exception, Abandoned) as failure:
+                        self._failures.setdefault(rank, failure)
+                    self._done[rank] += 1
                 self._pass_turn()
 
-    def _meet(self, what, tensor, group):
+    def _meet(self, what, tensor, group, sizes=None):
         """The tensors that the ranks of `group` bring to this collective."""
         axis, own = self._axis_of.get(group, "both"), self._posted[self._rank]
         if self._is_over:
             raise Abandoned
         self.communicated, count = True, len(own)
-        own.append((what, axis, tensor.detach().clone()))
+        sent = tensor.detach().clone()
+        own.append((what, axis, sent if sizes is None else sent.split(list(sizes))))
         self._pass_turn()
         if any(
             len(posted) <= count or posted[count][:2] != (what, axis) for posted in self._posted
         ):
-            raise self._failure or RuntimeError(f"the ranks do not all call {what} over {axis}")
-        return [self._posted[peer][count][2] for peer in group_of(self._rank, axis)]
+            raise RuntimeError(f"the ranks do not all call {what} over {axis}: {self._failures}")
+        brought = [self._posted[peer][count][2] for peer in group_of(self._rank, axis)]
+        if sizes is None and any(other.shape != sent.shape for other in brought):
+            raise RuntimeError(f"the ranks bring different shapes to {what} over {axis}")
+        return brought
 
     def get_world_size(self, group):
         return 2 ** len(AXES[self._axis_of.get(group, "both")])
@@ -223,8 +272,9 @@ class Plain(Setting):
         output.copy_(sum(others, first).chunk(len(terms))[self.get_rank(group)])
 
     def all_to_all_single(self, output, tensor, received, sent, group):
-        rows, index = self._meet("all_to_all", tensor, group), self.get_rank(group)
-        torch.cat([row.split(sent)[index] for row in rows], out=output)
+        rows, index = self._meet("all_to_all", tensor, group, sent), self.get_rank(group)
+        for target, parts in zip(output.split(list(received)), rows, strict=True):
+            target.copy_(parts[index].view_as(target))  # Backends only count elements.
 
     all_gather_into_tensor, reduce_scatter_tensor = all_gather_single, reduce_scatter_single
 

@@ -1,449 +1,63 @@
 """Soundness of the SPMD types: a random program is refused, or computes what its types mean.
 
-A program is written one step at a time. Most steps suit the types that the checker has given so
-far, and the rest are blind. A refused step must change nothing, so the program goes on without
-it. At the end every live tensor and every gradient is compared with `meanings`.
+The parts are in `PARTS`. To see one program:
 
-    python -m tests.sweeps.types --plain 1 --remote 0 --seed 7 --show    # one program
+    python -m tests.sweeps.types --only global --count 1 --seed 7 --show
 """
 
 import argparse
 import collections
+import concurrent.futures
+import functools
 import gc
-import itertools
-import random
-import re
+import multiprocessing
 import sys
 import time
 import traceback
 import warnings
-from typing import NamedTuple
 
 import torch
 
-import regent
 from tests.sweeps import meanings, ranks
-from tests.sweeps.meanings import AXES, DUAL, Backward, Call, Leaf, Step
+from tests.sweeps.global_programs import GlobalProgram, UnevenProgram
+from tests.sweeps.local_programs import LocalProgram
+from tests.sweeps.programs import Over
 
-# Thresholds are odd numbers, so that rounding never decides a comparison.
-ADDITIVE = """
-    a + b; a - b; torch.add(a, b, alpha=3); -a; a.clone(); a * 1.5; a / 4; a.cumsum(0); a.flip(1)
-    a.roll(1, 0); a.sum(0) + b; a.mean() - b; a[0].expand(2, 2) + b; torch.cat([a[:1], b[1:]])
-    torch.stack([a, b]).mean(0); a.reshape(4).flip(0).view(2, 2); a.tril(); a[[1, 1]]
-    a.lerp(b, 0.25); a.double() + b; torch._foreach_add([a, b], [b, a])[1]; a.repeat(2, 1)[1:3]
-    torch.nn.functional.pad(a, (1, 0))[:, :2]; a + torch.zeros_like(a); a.diagonal().diag_embed()
-"""
-PRODUCTS = """
-    a * b; a @ b; b @ a; torch.einsum('ij,kj->ik', a, b); torch.nn.functional.linear(a, b)
-    a * b.sum(); a / (2 + b * b); a / b; torch.where(b > 0.137, a, 0); a.masked_fill(b > 0.137, 0)
-    a.index_select(0, (b[0] > 0.137).long()); a.gather(1, (b > 0.137).long())
-    a[(b[1] > 0.137).long()]; torch.nn.functional.embedding((b[0] > 0.137).long(), a)
-    torch._foreach_mul([a, b], [b, b])[0]; a * b.detach().sum().item(); a.type_as(b) * 2
-    a.expand_as(b).clone(); torch.outer(a[0], b[1])
-"""
-MIXTURES = "torch.where(b > 0.137, a, c); a.lerp(c, b)"
-BIASED = """
-    torch.addmm(c, a, b); torch.addcmul(c, a, b); torch.nn.functional.linear(a, b, c[0])
-    c.index_add(0, (b[0] > 0.137).long(), a); c.scatter_add(1, (b > 0.137).long(), a)
-"""
-NONLINEAR = """
-    a.sin(); a.tanh(); a * a; a + 1; 1 - a; a + True; a.clamp(min=0.137); a.softmax(1); a.pow(2)
-    (a * 1.37).long().double(); torch.div(a, 0.731, rounding_mode='floor'); a.logsumexp(0) + b
-    a.sin() * b; torch.where(a > 0.137, b, 1.0); a.masked_fill(b > 0.137, 2.0); a.prod(0) * b
-    torch.nn.functional.pad(a, (1, 0), value=1.0)[:, :2]; torch.ones_like(a); torch.full_like(a, 2)
-    torch._foreach_add([a, b], 1.0)[0]; torch._foreach_sin([a, b])[1]; a.new_ones(2, 2); a.var() + b
-    torch.nn.functional.mse_loss(a, b, reduction='none'); a.nansum() + b
-    a.index_fill(0, (b[0] > 0.137).long(), 1.0)
-"""
-ZEROS = "torch.zeros(2, 2, dtype=torch.float64); torch.zeros_like(a); a.new_zeros(2, 2)"
-VIEWS = """
-    a.t(); a.view_as(a); a.detach(); a[:]; a[None][0]; a.unsqueeze(1).unbind(1)[0]; a.view_as(b)
-"""
-# Each writes to ``a``.
-ADDITIVE_WRITES = """
-    a.add_(b); a.sub_(b, alpha=2); a.copy_(b); a[0].add_(b[1]); a[:, 1].copy_(b[0]); a.zero_()
-    a[1].zero_(); a.__setitem__(0, b[1]); a.t().add_(b); a.detach().add_(b); a.detach().copy_(b)
-    a.mul_(0.5); a.neg_(); torch.add(b, c, out=a); torch.neg(b[0], out=a[1]); a.lerp_(b, 0.25)
-    torch._foreach_add_([a], [b], alpha=-0.5); torch._foreach_zero_([a]); a.diagonal().copy_(b[0])
-    torch._foreach_copy_([a[0], a[1]], [b[0], c[1]])
-    torch._foreach_add_([a[0], a[1]], [b[0], a[0]]); a.__setitem__([1], b[:1]); a.detach().zero_()
-"""
-PRODUCT_WRITES = """
-    a.mul_(b); a[0].mul_(b[0]); a.detach().mul_(b); a.div_(2 + b * b); torch._foreach_mul_([a], [b])
-    a.masked_fill_(b > 0.137, 0); torch.mul(c, b, out=a); torch.mm(c, b, out=a)
-"""
-BIASED_WRITES = """
-    a.addcmul_(c, b); a.addmm_(c, b); a.index_add_(0, (b[0] > 0.137).long(), c)
-    torch._foreach_addcmul_([a], [c], [b]); a.index_put_(((b[0] > 0.137).long(),), c, True)
-"""
-NONLINEAR_WRITES = """
-    a.add_(1); a.fill_(2); a[0].fill_(1); a.sin_(); a.clamp_(min=0.137); a.__setitem__((0, 1), 3.0)
-    torch.sin(b, out=a); a.fill_(b[0, 0]); torch._foreach_add_([a], 1.0)
-    a.masked_fill_(b > 0.137, 1.0); torch.zeros(2, out=a[1]); torch.ones(2, out=a[0])
-    a.add_(b.detach().sum().item())
-"""
-
-
-def _listed(text):
-    return [item.strip() for item in re.split("[;\n]", text) if item.strip()]
-
-
-def _forms(terms, *texts):
-    """Each expression with its number of operands, and the operands that may be P together."""
-    return [
-        (expression, max(map(" abc".index, re.findall(r"\b[abc]\b", expression)), default=0), terms)
-        for text in texts
-        for expression in _listed(text)
-    ]
-
-
-OPERATORS = [
-    *_forms((0, 1, 2), ADDITIVE),
-    *_forms((0, 2), PRODUCTS, MIXTURES, BIASED),
-    *_forms((), NONLINEAR),
-]
-WRITES = [
-    *_forms((0, 1, 2), ADDITIVE_WRITES),
-    *_forms((0, 2), PRODUCT_WRITES, BIASED_WRITES),
-    *_forms((), NONLINEAR_WRITES),
-]
-WITH_BIAS = {*_listed(BIASED), *_listed(BIASED_WRITES)}
-#: Function, source and destinations. X is V or a sharded dimension.
-TABLE = """
-    all_reduce P RI; all_reduce V RI; all_gather X RI; reduce_scatter P X; reduce_scatter V X
-    all_to_all X X; convert I RXP; convert R IXP; convert X P; convert X V; reinterpret V P
-    reinterpret R VPI; reinterpret I VPR
-"""
-ROWS = [(f, src, dst) for f, src, goals in map(str.split, _listed(TABLE)) for dst in goals]
-PIECES = list(torch.randn(500, 2, 2, generator=torch.Generator().manual_seed(0)).double())
-#: How often a step ignores the types.
-BLIND = 0.12
-#: Programs between two reports.
+#: The programs, the tensors that they run on, and how many there are.
+PARTS = {
+    "local": (LocalProgram, ranks.plain, 40_000),
+    "global": (GlobalProgram, ranks.plain, 20_000),
+    "uneven": (UnevenProgram, ranks.plain, 8_000),
+    "local-remote": (LocalProgram, ranks.remote, 1_500),
+    "global-remote": (GlobalProgram, ranks.remote, 500),
+}
+#: Programs that a process takes at a time.
 BATCH = 500
-#: What PyTorch itself refuses, on one process too.
-ILLEGAL = re.compile(
-    "in-?place operation|modified inplace|don't support automatic differentiation|"
-    "leaf variable has been moved|is not implemented|does not require grad"
-)
 
 
-class Over(Exception):
-    """A step was refused when part of it had happened, so nothing can be compared."""
-
-
-class Memory(NamedTuple):
-    storage: str
-    #: Reinterpreting as P gives the same bytes another meaning.
-    meaning: str
-
-
-class Program:
-    def __init__(self, setting, seed):
-        self.setting, self.random = setting, random.Random(seed)
-        self.steps, self.log, self.faults = [], [], []
-        self.refusals = self.backwards = 0
-        #: The 2 by 2 tensors that steps may use.
-        self.pool = []
-        self.memory = {}
-        #: Written under another meaning, so that only their replicas can be compared.
-        self.unknown = set()
-        self._numbers = itertools.count()
-        self._palette = [self.random.choice(["RV", "RV", "RRP", "IIV", "I", "RIVP"]) for _ in "dt"]
-
-    def write(self):
-        rng = self.random
-        for _ in range(rng.choice([1, 2, 2, 3])):
-            self.leaf()
-        moves = [self.operator, self.view, self.mutate, self.collective, self.zeros, self.delete]
-        moves += [self.leaf, self.backward]
-        for move in rng.choices(moves, [6, 2, 5, 5, 1, 0.5, 0.5, 0.3], k=rng.randint(2, 7)):
-            move()
-        self.backward()
-        if rng.random() < 0.25:
-            for move in rng.choices(moves[:4], k=rng.randint(1, 3)):
-                move()
-            if rng.random() < 0.5:
-                self.backward()
-
-    def attempt(self, action, operands=(), *, count=1, prefix="x", grad_mode=True, shares=None):
-        """Returns the name of the first result, or None if the step is refused."""
-        results = tuple(f"{prefix}{next(self._numbers)}" for _ in range(count))
-        types = tuple(map(self.types, operands)) if isinstance(action, Call) else ()
-        step = Step(action, tuple(operands), results, grad_mode, types)
-        self.log.append([step, ""])
-        try:
-            self.setting.run(step)
-        except Exception as error:
-            is_refusal = isinstance(error, regent.SpmdTypeError | regent.RankMismatchError)
-            if not (is_refusal or ILLEGAL.search(str(error))):
-                raise
-            self.refusals += is_refusal
-            self.log[-1][1] = str(error).partition("\n")[0]
-            is_late = "but backward made" in str(error) or not is_refusal
-            if self.setting.communicated or (isinstance(action, Backward) and is_late):
-                raise Over from None
-            return None
-        if isinstance(action, Backward) or (isinstance(action, str) and action in WITH_BIAS):
-            typed = [*operands, *(results or operands[:1]) * isinstance(action, str)]
-            step = step._replace(types=tuple(self.types(name).upper() for name in typed))
-        self.steps.append(step)
-        self.memory.update({name: shares or Memory(name, name) for name in results})
-        return results[0] if results else ""
-
-    def offer(self, name):
-        self.pool += [name] * bool(name)
-        return name
-
-    def types(self, name):
-        return self.setting.types_of(self.setting.names[name])
-
-    def needs_grad(self, name):
-        return self.setting.names[name].requires_grad
-
-    def pick(self, names=None):
-        """Recent tensors more often, so that steps build on each other."""
-        names = names or self.pool
-        return names[int(len(names) * self.random.random() ** 0.6)]
-
-    def chance(self, probability):
-        return self.random.random() < probability
-
-    def suit(self, operands, terms, grad_mode):
-        """A guess at whether an operator that is linear in `terms` takes these."""
-        wanted = [grad_mode and self.needs_grad(name) for name in operands]
-        for column in zip(*[self.types(name).upper() for name in operands], strict=True):
-            partial = [at for at, kind in enumerate(column) if kind == "P"]
-            if partial and ("V" in column or partial != [at for at in terms if at < len(column)]):
-                return False
-            kinds = {kind for kind, w in zip(column, wanted, strict=True) if w or kind in "VP"}
-            if "I" in kinds and len(kinds) > 1:
-                return False
-        return True
-
-    # Moves
-
-    def leaf(self):
-        requires_grad = self.chance(0.6) or not self.pool
-        prefix = "w" if requires_grad else "x"
-        if len(self.pool) > 2 and self.chance(0.6):
-            source = self.pick()
-            action = "a.detach().requires_grad_()"
-            return self.offer(
-                self.attempt(action, [source], prefix="w", shares=self.memory[source])
-            )
-        types = "".join(self.random.choice(kinds) for kinds in self._palette)
-        types = None if self.setting.gradual and self.chance(0.15) else types
-        pieces = self.random.sample(PIECES, 4)
-        dp, tp = (kind in "VP" for kind in types or "RR")
-        data = [pieces[rank & (2 * dp + tp)] for rank in range(4)]
-        return self.offer(self.attempt(Leaf(data, types, requires_grad), prefix=prefix))
-
-    def operator(self):
-        is_blind, grad_mode = self.chance(BLIND), self.chance(0.95)
-        for _ in range(8):
-            expression, count, terms = self.random.choice(OPERATORS)
-            operands = [self.pick() for _ in range(count)]
-            if is_blind or self.suit(operands, terms, grad_mode):
-                return self.offer(self.attempt(expression, operands, grad_mode=grad_mode))
-
-    def view(self):
-        expression, operands = self.random.choice(_listed(VIEWS)), [self.pick(), self.pick()]
-        self.offer(self.attempt(expression, operands, shares=self.memory[operands[0]]))
-
-    def zeros(self):
-        self.offer(self.attempt(self.random.choice(_listed(ZEROS)), [self.pick()]))
-        if self.chance(0.7):
-            self.mutate(self.pool[-1])
-
-    def delete(self):
-        if len(self.pool) > 3 and not (name := self.random.choice(self.pool)).startswith("w"):
-            self.pool.remove(name)
-            self.attempt(None, [name], count=0)
-
-    def mutate(self, zeros=None):
-        is_blind = self.chance(2 * BLIND)
-        for _ in range(8):
-            expression, count, terms = self.random.choice(WRITES)
-            target = zeros or self.pick()
-            storage = self.memory[target].storage
-            others = [name for name in self.pool if self.memory[name].storage != storage]
-            if not others:
-                return
-            operands = [target, *(self.pick(others) for _ in range(count - 1))]
-            is_leaf = storage.startswith("w") and self.needs_grad(target)
-            # Autograd has no derivative for out=, nor for a list with two views of one tensor.
-            is_opaque = "out=" in expression or "[a[0], a[1]]" in expression
-            grad_mode = not (is_leaf or is_opaque or self.chance(0.25))
-            typed = [operands[-1], *operands[1:]] if zeros else operands
-            if is_blind or self.suit(typed, terms, grad_mode):
-                if self.attempt(expression, operands, count=0, grad_mode=grad_mode) is not None:
-                    self.written(target)
-                return
-
-    def written(self, target):
-        storage, meaning = self.memory[target]
-        for name, memory in self.memory.items():
-            if memory.storage == storage and memory.meaning != meaning:
-                self.unknown.add(name)
-        self.pool = [name for name in self.pool if name not in self.unknown]
-
-    def collective(self):
-        rng, x = self.random, self.pick()
-        axis = rng.choice(["dp", "tp", "dp", "tp", "both"])
-        kinds = {self.types(x)[at].upper() for at in AXES[axis]}
-        if self.chance(BLIND):
-            rows = ROWS
-        elif len(kinds) == 1:
-            rows = [row for row in ROWS if row[1].replace("X", "V") in kinds]
-        else:
-            return
-        function, *sides = rng.choice(rows)
-        src, dst = (rng.choice(["V", 0, 1]) if side == "X" else side for side in sides)
-        if function == "convert" and src == dst:
-            src = 0
-        if function == "all_reduce" and self.chance(0.4):
-            grad_mode = self.chance(0.6) and not self.memory[x].storage.startswith("w")
-            call = Call(function, axis, src, dst, inplace=True)
-            if self.attempt(call, [x], count=0, grad_mode=grad_mode) is not None:
-                self.written(x)
-        else:
-            self.offer(self.convert(x, Call(function, axis, src, dst), self.chance(0.93)))
-
-    def convert(self, x, call, grad_mode=True):
-        """Steps around the call make the shapes that it needs, and a 2 by 2 result."""
-        function, axis, src, dst, _ = call
-        cuts = dst not in ("R", "I", "P") and not call.shares_memory
-        joins = src not in ("R", "I", "P") and function not in ("all_reduce", "reduce_scatter")
-        stacks = isinstance(src, str) and isinstance(dst, str)
-        if cuts:
-            pieces = ", ".join(["a", "a.flip(0)", "a.t()", "-a"][: 2 ** len(AXES[axis])])
-            dim = 0 if dst == "V" else dst
-            x = self.attempt(f"torch.{'stack' if stacks else 'cat'}([{pieces}], {dim})", [x])
-            if x is None:
-                return None
-        shares = self.memory[x] if call.shares_memory else None
-        if shares and dst == "P":
-            shares = shares._replace(meaning=f"sum {len(self.log)}")
-        y = self.attempt(call, [x], grad_mode=grad_mode, shares=shares)
-        if y is None or not joins or call.shares_memory:
-            return y
-        start = self.random.randrange(2 ** len(AXES[axis]))
-        part = f"a[{start}]" if stacks else f"a.narrow({int(src == 1)}, {min(start + 1, 2)}, 2)"
-        return self.attempt(part, [y], grad_mode=grad_mode, shares=self.memory[y])
-
-    def backward(self):
-        if not (outputs := [name for name in self.pool if self.needs_grad(name)]):
-            return
-        loss, seeds = self.pick(outputs), []
-        if self.chance(0.15):
-            dual = self.types(loss).translate(DUAL)
-            is_blind = self.chance(0.3)
-            seeds = [name for name in self.pool if is_blind or self.types(name) == dual]
-        if seeds:
-            seeds = [
-                self.attempt("a.detach()", [seed := self.pick(seeds)], shares=self.memory[seed])
-            ]
-        else:
-            loss = self.finished(loss)
-        if loss is None or None in seeds:
-            return
-        if self.chance(0.6):
-            self.accumulate(loss, seeds)
-        else:
-            self.differentiate(loss, seeds, self.random.sample(outputs, min(3, len(outputs))))
-
-    def finished(self, x):
-        """A scalar that is mostly I or P."""
-        for axis, kind in zip(("dp", "tp"), self.types(x).upper(), strict=True):
-            if x and kind in "RV" and not self.chance(BLIND / 3):
-                calls = [("convert", "R", "P"), ("convert", "R", "I")]
-                if kind == "V":
-                    calls = [("reinterpret", "V", "P"), ("all_reduce", "V", "I")]
-                function, src, dst = self.random.choice(calls)
-                x = self.convert(x, Call(function, axis, src, dst))
-        return x and self.attempt("a.cumsum(0).cumsum(1).sum()", [x])
-
-    def accumulate(self, loss, seeds):
-        names = self.setting.names
-        leaves = [name for name in names if name.startswith("w")]
-        fresh = [name for name in leaves if names[name].grad is None]
-        if self.attempt(Backward(True, bool(seeds)), [loss, *seeds, *leaves], count=0) is None:
-            return
-        self.backwards += 1
-        for name in leaves:
-            if name not in fresh:
-                self.written(f"{name}.grad")
-            elif names[name].grad is not None:
-                gradient = self.offer(self.attempt("a.grad", [name]))
-                self.memory[f"{name}.grad"] = self.memory[gradient]
-                self.require_dual(name, gradient)
-
-    def differentiate(self, loss, seeds, inputs):
-        action = Backward(False, bool(seeds), create_graph=self.chance(0.3))
-        if self.attempt(action, [loss, *seeds, *inputs], count=len(inputs)) is None:
-            return
-        self.backwards += 1
-        for name, gradient in zip(inputs, self.steps[-1].results, strict=True):
-            if self.setting.names[gradient] is not None:
-                self.require_dual(name, gradient)
-                self.offer(self.attempt("a.clone()", [gradient]))  # They may alias each other.
-
-    def require_dual(self, name, gradient):
-        types, found = self.types(name), self.types(gradient)
-        # A program of constants alone has gradients that are constants too.
-        if found != types.upper().translate(DUAL) and found != "rr":
-            self.faults.append(f"{name} is {types}, and its gradient is {found}")
-
-    # The verdict
-
-    def compare(self, types):
-        values = meanings.interpret(self.steps)
-        held = self.setting.held()
-        for name in [name for name in values if name.startswith("w")]:
-            if values[name][0].grad is not None:
-                values[f"{name}.grad"] = [copy.grad for copy in values[name]]
-                if f"{name}.grad" not in types and any(copy.grad.any() for copy in values[name]):
-                    self.faults.append(f"{name} has no gradient")
-        with torch.no_grad():
-            for name in types:
-                meant = None if name in self.unknown else values[name]
-                if fault := meanings.fault(types[name], [rank[name] for rank in held], meant):
-                    self.faults.append(f"{name} {fault}")
-
-    def __str__(self):
-        lines = []
-        for (action, operands, results, grad_mode, _), refusal in self.log:
-            shown = f"Leaf({action.types})" if isinstance(action, Leaf) else action or "del"
-            line = f"{', '.join(results) or '_'} = {shown} of {', '.join(operands)}"
-            lines.append(
-                line + " under no_grad" * (not grad_mode) + f"  # {refusal}" * bool(refusal)
-            )
-        return "\n".join([*lines, *self.faults])
-
-
-def judge(setting, seed):
+def judge(kind, setting, seed):
     """The program of this seed, and what became of it."""
-    program = Program(setting, seed)
+    program = kind(setting, seed)
     try:
-        with setting.program(seed):
+        with setting.program(seed, program.local, program.checked):
             program.write()
-            live = ranks.with_gradients(setting.names)
-            types = {name: setting.types_of(tensor) for name, tensor in live.items()}
-        program.compare(types)
+            claims = program.claims()
+        program.faults += program.errors(program.steps, claims)
+        program.settle_disputes()
     except (Over, meanings.Undefined):
-        return program, "void"
+        return program, "wrong" if program.faults else "void"
     except Exception:
         program.faults.append(traceback.format_exc(-4))
     return program, "wrong" if program.faults else "refused" if program.refusals else "accepted"
 
 
-def sweep(setting, seeds, show=False):
+def sweep(kind, setting, seeds, show=False):
     """Counts the outcomes, and returns the wrong programs by seed."""
     counts, wrong = collections.Counter(), {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for seed in seeds:
-            program, outcome = judge(setting, seed)
+            program, outcome = judge(kind, setting, seed)
             counts[outcome] += 1
             counts[f"{outcome} with gradients"] += outcome != "void" and bool(program.backwards)
             counts["steps run"] += len(program.steps)
@@ -455,30 +69,40 @@ def sweep(setting, seeds, show=False):
     return +counts, wrong
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--plain", type=int, default=97_000, help="programs on plain tensors")
-    parser.add_argument("--remote", type=int, default=3_000, help="programs on remote tensors")
-    parser.add_argument("--seed", type=int, default=0, help="that of the first program")
-    parser.add_argument("--show", action="store_true", help="print the right programs too")
-    options = parser.parse_args()
+def _batch(part, show, seeds):
+    kind, opened, _ = PARTS[part]
     torch.set_num_threads(1)
     gc.freeze()
-    failed = False
-    for opened, count in ((ranks.plain, options.plain), (ranks.remote, options.remote)):
-        seeds, total = range(options.seed, options.seed + count), collections.Counter()
-        began = time.process_time()
-        with opened() as setting:
-            for start in range(0, count, BATCH):
-                counts, wrong = sweep(setting, seeds[start : start + BATCH], options.show)
-                total += counts
+    began = time.process_time()
+    with opened() as setting:
+        return *sweep(kind, setting, seeds, show), time.process_time() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", choices=PARTS, action="append", help="these parts, and not all")
+    parser.add_argument("--count", type=int, help="programs in each part")
+    parser.add_argument("--seed", type=int, default=0, help="that of the first program")
+    parser.add_argument("--jobs", type=int, default=2, help="processes")
+    parser.add_argument("--show", action="store_true", help="print the right programs too")
+    options = parser.parse_args()
+    failed, context = False, multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(options.jobs, context) as pool:
+        each = map if options.jobs == 1 else pool.map
+        for part in options.only or PARTS:
+            seeds = range(options.seed, options.seed + (options.count or PARTS[part][2]))
+            batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
+            total, seconds = collections.Counter(), 0
+            for counts, wrong, spent in each(
+                functools.partial(_batch, part, options.show), batches
+            ):
+                total, seconds = total + counts, seconds + spent
                 for seed, program in wrong.items():
-                    print(f"WRONG {setting.name} {seed}:\n{program}\n")
-                listed = ", ".join(f"{n} {outcome}" for outcome, n in sorted(total.items()))
-                done, seconds = min(start + BATCH, count), time.process_time() - began
-                print(f"{setting.name}: {total['wrong']} of {done} wrong, in {seconds:.0f} CPU s")
-                print(f"  {listed}", flush=True)
-        failed |= bool(total["wrong"])
+                    print(f"WRONG {part} {seed}:\n{program}\n", flush=True)
+            listed = ", ".join(f"{n} {outcome}" for outcome, n in sorted(total.items()))
+            print(f"{part}: {total['wrong']} of {len(seeds)} wrong, in {seconds:.0f} CPU s")
+            print(f"  {listed}", flush=True)
+            failed |= bool(total["wrong"])
     sys.exit(failed)
 
 
