@@ -191,6 +191,9 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
     wanted, held = operand_of(leaf).types.gradient(), adapter.operand(grad).types
     # V may be given where P is wanted, but is not added to it.
     mixed = [(a, P, V) for a in wanted.axes(P) if held.declared(a) is V and not held.blank]
+    if grad.requires_grad:  # Its history was recorded under the types that it has.
+        found_types = ((axis, typ, held.declared(axis)) for axis, typ in wanted.by_axis.items())
+        mixed += [(axis, typ, got) for axis, typ, got in found_types if got and got is not typ]
     try:
         if found := _mismatch(wanted, held) or next(iter(mixed), None):
             axis, typ, got = found
