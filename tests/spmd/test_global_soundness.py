@@ -50,6 +50,19 @@ def test_one_gradient_for_two_tensors_has_the_types_of_each():
     assert [spmd.get_axis_local_type(g, "tp") for g in gradients] == [P, spmd.V]
 
 
+def test_backward_does_not_retype_a_gradient_that_has_a_history():
+    w = spmd.assert_type(torch.ones(2, requires_grad=True), I)
+    w.sum().backward()
+    w.grad.add_(spmd.convert(w, "tp", src=I, dst=R))
+    with pytest.raises(SpmdTypeError, match="would add a gradient that is Invariant"):
+        w.sum().backward()
+
+
+def test_an_inferred_size_does_not_hide_a_buried_shard():
+    with pytest.raises(SpmdTypeError, match="behind another one"):
+        sharded((2, 4, 2), "dp", None, "tp").reshape(-1, 2, 8)
+
+
 def test_a_reshape_keeps_the_order_of_shards_of_length_one():
     x = sharded((1, 1, 1), None, "dp", "tp").reshape(1, 1).flatten()
     assert layout(x) == layout(sharded((1,), BOTH))

@@ -29,9 +29,9 @@ ADDITIVE = """
     a.clone().transpose_({i}, {j}); a.clone().unsqueeze_({i}); a.squeeze(); a.flatten().view_as(a)
     torch._foreach_add([a, b], [b, a])[1] | *; a.mean({i}) - b.mean({i}) | =; a.mean({i}).sum()
     a.ravel(); torch.column_stack([a, b]) | =; torch.vstack([a, b]) | =; torch.dstack([a, b]) | =
-    torch.atleast_3d(a); torch.meshgrid(b, a, indexing='ij')[1] | k; a.tile(2, *[1] * a.dim())
+    torch.atleast_3d(a); a.tile(2, *[1] * a.dim())
     F.pixel_unshuffle(a, 2); F.pixel_shuffle(a, 2); F.channel_shuffle(a, 2)
-    F.interpolate(a, scale_factor=2)
+    F.interpolate(a, scale_factor=2); torch.sub(*torch.meshgrid(b, a, indexing='ij')) | n
 """
 ADDITIVE_ALONG = """
     a.cumsum({i}); a.flip({i}); a.roll(1, {i}); a.select({i}, 0); a.chunk(2, {i})[0]

@@ -30,9 +30,19 @@ from regent._typecheck import partitions
 from regent._typecheck.operands import Setup, Typed, Violation, partition_of
 
 
+def _settles(result: Tensor) -> bool:
+    """False if a sharded dimension is buried in it, which no correction may hide."""
+    metadata = adapter_of(result).metadata(result)
+    try:
+        metadata.partition = partitions.settled(metadata.partition)
+    except Violation:
+        return False
+    return True
+
+
 def _inferring(result: Tensor, source: Tensor, sizes: object, first: int = 0) -> None:
     """`sizes` are those of the result from dimension `first` on."""
-    if isinstance(sizes, Sequence) and -1 in sizes:
+    if isinstance(sizes, Sequence) and -1 in sizes and _settles(result):
         before = (source.shape, typed_of(source).entries(source.dim()))
         after = (result.shape, typed_of(result).entries(result.dim()))
         if (entries := partitions.inferred(*before, *after, first + sizes.index(-1))) != after[1]:
@@ -51,7 +61,7 @@ def _reshape_as(result: Tensor, input: Tensor, other: Tensor) -> None:
         shape, shards = [size or 2 for size in tensor.shape], typed_of(tensor).shards()
         return [(axis, math.prod(shape[:dim])) for axis, dim in shards.items()]
 
-    if is_typed(other) and starts(result) == starts(other):
+    if is_typed(other) and _settles(result) and starts(result) == starts(other):
         adapter_of(result).metadata(result).partition = partition_of(
             typed_of(other).entries(other.dim())
         )
