@@ -167,6 +167,8 @@ class GlobalProgram(programs.Program):
     def is_illegal(self, step, error):
         """Shards need not fit a call that the full tensors do."""
         is_misfit = isinstance(step.action, str) and isinstance(error, MISFITS)
+        # PyTorch's pixel_unshuffle gives an empty tensor the wrong shape.
+        is_misfit |= "PixelShuffleBackward0 returned an invalid gradient" in str(error)
         return is_misfit or super().is_illegal(step, error)
 
     # Operands
@@ -402,6 +404,8 @@ class UnevenProgram(GlobalProgram):
         for failure in failures:
             if not (isinstance(failure, REFUSALS) or self.is_illegal(step, failure)):
                 raise failure
+        if isinstance(step.action, Backward) and not all(isinstance(f, REFUSALS) for f in failures):
+            raise programs.Over
         layouts = self.log[-1].layouts
         # The mean of means is the mean only where the shards are even, which nothing tracks.
         if any(layout.has_means for layout in layouts.values()):
