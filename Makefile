@@ -5,7 +5,7 @@ READY := .venv/.installed
 TRITON_READY := .venv/.triton
 PEERS_READY := .venv-peers/.installed
 
-.PHONY: setup demo test test-long test-published test-emulated test-cluster test-preemption chaos lint docs site sweep sweep-sharded sweep-rules sweep-types sweep-streams sweep-interrupts zoo bench peers gpu-check
+.PHONY: setup demo test test-long test-published test-emulated test-cluster test-peers test-preemption chaos lint docs site sweep sweep-sharded sweep-rules sweep-types sweep-streams sweep-interrupts zoo bench peers gpu-check
 
 setup: $(READY)
 
@@ -39,6 +39,10 @@ test-cluster: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[ray]"
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --timeout 400 -m "not restarts" tests/cluster $(ARGS)
+
+# Regent's type checker beside that of spmd_types: their names, and random programs.
+test-peers: $(PEERS_READY)
+	PYTHONPATH=$(CURDIR)/src .venv-peers/bin/python -m tests.peers $(ARGS)
 
 # Whole runs that Slurm and torchrun start four times each.
 test-preemption: $(READY)
@@ -76,7 +80,7 @@ sweep-sharded: $(READY)
 sweep-rules: $(READY)
 	$(BIN)/python -m tests.sweeps.rules $(ARGS)
 
-# 100,000 random typed programs, each refused or right. `make test` runs a sample.
+# 70,000 random typed programs, each refused or right. `make test` runs a sample.
 sweep-types: $(READY)
 	$(BIN)/python -m tests.sweeps.types $(ARGS)
 

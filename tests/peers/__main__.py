@@ -20,6 +20,7 @@ import torch
 
 from regent._spmd.checker import composite_ops, dispatch_mode
 from regent._typecheck import local
+from tests.peers import names
 from tests.peers.peer import opened_peer
 from tests.peers.reasons import REASONS
 from tests.sweeps import meanings, ranks, types
@@ -93,7 +94,8 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)  # spmd_types logs the shape errors that it then raises.
     gc.freeze()
-    failed = False
+    failed = bool(missing := list(names.unexplained()))
+    print(f"Public names and arguments that are neither offered nor listed: {missing}")
     with ranks.plain() as setting, opened_peer(setting) as peer:
         check_the_comparison(setting, peer)
         for part in options.only or PARTS:
