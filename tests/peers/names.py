@@ -39,7 +39,7 @@ def _gaps(theirs, ours):
         wanted, found = (getattr(module, name) for module in (theirs, ours))
         if inspect.isclass(wanted):
             members = (member for member in vars(wanted) if not member.startswith("_"))
-            offered = {*dir(found), *getattr(found, "__annotations__", ())}
+            offered = {*dir(found), *vars(found), *getattr(found, "__annotations__", ())}
             yield from (f"{name}.{member}" for member in members if member not in offered)
         if (given := _arguments(wanted)) and (taken := _arguments(found)) and not taken[1]:
             yield from (f"{name}({argument}=)" for argument in given[0] - taken[0])
