@@ -214,7 +214,8 @@ def _check_accumulation(leaf: Tensor, grad: Tensor) -> None:
 
 def typed_result(source: object, grad: Tensor | None, is_shared: bool = True) -> Tensor | None:
     """`is_shared` if `grad` may be in use as something else, which has other types."""
-    if grad is None or source_of(source) is None:
+    # A generator of gradients takes each in a hook, and leaves the leaf itself in its place.
+    if grad is None or grad is leaf_behind(source) or source_of(source) is None:
         return grad
     if grad.grad_fn and not is_shared:  # Other results may depend on it, and not on an alias.
         _type_gradient(source, grad)
