@@ -1,7 +1,6 @@
 """Time the simulation of Llama 3 70B, in an interpreter of its own."""
 
 import json
-import resource
 import statistics
 import sys
 import time
@@ -31,7 +30,9 @@ def main():
     for _ in range(2):
         _cpu_per_op(*large)
     figures = {"step": simulator.report().step_seconds, "wall": time.perf_counter() - started}
-    figures["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    from benchmarks.workloads.memory import status_bytes  # It imports torch, which is timed.
+
+    figures["peak"] = status_bytes("self", "VmHWM")  # getrusage would give the parent's, if higher.
     _, *small = _start(pp=2, dp=2, tp=2)
     _cpu_per_op(*small)
     rounds = [(_cpu_per_op(*large), _cpu_per_op(*small)) for _ in range(ROUNDS)]
