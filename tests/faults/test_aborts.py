@@ -83,6 +83,7 @@ def test_what_an_abort_cuts_short_poisons_all_that_follows_and_nothing_else(pair
     with emulation.hold(pair.pids[1]):
         cut = x.reduce("dp")
         derived, unrelated = cut + finished, finished * 2
+        await_launches(pair)  # A host that is still launching would fail by itself.
         x.reduce("dp")
         error = assert_cut_short(derived, "a rank of its group raised OutOfMemoryError: injected")
 
