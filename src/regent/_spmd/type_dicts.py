@@ -11,6 +11,7 @@ from regent._common.errors import SpmdTypeError
 from regent._ir.axis_types import AxisType
 from regent._sharding.placements import S
 from regent._spmd.axis_groups import normalize_axis
+from regent._spmd.current_mesh import normalize_mesh
 from regent._spmd.type_annotations import PartitionSpec, axes_of, spec_of
 from regent._typecheck.axes import MeshAxis
 from regent._typecheck.conversions import dimension, local_type
@@ -43,11 +44,8 @@ def normalize_local_type(spmd_type: Mapping[DeviceMeshAxis, AxisType]) -> dict[M
     """`spmd_type` in terms of `MeshAxis` objects, without those of size 1."""
     if not all(isinstance(typ, AxisType) for typ in spmd_type.values()):
         raise TypeError(f"a local type is R, I, V or P on each axis, got {spmd_type!r}")
-    pairs = [(normalize_axis(key), typ) for key, typ in spmd_type.items()]
-    axes = [axis for axis, _ in pairs if axis.size() > 1]
-    if len(axes) > 1 and not axes[0].isorthogonal(*axes[1:]):
-        raise SpmdTypeError(f"the axes {axes} overlap, so no tensor has a type on each")
-    return {axis: typ for axis, typ in pairs if axis in axes}
+    kept = normalize_mesh(list(spmd_type))
+    return {axis: typ for key, typ in spmd_type.items() if (axis := normalize_axis(key)) in kept}
 
 
 def partition_spec_to_shard_types(spec: PartitionSpec) -> dict[MeshAxis, S]:
